@@ -1,0 +1,25 @@
+//! Plain data that Burnish's core and its backends share: dtypes, layouts, errors, the
+//! primitives, a fused kernel's description, and the [`Backend`] trait.
+
+mod backend;
+mod device;
+mod dtype;
+mod error;
+mod kernel;
+mod layout;
+mod prim;
+mod scalar;
+
+pub use backend::{
+    Arg, Backend, Buffer, DenseArg, DenseOp, DeviceInfo, Epilogue, Launch, MemoryStats, Op,
+    Operand, Storage,
+};
+pub use device::{Device, DeviceKind};
+pub use dtype::{DType, Kind};
+pub use error::{Detail, Error, ErrorKind, Result, Tuple};
+pub use kernel::{Fused, Level, Step, StepOp};
+pub use layout::{Axes, Dims, Layout, Strides};
+pub use prim::{
+    BinaryOp, Conv, ConvKind, IndexRule, PoolKind, Prim, ReduceOp, Region, UnaryOp, View, Window,
+};
+pub use scalar::{Number, Scalar, f16_from_f64};

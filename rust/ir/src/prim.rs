@@ -1,0 +1,225 @@
+//! The primitives: the only operations that graphs, gradients and backends know.
+//!
+//! A primitive comes with its result's shape and dtype, which `core` has worked out and checked.
+//! Operands are already promoted and broadcast.
+
+use std::sync::Arc;
+
+use crate::{Axes, DType, Dims, Error, Number, Scalar, Strides, error};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Prim {
+    /// One value everywhere.
+    Fill(Scalar),
+    /// `0, 1, 2, ..` as a vector of int64.
+    Iota,
+    Unary(UnaryOp),
+    Binary(BinaryOp),
+    /// `(condition, a, b)`.
+    Select,
+    /// To the result's dtype. To the same dtype, it is a copy.
+    Cast,
+    /// The reduced axes stay, with size 1.
+    Reduce(ReduceOp, Axes),
+    View(View),
+    /// `(x, index)`: `out[.., i, ..] = x[.., index[.., i, ..], ..]`, with an int64 index.
+    Gather {
+        axis: usize,
+        rule: IndexRule,
+    },
+    /// `(x, index, values)`: `x` with each value added where `Gather` would have read it.
+    ScatterAdd {
+        axis: usize,
+        rule: IndexRule,
+    },
+    /// `(x, values)`: `x` with a region replaced.
+    Update(Arc<Region>),
+    Concat {
+        axis: usize,
+    },
+    /// `(batch.., m, k)` by `(batch.., k, n)`, on floats.
+    Matmul,
+    Conv(ConvKind, Arc<Conv>),
+    Pool(PoolKind, Arc<Window>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum UnaryOp {
+    Neg,
+    Abs,
+    Sign,
+    /// Logical on bools, bitwise on integers.
+    Not,
+    Relu,
+    Sqrt,
+    Exp,
+    Expm1,
+    Log,
+    Log1p,
+    Sin,
+    Cos,
+    Tanh,
+    Erf,
+    Sigmoid,
+    Floor,
+    Ceil,
+    Trunc,
+    /// Halves go to the even neighbour.
+    Round,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum BinaryOp {
+    Add,
+    Sub,
+    Mul,
+    Div,
+    FloorDiv,
+    /// Takes the sign of the divisor.
+    Rem,
+    Pow,
+    /// `Max` and `Min` give NaN if either operand is NaN.
+    Max,
+    Min,
+    And,
+    Or,
+    Xor,
+    Shl,
+    Shr,
+    Eq,
+    Ne,
+    Lt,
+    Le,
+    /// `(key, counter)` as uint64: the first two words of Philox-4x32-10.
+    Philox,
+}
+
+impl BinaryOp {
+    pub fn result(self, operands: DType) -> DType {
+        if matches!(self, Self::Eq | Self::Ne | Self::Lt | Self::Le) {
+            DType::Bool
+        } else {
+            operands
+        }
+    }
+
+    /// Whether some values make it fail: an integer to a negative power.
+    pub fn can_fail(self, operands: DType) -> bool {
+        self == Self::Pow && operands.is_signed_int()
+    }
+
+    pub fn negative_power(exponent: i64) -> Error {
+        error!(Argument, "an integer cannot be raised to the negative power {exponent}; \
+            convert the base to a float first"; exponent = exponent)
+        .in_op("pow")
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum ReduceOp {
+    Sum,
+    Prod,
+    Max,
+    Min,
+}
+
+impl ReduceOp {
+    pub fn identity(self, dtype: DType) -> Scalar {
+        match self {
+            Self::Sum => Scalar::zero(dtype),
+            Self::Prod => Scalar::new(Number::Int(1), dtype),
+            Self::Max => Scalar::lowest(dtype),
+            Self::Min => Scalar::highest(dtype),
+        }
+    }
+}
+
+/// Another arrangement of the same elements.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum View {
+    Reshape,
+    /// Stretches axes of size 1. The rank stays.
+    Broadcast,
+    Permute(Dims),
+    Slice(Arc<Region>),
+}
+
+/// Where a slice starts on each axis and how it steps. Its sizes come from the other side's shape.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Region {
+    pub starts: Dims,
+    pub steps: Strides,
+}
+
+impl Region {
+    /// Starts at `start` on `axis`, at 0 on the others, and skips nothing.
+    pub fn along(rank: usize, axis: usize, start: usize) -> Region {
+        let starts = (0..rank).map(|a| if a == axis { start } else { 0 }).collect();
+        Region { starts, steps: Strides::from_elem(1, rank) }
+    }
+}
+
+/// How indices are checked. A compiled program fails far from the call, so it carries the name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct IndexRule {
+    pub op: &'static str,
+    /// Whether a negative index counts from the end.
+    pub wraps: bool,
+}
+
+impl IndexRule {
+    /// The position that `index` names on an axis of `size` elements.
+    #[inline(always)]
+    pub fn locate(self, index: i64, size: usize) -> Option<usize> {
+        let position = if self.wraps && index < 0 { index + size as i64 } else { index };
+        ((position as u64) < size as u64).then_some(position as usize)
+    }
+
+    pub fn out_of_range(self, index: i64, size: usize) -> Error {
+        error!(Index, "index {index} is out of range for an axis of size {size}";
+            index = index, size = size)
+        .in_op(self.op)
+    }
+}
+
+/// A window that slides over the spatial axes of `(batch, channels, spatial..)`. Output `o` reads
+/// input `o * stride + tap * dilation - padding`; how far it slides follows from the shapes.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Window {
+    pub size: Dims,
+    pub stride: Dims,
+    pub dilation: Dims,
+    /// Before the first element.
+    pub padding: Dims,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Conv {
+    pub window: Window,
+    pub groups: usize,
+}
+
+/// Convolution is linear in `x`, `w` and the cotangent `g`, so these three are closed under
+/// differentiation. `w` is `(out channels, in channels / groups, window..)`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum ConvKind {
+    /// `(x, w)` to the output.
+    Forward,
+    /// `(g, w)` to the shape of `x`.
+    InputGrad,
+    /// `(x, g)` to the shape of `w`.
+    WeightGrad,
+}
+
+/// Two pairs of transposes. Padding never wins a maximum and adds nothing to a sum.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum PoolKind {
+    /// `(v, x)`: `v` where each window of `x` has its first maximum. Max-pooling is `(x, x)`.
+    Pick,
+    /// `(g, x)`: adds each `g` where its window of `x` has its first maximum.
+    Unpick,
+    /// `(x)`: the sum of each window.
+    Sum,
+    /// `(g)`: adds each `g` to its whole window.
+    Unsum,
+}
