@@ -1,0 +1,283 @@
+//! Convolution of any rank, in all three directions, as products over strided views.
+//!
+//! The operand that the window slides over is first copied into a zero-padded, channels-last
+//! buffer, unless it can be read as it is.
+
+use burnish_ir::{
+    Arg, Axes, Conv, ConvKind, DType, Dims, Epilogue, Fused, Launch, Layout, Level, Operand,
+    Region, Result, Scalar, Step, StepOp, Strides, Window,
+};
+
+use crate::product::{Geometry, Offsets, Pointers, Product};
+use crate::simd::Real;
+use crate::{fused, memory};
+
+pub struct Plan<T> {
+    padding: Option<Padding>,
+    /// Zeroes the output, if the products leave some of it unwritten.
+    clear: Option<fused::Plan>,
+    products: Vec<Product<T>>,
+    bias_offset: isize,
+}
+
+impl<T: Real> Plan<T> {
+    pub fn new(
+        kind: ConvKind,
+        conv: &Conv,
+        inputs: &[Operand],
+        out: &Layout,
+        epilogue: Epilogue,
+    ) -> Self {
+        let (slid, other) = (&inputs[0].layout, &inputs[1].layout);
+        let margins = match kind {
+            ConvKind::Forward => margins(&conv.window, slid, out),
+            ConvKind::WeightGrad => margins(&conv.window, slid, other),
+            ConvKind::InputGrad => transposed_margins(&conv.window, slid, out),
+        };
+        let (padding, slid) = Padding::new(&inputs[0], &margins);
+        let mut clear = None;
+        let geometries = match kind {
+            ConvKind::Forward => vec![forward(conv, &slid, other, out)],
+            ConvKind::WeightGrad => vec![weight_grad(conv, &slid, other, out)],
+            ConvKind::InputGrad => {
+                let geometries = input_grad(conv, &slid, other, out);
+                let written: usize = geometries.iter().map(|g| g.c_rows.len()).sum();
+                clear = (written * out.shape[1] < out.numel()).then(|| zero(T::DTYPE, out.clone()));
+                geometries
+            }
+        };
+        let products = geometries.into_iter().map(|g| Product::new(g, epilogue.relu)).collect();
+        let bias_offset = inputs.get(2).map_or(0, |bias| bias.layout.offset);
+        Plan { padding, clear, products, bias_offset }
+    }
+}
+
+impl<T: Real> Launch for Plan<T> {
+    unsafe fn run(&self, inputs: &[Arg], outputs: &[Arg]) -> Result<()> {
+        let mut pointers = Pointers::new(inputs, &outputs[0], self.bias_offset);
+        let buffer;
+        // SAFETY: the plans and geometries come from the layouts that the caller's buffers cover,
+        // and from that of the padded buffer, whose margins hold every tap.
+        unsafe {
+            if let Some(padding) = &self.padding {
+                buffer = memory::allocate(padding.len.saturating_mul(size_of::<T>()))?;
+                let padded = [Arg { buffer: &buffer, offset: 0 }];
+                padding.margins.iter().try_for_each(|margin| margin.run(&[], &padded))?;
+                padding.interior.run(&inputs[..1], &padded)?;
+                pointers.a = memory::address(&padded[0], 0);
+            }
+            self.clear.iter().try_for_each(|clear| clear.run(&[], outputs))?;
+            self.products.iter().try_for_each(|product| product.run(pointers))
+        }
+    }
+}
+
+/// The kernels that fill a padded copy.
+struct Padding {
+    len: usize,
+    interior: fused::Plan,
+    margins: Vec<fused::Plan>,
+}
+
+impl Padding {
+    /// Also gives the layout to read the operand by: positions within the margins, which are
+    /// `(before, after)` for each spatial axis, lie outside its shape and read as zero.
+    fn new(x: &Operand, margins: &[(usize, usize)]) -> (Option<Padding>, Layout) {
+        let (dtype, shape) = (x.dtype, &x.layout.shape);
+        if margins.iter().all(|&margin| margin == (0, 0))
+            && (shape[1] == 1 || x.layout.strides[1] == 1)
+        {
+            return (None, x.layout.clone());
+        }
+        let (mut padded, mut region) = (shape.clone(), Region::along(shape.len(), 0, 0));
+        for (axis, &(before, after)) in (2..).zip(margins) {
+            padded[axis] += before + after;
+            region.starts[axis] = before;
+        }
+        let whole = Layout::channels_last(&padded);
+        let layout = whole.slice(&region, shape);
+        let slabs = (2..).zip(margins).flat_map(|(axis, &(before, after))| {
+            [(axis, 0, before), (axis, before + shape[axis], after)]
+        });
+        let margins =
+            slabs.filter(|&(.., thickness)| thickness > 0).map(|(axis, start, thickness)| {
+                let mut slab = padded.clone();
+                slab[axis] = thickness;
+                zero(dtype, whole.slice(&Region::along(slab.len(), axis, start), &slab))
+            });
+        let target = Operand { dtype, layout: layout.clone() };
+        let interior =
+            fused::Plan::new(&Fused::copy(shape, dtype, dtype), std::slice::from_ref(x), &[target]);
+        (Some(Padding { len: whole.numel(), interior, margins: margins.collect() }), layout)
+    }
+}
+
+fn zero(dtype: DType, layout: Layout) -> fused::Plan {
+    let kernel = Fused {
+        steps: vec![Step { op: StepOp::Scalar(0), dtype, level: Level::Element }],
+        outputs: vec![0],
+        scalars: vec![Scalar::zero(dtype)],
+        ..Fused::empty(&layout.shape, Axes::default())
+    };
+    fused::Plan::new(&kernel, &[], &[Operand { dtype, layout }])
+}
+
+/// How far the windows of `y` reach outside `x`.
+fn margins(window: &Window, x: &Layout, y: &Layout) -> Vec<(usize, usize)> {
+    let margin = |d: usize| {
+        let reach =
+            (y.shape[2 + d] - 1) * window.stride[d] + (window.size[d] - 1) * window.dilation[d];
+        (window.padding[d], (reach + 1).saturating_sub(window.padding[d] + x.shape[2 + d]))
+    };
+    (0..window.size.len()).map(margin).collect()
+}
+
+/// How far outside `g` lie the outputs that would have read some element of `x`.
+fn transposed_margins(window: &Window, g: &Layout, x: &Layout) -> Vec<(usize, usize)> {
+    let margin = |d: usize| {
+        let (stride, padding) = (window.stride[d], window.padding[d]);
+        let before = ((window.size[d] - 1) * window.dilation[d]).saturating_sub(padding) / stride;
+        (before, ((x.shape[2 + d] - 1 + padding) / stride + 1).saturating_sub(g.shape[2 + d]))
+    };
+    (0..window.size.len()).map(margin).collect()
+}
+
+/// The batch and spatial axes of an activation.
+fn positions(layout: &Layout) -> Offsets {
+    layout.axes().take(1).chain(layout.axes().skip(2)).collect()
+}
+
+/// The spatial and input-channel axes of a weight.
+fn taps(w: &Layout) -> Offsets {
+    w.axes().skip(2).chain([(w.shape[1], w.strides[1])]).collect()
+}
+
+/// The groups along an axis of `layout`.
+fn groups(conv: &Conv, layout: &Layout, axis: usize) -> Offsets {
+    Offsets::line(conv.groups, (layout.shape[axis] / conv.groups) as isize * layout.strides[axis])
+}
+
+/// The patches of `x` under the windows of `y`: the offset of the first, where each starts in the
+/// order of [`positions`], and where its elements lie in the order of [`taps`].
+fn patches(conv: &Conv, x: &Layout, y: &Layout) -> (isize, Offsets, Offsets) {
+    let Window { size, stride, dilation, padding } = &conv.window;
+    let scaled = |by: &Dims| -> Strides {
+        by.iter().zip(&x.strides[2..]).map(|(&n, s)| n as isize * s).collect()
+    };
+    let starts = x.axes().take(1).chain(y.shape[2..].iter().copied().zip(scaled(stride)));
+    let channels = (x.shape[1] / conv.groups, x.strides[1]);
+    let elements = size.iter().copied().zip(scaled(dilation)).chain([channels]);
+    (x.offset - scaled(padding).iter().sum::<isize>(), starts.collect(), elements.collect())
+}
+
+/// `y[position, out] = patch[position, tap] @ w[tap, out]`.
+fn forward(conv: &Conv, x: &Layout, w: &Layout, y: &Layout) -> Geometry {
+    let (start, a_rows, a_depth) = patches(conv, x, y);
+    let columns = w.shape[0] / conv.groups;
+    Geometry {
+        starts: [start, w.offset, y.offset],
+        batches: [groups(conv, x, 1), groups(conv, w, 0), groups(conv, y, 1)],
+        a_rows,
+        a_depth,
+        b_depth: taps(w),
+        b_column: w.strides[0],
+        c_rows: positions(y),
+        columns,
+        bias_batch: columns,
+    }
+}
+
+/// `dw[tap, out] = patch[tap, position] @ g[position, out]`.
+fn weight_grad(conv: &Conv, x: &Layout, g: &Layout, dw: &Layout) -> Geometry {
+    let (start, a_depth, a_rows) = patches(conv, x, g);
+    Geometry {
+        starts: [start, g.offset, dw.offset],
+        batches: [groups(conv, x, 1), groups(conv, g, 1), groups(conv, dw, 0)],
+        a_rows,
+        a_depth,
+        b_depth: positions(g),
+        b_column: g.strides[1],
+        c_rows: taps(dw),
+        columns: dw.shape[0] / conv.groups,
+        bias_batch: 0,
+    }
+}
+
+/// On one spatial axis, the inputs `first, first + stride, ..`, which are all read by the same taps.
+#[derive(Clone, Copy)]
+struct Phase {
+    first: usize,
+    inputs: usize,
+    first_tap: usize,
+    taps: usize,
+    tap_step: usize,
+    /// The output whose first tap reads the first input. It may lie in the margin.
+    first_output: isize,
+}
+
+/// The phases of axis `d` that some tap reads, for an input of `size`.
+fn phases(window: &Window, d: usize, size: usize) -> Vec<Phase> {
+    let stride = window.stride[d];
+    let phase = |first: usize| {
+        let scaled_output =
+            |tap| (first + window.padding[d]) as isize - (tap * window.dilation[d]) as isize;
+        let taps: Dims =
+            (0..window.size[d]).filter(|&tap| scaled_output(tap) % stride as isize == 0).collect();
+        let first_tap = *taps.first()?;
+        Some(Phase {
+            first,
+            inputs: (size - first).div_ceil(stride),
+            first_tap,
+            taps: taps.len(),
+            tap_step: taps.get(1).map_or(0, |second| second - first_tap),
+            first_output: scaled_output(first_tap) / stride as isize,
+        })
+    };
+    (0..stride.min(size)).filter_map(phase).collect()
+}
+
+/// `dx[position, in] = g[position, (tap, out)] @ w[(tap, out), in]`, with one product for each
+/// combination of phases, so that a stride wastes no work on zeros.
+fn input_grad(conv: &Conv, g: &Layout, w: &Layout, dx: &Layout) -> Vec<Geometry> {
+    let window = &conv.window;
+    let mut combinations: Vec<Vec<Phase>> = vec![Vec::new()];
+    for d in 0..window.size.len() {
+        let phases = phases(window, d, dx.shape[2 + d]);
+        let extend = |before: &Vec<Phase>| {
+            phases.iter().map(|&p| [&before[..], &[p]].concat()).collect::<Vec<_>>()
+        };
+        combinations = combinations.iter().flat_map(extend).collect();
+    }
+    let outputs = w.shape[0] / conv.groups;
+    let geometry = |phases: Vec<Phase>| {
+        let mut starts = [g.offset, w.offset, dx.offset];
+        let (mut a_rows, mut c_rows) =
+            (vec![(g.shape[0], g.strides[0])], vec![(g.shape[0], dx.strides[0])]);
+        let (mut a_depth, mut b_depth) = (Vec::new(), Vec::new());
+        for (d, phase) in phases.into_iter().enumerate() {
+            let (g_stride, w_stride, dx_stride) =
+                (g.strides[2 + d], w.strides[2 + d], dx.strides[2 + d]);
+            starts[0] += phase.first_output * g_stride;
+            starts[1] += phase.first_tap as isize * w_stride;
+            starts[2] += phase.first as isize * dx_stride;
+            a_rows.push((phase.inputs, g_stride));
+            c_rows.push((phase.inputs, window.stride[d] as isize * dx_stride));
+            // A later tap reads the same input from an earlier output.
+            let outputs_back = phase.tap_step * window.dilation[d] / window.stride[d];
+            a_depth.push((phase.taps, -(outputs_back as isize) * g_stride));
+            b_depth.push((phase.taps, phase.tap_step as isize * w_stride));
+        }
+        Geometry {
+            starts,
+            batches: [groups(conv, g, 1), groups(conv, w, 0), groups(conv, dx, 1)],
+            a_rows: a_rows.into_iter().collect(),
+            a_depth: a_depth.into_iter().chain([(outputs, g.strides[1])]).collect(),
+            b_depth: b_depth.into_iter().chain([(outputs, w.strides[0])]).collect(),
+            b_column: w.strides[1],
+            c_rows: c_rows.into_iter().collect(),
+            columns: w.shape[1],
+            bias_batch: 0,
+        }
+    };
+    combinations.into_iter().map(geometry).collect()
+}

@@ -1,0 +1,133 @@
+//! Copying a rectangle of elements between any two pairs of strides.
+
+use std::marker::PhantomData;
+
+use crate::simd::{self, Entry, Isa, Routine};
+
+/// Strides are in elements, for rows and then for columns. Every element of the rectangle is
+/// readable at `from` and writable at `to`, and the two do not overlap.
+#[derive(Clone, Copy)]
+pub struct CopyArgs {
+    pub to: *mut u8,
+    pub to_strides: [isize; 2],
+    pub from: *const u8,
+    pub from_strides: [isize; 2],
+    pub height: usize,
+    pub width: usize,
+}
+
+pub type Copier = Entry<CopyArgs>;
+
+/// The copy for elements of `size` bytes.
+pub fn copier(size: usize) -> Copier {
+    match size {
+        1 => simd::select::<Rectangle<u8>>(),
+        2 => simd::select::<Rectangle<u16>>(),
+        4 => simd::select::<Rectangle<u32>>(),
+        _ => simd::select::<Rectangle<u64>>(),
+    }
+}
+
+struct Rectangle<T>(PhantomData<T>);
+
+impl<T: Copy> Routine for Rectangle<T> {
+    type Args = CopyArgs;
+
+    #[inline(always)]
+    unsafe fn run<S: Isa>(_: S, args: &CopyArgs) {
+        let CopyArgs { mut to_strides, mut from_strides, mut height, mut width, .. } = *args;
+        // Let the inner loop run along the destination.
+        if width == 1 || (height > 1 && to_strides[0] == 1) {
+            to_strides.reverse();
+            from_strides.reverse();
+            (height, width) = (width, height);
+        }
+        let ([to_row, to_column], [from_row, from_column]) = (to_strides, from_strides);
+        let (to, from) = (args.to.cast::<T>(), args.from.cast::<T>());
+        // The corner that whole 8 x 8 blocks have covered.
+        #[allow(unused_mut)]
+        let mut done = (0, 0);
+
+        #[cfg(target_arch = "x86_64")]
+        if size_of::<T>() == 4 && S::FMA && to_column == 1 && from_row == 1 && from_column != 0 {
+            done = (height as isize & !7, width as isize & !7);
+            for column in (0..done.1).step_by(8) {
+                for row in (0..done.0).step_by(8) {
+                    // SAFETY: the block lies in the rectangle, and an x86 set with FMA has AVX.
+                    unsafe {
+                        let to = to.offset(row * to_row + column).cast();
+                        let from = from.offset(row + column * from_column).cast();
+                        transpose_block(to, to_row, from, from_column);
+                    }
+                }
+            }
+        }
+
+        for row in 0..height as isize {
+            // SAFETY: every address lies in the rectangle.
+            unsafe {
+                let (to, from) = (to.offset(row * to_row), from.offset(row * from_row));
+                match (to_column, from_column) {
+                    (1, 0) => std::slice::from_raw_parts_mut(to, width).fill(*from),
+                    (1, 1) if done.0 == 0 => copy_run(to, from, width),
+                    _ => {
+                        for column in (if row < done.0 { done.1 } else { 0 })..width as isize {
+                            // Volatile keeps the compiler from using gathers, which are slower.
+                            let element = from.offset(column * from_column).read_volatile();
+                            to.offset(column * to_column).write(element);
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Copies in whole cache lines, the last of which may overlap the one before. Runs are short, and
+/// a call to `memcpy` for each would cost more than the copy.
+#[inline(always)]
+unsafe fn copy_run<T>(to: *mut T, from: *const T, len: usize) {
+    type Line = [u64; 8];
+    let (to, from, bytes) = (to.cast::<u8>(), from.cast::<u8>(), len * size_of::<T>());
+    // SAFETY: all offsets are below `bytes`, which the caller vouches for.
+    unsafe {
+        if !(64..=1024).contains(&bytes) {
+            return std::ptr::copy_nonoverlapping(from, to, bytes);
+        }
+        for start in (0..bytes).step_by(64) {
+            let start = start.min(bytes - 64);
+            let line = from.add(start).cast::<Line>().read_unaligned();
+            to.add(start).cast::<Line>().write_unaligned(line);
+        }
+    }
+}
+
+/// Transposes 8 x 8 words.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+unsafe fn transpose_block(to: *mut f32, to_row: isize, from: *const f32, from_row: isize) {
+    use std::arch::x86_64::*;
+    // Loading rows r and r + 4 into the halves of one vector leaves two 4 x 4 transposes.
+    for half in [0, 4] {
+        // SAFETY: the caller vouches for AVX and for both blocks.
+        unsafe {
+            let mut rows = [_mm256_setzero_ps(); 4];
+            for (r, row) in (0..).zip(&mut rows) {
+                let low = from.offset(r * from_row + half);
+                *row = _mm256_loadu2_m128(low.offset(4 * from_row), low);
+            }
+            let [a, b, c, d] = rows;
+            let (ab_low, ab_high) = (_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+            let (cd_low, cd_high) = (_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
+            let columns = [
+                _mm256_shuffle_ps::<0x44>(ab_low, cd_low),
+                _mm256_shuffle_ps::<0xEE>(ab_low, cd_low),
+                _mm256_shuffle_ps::<0x44>(ab_high, cd_high),
+                _mm256_shuffle_ps::<0xEE>(ab_high, cd_high),
+            ];
+            for (r, column) in (half..).zip(columns) {
+                _mm256_storeu_ps(to.offset(r * to_row), column);
+            }
+        }
+    }
+}

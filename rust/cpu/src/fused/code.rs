@@ -1,0 +1,427 @@
+//! From a kernel's steps to instructions on registers of one tile each.
+//!
+//! A kernel whose reductions feed later steps takes several passes over a block. If the block is
+//! one tile, values stay in their registers between passes; otherwise each pass computes its own.
+
+use burnish_ir::{BinaryOp, DType, Fused, IndexRule, Level, Operand, StepOp, UnaryOp};
+
+use super::tiling::{Folding, Tiling};
+use crate::copy::{Copier, copier};
+use crate::loops::{self, Fold, Loop, Operands};
+
+/// The index of a register.
+pub type Reg = usize;
+
+/// A stream, as one instruction sees it.
+#[derive(Clone, Copy)]
+pub struct Access {
+    pub stream: usize,
+    pub size: usize,
+    pub strides: [isize; 2],
+    pub copy: Copier,
+}
+
+#[derive(Clone, Copy)]
+pub enum Instruction {
+    /// Points `to` at a tile of memory, or at a copy of it if it is not contiguous.
+    Load {
+        to: Reg,
+        from: Access,
+    },
+    /// Points `to` at a stream's one value.
+    Point {
+        to: Reg,
+        from: Access,
+    },
+    Index {
+        to: Reg,
+        from: Access,
+        start: isize,
+        ramp: Loop,
+    },
+    Gather {
+        to: Reg,
+        from: Access,
+        index: Reg,
+        axis: (usize, isize),
+        rule: IndexRule,
+    },
+    Call {
+        to: Reg,
+        function: Loop,
+        inputs: [Reg; 3],
+    },
+    /// Repeats a row register over the tile.
+    Spread {
+        to: Reg,
+        from: Reg,
+        strides: [isize; 2],
+        copy: Copier,
+    },
+    Fold {
+        total: Reg,
+        from: Reg,
+        fold: Fold,
+    },
+    /// Fails if a signed integer of `size` bytes is negative.
+    CheckExponent {
+        from: Reg,
+        size: usize,
+    },
+    Store {
+        to: Access,
+        from: Reg,
+    },
+}
+
+/// A reduction's accumulators.
+pub struct Total {
+    pub register: Reg,
+    pub size: usize,
+    pub identity: u64,
+    pub fill: Copier,
+    /// Folds other accumulators into these.
+    pub merge: Fold,
+}
+
+/// The row steps that a pass needs, and then the pass over the block's tiles.
+#[derive(Default)]
+pub struct Stage {
+    pub rows: Vec<Instruction>,
+    pub totals: Vec<Total>,
+    pub elements: Vec<Instruction>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Register {
+    /// Where it lies in a machine's scratch memory.
+    pub home: usize,
+    /// The output that it can be computed straight into.
+    pub output: Option<Access>,
+    /// Whether it has its home to itself, so that it can keep a tile that is loaded again.
+    pub pinned: bool,
+    size: usize,
+    level: Level,
+}
+
+pub struct Code {
+    pub stages: Vec<Stage>,
+    pub registers: Vec<Register>,
+    pub scratch_bytes: usize,
+}
+
+/// A rough time for one element, where a simple vectorised step is 1.
+pub fn cost(kernel: &Fused) -> usize {
+    let of = |op| match op {
+        StepOp::Scalar(_) => 0,
+        StepOp::Unary(UnaryOp::Neg | UnaryOp::Abs | UnaryOp::Relu | UnaryOp::Not, _) => 1,
+        StepOp::Unary(..) | StepOp::Binary(BinaryOp::Div, ..) => 4,
+        StepOp::Gather { .. } | StepOp::Binary(BinaryOp::Philox, ..) => 16,
+        StepOp::Binary(BinaryOp::Pow | BinaryOp::Rem | BinaryOp::FloorDiv, ..) => 64,
+        _ => 1,
+    };
+    let elements = kernel.steps.iter().filter(|step| step.level == Level::Element);
+    elements.map(|step| of(step.op)).sum::<usize>() + 1
+}
+
+struct Builder<'a> {
+    kernel: &'a Fused,
+    tiling: &'a Tiling,
+    inputs: &'a [Operand],
+    stages: Vec<Stage>,
+    registers: Vec<Register>,
+    /// The register that holds each step, in its widened dtype.
+    known: Vec<Option<Reg>>,
+}
+
+impl Code {
+    pub fn new(kernel: &Fused, inputs: &[Operand], tiling: &Tiling) -> Code {
+        // A step's stage is the longest chain of reductions before it.
+        let mut depths: Vec<usize> = Vec::with_capacity(kernel.steps.len());
+        for step in &kernel.steps {
+            let before = step.op.operands().map(|operand| depths[operand]).max().unwrap_or(0);
+            depths.push(before + usize::from(matches!(step.op, StepOp::Reduce(..))));
+        }
+        let known = vec![None; kernel.steps.len()];
+        let mut builder =
+            Builder { kernel, tiling, inputs, stages: vec![], registers: vec![], known };
+        let mut totals = Vec::new();
+        for depth in 0..=depths.iter().copied().max().unwrap_or(0) {
+            builder.stages.push(Stage::default());
+            for (step, total) in totals.drain(..) {
+                builder.finish_reduction(step, total);
+            }
+            for (index, step) in kernel.steps.iter().enumerate() {
+                if step.level == Level::Element && tiling.reduced.len() > 1 {
+                    builder.known[index] = None;
+                }
+            }
+            for index in (0..depths.len()).filter(|&index| depths[index] == depth + 1) {
+                totals.extend(builder.start_reduction(index).map(|total| (index, total)));
+            }
+            // Stores come last, since an output may lie over an input.
+            let outputs = kernel.outputs.iter().enumerate().filter(|&(_, &s)| depths[s] == depth);
+            let stores: Vec<_> = outputs.map(|(output, &s)| builder.store(output, s)).collect();
+            for (level, store) in stores {
+                builder.emit(level, store);
+            }
+        }
+        let Builder { stages, mut registers, .. } = builder;
+        let scratch_bytes = assign_homes(&stages, &mut registers, tiling);
+        Code { stages, registers, scratch_bytes }
+    }
+}
+
+impl Builder<'_> {
+    fn stage(&mut self) -> &mut Stage {
+        self.stages.last_mut().expect("a stage is open")
+    }
+
+    fn emit(&mut self, level: Level, instruction: Instruction) {
+        match level {
+            Level::Row => self.stage().rows.push(instruction),
+            Level::Element => self.stage().elements.push(instruction),
+        }
+    }
+
+    fn register(&mut self, level: Level, size: usize) -> Reg {
+        self.registers.push(Register { size, level, home: 0, output: None, pinned: false });
+        self.registers.len() - 1
+    }
+
+    /// Emits an instruction that writes a new register of `dtype`.
+    fn define(&mut self, level: Level, dtype: DType, make: impl FnOnce(Reg) -> Instruction) -> Reg {
+        let to = self.register(level, dtype.size());
+        self.emit(level, make(to));
+        to
+    }
+
+    fn call(&mut self, level: Level, dtype: DType, function: Loop, inputs: &[Reg]) -> Reg {
+        let inputs = [0, 1, 2].map(|i| inputs[i.min(inputs.len() - 1)]);
+        self.define(level, dtype, |to| Instruction::Call { to, function, inputs })
+    }
+
+    fn convert(&mut self, level: Level, register: Reg, from: DType, to: DType) -> Reg {
+        if from == to { register } else { self.call(level, to, loops::cast(from, to), &[register]) }
+    }
+
+    fn access(&self, stream: usize, level: Level, dtype: DType) -> Access {
+        let size = dtype.size();
+        Access { stream, size, strides: self.tiling.strides(stream, level), copy: copier(size) }
+    }
+
+    fn load(&mut self, stream: usize, level: Level, dtype: DType) -> Reg {
+        let from = self.access(stream, level, dtype);
+        let register = self.define(level, dtype, |to| Instruction::Load { to, from });
+        self.registers[register].pinned = self.tiling.repeats[stream];
+        register
+    }
+
+    /// A register that points at a step's one value, if the step is the same all over a tile.
+    fn single(&mut self, index: usize) -> Option<Reg> {
+        let step = self.kernel.steps[index];
+        let stream = match step.op {
+            StepOp::Scalar(scalar) => self.tiling.first_scalar + scalar,
+            StepOp::Load(input) if self.tiling.uniform[input] && step.dtype.size() >= 4 => input,
+            StepOp::Spread(row)
+                if self.tiling.rows([self.tiling.height, self.tiling.width]) == 1 =>
+            {
+                return Some(self.value(row));
+            }
+            _ => return None,
+        };
+        let from = self.access(stream, step.level, step.dtype.widened());
+        let to = self.register(step.level, 0);
+        self.emit(step.level, Instruction::Point { to, from });
+        Some(to)
+    }
+
+    /// The register that holds a step, computing it first if need be.
+    fn value(&mut self, index: usize) -> Reg {
+        if let Some(register) = self.known[index] {
+            return register;
+        }
+        let step = self.kernel.steps[index];
+        let (level, wide) = (step.level, step.dtype.widened());
+        let register = match step.op {
+            StepOp::Scalar(scalar) => self.load(self.tiling.first_scalar + scalar, level, wide),
+            StepOp::Index(layout) => {
+                let from = self.access(self.tiling.first_index + layout, level, wide);
+                let (start, ramp) = (self.kernel.indices[layout].offset, loops::ramp());
+                self.define(level, wide, |to| Instruction::Index { to, from, start, ramp })
+            }
+            StepOp::Load(_) | StepOp::Gather { .. } | StepOp::Cast(_) => {
+                let stored = self.stored_value(index);
+                self.convert(level, stored, step.dtype, wide)
+            }
+            StepOp::Unary(op, a) => {
+                let a = self.value(a);
+                self.call(level, wide, loops::unary(op, wide), &[a])
+            }
+            StepOp::Binary(op, a, b) => self.binary(level, op, a, b),
+            StepOp::Select(condition, a, b) => {
+                let inputs = [condition, a, b].map(|operand| self.value(operand));
+                self.call(level, wide, loops::select(wide.size()), &inputs)
+            }
+            StepOp::Spread(row) => {
+                let (from, copy) = (self.value(row), copier(wide.size()));
+                let strides = match self.tiling.folding {
+                    Folding::Rows => [1, 0],
+                    Folding::Columns => [0, 1],
+                    Folding::Whole => [0, 0],
+                };
+                self.define(level, wide, |to| Instruction::Spread { to, from, strides, copy })
+            }
+            StepOp::Reduce(..) => unreachable!("a reduction is finished before its stage"),
+        };
+        self.known[index] = Some(register);
+        register
+    }
+
+    /// A new register with a step in its own dtype, which for a half is narrower than its value's.
+    fn stored_value(&mut self, index: usize) -> Reg {
+        let step = self.kernel.steps[index];
+        let (level, dtype) = (step.level, step.dtype);
+        match step.op {
+            StepOp::Load(input) => self.load(input, level, dtype),
+            StepOp::Gather { input, axis, index, rule } => {
+                let (index, from) = (self.value(index), self.access(input, level, dtype));
+                let layout = &self.inputs[input].layout;
+                let axis = (layout.shape[axis], layout.strides[axis]);
+                self.define(level, dtype, |to| Instruction::Gather { to, from, index, axis, rule })
+            }
+            StepOp::Cast(a) => {
+                let (a, from) = (self.value(a), self.kernel.steps[a].dtype.widened());
+                if from == dtype {
+                    // A real copy: a pointer into an input would not survive a store over it.
+                    return self.call(level, dtype, loops::cast(from, dtype), &[a]);
+                }
+                let via =
+                    if (from, dtype) == (DType::F64, DType::F16) { from } else { dtype.widened() };
+                let a = self.convert(level, a, from, via);
+                self.convert(level, a, via, dtype)
+            }
+            _ => {
+                let wide = self.value(index);
+                self.convert(level, wide, dtype.widened(), dtype)
+            }
+        }
+    }
+
+    fn binary(&mut self, level: Level, op: BinaryOp, a: usize, b: usize) -> Reg {
+        let dtype = self.kernel.steps[a].dtype.widened();
+        let (operands, inputs) = if let Some(b) = dtype.is_float().then(|| self.single(b)).flatten()
+        {
+            (Operands::ScalarRight, [self.value(a), b])
+        } else if let Some(a) = dtype.is_float().then(|| self.single(a)).flatten() {
+            (Operands::ScalarLeft, [a, self.value(b)])
+        } else {
+            (Operands::Vectors, [self.value(a), self.value(b)])
+        };
+        if op.can_fail(dtype) {
+            self.emit(level, Instruction::CheckExponent { from: inputs[1], size: dtype.size() });
+        }
+        self.call(level, op.result(dtype), loops::binary(op, dtype, operands), &inputs)
+    }
+
+    /// If the step is a reduction, folds its operand into accumulators during this stage's pass.
+    fn start_reduction(&mut self, index: usize) -> Option<(Reg, DType)> {
+        let StepOp::Reduce(op, operand) = self.kernel.steps[index].op else { return None };
+        let dtype = self.kernel.steps[index].dtype.widened();
+        let (from, accumulator) = (self.value(operand), loops::accumulator(op, dtype));
+        let fold = match self.tiling.folding {
+            Folding::Columns => loops::fold_columns(op, dtype),
+            Folding::Rows | Folding::Whole => loops::fold_rows(op, dtype),
+        };
+        let size = accumulator.size();
+        let total = self.register(Level::Row, size);
+        self.emit(Level::Element, Instruction::Fold { total, from, fold });
+        self.stage().totals.push(Total {
+            register: total,
+            size,
+            identity: op.identity(accumulator).bits(),
+            fill: copier(size),
+            merge: loops::fold_columns(op, accumulator),
+        });
+        Some((total, accumulator))
+    }
+
+    fn finish_reduction(&mut self, index: usize, (total, accumulator): (Reg, DType)) {
+        let dtype = self.kernel.steps[index].dtype.widened();
+        self.known[index] =
+            Some(self.call(Level::Row, dtype, loops::cast(accumulator, dtype), &[total]));
+    }
+
+    /// Computes an output, and gives the instruction that stores it.
+    fn store(&mut self, output: usize, index: usize) -> (Level, Instruction) {
+        let step = self.kernel.steps[index];
+        let is_half = step.dtype != step.dtype.widened();
+        let from = if is_half { self.stored_value(index) } else { self.value(index) };
+        let to = self.access(self.tiling.first_output + output, step.level, step.dtype);
+        if !self.registers[from].pinned {
+            self.registers[from].output = Some(to);
+        }
+        (step.level, Instruction::Store { to, from })
+    }
+}
+
+impl Instruction {
+    /// The register written, and those read.
+    fn registers(&self) -> (Option<Reg>, &[Reg]) {
+        use std::slice::from_ref;
+        match self {
+            Self::Load { to, .. } | Self::Point { to, .. } | Self::Index { to, .. } => {
+                (Some(*to), &[])
+            }
+            Self::Gather { to, index: from, .. } | Self::Spread { to, from, .. } => {
+                (Some(*to), from_ref(from))
+            }
+            Self::Call { to, inputs, .. } => (Some(*to), inputs),
+            Self::Fold { from, .. }
+            | Self::CheckExponent { from, .. }
+            | Self::Store { from, .. } => (None, from_ref(from)),
+        }
+    }
+}
+
+/// Gives each register its place in scratch memory, and returns how much that takes. A tile's
+/// place is reused after its last read, which keeps the working set in the L1 cache.
+fn assign_homes(stages: &[Stage], registers: &mut [Register], tiling: &Tiling) -> usize {
+    let mut end = 0;
+    let mut claim = |bytes: usize| {
+        // The extra line keeps registers of power-of-two sizes out of each other's cache sets.
+        let home = end;
+        end += bytes.next_multiple_of(64) + 64;
+        home
+    };
+    let rows = tiling.rows([tiling.height, tiling.width]);
+    for register in registers.iter_mut().filter(|register| register.level == Level::Row) {
+        register.home = claim(rows * register.size);
+    }
+
+    let code: Vec<_> = stages.iter().flat_map(|stage| &stage.elements).collect();
+    let mut last_read = vec![usize::MAX; registers.len()];
+    for (at, instruction) in code.iter().enumerate() {
+        instruction.registers().1.iter().for_each(|&read| last_read[read] = at);
+    }
+    let mut free: Vec<Register> = Vec::new();
+    for (at, instruction) in code.iter().enumerate() {
+        let (written, read) = instruction.registers();
+        if let Some(register) = written.map(|written| &mut registers[written]) {
+            let spare =
+                free.iter().rposition(|spare| spare.size == register.size && !register.pinned);
+            register.home = match spare {
+                Some(spare) => free.remove(spare).home,
+                None => claim(tiling.height * tiling.width * register.size),
+            };
+        }
+        for &read in read {
+            let register = registers[read];
+            if last_read[read] == at && register.level == Level::Element && !register.pinned {
+                last_read[read] = usize::MAX;
+                free.push(register);
+            }
+        }
+    }
+    end
+}

@@ -1,0 +1,211 @@
+//! Loops of two and three operands.
+
+use std::marker::PhantomData;
+
+use burnish_ir::{BinaryOp, DType};
+
+use super::{Element, Loop, LoopArgs, stored, with_type};
+use crate::math;
+use crate::simd::{self, Isa, Routine};
+
+/// Which operand, if any, is a single value. Only float loops have the scalar forms.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Operands {
+    Vectors,
+    ScalarLeft,
+    ScalarRight,
+}
+
+trait Function {
+    type In: Element;
+    type Out: Element;
+    fn apply(a: Self::In, b: Self::In) -> Self::Out;
+}
+
+struct Zip<F, const FORM: u8>(PhantomData<F>);
+
+impl<F: Function, const FORM: u8> Routine for Zip<F, FORM> {
+    type Args = LoopArgs;
+    const COMMON: bool = F::In::COMMON;
+
+    #[inline(always)]
+    unsafe fn run<S: Isa>(_: S, args: &LoopArgs) {
+        // SAFETY: the contract of `LoopArgs`.
+        unsafe {
+            let out = args.output::<F::Out>().iter_mut();
+            if FORM == Operands::ScalarLeft as u8 {
+                let a = *args.inputs[0].cast();
+                for (y, &b) in out.zip(args.input(1)) {
+                    *y = F::apply(a, b);
+                }
+            } else if FORM == Operands::ScalarRight as u8 {
+                let b = *args.inputs[1].cast();
+                for (y, &a) in out.zip(args.input(0)) {
+                    *y = F::apply(a, b);
+                }
+            } else {
+                for ((y, &a), &b) in out.zip(args.input(0)).zip(args.input(1)) {
+                    *y = F::apply(a, b);
+                }
+            }
+        }
+    }
+}
+
+fn vectors<F: Function>(operands: Operands) -> Loop {
+    assert!(operands == Operands::Vectors);
+    simd::select::<Zip<F, { Operands::Vectors as u8 }>>()
+}
+
+fn any_form<F: Function>(operands: Operands) -> Loop {
+    match operands {
+        Operands::Vectors => vectors::<F>(operands),
+        Operands::ScalarLeft => simd::select::<Zip<F, { Operands::ScalarLeft as u8 }>>(),
+        Operands::ScalarRight => simd::select::<Zip<F, { Operands::ScalarRight as u8 }>>(),
+    }
+}
+
+/// Python's `divmod` for floats, which is also NumPy's.
+macro_rules! float_divmod {
+    ($a:ident, $b:ident) => {{
+        let rest = $a % $b;
+        let wraps = rest != 0.0 && ($b < 0.0) != (rest < 0.0);
+        let quotient = ($a - rest) / $b - if wraps { 1.0 } else { 0.0 };
+        // The division is exact but for rounding, so the nearest integer is the answer.
+        let nearest = quotient.floor() + if quotient - quotient.floor() > 0.5 { 1.0 } else { 0.0 };
+        let rest = if wraps { rest + $b } else { rest };
+        (if $b == 0.0 { $a / $b } else { nearest.copysign($a / $b) }, rest.copysign($b))
+    }};
+}
+
+pub fn binary(op: BinaryOp, dtype: DType, operands: Operands) -> Loop {
+    let dtype = stored(dtype);
+    macro_rules! zip {
+        ($pick:ident, $types:tt, $t:ident => $out:ty, |$a:ident, $b:ident| $body:expr) => {
+            with_type!(dtype, $types, $t => {
+                struct This;
+                impl Function for This {
+                    type In = $t;
+                    type Out = $out;
+
+                    #[inline(always)]
+                    fn apply($a: $t, $b: $t) -> $out {
+                        $body
+                    }
+                }
+                $pick::<This>(operands)
+            })
+        };
+    }
+    macro_rules! float {
+        (|$a:ident, $b:ident| $body:expr) => { zip!(any_form, floats, T => T, |$a, $b| $body) };
+    }
+    macro_rules! int {
+        ($types:tt, |$a:ident, $b:ident| $body:expr) => {
+            zip!(vectors, $types, T => T, |$a, $b| $body)
+        };
+    }
+    macro_rules! compare {
+        ($operator:tt) => {
+            if dtype.is_float() {
+                zip!(any_form, floats, T => u8, |a, b| u8::from(a $operator b))
+            } else {
+                zip!(vectors, ints, T => u8, |a, b| u8::from(a $operator b))
+            }
+        };
+    }
+    let (float, signed) = (dtype.is_float(), dtype.is_signed_int());
+    match op {
+        BinaryOp::Eq => compare!(==),
+        BinaryOp::Ne => compare!(!=),
+        BinaryOp::Lt => compare!(<),
+        BinaryOp::Le => compare!(<=),
+
+        BinaryOp::Add if float => float!(|a, b| a + b),
+        BinaryOp::Sub if float => float!(|a, b| a - b),
+        BinaryOp::Mul if float => float!(|a, b| a * b),
+        BinaryOp::Div => float!(|a, b| a / b),
+        BinaryOp::FloorDiv if float => float!(|a, b| float_divmod!(a, b).0),
+        BinaryOp::Rem if float => float!(|a, b| float_divmod!(a, b).1),
+        BinaryOp::Pow if float => float!(|a, b| a.powf(b)),
+        BinaryOp::Max if float => float!(|a, b| if (a > b) | a.is_nan() { a } else { b }),
+        BinaryOp::Min if float => float!(|a, b| if (a < b) | a.is_nan() { a } else { b }),
+
+        BinaryOp::Add => int!(ints, |a, b| a.wrapping_add(b)),
+        BinaryOp::Sub => int!(ints, |a, b| a.wrapping_sub(b)),
+        BinaryOp::Mul => int!(ints, |a, b| a.wrapping_mul(b)),
+        BinaryOp::FloorDiv if signed => int!(signed, |a, b| match b {
+            0 => 0,
+            _ => a.wrapping_div(b) - T::from(a.wrapping_rem(b) != 0 && (a < 0) != (b < 0)),
+        }),
+        BinaryOp::Rem if signed => int!(signed, |a, b| match a.checked_rem(b).unwrap_or(0) {
+            rest if rest != 0 && (rest < 0) != (b < 0) => rest + b,
+            rest => rest,
+        }),
+        BinaryOp::FloorDiv => int!(unsigned, |a, b| a.checked_div(b).unwrap_or(0)),
+        BinaryOp::Rem => int!(unsigned, |a, b| a.checked_rem(b).unwrap_or(0)),
+        BinaryOp::Pow => int!(ints, |a, b| wrapping_power(a as _, b as _) as T),
+        BinaryOp::Max => int!(ints, |a, b| a.max(b)),
+        BinaryOp::Min => int!(ints, |a, b| a.min(b)),
+        BinaryOp::And => int!(ints, |a, b| a & b),
+        BinaryOp::Or => int!(ints, |a, b| a | b),
+        BinaryOp::Xor => int!(ints, |a, b| a ^ b),
+        // As in NumPy, a count that is negative or too large shifts every bit out.
+        BinaryOp::Shl => int!(ints, |a, b| if in_word(b as _, T::BITS) { a << b } else { 0 }),
+        BinaryOp::Shr => int!(ints, |a, b| match in_word(b as _, T::BITS) {
+            true => a >> b,
+            false => a >> (T::BITS - 1) >> 1,
+        }),
+        BinaryOp::Philox => int!([U64 u64], |key, counter| math::philox(key, counter)),
+    }
+}
+
+#[inline(always)]
+fn in_word(count: u64, bits: u32) -> bool {
+    count < u64::from(bits)
+}
+
+fn wrapping_power(mut base: u64, mut exponent: u64) -> u64 {
+    let mut power: u64 = 1;
+    while exponent != 0 {
+        if exponent & 1 == 1 {
+            power = power.wrapping_mul(base);
+        }
+        base = base.wrapping_mul(base);
+        exponent >>= 1;
+    }
+    power
+}
+
+/// `if condition { a } else { b }`, on elements of `size` bytes.
+pub fn select(size: usize) -> Loop {
+    match size {
+        1 => simd::select::<Select<u8>>(),
+        2 => simd::select::<Select<u16>>(),
+        4 => simd::select::<Select<u32>>(),
+        _ => simd::select::<Select<u64>>(),
+    }
+}
+
+struct Select<T>(PhantomData<T>);
+
+impl<T> Routine for Select<T>
+where
+    T: Copy + From<bool> + std::ops::BitXor<Output = T> + std::ops::BitAnd<Output = T>,
+    std::num::Wrapping<T>: std::ops::Neg<Output = std::num::Wrapping<T>>,
+{
+    type Args = LoopArgs;
+
+    #[inline(always)]
+    unsafe fn run<S: Isa>(_: S, args: &LoopArgs) {
+        // SAFETY: the contract of `LoopArgs`.
+        let (out, condition, a, b) = unsafe {
+            (args.output::<T>(), args.input::<u8>(0), args.input::<T>(1), args.input::<T>(2))
+        };
+        // A mask, since the compiler turns an `if` into a choice of address, and so into a gather.
+        for (((y, &condition), &a), &b) in out.iter_mut().zip(condition).zip(a).zip(b) {
+            let mask = (-std::num::Wrapping(T::from(condition != 0))).0;
+            *y = b ^ ((a ^ b) & mask);
+        }
+    }
+}

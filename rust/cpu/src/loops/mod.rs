@@ -1,0 +1,143 @@
+//! The vector loops that fused kernels are made of: one for each operation and dtype.
+//!
+//! A bool is a `u8` of 0 or 1. Halves appear only in casts.
+
+mod binary;
+mod cast;
+mod reduce;
+mod unary;
+
+use std::marker::PhantomData;
+use std::slice::{from_raw_parts, from_raw_parts_mut};
+
+pub use binary::{Operands, binary, select};
+pub use cast::{cast, ramp};
+pub use reduce::{Fold, FoldArgs, accumulator, fold_columns, fold_rows};
+pub use unary::unary;
+
+use crate::simd::{self, Entry, Isa, Routine};
+
+/// Each input that the loop uses has `len` readable elements, or one if it is a scalar. `out` has
+/// `len` writable elements and overlaps no input.
+pub struct LoopArgs {
+    pub out: *mut u8,
+    pub inputs: [*const u8; 3],
+    pub len: usize,
+}
+
+pub type Loop = Entry<LoopArgs>;
+
+impl LoopArgs {
+    /// # Safety
+    /// The input holds `len` elements of `T`.
+    #[inline(always)]
+    unsafe fn input<T>(&self, index: usize) -> &[T] {
+        // SAFETY: as the caller vouches.
+        unsafe { from_raw_parts(self.inputs[index].cast(), self.len) }
+    }
+
+    /// # Safety
+    /// The output holds `len` elements of `T`, and this is the only reference to it.
+    #[inline(always)]
+    unsafe fn output<'a, T>(&self) -> &'a mut [T] {
+        // SAFETY: as the caller vouches.
+        unsafe { from_raw_parts_mut(self.out.cast(), self.len) }
+    }
+}
+
+trait Element: Copy + PartialOrd + 'static {
+    /// Whether models use this type enough to compile its loops for the wider vectors.
+    const COMMON: bool;
+}
+
+macro_rules! elements {
+    ($common:literal: $($t:ty)+) => {$(
+        impl Element for $t {
+            const COMMON: bool = $common;
+        }
+    )+};
+}
+
+elements!(true: f32 f64 i32 i64 u8 u64);
+elements!(false: i8 i16 u16 u32);
+
+/// Evaluates `$body` with `$t` as the Rust type of `$dtype`, for the listed dtypes.
+macro_rules! with_type {
+    ($dtype:expr, [$($name:ident $type:ty),+], $t:ident => $body:expr) => {
+        match $dtype {
+            $(burnish_ir::DType::$name => {
+                type $t = $type;
+                $body
+            })+
+            other => unreachable!("no such loop for {other}"),
+        }
+    };
+    ($dtype:expr, floats, $t:ident => $body:expr) => {
+        with_type!($dtype, [F32 f32, F64 f64], $t => $body)
+    };
+    ($dtype:expr, signed, $t:ident => $body:expr) => {
+        with_type!($dtype, [I8 i8, I16 i16, I32 i32, I64 i64], $t => $body)
+    };
+    ($dtype:expr, unsigned, $t:ident => $body:expr) => {
+        with_type!($dtype, [U8 u8, U16 u16, U32 u32, U64 u64], $t => $body)
+    };
+    ($dtype:expr, ints, $t:ident => $body:expr) => {
+        with_type!($dtype, [I8 i8, I16 i16, I32 i32, I64 i64, U8 u8, U16 u16, U32 u32, U64 u64],
+            $t => $body)
+    };
+    ($dtype:expr, numbers, $t:ident => $body:expr) => {
+        with_type!($dtype, [I8 i8, I16 i16, I32 i32, I64 i64, U8 u8, U16 u16, U32 u32, U64 u64,
+            F32 f32, F64 f64], $t => $body)
+    };
+}
+use with_type;
+
+/// The dtype whose loops serve `dtype`.
+fn stored(dtype: burnish_ir::DType) -> burnish_ir::DType {
+    if dtype == burnish_ir::DType::Bool { burnish_ir::DType::U8 } else { dtype }
+}
+
+/// A function of one element.
+trait Function {
+    type In: Element;
+    type Out: Element;
+    fn apply(x: Self::In) -> Self::Out;
+}
+
+struct Map<F>(PhantomData<F>);
+
+impl<F: Function> Routine for Map<F> {
+    type Args = LoopArgs;
+    const COMMON: bool = F::In::COMMON && F::Out::COMMON;
+
+    #[inline(always)]
+    unsafe fn run<S: Isa>(_: S, args: &LoopArgs) {
+        // SAFETY: the contract of `LoopArgs`.
+        let (out, input) = unsafe { (args.output::<F::Out>(), args.input::<F::In>(0)) };
+        for (y, &x) in out.iter_mut().zip(input) {
+            *y = F::apply(x);
+        }
+    }
+}
+
+fn map_loop<F: Function>() -> Loop {
+    simd::select::<Map<F>>()
+}
+
+/// The loop of a function of one element: `map!(f32 => f32, |x| -x)`.
+macro_rules! map {
+    ($input:ty => $output:ty, |$x:ident| $body:expr) => {{
+        struct This;
+        impl $crate::loops::Function for This {
+            type In = $input;
+            type Out = $output;
+
+            #[inline(always)]
+            fn apply($x: $input) -> $output {
+                $body
+            }
+        }
+        $crate::loops::map_loop::<This>()
+    }};
+}
+use map;

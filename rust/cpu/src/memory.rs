@@ -1,0 +1,246 @@
+//! Buffers on Flex storage, and the pool that keeps freed ones, since the page faults of fresh
+//! memory cost more than most kernels' arithmetic.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+
+use burn_flex::{FlexTensor, Layout};
+use burn_std::{AllocationProperty, Bytes, Shape};
+use burnish_ir::{Arg, Buffer, MemoryStats, Operand, Result, Storage, error};
+
+use crate::fork::PerProcess;
+
+/// A cache line, and the widest vector.
+const ALIGN: usize = 64;
+/// From here on, a request is checked against the machine's memory and asks for huge pages.
+const LARGE: usize = 4 << 20;
+/// The pool may always keep this much. Beyond it, it keeps no more than the peak in use.
+const MIN_KEPT: usize = 64 << 20;
+
+static IN_USE: AtomicUsize = AtomicUsize::new(0);
+static PEAK: AtomicUsize = AtomicUsize::new(0);
+static POOL: PerProcess<Pool> = PerProcess::new();
+
+/// A flat Flex tensor of bytes, of which `size` from `start` are usable.
+struct Block {
+    _flex: FlexTensor,
+    start: *mut u8,
+    size: usize,
+}
+
+// SAFETY: `start` points into the Flex tensor, which is `Send` and `Sync`. Writes through it
+// follow the contract of `Launch::run`.
+unsafe impl Send for Block {}
+// SAFETY: as above.
+unsafe impl Sync for Block {}
+
+impl Block {
+    fn wrap(bytes: Bytes, start: *mut u8, size: usize) -> Block {
+        let layout = Layout::contiguous(Shape::new([bytes.len()]));
+        Block { _flex: FlexTensor::new(bytes, layout, burn_std::DType::U8), start, size }
+    }
+
+    fn new(size: usize) -> Option<Block> {
+        // Zeroed memory comes from the system untouched, so it costs nothing until it is used.
+        let memory = bytemuck::allocation::try_zeroed_vec::<u8>(size.checked_add(ALIGN)?).ok()?;
+        let mut bytes = Bytes::from_elems(memory);
+        let first = bytes.as_mut_ptr();
+        let start = first.wrapping_add(first.align_offset(ALIGN));
+        #[cfg(target_os = "linux")]
+        if size >= LARGE {
+            let skip = start.align_offset(4096);
+            // SAFETY: the range lies in this allocation, and the advice leaves its contents alone.
+            unsafe { libc::madvise(start.add(skip).cast(), size - skip, libc::MADV_HUGEPAGE) };
+        }
+        Some(Block::wrap(bytes, start, size))
+    }
+}
+
+#[derive(Default)]
+struct Pool {
+    classes: BTreeMap<usize, Class>,
+    kept: usize,
+    clock: u64,
+}
+
+/// The free blocks of one size.
+#[derive(Default)]
+struct Class {
+    blocks: Vec<Block>,
+    last_used: u64,
+}
+
+impl Pool {
+    fn take(&mut self, size: usize) -> Option<Block> {
+        let block = self.classes.get_mut(&size)?.blocks.pop()?;
+        self.kept -= size;
+        Some(block)
+    }
+
+    fn put(&mut self, block: Block) {
+        self.clock += 1;
+        self.kept += block.size;
+        let class = self.classes.entry(block.size).or_default();
+        class.last_used = self.clock;
+        class.blocks.push(block);
+    }
+
+    /// Frees blocks, those of the sizes longest unused first, until at most `limit` bytes are kept.
+    fn trim(&mut self, limit: usize) {
+        while self.kept > limit {
+            let stocked = self.classes.iter().filter(|(_, class)| !class.blocks.is_empty());
+            let Some((&size, _)) = stocked.min_by_key(|(_, class)| class.last_used) else { return };
+            while self.kept > limit && self.take(size).is_some() {}
+        }
+    }
+}
+
+struct Pooled(Option<Block>);
+
+impl Storage for Pooled {
+    fn bytes(&self) -> usize {
+        self.0.as_ref().map_or(0, |block| block.size)
+    }
+
+    fn host(&self) -> Option<*mut u8> {
+        self.0.as_ref().map(|block| block.start)
+    }
+
+    fn is_owned(&self) -> bool {
+        true
+    }
+}
+
+impl Drop for Pooled {
+    fn drop(&mut self) {
+        if let Some(block) = self.0.take() {
+            IN_USE.fetch_sub(block.size, Relaxed);
+            POOL.lock().put(block);
+        }
+    }
+}
+
+struct Borrowed(Block);
+
+impl Storage for Borrowed {
+    fn bytes(&self) -> usize {
+        self.0.size
+    }
+
+    fn host(&self) -> Option<*mut u8> {
+        Some(self.0.start)
+    }
+
+    fn is_owned(&self) -> bool {
+        false
+    }
+}
+
+/// A read-only buffer on `owner`'s bytes, which keeps `owner` alive.
+pub fn borrow(owner: impl AsRef<[u8]> + Send + 'static) -> Buffer {
+    let shared = bytes::Bytes::from_owner(owner);
+    let (start, size) = (shared.as_ptr().cast_mut(), shared.len());
+    let bytes = Bytes::from_shared(shared, AllocationProperty::Other);
+    Arc::new(Borrowed(Block::wrap(bytes, start, size)))
+}
+
+/// Rounds up to one of eight sizes between powers of two, so that near sizes share blocks.
+fn size_class(bytes: usize) -> Option<usize> {
+    let bytes = bytes.max(ALIGN);
+    bytes.checked_next_multiple_of((1 << (bytes.ilog2() - 3)).max(ALIGN))
+}
+
+pub fn allocate(bytes: usize) -> Result<Buffer> {
+    let found = size_class(bytes).and_then(|size| {
+        let kept = POOL.lock().take(size);
+        kept.or_else(|| grow(size))
+    });
+    let block = found.ok_or_else(|| {
+        let in_use = IN_USE.load(Relaxed);
+        error!(OutOfMemory, "cannot allocate {bytes} bytes on cpu, which has {} bytes, \
+            with {in_use} in use by tensors", capacity(); requested = bytes, in_use = in_use)
+    })?;
+    let in_use = IN_USE.fetch_add(block.size, Relaxed) + block.size;
+    if in_use > PEAK.load(Relaxed) {
+        PEAK.fetch_max(in_use, Relaxed);
+    }
+    Ok(Arc::new(Pooled(Some(block))))
+}
+
+fn grow(size: usize) -> Option<Block> {
+    let mut limit = PEAK.load(Relaxed).max(MIN_KEPT);
+    if size >= LARGE {
+        // The system would grant more than it has, and kill the process when the pages are touched.
+        let needed = IN_USE.load(Relaxed).checked_add(size)?;
+        let spare = usize::try_from(capacity()).unwrap_or(usize::MAX).checked_sub(needed)?;
+        limit = limit.min(spare / 2);
+    }
+    POOL.lock().trim(limit);
+    Block::new(size).or_else(|| {
+        empty_cache();
+        Block::new(size)
+    })
+}
+
+/// The bytes that this process could use: the machine's memory and swap, or its container's limit.
+pub fn capacity() -> u64 {
+    static CAPACITY: OnceLock<u64> = OnceLock::new();
+    *CAPACITY.get_or_init(|| {
+        let mut system = sysinfo::System::new();
+        system.refresh_memory();
+        match system.cgroup_limits().map_or(system.total_memory(), |limit| limit.total_memory) {
+            0 => u64::MAX,
+            memory => memory + system.total_swap(),
+        }
+    })
+}
+
+pub fn stats() -> MemoryStats {
+    let in_use = IN_USE.load(Relaxed);
+    MemoryStats { in_use, peak: PEAK.load(Relaxed), reserved: in_use + POOL.lock().kept }
+}
+
+pub fn empty_cache() {
+    POOL.lock().trim(0);
+}
+
+/// The address of the element `offset` places after `arg`'s own offset.
+pub fn address<T>(arg: &Arg, offset: isize) -> *mut T {
+    start(arg).cast::<T>().wrapping_offset(arg.offset + offset)
+}
+
+/// The address of `operand`'s first element in `arg`.
+pub fn operand_address(arg: &Arg, operand: &Operand) -> *mut u8 {
+    start(arg).wrapping_offset((arg.offset + operand.layout.offset) * operand.dtype.size() as isize)
+}
+
+fn start(arg: &Arg) -> *mut u8 {
+    arg.buffer.host().expect("a CPU kernel was given device memory")
+}
+
+thread_local! {
+    static SCRATCH: std::cell::RefCell<Vec<Vec<u8>>> = const { std::cell::RefCell::new(Vec::new()) };
+}
+
+/// Working memory of a bounded size, which stays with its thread and so in that core's cache.
+pub struct Scratch(Vec<u8>);
+
+impl Scratch {
+    pub fn new(bytes: usize) -> Scratch {
+        let kept = SCRATCH.with_borrow_mut(Vec::pop).filter(|kept| kept.len() >= bytes + ALIGN);
+        Scratch(kept.unwrap_or_else(|| vec![0; bytes + ALIGN]))
+    }
+
+    /// The first byte, aligned to a cache line.
+    pub fn start(&mut self) -> *mut u8 {
+        let first = self.0.as_mut_ptr();
+        first.wrapping_add(first.align_offset(ALIGN))
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        SCRATCH.with_borrow_mut(|kept| kept.push(std::mem::take(&mut self.0)));
+    }
+}

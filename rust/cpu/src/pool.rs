@@ -1,0 +1,227 @@
+//! Pooling of any rank and its transposes, on channels-last tensors, a vector of channels at a time.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use burnish_ir::{Arg, Dims, Launch, Layout, Operand, PoolKind, Result, Window};
+
+use crate::memory;
+use crate::simd::{self, Entry, Isa, Real, Routine, lanes};
+use crate::threads::{self, Shared};
+
+pub struct Plan<T> {
+    kind: PoolKind,
+    window: Window,
+    /// The spatial sizes before and after pooling.
+    large: Dims,
+    small: Dims,
+    batch: usize,
+    channels: usize,
+    /// Of the first input, the last input and the output.
+    offsets: [isize; 3],
+    /// The taps that lie inside the input, for each output on the last axis.
+    last_axis: Vec<Range<usize>>,
+    line: Entry<Line<T>>,
+}
+
+impl<T: Real> Plan<T> {
+    pub fn new(kind: PoolKind, window: &Window, inputs: &[Operand], out: &Layout) -> Self {
+        let input = &inputs[0].layout;
+        let (large, small) = if transposed(kind) { (out, input) } else { (input, out) };
+        let mut plan = Plan {
+            kind,
+            window: window.clone(),
+            large: Dims::from_slice(&large.shape[2..]),
+            small: Dims::from_slice(&small.shape[2..]),
+            batch: out.shape[0],
+            channels: out.shape[1],
+            offsets: [input.offset, inputs[inputs.len() - 1].layout.offset, out.offset],
+            last_axis: Vec::new(),
+            line: match kind {
+                PoolKind::Pick => simd::select::<Kernel<T, true, false>>(),
+                PoolKind::Unpick => simd::select::<Kernel<T, true, true>>(),
+                PoolKind::Sum => simd::select::<Kernel<T, false, false>>(),
+                PoolKind::Unsum => simd::select::<Kernel<T, false, true>>(),
+            },
+        };
+        let last = plan.small.len() - 1;
+        plan.last_axis = (0..plan.small[last]).map(|output| plan.inputs(last, output)).collect();
+        plan
+    }
+
+    /// The inputs on axis `d` under the window of `output`, to be stepped by the dilation.
+    fn inputs(&self, d: usize, output: usize) -> Range<usize> {
+        let Window { size, stride, dilation, padding } = &self.window;
+        let start = output * stride[d];
+        let skipped = padding[d].saturating_sub(start).next_multiple_of(dilation[d]);
+        let end = (start + (size[d] - 1) * dilation[d] + 1).saturating_sub(padding[d]);
+        start + skipped - padding[d]..end.min(self.large[d])
+    }
+
+    /// Sets `rows` to the offset in its image of each input row under the windows of an output row.
+    fn input_rows(&self, mut output_row: usize, rows: &mut Vec<usize>) {
+        let last = self.small.len() - 1;
+        let mut stride = self.large[last] * self.channels;
+        rows.clear();
+        rows.push(0);
+        for d in (0..last).rev() {
+            let inner = rows.len();
+            for input in self.inputs(d, output_row % self.small[d]).step_by(self.window.dilation[d])
+            {
+                (0..inner).for_each(|row| rows.push(rows[row] + input * stride));
+            }
+            rows.drain(..inner);
+            (output_row, stride) = (output_row / self.small[d], stride * self.large[d]);
+        }
+    }
+}
+
+fn transposed(kind: PoolKind) -> bool {
+    matches!(kind, PoolKind::Unpick | PoolKind::Unsum)
+}
+
+impl<T: Real> Launch for Plan<T> {
+    unsafe fn run(&self, inputs: &[Arg], outputs: &[Arg]) -> Result<()> {
+        let first = memory::address::<T>(&inputs[0], self.offsets[0]);
+        let x = memory::address::<T>(&inputs[inputs.len() - 1], self.offsets[1]);
+        let out = memory::address::<T>(&outputs[0], self.offsets[2]);
+        let (large, small) = if transposed(self.kind) { (out, first) } else { (first, out) };
+        let shared = Shared::new((large, small, x));
+
+        let image = self.large.iter().product::<usize>() * self.channels;
+        let line = self.last_axis.len() * self.channels;
+        let lines = self.small.iter().product::<usize>() / self.last_axis.len();
+        // Windows may overlap, so a transpose gives each image to one thread.
+        let unit = if transposed(self.kind) { lines } else { 1 };
+        let units = self.batch * lines / unit;
+        let tasks = threads::task_count(units, 4 * self.batch * image);
+        threads::for_each(tasks, &|task| {
+            let (units, mut rows) = (threads::share(units, tasks, task), Vec::new());
+            let (large, small, x) = *shared.get();
+            for index in units.start * unit..units.end * unit {
+                let (start, row) = (index / lines * image, index % lines);
+                self.input_rows(row, &mut rows);
+                // SAFETY: the caller's contract. A task writes only its own lines or images.
+                unsafe {
+                    if transposed(self.kind) && row == 0 {
+                        large.add(start).write_bytes(0, image);
+                    }
+                    (self.line)(&Line {
+                        large: large.add(start),
+                        x: x.wrapping_add(start),
+                        small: small.add(index * line),
+                        rows: &raw const rows[..],
+                        columns: &raw const self.last_axis[..],
+                        dilation: self.window.dilation[self.small.len() - 1],
+                        channels: self.channels,
+                    });
+                }
+            }
+        });
+        Ok(())
+    }
+}
+
+/// One row of outputs. The pointers cover it, and the image that its windows lie in.
+struct Line<T> {
+    large: *mut T,
+    /// The image whose maxima choose the taps.
+    x: *const T,
+    small: *mut T,
+    rows: *const [usize],
+    columns: *const [Range<usize>],
+    dilation: usize,
+    channels: usize,
+}
+
+struct Kernel<T, const MAX: bool, const TRANSPOSED: bool>(PhantomData<T>);
+
+impl<T: Real, const MAX: bool, const TRANSPOSED: bool> Routine for Kernel<T, MAX, TRANSPOSED> {
+    type Args = Line<T>;
+
+    #[inline(always)]
+    unsafe fn run<S: Isa>(simd: S, line: &Line<T>) {
+        let (lanes, channels) = (lanes::<T, S>(), line.channels);
+        // SAFETY: the contract of `Line`.
+        unsafe {
+            for (output, columns) in (*line.columns).iter().enumerate() {
+                let small = line.small.add(output * channels);
+                let mut channel = 0;
+                while channel + lanes <= channels {
+                    Self::window(simd, line, columns, small, channel, lanes);
+                    channel += lanes;
+                }
+                if channel < channels {
+                    Self::window(simd, line, columns, small, channel, channels - channel);
+                }
+            }
+        }
+    }
+}
+
+impl<T: Real, const MAX: bool, const TRANSPOSED: bool> Kernel<T, MAX, TRANSPOSED> {
+    /// One window, for `count` channels from `channel`.
+    #[inline(always)]
+    unsafe fn window<S: Isa>(
+        simd: S,
+        line: &Line<T>,
+        columns: &Range<usize>,
+        small: *mut T,
+        channel: usize,
+        count: usize,
+    ) {
+        let Line { large, x, channels, dilation, .. } = *line;
+        let (zero, one) = (T::splat(simd, 0.0.into()), T::splat(simd, 1.0.into()));
+        let lowest = T::splat(simd, f32::NEG_INFINITY.into());
+        // SAFETY: the contract of `Line`; the rows and columns lie inside the image.
+        unsafe {
+            macro_rules! each_tap {
+                (|$at:ident| $body:block) => {
+                    for &row in &*line.rows {
+                        let mut $at = row + columns.start * channels + channel;
+                        while $at < row + columns.end * channels {
+                            $body
+                            $at += dilation * channels;
+                        }
+                    }
+                };
+            }
+            // Taps are numbered in floats, so that one kind of vector serves throughout.
+            let (mut best, mut chosen, mut tap) = (lowest, zero, zero);
+            if MAX {
+                each_tap!(|at| {
+                    let x = T::load(simd, x.add(at), count);
+                    // A NaN wins over anything.
+                    chosen =
+                        T::if_equal(simd, [x, x, T::if_less(simd, [best, x, tap, chosen]), tap]);
+                    best = T::if_equal(simd, [x, x, T::if_less(simd, [best, x, x, best]), x]);
+                    tap = T::add(simd, tap, one);
+                });
+                tap = zero;
+            }
+            if TRANSPOSED {
+                let g = T::load(simd, small.add(channel), count);
+                each_tap!(|at| {
+                    let g = if MAX { T::if_equal(simd, [tap, chosen, g, zero]) } else { g };
+                    let sum = T::add(simd, T::load(simd, large.add(at), count), g);
+                    T::store(simd, large.add(at), count, sum);
+                    tap = T::add(simd, tap, one);
+                });
+            } else if MAX && large.cast_const() == x {
+                T::store(simd, small.add(channel), count, best);
+            } else {
+                let mut result = zero;
+                each_tap!(|at| {
+                    let v = T::load(simd, large.add(at), count);
+                    result = if MAX {
+                        T::if_equal(simd, [tap, chosen, v, result])
+                    } else {
+                        T::add(simd, result, v)
+                    };
+                    tap = T::add(simd, tap, one);
+                });
+                T::store(simd, small.add(channel), count, result);
+            }
+        }
+    }
+}

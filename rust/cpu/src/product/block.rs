@@ -1,0 +1,230 @@
+//! One thread's share of a product: blocking for the caches, packing, and the loop over tiles.
+
+use std::ops::Range;
+
+use super::tile::{self, Kernels, Tile};
+use super::{Geometry, Offsets, Pointers};
+use crate::copy::{Copier, CopyArgs, copier};
+use crate::memory::Scratch;
+use crate::simd::{self, Real};
+use crate::threads;
+
+/// The deepest block. A strip of `a` this deep stays in the L1 cache while the panels pass.
+const MAX_DEPTH: usize = 384;
+/// How many rows have their offsets worked out together. Every tile height divides it.
+const ROW_GROUP: usize = 96;
+/// With fewer rows than this in a task, packing `b` for it is a large share of its time.
+const ROWS_PER_PACKING: usize = 256;
+
+/// A product's time, in the units of [`threads::task_count`].
+pub fn work(g: &Geometry) -> usize {
+    let (rows, depth, columns) = (g.c_rows.len(), g.a_depth.len(), g.columns.max(8));
+    // Packing `b` costs about as much as 8 rows, and storing `c` as much as 8 of depth.
+    (g.batches[2].len() * columns).saturating_mul((rows + 8).saturating_mul(depth + 8)) / 4
+}
+
+/// Part of one matrix of the batch.
+pub struct Block<'a, T> {
+    pub pointers: Pointers<T>,
+    pub c_rows: &'a Offsets,
+    pub relu: bool,
+    pub rows: Range<usize>,
+    pub columns: Range<usize>,
+    pub depth: Range<usize>,
+}
+
+pub struct Blocking<T> {
+    kernels: Kernels<T>,
+    copy: Copier,
+    lanes: usize,
+    /// A tile's rows, and its columns, which are a panel's.
+    height: usize,
+    panel: usize,
+    depth: usize,
+    /// How many panels are packed at once.
+    panels: usize,
+}
+
+impl<T: Real> Blocking<T> {
+    pub fn new(g: &Geometry, slices: usize) -> Self {
+        let (vector_bytes, registers) = simd::registers();
+        let lanes = vector_bytes / size_of::<T>();
+        let vectors = g.columns.div_ceil(lanes);
+        let vectors = vectors.div_ceil(vectors.div_ceil(registers / 8));
+        let depth = g.a_depth.len().div_ceil(slices);
+        let depth = depth.div_ceil(depth.div_ceil(MAX_DEPTH));
+        // Under half of the L2 cache, which is 1 MB or more where there is AVX-512.
+        let packed_bytes = if vector_bytes == 64 { 384 << 10 } else { 160 << 10 };
+        Blocking {
+            kernels: tile::kernels(),
+            copy: copier(size_of::<T>()),
+            lanes,
+            height: tile::rows_that_fit(vectors, registers),
+            panel: vectors * lanes,
+            depth,
+            panels: (packed_bytes / (depth * vectors * vector_bytes)).max(1),
+        }
+    }
+
+    /// Into how many parts to cut the rows and the columns of each of `matrices`.
+    pub fn split(&self, g: &Geometry, matrices: usize) -> (usize, usize) {
+        let (rows, panels) = (g.c_rows.len(), g.columns.div_ceil(self.panel));
+        let tasks = threads::task_count(usize::MAX, work(g));
+        let wanted = tasks.min(4 * threads::thread_count()).div_ceil(matrices);
+        let needed = tasks.min(threads::thread_count()).div_ceil(matrices);
+        // Cutting the rows packs `b` again and cutting the columns reads `a` again. Cut long rows
+        // first, then columns, and short rows only if a thread would be idle.
+        let column_parts = panels.div_ceil(self.panels);
+        let row_parts = wanted.div_ceil(column_parts).min(rows / ROWS_PER_PACKING).max(1);
+        let even = (column_parts * row_parts).next_multiple_of(needed).div_ceil(row_parts);
+        let column_parts = even.min(panels);
+        (row_parts.max(needed.div_ceil(column_parts)).min(rows), column_parts)
+    }
+
+    /// The columns of one of `parts`, in whole panels.
+    pub fn columns(&self, g: &Geometry, parts: usize, part: usize) -> Range<usize> {
+        let panels = threads::share(g.columns.div_ceil(self.panel), parts, part);
+        panels.start * self.panel..g.columns.min(panels.end * self.panel)
+    }
+
+    /// # Safety
+    /// The pointers cover the geometry, and nothing else touches the block's part of `c`.
+    pub unsafe fn run(&self, g: &Geometry, block: &Block<T>) {
+        let Pointers { a, b, c, bias } = block.pointers;
+        let panels = block.columns.len().div_ceil(self.panel);
+        let packed_len = panels * self.panel * self.depth;
+        let mut scratch = Scratch::new((packed_len + self.height * self.depth) * size_of::<T>());
+        let packed = scratch.start().cast::<T>();
+        let strip = packed.wrapping_add(packed_len);
+
+        // `b` is read in place if its rows are already like a panel's, or are each used only once.
+        let in_place = g.b_depth.stride().filter(|stride| {
+            let compact = stride.unsigned_abs() <= self.panel || block.rows.len() <= self.height;
+            compact && g.b_column == 1 && block.columns.len().is_multiple_of(self.lanes)
+        });
+        // Far-apart steps along the depth of `a` would crowd into a few cache sets.
+        let far = |stride: &isize| stride.unsigned_abs() * size_of::<T>() >= 512 && panels > 1;
+        let strip_strides = g.a_depth.stride().filter(far).zip(g.a_rows.stride());
+
+        let (mut a_depth, mut a_rows, mut c_rows) =
+            ([0; MAX_DEPTH], [0; ROW_GROUP], [0; ROW_GROUP]);
+        let strip_rows: [isize; tile::MAX_ROWS] = std::array::from_fn(|row| row as isize);
+        for first in block.depth.clone().step_by(self.depth) {
+            let depth = self.depth.min(block.depth.end - first);
+            let last = first + depth == block.depth.end;
+            let b = b.wrapping_offset(block.columns.start as isize * g.b_column);
+            let (b, panel_stride) = match in_place {
+                Some(stride) => (b.wrapping_offset(first as isize * stride), self.panel),
+                None => {
+                    // SAFETY: the caller's contract, and the scratch holds all the panels.
+                    unsafe { self.pack(g, b, first..first + depth, block.columns.len(), packed) };
+                    (packed.cast_const(), self.panel * depth)
+                }
+            };
+            match strip_strides {
+                Some(_) => {
+                    Offsets::line(depth, self.height as isize).fill(0, &mut a_depth[..depth])
+                }
+                None => g.a_depth.fill(first, &mut a_depth[..depth]),
+            }
+
+            for group in block.rows.clone().step_by(ROW_GROUP) {
+                let count = ROW_GROUP.min(block.rows.end - group);
+                g.a_rows.fill(group, &mut a_rows[..count]);
+                block.c_rows.fill(group, &mut c_rows[..count]);
+                let mut row = 0;
+                while row < count {
+                    // Two middling tiles at the end are faster than a full one and a sliver.
+                    let left = count - row;
+                    let height = if left < 2 * self.height && left > self.height {
+                        left / 2
+                    } else {
+                        left.min(self.height)
+                    };
+                    let mut tile = Tile {
+                        a,
+                        a_rows: a_rows[row..].as_ptr(),
+                        a_depth: a_depth.as_ptr(),
+                        depth,
+                        b,
+                        b_stride: in_place.unwrap_or(self.panel as isize),
+                        c,
+                        c_rows: c_rows[row..].as_ptr(),
+                        columns: 0,
+                        accumulate: first != block.depth.start,
+                        bias: std::ptr::null(),
+                        relu: last && block.relu,
+                    };
+                    if let Some((along, down)) = strip_strides {
+                        let from = a.wrapping_offset(a_rows[row] + first as isize * along);
+                        // SAFETY: the strip is inside `a`, and the scratch has room for it.
+                        unsafe {
+                            self.copy_rows(strip, self.height, from, [along, down], [depth, height])
+                        };
+                        (tile.a, tile.a_rows) = (strip, strip_rows.as_ptr());
+                    }
+                    let mut column = block.columns.start;
+                    while column < block.columns.end {
+                        tile.columns = self.panel.min(block.columns.end - column);
+                        tile.c = c.wrapping_add(column);
+                        if last && !bias.is_null() {
+                            tile.bias = bias.wrapping_add(column);
+                        }
+                        let vectors = (tile.columns - 1) >> self.lanes.ilog2();
+                        // SAFETY: the tile lies in the block, and its panel has whole vectors.
+                        unsafe { self.kernels[vectors][height - 1](&tile) };
+                        (tile.b, column) = (tile.b.wrapping_add(panel_stride), column + self.panel);
+                    }
+                    row += height;
+                }
+            }
+        }
+    }
+
+    /// Copies `columns` of the rows `depth` of `b` into panels, each padded to whole vectors.
+    unsafe fn pack(
+        &self,
+        g: &Geometry,
+        b: *const T,
+        depth: Range<usize>,
+        columns: usize,
+        to: *mut T,
+    ) {
+        for column in (0..columns).step_by(self.panel) {
+            let width = self.panel.min(columns - column);
+            // SAFETY: the caller vouches for `b` and for room at `to`.
+            unsafe {
+                let (b, to) =
+                    (b.offset(column as isize * g.b_column), to.add(column * depth.len()));
+                if !width.is_multiple_of(self.lanes) {
+                    // Stale lanes are never stored, but subnormals among them would be slow.
+                    to.write_bytes(0, self.panel * depth.len());
+                }
+                for (at, offset, stride, rows) in g.b_depth.lines(depth.clone()) {
+                    let to = to.add(at * self.panel);
+                    self.copy_rows(
+                        to,
+                        self.panel,
+                        b.offset(offset),
+                        [stride, g.b_column],
+                        [rows, width],
+                    );
+                }
+            }
+        }
+    }
+
+    /// Copies a rectangle into contiguous rows that are `pitch` apart.
+    unsafe fn copy_rows(
+        &self,
+        to: *mut T,
+        pitch: usize,
+        from: *const T,
+        from_strides: [isize; 2],
+        [height, width]: [usize; 2],
+    ) {
+        let (to, from, to_strides) = (to.cast(), from.cast(), [pitch as isize, 1]);
+        // SAFETY: the caller vouches for both rectangles.
+        unsafe { (self.copy)(&CopyArgs { to, to_strides, from, from_strides, height, width }) }
+    }
+}

@@ -1,0 +1,199 @@
+//! Matrix products whose rows and depth may each span several strided axes.
+//!
+//! That one form is a batched matmul with any strides, and a convolution in each direction with no
+//! im2col buffer. The left matrix is read where it lies, through tables of offsets. The right one
+//! is packed, a block at a time, into panels that stay in the L2 cache.
+
+mod block;
+mod offsets;
+mod tile;
+
+use burnish_ir::{Arg, Epilogue, Launch, Layout, Operand, Result};
+
+use self::block::Blocking;
+pub use self::offsets::Offsets;
+use crate::memory;
+use crate::simd::Real;
+use crate::threads::{self, Shared};
+
+/// A deep product with a small result is cut into slices of at least this depth, for the threads.
+/// The cut depends on the shape alone, so the result does not depend on the number of threads.
+const SLICE_DEPTH: usize = 1024;
+const MAX_SLICES: usize = 32;
+/// The most elements that the slices' partial results may take.
+const MAX_PARTIALS: usize = 1 << 19;
+
+/// Where the elements of `c[batch] = a[batch] @ b[batch]` lie. A row of `c` is contiguous.
+#[derive(Clone, Default)]
+pub struct Geometry {
+    /// Of `a`, `b` and `c`.
+    pub starts: [isize; 3],
+    pub batches: [Offsets; 3],
+    pub a_rows: Offsets,
+    pub a_depth: Offsets,
+    pub b_depth: Offsets,
+    pub b_column: isize,
+    pub c_rows: Offsets,
+    pub columns: usize,
+    /// How far the bias moves from one batch to the next.
+    pub bias_batch: usize,
+}
+
+#[derive(Clone, Copy)]
+pub struct Pointers<T> {
+    pub a: *const T,
+    pub b: *const T,
+    pub c: *mut T,
+    /// Null without a bias.
+    pub bias: *const T,
+}
+
+impl<T> Pointers<T> {
+    /// For a launch whose inputs are `a`, `b` and perhaps a bias that starts at `bias_offset`.
+    pub fn new(inputs: &[Arg], output: &Arg, bias_offset: isize) -> Self {
+        Pointers {
+            a: memory::address(&inputs[0], 0),
+            b: memory::address(&inputs[1], 0),
+            c: memory::address(output, 0),
+            bias: inputs.get(2).map_or(std::ptr::null(), |bias| memory::address(bias, bias_offset)),
+        }
+    }
+}
+
+pub struct Product<T> {
+    geometry: Geometry,
+    blocking: Blocking<T>,
+    relu: bool,
+    slices: usize,
+}
+
+impl<T: Real> Product<T> {
+    pub fn new(geometry: Geometry, relu: bool) -> Self {
+        let results = geometry.batches[2].len() * geometry.c_rows.len() * geometry.columns;
+        let slices = (geometry.a_depth.len() / SLICE_DEPTH).min(MAX_PARTIALS / results);
+        // A power of two shares out evenly among the usual numbers of threads.
+        let slices = 1 << slices.clamp(1, MAX_SLICES).ilog2();
+        Product { blocking: Blocking::new(&geometry, slices), geometry, relu, slices }
+    }
+
+    /// # Safety
+    /// The pointers cover the geometry, and nothing else touches `c`.
+    pub unsafe fn run(&self, pointers: Pointers<T>) -> Result<()> {
+        let g = &self.geometry;
+        let (batches, rows, depth) = (g.batches[2].len(), g.c_rows.len(), g.a_depth.len());
+        let results = batches * rows * g.columns;
+        let partials = match self.slices {
+            1 => None,
+            slices => Some(memory::allocate(slices * results * size_of::<T>())?),
+        };
+        let dense_rows = Offsets::line(rows, g.columns as isize);
+        let partials =
+            partials.as_ref().map(|buffer| memory::address::<T>(&Arg { buffer, offset: 0 }, 0));
+        let shared = Shared::new((pointers, partials));
+
+        let (row_parts, column_parts) = self.blocking.split(g, batches * self.slices);
+        let parts = row_parts * column_parts;
+        let task = |task: usize| {
+            let (Pointers { a, b, c, bias }, partials) = *shared.get();
+            let (part, matrix) = (task % parts, task / parts);
+            let (batch, slice) = (matrix % batches, matrix / batches);
+            let start = |operand: usize| g.starts[operand] + g.batches[operand].at(batch);
+            let (a, b) = (a.wrapping_offset(start(0)), b.wrapping_offset(start(1)));
+            let (c, c_rows, bias) = match partials {
+                Some(c) => {
+                    (c.wrapping_add(matrix * rows * g.columns), &dense_rows, std::ptr::null())
+                }
+                None if bias.is_null() => (c.wrapping_offset(start(2)), &g.c_rows, bias),
+                None => (
+                    c.wrapping_offset(start(2)),
+                    &g.c_rows,
+                    bias.wrapping_add(batch * g.bias_batch),
+                ),
+            };
+            let block = block::Block {
+                pointers: Pointers { a, b, c, bias },
+                c_rows,
+                relu: self.relu && partials.is_none(),
+                rows: threads::share(rows, row_parts, part / column_parts),
+                columns: self.blocking.columns(g, column_parts, part % column_parts),
+                depth: threads::share(depth, self.slices, slice),
+            };
+            // SAFETY: the caller's contract, and each task has its own block of results.
+            unsafe { self.blocking.run(g, &block) }
+        };
+        let tasks = batches * self.slices * parts;
+        let groups = threads::task_count(tasks, block::work(g));
+        threads::for_each(groups, &|group| threads::share(tasks, groups, group).for_each(task));
+
+        if let Some(partials) = partials {
+            // SAFETY: the caller's contract, and the tasks have filled every slice.
+            unsafe { self.add_slices(partials, pointers) };
+        }
+        Ok(())
+    }
+
+    unsafe fn add_slices(&self, partials: *const T, pointers: Pointers<T>) {
+        let g = &self.geometry;
+        let (rows, columns) = (g.c_rows.len(), g.columns);
+        let lines = g.batches[2].len() * rows;
+        let shared = Shared::new((pointers, partials));
+        let add_line = |line: usize| {
+            let ((Pointers { c, bias, .. }, partials), batch) = (*shared.get(), line / rows);
+            let offset = g.starts[2] + g.batches[2].at(batch) + g.c_rows.at(line % rows);
+            // SAFETY: the caller's contract, and each line is written by one task.
+            unsafe {
+                let out = std::slice::from_raw_parts_mut(c.offset(offset), columns);
+                out.fill(0.0.into());
+                let slices =
+                    (0..self.slices).map(|slice| partials.add((slice * lines + line) * columns));
+                for term in slices.chain((!bias.is_null()).then(|| bias.add(batch * g.bias_batch)))
+                {
+                    out.iter_mut()
+                        .zip(std::slice::from_raw_parts(term, columns))
+                        .for_each(|(y, &x)| *y += x);
+                }
+                if self.relu {
+                    out.iter_mut().filter(|y| **y < 0.0.into()).for_each(|y| *y = 0.0.into());
+                }
+            }
+        };
+        let tasks = threads::task_count(lines, 2 * self.slices * lines * columns);
+        threads::for_each(tasks, &|task| threads::share(lines, tasks, task).for_each(add_line));
+    }
+}
+
+pub struct Matmul<T> {
+    product: Product<T>,
+    bias_offset: isize,
+}
+
+impl<T: Real> Matmul<T> {
+    pub fn new(inputs: &[Operand], c: &Layout, epilogue: Epilogue) -> Self {
+        let (a, b) = (&inputs[0].layout, &inputs[1].layout);
+        let (row, column) = (c.shape.len() - 2, c.shape.len() - 1);
+        // Batches that share `b` are just more rows, which saves packing it again for each.
+        let shares_b = b.axes().take(row).all(|(size, stride)| size == 1 || stride == 0);
+        let batch_axes = if shares_b { 0 } else { row };
+        let rows = |layout: &Layout| layout.axes().take(column).skip(batch_axes).collect();
+        let geometry = Geometry {
+            starts: [a.offset, b.offset, c.offset],
+            batches: [a, b, c].map(|layout| layout.axes().take(batch_axes).collect()),
+            a_rows: rows(a),
+            a_depth: Offsets::line(a.shape[column], a.strides[column]),
+            b_depth: Offsets::line(b.shape[row], b.strides[row]),
+            b_column: b.strides[column],
+            c_rows: rows(c),
+            columns: c.shape[column],
+            bias_batch: 0,
+        };
+        let bias_offset = inputs.get(2).map_or(0, |bias| bias.layout.offset);
+        Matmul { product: Product::new(geometry, epilogue.relu), bias_offset }
+    }
+}
+
+impl<T: Real> Launch for Matmul<T> {
+    unsafe fn run(&self, inputs: &[Arg], outputs: &[Arg]) -> Result<()> {
+        // SAFETY: the geometry comes from the layouts that the caller's buffers cover.
+        unsafe { self.product.run(Pointers::new(inputs, &outputs[0], self.bias_offset)) }
+    }
+}

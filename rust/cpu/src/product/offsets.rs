@@ -1,0 +1,76 @@
+//! Several strided axes, counted through as if they were one.
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+/// The offsets of the positions of some axes, in row-major order.
+#[derive(Clone, Debug, Default)]
+pub struct Offsets(SmallVec<[(usize, isize); 4]>);
+
+impl FromIterator<(usize, isize)> for Offsets {
+    /// Takes each axis's size and stride, from the outermost.
+    fn from_iter<I: IntoIterator<Item = (usize, isize)>>(axes: I) -> Offsets {
+        let mut merged = Offsets::default();
+        for (size, stride) in axes.into_iter().filter(|&(size, _)| size != 1) {
+            match merged.0.last_mut() {
+                Some(outer) if outer.1 == stride * size as isize => {
+                    *outer = (outer.0 * size, stride)
+                }
+                _ => merged.0.push((size, stride)),
+            }
+        }
+        merged
+    }
+}
+
+impl Offsets {
+    pub fn line(size: usize, stride: isize) -> Offsets {
+        [(size, stride)].into_iter().collect()
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.iter().map(|&(size, _)| size).product()
+    }
+
+    /// The distance between neighbours, if it is the same throughout.
+    pub fn stride(&self) -> Option<isize> {
+        match self.0[..] {
+            [] => Some(1),
+            [(_, stride)] => Some(stride),
+            _ => None,
+        }
+    }
+
+    pub fn at(&self, mut index: usize) -> isize {
+        let mut offset = 0;
+        for &(size, stride) in self.0.iter().rev() {
+            offset += (index % size) as isize * stride;
+            index /= size;
+        }
+        offset
+    }
+
+    /// Cuts `range` into evenly strided lines: where in the range each starts, its first offset,
+    /// its stride and its length.
+    pub fn lines(&self, range: Range<usize>) -> impl Iterator<Item = (usize, isize, isize, usize)> {
+        let (size, stride) = self.0.last().copied().unwrap_or((1, 0));
+        let (mut at, mut left_in_line) = (0, size - range.start % size);
+        std::iter::from_fn(move || {
+            let len = left_in_line.min(range.len() - at);
+            let line = (len > 0).then(|| (at, self.at(range.start + at), stride, len));
+            (at, left_in_line) = (at + len, size);
+            line
+        })
+    }
+
+    /// Writes the offsets from position `start` on.
+    pub fn fill(&self, start: usize, table: &mut [isize]) {
+        for (at, mut offset, stride, len) in self.lines(start..start + table.len()) {
+            for entry in &mut table[at..at + len] {
+                *entry = offset;
+                offset += stride;
+            }
+        }
+    }
+}

@@ -1,0 +1,242 @@
+//! Choosing vector instructions at run time.
+//!
+//! A [`Routine`] is compiled once for each instruction set, and [`select`] gives the version that
+//! this CPU runs. Most routines are plain loops that the compiler vectorises; those that keep
+//! vectors in registers use [`Real`].
+
+use std::sync::OnceLock;
+
+use burnish_ir::DType;
+use bytemuck::Pod;
+use pulp::{Simd, WithSimd};
+
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+pub enum Level {
+    /// What every CPU of the architecture has: SSE2 or NEON.
+    Baseline,
+    Avx2,
+    Avx512,
+}
+
+impl Level {
+    pub fn name(self) -> &'static str {
+        match self {
+            Level::Baseline if cfg!(target_arch = "aarch64") => "neon",
+            Level::Baseline => "baseline",
+            Level::Avx2 => "avx2",
+            Level::Avx512 => "avx512",
+        }
+    }
+}
+
+/// The best level that this CPU has, unless `BURNISH_SIMD` names a lower one.
+pub fn level() -> Level {
+    static LEVEL: OnceLock<Level> = OnceLock::new();
+    *LEVEL.get_or_init(|| {
+        let best = detect();
+        let asked = std::env::var("BURNISH_SIMD").unwrap_or_default();
+        let lower = [Level::Baseline, Level::Avx2].into_iter().filter(|&level| level < best);
+        lower.into_iter().find(|level| level.name() == asked).unwrap_or(best)
+    })
+}
+
+fn detect() -> Level {
+    #[cfg(target_arch = "x86_64")]
+    if pulp::x86::V4::is_available() {
+        return Level::Avx512;
+    } else if pulp::x86::V3::is_available() {
+        return Level::Avx2;
+    }
+    Level::Baseline
+}
+
+/// An instruction set.
+pub trait Isa: Simd {
+    /// Whether a fused multiply-add is one instruction.
+    const FMA: bool = true;
+    const REGISTERS: usize = 32;
+
+    /// # Safety
+    /// The CPU has these instructions.
+    unsafe fn assume() -> Self;
+}
+
+macro_rules! isa {
+    ($isa:ty = $token:expr $(, $name:ident: $type:ty = $value:expr)*) => {
+        impl Isa for $isa {
+            $(const $name: $type = $value;)*
+
+            #[inline(always)]
+            #[allow(unused_unsafe)]
+            unsafe fn assume() -> Self {
+                // SAFETY: the caller vouches for the instructions.
+                unsafe { $token }
+            }
+        }
+    };
+}
+
+#[cfg(target_arch = "x86_64")]
+isa!(pulp::x86::V4 = Self::new_unchecked());
+#[cfg(target_arch = "x86_64")]
+isa!(pulp::x86::V3 = Self::new_unchecked(), REGISTERS: usize = 16);
+#[cfg(target_arch = "aarch64")]
+type Baseline = pulp::aarch64::Neon;
+#[cfg(target_arch = "aarch64")]
+isa!(Baseline = Self::new_unchecked());
+#[cfg(not(target_arch = "aarch64"))]
+type Baseline = pulp::Scalar128b;
+#[cfg(not(target_arch = "aarch64"))]
+isa!(Baseline = pulp::Scalar128b, FMA: bool = false, REGISTERS: usize = 16);
+
+/// The bytes in a vector, and the number of vector registers, at the level in use.
+pub fn registers() -> (usize, usize) {
+    match level() {
+        Level::Baseline => (16, Baseline::REGISTERS),
+        Level::Avx2 => (32, 16),
+        Level::Avx512 => (64, 32),
+    }
+}
+
+pub trait Routine {
+    type Args;
+
+    /// False for rare work, which is compiled for the baseline alone to keep the library small.
+    const COMMON: bool = true;
+
+    /// Implementations, and all that they call, are `#[inline(always)]`: only inlined code gets
+    /// the instructions of `S`.
+    ///
+    /// # Safety
+    /// As `Args` states.
+    unsafe fn run<S: Isa>(simd: S, args: &Self::Args);
+}
+
+pub type Entry<Args> = unsafe fn(&Args);
+
+pub fn select<R: Routine>() -> Entry<R::Args> {
+    #[cfg(target_arch = "x86_64")]
+    if R::COMMON {
+        match level() {
+            Level::Avx512 => return enter::<R, pulp::x86::V4>,
+            Level::Avx2 => return enter::<R, pulp::x86::V3>,
+            Level::Baseline => {}
+        }
+    }
+    enter::<R, Baseline>
+}
+
+unsafe fn enter<R: Routine, S: Isa>(args: &R::Args) {
+    struct Call<'a, R: Routine, S>(S, &'a R::Args);
+
+    impl<R: Routine, S: Isa> WithSimd for Call<'_, R, S> {
+        type Output = ();
+
+        #[inline(always)]
+        fn with_simd<Any: Simd>(self, _: Any) {
+            // SAFETY: the caller of `enter` upholds the routine's contract.
+            unsafe { R::run(self.0, self.1) }
+        }
+    }
+
+    // SAFETY: `select` hands out this function only if the CPU has `S`.
+    let simd = unsafe { S::assume() };
+    simd.vectorize(Call::<R, S>(simd, args));
+}
+
+/// A float type with explicit vectors.
+pub trait Real: Pod + Send + Sync + PartialOrd + std::ops::AddAssign + From<f32> {
+    const DTYPE: DType;
+    type Vector<S: Isa>: Pod;
+
+    fn splat<S: Isa>(simd: S, x: Self) -> Self::Vector<S>;
+    fn add<S: Isa>(simd: S, a: Self::Vector<S>, b: Self::Vector<S>) -> Self::Vector<S>;
+    /// `a * b + c`.
+    fn mul_add<S: Isa>(simd: S, abc: [Self::Vector<S>; 3]) -> Self::Vector<S>;
+    /// `if a < b { x } else { y }`.
+    fn if_less<S: Isa>(simd: S, abxy: [Self::Vector<S>; 4]) -> Self::Vector<S>;
+    /// `if a == b { x } else { y }`.
+    fn if_equal<S: Isa>(simd: S, abxy: [Self::Vector<S>; 4]) -> Self::Vector<S>;
+
+    /// Reads `count` elements, or a whole vector if that is fewer.
+    ///
+    /// # Safety
+    /// Those elements are readable.
+    unsafe fn load<S: Isa>(simd: S, from: *const Self, count: usize) -> Self::Vector<S>;
+
+    /// Writes `count` elements, or a whole vector if that is fewer.
+    ///
+    /// # Safety
+    /// Those elements are writable.
+    unsafe fn store<S: Isa>(simd: S, to: *mut Self, count: usize, value: Self::Vector<S>);
+}
+
+pub const fn lanes<T: Real, S: Isa>() -> usize {
+    size_of::<T::Vector<S>>() / size_of::<T>()
+}
+
+macro_rules! real {
+    ($t:ty, $dtype:ident, $vector:ident, $splat:ident, $add:ident, $mul:ident, $mul_add:ident,
+     $less:ident, $equal:ident, $select:ident, $load:ident, $store:ident) => {
+        impl Real for $t {
+            const DTYPE: DType = DType::$dtype;
+            type Vector<S: Isa> = S::$vector;
+
+            #[inline(always)]
+            fn splat<S: Isa>(simd: S, x: $t) -> S::$vector {
+                simd.$splat(x)
+            }
+
+            #[inline(always)]
+            fn add<S: Isa>(simd: S, a: S::$vector, b: S::$vector) -> S::$vector {
+                simd.$add(a, b)
+            }
+
+            #[inline(always)]
+            fn mul_add<S: Isa>(simd: S, [a, b, c]: [S::$vector; 3]) -> S::$vector {
+                if S::FMA { simd.$mul_add(a, b, c) } else { simd.$add(simd.$mul(a, b), c) }
+            }
+
+            #[inline(always)]
+            fn if_less<S: Isa>(simd: S, [a, b, x, y]: [S::$vector; 4]) -> S::$vector {
+                simd.$select(simd.$less(a, b), x, y)
+            }
+
+            #[inline(always)]
+            fn if_equal<S: Isa>(simd: S, [a, b, x, y]: [S::$vector; 4]) -> S::$vector {
+                simd.$select(simd.$equal(a, b), x, y)
+            }
+
+            #[inline(always)]
+            unsafe fn load<S: Isa>(simd: S, from: *const $t, count: usize) -> S::$vector {
+                // SAFETY: the caller vouches for the elements that are read.
+                unsafe {
+                    if count >= lanes::<$t, S>() {
+                        from.cast::<S::$vector>().read_unaligned()
+                    } else {
+                        simd.$load(std::slice::from_raw_parts(from, count))
+                    }
+                }
+            }
+
+            #[inline(always)]
+            unsafe fn store<S: Isa>(simd: S, to: *mut $t, count: usize, value: S::$vector) {
+                // SAFETY: the caller vouches for the elements that are written.
+                unsafe {
+                    if count >= lanes::<$t, S>() {
+                        to.cast::<S::$vector>().write_unaligned(value)
+                    } else {
+                        simd.$store(std::slice::from_raw_parts_mut(to, count), value)
+                    }
+                }
+            }
+        }
+    };
+}
+
+#[rustfmt::skip]
+real!(f32, F32, f32s, splat_f32s, add_f32s, mul_f32s, mul_add_f32s,
+    less_than_f32s, equal_f32s, select_f32s, partial_load_f32s, partial_store_f32s);
+#[rustfmt::skip]
+real!(f64, F64, f64s, splat_f64s, add_f64s, mul_f64s, mul_add_f64s,
+    less_than_f64s, equal_f64s, select_f64s, partial_load_f64s, partial_store_f64s);

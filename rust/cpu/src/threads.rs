@@ -1,0 +1,200 @@
+//! The one thread pool. It starts at the first parallel job, and again after `fork`.
+
+use std::any::Any;
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering::*};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use smallvec::SmallVec;
+
+use crate::fork::PerProcess;
+
+/// How long an idle worker watches for a job before it sleeps. Waking it takes longer than many
+/// kernels run, and this spans the Python code between two training steps.
+const SPIN: Duration = Duration::from_micros(400);
+
+static COUNT: AtomicUsize = AtomicUsize::new(0);
+static WORKERS: PerProcess<Workers> = PerProcess::new();
+
+/// How many threads share a job, the caller included.
+pub fn thread_count() -> usize {
+    if COUNT.load(Relaxed) == 0 {
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        let _ = COUNT.compare_exchange(0, cores, Relaxed, Relaxed);
+    }
+    COUNT.load(Relaxed)
+}
+
+pub fn set_thread_count(count: usize) {
+    COUNT.store(count, Relaxed);
+}
+
+/// The `index`th of `parts` near-equal ranges that cover `0..total`.
+pub fn share(total: usize, parts: usize, index: usize) -> Range<usize> {
+    let start = |index: usize| total / parts * index + index.min(total % parts);
+    start(index)..start(index + 1)
+}
+
+/// How many tasks to make of `items` that take `work` in all, where a simple vectorised step on
+/// one element is 1. Less than two tasks' worth stays on the calling thread.
+pub fn task_count(items: usize, work: usize) -> usize {
+    const WORK_PER_TASK: usize = 48 << 10;
+    match thread_count() {
+        1 => 1,
+        threads => (work / WORK_PER_TASK).min(items).clamp(1, 8 * threads),
+    }
+}
+
+/// Lets tasks share raw pointers. The `unsafe` code that follows them keeps their writes apart.
+#[derive(Clone, Copy)]
+pub struct Shared<T>(T);
+
+// SAFETY: holding a pointer is harmless; each use of one states why it does not race.
+unsafe impl<T> Sync for Shared<T> {}
+
+impl<T> Shared<T> {
+    pub fn new(pointers: T) -> Self {
+        Shared(pointers)
+    }
+
+    pub fn get(&self) -> &T {
+        &self.0
+    }
+}
+
+/// Calls `task` once for each index below `tasks`, and returns when all have finished.
+pub fn for_each(tasks: usize, task: &(dyn Fn(usize) + Sync)) {
+    let threads = thread_count();
+    // While another thread has the pool, this one works alone: the cores are busy either way.
+    let pool = if tasks > 1 && threads > 1 { WORKERS.get().try_lock().ok() } else { None };
+    let Some(mut workers) = pool else { return (0..tasks).for_each(task) };
+    if workers.wanted != threads {
+        *workers = Workers::start(threads);
+    }
+    let queues = (0..threads).map(|thread| {
+        let range = share(tasks, threads, thread);
+        Queue { next: AtomicUsize::new(range.start), end: range.end }
+    });
+    let job = Job { task, queues: queues.collect(), panic: Mutex::new(None) };
+    workers.run(&job);
+    drop(workers);
+    if let Some(panic) = job.panic.into_inner().unwrap_or_else(PoisonError::into_inner) {
+        resume_unwind(panic);
+    }
+}
+
+/// One thread's tasks, on a cache line of its own.
+#[repr(align(128))]
+struct Queue {
+    next: AtomicUsize,
+    end: usize,
+}
+
+struct Job<'a> {
+    task: &'a (dyn Fn(usize) + Sync),
+    queues: SmallVec<[Queue; 4]>,
+    panic: Mutex<Option<Box<dyn Any + Send>>>,
+}
+
+impl Job<'_> {
+    /// Drains this thread's own queue, then the others'. Successive kernels thus give a thread the
+    /// same part of a tensor, which is still in its cache.
+    fn work(&self, thread: usize) {
+        let drain = || {
+            for queue in self.queues[thread..].iter().chain(&self.queues[..thread]) {
+                let claim = || Some(queue.next.fetch_add(1, Relaxed)).filter(|&i| i < queue.end);
+                std::iter::from_fn(claim).for_each(self.task);
+            }
+        };
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(drain)) {
+            *self.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(panic);
+        }
+    }
+}
+
+#[derive(Default)]
+struct Board {
+    /// Counts the jobs posted.
+    posted: AtomicUsize,
+    job: AtomicPtr<Job<'static>>,
+    /// How many workers may be reading `job`.
+    inside: AtomicUsize,
+    stop: AtomicBool,
+}
+
+#[derive(Default)]
+struct Workers {
+    board: Arc<Board>,
+    threads: Vec<Thread>,
+    wanted: usize,
+}
+
+impl Workers {
+    /// A worker that the system refuses to start costs only speed: the others take its tasks.
+    fn start(wanted: usize) -> Workers {
+        let board = Arc::<Board>::default();
+        let spawn = |index| {
+            let board = board.clone();
+            let builder = thread::Builder::new().name(format!("burnish-{index}"));
+            builder.spawn(move || board.serve(index)).ok().map(|handle| handle.thread().clone())
+        };
+        Workers { threads: (1..wanted).map_while(spawn).collect(), board, wanted }
+    }
+
+    fn run(&self, job: &Job) {
+        let board = &*self.board;
+        board.job.store(std::ptr::from_ref(job).cast_mut().cast(), SeqCst);
+        board.posted.fetch_add(1, SeqCst);
+        let tasks = job.queues.last().map_or(0, |queue| queue.end);
+        self.threads.iter().take(tasks - 1).for_each(Thread::unpark);
+        job.work(0);
+        // Every task is claimed now, so nobody waits for a worker that is still waking.
+        board.job.store(std::ptr::null_mut(), SeqCst);
+        while !spin_until(|| board.inside.load(SeqCst) == 0) {}
+    }
+}
+
+impl Drop for Workers {
+    fn drop(&mut self) {
+        self.board.stop.store(true, SeqCst);
+        self.board.posted.fetch_add(1, SeqCst);
+        self.threads.iter().for_each(Thread::unpark);
+    }
+}
+
+impl Board {
+    fn serve(&self, thread: usize) {
+        let mut seen = 0;
+        while !self.stop.load(SeqCst) {
+            let idle_since = Instant::now();
+            while !spin_until(|| self.posted.load(SeqCst) != seen) {
+                if idle_since.elapsed() > SPIN {
+                    thread::park();
+                }
+            }
+            seen = self.posted.load(SeqCst);
+            self.inside.fetch_add(1, SeqCst);
+            // SAFETY: `run` withdraws the job and then waits for `inside` to reach 0, so a job that
+            // is seen after raising `inside` lives until it is lowered.
+            if let Some(job) = unsafe { self.job.load(SeqCst).as_ref() } {
+                job.work(thread);
+            }
+            self.inside.fetch_sub(1, SeqCst);
+        }
+    }
+}
+
+/// Spins for some microseconds. If that is not enough, it offers the core to other threads.
+fn spin_until(done: impl Fn() -> bool) -> bool {
+    for _ in 0..256 {
+        if done() {
+            return true;
+        }
+        std::hint::spin_loop();
+    }
+    thread::yield_now();
+    false
+}
