@@ -1,0 +1,63 @@
+//! Moving a bias and a ReLU into the matmul or convolution before them.
+
+use burnish_ir::{BinaryOp, ConvKind, Epilogue, Prim, Result, UnaryOp, View};
+
+use crate::graph::{Graph, Node, NodeOp};
+
+pub(super) fn absorb(graph: Graph) -> Result<Graph> {
+    // Whether each operand of each node is read by that node alone, also through a reshape.
+    let counts = graph.use_counts();
+    let sole = |&input: &usize| counts[input] == 1 && counts[behind_reshape(&graph, input)] == 1;
+    let sole: Vec<Vec<bool>> =
+        graph.nodes.iter().map(|node| node.inputs.iter().map(sole).collect()).collect();
+    graph.rebuild(|graph, index, node| {
+        let mut candidates = (0..node.inputs.len()).filter(|&position| sole[index][position]);
+        let Some(product) = candidates.find_map(|position| absorbed(graph, &node, position)) else {
+            return Ok(graph.push(node));
+        };
+        let reshaped = product.shape != node.shape;
+        let product = graph.push(product);
+        let reshape =
+            Node::new(NodeOp::Prim(Prim::View(View::Reshape)), &[product], &node.shape, node.dtype);
+        Ok(if reshaped { graph.push(reshape) } else { product })
+    })
+}
+
+fn behind_reshape(graph: &Graph, index: usize) -> usize {
+    let node = &graph.nodes[index];
+    if node.prim() == Some(&Prim::View(View::Reshape)) { node.inputs[0] } else { index }
+}
+
+/// The product at operand `position` of `node`, with `node` as its epilogue.
+fn absorbed(graph: &Graph, node: &Node, position: usize) -> Option<Node> {
+    let mut product = graph.nodes[behind_reshape(graph, node.inputs[position])].clone();
+    let (prim, mut epilogue) = match product.op {
+        NodeOp::Prim(prim @ (Prim::Matmul | Prim::Conv(ConvKind::Forward, _))) => {
+            (prim, Epilogue::default())
+        }
+        NodeOp::Product(prim, epilogue) => (prim, epilogue),
+        _ => return None,
+    };
+    match node.prim()? {
+        Prim::Unary(UnaryOp::Relu) => epilogue.relu = true,
+        Prim::Binary(BinaryOp::Add) if epilogue == Epilogue::default() => {
+            let axis = match prim {
+                Prim::Matmul if product.shape.last() == node.shape.last() => node.shape.len() - 1,
+                Prim::Conv(..) if product.shape == node.shape => 1,
+                _ => return None,
+            };
+            let mut bias = node.inputs[1 - position];
+            if graph.nodes[bias].prim() == Some(&Prim::View(View::Broadcast)) {
+                bias = graph.nodes[bias].inputs[0];
+            }
+            let vector = &graph.nodes[bias];
+            if vector.shape[axis] != node.shape[axis] || vector.numel() != node.shape[axis] {
+                return None;
+            }
+            product.inputs.push(bias);
+            epilogue.bias = true;
+        }
+        _ => return None,
+    }
+    Some(Node { op: NodeOp::Product(prim, epilogue), ..product })
+}

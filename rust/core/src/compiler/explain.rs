@@ -1,0 +1,97 @@
+//! A program as text.
+
+use std::fmt;
+
+use burnish_ir::{ConvKind, Epilogue, Op, PoolKind, StepOp, Tuple};
+
+use super::Program;
+use super::memory::{Slot, Use};
+
+impl fmt::Display for Program {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (mut buffers, mut total, mut in_place) = (0, 0, 0);
+        for slot in &self.plan.slots {
+            match slot {
+                Slot::Temporary { state: Some(_), .. } => in_place += 1,
+                Slot::Temporary { bytes, .. } => (buffers, total) = (buffers + 1, total + bytes),
+                _ => {}
+            }
+        }
+        writeln!(f, "memory: {total} bytes in {buffers} buffers, {in_place} updated in place")?;
+        write!(f, "kernels: {}", self.plan.steps.len())?;
+        for (index, step) in self.plan.steps.iter().enumerate() {
+            let list = |uses: &[Use]| {
+                uses.iter().map(|used| self.describe(used)).collect::<Vec<_>>().join(", ")
+            };
+            write!(
+                f,
+                "\n{:4}. {}: {} -> {}",
+                index + 1,
+                name(&step.op),
+                list(&step.inputs),
+                list(&step.outputs)
+            )?;
+        }
+        Ok(())
+    }
+}
+
+impl Program {
+    /// Such as `in2 float32(8, 3) transposed`.
+    fn describe(&self, used: &Use) -> String {
+        let place = match self.plan.slots[used.slot] {
+            Slot::Input(input) | Slot::Temporary { state: Some(input), .. } => format!("in{input}"),
+            Slot::Constant(_) => "const".into(),
+            Slot::Temporary { .. } => format!("buf{}", used.slot),
+        };
+        let layout = &used.operand.layout;
+        let channels_last =
+            || layout.same_strides(&burnish_ir::Layout::channels_last(&layout.shape));
+        let order = if layout.is_contiguous() {
+            ""
+        } else if layout.is_broadcast() {
+            " broadcast"
+        } else if layout.shape.len() > 2 && channels_last() {
+            " channels-last"
+        } else if layout.is_dense() {
+            " transposed"
+        } else {
+            " strided"
+        };
+        format!("{place} {}{}{order}", used.operand.dtype, Tuple(&layout.shape))
+    }
+}
+
+fn name(op: &Op) -> String {
+    let with = |name: &str, epilogue: &Epilogue| {
+        let part = |present, text| if present { text } else { "" };
+        format!("{name}{}{}", part(epilogue.bias, "+bias"), part(epilogue.relu, "+relu"))
+    };
+    match op {
+        Op::Matmul(epilogue) => with("matmul", epilogue),
+        Op::Conv(ConvKind::Forward, _, epilogue) => with("conv", epilogue),
+        Op::Conv(ConvKind::InputGrad, ..) => "conv_input_grad".into(),
+        Op::Conv(ConvKind::WeightGrad, ..) => "conv_weight_grad".into(),
+        Op::Pool(PoolKind::Pick, _) => "max_pool".into(),
+        Op::Pool(PoolKind::Unpick, _) => "max_pool_grad".into(),
+        Op::Pool(PoolKind::Sum, _) => "sum_pool".into(),
+        Op::Pool(PoolKind::Unsum, _) => "sum_pool_grad".into(),
+        Op::ScatterAdd { .. } => "scatter_add".into(),
+        Op::Fused(kernel) => {
+            let steps = kernel.steps.iter().filter_map(|step| match step.op {
+                StepOp::Load(_) | StepOp::Scalar(_) | StepOp::Index(_) | StepOp::Spread(_) => None,
+                StepOp::Gather { .. } => Some("gather".into()),
+                StepOp::Unary(op, _) => Some(format!("{op:?}")),
+                StepOp::Binary(op, ..) => Some(format!("{op:?}")),
+                StepOp::Select(..) => Some("where".into()),
+                StepOp::Cast(_) => Some("cast".into()),
+                StepOp::Reduce(op, _) => Some(format!("reduce_{op:?}")),
+            });
+            match steps.collect::<Vec<_>>().join(" ").to_lowercase() {
+                steps if !steps.is_empty() => format!("fused[{steps}]"),
+                _ if kernel.scalars.is_empty() => "copy".into(),
+                _ => "fill".into(),
+            }
+        }
+    }
+}

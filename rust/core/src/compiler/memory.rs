@@ -1,0 +1,173 @@
+//! The memory plan: which values share a buffer, and which state is updated in place.
+
+use std::collections::BTreeSet;
+
+use burnish_ir::{Buffer, Dims, Op, Operand, Scalar, StepOp};
+
+/// Below this size, a value stays in the cache anyway, and writing in place only adds a copy.
+const WORTH_IN_PLACE: usize = 256 << 10;
+
+/// Launches on slots of memory. Before [`share`], each value has a slot of its own.
+pub(super) struct Plan {
+    /// The inputs come first, in order.
+    pub slots: Vec<Slot>,
+    pub steps: Vec<Step>,
+    pub outputs: Vec<Output>,
+}
+
+pub(super) enum Slot {
+    Input(usize),
+    Constant(Buffer),
+    /// `state` is the input whose next value this is. After [`share`], it is set only if the
+    /// program may use that input's buffer for it.
+    Temporary {
+        bytes: usize,
+        state: Option<usize>,
+    },
+}
+
+#[derive(Clone)]
+pub(super) struct Use {
+    pub slot: usize,
+    pub operand: Operand,
+}
+
+pub(super) struct Step {
+    pub op: Op,
+    pub inputs: Vec<Use>,
+    pub outputs: Vec<Use>,
+}
+
+pub(super) enum Output {
+    Stored(Use),
+    Fill(Scalar, Dims),
+}
+
+impl Step {
+    /// Whether it can fail: by a bad index or exponent, or by needing memory of its own.
+    fn can_fail(&self) -> bool {
+        let Op::Fused(kernel) = &self.op else { return true };
+        kernel.steps.iter().any(|step| match step.op {
+            StepOp::Gather { .. } => true,
+            StepOp::Binary(op, ..) => op.can_fail(step.dtype),
+            _ => false,
+        })
+    }
+
+    /// Whether it only moves its input, with the same strides, and so has nothing to do in place.
+    pub fn is_plain_copy(&self) -> bool {
+        matches!(&self.op, Op::Fused(kernel) if matches!(kernel.steps[..], [step] if step.op == StepOp::Load(0)))
+    }
+
+    /// Whether `output` may lie over `slot`: each element is read only where it is then written.
+    fn can_overwrite(&self, slot: usize, output: &Use) -> bool {
+        let Op::Fused(kernel) = &self.op else { return false };
+        let gathers = |input| {
+            kernel
+                .steps
+                .iter()
+                .any(|s| matches!(s.op, StepOp::Gather { input: i, .. } if i == input))
+        };
+        let (out, mut reads) =
+            (&output.operand, self.inputs.iter().enumerate().filter(|(_, read)| read.slot == slot));
+        let lines_up = |read: &Operand| {
+            read.dtype.size() == out.dtype.size()
+                && read.layout.same_strides(&out.layout)
+                && read.layout.offset == out.layout.offset
+        };
+        // A later pass over the elements would read what an earlier one has replaced.
+        let one_pass = !kernel.steps.iter().any(|s| matches!(s.op, StepOp::Spread(_)));
+        one_pass
+            && out.layout.shape == kernel.shape
+            && reads.all(|(input, read)| lines_up(&read.operand) && !gathers(input))
+    }
+}
+
+/// Makes temporaries share slots where their lives do not overlap.
+pub(super) fn share(mut plan: Plan) -> Plan {
+    let mut last_use = vec![0; plan.slots.len()];
+    for (at, step) in plan.steps.iter().enumerate() {
+        step.inputs.iter().chain(&step.outputs).for_each(|used| last_use[used.slot] = at);
+    }
+    for output in &plan.outputs {
+        if let Output::Stored(stored) = output {
+            last_use[stored.slot] = usize::MAX;
+        }
+    }
+    // State is written in place only once nothing can fail, so that an error changes nothing.
+    let safe_from = plan.steps.iter().rposition(Step::can_fail).map_or(0, |at| at + 1);
+
+    let mut shared: Vec<Slot> = Vec::new();
+    let mut renumbered = vec![usize::MAX; plan.slots.len()];
+    let mut temporaries = vec![None; plan.slots.len()];
+    for (index, slot) in plan.slots.drain(..).enumerate() {
+        match slot {
+            Slot::Temporary { bytes, state } => temporaries[index] = Some((bytes, state)),
+            _ => {
+                renumbered[index] = shared.len();
+                shared.push(slot);
+            }
+        }
+    }
+
+    // The size and index of each shared slot that holds nothing.
+    let mut free = BTreeSet::<(usize, usize)>::new();
+    let size_of = |slot: &Slot| if let Slot::Temporary { bytes, .. } = slot { *bytes } else { 0 };
+    for (at, step) in plan.steps.iter().enumerate() {
+        let dying = step
+            .inputs
+            .iter()
+            .map(|read| read.slot)
+            .filter(|&s| last_use[s] == at && temporaries[s].is_some());
+        let mut dying: BTreeSet<usize> = dying.collect();
+        for output in &step.outputs {
+            let Some((bytes, state)) =
+                temporaries[output.slot].filter(|_| renumbered[output.slot] == usize::MAX)
+            else {
+                continue;
+            };
+            // A result lives on, so it must not hold on to a much larger buffer.
+            let is_result = last_use[output.slot] == usize::MAX;
+            let most = if is_result { bytes + bytes / 8 } else { usize::MAX };
+            let fills = output.operand.layout.numel() * output.operand.dtype.size() == bytes;
+            let donor = state.filter(|&input| {
+                fills
+                    && at >= safe_from
+                    && last_use[input] <= at
+                    && step.can_overwrite(input, output)
+            });
+            let overwritten = dying.iter().copied().find(|&slot| {
+                fills
+                    && (bytes >= WORTH_IN_PLACE || step.is_plain_copy())
+                    && size_of(&shared[renumbered[slot]]) <= most
+                    && step.can_overwrite(slot, output)
+            });
+            let fitting = free.range((bytes, 0)..=(most, usize::MAX)).next();
+            let spare = fitting.or_else(|| free.range(..(bytes, 0)).next_back()).copied();
+            renumbered[output.slot] = match (donor, overwritten, spare) {
+                (None, Some(slot), _) => renumbered[dying.take(&slot).expect("found there")],
+                (None, None, Some(spare @ (size, index))) => {
+                    free.remove(&spare);
+                    shared[index] = Slot::Temporary { bytes: size.max(bytes), state: None };
+                    index
+                }
+                _ => {
+                    shared.push(Slot::Temporary { bytes, state: donor });
+                    shared.len() - 1
+                }
+            };
+        }
+        free.extend(
+            dying.into_iter().map(|slot| (size_of(&shared[renumbered[slot]]), renumbered[slot])),
+        );
+    }
+
+    let results = plan
+        .outputs
+        .iter_mut()
+        .filter_map(|o| if let Output::Stored(stored) = o { Some(stored) } else { None });
+    let uses =
+        plan.steps.iter_mut().flat_map(|step| step.inputs.iter_mut().chain(&mut step.outputs));
+    uses.chain(results).for_each(|used| used.slot = renumbered[used.slot]);
+    Plan { slots: shared, ..plan }
+}

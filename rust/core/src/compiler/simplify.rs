@@ -1,0 +1,116 @@
+//! Common subexpressions, constant folding, exact identities and dead code.
+
+use burnish_ir::{BinaryOp, Device, Number, Prim, Result, Scalar, View};
+use rustc_hash::FxHashMap;
+
+use crate::graph::{Graph, Node, NodeOp};
+use crate::{Value, eager};
+
+/// Folding may always make a constant this large. Beyond it, none larger than its operands.
+const SMALL_CONSTANT: usize = 4096;
+
+pub(super) fn remove_dead(graph: Graph) -> Result<Graph> {
+    let mut live = vec![false; graph.nodes.len()];
+    graph.outputs.iter().for_each(|&output| live[output] = true);
+    for (index, node) in graph.nodes.iter().enumerate().rev() {
+        if live[index] {
+            node.inputs.iter().for_each(|&input| live[input] = true);
+        }
+    }
+    graph.rebuild(|graph, index, node| Ok(if live[index] { graph.push(node) } else { usize::MAX }))
+}
+
+/// Folds constants by running them on `folding`, if that is a device.
+pub(super) fn simplify(graph: Graph, folding: Option<Device>) -> Result<Graph> {
+    let mut seen = FxHashMap::<Node, usize>::default();
+    graph.rebuild(|graph, _, mut node| {
+        merge_views(graph, &mut node);
+        if let Some(same) = identity(graph, &node) {
+            return Ok(same);
+        }
+        if let Some(device) = folding
+            && let Some(folded) = fold(graph, &node, device)?
+        {
+            node = folded;
+        }
+        Ok(*seen.entry(node).or_insert_with_key(|node| graph.push(node.clone())))
+    })
+}
+
+/// Makes one view of two in a row of the same kind.
+fn merge_views(graph: &Graph, node: &mut Node) {
+    let NodeOp::Prim(Prim::View(outer)) = &mut node.op else { return };
+    let input = &graph.nodes[node.inputs[0]];
+    match (outer, input.prim()) {
+        (View::Reshape, Some(Prim::View(View::Reshape)))
+        | (View::Broadcast, Some(Prim::View(View::Broadcast))) => {}
+        (View::Permute(outer), Some(Prim::View(View::Permute(inner)))) => {
+            outer.iter_mut().for_each(|axis| *axis = inner[*axis]);
+        }
+        _ => return,
+    }
+    node.inputs[0] = input.inputs[0];
+}
+
+fn filled_with(node: &Node) -> Option<Scalar> {
+    if let Some(&Prim::Fill(scalar)) = node.prim() { Some(scalar) } else { None }
+}
+
+/// The operand that `node` equals, bit for bit.
+fn identity(graph: &Graph, node: &Node) -> Option<usize> {
+    let input = |position: usize| &graph.nodes[node.inputs[position]];
+    let is_one =
+        |position| filled_with(input(position)) == Some(Scalar::new(Number::Int(1), node.dtype));
+    let position = match node.prim()? {
+        Prim::View(View::Reshape | View::Broadcast) if input(0).shape == node.shape => 0,
+        Prim::View(View::Permute(axes)) if axes.is_sorted() => 0,
+        Prim::Binary(BinaryOp::Mul | BinaryOp::Div) if is_one(1) => 0,
+        Prim::Binary(BinaryOp::Mul) if is_one(0) => 1,
+        Prim::Select => 2 - filled_with(input(0))?.bits() as usize,
+        _ => return None,
+    };
+    Some(node.inputs[position])
+}
+
+/// The constant that `node` is, if its operands are known and it is worth keeping.
+fn fold(graph: &mut Graph, node: &Node, device: Device) -> Result<Option<Node>> {
+    let fill =
+        |scalar| Some(Node::new(NodeOp::Prim(Prim::Fill(scalar)), &[], &node.shape, node.dtype));
+    let prim = match &node.op {
+        NodeOp::Constant(index) if node.numel() == 1 => {
+            return Ok(fill(graph.constants[*index].scalar()?));
+        }
+        NodeOp::Prim(prim) if !node.inputs.is_empty() => prim,
+        _ => return Ok(None),
+    };
+    let operands = node.inputs.iter().map(|&input| &graph.nodes[input]);
+    if let Some(scalars) = operands.clone().map(filled_with).collect::<Option<Vec<_>>>() {
+        return Ok(match prim {
+            Prim::View(_) => fill(scalars[0]),
+            Prim::Unary(_) | Prim::Binary(_) | Prim::Cast => {
+                let values: Vec<_> =
+                    scalars.iter().map(|&x| Value::splat(x, &[], device)).collect();
+                fill(
+                    eager::run(prim, &values.iter().collect::<Vec<_>>(), &[], node.dtype, device)?
+                        .scalar()?,
+                )
+            }
+            _ => None,
+        });
+    }
+
+    let known = |operand: &Node| match operand.op {
+        NodeOp::Constant(index) => Some(graph.constants[index].clone()),
+        _ => Some(Value::splat(filled_with(operand)?, &operand.shape, device)),
+    };
+    let Some(values) = operands.map(known).collect::<Option<Vec<_>>>() else { return Ok(None) };
+    let stored = values.iter().filter(|value| !value.layout.is_broadcast()).map(Value::numel).max();
+    if !matches!(prim, Prim::View(View::Broadcast))
+        && node.numel() > stored.unwrap_or(0).max(SMALL_CONSTANT)
+    {
+        return Ok(None);
+    }
+    let value =
+        eager::run(prim, &values.iter().collect::<Vec<_>>(), &node.shape, node.dtype, device)?;
+    Ok(if value.numel() == 1 { fill(value.scalar()?) } else { Some(graph.constant(value)) })
+}

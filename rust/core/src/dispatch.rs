@@ -1,0 +1,63 @@
+//! The one path that every primitive takes.
+
+use burnish_ir::{DType, Device, Prim, Result, Scalar, bail};
+
+use crate::value::{Data, check_shape};
+use crate::{Value, autodiff, eager, scope};
+
+/// Applies a primitive whose arguments have been checked, and whose result has `shape` and `dtype`.
+pub(crate) fn apply(prim: Prim, inputs: &[&Value], shape: &[usize], dtype: DType) -> Result<Value> {
+    let device = inputs[0].device;
+    if let Some(other) = inputs.iter().find(|input| input.device != device) {
+        bail!(Device, "tensors are on {device} and on {}; move one with `to`", other.device);
+    }
+    let output = evaluate(&prim, inputs, shape, dtype, device)?;
+    Ok(autodiff::record(prim, inputs, output))
+}
+
+/// As [`apply`], without the tape.
+pub(crate) fn evaluate(
+    prim: &Prim,
+    inputs: &[&Value],
+    shape: &[usize],
+    dtype: DType,
+    device: Device,
+) -> Result<Value> {
+    check_shape(shape)?;
+    // Empty tensors end here, so that no graph or backend has to know of them.
+    if shape.contains(&0) {
+        return Ok(Value::splat(Scalar::zero(dtype), shape, device));
+    }
+    if inputs.iter().any(|input| input.numel() == 0) {
+        return Ok(match prim {
+            Prim::Reduce(op, _) => Value::splat(op.identity(dtype), shape, device),
+            Prim::ScatterAdd { .. } | Prim::Update(_) => inputs[0].stop_gradient(),
+            Prim::Concat { .. } => {
+                let filled: Vec<_> = inputs.iter().copied().filter(|x| x.numel() > 0).collect();
+                evaluate(prim, &filled, shape, dtype, device)?
+            }
+            _ => Value::splat(Scalar::zero(dtype), shape, device),
+        });
+    }
+    if let (Prim::View(_), Some(Data::Splat(scalar))) = (prim, inputs.first().map(|x| &x.data)) {
+        return Ok(Value::splat(*scalar, shape, device));
+    }
+    let traced = scope::with(|context| {
+        context.trace.as_mut().map(|trace| trace.record(prim, inputs, shape, dtype, device))
+    });
+    traced.unwrap_or_else(|| eager::run(prim, inputs, shape, dtype, device))
+}
+
+/// Runs a composite as one compiled program, kept for the next call with such inputs. `name` and
+/// `settings` must decide everything that `define` does, apart from its inputs.
+pub(crate) fn fused(
+    name: &'static str,
+    settings: &[u64],
+    inputs: &[&Value],
+    define: impl FnOnce(&[Value]) -> Result<Value>,
+) -> Result<Value> {
+    if scope::is_tracing() || inputs.iter().any(|input| autodiff::is_tracked(input)) {
+        return define(&inputs.iter().map(|&input| input.clone()).collect::<Vec<_>>());
+    }
+    eager::run_composite(name, settings, inputs, define)
+}

@@ -1,0 +1,199 @@
+//! Running one primitive or one composite now.
+//!
+//! A view only changes a layout, and a small elementwise op calls its loop. Everything else is a
+//! little program from the same compiler as `jit`'s, kept by the types and strides of its inputs.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::sync::OnceLock;
+
+use burnish_ir::{
+    Arg, DType, DenseArg, DenseOp, Device, Dims, Fused, Layout, Op, Operand, Prim, Region, Result,
+    Scalar, Strides,
+};
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use crate::compiler::{self, Program, Target};
+use crate::value::Data;
+use crate::{Value, device, dispatch, jit, scope};
+
+/// Elementwise ops up to this size skip planning and threads.
+const SMALL: usize = 16 << 10;
+/// A call of this many elements' work takes tens of microseconds.
+const LONG: usize = 100_000;
+/// Each thread keeps this many programs, and starts afresh when there are more.
+const MAX_PROGRAMS: usize = 1024;
+
+/// Runs a long computation. Python's lets other threads run meanwhile.
+pub type LongCallHook = fn(&mut (dyn FnMut() + Send));
+
+static HOOK: OnceLock<LongCallHook> = OnceLock::new();
+
+pub fn set_long_call_hook(hook: LongCallHook) {
+    HOOK.get_or_init(|| hook);
+}
+
+thread_local! {
+    static PROGRAMS: RefCell<FxHashMap<Key, Rc<Program>>> = RefCell::default();
+    static IN_LONG_CALL: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+}
+
+/// Runs `f` on this thread, through the hook if `work` is large. The caller must hold no handle's
+/// lock unless it is already inside such a call: the hook may wait for a thread that wants it.
+pub(crate) fn run_long<R: Send>(work: usize, f: impl FnOnce() -> R + Send) -> R {
+    if IN_LONG_CALL.replace(true) {
+        return f();
+    }
+    let _reset = scope::OnExit(|| IN_LONG_CALL.set(false));
+    let Some(hook) = HOOK.get().filter(|_| work >= LONG) else { return f() };
+    let (mut f, mut result) = (Some(f), None);
+    hook(&mut || result = f.take().map(|f| f()));
+    result.expect("the hook calls its function")
+}
+
+#[derive(PartialEq, Eq, Hash)]
+struct Key {
+    work: Work,
+    device: Device,
+    inputs: SmallVec<[Signature; 3]>,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+enum Work {
+    Primitive(Prim, Dims, DType),
+    Composite(&'static str, SmallVec<[u64; 8]>),
+    Copy(DType, Strides),
+}
+
+/// An input's dtype, shape and strides, and its value if it is a splat.
+type Signature = (DType, Dims, Strides, Option<Scalar>);
+
+fn signature(value: &Value) -> Result<Signature> {
+    let scalar = match value.data {
+        Data::Buffer(_) => None,
+        Data::Splat(scalar) => Some(scalar),
+        Data::Traced { trace, .. } => return Err(scope::unreadable(trace)),
+    };
+    Ok((value.dtype, value.layout.shape.clone(), value.layout.strides.clone(), scalar))
+}
+
+fn run_program(
+    work: Work,
+    inputs: &[&Value],
+    device: Device,
+    target: Target,
+    define: impl FnOnce(&[Value]) -> Result<Value>,
+) -> Result<Value> {
+    let key =
+        Key { work, device, inputs: inputs.iter().map(|x| signature(x)).collect::<Result<_>>()? };
+    let program = match PROGRAMS.with_borrow(|programs| programs.get(&key).cloned()) {
+        Some(program) => program,
+        None => {
+            let graph = jit::trace_values(inputs, define)?;
+            let program = Rc::new(compiler::compile_eager(graph, target, device)?);
+            PROGRAMS.with_borrow_mut(|programs| {
+                if programs.len() >= MAX_PROGRAMS {
+                    programs.clear();
+                }
+                programs.insert(key, program.clone());
+            });
+            program
+        }
+    };
+    let buffers = inputs.iter().copied().filter(|input| matches!(input.data, Data::Buffer(_)));
+    let (program, buffers) = (&*program, buffers.collect::<SmallVec<[_; 4]>>());
+    run_long(program.work, || Ok(program.run(&buffers)?.swap_remove(0)))
+}
+
+pub(crate) fn run(
+    prim: &Prim,
+    inputs: &[&Value],
+    shape: &[usize],
+    dtype: DType,
+    device: Device,
+) -> Result<Value> {
+    let dense = match prim {
+        Prim::View(view) => {
+            let input = inputs[0];
+            signature(input)?;
+            return match input.layout.view(view, shape) {
+                Some(layout) => Ok(Value::new(input.data.clone(), dtype, layout, device)),
+                None => Ok(Value { layout: Layout::contiguous(shape), ..input.copy_as(dtype)? }),
+            };
+        }
+        Prim::Unary(op) => run_dense(DenseOp::Unary(*op), inputs, dtype)?,
+        Prim::Binary(op) => run_dense(DenseOp::Binary(*op), inputs, dtype)?,
+        _ => None,
+    };
+    if let Some(output) = dense {
+        return Ok(output);
+    }
+    let work = Work::Primitive(prim.clone(), Dims::from_slice(shape), dtype);
+    run_program(work, inputs, device, Target::Any, |inputs| {
+        dispatch::evaluate(prim, &inputs.iter().collect::<Vec<_>>(), shape, dtype, device)
+    })
+}
+
+fn run_dense(op: DenseOp, inputs: &[&Value], dtype: DType) -> Result<Option<Value>> {
+    let (first, len) = (inputs[0], inputs[0].numel());
+    let mut args = SmallVec::<[DenseArg; 2]>::new();
+    for input in inputs {
+        args.push(match &input.data {
+            Data::Buffer(buffer) if len <= SMALL && input.layout.is_contiguous() => {
+                DenseArg::Run(Arg { buffer, offset: input.layout.offset })
+            }
+            Data::Splat(scalar) => DenseArg::Scalar(*scalar),
+            _ => return Ok(None),
+        });
+    }
+    // SAFETY: each run is a contiguous value of `len` elements, of one dtype, on this device.
+    let buffer = unsafe { device::backend(first.device)?.map_dense(op, first.dtype, &args, len)? };
+    Ok(buffer.map(|buffer| {
+        Value::new(Data::Buffer(buffer), dtype, Layout::contiguous(first.shape()), first.device)
+    }))
+}
+
+pub(crate) fn run_composite(
+    name: &'static str,
+    settings: &[u64],
+    inputs: &[&Value],
+    define: impl FnOnce(&[Value]) -> Result<Value>,
+) -> Result<Value> {
+    let work = Work::Composite(name, SmallVec::from_slice(settings));
+    run_program(work, inputs, inputs[0].device, Target::Any, define)
+}
+
+/// `value` as `dtype` in new memory with the dense `layout`.
+pub(crate) fn copy(value: &Value, dtype: DType, layout: &Layout) -> Result<Value> {
+    let (work, device) = (Work::Copy(dtype, layout.strides.clone()), value.device);
+    run_program(work, &[value], device, Target::Layout(layout.clone()), |inputs| {
+        dispatch::evaluate(&Prim::Cast, &[&inputs[0]], value.shape(), dtype, device)
+    })
+}
+
+/// Writes `new` over a region of `old`, if nothing else can see that. The caller holds the lock of
+/// the handle that `old` is in.
+pub(crate) fn write_in_place(old: &Value, region: &Region, new: &Value) -> Result<bool> {
+    let Some(buffer) = old.sole_buffer().filter(|_| !old.layout.is_broadcast() && new.numel() > 0)
+    else {
+        return Ok(false);
+    };
+    let stored;
+    let new = match new.data {
+        Data::Buffer(_) => new,
+        Data::Splat(scalar) => {
+            let one = Value::splat(scalar, &[], new.device).copy_as(new.dtype)?;
+            stored = Value { layout: new.layout.clone(), ..one };
+            &stored
+        }
+        Data::Traced { trace, .. } => return Err(scope::unreadable(trace)),
+    };
+    let Data::Buffer(source) = &new.data else { unreachable!("a copy has a buffer") };
+    let target = Operand { dtype: old.dtype, layout: old.layout.slice(region, new.shape()) };
+    let op = Op::Fused(Fused::copy(new.shape(), new.dtype, old.dtype));
+    let launch = compiler::prepare(old.device, &op, &[new.operand()], &[target])?;
+    // SAFETY: the region lies in `old`, whose buffer nobody else has, so `new` is not in it.
+    unsafe { launch.run(&[Arg { buffer: source, offset: 0 }], &[Arg { buffer, offset: 0 }])? };
+    Ok(true)
+}

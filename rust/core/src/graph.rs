@@ -1,0 +1,85 @@
+//! A traced computation.
+
+use burnish_ir::{DType, Dims, Epilogue, Layout, Prim, Result};
+use smallvec::SmallVec;
+
+use crate::Value;
+
+#[derive(Default)]
+pub(crate) struct Graph {
+    /// In order: a node names only earlier ones.
+    pub nodes: Vec<Node>,
+    /// The dtype and strides that each input will have. Its offset is given at run time.
+    pub inputs: Vec<(DType, Layout)>,
+    pub constants: Vec<Value>,
+    pub outputs: Vec<usize>,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) struct Node {
+    pub op: NodeOp,
+    pub inputs: SmallVec<[usize; 3]>,
+    pub shape: Dims,
+    pub dtype: DType,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) enum NodeOp {
+    Input(usize),
+    Constant(usize),
+    Prim(Prim),
+    /// A matmul or a forward convolution that has taken in the steps after it.
+    Product(Prim, Epilogue),
+}
+
+impl Node {
+    pub fn new(op: NodeOp, inputs: &[usize], shape: &[usize], dtype: DType) -> Node {
+        Node { op, inputs: SmallVec::from_slice(inputs), shape: Dims::from_slice(shape), dtype }
+    }
+
+    pub fn prim(&self) -> Option<&Prim> {
+        if let NodeOp::Prim(prim) = &self.op { Some(prim) } else { None }
+    }
+
+    pub fn numel(&self) -> usize {
+        self.shape.iter().product()
+    }
+}
+
+impl Graph {
+    pub fn push(&mut self, node: Node) -> usize {
+        self.nodes.push(node);
+        self.nodes.len() - 1
+    }
+
+    /// The node for a value that is known now, which has a buffer.
+    pub fn constant(&mut self, value: Value) -> Node {
+        let node =
+            Node::new(NodeOp::Constant(self.constants.len()), &[], value.shape(), value.dtype);
+        self.constants.push(value);
+        node
+    }
+
+    /// How many times each node is read. Being an output counts once.
+    pub fn use_counts(&self) -> Vec<usize> {
+        let mut counts = vec![0; self.nodes.len()];
+        let reads = self.nodes.iter().flat_map(|node| &node.inputs);
+        reads.chain(&self.outputs).for_each(|&node| counts[node] += 1);
+        counts
+    }
+
+    /// Builds a new graph. `rewrite` gets it so far, each node's old index, and the node with its
+    /// inputs renumbered; it returns the new node that stands for it.
+    pub fn rebuild(
+        mut self,
+        mut rewrite: impl FnMut(&mut Graph, usize, Node) -> Result<usize>,
+    ) -> Result<Graph> {
+        let mut renumbered = Vec::with_capacity(self.nodes.len());
+        for (index, mut node) in std::mem::take(&mut self.nodes).into_iter().enumerate() {
+            node.inputs.iter_mut().for_each(|input| *input = renumbered[*input]);
+            renumbered.push(rewrite(&mut self, index, node)?);
+        }
+        self.outputs.iter_mut().for_each(|output| *output = renumbered[*output]);
+        Ok(self)
+    }
+}

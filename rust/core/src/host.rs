@@ -1,0 +1,152 @@
+//! Values to and from the host's memory. These work on real data even while tracing.
+
+use burnish_ir::{Buffer, DType, Device, Layout, Number, Result, Scalar, Tuple, bail};
+
+use crate::value::{Data, check_shape};
+use crate::{Value, device, eager};
+
+/// A value's elements in host memory, which stay unchanged while this lives.
+pub struct Host {
+    buffer: Buffer,
+    dtype: DType,
+    layout: Layout,
+}
+
+impl Host {
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// Strides and offset count elements.
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// The address of the first element.
+    pub fn address(&self) -> *const u8 {
+        let start = self.buffer.host().expect("the buffer is in host memory");
+        start.wrapping_offset(self.layout.offset * self.dtype.size() as isize)
+    }
+
+    /// The elements, if they are contiguous.
+    pub fn bytes(&self) -> Option<&[u8]> {
+        let len = self.layout.numel() * self.dtype.size();
+        // SAFETY: contiguous elements are `len` bytes of a buffer that is shared, so never written.
+        self.layout
+            .is_contiguous()
+            .then(|| unsafe { std::slice::from_raw_parts(self.address(), len) })
+    }
+}
+
+impl Value {
+    /// A new contiguous value, whose bytes `fill` writes.
+    pub fn from_fill(
+        shape: &[usize],
+        dtype: DType,
+        device: Device,
+        fill: impl FnOnce(&mut [u8]) -> Result<()> + Send,
+    ) -> Result<Value> {
+        check_shape(shape)?;
+        let (layout, backend) = (Layout::contiguous(shape), device::backend(device)?);
+        let len = layout.numel() * dtype.size();
+        if len == 0 {
+            return Ok(Value::splat(Scalar::zero(dtype), shape, device));
+        }
+        let buffer = backend.allocate(len)?;
+        eager::run_long(len / 4, || {
+            let start = buffer.host().expect("the buffer is in host memory");
+            // SAFETY: the buffer is new, initialised, and at least `len` bytes long.
+            fill(unsafe { std::slice::from_raw_parts_mut(start, len) })
+        })?;
+        Ok(Value::new(Data::Buffer(buffer), dtype, layout, device))
+    }
+
+    /// A copy of row-major `bytes`.
+    pub fn from_bytes(
+        bytes: &[u8],
+        shape: &[usize],
+        dtype: DType,
+        device: Device,
+    ) -> Result<Value> {
+        check_shape(shape)?;
+        let needed = shape.iter().product::<usize>() * dtype.size();
+        if bytes.len() != needed {
+            bail!(Shape, "{dtype}{} takes {needed} bytes, got {}", Tuple(shape), bytes.len();
+                shape = shape, bytes = bytes.len());
+        }
+        Value::from_fill(shape, dtype, device, |to| {
+            to.copy_from_slice(bytes);
+            Ok(())
+        })
+    }
+
+    /// A value on `owner`'s bytes, which Burnish never writes. The layout must lie within them, and
+    /// they must be aligned for `dtype`.
+    pub fn borrow(
+        owner: impl AsRef<[u8]> + Send + 'static,
+        layout: Layout,
+        dtype: DType,
+    ) -> Result<Value> {
+        check_shape(&layout.shape)?;
+        if layout.numel() == 0 {
+            return Ok(Value::splat(Scalar::zero(dtype), &layout.shape, Device::CPU));
+        }
+        let (bytes, (low, high)) = (owner.as_ref(), layout.span());
+        if low < 0
+            || high as usize > bytes.len() / dtype.size()
+            || bytes.as_ptr().align_offset(dtype.size()) != 0
+        {
+            bail!(Argument, "cannot borrow memory that is misaligned or too short");
+        }
+        Ok(Value::new(Data::Buffer(burnish_cpu::borrow(owner)), dtype, layout, Device::CPU))
+    }
+
+    /// A contiguous copy in memory of its own, as `dtype`, with no gradient.
+    pub fn copy_as(&self, dtype: DType) -> Result<Value> {
+        eager::copy(self, dtype, &Layout::contiguous(self.shape()))
+    }
+
+    /// This value or, if its memory is borrowed and so may change, a copy.
+    pub fn owned(&self) -> Result<Value> {
+        let Data::Buffer(buffer) = &self.data else { return Ok(self.clone()) };
+        if buffer.is_owned() {
+            return Ok(self.clone());
+        }
+        Ok(Value { history: self.history.clone(), ..self.copy_as(self.dtype)? })
+    }
+
+    /// The elements where they lie, with no copy on the CPU.
+    pub fn to_host(&self) -> Result<Host> {
+        let (buffer, layout) = match &self.data {
+            Data::Buffer(buffer) => (buffer.clone(), self.layout.clone()),
+            _ if self.numel() == 0 => {
+                (device::backend(Device::CPU)?.allocate(0)?, Layout::contiguous(self.shape()))
+            }
+            _ => return self.copy_as(self.dtype)?.to_host(),
+        };
+        Ok(Host { buffer, dtype: self.dtype, layout })
+    }
+
+    /// As [`Self::to_host`], with a copy if that is needed for [`Host::bytes`].
+    pub fn to_contiguous_host(&self) -> Result<Host> {
+        if self.layout.is_contiguous() {
+            self.to_host()
+        } else {
+            self.copy_as(self.dtype)?.to_host()
+        }
+    }
+
+    /// The only element.
+    pub fn item(&self) -> Result<Number> {
+        self.scalar().map(Scalar::number)
+    }
+
+    pub(crate) fn scalar(&self) -> Result<Scalar> {
+        if self.numel() != 1 {
+            bail!(Shape, "expected a tensor of one element, got shape {}", Tuple(self.shape());
+                shape = self.shape());
+        }
+        let host = self.to_host()?;
+        Ok(Scalar::from_bytes(host.bytes().expect("one element is contiguous"), self.dtype))
+    }
+}

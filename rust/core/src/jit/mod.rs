@@ -1,0 +1,57 @@
+//! Tracing a function once and replaying it.
+//!
+//! A trace notes every handle from outside that the function reads or assigns. Those are the
+//! program's inputs and its extra outputs, and tracing itself changes none of them.
+
+mod replay;
+mod trace;
+
+use burnish_ir::Layout;
+
+pub use self::replay::{Compiled, Outcome};
+pub(crate) use self::trace::Trace;
+use crate::graph::Graph;
+use crate::scope::{self, Context};
+use crate::value::Data;
+use crate::{Error, Tensor, Value};
+
+/// Whether this thread is inside `jit` or `grad`. A compiled function then runs as plain code,
+/// so that its operations join the outer trace or tape.
+pub fn in_transform() -> bool {
+    scope::with(|context| context.root() != 0)
+}
+
+fn in_trace<R>(trace: Trace, f: impl FnOnce() -> R) -> (R, Trace) {
+    let context = Context { trace: Some(Box::new(trace)), ..Context::default() };
+    let (result, context) = scope::in_context(context, f);
+    (result, *context.trace.expect("only this function ends a trace"))
+}
+
+/// Traces and compiles `function`, which gets a stand-in for each of `args` and returns its results.
+pub fn compile<T, E: From<Error>>(
+    args: &[Tensor],
+    function: impl FnOnce(&[Tensor]) -> Result<(Vec<Value>, T), E>,
+) -> Result<(Compiled, T), E> {
+    let mut trace = Trace::new();
+    let stand_ins = args.iter().map(|arg| trace.argument(arg)).collect::<Result<Vec<_>, _>>()?;
+    let (result, trace) = in_trace(trace, || function(&stand_ins));
+    let (results, extra) = result?;
+    Ok((Compiled::new(trace, &results)?, extra))
+}
+
+/// The graph of `define`, with an input for each of `values` that has a buffer, strided as it is.
+pub(crate) fn trace_values(
+    values: &[&Value],
+    define: impl FnOnce(&[Value]) -> crate::Result<Value>,
+) -> crate::Result<Graph> {
+    let mut trace = Trace::new();
+    let stand_in = |value: &&Value| match value.data {
+        Data::Buffer(_) => trace.input(value, Layout { offset: 0, ..value.layout.clone() }),
+        _ => value.stop_gradient(),
+    };
+    let inputs: Vec<Value> = values.iter().map(stand_in).collect();
+    let (output, mut trace) = in_trace(trace, || define(&inputs));
+    let output = trace.node(&output?)?;
+    trace.graph.outputs.push(output);
+    Ok(trace.graph)
+}

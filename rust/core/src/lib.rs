@@ -1,0 +1,28 @@
+//! Burnish without Python: tensors, operations, autodiff, tracing and the compiler.
+//!
+//! An operation in [`ops`] checks its arguments and hands primitives to `dispatch`, which records
+//! them while [`jit`] traces, runs them otherwise, and notes them on the tape of [`autodiff`].
+
+pub mod autodiff;
+mod compiler;
+pub mod device;
+mod dispatch;
+mod eager;
+mod graph;
+mod host;
+pub mod jit;
+pub mod ops;
+mod scope;
+mod tensor;
+mod value;
+pub mod weights;
+
+pub use burnish_ir::{
+    DType, Detail, Device, DeviceKind, Dims, Error, ErrorKind, Kind, Layout, Number, Result, Tuple,
+    bail, error,
+};
+pub use eager::{LongCallHook, set_long_call_hook};
+pub use host::Host;
+pub use scope::{is_tracing, untraced};
+pub use tensor::Tensor;
+pub use value::{MAX_RANK, Value};

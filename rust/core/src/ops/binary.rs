@@ -1,0 +1,212 @@
+//! Elementwise functions of two and three operands, which promote and broadcast.
+
+use burnish_ir::{BinaryOp, DType, Kind, Number, Prim, Result, bail};
+
+use super::promote::{common_device, common_dtype, common_shape};
+use super::{Derivative, Term, unary};
+use crate::Value;
+use crate::dispatch::apply;
+
+/// The dtype for arithmetic that has no meaning on bools, which NumPy does in int8.
+pub(super) fn arithmetic(dtype: DType) -> DType {
+    if dtype == DType::Bool { DType::I8 } else { dtype }
+}
+
+fn binary_as(op: BinaryOp, a: Term, b: Term, dtype: DType) -> Result<Value> {
+    if let (Term::Value(a), Term::Value(b)) = (a, b)
+        && a.dtype == dtype
+        && a.same_type(b)
+    {
+        return apply(Prim::Binary(op), &[a, b], a.shape(), op.result(dtype));
+    }
+    let (shape, device) = (common_shape(&[a.shape(), b.shape()])?, common_device(&[a, b]));
+    let (a, b) = (a.to_value(dtype, &shape, device)?, b.to_value(dtype, &shape, device)?);
+    apply(Prim::Binary(op), &[&a, &b], &shape, op.result(dtype))
+}
+
+fn binary(op: BinaryOp, a: Term, b: Term) -> Result<Value> {
+    use BinaryOp::*;
+    let dtype = common_dtype(&[a, b]);
+    match (op, dtype.kind()) {
+        (Div, _) => binary_as(op, a, b, dtype.or_float()),
+        (Add, Kind::Bool) => binary_as(Or, a, b, dtype),
+        (Mul, Kind::Bool) => binary_as(And, a, b, dtype),
+        (Sub, Kind::Bool) => bail!(DType, "cannot subtract bools; use `^`, or astype"; got = dtype),
+        (And | Or | Xor | Shl | Shr, Kind::Float) => {
+            bail!(DType, "expected bools or integers that share an integer dtype, got {} and {}", a.dtype(), b.dtype();
+                got = dtype)
+        }
+        (FloorDiv | Rem | Pow | Shl | Shr, _) => binary_as(op, a, b, arithmetic(dtype)),
+        _ => binary_as(op, a, b, dtype),
+    }
+}
+
+/// Compares exactly where promotion would round or overflow, as NumPy does.
+fn compare(op: BinaryOp, a: Term, b: Term) -> Result<Value> {
+    let dtype = common_dtype(&[a, b]);
+    // The result where one side is known to be the smaller.
+    let known = |a_is_less: bool| match op {
+        BinaryOp::Eq | BinaryOp::Ne => Term::Number(Number::Bool(op == BinaryOp::Ne)),
+        _ => Term::Number(Number::Bool(a_is_less)),
+    };
+    match (a, b) {
+        (Term::Value(x), Term::Number(n)) | (Term::Number(n), Term::Value(x))
+            if !x.dtype.is_float() =>
+        {
+            if dtype.is_float() {
+                return binary_as(op, a, b, DType::F64);
+            } else if !n.fits(dtype) {
+                let a_is_less = (n.to_f64() > 0.0) == a.value().is_some();
+                return known(a_is_less).to_value(DType::Bool, x.shape(), x.device);
+            }
+        }
+        // A signed integer and a uint64.
+        (Term::Value(x), Term::Value(y))
+            if dtype.is_float() && !x.dtype.is_float() && !y.dtype.is_float() =>
+        {
+            let signed = if x.dtype.is_signed_int() { x } else { y };
+            let unsigned = binary_as(op, a, b, DType::U64)?;
+            return signed.lt(0)?.select(known(x.dtype.is_signed_int()), &unsigned);
+        }
+        _ => {}
+    }
+    binary_as(op, a, b, dtype)
+}
+
+macro_rules! functions {
+    ($($name:ident $(, $method:ident)?: |$a:ident, $b:ident| $body:expr;)+) => {$(
+        pub fn $name($a: Term, $b: Term) -> Result<Value> {
+            $body
+        }
+
+        $(impl Value {
+            pub(crate) fn $method<'a>(&self, other: impl Into<Term<'a>>) -> Result<Value> {
+                $name(self.into(), other.into())
+            }
+        })?
+    )+};
+}
+
+functions! {
+    add, add: |a, b| binary(BinaryOp::Add, a, b);
+    subtract, sub: |a, b| binary(BinaryOp::Sub, a, b);
+    multiply, mul: |a, b| binary(BinaryOp::Mul, a, b);
+    divide, div: |a, b| binary(BinaryOp::Div, a, b);
+    floor_divide: |a, b| binary(BinaryOp::FloorDiv, a, b);
+    remainder: |a, b| binary(BinaryOp::Rem, a, b);
+    maximum: |a, b| binary(BinaryOp::Max, a, b);
+    minimum: |a, b| binary(BinaryOp::Min, a, b);
+    bitwise_and, and: |a, b| binary(BinaryOp::And, a, b);
+    bitwise_or, or: |a, b| binary(BinaryOp::Or, a, b);
+    bitwise_xor: |a, b| binary(BinaryOp::Xor, a, b);
+    bitwise_left_shift: |a, b| binary(BinaryOp::Shl, a, b);
+    bitwise_right_shift, shr: |a, b| binary(BinaryOp::Shr, a, b);
+    logical_and: |a, b| binary_as(BinaryOp::And, a, b, DType::Bool);
+    logical_or: |a, b| binary_as(BinaryOp::Or, a, b, DType::Bool);
+    logical_xor: |a, b| binary_as(BinaryOp::Xor, a, b, DType::Bool);
+    equal, eq: |a, b| compare(BinaryOp::Eq, a, b);
+    not_equal, ne: |a, b| compare(BinaryOp::Ne, a, b);
+    less, lt: |a, b| compare(BinaryOp::Lt, a, b);
+    less_equal, le: |a, b| compare(BinaryOp::Le, a, b);
+    greater: |a, b| less(b, a);
+    greater_equal: |a, b| less_equal(b, a);
+}
+
+pub fn pow(a: Term, b: Term) -> Result<Value> {
+    if let (Term::Value(base), Term::Number(exponent)) = (a, b) {
+        let dtype = arithmetic(common_dtype(&[a, b]));
+        if !dtype.is_float() && exponent.to_f64() < 0.0 {
+            return Err(BinaryOp::negative_power(exponent.to_f64() as i64));
+        }
+        // NumPy's shortcuts. Each rounds once, and is many times faster than the general power.
+        let x = base.cast(dtype)?;
+        match exponent.to_f64() {
+            1.0 => return Ok(x),
+            2.0 => return x.mul(&x),
+            0.5 => return unary::sqrt(&x),
+            -1.0 => return unary::reciprocal(&x),
+            _ => {}
+        }
+    }
+    binary(BinaryOp::Pow, a, b)
+}
+
+pub(super) fn derivative(op: BinaryOp, d: &Derivative, input: usize) -> Result<Option<Value>> {
+    let (a, b, y, g) = (&d.inputs[0], &d.inputs[1], d.output, d.cotangent);
+    let (this, other) = if input == 0 { (a, b) } else { (b, a) };
+    let gradient = match (op, input) {
+        (BinaryOp::Add, _) | (BinaryOp::Sub | BinaryOp::Rem, 0) => Ok(g.clone()),
+        (BinaryOp::Sub, _) => unary::negative(g),
+        (BinaryOp::Mul, _) => g.mul(other),
+        (BinaryOp::Div, 0) => g.div(b),
+        (BinaryOp::Div, _) => unary::negative(&g.mul(&y.div(b)?)?),
+        (BinaryOp::Rem, _) => unary::negative(&g.mul(&floor_divide(a.into(), b.into())?)?),
+        // b a^(b - 1), which at a = 0 would be 0 * inf for the constant a^0.
+        (BinaryOp::Pow, 0) => {
+            let exponent = b.eq(0.0)?.and(&a.eq(0.0)?)?.select(1.0, &b.sub(1.0)?)?;
+            g.mul(&b.mul(&pow(a.into(), (&exponent).into())?)?)
+        }
+        // a^b log(a), which tends to 0 at a = 0.
+        (BinaryOp::Pow, _) => g.mul(&y.mul(&unary::log(&a.eq(0.0)?.select(1.0, a)?)?)?),
+        (BinaryOp::Max | BinaryOp::Min, _) => {
+            let loses = if op == BinaryOp::Max { this.lt(other)? } else { other.lt(this)? };
+            loses.select(0.0, &a.eq(b)?.select(&g.mul(0.5)?, g)?)
+        }
+        (BinaryOp::FloorDiv, _) => return Ok(None),
+        _ => unreachable!("{op:?} gives no float"),
+    };
+    gradient.map(Some)
+}
+
+/// `a` where `condition` is true, and `b` elsewhere.
+pub fn select(condition: &Value, a: Term, b: Term) -> Result<Value> {
+    let (dtype, device) = (common_dtype(&[a, b]), condition.device);
+    let shape = common_shape(&[condition.shape(), a.shape(), b.shape()])?;
+    let condition = Term::Value(condition).to_value(DType::Bool, &shape, device)?;
+    let (a, b) = (a.to_value(dtype, &shape, device)?, b.to_value(dtype, &shape, device)?);
+    apply(Prim::Select, &[&condition, &a, &b], &shape, dtype)
+}
+
+impl Value {
+    pub(crate) fn select<'a, 'b>(
+        &self,
+        a: impl Into<Term<'a>>,
+        b: impl Into<Term<'b>>,
+    ) -> Result<Value> {
+        select(self, a.into(), b.into())
+    }
+}
+
+pub(super) fn select_derivative(d: &Derivative, input: usize) -> Result<Value> {
+    let condition = &d.inputs[0];
+    if input == 1 { condition.select(d.cotangent, 0.0) } else { condition.select(0.0, d.cotangent) }
+}
+
+/// `x` raised to `low` and then lowered to `high`. The gradient at a bound goes to `x`.
+pub fn clip(x: &Value, low: Option<Term>, high: Option<Term>) -> Result<Value> {
+    let terms: Vec<Term> = [Some(x.into()), low, high].into_iter().flatten().collect();
+    let dtype = common_dtype(&terms);
+    let bound = |term: Term| {
+        // An integer bound beyond the dtype's range never binds, or always does.
+        let (least, greatest) = dtype.int_range();
+        let term = match term {
+            Term::Number(Number::Int(n)) if !dtype.is_float() => n.clamp(least, greatest).into(),
+            term => term,
+        };
+        term.to_value(dtype, term.shape(), x.device)
+    };
+    let values = [Ok(x.clone())].into_iter().chain(terms[1..].iter().map(|&term| bound(term)));
+    let values = values.collect::<Result<Vec<_>>>()?;
+    crate::dispatch::fused(
+        "clip",
+        &[low.is_some().into()],
+        &values.iter().collect::<Vec<_>>(),
+        |v| {
+            v[1..].iter().enumerate().try_fold(v[0].cast(dtype)?, |x, (position, bound)| {
+                let beyond =
+                    if position == 0 && low.is_some() { x.lt(bound)? } else { bound.lt(&x)? };
+                beyond.or(&unary::isnan(bound)?)?.select(bound, &x)
+            })
+        },
+    )
+}

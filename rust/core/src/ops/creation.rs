@@ -1,0 +1,94 @@
+//! New tensors.
+
+use burnish_ir::{DType, Device, Kind, Number, Prim, Result, Scalar, bail};
+
+use super::Term;
+use crate::dispatch::{evaluate, fused};
+use crate::value::{Data, check_shape};
+use crate::{Value, device, scope};
+
+pub(crate) fn full_like(x: &Value, fill: f64) -> Value {
+    Value::splat(Scalar::new(Number::Float(fill), x.dtype), x.shape(), x.device)
+}
+
+pub(crate) fn zeros_like(x: &Value) -> Value {
+    full_like(x, 0.0)
+}
+
+/// `0..len` as int64.
+pub(super) fn iota(len: usize, device: Device) -> Result<Value> {
+    evaluate(&Prim::Iota, &[], &[len], DType::I64, device)
+}
+
+/// The position along `axis`, shaped to broadcast against `x`.
+pub(super) fn positions(x: &Value, axis: usize) -> Result<Value> {
+    iota(x.shape()[axis], x.device)?.along(x.rank(), axis)
+}
+
+pub fn full(shape: &[usize], fill: Term, dtype: DType, device: Device) -> Result<Value> {
+    check_shape(shape)?;
+    device::backend(device)?;
+    let value = fill.to_value(dtype, shape, device)?;
+    // A trace needs no memory for it. Otherwise it is made now, so that a lack of memory shows here.
+    match value.data {
+        Data::Splat(_) if !scope::is_tracing() => value.copy_as(dtype),
+        _ => Ok(value),
+    }
+}
+
+pub fn arange(
+    start: Number,
+    stop: Number,
+    step: Number,
+    dtype: Option<DType>,
+    device: Device,
+) -> Result<Value> {
+    device::backend(device)?;
+    let exact = |x: Number| match x {
+        Number::Float(_) => None,
+        Number::Bool(x) => Some(i128::from(x)),
+        Number::Int(x) => Some(x),
+    };
+    let integers = exact(start).zip(exact(stop)).zip(exact(step));
+    let dtype = dtype.unwrap_or(if integers.is_some() { DType::I64 } else { DType::F32 });
+    let estimate = ((stop.to_f64() - start.to_f64()) / step.to_f64()).ceil();
+    if !estimate.is_finite() {
+        bail!(
+            Argument,
+            "expected finite bounds and a step other than 0, got {start}, {stop} and {step}"
+        );
+    }
+    let (len, work) = match integers {
+        Some(((start, stop), step)) => {
+            let len = (stop.saturating_sub(start) * step.signum())
+                .max(0)
+                .unsigned_abs()
+                .div_ceil(step.unsigned_abs());
+            (
+                usize::try_from(len).unwrap_or(usize::MAX),
+                if dtype.is_float() { DType::F64 } else { DType::I64 },
+            )
+        }
+        None => (estimate as usize, DType::F64),
+    };
+    check_shape(&[len])?;
+    if let Some(((start, _), step)) = integers.filter(|_| len > 0 && dtype.kind() == Kind::Int) {
+        for end in [start, start.saturating_add(step.saturating_mul(len as i128 - 1))] {
+            Term::from(end).to_value(dtype, &[], device)?;
+        }
+    }
+    let [start, step] = [start, step].map(|x| Value::splat(Scalar::new(x, work), &[], device));
+    fused("arange", &[len as u64, dtype as u64], &[&start, &step], |v| {
+        iota(len, device)?.cast(work)?.mul(&v[1])?.add(&v[0])?.cast(dtype)
+    })
+}
+
+/// Ones on the diagonal that is `k` places above the main one.
+pub fn eye(rows: usize, columns: usize, k: i64, dtype: DType, device: Device) -> Result<Value> {
+    check_shape(&[rows, columns])?;
+    device::backend(device)?;
+    let k = Value::splat(Scalar::new(Number::Int(k.into()), DType::I64), &[], device);
+    fused("eye", &[rows as u64, columns as u64, dtype as u64], &[&k], |v| {
+        iota(columns, device)?.sub(&iota(rows, device)?.along(2, 0)?)?.eq(&v[0])?.cast(dtype)
+    })
+}

@@ -1,0 +1,149 @@
+//! Losses. Each is worked out in at least float32, and never broadcasts its target.
+
+use std::str::FromStr;
+
+use burnish_ir::{Axes, Error, IndexRule, Result, Tuple, bail};
+
+use super::gather::{as_indices, gather, take_axis};
+use super::promote::layer_dtype;
+use super::reduce::{log_total_exp, peak};
+use super::{Term, unary};
+use crate::Value;
+use crate::dispatch::fused;
+
+/// What becomes of the elements' losses.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reduction {
+    Mean,
+    Sum,
+    None,
+}
+
+impl FromStr for Reduction {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Reduction> {
+        Ok(match name {
+            "mean" => Reduction::Mean,
+            "sum" => Reduction::Sum,
+            "none" => Reduction::None,
+            _ => {
+                bail!(Argument, "expected reduction to be \"mean\", \"sum\" or \"none\", got {name:?}";
+                reduction = name.to_owned())
+            }
+        })
+    }
+}
+
+fn grand_total(x: &Value) -> Result<Value> {
+    x.total(x.all_axes())?.reshape(&[])
+}
+
+impl Reduction {
+    /// A mean divides by the sum of `weights`, or else by the number of losses.
+    fn apply(self, losses: &Value, weights: Option<&Value>) -> Result<Value> {
+        match (self, weights) {
+            (Reduction::None, _) => Ok(losses.clone()),
+            (Reduction::Sum, _) => grand_total(losses),
+            (Reduction::Mean, Some(weights)) => grand_total(losses)?.div(&grand_total(weights)?),
+            (Reduction::Mean, None) => grand_total(losses)?.div(losses.numel() as f64),
+        }
+    }
+}
+
+pub fn mse_loss(input: &Value, target: &Value, reduction: Reduction) -> Result<Value> {
+    if input.shape() != target.shape() {
+        bail!(Shape, "the input has shape {} but the target has {}; a loss never broadcasts, so reshape one",
+            Tuple(input.shape()), Tuple(target.shape()); input = input.shape(), target = target.shape());
+    }
+    let dtype = input.dtype.promote(target.dtype).or_float();
+    fused("mse_loss", &[reduction as u64], &[input, target], |v| {
+        let difference = v[0].cast(dtype.widened())?.sub(&v[1].cast(dtype.widened())?)?;
+        reduction.apply(&unary::square(&difference)?, None)?.cast(dtype)
+    })
+}
+
+#[derive(Clone, Copy)]
+pub struct CrossEntropyOptions {
+    pub ignore_index: i64,
+    pub reduction: Reduction,
+    pub label_smoothing: f64,
+}
+
+/// PyTorch's cross-entropy. The classes are on axis 1, or on axis 0 of a vector. `target` holds
+/// class indices, or probabilities in the shape of `logits`.
+pub fn cross_entropy(
+    logits: &Value,
+    target: &Value,
+    weight: Option<&Value>,
+    options: CrossEntropyOptions,
+) -> Result<Value> {
+    let CrossEntropyOptions { ignore_index, reduction, label_smoothing: smoothing } = options;
+    let dtype = layer_dtype(logits, &[])?;
+    if !(0.0..=1.0).contains(&smoothing) {
+        bail!(Argument, "expected label_smoothing from 0 to 1, got {smoothing}");
+    }
+    if logits.rank() == 0 {
+        bail!(Shape, "expected logits of (classes,) or (batch, classes, ..), got a scalar"; input = logits.shape());
+    }
+    let axis = (logits.rank() - 1).min(1);
+    let (axes, classes): (Axes, _) = ([axis].into_iter().collect(), logits.shape()[axis]);
+    let examples = axes.remove(logits.shape());
+    if target.dtype.is_float() && target.shape() == &examples[..] {
+        bail!(DType, "expected integer class indices, got {}; convert them with astype(bn.int64)", target.dtype;
+            got = target.dtype);
+    }
+    if target.shape() != if target.dtype.is_float() { logits.shape() } else { &examples } {
+        bail!(Shape, "for logits of {}, expected integer targets of {} or float probabilities of {0}, got {target}",
+            Tuple(logits.shape()), Tuple(&examples); input = logits.shape(), target = target.shape());
+    }
+    if let Some(weight) = weight.filter(|weight| weight.shape() != [classes]) {
+        bail!(Shape, "expected a weight for each of {classes} classes, got shape {}", Tuple(weight.shape());
+            weight = weight.shape());
+    }
+
+    let inputs: Vec<_> = [logits, target].into_iter().chain(weight).collect();
+    fused(
+        "cross_entropy",
+        &[ignore_index as u64, reduction as u64, smoothing.to_bits()],
+        &inputs,
+        |v| {
+            let (x, target) = (v[0].widen()?, &v[1]);
+            let weight = v.get(2).map(|weight| weight.cast(x.dtype)).transpose()?;
+            let peak = peak(&x, axes)?;
+            let shifted = x.sub(&peak)?;
+            let log_total = log_total_exp(&shifted, axes)?;
+            // -sum(shares * weight * log_softmax(x)).
+            let expected = |shares: Term| {
+                let terms = log_total.sub(&shifted)?.mul(shares)?;
+                weight
+                    .iter()
+                    .try_fold(terms, |terms, w| terms.mul(&w.along(x.rank(), axis)?))?
+                    .total(axes)
+            };
+            let uniform = smoothing / classes as f64;
+            if target.dtype.is_float() {
+                let shares = target.cast(x.dtype)?.mul(1.0 - smoothing)?.add(uniform)?;
+                return reduction
+                    .apply(&expected((&shares).into())?.reshape(&examples)?, None)?
+                    .cast(dtype);
+            }
+
+            let rule = IndexRule { op: "cross_entropy", wraps: false };
+            let target = as_indices(target)?.unsqueeze(axis)?;
+            let counted = target.ne(i128::from(ignore_index))?;
+            let target = counted.select(&target, 0)?;
+            let weights = match &weight {
+                Some(weight) => take_axis(weight, &target, 0, rule)?,
+                None => super::full_like(&log_total, 1.0),
+            };
+            let mut losses =
+                log_total.sub(&gather(&x, &target, axis, rule)?.sub(&peak)?)?.mul(&weights)?;
+            if smoothing > 0.0 {
+                losses = losses.mul(1.0 - smoothing)?.add(&expected(uniform.into())?)?;
+            }
+            let (losses, weights) = (counted.select(&losses, 0.0)?, counted.select(&weights, 0.0)?);
+            reduction.apply(&losses.reshape(&examples)?, Some(&weights))?.cast(dtype)
+        },
+    )
+}

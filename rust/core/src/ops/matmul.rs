@@ -1,0 +1,95 @@
+//! Matrix products.
+
+use burnish_ir::{Dims, Prim, ReduceOp, Result, Tuple, bail};
+
+use super::promote::{common_shape, layer_dtype};
+use super::{Derivative, matrix_transpose};
+use crate::Value;
+use crate::dispatch::{apply, fused};
+
+/// `(batch.., m, k)` by `(batch.., k, n)`, of one dtype.
+fn product(a: &Value, b: &Value) -> Result<Value> {
+    let last = a.rank() - 1;
+    let mut shape = Dims::from_slice(a.shape());
+    shape[last] = b.shape()[last];
+    if a.dtype.is_float() {
+        return apply(Prim::Matmul, &[a, b], &shape, a.dtype);
+    }
+    // Integers stay exact: this is one fused kernel, which never stores the terms.
+    fused("matmul", &[], &[a, b], |v| {
+        let terms = v[0].unsqueeze(last + 1)?.mul(&v[1].unsqueeze(last - 1)?)?;
+        terms.reduce(ReduceOp::Sum, [last].into_iter().collect())?.reshape(&shape)
+    })
+}
+
+pub(super) fn derivative(d: &Derivative, input: usize) -> Result<Value> {
+    let (a, b, g) = (&d.inputs[0], &d.inputs[1], d.cotangent);
+    if input == 0 {
+        return product(g, &matrix_transpose(b)?);
+    }
+    // A layer's weight comes transposed. Its gradient then has to be, to lie as the weight does.
+    if crate::autodiff::is_transpose(b) {
+        return matrix_transpose(&product(&matrix_transpose(g)?, a)?);
+    }
+    product(&matrix_transpose(a)?, g)
+}
+
+/// NumPy's `matmul`: batch axes broadcast, and a vector counts as a row or a column.
+pub fn matmul(a: &Value, b: &Value) -> Result<Value> {
+    let (left, right) = (a.shape(), b.shape());
+    if a.rank() == 0 || b.rank() == 0 {
+        bail!(Shape, "expected operands with at least one axis, got {} and {}; use `*` to scale", Tuple(left), Tuple(right);
+            left = left, right = right);
+    }
+    let (depth, right_depth) = (left[a.rank() - 1], right[b.rank().saturating_sub(2)]);
+    if depth != right_depth {
+        bail!(Shape, "inner sizes differ: {} has {depth}, {} has {right_depth}", Tuple(left), Tuple(right);
+            left = left, right = right);
+    }
+    let (left_batch, rows) = left[..a.rank() - 1].split_at(a.rank().saturating_sub(2));
+    let (right_batch, columns) =
+        (&right[..b.rank().saturating_sub(2)], &right[(b.rank() - 1).max(1)..]);
+    let Ok(batch) = common_shape(&[left_batch, right_batch]) else {
+        bail!(Shape, "the batch axes of {} and {} cannot be broadcast together", Tuple(left), Tuple(right);
+            left = left, right = right);
+    };
+
+    let dtype = a.dtype.promote(b.dtype);
+    let (a, b) = (a.cast(dtype)?.cast(dtype.widened())?, b.cast(dtype)?.cast(dtype.widened())?);
+    let (m, n) = (rows.first().map_or(1, |&m| m), columns.first().map_or(1, |&n| n));
+    let result = if right_batch.is_empty() {
+        // One tall product, which also makes the gradient of `b` one product and not a sum of many.
+        let tall = [left_batch.iter().product::<usize>() * m, depth];
+        product(&a.reshape(&tall)?, &b.reshape(&[depth, n])?)?
+    } else {
+        let batched =
+            |x: &Value, matrix: [usize; 2]| x.broadcast_to(&[&batch[..], &matrix].concat());
+        product(&batched(&a, [m, depth])?, &batched(&b, [depth, n])?)?
+    };
+    result.reshape(&[&batch[..], rows, columns].concat())?.cast(dtype)
+}
+
+/// `x @ weight.T + bias`, for a weight of `(out, in)`.
+pub fn linear(x: &Value, weight: &Value, bias: Option<&Value>) -> Result<Value> {
+    let dtype = layer_dtype(x, &[Some(weight), bias])?;
+    if weight.rank() != 2 || x.shape().last() != Some(&weight.shape()[1]) {
+        bail!(Shape, "expected an input of (.., in) and a weight of (out, in), got {} and {}",
+            Tuple(x.shape()), Tuple(weight.shape()); input = x.shape(), weight = weight.shape());
+    }
+    check_bias(bias, weight)?;
+    let inputs: Vec<_> = [x, weight].into_iter().chain(bias).collect();
+    fused("linear", &[], &inputs, |v| {
+        let y = matmul(&v[0].widen()?, &matrix_transpose(&v[1].widen()?)?)?;
+        v.get(2).map_or(Ok(y.clone()), |bias| y.add(bias))?.cast(dtype)
+    })
+}
+
+/// A layer's bias has one element for each output, which is the weight's first axis.
+pub(super) fn check_bias(bias: Option<&Value>, weight: &Value) -> Result<()> {
+    let expected = &weight.shape()[..1];
+    if let Some(bias) = bias.filter(|bias| bias.shape() != expected) {
+        bail!(Shape, "expected a bias of shape {}, got {}", Tuple(expected), Tuple(bias.shape());
+            expected = expected, got = bias.shape());
+    }
+    Ok(())
+}

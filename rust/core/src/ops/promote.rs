@@ -1,0 +1,135 @@
+//! Bringing operands to one dtype and one shape.
+
+use burnish_ir::{DType, Device, Dims, Number, Result, Scalar, Tuple, bail};
+
+use crate::{Value, device};
+
+/// An operand: a tensor's value, or a number that takes on the dtype of the tensors beside it.
+#[derive(Clone, Copy)]
+pub enum Term<'a> {
+    Value(&'a Value),
+    Number(Number),
+}
+
+impl<'a> From<&'a Value> for Term<'a> {
+    fn from(value: &'a Value) -> Self {
+        Term::Value(value)
+    }
+}
+
+impl From<f64> for Term<'_> {
+    fn from(x: f64) -> Self {
+        Term::Number(Number::Float(x))
+    }
+}
+
+impl From<i128> for Term<'_> {
+    fn from(x: i128) -> Self {
+        Term::Number(Number::Int(x))
+    }
+}
+
+impl<'a> Term<'a> {
+    pub fn value(self) -> Option<&'a Value> {
+        if let Term::Value(value) = self { Some(value) } else { None }
+    }
+
+    pub fn shape(self) -> &'a [usize] {
+        self.value().map_or(&[], Value::shape)
+    }
+
+    /// Its dtype when it stands alone.
+    pub fn dtype(self) -> DType {
+        match self {
+            Term::Value(value) => value.dtype,
+            Term::Number(number) => number.default_dtype(),
+        }
+    }
+
+    /// As a value of `dtype` and `shape`. A number is put on `device`.
+    pub fn to_value(self, dtype: DType, shape: &[usize], device: Device) -> Result<Value> {
+        match self {
+            Term::Value(value) => value.cast(dtype)?.broadcast_to(shape),
+            Term::Number(number) if number.fits(dtype) => {
+                Ok(Value::splat(Scalar::new(number, dtype), shape, device))
+            }
+            Term::Number(number) => {
+                bail!(DType, "{number} does not fit in {dtype}; convert the tensor to a wider dtype";
+                value = number.to_string(), dtype = dtype)
+            }
+        }
+    }
+}
+
+/// The dtype of an operation on tensors of `dtypes` and on `numbers`. A number decides it only if
+/// it is of a later kind than every tensor.
+pub fn promote(
+    dtypes: impl Iterator<Item = DType>,
+    numbers: impl Iterator<Item = Number>,
+) -> Option<DType> {
+    // Floats first, so that int64 and uint64 beside a float32 do not make a float64 on the way.
+    let (mut floats, mut others) = (None, None);
+    for dtype in dtypes {
+        let group: &mut Option<DType> = if dtype.is_float() { &mut floats } else { &mut others };
+        *group = Some(group.map_or(dtype, |so_far| so_far.promote(dtype)));
+    }
+    let later = |a: DType, b: DType| if b.kind() > a.kind() { b } else { a };
+    floats.or(others).into_iter().chain(numbers.map(Number::default_dtype)).reduce(later)
+}
+
+pub(super) fn common_dtype(terms: &[Term]) -> DType {
+    let dtypes = terms.iter().filter_map(|term| term.value()).map(Value::dtype);
+    let numbers =
+        terms.iter().filter_map(|term| if let Term::Number(x) = term { Some(*x) } else { None });
+    promote(dtypes, numbers).expect("there is a term")
+}
+
+pub(super) fn common_device(terms: &[Term]) -> Device {
+    terms.iter().find_map(|term| term.value()).map_or_else(device::default, Value::device)
+}
+
+/// The shape that all of `shapes` broadcast to.
+pub(super) fn common_shape(shapes: &[&[usize]]) -> Result<Dims> {
+    let mut common = Dims::from_elem(1, shapes.iter().map(|shape| shape.len()).max().unwrap_or(0));
+    for shape in shapes {
+        for (so_far, &size) in common.iter_mut().rev().zip(shape.iter().rev()) {
+            if size != *so_far && size != 1 && *so_far != 1 {
+                let all: Vec<_> = shapes.iter().map(|shape| Tuple(shape).to_string()).collect();
+                bail!(Shape, "shapes {} cannot be broadcast together: sizes {so_far} and {size} differ", all.join(" and ");
+                    first = shapes[0], other = *shape);
+            }
+            *so_far = if size == 1 { *so_far } else { size };
+        }
+    }
+    Ok(common)
+}
+
+/// `new` with the dtype and device of `target`, broadcast to `shape`, if that loses no kind.
+pub fn storable(new: Term, target: &Value, shape: &[usize]) -> Result<Value> {
+    if new.dtype().kind() > target.dtype.kind() {
+        bail!(DType, "cannot store {} in a tensor of {}; convert it with astype first", new.dtype(), target.dtype;
+            expected = target.dtype, got = new.dtype());
+    }
+    if let Some(new) = new.value().filter(|new| new.device != target.device) {
+        bail!(
+            Device,
+            "cannot store a value from {} in a tensor on {}; move it with `to`",
+            new.device,
+            target.device
+        );
+    }
+    new.to_value(target.dtype, shape, target.device)
+}
+
+/// The dtype that a layer's input and weights share.
+pub(super) fn layer_dtype(input: &Value, weights: &[Option<&Value>]) -> Result<DType> {
+    let dtype = input.dtype;
+    if let Some(other) = weights.iter().flatten().find(|weight| weight.dtype != dtype) {
+        bail!(DType, "the input is {dtype} but the weights are {}; convert the input with astype, \
+            or the model with `to`", other.dtype; expected = other.dtype, got = dtype);
+    }
+    if !dtype.is_float() {
+        bail!(DType, "expected a float input, got {dtype}; convert it with astype"; got = dtype);
+    }
+    Ok(dtype)
+}

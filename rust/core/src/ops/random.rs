@@ -1,0 +1,181 @@
+//! Counter-based random numbers.
+//!
+//! The state is a uint64 tensor `[key, counter]`. Element `i` of a draw is a function of
+//! `Philox(key, counter + i)`, so draws fuse, replay and resume like any other computation.
+
+use std::f64::consts::TAU;
+
+use burnish_ir::{BinaryOp, DType, Device, Kind, Prim, Result, Tuple, bail};
+
+use super::creation::iota;
+use super::{Term, unary};
+use crate::dispatch::{apply, fused};
+use crate::value::check_shape;
+use crate::{Tensor, Value, device};
+
+/// What to draw, and from which state.
+#[derive(Clone, Copy)]
+pub struct Draw<'a> {
+    pub state: &'a Tensor,
+    pub shape: &'a [usize],
+    pub dtype: DType,
+    pub device: Device,
+}
+
+impl Draw<'_> {
+    /// Advances the state, and runs `define` on `words` tensors of random uint64 and on `arguments`.
+    fn run(
+        self,
+        name: &'static str,
+        words: usize,
+        arguments: &[Value],
+        define: impl FnOnce(&[Value], &[Value]) -> Result<Value>,
+    ) -> Result<Value> {
+        check_shape(self.shape)?;
+        device::backend(self.device)?;
+        for argument in arguments {
+            argument.broadcast_to(self.shape)?;
+        }
+        let count: usize = self.shape.iter().product();
+        let state = self.state.exchange(|state| advance(state, count * words))?;
+        let settings: Vec<u64> = self
+            .shape
+            .iter()
+            .map(|&size| size as u64)
+            .chain([self.dtype as u64, words as u64])
+            .collect();
+        let inputs: Vec<_> = [&state].into_iter().chain(arguments).collect();
+        fused(name, &settings, &inputs, |v| {
+            let part = |at| v[0].narrow(0, at, 1)?.reshape(&[]);
+            let key = part(0)?.broadcast_to(self.shape)?;
+            let positions = iota(count, self.device)?.reshape(self.shape)?.cast(DType::U64)?;
+            let word = |word: usize| {
+                let counter = positions.add(&part(1)?.add((word * count) as i128)?)?;
+                apply(Prim::Binary(BinaryOp::Philox), &[&key, &counter], self.shape, DType::U64)
+            };
+            define(&(0..words).map(word).collect::<Result<Vec<_>>>()?, &v[1..])?.cast(self.dtype)
+        })
+    }
+
+    /// Parameters of a float distribution, in the dtype that it is worked out in.
+    fn float_arguments(self, terms: [Term; 2]) -> Result<Vec<Value>> {
+        if !self.dtype.is_float() {
+            bail!(DType, "expected a float dtype, got {}", self.dtype; got = self.dtype);
+        }
+        terms
+            .iter()
+            .map(|term| term.to_value(self.dtype.widened(), term.shape(), self.device))
+            .collect()
+    }
+}
+
+fn advance(state: &Value, by: usize) -> Result<Value> {
+    if state.dtype != DType::U64 || state.shape() != [2] {
+        bail!(
+            Argument,
+            "expected a random state of uint64(2,), got {}{}",
+            state.dtype,
+            Tuple(state.shape())
+        );
+    }
+    fused("advance", &[by as u64], &[state], |v| {
+        v[0].add(&iota(2, state.device)?.cast(DType::U64)?.mul(by as i128)?)
+    })
+}
+
+/// The top bits of `word` as a multiple of `2^-bits` in [0, 1), exact in `dtype`.
+fn fraction(word: &Value, bits: i32, dtype: DType) -> Result<Value> {
+    let integer = if bits < 32 { DType::I32 } else { DType::I64 };
+    word.shr(i128::from(64 - bits))?.cast(integer)?.cast(dtype)?.mul(0.5f64.powi(bits))
+}
+
+/// The bits of a float's significand. With more, rounding could reach 1.
+fn precision(dtype: DType) -> i32 {
+    match dtype {
+        DType::BF16 => 8,
+        DType::F16 => 11,
+        DType::F64 => 53,
+        _ => 24,
+    }
+}
+
+pub fn uniform(draw: Draw, low: Term, high: Term) -> Result<Value> {
+    draw.run("uniform", 1, &draw.float_arguments([low, high])?, |words, bounds| {
+        let unit = fraction(&words[0], precision(draw.dtype), draw.dtype.widened())?;
+        unit.mul(&bounds[1].sub(&bounds[0])?)?.add(&bounds[0])
+    })
+}
+
+/// The Box-Muller transform: `sqrt(-2 log(u)) cos(2 pi v)`, with `u` in (0, 1].
+pub fn normal(draw: Draw, loc: Term, scale: Term) -> Result<Value> {
+    if let Term::Number(scale) = scale
+        && scale.to_f64() < 0.0
+    {
+        bail!(Argument, "expected a scale of at least 0, got {scale}");
+    }
+    let dtype = draw.dtype.widened();
+    let double = dtype == DType::F64;
+    draw.run(
+        "normal",
+        1 + usize::from(double),
+        &draw.float_arguments([loc, scale])?,
+        |words, arguments| {
+            // Float32 takes both from one word: 31 bits for `u`, whose small values make the tails.
+            let bits = if double { 53 } else { 31 };
+            let u = fraction(&words[0], bits, dtype)?.add(0.5f64.powi(bits))?;
+            let rest = if double { words[1].clone() } else { words[0].mul(1i128 << 32)? };
+            let angle = fraction(&rest, precision(dtype), dtype)?.mul(TAU)?;
+            let radius = unary::sqrt(&unary::log(&u)?.mul(-2.0)?)?;
+            radius.mul(&unary::cos(&angle)?)?.mul(&arguments[1])?.add(&arguments[0])
+        },
+    )
+}
+
+pub fn bernoulli(draw: Draw, p: Term) -> Result<Value> {
+    if let Term::Number(p) = p
+        && !(0.0..=1.0).contains(&p.to_f64())
+    {
+        bail!(Argument, "expected a probability from 0 to 1, got {p}");
+    }
+    let p = p.to_value(DType::F32, p.shape(), draw.device)?.stop_gradient();
+    draw.run("bernoulli", 1, &[p], |words, p| fraction(&words[0], 24, DType::F32)?.lt(&p[0]))
+}
+
+/// The upper half of the 128-bit product, from 32-bit pieces.
+fn high_product(a: &Value, b: &Value) -> Result<Value> {
+    let split = |x: &Value| Result::Ok((x.shr(32)?, x.and(0xFFFF_FFFF)?));
+    let ((a1, a0), (b1, b0)) = (split(a)?, split(b)?);
+    let (carry, middle) = split(&a1.mul(&b0)?.add(&a0.mul(&b0)?.shr(32)?)?)?;
+    a1.mul(&b1)?.add(&carry)?.add(&a0.mul(&b1)?.add(&middle)?.shr(32)?)
+}
+
+/// Integers in `low..high`: the floor of a random fraction times the range. The fraction has at
+/// least 32 bits more than the range, which bounds the bias by `2^-32`.
+pub fn integers(draw: Draw, low: i128, high: i128) -> Result<Value> {
+    let (least, greatest) = draw.dtype.int_range();
+    if draw.dtype.kind() == Kind::Float {
+        bail!(DType, "expected an integer dtype, got {}", draw.dtype; got = draw.dtype);
+    }
+    if low >= high || low < least || high - 1 > greatest {
+        bail!(Argument, "expected {least} <= low < high <= {} for {}, got {low} and {high}", greatest + 1, draw.dtype;
+            low = low, high = high);
+    }
+    let range = high - low;
+    let word = |n: i128| Term::from(i128::from(n as u64)).to_value(DType::U64, &[], draw.device);
+    draw.run(
+        "integers",
+        if range > 1 << 32 { 2 } else { 1 },
+        &[word(low)?, word(range)?],
+        |words, arguments| {
+            let (low, size) = (&arguments[0], &arguments[1]);
+            let mut offset = high_product(&words[0], size)?;
+            if range == 1 << 64 {
+                offset = words[0].clone();
+            } else if let Some(finer) = words.get(1) {
+                let fraction = words[0].mul(size)?;
+                offset = offset.add(&fraction.add(&high_product(finer, size)?)?.lt(&fraction)?)?;
+            }
+            offset.add(low)
+        },
+    )
+}

@@ -1,0 +1,274 @@
+//! Views, and the copies that put tensors together.
+
+use std::sync::Arc;
+
+use burnish_ir::{Axes, Dims, Prim, ReduceOp, Region, Result, Tuple, View, bail, error};
+
+use super::promote::promote;
+use super::{Derivative, zeros_like};
+use crate::Value;
+use crate::dispatch::apply;
+use crate::value::check_shape;
+
+/// An axis of a tensor of `rank`, where negative numbers count from the end.
+pub(super) fn axis_of(axis: i64, rank: usize) -> Result<usize> {
+    let position = if axis < 0 { axis.saturating_add(rank as i64) } else { axis };
+    if !(0..rank as i64).contains(&position) {
+        bail!(Shape, "axis {axis} is out of range for a tensor of {rank} axes"; axis = axis, rank = rank);
+    }
+    Ok(position as usize)
+}
+
+/// Distinct axes of a tensor of `rank`; all of them for `None`.
+pub(super) fn axes_of(axes: Option<&[i64]>, rank: usize) -> Result<Dims> {
+    let Some(axes) = axes else { return Ok((0..rank).collect()) };
+    let mut found = Dims::new();
+    for &axis in axes {
+        let position = axis_of(axis, rank)?;
+        if found.contains(&position) {
+            bail!(Shape, "axis {position} is named twice in {}", Tuple(axes); axis = axis);
+        }
+        found.push(position);
+    }
+    Ok(found)
+}
+
+/// A shape as users write it.
+pub fn shape_of(sizes: &[i64]) -> Result<Dims> {
+    let size = |&size: &i64| {
+        usize::try_from(size).map_err(
+            |_| error!(Shape, "sizes cannot be negative, got {}", Tuple(sizes); size = size),
+        )
+    };
+    let shape = sizes.iter().map(size).collect::<Result<Dims>>()?;
+    check_shape(&shape).map(|()| shape)
+}
+
+/// The unchecked forms, for other operations to build on.
+impl Value {
+    fn view(&self, view: View, shape: &[usize]) -> Result<Value> {
+        apply(Prim::View(view), &[self], shape, self.dtype)
+    }
+
+    pub(super) fn reshape(&self, shape: &[usize]) -> Result<Value> {
+        if self.shape() == shape { Ok(self.clone()) } else { self.view(View::Reshape, shape) }
+    }
+
+    /// A vector as a tensor of `rank` whose other axes have size 1.
+    pub(super) fn along(&self, rank: usize, axis: usize) -> Result<Value> {
+        self.reshape(&(0..rank).map(|a| if a == axis { self.numel() } else { 1 }).collect::<Dims>())
+    }
+
+    /// With a new axis of size 1 at `axis`.
+    pub(super) fn unsqueeze(&self, axis: usize) -> Result<Value> {
+        let mut shape = Dims::from_slice(self.shape());
+        shape.insert(axis, 1);
+        self.reshape(&shape)
+    }
+
+    pub(super) fn permute(&self, axes: Dims) -> Result<Value> {
+        let shape: Dims = axes.iter().map(|&axis| self.shape()[axis]).collect();
+        if axes.is_sorted() { Ok(self.clone()) } else { self.view(View::Permute(axes), &shape) }
+    }
+
+    pub(super) fn slice(&self, region: impl Into<Arc<Region>>, shape: &[usize]) -> Result<Value> {
+        let region = region.into();
+        if self.shape() == shape && region.steps.iter().all(|&step| step == 1) {
+            return Ok(self.clone());
+        }
+        self.view(View::Slice(region), shape)
+    }
+
+    /// The `len` positions from `start` on `axis`.
+    pub(super) fn narrow(&self, axis: usize, start: usize, len: usize) -> Result<Value> {
+        let mut shape = Dims::from_slice(self.shape());
+        shape[axis] = len;
+        self.slice(Region::along(self.rank(), axis, start), &shape)
+    }
+
+    /// This one is checked.
+    pub fn broadcast_to(&self, shape: &[usize]) -> Result<Value> {
+        if self.shape() == shape {
+            return Ok(self.clone());
+        }
+        let stretches = |(&from, &to): (&usize, &usize)| from == to || from == 1;
+        if self.rank() > shape.len()
+            || !self.shape().iter().rev().zip(shape.iter().rev()).all(stretches)
+        {
+            bail!(Shape, "cannot broadcast shape {} to {}", Tuple(self.shape()), Tuple(shape);
+                shape = self.shape(), target = shape);
+        }
+        let ones = std::iter::repeat_n(1, shape.len() - self.rank());
+        let padded = self.reshape(&ones.chain(self.shape().iter().copied()).collect::<Dims>())?;
+        if padded.shape() == shape { Ok(padded) } else { padded.view(View::Broadcast, shape) }
+    }
+}
+
+pub(super) fn view_derivative(view: &View, d: &Derivative) -> Result<Value> {
+    let (x, g) = (&d.inputs[0], d.cotangent);
+    match view {
+        View::Reshape => g.reshape(x.shape()),
+        // The one place where broadcasting is undone.
+        View::Broadcast => {
+            g.reduce(ReduceOp::Sum, (0..x.rank()).filter(|&axis| x.shape()[axis] == 1).collect())
+        }
+        View::Permute(axes) => {
+            let mut inverse = axes.clone();
+            axes.iter().enumerate().for_each(|(to, &from)| inverse[from] = to);
+            g.permute(inverse)
+        }
+        View::Slice(region) => update(&zeros_like(x), g, region.clone()),
+    }
+}
+
+/// `x` with `new`, of the same dtype and rank, in `region`.
+pub(crate) fn update(x: &Value, new: &Value, region: impl Into<Arc<Region>>) -> Result<Value> {
+    apply(Prim::Update(region.into()), &[x, new], x.shape(), x.dtype)
+}
+
+pub(super) fn update_derivative(
+    region: &Arc<Region>,
+    d: &Derivative,
+    input: usize,
+) -> Result<Value> {
+    let (new, g) = (&d.inputs[1], d.cotangent);
+    if input == 0 {
+        update(g, &zeros_like(new), region.clone())
+    } else {
+        g.slice(region.clone(), new.shape())
+    }
+}
+
+/// One size may be -1, which stands for what the others leave.
+pub fn reshape(x: &Value, sizes: &[i64]) -> Result<Value> {
+    let mismatch = |why: &str| {
+        error!(Shape, "cannot reshape {} with {} elements to {}{why}", Tuple(x.shape()), x.numel(), Tuple(sizes);
+            shape = x.shape(), target = Tuple(sizes).to_string())
+    };
+    if sizes.iter().any(|&size| size < -1) || sizes.iter().filter(|&&size| size == -1).count() > 1 {
+        return Err(mismatch(": only one size may be -1, and none lower"));
+    }
+    let mut shape: Dims = sizes.iter().map(|size| size.unsigned_abs() as usize).collect();
+    let known = shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size));
+    match (sizes.iter().position(|&size| size == -1), known) {
+        (Some(free), Some(known)) if known > 0 && x.numel().is_multiple_of(known) => {
+            shape[free] = x.numel() / known
+        }
+        (None, Some(known)) if known == x.numel() => {}
+        _ => return Err(mismatch("")),
+    }
+    x.reshape(&shape)
+}
+
+pub fn permute_dims(x: &Value, axes: &[i64]) -> Result<Value> {
+    if axes.len() != x.rank() {
+        bail!(Shape, "expected {} axes for shape {}, got {}", x.rank(), Tuple(x.shape()), Tuple(axes); shape = x.shape());
+    }
+    x.permute(axes_of(Some(axes), x.rank())?)
+}
+
+/// All the axes in reverse.
+pub fn transpose(x: &Value) -> Result<Value> {
+    x.permute((0..x.rank()).rev().collect())
+}
+
+pub fn swapaxes(x: &Value, first: i64, second: i64) -> Result<Value> {
+    let mut axes: Dims = (0..x.rank()).collect();
+    axes.swap(axis_of(first, x.rank())?, axis_of(second, x.rank())?);
+    x.permute(axes)
+}
+
+pub fn matrix_transpose(x: &Value) -> Result<Value> {
+    if x.rank() < 2 {
+        bail!(Shape, "expected at least 2 axes, got shape {}", Tuple(x.shape()); shape = x.shape());
+    }
+    swapaxes(x, -1, -2)
+}
+
+pub fn moveaxis(x: &Value, source: &[i64], destination: &[i64]) -> Result<Value> {
+    if source.len() != destination.len() {
+        bail!(
+            Shape,
+            "expected as many destinations as sources, got {} and {}",
+            Tuple(source),
+            Tuple(destination)
+        );
+    }
+    let (source, destination) =
+        (axes_of(Some(source), x.rank())?, axes_of(Some(destination), x.rank())?);
+    let mut staying = (0..x.rank()).filter(|axis| !source.contains(axis));
+    let moved = |to| destination.iter().position(|&axis| axis == to).map(|at| source[at]);
+    x.permute((0..x.rank()).filter_map(|to| moved(to).or_else(|| staying.next())).collect())
+}
+
+pub fn expand_dims(x: &Value, axis: i64) -> Result<Value> {
+    x.unsqueeze(axis_of(axis, x.rank() + 1)?)
+}
+
+/// Drops `axes`, or every axis of size 1.
+pub fn squeeze(x: &Value, axes: Option<&[i64]>) -> Result<Value> {
+    let named = axes_of(axes, x.rank())?;
+    if let Some(&axis) = named.iter().find(|&&axis| axes.is_some() && x.shape()[axis] != 1) {
+        bail!(Shape, "axis {axis} of shape {} does not have size 1", Tuple(x.shape()); axis = axis, shape = x.shape());
+    }
+    let dropped: Axes = named.into_iter().filter(|&axis| x.shape()[axis] == 1).collect();
+    x.reshape(&dropped.remove(x.shape()))
+}
+
+pub fn flip(x: &Value, axes: Option<&[i64]>) -> Result<Value> {
+    let mut region = Region::along(x.rank(), 0, 0);
+    for axis in axes_of(axes, x.rank())? {
+        (region.starts[axis], region.steps[axis]) = (x.shape()[axis].saturating_sub(1), -1);
+    }
+    x.slice(region, x.shape())
+}
+
+/// Joins along `axis`, or joins the flattened tensors for `None`.
+pub fn concat(parts: &[Value], axis: Option<i64>) -> Result<Value> {
+    let Some(dtype) = promote(parts.iter().map(Value::dtype), std::iter::empty()) else {
+        bail!(Argument, "expected at least one tensor, got none");
+    };
+    let prepare = |x: &Value| {
+        if axis.is_some() { x.cast(dtype) } else { x.cast(dtype)?.reshape(&[x.numel()]) }
+    };
+    let parts = parts.iter().map(prepare).collect::<Result<Vec<_>>>()?;
+    let first = parts[0].shape();
+    let axis = axis_of(axis.unwrap_or(0), first.len())?;
+    let mut shape = Dims::from_slice(first);
+    for (position, part) in parts.iter().enumerate().skip(1) {
+        if part.rank() != first.len()
+            || (0..first.len()).any(|a| a != axis && part.shape()[a] != first[a])
+        {
+            bail!(Shape, "shapes may differ only on axis {axis}: tensor 0 has {}, tensor {position} has {}",
+                Tuple(first), Tuple(part.shape()); first = first, other = part.shape(), axis = axis);
+        }
+        shape[axis] = shape[axis].saturating_add(part.shape()[axis]);
+    }
+    apply(Prim::Concat { axis }, &parts.iter().collect::<Vec<_>>(), &shape, dtype)
+}
+
+pub(super) fn concat_derivative(
+    axis: usize,
+    d: &Derivative,
+    wanted: &[bool],
+) -> Result<Vec<Option<Value>>> {
+    let mut end = 0;
+    let piece = |(part, &wanted): (&Value, &bool)| {
+        let len = part.shape()[axis];
+        end += len;
+        wanted.then(|| d.cotangent.narrow(axis, end - len, len)).transpose()
+    };
+    d.inputs.iter().zip(wanted).map(piece).collect()
+}
+
+pub fn stack(parts: &[Value], axis: i64) -> Result<Value> {
+    if let Some(position) = parts.iter().position(|part| part.shape() != parts[0].shape()) {
+        let (first, other) = (parts[0].shape(), parts[position].shape());
+        bail!(Shape, "shapes must be equal: tensor 0 has {}, tensor {position} has {}", Tuple(first), Tuple(other);
+            first = first, other = other);
+    }
+    concat(
+        &parts.iter().map(|part| expand_dims(part, axis)).collect::<Result<Vec<_>>>()?,
+        Some(axis),
+    )
+}

@@ -1,0 +1,221 @@
+//! Handles: the only thing in Burnish that changes.
+
+use std::sync::Arc;
+
+use burnish_ir::{Error, Region, Result, Tuple, bail, error};
+use parking_lot::{Mutex, MutexGuard};
+
+use crate::autodiff::{self, Node};
+use crate::ops::{self, Index, Term};
+use crate::scope::{self, Context};
+use crate::value::Data;
+use crate::{Value, eager};
+
+/// A handle on a [`Value`]. Clones are the same handle.
+#[derive(Clone)]
+pub struct Tensor(Arc<Handle>);
+
+struct Handle {
+    id: u64,
+    /// The outermost scope that its thread was in when it was made.
+    root: u64,
+    /// `None` once freed. A replay holds the lock of each handle that it writes.
+    value: Mutex<Option<Value>>,
+    /// For `requires_grad`: where `backward` collects its gradient, whatever is assigned to it.
+    leaf: Option<Arc<Node>>,
+}
+
+impl Tensor {
+    pub fn new(value: Value) -> Tensor {
+        Tensor::with_leaf(value, None)
+    }
+
+    /// A handle for which `backward` gives a gradient.
+    pub fn requiring_grad(value: Value) -> Result<Tensor> {
+        let leaf = autodiff::leaf(&value)?;
+        Ok(Tensor::with_leaf(value, Some(leaf)))
+    }
+
+    pub(crate) fn with_leaf(mut value: Value, leaf: Option<Arc<Node>>) -> Tensor {
+        value.history = leaf.clone().or(value.history);
+        let root = scope::with(|context| context.root());
+        Tensor(Arc::new(Handle {
+            id: scope::next_id(),
+            root,
+            value: Mutex::new(Some(value)),
+            leaf,
+        }))
+    }
+
+    pub(crate) fn id(&self) -> u64 {
+        self.0.id
+    }
+
+    /// What gradients are filed under. No other handle has it, bar this one's stand-in in a trace.
+    pub fn gradient_key(&self) -> u64 {
+        self.0.leaf.as_ref().map_or(self.0.id, |leaf| leaf.id)
+    }
+
+    pub(crate) fn leaf(&self) -> Option<&Arc<Node>> {
+        self.0.leaf.as_ref()
+    }
+
+    pub fn is_leaf(&self) -> bool {
+        self.0.leaf.is_some()
+    }
+
+    pub(crate) fn lock(&self) -> MutexGuard<'_, Option<Value>> {
+        self.0.value.lock()
+    }
+
+    /// The value outside any scope.
+    pub(crate) fn stored(&self) -> Result<Value> {
+        self.lock().clone().ok_or_else(freed)
+    }
+
+    /// Whether it was made on this thread, inside the open scope `scope`.
+    fn made_in(&self, context: &Context, scope: u64) -> bool {
+        self.0.root == context.root() && self.0.id > scope
+    }
+
+    /// Whether the trace under way, if any, treats it as state.
+    fn is_state(&self, context: &Context) -> bool {
+        context.trace.as_ref().is_some_and(|trace| !self.made_in(context, trace.id))
+    }
+
+    /// Whether it was made in a trace, or stands in for an argument there, and holds no real data.
+    pub fn belongs_to_trace(&self) -> bool {
+        self.lock().as_ref().is_some_and(Value::is_traced)
+    }
+
+    /// The value, as this thread's scopes see it.
+    pub fn get(&self) -> Result<Value> {
+        scope::with(|context| {
+            let mut scopes = context.gradients.iter().rev();
+            if let Some(value) = scopes.find_map(|scope| scope.watched.get(&self.0.id)) {
+                return Ok(value.clone());
+            }
+            let is_state = self.is_state(context);
+            match &mut context.trace {
+                Some(trace) if is_state => trace.read(self),
+                _ => self.stored(),
+            }
+        })
+    }
+
+    /// Takes a value of the handle's own type. Gradients flow on through it only for the scopes
+    /// that the handle was made in.
+    pub(crate) fn set(&self, value: Value) -> Result<()> {
+        // The old value is dropped last, with no lock held: freeing borrowed memory runs host code.
+        let old = scope::with(|context| {
+            if let Data::Traced { trace, .. } = value.data
+                && context.trace.as_ref().is_none_or(|current| current.id != trace)
+            {
+                return Err(scope::escaped());
+            }
+            let root = context.root();
+            let keeps = |tape| match tape {
+                autodiff::BACKWARD => root == 0 || self.made_in(context, root),
+                scope => self.made_in(context, scope),
+            };
+            let mut value = autodiff::restrict(context, value, keeps);
+            value.history = self.0.leaf.clone().or(value.history);
+            for watched in
+                context.gradients.iter_mut().filter_map(|s| s.watched.get_mut(&self.0.id))
+            {
+                *watched = Value { history: watched.history.take(), ..value.clone() };
+            }
+            let is_state = self.is_state(context);
+            match &mut context.trace {
+                Some(trace) if is_state => trace.write(self, value),
+                _ => Ok(std::mem::replace(self.lock().as_mut().ok_or_else(freed)?, value)),
+            }
+        });
+        old.map(drop)
+    }
+
+    /// Replaces the value by `f` of it, which must be quick, and returns the old one. No other
+    /// thread comes in between.
+    pub(crate) fn exchange(&self, f: impl FnOnce(&Value) -> Result<Value>) -> Result<Value> {
+        if scope::is_tracing() {
+            let old = self.get()?;
+            self.set(f(&old)?)?;
+            return Ok(old);
+        }
+        let mut guard = self.lock();
+        let value = guard.as_mut().ok_or_else(freed)?;
+        let new = f(value)?;
+        Ok(std::mem::replace(value, new))
+    }
+
+    /// `new` as this handle would hold it: of the same shape, dtype and device.
+    fn conform(&self, new: Term) -> Result<Value> {
+        let old = self.get()?;
+        if let Term::Value(new) = new
+            && new.shape() != old.shape()
+        {
+            bail!(Shape, "expected a value of shape {}, got {}", Tuple(old.shape()), Tuple(new.shape());
+                expected = old.shape(), got = new.shape());
+        }
+        ops::storable(new, &old, old.shape())
+    }
+
+    pub fn assign(&self, new: Term) -> Result<()> {
+        self.set(self.conform(new)?)
+    }
+
+    /// Assigns every value or, if one does not fit, none.
+    pub fn assign_all(pairs: &[(&Tensor, Term)]) -> Result<()> {
+        let values = pairs.iter().map(|(handle, new)| handle.conform(*new));
+        let values = values.collect::<Result<Vec<_>>>()?;
+        pairs.iter().zip(values).try_for_each(|((handle, _), value)| handle.set(value))
+    }
+
+    /// `self[indices] = new`, at the cost of `new` alone unless the value is shared.
+    pub fn assign_at(&self, indices: &[Index], new: Term) -> Result<()> {
+        let (region, new, direct) = {
+            let old = self.get()?;
+            let (region, new) = ops::placement(&old, indices, new)?;
+            let untracked =
+                !autodiff::is_tracked(&new) && (self.is_leaf() || !autodiff::is_tracked(&old));
+            (region, new, untracked && scope::with(|context| context.root() == 0))
+        };
+        if direct && eager::run_long(new.numel(), || self.write_in_place(&region, &new))? {
+            return Ok(());
+        }
+        self.set(ops::update(&self.get()?, &new, region)?)
+    }
+
+    fn write_in_place(&self, region: &Region, new: &Value) -> Result<bool> {
+        let guard = self.lock();
+        let old = guard.as_ref().ok_or_else(freed)?;
+        eager::write_in_place(old, region, new)
+    }
+
+    /// Takes a value of any type, with no gradient. Only moving a model needs this.
+    pub fn rebind(&self, value: &Value) -> Result<()> {
+        self.replace(Some(Value { history: self.0.leaf.clone(), ..value.clone() }))
+    }
+
+    /// Drops this handle's share of its value.
+    pub fn free(&self) -> Result<()> {
+        self.replace(None)
+    }
+
+    fn replace(&self, value: Option<Value>) -> Result<()> {
+        if scope::with(|context| self.is_state(context)) {
+            bail!(
+                Trace,
+                "under jit, a tensor from outside the function can only be assigned to; \
+                free it, or change its dtype or device, outside the function"
+            );
+        }
+        let old = std::mem::replace(&mut *self.lock(), value);
+        drop(old);
+        Ok(())
+    }
+}
+
+pub(crate) fn freed() -> Error {
+    error!(Argument, "this tensor has been freed; do not use a tensor after its `free()`")
+}

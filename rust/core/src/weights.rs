@@ -1,0 +1,129 @@
+//! Reading and writing safetensors files, straight from and into tensors' memory.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use burnish_ir::{DType, Error, Result, bail, error};
+use safetensors::tensor::Metadata;
+use safetensors::{Dtype, SafeTensorError, View};
+
+use crate::{Host, Value, device, eager};
+
+/// The format's own limit.
+const MAX_HEADER: u64 = 100_000_000;
+
+pub type TextMap = HashMap<String, String>;
+
+fn file_dtype(dtype: DType) -> Dtype {
+    match dtype {
+        DType::Bool => Dtype::BOOL,
+        DType::I8 => Dtype::I8,
+        DType::I16 => Dtype::I16,
+        DType::I32 => Dtype::I32,
+        DType::I64 => Dtype::I64,
+        DType::U8 => Dtype::U8,
+        DType::U16 => Dtype::U16,
+        DType::U32 => Dtype::U32,
+        DType::U64 => Dtype::U64,
+        DType::F16 => Dtype::F16,
+        DType::BF16 => Dtype::BF16,
+        DType::F32 => Dtype::F32,
+        DType::F64 => Dtype::F64,
+    }
+}
+
+impl View for &Host {
+    fn dtype(&self) -> Dtype {
+        file_dtype(Host::dtype(self))
+    }
+
+    fn shape(&self) -> &[usize] {
+        &self.layout().shape
+    }
+
+    fn data(&self) -> Cow<'_, [u8]> {
+        self.bytes().expect("made contiguous").into()
+    }
+
+    fn data_len(&self) -> usize {
+        self.data().len()
+    }
+}
+
+fn file_error(verb: &str, path: &Path, cause: &std::io::Error) -> Error {
+    let error = error!(File, "cannot {verb} {}: {cause}", path.display(); path = path.display().to_string());
+    cause.raw_os_error().into_iter().fold(error, |error, code| error.with("errno", i64::from(code)))
+}
+
+/// Writes over `path`. For an atomic save, write beside the target and rename.
+pub fn write(path: &Path, tensors: &[(String, Value)], metadata: TextMap) -> Result<()> {
+    if tensors.iter().any(|(name, _)| name == "__metadata__") {
+        bail!(Argument, "the name \"__metadata__\" is reserved by the safetensors format");
+    }
+    let hosts =
+        tensors.iter().map(|(_, value)| value.to_contiguous_host()).collect::<Result<Vec<_>>>()?;
+    let named = tensors.iter().map(|(name, _)| name).zip(&hosts);
+    let metadata = (!metadata.is_empty()).then_some(metadata);
+    eager::run_long(usize::MAX, || safetensors::serialize_to_file(named, metadata, path)).map_err(
+        |cause| match cause {
+            SafeTensorError::IoError(cause) => file_error("write", path, &cause),
+            cause => error!(Format, "cannot write {}: {cause}", path.display()),
+        },
+    )
+}
+
+/// The tensors, in the file's order, and the metadata.
+pub fn read(path: &Path) -> Result<(Vec<(String, Value)>, TextMap)> {
+    let unreadable = |cause: std::io::Error| file_error("read", path, &cause);
+    let damaged = |why: String| error!(Format, "{} is not a whole safetensors file: {why}", path.display(); path = path.display().to_string());
+    let mut file = File::open(path).map_err(unreadable)?;
+    let size = file.metadata().map_err(unreadable)?.len();
+    let mut start = Vec::new();
+    file.by_ref().take(8).read_to_end(&mut start).map_err(unreadable)?;
+    let Ok(header_len) = start[..].try_into().map(u64::from_le_bytes) else {
+        return Err(damaged(format!("it has only {size} bytes")));
+    };
+    if header_len > MAX_HEADER.min(size.saturating_sub(8)) {
+        return Err(damaged(match &start[..] {
+            [b'P', b'K', ..] => "it is a zip archive, as torch.save and numpy.savez write".into(),
+            b"version " => {
+                "it is a Git LFS pointer; fetch the real file with `git lfs pull`".into()
+            }
+            _ => format!("it has {size} bytes, but starts by announcing a header of {header_len}"),
+        }));
+    }
+    let mut header = vec![0; header_len as usize];
+    file.read_exact(&mut header).map_err(unreadable)?;
+    // Parsing also checks that the tensors follow each other and have the sizes of their shapes.
+    let header: Metadata =
+        serde_json::from_slice(&header).map_err(|cause| damaged(format!("bad header: {cause}")))?;
+    let expected = (header.data_len() as u64).saturating_add(8 + header_len);
+    if size != expected {
+        let hint = if size < expected { "it is truncated: " } else { "" };
+        return Err(damaged(format!(
+            "{hint}it has {size} bytes, and its header describes {expected}"
+        )));
+    }
+
+    let mut tensors = Vec::new();
+    for name in header.offset_keys() {
+        let info = header.info(&name).expect("the header lists this name");
+        let Some(dtype) = DType::ALL.into_iter().find(|&dtype| file_dtype(dtype) == info.dtype)
+        else {
+            bail!(
+                Format,
+                "tensor {name:?} in {} has dtype {}, which Burnish lacks",
+                path.display(),
+                info.dtype
+            );
+        };
+        let value = Value::from_fill(&info.shape, dtype, device::default(), |bytes| {
+            file.read_exact(bytes).map_err(unreadable)
+        })?;
+        tensors.push((name, value));
+    }
+    Ok((tensors, header.metadata().clone().unwrap_or_default()))
+}
