@@ -1,0 +1,72 @@
+"""The errors that Burnish raises. The compiled core raises these same classes, by name."""
+
+from typing import Any
+
+
+class BurnishError(Exception):
+    """Base of every error that Burnish raises.
+
+    `op` names the operation, `reason` says what was wrong, and `details` is a dict of the
+    values involved. The message is `"{op}: {reason}"`.
+    """
+
+    def __init__(self, op: str, reason: str, details: dict[str, Any] | None = None) -> None:
+        super().__init__(f"{op}: {reason}")
+        self.op = op
+        self.reason = reason
+        self.details = {} if details is None else details
+
+    def __str__(self) -> str:
+        # OSError would print its `errno` and `filename` in place of the message.
+        return f"{self.op}: {self.reason}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.op, self.reason, self.details), self.__dict__
+
+
+class ShapeError(BurnishError, ValueError):
+    """A shape or an axis does not suit the operation."""
+
+
+class DTypeError(BurnishError, TypeError):
+    """A dtype does not suit the operation, or a number does not fit its dtype."""
+
+
+class IndexOutOfRange(BurnishError, IndexError):
+    """An index lies outside its axis."""
+
+
+class DeviceError(BurnishError, RuntimeError):
+    """A device is missing or lost, or tensors are on different devices."""
+
+
+class TraceError(BurnishError, RuntimeError):
+    """Something that cannot be done under `jit` or a gradient transform."""
+
+
+class OutOfMemory(BurnishError, MemoryError):
+    """An allocation does not fit on the device."""
+
+
+class FormatError(BurnishError, ValueError):
+    """A file or a state dict is damaged, or is not what it should be."""
+
+
+class ArgumentError(BurnishError, ValueError):
+    """An argument has a value that the operation does not accept."""
+
+
+class FileError(BurnishError, OSError):
+    """A file cannot be read or written."""
+
+
+class MissingExtra(BurnishError, ImportError):
+    """A feature needs a package that is not installed."""
+
+
+class Overloaded(BurnishError, RuntimeError):
+    """A bounded queue is full."""
+
+
+for _error in (BurnishError, *BurnishError.__subclasses__()):
+    _error.__module__ = "burnish"

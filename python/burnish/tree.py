@@ -1,0 +1,28 @@
+"""Functions on trees: tensors in tuples, lists, dicts and dataclasses. `None` holds no leaf."""
+
+from collections.abc import Callable
+from typing import Any
+
+from burnish import _tree
+
+__all__ = ["leaves", "map"]
+
+
+def leaves(tree: Any) -> list[Any]:
+    """Return the leaves in order. A dict's come in its own order, where JAX sorts the keys.
+
+    >>> bn.tree.leaves({"b": (1, None), "a": [2, 3]})
+    [1, 2, 3]
+    """
+    return _tree.flatten(tree)[0]
+
+
+def map(f: Callable[..., Any], tree: Any, *rest: Any) -> Any:
+    """Return `tree` with each leaf replaced by `f` of it and of its match in each of `rest`.
+
+    >>> bn.tree.map(lambda a, b: a + b, {"x": 1, "y": (2,)}, {"y": (20,), "x": 10})
+    {'x': 11, 'y': (22,)}
+    """
+    own, structure = _tree.flatten(tree)
+    others = [_tree.leaves_like(structure, other, "tree.map") for other in rest]
+    return _tree.unflatten(structure, [f(*row) for row in zip(own, *others, strict=True)])

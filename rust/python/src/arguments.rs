@@ -1,0 +1,193 @@
+//! Python objects as the arguments of operations.
+
+use burnish_core::ops::{Index, Term};
+use burnish_core::{DType, Number, Value, bail, device, error};
+use pyo3::exceptions::{PyOverflowError, PyTypeError};
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyFloat, PyInt, PyList, PySlice, PyTuple};
+use smallvec::{SmallVec, smallvec};
+
+use crate::arrays;
+use crate::entry::{Failure, Outcome};
+use crate::tensor::PyTensor;
+
+pub type Object<'py> = Bound<'py, PyAny>;
+
+/// Anything with `__index__`. One beyond 64 bits saturates, and so fails the operation's own check.
+#[derive(Clone, Copy)]
+pub struct Int(pub i64);
+
+impl FromPyObject<'_, '_> for Int {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Int> {
+        match object.extract::<i64>() {
+            Err(error) if error.is_instance_of::<PyOverflowError>(object.py()) => {
+                Ok(Int(if object.lt(0)? { i64::MIN } else { i64::MAX }))
+            }
+            result => result.map(Int),
+        }
+    }
+}
+
+/// One integer or a sequence of them: a shape, axes, or a window's setting.
+pub struct Ints(SmallVec<[i64; 4]>);
+
+impl Ints {
+    pub fn one(value: i64) -> Ints {
+        Ints(smallvec![value])
+    }
+}
+
+impl std::ops::Deref for Ints {
+    type Target = [i64];
+
+    fn deref(&self) -> &[i64] {
+        &self.0
+    }
+}
+
+impl FromPyObject<'_, '_> for Ints {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Ints> {
+        if object.is_instance_of::<PyInt>() || object.len().is_err() {
+            return Ok(Ints::one(object.extract::<Int>()?.0));
+        }
+        // No operation takes more than this, so the check that follows fails all the same.
+        let items = object.try_iter()?.take(4 * burnish_core::MAX_RANK);
+        items.map(|item| Ok(item?.extract::<Int>()?.0)).collect::<PyResult<_>>().map(Ints)
+    }
+}
+
+/// A Python number, or a NumPy scalar, which counts as one.
+pub fn number(object: &Object) -> Outcome<Option<Number>> {
+    Ok(Some(if let Ok(float) = object.cast::<PyFloat>() {
+        Number::Float(float.value())
+    } else if let Ok(flag) = object.cast::<PyBool>() {
+        Number::Bool(flag.is_true())
+    } else if object.is_instance_of::<PyInt>() {
+        let wide = object.extract::<i64>().map(i128::from).or_else(|_| object.extract());
+        Number::Int(
+            wide.map_err(|_| error!(DType, "an integer of more than 128 bits fits in no dtype"))?,
+        )
+    } else if arrays::is_scalar(object)? {
+        crate::dtypes::from_numpy(&object.getattr("dtype")?)?;
+        return number(&object.call_method0("item")?);
+    } else {
+        return Ok(None);
+    }))
+}
+
+/// An operand, which a [`Term`] can borrow.
+pub enum Operand {
+    Value(Value),
+    Number(Number),
+}
+
+impl Operand {
+    /// `None` for a type that is not tensor-like, so that an operator can decline it.
+    pub fn try_from(object: &Object) -> Outcome<Option<Operand>> {
+        Ok(if let Ok(tensor) = object.cast::<PyTensor>() {
+            Some(Operand::Value(tensor.get().0.get()?))
+        } else if let Some(number) = number(object)? {
+            Some(Operand::Number(number))
+        } else if is_sequence(object) || arrays::is_array(object)? {
+            Some(Operand::Value(arrays::import(object, None, None)?))
+        } else {
+            None
+        })
+    }
+
+    pub fn new(object: &Object) -> Outcome<Operand> {
+        Operand::try_from(object)?
+            .ok_or_else(|| wrong_type("a tensor, a NumPy array or a number", object))
+    }
+
+    pub fn term(&self) -> Term<'_> {
+        match self {
+            Operand::Value(value) => Term::Value(value),
+            Operand::Number(number) => Term::Number(*number),
+        }
+    }
+}
+
+pub fn wrong_type(expected: &str, object: &Object) -> Failure {
+    let name = object.get_type().name().map_or_else(|_| "?".into(), |name| name.to_string());
+    PyTypeError::new_err(format!("expected {expected}, got {name}")).into()
+}
+
+pub fn is_sequence(object: &Object) -> bool {
+    object.is_instance_of::<PyList>() || object.is_instance_of::<PyTuple>()
+}
+
+/// A tensor-like argument, where a number stands for a tensor of its own.
+pub fn value(object: &Object) -> Outcome<Value> {
+    match Operand::new(object)? {
+        Operand::Value(value) => Ok(value),
+        Operand::Number(x) => {
+            Ok(Term::Number(x).to_value(x.default_dtype(), &[], device::default())?)
+        }
+    }
+}
+
+pub fn optional_value(object: Option<&Object>) -> Outcome<Option<Value>> {
+    object.map(value).transpose()
+}
+
+/// Each item of a sequence of tensors.
+pub fn values(objects: &Object) -> Outcome<Vec<Value>> {
+    objects.try_iter()?.map(|object| value(&object?)).collect()
+}
+
+/// Indices. An empty list has no dtype of its own, so it counts as integers.
+pub fn index_array(object: &Object) -> Outcome<Value> {
+    let indices = value(object)?;
+    Ok(if is_sequence(object) && indices.numel() == 0 {
+        indices.cast(DType::I64)?
+    } else {
+        indices
+    })
+}
+
+/// The entries of `x[key]`.
+pub fn indices(key: &Object) -> Outcome<SmallVec<[Index; 2]>> {
+    match key.cast::<PyTuple>() {
+        Ok(entries) => entries.iter().map(|entry| index(&entry)).collect(),
+        Err(_) => Ok(smallvec![index(key)?]),
+    }
+}
+
+fn index(entry: &Object) -> Outcome<Index> {
+    if entry.is_exact_instance_of::<PyInt>() {
+        return Ok(Index::Int(entry.extract::<Int>()?.0));
+    } else if entry.is_none() {
+        return Ok(Index::NewAxis);
+    } else if entry.is(entry.py().Ellipsis()) {
+        return Ok(Index::Ellipsis);
+    } else if entry.is_instance_of::<PySlice>() {
+        let part =
+            |name| PyResult::Ok(entry.getattr(name)?.extract::<Option<Int>>()?.map(|part| part.0));
+        return Ok(Index::Slice {
+            start: part("start")?,
+            stop: part("stop")?,
+            step: part("step")?,
+        });
+    }
+    let is_array =
+        entry.is_instance_of::<PyTensor>() || is_sequence(entry) || arrays::is_array(entry)?;
+    if is_array || matches!(number(entry)?, Some(Number::Bool(_))) {
+        let array = index_array(entry)?;
+        if array.dtype().is_float() {
+            bail!(Index, "an index array must hold integers or bools, got {}", array.dtype(); dtype = array.dtype());
+        }
+        return Ok(Index::Array(array));
+    }
+    match entry.extract::<Int>() {
+        Ok(position) => Ok(Index::Int(position.0)),
+        Err(_) => bail!(
+            Index,
+            "expected integers, slices, None, `...` or arrays as indices, got {entry:?}"
+        ),
+    }
+}

@@ -1,0 +1,209 @@
+//! NumPy arrays and nested lists in, and NumPy arrays out.
+
+use burnish_core::ops::{self, Term};
+use burnish_core::{DType, Host, Layout, MAX_RANK, Value, bail, device, error};
+use pyo3::buffer::PyUntypedBuffer;
+use pyo3::exceptions::{PyOverflowError, PyTypeError, PyValueError};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyDict, PyFloat, PyInt, PyTuple, PyType};
+
+use crate::arguments::{Object, is_sequence, number};
+use crate::dtypes;
+use crate::entry::{Failure, Outcome};
+use crate::tensor::PyTensor;
+
+pub fn numpy(py: Python<'_>) -> PyResult<&Bound<'_, PyModule>> {
+    static MODULE: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
+    MODULE.get_or_try_init(py, || Ok(py.import("numpy")?.unbind())).map(|module| module.bind(py))
+}
+
+pub fn is_array(object: &Object) -> PyResult<bool> {
+    static CLASS: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+    object.is_instance(CLASS.import(object.py(), "numpy", "ndarray")?)
+}
+
+pub fn is_scalar(object: &Object) -> PyResult<bool> {
+    static CLASS: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+    object.is_instance(CLASS.import(object.py(), "numpy", "generic")?)
+}
+
+/// Host data as a value. It is copied unless `copy` is false, and then it is borrowed or refused.
+pub fn import(object: &Object, dtype: Option<DType>, copy: Option<bool>) -> Outcome<Value> {
+    let borrow = copy == Some(false);
+    if is_array(object)? {
+        return from_array(object, dtype, borrow);
+    }
+    let scalar = number(object)?;
+    if borrow && (scalar.is_some() || is_sequence(object)) {
+        bail!(Argument, "copy=False needs an array to borrow from, not numbers or lists");
+    }
+    if let Some(scalar) = scalar {
+        return Ok(ops::full(
+            &[],
+            Term::Number(scalar),
+            dtype.unwrap_or(scalar.default_dtype()),
+            device::default(),
+        )?);
+    }
+    if !is_sequence(object) {
+        return from_array(&through_numpy(object, None)?, dtype, borrow);
+    }
+
+    let mut leaves = Leaves::default();
+    leaves.visit(object, 0)?;
+    if leaves.tensors {
+        // Stacked by our own operation, so that gradients flow and `jit` can trace it.
+        let parts = object.try_iter()?.map(|part| crate::arguments::value(&part?));
+        let stacked = ops::stack(&parts.collect::<Outcome<Vec<_>>>()?, 0)?;
+        return Ok(stacked.cast(dtype.unwrap_or(stacked.dtype()))?);
+    }
+    let array = through_numpy(object, dtype.filter(|&dtype| dtype != DType::BF16))?;
+    let is_double = dtypes::from_numpy(&array.getattr("dtype")?)?.0 == DType::F64;
+    from_array(&array, dtype.or((is_double && !leaves.arrays).then_some(DType::F32)), false)
+}
+
+/// What a nested list holds besides numbers.
+#[derive(Default)]
+struct Leaves {
+    tensors: bool,
+    arrays: bool,
+}
+
+impl Leaves {
+    fn visit(&mut self, sequence: &Object, depth: usize) -> Outcome<()> {
+        if depth >= MAX_RANK {
+            bail!(Shape, "a tensor has at most {MAX_RANK} axes, and these lists are nested deeper");
+        }
+        for item in sequence.try_iter()? {
+            let item = item?;
+            if is_sequence(&item) {
+                self.visit(&item, depth + 1)?;
+            } else if item.is_none() {
+                // NumPy would quietly make it NaN.
+                bail!(DType, "expected numbers, got None");
+            } else if !item.is_instance_of::<PyFloat>() && !item.is_instance_of::<PyInt>() {
+                self.tensors |= item.is_instance_of::<PyTensor>();
+                self.arrays |= is_array(&item)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// `numpy.asarray`, with NumPy's complaints about lists as our errors.
+fn through_numpy<'py>(object: &Object<'py>, dtype: Option<DType>) -> Outcome<Object<'py>> {
+    let py = object.py();
+    let described = dtype.map(|dtype| dtypes::to_numpy(py, dtype)).transpose()?;
+    numpy(py)?.call_method1("asarray", (object, described)).map_err(|cause| {
+        let (text, is_value_error) =
+            (cause.value(py).to_string(), cause.is_instance_of::<PyValueError>(py));
+        if !is_sequence(object) {
+            Failure::Python(cause)
+        } else if is_value_error && text.contains("inhomogeneous") {
+            error!(Shape, "the nested lists are ragged: {text}").into()
+        } else if is_value_error
+            || cause.is_instance_of::<PyOverflowError>(py)
+            || cause.is_instance_of::<PyTypeError>(py)
+        {
+            error!(DType, "{text}").into()
+        } else {
+            Failure::Python(cause)
+        }
+    })
+}
+
+/// An array's memory, and the reference that keeps it alive.
+struct Lent {
+    _array: Py<PyAny>,
+    start: usize,
+    len: usize,
+}
+
+impl AsRef<[u8]> for Lent {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: the range is the array's own, and NumPy does not move memory that is referenced.
+        unsafe { std::slice::from_raw_parts(self.start as *const u8, self.len) }
+    }
+}
+
+fn from_array(array: &Object, wanted: Option<DType>, borrow: bool) -> Outcome<Value> {
+    let py = array.py();
+    let (dtype, in_order) = dtypes::from_numpy(&array.getattr(intern!(py, "dtype"))?)?;
+    let (wanted, size) = (wanted.unwrap_or(dtype), dtype.size() as isize);
+    let shape: Vec<usize> = array.getattr(intern!(py, "shape"))?.extract()?;
+    if shape.contains(&0) {
+        return Ok(Value::from_bytes(&[], &shape, wanted, device::default())?);
+    }
+    // The buffer protocol knows neither bfloat16 nor, as PyO3 reads it, rank 0.
+    let mut plain =
+        if dtype == DType::BF16 { array.call_method1("view", ("uint16",))? } else { array.clone() };
+    if shape.is_empty() {
+        plain = plain.call_method1("reshape", (1,))?;
+    }
+    let buffer = PyUntypedBuffer::get(&plain)?;
+    let (first, strides) = (buffer.buf_ptr() as isize, &buffer.strides()[..shape.len()]);
+    let readable = in_order && strides.iter().chain([&first]).all(|bytes| bytes % size == 0);
+    if borrow && (!readable || wanted != dtype) {
+        bail!(
+            Argument,
+            "copy=False cannot borrow this array: it needs another dtype, byte order or alignment"
+        );
+    } else if !readable {
+        return from_array(
+            &array.call_method1("astype", (dtypes::to_numpy(py, dtype)?,))?,
+            Some(wanted),
+            false,
+        );
+    }
+
+    let mut layout = Layout {
+        shape: shape.into(),
+        strides: strides.iter().map(|bytes| bytes / size).collect(),
+        offset: 0,
+    };
+    let (low, high) = layout.span();
+    layout.offset = -low;
+    let lent = Lent {
+        start: (first + low * size) as usize,
+        len: ((high - low) * size) as usize,
+        _array: plain.unbind(),
+    };
+    if !borrow && wanted == dtype && dtype != DType::Bool && layout.is_contiguous() {
+        return Ok(Value::from_bytes(lent.as_ref(), &layout.shape, dtype, device::default())?);
+    }
+    let borrowed = Value::borrow(lent, layout, dtype)?;
+    Ok(if borrow { borrowed } else { borrowed.copy_as(wanted)? })
+}
+
+/// The base of an array that shows a tensor's memory, which stays unchanged while this lives.
+#[pyclass(frozen, module = "burnish._core")]
+struct Exported(Host);
+
+#[pymethods]
+impl Exported {
+    #[getter]
+    fn __array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let (layout, size) = (self.0.layout(), self.0.dtype().size());
+        let interface = PyDict::new(py);
+        interface.set_item("version", 3)?;
+        interface.set_item("shape", PyTuple::new(py, &layout.shape)?)?;
+        interface.set_item(
+            "strides",
+            PyTuple::new(py, layout.strides.iter().map(|s| s * size as isize))?,
+        )?;
+        // Words of the right size. The dtype itself is put on by `view`.
+        interface.set_item("typestr", format!("=u{size}"))?;
+        interface.set_item("data", (self.0.address() as usize, true))?;
+        Ok(interface)
+    }
+}
+
+/// A read-only array on the value's own memory.
+pub fn export<'py>(py: Python<'py>, value: &Value) -> Outcome<Object<'py>> {
+    let described = dtypes::to_numpy(py, value.dtype())?;
+    Ok(numpy(py)?
+        .call_method1("asarray", (Exported(value.to_host()?),))?
+        .call_method1("view", (described,))?)
+}

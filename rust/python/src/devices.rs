@@ -1,0 +1,206 @@
+//! `Device`, and the functions that ask about devices and set them up.
+
+use std::collections::BTreeMap;
+
+use burnish_core::{Device, device};
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyString, PyType};
+
+use crate::arguments::Object;
+use crate::dtypes::PyDType;
+use crate::entry::{Outcome, entry};
+
+/// A place where tensors live. It equals its name, which is accepted wherever a device is.
+///
+/// >>> bn.Device("cpu") == "cpu"
+/// True
+#[pyclass(frozen, name = "Device", module = "burnish")]
+pub struct PyDevice(pub Device);
+
+#[pymethods]
+impl PyDevice {
+    #[new]
+    fn new(name: &Object) -> PyResult<PyDevice> {
+        entry("Device", || device_or_default(Some(name)).map(PyDevice))
+    }
+
+    /// "cpu", "cuda", "vulkan" or "metal".
+    #[getter]
+    fn kind(&self) -> &'static str {
+        self.0.kind.name()
+    }
+
+    #[getter]
+    fn index(&self) -> u16 {
+        self.0.index
+    }
+
+    fn __eq__(&self, other: &Object) -> bool {
+        parse(other).is_ok_and(|other| other == self.0)
+    }
+
+    fn __hash__(&self, py: Python<'_>) -> PyResult<isize> {
+        PyString::new(py, &self.__str__()).hash()
+    }
+
+    fn __str__(&self) -> String {
+        self.0.to_string()
+    }
+
+    fn __repr__(&self) -> String {
+        format!("Device('{}')", self.0)
+    }
+
+    fn __reduce__<'py>(&self, py: Python<'py>) -> (Bound<'py, PyType>, (String,)) {
+        (py.get_type::<PyDevice>(), (self.__str__(),))
+    }
+}
+
+fn parse(given: &Object) -> Outcome<Device> {
+    if let Ok(device) = given.cast::<PyDevice>() {
+        return Ok(device.get().0);
+    }
+    match given.extract::<String>() {
+        Ok(name) => Ok(name.parse()?),
+        Err(_) => {
+            Err(PyTypeError::new_err(format!("expected a device or its name, got {given:?}"))
+                .into())
+        }
+    }
+}
+
+/// A device that exists here, or `default` for `None`.
+pub fn device_or(given: Option<&Object>, default: Device) -> Outcome<Device> {
+    let device = given.map_or(Ok(default), parse)?;
+    device::backend(device)?;
+    Ok(device)
+}
+
+pub fn device_or_default(given: Option<&Object>) -> Outcome<Device> {
+    device_or(given, device::default())
+}
+
+/// The usable devices, best first.
+///
+/// >>> "cpu" in bn.devices()
+/// True
+#[pyfunction]
+fn devices() -> Vec<PyDevice> {
+    device::all().into_iter().map(PyDevice).collect()
+}
+
+/// Where new tensors go on this thread.
+///
+/// >>> bn.zeros(1).device == bn.default_device()
+/// True
+#[pyfunction]
+fn default_device() -> PyDevice {
+    PyDevice(device::default())
+}
+
+/// Sets where new tensors go, on every thread that is not inside `use_device`.
+///
+/// >>> bn.set_default_device(bn.default_device())
+#[pyfunction]
+#[pyo3(signature = (device, /))]
+fn set_default_device(device: &Object) -> PyResult<()> {
+    entry("set_default_device", || Ok(device::set_default(parse(device)?)?))
+}
+
+/// Sets or clears this thread's own default device, and returns the one that it had.
+#[pyfunction]
+#[pyo3(signature = (device, /))]
+fn swap_thread_device(device: Option<&Object>) -> PyResult<Option<PyDevice>> {
+    entry("use_device", || {
+        Ok(device::swap_thread_default(device.map(parse).transpose()?)?.map(PyDevice))
+    })
+}
+
+/// A dict of a device's `device`, `name`, `memory` in bytes, `dtypes`, `simd` and `threads`.
+///
+/// >>> bn.float32 in bn.device_info("cpu")["dtypes"]
+/// True
+#[pyfunction]
+#[pyo3(signature = (device = None))]
+fn device_info<'py>(py: Python<'py>, device: Option<&Object>) -> PyResult<Bound<'py, PyDict>> {
+    entry("device_info", || {
+        let device = device_or_default(device)?;
+        let (info, dict) = (device::backend(device)?.info(), PyDict::new(py));
+        let dtypes = info.dtypes.iter().map(|&dtype| PyDType::of(py, dtype));
+        dict.set_item("device", PyDevice(device))?;
+        dict.set_item("name", info.name)?;
+        dict.set_item("memory", info.memory)?;
+        dict.set_item("dtypes", dtypes.collect::<PyResult<Vec<_>>>()?)?;
+        dict.set_item("simd", info.simd)?;
+        dict.set_item("threads", info.threads)?;
+        Ok(dict)
+    })
+}
+
+/// Why each backend that cannot be used is missing.
+#[pyfunction]
+fn missing_backends() -> BTreeMap<&'static str, &'static str> {
+    device::missing().into_iter().map(|(kind, why)| (kind.name(), why)).collect()
+}
+
+/// A dict of the bytes `in_use` by tensors, their `peak`, and the bytes `reserved`, which also
+/// counts freed memory that is kept for reuse.
+///
+/// >>> sorted(bn.memory_stats())
+/// ['in_use', 'peak', 'reserved']
+#[pyfunction]
+#[pyo3(signature = (device = None))]
+fn memory_stats(device: Option<&Object>) -> PyResult<BTreeMap<&'static str, usize>> {
+    entry("memory_stats", || {
+        let stats = device::backend(device_or_default(device)?)?.memory_stats();
+        Ok([("in_use", stats.in_use), ("peak", stats.peak), ("reserved", stats.reserved)].into())
+    })
+}
+
+/// Returns the memory that is kept for reuse to the system, on every device.
+///
+/// >>> bn.empty_cache()
+#[pyfunction]
+fn empty_cache() -> PyResult<()> {
+    entry("empty_cache", || {
+        for device in device::all() {
+            device::backend(device)?.empty_cache();
+        }
+        Ok(())
+    })
+}
+
+/// Waits for a device's queued work. The CPU has none: each call finishes before it returns.
+///
+/// >>> bn.synchronize()
+#[pyfunction]
+#[pyo3(signature = (device = None))]
+fn synchronize(device: Option<&Object>) -> PyResult<()> {
+    entry("synchronize", || Ok(device::backend(device_or_default(device)?)?.synchronize()?))
+}
+
+/// Sets how many threads share a CPU kernel, from 1 to 1,024. Results do not depend on it.
+///
+/// >>> bn.set_num_threads(bn.get_num_threads())
+#[pyfunction]
+#[pyo3(signature = (n, /))]
+fn set_num_threads(n: crate::arguments::Int) -> PyResult<()> {
+    entry("set_num_threads", || Ok(device::set_thread_count(n.0)?))
+}
+
+/// How many threads share a CPU kernel. At first, one for each core that the process may use.
+///
+/// >>> bn.get_num_threads() >= 1
+/// True
+#[pyfunction]
+fn get_num_threads() -> usize {
+    device::thread_count()
+}
+
+pub fn register(m: &Bound<'_, PyModule>) -> PyResult<()> {
+    m.add_class::<PyDevice>()?;
+    crate::export!(m: devices default_device set_default_device swap_thread_device device_info
+        missing_backends memory_stats empty_cache synchronize set_num_threads get_num_threads);
+    Ok(())
+}

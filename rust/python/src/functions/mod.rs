@@ -1,0 +1,19 @@
+//! The public functions, by family, with their docstrings.
+
+mod creation;
+pub mod elementwise;
+mod layers;
+mod random;
+pub mod reductions;
+pub mod shapes;
+
+use pyo3::prelude::*;
+
+pub fn register(m: &Bound<'_, PyModule>) -> PyResult<()> {
+    creation::register(m)?;
+    elementwise::register(m)?;
+    reductions::register(m)?;
+    shapes::register(m)?;
+    layers::register(m)?;
+    random::register(m)
+}

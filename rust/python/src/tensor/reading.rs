@@ -1,0 +1,237 @@
+//! The ways out of a tensor: NumPy, Python numbers, bytes, text, copies and pickles.
+
+use burnish_core::{DType, Kind, Number, Tuple, Value, autodiff, bail, device};
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+use pyo3::types::{IntoPyDict, PyBytes, PyDict, PyInt, PyTuple, PyType};
+
+use super::PyTensor;
+use crate::arguments::Object;
+use crate::arrays::{export, numpy};
+use crate::entry::{Outcome, entry};
+
+/// The version of the arguments that a pickle passes to `unpickle`.
+const PICKLE_VERSION: u32 = 1;
+
+fn item<'py>(py: Python<'py>, x: &Value) -> Outcome<Object<'py>> {
+    Ok(match x.item()? {
+        Number::Bool(x) => x.into_bound_py_any(py)?,
+        Number::Int(x) => x.into_bound_py_any(py)?,
+        Number::Float(x) => x.into_bound_py_any(py)?,
+    })
+}
+
+/// An array for Python's numbers or for text, which needs no NumPy type for bfloat16.
+fn printable<'py>(py: Python<'py>, x: &Value) -> Outcome<Object<'py>> {
+    if x.dtype() == DType::BF16 { export(py, &x.copy_as(DType::F32)?) } else { export(py, x) }
+}
+
+fn bytes<'py>(py: Python<'py>, x: &Value) -> Outcome<Bound<'py, PyBytes>> {
+    Ok(PyBytes::new(py, x.to_contiguous_host()?.bytes().expect("made contiguous")))
+}
+
+/// An instance of `class` on `value`, made without the subclass's own constructor.
+fn instance<'py>(
+    class: &Bound<'py, PyType>,
+    value: Value,
+    requires_grad: bool,
+) -> PyResult<Object<'py>> {
+    let options = [("requires_grad", requires_grad)].into_py_dict(class.py())?;
+    class.py().get_type::<PyTensor>().call_method(
+        "__new__",
+        (class, PyTensor::from(value)),
+        Some(&options),
+    )
+}
+
+/// A new handle of the same class on the same value, with no attributes yet.
+fn twin<'py>(tensor: &Bound<'py, PyTensor>) -> PyResult<Object<'py>> {
+    tensor
+        .get()
+        .read("copy", |x| Ok(instance(&tensor.get_type(), x.owned()?, tensor.get().0.is_leaf())?))
+}
+
+#[pymethods]
+impl PyTensor {
+    /// A writable NumPy copy. `np.asarray(x)` gives a read-only array with no copy.
+    ///
+    /// >>> bn.arange(3).numpy()
+    /// array([0, 1, 2])
+    fn numpy<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
+        self.read("numpy", |x| Ok(export(py, x)?.call_method0("copy")?))
+    }
+
+    /// The only element, as a Python number.
+    fn item<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
+        self.read("item", |x| item(py, x))
+    }
+
+    /// The elements as nested lists of Python numbers.
+    fn tolist<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
+        self.read("tolist", |x| Ok(printable(py, x)?.call_method0("tolist")?))
+    }
+
+    /// The elements' bytes, in row-major order.
+    fn tobytes<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
+        self.read("tobytes", |x| bytes(py, x))
+    }
+
+    #[pyo3(signature = (dtype = None, copy = None))]
+    fn __array__<'py>(
+        &self,
+        py: Python<'py>,
+        dtype: Option<&Object<'py>>,
+        copy: Option<bool>,
+    ) -> PyResult<Object<'py>> {
+        self.read("asarray", |x| {
+            if autodiff::is_differentiated(x) {
+                bail!(
+                    Trace,
+                    "NumPy would cut this tensor's gradient in silence; use Burnish's functions, \
+                    or say that it is a constant with bn.stop_gradient(x) or x.numpy()"
+                );
+            }
+            let array = export(py, x)?;
+            let converted = numpy(py)?.call_method1("asarray", (&array, dtype))?;
+            match (copy, converted.getattr("dtype")?.eq(array.getattr("dtype")?)?) {
+                (Some(false), false) => {
+                    bail!(Argument, "copy=False cannot change the dtype from {}", x.dtype())
+                }
+                (Some(true), true) => Ok(converted.call_method0("copy")?),
+                _ => Ok(converted),
+            }
+        })
+    }
+
+    fn __bool__(&self) -> PyResult<bool> {
+        self.read("bool", |x| {
+            if x.numel() != 1 {
+                bail!(Shape, "the truth of a tensor of shape {} is ambiguous; use any() or all()", Tuple(x.shape());
+                    shape = x.shape());
+            }
+            Ok(x.item()?.to_f64() != 0.0)
+        })
+    }
+
+    fn __int__<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
+        self.read("int", |x| Ok(py.get_type::<PyInt>().call1((item(py, x)?,))?))
+    }
+
+    fn __float__(&self) -> PyResult<f64> {
+        self.read("float", |x| Ok(x.item()?.to_f64()))
+    }
+
+    fn __index__<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
+        self.read("index", |x| {
+            if x.dtype().kind() != Kind::Int || x.rank() != 0 {
+                bail!(
+                    DType,
+                    "only an integer tensor with no axes can be used as an integer, got {x}"
+                );
+            }
+            item(py, x)
+        })
+    }
+
+    /// With a format, as in `f"{loss:.3f}"`, it shows the only element.
+    #[pyo3(signature = (spec, /))]
+    fn __format__<'py>(slf: &Bound<'py, Self>, spec: &str) -> PyResult<Object<'py>> {
+        if spec.is_empty() {
+            return slf.str().map(Bound::into_any);
+        }
+        slf.get().read("format", |x| Ok(item(slf.py(), x)?.call_method1("__format__", (spec,))?))
+    }
+
+    fn __repr__(slf: &Bound<'_, Self>) -> PyResult<String> {
+        let (py, name) = (slf.py(), slf.get_type().name()?);
+        entry("repr", || {
+            let Ok(x) = slf.get().0.get() else { return Ok(format!("{name}(<freed>)")) };
+            let elements = if x.is_traced() {
+                "<traced>".into()
+            } else {
+                let options =
+                    [("separator", ", "), ("prefix", &format!("{name}("))].into_py_dict(py)?;
+                numpy(py)?
+                    .call_method("array2string", (printable(py, &x)?,), Some(&options))?
+                    .to_string()
+            };
+            let hides_shape = x.is_traced() || x.numel() == 0 || elements.contains("...");
+            let shape =
+                if hides_shape { format!(", shape={}", Tuple(x.shape())) } else { String::new() };
+            let records = if slf.get().0.is_leaf() { ", requires_grad=True" } else { "" };
+            Ok(format!("{name}({elements}{shape}, dtype={}{records})", x.dtype()))
+        })
+    }
+
+    fn __copy__<'py>(slf: &Bound<'py, Self>) -> PyResult<Object<'py>> {
+        let twin = twin(slf)?;
+        if let Some(attributes) = slf.getattr_opt("__dict__")? {
+            twin.getattr("__dict__")?.call_method1("update", (attributes,))?;
+        }
+        Ok(twin)
+    }
+
+    #[pyo3(signature = (memo, /))]
+    fn __deepcopy__<'py>(
+        slf: &Bound<'py, Self>,
+        memo: &Bound<'py, PyDict>,
+    ) -> PyResult<Object<'py>> {
+        let twin = twin(slf)?;
+        memo.set_item(slf.as_ptr() as usize, &twin)?;
+        if let Some(attributes) = slf.getattr_opt("__dict__")? {
+            let copied = slf.py().import("copy")?.call_method1("deepcopy", (attributes, memo))?;
+            twin.getattr("__dict__")?.call_method1("update", (copied,))?;
+        }
+        Ok(twin)
+    }
+
+    fn __reduce__<'py>(slf: &Bound<'py, Self>) -> PyResult<Object<'py>> {
+        let py = slf.py();
+        slf.get().read("pickle", |x| {
+            let shape = PyTuple::new(py, x.shape())?;
+            let arguments = (
+                PICKLE_VERSION,
+                slf.get_type(),
+                bytes(py, x)?,
+                shape,
+                x.dtype().name(),
+                slf.get().0.is_leaf(),
+            );
+            let function = py.import("burnish._core")?.getattr("unpickle")?;
+            Ok((function, arguments, slf.getattr_opt("__dict__")?).into_bound_py_any(py)?)
+        })
+    }
+}
+
+/// Rebuilds a pickled tensor. Stored pickles name this function, so its name stays.
+#[pyfunction]
+#[pyo3(signature = (version, *arguments))]
+fn unpickle<'py>(version: u32, arguments: &Bound<'py, PyTuple>) -> PyResult<Object<'py>> {
+    entry("unpickle", || {
+        if version != PICKLE_VERSION {
+            bail!(
+                Format,
+                "this pickle has version {version}, and this Burnish reads {PICKLE_VERSION}; upgrade Burnish"
+            );
+        }
+        let (class, data, shape, dtype, requires_grad): (
+            Bound<PyType>,
+            Bound<PyBytes>,
+            Vec<usize>,
+            Object,
+            bool,
+        ) = arguments.extract()?;
+        let value = Value::from_bytes(
+            data.as_bytes(),
+            &shape,
+            crate::dtypes::dtype(&dtype)?,
+            device::default(),
+        )?;
+        Ok(instance(&class, value, requires_grad)?)
+    })
+}
+
+pub fn register(m: &Bound<'_, PyModule>) -> PyResult<()> {
+    crate::export!(m: unpickle);
+    Ok(())
+}
