@@ -1,0 +1,238 @@
+"""Random tensors, from a counter-based generator (Philox).
+
+A generator's whole state is one uint64 tensor, `[key, counter]`. It is ordinary state to `jit`,
+so a compiled function draws new numbers on each call, and the same ones as eager code.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from burnish import _arguments, _core
+from burnish._core import Tensor
+from burnish._errors import ArgumentError, DTypeError, ShapeError
+from burnish._watch import Watched
+
+if TYPE_CHECKING:
+    from burnish._core import _DeviceLike, _DTypeLike, _Ints, _TensorLike
+
+__all__ = [
+    "Generator",
+    "bernoulli",
+    "get_state",
+    "integers",
+    "normal",
+    "seed",
+    "set_state",
+    "uniform",
+]
+
+
+def _first_state(op: str, seed: int | None) -> Tensor:
+    if seed is None:
+        seed = int.from_bytes(os.urandom(8))
+    key = _arguments.integer(op, "seed", seed, low=0)
+    if key >= 2**64:
+        raise ArgumentError(op, f"seed must be below 2**64, got {key}", {"seed": key})
+    return _core.asarray(np.array([key, 0], np.uint64), device="cpu")
+
+
+class Generator(Watched):
+    """A stream of random numbers of its own, with the functions of `bn.random` as methods.
+
+    `seed` is an int in [0, 2**64); `None` takes one from the operating system.
+
+    >>> a, b = bn.random.Generator(7), bn.random.Generator(7)
+    >>> a.normal(3).tolist() == b.normal(3).tolist()
+    True
+    """
+
+    def __init__(self, seed: int | None = None) -> None:
+        self._state = _first_state("Generator", seed)
+
+    def seed(self, n: int | None = None) -> None:
+        """Restart this stream, as `bn.random.seed` does the global one."""
+        self._state.assign(_first_state("seed", n))
+
+    def get_state(self) -> Tensor:
+        """Return a snapshot of this stream's position, as `bn.random.get_state` does."""
+        return self._state.copy()
+
+    def set_state(self, state: _TensorLike) -> None:
+        """Go back to a position that `get_state` returned."""
+        state = _core.asarray(state, device=self._state.device)
+        remedy = "pass what get_state returned"
+        if state.shape != self._state.shape:
+            raise ShapeError(
+                "set_state",
+                f"expected a state of shape (2,), got {state.shape}; {remedy}",
+                {"shape": state.shape},
+            )
+        if state.dtype != _core.uint64:
+            raise DTypeError(
+                "set_state",
+                f"expected a uint64 state, got {state.dtype.name}; {remedy}",
+                {"dtype": state.dtype},
+            )
+        self._state.assign(state)
+
+    def spawn(self, n: int) -> list[Generator]:
+        """Return `n` independent generators, seeded by one draw from this one.
+
+        >>> left, right = bn.random.Generator(0).spawn(2)
+        >>> left.uniform(4).tolist() == right.uniform(4).tolist()
+        False
+        """
+        n = _arguments.integer("spawn", "n", n, low=0)
+        halves = self.integers((n, 2), high=2**32, dtype=_core.int64, device="cpu").tolist()
+        return [Generator(high << 32 | low) for high, low in halves]
+
+    def uniform(
+        self,
+        shape: _Ints,
+        *,
+        low: _TensorLike = 0.0,
+        high: _TensorLike = 1.0,
+        dtype: _DTypeLike | None = None,
+        device: _DeviceLike | None = None,
+    ) -> Tensor:
+        """Draw from this stream as `bn.random.uniform` does."""
+        return _core.random_uniform(self._state, shape, low, high, dtype, device)
+
+    def normal(
+        self,
+        shape: _Ints,
+        *,
+        loc: _TensorLike = 0.0,
+        scale: _TensorLike = 1.0,
+        dtype: _DTypeLike | None = None,
+        device: _DeviceLike | None = None,
+    ) -> Tensor:
+        """Draw from this stream as `bn.random.normal` does."""
+        return _core.random_normal(self._state, shape, loc, scale, dtype, device)
+
+    def integers(
+        self,
+        shape: _Ints,
+        *,
+        low: int = 0,
+        high: int,
+        dtype: _DTypeLike | None = None,
+        device: _DeviceLike | None = None,
+    ) -> Tensor:
+        """Draw from this stream as `bn.random.integers` does."""
+        return _core.random_integers(self._state, shape, low, high, dtype, device)
+
+    def bernoulli(
+        self,
+        shape: _Ints,
+        *,
+        p: _TensorLike,
+        dtype: _DTypeLike | None = None,
+        device: _DeviceLike | None = None,
+    ) -> Tensor:
+        """Draw from this stream as `bn.random.bernoulli` does."""
+        return _core.random_bernoulli(self._state, shape, p, dtype, device)
+
+
+_global = Generator()
+
+
+def seed(n: int | None = None) -> None:
+    """Restart the global stream, which also feeds weight initialisation, dropout and shuffling.
+
+    `n` is an int in [0, 2**64); `None` takes one from the operating system.
+
+    >>> bn.random.seed(3)
+    >>> bn.random.uniform(2).tolist() == bn.random.Generator(3).uniform(2).tolist()
+    True
+    """
+    _global.seed(n)
+
+
+def get_state() -> Tensor:
+    """Return a snapshot of the global stream's position: a uint64 tensor of shape (2,).
+
+    >>> bn.random.get_state().shape
+    (2,)
+    """
+    return _global.get_state()
+
+
+def set_state(state: _TensorLike) -> None:
+    """Put the global stream back at a position that `get_state` returned.
+
+    >>> state = bn.random.get_state()
+    >>> first = bn.random.normal(3).tolist()
+    >>> bn.random.set_state(state)
+    >>> bn.random.normal(3).tolist() == first
+    True
+    """
+    _global.set_state(state)
+
+
+def uniform(
+    shape: _Ints,
+    *,
+    low: _TensorLike = 0.0,
+    high: _TensorLike = 1.0,
+    dtype: _DTypeLike | None = None,
+    device: _DeviceLike | None = None,
+) -> Tensor:
+    """Draw floats evenly from [low, high), as float32 by default. The bounds broadcast to `shape`.
+
+    >>> x = bn.random.uniform((2, 3), low=-1, high=1)
+    >>> x.shape, bool((abs(x) <= 1).all())
+    ((2, 3), True)
+    """
+    return _global.uniform(shape, low=low, high=high, dtype=dtype, device=device)
+
+
+def normal(
+    shape: _Ints,
+    *,
+    loc: _TensorLike = 0.0,
+    scale: _TensorLike = 1.0,
+    dtype: _DTypeLike | None = None,
+    device: _DeviceLike | None = None,
+) -> Tensor:
+    """Draw normal floats, as float32 by default. The mean and deviation broadcast to `shape`.
+
+    >>> round(bn.random.normal(10_000, loc=5).mean().item())
+    5
+    """
+    return _global.normal(shape, loc=loc, scale=scale, dtype=dtype, device=device)
+
+
+def integers(
+    shape: _Ints,
+    *,
+    low: int = 0,
+    high: int,
+    dtype: _DTypeLike | None = None,
+    device: _DeviceLike | None = None,
+) -> Tensor:
+    """Draw integers evenly from [low, high), as int64 by default.
+
+    >>> sorted(set(bn.random.integers(1000, low=1, high=4).tolist()))
+    [1, 2, 3]
+    """
+    return _global.integers(shape, low=low, high=high, dtype=dtype, device=device)
+
+
+def bernoulli(
+    shape: _Ints,
+    *,
+    p: _TensorLike,
+    dtype: _DTypeLike | None = None,
+    device: _DeviceLike | None = None,
+) -> Tensor:
+    """Draw values that are true with probability `p`, which broadcasts to `shape`; bool by default.
+
+    >>> bn.random.bernoulli(2, p=np.array([0.0, 1.0])).tolist()
+    [False, True]
+    """
+    return _global.bernoulli(shape, p=p, dtype=dtype, device=device)
