@@ -1,0 +1,89 @@
+"""Loading a state dict into live handles: check everything, then write everything."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from burnish import _core
+from burnish._arguments import listed
+from burnish._core import Tensor
+from burnish._errors import DTypeError, FormatError, ShapeError
+
+_OP = "load_state_dict"
+
+
+class IncompatibleKeys(NamedTuple):
+    """The names that a state dict lacks, and those it holds that the module does not."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+def load_into(
+    handles: dict[str, Tensor], state: Mapping[str, Any], strict: bool
+) -> IncompatibleKeys:
+    """Assign `state` to the handles of the same names. Several names may share one handle."""
+    if not isinstance(state, Mapping):
+        raise TypeError(
+            f"{_OP}: expected a dict, got {type(state).__name__}; "
+            "pass what state_dict() or bn.load(path) returns"
+        )
+    given = {id(handle) for name, handle in handles.items() if name in state}
+    keys = IncompatibleKeys(
+        missing_keys=[name for name, handle in handles.items() if id(handle) not in given],
+        unexpected_keys=[name for name in state if name not in handles],
+    )
+    if strict and any(keys):
+        raise FormatError(
+            _OP,
+            f"{describe_keys(keys)}; pass strict=False to load only the names that match",
+            keys._asdict(),
+        )
+
+    chosen: dict[int, tuple[str, Tensor]] = {}
+    for name, handle in handles.items():
+        if name not in state:
+            continue
+        value = conform(name, state[name], handle)
+        first_name, first = chosen.setdefault(id(handle), (name, value))
+        if first is not value and first.tobytes() != value.tobytes():
+            raise FormatError(
+                _OP,
+                f"{first_name!r} and {name!r} are one tied tensor, but their values differ; "
+                "remove one of the two from the state dict",
+                {"names": [first_name, name]},
+            )
+    _core.assign_all(
+        [handles[name] for name, _ in chosen.values()], [value for _, value in chosen.values()]
+    )
+    return keys
+
+
+def describe_keys(keys: IncompatibleKeys) -> str:
+    """Say which names are missing and which are unexpected."""
+    kinds = zip(("missing", "unexpected"), keys, strict=True)
+    return "; ".join(f"{kind} {listed(names)}" for kind, names in kinds if names)
+
+
+def conform(name: str, value: Any, like: Tensor) -> Tensor:
+    """Return a snapshot of the entry `name` with the dtype and device of `like`."""
+    if not (hasattr(value, "__array__") or isinstance(value, int | float | list)):
+        raise FormatError(
+            _OP, f"expected a tensor for {name!r}, got {type(value).__name__}", {"name": name}
+        )
+    tensor = _core.asarray(value, device=like.device)
+    if tensor.shape != like.shape:
+        raise ShapeError(
+            _OP,
+            f"expected shape {like.shape} for {name!r}, got {tensor.shape}",
+            {"name": name, "expected": like.shape, "got": tensor.shape},
+        )
+    # Integers in place of weights are quantized or mislabelled, and floats in place of
+    # integers would be truncated.
+    if (tensor.dtype.kind == "f") != (like.dtype.kind == "f"):
+        raise DTypeError(
+            _OP,
+            f"expected {like.dtype.name} for {name!r}, got {tensor.dtype.name}; "
+            "convert it with astype if that is intended",
+            {"name": name, "expected": like.dtype, "got": tensor.dtype},
+        )
+    return tensor.astype(like.dtype)

@@ -1,0 +1,264 @@
+"""The base class of layers and models."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Mapping
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from burnish import _core, _names
+from burnish._core import Tensor
+from burnish._errors import ArgumentError, DTypeError
+from burnish._watch import Watched
+from burnish.nn._loading import IncompatibleKeys, load_into
+from burnish.nn._parameter import Parameter
+
+if TYPE_CHECKING:
+    from burnish._core import _DeviceLike, _DTypeLike, _TensorLike
+
+
+class Module(Watched):
+    """A layer or a model: subclass it, set attributes and write `forward`.
+
+    Attributes that are parameters or modules are found, also inside lists, tuples and dicts, so
+    there is no `ModuleList`. Calling `super().__init__()` is optional.
+
+    >>> class Residual(nn.Module):
+    ...     def __init__(self, width):
+    ...         self.layers = [nn.Linear(width, width, bias=False) for _ in range(2)]
+    ...     def forward(self, x):
+    ...         return x + self.layers[1](bn.relu(self.layers[0](x)))
+    >>> model = Residual(4)
+    >>> list(model.parameters()), model(bn.ones((5, 4))).shape
+    (['layers.0.weight', 'layers.1.weight'], (5, 4))
+    """
+
+    training: bool = True
+    # The attributes that are buffers, and whether each is saved.
+    _buffers: Mapping[str, bool] = MappingProxyType({})
+
+    def __init__(self) -> None:
+        # With the flag always present, `eval()` then `train()` leads back to the first trace.
+        self.training = True
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Compute the output. Subclasses define this; callers call the module itself."""
+        raise TypeError(f"{type(self).__name__} cannot be called: it defines no forward method")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # `layer.weight = layer.weight * 2` would silently take the weight out of training.
+        # A traced value is left to `Watched`, which refuses it with its own error.
+        plain = isinstance(value, np.ndarray) or (
+            type(value) is Tensor and not _core.is_traced(value)
+        )
+        if plain and isinstance(vars(self).get(name), Parameter):
+            raise TypeError(
+                f"{type(self).__name__}.{name} is a Parameter, and a plain {type(value).__name__} "
+                f"cannot replace it; write {name}.assign(value), or bind nn.Parameter(value)"
+            )
+        super().__setattr__(name, value)
+
+    def parameters(self) -> dict[str, Parameter]:
+        """Return the live parameters by dotted name, frozen ones too, and a tied one once.
+
+        Unlike in PyTorch this is a dict, so iterating over it gives the names.
+
+        >>> {name: p.shape for name, p in nn.Linear(3, 2).parameters().items()}
+        {'weight': (2, 3), 'bias': (2,)}
+        """
+        return _names.distinct(self._tied_parameters())
+
+    def register_buffer(
+        self, name: str, tensor: _TensorLike | None, persistent: bool = True
+    ) -> None:
+        """Add an attribute that is moved by `to` and, if `persistent`, saved, but never trained.
+
+        >>> counter = nn.Module()
+        >>> counter.register_buffer("calls", bn.zeros((), bn.int64))
+        >>> counter.calls += 1
+        >>> counter.state_dict()["calls"].item()
+        1
+        """
+        op = "register_buffer"
+        if not isinstance(name, str):
+            raise TypeError(f"{op}: name must be a str, got {type(name).__name__}")
+        if isinstance(tensor, Parameter):
+            raise TypeError(f"{op}: a Parameter cannot be a buffer; pass its copy()")
+        if not name or "." in name:
+            raise ArgumentError(op, f"expected a name without dots, got {name!r}", {"name": name})
+        if hasattr(self, name) and name not in self._buffers:
+            raise ArgumentError(
+                op,
+                f"{type(self).__name__} already has an attribute {name!r}; choose another name",
+                {"name": name},
+            )
+        handle = tensor if tensor is None or isinstance(tensor, Tensor) else _core.asarray(tensor)
+        setattr(self, name, handle)
+        self._buffers = {**self._buffers, name: bool(persistent)}
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Return snapshots of the parameters and saved buffers, under PyTorch's names.
+
+        A snapshot costs nothing and, unlike in PyTorch, keeps its value as training goes on. A
+        tied parameter appears under each of its names.
+
+        >>> list(nn.Sequential(nn.ReLU(), nn.Linear(3, 2)).state_dict())
+        ['1.weight', '1.bias']
+        """
+        return {name: handle.copy() for name, handle in self._saved("state_dict").items()}
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True
+    ) -> IncompatibleKeys:
+        """Assign tensors or arrays to the parameters and buffers: all of them or, on error, none.
+
+        Values take the dtype and device of what they replace. Missing or unexpected names raise
+        unless `strict` is false, and are then returned. One name of a tied parameter is enough.
+
+        >>> layer = nn.Linear(2, 1)
+        >>> layer.load_state_dict({"bias": np.array([0.5])}, strict=False)
+        IncompatibleKeys(missing_keys=['weight'], unexpected_keys=[])
+        >>> layer.bias.tolist()
+        [0.5]
+        """
+        return load_into(self._saved("load_state_dict"), state_dict, strict)
+
+    def train(self, mode: bool = True) -> Self:
+        """Set `training` on this module and all those inside it, and return this module.
+
+        >>> nn.Dropout().eval().train().training
+        True
+        """
+        if not isinstance(mode, bool):
+            raise TypeError(f"train: mode must be a bool, got {type(mode).__name__}")
+        self.training = mode
+        for _, child in self._children():
+            inside = [module for _, module in child._walk()]
+            if any(module is self for module in inside):
+                # The child refers back to this module, so recursing would never end.
+                for module in inside:
+                    module.training = mode
+            else:
+                # Through the child's own method, so that an override can pin its mode.
+                child.train(mode)
+        return self
+
+    def eval(self) -> Self:
+        """Switch to evaluation mode, as `train(False)` does, and return this module.
+
+        >>> nn.Dropout().eval()(bn.ones(3)).tolist()
+        [1.0, 1.0, 1.0]
+        """
+        return self.train(False)
+
+    def freeze(self) -> Self:
+        """Leave this module's parameters out of gradients and updates, and return this module.
+
+        >>> model = nn.Sequential(nn.Linear(2, 2).freeze(), nn.Linear(2, 1))
+        >>> list(bn.grad(lambda m: m(bn.ones(2)).sum())(model))
+        ['1.weight', '1.bias']
+        """
+        for parameter in self.parameters().values():
+            parameter._trainable = False
+        return self
+
+    def unfreeze(self) -> Self:
+        """Undo `freeze`, and return this module.
+
+        >>> layer = nn.Linear(2, 1).freeze().unfreeze()
+        >>> list(bn.grad(lambda m: m(bn.ones(2)).sum())(layer))
+        ['weight', 'bias']
+        """
+        for parameter in self.parameters().values():
+            parameter._trainable = True
+        return self
+
+    def to(self, target: _DeviceLike | _DTypeLike, /) -> Self:
+        """Move parameters and buffers to a device or a float dtype, in place; return this module.
+
+        Integer and bool buffers keep their dtype. Every handle stays the same object, so tied
+        parameters stay tied and an existing optimizer keeps working.
+
+        >>> nn.Linear(2, 1).to(bn.float64).weight.dtype == bn.float64
+        True
+        """
+        dtype = _core.zeros((), _core.float32, device="cpu").to(target).dtype
+        if dtype.kind != "f":
+            raise DTypeError(
+                "to", f"expected a device or a float dtype, got {dtype.name}", {"dtype": dtype}
+            )
+        handles = _names.distinct(_names.by_name("to", self._tensors(unsaved=True))).values()
+        # Converting everything first leaves the module whole if memory runs out.
+        for handle, value in [(handle, handle.to(target)) for handle in handles]:
+            if value.dtype.kind == handle.dtype.kind:
+                _core.rebind(handle, value)
+        return self
+
+    def clone(self) -> Self:
+        """Return an independent copy, with the same tying, modes and frozen parameters.
+
+        >>> layer = nn.Linear(2, 1)
+        >>> twin = layer.clone()
+        >>> twin.weight is layer.weight, twin.weight.tolist() == layer.weight.tolist()
+        (False, True)
+        """
+        return copy.deepcopy(self)
+
+    def extra_repr(self) -> str:
+        """Return the settings that `repr` shows. Subclasses override this.
+
+        >>> nn.Dropout(0.1).extra_repr()
+        'p=0.1'
+        """
+        return ""
+
+    def __repr__(self) -> str:
+        return self._describe(())
+
+    def _describe(self, above: tuple[int, ...]) -> str:
+        name, settings = type(self).__name__, self.extra_repr()
+        if id(self) in above:
+            return f"{name}(...)"
+        lines = [
+            f"({key}): {child._describe((*above, id(self)))}" for key, child in self._children()
+        ]
+        if not lines:
+            return f"{name}({settings})"
+        body = "\n".join([settings, *lines] if settings else lines)
+        return f"{name}(\n  " + body.replace("\n", "\n  ") + "\n)"
+
+    def _children(self) -> list[tuple[str, Module]]:
+        leaves = _names.named_leaves(vars(self))
+        return [(name, leaf) for name, leaf in leaves if isinstance(leaf, Module)]
+
+    def _walk(self, name: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Module]]:
+        """Yield this module and those inside it. A reference back to a parent is not followed."""
+        if id(self) not in above:
+            yield name, self
+            for key, child in self._children():
+                yield from child._walk(_names.join(name, key), (*above, id(self)))
+
+    def _tensors(self, *, unsaved: bool) -> Iterator[tuple[str, Tensor]]:
+        """Yield each module's parameters and then its buffers, which is PyTorch's order."""
+        for prefix, module in self._walk():
+            attributes = vars(module)
+            for name, leaf in _names.named_leaves(attributes):
+                if isinstance(leaf, Parameter):
+                    yield _names.join(prefix, name), leaf
+            for name, saved in module._buffers.items():
+                if (saved or unsaved) and isinstance(attributes.get(name), Tensor):
+                    yield _names.join(prefix, name), attributes[name]
+
+    def _saved(self, op: str) -> dict[str, Tensor]:
+        return _names.by_name(op, self._tensors(unsaved=False))
+
+    def _tied_parameters(self) -> dict[str, Parameter]:
+        """Return the parameters under every one of their names."""
+        tensors = self._saved("parameters")
+        return {name: p for name, p in tensors.items() if isinstance(p, Parameter)}

@@ -1,0 +1,99 @@
+"""A chain of modules."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator, Mapping
+from typing import Any, Self, overload
+
+from burnish._errors import ArgumentError, IndexOutOfRange
+from burnish.nn._module import Module
+
+
+class Sequential(Module):
+    """Modules that run in order, each on the output of the one before.
+
+    They are named "0", "1" and so on, or by the keys of a single dict argument. A slice shares
+    its layers with the original and keeps their names.
+
+    >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
+    >>> model(bn.ones((5, 4))).shape, model[:2](bn.ones((5, 4))).shape
+    ((5, 2), (5, 8))
+    """
+
+    def __init__(self, *layers: Module | Mapping[str, Module]) -> None:
+        super().__init__()
+        if len(layers) == 1 and isinstance(layers[0], Mapping):
+            for name, layer in layers[0].items():
+                self._add(name, layer)
+        else:
+            for position, item in enumerate(layers):
+                self._add(str(position), item)
+
+    def forward(self, input: Any) -> Any:
+        for layer in self:
+            input = layer(input)
+        return input
+
+    def append(self, module: Module) -> Self:
+        """Add a module at the end, and return this chain.
+
+        >>> len(nn.Sequential(nn.Linear(2, 2)).append(nn.ReLU()))
+        2
+        """
+        # A slice keeps its names, so the next position may be taken.
+        taken = [int(name) + 1 for name in self._layers() if name.isdecimal()]
+        self._add(str(max([len(self), *taken])), module)
+        return self
+
+    def __len__(self) -> int:
+        return len(self._layers())
+
+    def __iter__(self) -> Iterator[Module]:
+        return iter(self._layers().values())
+
+    @overload
+    def __getitem__(self, index: int) -> Module: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequential: ...
+    def __getitem__(self, index: int | slice) -> Module:
+        if not isinstance(index, slice):
+            return self._layers()[self._name_at(index)]
+        part = Sequential(dict(list(self._layers().items())[index]))
+        part.training = self.training
+        return part
+
+    def __setitem__(self, index: int, module: Module) -> None:
+        setattr(self, self._name_at(index), _checked(module))
+
+    def _layers(self) -> dict[str, Module]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Module)}
+
+    def _name_at(self, index: int) -> str:
+        names, index = list(self._layers()), operator.index(index)
+        if not -len(names) <= index < len(names):
+            raise IndexOutOfRange(
+                "Sequential",
+                f"index {index} is outside its {len(names)} layers",
+                {"index": index, "size": len(names)},
+            )
+        return names[index]
+
+    def _add(self, name: str, layer: object) -> None:
+        if hasattr(self, name):
+            raise ArgumentError(
+                "Sequential", f"the name {name!r} is taken; choose another", {"name": name}
+            )
+        setattr(self, name, _checked(layer))
+
+
+def _checked(layer: object) -> Module:
+    if isinstance(layer, Module):
+        return layer
+    if isinstance(layer, type):
+        got = f"the class {layer.__name__}; call it to make a layer"
+    elif isinstance(layer, list | tuple):
+        got = f"a {type(layer).__name__}; write Sequential(*layers)"
+    else:
+        got = type(layer).__name__
+    raise TypeError(f"Sequential: expected a Module, got {got}")
