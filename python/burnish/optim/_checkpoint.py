@@ -1,0 +1,94 @@
+"""The layout of an optimizer's state dict.
+
+    {"step": 3, "lr": 0.001, "state": {"weight": {"step": 3, "exp_avg": tensor, ...}, ...}}
+
+"lr" is a number, `{"cosine": arguments}`, or `None` for a function that cannot be saved. Every
+parameter has an entry in "state"; one that has always been frozen has no slots in it.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+from burnish import _arguments
+from burnish._core import Tensor
+from burnish._errors import ArgumentError, FormatError
+from burnish.nn._loading import IncompatibleKeys, conform, describe_keys
+from burnish.optim._schedules import Cosine, cosine
+
+_OP = "load_state_dict"
+
+
+class Checkpoint(NamedTuple):
+    step: int
+    lr: float | Cosine | None
+    counts: dict[str, int]
+    slots: dict[str, tuple[Tensor, ...]]
+
+
+def encode(checkpoint: Checkpoint, slot_names: tuple[str, ...]) -> dict[str, Any]:
+    """Lay a checkpoint out as a state dict."""
+    step, lr, counts, slots = checkpoint
+    state: dict[str, dict[str, Any]] = {name: {"step": count} for name, count in counts.items()}
+    for name, tensors in slots.items():
+        state[name].update(zip(slot_names, tensors, strict=True))
+    return {
+        "step": step,
+        "lr": {"cosine": asdict(lr)} if isinstance(lr, Cosine) else lr,
+        "state": state,
+    }
+
+
+def decode(
+    state_dict: Mapping[str, Any],
+    blanks: Mapping[str, Callable[[], Tensor]],
+    slot_names: tuple[str, ...],
+) -> Checkpoint:
+    """Check a state dict against an optimizer. `blanks` makes an empty slot for each parameter."""
+    if not isinstance(state_dict, Mapping):
+        raise TypeError(f"{_OP}: expected a dict, got {type(state_dict).__name__}")
+    _expect_keys("the state dict", state_dict, ("step", "lr", "state"))
+    _expect_keys("'state'", state_dict["state"], blanks)
+    counts, slots = {}, {}
+    for name, blank in blanks.items():
+        entry = state_dict["state"][name]
+        if isinstance(entry, Mapping) and set(entry) == {"step"} and entry["step"] == 0:
+            counts[name] = 0
+            continue
+        _expect_keys(f"the state of {name!r}", entry, ("step", *slot_names))
+        counts[name] = _count(f"{name}.step", entry["step"])
+        slots[name] = tuple(conform(f"{name}.{key}", entry[key], blank()) for key in slot_names)
+    return Checkpoint(_count("step", state_dict["step"]), _rate(state_dict["lr"]), counts, slots)
+
+
+def _expect_keys(what: str, found: object, expected: Collection[str]) -> None:
+    if not isinstance(found, Mapping):
+        raise FormatError(_OP, f"{what} must be a dict, got {type(found).__name__}")
+    keys = IncompatibleKeys(
+        missing_keys=[key for key in expected if key not in found],
+        unexpected_keys=[key for key in found if key not in expected],
+    )
+    if any(keys):
+        raise FormatError(
+            _OP,
+            f"{what} does not fit this optimizer: {describe_keys(keys)}; load it into the "
+            "same kind of optimizer, over the same model",
+            keys._asdict(),
+        )
+
+
+def _count(name: str, value: object) -> int:
+    if not isinstance(value, int) or not 0 <= value < 2**63:
+        raise FormatError(_OP, f"{name!r} must count updates, got {value!r}", {"name": name})
+    return value
+
+
+def _rate(saved: Any) -> float | Cosine | None:
+    try:
+        if isinstance(saved, Mapping):
+            return cosine(**saved["cosine"])
+        return None if saved is None else _arguments.real(_OP, "lr", saved)
+    except (KeyError, TypeError, ArgumentError) as error:
+        raise FormatError(
+            _OP, f"'lr' must be a rate or a saved schedule, got {saved!r}", {"lr": saved}
+        ) from error

@@ -1,0 +1,228 @@
+"""What all optimizers share: state held in tensor handles, and an all-or-nothing update."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from burnish import _arguments, _core, _names
+from burnish._core import DType, Tensor
+from burnish._errors import ShapeError
+from burnish._watch import Watched
+from burnish.optim import _checkpoint, _schedules, _selection
+from burnish.optim._schedules import Cosine, Schedule
+
+
+class Optimizer(Watched, ABC):
+    """The base of `SGD`, `Adam` and `AdamW`.
+
+    `params` is a module, or a dict or iterable of modules and float tensors. `lr` is a number or
+    a schedule. Each of `groups` is a dict with `"params"` (a module, names, tensors, or a
+    function of `(name, parameter)`) and an `"lr_scale"` or `"weight_decay"` for them.
+
+    >>> model = nn.Linear(3, 2)
+    >>> no_decay = {"params": lambda name, p: p.ndim == 1, "weight_decay": 0}
+    >>> isinstance(optim.AdamW(model, groups=[no_decay]), optim.Optimizer)
+    True
+    """
+
+    def __init__(
+        self,
+        params: object,
+        lr: float | Schedule,
+        weight_decay: float,
+        groups: Iterable[Mapping[str, Any]],
+        slot_names: tuple[str, ...],
+    ) -> None:
+        op = type(self).__name__
+        named = _selection.find_parameters(op, params)
+        self._params = _names.distinct(named)
+        self._weight_decay = _arguments.real(op, "weight_decay", weight_decay)
+        self._groups = _selection.resolve_groups(op, groups, named)
+        self._slot_names = slot_names
+
+        # All that changes from step to step lives in handles, which is what `jit` follows.
+        device = next(iter(self._params.values())).device
+        self._step = _core.zeros((), _core.int64, device=device)
+        # Each parameter counts its own updates, so one unfrozen late starts as in PyTorch.
+        self._counts = _core.zeros(len(self._params), _core.int64, device=device)
+        self._rate = _core.zeros(4, _core.float64, device=device)
+        self._custom_schedule: Schedule | None = None
+        self._slots: dict[str, tuple[Tensor, ...]] = {}
+        self.lr = lr
+        self._prepare([name for name, p in self._params.items() if _selection.is_trainable(p)])
+
+    @property
+    def lr(self) -> float | Schedule:
+        """The learning rate: a number, or a function of the number of updates made so far.
+
+        Setting it to a number or a `cosine` does not retrace a compiled step. Any other function
+        is traced with the step, is called with an int64 tensor, and retraces when replaced.
+
+        >>> opt = optim.SGD(nn.Linear(2, 1), lr=0.1)
+        >>> opt.lr *= 0.5
+        >>> opt.lr
+        0.05
+        """
+        if self._custom_schedule is not None:
+            return self._custom_schedule
+        return _schedules.unpack(self._rate.tolist())
+
+    @lr.setter
+    def lr(self, lr: float | Schedule) -> None:
+        if not callable(lr):
+            lr = _arguments.real(type(self).__name__, "lr", lr)
+        elif not isinstance(lr, Cosine):
+            self._custom_schedule = lr
+            return
+        self._rate.assign(self._floats(_schedules.pack(lr)))
+        self._custom_schedule = None
+
+    def update(self, grads: object) -> None:
+        """Take one step, assigning to every trainable parameter or, on error, to none.
+
+        A `bn.Grads` is matched by parameter and may cover more than this optimizer trains. Other
+        gradients are matched by exact name. A trainable parameter with no gradient raises.
+
+        >>> w = bn.asarray([1.0, 2.0])
+        >>> optim.SGD({"w": w}, lr=0.5).update({"w": bn.ones(2)})
+        >>> w.tolist()
+        [0.5, 1.5]
+        """
+        matched = _selection.match_gradients(grads, self._params)
+        self._prepare(list(matched))
+        settings = [self._groups.get(name, {}) for name in self._params]
+        decays = [each.get("weight_decay", self._weight_decay) for each in settings]
+        rates = self._current_rate() * self._floats([each.get("lr_scale", 1) for each in settings])
+        moved = [int(name in matched) for name in self._params]
+        counts = self._counts + _core.asarray(moved, device=self._counts.device)
+
+        # The scalars of all parameters are worked out together, as short vectors, which leaves
+        # only the arithmetic on elements for each parameter's own kernel.
+        columns = self._scalars(rates, counts.astype(rates.dtype), self._floats(decays))
+        dtypes = {_working_dtype(self._params[name]) for name in matched}
+        cast = {dtype: [column.astype(dtype) for column in columns] for dtype in dtypes}
+
+        handles, values = [self._step, self._counts], [self._step + 1, counts]
+        for index, (name, param) in enumerate(self._params.items()):
+            if name not in matched:
+                continue
+            dtype, slots = _working_dtype(param), self._slots[name]
+            new_param, new_slots = self._apply(
+                _core.stop_gradient(param).astype(dtype),
+                _core.stop_gradient(matched[name]).astype(dtype),
+                slots,
+                [column[index].to(param.device) for column in cast[dtype]],
+                decays[index],
+            )
+            handles += [param, *slots]
+            values += [new_param.astype(param.dtype), *new_slots]
+        _core.assign_all(handles, values)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return a snapshot of the step count, the rate and each parameter's slots, for `bn.save`.
+
+        Unlike in PyTorch, `"state"` is keyed by name, and the other settings are not included.
+
+        >>> state = optim.Adam(nn.Linear(2, 1), lr=0.01).state_dict()
+        >>> state["step"], state["lr"], list(state["state"]["bias"])
+        (0, 0.01, ['step', 'exp_avg', 'exp_avg_sq'])
+        """
+        lr = self.lr
+        return _checkpoint.encode(
+            _checkpoint.Checkpoint(
+                step=self._step.item(),
+                lr=lr if isinstance(lr, float | Cosine) else None,
+                counts=dict(zip(self._params, self._counts.tolist(), strict=True)),
+                slots={name: tuple(s.copy() for s in own) for name, own in self._slots.items()},
+            ),
+            self._slot_names,
+        )
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Restore what `state_dict` returned: all of it or, on error, none.
+
+        The rate is restored too, unless it was a function of your own, which cannot be saved.
+
+        >>> model = nn.Linear(2, 1)
+        >>> opt = optim.Adam(model)
+        >>> opt.load_state_dict(optim.Adam(model, lr=0.25).state_dict())
+        >>> opt.lr
+        0.25
+        """
+        blanks = {name: partial(_new_slot, p) for name, p in self._params.items()}
+        saved = _checkpoint.decode(state_dict, blanks, self._slot_names)
+        self._prepare([name for name in self._params if name in self._slots or name in saved.slots])
+
+        handles = [self._step, self._counts]
+        values = [
+            _core.asarray(numbers, _core.int64, device=self._step.device)
+            for numbers in (saved.step, list(saved.counts.values()))
+        ]
+        for name, slots in self._slots.items():
+            handles += slots
+            values += saved.slots.get(name) or [blanks[name]() for _ in slots]
+        _core.assign_all(handles, values)
+        if saved.lr is not None:
+            self.lr = saved.lr
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({len(self._params)} tensors, lr={self.lr!r})"
+
+    @abstractmethod
+    def _scalars(self, lr: Tensor, count: Tensor, weight_decay: Tensor) -> Sequence[Tensor]:
+        """Return the scalars that `_apply` needs. All are vectors with one entry per parameter.
+
+        `count` includes the update being made.
+        """
+
+    @abstractmethod
+    def _apply(
+        self,
+        param: Tensor,
+        grad: Tensor,
+        slots: Sequence[Tensor],
+        scalars: Sequence[Tensor],
+        weight_decay: float,
+    ) -> tuple[Tensor, Sequence[Tensor]]:
+        """Return the new values of one parameter and its slots, writing nothing."""
+
+    def _floats(self, numbers: Sequence[float]) -> Tensor:
+        return _core.asarray(numbers, self._rate.dtype, device=self._rate.device)
+
+    def _current_rate(self) -> Tensor:
+        if self._custom_schedule is None:
+            return _schedules.evaluate(self._rate, self._step)
+        # A copy, because a schedule that does `step += 1` must not move the count.
+        result = self._custom_schedule(self._step.copy())
+        rate = _core.asarray(result, self._rate.dtype, device=self._rate.device)
+        if rate.ndim:
+            raise ShapeError(
+                "update",
+                f"the schedule must return one number, got shape {rate.shape}",
+                {"shape": rate.shape},
+            )
+        return rate
+
+    def _prepare(self, names: list[str]) -> None:
+        """Give these parameters slots that suit them, after an `unfreeze` or a `Module.to`."""
+        for name in names:
+            param, slots = self._params[name], self._slots.get(name)
+            place = (_working_dtype(param), param.device)
+            if slots is None or any((slot.dtype, slot.device) != place for slot in slots):
+                # Slots made inside a trace would be reset by every call.
+                self._slots[name] = _core.untraced(partial(self._fitted_slots, param, slots))
+
+    def _fitted_slots(self, param: Tensor, old: tuple[Tensor, ...] | None) -> tuple[Tensor, ...]:
+        if old is None:
+            return tuple(_new_slot(param) for _ in self._slot_names)
+        return tuple(slot.to(param.device).astype(_working_dtype(param)) for slot in old)
+
+
+def _working_dtype(param: Tensor) -> DType:
+    """Half precision cannot hold a squared gradient, so slots and arithmetic use float32."""
+    return _core.float64 if param.dtype == _core.float64 else _core.float32
+
+
+def _new_slot(param: Tensor) -> Tensor:
+    return _core.zeros(param.shape, _working_dtype(param), device=param.device)

@@ -1,0 +1,155 @@
+"""Which tensors an optimizer trains, which group each is in, and which gradient is whose."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from burnish import _arguments, _core, _names
+from burnish._arguments import listed
+from burnish._core import Tensor
+from burnish._errors import ArgumentError, DTypeError, ShapeError
+from burnish._grads import Grads
+from burnish.nn._module import Module
+
+_SETTINGS = ("lr_scale", "weight_decay")
+
+
+def is_trainable(tensor: Tensor) -> bool:
+    """Only a `Parameter` can be frozen; a plain tensor given to an optimizer is always trained."""
+    return getattr(tensor, "_trainable", True)
+
+
+def find_parameters(op: str, source: object) -> dict[str, Tensor]:
+    """Name the tensors of a module, or of containers of modules and tensors, tied ones included."""
+    found = _names.by_name(op, _tensors_in(op, source))
+    if not found:
+        raise ArgumentError(op, f"found no parameters to train in the {type(source).__name__}")
+    for name, tensor in found.items():
+        if tensor.dtype.kind != "f":
+            raise DTypeError(
+                op,
+                f"expected floats to train, got {tensor.dtype.name} for {name!r}",
+                {"name": name, "dtype": tensor.dtype},
+            )
+    return found
+
+
+def _tensors_in(op: str, source: object) -> Iterator[tuple[str, Tensor]]:
+    for name, leaf in _names.named_leaves(_as_container(source)):
+        if isinstance(leaf, Module):
+            yield from ((_names.join(name, key), p) for key, p in leaf._tied_parameters().items())
+        elif isinstance(leaf, Tensor):
+            yield name, leaf
+        elif leaf is not None:
+            hint = "; parameters() is a dict, so pass it whole" if isinstance(leaf, str) else ""
+            raise TypeError(f"{op}: expected modules or tensors, got {type(leaf).__name__}{hint}")
+
+
+def _as_container(source: object) -> object:
+    """Turn a lone item, a generator or a dict view into a list. A lone module has no prefix."""
+    if isinstance(source, Module | dict):
+        return source
+    if isinstance(source, Tensor | np.ndarray | str) or not isinstance(source, Iterable):
+        return [source]
+    return list(source)
+
+
+def resolve_groups(
+    op: str, groups: Iterable[Mapping[str, Any]], named: dict[str, Tensor]
+) -> dict[str, dict[str, float]]:
+    """Return the settings that groups give to parameters, by each parameter's first name."""
+    if isinstance(groups, Mapping):
+        raise TypeError(f"{op}: groups must be a list of dicts, got one dict; put it in a list")
+    first_name = {id(p): name for name, p in _names.distinct(named).items()}
+    settings: dict[str, dict[str, float]] = {}
+    for group in groups:
+        if not isinstance(group, Mapping):
+            raise TypeError(f"{op}: a group must be a dict, got {type(group).__name__}")
+        if "params" not in group or not set(group) <= {"params", *_SETTINGS}:
+            raise ArgumentError(
+                op,
+                f"a group has 'params' and any of {listed(_SETTINGS)}, got {listed(group)}",
+                {"keys": list(group)},
+            )
+        values = {key: _arguments.real(op, key, group[key]) for key in _SETTINGS if key in group}
+        for member in _members(op, group["params"], named):
+            if id(member) not in first_name:
+                raise ArgumentError(
+                    op, f"a group holds a tensor of shape {member.shape} that is not being trained"
+                )
+            name = first_name[id(member)]
+            for key, value in values.items():
+                earlier = settings.setdefault(name, {}).setdefault(key, value)
+                if earlier != value:
+                    raise ArgumentError(
+                        op,
+                        f"two groups give {name!r} a {key}, {earlier} and {value}; "
+                        "leave it out of one",
+                        {"name": name, key: [earlier, value]},
+                    )
+    return settings
+
+
+def _members(op: str, selector: object, named: dict[str, Tensor]) -> Iterator[Tensor]:
+    if callable(selector) and not isinstance(selector, Module):
+        yield from (p for name, p in named.items() if selector(name, p))
+        return
+    for _, leaf in _names.named_leaves(_as_container(selector)):
+        if not isinstance(leaf, str):
+            yield from (p for _, p in _tensors_in(op, leaf))
+        elif leaf in named:
+            yield named[leaf]
+        else:
+            raise ArgumentError(
+                op,
+                f"a group names {leaf!r}, but the parameters are {listed(named)}",
+                {"name": leaf},
+            )
+
+
+def match_gradients(grads: object, params: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return the gradient of each trainable parameter: by handle from a `Grads`, else by name."""
+    if not isinstance(grads, dict | list | tuple | Tensor | np.ndarray):
+        raise TypeError(f"update: expected gradients from bn.grad, got {type(grads).__name__}")
+    leaves = list(_names.named_leaves(_as_container(grads), stop=(Grads,)))
+    by_handle = [leaf for _, leaf in leaves if isinstance(leaf, Grads)]
+    by_name = {n: leaf for n, leaf in leaves if leaf is not None and not isinstance(leaf, Grads)}
+
+    if unknown := [name for name in by_name if name not in params]:
+        raise ArgumentError(
+            "update",
+            f"got gradients named {listed(unknown)}, but the parameters are {listed(params)}",
+            {"unexpected": unknown},
+        )
+    found = {
+        name: next((each[p] for each in by_handle if p in each), by_name.get(name))
+        for name, p in params.items()
+        if is_trainable(p)
+    }
+    if missing := [name for name, grad in found.items() if grad is None]:
+        raise ArgumentError(
+            "update",
+            f"no gradient for {listed(missing)}; differentiate the model that this optimizer "
+            "was given, and freeze what should not be trained",
+            {"missing": missing},
+        )
+    return {name: _checked(name, grad, params[name]) for name, grad in found.items()}
+
+
+def _checked(name: str, grad: object, param: Tensor) -> Tensor:
+    if not isinstance(grad, Tensor):
+        grad = _core.asarray(grad, device=param.device)
+    if grad.shape != param.shape:
+        raise ShapeError(
+            "update",
+            f"expected a gradient of shape {param.shape} for {name!r}, got {grad.shape}",
+            {"name": name, "expected": param.shape, "got": grad.shape},
+        )
+    if grad.dtype.kind != "f":
+        raise DTypeError(
+            "update",
+            f"expected a float gradient for {name!r}, got {grad.dtype.name}",
+            {"name": name, "dtype": grad.dtype},
+        )
+    return grad
