@@ -1,0 +1,208 @@
+"""`save` and `load`: nested dicts of tensors and plain values, in a safetensors file.
+
+Tensors are stored under their dotted paths, so any safetensors reader can use them. The nesting
+and the other values are JSON in the file's metadata. `docs/files.md` specifies the format.
+"""
+
+import contextlib
+import math
+import os
+import stat
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from burnish import _core, _names
+from burnish._arguments import listed
+from burnish._core import Tensor
+from burnish._errors import ArgumentError, DTypeError, FileError, FormatError
+from burnish.nn._module import Module
+from burnish.optim._optimizer import Optimizer
+
+_VERSION = 1
+_VERSION_KEY = "burnish.version"
+_TREE_KEY = "burnish.tree"
+# Well within what Python can recurse over, so that whatever is saved can be loaded.
+_MAX_DEPTH = 64
+
+
+def save(path: str | os.PathLike[str], model_or_dict: Module | Mapping[Any, Any]) -> None:
+    """Write a module's state dict, or any dict, to a safetensors file, atomically.
+
+    A dict may nest dicts, lists and tuples of tensors, arrays, numbers, strings and `None`; a
+    module or optimizer in it stands for its `state_dict()`. If the save fails, a file already at
+    `path` is left whole. Unlike in `torch.save`, the path comes first.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     bn.save(f"{folder}/run.safetensors", {"model": nn.Linear(2, 1), "epoch": 3})
+    ...     run = bn.load(f"{folder}/run.safetensors")
+    >>> list(run["model"]), run["epoch"]
+    (['weight', 'bias'], 3)
+    """
+    import json
+
+    path = _as_path("save", path)
+    if not isinstance(model_or_dict, Module | Optimizer | Mapping):
+        raise TypeError(
+            f"save: expected a module or a dict, got {type(model_or_dict).__name__}; "
+            "put it in a dict"
+        )
+    tensors: dict[str, Tensor] = {}
+    tree = json.dumps(_encode(model_or_dict, "", tensors, 0), separators=(",", ":"))
+    try:
+        _write_atomically(path, tensors, {_VERSION_KEY: str(_VERSION), _TREE_KEY: tree})
+    except FileError:
+        raise
+    except OSError as error:
+        raise FileError(
+            "save", f"cannot write {path}: {error.strerror}", {"path": path, "errno": error.errno}
+        ) from error
+
+
+def load(path: str | os.PathLike[str]) -> dict[Any, Any]:
+    """Read a file written by `save`, or any safetensors file, as a dict. No code is run.
+
+    Arrays come back as tensors, on the default device. Pass a model's dict to `load_state_dict`.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     bn.save(f"{folder}/x.safetensors", {"x": np.arange(3)})
+    ...     bn.load(f"{folder}/x.safetensors")["x"].tolist()
+    [0, 1, 2]
+    """
+    import json
+
+    path = _as_path("load", path)
+    tensors, metadata = _core.read_safetensors(path)
+    if _VERSION_KEY not in metadata:
+        return tensors
+    version = metadata[_VERSION_KEY]
+    if version != str(_VERSION):
+        raise FormatError(
+            "load",
+            f"{path} has format version {version}, and this release reads version {_VERSION}; "
+            "upgrade Burnish",
+            {"path": path, "version": version},
+        )
+    try:
+        result = _decode(json.loads(metadata.get(_TREE_KEY, "null")), tensors)
+        if not isinstance(result, dict):
+            raise ValueError("it does not describe a dict")
+        if tensors:
+            raise ValueError(f"it leaves out the tensors {listed(tensors)}")
+    except (ValueError, RecursionError) as error:
+        raise FormatError(
+            "load", f"the {_TREE_KEY} metadata of {path} is damaged: {error}", {"path": path}
+        ) from error
+    return result
+
+
+def _as_path(op: str, path: object) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"{op}: the first argument must be a path, got {type(path).__name__}")
+    text = os.fsdecode(path)
+    if not text or "\0" in text:
+        raise FileError(op, f"{text!r} is not a file name", {"path": text})
+    return text
+
+
+def _encode(value: object, name: str, tensors: dict[str, Tensor], depth: int) -> object:
+    """Return the JSON for `value`, moving its tensors into `tensors`."""
+    if depth > _MAX_DEPTH:
+        raise ArgumentError(
+            "save", f"{name[:40]!r}... contains itself, or nests over {_MAX_DEPTH} levels deep"
+        )
+    if isinstance(value, Module | Optimizer):
+        value = value.state_dict()
+    elif isinstance(value, np.generic):
+        value = value.item()
+
+    if isinstance(value, Tensor | np.ndarray):
+        # {"a.b": x} and {"a": {"b": y}} have the same path, and safetensors reserves one name.
+        while name in tensors or name == "__metadata__":
+            name += "~"
+        tensors[name] = value if isinstance(value, Tensor) else _as_tensor(value, name)
+        return {"tensor": name}
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": str(value)}
+    if value is None or isinstance(value, int | float | str):
+        return value
+
+    def inner(key: object, item: object) -> object:
+        return _encode(item, _names.join(name, key), tensors, depth + 1)
+
+    if isinstance(value, Mapping):
+        return {"dict": [[_key(key, name), inner(key, item)] for key, item in value.items()]}
+    if isinstance(value, list | tuple):
+        kind = "list" if isinstance(value, list) else "tuple"
+        return {kind: [inner(i, item) for i, item in enumerate(value)]}
+    raise TypeError(
+        f"save: cannot store {name!r} of type {type(value).__module__}.{type(value).__name__}; "
+        "a file holds tensors, arrays, numbers, strings, None, and dicts, lists and tuples of them"
+    )
+
+
+def _as_tensor(array: object, name: str) -> Tensor:
+    try:
+        return _core.asarray(array, device="cpu")
+    except DTypeError as error:
+        raise DTypeError("save", f"cannot store {name!r}: {error.reason}", {"name": name}) from None
+
+
+def _key(key: object, name: str) -> str | int:
+    if isinstance(key, np.generic):
+        key = key.item()
+    if not isinstance(key, str | int):
+        where = f" in {name!r}" if name else ""
+        raise TypeError(f"save: keys must be strings or ints, got {type(key).__name__}{where}")
+    return key
+
+
+def _decode(node: object, tensors: dict[str, Tensor]) -> object:
+    """Undo `_encode`, taking each tensor out of `tensors`. Damage raises `ValueError`."""
+    match node:
+        case None | int() | float() | str():
+            return node
+        case {"tensor": str(name)}:
+            if name not in tensors:
+                raise ValueError(f"the file lacks the tensor {name!r}")
+            return tensors.pop(name)
+        case {"float": "nan" | "inf" | "-inf" as text}:
+            return float(text)
+        case {"list": list(items)}:
+            return [_decode(item, tensors) for item in items]
+        case {"tuple": list(items)}:
+            return tuple(_decode(item, tensors) for item in items)
+        case {"dict": list(pairs)} if all(map(_is_pair, pairs)):
+            return {key: _decode(item, tensors) for key, item in pairs}
+    raise ValueError(f"unknown entry {str(node)[:60]}")
+
+
+def _is_pair(pair: object) -> bool:
+    return isinstance(pair, list) and len(pair) == 2 and isinstance(pair[0], str | int)
+
+
+def _write_atomically(path: str, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+    # Writing through a link replaces the file that it points to, as `open` would.
+    target = os.path.realpath(path)
+    old = os.stat(target) if os.path.exists(target) else None
+    if path.endswith(os.sep) or (old is not None and not stat.S_ISREG(old.st_mode)):
+        raise FileError("save", f"cannot write {path}: not a regular file", {"path": path})
+
+    # A rename is atomic only within one file system, so the new file starts beside the old.
+    temporary = os.path.join(os.path.dirname(target), f".burnish-{os.urandom(8).hex()}.tmp")
+    try:
+        with open(temporary, "xb") as file:
+            if old is not None:
+                os.chmod(temporary, stat.S_IMODE(old.st_mode))
+            _core.write_safetensors(temporary, tensors, metadata)
+            os.fsync(file.fileno())
+        os.replace(temporary, target)
+    except FileError as error:
+        details = {**error.details, "path": path}
+        raise FileError("save", error.reason.replace(temporary, path), details) from None
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(temporary)
