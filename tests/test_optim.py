@@ -298,6 +298,18 @@ def test_setting_the_rate_does_not_retrace():
 
 
 @modes
+def test_the_rate_can_be_set_inside_a_step_but_not_to_a_tensor(wrap):
+    opt = optim.SGD([bn.zeros(())])
+    set_rate = wrap(lambda lr: setattr(opt, "lr", lr))
+    for lr in (0.1, 0.2, 0.1):
+        set_rate(lr)
+        assert opt.lr == lr
+    with pytest.raises(TypeError, match="set a number outside"):
+        set_rate(bn.asarray(0.3))
+    assert opt.lr == 0.1
+
+
+@modes
 def test_a_function_of_the_step_is_a_schedule(wrap):
     w = bn.zeros(())
     opt = optim.SGD([w], lr=lambda step: 1 / (step + 1))

@@ -166,6 +166,15 @@ class Optimizer(Watched, ABC):
         if saved.lr is not None:
             self.lr = saved.lr
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Ahead of `Watched`, whose advice for a traced tensor, to assign it, does not suit `lr`.
+        if name == "lr" and isinstance(value, Tensor):
+            raise TypeError(
+                f"{type(self).__name__}: lr must be a number or a schedule, got a Tensor; "
+                "set a number outside the compiled step, which does not retrace it"
+            )
+        super().__setattr__(name, value)
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({len(self._params)} tensors, lr={self.lr!r})"
 
