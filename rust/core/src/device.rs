@@ -2,14 +2,15 @@
 
 use std::cell::Cell;
 
-use burnish_ir::{Backend, Device, DeviceKind, Result, bail};
+use burnish_ir::{Backend, Device, DeviceKind, Result, bail, error};
 use parking_lot::RwLock;
 
 /// Far above any machine's cores, and low enough that a typing slip cannot exhaust the system.
 const MAX_THREADS: usize = 1024;
 const NOT_BUILT: &str = "this build of Burnish has only the CPU backend";
 
-static DEFAULT: RwLock<Device> = RwLock::new(Device::CPU);
+/// `None` until it is first needed.
+static DEFAULT: RwLock<Option<Device>> = RwLock::new(None);
 
 thread_local! {
     static OVERRIDE: Cell<Option<Device>> = const { Cell::new(None) };
@@ -36,13 +37,27 @@ pub fn backend(device: Device) -> Result<&'static dyn Backend> {
 }
 
 /// This thread's default device.
-pub fn default() -> Device {
-    OVERRIDE.get().unwrap_or_else(|| *DEFAULT.read())
+pub fn default() -> Result<Device> {
+    if let Some(device) = OVERRIDE.get().or_else(|| *DEFAULT.read()) {
+        return Ok(device);
+    }
+    let first = first_default()?;
+    Ok(*DEFAULT.write().get_or_insert(first))
+}
+
+/// The device that `BURNISH_DEVICE` names, or else the best one.
+fn first_default() -> Result<Device> {
+    let Some(name) = std::env::var("BURNISH_DEVICE").ok().filter(|name| !name.is_empty()) else {
+        return Ok(all()[0]);
+    };
+    name.parse().and_then(|device| backend(device).map(|_| device)).map_err(|cause| {
+        error!(Device, "BURNISH_DEVICE is {name:?}, but {}", cause.reason(); device = name.clone())
+    })
 }
 
 pub fn set_default(device: Device) -> Result<()> {
     backend(device)?;
-    *DEFAULT.write() = device;
+    *DEFAULT.write() = Some(device);
     Ok(())
 }
 

@@ -1,7 +1,7 @@
 //! Python objects as the arguments of operations.
 
 use burnish_core::ops::{Index, Term};
-use burnish_core::{DType, Number, Value, bail, device, error};
+use burnish_core::{DType, Device, Number, Value, bail, device, error};
 use pyo3::exceptions::{PyOverflowError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyFloat, PyInt, PyList, PySlice, PyTuple};
@@ -93,7 +93,7 @@ impl Operand {
         } else if let Some(number) = number(object)? {
             Some(Operand::Number(number))
         } else if is_sequence(object) || arrays::is_array(object)? {
-            Some(Operand::Value(arrays::import(object, None, None)?))
+            Some(Operand::Value(arrays::import(object, None, None, Device::CPU)?))
         } else {
             None
         })
@@ -126,7 +126,7 @@ pub fn value(object: &Object) -> Outcome<Value> {
     match Operand::new(object)? {
         Operand::Value(value) => Ok(value),
         Operand::Number(x) => {
-            Ok(Term::Number(x).to_value(x.default_dtype(), &[], device::default())?)
+            Ok(Term::Number(x).to_value(x.default_dtype(), &[], device::default()?)?)
         }
     }
 }

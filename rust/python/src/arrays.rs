@@ -1,7 +1,7 @@
 //! NumPy arrays and nested lists in, and NumPy arrays out.
 
 use burnish_core::ops::{self, Term};
-use burnish_core::{DType, Host, Layout, MAX_RANK, Value, bail, device, error};
+use burnish_core::{DType, Device, Host, Layout, MAX_RANK, Value, bail, error};
 use pyo3::buffer::PyUntypedBuffer;
 use pyo3::exceptions::{PyOverflowError, PyTypeError, PyValueError};
 use pyo3::intern;
@@ -30,10 +30,15 @@ pub fn is_scalar(object: &Object) -> PyResult<bool> {
 }
 
 /// Host data as a value. It is copied unless `copy` is false, and then it is borrowed or refused.
-pub fn import(object: &Object, dtype: Option<DType>, copy: Option<bool>) -> Outcome<Value> {
+pub fn import(
+    object: &Object,
+    dtype: Option<DType>,
+    copy: Option<bool>,
+    device: Device,
+) -> Outcome<Value> {
     let borrow = copy == Some(false);
     if is_array(object)? {
-        return from_array(object, dtype, borrow);
+        return from_array(object, dtype, borrow, device);
     }
     let scalar = number(object)?;
     if borrow && (scalar.is_some() || is_sequence(object)) {
@@ -44,11 +49,11 @@ pub fn import(object: &Object, dtype: Option<DType>, copy: Option<bool>) -> Outc
             &[],
             Term::Number(scalar),
             dtype.unwrap_or(scalar.default_dtype()),
-            device::default(),
+            device,
         )?);
     }
     if !is_sequence(object) {
-        return from_array(&through_numpy(object, None)?, dtype, borrow);
+        return from_array(&through_numpy(object, None)?, dtype, borrow, device);
     }
 
     let mut leaves = Leaves::default();
@@ -61,7 +66,7 @@ pub fn import(object: &Object, dtype: Option<DType>, copy: Option<bool>) -> Outc
     }
     let array = through_numpy(object, dtype.filter(|&dtype| dtype != DType::BF16))?;
     let is_double = dtypes::from_numpy(&array.getattr("dtype")?)?.0 == DType::F64;
-    from_array(&array, dtype.or((is_double && !leaves.arrays).then_some(DType::F32)), false)
+    from_array(&array, dtype.or((is_double && !leaves.arrays).then_some(DType::F32)), false, device)
 }
 
 /// What a nested list holds besides numbers.
@@ -128,13 +133,18 @@ impl AsRef<[u8]> for Lent {
     }
 }
 
-fn from_array(array: &Object, wanted: Option<DType>, borrow: bool) -> Outcome<Value> {
+fn from_array(
+    array: &Object,
+    wanted: Option<DType>,
+    borrow: bool,
+    device: Device,
+) -> Outcome<Value> {
     let py = array.py();
     let (dtype, in_order) = dtypes::from_numpy(&array.getattr(intern!(py, "dtype"))?)?;
     let (wanted, size) = (wanted.unwrap_or(dtype), dtype.size() as isize);
     let shape: Vec<usize> = array.getattr(intern!(py, "shape"))?.extract()?;
     if shape.contains(&0) {
-        return Ok(Value::from_bytes(&[], &shape, wanted, device::default())?);
+        return Ok(Value::from_bytes(&[], &shape, wanted, device)?);
     }
     // The buffer protocol knows neither bfloat16 nor, as PyO3 reads it, rank 0.
     let mut plain =
@@ -155,6 +165,7 @@ fn from_array(array: &Object, wanted: Option<DType>, borrow: bool) -> Outcome<Va
             &array.call_method1("astype", (dtypes::to_numpy(py, dtype)?,))?,
             Some(wanted),
             false,
+            device,
         );
     }
 
@@ -171,7 +182,7 @@ fn from_array(array: &Object, wanted: Option<DType>, borrow: bool) -> Outcome<Va
         _array: plain.unbind(),
     };
     if !borrow && wanted == dtype && dtype != DType::Bool && layout.is_contiguous() {
-        return Ok(Value::from_bytes(lent.as_ref(), &layout.shape, dtype, device::default())?);
+        return Ok(Value::from_bytes(lent.as_ref(), &layout.shape, dtype, device)?);
     }
     let borrowed = Value::borrow(lent, layout, dtype)?;
     Ok(if borrow { borrowed } else { borrowed.copy_as(wanted)? })

@@ -22,7 +22,7 @@ pub struct PyDevice(pub Device);
 impl PyDevice {
     #[new]
     fn new(name: &Object) -> PyResult<PyDevice> {
-        entry("Device", || device_or_default(Some(name)).map(PyDevice))
+        entry("Device", || existing(name).map(PyDevice))
     }
 
     /// "cpu", "cuda", "vulkan" or "metal".
@@ -70,15 +70,15 @@ fn parse(given: &Object) -> Outcome<Device> {
     }
 }
 
-/// A device that exists here, or `default` for `None`.
-pub fn device_or(given: Option<&Object>, default: Device) -> Outcome<Device> {
-    let device = given.map_or(Ok(default), parse)?;
+/// A device that exists here.
+pub fn existing(given: &Object) -> Outcome<Device> {
+    let device = parse(given)?;
     device::backend(device)?;
     Ok(device)
 }
 
 pub fn device_or_default(given: Option<&Object>) -> Outcome<Device> {
-    device_or(given, device::default())
+    given.map_or_else(|| Ok(device::default()?), existing)
 }
 
 /// The usable devices, best first.
@@ -90,13 +90,13 @@ fn devices() -> Vec<PyDevice> {
     device::all().into_iter().map(PyDevice).collect()
 }
 
-/// Where new tensors go on this thread.
+/// Where new tensors go on this thread: at first, `BURNISH_DEVICE` or else the best device.
 ///
 /// >>> bn.zeros(1).device == bn.default_device()
 /// True
 #[pyfunction]
-fn default_device() -> PyDevice {
-    PyDevice(device::default())
+fn default_device() -> PyResult<PyDevice> {
+    entry("default_device", || Ok(PyDevice(device::default()?)))
 }
 
 /// Sets where new tensors go, on every thread that is not inside `use_device`.

@@ -16,7 +16,8 @@ pub struct Compiled {
     arguments: Vec<usize>,
     /// How many outputs are results. The rest are new values for the written bindings, in order.
     results: usize,
-    default_device: Device,
+    /// `None` if `BURNISH_DEVICE` names one that is missing.
+    default_device: Option<Device>,
 }
 
 /// A handle that the program reads or writes, and what it was like when traced.
@@ -68,10 +69,10 @@ impl Compiled {
         trace.graph.outputs =
             outputs.iter().map(|value| trace.node(value)).collect::<Result<_>>()?;
 
-        let default_device = device::default();
+        let default_device = device::default().ok();
         let needs_tape =
             results.iter().any(autodiff::awaits_backward) || bindings.iter().any(|b| b.tracked);
-        let device = outputs.first().map_or(default_device, Value::device);
+        let device = outputs.first().map_or(Device::CPU, Value::device);
         let program =
             (!needs_tape).then(|| compiler::compile(trace.graph, &targets, device)).transpose()?;
         Ok(Compiled {
@@ -95,7 +96,7 @@ impl Compiled {
     }
 
     fn guarded(&self, args: &[Tensor], run: bool) -> Result<Outcome> {
-        if device::default() != self.default_device {
+        if device::default().ok() != self.default_device {
             return Ok(Outcome::Miss("the default device changed".into()));
         }
         let Some(handles) = self.resolve(args) else {

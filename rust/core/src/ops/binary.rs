@@ -5,7 +5,7 @@ use burnish_ir::{BinaryOp, DType, Kind, Number, Prim, Result, bail};
 use super::promote::{common_device, common_dtype, common_shape};
 use super::{Derivative, Term, unary};
 use crate::Value;
-use crate::dispatch::apply;
+use crate::dispatch::{apply, fused};
 
 /// The dtype for arithmetic that has no meaning on bools, which NumPy does in int8.
 pub(super) fn arithmetic(dtype: DType) -> DType {
@@ -19,7 +19,7 @@ fn binary_as(op: BinaryOp, a: Term, b: Term, dtype: DType) -> Result<Value> {
     {
         return apply(Prim::Binary(op), &[a, b], a.shape(), op.result(dtype));
     }
-    let (shape, device) = (common_shape(&[a.shape(), b.shape()])?, common_device(&[a, b]));
+    let (shape, device) = (common_shape(&[a.shape(), b.shape()])?, common_device(&[a, b])?);
     let (a, b) = (a.to_value(dtype, &shape, device)?, b.to_value(dtype, &shape, device)?);
     apply(Prim::Binary(op), &[&a, &b], &shape, op.result(dtype))
 }
@@ -123,7 +123,13 @@ pub fn pow(a: Term, b: Term) -> Result<Value> {
         match exponent.to_f64() {
             1.0 => return Ok(x),
             2.0 => return x.mul(&x),
-            0.5 => return unary::sqrt(&x),
+            // The power is 0 at -0 and infinite at minus infinity, where the root is -0 and NaN.
+            0.5 => {
+                return fused("root", &[], &[&x], |v| {
+                    let root = unary::sqrt(&v[0])?.add(0.0)?;
+                    v[0].eq(f64::NEG_INFINITY)?.select(f64::INFINITY, &root)
+                });
+            }
             -1.0 => return unary::reciprocal(&x),
             _ => {}
         }
@@ -197,16 +203,11 @@ pub fn clip(x: &Value, low: Option<Term>, high: Option<Term>) -> Result<Value> {
     };
     let values = [Ok(x.clone())].into_iter().chain(terms[1..].iter().map(|&term| bound(term)));
     let values = values.collect::<Result<Vec<_>>>()?;
-    crate::dispatch::fused(
-        "clip",
-        &[low.is_some().into()],
-        &values.iter().collect::<Vec<_>>(),
-        |v| {
-            v[1..].iter().enumerate().try_fold(v[0].cast(dtype)?, |x, (position, bound)| {
-                let beyond =
-                    if position == 0 && low.is_some() { x.lt(bound)? } else { bound.lt(&x)? };
-                beyond.or(&unary::isnan(bound)?)?.select(bound, &x)
-            })
-        },
-    )
+    fused("clip", &[low.is_some().into()], &values.iter().collect::<Vec<_>>(), |v| {
+        v[1..].iter().enumerate().try_fold(v[0].cast(dtype)?, |x, (position, bound)| {
+            let beyond =
+                if position == 0 && low.is_some() { x.lt(bound)? } else { bound.lt(&x)? };
+            beyond.or(&unary::isnan(bound)?)?.select(bound, &x)
+        })
+    })
 }

@@ -84,8 +84,8 @@ pub(super) fn common_dtype(terms: &[Term]) -> DType {
     promote(dtypes, numbers).expect("there is a term")
 }
 
-pub(super) fn common_device(terms: &[Term]) -> Device {
-    terms.iter().find_map(|term| term.value()).map_or_else(device::default, Value::device)
+pub(super) fn common_device(terms: &[Term]) -> Result<Device> {
+    terms.iter().find_map(|term| term.value()).map_or_else(device::default, |x| Ok(x.device))
 }
 
 /// The shape that all of `shapes` broadcast to.

@@ -7,7 +7,7 @@ use pyo3::types::{PyBytes, PyMemoryView};
 
 use crate::arguments::{Int, Ints, Object, Operand, number, value, wrong_type};
 use crate::arrays;
-use crate::devices::{device_or, device_or_default};
+use crate::devices::{device_or_default, existing};
 use crate::dtypes::optional_dtype;
 use crate::entry::{Outcome, entry};
 use crate::tensor::{PyTensor, converted, make};
@@ -31,16 +31,19 @@ fn asarray<'py>(
 ) -> PyResult<Bound<'py, PyTensor>> {
     entry("asarray", || {
         let dtype = optional_dtype(dtype)?;
-        device_or_default(device)?;
         let tensor = match obj.cast::<PyTensor>() {
             Ok(tensor) => {
+                device.map(existing).transpose()?;
                 let own = tensor.get().0.get()?.dtype();
                 if let Some(dtype) = dtype.filter(|&dtype| dtype != own && copy == Some(false)) {
                     bail!(Argument, "copy=False cannot change the dtype from {own} to {dtype}");
                 }
                 converted(tensor, dtype.unwrap_or(own), copy == Some(true))?
             }
-            Err(_) => Bound::new(obj.py(), PyTensor::from(arrays::import(obj, dtype, copy)?))?,
+            Err(_) => Bound::new(
+                obj.py(),
+                PyTensor::from(arrays::import(obj, dtype, copy, device_or_default(device)?)?),
+            )?,
         };
         if !requires_grad || tensor.get().0.is_leaf() {
             return Ok(tensor);
@@ -126,7 +129,7 @@ fn filled_like(
         x.shape(),
         fill,
         optional_dtype(dtype)?.unwrap_or(x.dtype()),
-        device_or(device, x.device())?,
+        device.map_or(Ok(x.device()), existing)?,
     )?)
 }
 

@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyString, PyTuple, PyType};
 
 use crate::arguments::{Object, Operand};
-use crate::devices::{PyDevice, device_or};
+use crate::devices::{PyDevice, device_or_default, existing};
 use crate::dtypes::{self, PyDType};
 use crate::entry::{Outcome, entry};
 
@@ -98,7 +98,7 @@ impl PyTensor {
         entry("Tensor", || {
             let mut value = match data.cast::<PyTensor>() {
                 Ok(tensor) => tensor.get().0.get()?,
-                Err(_) => crate::arrays::import(data, None, None)?,
+                Err(_) => crate::arrays::import(data, None, None, device_or_default(None)?)?,
             };
             // A parameter starts a history of its own.
             if !class.is(class.py().get_type::<PyTensor>()) {
@@ -196,12 +196,12 @@ impl PyTensor {
     /// burnish.int8
     #[pyo3(signature = (target, /))]
     fn to<'py>(slf: &Bound<'py, Self>, target: &Object<'py>) -> PyResult<Bound<'py, PyTensor>> {
-        slf.get().read("to", |x| match dtypes::dtype(target) {
+        slf.get().read("to", |_| match dtypes::dtype(target) {
             Ok(dtype) => converted(slf, dtype, false),
             Err(_)
                 if target.is_instance_of::<PyDevice>() || target.is_instance_of::<PyString>() =>
             {
-                device_or(Some(target), x.device()).map(|_| slf.clone())
+                existing(target).map(|_| slf.clone())
             }
             Err(failure) => Err(failure),
         })

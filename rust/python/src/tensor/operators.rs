@@ -16,7 +16,7 @@ use crate::entry::entry;
 type Binary = fn(Term, Term) -> burnish_core::Result<Value>;
 
 fn matmul(a: Term, b: Term) -> burnish_core::Result<Value> {
-    let value = |x: Term| x.to_value(x.dtype(), x.shape(), burnish_core::device::default());
+    let value = |x: Term| x.to_value(x.dtype(), x.shape(), burnish_core::Device::CPU);
     ops::matmul(&value(a)?, &value(b)?)
 }
 

@@ -225,7 +225,7 @@ fn unpickle<'py>(version: u32, arguments: &Bound<'py, PyTuple>) -> PyResult<Obje
             data.as_bytes(),
             &shape,
             crate::dtypes::dtype(&dtype)?,
-            device::default(),
+            device::default()?,
         )?;
         Ok(instance(&class, value, requires_grad)?)
     })
