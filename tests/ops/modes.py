@@ -1,0 +1,45 @@
+"""Ways to run a function of tensors: eagerly or compiled, and on each device."""
+
+import functools
+
+import numpy as np
+import pytest
+
+import burnish as bn
+
+
+def _tensors(arguments):
+    return [bn.asarray(a) if isinstance(a, np.ndarray) else a for a in arguments]
+
+
+def eagerly(function, *arguments):
+    return function(*_tensors(arguments))
+
+
+def compiled(function, *arguments):
+    """The result of a replay, which unlike the first call gets buffers that were used before."""
+    program, tensors = bn.jit(function), _tensors(arguments)
+    program(*tensors)
+    bn.synchronize()
+    result = program(*tensors)
+    bn.synchronize()
+    return result
+
+
+def _on(device, mode, function, *arguments):
+    with bn.use_device(device):
+        return mode(function, *arguments)
+
+
+MODES = (eagerly, compiled)
+
+in_both_modes = pytest.mark.parametrize("run", MODES)
+
+everywhere = pytest.mark.parametrize(
+    "run",
+    [
+        pytest.param(functools.partial(_on, device, mode), id=f"{device}-{mode.__name__}")
+        for device in bn.devices()
+        for mode in MODES
+    ],
+)

@@ -1,0 +1,122 @@
+"""Rows for the elementwise ops of two or three operands."""
+
+import numpy as np
+
+import burnish as bn
+from ops.arrays import BOOL, FLOATS, INTEGERS, NUMBERS, between, nonzero, ordinary, whole
+from ops.row import Bad, Call, Op, X, arithmetic, boolean, floating
+
+SHAPES = [
+    ((), ()),
+    ((19,), (19,)),
+    ((3, 5), (3, 5)),
+    ((3, 5), ()),
+    ((1,), (3, 5)),
+    ((4, 1), (1, 3)),
+    ((2, 3, 4), (4,)),
+    ((3, 1), (2, 3, 4)),
+    ((2, 1, 3, 1), (2, 1, 2)),
+    ((0,), (1,)),
+    ((2, 0, 3), (3,)),
+]
+MISMATCHES = [
+    Bad(bn.ShapeError, Call(X(2, 3), X(4)), ["(2, 3)", "(4,)"]),
+    Bad(bn.ShapeError, Call(X(0), X(2))),
+]
+TIES = whole(-2, 2)
+BITS = (BOOL, *INTEGERS)
+
+
+def binary(name, oracle, left=ordinary, right=ordinary, bad=(), **fields):
+    def call(first, second):
+        return Call(X(*first, values=left), X(*second, values=right))
+
+    calls = [call(*pair) for pair in SHAPES]
+    return Op(name, oracle, calls, [*MISMATCHES, *bad], lambda n: call((n,), (n,)), **fields)
+
+
+def predicate(name):
+    return binary(name, getattr(np, name), TIES, TIES, result=boolean)
+
+
+def bases(rng, shape, dtype):
+    return (between(0.2, 3) if dtype in FLOATS else whole(-5, 5))(rng, shape, dtype)
+
+
+def exponents(rng, shape, dtype):
+    return (between(-3, 3) if dtype in FLOATS else whole(0, 9))(rng, shape, dtype)
+
+
+def mask(*shape):
+    return X(*shape, dtype=BOOL)
+
+
+def clip(x, min=None, max=None):
+    x = x if min is None else np.maximum(x, min)
+    return x if max is None else np.minimum(x, max)
+
+
+def low(*shape):
+    return X(*shape, values=between(-2, 0.9))
+
+
+def high(*shape):
+    return X(*shape, values=between(1, 2))
+
+
+ROWS = [
+    binary("add", np.add),
+    binary("subtract", np.subtract, dtypes=NUMBERS),
+    binary("multiply", np.multiply),
+    binary("divide", np.divide, right=nonzero, result=floating),
+    # The quotient comes of a subtraction and a division, each rounded.
+    binary("floor_divide", np.floor_divide, right=nonzero, result=arithmetic, ulps=2),
+    binary("remainder", np.remainder, right=nonzero, result=arithmetic),
+    binary(
+        "pow",
+        np.power,
+        bases,
+        exponents,
+        [Bad(bn.ArgumentError, Call(X(3, dtype=INTEGERS[2]), -1), ["negative"])],
+        result=arithmetic,
+        ulps=4,
+        defined_for=lambda x, y: (y >= 0) | (y.dtype in FLOATS),
+    ),
+    binary("maximum", np.maximum, signed_zeros=False),
+    binary("minimum", np.minimum, signed_zeros=False),
+    *map(predicate, ["equal", "not_equal", "less", "less_equal", "greater", "greater_equal"]),
+    *map(predicate, ["logical_and", "logical_or", "logical_xor"]),
+    binary("bitwise_and", np.bitwise_and, dtypes=BITS),
+    binary("bitwise_or", np.bitwise_or, dtypes=BITS),
+    binary("bitwise_xor", np.bitwise_xor, dtypes=BITS),
+    binary("bitwise_left_shift", np.left_shift, right=whole(0, 9), dtypes=BITS, result=arithmetic),
+    binary(
+        "bitwise_right_shift", np.right_shift, right=whole(0, 9), dtypes=BITS, result=arithmetic
+    ),
+    Op(
+        "where",
+        np.where,
+        [
+            *(Call(mask(*first), X(*first), X(*second)) for first, second in SHAPES),
+            Call(mask(2, 1, 1), X(3, 1), X(4)),
+            Call(mask(3, 5), X(), X()),
+        ],
+        [Bad(bn.ShapeError, Call(mask(2), X(3), X(3)), ["(2,)", "(3,)"])],
+        sized=lambda n: Call(mask(n), X(n), X(n)),
+    ),
+    Op(
+        "clip",
+        clip,
+        [
+            *(Call(X(*shape), low(), high()) for shape in [(), (0,), (3, 5)]),
+            Call(X(3, 5), low(3, 1), high(5)),
+            Call(X(19), min=low(19)),
+            Call(X(19), max=high()),
+            Call(X(4)),
+        ],
+        [Bad(bn.ShapeError, Call(X(2, 3), low(4)), ["(2, 3)", "(4,)"])],
+        sized=lambda n: Call(X(n), low(n), high(n)),
+        signed_zeros=False,
+        defined_for=lambda x, min, max: ~(min > max),
+    ),
+]

@@ -1,0 +1,61 @@
+"""Each row's bad inputs raise a typed error that names the op, and the next call works."""
+
+import itertools
+
+import pytest
+
+import burnish as bn
+from ops.arrays import DTYPES, rng_for
+from ops.compare import noting, raises
+from ops.modes import MODES
+from ops.row import TESTED
+from ops.table import TABLE, each
+
+WITH_OPERANDS = [op for op in TABLE if any(call.operands for call in op.calls)]
+
+
+def assert_still_works(op):
+    call, dtype = op.calls[0], op.usual_dtype
+    arrays = call.draw(rng_for(op.name), dtype)
+    op.check(op.bind(call, dtype)(*map(bn.asarray, arrays)), call, arrays, dtype)
+
+
+@pytest.mark.parametrize(
+    ("op", "bad"),
+    [pytest.param(op, bad, id=f"{op}-{i}") for op in TABLE for i, bad in enumerate(op.bad)],
+)
+def test_listed_bad_inputs(op, bad):
+    arrays = bad.call.draw(rng_for(op.name), op.usual_dtype)
+    for run in MODES:
+        with noting(bad.call, run.__name__), raises(bad.error, op.name, bad.mentions):
+            run(op.bind(bad.call, op.usual_dtype), *arrays)
+        assert_still_works(op)
+
+
+@each([op for op in TABLE if set(op.dtypes) != set(DTYPES)])
+def test_other_dtypes_are_refused(op):
+    call = next(call for call in op.calls if call.operands or call.result is TESTED)
+    for dtype, run in itertools.product(set(DTYPES) - set(op.dtypes), MODES):
+        arrays = call.draw(rng_for(op.name), dtype)
+        with noting(dtype, run.__name__), raises(bn.DTypeError, op.name, [dtype.name]):
+            run(op.bind(call, dtype), *arrays)
+    assert_still_works(op)
+
+
+@each(WITH_OPERANDS)
+def test_freed_operands_are_refused(op):
+    call = max(op.calls, key=lambda call: len(call.operands))
+    arrays = call.draw(rng_for(op.name), op.usual_dtype)
+    for position in range(len(arrays)):
+        tensors = [bn.asarray(array) for array in arrays]
+        tensors[position].free()
+        with noting(call, position), raises(bn.ArgumentError, op.name, ["freed"]):
+            op.bind(call, op.usual_dtype)(*tensors)
+    assert_still_works(op)
+
+
+@each(WITH_OPERANDS)
+def test_operands_that_are_not_numbers_are_refused(op):
+    call = next(call for call in op.calls if call.operands)
+    with pytest.raises(TypeError):
+        op.bind(call, op.usual_dtype)(*(object() for _ in call.operands))

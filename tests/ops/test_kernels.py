@@ -1,0 +1,79 @@
+"""The CPU kernels at each SIMD level that this processor has, and with other thread counts."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import burnish as bn
+from ops import test_convolution, test_matmul, test_reductions, test_values
+from ops.modes import compiled
+from ops.table import BY_NAME
+
+LEVELS = ["baseline", "avx2", "avx512"]
+REPRESENTATIVE = [
+    "test_kernels.py::test_the_level_is_no_higher_than_was_asked_for",
+    "test_accuracy.py",
+    "test_special_values.py::test_every_combination_of_special_values",
+    "test_special_values.py::test_casts_between_every_two_dtypes",
+    "test_reductions.py::test_a_single_deciding_element_is_found_wherever_it_is",
+    "test_reductions.py::test_large_sums_count_each_element_once",
+    "test_matmul.py::test_every_pair_of_edge_sizes",
+    "test_matmul.py::test_a_bias_and_an_activation_after_a_product",
+    "test_convolution.py::test_random_convolutions",
+    "test_convolution.py::test_random_pooling",
+    "test_convolution.py::test_chains_of_layers",
+]
+
+
+@pytest.fixture
+def device():
+    """Overrides the fixture that runs each test on every device."""
+    with bn.use_device("cpu"):
+        yield
+
+
+def level_in_use():
+    name = bn.device_info("cpu")["simd"]
+    return LEVELS.index("baseline" if name == "neon" else name)
+
+
+def test_the_level_is_no_higher_than_was_asked_for():
+    assert level_in_use() <= LEVELS.index(os.environ.get("BURNISH_SIMD", LEVELS[-1]))
+
+
+@pytest.mark.parametrize("level", LEVELS[: max(level_in_use(), 1)])
+def test_lower_simd_levels(level):
+    """The level is read once, at import, so each needs a process of its own."""
+    finished = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *REPRESENTATIVE],
+        cwd=Path(__file__).parent,
+        env={**os.environ, "BURNISH_SIMD": level},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+
+
+@pytest.fixture(params=[1, 3])
+def threads(request):
+    before = bn.get_num_threads()
+    bn.set_num_threads(request.param)
+    yield request.param
+    bn.set_num_threads(before)
+
+
+def test_other_thread_counts(threads):
+    assert bn.get_num_threads() == threads
+    for name in ("add", "tanh", "where", "concat", "take", "permute_dims", "cross_entropy"):
+        test_values.test_sizes_around_threading(BY_NAME[name])
+    for shape in test_reductions.LARGE:
+        test_reductions.test_large_sums_count_each_element_once(shape)
+    test_reductions.test_a_single_deciding_element_is_found_wherever_it_is(140_001, compiled)
+    for sizes in test_matmul.LARGE:
+        test_matmul.test_large_and_lopsided_products(*sizes)
+    for name in ("first layer", "second layer", "depthwise", "one large image"):
+        test_convolution.test_kinds_of_convolution(name, compiled)

@@ -1,0 +1,128 @@
+"""Matrix products at sizes that cross block edges.
+
+The entries are small whole numbers, so every order of summation gives the same exact answer.
+"""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import burnish as bn
+from ops.arrays import FLOAT32, FLOAT64, FLOATS, INT64, NUMBERS, cast, rng_for, whole
+from ops.compare import assert_equal, noting
+from ops.layouts import LAYOUTS, contiguous, lay_out, transposed
+from ops.modes import in_both_modes
+from ops.pytorch import burnish_vjp, functional, torch_vjp
+from ops.row import Call, X
+from ops.table import BY_NAME
+
+ENTRIES = whole(-3, 3)
+EDGES = [1, 2, 3, 5, 6, 7, 8, 12, 13, 15, 16, 17, 24, 31, 32, 33, 47, 48, 49, 63, 64, 65, 97]
+LARGE = [
+    (127, 129, 131),
+    (257, 255, 259),
+    (601, 35, 513),
+    (33, 599, 385),
+    (513, 517, 3),
+    (1, 601, 577),
+    (601, 1, 577),
+    (577, 601, 1),
+    (1, 1, 20_000),
+    (3, 5, 19_999),
+    (32, 9, 20_000),
+    (20_001, 10, 9),
+]
+BATCHED = [
+    ((5, 17, 33), (5, 33, 19)),
+    ((300, 3, 4), (300, 4, 2)),
+    ((3, 130, 65), (65, 67)),
+    ((67, 65), (3, 65, 130)),
+    ((2, 1, 9, 31), (1, 3, 31, 18)),
+    ((4, 1, 1, 70), (3, 70, 1)),
+    ((70,), (2, 3, 70, 19)),
+    ((2, 3, 19, 70), (70,)),
+    ((5000,), (5000,)),
+]
+
+
+def check_product(left, right, dtype, layouts=(contiguous, contiguous)):
+    rng = rng_for(left, right)
+    a, x = lay_out(layouts[0], ENTRIES(rng, left, dtype))
+    b, y = lay_out(layouts[1], ENTRIES(rng, right, dtype))
+    exact = cast(a, FLOAT64) @ cast(b, FLOAT64)
+    with noting(left, right, dtype, [layout.__name__ for layout in layouts]):
+        assert_equal(x @ y, exact if dtype in FLOATS else cast(exact, INT64), dtype)
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64], ids=str)
+def test_every_pair_of_edge_sizes(dtype):
+    rng = rng_for(dtype)
+    for m, n in itertools.product(EDGES, EDGES):
+        k = int(rng.choice(EDGES))
+        layouts = [(contiguous, transposed)[i] for i in rng.integers(2, size=2)]
+        check_product((m, k), (k, n), dtype, layouts)
+
+
+@pytest.mark.parametrize(("m", "n", "k"), LARGE)
+def test_large_and_lopsided_products(m, n, k):
+    for layouts in itertools.product((contiguous, transposed), repeat=2):
+        check_product((m, k), (k, n), FLOAT32, layouts)
+    check_product((m, k), (k, n), FLOAT64)
+
+
+@pytest.mark.parametrize(("left", "right"), [((37, 70), (70, 51)), *BATCHED], ids=str)
+def test_batches_and_vectors_in_every_pair_of_layouts(left, right):
+    for layouts in itertools.product(LAYOUTS, repeat=2):
+        check_product(left, right, FLOAT32, layouts)
+
+
+@pytest.mark.parametrize("dtype", NUMBERS, ids=str)
+def test_integers_wrap_and_halves_round_once(dtype):
+    for left, right in [((67, 130), (130, 35)), ((3, 9001), (9001, 2)), *BATCHED]:
+        check_product(left, right, dtype, (contiguous, transposed))
+
+
+def test_int64_products_do_not_pass_through_floats():
+    a = rng_for("large").integers(-(2**62), 2**62, (9, 17))
+    assert_equal(bn.asarray(a) @ bn.asarray(a.T), a @ a.T)
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64], ids=str)
+def test_fractions_keep_their_precision(dtype):
+    call = Call(X(65, 700), X(700, 33))
+    arrays = call.draw(rng_for(dtype), dtype)
+    BY_NAME["matmul"].check(bn.matmul(*arrays), call, arrays, dtype)
+
+
+@pytest.mark.parametrize("special", [np.nan, np.inf])
+def test_a_special_value_reaches_its_own_row_and_no_other(special):
+    a, b = (ENTRIES(rng_for(shape), shape, FLOAT32) for shape in [(19, 35), (35, 21)])
+    a[18, 34] = b[0, 20] = special
+    with np.errstate(invalid="ignore"):
+        assert_equal(bn.matmul(a, b), (a[:, :, None] * b).sum(1))
+
+
+def check_with_gradients(run, function, oracle, shapes):
+    rng = rng_for(shapes)
+    arrays = [ENTRIES(rng, shape, FLOAT32) for shape in shapes]
+    cotangent, expected = torch_vjp(oracle, arrays, lambda shape: ENTRIES(rng, shape, FLOAT32))
+    results = run(burnish_vjp(function), cotangent, *arrays)
+    for index, (result, exact) in enumerate(zip(results, expected, strict=True)):
+        with noting(f"result {index}"):
+            assert_equal(result, exact, FLOAT32)
+
+
+@in_both_modes
+@pytest.mark.parametrize("shapes", BATCHED, ids=str)
+def test_gradients_of_batches(shapes, run):
+    check_with_gradients(run, bn.matmul, lambda a, b: a @ b, shapes)
+
+
+@in_both_modes
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 1, 1), (5, 17, 3), (65, 10, 129), *LARGE[1:8]])
+def test_a_bias_and_an_activation_after_a_product(m, n, k, run):
+    def layer(namespace):
+        return lambda x, weight, bias: namespace.relu(namespace.linear(x, weight, bias))
+
+    check_with_gradients(run, layer(bn.nn.functional), layer(functional), [(m, k), (n, k), (n,)])

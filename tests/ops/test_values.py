@@ -1,0 +1,129 @@
+"""Each row's values and result dtypes: for every dtype, layout and size, eager and compiled."""
+
+import itertools
+
+import numpy as np
+
+import burnish as bn
+from ops.arrays import FLOAT64, rng_for
+from ops.compare import assert_equal, noting
+from ops.layouts import STRIDED, contiguous
+from ops.modes import MODES, eagerly
+from ops.table import TABLE, each
+
+UINT8 = np.dtype("uint8")
+WITH_OPERANDS = [op for op in TABLE if any(call.operands for call in op.calls)]
+SIZED = [op for op in TABLE if op.sized]
+
+VECTOR_EDGES = [n + step for n in (8, 16, 64) for step in (-1, 0, 1)]
+TILE_EDGES = [511, 512, 513, 1023, 1025, 2049, 4095, 4096, 4097]
+THREAD_EDGES = [32_767, 32_769, 65_537, 140_001]
+
+
+def check_call(op, call, dtype, run=eagerly):
+    arrays = call.draw(rng_for(op.name, call, dtype), dtype)
+    with noting(call, dtype, run.__name__):
+        op.check(run(op.bind(call, dtype), *arrays), call, arrays, dtype)
+
+
+@each(TABLE)
+def test_values_for_every_dtype(op):
+    for dtype, call in itertools.product(op.dtypes, op.calls):
+        check_call(op, call, dtype)
+
+
+@each(WITH_OPERANDS)
+def test_numpy_arrays_stand_in_for_tensors(op, device):
+    dtype = op.usual_dtype
+    for call in op.calls:
+        arrays = call.draw(rng_for(op.name, call), dtype)
+        with noting(call):
+            result = op.bind(call, dtype)(*arrays)
+            op.check(result, call, arrays, dtype)
+            assert result.device == device
+
+
+@each(WITH_OPERANDS)
+def test_inputs_are_left_alone(op):
+    dtype = op.usual_dtype
+    for call, run in itertools.product(op.calls, MODES):
+        arrays = call.draw(rng_for(op.name, call), dtype)
+        tensors = [bn.asarray(array) for array in arrays]
+        run(op.bind(call, dtype), *tensors)
+        with noting(call, run.__name__):
+            for tensor, array in zip(tensors, arrays, strict=True):
+                assert_equal(tensor, array)
+
+
+def check_replays(op, call, dtype):
+    rng, function, traces = rng_for(op.name, call, dtype), op.bind(call, dtype), []
+
+    @bn.jit
+    def program(*tensors):
+        traces.append(None)
+        return function(*tensors)
+
+    inputs = [call.draw(rng, dtype) for _ in range(5)]
+    # No result is read before the last call, so one that a later call overwrites is caught.
+    results = [program(*map(bn.asarray, arrays)) for arrays in inputs]
+    for result, arrays in zip(results, inputs, strict=True):
+        op.check(result, call, arrays, dtype)
+    assert len(traces) == 1
+
+
+@each(TABLE)
+def test_five_compiled_calls_with_changing_inputs(op):
+    every_call = [(call, op.usual_dtype) for call in op.calls]
+    fullest = max(op.calls, key=lambda call: sum(np.prod(x.shape) for x in call.operands))
+    for call, dtype in every_call + [(fullest, dtype) for dtype in op.dtypes]:
+        with noting(call, dtype):
+            check_replays(op, call, dtype)
+
+
+def check_layouts(op, call, dtype, layouts):
+    drawn = call.draw(rng_for(op.name, call, dtype), dtype)
+    bases, views = zip(*(lay(a) for lay, a in zip(layouts, drawn, strict=True)), strict=True)
+
+    def viewed(xp, operands):
+        return [view(xp, base) for view, base in zip(views, operands, strict=True)]
+
+    function, tensors = op.bind(call, dtype), [bn.asarray(base) for base in bases]
+    arrays = [np.array(array) for array in viewed(np, bases)]
+    results = {
+        "eager": function(*viewed(bn, tensors)),
+        "views passed to jit": bn.jit(function)(*viewed(bn, tensors)),
+        "views taken under jit": bn.jit(lambda *bases: function(*viewed(bn, bases)))(*tensors),
+    }
+    for how, result in results.items():
+        with noting(call, dtype, how, [layout.__name__ for layout in layouts]):
+            op.check(result, call, arrays, dtype)
+
+
+@each(WITH_OPERANDS)
+def test_strided_inputs(op):
+    rng = rng_for(op.name)
+    calls = [call for call in op.calls if call.operands] + ([op.sized(1500)] if op.sized else [])
+    for call, layout in itertools.product(calls, STRIDED):
+        # One operand gets the layout in question, and the others get it or any other.
+        choices = [layout, contiguous, *STRIDED]
+        layouts = [choices[min(rng.geometric(0.3), len(choices)) - 1] for _ in call.operands]
+        if layouts:
+            layouts[rng.integers(len(layouts))] = layout
+            dtype = (
+                op.usual_dtype if rng.random() < 0.5 else op.dtypes[rng.integers(len(op.dtypes))]
+            )
+            check_layouts(op, call, dtype, layouts)
+
+
+@each(SIZED)
+def test_sizes_around_vectors_and_tiles(op):
+    for dtype, n in itertools.product(op.dtypes, VECTOR_EDGES + TILE_EDGES):
+        check_call(op, op.sized(n), dtype)
+
+
+@each(SIZED)
+def test_sizes_around_threading(op):
+    for n, run in zip(THREAD_EDGES, itertools.cycle(MODES)):
+        check_call(op, op.sized(n), op.usual_dtype, run)
+    for dtype in {UINT8, FLOAT64}.intersection(op.dtypes):
+        check_call(op, op.sized(THREAD_EDGES[-1]), dtype)
