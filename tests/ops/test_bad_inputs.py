@@ -1,5 +1,6 @@
 """Each row's bad inputs raise a typed error that names the op, and the next call works."""
 
+import contextlib
 import itertools
 
 import pytest
@@ -8,7 +9,7 @@ import burnish as bn
 from ops.arrays import DTYPES, rng_for
 from ops.compare import noting, raises
 from ops.modes import MODES
-from ops.row import TESTED
+from ops.row import TESTED, Call
 from ops.table import TABLE, each
 
 WITH_OPERANDS = [op for op in TABLE if any(call.operands for call in op.calls)]
@@ -59,3 +60,36 @@ def test_operands_that_are_not_numbers_are_refused(op):
     call = next(call for call in op.calls if call.operands)
     with pytest.raises(TypeError):
         op.bind(call, op.usual_dtype)(*(object() for _ in call.operands))
+
+
+def with_one_integer_changed(value, number):
+    """Each copy of nested arguments in which one integer has become `number`."""
+    if type(value) is int:
+        yield number
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from ({**value, key: new} for new in with_one_integer_changed(item, number))
+    elif isinstance(value, tuple):
+        for i, item in enumerate(value):
+            for new in with_one_integer_changed(item, number):
+                yield (*value[:i], new, *value[i + 1 :])
+
+
+@each(
+    [
+        op
+        for op in TABLE
+        if any(any(with_one_integer_changed((c.args, c.kwargs), 1)) for c in op.calls)
+    ]
+)
+def test_extreme_integer_arguments_never_panic(op):
+    """Sizes, axes and strides that overflow must give a result or a typed error."""
+    typed = tuple(bn.BurnishError.__subclasses__())
+    numbers = [0, -1, 2**62, 2**63 - 1, -(2**63), 2**64]
+    for call, number in itertools.product(op.calls, numbers):
+        arrays = call.draw(rng_for(op.name), op.usual_dtype)
+        for args, kwargs in with_one_integer_changed((call.args, call.kwargs), number):
+            changed = Call(*args, **kwargs)
+            with noting(changed), contextlib.suppress(*typed):
+                op.bind(changed, op.usual_dtype)(*arrays)
+    assert_still_works(op)
