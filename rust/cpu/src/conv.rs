@@ -203,7 +203,8 @@ fn weight_grad(conv: &Conv, x: &Layout, g: &Layout, dw: &Layout) -> Geometry {
     }
 }
 
-/// On one spatial axis, the inputs `first, first + stride, ..`, which are all read by the same taps.
+/// On one spatial axis, the inputs `first, first + stride, ..`, which are all read by the same
+/// taps.
 #[derive(Clone, Copy)]
 struct Phase {
     first: usize,

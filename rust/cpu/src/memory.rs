@@ -1,6 +1,7 @@
 //! Buffers on Flex storage, and the pool that keeps freed ones, since the page faults of fresh
 //! memory cost more than most kernels' arithmetic.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
@@ -158,8 +159,13 @@ pub fn allocate(bytes: usize) -> Result<Buffer> {
     });
     let block = found.ok_or_else(|| {
         let in_use = IN_USE.load(Relaxed);
-        error!(OutOfMemory, "cannot allocate {bytes} bytes on cpu, which has {} bytes, \
-            with {in_use} in use by tensors", capacity(); requested = bytes, in_use = in_use)
+        error!(
+            OutOfMemory,
+            "cannot allocate {bytes} bytes on cpu, which has {} bytes, with {in_use} in use by \
+             tensors",
+            capacity();
+            requested = bytes, in_use = in_use
+        )
     })?;
     let in_use = IN_USE.fetch_add(block.size, Relaxed) + block.size;
     if in_use > PEAK.load(Relaxed) {
@@ -220,7 +226,7 @@ fn start(arg: &Arg) -> *mut u8 {
 }
 
 thread_local! {
-    static SCRATCH: std::cell::RefCell<Vec<Vec<u8>>> = const { std::cell::RefCell::new(Vec::new()) };
+    static SCRATCH: RefCell<Vec<Vec<u8>>> = const { RefCell::new(Vec::new()) };
 }
 
 /// Working memory of a bounded size, which stays with its thread and so in that core's cache.

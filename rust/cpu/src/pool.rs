@@ -1,4 +1,5 @@
-//! Pooling of any rank and its transposes, on channels-last tensors, a vector of channels at a time.
+//! Pooling of any rank and its transposes, on channels-last tensors, a vector of channels at a
+//! time.
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -19,8 +20,7 @@ pub struct Plan<T> {
     channels: usize,
     /// Of the first input, the last input and the output.
     offsets: [isize; 3],
-    /// The taps that lie inside the input, for each output on the last axis.
-    last_axis: Vec<Range<usize>>,
+
     line: Entry<Line<T>>,
 }
 
@@ -28,7 +28,7 @@ impl<T: Real> Plan<T> {
     pub fn new(kind: PoolKind, window: &Window, inputs: &[Operand], out: &Layout) -> Self {
         let input = &inputs[0].layout;
         let (large, small) = if transposed(kind) { (out, input) } else { (input, out) };
-        let mut plan = Plan {
+        Plan {
             kind,
             window: window.clone(),
             large: Dims::from_slice(&large.shape[2..]),
@@ -36,17 +36,14 @@ impl<T: Real> Plan<T> {
             batch: out.shape[0],
             channels: out.shape[1],
             offsets: [input.offset, inputs[inputs.len() - 1].layout.offset, out.offset],
-            last_axis: Vec::new(),
+
             line: match kind {
                 PoolKind::Pick => simd::select::<Kernel<T, true, false>>(),
                 PoolKind::Unpick => simd::select::<Kernel<T, true, true>>(),
                 PoolKind::Sum => simd::select::<Kernel<T, false, false>>(),
                 PoolKind::Unsum => simd::select::<Kernel<T, false, true>>(),
             },
-        };
-        let last = plan.small.len() - 1;
-        plan.last_axis = (0..plan.small[last]).map(|output| plan.inputs(last, output)).collect();
-        plan
+        }
     }
 
     /// The inputs on axis `d` under the window of `output`, to be stepped by the dilation.
@@ -89,8 +86,11 @@ impl<T: Real> Launch for Plan<T> {
         let shared = Shared::new((large, small, x));
 
         let image = self.large.iter().product::<usize>() * self.channels;
-        let line = self.last_axis.len() * self.channels;
-        let lines = self.small.iter().product::<usize>() / self.last_axis.len();
+        let last = self.small.len() - 1;
+        let columns: Vec<_> =
+            (0..self.small[last]).map(|output| self.inputs(last, output)).collect();
+        let line = columns.len() * self.channels;
+        let lines = self.small.iter().product::<usize>() / columns.len();
         // Windows may overlap, so a transpose gives each image to one thread.
         let unit = if transposed(self.kind) { lines } else { 1 };
         let units = self.batch * lines / unit;
@@ -111,8 +111,8 @@ impl<T: Real> Launch for Plan<T> {
                         x: x.wrapping_add(start),
                         small: small.add(index * line),
                         rows: &raw const rows[..],
-                        columns: &raw const self.last_axis[..],
-                        dilation: self.window.dilation[self.small.len() - 1],
+                        columns: &raw const columns[..],
+                        dilation: self.window.dilation[last],
                         channels: self.channels,
                     });
                 }

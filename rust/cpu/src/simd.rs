@@ -98,6 +98,18 @@ pub fn registers() -> (usize, usize) {
     }
 }
 
+/// Asks for the cache line at `address`, which need not be valid.
+#[inline(always)]
+pub fn prefetch(address: *const u8) {
+    // SAFETY: a prefetch never faults, and every x86-64 CPU has it.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(address.cast());
+    }
+    let _ = address;
+}
+
 pub trait Routine {
     type Args;
 

@@ -1,108 +1,15 @@
-//! From a kernel's steps to instructions on registers of one tile each.
+//! From a kernel's steps to instructions.
 //!
 //! A kernel whose reductions feed later steps takes several passes over a block. If the block is
 //! one tile, values stay in their registers between passes; otherwise each pass computes its own.
 
-use burnish_ir::{BinaryOp, DType, Fused, IndexRule, Level, Operand, StepOp, UnaryOp};
+use burnish_ir::{BinaryOp, DType, Fused, Level, Operand, StepOp, UnaryOp};
 
+use super::instruction::{Access, Instruction, Reg, Register, Stage, Total};
 use super::tiling::{Folding, Tiling};
-use crate::copy::{Copier, copier};
-use crate::loops::{self, Fold, Loop, Operands};
-
-/// The index of a register.
-pub type Reg = usize;
-
-/// A stream, as one instruction sees it.
-#[derive(Clone, Copy)]
-pub struct Access {
-    pub stream: usize,
-    pub size: usize,
-    pub strides: [isize; 2],
-    pub copy: Copier,
-}
-
-#[derive(Clone, Copy)]
-pub enum Instruction {
-    /// Points `to` at a tile of memory, or at a copy of it if it is not contiguous.
-    Load {
-        to: Reg,
-        from: Access,
-    },
-    /// Points `to` at a stream's one value.
-    Point {
-        to: Reg,
-        from: Access,
-    },
-    Index {
-        to: Reg,
-        from: Access,
-        start: isize,
-        ramp: Loop,
-    },
-    Gather {
-        to: Reg,
-        from: Access,
-        index: Reg,
-        axis: (usize, isize),
-        rule: IndexRule,
-    },
-    Call {
-        to: Reg,
-        function: Loop,
-        inputs: [Reg; 3],
-    },
-    /// Repeats a row register over the tile.
-    Spread {
-        to: Reg,
-        from: Reg,
-        strides: [isize; 2],
-        copy: Copier,
-    },
-    Fold {
-        total: Reg,
-        from: Reg,
-        fold: Fold,
-    },
-    /// Fails if a signed integer of `size` bytes is negative.
-    CheckExponent {
-        from: Reg,
-        size: usize,
-    },
-    Store {
-        to: Access,
-        from: Reg,
-    },
-}
-
-/// A reduction's accumulators.
-pub struct Total {
-    pub register: Reg,
-    pub size: usize,
-    pub identity: u64,
-    pub fill: Copier,
-    /// Folds other accumulators into these.
-    pub merge: Fold,
-}
-
-/// The row steps that a pass needs, and then the pass over the block's tiles.
-#[derive(Default)]
-pub struct Stage {
-    pub rows: Vec<Instruction>,
-    pub totals: Vec<Total>,
-    pub elements: Vec<Instruction>,
-}
-
-#[derive(Clone, Copy)]
-pub struct Register {
-    /// Where it lies in a machine's scratch memory.
-    pub home: usize,
-    /// The output that it can be computed straight into.
-    pub output: Option<Access>,
-    /// Whether it has its home to itself, so that it can keep a tile that is loaded again.
-    pub pinned: bool,
-    size: usize,
-    level: Level,
-}
+use super::{homes, prefetch};
+use crate::copy::copier;
+use crate::loops::{self, Loop, Operands};
 
 pub struct Code {
     pub stages: Vec<Stage>,
@@ -166,8 +73,9 @@ impl Code {
                 builder.emit(level, store);
             }
         }
-        let Builder { stages, mut registers, .. } = builder;
-        let scratch_bytes = assign_homes(&stages, &mut registers, tiling);
+        let Builder { mut stages, mut registers, .. } = builder;
+        prefetch::interleave(&mut stages, tiling);
+        let scratch_bytes = homes::assign(&stages, &mut registers, tiling);
         Code { stages, registers, scratch_bytes }
     }
 }
@@ -363,65 +271,4 @@ impl Builder<'_> {
         }
         (step.level, Instruction::Store { to, from })
     }
-}
-
-impl Instruction {
-    /// The register written, and those read.
-    fn registers(&self) -> (Option<Reg>, &[Reg]) {
-        use std::slice::from_ref;
-        match self {
-            Self::Load { to, .. } | Self::Point { to, .. } | Self::Index { to, .. } => {
-                (Some(*to), &[])
-            }
-            Self::Gather { to, index: from, .. } | Self::Spread { to, from, .. } => {
-                (Some(*to), from_ref(from))
-            }
-            Self::Call { to, inputs, .. } => (Some(*to), inputs),
-            Self::Fold { from, .. }
-            | Self::CheckExponent { from, .. }
-            | Self::Store { from, .. } => (None, from_ref(from)),
-        }
-    }
-}
-
-/// Gives each register its place in scratch memory, and returns how much that takes. A tile's
-/// place is reused after its last read, which keeps the working set in the L1 cache.
-fn assign_homes(stages: &[Stage], registers: &mut [Register], tiling: &Tiling) -> usize {
-    let mut end = 0;
-    let mut claim = |bytes: usize| {
-        // The extra line keeps registers of power-of-two sizes out of each other's cache sets.
-        let home = end;
-        end += bytes.next_multiple_of(64) + 64;
-        home
-    };
-    let rows = tiling.rows([tiling.height, tiling.width]);
-    for register in registers.iter_mut().filter(|register| register.level == Level::Row) {
-        register.home = claim(rows * register.size);
-    }
-
-    let code: Vec<_> = stages.iter().flat_map(|stage| &stage.elements).collect();
-    let mut last_read = vec![usize::MAX; registers.len()];
-    for (at, instruction) in code.iter().enumerate() {
-        instruction.registers().1.iter().for_each(|&read| last_read[read] = at);
-    }
-    let mut free: Vec<Register> = Vec::new();
-    for (at, instruction) in code.iter().enumerate() {
-        let (written, read) = instruction.registers();
-        if let Some(register) = written.map(|written| &mut registers[written]) {
-            let spare =
-                free.iter().rposition(|spare| spare.size == register.size && !register.pinned);
-            register.home = match spare {
-                Some(spare) => free.remove(spare).home,
-                None => claim(tiling.height * tiling.width * register.size),
-            };
-        }
-        for &read in read {
-            let register = registers[read];
-            if last_read[read] == at && register.level == Level::Element && !register.pinned {
-                last_read[read] = usize::MAX;
-                free.push(register);
-            }
-        }
-    }
-    end
 }

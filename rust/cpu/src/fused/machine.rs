@@ -8,8 +8,8 @@ use burnish_ir::{BinaryOp, IndexRule, Result};
 use smallvec::{SmallVec, smallvec};
 
 use super::Plan;
-use super::code::{Access, Instruction, Reg, Stage};
-use super::tiling::{Cursor, Folding};
+use super::instruction::{Access, Instruction, Reg, Stage};
+use super::tiling::{Cursor, Folding, is_run};
 use crate::copy::{Copier, CopyArgs};
 use crate::loops::{FoldArgs, LoopArgs};
 use crate::memory::Scratch;
@@ -37,12 +37,6 @@ pub struct Machine<'a> {
     chunk: Cursor<'a>,
     scratch: *mut u8,
     _scratch: Scratch,
-}
-
-/// Whether a tile with these strides and sides is one run of memory.
-#[inline(always)]
-fn is_run([down, across]: [isize; 2], [height, width]: [usize; 2]) -> bool {
-    (across == 1 || width == 1) && (down == width as isize || height == 1)
 }
 
 /// Fills the dense tile at `to`.
@@ -199,6 +193,11 @@ impl<'a> Machine<'a> {
                     Instruction::Call { to, function, inputs } => {
                         let inputs = inputs.map(|input| self.slots[input].at);
                         function(&LoopArgs { out: self.target(to, sides), inputs, len });
+                    }
+                    Instruction::Prefetch { ref from, start, lines } => {
+                        let start = self.address(from).wrapping_offset(start);
+                        (0..lines)
+                            .for_each(|line| crate::simd::prefetch(start.wrapping_add(64 * line)));
                     }
                     Instruction::Point { to, ref from } => self.slots[to].at = self.address(from),
                     Instruction::Load { to, ref from } => self.load(to, from, sides),

@@ -5,7 +5,10 @@
 //! of one tile each, and a [`machine`] runs them. This file shares the tiles out among threads.
 
 mod code;
+mod homes;
+mod instruction;
 mod machine;
+mod prefetch;
 mod tiling;
 
 use std::sync::OnceLock;

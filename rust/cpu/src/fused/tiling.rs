@@ -122,6 +122,12 @@ impl Tiling {
         tiling
     }
 
+    /// How far a stream usually moves from one tile to the next, if there is more than one.
+    pub fn step(&self, stream: usize) -> Option<isize> {
+        let axes = self.kept.0.iter().chain(&self.reduced.0);
+        axes.rev().find(|axis| axis.count > 1).map(|axis| axis.steps[stream])
+    }
+
     /// How many results of a reduction a tile of these sides feeds.
     pub fn rows(&self, [height, width]: [usize; 2]) -> usize {
         match self.folding {
@@ -141,14 +147,16 @@ impl Tiling {
     }
 }
 
-/// The elements in a tile. Longer kernels keep more registers alive, so theirs are smaller.
+/// Whether a tile with these strides and sides is one run of memory.
+#[inline(always)]
+pub fn is_run([down, across]: [isize; 2], [height, width]: [usize; 2]) -> bool {
+    (across == 1 || width == 1) && (down == width as isize || height == 1)
+}
+
+/// The elements in a tile. A kernel of one step has no registers to keep in the L1 cache.
 fn capacity(kernel: &Fused) -> usize {
     let computes = |op| !matches!(op, StepOp::Load(_) | StepOp::Scalar(_) | StepOp::Reduce(..));
-    match kernel.steps.iter().filter(|step| computes(step.op)).count() {
-        0..=1 => 2048,
-        2..=6 => 1024,
-        _ => 512,
-    }
+    if kernel.steps.iter().filter(|step| computes(step.op)).count() > 1 { 1024 } else { 4096 }
 }
 
 /// The length that cuts `size` into near-equal pieces of at most `limit`, a multiple of `unit`

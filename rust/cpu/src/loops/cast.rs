@@ -23,7 +23,9 @@ pub fn cast(from: DType, to: DType) -> Loop {
         }
         // By way of int64, a negative or large float wraps into a narrow integer, as in NumPy.
         _ if from.is_float() && !to.is_float() && to.size() < 8 => {
-            with_type!(from, floats, F => with_type!(to, ints, T => map!(F => T, |x| x as i64 as T)))
+            with_type!(from, floats, F => {
+                with_type!(to, ints, T => map!(F => T, |x| x as i64 as T))
+            })
         }
         _ => with_type!(from, numbers, F => with_type!(to, numbers, T => map!(F => T, |x| x as T))),
     }

@@ -64,9 +64,7 @@ fn integer(op: UnaryOp, dtype: DType) -> Loop {
         UnaryOp::Not => with_type!(dtype, ints, T => map!(T => T, |x| !x)),
         UnaryOp::Abs => with_type!(dtype, signed, T => map!(T => T, |x| x.wrapping_abs())),
         UnaryOp::Relu => with_type!(dtype, signed, T => map!(T => T, |x| x.max(0))),
-        UnaryOp::Sign => {
-            with_type!(dtype, ints, T => map!(T => T, |x| if x > 0 { 1 } else if x == 0 { 0 } else { !0 }))
-        }
+        UnaryOp::Sign => with_type!(dtype, ints, T => map!(T => T, |x| x.cmp(&0) as T)),
         _ => unreachable!("no {op:?} for {dtype}"),
     }
 }

@@ -93,22 +93,25 @@ impl<T: Real> Blocking<T> {
         let Pointers { a, b, c, bias } = block.pointers;
         let panels = block.columns.len().div_ceil(self.panel);
         let packed_len = panels * self.panel * self.depth;
-        let mut scratch = Scratch::new((packed_len + self.height * self.depth) * size_of::<T>());
+        // An odd number of cache lines spreads the rows over the cache's sets.
+        let pitch = (self.depth.div_ceil(16) | 1) * 16;
+        let mut scratch = Scratch::new((packed_len + ROW_GROUP * pitch) * size_of::<T>());
         let packed = scratch.start().cast::<T>();
-        let strip = packed.wrapping_add(packed_len);
+        let copied = packed.wrapping_add(packed_len);
 
         // `b` is read in place if its rows are already like a panel's, or are each used only once.
         let in_place = g.b_depth.stride().filter(|stride| {
             let compact = stride.unsigned_abs() <= self.panel || block.rows.len() <= self.height;
             compact && g.b_column == 1 && block.columns.len().is_multiple_of(self.lanes)
         });
-        // Far-apart steps along the depth of `a` would crowd into a few cache sets.
-        let far = |stride: &isize| stride.unsigned_abs() * size_of::<T>() >= 512 && panels > 1;
-        let strip_strides = g.a_depth.stride().filter(far).zip(g.a_rows.stride());
+        // Far-apart steps along the depth of `a` would use a sliver of each cache line and crowd
+        // into a few cache sets, so each group of its rows is then copied first.
+        let far = |stride: &isize| stride.unsigned_abs() * size_of::<T>() >= 512;
+        let copied_strides = g.a_rows.stride().zip(g.a_depth.stride().filter(far));
 
         let (mut a_depth, mut a_rows, mut c_rows) =
             ([0; MAX_DEPTH], [0; ROW_GROUP], [0; ROW_GROUP]);
-        let strip_rows: [isize; tile::MAX_ROWS] = std::array::from_fn(|row| row as isize);
+
         for first in block.depth.clone().step_by(self.depth) {
             let depth = self.depth.min(block.depth.end - first);
             let last = first + depth == block.depth.end;
@@ -121,16 +124,23 @@ impl<T: Real> Blocking<T> {
                     (packed.cast_const(), self.panel * depth)
                 }
             };
-            match strip_strides {
-                Some(_) => {
-                    Offsets::line(depth, self.height as isize).fill(0, &mut a_depth[..depth])
-                }
+            match copied_strides {
+                Some(_) => Offsets::line(depth, 1).fill(0, &mut a_depth[..depth]),
                 None => g.a_depth.fill(first, &mut a_depth[..depth]),
             }
 
             for group in block.rows.clone().step_by(ROW_GROUP) {
                 let count = ROW_GROUP.min(block.rows.end - group);
-                g.a_rows.fill(group, &mut a_rows[..count]);
+                let a = if let Some((down, along)) = copied_strides {
+                    let from = a.wrapping_offset(group as isize * down + first as isize * along);
+                    // SAFETY: these rows are inside `a`, and the scratch has room for them.
+                    unsafe { self.copy_rows(copied, pitch, from, [down, along], [count, depth]) };
+                    Offsets::line(count, pitch as isize).fill(0, &mut a_rows[..count]);
+                    copied.cast_const()
+                } else {
+                    g.a_rows.fill(group, &mut a_rows[..count]);
+                    a
+                };
                 block.c_rows.fill(group, &mut c_rows[..count]);
                 let mut row = 0;
                 while row < count {
@@ -155,14 +165,6 @@ impl<T: Real> Blocking<T> {
                         bias: std::ptr::null(),
                         relu: last && block.relu,
                     };
-                    if let Some((along, down)) = strip_strides {
-                        let from = a.wrapping_offset(a_rows[row] + first as isize * along);
-                        // SAFETY: the strip is inside `a`, and the scratch has room for it.
-                        unsafe {
-                            self.copy_rows(strip, self.height, from, [along, down], [depth, height])
-                        };
-                        (tile.a, tile.a_rows) = (strip, strip_rows.as_ptr());
-                    }
                     let mut column = block.columns.start;
                     while column < block.columns.end {
                         tile.columns = self.panel.min(block.columns.end - column);

@@ -11,6 +11,7 @@ pub const MAX_VECTORS: usize = 4;
 ///
 /// All those elements are valid, `b` for whole vectors and `c` and `bias` for `columns`, and
 /// nothing else touches those of `c`.
+#[derive(Clone, Copy)]
 pub struct Tile<T> {
     pub a: *const T,
     pub a_rows: *const isize,
@@ -47,80 +48,130 @@ pub const fn rows_that_fit(vectors: usize, registers: usize) -> usize {
     if rows < MAX_ROWS { rows } else { MAX_ROWS }
 }
 
+/// How far ahead of its use a row of `b` is fetched from the L2 cache, in bytes.
+const PREFETCH_DISTANCE: usize = 2048;
+
+/// Repeats `$body` for each `$i` below the constant `$count`, which is at most 8. The sums stay in
+/// registers only if every loop over them is unrolled, and the compiler gives up on the larger
+/// ones.
+macro_rules! unroll {
+    ($i:ident < $count:ident => $body:expr) => {
+        unroll!(@$i, $count, $body, 0 1 2 3 4 5 6 7)
+    };
+    (@$i:ident, $count:ident, $body:expr, $($index:literal)+) => {{
+        $(if const { $index < $count } {
+            let $i: usize = $index;
+            $body;
+        })+
+    }};
+}
+
 struct Kernel<T, const ROWS: usize, const VECTORS: usize>(PhantomData<T>);
 
 impl<T: Real, const ROWS: usize, const VECTORS: usize> Routine for Kernel<T, ROWS, VECTORS> {
     type Args = Tile<T>;
 
     #[inline(always)]
-    #[allow(clippy::needless_range_loop)] // Constant ranges are what the compiler unrolls.
     unsafe fn run<S: Isa>(simd: S, tile: &Tile<T>) {
+        // A copy, so that the stores to `c` do not make the compiler read the fields again.
+        let tile = &{ *tile };
         if const { VECTORS > S::REGISTERS / 8 || ROWS > rows_that_fit(VECTORS, S::REGISTERS) } {
             unreachable!("this tile does not fit in the registers");
         } else {
-            let lanes = lanes::<T, S>();
             let zero = T::splat(simd, 0.0.into());
             let mut sums = [[zero; VECTORS]; ROWS];
             // SAFETY: the contract of `Tile`.
             unsafe {
-                let (mut a, mut c) = ([tile.a; ROWS], [tile.c; ROWS]);
-                for i in 0..ROWS {
-                    a[i] = tile.a.wrapping_offset(*tile.a_rows.add(i));
-                }
+                let mut a = [tile.a; ROWS];
+                unroll!(i < ROWS => a[i] = tile.a.wrapping_offset(*tile.a_rows.add(i)));
                 let mut b = tile.b;
-                macro_rules! step {
-                    ($offset:expr) => {{
-                        let mut row = [zero; VECTORS];
-                        for j in 0..VECTORS {
-                            row[j] = T::load(simd, b.add(j * lanes), lanes);
-                        }
-                        for i in 0..ROWS {
-                            let a = T::splat(simd, *a[i].wrapping_offset($offset));
-                            for j in 0..VECTORS {
-                                sums[i][j] = T::mul_add(simd, [a, row[j], sums[i][j]]);
-                            }
-                        }
-                        b = b.wrapping_offset(tile.b_stride);
-                    }};
-                }
+                // Two steps to a turn halve the loop's own instructions.
                 let (pairs, rest) =
                     std::slice::from_raw_parts(tile.a_depth, tile.depth).as_chunks();
                 for &[first, second] in pairs {
-                    step!(first);
-                    step!(second);
+                    Self::step(simd, &mut sums, &a, first, b);
+                    Self::step(simd, &mut sums, &a, second, b.offset(tile.b_stride));
+                    b = b.wrapping_offset(2 * tile.b_stride);
                 }
-                for &offset in rest {
-                    step!(offset);
+                if let &[offset] = rest {
+                    Self::step(simd, &mut sums, &a, offset, b);
                 }
 
-                for i in 0..ROWS {
-                    c[i] = tile.c.offset(*tile.c_rows.add(i));
-                }
-                let last = tile.columns - (VECTORS - 1) * lanes;
-                macro_rules! each {
-                    (|$i:ident, $at:ident, $count:ident, $sum:ident| $body:expr) => {
-                        for $i in 0..ROWS {
-                            for j in 0..VECTORS {
-                                let ($at, $count) =
-                                    (j * lanes, if j + 1 == VECTORS { last } else { lanes });
-                                let $sum = &mut sums[$i][j];
-                                $body;
-                            }
-                        }
-                    };
-                }
-                if tile.accumulate {
-                    each!(|i, at, n, sum| *sum = T::add(simd, *sum, T::load(simd, c[i].add(at), n)));
-                }
+                let mut bias = [zero; VECTORS];
                 if !tile.bias.is_null() {
-                    each!(|_i, at, n, sum| *sum =
-                        T::add(simd, *sum, T::load(simd, tile.bias.add(at), n)));
+                    unroll!(j < VECTORS => bias[j] = Self::load(simd, tile, tile.bias, j));
                 }
-                if tile.relu {
-                    each!(|_i, _at, _n, sum| *sum = T::if_less(simd, [*sum, zero, zero, *sum]));
-                }
-                each!(|i, at, n, sum| T::store(simd, c[i].add(at), n, *sum));
+                unroll!(i < ROWS => {
+                    Self::store(simd, tile, tile.c.offset(*tile.c_rows.add(i)), sums[i], bias);
+                });
             }
+        }
+    }
+}
+
+/// The parts of the kernel, under its contract.
+impl<T: Real, const ROWS: usize, const VECTORS: usize> Kernel<T, ROWS, VECTORS> {
+    /// Adds the outer product of a column of `a`, at `offset` from its rows, and the row `b`.
+    #[inline(always)]
+    unsafe fn step<S: Isa>(
+        simd: S,
+        sums: &mut [[T::Vector<S>; VECTORS]; ROWS],
+        a: &[*const T; ROWS],
+        offset: isize,
+        b: *const T,
+    ) {
+        // SAFETY: the contract of `Tile`.
+        unsafe {
+            let row = b.cast::<[T::Vector<S>; VECTORS]>();
+            // Narrower tiles are short of load slots, and their panels come from the L1 cache.
+            if const { size_of::<[T::Vector<S>; VECTORS]>() > 128 } {
+                let ahead = b.cast::<u8>().wrapping_add(PREFETCH_DISTANCE);
+                unroll!(j < VECTORS => simd::prefetch(ahead.wrapping_add(64 * j)));
+            }
+            let row = row.read_unaligned();
+            unroll!(i < ROWS => {
+                let a = T::splat(simd, *a[i].wrapping_offset(offset));
+                unroll!(j < VECTORS => sums[i][j] = T::mul_add(simd, [a, row[j], sums[i][j]]));
+            });
+        }
+    }
+
+    /// How many of the tile's columns lie in or after vector `j`. Only the last can be partial.
+    #[inline(always)]
+    fn count<S: Isa>(tile: &Tile<T>, j: usize) -> usize {
+        if j + 1 == VECTORS { tile.columns - j * lanes::<T, S>() } else { lanes::<T, S>() }
+    }
+
+    #[inline(always)]
+    unsafe fn load<S: Isa>(simd: S, tile: &Tile<T>, row: *const T, j: usize) -> T::Vector<S> {
+        // SAFETY: the row has the tile's columns.
+        unsafe { T::load(simd, row.add(j * lanes::<T, S>()), Self::count::<S>(tile, j)) }
+    }
+
+    /// Finishes one row of sums, and writes it to `c`.
+    #[inline(always)]
+    unsafe fn store<S: Isa>(
+        simd: S,
+        tile: &Tile<T>,
+        c: *mut T,
+        mut sums: [T::Vector<S>; VECTORS],
+        bias: [T::Vector<S>; VECTORS],
+    ) {
+        let zero = T::splat(simd, 0.0.into());
+        // SAFETY: the row has the tile's columns.
+        unsafe {
+            if tile.accumulate {
+                unroll!(j < VECTORS => {
+                    sums[j] = T::add(simd, sums[j], Self::load(simd, tile, c, j));
+                });
+            }
+            unroll!(j < VECTORS => sums[j] = T::add(simd, sums[j], bias[j]));
+            if tile.relu {
+                unroll!(j < VECTORS => sums[j] = T::if_less(simd, [sums[j], zero, zero, sums[j]]));
+            }
+            unroll!(j < VECTORS => {
+                T::store(simd, c.add(j * lanes::<T, S>()), Self::count::<S>(tile, j), sums[j]);
+            });
         }
     }
 }
