@@ -1,4 +1,4 @@
-"""The workloads. Each builds the same computation, from the same data, in Burnish and in its peer."""
+"""The workloads. Each builds one computation, from the same data, in Burnish and in its peer."""
 
 import itertools
 from collections.abc import Callable

@@ -6,6 +6,7 @@ import pickle
 import pytest
 
 import burnish as bn
+from burnish import _core
 from ops.compare import raises
 
 BUILT_IN_BASES = {
@@ -125,3 +126,23 @@ def test_a_view_too_large_to_copy_is_refused():
     for read in (view.numpy, view.tobytes, view.tolist):
         with pytest.raises(MemoryError):
             read()
+
+
+@pytest.mark.panics
+def test_a_panic_becomes_an_error_and_prints_nothing(capfd):
+    with pytest.raises(bn.BurnishError, match=r"internal error at .*\.rs:\d+.*provoked") as caught:
+        _core.provoke_panic()
+    assert type(caught.value) is bn.BurnishError
+    assert capfd.readouterr().err == ""
+    assert (bn.ones(1) + 1).item() == 2
+
+
+def test_padding_whose_size_overflows_is_refused():
+    x = bn.broadcast_to(bn.ones(1), (1, 2**22, 1, 1))
+    with raises(bn.OutOfMemory):
+        bn.nn.functional.conv2d(x, x, stride=2**20, padding=2**20)
+
+
+def test_pooling_a_view_too_large_to_copy_is_refused():
+    with raises(bn.OutOfMemory):
+        bn.nn.functional.max_pool2d(bn.broadcast_to(bn.ones(1), (1, 1, 2**45)), 1)

@@ -177,3 +177,10 @@ def test_bad_input_raises_and_leaves_the_stream(call, error):
     with pytest.raises(error):
         call(g)
     assert g.uniform(3).tolist() == Generator(4).uniform(3).tolist()
+
+
+def test_the_generator_is_philox():
+    """Philox-4x32-10's authors publish 6627e8d5 e169c58d .. for a zero key and counter."""
+    generator = Generator(0)
+    generator.set_state(bn.zeros(2, bn.uint64))
+    assert generator.integers((), high=2**64, dtype=bn.uint64).item() == 0xE169C58D_6627E8D5

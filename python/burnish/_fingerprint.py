@@ -42,7 +42,7 @@ def fingerprint(value: Any, opened: tuple[int, ...] = (), *, deep: bool = True) 
     A plain object, such as a configuration, is also described by its attributes, though the
     objects among those only by identity. `opened` holds the containers that `value` is inside.
     """
-    kind = type(value)
+    kind: Any = type(value)
     if kind in _PLAIN:
         return value  # type: ignore[no-any-return]
     if kind is bool or kind is float:
@@ -62,7 +62,7 @@ def fingerprint(value: Any, opened: tuple[int, ...] = (), *, deep: bool = True) 
         )
     if isinstance(value, tuple | list | deque | set | frozenset):
         return kind, tuple([fingerprint(item, opened, deep=deep) for item in value])
-    if dataclasses.is_dataclass(kind):
+    if hasattr(kind, "__dataclass_fields__"):
         fields = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
         return kind, fingerprint(fields, opened, deep=deep)
     if isinstance(value, np.generic):

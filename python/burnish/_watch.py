@@ -92,7 +92,7 @@ def recording(on_death: Callable[[Any], None]) -> Iterator[dict[int, Guard]]:
     _recording.guards, _recording.on_death = {}, on_death
     with _lock:
         _recordings += 1
-        Watched.__getattribute__ = _noting_getattribute  # type: ignore[method-assign]
+        Watched.__getattribute__ = _noting_getattribute  # type: ignore[method-assign,assignment]
     try:
         yield _recording.guards
     finally:

@@ -18,6 +18,9 @@ class Parameter(Tensor):
     ['scale']
     """
 
+    # Stored pickles name the class, so they get its public name.
+    __module__ = "burnish.nn"
+
     _trainable: bool
 
     def __new__(cls, data: object) -> Self:

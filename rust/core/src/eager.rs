@@ -22,8 +22,8 @@ use crate::{Value, device, dispatch, jit, scope};
 const SMALL: usize = 16 << 10;
 /// A call of this many elements' work takes tens of microseconds.
 const LONG: usize = 100_000;
-/// Each thread keeps this many programs, and starts afresh when there are more.
-const MAX_PROGRAMS: usize = 1024;
+/// Each thread keeps programs up to this size, some thousands, and then starts afresh.
+const MAX_PROGRAM_BYTES: usize = 16 << 20;
 
 /// Runs a long computation. Python's lets other threads run meanwhile.
 pub type LongCallHook = fn(&mut (dyn FnMut() + Send));
@@ -35,7 +35,7 @@ pub fn set_long_call_hook(hook: LongCallHook) {
 }
 
 thread_local! {
-    static PROGRAMS: RefCell<FxHashMap<Key, Rc<Program>>> = RefCell::default();
+    static PROGRAMS: RefCell<Programs> = RefCell::default();
     static IN_LONG_CALL: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
 }
 
@@ -50,6 +50,22 @@ pub(crate) fn run_long<R: Send>(work: usize, f: impl FnOnce() -> R + Send) -> R 
     let (mut f, mut result) = (Some(f), None);
     hook(&mut || result = f.take().map(|f| f()));
     result.expect("the hook calls its function")
+}
+
+#[derive(Default)]
+struct Programs {
+    by_key: FxHashMap<Key, Rc<Program>>,
+    bytes: usize,
+}
+
+impl Programs {
+    fn insert(&mut self, key: Key, program: Rc<Program>) {
+        if self.bytes > MAX_PROGRAM_BYTES {
+            *self = Programs::default();
+        }
+        self.bytes += size_of::<Key>() + program.retained_bytes();
+        self.by_key.insert(key, program);
+    }
 }
 
 #[derive(PartialEq, Eq, Hash)]
@@ -87,17 +103,12 @@ fn run_program(
 ) -> Result<Value> {
     let key =
         Key { work, device, inputs: inputs.iter().map(|x| signature(x)).collect::<Result<_>>()? };
-    let program = match PROGRAMS.with_borrow(|programs| programs.get(&key).cloned()) {
+    let program = match PROGRAMS.with_borrow(|programs| programs.by_key.get(&key).cloned()) {
         Some(program) => program,
         None => {
             let graph = jit::trace_values(inputs, define)?;
             let program = Rc::new(compiler::compile_eager(graph, target, device)?);
-            PROGRAMS.with_borrow_mut(|programs| {
-                if programs.len() >= MAX_PROGRAMS {
-                    programs.clear();
-                }
-                programs.insert(key, program.clone());
-            });
+            PROGRAMS.with_borrow_mut(|programs| programs.insert(key, program.clone()));
             program
         }
     };

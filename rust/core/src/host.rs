@@ -71,8 +71,12 @@ impl Value {
         check_shape(shape)?;
         let needed = shape.iter().product::<usize>() * dtype.size();
         if bytes.len() != needed {
-            bail!(Shape, "{dtype}{} takes {needed} bytes, got {}", Tuple(shape), bytes.len();
-                shape = shape, bytes = bytes.len());
+            bail!(
+                Shape,
+                "{dtype}{} takes {needed} bytes, got {}",
+                Tuple(shape), bytes.len();
+                shape = shape, bytes = bytes.len()
+            );
         }
         Value::from_fill(shape, dtype, device, |to| {
             to.copy_from_slice(bytes);
@@ -143,8 +147,12 @@ impl Value {
 
     pub(crate) fn scalar(&self) -> Result<Scalar> {
         if self.numel() != 1 {
-            bail!(Shape, "expected a tensor of one element, got shape {}", Tuple(self.shape());
-                shape = self.shape());
+            bail!(
+                Shape,
+                "expected a tensor of one element, got shape {}",
+                Tuple(self.shape());
+                shape = self.shape()
+            );
         }
         let host = self.to_host()?;
         Ok(Scalar::from_bytes(host.bytes().expect("one element is contiguous"), self.dtype))

@@ -82,8 +82,8 @@ pub(crate) fn unreadable(trace: u64) -> Error {
     if with(|context| context.trace.as_ref().is_some_and(|current| current.id == trace)) {
         return error!(
             Trace,
-            "the values of a tensor are not known while jit traces; return it from \
-            the function and read it outside, use bn.where in place of `if`, or set BURNISH_JIT=0"
+            "the values of a tensor are not known while jit traces; return it from the function \
+             and read it outside, use bn.where in place of `if`, or set BURNISH_JIT=0"
         );
     }
     escaped()
@@ -92,7 +92,7 @@ pub(crate) fn unreadable(trace: u64) -> Error {
 pub(crate) fn escaped() -> Error {
     error!(
         Trace,
-        "this tensor was made while jit traced a function, and has escaped from it; \
-        return it from that function, or store it with `assign` in a tensor made outside"
+        "this tensor was made while jit traced a function, and has escaped from it; return it \
+         from that function, or store it with `assign` in a tensor made outside"
     )
 }

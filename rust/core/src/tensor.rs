@@ -154,8 +154,12 @@ impl Tensor {
         if let Term::Value(new) = new
             && new.shape() != old.shape()
         {
-            bail!(Shape, "expected a value of shape {}, got {}", Tuple(old.shape()), Tuple(new.shape());
-                expected = old.shape(), got = new.shape());
+            bail!(
+                Shape,
+                "expected a value of shape {}, got {}",
+                Tuple(old.shape()), Tuple(new.shape());
+                expected = old.shape(), got = new.shape()
+            );
         }
         ops::storable(new, &old, old.shape())
     }
@@ -206,8 +210,8 @@ impl Tensor {
         if scope::with(|context| self.is_state(context)) {
             bail!(
                 Trace,
-                "under jit, a tensor from outside the function can only be assigned to; \
-                free it, or change its dtype or device, outside the function"
+                "under jit, a tensor from outside the function can only be assigned to; free it, \
+                 or change its dtype or device, outside the function"
             );
         }
         let old = std::mem::replace(&mut *self.lock(), value);

@@ -103,11 +103,21 @@ impl fmt::Display for Value {
 /// Refuses a shape whose offsets would overflow, so that no later arithmetic has to check.
 pub(crate) fn check_shape(shape: &[usize]) -> Result<()> {
     if shape.len() > MAX_RANK {
-        bail!(Shape, "a tensor has at most {MAX_RANK} axes, got {}", shape.len(); rank = shape.len());
+        bail!(
+            Shape,
+            "a tensor has at most {MAX_RANK} axes, got {}",
+            shape.len();
+            rank = shape.len()
+        );
     }
     let count = shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size.max(1)));
     if count.is_none_or(|count| count > usize::MAX >> 6) {
-        bail!(OutOfMemory, "shape {} has too many elements for any device", Tuple(shape); shape = shape);
+        bail!(
+            OutOfMemory,
+            "shape {} has too many elements for any device",
+            Tuple(shape);
+            shape = shape
+        );
     }
     Ok(())
 }

@@ -54,7 +54,12 @@ impl View for &Host {
 }
 
 fn file_error(verb: &str, path: &Path, cause: &std::io::Error) -> Error {
-    let error = error!(File, "cannot {verb} {}: {cause}", path.display(); path = path.display().to_string());
+    let error = error!(
+        File,
+        "cannot {verb} {}: {cause}",
+        path.display();
+        path = path.display().to_string()
+    );
     cause.raw_os_error().into_iter().fold(error, |error, code| error.with("errno", i64::from(code)))
 }
 
@@ -78,7 +83,14 @@ pub fn write(path: &Path, tensors: &[(String, Value)], metadata: TextMap) -> Res
 /// The tensors, in the file's order, and the metadata.
 pub fn read(path: &Path) -> Result<(Vec<(String, Value)>, TextMap)> {
     let unreadable = |cause: std::io::Error| file_error("read", path, &cause);
-    let damaged = |why: String| error!(Format, "{} is not a whole safetensors file: {why}", path.display(); path = path.display().to_string());
+    let damaged = |why: String| {
+        error!(
+            Format,
+            "{} is not a whole safetensors file: {why}",
+            path.display();
+            path = path.display().to_string()
+        )
+    };
     let mut file = File::open(path).map_err(unreadable)?;
     let size = file.metadata().map_err(unreadable)?.len();
     let mut start = Vec::new();

@@ -53,8 +53,11 @@ impl FromStr for Device {
         let (name, index) = text.split_once(':').unwrap_or((text, "0"));
         let kind = DeviceKind::ALL.into_iter().find(|kind| kind.name() == name);
         kind.zip(index.parse().ok()).map(|(kind, index)| Device { kind, index }).ok_or_else(|| {
-            error!(Device, "{text:?} names no device; expected cpu, cuda:N, vulkan:N or metal:N";
-                device = text.to_owned())
+            error!(
+                Device,
+                "{text:?} names no device; expected cpu, cuda:N, vulkan:N or metal:N";
+                device = text.to_owned()
+            )
         })
     }
 }

@@ -177,7 +177,7 @@ fn fills_without_gaps(axes: impl DoubleEndedIterator<Item = (usize, isize)>) -> 
     let mut expected = 1;
     axes.rev().all(|(size, stride)| {
         let fits = size == 1 || stride == expected;
-        expected *= size as isize;
+        expected *= size.max(1) as isize;
         fits
     })
 }

@@ -109,8 +109,12 @@ impl BinaryOp {
     }
 
     pub fn negative_power(exponent: i64) -> Error {
-        error!(Argument, "an integer cannot be raised to the negative power {exponent}; \
-            convert the base to a float first"; exponent = exponent)
+        error!(
+            Argument,
+            "an integer cannot be raised to the negative power {exponent}; convert the base to a \
+             float first";
+            exponent = exponent
+        )
         .in_op("pow")
     }
 }
@@ -176,8 +180,11 @@ impl IndexRule {
     }
 
     pub fn out_of_range(self, index: i64, size: usize) -> Error {
-        error!(Index, "index {index} is out of range for an axis of size {size}";
-            index = index, size = size)
+        error!(
+            Index,
+            "index {index} is out of range for an axis of size {size}";
+            index = index, size = size
+        )
         .in_op(self.op)
     }
 }

@@ -179,7 +179,12 @@ fn index(entry: &Object) -> Outcome<Index> {
     if is_array || matches!(number(entry)?, Some(Number::Bool(_))) {
         let array = index_array(entry)?;
         if array.dtype().is_float() {
-            bail!(Index, "an index array must hold integers or bools, got {}", array.dtype(); dtype = array.dtype());
+            bail!(
+                Index,
+                "an index array must hold integers or bools, got {}",
+                array.dtype();
+                dtype = array.dtype()
+            );
         }
         return Ok(Index::Array(array));
     }

@@ -158,7 +158,8 @@ fn from_array(
     if borrow && (!readable || wanted != dtype) {
         bail!(
             Argument,
-            "copy=False cannot borrow this array: it needs another dtype, byte order or alignment"
+            "copy=False cannot borrow this array: it needs another dtype, byte order or \
+             alignment"
         );
     } else if !readable {
         return from_array(

@@ -88,7 +88,8 @@ pub fn to_numpy(py: Python<'_>, dtype: DType) -> Outcome<Bound<'_, PyAny>> {
     match py.import("ml_dtypes") {
         Ok(module) => Ok(numpy(py)?.call_method1("dtype", (module.getattr(dtype.name())?,))?),
         Err(_) => {
-            let reason = "NumPy has no bfloat16: install the package ml_dtypes, or convert with astype(bn.float32)";
+            let reason = "NumPy has no bfloat16: install the package ml_dtypes, or \
+                convert with astype(bn.float32)";
             let error =
                 py.import("burnish._errors")?.getattr("MissingExtra")?.call1(("numpy", reason))?;
             Err(PyErr::from_value(error).into())
@@ -107,7 +108,11 @@ pub fn from_numpy(described: &Bound<'_, PyAny>) -> Outcome<(DType, bool)> {
     match DType::from_name(&name) {
         Some(dtype) => Ok((dtype, described.getattr("isnative")?.is_truthy()?)),
         None => {
-            bail!(DType, "Burnish has no dtype {name}; expected bools, integers or real floats"; dtype = name.clone())
+            bail!(
+                DType,
+                "Burnish has no dtype {name}; expected bools, integers or real floats";
+                dtype = name.clone()
+            )
         }
     }
 }

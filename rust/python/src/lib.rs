@@ -30,5 +30,7 @@ fn _core(m: &Bound<'_, PyModule>) -> PyResult<()> {
     tensor::register(m)?;
     functions::register(m)?;
     transforms::register(m)?;
-    files::register(m)
+    files::register(m)?;
+    // PyO3 lists every name there. `burnish/__init__.py` chooses the public ones.
+    m.delattr("__all__")
 }

@@ -1,7 +1,7 @@
 //! Reverse-mode differentiation.
 //!
-//! There is one web of history, and each node of it lists the *tapes* that it is on: a tape for each
-//! open call of `grad`, and [`BACKWARD`] for `requires_grad`. Walking one tape runs ordinary
+//! There is one web of history, and each node of it lists the *tapes* that it is on: a tape for
+//! each open call of `grad`, and [`BACKWARD`] for `requires_grad`. Walking one tape runs ordinary
 //! operations, which the other open tapes record. So transforms nest, and trace, with no more code.
 
 mod tape;
@@ -64,7 +64,8 @@ pub struct Pullback {
     outputs: Vec<Value>,
 }
 
-/// Records `function`, which gets a handle for each primal and returns the outputs and anything else.
+/// Records `function`, which gets a handle for each primal and returns the outputs and anything
+/// else.
 pub fn vjp<T, E: From<crate::Error>>(
     primals: &[Primal],
     function: impl FnOnce(&[Tensor]) -> std::result::Result<(Vec<Value>, T), E>,
@@ -123,9 +124,12 @@ impl Pullback {
         let mut seeds = Vec::new();
         for (output, cotangent) in self.outputs.iter().zip(cotangents) {
             if output.shape() != cotangent.shape() {
-                bail!(Shape, "expected a cotangent of shape {}, got {}",
+                bail!(
+                    Shape,
+                    "expected a cotangent of shape {}, got {}",
                     Tuple(output.shape()), Tuple(cotangent.shape());
-                    expected = output.shape(), got = cotangent.shape());
+                    expected = output.shape(), got = cotangent.shape()
+                );
             }
             seeds.push((output, cotangent.cast(output.dtype)?));
         }
@@ -143,8 +147,12 @@ impl Pullback {
 
 fn unit_cotangent(loss: &Value) -> Result<Value> {
     if loss.numel() != 1 {
-        bail!(Shape, "expected a scalar to differentiate, got shape {}; take its sum or mean, or use vjp",
-            Tuple(loss.shape()); shape = loss.shape());
+        bail!(
+            Shape,
+            "expected a scalar to differentiate, got shape {}; take its sum or mean, or use vjp",
+            Tuple(loss.shape());
+            shape = loss.shape()
+        );
     }
     check_differentiable(loss)?;
     Ok(ops::full_like(loss, 1.0))
@@ -156,8 +164,8 @@ pub fn backward(loss: &Value) -> Result<Vec<(u64, Value)>> {
     if !loss.history.as_ref().is_some_and(|node| node.is_on(BACKWARD)) {
         bail!(
             Trace,
-            "nothing was recorded for this tensor: only tensors made with \
-            requires_grad=True record; for a model, use bn.value_and_grad(loss_fn)(model, ...)"
+            "nothing was recorded for this tensor: only tensors made with requires_grad=True \
+             record; for a model, use bn.value_and_grad(loss_fn)(model, ...)"
         );
     }
     let seed = unit_cotangent(loss)?;

@@ -116,7 +116,8 @@ fn node_on(value: &Value, tape: u64) -> Option<&Arc<Node>> {
     value.history.as_ref().filter(|node| node.is_on(tape))
 }
 
-/// Carries each seed's cotangent back along `tape`, and gives the sums at the nodes where it begins.
+/// Carries each seed's cotangent back along `tape`, and gives the sums at the nodes where it
+/// begins.
 pub(super) fn walk(tape: u64, seeds: Vec<(&Value, Value)>) -> Result<FxHashMap<u64, Value>> {
     // The latest node has no reader left, so its sum is complete.
     let mut pending: BTreeMap<u64, (Arc<Node>, Value)> = BTreeMap::new();
@@ -137,8 +138,8 @@ pub(super) fn walk(tape: u64, seeds: Vec<(&Value, Value)>) -> Result<FxHashMap<u
         let Some(Step { applied, inputs }) = node.step.lock().clone() else {
             bail!(
                 Trace,
-                "an earlier `backward` has consumed part of this tensor's history; \
-                compute it again, or add the losses up and call `backward` once"
+                "an earlier `backward` has consumed part of this tensor's history; compute it \
+                 again, or add the losses up and call `backward` once"
             );
         };
         let Some((prim, output)) = applied else {

@@ -56,7 +56,8 @@ impl Step {
 
     /// Whether it only moves its input, with the same strides, and so has nothing to do in place.
     pub fn is_plain_copy(&self) -> bool {
-        matches!(&self.op, Op::Fused(kernel) if matches!(kernel.steps[..], [step] if step.op == StepOp::Load(0)))
+        let Op::Fused(kernel) = &self.op else { return false };
+        matches!(kernel.steps[..], [step] if step.op == StepOp::Load(0))
     }
 
     /// Whether `output` may lie over `slot`: each element is read only where it is then written.

@@ -1,8 +1,9 @@
 //! From a graph to a program.
 //!
-//! The passes run in the order of [`compile`] and [`build`]. Layouts need no pass of their own: a view is only
-//! strides, which every kernel takes, and a fused kernel's output keeps its inputs' memory order.
-//! So a transpose folds into a matmul, and a chain of convolutions stays channels-last.
+//! The passes run in the order of [`compile`] and [`build`]. Layouts need no pass of their own: a
+//! view is only strides, which every kernel takes, and a fused kernel's output keeps its inputs'
+//! memory order. So a transpose folds into a matmul, and a chain of convolutions stays
+//! channels-last.
 
 mod epilogue;
 mod explain;

@@ -85,8 +85,8 @@ impl Program {
             if step.is_plain_copy() && Buffer::ptr_eq(reads[0].buffer, writes[0].buffer) {
                 continue;
             }
-            // SAFETY: each slot is as large as the values planned into it, outputs go only to new or
-            // donated buffers, and the plan overlaps an output with an input only where it may.
+            // SAFETY: each slot is as large as the values planned into it, outputs go only to new
+            // or donated buffers, and the plan overlaps an output with an input only where it may.
             unsafe { launch.run(&reads, &writes)? };
         }
 
@@ -106,6 +106,7 @@ impl Program {
     pub fn retained_bytes(&self) -> usize {
         let constant =
             |slot: &Slot| if let Slot::Constant(buffer) = slot { buffer.bytes() } else { 0 };
-        self.plan.slots.iter().map(constant).sum::<usize>() + self.launches.len() * BYTES_PER_STEP
+        self.plan.slots.iter().map(constant).sum::<usize>()
+            + self.launches.len().max(1) * BYTES_PER_STEP
     }
 }

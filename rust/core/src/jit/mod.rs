@@ -27,7 +27,8 @@ fn in_trace<R>(trace: Trace, f: impl FnOnce() -> R) -> (R, Trace) {
     (result, *context.trace.expect("only this function ends a trace"))
 }
 
-/// Traces and compiles `function`, which gets a stand-in for each of `args` and returns its results.
+/// Traces and compiles `function`, which gets a stand-in for each of `args` and returns its
+/// results.
 pub fn compile<T, E: From<Error>>(
     args: &[Tensor],
     function: impl FnOnce(&[Tensor]) -> Result<(Vec<Value>, T), E>,

@@ -174,14 +174,17 @@ impl Compiled {
 
     pub fn explain(&self) -> String {
         let Some(program) = &self.program else {
-            return "not compiled: a tensor that records for `backward` enters or leaves the function, \
-                so it runs eagerly; call `backward` inside it, or use bn.value_and_grad".into();
+            return "not compiled: a tensor that records for `backward` enters or leaves the \
+                function, so it runs eagerly; call `backward` inside it, or use \
+                bn.value_and_grad"
+                .into();
         };
         let captured = self.bindings.iter().filter(|binding| binding.captured.is_some()).count();
         let written = self.bindings.iter().filter(|binding| binding.written).count();
         let (arguments, results) = (self.arguments.len(), self.results);
         format!(
-            "tensors: {arguments} passed, {captured} captured, {written} written, {results} returned\n{program}"
+            "tensors: {arguments} passed, {captured} captured, {written} written, \
+             {results} returned\n{program}"
         )
     }
 }

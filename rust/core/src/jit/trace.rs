@@ -85,8 +85,8 @@ impl Trace {
         if self.graph.nodes.len() >= MAX_NODES {
             bail!(
                 Trace,
-                "the traced function has more than {MAX_NODES} operations; Python loops \
-                unroll, so compile the body of the loop and call it repeatedly"
+                "the traced function has more than {MAX_NODES} operations; Python loops unroll, \
+                 so compile the body of the loop and call it repeatedly"
             );
         }
         let inputs =

@@ -33,8 +33,12 @@ fn binary(op: BinaryOp, a: Term, b: Term) -> Result<Value> {
         (Mul, Kind::Bool) => binary_as(And, a, b, dtype),
         (Sub, Kind::Bool) => bail!(DType, "cannot subtract bools; use `^`, or astype"; got = dtype),
         (And | Or | Xor | Shl | Shr, Kind::Float) => {
-            bail!(DType, "expected bools or integers that share an integer dtype, got {} and {}", a.dtype(), b.dtype();
-                got = dtype)
+            bail!(
+                DType,
+                "expected bools or integers that share an integer dtype, got {} and {}",
+                a.dtype(), b.dtype();
+                got = dtype
+            )
         }
         (FloorDiv | Rem | Pow | Shl | Shr, _) => binary_as(op, a, b, arithmetic(dtype)),
         _ => binary_as(op, a, b, dtype),

@@ -10,6 +10,7 @@ use super::promote::layer_dtype;
 use super::window::{batched, output_sizes, per_axis, settings};
 use crate::Value;
 use crate::dispatch::{apply, fused};
+use crate::value::check_shape;
 
 pub enum Padding<'a> {
     /// Zeros on both sides of each axis.
@@ -36,8 +37,12 @@ pub fn conv(
 ) -> Result<Value> {
     let dtype = layer_dtype(x, &[Some(weight), bias])?;
     if weight.rank() != axes + 2 {
-        bail!(Shape, "expected a weight of (out, in / groups) and {axes} spatial axes, got {}", Tuple(weight.shape());
-            weight = weight.shape());
+        bail!(
+            Shape,
+            "expected a weight of (out, in / groups) and {axes} spatial axes, got {}",
+            Tuple(weight.shape());
+            weight = weight.shape()
+        );
     }
     check_bias(bias, weight)?;
     let size = Dims::from_slice(&weight.shape()[2..]);
@@ -64,12 +69,21 @@ pub fn conv(
     batched(x, axes, |x| {
         let (channels, outputs) = (x.shape()[1], weight.shape()[0]);
         if weight.shape()[1].checked_mul(groups) != Some(channels) || outputs % groups != 0 {
-            bail!(Shape, "a weight of {} in {groups} group(s) takes {} input channels and makes a multiple of {groups}; \
-                the input {} has {channels}", Tuple(weight.shape()), weight.shape()[1].saturating_mul(groups), Tuple(x.shape());
-                input = x.shape(), weight = weight.shape(), groups = groups);
+            bail!(
+                Shape,
+                "a weight of {} in {groups} group(s) takes {} input channels and makes a multiple \
+                 of {groups}; the input {} has {channels}",
+                Tuple(weight.shape()), weight.shape()[1].saturating_mul(groups), Tuple(x.shape());
+                input = x.shape(), weight = weight.shape(), groups = groups
+            );
         }
         let shape =
             [&[x.shape()[0], outputs], &output_sizes(x, &conv.window, &after, false)?[..]].concat();
+        // A backend may pad the input, or in the other direction the output, by the window's reach.
+        let padded = (0..axes).map(|d| 2 * (x.shape()[2 + d] + conv.window.padding[d] + after[d]));
+        check_shape(
+            &[x.shape()[0], channels.max(outputs)].into_iter().chain(padded).collect::<Dims>(),
+        )?;
         let inputs: Vec<_> = [x, weight].into_iter().chain(bias).collect();
         fused("conv", &settings(&conv.window, &[&after[..], &[groups]].concat()), &inputs, |v| {
             let y = convolve(ConvKind::Forward, &conv, &v[0].widen()?, &v[1].widen()?, &shape)?;
@@ -88,8 +102,9 @@ fn convolve(
     apply(Prim::Conv(kind, conv.clone()), &[a, b], shape, a.dtype)
 }
 
-/// Each kind is the derivative of `sum(g * forward(x, w))` by one of `g`, `x` and `w`. So an input's
-/// gradient is the kind that makes that input, with the cotangent in the place of the output.
+/// Each kind is the derivative of `sum(g * forward(x, w))` by one of `g`, `x` and `w`. So an
+/// input's gradient is the kind that makes that input, with the cotangent in the place of the
+/// output.
 pub(super) fn derivative(
     kind: ConvKind,
     conv: &Arc<Conv>,

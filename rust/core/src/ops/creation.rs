@@ -29,7 +29,8 @@ pub fn full(shape: &[usize], fill: Term, dtype: DType, device: Device) -> Result
     check_shape(shape)?;
     device::backend(device)?;
     let value = fill.to_value(dtype, shape, device)?;
-    // A trace needs no memory for it. Otherwise it is made now, so that a lack of memory shows here.
+    // A trace needs no memory for it. Otherwise it is made now, so that a lack of memory shows
+    // here.
     match value.data {
         Data::Splat(_) if !scope::is_tracing() => value.copy_as(dtype),
         _ => Ok(value),

@@ -27,12 +27,21 @@ pub(super) fn gather(x: &Value, indices: &Value, axis: usize, rule: IndexRule) -
     };
     let (size, count) = (x.shape()[axis], indices.shape()[axis]);
     let Ok(shape) = common_shape(&[&with_size(x.shape(), count), indices.shape()]) else {
-        bail!(Shape, "shapes {} and {} must broadcast on every axis but {axis}", Tuple(x.shape()), Tuple(indices.shape());
-            shape = x.shape(), indices = indices.shape());
+        bail!(
+            Shape,
+            "shapes {} and {} must broadcast on every axis but {axis}",
+            Tuple(x.shape()), Tuple(indices.shape());
+            shape = x.shape(), indices = indices.shape()
+        );
     };
     if size == 0 && !shape.contains(&0) {
-        return Err(burnish_ir::error!(Index, "cannot index axis {axis} of shape {}, which is empty", Tuple(x.shape());
-            size = size).in_op(rule.op));
+        return Err(burnish_ir::error!(
+            Index,
+            "cannot index axis {axis} of shape {}, which is empty",
+            Tuple(x.shape());
+            size = size
+        )
+        .in_op(rule.op));
     }
     let inputs = [&x.broadcast_to(&with_size(&shape, size))?, &indices.broadcast_to(&shape)?];
     apply(Prim::Gather { axis, rule }, &inputs, &shape, x.dtype)
@@ -81,8 +90,12 @@ pub fn take(x: &Value, indices: &Value, axis: Option<i64>) -> Result<Value> {
 pub fn take_along_axis(x: &Value, indices: &Value, axis: i64) -> Result<Value> {
     let axis = axis_of(axis, x.rank())?;
     if indices.rank() != x.rank() {
-        bail!(Shape, "expected indices with as many axes as {}, got {}", Tuple(x.shape()), Tuple(indices.shape());
-            shape = x.shape(), indices = indices.shape());
+        bail!(
+            Shape,
+            "expected indices with as many axes as {}, got {}",
+            Tuple(x.shape()), Tuple(indices.shape());
+            shape = x.shape(), indices = indices.shape()
+        );
     }
     gather(x, &as_indices(indices)?, axis, IndexRule { op: "take_along_axis", wraps: true })
 }

@@ -77,8 +77,12 @@ fn resolve_slice(
 fn resolve(x: &Value, indices: &[Index]) -> Result<Basic> {
     let spanned: usize = indices.iter().map(Index::span).sum();
     if spanned > x.rank() {
-        bail!(Index, "too many indices: shape {} has {} axes, and {spanned} were indexed", Tuple(x.shape()), x.rank();
-            shape = x.shape());
+        bail!(
+            Index,
+            "too many indices: shape {} has {} axes, and {spanned} were indexed",
+            Tuple(x.shape()), x.rank();
+            shape = x.shape()
+        );
     }
     if indices.iter().filter(|index| matches!(index, Index::Ellipsis)).count() > 1 {
         bail!(Index, "an index can have only one ellipsis");
@@ -129,14 +133,18 @@ fn resolve(x: &Value, indices: &[Index]) -> Result<Basic> {
 /// The positions of a mask's true elements, one vector for each of the axes of `covered`.
 fn nonzero(mask: &Value, covered: &[usize]) -> Result<Vec<Value>> {
     if mask.rank() > 0 && mask.shape() != covered {
-        bail!(Index, "a mask of shape {} does not match the indexed axes {}", Tuple(mask.shape()), Tuple(covered);
-            mask = mask.shape(), shape = covered);
+        bail!(
+            Index,
+            "a mask of shape {} does not match the indexed axes {}",
+            Tuple(mask.shape()), Tuple(covered);
+            mask = mask.shape(), shape = covered
+        );
     }
     if mask.is_traced() {
         bail!(
             Trace,
-            "the shape of x[mask] depends on the mask's values, which jit does not know; \
-            use bn.where(mask, x, 0) and keep the shape"
+            "the shape of x[mask] depends on the mask's values, which jit does not know; use \
+             bn.where(mask, x, 0) and keep the shape"
         );
     }
     let host = mask.to_contiguous_host()?;
@@ -190,8 +198,8 @@ pub(crate) fn placement(x: &Value, indices: &[Index], new: Term) -> Result<(Regi
     if indices.iter().any(|index| matches!(index, Index::Array(_))) {
         bail!(
             Argument,
-            "assignment takes integers, slices, None and `...` as indices, not arrays; \
-            for a mask, use x.assign(bn.where(mask, value, x))"
+            "assignment takes integers, slices, None and `...` as indices, not arrays; for a \
+             mask, use x.assign(bn.where(mask, value, x))"
         );
     }
     let Basic { region, sizes, shape, .. } = resolve(x, indices)?;

@@ -28,8 +28,11 @@ impl FromStr for Reduction {
             "sum" => Reduction::Sum,
             "none" => Reduction::None,
             _ => {
-                bail!(Argument, "expected reduction to be \"mean\", \"sum\" or \"none\", got {name:?}";
-                reduction = name.to_owned())
+                bail!(
+                    Argument,
+                    "expected reduction to be \"mean\", \"sum\" or \"none\", got {name:?}";
+                    reduction = name.to_owned()
+                )
             }
         })
     }
@@ -53,8 +56,13 @@ impl Reduction {
 
 pub fn mse_loss(input: &Value, target: &Value, reduction: Reduction) -> Result<Value> {
     if input.shape() != target.shape() {
-        bail!(Shape, "the input has shape {} but the target has {}; a loss never broadcasts, so reshape one",
-            Tuple(input.shape()), Tuple(target.shape()); input = input.shape(), target = target.shape());
+        bail!(
+            Shape,
+            "the input has shape {} but the target has {}; a loss never broadcasts, so reshape \
+             one",
+            Tuple(input.shape()), Tuple(target.shape());
+            input = input.shape(), target = target.shape()
+        );
     }
     let dtype = input.dtype.promote(target.dtype).or_float();
     fused("mse_loss", &[reduction as u64], &[input, target], |v| {
@@ -84,22 +92,39 @@ pub fn cross_entropy(
         bail!(Argument, "expected label_smoothing from 0 to 1, got {smoothing}");
     }
     if logits.rank() == 0 {
-        bail!(Shape, "expected logits of (classes,) or (batch, classes, ..), got a scalar"; input = logits.shape());
+        bail!(
+            Shape,
+            "expected logits of (classes,) or (batch, classes, ..), got a scalar";
+            input = logits.shape()
+        );
     }
     let axis = (logits.rank() - 1).min(1);
     let (axes, classes): (Axes, _) = ([axis].into_iter().collect(), logits.shape()[axis]);
     let examples = axes.remove(logits.shape());
     if target.dtype.is_float() && target.shape() == &examples[..] {
-        bail!(DType, "expected integer class indices, got {}; convert them with astype(bn.int64)", target.dtype;
-            got = target.dtype);
+        bail!(
+            DType,
+            "expected integer class indices, got {}; convert them with astype(bn.int64)",
+            target.dtype;
+            got = target.dtype
+        );
     }
     if target.shape() != if target.dtype.is_float() { logits.shape() } else { &examples } {
-        bail!(Shape, "for logits of {}, expected integer targets of {} or float probabilities of {0}, got {target}",
-            Tuple(logits.shape()), Tuple(&examples); input = logits.shape(), target = target.shape());
+        bail!(
+            Shape,
+            "for logits of {}, expected integer targets of {} or float probabilities of {0}, got \
+             {target}",
+            Tuple(logits.shape()), Tuple(&examples);
+            input = logits.shape(), target = target.shape()
+        );
     }
     if let Some(weight) = weight.filter(|weight| weight.shape() != [classes]) {
-        bail!(Shape, "expected a weight for each of {classes} classes, got shape {}", Tuple(weight.shape());
-            weight = weight.shape());
+        bail!(
+            Shape,
+            "expected a weight for each of {classes} classes, got shape {}",
+            Tuple(weight.shape());
+            weight = weight.shape()
+        );
     }
 
     let inputs: Vec<_> = [logits, target].into_iter().chain(weight).collect();

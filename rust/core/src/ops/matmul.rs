@@ -38,20 +38,32 @@ pub(super) fn derivative(d: &Derivative, input: usize) -> Result<Value> {
 pub fn matmul(a: &Value, b: &Value) -> Result<Value> {
     let (left, right) = (a.shape(), b.shape());
     if a.rank() == 0 || b.rank() == 0 {
-        bail!(Shape, "expected operands with at least one axis, got {} and {}; use `*` to scale", Tuple(left), Tuple(right);
-            left = left, right = right);
+        bail!(
+            Shape,
+            "expected operands with at least one axis, got {} and {}; use `*` to scale",
+            Tuple(left), Tuple(right);
+            left = left, right = right
+        );
     }
     let (depth, right_depth) = (left[a.rank() - 1], right[b.rank().saturating_sub(2)]);
     if depth != right_depth {
-        bail!(Shape, "inner sizes differ: {} has {depth}, {} has {right_depth}", Tuple(left), Tuple(right);
-            left = left, right = right);
+        bail!(
+            Shape,
+            "inner sizes differ: {} has {depth}, {} has {right_depth}",
+            Tuple(left), Tuple(right);
+            left = left, right = right
+        );
     }
     let (left_batch, rows) = left[..a.rank() - 1].split_at(a.rank().saturating_sub(2));
     let (right_batch, columns) =
         (&right[..b.rank().saturating_sub(2)], &right[(b.rank() - 1).max(1)..]);
     let Ok(batch) = common_shape(&[left_batch, right_batch]) else {
-        bail!(Shape, "the batch axes of {} and {} cannot be broadcast together", Tuple(left), Tuple(right);
-            left = left, right = right);
+        bail!(
+            Shape,
+            "the batch axes of {} and {} cannot be broadcast together",
+            Tuple(left), Tuple(right);
+            left = left, right = right
+        );
     };
 
     let dtype = a.dtype.promote(b.dtype);
@@ -73,8 +85,12 @@ pub fn matmul(a: &Value, b: &Value) -> Result<Value> {
 pub fn linear(x: &Value, weight: &Value, bias: Option<&Value>) -> Result<Value> {
     let dtype = layer_dtype(x, &[Some(weight), bias])?;
     if weight.rank() != 2 || x.shape().last() != Some(&weight.shape()[1]) {
-        bail!(Shape, "expected an input of (.., in) and a weight of (out, in), got {} and {}",
-            Tuple(x.shape()), Tuple(weight.shape()); input = x.shape(), weight = weight.shape());
+        bail!(
+            Shape,
+            "expected an input of (.., in) and a weight of (out, in), got {} and {}",
+            Tuple(x.shape()), Tuple(weight.shape());
+            input = x.shape(), weight = weight.shape()
+        );
     }
     check_bias(bias, weight)?;
     let inputs: Vec<_> = [x, weight].into_iter().chain(bias).collect();
@@ -88,8 +104,12 @@ pub fn linear(x: &Value, weight: &Value, bias: Option<&Value>) -> Result<Value> 
 pub(super) fn check_bias(bias: Option<&Value>, weight: &Value) -> Result<()> {
     let expected = &weight.shape()[..1];
     if let Some(bias) = bias.filter(|bias| bias.shape() != expected) {
-        bail!(Shape, "expected a bias of shape {}, got {}", Tuple(expected), Tuple(bias.shape());
-            expected = expected, got = bias.shape());
+        bail!(
+            Shape,
+            "expected a bias of shape {}, got {}",
+            Tuple(expected), Tuple(bias.shape());
+            expected = expected, got = bias.shape()
+        );
     }
     Ok(())
 }

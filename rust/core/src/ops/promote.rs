@@ -54,8 +54,11 @@ impl<'a> Term<'a> {
                 Ok(Value::splat(Scalar::new(number, dtype), shape, device))
             }
             Term::Number(number) => {
-                bail!(DType, "{number} does not fit in {dtype}; convert the tensor to a wider dtype";
-                value = number.to_string(), dtype = dtype)
+                bail!(
+                    DType,
+                    "{number} does not fit in {dtype}; convert the tensor to a wider dtype";
+                    value = number.to_string(), dtype = dtype
+                )
             }
         }
     }
@@ -95,8 +98,12 @@ pub(super) fn common_shape(shapes: &[&[usize]]) -> Result<Dims> {
         for (so_far, &size) in common.iter_mut().rev().zip(shape.iter().rev()) {
             if size != *so_far && size != 1 && *so_far != 1 {
                 let all: Vec<_> = shapes.iter().map(|shape| Tuple(shape).to_string()).collect();
-                bail!(Shape, "shapes {} cannot be broadcast together: sizes {so_far} and {size} differ", all.join(" and ");
-                    first = shapes[0], other = *shape);
+                bail!(
+                    Shape,
+                    "shapes {} cannot be broadcast together: sizes {so_far} and {size} differ",
+                    all.join(" and ");
+                    first = shapes[0], other = *shape
+                );
             }
             *so_far = if size == 1 { *so_far } else { size };
         }
@@ -107,8 +114,12 @@ pub(super) fn common_shape(shapes: &[&[usize]]) -> Result<Dims> {
 /// `new` with the dtype and device of `target`, broadcast to `shape`, if that loses no kind.
 pub fn storable(new: Term, target: &Value, shape: &[usize]) -> Result<Value> {
     if new.dtype().kind() > target.dtype.kind() {
-        bail!(DType, "cannot store {} in a tensor of {}; convert it with astype first", new.dtype(), target.dtype;
-            expected = target.dtype, got = new.dtype());
+        bail!(
+            DType,
+            "cannot store {} in a tensor of {}; convert it with astype first",
+            new.dtype(), target.dtype;
+            expected = target.dtype, got = new.dtype()
+        );
     }
     if let Some(new) = new.value().filter(|new| new.device != target.device) {
         bail!(
@@ -125,8 +136,13 @@ pub fn storable(new: Term, target: &Value, shape: &[usize]) -> Result<Value> {
 pub(super) fn layer_dtype(input: &Value, weights: &[Option<&Value>]) -> Result<DType> {
     let dtype = input.dtype;
     if let Some(other) = weights.iter().flatten().find(|weight| weight.dtype != dtype) {
-        bail!(DType, "the input is {dtype} but the weights are {}; convert the input with astype, \
-            or the model with `to`", other.dtype; expected = other.dtype, got = dtype);
+        bail!(
+            DType,
+            "the input is {dtype} but the weights are {}; convert the input with astype, or the \
+             model with `to`",
+            other.dtype;
+            expected = other.dtype, got = dtype
+        );
     }
     if !dtype.is_float() {
         bail!(DType, "expected a float input, got {dtype}; convert it with astype"; got = dtype);

@@ -23,7 +23,8 @@ pub struct Draw<'a> {
 }
 
 impl Draw<'_> {
-    /// Advances the state, and runs `define` on `words` tensors of random uint64 and on `arguments`.
+    /// Advances the state, and runs `define` on `words` tensors of random uint64 and on
+    /// `arguments`.
     fn run(
         self,
         name: &'static str,
@@ -157,8 +158,12 @@ pub fn integers(draw: Draw, low: i128, high: i128) -> Result<Value> {
         bail!(DType, "expected an integer dtype, got {}", draw.dtype; got = draw.dtype);
     }
     if low >= high || low < least || high - 1 > greatest {
-        bail!(Argument, "expected {least} <= low < high <= {} for {}, got {low} and {high}", greatest + 1, draw.dtype;
-            low = low, high = high);
+        bail!(
+            Argument,
+            "expected {least} <= low < high <= {} for {}, got {low} and {high}",
+            greatest + 1, draw.dtype;
+            low = low, high = high
+        );
     }
     let range = high - low;
     let word = |n: i128| Term::from(i128::from(n as u64)).to_value(DType::U64, &[], draw.device);

@@ -139,6 +139,7 @@ fn spread(
     over: Over,
     correction: f64,
     dtype: Option<DType>,
+    finish: fn(&Value) -> Result<Value>,
 ) -> Result<Value> {
     let (result, work) = statistic_dtypes(x, dtype)?;
     reduction(
@@ -150,22 +151,31 @@ fn spread(
             let x = x.cast(work)?;
             let variance =
                 average(&unary::square(&x.sub(&average(&x, axes, 0.0)?)?)?, axes, correction)?;
-            if name == "std" { unary::sqrt(&variance)? } else { variance }.cast(result)
+            finish(&variance)?.cast(result)
         },
     )
 }
 
 pub fn var(x: &Value, over: Over, correction: f64, dtype: Option<DType>) -> Result<Value> {
-    spread("var", x, over, correction, dtype)
+    spread("var", x, over, correction, dtype, |variance| Ok(variance.clone()))
 }
 
 pub fn std(x: &Value, over: Over, correction: f64, dtype: Option<DType>) -> Result<Value> {
-    spread("std", x, over, correction, dtype)
+    // The root's slope at 0 is infinite, and one constant row would make a batch's gradient NaN.
+    spread("std", x, over, correction, dtype, |variance| {
+        let is_zero = variance.eq(0.0)?;
+        is_zero.select(0.0, &unary::sqrt(&is_zero.select(1.0, variance)?)?)
+    })
 }
 
 fn extreme(op: ReduceOp, x: &Value, axes: Axes) -> Result<Value> {
     if axes.count(x.shape()) == 0 {
-        bail!(Shape, "there is no extreme of an empty axis, in shape {}", Tuple(x.shape()); shape = x.shape());
+        bail!(
+            Shape,
+            "there is no extreme of an empty axis, in shape {}",
+            Tuple(x.shape());
+            shape = x.shape()
+        );
     }
     x.reduce(op, axes)
 }

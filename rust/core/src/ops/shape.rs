@@ -14,7 +14,11 @@ use crate::value::check_shape;
 pub(super) fn axis_of(axis: i64, rank: usize) -> Result<usize> {
     let position = if axis < 0 { axis.saturating_add(rank as i64) } else { axis };
     if !(0..rank as i64).contains(&position) {
-        bail!(Shape, "axis {axis} is out of range for a tensor of {rank} axes"; axis = axis, rank = rank);
+        bail!(
+            Shape,
+            "axis {axis} is out of range for a tensor of {rank} axes";
+            axis = axis, rank = rank
+        );
     }
     Ok(position as usize)
 }
@@ -95,8 +99,12 @@ impl Value {
         if self.rank() > shape.len()
             || !self.shape().iter().rev().zip(shape.iter().rev()).all(stretches)
         {
-            bail!(Shape, "cannot broadcast shape {} to {}", Tuple(self.shape()), Tuple(shape);
-                shape = self.shape(), target = shape);
+            bail!(
+                Shape,
+                "cannot broadcast shape {} to {}",
+                Tuple(self.shape()), Tuple(shape);
+                shape = self.shape(), target = shape
+            );
         }
         let ones = std::iter::repeat_n(1, shape.len() - self.rank());
         let padded = self.reshape(&ones.chain(self.shape().iter().copied()).collect::<Dims>())?;
@@ -142,8 +150,12 @@ pub(super) fn update_derivative(
 /// One size may be -1, which stands for what the others leave.
 pub fn reshape(x: &Value, sizes: &[i64]) -> Result<Value> {
     let mismatch = |why: &str| {
-        error!(Shape, "cannot reshape {} with {} elements to {}{why}", Tuple(x.shape()), x.numel(), Tuple(sizes);
-            shape = x.shape(), target = Tuple(sizes).to_string())
+        error!(
+            Shape,
+            "cannot reshape {} with {} elements to {}{why}",
+            Tuple(x.shape()), x.numel(), Tuple(sizes);
+            shape = x.shape(), target = Tuple(sizes).to_string()
+        )
     };
     if sizes.iter().any(|&size| size < -1) || sizes.iter().filter(|&&size| size == -1).count() > 1 {
         return Err(mismatch(": only one size may be -1, and none lower"));
@@ -162,7 +174,12 @@ pub fn reshape(x: &Value, sizes: &[i64]) -> Result<Value> {
 
 pub fn permute_dims(x: &Value, axes: &[i64]) -> Result<Value> {
     if axes.len() != x.rank() {
-        bail!(Shape, "expected {} axes for shape {}, got {}", x.rank(), Tuple(x.shape()), Tuple(axes); shape = x.shape());
+        bail!(
+            Shape,
+            "expected {} axes for shape {}, got {}",
+            x.rank(), Tuple(x.shape()), Tuple(axes);
+            shape = x.shape()
+        );
     }
     x.permute(axes_of(Some(axes), x.rank())?)
 }
@@ -209,7 +226,12 @@ pub fn expand_dims(x: &Value, axis: i64) -> Result<Value> {
 pub fn squeeze(x: &Value, axes: Option<&[i64]>) -> Result<Value> {
     let named = axes_of(axes, x.rank())?;
     if let Some(&axis) = named.iter().find(|&&axis| axes.is_some() && x.shape()[axis] != 1) {
-        bail!(Shape, "axis {axis} of shape {} does not have size 1", Tuple(x.shape()); axis = axis, shape = x.shape());
+        bail!(
+            Shape,
+            "axis {axis} of shape {} does not have size 1",
+            Tuple(x.shape());
+            axis = axis, shape = x.shape()
+        );
     }
     let dropped: Axes = named.into_iter().filter(|&axis| x.shape()[axis] == 1).collect();
     x.reshape(&dropped.remove(x.shape()))
@@ -239,8 +261,13 @@ pub fn concat(parts: &[Value], axis: Option<i64>) -> Result<Value> {
         if part.rank() != first.len()
             || (0..first.len()).any(|a| a != axis && part.shape()[a] != first[a])
         {
-            bail!(Shape, "shapes may differ only on axis {axis}: tensor 0 has {}, tensor {position} has {}",
-                Tuple(first), Tuple(part.shape()); first = first, other = part.shape(), axis = axis);
+            bail!(
+                Shape,
+                "shapes may differ only on axis {axis}: tensor 0 has {}, tensor {position} has \
+                 {}",
+                Tuple(first), Tuple(part.shape());
+                first = first, other = part.shape(), axis = axis
+            );
         }
         shape[axis] = shape[axis].saturating_add(part.shape()[axis]);
     }
@@ -264,8 +291,12 @@ pub(super) fn concat_derivative(
 pub fn stack(parts: &[Value], axis: i64) -> Result<Value> {
     if let Some(position) = parts.iter().position(|part| part.shape() != parts[0].shape()) {
         let (first, other) = (parts[0].shape(), parts[position].shape());
-        bail!(Shape, "shapes must be equal: tensor 0 has {}, tensor {position} has {}", Tuple(first), Tuple(other);
-            first = first, other = other);
+        bail!(
+            Shape,
+            "shapes must be equal: tensor 0 has {}, tensor {position} has {}",
+            Tuple(first), Tuple(other);
+            first = first, other = other
+        );
     }
     concat(
         &parts.iter().map(|part| expand_dims(part, axis)).collect::<Result<Vec<_>>>()?,

@@ -11,13 +11,18 @@ const MAX_SETTING: i64 = 1 << 20;
 pub(super) fn per_axis(name: &str, given: &[i64], axes: usize, least: i64) -> Result<Dims> {
     if ![1, axes].contains(&given.len()) || given.iter().any(|n| !(least..=MAX_SETTING).contains(n))
     {
-        bail!(Argument, "expected {name} to be one integer or {axes}, from {least} to {MAX_SETTING}, got {}", Tuple(given);
-            argument = name.to_owned());
+        bail!(
+            Argument,
+            "expected {name} to be one integer or {axes}, from {least} to {MAX_SETTING}, got {}",
+            Tuple(given);
+            argument = name.to_owned()
+        );
     }
     Ok(given.iter().cycle().take(axes).map(|&n| n as usize).collect())
 }
 
-/// Runs `f` on `x` as `(batch, channels, spatial..)`. As in PyTorch, the batch axis may be left out.
+/// Runs `f` on `x` as `(batch, channels, spatial..)`. As in PyTorch, the batch axis may be left
+/// out.
 pub(super) fn batched(
     x: &Value,
     axes: usize,
@@ -28,8 +33,13 @@ pub(super) fn batched(
         return y.reshape(&y.shape()[1..]);
     }
     if x.rank() != axes + 2 {
-        bail!(Shape, "expected an input of (batch, channels) and {axes} spatial axes, with or without the batch, got {}",
-            Tuple(x.shape()); shape = x.shape());
+        bail!(
+            Shape,
+            "expected an input of (batch, channels) and {axes} spatial axes, with or without the \
+             batch, got {}",
+            Tuple(x.shape());
+            shape = x.shape()
+        );
     }
     f(x)
 }
@@ -47,9 +57,13 @@ pub(super) fn output_sizes(
         let reach = window.size[d].saturating_sub(1) * window.dilation[d] + 1;
         let padded = input + window.padding[d] + after[d] + if ceil { stride - 1 } else { 0 };
         if input == 0 || window.size[d] == 0 || padded < reach {
-            bail!(Shape, "a window of {} with dilation {} does not fit an input of {} with padding {}",
-                Tuple(&window.size), Tuple(&window.dilation), Tuple(&x.shape()[2..]), Tuple(&window.padding);
-                shape = x.shape(), window = &window.size);
+            bail!(
+                Shape,
+                "a window of {} with dilation {} does not fit an input of {} with padding {}",
+                Tuple(&window.size), Tuple(&window.dilation), Tuple(&x.shape()[2..]),
+                Tuple(&window.padding);
+                shape = x.shape(), window = &window.size
+            );
         }
         let steps = (padded - reach) / stride;
         Ok(if ceil && steps * stride >= input + window.padding[d] { steps } else { steps + 1 })

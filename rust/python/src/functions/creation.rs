@@ -83,14 +83,24 @@ fn frombuffer(
         let Some(bytes) =
             usize::try_from(offset).ok().and_then(|offset| held.as_bytes().get(offset..))
         else {
-            bail!(Argument, "offset {offset} is outside the buffer's {} bytes", held.as_bytes().len(); offset = offset);
+            bail!(
+                Argument,
+                "offset {offset} is outside the buffer's {} bytes",
+                held.as_bytes().len();
+                offset = offset
+            );
         };
         let available = bytes.len() / dtype.size();
         let count = match usize::try_from(count) {
             Ok(count) if count <= available => count,
             Err(_) if count == -1 && bytes.len().is_multiple_of(dtype.size()) => available,
-            _ => bail!(Shape, "{} bytes do not hold {} elements of {dtype}", bytes.len(),
-                if count == -1 { "a whole number of".into() } else { count.to_string() }; bytes = bytes.len(), count = count),
+            _ => bail!(
+                Shape,
+                "{} bytes do not hold {} elements of {dtype}",
+                bytes.len(),
+                if count == -1 { "a whole number of".into() } else { count.to_string() };
+                bytes = bytes.len(), count = count
+            ),
         };
         let vector = Value::from_bytes(
             &bytes[..count * dtype.size()],
@@ -135,18 +145,28 @@ fn filled_like(
 
 macro_rules! constants {
     ($($name:ident $like:ident $fill:literal $what:literal;)+) => {$(
-        #[doc = concat!("A tensor ", $what, ", of float32 by default.\n\n>>> bn.", stringify!($name), "((2, 3)).shape\n(2, 3)")]
+        #[doc = concat!("A tensor ", $what, ", of float32 by default.\n\n>>> bn.",
+            stringify!($name), "((2, 3)).shape\n(2, 3)")]
         #[pyfunction]
         #[pyo3(signature = (shape, dtype = None, *, device = None))]
-        fn $name(shape: Ints, dtype: Option<&Object>, device: Option<&Object>) -> PyResult<PyTensor> {
+        fn $name(
+            shape: Ints,
+            dtype: Option<&Object>,
+            device: Option<&Object>,
+        ) -> PyResult<PyTensor> {
             make(stringify!($name), || filled(&shape, Term::from($fill), DType::F32, dtype, device))
         }
 
-        #[doc = concat!("A tensor ", $what, ", with the shape of `x` and by default its dtype.\n\n>>> bn.",
+        #[doc = concat!("A tensor ", $what,
+            ", with the shape of `x` and by default its dtype.\n\n>>> bn.",
             stringify!($like), "([1, 2]).dtype\nburnish.int64")]
         #[pyfunction]
         #[pyo3(signature = (x, /, dtype = None, *, device = None))]
-        fn $like(x: &Object, dtype: Option<&Object>, device: Option<&Object>) -> PyResult<PyTensor> {
+        fn $like(
+            x: &Object,
+            dtype: Option<&Object>,
+            device: Option<&Object>,
+        ) -> PyResult<PyTensor> {
             make(stringify!($like), || filled_like(x, Term::from($fill), dtype, device))
         }
     )+};
@@ -247,6 +267,7 @@ fn eye(
 }
 
 pub fn register(m: &Bound<'_, PyModule>) -> PyResult<()> {
-    crate::export!(m: asarray frombuffer zeros zeros_like ones ones_like empty empty_like full full_like arange eye);
+    crate::export!(m: asarray frombuffer zeros zeros_like ones ones_like empty empty_like full
+        full_like arange eye);
     Ok(())
 }

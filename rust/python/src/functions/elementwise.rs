@@ -10,7 +10,10 @@ use crate::tensor::{PyTensor, converted, make};
 
 /// Each row is a name, a summary, and an example's arguments and result.
 macro_rules! table {
-    ($register:ident, $parameters:tt, $($name:ident: $summary:literal, $example:literal => $result:literal;)+) => {
+    (
+        $register:ident, $parameters:tt, $($name:ident: $summary:literal, $example:literal =>
+        $result:literal;)+
+    ) => {
         $(table!(@one $name, $parameters, $summary, $example, $result);)+
 
         fn $register(m: &Bound<'_, PyModule>) -> PyResult<()> {
@@ -18,8 +21,12 @@ macro_rules! table {
             Ok(())
         }
     };
-    (@one $name:ident, ($($x:ident),+ => $convert:ident), $summary:literal, $example:literal, $result:literal) => {
-        #[doc = concat!($summary, "\n\n>>> bn.", stringify!($name), "(", $example, ").tolist()\n", $result)]
+    (
+        @one $name:ident, ($($x:ident),+ => $convert:ident), $summary:literal, $example:literal,
+        $result:literal
+    ) => {
+        #[doc = concat!($summary, "\n\n>>> bn.", stringify!($name), "(", $example, ").tolist()\n",
+            $result)]
         #[pyfunction]
         #[pyo3(signature = ($($x),+, /))]
         fn $name($($x: &Object),+) -> PyResult<PyTensor> {
@@ -53,7 +60,8 @@ table! {
     floor: "Rounds down.", "[-1.5, 1.5]" => "[-2.0, 1.0]";
     ceil: "Rounds up.", "[-1.5, 1.5]" => "[-1.0, 2.0]";
     trunc: "Rounds towards zero.", "[-1.5, 1.5]" => "[-1.0, 1.0]";
-    round: "Rounds to the nearest integer, and a half to the even one.", "[1.5, 2.5]" => "[2.0, 2.0]";
+    round: "Rounds to the nearest integer, and a half to the even one.",
+        "[1.5, 2.5]" => "[2.0, 2.0]";
     isnan: "Where `x` is NaN.", "[1.0, np.nan]" => "[False, True]";
     isinf: "Where `x` is infinite.", "[1.0, -np.inf]" => "[False, True]";
     isfinite: "Where `x` is neither NaN nor infinite.", "[1.0, np.nan]" => "[True, False]";
@@ -67,8 +75,10 @@ table! {
     add: "`x1 + x2`.", "[1, 2], 1" => "[2, 3]";
     subtract: "`x1 - x2`.", "[1, 2], 1" => "[0, 1]";
     multiply: "`x1 * x2`.", "[1, 2], 3" => "[3, 6]";
-    divide: "`x1 / x2`. Integers give float32, where NumPy gives float64.", "[1, 2], 2" => "[0.5, 1.0]";
-    floor_divide: "`x1 // x2`, rounded down. An integer divided by 0 gives 0.", "[-7, 7], 3" => "[-3, 2]";
+    divide: "`x1 / x2`. Integers give float32, where NumPy gives float64.",
+        "[1, 2], 2" => "[0.5, 1.0]";
+    floor_divide: "`x1 // x2`, rounded down. An integer divided by 0 gives 0.",
+        "[-7, 7], 3" => "[-3, 2]";
     remainder: "`x1 % x2`, with the sign of `x2`.", "[-7, 7], 3" => "[2, 1]";
     pow: "`x1 ** x2`. An integer to a negative power raises.", "[-2, 3], 3" => "[-8, 27]";
     maximum: "The greater of each pair, or NaN if either is.", "[1, 5], 3" => "[3, 5]";

@@ -7,7 +7,8 @@ use pyo3::prelude::*;
 use crate::arguments::{Int, Ints, Object, optional_value, value};
 use crate::tensor::{PyTensor, make};
 
-/// `x1 @ x2`: `(.., m, k)` by `(.., k, n)`. Batch axes broadcast, and a vector is a row or a column.
+/// `x1 @ x2`: `(.., m, k)` by `(.., k, n)`. Batch axes broadcast, and a vector is a row or a
+/// column.
 ///
 /// >>> bn.matmul([[1, 2], [3, 4]], [1, 1]).tolist()
 /// [3, 7]
@@ -45,7 +46,8 @@ enum PaddingArgument {
 /// (1, 4, 5, 5)
 #[pyfunction]
 #[pyo3(
-    signature = (input, weight, bias = None, stride = Ints::one(1), padding = PaddingArgument::Sizes(Ints::one(0)),
+    signature = (input, weight, bias = None, stride = Ints::one(1),
+        padding = PaddingArgument::Sizes(Ints::one(0)),
         dilation = Ints::one(1), groups = Int(1)),
     text_signature = "(input, weight, bias=None, stride=1, padding=0, dilation=1, groups=1)"
 )]
@@ -73,13 +75,15 @@ fn conv2d(
     })
 }
 
-/// The maximum of each window of `(batch, channels, height, width)`. NaN wins; a tie goes to the first.
+/// The maximum of each window of `(batch, channels, height, width)`. NaN wins; a tie goes to the
+/// first.
 ///
 /// >>> nn.functional.max_pool2d(bn.arange(8.0).reshape(1, 2, 4), 2).tolist()
 /// [[[5.0, 7.0]]]
 #[pyfunction]
 #[pyo3(
-    signature = (input, kernel_size, stride = None, padding = Ints::one(0), dilation = Ints::one(1), ceil_mode = false),
+    signature = (input, kernel_size, stride = None, padding = Ints::one(0),
+        dilation = Ints::one(1), ceil_mode = false),
     text_signature = "(input, kernel_size, stride=None, padding=0, dilation=1, ceil_mode=False)"
 )]
 fn max_pool2d(
@@ -106,8 +110,10 @@ fn max_pool2d(
 /// [[[2.5, 4.5]]]
 #[pyfunction]
 #[pyo3(
-    signature = (input, kernel_size, stride = None, padding = Ints::one(0), ceil_mode = false, count_include_pad = true),
-    text_signature = "(input, kernel_size, stride=None, padding=0, ceil_mode=False, count_include_pad=True)"
+    signature = (input, kernel_size, stride = None, padding = Ints::one(0), ceil_mode = false,
+        count_include_pad = true),
+    text_signature = "(input, kernel_size, stride=None, padding=0, ceil_mode=False, \
+        count_include_pad=True)"
 )]
 fn avg_pool2d(
     input: &Object,
@@ -156,8 +162,10 @@ fn log_softmax(input: &Object, dim: Int) -> PyResult<PyTensor> {
 /// 50.0
 #[pyfunction]
 #[pyo3(
-    signature = (input, target, weight = None, *, ignore_index = Int(-100), reduction = "mean", label_smoothing = 0.0),
-    text_signature = "(input, target, weight=None, *, ignore_index=-100, reduction='mean', label_smoothing=0.0)"
+    signature = (input, target, weight = None, *, ignore_index = Int(-100), reduction = "mean",
+        label_smoothing = 0.0),
+    text_signature = "(input, target, weight=None, *, ignore_index=-100, reduction='mean', \
+        label_smoothing=0.0)"
 )]
 fn cross_entropy(
     input: &Object,
@@ -193,6 +201,7 @@ fn mse_loss(input: &Object, target: &Object, reduction: &str) -> PyResult<PyTens
 }
 
 pub fn register(m: &Bound<'_, PyModule>) -> PyResult<()> {
-    crate::export!(m: matmul linear conv2d max_pool2d avg_pool2d softmax log_softmax cross_entropy mse_loss);
+    crate::export!(m: matmul linear conv2d max_pool2d avg_pool2d softmax log_softmax cross_entropy
+        mse_loss);
     Ok(())
 }

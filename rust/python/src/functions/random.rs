@@ -1,7 +1,7 @@
 //! The draws behind `burnish.random`. Each advances `state`, a uint64 tensor `[key, counter]`.
 
 use burnish_core::ops::random::{self, Draw};
-use burnish_core::{DType, Number, Value, ops};
+use burnish_core::{DType, Number, ops};
 use pyo3::prelude::*;
 
 use crate::arguments::{Ints, Object, Operand, number, wrong_type};
@@ -10,15 +10,32 @@ use crate::dtypes::optional_dtype;
 use crate::entry::Outcome;
 use crate::tensor::{PyTensor, make};
 
-/// Defines a function of `(state, shape, parameters.., dtype, device)`.
+fn integer(object: &Object) -> Outcome<i128> {
+    match number(object)? {
+        Some(Number::Int(integer)) => Ok(integer),
+        _ => Err(wrong_type("an integer", object)),
+    }
+}
+
+/// Each row is a name, the core's function, its parameters and their kind, and the default dtype.
 macro_rules! draws {
-    ($($name:ident $op:literal $default:ident |$draw:ident, $($parameter:ident),+| $body:expr;)+) => {
+    ($($name:ident: $op:ident($($parameter:ident),+ => $kind:ident) $default:ident;)+) => {
         $(#[pyfunction]
-        fn $name(state: &PyTensor, shape: Ints, $($parameter: &Object,)+ dtype: Option<&Object>, device: Option<&Object>) -> PyResult<PyTensor> {
-            make($op, || -> Outcome<Value> {
-                let (shape, dtype) = (ops::shape_of(&shape)?, optional_dtype(dtype)?.unwrap_or(DType::$default));
-                let $draw = Draw { state: &state.0, shape: &shape, dtype, device: device_or_default(device)? };
-                Ok($body?)
+        fn $name(
+            state: &PyTensor,
+            shape: Ints,
+            $($parameter: &Object,)+
+            dtype: Option<&Object>,
+            device: Option<&Object>,
+        ) -> PyResult<PyTensor> {
+            make(stringify!($op), || {
+                let draw = Draw {
+                    state: &state.0,
+                    shape: &ops::shape_of(&shape)?,
+                    dtype: optional_dtype(dtype)?.unwrap_or(DType::$default),
+                    device: device_or_default(device)?,
+                };
+                Ok(random::$op(draw, $(draws!(@$kind $parameter)),+)?)
             })
         })+
 
@@ -27,19 +44,13 @@ macro_rules! draws {
             Ok(())
         }
     };
-}
-
-fn integer(object: &Object) -> Outcome<i128> {
-    if let Some(Number::Int(integer)) = number(object)? {
-        Ok(integer)
-    } else {
-        Err(wrong_type("an integer", object))
-    }
+    (@term $x:ident) => { Operand::new($x)?.term() };
+    (@integer $x:ident) => { integer($x)? };
 }
 
 draws! {
-    random_uniform "uniform" F32 |draw, low, high| random::uniform(draw, Operand::new(low)?.term(), Operand::new(high)?.term());
-    random_normal "normal" F32 |draw, loc, scale| random::normal(draw, Operand::new(loc)?.term(), Operand::new(scale)?.term());
-    random_integers "integers" I64 |draw, low, high| random::integers(draw, integer(low)?, integer(high)?);
-    random_bernoulli "bernoulli" Bool |draw, p| random::bernoulli(draw, Operand::new(p)?.term());
+    random_uniform: uniform(low, high => term) F32;
+    random_normal: normal(loc, scale => term) F32;
+    random_integers: integers(low, high => integer) I64;
+    random_bernoulli: bernoulli(p => term) Bool;
 }

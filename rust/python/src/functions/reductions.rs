@@ -16,8 +16,15 @@ macro_rules! typed {
         $(#[$doc])+
         #[pyfunction]
         #[pyo3(signature = (x, /, axis = None, *, dtype = None, keepdims = false))]
-        fn $name(x: &Object, axis: Option<Ints>, dtype: Option<&Object>, keepdims: bool) -> PyResult<PyTensor> {
-            make(stringify!($name), || Ok(ops::$name(&value(x)?, over(&axis, keepdims), optional_dtype(dtype)?)?))
+        fn $name(
+            x: &Object,
+            axis: Option<Ints>,
+            dtype: Option<&Object>,
+            keepdims: bool,
+        ) -> PyResult<PyTensor> {
+            make(stringify!($name), || {
+                Ok(ops::$name(&value(x)?, over(&axis, keepdims), optional_dtype(dtype)?)?)
+            })
         }
     )+};
 }
@@ -104,7 +111,8 @@ fn deviation(
     make("std", || Ok(ops::std(&value(x)?, over(&axis, keepdims), correction, None)?))
 }
 
-/// The first position of the greatest element, or of a NaN, along `axis` or in the flattened tensor.
+/// The first position of the greatest element, or of a NaN, along `axis` or in the flattened
+/// tensor.
 ///
 /// >>> bn.argmax([[1, 5], [3, 2]], axis=1).tolist()
 /// [1, 0]

@@ -116,7 +116,8 @@ fn stack(arrays: &Object, axis: Int) -> PyResult<PyTensor> {
     make("stack", || Ok(ops::stack(&values(arrays)?, axis.0)?))
 }
 
-/// The entries of `axis` at `indices`, whose axes take its place; by default, of the flattened tensor.
+/// The entries of `axis` at `indices`, whose axes take its place; by default, of the flattened
+/// tensor.
 ///
 /// >>> bn.take([[1, 2], [3, 4]], [1, 1, 0], axis=0).tolist()
 /// [[3, 4], [3, 4], [1, 2]]
@@ -139,7 +140,7 @@ fn take_along_axis(x: &Object, indices: &Object, axis: Int) -> PyResult<PyTensor
 }
 
 pub fn register(m: &Bound<'_, PyModule>) -> PyResult<()> {
-    crate::export!(m: reshape permute_dims swapaxes moveaxis matrix_transpose broadcast_to expand_dims
-        squeeze flip concat stack take take_along_axis);
+    crate::export!(m: reshape permute_dims swapaxes moveaxis matrix_transpose broadcast_to
+        expand_dims squeeze flip concat stack take take_along_axis);
     Ok(())
 }

@@ -25,19 +25,36 @@ fn refuse_out(out: Option<&Object>) -> Outcome<()> {
 }
 
 macro_rules! reductions {
-    (typed: $($typed:ident)+; spreads: $($spread:ident)+; plain: $($plain:ident)+; positions: $($position:ident)+) => {
+    (
+        typed: $($typed:ident)+; spreads: $($spread:ident)+; plain: $($plain:ident)+; positions:
+        $($position:ident)+
+    ) => {
         #[pymethods]
         impl PyTensor {
             $(#[pyo3(signature = (axis = None, dtype = None, *, out = None, keepdims = false))]
-            fn $typed(&self, axis: Option<Ints>, dtype: Option<&Object>, out: Option<&Object>, keepdims: bool) -> PyResult<PyTensor> {
+            fn $typed(
+                &self,
+                axis: Option<Ints>,
+                dtype: Option<&Object>,
+                out: Option<&Object>,
+                keepdims: bool,
+            ) -> PyResult<PyTensor> {
                 self.read(stringify!($typed), |x| {
                     refuse_out(out)?;
                     Ok(ops::$typed(x, over(&axis, keepdims), optional_dtype(dtype)?)?.into())
                 })
             })+
 
-            $(#[pyo3(signature = (axis = None, dtype = None, *, out = None, ddof = 0.0, keepdims = false))]
-            fn $spread(&self, axis: Option<Ints>, dtype: Option<&Object>, out: Option<&Object>, ddof: f64, keepdims: bool) -> PyResult<PyTensor> {
+            $(#[pyo3(signature = (axis = None, dtype = None, *, out = None, ddof = 0.0,
+                keepdims = false))]
+            fn $spread(
+                &self,
+                axis: Option<Ints>,
+                dtype: Option<&Object>,
+                out: Option<&Object>,
+                ddof: f64,
+                keepdims: bool,
+            ) -> PyResult<PyTensor> {
                 self.read(stringify!($spread), |x| {
                     refuse_out(out)?;
                     Ok(ops::$spread(x, over(&axis, keepdims), ddof, optional_dtype(dtype)?)?.into())
@@ -45,7 +62,12 @@ macro_rules! reductions {
             })+
 
             $(#[pyo3(signature = (axis = None, *, out = None, keepdims = false))]
-            fn $plain(&self, axis: Option<Ints>, out: Option<&Object>, keepdims: bool) -> PyResult<PyTensor> {
+            fn $plain(
+                &self,
+                axis: Option<Ints>,
+                out: Option<&Object>,
+                keepdims: bool,
+            ) -> PyResult<PyTensor> {
                 self.read(stringify!($plain), |x| {
                     refuse_out(out)?;
                     Ok(ops::$plain(x, over(&axis, keepdims))?.into())
@@ -53,7 +75,12 @@ macro_rules! reductions {
             })+
 
             $(#[pyo3(signature = (axis = None, *, out = None, keepdims = false))]
-            fn $position(&self, axis: Option<Int>, out: Option<&Object>, keepdims: bool) -> PyResult<PyTensor> {
+            fn $position(
+                &self,
+                axis: Option<Int>,
+                out: Option<&Object>,
+                keepdims: bool,
+            ) -> PyResult<PyTensor> {
                 self.read(stringify!($position), |x| {
                     refuse_out(out)?;
                     Ok(ops::$position(x, axis.map(|axis| axis.0), keepdims)?.into())
@@ -63,7 +90,12 @@ macro_rules! reductions {
     };
 }
 
-reductions!(typed: sum prod mean; spreads: var std; plain: max min any all; positions: argmax argmin);
+reductions! {
+    typed: sum prod mean;
+    spreads: var std;
+    plain: max min any all;
+    positions: argmax argmin
+}
 
 #[pymethods]
 impl PyTensor {
@@ -94,12 +126,20 @@ impl PyTensor {
         let (is_pair, axes) = (axes.len() == 2, spread(axes)?);
         self.map("transpose", |x| match axes[..] {
             [a @ (0 | -2), b @ (1 | -1)] if is_pair && x.rank() == 2 => {
-                bail!(Argument, "NumPy reads transpose({a}, {b}) as leaving a matrix as it is, and PyTorch as \
-                    swapping its axes; to swap them, use swapaxes({a}, {b}) or .T")
+                bail!(
+                    Argument,
+                    "NumPy reads transpose({a}, {b}) as leaving a matrix as it is, and PyTorch as \
+                     swapping its axes; to swap them, use swapaxes({a}, {b}) or .T"
+                )
             }
             [a, b] if x.rank() != 2 => {
-                bail!(Shape, "expected an order for all {} axes, got two; to swap them, use swapaxes({a}, {b})", x.rank();
-                    shape = x.shape())
+                bail!(
+                    Shape,
+                    "expected an order for all {} axes, got two; to swap them, use swapaxes({a}, \
+                     {b})",
+                    x.rank();
+                    shape = x.shape()
+                )
             }
             _ => ops::permute_dims(x, &axes),
         })

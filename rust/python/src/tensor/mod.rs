@@ -72,7 +72,7 @@ fn check_lasting(tensor: &Bound<'_, PyTensor>) -> Outcome<()> {
     bail!(
         Argument,
         "this write would vanish: a slice or a transpose is a new tensor, not a window on the old \
-        one; index once, as in x[i, j] = v for x[i][j] = v, or x[:, 0] = v for x.T[0] = v"
+         one; index once, as in x[i, j] = v for x[i][j] = v, or x[:, 0] = v for x.T[0] = v"
     )
 }
 

@@ -88,7 +88,7 @@ impl PyTensor {
                 bail!(
                     Trace,
                     "NumPy would cut this tensor's gradient in silence; use Burnish's functions, \
-                    or say that it is a constant with bn.stop_gradient(x) or x.numpy()"
+                     or say that it is a constant with bn.stop_gradient(x) or x.numpy()"
                 );
             }
             let array = export(py, x)?;
@@ -106,8 +106,12 @@ impl PyTensor {
     fn __bool__(&self) -> PyResult<bool> {
         self.read("bool", |x| {
             if x.numel() != 1 {
-                bail!(Shape, "the truth of a tensor of shape {} is ambiguous; use any() or all()", Tuple(x.shape());
-                    shape = x.shape());
+                bail!(
+                    Shape,
+                    "the truth of a tensor of shape {} is ambiguous; use any() or all()",
+                    Tuple(x.shape());
+                    shape = x.shape()
+                );
             }
             Ok(x.item()?.to_f64() != 0.0)
         })
@@ -211,7 +215,8 @@ fn unpickle<'py>(version: u32, arguments: &Bound<'py, PyTuple>) -> PyResult<Obje
         if version != PICKLE_VERSION {
             bail!(
                 Format,
-                "this pickle has version {version}, and this Burnish reads {PICKLE_VERSION}; upgrade Burnish"
+                "this pickle has version {version}, and this Burnish reads {PICKLE_VERSION}; \
+                 upgrade Burnish"
             );
         }
         let (class, data, shape, dtype, requires_grad): (
