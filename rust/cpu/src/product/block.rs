@@ -9,8 +9,8 @@ use crate::memory::Scratch;
 use crate::simd::{self, Real};
 use crate::threads;
 
-/// The deepest block. A strip of `a` this deep stays in the L1 cache while the panels pass.
-const MAX_DEPTH: usize = 384;
+/// The deepest block. A deeper one reads and writes `c` less often.
+const MAX_DEPTH: usize = 1024;
 /// How many rows have their offsets worked out together. Every tile height divides it.
 const ROW_GROUP: usize = 96;
 /// With fewer rows than this in a task, packing `b` for it is a large share of its time.
@@ -36,6 +36,8 @@ pub struct Block<'a, T> {
 pub struct Blocking<T> {
     kernels: Kernels<T>,
     copy: Copier,
+    /// The strides of `a`, if its rows are copied before use.
+    copied_strides: Option<(isize, isize)>,
     lanes: usize,
     /// A tile's rows, and its columns, which are a panel's.
     height: usize,
@@ -51,13 +53,22 @@ impl<T: Real> Blocking<T> {
         let lanes = vector_bytes / size_of::<T>();
         let vectors = g.columns.div_ceil(lanes);
         let vectors = vectors.div_ceil(vectors.div_ceil(registers / 8));
+        // The panels take half of the L2 cache, which is 1 MB or more where there is AVX-512.
+        let (packed_bytes, deepest) =
+            if vector_bytes == 64 { (512 << 10, MAX_DEPTH) } else { (160 << 10, 384) };
+        // Far-apart steps along the depth of `a` would use a sliver of each cache line and crowd
+        // into a few cache sets, so each group of its rows is then copied first.
+        let far = |stride: &isize| stride.unsigned_abs() * size_of::<T>() >= 512;
+        let copied_strides = g.a_rows.stride().zip(g.a_depth.stride().filter(far));
+        // Only a strip that is read in runs stays in the L1 cache at the full depth.
+        let in_runs = g.a_depth.lines(0..1).all(|(_, _, stride, _)| stride == 1);
+        let deepest = if in_runs { deepest } else { deepest.min(512) };
         let depth = g.a_depth.len().div_ceil(slices);
-        let depth = depth.div_ceil(depth.div_ceil(MAX_DEPTH));
-        // Under half of the L2 cache, which is 1 MB or more where there is AVX-512.
-        let packed_bytes = if vector_bytes == 64 { 384 << 10 } else { 160 << 10 };
+        let depth = depth.div_ceil(depth.div_ceil(deepest));
         Blocking {
             kernels: tile::kernels(),
             copy: copier(size_of::<T>()),
+            copied_strides,
             lanes,
             height: tile::rows_that_fit(vectors, registers),
             panel: vectors * lanes,
@@ -95,7 +106,8 @@ impl<T: Real> Blocking<T> {
         let packed_len = panels * self.panel * self.depth;
         // An odd number of cache lines spreads the rows over the cache's sets.
         let pitch = (self.depth.div_ceil(16) | 1) * 16;
-        let mut scratch = Scratch::new((packed_len + ROW_GROUP * pitch) * size_of::<T>());
+        let copied_len = self.copied_strides.map_or(0, |_| ROW_GROUP * pitch);
+        let mut scratch = Scratch::new((packed_len + copied_len) * size_of::<T>());
         let packed = scratch.start().cast::<T>();
         let copied = packed.wrapping_add(packed_len);
 
@@ -104,10 +116,6 @@ impl<T: Real> Blocking<T> {
             let compact = stride.unsigned_abs() <= self.panel || block.rows.len() <= self.height;
             compact && g.b_column == 1 && block.columns.len().is_multiple_of(self.lanes)
         });
-        // Far-apart steps along the depth of `a` would use a sliver of each cache line and crowd
-        // into a few cache sets, so each group of its rows is then copied first.
-        let far = |stride: &isize| stride.unsigned_abs() * size_of::<T>() >= 512;
-        let copied_strides = g.a_rows.stride().zip(g.a_depth.stride().filter(far));
 
         let (mut a_depth, mut a_rows, mut c_rows) =
             ([0; MAX_DEPTH], [0; ROW_GROUP], [0; ROW_GROUP]);
@@ -124,14 +132,14 @@ impl<T: Real> Blocking<T> {
                     (packed.cast_const(), self.panel * depth)
                 }
             };
-            match copied_strides {
+            match self.copied_strides {
                 Some(_) => Offsets::line(depth, 1).fill(0, &mut a_depth[..depth]),
                 None => g.a_depth.fill(first, &mut a_depth[..depth]),
             }
 
             for group in block.rows.clone().step_by(ROW_GROUP) {
                 let count = ROW_GROUP.min(block.rows.end - group);
-                let a = if let Some((down, along)) = copied_strides {
+                let a = if let Some((down, along)) = self.copied_strides {
                     let from = a.wrapping_offset(group as isize * down + first as isize * along);
                     // SAFETY: these rows are inside `a`, and the scratch has room for them.
                     unsafe { self.copy_rows(copied, pitch, from, [down, along], [count, depth]) };
