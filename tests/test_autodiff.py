@@ -99,6 +99,15 @@ def test_a_parameter_passed_by_itself_is_differentiated_through_its_module(mode)
     close(mode(bn.grad(lambda p: model(X).sum() + p["w"].sum()))({"w": model.weight})["w"], [X + 1])
 
 
+def test_a_parameter_that_two_modules_share_is_updated_once(mode):
+    first, second = (nn.Linear(3, 1, bias=False).to(bn.float64) for _ in range(2))
+    second.weight = first.weight
+    before, opt = first.weight.numpy(), optim.SGD([first, second], lr=1.0)
+    grad = bn.grad(lambda models: (models[0](X) + 2 * models[1](X)).sum())
+    mode(lambda: opt.update(grad([first, second])))()
+    close(first.weight, before - 3 * X)
+
+
 def test_grads_keep_their_parameters_through_tree_map():
     model = nn.Linear(3, 1).to(bn.float64)
     grads = bn.tree.map(lambda g: 2 * g, bn.grad(lambda m: m(X).sum())(model))
@@ -144,6 +153,20 @@ class TestState:
         close(mode(bn.grad(f))(x), 18 * X)
         close(x, 3 * X)
 
+    def test_tensors_that_the_function_keeps_do_not_keep_the_recording(self):
+        kept = {"state": bn.zeros(50_000), "losses": []}
+
+        def f(w):
+            kept["state"] = bn.tanh(w + kept["state"])
+            kept["losses"].append(bn.exp(w).sum())
+            return kept["losses"][-1]
+
+        w, in_use = bn.ones(50_000), []
+        for _ in range(10):
+            bn.grad(f)(w)
+            in_use.append(bn.memory_stats()["in_use"])
+        assert in_use[-1] - in_use[1] < w.nbytes
+
     def test_another_thread_does_not_record(self):
         model, seen = nn.Linear(1, 1), []
 
@@ -178,6 +201,15 @@ class TestBackward:
         w = bn.asarray(X, requires_grad=True)
         optim.SGD([w], lr=0.25).update((w * w).sum().backward())
         close(w, X / 2)
+
+    def test_results_for_different_tensors_do_not_mix(self):
+        a, b, c = (bn.asarray(X, requires_grad=True) for _ in range(3))
+        first, second = (a + b).sum().backward(), (b + 2 * c).sum().backward()
+        with pytest.raises(bn.ArgumentError, match="trees differ"):
+            bn.tree.map(bn.add, first, second)
+        with pytest.raises(bn.ArgumentError, match="2 gradients"):
+            optim.SGD([a, b, c]).update([first, second])
+        close(bn.tree.map(bn.add, second, (3 * c + b).sum().backward())[c], [5, 5, 5])
 
     def test_through_a_compiled_function(self):
         f = bn.jit(lambda x: (x * x).sum())

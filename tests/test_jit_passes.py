@@ -143,3 +143,13 @@ def double(x):
 def test_a_compiled_function_can_be_copied_after_use(f, clone):
     expected = f(np.arange(3)).tolist()
     assert clone(f)(np.arange(3)).tolist() == expected
+
+
+def test_a_long_sum_of_products_does_not_keep_every_term():
+    def accumulate(x):
+        return sum((x + n) @ x for n in range(60))
+
+    x = normal(128, 128) / 128
+    np.testing.assert_allclose(bn.jit(accumulate)(x).numpy(), accumulate(x), rtol=0, atol=1e-10)
+    planned = int(re.search(r"memory: (\d+) bytes", bn.jit(accumulate).explain(x))[1])
+    assert planned <= 6 * x.nbytes

@@ -64,12 +64,16 @@ class _Recording:
     def gradients(self, flat: list[Tensor]) -> Any:
         """Arrange one gradient for each handle as the primals were."""
         leaves: list[Any] = []
+        # A parameter that two modules share has one gradient, and optimizers tell so by identity.
+        shared: dict[int, Tensor] = {}
         for parameters, group in zip(self._parameters, self._groups(flat), strict=True):
             if parameters is None:
                 leaves.append(group[0])
             else:
-                names = ((_core.gradient_key(p), name) for name, p in parameters.items())
-                leaves.append(linked(zip(parameters, group, strict=True), names))
+                keys = [_core.gradient_key(p) for p in parameters.values()]
+                own = [shared.setdefault(k, g) for k, g in zip(keys, group, strict=True)]
+                names = zip(keys, parameters, strict=True)
+                leaves.append(linked(zip(parameters, own, strict=True), names))
         return _tree.unflatten(self._structure, leaves)
 
 

@@ -1,16 +1,22 @@
 """Snapshots of Python values, which are equal exactly when a trace would see no difference."""
 
-import dataclasses
+import functools
+import sys
 import weakref
 from collections import deque
-from collections.abc import Hashable
-from types import MethodType, ModuleType
+from collections.abc import Hashable, Iterator
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from burnish._core import Tensor, gradient_key
+from burnish._core import Tensor
 from burnish._tree import MAX_DEPTH
+
+# How many objects deep attributes are followed, and the largest array compared by its elements.
+# Both bound what every call of a compiled function pays.
+OBJECT_DEPTH = 3
+ARRAY_ELEMENTS = 4096
 
 _PLAIN = frozenset({int, str, bytes, type(None)})
 
@@ -18,29 +24,28 @@ _PLAIN = frozenset({int, str, bytes, type(None)})
 class _Identity:
     """Equal only for the same object, which it keeps alive only if it has to."""
 
-    __slots__ = ("_id", "_target")
+    __slots__ = ("_id", "target")
 
     def __init__(self, target: object) -> None:
         self._id = id(target)
-        self._target: Any
+        self.target: Any
         try:
-            self._target = weakref.ref(target)
+            self.target = weakref.ref(target)
         except TypeError:
-            self._target = lambda: target
+            self.target = lambda: target
 
     def __hash__(self) -> int:
         return self._id
 
     def __eq__(self, other: object) -> bool:
         # An id can be used again, but then the old reference is dead.
-        return isinstance(other, _Identity) and self._target() is other._target() is not None
+        return isinstance(other, _Identity) and self.target() is other.target() is not None
 
 
-def fingerprint(value: Any, opened: tuple[int, ...] = (), *, deep: bool = True) -> Hashable:
-    """Describe numbers, strings and containers by value, and anything else by identity.
+def fingerprint(value: Any, opened: tuple[int, ...] = (), depth: int = OBJECT_DEPTH) -> Hashable:
+    """Describe data by value, and other objects by their identity and their attributes.
 
-    A plain object, such as a configuration, is also described by its attributes, though the
-    objects among those only by identity. `opened` holds the containers that `value` is inside.
+    `opened` holds the ids of what `value` is inside.
     """
     kind: Any = type(value)
     if kind in _PLAIN:
@@ -49,30 +54,54 @@ def fingerprint(value: Any, opened: tuple[int, ...] = (), *, deep: bool = True) 
         # As text, since True == 1 == 1.0 and 0.0 == -0.0, but nan != nan.
         return kind, repr(value)
     if isinstance(value, Tensor):
-        return Tensor, gradient_key(value), getattr(value, "_trainable", None)
+        return _Identity(value), getattr(value, "_trainable", None)
     if hasattr(kind, "_is_watched") or id(value) in opened or len(opened) == MAX_DEPTH:
         return _Identity(value)
 
     opened += (id(value),)
     if isinstance(value, dict):
-        return (
-            kind,
-            tuple(value),
-            tuple([fingerprint(v, opened, deep=deep) for v in value.values()]),
-        )
+        return kind, tuple(value), tuple([fingerprint(v, opened, depth) for v in value.values()])
     if isinstance(value, tuple | list | deque | set | frozenset):
-        return kind, tuple([fingerprint(item, opened, deep=deep) for item in value])
-    if hasattr(kind, "__dataclass_fields__"):
-        fields = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-        return kind, fingerprint(fields, opened, deep=deep)
-    if isinstance(value, np.generic):
-        return kind, value.tobytes()
+        return kind, tuple([fingerprint(item, opened, depth) for item in value])
+    if isinstance(value, np.ndarray | np.generic):
+        small = value.size <= ARRAY_ELEMENTS
+        return (value.dtype, value.shape, value.tobytes()) if small else _Identity(value)
     if kind is slice:
-        return kind, fingerprint((value.start, value.stop, value.step), opened)
+        return kind, fingerprint((value.start, value.stop, value.step), opened, depth)
     if kind is MethodType:
         return _Identity(value.__func__), _Identity(value.__self__)
-    if isinstance(value, Hashable) and kind.__eq__ is not object.__eq__:
-        return kind, value
-    if deep and hasattr(value, "__dict__") and not (callable(value) or kind is ModuleType):
-        return _Identity(value), fingerprint(vars(value), opened, deep=False)
-    return _Identity(value)
+
+    if hasattr(kind, "__array__"):
+        # Another library's array, whose `==` is elementwise.
+        return _Identity(value)
+
+    attributes = _attributes(value) if depth and _holds_settings(kind) else {}
+    state = fingerprint(attributes, opened, depth - 1)
+    if attributes and (kind is SimpleNamespace or hasattr(kind, "__dataclass_fields__")):
+        return kind, state
+    by_value = kind.__eq__ is not object.__eq__ and isinstance(value, Hashable)
+    return kind, value if by_value else _Identity(value), state
+
+
+@functools.lru_cache(maxsize=256)
+def _holds_settings(kind: type) -> bool:
+    """False for code and for the likes of loggers and locks, whose insides are their own affair."""
+    if issubclass(kind, type | FunctionType | ModuleType) or hasattr(kind, "_is_compiled"):
+        return False
+    package = kind.__module__.partition(".")[0]
+    return package not in sys.stdlib_module_names or package in ("types", "argparse", "collections")
+
+
+def _attributes(value: object) -> dict[str, Any]:
+    """Return what an object keeps in its `__dict__` and its slots."""
+    state: Any = object.__getstate__(value)
+    return {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else state or {}
+
+
+def referents(snapshot: object) -> Iterator[Any]:
+    """Yield each object that a fingerprint knows by identity alone, and does not keep alive."""
+    if isinstance(snapshot, _Identity) and isinstance(snapshot.target, weakref.ref):
+        yield snapshot.target()
+    elif isinstance(snapshot, tuple):
+        for part in snapshot:
+            yield from referents(part)

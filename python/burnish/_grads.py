@@ -1,16 +1,35 @@
 """The dict that gradients come in."""
 
-from collections.abc import Hashable, Iterable, Mapping
+import threading
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from burnish import _core
 from burnish._core import Tensor
 
 
+class _Noted(threading.local):
+    keys: set[int] | None = None
+
+
+_noted = _Noted()
+
+
+@contextmanager
+def noting_keys() -> Iterator[set[int]]:
+    """Collect the keys of the tensors that this thread looks up in gradients made elsewhere."""
+    try:
+        _noted.keys = set()
+        yield _noted.keys
+    finally:
+        _noted.keys = None
+
+
 class Grads(dict[Any, Tensor]):
     """Gradients by parameter name, which can also be looked up by the parameter itself.
 
-    `backward` gives one too. Its tensors have no names, so its keys count from 0.
+    `backward` gives one too. Its tensors have no names, so numbers stand for them.
 
     >>> layer = nn.Linear(2, 1)
     >>> grads = bn.grad(lambda m: m(bn.ones(2)).sum())(layer)
@@ -18,14 +37,20 @@ class Grads(dict[Any, Tensor]):
     True
     """
 
+    # For a result of `backward`, the `noting_keys` that it was called in.
+    _made_in: set[int] | None = None
+
     def __init__(self, gradients: Mapping[Any, Tensor] | Iterable[tuple[Any, Tensor]] = ()) -> None:
         super().__init__(gradients)
         self._names: dict[int, Hashable] = dict(getattr(gradients, "_names", ()))
 
     def _name(self, key: object) -> object:
-        if isinstance(key, Tensor):
-            return self._names.get(_core.gradient_key(key), key)
-        return key
+        if not isinstance(key, Tensor):
+            return key
+        number = _core.gradient_key(key)
+        if _noted.keys is not None and _noted.keys is not self._made_in:
+            _noted.keys.add(number)
+        return self._names.get(number, key)
 
     def __getitem__(self, key: object) -> Tensor:
         return super().__getitem__(self._name(key))
@@ -68,4 +93,6 @@ def linked(items: Iterable[tuple[Any, Tensor]], names: Iterable[tuple[int, Hasha
 
 def numbered(keys: list[int], gradients: list[Tensor]) -> Grads:
     """Make the result of `backward`."""
-    return linked(enumerate(gradients), ((key, number) for number, key in enumerate(keys)))
+    grads = linked(zip(keys, gradients, strict=True), zip(keys, keys, strict=True))
+    grads._made_in = _noted.keys
+    return grads

@@ -39,7 +39,9 @@ def split(node: Any) -> tuple[tuple[Any, ...] | None, Any, Iterable[Any]] | None
     if node is None:
         return None, None, ()
     if dataclasses.is_dataclass(kind) and not hasattr(kind, "_is_watched"):
-        names = tuple(f.name for f in dataclasses.fields(node) if hasattr(node, f.name))
+        fields = [f.name for f in dataclasses.fields(node) if hasattr(node, f.name)]
+        # `__post_init__` may have set more than the fields.
+        names = tuple(dict.fromkeys([*fields, *getattr(node, "__dict__", ())]))
         return names, None, [getattr(node, name) for name in names]
     return None
 
@@ -84,6 +86,15 @@ def _unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
     for name, child in items:
         object.__setattr__(instance, name, child)
     return instance
+
+
+def gradient_keys(structure: Structure) -> Iterator[int]:
+    """Yield the key of each tensor that a `Grads` in `structure` has a gradient for."""
+    if structure is not None:
+        if structure.kind is Grads:
+            yield from (key for key, _ in structure.extra)
+        for child in structure.children:
+            yield from gradient_keys(child)
 
 
 def leaves_like(structure: Structure, tree: Any, op: str) -> list[Any]:

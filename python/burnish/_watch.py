@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,58 +19,71 @@ class Watched:
     def __setattr__(self, name: str, value: Any) -> None:
         if _core.is_tracing():
             _note(self)
-            leaves = _tree.flatten(value)[0]
-            if any(isinstance(leaf, _core.Tensor) and _core.is_traced(leaf) for leaf in leaves):
-                raise TraceError(
-                    "jit",
-                    f"cannot bind a traced tensor to {type(self).__name__}.{name}, since a replay "
-                    "runs no Python; make the tensor outside the function, and write to it with "
-                    f"`self.{name}.assign(value)`",
-                    {"attribute": name},
-                )
+            _refuse_traced(self, name, value)
         super().__setattr__(name, value)
 
 
-def _attributes(watched: Watched) -> dict[str, Hashable]:
-    attributes = object.__getattribute__(watched, "__dict__")
-    return {name: fingerprint(value) for name, value in list(attributes.items())}
+def _refuse_traced(watched: Watched, name: str, value: object) -> None:
+    leaves = _tree.flatten(value)[0]
+    if any(isinstance(leaf, _core.Tensor) and _core.is_traced(leaf) for leaf in leaves):
+        raise TraceError(
+            "jit",
+            f"cannot bind a traced tensor to {type(watched).__name__}.{name}, since a replay runs "
+            "no Python; make the tensor outside the function, and write to it with `assign`",
+            {"attribute": name},
+        )
+
+
+def _dict(watched: Watched) -> dict[str, Any]:
+    return object.__getattribute__(watched, "__dict__")  # type: ignore[no-any-return]
+
+
+def _fingerprints(watched: Watched) -> dict[str, Hashable]:
+    return {name: fingerprint(value) for name, value in list(_dict(watched).items())}
 
 
 class Guard:
     """One object's attributes, as a trace first saw them. It does not keep the object alive."""
 
-    __slots__ = ("_expected", "target")
+    __slots__ = ("expected", "target")
 
-    def __init__(self, watched: Watched, on_death: Callable[[Any], None]) -> None:
-        self.target = weakref.ref(watched, on_death)
-        self._expected = _attributes(watched)
+    def __init__(self, watched: Watched) -> None:
+        self.target = weakref.ref(watched)
+        self.expected = _fingerprints(watched)
 
     def mismatch(self) -> str | None:
         """Say what has changed, if anything has."""
         watched = self.target()
         if watched is None:
             return "a module that it used is gone"
-        now, then = _attributes(watched), self._expected
+        now, then = _fingerprints(watched), self.expected
         if now == then:
             return None
         name = next(name for name in now | then if now.get(name, ...) != then.get(name, ...))
         return f"the attribute {type(watched).__name__}.{name} changed"
 
+    def refuse_traced(self) -> None:
+        """Raise if a traced tensor got into the object by some way other than `setattr`."""
+        watched = self.target()
+        for name, value in list(_dict(watched).items()) if watched is not None else ():
+            try:
+                _refuse_traced(watched, name, value)  # type: ignore[arg-type]
+            except TraceError:
+                if name not in self.expected:
+                    # A lazily made tensor would otherwise break eager calls too.
+                    delattr(watched, name)
+                raise
 
-class _Recording(threading.local):
-    guards: dict[int, Guard] | None = None
-    on_death: Callable[[Any], None]
 
-
-_recording = _Recording()
+# By thread, for each that is recording: its guards, by the id of their object.
+_guards: dict[int, dict[int, Guard]] = {}
 _lock = threading.Lock()
-_recordings = 0
 
 
 def _note(watched: Watched) -> None:
-    guards = _recording.guards
+    guards = _guards.get(threading.get_ident())
     if guards is not None and (id(watched) not in guards or guards[id(watched)].target() is None):
-        guards[id(watched)] = Guard(watched, _recording.on_death)
+        guards[id(watched)] = Guard(watched)
 
 
 def _noting_getattribute(self: Watched, name: str) -> Any:
@@ -81,24 +94,20 @@ def _noting_getattribute(self: Watched, name: str) -> Any:
 
 
 @contextmanager
-def recording(on_death: Callable[[Any], None]) -> Iterator[dict[int, Guard]]:
-    """Collect a guard for each watched object that this thread touches, by its id.
+def recording() -> Iterator[dict[int, Guard]]:
+    """Collect a guard for each watched object that this thread touches.
 
     A trace can reach a module through any method or attribute, so every access has to be seen.
     The hook for that is in place only while some thread records, and costs nothing otherwise.
     """
-    global _recordings
-    outer = dict(vars(_recording))
-    _recording.guards, _recording.on_death = {}, on_death
-    with _lock:
-        _recordings += 1
-        Watched.__getattribute__ = _noting_getattribute  # type: ignore[method-assign,assignment]
+    thread = threading.get_ident()
     try:
-        yield _recording.guards
-    finally:
-        vars(_recording).clear()
-        vars(_recording).update(outer)
         with _lock:
-            _recordings -= 1
-            if not _recordings:
+            _guards[thread] = {}
+            Watched.__getattribute__ = _noting_getattribute  # type: ignore[method-assign,assignment]
+        yield _guards[thread]
+    finally:
+        with _lock:
+            _guards.pop(thread, None)
+            if not _guards and "__getattribute__" in vars(Watched):
                 del Watched.__getattribute__

@@ -12,6 +12,7 @@ import numpy as np
 from burnish import _core, _names
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, DTypeError
+from burnish._jit import Jitted
 from burnish._watch import Watched
 from burnish.nn._loading import IncompatibleKeys, load_into
 from burnish.nn._parameter import Parameter
@@ -62,6 +63,8 @@ class Module(Watched):
                 f"{type(self).__name__}.{name} is a Parameter, and a plain {type(value).__name__} "
                 f"cannot replace it; write {name}.assign(value), or bind nn.Parameter(value)"
             )
+        if isinstance(value, np.ndarray) and name in self._buffers:
+            value = _core.asarray(value)
         super().__setattr__(name, value)
 
     def parameters(self) -> dict[str, Parameter]:
@@ -234,7 +237,11 @@ class Module(Watched):
         return f"{name}(\n  " + body.replace("\n", "\n  ") + "\n)"
 
     def _children(self) -> list[tuple[str, Module]]:
-        leaves = _names.named_leaves(vars(self))
+        # `self.block = bn.jit(block)` keeps the block in the model.
+        leaves = (
+            (name, leaf._function if isinstance(leaf, Jitted) else leaf)
+            for name, leaf in _names.named_leaves(vars(self))
+        )
         return [(name, leaf) for name, leaf in leaves if isinstance(leaf, Module)]
 
     def _walk(self, name: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Module]]:

@@ -122,11 +122,22 @@ def match_gradients(grads: object, params: dict[str, Tensor]) -> dict[str, Tenso
             f"got gradients named {listed(unknown)}, but the parameters are {listed(params)}",
             {"unexpected": unknown},
         )
-    found = {
-        name: next((each[p] for each in by_handle if p in each), by_name.get(name))
-        for name, p in params.items()
-        if is_trainable(p)
-    }
+    holders: dict[int, list[Grads]] = {}
+    for each in by_handle:
+        for key, name in each._names.items():
+            if name in each:
+                holders.setdefault(key, []).append(each)
+    found = {}
+    for name, p in params.items():
+        if is_trainable(p):
+            given = [each[p] for each in holders.get(_core.gradient_key(p), ())]
+            if any(other is not given[0] for other in given):
+                raise ArgumentError(
+                    "update",
+                    f"got {len(given)} gradients for {name!r}; add them up with bn.tree.map",
+                    {"name": name},
+                )
+            found[name] = given[0] if given else by_name.get(name)
     if missing := [name for name, grad in found.items() if grad is None]:
         raise ArgumentError(
             "update",

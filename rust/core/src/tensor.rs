@@ -134,43 +134,34 @@ impl Tensor {
         old.map(drop)
     }
 
-    /// Replaces the value by `f` of it, which must be quick, and returns the old one. No other
-    /// thread comes in between.
-    pub(crate) fn exchange(&self, f: impl FnOnce(&Value) -> Result<Value>) -> Result<Value> {
-        if scope::is_tracing() {
-            let old = self.get()?;
-            self.set(f(&old)?)?;
+    /// Assigns `f` of the value, and returns the old one. No other thread comes in between, so `f`
+    /// must not use any handle.
+    pub fn modify(&self, f: impl FnOnce(&Value) -> Result<Value> + Send) -> Result<Value> {
+        let new = |old: &Value| conform(old, (&f(old)?).into());
+        let old = self.get()?;
+        // A scope has its own view of the handle, though a gradient's covers only floats.
+        if scope::with(|context| {
+            context.trace.is_some() || (context.root() != 0 && old.dtype.is_float())
+        }) {
+            self.set(new(&old)?)?;
             return Ok(old);
         }
-        let mut guard = self.lock();
-        let value = guard.as_mut().ok_or_else(freed)?;
-        let new = f(value)?;
-        Ok(std::mem::replace(value, new))
-    }
-
-    /// `new` as this handle would hold it: of the same shape, dtype and device.
-    fn conform(&self, new: Term) -> Result<Value> {
-        let old = self.get()?;
-        if let Term::Value(new) = new
-            && new.shape() != old.shape()
-        {
-            bail!(
-                Shape,
-                "expected a value of shape {}, got {}",
-                Tuple(old.shape()), Tuple(new.shape());
-                expected = old.shape(), got = new.shape()
-            );
-        }
-        ops::storable(new, &old, old.shape())
+        eager::run_long(old.numel(), || {
+            let mut guard = self.lock();
+            let value = guard.as_mut().ok_or_else(freed)?;
+            let mut new = new(value)?;
+            new.history = self.0.leaf.clone().or(new.history);
+            Ok(std::mem::replace(value, new))
+        })
     }
 
     pub fn assign(&self, new: Term) -> Result<()> {
-        self.set(self.conform(new)?)
+        self.set(conform(&self.get()?, new)?)
     }
 
     /// Assigns every value or, if one does not fit, none.
     pub fn assign_all(pairs: &[(&Tensor, Term)]) -> Result<()> {
-        let values = pairs.iter().map(|(handle, new)| handle.conform(*new));
+        let values = pairs.iter().map(|(handle, new)| conform(&handle.get()?, *new));
         let values = values.collect::<Result<Vec<_>>>()?;
         pairs.iter().zip(values).try_for_each(|((handle, _), value)| handle.set(value))
     }
@@ -218,6 +209,19 @@ impl Tensor {
         drop(old);
         Ok(())
     }
+}
+
+/// `new` with the shape, dtype and device of `old`, if it may replace it.
+fn conform(old: &Value, new: Term) -> Result<Value> {
+    if let Some(new) = new.value().filter(|new| new.shape() != old.shape()) {
+        bail!(
+            Shape,
+            "expected a value of shape {}, got {}",
+            Tuple(old.shape()), Tuple(new.shape());
+            expected = old.shape(), got = new.shape()
+        );
+    }
+    ops::storable(new, old, old.shape())
 }
 
 pub(crate) fn freed() -> Error {

@@ -8,7 +8,7 @@ use pyo3::types::{PyBool, PyFloat, PyInt, PyList, PySlice, PyTuple};
 use smallvec::{SmallVec, smallvec};
 
 use crate::arrays;
-use crate::entry::{Failure, Outcome};
+use crate::entry::{Failure, Outcome, attempt};
 use crate::tensor::PyTensor;
 
 pub type Object<'py> = Bound<'py, PyAny>;
@@ -51,7 +51,7 @@ impl FromPyObject<'_, '_> for Ints {
     type Error = PyErr;
 
     fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Ints> {
-        if object.is_instance_of::<PyInt>() || object.len().is_err() {
+        if object.is_instance_of::<PyInt>() || attempt(object.py(), object.len())?.is_none() {
             return Ok(Ints::one(object.extract::<Int>()?.0));
         }
         // No operation takes more than this, so the check that follows fails all the same.
@@ -188,11 +188,12 @@ fn index(entry: &Object) -> Outcome<Index> {
         }
         return Ok(Index::Array(array));
     }
-    match entry.extract::<Int>() {
-        Ok(position) => Ok(Index::Int(position.0)),
-        Err(_) => bail!(
+    match attempt(entry.py(), entry.extract::<Int>())? {
+        Some(position) => Ok(Index::Int(position.0)),
+        None => bail!(
             Index,
-            "expected integers, slices, None, `...` or arrays as indices, got {entry:?}"
+            "expected integers, slices, None, `...` or arrays as indices, got {}",
+            entry.repr()?
         ),
     }
 }

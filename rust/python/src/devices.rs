@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use burnish_core::{Device, device};
-use pyo3::exceptions::PyTypeError;
+
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString, PyType};
 
-use crate::arguments::Object;
+use crate::arguments::{Object, wrong_type};
 use crate::dtypes::PyDType;
 use crate::entry::{Outcome, entry};
 
@@ -63,10 +63,7 @@ fn parse(given: &Object) -> Outcome<Device> {
     }
     match given.extract::<String>() {
         Ok(name) => Ok(name.parse()?),
-        Err(_) => {
-            Err(PyTypeError::new_err(format!("expected a device or its name, got {given:?}"))
-                .into())
-        }
+        Err(_) => Err(wrong_type("a device or its name", given)),
     }
 }
 

@@ -1,12 +1,12 @@
 //! `DType`, and the one place that maps dtypes between NumPy and Rust: by name.
 
-use burnish_core::{DType, Kind, bail, error};
+use burnish_core::{DType, Kind, bail};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBool, PyFloat, PyInt, PyString};
 
 use crate::arrays::numpy;
-use crate::entry::{Failure, Outcome, entry};
+use crate::entry::{Outcome, attempt, entry};
 
 /// The type of a tensor's elements. It equals NumPy's dtype of the same name, and that name.
 ///
@@ -49,8 +49,8 @@ impl PyDType {
         }
     }
 
-    fn __eq__(&self, other: &Bound<'_, PyAny>) -> bool {
-        dtype(other).is_ok_and(|other| other == self.0)
+    fn __eq__(&self, other: &Bound<'_, PyAny>) -> PyResult<bool> {
+        Ok(attempt(other.py(), dtype(other))? == Some(self.0))
     }
 
     fn __hash__(&self, py: Python<'_>) -> PyResult<isize> {
@@ -85,9 +85,9 @@ pub fn to_numpy(py: Python<'_>, dtype: DType) -> Outcome<Bound<'_, PyAny>> {
     if let Some(native) = &native(py)?[dtype as usize] {
         return Ok(native.bind(py).clone());
     }
-    match py.import("ml_dtypes") {
-        Ok(module) => Ok(numpy(py)?.call_method1("dtype", (module.getattr(dtype.name())?,))?),
-        Err(_) => {
+    match attempt(py, py.import("ml_dtypes"))? {
+        Some(module) => Ok(numpy(py)?.call_method1("dtype", (module.getattr(dtype.name())?,))?),
+        None => {
             let reason = "NumPy has no bfloat16: install the package ml_dtypes, or \
                 convert with astype(bn.float32)";
             let error =
@@ -133,11 +133,9 @@ pub fn dtype(given: &Bound<'_, PyAny>) -> Outcome<DType> {
         return Ok(dtype);
     }
     // NumPy reads None as float64.
-    match numpy(py)?.call_method1("dtype", (given,)).ok().filter(|_| !given.is_none()) {
+    match attempt(py, numpy(py)?.call_method1("dtype", (given,)))?.filter(|_| !given.is_none()) {
         Some(described) => Ok(from_numpy(&described)?.0),
-        None => {
-            Err(Failure::Core(error!(DType, "expected a dtype such as bn.float32, got {given:?}")))
-        }
+        None => bail!(DType, "expected a dtype such as bn.float32, got {}", given.repr()?),
     }
 }
 

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use burnish_core::{Detail, Error, ErrorKind, error};
 use pyo3::IntoPyObjectExt;
+use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
@@ -28,6 +29,14 @@ impl From<Error> for Failure {
 impl From<PyErr> for Failure {
     fn from(error: PyErr) -> Failure {
         Failure::Python(error)
+    }
+}
+
+/// `None` if the attempt was refused. Anything else that it raised, such as an interrupt, passes on.
+pub fn attempt<T>(py: Python<'_>, outcome: Result<T, impl Into<Failure>>) -> PyResult<Option<T>> {
+    match outcome.map_err(Into::into) {
+        Err(Failure::Python(error)) if !error.is_instance_of::<PyException>(py) => Err(error),
+        outcome => Ok(outcome.ok()),
     }
 }
 
@@ -110,7 +119,7 @@ pub fn register(m: &Bound<'_, PyModule>) -> PyResult<()> {
     panic::set_hook(Box::new(|info| {
         PANIC_PLACE.set(info.location().map(|place| format!(" at {place}")).unwrap_or_default());
     }));
-    burnish_core::set_long_call_hook(|work| Python::attach(|py| py.detach(work)));
+    crate::gil::register();
     crate::export!(m: panic_count provoke_panic);
     Ok(())
 }

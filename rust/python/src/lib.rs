@@ -8,6 +8,7 @@ mod dtypes;
 mod entry;
 mod files;
 mod functions;
+mod gil;
 mod tensor;
 mod transforms;
 

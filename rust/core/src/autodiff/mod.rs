@@ -140,8 +140,11 @@ impl Pullback {
     }
 
     /// The gradient of each primal, for a function with one float output of one element.
+    /// It frees the recording, which a tensor that the function has kept would otherwise hold on to.
     pub fn gradient(&self) -> Result<Vec<Value>> {
-        self.call(&[unit_cotangent(&self.outputs[0])?])
+        let gradients = self.call(&[unit_cotangent(&self.outputs[0])?])?;
+        tape::consume(self.tape, &self.outputs[0]);
+        Ok(gradients)
     }
 }
 
@@ -174,7 +177,7 @@ pub fn backward(loss: &Value) -> Result<Vec<(u64, Value)>> {
     let mut gradients: Vec<_> = tape::walk(BACKWARD, vec![(loss, seed)])?.into_iter().collect();
     gradients.sort_by_key(|&(key, _)| key);
     // Only now, so that a failure above leaves the tape whole.
-    tape::consume(loss);
+    tape::consume(BACKWARD, loss);
     Ok(gradients)
 }
 

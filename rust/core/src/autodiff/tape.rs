@@ -87,14 +87,19 @@ pub(crate) fn record(prim: Prim, inputs: &[&Value], output: Value) -> Value {
     if !output.dtype.is_float() || inputs.iter().all(|input| input.history.is_none()) {
         return output;
     }
-    let mut tapes: Tapes =
-        scope::with(|context| inputs.iter().flat_map(|x| open_tapes(context, x)).collect());
+    let open: SmallVec<[Tapes; 3]> =
+        scope::with(|context| inputs.iter().map(|x| open_tapes(context, x)).collect());
+    let mut tapes: Tapes = open.iter().flatten().copied().collect();
     if tapes.is_empty() {
         return output;
     }
     tapes.sort_unstable();
     tapes.dedup();
-    let inputs = inputs.iter().map(|&input| input.clone()).collect();
+    // A closed tape's history is left behind, or state carried from step to step would keep it all.
+    let saved = |(&input, open): (&&Value, &Tapes)| {
+        if open.is_empty() { input.stop_gradient() } else { input.clone() }
+    };
+    let inputs = inputs.iter().zip(&open).map(saved).collect();
     let step = Step { applied: Some((prim, output.clone())), inputs };
     Value { history: Some(Node::new(tapes, step)), ..output }
 }
@@ -164,16 +169,15 @@ pub(super) fn walk(tape: u64, seeds: Vec<(&Value, Value)>) -> Result<FxHashMap<u
 }
 
 /// Frees what `loss` was computed from, bar the leaves and what another tape is on.
-pub(super) fn consume(loss: &Value) {
-    let mut pending: Vec<Arc<Node>> = node_on(loss, BACKWARD).into_iter().cloned().collect();
+pub(super) fn consume(tape: u64, loss: &Value) {
+    let mut pending: Vec<Arc<Node>> = node_on(loss, tape).into_iter().cloned().collect();
     let mut seen = FxHashSet::default();
     while let Some(node) = pending.pop() {
         let mut step = node.step.lock();
         let inputs = step.iter().flat_map(|step| &step.inputs);
-        let parents = inputs.filter_map(|input| node_on(input, BACKWARD));
+        let parents = inputs.filter_map(|input| node_on(input, tape));
         pending.extend(parents.filter(|parent| seen.insert(parent.id)).cloned());
-        if node.tapes[..] == [BACKWARD] && step.as_ref().is_some_and(|step| step.applied.is_some())
-        {
+        if node.tapes[..] == [tape] && step.as_ref().is_some_and(|step| step.applied.is_some()) {
             *step = None;
         }
     }

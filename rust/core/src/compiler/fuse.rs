@@ -17,6 +17,11 @@ const MAX_GROUP: usize = 128;
 /// A reduction joins a group only if it leaves this much room for what feeds it.
 const ROOM_FOR_OPERANDS: usize = 16;
 
+/// The most large results of matmuls and the like that a kernel may read. They are all alive at
+/// once, and a sum over a long loop would otherwise keep every term.
+const MAX_HELD: usize = 3;
+const LARGE: usize = 1 << 14;
+
 /// What a kernel loops over.
 #[derive(Clone, PartialEq)]
 pub(super) struct Space {
@@ -86,6 +91,7 @@ struct Group {
     space: Space,
     stage: isize,
     size: usize,
+    held: usize,
 }
 
 fn find(groups: &mut [Group], mut group: usize) -> usize {
@@ -110,9 +116,22 @@ fn reduction_spaces(graph: &Graph) -> Vec<Option<Space>> {
     spaces
 }
 
+/// The node that each one is a view of, or itself.
+pub(super) fn roots(graph: &Graph) -> Vec<usize> {
+    let mut roots: Vec<usize> = Vec::with_capacity(graph.nodes.len());
+    for (index, node) in graph.nodes.iter().enumerate() {
+        roots.push(if is_view(node) { roots[node.inputs[0]] } else { index });
+    }
+    roots
+}
+
 /// The group of each node that launches, and the groups.
 fn group(graph: &Graph) -> (Vec<usize>, Vec<Group>) {
-    let reduced = reduction_spaces(graph);
+    let (reduced, roots, uses) = (reduction_spaces(graph), roots(graph), graph.use_counts());
+    let is_held = |&&input: &&usize| {
+        let root = &graph.nodes[roots[input]];
+        launches(root) && !is_fusible(root) && root.numel() >= LARGE && uses[roots[input]] == 1
+    };
     let mut readers: Vec<SmallVec<[(usize, Edge); 2]>> = vec![SmallVec::new(); graph.nodes.len()];
     let (mut group_of, mut groups) = (vec![usize::MAX; graph.nodes.len()], Vec::<Group>::new());
     for (index, node) in graph.nodes.iter().enumerate().rev() {
@@ -147,17 +166,21 @@ fn group(graph: &Graph) -> (Vec<usize>, Vec<Group>) {
         joined.sort_unstable();
         joined.dedup();
         let size = 1 + joined.iter().map(|&group| groups[group].size).sum::<usize>();
+        let own_held = node.inputs.iter().filter(is_held).count();
+        let held = own_held + joined.iter().map(|&group| groups[group].held).sum::<usize>();
         let limit = MAX_GROUP - if own.axes.is_empty() { 0 } else { ROOM_FOR_OPERANDS };
         let start = spread.unwrap_or(&own).clone();
         let space = joined.iter().try_fold(start, |space, &group| space.join(&groups[group].space));
 
         let parent = groups.len();
-        match space.filter(|_| size <= limit) {
+        match space.filter(|_| size <= limit && (held <= MAX_HELD || joined.is_empty())) {
             Some(space) => {
                 joined.iter().for_each(|&group| groups[group].parent = parent);
-                groups.push(Group { parent, space, stage, size });
+                groups.push(Group { parent, space, stage, size, held });
             }
-            None => groups.push(Group { parent, space: own, stage: stage - 1, size: 1 }),
+            None => {
+                groups.push(Group { parent, space: own, stage: stage - 1, size: 1, held: own_held })
+            }
         }
         group_of[index] = parent;
         for (position, &input) in node.inputs.iter().enumerate() {

@@ -91,14 +91,7 @@ pub(super) fn lower(graph: &Graph, units: &[Unit], targets: &[Target]) -> Plan {
 
 /// Whether each node is read from outside its unit, directly or through views.
 fn escaping(graph: &Graph, units: &[Unit]) -> Vec<bool> {
-    let mut roots: Vec<usize> = Vec::with_capacity(graph.nodes.len());
-    for (index, node) in graph.nodes.iter().enumerate() {
-        roots.push(if let Some(Prim::View(_)) = node.prim() {
-            roots[node.inputs[0]]
-        } else {
-            index
-        });
-    }
+    let roots = fuse::roots(graph);
     let mut escapes = vec![false; graph.nodes.len()];
     graph.outputs.iter().for_each(|&output| escapes[roots[output]] = true);
     for unit in units {

@@ -102,6 +102,14 @@ impl Program {
         Ok(self.plan.outputs.iter().map(value).collect())
     }
 
+    /// Whether an output is a view of `input`.
+    pub fn passes_through(&self, input: usize) -> bool {
+        self.plan
+            .outputs
+            .iter()
+            .any(|output| matches!(output, Output::Stored(stored) if stored.slot == input))
+    }
+
     /// The memory that the program holds between runs.
     pub fn retained_bytes(&self) -> usize {
         let constant =

@@ -1,6 +1,6 @@
 //! A compiled function: its guards on tensors, and the replay.
 
-use burnish_ir::{DType, Device, Result, Tuple};
+use burnish_ir::{Buffer, DType, Device, Result, Tuple};
 
 use super::Trace;
 use crate::compiler::{self, Program, Target};
@@ -121,8 +121,10 @@ impl Compiled {
             for (index, handle, guard) in guards {
                 let value = guard.as_ref().expect("checked above");
                 let layout = &program.inputs[index].1;
-                let fits =
-                    matches!(value.data, Data::Buffer(_)) && value.layout.same_strides(layout);
+                // Borrowed memory may change, and a copy of it may have been optimised away.
+                let usable = |buffer: &Buffer| buffer.is_owned() || !program.passes_through(index);
+                let fits = matches!(&value.data, Data::Buffer(buffer) if usable(buffer))
+                    && value.layout.same_strides(layout);
                 prepared.push(match (fits || value.numel() == 0, self.bindings[index].written) {
                     (false, _) => Some(eager::copy(value, value.dtype, layout)?),
                     (true, false) => Some(value.stop_gradient()),

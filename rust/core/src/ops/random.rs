@@ -38,7 +38,7 @@ impl Draw<'_> {
             argument.broadcast_to(self.shape)?;
         }
         let count: usize = self.shape.iter().product();
-        let state = self.state.exchange(|state| advance(state, count * words))?;
+        let state = self.state.modify(|state| advance(state, count * words))?;
         let settings: Vec<u64> = self
             .shape
             .iter()

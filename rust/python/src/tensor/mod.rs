@@ -11,7 +11,7 @@ use pyo3::types::{PyString, PyTuple, PyType};
 use crate::arguments::{Object, Operand};
 use crate::devices::{PyDevice, device_or_default, existing};
 use crate::dtypes::{self, PyDType};
-use crate::entry::{Outcome, entry};
+use crate::entry::{Outcome, attempt, entry};
 
 /// A handle on an immutable array. Make one with `asarray` or a creation function.
 ///
@@ -196,14 +196,13 @@ impl PyTensor {
     /// burnish.int8
     #[pyo3(signature = (target, /))]
     fn to<'py>(slf: &Bound<'py, Self>, target: &Object<'py>) -> PyResult<Bound<'py, PyTensor>> {
-        slf.get().read("to", |_| match dtypes::dtype(target) {
-            Ok(dtype) => converted(slf, dtype, false),
-            Err(_)
-                if target.is_instance_of::<PyDevice>() || target.is_instance_of::<PyString>() =>
-            {
-                existing(target).map(|_| slf.clone())
+        slf.get().read("to", |_| {
+            let names_dtype = || Outcome::Ok(attempt(slf.py(), dtypes::dtype(target))?.is_some());
+            let is_name = target.is_instance_of::<PyString>();
+            if target.is_instance_of::<PyDevice>() || (is_name && !names_dtype()?) {
+                return existing(target).map(|_| slf.clone());
             }
-            Err(failure) => Err(failure),
+            converted(slf, dtypes::dtype(target)?, false)
         })
     }
 

@@ -41,7 +41,10 @@ impl PyTensor {
     }
 
     fn update(&self, op: &'static str, f: Binary, other: &Object) -> PyResult<()> {
-        self.read(op, |x| Ok(self.0.assign((&f(x.into(), Operand::new(other)?.term())?).into())?))
+        entry(op, || {
+            let other = Operand::new(other)?;
+            Ok(self.0.modify(|x| f(x.into(), other.term())).map(drop)?)
+        })
     }
 }
 

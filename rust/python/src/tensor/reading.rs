@@ -147,7 +147,7 @@ impl PyTensor {
     }
 
     fn __repr__(slf: &Bound<'_, Self>) -> PyResult<String> {
-        let (py, name) = (slf.py(), slf.get_type().name()?);
+        let (py, name) = (slf.py(), slf.get_type().name()?.extract::<String>()?);
         entry("repr", || {
             let Ok(x) = slf.get().0.get() else { return Ok(format!("{name}(<freed>)")) };
             let elements = if x.is_traced() {
@@ -157,7 +157,7 @@ impl PyTensor {
                     [("separator", ", "), ("prefix", &format!("{name}("))].into_py_dict(py)?;
                 numpy(py)?
                     .call_method("array2string", (printable(py, &x)?,), Some(&options))?
-                    .to_string()
+                    .extract::<String>()?
             };
             let hides_shape = x.is_traced() || x.numel() == 0 || elements.contains("...");
             let shape =

@@ -1,0 +1,83 @@
+"""Threads, `fork` and interrupts in the middle of Burnish's calls."""
+
+import subprocess
+import sys
+import threading
+
+import pytest
+
+import burnish as bn
+
+
+def test_in_place_operators_from_threads_lose_no_update():
+    holder = [bn.zeros(200_000)]
+
+    def count():
+        for _ in range(100):
+            holder[0] += 1
+
+    threads = [threading.Thread(target=count) for _ in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert (holder[0] == 400).all()
+
+
+FORK_DURING_A_STEP = """
+import os, signal, threading
+import burnish as bn
+
+w, running, done = bn.ones((500, 500)), threading.Event(), threading.Event()
+step = bn.jit(lambda: w.assign(w @ w / 500))
+
+def train():
+    while not done.is_set():
+        step()
+        running.set()
+
+thread = threading.Thread(target=train)
+thread.start()
+running.wait()
+statuses = []
+for _ in range(5):
+    if not (child := os.fork()):
+        signal.alarm(30)
+        step()
+        os._exit(0 if (w == 1).all() else 1)
+    statuses.append(os.waitpid(child, 0)[1])
+done.set()
+thread.join()
+print(statuses)
+"""
+
+
+def test_a_child_forked_during_another_thread_s_step_can_use_its_state():
+    result = subprocess.run(
+        [sys.executable, "-c", FORK_DURING_A_STEP], capture_output=True, text=True
+    )
+    assert result.stdout.strip() == "[0, 0, 0, 0, 0]", result.stderr
+
+
+class Interrupting:
+    """Stands for Ctrl-C arriving while Burnish looks at an argument."""
+
+    def interrupt(self):
+        raise KeyboardInterrupt
+
+    __repr__ = __len__ = __index__ = interrupt
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, odd: x.to(odd),
+        lambda x, odd: x.astype(odd),
+        lambda x, odd: x.dtype == odd,
+        lambda x, odd: x[odd],
+        lambda x, odd: x.sum(axis=odd),
+    ],
+)
+def test_an_interrupt_while_reading_an_argument_is_not_swallowed(call):
+    with pytest.raises(KeyboardInterrupt):
+        call(bn.ones(2), Interrupting())
