@@ -61,7 +61,7 @@ def _measure(workload: Workload, rounds: int) -> list[str]:
         f"{ratio:.2f}",
         f"{low:.2f} to {high:.2f}",
         f"{workload.target:g}" + ("" if ratio >= workload.target else ", missed"),
-        _show(first_call - our_time) if workload.compiled else "",
+        _show(first_call) if workload.compiled else "",
     ]
 
 
@@ -90,7 +90,7 @@ def main() -> None:
         "Ratio",
         "Quartiles",
         "Target",
-        "First call, extra",
+        "First call",
     ]
     print(f"| {' | '.join(header)} |\n{'|---' * len(header)}|")
     with bn.use_device("cpu"):

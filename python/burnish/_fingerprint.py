@@ -19,6 +19,7 @@ OBJECT_DEPTH = 3
 ARRAY_ELEMENTS = 4096
 
 _PLAIN = frozenset({int, str, bytes, type(None)})
+_CONTAINERS = (tuple, list, deque, set, frozenset)
 
 
 class _Identity:
@@ -51,17 +52,20 @@ def fingerprint(value: Any, opened: tuple[int, ...] = (), depth: int = OBJECT_DE
     if kind in _PLAIN:
         return value  # type: ignore[no-any-return]
     if kind is bool or kind is float:
-        # As text, since True == 1 == 1.0 and 0.0 == -0.0, but nan != nan.
-        return kind, repr(value)
+        # True == 1 == 1.0 and 0.0 == -0.0, but nan != nan.
+        return kind, value if value and value == value else repr(value)
     if isinstance(value, Tensor):
-        return _Identity(value), getattr(value, "_trainable", None)
-    if hasattr(kind, "_is_watched") or id(value) in opened or len(opened) == MAX_DEPTH:
+        # Quicker than `_Identity`. With equal ids, the references are the same one or one is dead,
+        # so comparing them never reaches the elementwise `==`.
+        return id(value), weakref.ref(value), getattr(value, "_trainable", None)
+    watched = kind not in _CONTAINERS and hasattr(kind, "_is_watched")
+    if watched or id(value) in opened or len(opened) == MAX_DEPTH:
         return _Identity(value)
 
     opened += (id(value),)
     if isinstance(value, dict):
         return kind, tuple(value), tuple([fingerprint(v, opened, depth) for v in value.values()])
-    if isinstance(value, tuple | list | deque | set | frozenset):
+    if isinstance(value, _CONTAINERS):
         return kind, tuple([fingerprint(item, opened, depth) for item in value])
     if isinstance(value, np.ndarray | np.generic):
         small = value.size <= ARRAY_ELEMENTS
@@ -100,8 +104,10 @@ def _attributes(value: object) -> dict[str, Any]:
 
 def referents(snapshot: object) -> Iterator[Any]:
     """Yield each object that a fingerprint knows by identity alone, and does not keep alive."""
-    if isinstance(snapshot, _Identity) and isinstance(snapshot.target, weakref.ref):
-        yield snapshot.target()
+    if isinstance(snapshot, _Identity):
+        snapshot = snapshot.target
+    if isinstance(snapshot, weakref.ref):
+        yield snapshot()
     elif isinstance(snapshot, tuple):
         for part in snapshot:
             yield from referents(part)

@@ -56,7 +56,13 @@ impl<T: Copy> Routine for Rectangle<T> {
                     // SAFETY: the block lies in the rectangle, and an x86 set with FMA has AVX.
                     unsafe {
                         let to = to.offset(row * to_row + column).cast();
-                        let from = from.offset(row + column * from_column).cast();
+                        let from = from.offset(row + column * from_column).cast::<f32>();
+                        // Two blocks share their source's cache lines, so each asks for half of those
+                        // that the next eight columns will need.
+                        let ahead = from.wrapping_offset((8 + (row & 8) / 2) * from_column);
+                        for column in 0..4 {
+                            simd::prefetch(ahead.wrapping_offset(column * from_column).cast());
+                        }
                         transpose_block(to, to_row, from, from_column);
                     }
                 }
@@ -69,7 +75,7 @@ impl<T: Copy> Routine for Rectangle<T> {
                 let (to, from) = (to.offset(row * to_row), from.offset(row * from_row));
                 match (to_column, from_column) {
                     (1, 0) => std::slice::from_raw_parts_mut(to, width).fill(*from),
-                    (1, 1) if done.0 == 0 => copy_run(to, from, width),
+                    (1, 1) if done.0 == 0 => copy_run(to, from, width, 8 * from_row),
                     _ => {
                         for column in (if row < done.0 { done.1 } else { 0 })..width as isize {
                             // Volatile keeps the compiler from using gathers, which are slower.
@@ -84,10 +90,12 @@ impl<T: Copy> Routine for Rectangle<T> {
 }
 
 /// Copies in whole cache lines, the last of which may overlap the one before. Runs are short, and
-/// a call to `memcpy` for each would cost more than the copy.
+/// a call to `memcpy` for each would cost more than the copy. They are also too far apart for the
+/// hardware to follow, so each asks for the run that lies `ahead` elements on.
 #[inline(always)]
-unsafe fn copy_run<T>(to: *mut T, from: *const T, len: usize) {
+unsafe fn copy_run<T>(to: *mut T, from: *const T, len: usize, ahead: isize) {
     type Line = [u64; 8];
+    let ahead = from.wrapping_offset(ahead).cast::<u8>();
     let (to, from, bytes) = (to.cast::<u8>(), from.cast::<u8>(), len * size_of::<T>());
     // SAFETY: all offsets are below `bytes`, which the caller vouches for.
     unsafe {
@@ -96,6 +104,7 @@ unsafe fn copy_run<T>(to: *mut T, from: *const T, len: usize) {
         }
         for start in (0..bytes).step_by(64) {
             let start = start.min(bytes - 64);
+            simd::prefetch(ahead.wrapping_add(start));
             let line = from.add(start).cast::<Line>().read_unaligned();
             to.add(start).cast::<Line>().write_unaligned(line);
         }

@@ -3,7 +3,7 @@
 //! A kernel whose reductions feed later steps takes several passes over a block. If the block is
 //! one tile, values stay in their registers between passes; otherwise each pass computes its own.
 
-use burnish_ir::{BinaryOp, DType, Fused, Level, Operand, StepOp, UnaryOp};
+use burnish_ir::{BinaryOp, DType, Fused, Level, Operand, Step, StepOp, UnaryOp};
 
 use super::instruction::{Access, Instruction, Reg, Register, Stage, Total};
 use super::tiling::{Folding, Tiling};
@@ -125,23 +125,31 @@ impl Builder<'_> {
         register
     }
 
-    /// A register that points at a step's one value, if the step is the same all over a tile.
-    fn single(&mut self, index: usize) -> Option<Reg> {
+    /// Whether a step is one float all over a tile, which some loops can take as it is.
+    fn is_single(&self, index: usize) -> bool {
+        let (step, tiling) = (self.kernel.steps[index], self.tiling);
+        step.dtype.is_float()
+            && match step.op {
+                StepOp::Scalar(_) => true,
+                StepOp::Load(input) => tiling.uniform[input] && step.dtype == step.dtype.widened(),
+                StepOp::Spread(_) => tiling.rows([tiling.height, tiling.width]) == 1,
+                _ => false,
+            }
+    }
+
+    /// A register that points at the one value of such a step.
+    fn single(&mut self, index: usize) -> Reg {
         let step = self.kernel.steps[index];
         let stream = match step.op {
             StepOp::Scalar(scalar) => self.tiling.first_scalar + scalar,
-            StepOp::Load(input) if self.tiling.uniform[input] && step.dtype.size() >= 4 => input,
-            StepOp::Spread(row)
-                if self.tiling.rows([self.tiling.height, self.tiling.width]) == 1 =>
-            {
-                return Some(self.value(row));
-            }
-            _ => return None,
+            StepOp::Load(input) => input,
+            StepOp::Spread(row) => return self.value(row),
+            _ => unreachable!("{step:?} has many values"),
         };
         let from = self.access(stream, step.level, step.dtype.widened());
         let to = self.register(step.level, 0);
         self.emit(step.level, Instruction::Point { to, from });
-        Some(to)
+        to
     }
 
     /// The register that holds a step, computing it first if need be.
@@ -166,7 +174,10 @@ impl Builder<'_> {
                 let a = self.value(a);
                 self.call(level, wide, loops::unary(op, wide), &[a])
             }
-            StepOp::Binary(op, a, b) => self.binary(level, op, a, b),
+            StepOp::Binary(op, a, b) => match self.add_scaled(level, op, a, b) {
+                Some(sum) => sum,
+                None => self.binary(level, op, a, b),
+            },
             StepOp::Select(condition, a, b) => {
                 let inputs = [condition, a, b].map(|operand| self.value(operand));
                 self.call(level, wide, loops::select(wide.size()), &inputs)
@@ -216,13 +227,39 @@ impl Builder<'_> {
         }
     }
 
+    /// One loop for a sum whose term is something times a scalar, as in every optimizer's update.
+    fn add_scaled(&mut self, level: Level, op: BinaryOp, a: usize, b: usize) -> Option<Reg> {
+        let orders = match op {
+            BinaryOp::Add => &[(a, b), (b, a)][..],
+            BinaryOp::Sub => &[(a, b)],
+            _ => return None,
+        };
+        for &(base, term) in orders {
+            let Step { op: StepOp::Binary(BinaryOp::Mul, x, y), dtype, .. } =
+                self.kernel.steps[term]
+            else {
+                continue;
+            };
+            if !dtype.is_float() || self.known[term].is_some() || self.is_single(base) {
+                continue;
+            }
+            if let Some((scaled, scale)) =
+                [(x, y), (y, x)].into_iter().find(|&(_, scale)| self.is_single(scale))
+            {
+                let inputs = [self.value(base), self.value(scaled), self.single(scale)];
+                let function = loops::add_scaled(op == BinaryOp::Sub, dtype.widened());
+                return Some(self.call(level, dtype.widened(), function, &inputs));
+            }
+        }
+        None
+    }
+
     fn binary(&mut self, level: Level, op: BinaryOp, a: usize, b: usize) -> Reg {
         let dtype = self.kernel.steps[a].dtype.widened();
-        let (operands, inputs) = if let Some(b) = dtype.is_float().then(|| self.single(b)).flatten()
-        {
-            (Operands::ScalarRight, [self.value(a), b])
-        } else if let Some(a) = dtype.is_float().then(|| self.single(a)).flatten() {
-            (Operands::ScalarLeft, [a, self.value(b)])
+        let (operands, inputs) = if self.is_single(b) {
+            (Operands::ScalarRight, [self.value(a), self.single(b)])
+        } else if self.is_single(a) {
+            (Operands::ScalarLeft, [self.single(a), self.value(b)])
         } else {
             (Operands::Vectors, [self.value(a), self.value(b)])
         };

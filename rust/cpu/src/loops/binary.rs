@@ -1,6 +1,8 @@
 //! Loops of two and three operands.
 
 use std::marker::PhantomData;
+use std::num::Wrapping;
+use std::ops::{Add, BitAnd, BitXor, Mul, Neg, Sub};
 
 use burnish_ir::{BinaryOp, DType};
 
@@ -177,6 +179,35 @@ fn wrapping_power(mut base: u64, mut exponent: u64) -> u64 {
     power
 }
 
+/// `a + b * scale` or `a - b * scale` on floats, where the third input is one value. The product is
+/// rounded, so the result is that of the two separate loops.
+pub fn add_scaled(subtract: bool, dtype: DType) -> Loop {
+    with_type!(dtype, floats, T => match subtract {
+        true => simd::select::<AddScaled<T, true>>(),
+        false => simd::select::<AddScaled<T, false>>(),
+    })
+}
+
+struct AddScaled<T, const SUBTRACT: bool>(PhantomData<T>);
+
+impl<T, const SUBTRACT: bool> Routine for AddScaled<T, SUBTRACT>
+where
+    T: Copy + Add<Output = T> + Sub<Output = T> + Mul<Output = T>,
+{
+    type Args = LoopArgs;
+
+    #[inline(always)]
+    unsafe fn run<S: Isa>(_: S, args: &LoopArgs) {
+        // SAFETY: the contract of `LoopArgs`.
+        let (out, a, b, scale) = unsafe {
+            (args.output::<T>(), args.input::<T>(0), args.input::<T>(1), *args.inputs[2].cast())
+        };
+        for ((y, &a), &b) in out.iter_mut().zip(a).zip(b) {
+            *y = if SUBTRACT { a - b * scale } else { a + b * scale };
+        }
+    }
+}
+
 /// `if condition { a } else { b }`, on elements of `size` bytes.
 pub fn select(size: usize) -> Loop {
     match size {
@@ -191,8 +222,8 @@ struct Select<T>(PhantomData<T>);
 
 impl<T> Routine for Select<T>
 where
-    T: Copy + From<bool> + std::ops::BitXor<Output = T> + std::ops::BitAnd<Output = T>,
-    std::num::Wrapping<T>: std::ops::Neg<Output = std::num::Wrapping<T>>,
+    T: Copy + From<bool> + BitXor<Output = T> + BitAnd<Output = T>,
+    Wrapping<T>: Neg<Output = Wrapping<T>>,
 {
     type Args = LoopArgs;
 
@@ -204,7 +235,7 @@ where
         };
         // A mask, since the compiler turns an `if` into a choice of address, and so into a gather.
         for (((y, &condition), &a), &b) in out.iter_mut().zip(condition).zip(a).zip(b) {
-            let mask = (-std::num::Wrapping(T::from(condition != 0))).0;
+            let mask = (-Wrapping(T::from(condition != 0))).0;
             *y = b ^ ((a ^ b) & mask);
         }
     }

@@ -10,7 +10,7 @@ mod unary;
 use std::marker::PhantomData;
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
-pub use binary::{Operands, binary, select};
+pub use binary::{Operands, add_scaled, binary, select};
 pub use cast::{cast, ramp};
 pub use reduce::{Fold, FoldArgs, accumulator, fold_columns, fold_rows};
 pub use unary::unary;

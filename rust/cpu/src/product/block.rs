@@ -53,9 +53,9 @@ impl<T: Real> Blocking<T> {
         let lanes = vector_bytes / size_of::<T>();
         let vectors = g.columns.div_ceil(lanes);
         let vectors = vectors.div_ceil(vectors.div_ceil(registers / 8));
-        // The panels take half of the L2 cache, which is 1 MB or more where there is AVX-512.
+        // The panels take under half of the L2 cache, which is 1 MB or more with AVX-512.
         let (packed_bytes, deepest) =
-            if vector_bytes == 64 { (512 << 10, MAX_DEPTH) } else { (160 << 10, 384) };
+            if vector_bytes == 64 { (384 << 10, MAX_DEPTH) } else { (160 << 10, 384) };
         // Far-apart steps along the depth of `a` would use a sliver of each cache line and crowd
         // into a few cache sets, so each group of its rows is then copied first.
         let far = |stride: &isize| stride.unsigned_abs() * size_of::<T>() >= 512;
