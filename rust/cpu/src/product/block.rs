@@ -53,16 +53,15 @@ impl<T: Real> Blocking<T> {
         let lanes = vector_bytes / size_of::<T>();
         let vectors = g.columns.div_ceil(lanes);
         let vectors = vectors.div_ceil(vectors.div_ceil(registers / 8));
-        // The panels take under half of the L2 cache, which is 1 MB or more with AVX-512.
-        let (packed_bytes, deepest) =
-            if vector_bytes == 64 { (384 << 10, MAX_DEPTH) } else { (160 << 10, 384) };
+        // The panels take up to half of the L2 cache, which is 1 MB or more with AVX-512.
+        let packed_bytes = if vector_bytes == 64 { 384 << 10 } else { 256 << 10 };
         // Far-apart steps along the depth of `a` would use a sliver of each cache line and crowd
         // into a few cache sets, so each group of its rows is then copied first.
         let far = |stride: &isize| stride.unsigned_abs() * size_of::<T>() >= 512;
         let copied_strides = g.a_rows.stride().zip(g.a_depth.stride().filter(far));
         // Only a strip that is read in runs stays in the L1 cache at the full depth.
         let in_runs = g.a_depth.lines(0..1).all(|(_, _, stride, _)| stride == 1);
-        let deepest = if in_runs { deepest } else { deepest.min(512) };
+        let deepest = if in_runs { MAX_DEPTH } else { MAX_DEPTH / 2 };
         let depth = g.a_depth.len().div_ceil(slices);
         let depth = depth.div_ceil(depth.div_ceil(deepest));
         Blocking {
@@ -117,6 +116,7 @@ impl<T: Real> Blocking<T> {
             compact && g.b_column == 1 && block.columns.len().is_multiple_of(self.lanes)
         });
 
+        let a_in_runs = self.copied_strides.is_some() || g.a_depth.stride() == Some(1);
         let (mut a_depth, mut a_rows, mut c_rows) =
             ([0; MAX_DEPTH], [0; ROW_GROUP], [0; ROW_GROUP]);
 
@@ -163,6 +163,7 @@ impl<T: Real> Blocking<T> {
                         a,
                         a_rows: a_rows[row..].as_ptr(),
                         a_depth: a_depth.as_ptr(),
+                        a_in_runs,
                         depth,
                         b,
                         b_stride: in_place.unwrap_or(self.panel as isize),

@@ -1,6 +1,7 @@
 //! The innermost kernel of every product: a few rows by a few vectors, held in registers.
 
 use std::marker::PhantomData;
+use std::slice::from_raw_parts;
 
 use crate::simd::{self, Entry, Isa, Real, Routine, lanes};
 
@@ -17,6 +18,8 @@ pub struct Tile<T> {
     pub a_rows: *const isize,
     pub a_depth: *const isize,
     pub depth: usize,
+    /// Whether `a_depth` counts up by one, so that the table need not be read.
+    pub a_in_runs: bool,
     pub b: *const T,
     pub b_stride: isize,
     pub c: *mut T,
@@ -50,6 +53,8 @@ pub const fn rows_that_fit(vectors: usize, registers: usize) -> usize {
 
 /// How far ahead of its use a row of `b` is fetched from the L2 cache, in bytes.
 const PREFETCH_DISTANCE: usize = 2048;
+/// Steps to a turn of the loop that reads no table.
+const UNROLL: usize = 4;
 
 /// Repeats `$body` for each `$i` below the constant `$count`, which is at most 8. The sums stay in
 /// registers only if every loop over them is unrolled, and the compiler gives up on the larger
@@ -84,10 +89,23 @@ impl<T: Real, const ROWS: usize, const VECTORS: usize> Routine for Kernel<T, ROW
             unsafe {
                 let mut a = [tile.a; ROWS];
                 unroll!(i < ROWS => a[i] = tile.a.wrapping_offset(*tile.a_rows.add(i)));
-                let mut b = tile.b;
-                // Two steps to a turn halve the loop's own instructions.
-                let (pairs, rest) =
-                    std::slice::from_raw_parts(tile.a_depth, tile.depth).as_chunks();
+                if tile.accumulate {
+                    unroll!(i < ROWS => simd::prefetch(tile.c.offset(*tile.c_rows.add(i)).cast()));
+                }
+                let (mut b, mut offsets) = (tile.b, from_raw_parts(tile.a_depth, tile.depth));
+                // The loop is short of instruction slots, and here every address is a constant away.
+                let width = VECTORS * lanes::<T, S>();
+                if tile.a_in_runs && tile.b_stride == width as isize {
+                    let mut offset = offsets[0];
+                    for _ in 0..tile.depth / UNROLL {
+                        unroll!(k < UNROLL => {
+                            Self::step(simd, &mut sums, &a, offset + k as isize, b.add(k * width));
+                        });
+                        (offset, b) = (offset + UNROLL as isize, b.add(UNROLL * width));
+                    }
+                    offsets = &offsets[tile.depth / UNROLL * UNROLL..];
+                }
+                let (pairs, rest) = offsets.as_chunks();
                 for &[first, second] in pairs {
                     Self::step(simd, &mut sums, &a, first, b);
                     Self::step(simd, &mut sums, &a, second, b.offset(tile.b_stride));
