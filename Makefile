@@ -32,6 +32,7 @@ format: $(VENV)/.group-lint
 
 # An optimised build, installed so that edits to the Python code take effect at once.
 build: $(VENV)/.group-build
+	@echo "Building the Rust core. The first time, this takes some minutes."
 	$(RUN) -m pip install --quiet --no-build-isolation --editable .
 
 $(VENV)/.group-%: pyproject.toml | $(VENV)/.ready

@@ -25,8 +25,9 @@ def docstrings():
         module = importlib.import_module(info.name)
         owners = [module, *(o for o in vars(module).values() if not inspect.ismodule(o))]
         owners += [m for o in owners if inspect.isclass(o) for m in vars(o).values()]
-        for owner in owners:
-            doc = getattr(owner, "__doc__", None)
+        # An instance, such as a type variable, only repeats the docstring of its class.
+        for owner in (o for o in owners if o.__doc__ != type(o).__doc__):
+            doc = owner.__doc__
             home = getattr(getattr(owner, "__objclass__", owner), "__module__", None) or info.name
             if isinstance(doc, str) and ">>>" in doc and home.startswith("burnish"):
                 found.setdefault(doc, getattr(owner, "__qualname__", info.name))
