@@ -19,19 +19,23 @@ class Watched:
     def __setattr__(self, name: str, value: Any) -> None:
         if _core.is_tracing():
             _note(self)
-            _refuse_traced(self, name, value)
+            if _holds_traced(value):
+                raise _binding_error(self, name)
         super().__setattr__(name, value)
 
 
-def _refuse_traced(watched: Watched, name: str, value: object) -> None:
+def _holds_traced(value: object) -> bool:
     leaves = _tree.flatten(value)[0]
-    if any(isinstance(leaf, _core.Tensor) and _core.is_traced(leaf) for leaf in leaves):
-        raise TraceError(
-            "jit",
-            f"cannot bind a traced tensor to {type(watched).__name__}.{name}, since a replay runs "
-            "no Python; make the tensor outside the function, and write to it with `assign`",
-            {"attribute": name},
-        )
+    return any(isinstance(leaf, _core.Tensor) and _core.is_traced(leaf) for leaf in leaves)
+
+
+def _binding_error(watched: Watched, name: str) -> TraceError:
+    return TraceError(
+        "jit",
+        f"cannot bind a traced tensor to {type(watched).__name__}.{name}, since a replay runs "
+        "no Python; make the tensor outside the function, and write to it with `assign`",
+        {"attribute": name},
+    )
 
 
 def _dict(watched: Watched) -> dict[str, Any]:
@@ -65,14 +69,14 @@ class Guard:
     def refuse_traced(self) -> None:
         """Raise if a traced tensor got into the object by some way other than `setattr`."""
         watched = self.target()
-        for name, value in list(_dict(watched).items()) if watched is not None else ():
-            try:
-                _refuse_traced(watched, name, value)  # type: ignore[arg-type]
-            except TraceError:
+        if watched is None:
+            return
+        for name, value in list(_dict(watched).items()):
+            if _holds_traced(value):
                 if name not in self.expected:
                     # A lazily made tensor would otherwise break eager calls too.
                     delattr(watched, name)
-                raise
+                raise _binding_error(watched, name)
 
 
 # By thread, for each that is recording: its guards, by the id of their object.
