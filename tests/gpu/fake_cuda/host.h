@@ -1,0 +1,19 @@
+// Helpers that the driver and the compiler share.
+#pragma once
+#include <cstdlib>
+#include <cstring>
+#include <string>
+
+#include "include/abi.h"
+
+inline std::string text_setting(const char* name, const char* otherwise = "") {
+    const char* value = getenv(name);
+    return value && *value ? value : otherwise;
+}
+
+inline size_t setting(const char* name, size_t otherwise) {
+    std::string value = text_setting(name);
+    return value.empty() ? otherwise : std::stoull(value);
+}
+
+inline std::string temporary_name() { return text_setting("TMPDIR", "/tmp") + "/fake-cuda-XXXXXX"; }
