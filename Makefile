@@ -1,45 +1,74 @@
 # Each target sets up what it needs in $(VENV). The machine needs only Python and Rust.
 PYTHON ?= python3
 VENV ?= .venv
+# The GPU backends to build, as in `make test FEATURES=cuda,vulkan`.
+FEATURES =
+# What `make bench` measures, as in `make bench FEATURES=cuda DEVICE=cuda`.
+DEVICE = cpu
+# The stages that `make check-gpu` runs; all by default.
+STAGES =
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 RUN := $(VENV)/bin/python
+INSTALL := $(RUN) -m pip install --quiet
 
-.PHONY: demo test bench lint format build
+BUILD_ARGS := $(if $(FEATURES),--config-settings maturin.build-args='--features "$(FEATURES)"')
+CUDA := $(findstring cuda,$(FEATURES))
+BENCH := $(VENV)/.group-bench$(if $(CUDA),-cuda)
+# This follows the other groups, so that it completes the CUDA release that PyTorch has pinned.
+INSTALL_NVRTC := $(if $(CUDA),$(INSTALL) --group cuda)
+
+.PHONY: demo test bench lint format build core check-gpu check-gpu-setup
 .PRECIOUS: $(VENV)/.group-%
 
-demo: build $(VENV)/.group-demo
+demo: core $(VENV)/.group-demo
+	$(INSTALL_NVRTC)
 	$(RUN) examples/mnist.py
 
-test: build $(VENV)/.group-test
+test: core $(VENV)/.group-test
+	$(INSTALL_NVRTC)
 	$(RUN) -m pytest -q
 
-bench: build $(VENV)/.group-bench
-	$(RUN) bench/run.py
+bench: core $(BENCH)
+	$(INSTALL_NVRTC)
+	$(RUN) bench/run.py --device $(DEVICE)
 
-lint: build $(VENV)/.group-lint
+# Some code exists only in a build with no GPU, so clippy always sees that build too.
+lint: core $(VENV)/.group-lint
 	$(RUN) -m ruff check
 	$(RUN) -m ruff format --check
 	$(RUN) -m mypy
 	$(RUN) -m mypy.stubtest burnish._core
-	cargo fmt --check
+	cargo fmt --all --check
 	cargo clippy --locked --all-targets -- --deny warnings
+ifneq ($(FEATURES),)
+	cargo clippy --locked --all-targets --workspace --features "$(FEATURES)" -- --deny warnings
+endif
 
 format: $(VENV)/.group-lint
 	$(RUN) -m ruff check --fix-only
 	$(RUN) -m ruff format
-	cargo fmt
+	cargo fmt --all
+
+build: core
+	$(INSTALL_NVRTC)
 
 # An optimised build, installed so that edits to the Python code take effect at once.
-build: $(VENV)/.group-build
+core: $(VENV)/.group-build
 	@echo "Building the Rust core. The first time, this takes some minutes."
-	$(RUN) -m pip install --quiet --no-build-isolation --editable .
+	$(INSTALL) --no-build-isolation --editable . $(BUILD_ARGS)
+
+check-gpu:
+	VENV="$(VENV)" PYTHON="$(PYTHON)" .ci/check-gpu $(STAGES)
+
+check-gpu-setup: core $(VENV)/.group-test $(BENCH)
+	$(INSTALL_NVRTC)
 
 $(VENV)/.group-%: pyproject.toml | $(VENV)/.ready
-	$(RUN) -m pip install --quiet --group $*
+	$(INSTALL) --group $*
 	@touch $@
 
 $(VENV)/.ready:
 	$(PYTHON) -m venv $(VENV)
-	$(RUN) -m pip install --quiet "pip>=25.1"
+	$(INSTALL) "pip>=25.1"
 	@touch $@

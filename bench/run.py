@@ -1,103 +1,153 @@
 """Time each workload beside its peer, and print the ratios as a Markdown table.
 
-A ratio is the peer's time divided by ours, so above 1 Burnish is faster.
+A ratio is the peer's time divided by ours, so above 1 Burnish is faster. The exit status is 1 if a
+workload fails, or if its results differ from its peer's.
 """
 
 import argparse
 import statistics
-import time
-from collections.abc import Callable
-from typing import Any
+import sys
 
-import numpy as np
 import torch
 
 import burnish as bn
-from workloads import WORKLOADS, Workload
+import first_call
+import ours
+import peers
+from timing import Mismatch, compare, take_turns
+from workloads import MEASURED, Workload, workloads
 
-SECONDS_PER_ROUND = 0.15
-# Both libraries' idle threads spin for a while. This lets them go to sleep before the other runs.
-SETTLE_SECONDS = 0.03
-
-
-def _time(function: Callable[[], Any], calls: int) -> float:
-    start = time.perf_counter()
-    for _ in range(calls):
-        function()
-    return (time.perf_counter() - start) / calls
+FIRST_CALL = "first-call"
+FAILURES = (Mismatch, first_call.Crashed, bn.BurnishError)
 
 
-def _round(function: Callable[[], Any], calls: int) -> float:
-    time.sleep(SETTLE_SECONDS)
-    function()
-    return _time(function, calls)
+class Report:
+    """Prints rows as they come, and keeps the names of those that fell short."""
+
+    def __init__(self) -> None:
+        self.failed: list[str] = []
+        self.missed: list[str] = []
+        self._columns: tuple[str, ...] = ()
+
+    def table(self, *columns: str) -> None:
+        self._columns = columns
+        print(f"\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+
+    def row(self, *cells: object) -> None:
+        cells += ("",) * (len(self._columns) - len(cells))
+        print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+    def fail(self, name: str, error: Exception) -> None:
+        self.failed.append(f"{name}: {error}")
+        self.row(f"`{name}`", "failed")
+
+    def verdict(self, name: str, target: str, met: bool) -> str:
+        if not met:
+            self.missed.append(name)
+        return target if met else f"{target}, missed"
 
 
 def _show(seconds: float) -> str:
-    return f"{seconds * 1e3:.3g} ms" if seconds >= 1e-4 else f"{seconds * 1e6:.3g} µs"
+    for unit, scale in (("s", 1), ("ms", 1e3)):
+        if seconds * scale >= 0.9995:
+            return f"{seconds * scale:.3g} {unit}"
+    return f"{seconds * 1e6:.3g} µs"
 
 
-def _measure(workload: Workload, rounds: int) -> list[str]:
-    pair = workload.build()
-    first_call = _time(pair.ours, 1)
-    pair.theirs()
-    # For a training step, later losses also show that both sides made the same updates.
-    for _ in range(3):
-        ours, theirs = np.asarray(pair.ours()), np.asarray(pair.theirs())
-        np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-4 * np.abs(theirs).max())
+def _measure(workload: Workload, device: bn.Device, rounds: int, report: Report) -> None:
+    name, work = workload.name, workload.work
+    peer, make_peer = peers.choose(work, device)
 
-    calls = 1
-    while _time(pair.theirs, calls) * calls < SECONDS_PER_ROUND / 2:
-        calls *= 2
-    times = [(_round(pair.ours, calls), _round(pair.theirs, calls)) for _ in range(rounds)]
-    ratios = [theirs / ours for ours, theirs in times]
-    low, ratio, high = statistics.quantiles(ratios, n=4)
-    our_time, their_time = map(statistics.median, zip(*times, strict=True))
-    return [
-        f"`{workload.name}`",
-        workload.peer,
-        _show(our_time),
-        _show(their_time),
-        f"{ratio:.2f}",
-        f"{low:.2f} to {high:.2f}",
-        f"{workload.target:g}" + ("" if ratio >= workload.target else ", missed"),
-        _show(first_call) if workload.compiled else "",
-    ]
+    def verdict(ratio: float | None) -> str:
+        if (target := workload.targets.get(device.kind)) is None:
+            return ""
+        text = "measured" if target == MEASURED else f"{target:g}"
+        return report.verdict(name, text, ratio is not None and ratio >= target)
+
+    if getattr(bn, work.dtype) not in bn.device_info(device)["dtypes"]:
+        return report.row(f"`{name}`", peer, f"no {work.dtype}", "", "", "", verdict(None))
+    our_side = ours.side(work, device)
+    first = _show(our_side.time(1))
+    try:
+        their_side = make_peer()
+    except peers.Absent:
+        (our_times,) = take_turns([our_side], rounds)
+        cells = ["absent", "", "", verdict(None)]
+    else:
+        their_side.time(1)
+        # For a training step, later losses also show that both sides made the same updates.
+        for _ in range(3):
+            compare(our_side.result(), their_side.result(), work.dtype)
+        our_times, their_times = take_turns([our_side, their_side], rounds)
+        ratios = [b / a for a, b in zip(our_times, their_times, strict=True)]
+        low, ratio, high = statistics.quantiles(ratios, n=4)
+        their_time = _show(statistics.median(their_times))
+        cells = [their_time, f"{ratio:.2f}", f"{low:.2f} to {high:.2f}", verdict(ratio)]
+    our_time = _show(statistics.median(our_times))
+    report.row(f"`{name}`", peer, our_time, *cells, first if work.compiled else "")
 
 
-def main() -> None:
-    names = [workload.name for workload in WORKLOADS]
+def _measure_first_call(device: bn.Device, report: Report) -> None:
+    for cache, result in first_call.measure(device).items():
+        verdict = ""
+        if limit := first_call.TARGETS[cache].get(device.kind):
+            name = f"{FIRST_CALL} ({cache})"
+            verdict = report.verdict(name, f"under {limit} s", result.call < limit)
+        times = _show(result.set_up), _show(result.call)
+        report.row(cache, *times, result.compiled, result.from_disk, verdict)
+
+
+def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(names)}; all by default")
+    parser.add_argument("workloads", nargs="*", help=f"such as mlp or {FIRST_CALL}; all by default")
+    parser.add_argument("--device", default="cpu", help="cpu, cuda, vulkan or metal, or cuda:1")
     parser.add_argument("--rounds", type=int, default=21, help="how often each side is timed")
+    parser.add_argument("--strict", action="store_true", help="also fail if a target is missed")
     arguments = parser.parse_args()
-    if unknown := set(arguments.workloads) - set(names):
-        parser.error(f"no such workload: {', '.join(sorted(unknown))}")
     if arguments.rounds < 2:
         parser.error("--rounds must be at least 2")
+    try:
+        arguments.device = bn.Device(arguments.device)
+    except bn.BurnishError as error:
+        parser.error(error.reason)
+    kind = arguments.device.kind
+    names = [workload.name for workload in workloads(kind)] + [FIRST_CALL] * (kind != "cpu")
+    if unknown := [name for name in arguments.workloads if name not in names]:
+        parser.error(f"no such workload: {', '.join(unknown)}; choose from {', '.join(names)}")
+    arguments.workloads = arguments.workloads or names
+    return arguments
 
-    # JAX takes every core that the process may use, as Burnish does. PyTorch is told to.
-    torch.set_num_threads(bn.get_num_threads())
-    info = bn.device_info("cpu")
-    print(
-        f"{info['name']}, {info['simd']}, {info['threads']} threads; PyTorch {torch.__version__}\n"
-    )
-    header = [
-        "Workload",
-        "Peer",
-        "Burnish",
-        "Peer's time",
-        "Ratio",
-        "Quartiles",
-        "Target",
-        "First call",
-    ]
-    print(f"| {' | '.join(header)} |\n{'|---' * len(header)}|")
-    with bn.use_device("cpu"):
-        for workload in WORKLOADS:
-            if workload.name in (arguments.workloads or names):
-                print(f"| {' | '.join(_measure(workload, arguments.rounds))} |", flush=True)
+
+def main() -> int:
+    arguments, report = _arguments(), Report()
+    device = arguments.device
+    bn.set_default_device(device)
+    info = bn.device_info(device)
+    about = info["driver"] if "driver" in info else f"{info['simd']}, {info['threads']} threads"
+    print(f"{device}: {info['name']}, {about}; PyTorch {torch.__version__}")
+
+    if chosen := [each for each in workloads(device.kind) if each.name in arguments.workloads]:
+        times = "Burnish", "Peer's time", "Ratio", "Quartiles"
+        report.table("Workload", "Peer", *times, "Target", "First call")
+    for workload in chosen:
+        try:
+            _measure(workload, device, arguments.rounds, report)
+        except FAILURES as error:
+            report.fail(workload.name, error)
+    if FIRST_CALL in arguments.workloads:
+        kernels = "Kernels compiled", "Read from disk"
+        report.table("Kernel cache", "Set-up", "First call of `cnn`", *kernels, "Target")
+        try:
+            _measure_first_call(device, report)
+        except FAILURES as error:
+            report.fail(FIRST_CALL, error)
+
+    for failure in report.failed:
+        print(f"Failed: {failure}", file=sys.stderr)
+    if report.missed:
+        print(f"Targets missed: {', '.join(report.missed)}", file=sys.stderr)
+    return 1 if report.failed or (arguments.strict and report.missed) else 0
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

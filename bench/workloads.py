@@ -1,4 +1,4 @@
-"""The workloads. Each builds one computation, from the same data, in Burnish and in its peer."""
+"""The workloads and their targets, described apart from the libraries that run them."""
 
 import itertools
 from collections.abc import Callable
@@ -7,136 +7,121 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
-
-import burnish as bn
-from burnish import nn, optim
+import numpy.typing as npt
 
 LARGE = 1 << 24
+# The target of a ratio that has to be known, whatever it is.
+MEASURED = 0.0
 
 
-@dataclass
-class Pair:
-    """Two functions that return the same numbers, call after call."""
+@dataclass(frozen=True)
+class Formula:
+    """`function(library, *arrays)`, where the library is `burnish`, `torch` or `jax.numpy`."""
 
-    ours: Callable[[], Any]
-    theirs: Callable[[], Any]
-
-
-@dataclass
-class Workload:
-    name: str
-    peer: str
-    target: float
-    build: Callable[[], Pair]
+    function: Callable[..., Any]
+    shape: tuple[int, ...]
+    operands: int = 1
+    dtype: str = "float32"
     compiled: bool = False
 
+    def arrays(self) -> list[npt.NDArray[np.float32]]:
+        return list(_normal(self.operands, *self.shape))
 
-def _normal(*shape: int) -> np.ndarray:
+
+@dataclass(frozen=True)
+class Step:
+    """Forward, cross-entropy on ten classes, backward and Adam, for `model(library.nn)`."""
+
+    model: Callable[[Any], Any]
+    shape: tuple[int, ...]
+    dtype = "float32"
+    compiled = True
+    # A small rate keeps the loss away from 0, where gradients turn subnormal and slow both sides.
+    lr = 1e-5
+
+    def arrays(self) -> list[npt.NDArray[Any]]:
+        return [_normal(*self.shape), np.random.default_rng(0).integers(10, size=self.shape[0])]
+
+
+Work = Formula | Step
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    work: Work
+    # The least ratio that is wanted, by kind of device.
+    targets: dict[str, float]
+
+
+def _normal(*shape: int) -> npt.NDArray[np.float32]:
     return np.random.default_rng(shape).standard_normal(shape, dtype=np.float32)
 
 
-def _eager(ours: Callable[..., Any], theirs: Callable[..., Any], *shape: int) -> Pair:
-    data = _normal(*shape)
-    return Pair(partial(ours, bn.asarray(data)), partial(theirs, torch.tensor(data)))
+def _softmax(xp: Any, a: Any) -> Any:
+    return xp.nn.functional.softmax(a, -1)
 
 
-def _chain() -> Pair:
-    import jax
-
-    def chain(xp: Any, a: Any) -> Any:
-        return xp.tanh(a * 0.5 + 1) * xp.exp(-a * a) + a
-
-    data = _normal(LARGE)
-    theirs, array = jax.jit(partial(chain, jax.numpy)), jax.numpy.asarray(data)
-    ours = partial(bn.jit(partial(chain, bn)), bn.asarray(data))
-    return Pair(ours, lambda: theirs(array).block_until_ready())
+def _chain(xp: Any, a: Any) -> Any:
+    return xp.tanh(a * 0.5 + 1) * xp.exp(-a * a) + a
 
 
-def mlp(layers: Any, widths: tuple[int, ...]) -> Any:
-    """Build an MLP from `layers`, which is Burnish's `nn` or PyTorch's."""
+def _matmul(side: int, dtype: str = "float32") -> Formula:
+    return Formula(lambda _, a, b: a @ b, (side, side), operands=2, dtype=dtype)
+
+
+def _dense(layers: Any, widths: tuple[int, ...]) -> Any:
     parts = []
     for inputs, outputs in itertools.pairwise(widths):
         parts += [layers.Linear(inputs, outputs), layers.ReLU()]
     return layers.Sequential(*parts[:-1])
 
 
-def cnn(
-    layers: Any, side: int, channels: tuple[int, ...], kernel: int, head: tuple[int, ...]
-) -> Any:
-    """Build padded convolutions, each with ReLU and a 2x2 max-pool, and then an MLP."""
-    parts = []
-    for inputs, outputs in itertools.pairwise(channels):
-        conv = layers.Conv2d(inputs, outputs, kernel, padding=kernel // 2)
-        parts += [conv, layers.ReLU(), layers.MaxPool2d(2)]
-        side //= 2
-    return layers.Sequential(*parts, layers.Flatten(), mlp(layers, (channels[-1] * side**2, *head)))
+def _mlp(*widths: int, batch: int) -> Step:
+    return Step(partial(_dense, widths=widths), (batch, widths[0]))
 
 
-def _step(build: Callable[[Any], Any], *shape: int) -> Pair:
-    """Forward, cross-entropy, backward and Adam, on ten classes, from the same weights."""
-    torch.manual_seed(0)
-    model, peer = build(nn), build(torch.nn)
-    model.load_state_dict({name: weight.numpy() for name, weight in peer.state_dict().items()})
-    # A small rate keeps the loss away from 0, where gradients turn subnormal and slow both sides.
-    opt = optim.Adam(model, lr=1e-5)
-    peer_opt = torch.optim.Adam(peer.parameters(), lr=1e-5, fused=True)
-    inputs, labels = _normal(*shape), np.random.default_rng(0).integers(10, size=shape[0])
+def _cnn(*channels: int, batch: int, side: int, kernel: int, hidden: int) -> Step:
+    """Padded convolutions, each with ReLU and a 2x2 max-pool, and then an MLP."""
 
-    def loss_fn(model: nn.Module, x: bn.Tensor, y: bn.Tensor) -> bn.Tensor:
-        return nn.functional.cross_entropy(model(x), y)
+    def model(layers: Any) -> Any:
+        parts, left = [], side
+        for inputs, outputs in itertools.pairwise(channels):
+            conv = layers.Conv2d(inputs, outputs, kernel, padding=kernel // 2)
+            parts += [conv, layers.ReLU(), layers.MaxPool2d(2)]
+            left //= 2
+        head = _dense(layers, (channels[-1] * left**2, hidden, 10))
+        return layers.Sequential(*parts, layers.Flatten(), head)
 
-    @bn.jit
-    def ours(x: bn.Tensor, y: bn.Tensor) -> Any:
-        loss, grads = bn.value_and_grad(loss_fn)(model, x, y)
-        opt.update(grads)
-        return loss
-
-    def theirs(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-        peer_opt.zero_grad()
-        loss = torch.nn.functional.cross_entropy(peer(x), y)
-        loss.backward()
-        peer_opt.step()
-        return loss.detach()
-
-    return Pair(
-        partial(ours, bn.asarray(inputs), bn.asarray(labels)),
-        partial(theirs, torch.tensor(inputs), torch.tensor(labels)),
-    )
+    return Step(model, (batch, channels[0], side, side))
 
 
-def _eager_workload(name: str, target: float, ours: Any, theirs: Any, *shape: int) -> Workload:
-    return Workload(name, "PyTorch", target, partial(_eager, ours, theirs, *shape))
+CNN = _cnn(1, 32, 64, batch=64, side=28, kernel=3, hidden=128)
 
 
-def _mlp_workload(name: str, target: float, widths: tuple[int, ...], batch: int) -> Workload:
-    build = partial(_step, partial(mlp, widths=widths), batch, widths[0])
-    return Workload(name, "PyTorch", target, build, compiled=True)
-
-
-def _cnn_workload(
-    name: str, batch: int, side: int, channels: tuple[int, ...], kernel: int, hidden: int
-) -> Workload:
-    model = partial(cnn, side=side, channels=channels, kernel=kernel, head=(hidden, 10))
-    return Workload(
-        name, "PyTorch", 1, partial(_step, model, batch, channels[0], side, side), compiled=True
-    )
-
-
-WORKLOADS = [
-    _eager_workload("small-op", 1, lambda a: a + a, lambda a: a + a, 16),
-    _eager_workload("add", 1, lambda a: a[0] + a[1], lambda a: a[0] + a[1], 2, LARGE),
-    _eager_workload("exp", 1, bn.exp, torch.exp, LARGE),
-    _eager_workload(
-        "softmax", 1, nn.functional.softmax, partial(torch.softmax, dim=-1), LARGE // 1024, 1024
-    ),
-    _eager_workload("sum", 0.8, bn.sum, torch.sum, LARGE),
-    _eager_workload("matmul", 0.8, lambda a: a[0] @ a[1], lambda a: a[0] @ a[1], 2, 1024, 1024),
-    Workload("chain", "jax.jit", 1, _chain, compiled=True),
-    _mlp_workload("mlp", 1.25, (784, 256, 128, 10), batch=128),
-    _cnn_workload("cnn", batch=64, side=28, channels=(1, 32, 64), kernel=3, hidden=128),
-    _mlp_workload("mlp-odd", 1, (301, 177, 93, 45, 10), batch=50),
-    _mlp_workload("mlp-wide", 1, (1024, 1024, 1024, 10), batch=512),
-    _cnn_workload("cnn-odd", batch=37, side=30, channels=(3, 20, 50), kernel=5, hidden=100),
-    _cnn_workload("cnn-deep", batch=32, side=32, channels=(3, 64, 128, 256), kernel=3, hidden=256),
-]
+def workloads(kind: str) -> list[Workload]:
+    """Return what is measured on a kind of device."""
+    streaming = {"cpu": 1, "cuda": 0.9}
+    step = {"cpu": 1, "vulkan": MEASURED}
+    if kind == "cpu":
+        products = [Workload("matmul", _matmul(1024), {"cpu": 0.8})]
+    else:
+        products = [
+            Workload("matmul", _matmul(4096), {"cuda": MEASURED}),
+            Workload("matmul-bfloat16", _matmul(4096, "bfloat16"), {"cuda": MEASURED}),
+        ]
+    return [
+        Workload("small-op", Formula(lambda _, a: a + a, (16,)), {"cpu": 1}),
+        Workload("add", Formula(lambda _, a, b: a + b, (LARGE,), operands=2), streaming),
+        Workload("exp", Formula(lambda xp, a: xp.exp(a), (LARGE,)), streaming),
+        Workload("softmax", Formula(_softmax, (LARGE // 1024, 1024)), streaming),
+        Workload("sum", Formula(lambda xp, a: xp.sum(a), (LARGE,)), {"cpu": 0.8}),
+        *products,
+        Workload("chain", Formula(_chain, (LARGE,), compiled=True), streaming),
+        Workload("mlp", _mlp(784, 256, 128, 10, batch=128), step | {"cpu": 1.25, "cuda": 1.5}),
+        Workload("cnn", CNN, step | {"cuda": 1.5}),
+        Workload("mlp-odd", _mlp(301, 177, 93, 45, 10, batch=50), step),
+        Workload("mlp-wide", _mlp(1024, 1024, 1024, 10, batch=512), step),
+        Workload("cnn-odd", _cnn(3, 20, 50, batch=37, side=30, kernel=5, hidden=100), step),
+        Workload("cnn-deep", _cnn(3, 64, 128, 256, batch=32, side=32, kernel=3, hidden=256), step),
+    ]

@@ -1,12 +1,53 @@
-"""What every test shares: the Hypothesis profiles, and the check that nothing panicked."""
+"""What every test shares: devices, the Hypothesis profiles, and the check that nothing panicked."""
+
+import os
 
 import hypothesis
 import pytest
 
+import burnish as bn
 from burnish import _core
+from machine import DEVICES, GPU_KINDS, GPUS, lack
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 hypothesis.settings.load_profile("seeded")
+
+# A test, and any process that it starts, is on the CPU unless it asks for `device` or `gpu`.
+os.environ["BURNISH_DEVICE"] = "cpu"
+
+
+def pytest_sessionstart():
+    for marker in filter(None, os.environ.get("BURNISH_TEST_REQUIRE", "").split(",")):
+        if reason := lack(marker):
+            raise pytest.UsageError(f"the {marker} tests are required, and cannot run: {reason}")
+
+
+def pytest_runtest_setup(item):
+    for marker in (*GPU_KINDS, "nvrtc"):
+        if item.get_closest_marker(marker) and (reason := lack(marker)):
+            pytest.skip(f"no {marker}: {reason}")
+
+
+def _default(device, monkeypatch):
+    monkeypatch.setenv("BURNISH_DEVICE", str(device))
+    bn.set_default_device(device)
+    with bn.precision(conv="highest"):
+        yield device
+    bn.set_default_device("cpu")
+    # An error that is still to be raised belongs to this test.
+    bn.synchronize(device)
+
+
+@pytest.fixture(params=DEVICES)
+def device(request, monkeypatch):
+    """Runs the test with each device as the default, and with convolutions in full float32."""
+    yield from _default(request.param, monkeypatch)
+
+
+@pytest.fixture(params=GPUS)
+def gpu(request, monkeypatch):
+    """As `device`, for each kind of GPU."""
+    yield from _default(request.param, monkeypatch)
 
 
 @pytest.fixture(autouse=True)

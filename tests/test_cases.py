@@ -18,7 +18,6 @@ F = bn.nn.functional
 nan, inf = np.nan, np.inf
 
 at_each_size = pytest.mark.parametrize("n", [3, 64, 513])
-on_each_device = pytest.mark.parametrize("device", bn.devices(), ids=str)
 eager_and_jit = pytest.mark.parametrize("transform", [lambda f: f, bn.jit], ids=["eager", "jit"])
 
 
@@ -239,7 +238,6 @@ def test_average_pooling_with_a_partial_last_window(dtype, run):
     assert_equal(run(bn.grad(lambda x: pool(x).sum()), x), [0.5, 0.5, 0.5, 0.5, 1], dtype)
 
 
-@on_each_device
 @eager_and_jit
 def test_forward_calls_keep_memory_flat(transform, device):
     x, weight = (bn.asarray(ones(*shape), device=device) for shape in [(2, 8), (8, 8)])
@@ -257,7 +255,6 @@ def test_forward_calls_keep_memory_flat(transform, device):
     assert (growth < 1000).all()
 
 
-@on_each_device
 @eager_and_jit
 @pytest.mark.parametrize("n", [3, 64, 513, 70_000])
 def test_eight_threads_get_serial_results(n, transform, device):

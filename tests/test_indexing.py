@@ -12,6 +12,8 @@ from ops.compare import assert_equal, noting, raises
 from ops.layouts import LAYOUTS, lay_out
 from ops.modes import MODES, everywhere
 
+pytestmark = pytest.mark.usefixtures("device")
+
 s_ = np.s_
 SHAPE = (4, 5, 6)
 ROWS, COLUMNS = np.array([[0], [3], [-1]]), np.array([4, 0, 0, -2])

@@ -13,6 +13,8 @@ import torch
 import burnish as bn
 from burnish import _jit, nn, optim
 
+pytestmark = pytest.mark.usefixtures("device")
+
 
 class Counted:
     """A compiled function that counts its traces."""

@@ -13,6 +13,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import burnish as bn
+from machine import DEVICES
 from ops.arrays import FLOAT64, rng_for
 from ops.compare import assert_close, assert_equal, noting
 from ops.interpreters import Burnish, NumPy, PyTorch
@@ -29,7 +30,7 @@ searching = settings(
     suppress_health_check=list(HealthCheck),
 )
 pytestmark = [
-    pytest.mark.parametrize("device", bn.devices(), ids=str),
+    pytest.mark.parametrize("device", DEVICES),
     pytest.mark.filterwarnings("ignore:overflow encountered"),
 ]
 

@@ -13,6 +13,8 @@ from scipy import stats
 import burnish as bn
 from burnish.random import Generator
 
+pytestmark = pytest.mark.usefixtures("device")
+
 N = 50_000
 LEVEL = 1e-3
 

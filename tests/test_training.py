@@ -11,6 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import burnish as bn
 from burnish import nn, optim
 
+pytestmark = pytest.mark.usefixtures("device")
+
 modes = pytest.mark.parametrize("wrap", [lambda f: f, bn.jit], ids=["eager", "jit"])
 sizes = pytest.mark.parametrize("size", [3, 64, 513])
 

@@ -1,5 +1,9 @@
 """Burnish: tensors and deep learning, with NumPy's answers and a compiling Rust core."""
 
+# First, since it decides which library `burnish._core` is.
+from burnish import _runtime  # noqa: F401
+
+# isort: split
 from burnish import data, nn, optim, random, tree
 from burnish._autodiff import grad, value_and_grad, vjp
 from burnish._core import (
@@ -123,7 +127,7 @@ from burnish._core import (
     zeros,
     zeros_like,
 )
-from burnish._devices import use_device
+from burnish._devices import precision, use_device
 from burnish._errors import (
     ArgumentError,
     BurnishError,
@@ -248,6 +252,7 @@ __all__ = [
     "permute_dims",
     "positive",
     "pow",
+    "precision",
     "prod",
     "random",
     "reciprocal",

@@ -1,9 +1,12 @@
-"""Choosing a device for a block of code."""
+"""Choosing a device and a precision for a block of code."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Literal
 
 from burnish import _core
+
+_Precision = Literal["highest", "tf32"]
 
 
 @contextmanager
@@ -20,3 +23,26 @@ def use_device(device: _core.Device | str) -> Iterator[_core.Device]:
         yield device
     finally:
         _core.swap_thread_device(previous)
+
+
+@contextmanager
+def precision(*, matmul: _Precision = "highest", conv: _Precision = "tf32") -> Iterator[None]:
+    """Say how exact float32 products must be inside a `with` block, for this thread only.
+
+    `"tf32"` lets an NVIDIA card round the factors to 11 significant bits and use its tensor cores.
+    Other devices always use full float32. The defaults are PyTorch's, and hold outside any block.
+
+    >>> with bn.precision(matmul="tf32"):
+    ...     (bn.ones((2, 3)) @ bn.ones(3)).tolist()
+    [3.0, 3.0]
+    """
+    previous = _core.swap_precision(matmul, conv)
+    try:
+        yield
+    finally:
+        _core.swap_precision(*previous)
+
+
+def double_device(device: _core.Device) -> _core.Device:
+    """Return `device`, or the CPU if it has no float64."""
+    return device if _core.supports(device, _core.float64) else _core.Device("cpu")

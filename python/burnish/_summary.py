@@ -4,10 +4,20 @@ import os
 
 import numpy as np
 
-from burnish import _core
-from burnish._errors import DeviceError
+from burnish import _core, _runtime
+from burnish._errors import BurnishError
 
-_VARIABLES = ("BURNISH_DEVICE", "BURNISH_JIT")
+_VARIABLES = (
+    "BURNISH_CACHE_DIR",
+    "BURNISH_DEVICE",
+    "BURNISH_JIT",
+    "BURNISH_RUNTIME",
+    "BURNISH_SIMD",
+    "CUDA_PATH",
+    "CUDA_VISIBLE_DEVICES",
+    "VK_DRIVER_FILES",
+    "VK_ICD_FILENAMES",
+)
 
 
 def summary() -> str:
@@ -27,20 +37,38 @@ def summary() -> str:
         f"Platform {platform.platform()}",
     ]
     lines += [f"{key}={os.environ[key]}" for key in _VARIABLES if key in os.environ]
+    lines += ["", f"Runtime: {_runtime.WHEEL} ({', '.join(('cpu', *_core.BACKENDS))})"]
+    lines += [
+        f"  not burnish-{kind}: {why}"
+        for kind, why in _runtime.PASSED_OVER.items()
+        if kind not in _core.BACKENDS
+    ]
+    if _core.BACKENDS:
+        lines.append(f"Kernel cache: {_core.kernel_cache() or 'none'}")
+    # A broken set-up is when this text is needed most, so errors become part of it.
     try:
         lines += ["", f"Default device: {_core.default_device()}"]
-    except DeviceError as error:
-        # A broken set-up is when this text is needed most.
+    except BurnishError as error:
         lines += ["", f"Default device: none ({error.reason})"]
     for device in _core.devices():
-        info = _core.device_info(device)
-        lines += [
-            f"{device}: {info['name']}",
-            f"  memory: {info['memory'] / 2**30:.1f} GiB",
-            f"  threads: {info['threads']}",
-            f"  SIMD: {info['simd']}",
-            f"  dtypes: {', '.join(dtype.name for dtype in info['dtypes'])}",
-        ]
+        try:
+            lines += _describe(device)
+        except BurnishError as error:
+            lines.append(f"{device}: does not start ({error.reason})")
     if missing := _core.missing_backends():
         lines += ["", "Missing backends:", *(f"  {name}: {why}" for name, why in missing.items())]
     return "\n".join(lines)
+
+
+def _describe(device: _core.Device) -> list[str]:
+    info = _core.device_info(device)
+    note = " (software, so never chosen as the default)" if info.get("software") else ""
+    facts = {
+        "memory": info["memory"] and f"{info['memory'] / 2**30:.1f} GiB",
+        "threads": info.get("threads"),
+        "SIMD": info.get("simd"),
+        "driver": info.get("driver"),
+        "dtypes": ", ".join(dtype.name for dtype in info["dtypes"]),
+    }
+    details = (f"  {name}: {value}" for name, value in facts.items() if value)
+    return [f"{device}: {info['name']}{note}", *details]

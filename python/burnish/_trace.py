@@ -22,11 +22,18 @@ class Call:
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._arguments = (args, kwargs or None)
         self._given, self._structure = _tree.flatten(self._arguments)
-        self._leaves = [_core.asarray(x) if isinstance(x, np.ndarray) else x for x in self._given]
+        self._leaves = [
+            _core.asarray(x, device=self._device()) if isinstance(x, np.ndarray) else x
+            for x in self._given
+        ]
         # A parameter has to stay itself, for gradients and optimizers to know it. It goes into
         # the signature, and the trace captures it like any other handle.
         self.inputs = [x for x in self._leaves if type(x) is Tensor]
         self.signature = self.current_signature()
+
+    def _device(self) -> _core.Device | None:
+        """Where arrays go: beside the first tensor that is passed, if any is."""
+        return next((x.device for x in self._given if isinstance(x, Tensor)), None)
 
     def current_signature(self) -> Hashable:
         return self._structure, *[

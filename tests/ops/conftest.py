@@ -2,10 +2,7 @@
 
 import pytest
 
-import burnish as bn
 
-
-@pytest.fixture(autouse=True, params=bn.devices(), ids=str)
-def device(request):
-    with bn.use_device(request.param):
-        yield request.param
+@pytest.fixture(autouse=True)
+def on_every_device(device):
+    pass

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import burnish as bn
+from machine import PRESENT, marks
 
 
 def _tensors(arguments):
@@ -13,7 +14,9 @@ def _tensors(arguments):
 
 
 def eagerly(function, *arguments):
-    return function(*_tensors(arguments))
+    result = function(*_tensors(arguments))
+    bn.synchronize()
+    return result
 
 
 def compiled(function, *arguments):
@@ -27,7 +30,7 @@ def compiled(function, *arguments):
 
 
 def _on(device, mode, function, *arguments):
-    with bn.use_device(device):
+    with bn.use_device(device), bn.precision(conv="highest"):
         return mode(function, *arguments)
 
 
@@ -38,8 +41,12 @@ in_both_modes = pytest.mark.parametrize("run", MODES)
 everywhere = pytest.mark.parametrize(
     "run",
     [
-        pytest.param(functools.partial(_on, device, mode), id=f"{device}-{mode.__name__}")
-        for device in bn.devices()
+        pytest.param(
+            functools.partial(_on, device, mode),
+            id=f"{device}-{mode.__name__}",
+            marks=marks(device),
+        )
+        for device in PRESENT
         for mode in MODES
     ],
 )

@@ -20,6 +20,7 @@ NOT_OPS = {
     "empty_cache",
     "get_num_threads",
     "memory_stats",
+    "precision",
     "set_default_device",
     "set_num_threads",
     "smoke_test",

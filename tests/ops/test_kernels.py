@@ -26,6 +26,7 @@ REPRESENTATIVE = [
     "test_convolution.py::test_random_pooling",
     "test_convolution.py::test_chains_of_layers",
 ]
+ON_THE_CPU = ["-m", "not (cuda or vulkan or metal)", *REPRESENTATIVE]
 
 
 @pytest.fixture
@@ -48,7 +49,7 @@ def test_the_level_is_no_higher_than_was_asked_for():
 def test_lower_simd_levels(level):
     """The level is read once, at import, so each needs a process of its own."""
     finished = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *REPRESENTATIVE],
+        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *ON_THE_CPU],
         cwd=Path(__file__).parent,
         env={**os.environ, "BURNISH_SIMD": level},
         capture_output=True,

@@ -70,7 +70,8 @@ def conform(name: str, value: Any, like: Tensor) -> Tensor:
         raise FormatError(
             _OP, f"expected a tensor for {name!r}, got {type(value).__name__}", {"name": name}
         )
-    tensor = _core.asarray(value, device=like.device)
+    # It moves only once it is converted, since the device may lack its own dtype.
+    tensor = value if isinstance(value, Tensor) else _core.asarray(value, device="cpu")
     if tensor.shape != like.shape:
         raise ShapeError(
             _OP,
@@ -86,4 +87,4 @@ def conform(name: str, value: Any, like: Tensor) -> Tensor:
             "convert it with astype if that is intended",
             {"name": name, "expected": like.dtype, "got": tensor.dtype},
         )
-    return tensor.astype(like.dtype)
+    return _core.asarray(tensor, like.dtype, device=like.device)

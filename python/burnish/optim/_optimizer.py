@@ -6,7 +6,8 @@ from functools import partial
 from typing import Any
 
 from burnish import _arguments, _core, _names
-from burnish._core import DType, Tensor
+from burnish._core import Device, DType, Tensor
+from burnish._devices import double_device
 from burnish._errors import ShapeError
 from burnish._watch import Watched
 from burnish.optim import _checkpoint, _schedules, _selection
@@ -42,7 +43,7 @@ class Optimizer(Watched, ABC):
         self._slot_names = slot_names
 
         # All that changes from step to step lives in handles, which is what `jit` follows.
-        device = next(iter(self._params.values())).device
+        device = self._home()
         self._step = _core.zeros((), _core.int64, device=device)
         # Each parameter counts its own updates, so one unfrozen late starts as in PyTorch.
         self._counts = _core.zeros(len(self._params), _core.int64, device=device)
@@ -100,8 +101,11 @@ class Optimizer(Watched, ABC):
         # The scalars of all parameters are worked out together, as short vectors, which leaves
         # only the arithmetic on elements for each parameter's own kernel.
         columns = self._scalars(rates, counts.astype(rates.dtype), self._floats(decays))
-        dtypes = {_working_dtype(self._params[name]) for name in matched}
-        cast = {dtype: [column.astype(dtype) for column in columns] for dtype in dtypes}
+        places = {_place(self._params[name]) for name in matched}
+        cast = {
+            (dtype, device): [_core.asarray(column, dtype, device=device) for column in columns]
+            for dtype, device in places
+        }
 
         handles, values = [self._step, self._counts], [self._step + 1, counts]
         for index, (name, param) in enumerate(self._params.items()):
@@ -112,7 +116,7 @@ class Optimizer(Watched, ABC):
                 _core.stop_gradient(param).astype(dtype),
                 _core.stop_gradient(matched[name]).astype(dtype),
                 slots,
-                [column[index].to(param.device) for column in cast[dtype]],
+                [column[index] for column in cast[dtype, param.device]],
                 decays[index],
             )
             handles += [param, *slots]
@@ -213,24 +217,39 @@ class Optimizer(Watched, ABC):
             )
         return rate
 
+    def _home(self) -> Device:
+        """Where the counts and rates live."""
+        return double_device(next(iter(self._params.values())).device)
+
+    def _move_home(self, device: Device) -> None:
+        for handle in (self._rate, self._counts, self._step):
+            _core.rebind(handle, handle.to(device))
+
     def _prepare(self, names: list[str]) -> None:
         """Give these parameters slots that suit them, after an `unfreeze` or a `Module.to`."""
+        # A trace that has read a handle cannot see it move, so this asks outside any.
+        if _core.untraced(lambda: self._step.device) != (home := self._home()):
+            _core.untraced(partial(self._move_home, home))
         for name in names:
             param, slots = self._params[name], self._slots.get(name)
-            place = (_working_dtype(param), param.device)
-            if slots is None or any((slot.dtype, slot.device) != place for slot in slots):
+            if slots is None or any((slot.dtype, slot.device) != _place(param) for slot in slots):
                 # Slots made inside a trace would be reset by every call.
                 self._slots[name] = _core.untraced(partial(self._fitted_slots, param, slots))
 
     def _fitted_slots(self, param: Tensor, old: tuple[Tensor, ...] | None) -> tuple[Tensor, ...]:
         if old is None:
             return tuple(_new_slot(param) for _ in self._slot_names)
-        return tuple(slot.to(param.device).astype(_working_dtype(param)) for slot in old)
+        dtype, device = _place(param)
+        return tuple(_core.asarray(slot, dtype, device=device) for slot in old)
 
 
 def _working_dtype(param: Tensor) -> DType:
     """Half precision cannot hold a squared gradient, so slots and arithmetic use float32."""
     return _core.float64 if param.dtype == _core.float64 else _core.float32
+
+
+def _place(param: Tensor) -> tuple[DType, Device]:
+    return _working_dtype(param), param.device
 
 
 def _new_slot(param: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from typing import overload
 
 from burnish import _arguments, _core
 from burnish._core import Tensor
+from burnish._devices import double_device
 from burnish._errors import ArgumentError
 
 Schedule = Callable[[Tensor], Tensor | float]
@@ -26,10 +27,13 @@ class Cosine:
     @overload
     def __call__(self, step: int) -> float: ...
     def __call__(self, step: Tensor | int) -> Tensor | float:
-        count = _core.asarray(step)
-        rate = evaluate(_core.asarray(pack(self), _core.float64, device=count.device), count)
-        if isinstance(step, Tensor) or count.ndim:
-            return rate.astype(_core.float32)
+        count = _core.asarray(step, device=None if isinstance(step, Tensor) else "cpu")
+        device = double_device(count.device)
+        rate = evaluate(_core.asarray(pack(self), _core.float64, device=device), count.to(device))
+        if isinstance(step, Tensor):
+            return _core.asarray(rate, _core.float32, device=step.device)
+        if count.ndim:
+            return _core.asarray(rate, _core.float32, device=_core.default_device())
         return float(rate)
 
     def __repr__(self) -> str:

@@ -3,16 +3,35 @@
 use burnish_ir::{DType, Device, Prim, Result, Scalar, bail};
 
 use crate::value::{Data, check_shape};
-use crate::{Value, autodiff, eager, scope};
+use crate::{Value, autodiff, device, eager, scope};
 
 /// Applies a primitive whose arguments have been checked, and whose result has `shape` and `dtype`.
 pub(crate) fn apply(prim: Prim, inputs: &[&Value], shape: &[usize], dtype: DType) -> Result<Value> {
-    let device = inputs[0].device;
-    if let Some(other) = inputs.iter().find(|input| input.device != device) {
-        bail!(Device, "tensors are on {device} and on {}; move one with `to`", other.device);
-    }
-    let output = evaluate(&prim, inputs, shape, dtype, device)?;
+    let output = evaluate(&prim, inputs, shape, dtype, common_device(inputs)?)?;
     Ok(autodiff::record(prim, inputs, output))
+}
+
+fn common_device(inputs: &[&Value]) -> Result<Device> {
+    let device = inputs[0].device;
+    if let Some(other) = inputs.iter().map(|input| input.device).find(|&other| other != device) {
+        bail!(
+            Device,
+            "tensors are on {device} and on {other}; move one with `to`, as in x.to(\"{device}\")";
+            first = device.to_string(), other = other.to_string()
+        );
+    }
+    Ok(device)
+}
+
+impl Value {
+    /// The same elements on `device`. Gradients flow back.
+    pub fn to_device(&self, device: Device) -> Result<Value> {
+        if device == self.device {
+            return Ok(self.clone());
+        }
+        let output = evaluate(&Prim::Transfer, &[self], self.shape(), self.dtype, device)?;
+        Ok(autodiff::record(Prim::Transfer, &[self], output))
+    }
 }
 
 /// As [`apply`], without the tape.
@@ -24,6 +43,7 @@ pub(crate) fn evaluate(
     device: Device,
 ) -> Result<Value> {
     check_shape(shape)?;
+    device::check_dtype(device, dtype)?;
     // Empty tensors end here, so that no graph or backend has to know of them.
     if shape.contains(&0) {
         return Ok(Value::splat(Scalar::zero(dtype), shape, device));
@@ -39,7 +59,9 @@ pub(crate) fn evaluate(
             _ => Value::splat(Scalar::zero(dtype), shape, device),
         });
     }
-    if let (Prim::View(_), Some(Data::Splat(scalar))) = (prim, inputs.first().map(|x| &x.data)) {
+    if let (Prim::View(_) | Prim::Transfer, Some(Data::Splat(scalar))) =
+        (prim, inputs.first().map(|x| &x.data))
+    {
         return Ok(Value::splat(*scalar, shape, device));
     }
     let traced = scope::with(|context| {
@@ -59,5 +81,5 @@ pub(crate) fn fused(
     if scope::is_tracing() || inputs.iter().any(|input| autodiff::is_tracked(input)) {
         return define(&inputs.iter().map(|&input| input.clone()).collect::<Vec<_>>());
     }
-    eager::run_composite(name, settings, inputs, define)
+    eager::run_composite(name, settings, inputs, common_device(inputs)?, define)
 }

@@ -9,7 +9,7 @@ use std::sync::OnceLock;
 
 use burnish_ir::{
     Arg, DType, DenseArg, DenseOp, Device, Dims, Fused, Layout, Op, Operand, Prim, Region, Result,
-    Scalar, Strides,
+    Scalar, Strides, Task, Use,
 };
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
@@ -133,6 +133,7 @@ pub(crate) fn run(
                 None => Ok(Value { layout: Layout::contiguous(shape), ..input.copy_as(dtype)? }),
             };
         }
+        Prim::Transfer => return inputs[0].transfer(device),
         Prim::Unary(op) => run_dense(DenseOp::Unary(*op), inputs, dtype)?,
         Prim::Binary(op) => run_dense(DenseOp::Binary(*op), inputs, dtype)?,
         _ => None,
@@ -169,10 +170,11 @@ pub(crate) fn run_composite(
     name: &'static str,
     settings: &[u64],
     inputs: &[&Value],
+    device: Device,
     define: impl FnOnce(&[Value]) -> Result<Value>,
 ) -> Result<Value> {
     let work = Work::Composite(name, SmallVec::from_slice(settings));
-    run_program(work, inputs, inputs[0].device, Target::Any, define)
+    run_program(work, inputs, device, Target::Any, define)
 }
 
 /// `value` as `dtype` in new memory with the dense `layout`.
@@ -203,8 +205,10 @@ pub(crate) fn write_in_place(old: &Value, region: &Region, new: &Value) -> Resul
     let Data::Buffer(source) = &new.data else { unreachable!("a copy has a buffer") };
     let target = Operand { dtype: old.dtype, layout: old.layout.slice(region, new.shape()) };
     let op = Op::Fused(Fused::copy(new.shape(), new.dtype, old.dtype));
-    let launch = compiler::prepare(old.device, &op, &[new.operand()], &[target])?;
+    let (inputs, outputs) =
+        (vec![Use { slot: 0, operand: new.operand() }], vec![Use { slot: 1, operand: target }]);
+    let copy = compiler::prepare(old.device, vec![Task { op, inputs, outputs }], &[None; 2])?;
     // SAFETY: the region lies in `old`, whose buffer nobody else has, so `new` is not in it.
-    unsafe { launch.run(&[Arg { buffer: source, offset: 0 }], &[Arg { buffer, offset: 0 }])? };
+    unsafe { copy.run(&[source, buffer].map(|buffer| Some(Arg { buffer, offset: 0 })))? };
     Ok(true)
 }

@@ -1,6 +1,6 @@
 //! A traced computation.
 
-use burnish_ir::{DType, Dims, Epilogue, Layout, Prim, Result};
+use burnish_ir::{DType, Device, Dims, Epilogue, Layout, Prim, Result};
 use smallvec::SmallVec;
 
 use crate::Value;
@@ -21,6 +21,7 @@ pub(crate) struct Node {
     pub inputs: SmallVec<[usize; 3]>,
     pub shape: Dims,
     pub dtype: DType,
+    pub device: Device,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -33,8 +34,15 @@ pub(crate) enum NodeOp {
 }
 
 impl Node {
-    pub fn new(op: NodeOp, inputs: &[usize], shape: &[usize], dtype: DType) -> Node {
-        Node { op, inputs: SmallVec::from_slice(inputs), shape: Dims::from_slice(shape), dtype }
+    /// A node of the type of `value`, with no inputs.
+    pub fn standing_for(op: NodeOp, value: &Value) -> Node {
+        let (shape, inputs) = (value.layout.shape.clone(), SmallVec::new());
+        Node { op, inputs, shape, dtype: value.dtype, device: value.device }
+    }
+
+    /// Another way to make a value of this node's type.
+    pub fn remade(&self, op: NodeOp, inputs: &[usize]) -> Node {
+        Node { op, inputs: SmallVec::from_slice(inputs), shape: self.shape.clone(), ..*self }
     }
 
     pub fn prim(&self) -> Option<&Prim> {
@@ -54,8 +62,7 @@ impl Graph {
 
     /// The node for a value that is known now, which has a buffer.
     pub fn constant(&mut self, value: Value) -> Node {
-        let node =
-            Node::new(NodeOp::Constant(self.constants.len()), &[], value.shape(), value.dtype);
+        let node = Node::standing_for(NodeOp::Constant(self.constants.len()), &value);
         self.constants.push(value);
         node
     }

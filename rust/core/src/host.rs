@@ -47,18 +47,20 @@ impl Value {
         fill: impl FnOnce(&mut [u8]) -> Result<()> + Send,
     ) -> Result<Value> {
         check_shape(shape)?;
-        let (layout, backend) = (Layout::contiguous(shape), device::backend(device)?);
+        device::check_dtype(device, dtype)?;
+        let layout = Layout::contiguous(shape);
         let len = layout.numel() * dtype.size();
         if len == 0 {
             return Ok(Value::splat(Scalar::zero(dtype), shape, device));
         }
-        let buffer = backend.allocate(len)?;
+        let buffer = device::backend(Device::CPU)?.allocate(len)?;
         eager::run_long(len / 4, || {
             let start = buffer.host().expect("the buffer is in host memory");
             // SAFETY: the buffer is new, initialised, and at least `len` bytes long.
             fill(unsafe { std::slice::from_raw_parts_mut(start, len) })
         })?;
-        Ok(Value::new(Data::Buffer(buffer), dtype, layout, device))
+        let value = Value::new(Data::Buffer(buffer), dtype, layout, Device::CPU);
+        if device == Device::CPU { Ok(value) } else { value.transfer(device) }
     }
 
     /// A copy of row-major `bytes`.
@@ -78,10 +80,42 @@ impl Value {
                 shape = shape, bytes = bytes.len()
             );
         }
-        Value::from_fill(shape, dtype, device, |to| {
-            to.copy_from_slice(bytes);
-            Ok(())
-        })
+        device::check_dtype(device, dtype)?;
+        if needed == 0 {
+            return Ok(Value::splat(Scalar::zero(dtype), shape, device));
+        }
+        let (backend, work) = (device::backend(device)?, device::effort(device, needed / 4));
+        let buffer = eager::run_long(work, || backend.upload(bytes))?;
+        Ok(Value::new(Data::Buffer(buffer), dtype, Layout::contiguous(shape), device))
+    }
+
+    /// A copy on another device, with no gradient. A dense layout stays as it is.
+    pub fn transfer(&self, device: Device) -> Result<Value> {
+        device::check_dtype(device, self.dtype)?;
+        let buffer = match &self.data {
+            Data::Splat(scalar) => return Ok(Value::splat(*scalar, self.shape(), device)),
+            Data::Buffer(buffer) if self.layout.is_dense() => buffer,
+            _ => return self.copy_as(self.dtype)?.transfer(device),
+        };
+        let (dtype, len) = (self.dtype, self.numel());
+        let moved = match buffer.host() {
+            Some(_) => {
+                let run = Layout { offset: self.layout.offset, ..Layout::contiguous(&[len]) };
+                let host = Host { buffer: buffer.clone(), dtype, layout: run };
+                Value::from_bytes(
+                    host.bytes().expect("a run is contiguous"),
+                    &[len],
+                    dtype,
+                    device,
+                )?
+            }
+            None => {
+                let (backend, start) = (device::backend(self.device)?, self.layout.offset as usize);
+                let download = |to: &mut [u8]| backend.download(buffer, start * dtype.size(), to);
+                eager::run_long(usize::MAX, || Value::from_fill(&[len], dtype, device, download))?
+            }
+        };
+        Ok(Value { layout: Layout { offset: 0, ..self.layout.clone() }, ..moved })
     }
 
     /// A value on `owner`'s bytes, which Burnish never writes. The layout must lie within them, and
@@ -107,6 +141,7 @@ impl Value {
 
     /// A contiguous copy in memory of its own, as `dtype`, with no gradient.
     pub fn copy_as(&self, dtype: DType) -> Result<Value> {
+        device::check_dtype(self.device, dtype)?;
         eager::copy(self, dtype, &Layout::contiguous(self.shape()))
     }
 
@@ -121,6 +156,9 @@ impl Value {
 
     /// The elements where they lie, with no copy on the CPU.
     pub fn to_host(&self) -> Result<Host> {
+        if self.device != Device::CPU {
+            return self.transfer(Device::CPU)?.to_host();
+        }
         let (buffer, layout) = match &self.data {
             Data::Buffer(buffer) => (buffer.clone(), self.layout.clone()),
             _ if self.numel() == 0 => {

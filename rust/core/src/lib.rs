@@ -12,14 +12,15 @@ mod graph;
 mod host;
 pub mod jit;
 pub mod ops;
+pub mod precision;
 mod scope;
 mod tensor;
 mod value;
 pub mod weights;
 
 pub use burnish_ir::{
-    DType, Detail, Device, DeviceKind, Dims, Error, ErrorKind, Kind, Layout, Number, Result, Tuple,
-    bail, error,
+    DType, Detail, Device, DeviceKind, Dims, Error, ErrorKind, Kind, Layout, Number, Precision,
+    Processor, Result, Tuple, bail, error,
 };
 pub use eager::{LongCallHook, set_long_call_hook};
 pub use host::Host;

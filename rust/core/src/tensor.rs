@@ -9,7 +9,7 @@ use crate::autodiff::{self, Node};
 use crate::ops::{self, Index, Term};
 use crate::scope::{self, Context};
 use crate::value::Data;
-use crate::{Value, eager};
+use crate::{Value, device, eager};
 
 /// A handle on a [`Value`]. Clones are the same handle.
 #[derive(Clone)]
@@ -146,7 +146,7 @@ impl Tensor {
             self.set(new(&old)?)?;
             return Ok(old);
         }
-        eager::run_long(old.numel(), || {
+        eager::run_long(device::effort(old.device, old.numel()), || {
             let mut guard = self.lock();
             let value = guard.as_mut().ok_or_else(freed)?;
             let mut new = new(value)?;
@@ -175,7 +175,8 @@ impl Tensor {
                 !autodiff::is_tracked(&new) && (self.is_leaf() || !autodiff::is_tracked(&old));
             (region, new, untracked && scope::with(|context| context.root() == 0))
         };
-        if direct && eager::run_long(new.numel(), || self.write_in_place(&region, &new))? {
+        let work = device::effort(new.device, new.numel());
+        if direct && eager::run_long(work, || self.write_in_place(&region, &new))? {
             return Ok(());
         }
         self.set(ops::update(&self.get()?, &new, region)?)

@@ -132,7 +132,7 @@ pub fn read(path: &Path) -> Result<(Vec<(String, Value)>, TextMap)> {
                 info.dtype
             );
         };
-        let value = Value::from_fill(&info.shape, dtype, device::default()?, |bytes| {
+        let value = Value::from_fill(&info.shape, dtype, device::home_for(dtype)?, |bytes| {
             file.read_exact(bytes).map_err(unreadable)
         })?;
         tensors.push((name, value));

@@ -4,11 +4,12 @@
 //! buffer, unless it can be read as it is.
 
 use burnish_ir::{
-    Arg, Axes, Conv, ConvKind, DType, Dims, Epilogue, Fused, Launch, Layout, Level, Operand,
-    Region, Result, Scalar, Step, StepOp, Strides, Window,
+    Arg, Axes, Conv, ConvKind, DType, Dims, Epilogue, Fused, Layout, Level, Operand, Region,
+    Result, Scalar, Step, StepOp, Strides, Window,
 };
 
 use crate::product::{Geometry, Offsets, Pointers, Product};
+use crate::program::Launch;
 use crate::simd::Real;
 use crate::{fused, memory};
 

@@ -12,12 +12,14 @@ mod math;
 mod memory;
 mod pool;
 mod product;
+mod program;
 mod scatter;
 mod simd;
 mod threads;
 
 use burnish_ir::{
-    Backend, Buffer, DType, DenseArg, DenseOp, DeviceInfo, Launch, MemoryStats, Op, Operand, Result,
+    Backend, Buffer, DType, DenseArg, DenseOp, DeviceInfo, Executable, MemoryStats, Processor,
+    Result, Task,
 };
 
 pub use memory::borrow;
@@ -33,22 +35,40 @@ impl Backend for Cpu {
         DeviceInfo {
             name: brand.filter(|name| !name.is_empty()).unwrap_or(std::env::consts::ARCH).into(),
             memory: memory::capacity(),
-            dtypes: DType::ALL.to_vec(),
-            simd: simd::level().name(),
-            threads: thread_count(),
+            processor: Processor::Cpu { simd: simd::level().name(), threads: thread_count() },
         }
+    }
+
+    fn supports(&self, _: DType) -> bool {
+        true
+    }
+
+    fn max_operands(&self) -> usize {
+        usize::MAX
     }
 
     fn allocate(&self, bytes: usize) -> Result<Buffer> {
         memory::allocate(bytes)
     }
 
-    fn prepare(&self, op: &Op, inputs: &[Operand], outputs: &[Operand]) -> Result<Box<dyn Launch>> {
-        Ok(match op {
-            Op::Fused(kernel) => Box::new(fused::Plan::new(kernel, inputs, outputs)),
-            _ if outputs[0].dtype == DType::F32 => prepare_real::<f32>(op, inputs, &outputs[0]),
-            _ => prepare_real::<f64>(op, inputs, &outputs[0]),
-        })
+    fn upload(&self, bytes: &[u8]) -> Result<Buffer> {
+        let buffer = memory::allocate(bytes.len())?;
+        let start = buffer.host().expect("the buffer is in host memory");
+        // SAFETY: the buffer is new, and at least as long as `bytes`.
+        unsafe { start.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        Ok(buffer)
+    }
+
+    fn download(&self, buffer: &Buffer, start: usize, to: &mut [u8]) -> Result<()> {
+        let first = buffer.host().expect("the buffer is in host memory");
+        // SAFETY: these are the buffer's own bytes, which are not written while it is shared.
+        let bytes = unsafe { std::slice::from_raw_parts(first, buffer.bytes()) };
+        to.copy_from_slice(&bytes[start..][..to.len()]);
+        Ok(())
+    }
+
+    fn prepare(&self, tasks: &[Task], scratch: &[Option<usize>]) -> Result<Box<dyn Executable>> {
+        Ok(Box::new(program::Program::new(tasks, scratch)))
     }
 
     unsafe fn map_dense(
@@ -66,28 +86,11 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn memory_stats(&self) -> MemoryStats {
-        memory::stats()
+    fn memory_stats(&self) -> Result<MemoryStats> {
+        Ok(memory::stats())
     }
 
     fn empty_cache(&self) {
         memory::empty_cache();
-    }
-}
-
-/// Prepares one of the hand-written kernels, which exist for float32 and float64.
-fn prepare_real<T: simd::Real>(op: &Op, inputs: &[Operand], output: &Operand) -> Box<dyn Launch> {
-    assert_eq!(output.dtype, T::DTYPE);
-    let out = &output.layout;
-    match op {
-        Op::Matmul(epilogue) => Box::new(product::Matmul::<T>::new(inputs, out, *epilogue)),
-        Op::Conv(kind, conv, epilogue) => {
-            Box::new(conv::Plan::<T>::new(*kind, conv, inputs, out, *epilogue))
-        }
-        Op::Pool(kind, window) => Box::new(pool::Plan::<T>::new(*kind, window, inputs, out)),
-        Op::ScatterAdd { axis, rule } => {
-            Box::new(scatter::Plan::<T>::new(*axis, *rule, inputs, out))
-        }
-        Op::Fused(_) => unreachable!("fused kernels are generated"),
     }
 }

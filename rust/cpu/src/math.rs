@@ -5,6 +5,8 @@
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI, FRAC_PI_2, LN_2, LOG2_E};
 
+use burnish_ir::{ERF_FAR, ERF_NEAR};
+
 /// Adding this rounds a small float to an integer, which is then the low bits of the sum.
 const ROUNDER: f32 = 12_582_912.0;
 /// `ln 2 - LN_2`.
@@ -108,21 +110,9 @@ pub fn log1p(x: f32) -> f32 {
 
 #[inline(always)]
 pub fn erf(x: f32) -> f32 {
-    // erf(x) / x - 1 in x^2, for |x| <= 1.
-    #[rustfmt::skip]
-    const NEAR: [f32; 7] = [
-        7.889_119e-5, -8.020_841e-4, 5.189_535e-3, -2.685_444_4e-2, 0.112_836, -0.376_126_26,
-        0.128_379_17,
-    ];
-    // log(erfc(x)), for x in [1, 4].
-    #[rustfmt::skip]
-    const FAR: [f32; 8] = [
-        -1.804_886_6e-5, 3.944_798_7e-4, -3.953_692e-3, 2.448_373_8e-2, -0.107_197_985,
-        -0.634_421_17, -1.128_938, 4.508_841e-5,
-    ];
     let a = if x.abs() > 4.0 { 4.0 } else { x.abs() };
-    let near = horner(a * a, NEAR).mul_add(a, a);
-    let (n, p) = split_exp(horner(a, FAR));
+    let near = horner(a * a, ERF_NEAR).mul_add(a, a);
+    let (n, p) = split_exp(horner(a, ERF_FAR));
     let far = 1.0 - p.mul_add(power_of_two(n), power_of_two(n));
     (if a < 1.0 { near } else { far }).copysign(x)
 }

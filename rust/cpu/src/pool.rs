@@ -4,9 +4,10 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use burnish_ir::{Arg, Dims, Launch, Layout, Operand, PoolKind, Result, Window};
+use burnish_ir::{Arg, Dims, Layout, Operand, PoolKind, Result, Window};
 
 use crate::memory;
+use crate::program::Launch;
 use crate::simd::{self, Entry, Isa, Real, Routine, lanes};
 use crate::threads::{self, Shared};
 

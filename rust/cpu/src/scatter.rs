@@ -2,10 +2,11 @@
 
 use std::marker::PhantomData;
 
-use burnish_ir::{Arg, IndexRule, Launch, Layout, Operand, Result};
+use burnish_ir::{Arg, IndexRule, Layout, Operand, Result};
 
 use crate::memory;
 use crate::product::Offsets;
+use crate::program::Launch;
 use crate::simd::Real;
 
 pub struct Plan<T> {

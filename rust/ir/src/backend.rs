@@ -2,15 +2,16 @@
 //!
 //! Backends trust what they are given, and never see rank 0 or an empty tensor.
 
+use std::any::Any;
 use std::sync::Arc;
 
 use crate::{
-    BinaryOp, Conv, ConvKind, DType, Fused, IndexRule, Layout, PoolKind, Result, Scalar, UnaryOp,
-    Window,
+    BinaryOp, Conv, ConvKind, DType, Fused, IndexRule, Layout, PoolKind, Precision, Result, Scalar,
+    StepOp, UnaryOp, Window,
 };
 
 /// Untyped memory on a device.
-pub trait Storage: Send + Sync {
+pub trait Storage: Any + Send + Sync {
     fn bytes(&self) -> usize;
 
     /// The first byte, aligned for the dtype that it holds, if the host can address it.
@@ -53,19 +54,45 @@ pub enum Op {
     /// `(index, values)`, added into the output, which already holds the starting values.
     ScatterAdd { axis: usize, rule: IndexRule },
     /// The output is contiguous.
-    Matmul(Epilogue),
+    Matmul(Precision, Epilogue),
     /// The output is channels-last; for a weight gradient, it is `(window.., in, out)` in memory.
     Conv(ConvKind, Arc<Conv>, Epilogue),
     /// Inputs and output are channels-last.
     Pool(PoolKind, Arc<Window>),
 }
 
-/// An [`Op`] made ready for operands of fixed dtypes and layouts.
-pub trait Launch: Send + Sync {
+/// An operand in one of a program's slots of memory.
+#[derive(Clone)]
+pub struct Use {
+    pub slot: usize,
+    pub operand: Operand,
+}
+
+/// One step of a program.
+#[derive(Clone)]
+pub struct Task {
+    pub op: Op,
+    pub inputs: Vec<Use>,
+    pub outputs: Vec<Use>,
+}
+
+impl Task {
+    /// Whether it only moves its input, with the same strides, and so has nothing to do in place.
+    pub fn is_plain_copy(&self) -> bool {
+        let Op::Fused(kernel) = &self.op else { return false };
+        matches!(kernel.steps[..], [step] if step.op == StepOp::Load(0))
+    }
+}
+
+/// Tasks made ready to run.
+pub trait Executable: Send + Sync {
+    /// Runs or queues the tasks. It compiles and allocates before the first of them.
+    ///
     /// # Safety
-    /// Each buffer belongs to this backend and covers its operand. Nothing else reads or writes
-    /// an output meanwhile, and no output overlaps an input unless its [`Op`] allows that.
-    unsafe fn run(&self, inputs: &[Arg], outputs: &[Arg]) -> Result<()>;
+    /// `args` has an entry for each slot, with a buffer of this backend unless the slot is scratch
+    /// or unused. Each covers its operands. Nothing else reads or writes an output meanwhile, and
+    /// no output overlaps an input of its task unless the [`Op`] allows that.
+    unsafe fn run(&self, args: &[Option<Arg>]) -> Result<()>;
 }
 
 #[derive(Clone, Copy)]
@@ -84,10 +111,19 @@ pub enum DenseArg<'a> {
 pub struct DeviceInfo {
     pub name: String,
     pub memory: u64,
-    pub dtypes: Vec<DType>,
-    /// The vector instructions in use.
-    pub simd: &'static str,
-    pub threads: usize,
+    pub processor: Processor,
+}
+
+pub enum Processor {
+    /// With the vector instructions in use.
+    Cpu {
+        simd: &'static str,
+        threads: usize,
+    },
+    Gpu {
+        driver: String,
+        software: bool,
+    },
 }
 
 /// In bytes. `reserved` counts what is in use and what is kept for reuse.
@@ -98,13 +134,31 @@ pub struct MemoryStats {
     pub reserved: usize,
 }
 
+/// A device. Its work may run after the call that issued it has returned, but always in order. A
+/// fault in that work is then raised once, by the next `download` or `synchronize`.
 pub trait Backend: Send + Sync {
     fn info(&self) -> DeviceInfo;
 
-    /// Memory whose contents are initialised but arbitrary.
-    fn allocate(&self, bytes: usize) -> Result<Buffer>;
+    fn supports(&self, dtype: DType) -> bool;
 
-    fn prepare(&self, op: &Op, inputs: &[Operand], outputs: &[Operand]) -> Result<Box<dyn Launch>>;
+    /// The most inputs and outputs that a fused kernel may have.
+    fn max_operands(&self) -> usize;
+
+    /// Memory whose contents are initialised but arbitrary.
+    fn allocate(&'static self, bytes: usize) -> Result<Buffer>;
+
+    /// A copy of `bytes`.
+    fn upload(&'static self, bytes: &[u8]) -> Result<Buffer>;
+
+    /// Fills `to` with a buffer's bytes from `start` on.
+    fn download(&self, buffer: &Buffer, start: usize, to: &mut [u8]) -> Result<()>;
+
+    /// `scratch` has an entry for each slot: its bytes, if the backend is to provide it.
+    fn prepare(
+        &'static self,
+        tasks: &[Task],
+        scratch: &[Option<usize>],
+    ) -> Result<Box<dyn Executable>>;
 
     /// A shortcut for one small elementwise op on `len` elements, with nothing to prepare.
     /// `None` means that the caller has to take the general path.
@@ -113,16 +167,23 @@ pub trait Backend: Send + Sync {
     /// Each run belongs to this backend and covers `len` elements of `dtype`.
     unsafe fn map_dense(
         &self,
-        op: DenseOp,
-        dtype: DType,
-        inputs: &[DenseArg],
-        len: usize,
-    ) -> Result<Option<Buffer>>;
+        _op: DenseOp,
+        _dtype: DType,
+        _inputs: &[DenseArg],
+        _len: usize,
+    ) -> Result<Option<Buffer>> {
+        Ok(None)
+    }
 
     fn synchronize(&self) -> Result<()>;
 
-    fn memory_stats(&self) -> MemoryStats;
+    fn memory_stats(&self) -> Result<MemoryStats>;
 
     /// Returns the memory kept for reuse to the system.
     fn empty_cache(&self);
+
+    /// How often it has done some things that results do not show, for tests and benchmarks.
+    fn counters(&self) -> Vec<(&'static str, usize)> {
+        Vec::new()
+    }
 }

@@ -88,6 +88,15 @@ impl Fused {
         Fused { outputs: vec![steps.len() - 1], steps, ..Fused::empty(shape, Axes::default()) }
     }
 
+    /// Whether a bad index or exponent can make it fail.
+    pub fn can_fail(&self) -> bool {
+        self.steps.iter().any(|step| match step.op {
+            StepOp::Gather { .. } => true,
+            StepOp::Binary(op, ..) => op.can_fail(step.dtype),
+            _ => false,
+        })
+    }
+
     /// A kernel with no steps yet.
     pub fn empty(shape: &[usize], axes: Axes) -> Fused {
         Fused {

@@ -5,21 +5,24 @@ mod backend;
 mod device;
 mod dtype;
 mod error;
+mod fits;
 mod kernel;
 mod layout;
 mod prim;
 mod scalar;
 
 pub use backend::{
-    Arg, Backend, Buffer, DenseArg, DenseOp, DeviceInfo, Epilogue, Launch, MemoryStats, Op,
-    Operand, Storage,
+    Arg, Backend, Buffer, DenseArg, DenseOp, DeviceInfo, Epilogue, Executable, MemoryStats, Op,
+    Operand, Processor, Storage, Task, Use,
 };
 pub use device::{Device, DeviceKind};
 pub use dtype::{DType, Kind};
 pub use error::{Detail, Error, ErrorKind, Result, Tuple};
+pub use fits::{ERF_FAR, ERF_NEAR};
 pub use kernel::{Fused, Level, Step, StepOp};
 pub use layout::{Axes, Dims, Layout, Strides};
 pub use prim::{
-    BinaryOp, Conv, ConvKind, IndexRule, PoolKind, Prim, ReduceOp, Region, UnaryOp, View, Window,
+    BinaryOp, Conv, ConvKind, IndexRule, PoolKind, Precision, Prim, ReduceOp, Region, UnaryOp,
+    View, Window,
 };
 pub use scalar::{Number, Scalar, f16_from_f64};

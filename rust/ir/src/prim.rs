@@ -38,9 +38,19 @@ pub enum Prim {
         axis: usize,
     },
     /// `(batch.., m, k)` by `(batch.., k, n)`, on floats.
-    Matmul,
+    Matmul(Precision),
     Conv(ConvKind, Arc<Conv>),
     Pool(PoolKind, Arc<Window>),
+    /// A copy on the result's device. It is the only primitive whose operand is on another.
+    Transfer,
+}
+
+/// What a float32 product may do to its factors.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Precision {
+    Highest,
+    /// Round them to 11 significant bits, for NVIDIA's tensor cores. Sums stay float32.
+    Tf32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -204,6 +214,7 @@ pub struct Window {
 pub struct Conv {
     pub window: Window,
     pub groups: usize,
+    pub precision: Precision,
 }
 
 /// Convolution is linear in `x`, `w` and the cotangent `g`, so these three are closed under

@@ -85,23 +85,72 @@ pub enum Operand {
     Number(Number),
 }
 
+/// Where an operation's arrays, lists and numbers go: to the device of its tensors, if it has any.
+#[derive(Clone, Copy)]
+pub struct Site(pub Option<Device>);
+
+impl Site {
+    pub fn of<'a, 'py: 'a>(arguments: impl IntoIterator<Item = &'a Object<'py>>) -> Site {
+        let tensor = arguments.into_iter().find_map(|object| object.cast::<PyTensor>().ok());
+        tensor.map_or(Site(None), |tensor| tensor.get().site())
+    }
+
+    pub fn device(self) -> Outcome<Device> {
+        Ok(self.0.map_or_else(device::default, Ok)?)
+    }
+
+    /// A tensor-like argument, where a number stands for a tensor of its own.
+    pub fn value(self, object: &Object) -> Outcome<Value> {
+        match Operand::new(object, self)? {
+            Operand::Value(value) => Ok(value),
+            Operand::Number(x) => {
+                Ok(Term::Number(x).to_value(x.default_dtype(), &[], self.device()?)?)
+            }
+        }
+    }
+
+    /// Indices. An empty list has no dtype of its own, so it counts as integers.
+    pub fn index_array(self, object: &Object) -> Outcome<Value> {
+        let indices = self.value(object)?;
+        Ok(if is_sequence(object) && indices.numel() == 0 {
+            indices.cast(DType::I64)?
+        } else {
+            indices
+        })
+    }
+}
+
 impl Operand {
     /// `None` for a type that is not tensor-like, so that an operator can decline it.
-    pub fn try_from(object: &Object) -> Outcome<Option<Operand>> {
+    pub fn try_from(object: &Object, site: Site) -> Outcome<Option<Operand>> {
         Ok(if let Ok(tensor) = object.cast::<PyTensor>() {
             Some(Operand::Value(tensor.get().0.get()?))
         } else if let Some(number) = number(object)? {
             Some(Operand::Number(number))
         } else if is_sequence(object) || arrays::is_array(object)? {
-            Some(Operand::Value(arrays::import(object, None, None, Device::CPU)?))
+            Some(Operand::Value(arrays::import(object, None, None, site)?))
         } else {
             None
         })
     }
 
-    pub fn new(object: &Object) -> Outcome<Operand> {
-        Operand::try_from(object)?
+    pub fn new(object: &Object, site: Site) -> Outcome<Operand> {
+        Operand::try_from(object, site)?
             .ok_or_else(|| wrong_type("a tensor, a NumPy array or a number", object))
+    }
+
+    /// An operand that will be stored in `target`. Host data is converted before it is moved, since
+    /// the device may lack its dtype.
+    pub fn for_storing(object: &Object, target: &PyTensor) -> Outcome<Operand> {
+        let (target, cpu) = (target.0.get()?, Site(Some(Device::CPU)));
+        if target.device() == Device::CPU || !(is_sequence(object) || arrays::is_array(object)?) {
+            return Operand::new(object, cpu);
+        }
+        let mut new = cpu.value(object)?;
+        if new.dtype().kind() <= target.dtype().kind() {
+            new = new.cast(target.dtype())?;
+        }
+        Ok(Operand::Value(new.to_device(target.device())?))
     }
 
     pub fn term(&self) -> Term<'_> {
@@ -121,44 +170,27 @@ pub fn is_sequence(object: &Object) -> bool {
     object.is_instance_of::<PyList>() || object.is_instance_of::<PyTuple>()
 }
 
-/// A tensor-like argument, where a number stands for a tensor of its own.
+/// An operation's only tensor-like argument.
 pub fn value(object: &Object) -> Outcome<Value> {
-    match Operand::new(object)? {
-        Operand::Value(value) => Ok(value),
-        Operand::Number(x) => {
-            Ok(Term::Number(x).to_value(x.default_dtype(), &[], device::default()?)?)
-        }
-    }
-}
-
-pub fn optional_value(object: Option<&Object>) -> Outcome<Option<Value>> {
-    object.map(value).transpose()
+    Site(None).value(object)
 }
 
 /// Each item of a sequence of tensors.
-pub fn values(objects: &Object) -> Outcome<Vec<Value>> {
-    objects.try_iter()?.map(|object| value(&object?)).collect()
-}
-
-/// Indices. An empty list has no dtype of its own, so it counts as integers.
-pub fn index_array(object: &Object) -> Outcome<Value> {
-    let indices = value(object)?;
-    Ok(if is_sequence(object) && indices.numel() == 0 {
-        indices.cast(DType::I64)?
-    } else {
-        indices
-    })
+pub fn values(objects: &Object, fallback: Site) -> Outcome<Vec<Value>> {
+    let objects = objects.try_iter()?.collect::<PyResult<Vec<_>>>()?;
+    let site = Site(Site::of(&objects).0.or(fallback.0));
+    objects.iter().map(|object| site.value(object)).collect()
 }
 
 /// The entries of `x[key]`.
-pub fn indices(key: &Object) -> Outcome<SmallVec<[Index; 2]>> {
+pub fn indices(key: &Object, site: Site) -> Outcome<SmallVec<[Index; 2]>> {
     match key.cast::<PyTuple>() {
-        Ok(entries) => entries.iter().map(|entry| index(&entry)).collect(),
-        Err(_) => Ok(smallvec![index(key)?]),
+        Ok(entries) => entries.iter().map(|entry| index(&entry, site)).collect(),
+        Err(_) => Ok(smallvec![index(key, site)?]),
     }
 }
 
-fn index(entry: &Object) -> Outcome<Index> {
+fn index(entry: &Object, site: Site) -> Outcome<Index> {
     if entry.is_exact_instance_of::<PyInt>() {
         return Ok(Index::Int(entry.extract::<Int>()?.0));
     } else if entry.is_none() {
@@ -177,7 +209,7 @@ fn index(entry: &Object) -> Outcome<Index> {
     let is_array =
         entry.is_instance_of::<PyTensor>() || is_sequence(entry) || arrays::is_array(entry)?;
     if is_array || matches!(number(entry)?, Some(Number::Bool(_))) {
-        let array = index_array(entry)?;
+        let array = site.index_array(entry)?;
         if array.dtype().is_float() {
             bail!(
                 Index,

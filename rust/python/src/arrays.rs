@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyFloat, PyInt, PyTuple, PyType};
 
-use crate::arguments::{Object, is_sequence, number};
+use crate::arguments::{Object, Site, is_sequence, number, values};
 use crate::dtypes;
 use crate::entry::{Failure, Outcome};
 use crate::tensor::PyTensor;
@@ -34,9 +34,14 @@ pub fn import(
     object: &Object,
     dtype: Option<DType>,
     copy: Option<bool>,
-    device: Device,
+    site: Site,
 ) -> Outcome<Value> {
     let borrow = copy == Some(false);
+    // Borrowed memory is the host's, whatever the default device is.
+    let device = if borrow { site.0.unwrap_or(Device::CPU) } else { site.device()? };
+    if borrow && device != Device::CPU {
+        bail!(Argument, "copy=False cannot borrow host memory on {device}; leave out `copy`");
+    }
     if is_array(object)? {
         return from_array(object, dtype, borrow, device);
     }
@@ -58,11 +63,12 @@ pub fn import(
 
     let mut leaves = Leaves::default();
     leaves.visit(object, 0)?;
-    if leaves.tensors {
+    if let Some(home) = leaves.device {
         // Stacked by our own operation, so that gradients flow and `jit` can trace it.
-        let parts = object.try_iter()?.map(|part| crate::arguments::value(&part?));
-        let stacked = ops::stack(&parts.collect::<Outcome<Vec<_>>>()?, 0)?;
-        return Ok(stacked.cast(dtype.unwrap_or(stacked.dtype()))?);
+        let stacked = ops::stack(&values(object, Site(Some(home)))?, 0)?;
+        return Ok(stacked
+            .cast(dtype.unwrap_or(stacked.dtype()))?
+            .to_device(site.0.unwrap_or(home))?);
     }
     let array = through_numpy(object, dtype.filter(|&dtype| dtype != DType::BF16))?;
     let is_double = dtypes::from_numpy(&array.getattr("dtype")?)?.0 == DType::F64;
@@ -72,7 +78,8 @@ pub fn import(
 /// What a nested list holds besides numbers.
 #[derive(Default)]
 struct Leaves {
-    tensors: bool,
+    /// That of the first tensor.
+    device: Option<Device>,
     arrays: bool,
 }
 
@@ -89,7 +96,9 @@ impl Leaves {
                 // NumPy would quietly make it NaN.
                 bail!(DType, "expected numbers, got None");
             } else if !item.is_instance_of::<PyFloat>() && !item.is_instance_of::<PyInt>() {
-                self.tensors |= item.is_instance_of::<PyTensor>();
+                if let (None, Ok(tensor)) = (self.device, item.cast::<PyTensor>()) {
+                    self.device = Some(tensor.get().0.get()?.device());
+                }
                 self.arrays |= is_array(&item)?;
             }
         }
@@ -186,7 +195,11 @@ fn from_array(
         return Ok(Value::from_bytes(lent.as_ref(), &layout.shape, dtype, device)?);
     }
     let borrowed = Value::borrow(lent, layout, dtype)?;
-    Ok(if borrow { borrowed } else { borrowed.copy_as(wanted)? })
+    if borrow {
+        return Ok(borrowed);
+    }
+    let copy = borrowed.copy_as(wanted)?;
+    Ok(if device == Device::CPU { copy } else { copy.transfer(device)? })
 }
 
 /// The base of an array that shows a tensor's memory, which stays unchanged while this lives.
@@ -212,7 +225,7 @@ impl Exported {
     }
 }
 
-/// A read-only array on the value's own memory.
+/// A read-only array on the value's own memory, or on a copy of it if that is a GPU's.
 pub fn export<'py>(py: Python<'py>, value: &Value) -> Outcome<Object<'py>> {
     let described = dtypes::to_numpy(py, value.dtype())?;
     Ok(numpy(py)?

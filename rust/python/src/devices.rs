@@ -1,11 +1,13 @@
 //! `Device`, and the functions that ask about devices and set them up.
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::PathBuf;
 
-use burnish_core::{Device, device};
-
+use burnish_core::precision::{self, Precisions};
+use burnish_core::{DType, Device, Precision, Processor, device, error};
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyString, PyType};
+use pyo3::types::{PyDict, PyString, PyTuple, PyType};
 
 use crate::arguments::{Object, wrong_type};
 use crate::dtypes::PyDType;
@@ -83,8 +85,8 @@ pub fn device_or_default(given: Option<&Object>) -> Outcome<Device> {
 /// >>> "cpu" in bn.devices()
 /// True
 #[pyfunction]
-fn devices() -> Vec<PyDevice> {
-    device::all().into_iter().map(PyDevice).collect()
+fn devices() -> PyResult<Vec<PyDevice>> {
+    entry("devices", || Ok(device::all().into_iter().map(PyDevice).collect()))
 }
 
 /// Where new tensors go on this thread: at first, `BURNISH_DEVICE` or else the best device.
@@ -114,7 +116,10 @@ fn swap_thread_device(device: Option<&Object>) -> PyResult<Option<PyDevice>> {
     })
 }
 
-/// A dict of a device's `device`, `name`, `memory` in bytes, `dtypes`, `simd` and `threads`.
+/// A dict of a device's `device`, `name`, `memory` in bytes and `dtypes`.
+///
+/// The CPU also has `simd` and `threads`. A GPU has `driver`, and `software` says whether it is
+/// emulated.
 ///
 /// >>> bn.float32 in bn.device_info("cpu")["dtypes"]
 /// True
@@ -123,22 +128,80 @@ fn swap_thread_device(device: Option<&Object>) -> PyResult<Option<PyDevice>> {
 fn device_info<'py>(py: Python<'py>, device: Option<&Object>) -> PyResult<Bound<'py, PyDict>> {
     entry("device_info", || {
         let device = device_or_default(device)?;
-        let (info, dict) = (device::backend(device)?.info(), PyDict::new(py));
-        let dtypes = info.dtypes.iter().map(|&dtype| PyDType::of(py, dtype));
+        let (backend, dict) = (device::backend(device)?, PyDict::new(py));
+        let dtypes = DType::ALL.into_iter().filter(|&dtype| backend.supports(dtype));
+        let (info, dtypes) = (backend.info(), dtypes.map(|dtype| PyDType::of(py, dtype)));
         dict.set_item("device", PyDevice(device))?;
         dict.set_item("name", info.name)?;
         dict.set_item("memory", info.memory)?;
         dict.set_item("dtypes", dtypes.collect::<PyResult<Vec<_>>>()?)?;
-        dict.set_item("simd", info.simd)?;
-        dict.set_item("threads", info.threads)?;
+        match info.processor {
+            Processor::Cpu { simd, threads } => {
+                dict.set_item("simd", simd)?;
+                dict.set_item("threads", threads)?;
+            }
+            Processor::Gpu { driver, software } => {
+                dict.set_item("driver", driver)?;
+                dict.set_item("software", software)?;
+            }
+        }
         Ok(dict)
     })
 }
 
-/// Why each backend that cannot be used is missing.
+/// Why each backend that has no device is missing, and why each device that has failed to start did.
 #[pyfunction]
-fn missing_backends() -> BTreeMap<&'static str, &'static str> {
-    device::missing().into_iter().map(|(kind, why)| (kind.name(), why)).collect()
+fn missing_backends() -> PyResult<BTreeMap<String, String>> {
+    entry("summary", || Ok(device::missing().into_iter().collect()))
+}
+
+/// The folder of compiled kernels, if this build has a GPU backend.
+#[pyfunction]
+fn kernel_cache() -> Option<OsString> {
+    device::kernel_cache().map(PathBuf::into_os_string)
+}
+
+/// Names the folders that NVIDIA's pip packages may have been installed into. Only the first call
+/// counts.
+#[pyfunction]
+#[pyo3(signature = (folders, /))]
+fn set_nvidia_folders(folders: Vec<PathBuf>) {
+    device::set_nvidia_folders(folders);
+}
+
+/// How many kernels a GPU has compiled, read from disk and launched, and how many graphs it has
+/// captured and replayed.
+#[pyfunction]
+#[pyo3(signature = (device = None))]
+fn counters(device: Option<&Object>) -> PyResult<BTreeMap<&'static str, usize>> {
+    entry("counters", || {
+        Ok(device::backend(device_or_default(device)?)?.counters().into_iter().collect())
+    })
+}
+
+/// Whether a device has a dtype.
+#[pyfunction]
+#[pyo3(signature = (device, dtype, /))]
+fn supports(device: &Object, dtype: &Object) -> PyResult<bool> {
+    entry("device_info", || Ok(device::supports(parse(device)?, crate::dtypes::dtype(dtype)?)?))
+}
+
+/// Sets this thread's precisions, and returns the ones that it had.
+#[pyfunction]
+#[pyo3(signature = (matmul, conv, /))]
+fn swap_precision(matmul: &str, conv: &str) -> PyResult<(&'static str, &'static str)> {
+    const NAMES: [(&str, Precision); 2] =
+        [("highest", Precision::Highest), ("tf32", Precision::Tf32)];
+    entry("precision", || {
+        let read = |what: &str, given: &str| {
+            NAMES.iter().find(|pair| pair.0 == given).map(|pair| pair.1).ok_or_else(|| {
+                error!(Argument, "expected {what} to be \"highest\" or \"tf32\", got {given:?}"; precision = given.to_owned())
+            })
+        };
+        let old = precision::current();
+        precision::set(Precisions { matmul: read("matmul", matmul)?, conv: read("conv", conv)? });
+        Ok((NAMES[old.matmul as usize].0, NAMES[old.conv as usize].0))
+    })
 }
 
 /// A dict of the bytes `in_use` by tensors, their `peak`, and the bytes `reserved`, which also
@@ -150,7 +213,7 @@ fn missing_backends() -> BTreeMap<&'static str, &'static str> {
 #[pyo3(signature = (device = None))]
 fn memory_stats(device: Option<&Object>) -> PyResult<BTreeMap<&'static str, usize>> {
     entry("memory_stats", || {
-        let stats = device::backend(device_or_default(device)?)?.memory_stats();
+        let stats = device::backend(device_or_default(device)?)?.memory_stats()?;
         Ok([("in_use", stats.in_use), ("peak", stats.peak), ("reserved", stats.reserved)].into())
     })
 }
@@ -161,20 +224,20 @@ fn memory_stats(device: Option<&Object>) -> PyResult<BTreeMap<&'static str, usiz
 #[pyfunction]
 fn empty_cache() -> PyResult<()> {
     entry("empty_cache", || {
-        for device in device::all() {
-            device::backend(device)?.empty_cache();
-        }
+        device::empty_cache();
         Ok(())
     })
 }
 
-/// Waits for a device's queued work. The CPU has none: each call finishes before it returns.
+/// Waits for a device's queued work, and raises any error that it has met, such as a bad index.
+///
+/// The CPU has none: each call finishes before it returns.
 ///
 /// >>> bn.synchronize()
 #[pyfunction]
 #[pyo3(signature = (device = None))]
 fn synchronize(device: Option<&Object>) -> PyResult<()> {
-    entry("synchronize", || Ok(device::backend(device_or_default(device)?)?.synchronize()?))
+    entry("synchronize", || Ok(device::synchronize(device_or_default(device)?)?))
 }
 
 /// Sets how many threads share a CPU kernel, from 1 to 1,024. Results do not depend on it.
@@ -197,7 +260,9 @@ fn get_num_threads() -> usize {
 
 pub fn register(m: &Bound<'_, PyModule>) -> PyResult<()> {
     m.add_class::<PyDevice>()?;
+    m.add("BACKENDS", PyTuple::new(m.py(), device::BACKENDS)?)?;
     crate::export!(m: devices default_device set_default_device swap_thread_device device_info
-        missing_backends memory_stats empty_cache synchronize set_num_threads get_num_threads);
+        missing_backends kernel_cache set_nvidia_folders counters supports swap_precision
+        memory_stats empty_cache synchronize set_num_threads get_num_threads);
     Ok(())
 }

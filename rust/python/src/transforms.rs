@@ -5,7 +5,7 @@ use burnish_core::{Tensor, Value, jit};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 
-use crate::arguments::{Object, Operand, values};
+use crate::arguments::{Object, Operand, Site, values};
 use crate::entry::{Outcome, entry};
 use crate::tensor::PyTensor;
 
@@ -21,7 +21,7 @@ fn tensors(values: impl IntoIterator<Item = Value>) -> Vec<PyTensor> {
 fn call_flat<'py>(function: &Object<'py>, args: &[Tensor]) -> Outcome<(Vec<Value>, Object<'py>)> {
     let args: Vec<PyTensor> = args.iter().cloned().map(PyTensor).collect();
     let (results, extra): (Object, Object) = function.call1((args,))?.extract()?;
-    Ok((values(&results)?, extra))
+    Ok((values(&results, Site(None))?, extra))
 }
 
 /// One trace of a function, compiled.
@@ -80,7 +80,11 @@ impl Pullback {
 
     /// The gradients, for a cotangent for each output.
     fn call(&self, cotangents: &Object) -> PyResult<Vec<PyTensor>> {
-        entry("vjp", || Ok(tensors(self.0.call(&values(cotangents)?)?)))
+        entry("vjp", || {
+            let given = cotangents.try_iter()?.zip(self.0.outputs());
+            let given = given.map(|(given, output)| Site(Some(output.device())).value(&given?));
+            Ok(tensors(self.0.call(&given.collect::<Outcome<Vec<_>>>()?)?))
+        })
     }
 
     /// The gradients of the one scalar output.
@@ -134,7 +138,9 @@ fn rebind(handle: &PyTensor, value: &PyTensor) -> PyResult<()> {
 fn assign_all(handles: Vec<Bound<'_, PyTensor>>, values: Vec<Object>) -> PyResult<()> {
     entry("assign", || {
         assert_eq!(handles.len(), values.len(), "one value for each handle");
-        let values = values.iter().map(Operand::new).collect::<Outcome<Vec<_>>>()?;
+        let values =
+            values.iter().zip(&handles).map(|(new, old)| Operand::for_storing(new, old.get()));
+        let values = values.collect::<Outcome<Vec<_>>>()?;
         let pairs =
             handles.iter().zip(&values).map(|(handle, value)| (&handle.get().0, value.term()));
         Ok(Tensor::assign_all(&pairs.collect::<Vec<_>>())?)

@@ -17,8 +17,7 @@ pub(super) fn absorb(graph: Graph) -> Result<Graph> {
         };
         let reshaped = product.shape != node.shape;
         let product = graph.push(product);
-        let reshape =
-            Node::new(NodeOp::Prim(Prim::View(View::Reshape)), &[product], &node.shape, node.dtype);
+        let reshape = node.remade(NodeOp::Prim(Prim::View(View::Reshape)), &[product]);
         Ok(if reshaped { graph.push(reshape) } else { product })
     })
 }
@@ -32,7 +31,7 @@ fn behind_reshape(graph: &Graph, index: usize) -> usize {
 fn absorbed(graph: &Graph, node: &Node, position: usize) -> Option<Node> {
     let mut product = graph.nodes[behind_reshape(graph, node.inputs[position])].clone();
     let (prim, mut epilogue) = match product.op {
-        NodeOp::Prim(prim @ (Prim::Matmul | Prim::Conv(ConvKind::Forward, _))) => {
+        NodeOp::Prim(prim @ (Prim::Matmul(_) | Prim::Conv(ConvKind::Forward, _))) => {
             (prim, Epilogue::default())
         }
         NodeOp::Product(prim, epilogue) => (prim, epilogue),
@@ -42,7 +41,9 @@ fn absorbed(graph: &Graph, node: &Node, position: usize) -> Option<Node> {
         Prim::Unary(UnaryOp::Relu) => epilogue.relu = true,
         Prim::Binary(BinaryOp::Add) if epilogue == Epilogue::default() => {
             let axis = match prim {
-                Prim::Matmul if product.shape.last() == node.shape.last() => node.shape.len() - 1,
+                Prim::Matmul(_) if product.shape.last() == node.shape.last() => {
+                    node.shape.len() - 1
+                }
                 Prim::Conv(..) if product.shape == node.shape => 1,
                 _ => return None,
             };

@@ -2,10 +2,10 @@
 
 use std::fmt;
 
-use burnish_ir::{ConvKind, Epilogue, Op, PoolKind, StepOp, Tuple};
+use burnish_ir::{ConvKind, Epilogue, Op, PoolKind, Precision, StepOp, Tuple, Use};
 
 use super::Program;
-use super::memory::{Slot, Use};
+use super::memory::Slot;
 
 impl fmt::Display for Program {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -68,7 +68,8 @@ fn name(op: &Op) -> String {
         format!("{name}{}{}", part(epilogue.bias, "+bias"), part(epilogue.relu, "+relu"))
     };
     match op {
-        Op::Matmul(epilogue) => with("matmul", epilogue),
+        Op::Matmul(Precision::Highest, epilogue) => with("matmul", epilogue),
+        Op::Matmul(Precision::Tf32, epilogue) => with("matmul_tf32", epilogue),
         Op::Conv(ConvKind::Forward, _, epilogue) => with("conv", epilogue),
         Op::Conv(ConvKind::InputGrad, ..) => "conv_input_grad".into(),
         Op::Conv(ConvKind::WeightGrad, ..) => "conv_weight_grad".into(),

@@ -92,6 +92,8 @@ struct Group {
     stage: isize,
     size: usize,
     held: usize,
+    /// At most how many inputs and outputs its kernel has.
+    operands: usize,
 }
 
 fn find(groups: &mut [Group], mut group: usize) -> usize {
@@ -126,12 +128,17 @@ pub(super) fn roots(graph: &Graph) -> Vec<usize> {
 }
 
 /// The group of each node that launches, and the groups.
-fn group(graph: &Graph) -> (Vec<usize>, Vec<Group>) {
+fn group(graph: &Graph, max_operands: usize) -> (Vec<usize>, Vec<Group>) {
     let (reduced, roots, uses) = (reduction_spaces(graph), roots(graph), graph.use_counts());
     let is_held = |&&input: &&usize| {
         let root = &graph.nodes[roots[input]];
         launches(root) && !is_fusible(root) && root.numel() >= LARGE && uses[roots[input]] == 1
     };
+    // How often each node is read, directly or through views.
+    let mut reads = uses.clone();
+    for (index, _) in graph.nodes.iter().enumerate().filter(|(_, node)| is_view(node)) {
+        reads[roots[index]] += uses[index] - 1;
+    }
     let mut readers: Vec<SmallVec<[(usize, Edge); 2]>> = vec![SmallVec::new(); graph.nodes.len()];
     let (mut group_of, mut groups) = (vec![usize::MAX; graph.nodes.len()], Vec::<Group>::new());
     for (index, node) in graph.nodes.iter().enumerate().rev() {
@@ -158,6 +165,12 @@ fn group(graph: &Graph) -> (Vec<usize>, Vec<Group>) {
         };
         let stage = edges.iter().map(latest).min().unwrap_or(0);
         edges.retain(|&mut (group, _)| groups[group].stage == stage);
+        let is_read = |&&input: &&usize| {
+            !matches!(graph.nodes[roots[input]].prim(), Some(Prim::Fill(_) | Prim::Iota))
+        };
+        let own_operands = 1 + node.inputs.iter().filter(is_read).count();
+        // Readers in the same kernel load it no more, and if they are all, it is not stored either.
+        let saved = edges.len() + usize::from(edges.len() == reads[index]);
 
         let own = Space::of(graph, node);
         let spread =
@@ -168,18 +181,24 @@ fn group(graph: &Graph) -> (Vec<usize>, Vec<Group>) {
         let size = 1 + joined.iter().map(|&group| groups[group].size).sum::<usize>();
         let own_held = node.inputs.iter().filter(is_held).count();
         let held = own_held + joined.iter().map(|&group| groups[group].held).sum::<usize>();
+        let operands = joined.iter().map(|&group| groups[group].operands).sum::<usize>();
+        let operands = own_operands + operands - saved;
         let limit = MAX_GROUP - if own.axes.is_empty() { 0 } else { ROOM_FOR_OPERANDS };
         let start = spread.unwrap_or(&own).clone();
         let space = joined.iter().try_fold(start, |space, &group| space.join(&groups[group].space));
 
+        let fits =
+            size <= limit && operands <= max_operands && (held <= MAX_HELD || joined.is_empty());
+
         let parent = groups.len();
-        match space.filter(|_| size <= limit && (held <= MAX_HELD || joined.is_empty())) {
+        match space.filter(|_| fits) {
             Some(space) => {
                 joined.iter().for_each(|&group| groups[group].parent = parent);
-                groups.push(Group { parent, space, stage, size, held });
+                groups.push(Group { parent, space, stage, size, held, operands });
             }
             None => {
-                groups.push(Group { parent, space: own, stage: stage - 1, size: 1, held: own_held })
+                let (stage, held, operands) = (stage - 1, own_held, own_operands);
+                groups.push(Group { parent, space: own, stage, size: 1, held, operands })
             }
         }
         group_of[index] = parent;
@@ -199,7 +218,12 @@ fn group(graph: &Graph) -> (Vec<usize>, Vec<Group>) {
 
 /// Moves a reduction into the kernel that makes its operand, if its own kernel would pass over the
 /// elements for nothing else. A bias's gradient is the usual case.
-fn pull_up_reductions(graph: &Graph, group_of: &mut [usize], groups: &mut [Group]) {
+fn pull_up_reductions(
+    graph: &Graph,
+    group_of: &mut [usize],
+    groups: &mut [Group],
+    max_operands: usize,
+) {
     let mut has_elements = vec![false; groups.len()];
     for (node, &group) in graph.nodes.iter().zip(&*group_of).filter(|(node, _)| launches(node)) {
         has_elements[group] |= node.shape == groups[group].space.shape;
@@ -215,17 +239,19 @@ fn pull_up_reductions(graph: &Graph, group_of: &mut [usize], groups: &mut [Group
             && space.shape == operand.shape
             && target.space.shape == operand.shape
             && target.size < MAX_GROUP
+            && target.operands < max_operands
         {
             (target.space, target.size) = (space, target.size + 1);
+            target.operands += 1;
             group_of[index] = target.parent;
         }
     }
 }
 
 /// The launches, in an order as near to the program's own as their dependencies allow.
-pub(super) fn schedule(graph: &Graph) -> Vec<Unit> {
-    let (mut group_of, mut groups) = group(graph);
-    pull_up_reductions(graph, &mut group_of, &mut groups);
+pub(super) fn schedule(graph: &Graph, max_operands: usize) -> Vec<Unit> {
+    let (mut group_of, mut groups) = group(graph, max_operands);
+    pull_up_reductions(graph, &mut group_of, &mut groups, max_operands);
 
     let mut members = vec![Vec::new(); groups.len()];
     let mut followers = vec![Vec::new(); groups.len()];

@@ -1,11 +1,10 @@
 //! Describing a group of nodes as a fused kernel.
 
-use burnish_ir::{Dims, Fused, Layout, Level, Prim, Step, StepOp, View};
+use burnish_ir::{Dims, Fused, Layout, Level, Prim, Step, StepOp, Use, View};
 use rustc_hash::FxHashMap;
 
 use super::fuse::{Space, Unit};
 use super::lower::{Lowering, Place, Source};
-use super::memory::Use;
 
 pub(super) struct KernelBuilder {
     pub kernel: Fused,

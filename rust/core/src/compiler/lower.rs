@@ -1,12 +1,12 @@
 //! Giving every value a layout, and every unit its launches.
 
-use burnish_ir::{ConvKind, DType, Epilogue, Layout, Op, Operand, Prim, Region, Scalar};
+use burnish_ir::{ConvKind, DType, Epilogue, Layout, Op, Operand, Prim, Region, Scalar, Task, Use};
 use rustc_hash::FxHashMap;
 
 use super::Target;
 use super::fuse::{self, Space, Unit};
 use super::kernel::KernelBuilder;
-use super::memory::{Output, Plan, Slot, Step, Use};
+use super::memory::{Output, Plan, Slot};
 use crate::graph::{Graph, NodeOp};
 use crate::value::Data;
 
@@ -198,7 +198,7 @@ impl Lowering<'_> {
             axes: Default::default(),
         });
         builder.kernel.outputs = vec![builder.read(from)];
-        self.plan.steps.push(Step {
+        self.plan.steps.push(Task {
             op: Op::Fused(builder.kernel),
             inputs: builder.inputs,
             outputs: vec![to],
@@ -229,7 +229,7 @@ impl Lowering<'_> {
             builder.kernel.outputs.push(step);
             outputs.push(output);
         }
-        self.plan.steps.push(Step {
+        self.plan.steps.push(Task {
             op: Op::Fused(builder.kernel),
             inputs: builder.inputs,
             outputs,
@@ -245,7 +245,7 @@ impl Lowering<'_> {
         };
         let (shape, rank) = (&node.shape, node.shape.len());
         let layout = match prim {
-            Prim::Matmul => Layout::contiguous(shape),
+            Prim::Matmul(_) => Layout::contiguous(shape),
             Prim::Conv(ConvKind::WeightGrad, _) => Layout::dense(shape, (2..rank).chain([1, 0])),
             Prim::Conv(..) | Prim::Pool(..) => Layout::channels_last(shape),
             // The rest are made of copies, which keep the first operand's order if it has one.
@@ -298,10 +298,11 @@ impl Lowering<'_> {
                 }
                 match prim {
                     Prim::Conv(kind, conv) => (Op::Conv(*kind, conv.clone(), epilogue), inputs),
-                    _ => (Op::Matmul(epilogue), inputs),
+                    Prim::Matmul(precision) => (Op::Matmul(*precision, epilogue), inputs),
+                    _ => unreachable!("{prim:?} has no kernel of its own"),
                 }
             }
         };
-        self.plan.steps.push(Step { op, inputs, outputs: vec![output] });
+        self.plan.steps.push(Task { op, inputs, outputs: vec![output] });
     }
 }

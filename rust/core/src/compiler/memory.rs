@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use burnish_ir::{Buffer, Dims, Op, Operand, Scalar, StepOp};
+use burnish_ir::{Buffer, Dims, Op, Operand, Scalar, StepOp, Task, Use};
 
 /// Below this size, a value stays in the cache anyway, and writing in place only adds a copy.
 const WORTH_IN_PLACE: usize = 256 << 10;
@@ -11,7 +11,7 @@ const WORTH_IN_PLACE: usize = 256 << 10;
 pub(super) struct Plan {
     /// The inputs come first, in order.
     pub slots: Vec<Slot>,
-    pub steps: Vec<Step>,
+    pub steps: Vec<Task>,
     pub outputs: Vec<Output>,
 }
 
@@ -26,62 +26,34 @@ pub(super) enum Slot {
     },
 }
 
-#[derive(Clone)]
-pub(super) struct Use {
-    pub slot: usize,
-    pub operand: Operand,
-}
-
-pub(super) struct Step {
-    pub op: Op,
-    pub inputs: Vec<Use>,
-    pub outputs: Vec<Use>,
-}
-
 pub(super) enum Output {
     Stored(Use),
     Fill(Scalar, Dims),
 }
 
-impl Step {
-    /// Whether it can fail: by a bad index or exponent, or by needing memory of its own.
-    fn can_fail(&self) -> bool {
-        let Op::Fused(kernel) = &self.op else { return true };
-        kernel.steps.iter().any(|step| match step.op {
-            StepOp::Gather { .. } => true,
-            StepOp::Binary(op, ..) => op.can_fail(step.dtype),
-            _ => false,
-        })
-    }
+/// Whether it can fail: by a bad index or exponent, or by needing memory of its own.
+fn can_fail(step: &Task) -> bool {
+    !matches!(&step.op, Op::Fused(kernel) if !kernel.can_fail())
+}
 
-    /// Whether it only moves its input, with the same strides, and so has nothing to do in place.
-    pub fn is_plain_copy(&self) -> bool {
-        let Op::Fused(kernel) = &self.op else { return false };
-        matches!(kernel.steps[..], [step] if step.op == StepOp::Load(0))
-    }
-
-    /// Whether `output` may lie over `slot`: each element is read only where it is then written.
-    fn can_overwrite(&self, slot: usize, output: &Use) -> bool {
-        let Op::Fused(kernel) = &self.op else { return false };
-        let gathers = |input| {
-            kernel
-                .steps
-                .iter()
-                .any(|s| matches!(s.op, StepOp::Gather { input: i, .. } if i == input))
-        };
-        let (out, mut reads) =
-            (&output.operand, self.inputs.iter().enumerate().filter(|(_, read)| read.slot == slot));
-        let lines_up = |read: &Operand| {
-            read.dtype.size() == out.dtype.size()
-                && read.layout.same_strides(&out.layout)
-                && read.layout.offset == out.layout.offset
-        };
-        // A later pass over the elements would read what an earlier one has replaced.
-        let one_pass = !kernel.steps.iter().any(|s| matches!(s.op, StepOp::Spread(_)));
-        one_pass
-            && out.layout.shape == kernel.shape
-            && reads.all(|(input, read)| lines_up(&read.operand) && !gathers(input))
-    }
+/// Whether `output` may lie over `slot`: each element is read only where it is then written.
+fn can_overwrite(step: &Task, slot: usize, output: &Use) -> bool {
+    let Op::Fused(kernel) = &step.op else { return false };
+    let gathers = |input| {
+        kernel.steps.iter().any(|s| matches!(s.op, StepOp::Gather { input: i, .. } if i == input))
+    };
+    let (out, mut reads) =
+        (&output.operand, step.inputs.iter().enumerate().filter(|(_, read)| read.slot == slot));
+    let lines_up = |read: &Operand| {
+        read.dtype.size() == out.dtype.size()
+            && read.layout.same_strides(&out.layout)
+            && read.layout.offset == out.layout.offset
+    };
+    // A later pass over the elements would read what an earlier one has replaced.
+    let one_pass = !kernel.steps.iter().any(|s| matches!(s.op, StepOp::Spread(_)));
+    one_pass
+        && out.layout.shape == kernel.shape
+        && reads.all(|(input, read)| lines_up(&read.operand) && !gathers(input))
 }
 
 /// Makes temporaries share slots where their lives do not overlap.
@@ -96,7 +68,7 @@ pub(super) fn share(mut plan: Plan) -> Plan {
         }
     }
     // State is written in place only once nothing can fail, so that an error changes nothing.
-    let safe_from = plan.steps.iter().rposition(Step::can_fail).map_or(0, |at| at + 1);
+    let safe_from = plan.steps.iter().rposition(can_fail).map_or(0, |at| at + 1);
 
     let mut shared: Vec<Slot> = Vec::new();
     let mut renumbered = vec![usize::MAX; plan.slots.len()];
@@ -135,13 +107,13 @@ pub(super) fn share(mut plan: Plan) -> Plan {
                 fills
                     && at >= safe_from
                     && last_use[input] <= at
-                    && step.can_overwrite(input, output)
+                    && can_overwrite(step, input, output)
             });
             let overwritten = dying.iter().copied().find(|&slot| {
                 fills
                     && (bytes >= WORTH_IN_PLACE || step.is_plain_copy())
                     && size_of(&shared[renumbered[slot]]) <= most
-                    && step.can_overwrite(slot, output)
+                    && can_overwrite(step, slot, output)
             });
             let fitting = free.range((bytes, 0)..=(most, usize::MAX)).next();
             let spare = fitting.or_else(|| free.range(..(bytes, 0)).next_back()).copied();

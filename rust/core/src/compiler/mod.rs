@@ -11,12 +11,14 @@ mod fuse;
 mod kernel;
 mod lower;
 mod memory;
+mod pipeline;
 mod program;
 mod simplify;
 
-use burnish_ir::{Device, Dims, Launch, Layout, Op, Operand, Result};
+use burnish_ir::{Device, Layout, Result};
 
-pub(crate) use self::program::Program;
+pub(crate) use self::pipeline::Pipeline;
+pub(crate) use self::program::{Program, prepare};
 use crate::device;
 use crate::graph::Graph;
 
@@ -32,46 +34,20 @@ pub(crate) enum Target {
 }
 
 /// Compiles a traced function, working out now whatever does not depend on its inputs.
-pub(crate) fn compile(graph: Graph, targets: &[Target], device: Device) -> Result<Program> {
-    build(simplify::simplify(simplify::remove_dead(graph)?, Some(device))?, targets, device)
+pub(crate) fn compile(graph: Graph, targets: &[Target]) -> Result<Pipeline> {
+    let graph = simplify::simplify(simplify::remove_dead(graph)?, true)?;
+    Pipeline::new(simplify::remove_dead(graph)?, targets)
 }
 
 /// Compiles one eager operation. Folding runs eager operations, so this must not fold.
 pub(crate) fn compile_eager(graph: Graph, target: Target, device: Device) -> Result<Program> {
-    build(simplify::simplify(graph, None)?, &[target], device)
+    build(simplify::remove_dead(simplify::simplify(graph, false)?)?, &[target], device)
 }
 
+/// Compiles a graph that has no dead code, and whose nodes are all on `device`.
 fn build(graph: Graph, targets: &[Target], device: Device) -> Result<Program> {
-    let graph = epilogue::absorb(simplify::remove_dead(graph)?)?;
-    let graph = simplify::remove_dead(graph)?;
-    let units = fuse::schedule(&graph);
+    let graph = simplify::remove_dead(epilogue::absorb(graph)?)?;
+    let units = fuse::schedule(&graph, device::backend(device)?.max_operands());
     let plan = lower::lower(&graph, &units, targets);
     Program::new(plan, graph.inputs, device)
-}
-
-/// Asks a device's backend for a launch, giving rank 0 the shape `(1,)`.
-pub(crate) fn prepare(
-    device: Device,
-    op: &Op,
-    inputs: &[Operand],
-    outputs: &[Operand],
-) -> Result<Box<dyn Launch>> {
-    let backend = device::backend(device)?;
-    match op {
-        Op::Fused(kernel) if kernel.shape.is_empty() => {
-            let vector =
-                |layout: &Layout| Layout { offset: layout.offset, ..Layout::contiguous(&[1]) };
-            let operands = |operands: &[Operand]| -> Vec<Operand> {
-                operands
-                    .iter()
-                    .map(|o| Operand { dtype: o.dtype, layout: vector(&o.layout) })
-                    .collect()
-            };
-            let mut kernel = kernel.clone();
-            kernel.shape = Dims::from_slice(&[1]);
-            kernel.indices.iter_mut().for_each(|layout| *layout = vector(layout));
-            backend.prepare(&Op::Fused(kernel), &operands(inputs), &operands(outputs))
-        }
-        _ => backend.prepare(op, inputs, outputs),
-    }
 }

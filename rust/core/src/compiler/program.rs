@@ -1,9 +1,9 @@
 //! A compiled program, and running it.
 
-use burnish_ir::{Arg, Buffer, DType, Device, Launch, Layout, Op, Result};
+use burnish_ir::{Arg, Buffer, DType, Device, Dims, Executable, Layout, Op, Result, Task};
 use smallvec::SmallVec;
 
-use super::memory::{self, Output, Plan, Slot, Step, Use};
+use super::memory::{self, Output, Plan, Slot};
 use crate::value::Data;
 use crate::{Value, device};
 
@@ -16,18 +16,20 @@ pub(crate) struct Program {
     /// Roughly how many elements' worth of time a run takes.
     pub work: usize,
     pub(super) plan: Plan,
-    launches: Vec<Box<dyn Launch>>,
-    device: Device,
+    executable: Box<dyn Executable>,
+    /// For each slot, its bytes if nothing outlives the run there, so that the backend provides it.
+    scratch: Vec<Option<usize>>,
+    pub(super) device: Device,
 }
 
-fn work(step: &Step) -> usize {
+fn work(step: &Task) -> usize {
     let (out, operand) =
         (&step.outputs[0].operand.layout, |i: usize| &step.inputs[i].operand.layout);
     match &step.op {
         Op::Fused(kernel) => {
             kernel.shape.iter().product::<usize>().saturating_mul(kernel.steps.len().div_ceil(4))
         }
-        Op::Matmul(_) => {
+        Op::Matmul(..) => {
             out.numel().saturating_mul(operand(0).shape[out.shape.len() - 1].div_ceil(8))
         }
         Op::Conv(_, conv, _) => {
@@ -37,17 +39,43 @@ fn work(step: &Step) -> usize {
     }
 }
 
+/// Hands tasks to a device's backend, giving rank 0 the shape `(1,)`.
+pub(crate) fn prepare(
+    device: Device,
+    mut tasks: Vec<Task>,
+    scratch: &[Option<usize>],
+) -> Result<Box<dyn Executable>> {
+    for Task { op, inputs, outputs } in &mut tasks {
+        if let Op::Fused(kernel) = op
+            && kernel.shape.is_empty()
+        {
+            kernel.shape = Dims::from_slice(&[1]);
+            let operands = inputs.iter_mut().chain(outputs).map(|used| &mut used.operand.layout);
+            for layout in operands.chain(&mut kernel.indices) {
+                *layout = Layout { offset: layout.offset, ..Layout::contiguous(&[1]) };
+            }
+        }
+    }
+    device::backend(device)?.prepare(&tasks, scratch)
+}
+
 impl Program {
     pub(super) fn new(plan: Plan, inputs: Vec<(DType, Layout)>, device: Device) -> Result<Program> {
         let plan = memory::share(plan);
-        let operands =
-            |uses: &[Use]| uses.iter().map(|used| used.operand.clone()).collect::<Vec<_>>();
-        let prepare = |step: &Step| {
-            super::prepare(device, &step.op, &operands(&step.inputs), &operands(&step.outputs))
+        let bytes = |slot: &Slot| match *slot {
+            Slot::Temporary { bytes, state: None } => Some(bytes),
+            _ => None,
         };
-        let launches = plan.steps.iter().map(prepare).collect::<Result<_>>()?;
-        let work = plan.steps.iter().map(work).fold(0, usize::saturating_add);
-        Ok(Program { inputs, work, plan, launches, device })
+        let mut scratch: Vec<_> = plan.slots.iter().map(bytes).collect();
+        for output in &plan.outputs {
+            if let Output::Stored(stored) = output {
+                scratch[stored.slot] = None;
+            }
+        }
+        let executable = prepare(device, plan.steps.clone(), &scratch)?;
+        let work =
+            device::effort(device, plan.steps.iter().map(work).fold(0, usize::saturating_add));
+        Ok(Program { inputs, work, plan, executable, scratch, device })
     }
 
     /// Each input is empty, or has a buffer with the strides in `self.inputs`. The buffer of state
@@ -63,8 +91,9 @@ impl Program {
         };
         let donors: SmallVec<[_; 8]> = self.plan.slots.iter().map(donor).collect();
         let mut slots = SmallVec::<[Option<(Buffer, isize)>; 8]>::with_capacity(donors.len());
-        for (slot, donor) in self.plan.slots.iter().zip(donors) {
+        for ((slot, donor), scratch) in self.plan.slots.iter().zip(donors).zip(&self.scratch) {
             slots.push(match (slot, donor) {
+                _ if scratch.is_some() => None,
                 (_, Some(buffer)) | (Slot::Constant(buffer), _) => Some((buffer.clone(), 0)),
                 (Slot::Temporary { bytes, .. }, _) => Some((backend.allocate(*bytes)?, 0)),
                 (&Slot::Input(input), _) => match &inputs[input].data {
@@ -74,26 +103,19 @@ impl Program {
             });
         }
 
-        let arg = |used: &Use| {
-            let (buffer, offset) =
-                slots[used.slot].as_ref().expect("no launch reads an empty input");
-            Arg { buffer, offset: *offset }
-        };
-        for (step, launch) in self.plan.steps.iter().zip(&self.launches) {
-            let reads: SmallVec<[Arg; 12]> = step.inputs.iter().map(arg).collect();
-            let writes: SmallVec<[Arg; 4]> = step.outputs.iter().map(arg).collect();
-            if step.is_plain_copy() && Buffer::ptr_eq(reads[0].buffer, writes[0].buffer) {
-                continue;
-            }
-            // SAFETY: each slot is as large as the values planned into it, outputs go only to new
-            // or donated buffers, and the plan overlaps an output with an input only where it may.
-            unsafe { launch.run(&reads, &writes)? };
-        }
+        let args = slots
+            .iter()
+            .map(|slot| slot.as_ref().map(|(buffer, offset)| Arg { buffer, offset: *offset }));
+        let args: SmallVec<[_; 8]> = args.collect();
+        // SAFETY: each slot is as large as the values planned into it, outputs go only to new or
+        // donated buffers, and the plan overlaps an output with an input only where it may.
+        unsafe { self.executable.run(&args)? };
 
         let value = |output: &Output| match output {
             Output::Fill(scalar, shape) => Value::splat(*scalar, shape, self.device),
             Output::Stored(stored) => {
-                let (Arg { buffer, offset }, operand) = (arg(stored), &stored.operand);
+                let Arg { buffer, offset } = args[stored.slot].expect("a result has a buffer");
+                let operand = &stored.operand;
                 let layout =
                     Layout { offset: operand.layout.offset + offset, ..operand.layout.clone() };
                 Value::new(Data::Buffer(buffer.clone()), operand.dtype, layout, self.device)
@@ -115,6 +137,6 @@ impl Program {
         let constant =
             |slot: &Slot| if let Slot::Constant(buffer) = slot { buffer.bytes() } else { 0 };
         self.plan.slots.iter().map(constant).sum::<usize>()
-            + self.launches.len().max(1) * BYTES_PER_STEP
+            + self.plan.steps.len().max(1) * BYTES_PER_STEP
     }
 }

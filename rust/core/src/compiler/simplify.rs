@@ -20,17 +20,15 @@ pub(super) fn remove_dead(graph: Graph) -> Result<Graph> {
     graph.rebuild(|graph, index, node| Ok(if live[index] { graph.push(node) } else { usize::MAX }))
 }
 
-/// Folds constants by running them on `folding`, if that is a device.
-pub(super) fn simplify(graph: Graph, folding: Option<Device>) -> Result<Graph> {
+/// With `folding`, it runs whatever has only constant operands.
+pub(super) fn simplify(graph: Graph, folding: bool) -> Result<Graph> {
     let mut seen = FxHashMap::<Node, usize>::default();
     graph.rebuild(|graph, _, mut node| {
         merge_views(graph, &mut node);
         if let Some(same) = identity(graph, &node) {
             return Ok(same);
         }
-        if let Some(device) = folding
-            && let Some(folded) = fold(graph, &node, device)?
-        {
+        if folding && let Some(folded) = fold(graph, &node)? {
             node = folded;
         }
         Ok(*seen.entry(node).or_insert_with_key(|node| graph.push(node.clone())))
@@ -73,9 +71,8 @@ fn identity(graph: &Graph, node: &Node) -> Option<usize> {
 }
 
 /// The constant that `node` is, if its operands are known and it is worth keeping.
-fn fold(graph: &mut Graph, node: &Node, device: Device) -> Result<Option<Node>> {
-    let fill =
-        |scalar| Some(Node::new(NodeOp::Prim(Prim::Fill(scalar)), &[], &node.shape, node.dtype));
+fn fold(graph: &mut Graph, node: &Node) -> Result<Option<Node>> {
+    let fill = |scalar| Some(node.remade(NodeOp::Prim(Prim::Fill(scalar)), &[]));
     let prim = match &node.op {
         NodeOp::Constant(index) if node.numel() == 1 => {
             return Ok(fill(graph.constants[*index].scalar()?));
@@ -86,8 +83,10 @@ fn fold(graph: &mut Graph, node: &Node, device: Device) -> Result<Option<Node>> 
     let operands = node.inputs.iter().map(|&input| &graph.nodes[input]);
     if let Some(scalars) = operands.clone().map(filled_with).collect::<Option<Vec<_>>>() {
         return Ok(match prim {
-            Prim::View(_) => fill(scalars[0]),
+            Prim::View(_) | Prim::Transfer => fill(scalars[0]),
             Prim::Unary(_) | Prim::Binary(_) | Prim::Cast => {
+                // A GPU would compile a kernel for this one number.
+                let device = Device::CPU;
                 let values: Vec<_> =
                     scalars.iter().map(|&x| Value::splat(x, &[], device)).collect();
                 fill(
@@ -101,16 +100,16 @@ fn fold(graph: &mut Graph, node: &Node, device: Device) -> Result<Option<Node>> 
 
     let known = |operand: &Node| match operand.op {
         NodeOp::Constant(index) => Some(graph.constants[index].clone()),
-        _ => Some(Value::splat(filled_with(operand)?, &operand.shape, device)),
+        _ => Some(Value::splat(filled_with(operand)?, &operand.shape, operand.device)),
     };
     let Some(values) = operands.map(known).collect::<Option<Vec<_>>>() else { return Ok(None) };
     let stored = values.iter().filter(|value| !value.layout.is_broadcast()).map(Value::numel).max();
-    if !matches!(prim, Prim::View(View::Broadcast))
+    if !matches!(prim, Prim::View(View::Broadcast) | Prim::Transfer)
         && node.numel() > stored.unwrap_or(0).max(SMALL_CONSTANT)
     {
         return Ok(None);
     }
     let value =
-        eager::run(prim, &values.iter().collect::<Vec<_>>(), &node.shape, node.dtype, device)?;
+        eager::run(prim, &values.iter().collect::<Vec<_>>(), &node.shape, node.dtype, node.device)?;
     Ok(if value.numel() == 1 { fill(value.scalar()?) } else { Some(graph.constant(value)) })
 }

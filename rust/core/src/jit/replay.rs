@@ -3,13 +3,14 @@
 use burnish_ir::{Buffer, DType, Device, Result, Tuple};
 
 use super::Trace;
-use crate::compiler::{self, Program, Target};
+use crate::compiler::{self, Pipeline, Target};
+use crate::precision::{self, Precisions};
 use crate::value::Data;
 use crate::{Tensor, Value, autodiff, device, eager, scope, tensor};
 
 pub struct Compiled {
     /// `None` if `backward` outside the function has to see its operations.
-    program: Option<Program>,
+    program: Option<Pipeline>,
     /// One for each of the program's inputs.
     bindings: Vec<Binding>,
     /// The binding of each argument.
@@ -18,6 +19,7 @@ pub struct Compiled {
     results: usize,
     /// `None` if `BURNISH_DEVICE` names one that is missing.
     default_device: Option<Device>,
+    precision: Precisions,
 }
 
 /// A handle that the program reads or writes, and what it was like when traced.
@@ -72,15 +74,15 @@ impl Compiled {
         let default_device = device::default().ok();
         let needs_tape =
             results.iter().any(autodiff::awaits_backward) || bindings.iter().any(|b| b.tracked);
-        let device = outputs.first().map_or(Device::CPU, Value::device);
         let program =
-            (!needs_tape).then(|| compiler::compile(trace.graph, &targets, device)).transpose()?;
+            (!needs_tape).then(|| compiler::compile(trace.graph, &targets)).transpose()?;
         Ok(Compiled {
             program,
             bindings,
             arguments: trace.arguments,
             results: results.len(),
             default_device,
+            precision: precision::current(),
         })
     }
 
@@ -99,11 +101,14 @@ impl Compiled {
         if device::default().ok() != self.default_device {
             return Ok(Outcome::Miss("the default device changed".into()));
         }
+        if precision::current() != self.precision {
+            return Ok(Outcome::Miss("the precision changed".into()));
+        }
         let Some(handles) = self.resolve(args) else {
             return Ok(Outcome::Miss("a different set of its tensors are one and the same".into()));
         };
         let program = self.program.as_ref().filter(|_| run);
-        eager::run_long(program.map_or(0, |program| program.work), || {
+        eager::run_long(program.map_or(0, Pipeline::work), || {
             // Every replay locks in the order of the ids, so two never wait for each other.
             let mut guards: Vec<_> =
                 handles.iter().map(|&(index, handle)| (index, handle, handle.lock())).collect();
@@ -120,7 +125,7 @@ impl Compiled {
             let (mut prepared, mut written) = (Vec::with_capacity(guards.len()), Vec::new());
             for (index, handle, guard) in guards {
                 let value = guard.as_ref().expect("checked above");
-                let layout = &program.inputs[index].1;
+                let layout = program.layout(index);
                 // Borrowed memory may change, and a copy of it may have been optimised away.
                 let usable = |buffer: &Buffer| buffer.is_owned() || !program.passes_through(index);
                 let fits = matches!(&value.data, Data::Buffer(buffer) if usable(buffer))
@@ -171,7 +176,7 @@ impl Compiled {
 
     /// The memory that keeping this costs.
     pub fn bytes(&self) -> usize {
-        self.program.as_ref().map_or(0, Program::retained_bytes)
+        self.program.as_ref().map_or(0, Pipeline::retained_bytes)
     }
 
     pub fn explain(&self) -> String {

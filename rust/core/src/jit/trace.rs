@@ -2,7 +2,6 @@
 
 use burnish_ir::{DType, Device, Layout, Prim, Result, Scalar, bail};
 use rustc_hash::FxHashMap;
-use smallvec::SmallVec;
 
 use crate::graph::{Graph, Node, NodeOp};
 use crate::value::Data;
@@ -41,8 +40,8 @@ impl Trace {
         Trace { id: scope::next_id(), graph: Graph::default(), states, arguments, known }
     }
 
-    fn push(&mut self, node: Node, device: Device) -> Value {
-        let (dtype, layout) = (node.dtype, Layout::contiguous(&node.shape));
+    fn push(&mut self, node: Node) -> Value {
+        let (dtype, layout, device) = (node.dtype, Layout::contiguous(&node.shape), node.device);
         Value::new(
             Data::Traced { trace: self.id, node: self.graph.push(node) },
             dtype,
@@ -58,7 +57,7 @@ impl Trace {
         if like.numel() == 0 {
             return Value::splat(Scalar::zero(like.dtype), like.shape(), like.device);
         }
-        self.push(Node::new(op, &[], like.shape(), like.dtype), like.device)
+        self.push(Node::standing_for(op, like))
     }
 
     /// The node that holds `value`. A value from outside the trace becomes a constant.
@@ -66,9 +65,7 @@ impl Trace {
         let node = match value.data {
             Data::Traced { trace, node } if trace == self.id => return Ok(node),
             Data::Traced { .. } => return Err(scope::escaped()),
-            Data::Splat(x) => {
-                Node::new(NodeOp::Prim(Prim::Fill(x)), &[], value.shape(), value.dtype)
-            }
+            Data::Splat(x) => Node::standing_for(NodeOp::Prim(Prim::Fill(x)), value),
             Data::Buffer(_) => self.graph.constant(value.stop_gradient()),
         };
         Ok(self.graph.push(node))
@@ -89,9 +86,9 @@ impl Trace {
                  so compile the body of the loop and call it repeatedly"
             );
         }
-        let inputs =
-            inputs.iter().map(|input| self.node(input)).collect::<Result<SmallVec<[_; 3]>>>()?;
-        Ok(self.push(Node::new(NodeOp::Prim(prim.clone()), &inputs, shape, dtype), device))
+        let inputs = inputs.iter().map(|input| self.node(input)).collect::<Result<_>>()?;
+        let op = NodeOp::Prim(prim.clone());
+        Ok(self.push(Node { op, inputs, shape: shape.into(), dtype, device }))
     }
 
     /// The index of a handle's state, and whether the handle is a stand-in.

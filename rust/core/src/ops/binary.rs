@@ -4,8 +4,8 @@ use burnish_ir::{BinaryOp, DType, Kind, Number, Prim, Result, bail};
 
 use super::promote::{common_device, common_dtype, common_shape};
 use super::{Derivative, Term, unary};
-use crate::Value;
 use crate::dispatch::{apply, fused};
+use crate::{Value, device};
 
 /// The dtype for arithmetic that has no meaning on bools, which NumPy does in int8.
 pub(super) fn arithmetic(dtype: DType) -> DType {
@@ -57,8 +57,10 @@ fn compare(op: BinaryOp, a: Term, b: Term) -> Result<Value> {
         (Term::Value(x), Term::Number(n)) | (Term::Number(n), Term::Value(x))
             if !x.dtype.is_float() =>
         {
-            if dtype.is_float() {
+            if dtype.is_float() && device::supports(x.device, DType::F64)? {
                 return binary_as(op, a, b, DType::F64);
+            } else if dtype.is_float() {
+                return compare_with_fraction(op, x, n.to_f64(), a.value().is_some());
             } else if !n.fits(dtype) {
                 let a_is_less = (n.to_f64() > 0.0) == a.value().is_some();
                 return known(a_is_less).to_value(DType::Bool, x.shape(), x.device);
@@ -75,6 +77,18 @@ fn compare(op: BinaryOp, a: Term, b: Term) -> Result<Value> {
         _ => {}
     }
     binary_as(op, a, b, dtype)
+}
+
+/// Compares integers with `bound`, on their left if `x_first`, by way of the integer next to it.
+fn compare_with_fraction(op: BinaryOp, x: &Value, bound: f64, x_first: bool) -> Result<Value> {
+    let is_equality = matches!(op, BinaryOp::Eq | BinaryOp::Ne);
+    if bound.is_nan() || (is_equality && bound.fract() != 0.0) {
+        let answer = Term::Number(Number::Bool(op == BinaryOp::Ne));
+        return answer.to_value(DType::Bool, x.shape(), x.device);
+    }
+    let whole = if (op == BinaryOp::Lt) == x_first { bound.ceil() } else { bound.floor() };
+    let (x, whole) = (Term::Value(x), Term::from(whole as i128));
+    if x_first { compare(op, x, whole) } else { compare(op, whole, x) }
 }
 
 macro_rules! functions {

@@ -8,9 +8,9 @@ use super::Derivative;
 use super::matmul::check_bias;
 use super::promote::layer_dtype;
 use super::window::{batched, output_sizes, per_axis, settings};
-use crate::Value;
 use crate::dispatch::{apply, fused};
 use crate::value::check_shape;
+use crate::{Value, precision};
 
 pub enum Padding<'a> {
     /// Zeros on both sides of each axis.
@@ -64,7 +64,9 @@ pub fn conv(
             totals.map(|total| (total / 2, total - total / 2)).unzip()
         }
     };
-    let conv = Arc::new(Conv { window: Window { size, stride, dilation, padding }, groups });
+    let (window, precision) =
+        (Window { size, stride, dilation, padding }, precision::current().conv);
+    let conv = Arc::new(Conv { window, groups, precision });
 
     batched(x, axes, |x| {
         let (channels, outputs) = (x.shape()[1], weight.shape()[0]);
@@ -85,10 +87,15 @@ pub fn conv(
             &[x.shape()[0], channels.max(outputs)].into_iter().chain(padded).collect::<Dims>(),
         )?;
         let inputs: Vec<_> = [x, weight].into_iter().chain(bias).collect();
-        fused("conv", &settings(&conv.window, &[&after[..], &[groups]].concat()), &inputs, |v| {
-            let y = convolve(ConvKind::Forward, &conv, &v[0].widen()?, &v[1].widen()?, &shape)?;
-            v.get(2).map_or(Ok(y.clone()), |bias| y.add(&bias.along(y.rank(), 1)?))?.cast(dtype)
-        })
+        fused(
+            "conv",
+            &settings(&conv.window, &[&after[..], &[groups, precision as usize]].concat()),
+            &inputs,
+            |v| {
+                let y = convolve(ConvKind::Forward, &conv, &v[0].widen()?, &v[1].widen()?, &shape)?;
+                v.get(2).map_or(Ok(y.clone()), |bias| y.add(&bias.along(y.rank(), 1)?))?.cast(dtype)
+            },
+        )
     })
 }
 

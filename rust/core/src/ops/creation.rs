@@ -27,8 +27,9 @@ pub(super) fn positions(x: &Value, axis: usize) -> Result<Value> {
 
 pub fn full(shape: &[usize], fill: Term, dtype: DType, device: Device) -> Result<Value> {
     check_shape(shape)?;
-    device::backend(device)?;
-    let value = fill.to_value(dtype, shape, device)?;
+    device::check_dtype(device, dtype)?;
+    let moved = fill.value().map(|fill| fill.cast(dtype)?.to_device(device)).transpose()?;
+    let value = moved.as_ref().map_or(fill, Term::Value).to_value(dtype, shape, device)?;
     // A trace needs no memory for it. Otherwise it is made now, so that a lack of memory shows
     // here.
     match value.data {
@@ -78,10 +79,12 @@ pub fn arange(
             Term::from(end).to_value(dtype, &[], device)?;
         }
     }
-    let [start, step] = [start, step].map(|x| Value::splat(Scalar::new(x, work), &[], device));
-    fused("arange", &[len as u64, dtype as u64], &[&start, &step], |v| {
-        iota(len, device)?.cast(work)?.mul(&v[1])?.add(&v[0])?.cast(dtype)
-    })
+    let maker = if device::supports(device, work)? { device } else { Device::CPU };
+    let [start, step] = [start, step].map(|x| Value::splat(Scalar::new(x, work), &[], maker));
+    let values = fused("arange", &[len as u64, dtype as u64], &[&start, &step], |v| {
+        iota(len, maker)?.cast(work)?.mul(&v[1])?.add(&v[0])?.cast(dtype)
+    });
+    values?.to_device(device)
 }
 
 /// Ones on the diagonal that is `k` places above the main one.

@@ -1,19 +1,19 @@
 //! Matrix products.
 
-use burnish_ir::{Dims, Prim, ReduceOp, Result, Tuple, bail};
+use burnish_ir::{Dims, Precision, Prim, ReduceOp, Result, Tuple, bail};
 
 use super::promote::{common_shape, layer_dtype};
 use super::{Derivative, matrix_transpose};
-use crate::Value;
 use crate::dispatch::{apply, fused};
+use crate::{Value, precision};
 
 /// `(batch.., m, k)` by `(batch.., k, n)`, of one dtype.
-fn product(a: &Value, b: &Value) -> Result<Value> {
+fn product(a: &Value, b: &Value, precision: Precision) -> Result<Value> {
     let last = a.rank() - 1;
     let mut shape = Dims::from_slice(a.shape());
     shape[last] = b.shape()[last];
     if a.dtype.is_float() {
-        return apply(Prim::Matmul, &[a, b], &shape, a.dtype);
+        return apply(Prim::Matmul(precision), &[a, b], &shape, a.dtype);
     }
     // Integers stay exact: this is one fused kernel, which never stores the terms.
     fused("matmul", &[], &[a, b], |v| {
@@ -22,16 +22,16 @@ fn product(a: &Value, b: &Value) -> Result<Value> {
     })
 }
 
-pub(super) fn derivative(d: &Derivative, input: usize) -> Result<Value> {
+pub(super) fn derivative(precision: Precision, d: &Derivative, input: usize) -> Result<Value> {
     let (a, b, g) = (&d.inputs[0], &d.inputs[1], d.cotangent);
     if input == 0 {
-        return product(g, &matrix_transpose(b)?);
+        return product(g, &matrix_transpose(b)?, precision);
     }
     // A layer's weight comes transposed. Its gradient then has to be, to lie as the weight does.
     if crate::autodiff::is_transpose(b) {
-        return matrix_transpose(&product(&matrix_transpose(g)?, a)?);
+        return matrix_transpose(&product(&matrix_transpose(g)?, a, precision)?);
     }
-    product(&matrix_transpose(a)?, g)
+    product(&matrix_transpose(a)?, g, precision)
 }
 
 /// NumPy's `matmul`: batch axes broadcast, and a vector counts as a row or a column.
@@ -69,14 +69,15 @@ pub fn matmul(a: &Value, b: &Value) -> Result<Value> {
     let dtype = a.dtype.promote(b.dtype);
     let (a, b) = (a.cast(dtype)?.cast(dtype.widened())?, b.cast(dtype)?.cast(dtype.widened())?);
     let (m, n) = (rows.first().map_or(1, |&m| m), columns.first().map_or(1, |&n| n));
+    let precision = precision::current().matmul;
     let result = if right_batch.is_empty() {
         // One tall product, which also makes the gradient of `b` one product and not a sum of many.
         let tall = [left_batch.iter().product::<usize>() * m, depth];
-        product(&a.reshape(&tall)?, &b.reshape(&[depth, n])?)?
+        product(&a.reshape(&tall)?, &b.reshape(&[depth, n])?, precision)?
     } else {
         let batched =
             |x: &Value, matrix: [usize; 2]| x.broadcast_to(&[&batch[..], &matrix].concat());
-        product(&batched(&a, [m, depth])?, &batched(&b, [depth, n])?)?
+        product(&batched(&a, [m, depth])?, &batched(&b, [depth, n])?, precision)?
     };
     result.reshape(&[&batch[..], rows, columns].concat())?.cast(dtype)
 }
@@ -94,7 +95,7 @@ pub fn linear(x: &Value, weight: &Value, bias: Option<&Value>) -> Result<Value> 
     }
     check_bias(bias, weight)?;
     let inputs: Vec<_> = [x, weight].into_iter().chain(bias).collect();
-    fused("linear", &[], &inputs, |v| {
+    fused("linear", &[precision::current().matmul as u64], &inputs, |v| {
         let y = matmul(&v[0].widen()?, &matrix_transpose(&v[1].widen()?)?)?;
         v.get(2).map_or(Ok(y.clone()), |bias| y.add(bias))?.cast(dtype)
     })

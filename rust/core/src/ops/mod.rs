@@ -62,7 +62,8 @@ pub(crate) fn pull_back(
         Prim::ScatterAdd { axis, rule } => {
             gather::scatter_derivative(*axis, *rule, d, input).map(Some)
         }
-        Prim::Matmul => matmul::derivative(d, input).map(Some),
+        Prim::Matmul(precision) => matmul::derivative(*precision, d, input).map(Some),
+        Prim::Transfer => d.cotangent.to_device(d.inputs[0].device).map(Some),
         Prim::Conv(kind, conv) => conv::derivative(*kind, conv, d, input).map(Some),
         Prim::Pool(kind, window) => pool::derivative(*kind, window, d, input),
         Prim::Fill(_) | Prim::Iota | Prim::Concat { .. } => {

@@ -33,12 +33,14 @@ impl Draw<'_> {
         define: impl FnOnce(&[Value], &[Value]) -> Result<Value>,
     ) -> Result<Value> {
         check_shape(self.shape)?;
-        device::backend(self.device)?;
+
         for argument in arguments {
             argument.broadcast_to(self.shape)?;
         }
         let count: usize = self.shape.iter().product();
-        let state = self.state.modify(|state| advance(state, count * words))?;
+        device::check_dtype(self.device, self.dtype)?;
+        let state =
+            self.state.modify(|state| advance(state, count * words))?.to_device(self.device)?;
         let settings: Vec<u64> = self
             .shape
             .iter()

@@ -13,9 +13,7 @@ mod tiling;
 
 use std::sync::OnceLock;
 
-use burnish_ir::{
-    Arg, Buffer, DType, DenseArg, DenseOp, Error, Fused, Launch, Operand, Result, Scalar,
-};
+use burnish_ir::{Arg, Buffer, DType, DenseArg, DenseOp, Error, Fused, Operand, Result, Scalar};
 use smallvec::SmallVec;
 
 use self::code::Code;
@@ -23,6 +21,7 @@ use self::machine::{Bases, Machine};
 use self::tiling::Tiling;
 use crate::loops::{self, LoopArgs, Operands};
 use crate::memory;
+use crate::program::Launch;
 use crate::threads::{self, Shared};
 
 /// With fewer blocks than this, a long reduction is split into segments for the threads. The split

@@ -8,11 +8,12 @@ mod block;
 mod offsets;
 mod tile;
 
-use burnish_ir::{Arg, Epilogue, Launch, Layout, Operand, Result};
+use burnish_ir::{Arg, Epilogue, Layout, Operand, Result};
 
 use self::block::Blocking;
 pub use self::offsets::Offsets;
 use crate::memory;
+use crate::program::Launch;
 use crate::simd::Real;
 use crate::threads::{self, Shared};
 

@@ -1,11 +1,11 @@
 //! Functions that make tensors.
 
 use burnish_core::ops::{self, Term};
-use burnish_core::{DType, Number, Tensor, Value, bail};
+use burnish_core::{DType, Device, Number, Tensor, Value, bail};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyMemoryView};
 
-use crate::arguments::{Int, Ints, Object, Operand, number, value, wrong_type};
+use crate::arguments::{Int, Ints, Object, Operand, Site, number, value, wrong_type};
 use crate::arrays;
 use crate::devices::{device_or_default, existing};
 use crate::dtypes::optional_dtype;
@@ -15,7 +15,7 @@ use crate::tensor::{PyTensor, converted, make};
 /// A tensor of a number, nested lists, a NumPy array or a tensor.
 ///
 /// Python floats give float32 and ints int64; an array keeps its dtype. Host data is copied, or
-/// with `copy=False` borrowed, and never written. A tensor is returned as it is if nothing changes.
+/// with `copy=False` borrowed, which puts it on the CPU, and never written. A tensor is returned as it is if nothing changes.
 /// With `requires_grad`, operations on the result are recorded for `backward`.
 ///
 /// >>> bn.asarray([[1, 2], [3, 4]], dtype=bn.float16).dtype
@@ -30,20 +30,23 @@ fn asarray<'py>(
     requires_grad: bool,
 ) -> PyResult<Bound<'py, PyTensor>> {
     entry("asarray", || {
-        let dtype = optional_dtype(dtype)?;
+        let (dtype, site) = (optional_dtype(dtype)?, Site(device.map(existing).transpose()?));
         let tensor = match obj.cast::<PyTensor>() {
             Ok(tensor) => {
-                device.map(existing).transpose()?;
-                let own = tensor.get().0.get()?.dtype();
+                let value = tensor.get().0.get()?;
+                let (own, home) = (value.dtype(), value.device());
+                if let Some(device) = site.0.filter(|&device| device != home && copy == Some(false))
+                {
+                    bail!(Argument, "copy=False cannot move a tensor from {home} to {device}");
+                }
                 if let Some(dtype) = dtype.filter(|&dtype| dtype != own && copy == Some(false)) {
                     bail!(Argument, "copy=False cannot change the dtype from {own} to {dtype}");
                 }
-                converted(tensor, dtype.unwrap_or(own), copy == Some(true))?
+                converted(tensor, dtype.unwrap_or(own), site, copy == Some(true))?
             }
-            Err(_) => Bound::new(
-                obj.py(),
-                PyTensor::from(arrays::import(obj, dtype, copy, device_or_default(device)?)?),
-            )?,
+            Err(_) => {
+                Bound::new(obj.py(), PyTensor::from(arrays::import(obj, dtype, copy, site)?))?
+            }
         };
         if !requires_grad || tensor.get().0.is_leaf() {
             return Ok(tensor);
@@ -191,7 +194,7 @@ fn full(
     device: Option<&Object>,
 ) -> PyResult<PyTensor> {
     make("full", || {
-        let fill = Operand::new(fill_value)?;
+        let fill = Operand::new(fill_value, Site(Some(Device::CPU)))?;
         filled(&shape, fill.term(), fill.term().dtype(), dtype, device)
     })
 }
@@ -208,7 +211,9 @@ fn full_like(
     dtype: Option<&Object>,
     device: Option<&Object>,
 ) -> PyResult<PyTensor> {
-    make("full_like", || filled_like(x, Operand::new(fill_value)?.term(), dtype, device))
+    make("full_like", || {
+        filled_like(x, Operand::new(fill_value, Site(Some(Device::CPU)))?.term(), dtype, device)
+    })
 }
 
 /// `start, start + step, ..` up to but not including `stop`. With one argument it starts at 0.

@@ -3,7 +3,7 @@
 use burnish_core::{bail, ops};
 use pyo3::prelude::*;
 
-use crate::arguments::{Object, Operand, number, value};
+use crate::arguments::{Object, Operand, Site, number, value};
 use crate::dtypes::{self, PyDType};
 use crate::entry::{Outcome, entry};
 use crate::tensor::{PyTensor, converted, make};
@@ -30,11 +30,14 @@ macro_rules! table {
         #[pyfunction]
         #[pyo3(signature = ($($x),+, /))]
         fn $name($($x: &Object),+) -> PyResult<PyTensor> {
-            make(stringify!($name), || Ok(ops::$name($(table!(@$convert $x)),+)?))
+            make(stringify!($name), || {
+                let site = Site::of([$($x),+]);
+                Ok(ops::$name($(table!(@$convert site $x)),+)?)
+            })
         }
     };
-    (@value $x:ident) => { &value($x)? };
-    (@term $x:ident) => { Operand::new($x)?.term() };
+    (@value $site:ident $x:ident) => { &$site.value($x)? };
+    (@term $site:ident $x:ident) => { Operand::new($x, $site)?.term() };
 }
 
 table! {
@@ -107,7 +110,9 @@ table! {
 #[pyo3(name = "where", signature = (condition, x1, x2, /))]
 fn select(condition: &Object, x1: &Object, x2: &Object) -> PyResult<PyTensor> {
     make("where", || {
-        Ok(ops::select(&value(condition)?, Operand::new(x1)?.term(), Operand::new(x2)?.term())?)
+        let site = Site::of([condition, x1, x2]);
+        let (x1, x2) = (Operand::new(x1, site)?, Operand::new(x2, site)?);
+        Ok(ops::select(&site.value(condition)?, x1.term(), x2.term())?)
     })
 }
 
@@ -119,8 +124,14 @@ fn select(condition: &Object, x1: &Object, x2: &Object) -> PyResult<PyTensor> {
 #[pyo3(signature = (x, /, min = None, max = None))]
 pub fn clip(x: &Object, min: Option<&Object>, max: Option<&Object>) -> PyResult<PyTensor> {
     make("clip", || {
-        let (min, max) = (min.map(Operand::new).transpose()?, max.map(Operand::new).transpose()?);
-        Ok(ops::clip(&value(x)?, min.as_ref().map(Operand::term), max.as_ref().map(Operand::term))?)
+        let site = Site::of([x].into_iter().chain(min).chain(max));
+        let bound = |given: Option<&Object>| given.map(|b| Operand::new(b, site)).transpose();
+        let (min, max) = (bound(min)?, bound(max)?);
+        Ok(ops::clip(
+            &site.value(x)?,
+            min.as_ref().map(Operand::term),
+            max.as_ref().map(Operand::term),
+        )?)
     })
 }
 
@@ -132,7 +143,7 @@ pub fn clip(x: &Object, min: Option<&Object>, max: Option<&Object>) -> PyResult<
 #[pyo3(signature = (x, dtype, /, *, copy = true))]
 fn astype<'py>(x: &Object<'py>, dtype: &Object, copy: bool) -> PyResult<Bound<'py, PyTensor>> {
     entry("astype", || match x.cast::<PyTensor>() {
-        Ok(tensor) => converted(tensor, dtypes::dtype(dtype)?, copy),
+        Ok(tensor) => converted(tensor, dtypes::dtype(dtype)?, Site(None), copy),
         Err(_) => Ok(Bound::new(x.py(), PyTensor::from(value(x)?.cast(dtypes::dtype(dtype)?)?))?),
     })
 }

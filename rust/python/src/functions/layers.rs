@@ -1,11 +1,22 @@
 //! `matmul`, and the functions of `burnish.nn.functional`, which take PyTorch's arguments.
 
-use burnish_core::bail;
 use burnish_core::ops::{self, ConvOptions, CrossEntropyOptions, Padding, PoolOptions};
+use burnish_core::{Value, bail};
 use pyo3::prelude::*;
 
-use crate::arguments::{Int, Ints, Object, optional_value, value};
+use crate::arguments::{Int, Ints, Object, Site, value};
+use crate::entry::Outcome;
 use crate::tensor::{PyTensor, make};
+
+/// Two tensor-like arguments and an optional third.
+fn operands<'py>(
+    a: &Object<'py>,
+    b: &Object<'py>,
+    c: Option<&Object<'py>>,
+) -> Outcome<(Value, Value, Option<Value>)> {
+    let site = Site::of([a, b].into_iter().chain(c));
+    Ok((site.value(a)?, site.value(b)?, c.map(|c| site.value(c)).transpose()?))
+}
 
 /// `x1 @ x2`: `(.., m, k)` by `(.., k, n)`. Batch axes broadcast, and a vector is a row or a
 /// column.
@@ -15,7 +26,10 @@ use crate::tensor::{PyTensor, make};
 #[pyfunction]
 #[pyo3(signature = (x1, x2, /))]
 fn matmul(x1: &Object, x2: &Object) -> PyResult<PyTensor> {
-    make("matmul", || Ok(ops::matmul(&value(x1)?, &value(x2)?)?))
+    make("matmul", || {
+        let site = Site::of([x1, x2]);
+        Ok(ops::matmul(&site.value(x1)?, &site.value(x2)?)?)
+    })
 }
 
 /// `input @ weight.T + bias`, from `(.., in)` to `(.., out)`, for a weight of `(out, in)`.
@@ -26,7 +40,8 @@ fn matmul(x1: &Object, x2: &Object) -> PyResult<PyTensor> {
 #[pyo3(signature = (input, weight, bias = None))]
 fn linear(input: &Object, weight: &Object, bias: Option<&Object>) -> PyResult<PyTensor> {
     make("linear", || {
-        Ok(ops::linear(&value(input)?, &value(weight)?, optional_value(bias)?.as_ref())?)
+        let (input, weight, bias) = operands(input, weight, bias)?;
+        Ok(ops::linear(&input, &weight, bias.as_ref())?)
     })
 }
 
@@ -71,7 +86,8 @@ fn conv2d(
         };
         let options =
             ConvOptions { stride: &stride, padding, dilation: &dilation, groups: groups.0 };
-        Ok(ops::conv(2, &value(input)?, &value(weight)?, optional_value(bias)?.as_ref(), &options)?)
+        let (input, weight, bias) = operands(input, weight, bias)?;
+        Ok(ops::conv(2, &input, &weight, bias.as_ref(), &options)?)
     })
 }
 
@@ -181,12 +197,8 @@ fn cross_entropy(
             reduction: reduction.parse()?,
             label_smoothing,
         };
-        Ok(ops::cross_entropy(
-            &value(input)?,
-            &value(target)?,
-            optional_value(weight)?.as_ref(),
-            options,
-        )?)
+        let (input, target, weight) = operands(input, target, weight)?;
+        Ok(ops::cross_entropy(&input, &target, weight.as_ref(), options)?)
     })
 }
 
@@ -197,7 +209,10 @@ fn cross_entropy(
 #[pyfunction]
 #[pyo3(signature = (input, target, *, reduction = "mean"))]
 fn mse_loss(input: &Object, target: &Object, reduction: &str) -> PyResult<PyTensor> {
-    make("mse_loss", || Ok(ops::mse_loss(&value(input)?, &value(target)?, reduction.parse()?)?))
+    make("mse_loss", || {
+        let (input, target, _) = operands(input, target, None)?;
+        Ok(ops::mse_loss(&input, &target, reduction.parse()?)?)
+    })
 }
 
 pub fn register(m: &Bound<'_, PyModule>) -> PyResult<()> {

@@ -4,8 +4,8 @@ use burnish_core::ops::random::{self, Draw};
 use burnish_core::{DType, Number, ops};
 use pyo3::prelude::*;
 
-use crate::arguments::{Ints, Object, Operand, number, wrong_type};
-use crate::devices::device_or_default;
+use crate::arguments::{Ints, Object, Operand, Site, number, wrong_type};
+use crate::devices::existing;
 use crate::dtypes::optional_dtype;
 use crate::entry::Outcome;
 use crate::tensor::{PyTensor, make};
@@ -29,13 +29,14 @@ macro_rules! draws {
             device: Option<&Object>,
         ) -> PyResult<PyTensor> {
             make(stringify!($op), || {
+                let site = Site(device.map(existing).transpose()?.or(Site::of([$($parameter),+]).0));
                 let draw = Draw {
                     state: &state.0,
                     shape: &ops::shape_of(&shape)?,
                     dtype: optional_dtype(dtype)?.unwrap_or(DType::$default),
-                    device: device_or_default(device)?,
+                    device: site.device()?,
                 };
-                Ok(random::$op(draw, $(draws!(@$kind $parameter)),+)?)
+                Ok(random::$op(draw, $(draws!(@$kind site $parameter)),+)?)
             })
         })+
 
@@ -44,8 +45,8 @@ macro_rules! draws {
             Ok(())
         }
     };
-    (@term $x:ident) => { Operand::new($x)?.term() };
-    (@integer $x:ident) => { integer($x)? };
+    (@term $site:ident $x:ident) => { Operand::new($x, $site)?.term() };
+    (@integer $site:ident $x:ident) => { integer($x)? };
 }
 
 draws! {

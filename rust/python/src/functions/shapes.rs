@@ -3,7 +3,7 @@
 use burnish_core::ops;
 use pyo3::prelude::*;
 
-use crate::arguments::{Int, Ints, Object, index_array, value, values};
+use crate::arguments::{Int, Ints, Object, Site, value, values};
 use crate::tensor::{PyTensor, make};
 
 /// The same elements, in row-major order, in another shape. One size may be -1.
@@ -103,7 +103,7 @@ fn flip(x: &Object, axis: Option<Ints>) -> PyResult<PyTensor> {
 #[pyfunction]
 #[pyo3(signature = (arrays, /, axis = Some(Int(0))), text_signature = "(arrays, /, axis=0)")]
 fn concat(arrays: &Object, axis: Option<Int>) -> PyResult<PyTensor> {
-    make("concat", || Ok(ops::concat(&values(arrays)?, axis.map(|axis| axis.0))?))
+    make("concat", || Ok(ops::concat(&values(arrays, Site(None))?, axis.map(|axis| axis.0))?))
 }
 
 /// Tensors of one shape joined along a new axis.
@@ -113,7 +113,7 @@ fn concat(arrays: &Object, axis: Option<Int>) -> PyResult<PyTensor> {
 #[pyfunction]
 #[pyo3(signature = (arrays, /, axis = Int(0)), text_signature = "(arrays, /, axis=0)")]
 fn stack(arrays: &Object, axis: Int) -> PyResult<PyTensor> {
-    make("stack", || Ok(ops::stack(&values(arrays)?, axis.0)?))
+    make("stack", || Ok(ops::stack(&values(arrays, Site(None))?, axis.0)?))
 }
 
 /// The entries of `axis` at `indices`, whose axes take its place; by default, of the flattened
@@ -124,7 +124,10 @@ fn stack(arrays: &Object, axis: Int) -> PyResult<PyTensor> {
 #[pyfunction]
 #[pyo3(signature = (x, indices, /, axis = None))]
 pub fn take(x: &Object, indices: &Object, axis: Option<Int>) -> PyResult<PyTensor> {
-    make("take", || Ok(ops::take(&value(x)?, &index_array(indices)?, axis.map(|axis| axis.0))?))
+    make("take", || {
+        let site = Site::of([x, indices]);
+        Ok(ops::take(&site.value(x)?, &site.index_array(indices)?, axis.map(|axis| axis.0))?)
+    })
 }
 
 /// For each position, the element along `axis` that `indices`, of the same rank, names there.
@@ -135,7 +138,8 @@ pub fn take(x: &Object, indices: &Object, axis: Option<Int>) -> PyResult<PyTenso
 #[pyo3(signature = (x, indices, /, axis = Int(-1)), text_signature = "(x, indices, /, axis=-1)")]
 fn take_along_axis(x: &Object, indices: &Object, axis: Int) -> PyResult<PyTensor> {
     make("take_along_axis", || {
-        Ok(ops::take_along_axis(&value(x)?, &index_array(indices)?, axis.0)?)
+        let site = Site::of([x, indices]);
+        Ok(ops::take_along_axis(&site.value(x)?, &site.index_array(indices)?, axis.0)?)
     })
 }
 

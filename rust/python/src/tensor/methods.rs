@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use super::{PyTensor, converted};
-use crate::arguments::{Int, Ints, Object};
+use crate::arguments::{Int, Ints, Object, Site};
 use crate::dtypes::{dtype, optional_dtype};
 use crate::entry::{Outcome, entry};
 use crate::functions::{elementwise, reductions::over, shapes};
@@ -105,7 +105,7 @@ impl PyTensor {
         dtype: &Object,
         copy: bool,
     ) -> PyResult<Bound<'py, Self>> {
-        entry("astype", || converted(slf, self::dtype(dtype)?, copy))
+        entry("astype", || converted(slf, self::dtype(dtype)?, Site(None), copy))
     }
 
     #[pyo3(signature = (*shape))]

@@ -4,12 +4,12 @@ mod methods;
 mod operators;
 mod reading;
 
-use burnish_core::{DType, Tensor, Value, autodiff, bail, ops};
+use burnish_core::{DType, Tensor, Value, autodiff, bail, device, ops};
 use pyo3::prelude::*;
 use pyo3::types::{PyString, PyTuple, PyType};
 
-use crate::arguments::{Object, Operand};
-use crate::devices::{PyDevice, device_or_default, existing};
+use crate::arguments::{Object, Operand, Site};
+use crate::devices::{PyDevice, existing};
 use crate::dtypes::{self, PyDType};
 use crate::entry::{Outcome, attempt, entry};
 
@@ -39,6 +39,11 @@ pub fn make(op: &'static str, f: impl FnOnce() -> Outcome<Value>) -> PyResult<Py
 }
 
 impl PyTensor {
+    /// A tensor that has been freed has none, and fails when it is read.
+    pub fn site(&self) -> Site {
+        Site(self.0.get().ok().map(|value| value.device()))
+    }
+
     /// Runs `f` on the value, as the public operation `op`.
     fn read<T>(&self, op: &'static str, f: impl FnOnce(&Value) -> Outcome<T>) -> PyResult<T> {
         entry(op, || f(&self.0.get()?))
@@ -76,17 +81,23 @@ fn check_lasting(tensor: &Bound<'_, PyTensor>) -> Outcome<()> {
     )
 }
 
-/// `x` itself if it already has `dtype` and no copy is asked for.
+/// `x` itself if it already has `dtype` and is at `site`, and no copy is asked for.
 pub fn converted<'py>(
     x: &Bound<'py, PyTensor>,
     dtype: DType,
+    site: Site,
     copy: bool,
 ) -> Outcome<Bound<'py, PyTensor>> {
     let value = x.get().0.get()?;
-    if value.dtype() == dtype && !copy {
+    let target = site.0.unwrap_or(value.device());
+    if (value.dtype(), value.device()) == (dtype, target) && !copy {
         return Ok(x.clone());
     }
-    Ok(Bound::new(x.py(), PyTensor::from(value.cast(dtype)?.owned()?))?)
+    let new = match device::supports(target, value.dtype())? {
+        true => value.to_device(target)?.cast(dtype)?,
+        false => value.cast(dtype)?.to_device(target)?,
+    };
+    Ok(Bound::new(x.py(), PyTensor::from(new.owned()?))?)
 }
 
 #[pymethods]
@@ -98,7 +109,7 @@ impl PyTensor {
         entry("Tensor", || {
             let mut value = match data.cast::<PyTensor>() {
                 Ok(tensor) => tensor.get().0.get()?,
-                Err(_) => crate::arrays::import(data, None, None, device_or_default(None)?)?,
+                Err(_) => crate::arrays::import(data, None, None, Site(None))?,
             };
             // A parameter starts a history of its own.
             if !class.is(class.py().get_type::<PyTensor>()) {
@@ -176,7 +187,7 @@ impl PyTensor {
     fn assign(slf: &Bound<'_, Self>, value: &Object) -> PyResult<()> {
         entry("assign", || {
             check_lasting(slf)?;
-            Ok(slf.get().0.assign(Operand::new(value)?.term())?)
+            Ok(slf.get().0.assign(Operand::for_storing(value, slf.get())?.term())?)
         })
     }
 
@@ -196,13 +207,13 @@ impl PyTensor {
     /// burnish.int8
     #[pyo3(signature = (target, /))]
     fn to<'py>(slf: &Bound<'py, Self>, target: &Object<'py>) -> PyResult<Bound<'py, PyTensor>> {
-        slf.get().read("to", |_| {
+        slf.get().read("to", |x| {
             let names_dtype = || Outcome::Ok(attempt(slf.py(), dtypes::dtype(target))?.is_some());
             let is_name = target.is_instance_of::<PyString>();
             if target.is_instance_of::<PyDevice>() || (is_name && !names_dtype()?) {
-                return existing(target).map(|_| slf.clone());
+                return converted(slf, x.dtype(), Site(Some(existing(target)?)), false);
             }
-            converted(slf, dtypes::dtype(target)?, false)
+            converted(slf, dtypes::dtype(target)?, Site(None), false)
         })
     }
 

@@ -10,13 +10,14 @@ use pyo3::basic::CompareOp;
 use pyo3::prelude::*;
 
 use super::{PyTensor, check_lasting, make};
-use crate::arguments::{Object, Operand, indices};
+use crate::arguments::{Object, Operand, Site, indices};
 use crate::entry::entry;
 
 type Binary = fn(Term, Term) -> burnish_core::Result<Value>;
 
 fn matmul(a: Term, b: Term) -> burnish_core::Result<Value> {
-    let value = |x: Term| x.to_value(x.dtype(), x.shape(), burnish_core::Device::CPU);
+    let device = a.value().or(b.value()).expect("one side is a tensor").device();
+    let value = |x: Term| x.to_value(x.dtype(), x.shape(), device);
     ops::matmul(&value(a)?, &value(b)?)
 }
 
@@ -31,7 +32,7 @@ impl PyTensor {
     ) -> PyResult<Object<'py>> {
         let py = other.py();
         self.read(op, |x| {
-            let Some(other) = Operand::try_from(other)? else {
+            let Some(other) = Operand::try_from(other, Site(Some(x.device())))? else {
                 return Ok(py.NotImplemented().into_bound(py));
             };
             let result =
@@ -42,7 +43,7 @@ impl PyTensor {
 
     fn update(&self, op: &'static str, f: Binary, other: &Object) -> PyResult<()> {
         entry(op, || {
-            let other = Operand::new(other)?;
+            let other = Operand::new(other, self.site())?;
             Ok(self.0.modify(|x| f(x.into(), other.term())).map(drop)?)
         })
     }
@@ -151,20 +152,22 @@ impl PyTensor {
     /// Whether any element equals `other`, as in NumPy.
     fn __contains__(&self, other: &Object) -> PyResult<bool> {
         self.read("in", |x| {
-            let matches = ops::equal(x.into(), Operand::new(other)?.term())?;
+            let matches = ops::equal(x.into(), Operand::new(other, self.site())?.term())?;
             Ok(ops::any(&matches, ops::Over { axes: None, keepdims: false })?.item()?.to_f64()
                 != 0.0)
         })
     }
 
     fn __getitem__(&self, key: &Object) -> PyResult<PyTensor> {
-        make("index", || Ok(ops::index(&self.0.get()?, &indices(key)?)?))
+        self.read("index", |x| Ok(ops::index(x, &indices(key, Site(Some(x.device())))?)?.into()))
     }
 
     fn __setitem__(slf: &Bound<'_, Self>, key: &Object, value: &Object) -> PyResult<()> {
         entry("setitem", || {
             check_lasting(slf)?;
-            Ok(slf.get().0.assign_at(&indices(key)?, Operand::new(value)?.term())?)
+            let (indices, new) =
+                (indices(key, slf.get().site())?, Operand::for_storing(value, slf.get())?);
+            Ok(slf.get().0.assign_at(&indices, new.term())?)
         })
     }
 }

@@ -1,6 +1,6 @@
 //! The ways out of a tensor: NumPy, Python numbers, bytes, text, copies and pickles.
 
-use burnish_core::{DType, Kind, Number, Tuple, Value, autodiff, bail, device};
+use burnish_core::{DType, Device, Kind, Number, Tuple, Value, autodiff, bail, device};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyBytes, PyDict, PyInt, PyTuple, PyType};
@@ -53,7 +53,7 @@ fn twin<'py>(tensor: &Bound<'py, PyTensor>) -> PyResult<Object<'py>> {
 
 #[pymethods]
 impl PyTensor {
-    /// A writable NumPy copy. `np.asarray(x)` gives a read-only array with no copy.
+    /// A writable NumPy copy. `np.asarray(x)` gives a read-only array, with no copy on the CPU.
     ///
     /// >>> bn.arange(3).numpy()
     /// array([0, 1, 2])
@@ -90,6 +90,9 @@ impl PyTensor {
                     "NumPy would cut this tensor's gradient in silence; use Burnish's functions, \
                      or say that it is a constant with bn.stop_gradient(x) or x.numpy()"
                 );
+            }
+            if copy == Some(false) && x.device() != Device::CPU {
+                bail!(Argument, "copy=False cannot read a tensor on {}", x.device());
             }
             let array = export(py, x)?;
             let converted = numpy(py)?.call_method1("asarray", (&array, dtype))?;
@@ -163,7 +166,11 @@ impl PyTensor {
             let shape =
                 if hides_shape { format!(", shape={}", Tuple(x.shape())) } else { String::new() };
             let records = if slf.get().0.is_leaf() { ", requires_grad=True" } else { "" };
-            Ok(format!("{name}({elements}{shape}, dtype={}{records})", x.dtype()))
+            let place = match x.device() {
+                Device::CPU => String::new(),
+                device => format!(", device='{device}'"),
+            };
+            Ok(format!("{name}({elements}{shape}, dtype={}{place}{records})", x.dtype()))
         })
     }
 
@@ -226,12 +233,8 @@ fn unpickle<'py>(version: u32, arguments: &Bound<'py, PyTuple>) -> PyResult<Obje
             Object,
             bool,
         ) = arguments.extract()?;
-        let value = Value::from_bytes(
-            data.as_bytes(),
-            &shape,
-            crate::dtypes::dtype(&dtype)?,
-            device::default()?,
-        )?;
+        let dtype = crate::dtypes::dtype(&dtype)?;
+        let value = Value::from_bytes(data.as_bytes(), &shape, dtype, device::home_for(dtype)?)?;
         Ok(instance(&class, value, requires_grad)?)
     })
 }

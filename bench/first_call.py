@@ -1,0 +1,72 @@
+"""The first call of `cnn` in a new process, with an empty kernel cache and then a full one."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import asdict, dataclass
+
+import burnish as bn
+import ours
+from burnish import _core
+from timing import compare
+from workloads import CNN
+
+# The most seconds that are wanted, by kind of device.
+TARGETS = {"cold": {"cuda": 20}, "warm": {"cuda": 3}}
+# Drivers keep compiled kernels too, which would make a cold start look better than it is.
+_CACHES = (
+    "BURNISH_CACHE_DIR",
+    "CUDA_CACHE_PATH",
+    "MESA_SHADER_CACHE_DIR",
+    "__GL_SHADER_DISK_CACHE_PATH",
+)
+
+
+class Crashed(Exception):
+    """The new process failed."""
+
+
+@dataclass(frozen=True)
+class FirstCall:
+    # Starting the device, and putting the model, its optimizer and the batch there.
+    set_up: float
+    call: float
+    loss: float
+    compiled: int
+    from_disk: int
+
+
+def measure(device: bn.Device) -> dict[str, FirstCall]:
+    """Return a result for each key of `TARGETS`, whose loss has been compared with the CPU's."""
+    with tempfile.TemporaryDirectory() as folder:
+        variables = os.environ | dict.fromkeys(_CACHES, folder) | {"BURNISH_DEVICE": str(device)}
+        results = {cache: _in_new_process(variables) for cache in TARGETS}
+    expected = ours.side(CNN, bn.Device("cpu")).result()
+    for result in results.values():
+        compare(result.loss, expected, CNN.dtype)
+    return results
+
+
+def _in_new_process(variables: dict[str, str]) -> FirstCall:
+    child = subprocess.run([sys.executable, __file__], env=variables, stdout=subprocess.PIPE)
+    if child.returncode:
+        raise Crashed(f"its process ended with status {child.returncode}")
+    return FirstCall(**json.loads(child.stdout.splitlines()[-1]))
+
+
+def _here() -> FirstCall:
+    start = time.perf_counter()
+    side = ours.side(CNN, bn.default_device())
+    ready = time.perf_counter()
+    side.wait(loss := side.call())
+    done, counters = time.perf_counter(), _core.counters()
+    return FirstCall(
+        ready - start, done - ready, loss.item(), counters["compiled"], counters["from_disk"]
+    )
+
+
+if __name__ == "__main__":
+    print(json.dumps(asdict(_here())))

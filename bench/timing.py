@@ -1,0 +1,69 @@
+"""Comparing and timing the sides of a workload."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+SECONDS_PER_ROUND = 0.15
+# Both libraries' idle threads spin for a while. This lets them go to sleep before the other runs.
+SETTLE_SECONDS = 0.03
+# As a share of the largest result. Two right answers in bfloat16 may differ in their last bit.
+TOLERANCES = {"float32": 1e-4, "bfloat16": 2**-7}
+
+
+class Mismatch(Exception):
+    """Two sides did not compute the same numbers."""
+
+
+@dataclass(frozen=True)
+class Side:
+    """A workload, ready to run in one library on one device."""
+
+    call: Callable[[], Any]
+    # Given the latest result, waits for all the work that has been queued.
+    wait: Callable[[Any], object]
+    read: Callable[[Any], npt.NDArray[np.float32]]
+
+    def result(self) -> npt.NDArray[np.float32]:
+        return self.read(self.call())
+
+    def time(self, calls: int) -> float:
+        """Return the seconds that a call takes, on a device that was idle and is idle again."""
+        call, start = self.call, time.perf_counter()
+        for _ in range(calls - 1):
+            call()
+        self.wait(call())
+        return (time.perf_counter() - start) / calls
+
+
+def compare(ours: npt.ArrayLike, theirs: npt.ArrayLike, dtype: str) -> None:
+    ours, theirs = np.asarray(ours), np.asarray(theirs)
+    if ours.shape != theirs.shape:
+        raise Mismatch(f"the results have shapes {ours.shape} and {theirs.shape}")
+    error, allowed = np.abs(ours - theirs).max(), TOLERANCES[dtype] * np.abs(theirs).max()
+    # Written so that NaN and infinity fail.
+    if not error <= allowed < np.inf:
+        raise Mismatch(f"the results differ by {error:.3g}, and {allowed:.3g} is allowed")
+
+
+def take_turns(sides: Sequence[Side], rounds: int) -> list[list[float]]:
+    """Return, for each side, the seconds that a call took in each round."""
+    calls = [_calls_per_round(side) for side in sides]
+    times: list[list[float]] = [[] for _ in sides]
+    for _ in range(rounds):
+        for side, count, own in zip(sides, calls, times, strict=True):
+            time.sleep(SETTLE_SECONDS)
+            side.time(1)
+            own.append(side.time(count))
+    return times
+
+
+def _calls_per_round(side: Side) -> int:
+    calls = 1
+    while side.time(calls) * calls < SECONDS_PER_ROUND / 2:
+        calls *= 2
+    return calls

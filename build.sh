@@ -1,0 +1,114 @@
+#!/usr/bin/env bash
+# Builds the wheel `burnish`, and the runtime wheel for one kind of GPU, into dist/.
+# It needs Python and Rust, and keeps to what macOS's bash 3.2 and Git Bash have.
+set -euo pipefail
+
+USAGE="usage: ./build.sh [cpu|cuda|vulkan|metal]"
+MAX_BYTES=30000000
+# The first driver that supports CUDA 13.
+MIN_DRIVER=580
+
+fail() {
+    echo "build.sh: $*" >&2
+    exit 1
+}
+
+choose_kind() {
+    local driver
+    driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null) || driver=
+    driver=${driver%%[!0-9]*}
+    if [ "$(uname)" = Darwin ]; then
+        kind=metal why="this is macOS"
+    elif [ "${driver:-0}" -ge $MIN_DRIVER ]; then
+        kind=cuda why="NVIDIA's driver $driver is installed"
+    elif [ -n "$driver" ]; then
+        kind=vulkan why="NVIDIA's driver is $driver, and cuda needs $MIN_DRIVER or later"
+    elif compgen -G '/dev/dri/renderD*' >/dev/null || [ -e "${SYSTEMROOT:-}/System32/vulkan-1.dll" ]; then
+        kind=vulkan why="there is a GPU, and no NVIDIA driver"
+    else
+        kind=cpu why="no GPU was found"
+    fi
+    echo "Building for $kind, since $why. To choose: ${USAGE#usage: }"
+}
+
+find_python() {
+    local name script='import sys; assert sys.version_info >= (3, 11); print(end=sys.executable)'
+    for name in "${PYTHON:-python3}" "${PYTHON:-python}"; do
+        python=$("$name" -c "$script" 2>/dev/null) && return
+    done
+    fail "found no Python 3.11 or later; name one in the variable PYTHON"
+}
+
+find_maturin() {
+    case $(maturin --version 2>/dev/null) in
+        "maturin 1.9."[4-9]* | "maturin 1."[1-9][0-9]*) return ;;
+    esac
+    local scripts=$PWD/build/venv/bin
+    "$python" -m venv build/venv
+    [ -d "$scripts" ] || scripts=$PWD/build/venv/Scripts
+    "$scripts/python" -m pip install --quiet --disable-pip-version-check "maturin>=1.9.4,<2"
+    PATH=$scripts:$PATH
+}
+
+fill_in() {
+    sed -e "s/ *# only $kind//" -e '/# only /d' -e "s/@KIND@/$kind/g" -e "s/@VERSION@/$version/g" "$1"
+}
+
+# The project lies inside the checkout, so that Cargo finds .cargo/config.toml above it.
+write_runtime_project() {
+    version=$(sed -n 's/^version = "\([^"]*\)".*/\1/p' Cargo.toml)
+    rm -rf "build/$kind"
+    mkdir -p "build/$kind/burnish_$kind"
+    cp LICENSE "build/$kind"
+    fill_in runtimes/pyproject.toml.in >"build/$kind/pyproject.toml"
+    fill_in runtimes/__init__.py.in >"build/$kind/burnish_$kind/__init__.py"
+}
+
+build_wheel() {
+    (cd "$1" && maturin build --strip --interpreter "$python" --out "$dist")
+}
+
+case "$#:${1:-}" in
+    0:) choose_kind ;;
+    1:cpu | 1:cuda | 1:vulkan | 1:metal) kind=$1 ;;
+    1:-h | 1:--help) echo "$USAGE" && exit ;;
+    *) fail "$USAGE" ;;
+esac
+case "$kind:$(uname)" in
+    cuda:Darwin) fail "macOS has no CUDA; use ./build.sh metal" ;;
+    metal:Darwin) ;;
+    metal:*) fail "metal needs macOS; use ./build.sh vulkan" ;;
+esac
+command -v cargo >/dev/null || fail "found no cargo; install Rust with rustup"
+if [ -n "${RUSTFLAGS+set}${CARGO_ENCODED_RUSTFLAGS+set}" ]; then
+    echo "Ignoring RUSTFLAGS, which would replace the flags in .cargo/config.toml."
+    unset RUSTFLAGS CARGO_ENCODED_RUSTFLAGS
+fi
+
+# The builds run in two folders, so paths from the caller are made absolute first.
+find_python
+case ${CARGO_TARGET_DIR:-/} in
+    /* | ?:*) ;;
+    *) export CARGO_TARGET_DIR=$PWD/$CARGO_TARGET_DIR ;;
+esac
+cd "$(dirname "$0")"
+dist=$PWD/dist
+find_maturin
+
+rm -f dist/burnish{,_cuda,_vulkan,_metal}-*.whl
+build_wheel .
+wheels=("$dist"/burnish-*.whl)
+if [ "$kind" != cpu ]; then
+    write_runtime_project
+    build_wheel "build/$kind"
+    wheels+=("$dist/burnish_$kind"-*.whl)
+fi
+
+echo
+for wheel in "${wheels[@]}"; do
+    bytes=$(($(wc -c <"$wheel")))
+    echo "${wheel##*/}: $((bytes / 1000000)).$((bytes / 100000 % 10)) MB"
+    [ $bytes -le $MAX_BYTES ] || fail "that wheel is over the limit of $((MAX_BYTES / 1000000)) MB"
+done
+echo "To install (add --force-reinstall to replace an earlier build):"
+echo "  pip install$(printf ' %q' "${wheels[@]}")"

@@ -1,0 +1,88 @@
+//! Running tasks one after another.
+
+use burnish_ir::{Arg, Buffer, DType, Executable, Op, Operand, Result, Task, Use};
+use smallvec::SmallVec;
+
+use crate::{conv, fused, memory, pool, product, scatter, simd};
+
+/// An [`Op`] made ready for operands of fixed dtypes and layouts.
+pub trait Launch: Send + Sync {
+    /// # Safety
+    /// Each buffer belongs to this backend and covers its operand. Nothing else reads or writes
+    /// an output meanwhile, and no output overlaps an input unless its [`Op`] allows that.
+    unsafe fn run(&self, inputs: &[Arg], outputs: &[Arg]) -> Result<()>;
+}
+
+struct Step {
+    launch: Box<dyn Launch>,
+    inputs: Vec<usize>,
+    outputs: Vec<usize>,
+    is_plain_copy: bool,
+}
+
+pub struct Program {
+    steps: Vec<Step>,
+    scratch: Vec<Option<usize>>,
+}
+
+impl Program {
+    pub fn new(tasks: &[Task], scratch: &[Option<usize>]) -> Program {
+        let slots = |uses: &[Use]| uses.iter().map(|used| used.slot).collect();
+        let step = |task: &Task| Step {
+            launch: prepare(task),
+            inputs: slots(&task.inputs),
+            outputs: slots(&task.outputs),
+            is_plain_copy: task.is_plain_copy(),
+        };
+        Program { steps: tasks.iter().map(step).collect(), scratch: scratch.to_vec() }
+    }
+}
+
+impl Executable for Program {
+    unsafe fn run(&self, args: &[Option<Arg>]) -> Result<()> {
+        let mut own = SmallVec::<[Option<Buffer>; 8]>::with_capacity(args.len());
+        for bytes in &self.scratch {
+            own.push(bytes.map(memory::allocate).transpose()?);
+        }
+        let arg = |&slot: &usize| {
+            let own = own[slot].as_ref().map(|buffer| Arg { buffer, offset: 0 });
+            own.or(args[slot]).expect("a slot that is used has a buffer")
+        };
+        for step in &self.steps {
+            let reads: SmallVec<[Arg; 12]> = step.inputs.iter().map(arg).collect();
+            let writes: SmallVec<[Arg; 4]> = step.outputs.iter().map(arg).collect();
+            if !(step.is_plain_copy && Buffer::ptr_eq(reads[0].buffer, writes[0].buffer)) {
+                // SAFETY: the caller's contract, and each scratch buffer is as large as its slot.
+                unsafe { step.launch.run(&reads, &writes)? };
+            }
+        }
+        Ok(())
+    }
+}
+
+fn prepare(task: &Task) -> Box<dyn Launch> {
+    let operands = |uses: &[Use]| uses.iter().map(|used| used.operand.clone()).collect::<Vec<_>>();
+    let (inputs, outputs) = (operands(&task.inputs), operands(&task.outputs));
+    match &task.op {
+        Op::Fused(kernel) => Box::new(fused::Plan::new(kernel, &inputs, &outputs)),
+        op if outputs[0].dtype == DType::F32 => prepare_real::<f32>(op, &inputs, &outputs[0]),
+        op => prepare_real::<f64>(op, &inputs, &outputs[0]),
+    }
+}
+
+/// Prepares one of the hand-written kernels, which exist for float32 and float64.
+fn prepare_real<T: simd::Real>(op: &Op, inputs: &[Operand], output: &Operand) -> Box<dyn Launch> {
+    assert_eq!(output.dtype, T::DTYPE);
+    let out = &output.layout;
+    match op {
+        Op::Matmul(_, epilogue) => Box::new(product::Matmul::<T>::new(inputs, out, *epilogue)),
+        Op::Conv(kind, conv, epilogue) => {
+            Box::new(conv::Plan::<T>::new(*kind, conv, inputs, out, *epilogue))
+        }
+        Op::Pool(kind, window) => Box::new(pool::Plan::<T>::new(*kind, window, inputs, out)),
+        Op::ScatterAdd { axis, rule } => {
+            Box::new(scatter::Plan::<T>::new(*axis, *rule, inputs, out))
+        }
+        Op::Fused(_) => unreachable!("fused kernels are generated"),
+    }
+}

@@ -1,0 +1,63 @@
+//! What a device can do, as far as kernels depend on it.
+
+use burnish_ir::{DType, DeviceKind};
+use cubecl_core::ir::features::{AtomicUsage, TypeUsage};
+use cubecl_core::ir::{AddressType, DeviceProperties, ElemType, FloatKind, Type};
+
+use crate::code::element;
+
+/// Vulkan and Metal do not say how many cores they have. This is for a large card.
+const ASSUMED_CORES: u32 = 64;
+const GROUPS_PER_CORE: u32 = 8;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Abilities {
+    /// Whether float arithmetic follows IEEE 754, and the elementary functions are accurate.
+    pub exact_floats: bool,
+    pub tf32: bool,
+    pub wide_addresses: bool,
+    /// Whether to use 64-bit offsets even where 32 bits would do.
+    pub always_wide: bool,
+    /// How many groups keep it busy.
+    pub groups: usize,
+    /// Whether it has bytes and 64-bit integers, without which there are no masks or indices.
+    pub is_sufficient: bool,
+    shorts: bool,
+    doubles: bool,
+    /// For float32 and float64.
+    atomic_add: [bool; 2],
+}
+
+impl Abilities {
+    pub fn new(kind: DeviceKind, properties: &DeviceProperties) -> Abilities {
+        // So that the paths of lesser devices, and of huge tensors, can be tested anywhere.
+        let limits = std::env::var("BURNISH_GPU_LIMITS").unwrap_or_default();
+        let limited = |name| limits.split(',').any(|limit| limit == name);
+        let has = |dtype| properties.type_usage(element(dtype)).contains(TypeUsage::Buffer);
+        let adds = |dtype| {
+            let usage = properties.atomic_type_usage(Type::atomic(element(dtype)));
+            usage.contains(AtomicUsage::Add) && !limited("no-atomics")
+        };
+        let mut matrices = properties.features.matmul.cmma.iter();
+        let cores = properties.hardware.num_streaming_multiprocessors.unwrap_or(ASSUMED_CORES);
+        Abilities {
+            exact_floats: kind == DeviceKind::Cuda,
+            tf32: matrices.any(|matrix| matrix.a_type == ElemType::Float(FloatKind::TF32)),
+            wide_addresses: properties.supports_address(AddressType::U64),
+            always_wide: limited("wide"),
+            groups: (cores * GROUPS_PER_CORE) as usize,
+            is_sufficient: has(DType::U8) && has(DType::U64),
+            shorts: has(DType::U16),
+            doubles: has(DType::F64) && !limited("no-float64"),
+            atomic_add: [DType::F32, DType::F64].map(adds),
+        }
+    }
+
+    pub fn supports(self, dtype: DType) -> bool {
+        (self.shorts || dtype.size() != 2) && (self.doubles || dtype != DType::F64)
+    }
+
+    pub fn adds_atomically(self, dtype: DType) -> bool {
+        self.atomic_add[usize::from(dtype == DType::F64)]
+    }
+}

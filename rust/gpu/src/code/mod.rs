@@ -1,0 +1,271 @@
+//! A small language for kernels.
+//!
+//! A kernel is written as ordinary Rust that computes with [`Var`]s, each operation on which adds
+//! an instruction. Sizes and scalars become parameters, so one compiled kernel serves every shape.
+//! The instructions themselves identify the kernel, so no cache key can miss a setting.
+
+mod memory;
+mod translate;
+mod var;
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use burnish_ir::{DType, Scalar};
+use cubecl_common::hash::StableHasher;
+
+pub use self::memory::{Buffer, Fragment, Local, Shared, Side};
+pub use self::translate::{Variant, VariantKey, element};
+pub use self::var::{Term, Var, constant, fma, select};
+use crate::abilities::Abilities;
+
+/// The threads of a group, which share memory and barriers.
+pub const THREADS: usize = 256;
+/// Groups are laid out in rows of this many, since a grid's side may be limited to 65,535.
+pub const GRID_WIDTH: usize = 1 << 15;
+/// Counts and offsets below this are 32-bit words, with room to round them up.
+const NARROW: usize = 1 << 30;
+
+/// The number of the instruction that made a value.
+type Id = u32;
+
+#[derive(Clone, Copy, Debug, Hash, PartialEq)]
+pub enum Function {
+    Not,
+    Sqrt,
+    Floor,
+    Ceil,
+    Trunc,
+    Exp,
+    Expm1,
+    Log,
+    Sin,
+    Cos,
+    Tanh,
+    Erf,
+}
+
+#[derive(Clone, Copy, Debug, Hash, PartialEq)]
+enum Operator {
+    Add,
+    Sub,
+    Mul,
+    MulHigh,
+    Div,
+    Rem,
+    Pow,
+    And,
+    Or,
+    Xor,
+    Shl,
+    Shr,
+    Eq,
+    Lt,
+    Le,
+}
+
+#[derive(Clone, Copy, Debug, Hash)]
+enum Place {
+    Local(Id),
+    /// An array and an index.
+    Shared(Id, Id),
+    /// One of the kernel's buffers and an index.
+    Buffer(usize, Id),
+}
+
+#[derive(Clone, Copy, Debug, Hash)]
+enum Instruction {
+    Constant(Scalar),
+    /// A 32-bit parameter.
+    Parameter(usize),
+    Thread,
+    GridColumn,
+    GridRow,
+    Function(Function, Id),
+    Operator(Operator, Id, Id),
+    Fma(Id, Id, Id),
+    Select(Id, Id, Id),
+    Convert(Id),
+    Bitcast(Id),
+    Local,
+    Shared {
+        len: usize,
+        tf32: bool,
+    },
+    Load(Place),
+    Store(Place, Id),
+    AtomicAdd(Place, Id),
+    AtomicSwap(Place, Id),
+    Barrier,
+    /// Begins a block.
+    If(Id),
+    /// Begins a block, and is its counter.
+    For(Id),
+    End,
+    /// A tensor core's accumulator, at first zero.
+    Accumulator,
+    /// A tensor core's operand, from a place and a stride.
+    Factor(Side, Place, Id),
+    /// The accumulator and two factors.
+    Accumulate(Id, Id, Id),
+    /// The accumulator, a place and a stride.
+    Unload(Id, Place, Id),
+}
+
+/// What decides a kernel's machine code.
+#[derive(Debug, Default, Hash)]
+pub struct Code {
+    name: &'static str,
+    instructions: Vec<(Instruction, DType)>,
+    /// The element type of each buffer, and whether it is accessed atomically.
+    buffers: Vec<(DType, bool)>,
+    parameters: usize,
+    wide_addresses: bool,
+}
+
+/// Where one of a kernel's buffers comes from.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Source {
+    Slot(usize),
+    /// Memory that lasts for one task.
+    Scratch(usize),
+    /// The device's record of the first bad index or exponent.
+    Faults,
+}
+
+#[derive(Clone, Debug)]
+pub struct Binding {
+    pub source: Source,
+    pub written: bool,
+    pub element_size: usize,
+    /// The offset of the first element, and of the lowest and one past the highest that are used.
+    pub offset: isize,
+    pub span: (isize, isize),
+    /// The parameter that takes the first element's offset, once the buffer's own is known.
+    pub parameter: usize,
+}
+
+/// Code, and everything that a launch of it needs but the buffers.
+#[derive(Clone)]
+pub struct Kernel {
+    pub code: Arc<Code>,
+    pub hash: u128,
+    pub bindings: Vec<Binding>,
+    /// All zeros make the kernel do nothing.
+    pub parameters: Vec<u32>,
+    pub groups: usize,
+    /// Whether offsets take two parameters.
+    pub wide: bool,
+}
+
+struct Draft {
+    code: Code,
+    bindings: Vec<Binding>,
+    parameters: Vec<u32>,
+    wide: bool,
+    abilities: Abilities,
+    /// A zero that no compiler knows to be one.
+    hidden_zero: Option<Var>,
+}
+
+thread_local! {
+    static DRAFT: RefCell<Option<Draft>> = const { RefCell::new(None) };
+}
+
+fn with<R>(f: impl FnOnce(&mut Draft) -> R) -> R {
+    DRAFT.with_borrow_mut(|draft| f(draft.as_mut().expect("a kernel is being written")))
+}
+
+fn emit(instruction: Instruction, dtype: DType) -> Var {
+    with(|draft| {
+        draft.code.instructions.push((instruction, dtype));
+        Var { id: draft.code.instructions.len() as Id - 1, dtype }
+    })
+}
+
+fn statement(instruction: Instruction) {
+    emit(instruction, DType::Bool);
+}
+
+/// Writes a kernel of `groups` groups. `body` gets the number of the group and that of the thread
+/// in it. No count, offset or position in the kernel may exceed `reach`.
+pub fn kernel(
+    name: &'static str,
+    abilities: Abilities,
+    groups: usize,
+    reach: usize,
+    body: impl FnOnce(Var, Var),
+) -> Kernel {
+    let wide = abilities.always_wide || reach.max(groups.saturating_mul(THREADS)) >= NARROW;
+    let code = Code { name, wide_addresses: wide && abilities.wide_addresses, ..Code::default() };
+    let (bindings, parameters) = Default::default();
+    DRAFT.set(Some(Draft { code, bindings, parameters, wide, abilities, hidden_zero: None }));
+
+    let zero = parameter(0, DType::U32);
+    with(|draft| draft.hidden_zero = Some(zero));
+    let position = |instruction| emit(instruction, DType::U32).to(word());
+    let group = position(Instruction::GridRow) * GRID_WIDTH + position(Instruction::GridColumn);
+    when(group.lt(size(groups)), || body(group, position(Instruction::Thread)));
+
+    let Draft { mut code, bindings, parameters, .. } = DRAFT.take().expect("set above");
+    code.parameters = parameters.len();
+    let hash = StableHasher::hash_one(&code);
+    Kernel { code: Arc::new(code), hash, bindings, parameters, groups, wide }
+}
+
+pub fn abilities() -> Abilities {
+    with(|draft| draft.abilities)
+}
+
+/// The type of counts and offsets. It is unsigned and wraps, so it serves negative strides too.
+pub fn word() -> DType {
+    if with(|draft| draft.wide) { DType::U64 } else { DType::U32 }
+}
+
+/// A value of 32 or 64 bits that is given at each launch.
+pub fn parameter(bits: u64, dtype: DType) -> Var {
+    let half = |bits: u64| {
+        let index = with(|draft| {
+            draft.parameters.push(bits as u32);
+            draft.parameters.len() - 1
+        });
+        emit(Instruction::Parameter(index), DType::U32)
+    };
+    let low = half(bits);
+    match dtype.size() {
+        8 => (low.to(DType::U64) | half(bits >> 32).to(DType::U64) << 32).bitcast(dtype),
+        _ => low.bitcast(dtype),
+    }
+}
+
+pub fn size(n: usize) -> Var {
+    parameter(n as u64, word())
+}
+
+pub fn offset(n: isize) -> Var {
+    parameter(n as u64, word())
+}
+
+pub fn when(condition: Var, body: impl FnOnce()) {
+    statement(Instruction::If(condition.id));
+    body();
+    statement(Instruction::End);
+}
+
+/// Runs `body` on `0..count`. What it computes leaves it only through memory.
+pub fn repeat(count: Var, body: impl FnOnce(Var)) {
+    body(emit(Instruction::For(count.id), count.dtype));
+    statement(Instruction::End);
+}
+
+/// Waits for the group's threads, and for their writes to shared memory.
+pub fn barrier() {
+    statement(Instruction::Barrier);
+}
+
+/// The float `x`, as a value about which compilers know nothing, so that they apply no algebra
+/// across it.
+pub fn hide(x: Var) -> Var {
+    let (bits, zero) = (x.bits(), with(|draft| draft.hidden_zero).expect("set first"));
+    (bits + zero.to(bits.dtype)).bitcast(x.dtype)
+}

@@ -1,0 +1,355 @@
+//! A started device: its queue, its errors, and copies to and from it.
+
+use std::cell::RefCell;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+
+use burnish_ir::{
+    Backend, Buffer, DType, Device, DeviceInfo, Error, Executable, MemoryStats, Processor, Result,
+    Task, error,
+};
+use cubecl_common::bytes::Bytes;
+use cubecl_core::prelude::{Client, LaunchError};
+use cubecl_core::server::{Handle, IoError, ServerError};
+use cubecl_environment::future::block_on;
+use cubecl_environment::persistence::Namespace;
+use parking_lot::RwLock;
+
+use crate::abilities::Abilities;
+use crate::compile::{Compiler, Kernels};
+use crate::discovery::{Adapter, Found};
+use crate::executable::Program;
+use crate::faults;
+use crate::graph::Graphs;
+use crate::launch::Call;
+use crate::memory::{ALIGNMENT, Block, Memory, Pool};
+
+pub const FORKED: &str = "the parent of this forked process has used it; use \"cpu\" here, or \
+    start processes with multiprocessing's \"spawn\" method";
+/// Copies go in pieces of this size, which bounds the host memory that they take.
+const PIECE: usize = 32 << 20;
+
+pub type Outcome<T> = std::result::Result<T, ServerError>;
+
+/// What a driver's module hands over.
+pub struct Started {
+    pub client: Client,
+    pub memory: u64,
+    pub largest_buffer: u64,
+    /// Whether launches wait in a batch until it is full or flushed.
+    pub batches_work: bool,
+    /// Where CubeCL keeps this device's compiled kernels, if it does.
+    pub store: Option<Namespace>,
+    pub compiler: Option<Box<dyn Compiler>>,
+}
+
+#[derive(Default)]
+pub struct Counters {
+    pub compiled: AtomicUsize,
+    pub from_disk: AtomicUsize,
+    /// Outside graphs.
+    pub launches: AtomicUsize,
+    pub captures: AtomicUsize,
+    pub replays: AtomicUsize,
+}
+
+pub struct Gpu {
+    pub device: Device,
+    pub abilities: Abilities,
+    pub memory: u64,
+    pub largest_buffer: u64,
+    pub batches_work: bool,
+    pub pool: Pool,
+    pub kernels: Kernels,
+    pub graphs: Graphs,
+    pub counters: Counters,
+    /// The record of [`faults`], and whether a kernel may have written it since it was last read.
+    pub faults: Block,
+    pub may_have_faults: AtomicBool,
+    adapter: &'static Adapter,
+    client: Client,
+    process: u32,
+    /// Why the device is lost, once it is.
+    lost: OnceLock<String>,
+}
+
+/// While CUDA captures a graph, it refuses to allocate or wait on any thread and for any device.
+static NO_CAPTURE: RwLock<()> = RwLock::new(());
+
+thread_local! {
+    static LAST_PANIC: RefCell<Option<String>> = const { RefCell::new(None) };
+}
+
+/// CubeCL's thread only logs a panic, and goes on as if the work had been done.
+pub fn watch_panics() {
+    let previous = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |info| {
+        LAST_PANIC.set(Some(info.to_string()));
+        previous(info);
+    }));
+}
+
+fn blank_record() -> Bytes {
+    Bytes::from_bytes_vec(vec![0; ALIGNMENT])
+}
+
+impl Gpu {
+    pub fn new(device: Device, adapter: &'static Adapter, started: Started) -> Found<Gpu> {
+        let Started { client, memory, largest_buffer, batches_work, store, compiler } = started;
+        let abilities = Abilities::new(device.kind, client.properties());
+        if !abilities.is_sufficient {
+            return Err("its driver has no 8-bit storage; a newer driver may".into());
+        }
+        let faults = Block::new(client.create(blank_record()), ALIGNMENT);
+        client.check([&faults.handle]).map_err(|error| {
+            format!("it failed to start ({}); see whether other programs fill it", describe(&error))
+        })?;
+        Ok(Gpu {
+            device,
+            abilities,
+            memory,
+            largest_buffer,
+            batches_work,
+            pool: Pool::default(),
+            kernels: Kernels::new(store, compiler, client.properties().checksum()),
+            graphs: Graphs::default(),
+            counters: Counters::default(),
+            faults,
+            may_have_faults: AtomicBool::new(false),
+            adapter,
+            client,
+            process: std::process::id(),
+            lost: OnceLock::new(),
+        })
+    }
+
+    pub fn is_forked(&self) -> bool {
+        std::process::id() != self.process
+    }
+
+    pub fn check_usable(&self) -> Result<()> {
+        let reason = match self.lost.get() {
+            _ if self.is_forked() => FORKED.to_owned(),
+            Some(cause) => format!("the driver has lost it ({cause}); restart the process"),
+            None => return Ok(()),
+        };
+        let device = self.device;
+        Err(error!(Device, "{device} cannot be used: {reason}"; device = device.to_string()))
+    }
+
+    /// Runs `f` on CubeCL's thread for this device, with nothing else in between. It returns once
+    /// the work is with the driver, long before that is done.
+    pub fn submit<R: Send + 'static>(
+        &self,
+        f: impl FnOnce(&Client) -> Outcome<R> + Send,
+    ) -> Result<R> {
+        self.check_usable()?;
+        let _shared = NO_CAPTURE.read();
+        self.run(f)
+    }
+
+    /// As [`Self::submit`], while no other thread of ours is in any driver.
+    pub fn submit_alone<R: Send + 'static>(
+        &self,
+        f: impl FnOnce(&Client) -> Outcome<R> + Send,
+    ) -> Result<R> {
+        self.check_usable()?;
+        let _alone = NO_CAPTURE.write();
+        self.run(f)
+    }
+
+    fn run<R: Send + 'static>(&self, f: impl FnOnce(&Client) -> Outcome<R> + Send) -> Result<R> {
+        let task = || {
+            LAST_PANIC.take();
+            let outcome =
+                std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| f(&self.client)));
+            (outcome.ok(), LAST_PANIC.take())
+        };
+        match self.client.exclusive(task).map_err(|error| self.failure(&error))? {
+            (Some(Ok(result)), None) => Ok(result),
+            (Some(Err(error)), _) => Err(self.failure(&error)),
+            (_, panic) => Err(self.lose(panic.unwrap_or_default())),
+        }
+    }
+
+    fn lose(&self, cause: String) -> Error {
+        self.lost.get_or_init(|| cause);
+        self.check_usable().expect_err("it is lost")
+    }
+
+    fn failure(&self, error: &ServerError) -> Error {
+        let (device, cause) = (self.device, describe(error));
+        if error.is_device_poisoned() {
+            self.lose(cause)
+        } else if is_out_of_memory(error) {
+            error!(OutOfMemory, "{device} is out of memory: {cause}"; device = device.to_string())
+        } else {
+            error!(Device, "work on {device} failed: {cause}"; device = device.to_string())
+        }
+    }
+
+    /// As [`Self::submit`], for launches. A failure leaves CubeCL's mark on what they were to
+    /// write, so that it cannot be read, and this keeps the mark from spreading to other work.
+    pub fn launch<R: Send + 'static>(
+        &self,
+        f: impl FnOnce(&Client) -> Outcome<R> + Send,
+    ) -> Result<R> {
+        self.submit(f).inspect_err(|_| {
+            let _ = self.submit(|client| {
+                self.pool.retire();
+                self.graphs.clear();
+                if client.check([&self.faults.handle]).is_err() {
+                    client.write(&self.faults.handle, blank_record());
+                }
+                Ok(())
+            });
+        })
+    }
+
+    /// Makes CubeCL load the kernel of `call`.
+    pub fn launch_idle(&self, call: &Call) -> Result<()> {
+        self.submit(|client| call.idle(&client.empty(ALIGNMENT)).launch(client))
+    }
+
+    /// Waits for all queued work, reads `handles`, and raises any fault that a kernel has noted.
+    fn read(&self, mut handles: Vec<Handle>) -> Result<Vec<Bytes>> {
+        let mut reading = None;
+        let has_record = self.submit(|client| {
+            let has_record = self.may_have_faults.swap(false, Relaxed);
+            handles.extend(has_record.then(|| self.faults.part(0, faults::RECORD_BYTES)));
+            if let Err(error) = client.check(&handles) {
+                self.may_have_faults.fetch_or(has_record, Relaxed);
+                return Err(error);
+            }
+            reading = Some(self.client.read_async(handles));
+            if has_record {
+                client.write(&self.faults.handle, blank_record());
+            }
+            Ok(has_record)
+        })?;
+        let mut bytes = self.finish(reading.expect("begun above"))?;
+        bytes.pop_if(|_| has_record).and_then(|record| faults::read(&record)).map_or(Ok(bytes), Err)
+    }
+
+    fn wait(&self) -> Result<()> {
+        self.finish(self.submit(|client| Ok(client.sync()))?)
+    }
+
+    fn finish<R>(&self, work: impl Future<Output = Outcome<R>>) -> Result<R> {
+        let _shared = NO_CAPTURE.read();
+        block_on(work).map_err(|error| self.failure(&error))
+    }
+
+    /// Gives the driver back all that no tensor holds.
+    pub fn release_memory(&self) -> Result<()> {
+        self.submit(|client| {
+            self.graphs.clear();
+            self.pool.clear();
+            client.memory_cleanup()
+        })?;
+        self.wait()
+    }
+}
+
+fn is_out_of_memory(error: &ServerError) -> bool {
+    match error {
+        ServerError::Unwritten { root, .. } => is_out_of_memory(root),
+        ServerError::Several { errors, .. } => errors.iter().any(is_out_of_memory),
+        ServerError::Io(error) => {
+            matches!(error, IoError::OutOfMemory { .. } | IoError::BufferTooBig { .. })
+        }
+        error => matches!(error, ServerError::Launch(LaunchError::OutOfMemory { .. })),
+    }
+}
+
+/// The root cause, on one line.
+fn describe(error: &ServerError) -> String {
+    match error {
+        ServerError::Unwritten { root, .. } => describe(root),
+        ServerError::Several { errors, .. } if !errors.is_empty() => describe(&errors[0]),
+        _ => {
+            let text = error.to_string();
+            let text = text.rsplit("Caused by:").next().and_then(|t| t.split("Backtrace").next());
+            text.unwrap_or_default().split_whitespace().collect::<Vec<_>>().join(" ")
+        }
+    }
+}
+
+impl Backend for Gpu {
+    fn info(&self) -> DeviceInfo {
+        let Adapter { name, driver, software, .. } = self.adapter;
+        DeviceInfo {
+            name: name.clone(),
+            memory: self.memory,
+            processor: Processor::Gpu { driver: driver.clone(), software: *software },
+        }
+    }
+
+    fn supports(&self, dtype: DType) -> bool {
+        self.abilities.supports(dtype)
+    }
+
+    fn max_operands(&self) -> usize {
+        crate::MAX_OPERANDS
+    }
+
+    fn allocate(&'static self, bytes: usize) -> Result<Buffer> {
+        Ok(self.pool.take(self, bytes, false)?)
+    }
+
+    fn upload(&'static self, bytes: &[u8]) -> Result<Buffer> {
+        let memory = self.pool.take(self, bytes.len(), false)?;
+        for (index, piece) in bytes.chunks(PIECE).enumerate() {
+            if index % 8 == 7 {
+                self.wait()?;
+            }
+            let handle = memory.block.part(index * PIECE, piece.len());
+            let piece = Bytes::from_bytes_vec(piece.to_vec());
+            self.launch(|client| {
+                client.write(&handle, piece);
+                client.check([&handle])
+            })?;
+        }
+        Ok(memory)
+    }
+
+    fn download(&self, buffer: &Buffer, start: usize, to: &mut [u8]) -> Result<()> {
+        let (block, skip) = (&Memory::of(buffer).block, start % 4);
+        for (index, piece) in to.chunks_mut(PIECE).enumerate() {
+            let handle = block.part(start - skip + index * PIECE, skip + piece.len());
+            piece.copy_from_slice(&self.read(vec![handle])?[0][skip..][..piece.len()]);
+        }
+        Ok(())
+    }
+
+    fn prepare(
+        &'static self,
+        tasks: &[Task],
+        scratch: &[Option<usize>],
+    ) -> Result<Box<dyn Executable>> {
+        Ok(Box::new(Program::new(self, tasks, scratch)?))
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        if self.may_have_faults.load(Relaxed) {
+            self.read(Vec::new())?;
+        }
+        self.wait()
+    }
+
+    fn memory_stats(&self) -> Result<MemoryStats> {
+        self.check_usable().map(|()| self.pool.stats())
+    }
+
+    fn empty_cache(&self) {
+        // A device that cannot be used has nothing to give back.
+        let _ = self.release_memory();
+    }
+
+    fn counters(&self) -> Vec<(&'static str, usize)> {
+        let Counters { compiled, from_disk, launches, captures, replays } = &self.counters;
+        let names = ["compiled", "from_disk", "launches", "captures", "replays"];
+        let counts = [compiled, from_disk, launches, captures, replays];
+        names.into_iter().zip(counts.map(|count| count.load(Relaxed))).collect()
+    }
+}

@@ -1,0 +1,104 @@
+//! Finding devices, and starting each when it is first used.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::PathBuf;
+use std::sync::{Once, OnceLock};
+
+use burnish_ir::{Backend, Device, DeviceKind};
+use cubecl_environment::config::RuntimeConfig;
+use cubecl_environment::records::RecordLevel;
+use cubecl_environment::stream::StreamPolicy;
+use cubecl_server::config::CubeClRuntimeConfig;
+
+use crate::device::{Gpu, Started};
+
+/// Something, or the reason that it is missing with the remedy.
+pub type Found<T> = Result<T, String>;
+
+/// A device that a driver lists.
+pub struct Adapter {
+    pub name: String,
+    pub driver: String,
+    /// Whether it is the CPU in disguise.
+    pub software: bool,
+    start: Box<dyn Fn() -> Found<Started> + Send + Sync>,
+    gpu: OnceLock<Found<Gpu>>,
+}
+
+static ADAPTERS: [OnceLock<Found<Vec<Adapter>>>; DeviceKind::ALL.len()] =
+    [const { OnceLock::new() }; DeviceKind::ALL.len()];
+
+pub static NVIDIA_FOLDERS: OnceLock<Vec<PathBuf>> = OnceLock::new();
+
+/// Names the folders that NVIDIA's pip packages may have been installed into.
+pub fn set_nvidia_folders(folders: Vec<PathBuf>) {
+    NVIDIA_FOLDERS.get_or_init(|| folders);
+}
+
+/// The devices of a kind, best first, or `None` if this build lacks its backend.
+pub fn adapters(kind: DeviceKind) -> Option<&'static Found<Vec<Adapter>>> {
+    let find: fn(DeviceKind) -> Found<Vec<Adapter>> = match kind {
+        #[cfg(feature = "cuda")]
+        DeviceKind::Cuda => |_| crate::cuda::find(),
+        #[cfg(feature = "vulkan")]
+        DeviceKind::Vulkan => crate::wgpu::find,
+        #[cfg(feature = "metal")]
+        DeviceKind::Metal => crate::wgpu::find,
+        _ => return None,
+    };
+    Some(ADAPTERS[kind as usize].get_or_init(|| guarded(|| find(kind))))
+}
+
+/// The devices that are in use. This starts none.
+pub fn started() -> impl Iterator<Item = &'static dyn Backend> {
+    let adapters = ADAPTERS.iter().filter_map(OnceLock::get).flatten().flatten();
+    adapters.filter_map(|adapter| adapter.gpu.get()).flatten().map(|gpu| gpu as &dyn Backend)
+}
+
+impl Adapter {
+    pub(crate) fn new(
+        name: String,
+        driver: String,
+        software: bool,
+        start: impl Fn() -> Found<Started> + Send + Sync + 'static,
+    ) -> Adapter {
+        Adapter { name, driver, software, start: Box::new(start), gpu: OnceLock::new() }
+    }
+
+    /// Starts it, the first time, under the name `device`.
+    pub fn backend(&'static self, device: Device) -> Result<&'static dyn Backend, &'static str> {
+        let start = || {
+            configure();
+            guarded(|| Gpu::new(device, self, (self.start)()?))
+        };
+        self.gpu.get_or_init(start).as_ref().map(|gpu| gpu as _).map_err(String::as_str)
+    }
+
+    /// Why it has failed to start, if it has been tried.
+    pub fn failure(&self) -> Option<&str> {
+        self.gpu.get()?.as_ref().err().map(String::as_str)
+    }
+}
+
+/// CubeCL and the drivers' bindings panic at some faults of a machine.
+fn guarded<T>(f: impl FnOnce() -> Found<T>) -> Found<T> {
+    catch_unwind(AssertUnwindSafe(f)).unwrap_or_else(|payload| {
+        let text = payload.downcast_ref::<String>().map(String::as_str);
+        let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
+        Err(format!("its driver failed to start ({text}); check the driver's installation"))
+    })
+}
+
+/// Setting this keeps CubeCL from reading any file or variable of its own.
+fn configure() {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        let mut config = CubeClRuntimeConfig::default();
+        // With one stream, work runs in the order that it was issued, from whichever thread.
+        config.streaming.policy = StreamPolicy::Single;
+        config.compilation.cache = true;
+        config.environment.records.level = RecordLevel::Off;
+        CubeClRuntimeConfig::try_set(config);
+        crate::device::watch_panics();
+    });
+}

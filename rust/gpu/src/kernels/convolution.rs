@@ -1,0 +1,87 @@
+//! Convolution of any rank, in all three directions, as a product.
+//!
+//! The left factor is the operand that the window slides over. Its positions depend on both a row
+//! and the depth, and fall outside it where there is padding.
+
+use burnish_ir::{Conv, ConvKind, Window};
+
+use super::Array;
+use super::product::{Bound, LEFT, Product, RESULT, RIGHT, STREAMS};
+use super::walk::Walk;
+
+pub fn product<'a>(
+    kind: ConvKind,
+    conv: &Conv,
+    inputs: &'a [Array],
+    result: &'a Array,
+) -> Product<'a> {
+    let Window { size, stride, dilation, padding } = &conv.window;
+    let layouts = [&inputs[0].layout, &inputs[1].layout, &result.layout];
+    // Which stream is the input, which the weight, and which the output.
+    let (x, w, y) = match kind {
+        ConvKind::Forward => (LEFT, RIGHT, RESULT),
+        ConvKind::InputGrad => (RESULT, RIGHT, LEFT),
+        ConvKind::WeightGrad => (LEFT, RESULT, RIGHT),
+    };
+    let transposed = kind == ConvKind::InputGrad;
+    let (ins, outs) = (layouts[w].shape[1], layouts[w].shape[0] / conv.groups);
+    let streams = STREAMS + size.len();
+    // One step along an axis of each of some streams. Each output channel has the next bias.
+    let step = |moves: &[(usize, usize)]| {
+        let mut strides = vec![0; streams];
+        moves.iter().for_each(|&(stream, axis)| strides[stream] = layouts[stream].strides[axis]);
+        strides[super::product::BIAS] = isize::from(moves.contains(&(y, 1)));
+        strides
+    };
+    let (in_channel, out_channel) = (step(&[(x, 1), (w, 1)]), step(&[(y, 1), (w, 0)]));
+    let group =
+        in_channel.iter().zip(&out_channel).enumerate().map(|(stream, (a, b))| {
+            b * outs as isize + if stream == w { 0 } else { a * ins as isize }
+        });
+
+    // The image whose every position is visited. The other's follow from those and from the taps.
+    let visited = if transposed { x } else { y };
+    let mut positions = Walk::new(streams).with(layouts[x].shape[0], step(&[(x, 0), (y, 0)]));
+    let (mut taps, mut bounds, mut reach) = (Walk::new(streams), Vec::new(), 0);
+    for d in 0..size.len() {
+        let [pace, gap, margin] = [stride[d], dilation[d], padding[d]].map(|n| n as isize);
+        let (by_position, by_tap, start) =
+            if transposed { (1, -gap, margin) } else { (pace, gap, -margin) };
+        let slide = |mut strides: Vec<isize>, by| {
+            strides[STREAMS + d] = by;
+            strides
+        };
+        positions
+            .push(layouts[visited].shape[2 + d], slide(step(&[(visited, 2 + d)]), by_position));
+        taps.push(size[d], slide(step(&[(w, 2 + d)]), by_tap));
+        bounds.push(Bound {
+            start,
+            step: if transposed { stride[d] } else { 1 },
+            size: layouts[LEFT].shape[2 + d],
+            stride: layouts[LEFT].strides[2 + d],
+        });
+        let extent = layouts[y].shape[2 + d].saturating_mul(stride[d]) + size[d] * dilation[d];
+        reach = reach.max(extent + layouts[x].shape[2 + d] + padding[d]);
+    }
+
+    let (rows, columns, depth) = match kind {
+        ConvKind::Forward => (positions, (outs, &out_channel), taps.with(ins, in_channel.clone())),
+        ConvKind::InputGrad => {
+            (positions, (ins, &in_channel), taps.with(outs, out_channel.clone()))
+        }
+        ConvKind::WeightGrad => {
+            (taps.with(ins, in_channel.clone()), (outs, &out_channel), positions)
+        }
+    };
+    Product {
+        inputs,
+        result,
+        batches: Walk::new(streams).with(conv.groups, group),
+        rows,
+        columns: Walk::new(streams).with(columns.0, columns.1.clone()),
+        depth,
+        bounds,
+        reach,
+        bias_axis: 1,
+    }
+}

@@ -1,0 +1,143 @@
+//! The kernels for each kind of task. They are chosen by rule, so nothing is ever tuned.
+
+mod convolution;
+mod elementwise;
+mod fused;
+mod math;
+mod pool;
+mod product;
+mod reduction;
+mod scatter;
+mod steps;
+mod walk;
+
+use burnish_ir::{DType, Layout, Op, Task, Use};
+
+use crate::abilities::Abilities;
+use crate::code::{Buffer, Kernel, Source, THREADS, Var, kernel, size, when};
+
+/// An operand, and where it is.
+#[derive(Clone)]
+struct Array {
+    source: Source,
+    dtype: DType,
+    layout: Layout,
+}
+
+impl Array {
+    fn buffer(&self) -> Buffer {
+        Buffer::new(self.source, self.dtype, &self.layout)
+    }
+
+    /// The greatest count or offset that walking it takes.
+    fn reach(&self) -> usize {
+        let (low, high) = self.layout.span();
+        self.layout.numel().max(high.abs_diff(low))
+    }
+}
+
+/// The kernels of some tasks, in order.
+pub struct Plan {
+    abilities: Abilities,
+    pub kernels: Vec<Kernel>,
+    /// The bytes of each [`Source::Scratch`].
+    pub scratch: Vec<usize>,
+    /// How many of those the current task has taken.
+    taken: usize,
+}
+
+impl Plan {
+    pub fn new(abilities: Abilities) -> Plan {
+        Plan { abilities, kernels: Vec::new(), scratch: Vec::new(), taken: 0 }
+    }
+
+    pub fn add(&mut self, task: &Task) {
+        let arrays = |uses: &[Use]| -> Vec<Array> {
+            let array = |Use { slot, operand }: &Use| Array {
+                source: Source::Slot(*slot),
+                dtype: operand.dtype,
+                layout: operand.layout.clone(),
+            };
+            uses.iter().map(array).collect()
+        };
+        let (inputs, outputs) = (arrays(&task.inputs), arrays(&task.outputs));
+        self.taken = 0;
+        match &task.op {
+            Op::Fused(kernel) => fused::plan(self, kernel, &inputs, &outputs),
+            Op::Matmul(precision, epilogue) => {
+                product::matmul(&inputs, &outputs[0]).plan(self, *precision, epilogue.relu);
+            }
+            Op::Conv(kind, conv, epilogue) => {
+                convolution::product(*kind, conv, &inputs, &outputs[0]).plan(
+                    self,
+                    conv.precision,
+                    epilogue.relu,
+                )
+            }
+            Op::Pool(kind, window) => pool::plan(self, *kind, window, &inputs, &outputs[0]),
+            Op::ScatterAdd { axis, rule } => {
+                scatter::plan(self, *axis, *rule, &inputs, &outputs[0])
+            }
+        }
+    }
+
+    /// A vector that lasts for the current task.
+    fn scratch(&mut self, dtype: DType, len: usize) -> Array {
+        let index = self.taken;
+        self.taken += 1;
+        self.scratch.resize(self.scratch.len().max(self.taken), 0);
+        self.scratch[index] = self.scratch[index].max(len.saturating_mul(dtype.size()));
+        Array { source: Source::Scratch(index), dtype, layout: Layout::contiguous(&[len]) }
+    }
+
+    fn kernel(
+        &mut self,
+        name: &'static str,
+        groups: usize,
+        reach: usize,
+        f: impl FnOnce(Var, Var),
+    ) {
+        self.kernels.push(kernel(name, self.abilities, groups, reach, f));
+    }
+
+    /// Adds a kernel with a thread for each of `0..count`.
+    fn for_each(&mut self, name: &'static str, count: usize, reach: usize, f: impl FnOnce(Var)) {
+        self.kernel(name, count.div_ceil(THREADS), reach, |group, thread| {
+            let index = group * THREADS + thread;
+            when(index.lt(size(count)), || f(index));
+        });
+    }
+}
+
+/// A run of elements to copy from one slot to the start of another.
+pub struct Run {
+    pub from: usize,
+    pub to: usize,
+    pub dtype: DType,
+    pub len: usize,
+}
+
+/// Kernels that make the copies, many in each, since a launch costs more than a small copy.
+pub fn copies(abilities: Abilities, runs: &[Run]) -> Vec<Kernel> {
+    let mut plan = Plan::new(abilities);
+    for runs in runs.chunks(crate::MAX_OPERANDS / 2) {
+        let longest = runs.iter().map(|run| run.len).max().expect("a chunk is not empty");
+        plan.for_each("copies", longest, longest, |index| {
+            for run in runs {
+                let layout = Layout::contiguous(&[run.len]);
+                let [from, to] = [run.from, run.to]
+                    .map(|slot| Buffer::new(Source::Slot(slot), run.dtype, &layout));
+                when(index.lt(size(run.len)), || to.store(index, from.load(index)));
+            }
+        });
+    }
+    plan.kernels
+}
+
+/// A kernel that only writes to slot 0. Launched with no work, it changes nothing.
+pub fn blank(abilities: Abilities) -> Kernel {
+    kernel("blank", abilities, 1, 1, |_, thread| {
+        let buffer = Buffer::new(Source::Slot(0), DType::U32, &Layout::contiguous(&[THREADS]));
+        buffer.store(thread, thread.to(DType::U32));
+    })
+}

@@ -1,0 +1,165 @@
+//! A fused kernel's steps, at one element or one row.
+
+use burnish_ir::{BinaryOp, DType, Fused, Layout, Level, StepOp};
+
+use super::walk::Walk;
+use super::{Array, elementwise, math};
+use crate::code::{Buffer, Var, offset, parameter, select, size};
+use crate::faults::{Fault, Reporter};
+
+/// A fused kernel and its operands. The streams of its walks are the inputs, the outputs, and the
+/// index ramps, in that order.
+#[derive(Clone, Copy)]
+pub struct Steps<'a> {
+    pub fused: &'a Fused,
+    pub inputs: &'a [Array],
+    pub outputs: &'a [Array],
+}
+
+impl<'a> Steps<'a> {
+    fn layouts(self) -> impl Iterator<Item = &'a Layout> {
+        self.inputs.iter().chain(self.outputs).map(|array| &array.layout).chain(&self.fused.indices)
+    }
+
+    /// The axis along which an input is gathered, if it is.
+    fn gathered(self, stream: usize) -> Option<usize> {
+        self.fused.steps.iter().find_map(|step| match step.op {
+            StepOp::Gather { input, axis, .. } if input == stream => Some(axis),
+            _ => None,
+        })
+    }
+
+    /// The stream whose order in memory the threads follow.
+    pub fn leader(self) -> usize {
+        let fills =
+            |array: &Array| array.layout.shape == self.fused.shape && !array.layout.is_broadcast();
+        let output = self.outputs.iter().position(fills).map(|output| self.inputs.len() + output);
+        output.or_else(|| self.inputs.iter().position(fills)).unwrap_or(0)
+    }
+
+    /// Over the reduced axes, or over the others.
+    pub fn walk(self, reduced: bool) -> Walk {
+        let mut walk = Walk::new(self.layouts().count());
+        let gathered: Vec<_> = (0..self.layouts().count()).map(|at| self.gathered(at)).collect();
+        for (axis, &size) in self.fused.shape.iter().enumerate() {
+            let stride = |(layout, &gathered): (&Layout, &Option<usize>)| {
+                let moves = layout.shape[axis] > 1 && gathered != Some(axis);
+                if moves { layout.strides[axis] } else { 0 }
+            };
+            if self.fused.axes.contains(axis) == reduced {
+                walk.push(size, self.layouts().zip(&gathered).map(stride));
+            }
+        }
+        walk.in_order_of(self.leader())
+    }
+
+    pub fn reach(self) -> usize {
+        let ramps = self.fused.indices.iter().map(|ramp| ramp.span().1.unsigned_abs());
+        let arrays = self.inputs.iter().chain(self.outputs).map(Array::reach);
+        arrays.chain(ramps).fold(self.fused.shape.iter().product(), usize::max)
+    }
+
+    /// Declares the buffers in the kernel that is being written.
+    pub fn bind(self) -> Bound<'a> {
+        let buffers = self.inputs.iter().chain(self.outputs).map(Array::buffer).collect();
+        Bound { steps: self, buffers, reporter: self.fused.can_fail().then(Reporter::new) }
+    }
+}
+
+pub struct Bound<'a> {
+    steps: Steps<'a>,
+    buffers: Vec<Buffer>,
+    reporter: Option<Reporter>,
+}
+
+/// An element or a row, and the values known there.
+pub struct Point {
+    /// Of each stream. They are those of a real element even if the point is not `valid`, so that
+    /// loads need no branch and can overlap.
+    pub offsets: Vec<Var>,
+    pub valid: Var,
+    pub values: Vec<Option<Var>>,
+    /// The stored bits of each load.
+    loaded: Vec<Option<Var>>,
+}
+
+impl Bound<'_> {
+    pub fn point(&self, offsets: Vec<Var>, valid: Var) -> Point {
+        let unknown = vec![None; self.steps.fused.steps.len()];
+        Point { offsets, valid, values: unknown.clone(), loaded: unknown }
+    }
+
+    /// The value of `step`. `rows` has those of the steps that are spread.
+    pub fn value(&self, step: usize, at: &mut Point, rows: &[Option<Var>]) -> Var {
+        if let Some(known) = at.values[step] {
+            return known;
+        }
+        let Steps { fused, inputs, outputs } = self.steps;
+        let (op, dtype) = (fused.steps[step].op, fused.steps[step].dtype);
+        let mut operand = |step| self.value(step, at, rows);
+        let value = match op {
+            StepOp::Load(input) => {
+                let bits = self.buffers[input].load(at.offsets[input]);
+                at.loaded[step] = Some(bits);
+                elementwise::decode(bits, dtype)
+            }
+            StepOp::Scalar(index) => elementwise::scalar(fused.scalars[index]),
+            StepOp::Index(index) => {
+                let moved = at.offsets[inputs.len() + outputs.len() + index];
+                (moved + offset(fused.indices[index].offset)).to(DType::I64)
+            }
+            StepOp::Gather { input, axis, index, rule } => {
+                let (index, layout) = (operand(index), &inputs[input].layout);
+                let len = layout.shape[axis];
+                let (position, found) = self.reporter().locate(rule, index, len, at.valid);
+                let address = at.offsets[input] + position * offset(layout.strides[axis]);
+                let bits = self.buffers[input].load(address);
+                elementwise::decode(select(found, bits, 0), dtype)
+            }
+            StepOp::Unary(op, x) => elementwise::unary(op, operand(x), dtype),
+            StepOp::Binary(op, a, b) => {
+                let (operands, a, b) = (fused.steps[a].dtype, operand(a), operand(b));
+                if op == BinaryOp::Pow && op.can_fail(operands) {
+                    let (exponent, unused) = (b.to(DType::I64), parameter(0, DType::U64));
+                    self.reporter().report(at.valid & b.lt(0), Fault::Power, exponent, unused);
+                }
+                elementwise::binary(op, a, b, operands)
+            }
+            StepOp::Select(condition, a, b) => match [condition, a, b].map(operand) {
+                [condition, a, b] if dtype.is_float() => math::choose(condition, a, b),
+                [condition, a, b] => select(condition, a, b),
+            },
+            StepOp::Cast(x) => elementwise::cast(operand(x), dtype),
+            StepOp::Spread(row) => rows[row].expect("rows are worked out before a pass"),
+            StepOp::Reduce(..) => unreachable!("a reduction is read before its pass"),
+        };
+        at.values[step] = Some(value);
+        value
+    }
+
+    fn reporter(&self) -> &Reporter {
+        self.reporter.as_ref().expect("the kernel can fail")
+    }
+
+    /// The outputs whose step is of `level`, and their steps.
+    pub fn outputs(&self, level: Level) -> impl Iterator<Item = (usize, usize)> {
+        let fused = self.steps.fused;
+        let outputs = fused.outputs.iter().copied().enumerate();
+        outputs.filter(move |&(_, step)| fused.steps[step].level == level)
+    }
+
+    /// Stores an output whose value is known at `at`. A copy keeps every bit.
+    pub fn store(&self, output: usize, at: &Point) {
+        let (step, stream) = (self.steps.fused.outputs[output], self.steps.inputs.len() + output);
+        let value = at.values[step].expect("worked out before any store");
+        let encoded = || elementwise::encode(value, self.steps.outputs[output].dtype);
+        self.buffers[stream].store(at.offsets[stream], at.loaded[step].unwrap_or_else(encoded));
+    }
+}
+
+/// `index`, or the last of `0..len` if it is beyond; and whether it is within.
+pub fn clamp(index: Var, len: usize) -> (Var, Var) {
+    let len = size(len);
+    let within = index.lt(len);
+    (select(within, index, len - 1), within)
+}

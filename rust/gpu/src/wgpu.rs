@@ -1,0 +1,99 @@
+//! Vulkan and Metal, which CubeCL reaches through wgpu.
+
+use burnish_ir::DeviceKind;
+use cubecl_environment::future::block_on;
+use cubecl_environment::persistence::Namespace;
+use cubecl_server::runtime::Runtime;
+use cubecl_wgpu::wgpu::{self, AdapterInfo, DeviceType};
+use cubecl_wgpu::{
+    AutoCompiler, AutoGraphicsApi, RuntimeOptions, WgpuBackend, WgpuDevice, WgpuDeviceKind,
+    WgpuRuntime,
+};
+
+use crate::device::Started;
+use crate::discovery::{Adapter, Found};
+
+/// From the best.
+const TYPES: [(DeviceType, fn(usize) -> WgpuDeviceKind); 5] = [
+    (DeviceType::DiscreteGpu, WgpuDeviceKind::DiscreteGpu),
+    (DeviceType::IntegratedGpu, WgpuDeviceKind::IntegratedGpu),
+    (DeviceType::VirtualGpu, WgpuDeviceKind::VirtualGpu),
+    (DeviceType::Other, WgpuDeviceKind::Other),
+    (DeviceType::Cpu, |_| WgpuDeviceKind::Cpu),
+];
+
+pub fn find(kind: DeviceKind) -> Found<Vec<Adapter>> {
+    let (backends, api) = match kind {
+        DeviceKind::Metal => (wgpu::Backends::METAL, WgpuBackend::Metal),
+        _ => (wgpu::Backends::VULKAN, WgpuBackend::Vulkan),
+    };
+    let descriptor = wgpu::InstanceDescriptor::new_without_display_handle();
+    let instance = wgpu::Instance::new(wgpu::InstanceDescriptor { backends, ..descriptor });
+    let listed = block_on(instance.enumerate_adapters(backends));
+
+    let (mut adapters, mut refused) = (Vec::new(), None);
+    for (device_type, identify) in TYPES {
+        let of_type = listed.iter().filter(|found| found.get_info().device_type == device_type);
+        // CubeCL can name only the first software device.
+        let most = if device_type == DeviceType::Cpu { 1 } else { usize::MAX };
+        for (index, found) in of_type.enumerate().take(most) {
+            let AdapterInfo { name, driver, driver_info, .. } = found.get_info();
+            if !found.features().contains(wgpu::Features::SHADER_INT64) {
+                refused = Some(format!("{name} has no 64-bit integers; a newer driver may"));
+                continue;
+            }
+            let device = WgpuDevice::new(identify(index)).on(api);
+            let driver = format!("{driver} {driver_info}").trim().to_owned();
+            let software = device_type == DeviceType::Cpu;
+            adapters.push(Adapter::new(name, driver, software, move || start(&device)));
+        }
+    }
+    if adapters.is_empty() { Err(refused.unwrap_or_else(|| absence(kind))) } else { Ok(adapters) }
+}
+
+fn absence(kind: DeviceKind) -> String {
+    let loader = if cfg!(windows) { "vulkan-1.dll" } else { "libvulkan.so.1" };
+    // SAFETY: this is the system's own library, which wgpu has just tried to load too.
+    let has_loader = || unsafe { libloading::Library::new(loader) }.is_ok();
+    match kind {
+        DeviceKind::Metal => "Metal lists no GPU; it needs macOS".into(),
+        _ if has_loader() => {
+            "no Vulkan driver lists a device; install your GPU's driver, on Linux from its vendor \
+             or as mesa-vulkan-drivers"
+                .into()
+        }
+        _ => format!(
+            "the Vulkan loader, {loader}, was not found; install your GPU's driver, and on Linux \
+             the package libvulkan1 or vulkan-loader"
+        ),
+    }
+}
+
+fn start(device: &WgpuDevice) -> Found<Started> {
+    let options = RuntimeOptions::try_default().map_err(|error| error.to_string())?;
+    let setup = cubecl_wgpu::try_init_setup::<AutoGraphicsApi>(device, options)
+        .map_err(|error| format!("{error}; check the driver's installation"))?;
+    let client = WgpuRuntime::<AutoCompiler>::client(device);
+    if client.name() == "wgpu<wgsl>" {
+        return Err("its driver lacks Vulkan 1.2's buffer addresses or memory model; a newer \
+            driver may have them"
+            .into());
+    }
+    let properties = client.properties();
+    let mut largest_buffer = setup.adapter.limits().max_buffer_size;
+    // CubeCL stores no Metal code, which macOS caches by itself.
+    let mut store = None;
+    if device.backend == WgpuBackend::Vulkan {
+        // A driver may work out addresses within a buffer in 32 bits.
+        largest_buffer = largest_buffer.min(1 << 32);
+        store = Some(Namespace::scoped("vulkan", &properties.identity.fingerprint));
+    }
+    Ok(Started {
+        memory: properties.memory.max_memory().unwrap_or(largest_buffer),
+        largest_buffer,
+        batches_work: true,
+        store,
+        compiler: None,
+        client,
+    })
+}

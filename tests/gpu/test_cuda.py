@@ -1,0 +1,218 @@
+"""The CUDA backend with no card: on a simulated driver, and with NVIDIA's compiler."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from gpu import simulator
+from gpu.process import run
+from machine import NVRTC
+
+pytestmark = pytest.mark.nvrtc
+
+DRIVER = "from gpu import simulator; driver = simulator.Driver()\n"
+
+
+@pytest.fixture(scope="session")
+def simulated(tmp_path_factory):
+    """Makes the environment of a process with a simulated card."""
+    folder = tmp_path_factory.mktemp("cuda")
+
+    def environment(**settings):
+        return simulator.build(folder, **settings) | {
+            # The simulated NVRTC comes before NVIDIA's.
+            "PYTHONPATH": os.pathsep.join([str(folder), *sys.path]),
+            "BURNISH_CACHE_DIR": str(folder / ("kernels" if settings.get("run", 1) else "empty")),
+            "BURNISH_DEVICE": "",
+            "BURNISH_TEST_REQUIRE": "cuda",
+        }
+
+    return environment
+
+
+def test_the_tests_of_a_gpu_pass(simulated):
+    tests = [
+        "gpu/test_devices.py",
+        "gpu/test_graphs.py",
+        "gpu/test_processes.py",
+        "ops/test_convolution.py::test_chains_of_layers",
+    ]
+    finished = subprocess.run(
+        [sys.executable, "-m", "pytest", "-qx", "-pno:cacheprovider", "--capture=sys", "-mcuda"]
+        + tests,
+        cwd=Path(__file__).parents[1],
+        env=simulated(),
+        capture_output=True,
+        text=True,
+    )
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+
+
+def test_nvrtc_compiles_the_kernels_of_every_op(simulated):
+    script = """
+        from ops.arrays import rng_for
+        from ops.table import TABLE
+
+        for op in TABLE:
+            call = max(op.calls, key=lambda call: sum(np.prod(x.shape) for x in call.operands))
+            for dtype in {"bool", "int8", "uint64", "bfloat16", "float32", "float64"}:
+                if (dtype := np.dtype(dtype)) in op.dtypes:
+                    op.bind(call, dtype)(*call.draw(rng_for(), dtype))
+        print(_core.counters()["compiled"])
+    """
+    assert int(run(script, simulated(run=0, real_nvrtc=NVRTC))) > 300
+
+
+@pytest.mark.parametrize("architecture", [75, 90, 120])
+def test_nvrtc_compiles_training_steps(simulated, architecture, tmp_path):
+    script = """
+        model = nn.Sequential(
+            *(nn.Conv2d(1, 32, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(32, 64, 3, stride=2)),
+            *(nn.Flatten(), nn.Dropout(), nn.Linear(2304, 10)),
+        )
+        opt = optim.AdamW(model, lr=optim.cosine(1e-3, 9))
+        loss = lambda model, x, y: nn.functional.cross_entropy(model(x), y)
+        step = bn.jit(lambda x, y: opt.update(bn.grad(loss)(model, x, y)))
+        step(bn.ones((64, 1, 28, 28)), bn.zeros(64, "int64"))
+        bn.grad(lambda x: x[bn.arange(99) % 2].sum())(bn.ones(2))
+    """
+    run(script, simulated(run=0, real_nvrtc=NVRTC, arch=architecture, dump=tmp_path))
+    code = "".join(file.read_text() for file in tmp_path.iterdir())
+    assert ("mma_sync" in code) == (architecture >= 80)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"devices": 0}, "lists no GPU; check nvidia-smi"),
+        ({"version": 12080}, "serves CUDA 12.8.*driver 580"),
+        ({"arch": 70}, "Turing"),
+    ],
+)
+def test_a_card_that_cannot_be_used_leaves_the_cpu(simulated, settings, message):
+    script = f"""
+        import re
+        assert not str(bn.ones(2).device).startswith("cuda")
+        assert re.search({message!r}, bn.summary())
+        with pytest.raises(bn.DeviceError, match={message!r}):
+            bn.ones(2, device="cuda")
+    """
+    run(script, simulated(**settings))
+
+
+@pytest.mark.parametrize("lost", ["lib/libnvrtc.so.13", "include/crt/mma.h"])
+def test_a_missing_part_of_nvrtc_is_found_before_any_kernel(simulated, lost, tmp_path):
+    environment = simulated()
+    shutil.copytree(simulator.toolkit(environment["PYTHONPATH"].split(":")[0]), tmp_path / "cuda")
+    (tmp_path / "cuda" / lost).unlink()
+    # Burnish looks for NVIDIA's packages along `sys.path` as it is imported, and then in CUDA_PATH.
+    script = f"""
+import os, numpy
+isdir, os.path.isdir = os.path.isdir, lambda path: "cu13" not in path and isdir(path)
+import burnish as bn
+assert not str(bn.default_device()).startswith("cuda")
+print(bn.summary())
+"""
+    environment["CUDA_PATH"] = str(tmp_path / "cuda")
+    text = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    assert Path(lost).name in text and 'pip install "nvidia-cuda-nvrtc' in text
+
+
+def test_two_cards(simulated):
+    script = """
+        assert bn.devices()[:2] == ["cuda:0", "cuda:1"]
+        first, second = bn.arange(3.0), bn.ones(3, device="cuda:1")
+        with pytest.raises(bn.DeviceError, match="cuda:0 and on cuda:1"):
+            first + second
+        both = bn.jit(lambda a, b: (a * 2).to(b.device) + b)(first, second)
+        assert (both.device, both.tolist()) == ("cuda:1", [1, 3, 5])
+        second[[7]]
+        bn.synchronize("cuda:0")
+        with pytest.raises(bn.IndexOutOfRange):
+            bn.synchronize("cuda:1")
+    """
+    run(script, simulated(devices=2))
+
+
+def scenario(simulated, script, **settings):
+    run(DRIVER + "if True:" + script, simulated(**settings))
+
+
+def test_memory_that_another_process_holds(simulated):
+    script = """
+        kept = bn.arange(4)
+        bn.empty(2**26, "uint8").free()
+        driver.hold(2**28 - driver.counters().live_bytes - 2**25)
+        # This fits only once the freed block has gone back to the driver.
+        large = bn.empty(2**26 + 2**24, "uint8")
+        with pytest.raises(bn.OutOfMemory, match="cuda:0"):
+            bn.empty(2**26, "uint8")
+        assert (kept + 1).tolist() == [1, 2, 3, 4]
+        driver.hold(0)
+        assert bn.ones(2**20, "uint8")[-1].item() == 1
+    """
+    scenario(simulated, script, memory=2**28)
+
+
+def test_a_refused_launch_raises_and_the_device_goes_on(simulated):
+    script = """
+        x = bn.arange(4.0)
+        assert (x + 1).tolist() == [1, 2, 3, 4]
+        driver.fail_next_launch(simulator.LAUNCH_OUT_OF_RESOURCES)
+        with pytest.raises(bn.DeviceError, match="cuda:0"):
+            x + 1
+        assert (x + 1).tolist() == [1, 2, 3, 4]
+    """
+    scenario(simulated, script)
+
+
+@pytest.mark.parametrize("steps", [1, 6], ids=["launches", "graph"])
+def test_a_step_that_is_refused_never_gives_wrong_numbers(simulated, steps):
+    script = f"""
+        x = bn.ones((3, 3))
+        step = bn.jit(lambda: x.assign(x @ x @ x @ x @ x @ x @ x / 729))
+        for _ in range({steps}):
+            step()
+        driver.fail_next_launch(simulator.LAUNCH_OUT_OF_RESOURCES)
+        with pytest.raises(bn.DeviceError):
+            step()
+        try:
+            assert x.tolist() == [[1] * 3] * 3
+        except bn.DeviceError:
+            x.assign(1)
+        for _ in range(5):
+            step()
+        assert x.tolist() == [[1] * 3] * 3
+    """
+    scenario(simulated, script)
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_a_lost_device_raises_from_then_on(simulated, late):
+    script = f"""
+        x = bn.arange(4.0)
+        (x + 1).tolist()
+        driver.fail_next_launch(simulator.ILLEGAL_ADDRESS, late={late})
+        with pytest.raises(bn.DeviceError):
+            (x + 1).tolist()
+        for use in (x.tolist, bn.synchronize, lambda: bn.ones(2**22)):
+            with pytest.raises(bn.DeviceError, match="restart"):
+                use()
+        assert bn.ones(2, device="cpu").sum().item() == 2
+    """
+    scenario(simulated, script)
+
+
+def test_a_spoilt_capture_does_not_show(simulated):
+    script = """
+        from gpu.test_graphs import follows_the_cpu
+        bn.synchronize()
+        driver.invalidate_next_capture()
+        counts = follows_the_cpu(lambda run: run.train(10), "cuda:0")
+        assert (driver.counters().captures, counts["captures"]) == (2, 1)
+    """
+    scenario(simulated, script)
