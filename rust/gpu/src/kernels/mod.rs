@@ -137,7 +137,7 @@ pub fn copies(abilities: Abilities, runs: &[Run]) -> Vec<Kernel> {
 /// A kernel that only writes to slot 0. Launched with no work, it changes nothing.
 pub fn blank(abilities: Abilities) -> Kernel {
     kernel("blank", abilities, 1, 1, |_, thread| {
-        let buffer = Buffer::new(Source::Slot(0), DType::U32, &Layout::contiguous(&[THREADS]));
-        buffer.store(thread, thread.to(DType::U32));
+        let buffer = Buffer::new(Source::Slot(0), DType::U32, &Layout::contiguous(&[1]));
+        when(thread.eq(0), || buffer.store(thread, thread.to(DType::U32)));
     })
 }
