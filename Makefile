@@ -27,7 +27,7 @@ demo: core $(VENV)/.group-demo
 
 test: core $(VENV)/.group-test
 	$(INSTALL_NVRTC)
-	$(RUN) -m pytest -q
+	$(RUN) -m pytest -q -n auto
 
 bench: core $(BENCH)
 	$(INSTALL_NVRTC)

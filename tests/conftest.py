@@ -14,6 +14,8 @@ hypothesis.settings.load_profile("seeded")
 
 # A test, and any process that it starts, is on the CPU unless it asks for `device` or `gpu`.
 os.environ["BURNISH_DEVICE"] = "cpu"
+# With RUST_BACKTRACE set, the kernel compiler would capture one for each error that it discards.
+os.environ["RUST_LIB_BACKTRACE"] = "0"
 
 
 def pytest_sessionstart():

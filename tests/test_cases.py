@@ -13,6 +13,7 @@ import burnish as bn
 from ops.arrays import FLOAT32, FLOAT64, FLOATS, INT64, epsilon
 from ops.compare import assert_close, assert_equal, assert_within, raises
 from ops.modes import everywhere
+from ops.sampling import thinned
 
 F = bn.nn.functional
 nan, inf = np.nan, np.inf
@@ -251,7 +252,7 @@ def test_forward_calls_keep_memory_flat(transform, device):
         return np.array([stats["in_use"], stats["reserved"], sys.getallocatedblocks()])
 
     before = usage_after(100)
-    growth = usage_after(100_000) - before
+    growth = usage_after(3000 if thinned() else 100_000) - before
     assert (growth < 1000).all()
 
 

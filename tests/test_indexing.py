@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
@@ -11,6 +10,7 @@ from ops.arrays import DTYPES, FLOAT32, FLOAT64, INTEGERS, ordinary, rng_for
 from ops.compare import assert_equal, noting, raises
 from ops.layouts import LAYOUTS, lay_out
 from ops.modes import MODES, everywhere
+from ops.sampling import searching
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -156,9 +156,9 @@ def test_gradients_of_writing(run):
             assert_equal(new, weights[key])
 
 
-@settings(max_examples=150, deadline=None)
-@given(data=st.data(), shape=hnp.array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=5))
-def test_random_basic_keys(data, shape):
+@searching(150, keep=40)
+def test_random_basic_keys(data):
+    shape = data.draw(hnp.array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=5))
     key = data.draw(hnp.basic_indices(shape, allow_newaxis=True))
     array = counting(shape)
     value = np.array(-array[key])
@@ -167,9 +167,9 @@ def test_random_basic_keys(data, shape):
         assert_equal(run(lambda x, v: written(x, key, v), array, value), written(array, key, value))
 
 
-@settings(max_examples=150, deadline=None)
-@given(data=st.data(), shape=hnp.array_shapes(min_dims=1, max_dims=4, max_side=4))
-def test_random_advanced_keys(data, shape):
+@searching(150, keep=40)
+def test_random_advanced_keys(data):
+    shape = data.draw(hnp.array_shapes(min_dims=1, max_dims=4, max_side=4))
     key = []
     for n in shape:
         places = st.integers(-n, n - 1)

@@ -9,30 +9,28 @@ import os
 import numpy as np
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck
 from hypothesis import strategies as st
 
 import burnish as bn
-from machine import DEVICES
 from ops.arrays import FLOAT64, rng_for
 from ops.compare import assert_close, assert_equal, noting
 from ops.interpreters import Burnish, NumPy, PyTorch
 from ops.modes import MODES
 from ops.programs import programs
+from ops.sampling import searching
 
 LONG_RUN = os.environ.get("BURNISH_TEST_PROGRAMS")
-searching = settings(
-    max_examples=int(LONG_RUN or 100),
+on_random_programs = searching(
+    int(LONG_RUN or 100),
+    keep=int(LONG_RUN or 10),
     derandomize=not LONG_RUN,
     deadline=None,
     database=None,
     report_multiple_bugs=False,
     suppress_health_check=list(HealthCheck),
 )
-pytestmark = [
-    pytest.mark.parametrize("device", DEVICES),
-    pytest.mark.filterwarnings("ignore:overflow encountered"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered")
 
 CALLS = 3
 KINDS = {
@@ -60,8 +58,7 @@ def eager(function):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@searching
-@given(data=st.data())
+@on_random_programs
 def test_values(kind, device, data):
     program = data.draw(programs(**KINDS[kind]))
     function, rng = program.function(), rng_for(program.source)
@@ -99,9 +96,9 @@ def run_with_state(program, transform, inputs, captured, snapshots):
 
 
 @pytest.mark.parametrize("kind", ["float32", "int64"])
-@searching
-@given(data=st.data(), snapshots=st.booleans())
-def test_assignments(kind, device, data, snapshots):
+@on_random_programs
+def test_assignments(kind, device, data):
+    snapshots = data.draw(st.booleans())
     program = data.draw(programs(**KINDS[kind], writes=True))
     captured = [i for i in range(len(program.shapes)) if data.draw(st.integers(0, 3)) < 3]
     rng = rng_for(program.source)
@@ -132,8 +129,7 @@ def gradients_by_pytorch(function, leaves, rng):
 
 
 @pytest.mark.parametrize("exact", [True, False], ids=["with kinks", "smooth"])
-@searching
-@given(data=st.data())
+@on_random_programs
 def test_gradients(exact, device, data):
     program = data.draw(programs("float64", exact=exact, limit=256 if exact else None))
     function, rng = program.function(), rng_for(program.source)

@@ -59,6 +59,10 @@ class Call:
         self.result = dtype
         return self
 
+    @property
+    def is_empty(self):
+        return any(0 in operand.shape for operand in self.operands)
+
     def draw(self, rng, dtype):
         return [operand.draw(rng, dtype) for operand in self.operands]
 

@@ -10,6 +10,7 @@ from ops.arrays import DTYPES, rng_for
 from ops.compare import noting, raises
 from ops.modes import MODES
 from ops.row import TESTED, Call
+from ops.sampling import cases
 from ops.table import TABLE, each
 
 WITH_OPERANDS = [op for op in TABLE if any(call.operands for call in op.calls)]
@@ -86,7 +87,7 @@ def test_extreme_integer_arguments_never_panic(op):
     """Sizes, axes and strides that overflow must give a result or a typed error."""
     typed = tuple(bn.BurnishError.__subclasses__())
     numbers = [0, -1, 2**62, 2**63 - 1, -(2**63), 2**64]
-    for call, number in itertools.product(op.calls, numbers):
+    for call, number in cases(op.calls, numbers):
         arrays = call.draw(rng_for(op.name), op.usual_dtype)
         for args, kwargs in with_one_integer_changed((call.args, call.kwargs), number):
             changed = Call(*args, **kwargs)

@@ -14,6 +14,7 @@ from ops.compare import assert_close, assert_equal, noting
 from ops.layouts import LAYOUTS, channels_last, contiguous, lay_out
 from ops.modes import MODES, in_both_modes
 from ops.pytorch import burnish_vjp, functional, torch_vjp
+from ops.sampling import some
 
 ENTRIES = whole(-2, 2)
 CHANNELS = [1, 2, 3, 5, 8, 15, 16, 17, 32, 33, 48, 65, 70]
@@ -68,7 +69,7 @@ def variation(rng):
 @pytest.mark.parametrize("channels", CHANNELS)
 def test_random_convolutions(channels):
     rng = rng_for("conv2d", channels)
-    for _ in range(12):
+    for _ in some(range(12), 2):
         kernel, padding = pair(rng, 1, 5), pair(rng, 0, 3)
         stride, dilation = (pair(rng, 1, pick(rng, [1, 3])) for _ in range(2))
         groups = pick(rng, [1, 1, 2, 3]) if channels < 20 else 1
@@ -115,7 +116,7 @@ def test_half_convolutions_round_once(half, run):
 @pytest.mark.parametrize("name", ["max_pool2d", "avg_pool2d"])
 def test_random_pooling(name, channels):
     rng = rng_for(name, channels)
-    for _ in range(16):
+    for _ in some(range(16), 2):
         kernel = pair(rng, 1, 4)
         padding = tuple(pick(rng, [0, k // 2]) for k in kernel)
         options = {"kernel_size": kernel, "padding": padding, "ceil_mode": pick(rng, [False, True])}

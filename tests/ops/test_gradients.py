@@ -10,6 +10,7 @@ from ops.arrays import FLOAT32, FLOAT64, FLOATS, HALVES, cast, epsilon, rng_for,
 from ops.compare import assert_close, assert_equal, noting, read
 from ops.layouts import STRIDED, lay_out
 from ops.modes import compiled, eagerly, in_both_modes
+from ops.sampling import cases, some, thinned
 from ops.table import TABLE, each
 
 # A central difference errs by about STEP**2 from truncation and epsilon / STEP from rounding.
@@ -55,6 +56,11 @@ def differentiable_calls(op):
     ]
 
 
+def telling_calls(op):
+    """A small sample is not to be spent on calls that compute nothing."""
+    return [call for call in differentiable_calls(op) if not (call.is_empty and thinned())]
+
+
 DIFFERENTIABLE = [
     op for op in TABLE if op.differentiable and FLOAT64 in op.dtypes and differentiable_calls(op)
 ]
@@ -89,7 +95,7 @@ def check_first_order(problem, run):
 @each(DIFFERENTIABLE)
 def test_gradients_match_differences_of_the_oracle(op, run):
     sized = [op.sized(1100)] if op.sized and op.sized(1).operands else []
-    for call in differentiable_calls(op) + sized:
+    for call in some(telling_calls(op) + sized, 1):
         with noting(call):
             check_first_order(Problem(op, call), run)
 
@@ -113,7 +119,7 @@ def check_second_order(problem, run):
 @in_both_modes
 @each(DIFFERENTIABLE)
 def test_second_order_gradients_match_differences_of_the_first(op, run):
-    for call in differentiable_calls(op):
+    for call in some(telling_calls(op), 1):
         problem = Problem(op, call)
         # The mean of no elements is NaN, and so is the slope with respect to its cotangent.
         if np.isfinite(problem.oracle(*problem.inputs)).all():
@@ -131,8 +137,8 @@ def check_against_float64(problem, gradients, cotangent, inputs):
 
 @each(DIFFERENTIABLE)
 def test_narrow_gradients_keep_their_dtype_and_follow_float64(op):
-    cases = [(FLOAT32, eagerly), (FLOAT32, compiled), *((half, eagerly) for half in HALVES)]
-    for call, (dtype, run) in itertools.product(differentiable_calls(op), cases):
+    ways = [(FLOAT32, eagerly), (FLOAT32, compiled), *((half, eagerly) for half in HALVES)]
+    for call, (dtype, run) in cases(telling_calls(op), ways, keep=1):
         problem = Problem(op, call, dtype)
         with noting(call, dtype, run.__name__):
             gradients = run(problem.gradients, problem.cotangent, *problem.inputs)
@@ -141,8 +147,8 @@ def test_narrow_gradients_keep_their_dtype_and_follow_float64(op):
 
 @each(DIFFERENTIABLE)
 def test_gradients_with_strided_inputs_and_cotangents(op):
-    layouts = itertools.cycle(STRIDED)
-    for call, run in itertools.product(differentiable_calls(op), (eagerly, compiled)):
+    layouts = itertools.cycle(some(STRIDED, 1))
+    for call, run in cases(telling_calls(op), (eagerly, compiled), keep=1):
         problem = Problem(op, call, FLOAT32)
         # A broadcast input would make ties, and leave `std` with no slope.
         pairs = [lay_out(next(layouts), problem.cotangent)]

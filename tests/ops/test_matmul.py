@@ -3,8 +3,6 @@
 The entries are small whole numbers, so every order of summation gives the same exact answer.
 """
 
-import itertools
-
 import numpy as np
 import pytest
 
@@ -15,6 +13,7 @@ from ops.layouts import LAYOUTS, contiguous, lay_out, transposed
 from ops.modes import in_both_modes
 from ops.pytorch import burnish_vjp, functional, torch_vjp
 from ops.row import Call, X
+from ops.sampling import cases, some
 from ops.table import BY_NAME
 
 ENTRIES = whole(-3, 3)
@@ -58,7 +57,7 @@ def check_product(left, right, dtype, layouts=(contiguous, contiguous)):
 @pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64], ids=str)
 def test_every_pair_of_edge_sizes(dtype):
     rng = rng_for(dtype)
-    for m, n in itertools.product(EDGES, EDGES):
+    for m, n in cases(EDGES, EDGES):
         k = int(rng.choice(EDGES))
         layouts = [(contiguous, transposed)[i] for i in rng.integers(2, size=2)]
         check_product((m, k), (k, n), dtype, layouts)
@@ -66,20 +65,20 @@ def test_every_pair_of_edge_sizes(dtype):
 
 @pytest.mark.parametrize(("m", "n", "k"), LARGE)
 def test_large_and_lopsided_products(m, n, k):
-    for layouts in itertools.product((contiguous, transposed), repeat=2):
+    for layouts in cases((contiguous, transposed), (contiguous, transposed)):
         check_product((m, k), (k, n), FLOAT32, layouts)
     check_product((m, k), (k, n), FLOAT64)
 
 
 @pytest.mark.parametrize(("left", "right"), [((37, 70), (70, 51)), *BATCHED], ids=str)
 def test_batches_and_vectors_in_every_pair_of_layouts(left, right):
-    for layouts in itertools.product(LAYOUTS, repeat=2):
+    for layouts in cases(LAYOUTS, LAYOUTS, keep=4):
         check_product(left, right, FLOAT32, layouts)
 
 
 @pytest.mark.parametrize("dtype", NUMBERS, ids=str)
 def test_integers_wrap_and_halves_round_once(dtype):
-    for left, right in [((67, 130), (130, 35)), ((3, 9001), (9001, 2)), *BATCHED]:
+    for left, right in [((67, 130), (130, 35)), ((3, 9001), (9001, 2)), *some(BATCHED, 1)]:
         check_product(left, right, dtype, (contiguous, transposed))
 
 

@@ -1,6 +1,5 @@
 """Operators and NumPy's method forms, against the same spelling on NumPy arrays."""
 
-import itertools
 import operator
 
 import numpy as np
@@ -10,6 +9,7 @@ import burnish as bn
 from ops.arrays import FLOAT64, INT32, between, rng_for
 from ops.compare import assert_close, assert_equal, noting, raises
 from ops.modes import in_both_modes
+from ops.sampling import cases
 
 ARITHMETIC = ["add", "sub", "mul", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"]
 COMPARISONS = ["eq", "ne", "lt", "le", "gt", "ge"]
@@ -26,7 +26,7 @@ def test_binary_operators_take_arrays_and_numbers_on_either_side(name, run):
     apply, (a, b) = getattr(operator, f"__{name}__"), operands(name)
     assert_equal(run(apply, a, b), apply(a, b))
     others = [b] if name == "matmul" else [b, b[0], 3, b.dtype.type(3)]
-    for other, side in itertools.product(others, (1, -1)):
+    for other, side in cases(others, (1, -1), keep=2):
 
         def function(x, other=other, side=side):
             return apply(*[x, other][::side])

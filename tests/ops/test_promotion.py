@@ -1,7 +1,5 @@
 """The dtype of a result whose operands differ."""
 
-import itertools
-
 import numpy as np
 import pytest
 
@@ -25,6 +23,7 @@ from ops.arrays import (
 from ops.compare import assert_equal, noting, raises
 from ops.modes import in_both_modes
 from ops.row import Call, X
+from ops.sampling import cases, some
 from ops.table import BY_NAME
 
 COMPARISONS = ["equal", "not_equal", "less", "less_equal", "greater", "greater_equal"]
@@ -43,7 +42,7 @@ def promoted(first, second):
 @pytest.mark.parametrize("first", DTYPES, ids=str)
 def test_two_tensors(first, run):
     mask = np.arange(70) % 3 == 0
-    for second in DTYPES:
+    for second in some(DTYPES, 2):
         dtype = promoted(first, second)
         a, b = (ordinary(rng_for(first, second, i), 70, d) for i, d in enumerate((first, second)))
         x, y = widen(cast(a, dtype)), widen(cast(b, dtype))
@@ -56,7 +55,7 @@ def test_two_tensors(first, run):
 
 
 def test_matmul_promotes():
-    for first, second in itertools.product(NUMBERS, repeat=2):
+    for first, second in cases(NUMBERS, NUMBERS):
         with noting(first, second):
             product = bn.ones((2, 3), first) @ bn.ones((3, 2), second)
             assert_equal(product, np.full((2, 2), 3), promoted(first, second))
@@ -106,7 +105,7 @@ def test_an_integer_that_does_not_fit_is_refused_but_compares_exactly(dtype, run
     for number in (limits.min - 1, limits.max + 1):
         with raises(bn.DTypeError, "add", [str(number), dtype.name]):
             run(bn.add, values, number)
-        for name in COMPARISONS:
+        for name in some(COMPARISONS, 2):
             exact = getattr(np, name)(values.astype(object), number).astype(bool)
             with noting(name, number):
                 assert_equal(run(getattr(bn, name), values, number), exact)

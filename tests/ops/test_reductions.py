@@ -11,6 +11,7 @@ from ops.compare import assert_equal, assert_within, noting
 from ops.layouts import LAYOUTS, contiguous, lay_out, transposed
 from ops.modes import MODES, in_both_modes
 from ops.row import Call, X
+from ops.sampling import cases, some
 from ops.table import BY_NAME, each, reductions
 
 SMALL = [(5, 7), (3, 1, 18), (2, 3, 4, 5), (17, 2, 65)]
@@ -29,9 +30,9 @@ def axis_arguments(op, rank):
 def check_reductions(op, shape, dtype, layouts):
     rng = rng_for(op.name, shape)
     drawn = op.sized(1).operands[0].values(rng, shape, dtype)
-    for layout in layouts:
+    for layout in some(layouts, 1):
         array, tensor = lay_out(layout, drawn)
-        for axis in axis_arguments(op, len(shape)):
+        for axis in some(axis_arguments(op, len(shape)), 2):
             call = Call(X(*shape), axis=axis, keepdims=bool(rng.integers(2)))
             run = MODES[rng.integers(2)]
             with noting(call, dtype, layout.__name__, run.__name__):
@@ -40,7 +41,7 @@ def check_reductions(op, shape, dtype, layouts):
 
 @each(reductions.ROWS)
 def test_every_axis_subset_in_every_layout(op):
-    for shape, dtype in itertools.product(SMALL, (FLOAT32, INT32)):
+    for shape, dtype in cases(SMALL, (FLOAT32, INT32)):
         check_reductions(op, shape, dtype, LAYOUTS)
 
 
@@ -53,9 +54,9 @@ def test_large_reductions(op, shape):
 @pytest.mark.parametrize("shape", LARGE, ids=str)
 def test_large_sums_count_each_element_once(shape):
     """Whole numbers add exactly, so one element missed or counted twice cannot hide."""
-    for dtype, layout in zip(itertools.cycle((FLOAT32, INT32, FLOAT64)), LAYOUTS):
+    for dtype, layout in some(zip(itertools.cycle((FLOAT32, INT32, FLOAT64)), LAYOUTS), 3):
         array, tensor = lay_out(layout, whole(1, 9)(rng_for(shape), shape, dtype))
-        for axes in axis_subsets(len(shape)):
+        for axes in some(axis_subsets(len(shape)), 3):
             with noting(dtype, layout.__name__, axes):
                 assert_equal(tensor.sum(axes), array.sum(axes))
 
@@ -104,7 +105,7 @@ def test_long_float32_sums_do_not_drift(shape, axis, run):
 @pytest.mark.parametrize("shape", [(33, 10), (9, 700), (3, 50_001), (20_001, 3), (7, 33, 130)])
 def test_reductions_that_are_broadcast_back(op, shape):
     drawn = X(*shape).draw(rng_for(shape), FLOAT32)
-    for dim, layout in itertools.product(range(len(shape)), (contiguous, transposed)):
+    for dim, layout in cases(range(len(shape)), (contiguous, transposed)):
         (array, tensor), call = lay_out(layout, drawn), Call(X(*shape), dim=dim)
         with noting(call, layout.__name__):
             op.check(op.function(tensor, dim=dim), call, [array], FLOAT32)

@@ -1,7 +1,5 @@
 """NaN, infinities, signed zeros, denormals and the ends of each integer range."""
 
-import itertools
-
 import numpy as np
 import pytest
 
@@ -21,6 +19,7 @@ from ops.arrays import (
 from ops.compare import assert_equal, noting
 from ops.modes import MODES, in_both_modes
 from ops.row import TESTED, Call, X
+from ops.sampling import cases, some
 from ops.table import BY_NAME, ELEMENTWISE, each, reductions
 
 OF_TWO = [op for op in ELEMENTWISE if len(op.sized(1).operands) == 2]
@@ -42,7 +41,7 @@ def test_every_combination_of_special_values(op):
         if len(axes) == 3:
             axes = [axis[:: 1 + len(axis) // 16] for axis in axes]
         arrays = defined(op, [grid.ravel() for grid in np.meshgrid(*axes)])
-        for run in MODES:
+        for run in some(MODES, 1):
             with noting(dtype, run.__name__):
                 op.check(run(op.bind(call, dtype), *arrays), call, arrays, dtype)
 
@@ -55,9 +54,9 @@ def test_special_python_numbers_on_either_side(op):
         FLOAT32: [0.0, -0.0, 1.0, -1.0, 2.0, -2.0, 0.5, -0.5, 3.0, np.inf, np.nan],
         INT32: [0, 1, -1, 2, 3, 32, -(2**31)],
     }
-    for dtype in set(numbers).intersection(op.dtypes):
+    for dtype in [dtype for dtype in numbers if dtype in op.dtypes]:
         values = special_values(dtype)
-        for number, side, run in itertools.product(numbers[dtype], (1, -1), MODES):
+        for number, side, run in cases(numbers[dtype], (1, -1), MODES, keep=4):
             arrays = defined(op, [values, np.full_like(values, number)][::side])
             if arrays[0].size == 0:
                 continue
@@ -73,11 +72,11 @@ def test_special_python_numbers_on_either_side(op):
 @pytest.mark.parametrize("needle", [np.nan, np.inf, -np.inf])
 def test_one_special_value_anywhere_in_a_row(op, needle):
     keyword = "axis" if op in reductions.ROWS else "dim"
-    for dtype, n, axis in itertools.product(FLOATS, (3, 70), (0, 1)):
+    for dtype, n, axis in cases(FLOATS, (3, 70), (0, 1), keep=2):
         array = X(n + 1, n + 1, values=op.sized(1).operands[0].values).draw(rng_for(n), dtype)
         array[range(n), range(n)] = needle
         call = Call(X(), **{keyword: axis})
-        for run in MODES:
+        for run in some(MODES, 1):
             with noting(dtype, n, call, run.__name__):
                 op.check(run(op.bind(call, dtype), array), call, [array], dtype)
 
@@ -85,7 +84,7 @@ def test_one_special_value_anywhere_in_a_row(op, needle):
 @each(reductions.ROWS)
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, 0.0])
 def test_rows_of_one_special_value(op, value):
-    for dtype, n, axis in itertools.product(FLOATS, (1, 70), (0, 1)):
+    for dtype, n, axis in cases(FLOATS, (1, 70), (0, 1), keep=2):
         array, call = np.full((n, n), value, dtype), Call(X(), axis=axis)
         with noting(dtype, n, call):
             op.check(op.function(array, axis=axis), call, [array], dtype)
@@ -93,7 +92,7 @@ def test_rows_of_one_special_value(op, value):
 
 @each([BY_NAME[name] for name in ("sum", "prod", "max", "min", "argmax", "argmin", "any", "all")])
 def test_reductions_of_extreme_integers(op):
-    for dtype, axis in itertools.product(INTEGERS, (None, 0, 1)):
+    for dtype, axis in cases(INTEGERS, (None, 0, 1)):
         limits, call = np.iinfo(dtype), Call(X(), axis=axis)
         mixed = rng_for(dtype).choice(special_values(dtype), (5, 70))
         for array in mixed, np.full_like(mixed, limits.min), np.full_like(mixed, limits.max):

@@ -9,6 +9,7 @@ from ops.arrays import FLOAT64, rng_for
 from ops.compare import assert_equal, noting
 from ops.layouts import STRIDED, contiguous
 from ops.modes import MODES, eagerly
+from ops.sampling import cases, some
 from ops.table import TABLE, each
 
 UINT8 = np.dtype("uint8")
@@ -28,14 +29,17 @@ def check_call(op, call, dtype, run=eagerly):
 
 @each(TABLE)
 def test_values_for_every_dtype(op):
-    for dtype, call in itertools.product(op.dtypes, op.calls):
+    # An empty call may launch nothing, so a sample has to meet each dtype without those.
+    empty = [call for call in op.calls if call.is_empty]
+    others = [call for call in op.calls if not call.is_empty]
+    for dtype, call in cases(op.dtypes, others) + cases(op.dtypes, empty, keep=len(empty)):
         check_call(op, call, dtype)
 
 
 @each(WITH_OPERANDS)
 def test_numpy_arrays_stand_in_for_tensors(op, device):
     dtype = op.usual_dtype
-    for call in op.calls:
+    for call in some(op.calls, 2):
         arrays = call.draw(rng_for(op.name, call), dtype)
         with noting(call):
             result = op.bind(call, dtype)(*arrays)
@@ -46,7 +50,7 @@ def test_numpy_arrays_stand_in_for_tensors(op, device):
 @each(WITH_OPERANDS)
 def test_inputs_are_left_alone(op):
     dtype = op.usual_dtype
-    for call, run in itertools.product(op.calls, MODES):
+    for call, run in cases(op.calls, MODES, keep=2):
         arrays = call.draw(rng_for(op.name, call), dtype)
         tensors = [bn.asarray(array) for array in arrays]
         run(op.bind(call, dtype), *tensors)
@@ -75,7 +79,7 @@ def check_replays(op, call, dtype):
 def test_five_compiled_calls_with_changing_inputs(op):
     every_call = [(call, op.usual_dtype) for call in op.calls]
     fullest = max(op.calls, key=lambda call: sum(np.prod(x.shape) for x in call.operands))
-    for call, dtype in every_call + [(fullest, dtype) for dtype in op.dtypes]:
+    for call, dtype in some(every_call, 1) + cases([fullest], op.dtypes, keep=1):
         with noting(call, dtype):
             check_replays(op, call, dtype)
 
@@ -103,7 +107,7 @@ def check_layouts(op, call, dtype, layouts):
 def test_strided_inputs(op):
     rng = rng_for(op.name)
     calls = [call for call in op.calls if call.operands] + ([op.sized(1500)] if op.sized else [])
-    for call, layout in itertools.product(calls, STRIDED):
+    for call, layout in cases(calls, STRIDED, keep=2):
         # One operand gets the layout in question, and the others get it or any other.
         choices = [layout, contiguous, *STRIDED]
         layouts = [choices[min(rng.geometric(0.3), len(choices)) - 1] for _ in call.operands]
@@ -117,13 +121,13 @@ def test_strided_inputs(op):
 
 @each(SIZED)
 def test_sizes_around_vectors_and_tiles(op):
-    for dtype, n in itertools.product(op.dtypes, VECTOR_EDGES + TILE_EDGES):
+    for dtype, n in cases(op.dtypes, VECTOR_EDGES + TILE_EDGES, keep=2):
         check_call(op, op.sized(n), dtype)
 
 
 @each(SIZED)
 def test_sizes_around_threading(op):
-    for n, run in zip(THREAD_EDGES, itertools.cycle(MODES)):
+    for n, run in some(zip(THREAD_EDGES, itertools.cycle(MODES)), 1):
         check_call(op, op.sized(n), op.usual_dtype, run)
-    for dtype in {UINT8, FLOAT64}.intersection(op.dtypes):
+    for dtype in some([dtype for dtype in (UINT8, FLOAT64) if dtype in op.dtypes], 1):
         check_call(op, op.sized(THREAD_EDGES[-1]), dtype)
