@@ -109,6 +109,7 @@ def test_smoke_test_reports_each_device_and_leaves_the_random_stream():
     [
         ("tanh", lambda real: lambda x: real(x) * 1.001, "elementwise"),
         ("tanh", lambda real: lambda x: real(x) * float("nan"), "elementwise"),
+        ("conv2d", lambda real: lambda x, w, **k: real(x, w[..., ::-1], **k), "convolution"),
         ("linear", lambda real: lambda x, w: real(x, bn.stop_gradient(w) / 2 + w / 2), "gradient"),
         ("assign_all", lambda real: lambda handles, values: None, "weight after step 1"),
     ],

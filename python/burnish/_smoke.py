@@ -9,7 +9,7 @@ import numpy.typing as npt
 from burnish import _core
 from burnish._autodiff import grad, value_and_grad
 from burnish._core import Tensor
-from burnish._devices import use_device
+from burnish._devices import precision, use_device
 from burnish._errors import DeviceError
 from burnish._jit import jit
 from burnish.optim import SGD
@@ -30,7 +30,7 @@ def smoke_test(device: _core.Device | str | None = None) -> str:
     """
     lines = []
     for each in _core.devices() if device is None else [_core.Device(device)]:
-        with use_device(each):
+        with use_device(each), precision(matmul="highest", conv="highest"):
             for check in _CHECKS.values():
                 for what, got, expected in check(*_problem()):
                     _compare(each, what, got.numpy(), np.asarray(expected))
@@ -79,6 +79,12 @@ def _values(x: _Array, w: _Array, labels: _Array) -> _Results:
     yield "a sum", a.sum(axis=0), x.sum(axis=0)
     yield "a matrix product", a @ _single(w).T, x @ w.T
     yield "integer arithmetic", _core.asarray(labels) * 7 % 4, labels * 7 % 4
+
+    images, filters = x[:66].reshape(2, 3, 11, 35), w[:5, :27].reshape(5, 3, 3, 3)
+    padded = np.pad(images, [(0, 0), (0, 0), (1, 1), (1, 1)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), axis=(2, 3))
+    convolved = _core.conv2d(_single(images), _single(filters), padding=1)
+    yield "a convolution", convolved, np.einsum("nchwij,fcij->nfhw", windows, filters)
 
 
 def _gradient(x: _Array, w: _Array, labels: _Array) -> _Results:
