@@ -45,6 +45,10 @@ def build(folder, **settings):
     stamp = folder / "sources.sha256"
     if not stamp.exists() or stamp.read_text() != digest:
         shutil.copytree(SOURCES / "include", toolkit(folder) / "include", dirs_exist_ok=True)
+        # Burnish looks for a header from each of NVIDIA's packages. Nothing includes these two.
+        for header in (toolkit(folder) / "include" / name for name in ("crt/mma.h", "nv/target")):
+            header.parent.mkdir(exist_ok=True)
+            header.touch()
         _compile(toolkit(folder) / "lib" / "libnvrtc.so.13", "nvrtc")
         _compile(folder / "libcuda.so", "device", "memory", "stream", "launch", "threads")
         (folder / "libcuda.so.1").unlink(missing_ok=True)
@@ -103,13 +107,13 @@ class Driver:
         """Have another process hold `size` bytes, in place of what it held before."""
         self._call("hold", ctypes.c_size_t(size), device)
 
-    def fail_next_launch(self, error, *, late=False):
+    def fail_next_launch(self, error, *, late=False, after=0):
         """Fail the next launch of a kernel or graph. `ILLEGAL_ADDRESS` ruins the context for good.
 
         With `late`, the launch seems to succeed and every later call fails, as when a running
-        kernel faults.
+        kernel faults. The first `after` launches are spared.
         """
-        self._call("fail_next_launch", error, late)
+        self._call("fail_next_launch", error, late, after)
 
     def invalidate_next_capture(self):
         """Spoil the next capture, as an allocation on another thread would."""

@@ -23,10 +23,13 @@ def simulated(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cuda")
 
     def environment(**settings):
+        # Kernels from the cache would not reach NVIDIA's compiler, nor the dump.
+        is_real = "real_nvrtc" in settings
+        kernels = tmp_path_factory.mktemp("kernels") if is_real else folder / "kernels"
         return simulator.build(folder, **settings) | {
             # The simulated NVRTC comes before NVIDIA's.
             "PYTHONPATH": os.pathsep.join([str(folder), *sys.path]),
-            "BURNISH_CACHE_DIR": str(folder / ("kernels" if settings.get("run", 1) else "empty")),
+            "BURNISH_CACHE_DIR": str(kernels),
             "BURNISH_DEVICE": "",
             "BURNISH_TEST_REQUIRE": "cuda",
         }
@@ -41,9 +44,10 @@ def test_the_tests_of_a_gpu_pass(simulated):
         "gpu/test_processes.py",
         "ops/test_convolution.py::test_chains_of_layers",
     ]
+    # A kernel that kills the process names itself on stderr, which must not be captured.
+    options = ["-qx", "-pno:cacheprovider", "--capture=sys", "-mcuda"]
     finished = subprocess.run(
-        [sys.executable, "-m", "pytest", "-qx", "-pno:cacheprovider", "--capture=sys", "-mcuda"]
-        + tests,
+        [sys.executable, "-m", "pytest", *options, *tests],
         cwd=Path(__file__).parents[1],
         env=simulated(),
         capture_output=True,
@@ -59,12 +63,37 @@ def test_nvrtc_compiles_the_kernels_of_every_op(simulated):
 
         for op in TABLE:
             call = max(op.calls, key=lambda call: sum(np.prod(x.shape) for x in call.operands))
-            for dtype in {"bool", "int8", "uint64", "bfloat16", "float32", "float64"}:
-                if (dtype := np.dtype(dtype)) in op.dtypes:
-                    op.bind(call, dtype)(*call.draw(rng_for(), dtype))
+            for dtype in op.dtypes:
+                op.bind(call, dtype)(*call.draw(rng_for(), dtype))
         print(_core.counters()["compiled"])
     """
-    assert int(run(script, simulated(run=0, real_nvrtc=NVRTC))) > 300
+    assert int(run(script, simulated(run=0, real_nvrtc=NVRTC))) > 600
+
+
+@pytest.mark.parametrize("limits", ["", "wide,no-atomics"], ids=["usual", "limited"])
+def test_nvrtc_compiles_each_form_of_kernel(simulated, limits, tmp_path):
+    script = """
+        F = nn.functional
+        rows = bn.arange(99) % 2
+        for dtype in ("float32", "float64"):
+            for f, shape in [
+                (lambda x: F.avg_pool2d(x, 2) + F.max_pool2d(x, 2), (2, 3, 8, 8)),
+                (lambda x: x[rows] + x[rows[:1]], (2,)),
+                (lambda x: F.softmax(x, -1), (2, 2**16)),
+                (lambda x: F.softmax(x, 0), (300, 300)),
+            ]:
+                bn.jit(bn.grad(lambda x: (f(x) ** 2).sum()))(bn.ones(shape, dtype))
+        for setting in ("highest", "tf32"):
+            with bn.precision(matmul=setting, conv=setting):
+                for m, k, n in [(3, 5, 7), (64, 4096, 64), (2048, 16, 2048)]:
+                    bn.empty((m, k)) @ bn.empty((k, n))
+                convolve = lambda x, w: F.conv2d(x, w, stride=2, padding=1, groups=2).sum()
+                bn.grad(convolve, (0, 1))(bn.ones((4, 64, 9, 9)), bn.ones((128, 32, 3, 3)))
+    """
+    run(script, simulated(run=0, real_nvrtc=NVRTC, dump=tmp_path), BURNISH_GPU_LIMITS=limits)
+    code = "".join(file.read_text() for file in tmp_path.iterdir())
+    assert "mma_sync" in code
+    assert ("atom.relaxed.add.f32" in code) == ("atom.relaxed.add.f64" in code) == (not limits)
 
 
 @pytest.mark.parametrize("architecture", [75, 90, 120])
@@ -110,7 +139,7 @@ def test_a_missing_part_of_nvrtc_is_found_before_any_kernel(simulated, lost, tmp
     shutil.copytree(simulator.toolkit(environment["PYTHONPATH"].split(":")[0]), tmp_path / "cuda")
     (tmp_path / "cuda" / lost).unlink()
     # Burnish looks for NVIDIA's packages along `sys.path` as it is imported, and then in CUDA_PATH.
-    script = f"""
+    script = """
 import os, numpy
 isdir, os.path.isdir = os.path.isdir, lambda path: "cu13" not in path and isdir(path)
 import burnish as bn
@@ -170,23 +199,41 @@ def test_a_refused_launch_raises_and_the_device_goes_on(simulated):
     scenario(simulated, script)
 
 
-@pytest.mark.parametrize("steps", [1, 6], ids=["launches", "graph"])
-def test_a_step_that_is_refused_never_gives_wrong_numbers(simulated, steps):
+@pytest.mark.parametrize(
+    ("earlier", "launches", "raises"),
+    [(0, 7, True), (1, 7, False), (5, 1, True)],
+    ids=["launches", "capture", "graph"],
+)
+def test_a_step_that_is_refused_never_gives_wrong_numbers(simulated, earlier, launches, raises):
+    """Each launch is refused in turn. After a refused capture, the kernels run one by one."""
     script = f"""
-        x = bn.ones((3, 3))
-        step = bn.jit(lambda: x.assign(x @ x @ x @ x @ x @ x @ x / 729))
-        for _ in range({steps}):
-            step()
-        driver.fail_next_launch(simulator.LAUNCH_OUT_OF_RESOURCES)
-        with pytest.raises(bn.DeviceError):
-            step()
-        try:
-            assert x.tolist() == [[1] * 3] * 3
-        except bn.DeviceError:
-            x.assign(1)
-        for _ in range(5):
-            step()
-        assert x.tolist() == [[1] * 3] * 3
+        w, rows = bn.eye(3), bn.arange(99) % 3
+        # This is 33 throughout, and is added up by atomics.
+        count = bn.grad(lambda x: x[rows].sum())
+
+        def start(steps):
+            x = bn.zeros((3, 3))
+            step = bn.jit(lambda: x.assign(x @ w @ w @ w + count(x) - 32))
+            for _ in range(steps):
+                step()
+            return x, step
+
+        start(5)
+        for after in range({launches}):
+            x, step = start({earlier})
+            driver.fail_next_launch(simulator.LAUNCH_OUT_OF_RESOURCES, after=after)
+            if {raises}:
+                pytest.raises(bn.DeviceError, step)
+            else:
+                step()
+            try:
+                assert x.tolist() == [[{earlier + (not raises)}] * 3] * 3
+            except bn.DeviceError:
+                assert {raises}
+            x.assign(0)
+            for _ in range(5):
+                step()
+            assert x.tolist() == [[5] * 3] * 3
     """
     scenario(simulated, script)
 

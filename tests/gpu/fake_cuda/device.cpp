@@ -108,6 +108,9 @@ API fake_cuda_hold(size_t bytes, int index) {
     return call([&] { device(index)->held = bytes; }, false);
 }
 
-API fake_cuda_fail_next_launch(Result error, int late) {
-    return call([&] { next_failure = error, next_failure_is_late = late; }, false);
+API fake_cuda_fail_next_launch(Result error, int late, int after) {
+    auto set = [&] {
+        next_failure = error, next_failure_is_late = late, launches_before_failure = after;
+    };
+    return call(set, false);
 }

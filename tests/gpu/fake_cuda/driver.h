@@ -63,6 +63,7 @@ inline bool initialised, forked, spoil_next_capture;
 inline Counters counters;
 inline Result next_failure;
 inline bool next_failure_is_late;
+inline int launches_before_failure;
 
 // Runs the body of a driver call, which reports an error by throwing it.
 template <class F> Result call(F body, bool needs_init = true) {

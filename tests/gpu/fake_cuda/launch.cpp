@@ -60,6 +60,7 @@ API cuFuncSetAttribute(Module* kernel, int attribute, int value) {
 
 // Applies the failure that a test asked for. A late one shows only in the calls that follow.
 bool launch_is_lost() {
+    if (launches_before_failure > 0) return launches_before_failure--, false;
     Result error = std::exchange(next_failure, SUCCESS);
     if (!error) return false;
     bool sticky = error == ILLEGAL_ADDRESS || error == LAUNCH_TIMEOUT || error == LAUNCH_FAILED;
