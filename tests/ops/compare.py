@@ -26,13 +26,18 @@ def read(tensor, shape, dtype):
     return tensor.numpy()
 
 
+class WrongValues(AssertionError):
+    def __init__(self, good, actual, expected):
+        self.good, self.actual, self.expected = good, actual, expected
+        places = [tuple(place.tolist()) for place in np.argwhere(~good)]
+        lines = [f"  at {at}: {actual[at]}, expected {expected[at]}" for at in places[:6]]
+        super().__init__("\n".join([f"{len(places)} of {good.size} values are wrong", *lines]))
+
+
 def assert_all(good, actual, expected):
     __tracebackhide__ = True
-    if good.all():
-        return
-    places = [tuple(place.tolist()) for place in np.argwhere(~good)]
-    lines = [f"  at {place}: {actual[place]}, expected {expected[place]}" for place in places[:6]]
-    raise AssertionError("\n".join([f"{len(places)} of {good.size} values are wrong", *lines]))
+    if not good.all():
+        raise WrongValues(good, actual, expected)
 
 
 def assert_equal(tensor, expected, dtype=None, *, signed_zeros=False):

@@ -6,6 +6,7 @@ import pytest
 import burnish as bn
 from ops.arrays import FLOAT32, FLOAT64, cast
 from ops.compare import assert_within
+from ops.subnormals import check_or_flushed
 from ops.table import BY_NAME
 
 ULPS = 4
@@ -32,7 +33,12 @@ def points():
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_float32_functions_are_within_four_ulps(name, points):
-    with np.errstate(all="ignore"):
-        exact = BY_NAME[name].oracle(points.astype(FLOAT64))
-        ulp = np.spacing(np.abs(cast(exact, FLOAT32))).astype(FLOAT64)
-    assert_within(getattr(bn, name)(points), exact, FLOAT32, ULPS * ulp)
+    result = getattr(bn, name)(points)
+
+    def check(arrays, finish):
+        with np.errstate(all="ignore"):
+            exact = finish(BY_NAME[name].oracle(arrays[0].astype(FLOAT64)), FLOAT32)
+            ulp = np.spacing(np.abs(cast(exact, FLOAT32))).astype(FLOAT64)
+        assert_within(result, exact, FLOAT32, ULPS * ulp)
+
+    check_or_flushed(check, [points])

@@ -1,5 +1,7 @@
 """NaN, infinities, signed zeros, denormals and the ends of each integer range."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -8,6 +10,7 @@ from ops.arrays import (
     BOOL,
     DTYPES,
     FLOAT32,
+    FLOAT64,
     FLOATS,
     INT32,
     INTEGERS,
@@ -20,6 +23,7 @@ from ops.compare import assert_equal, noting
 from ops.modes import MODES, in_both_modes
 from ops.row import TESTED, Call, X
 from ops.sampling import cases, some
+from ops.subnormals import check_or_flushed
 from ops.table import BY_NAME, ELEMENTWISE, each, reductions
 
 OF_TWO = [op for op in ELEMENTWISE if len(op.sized(1).operands) == 2]
@@ -33,6 +37,16 @@ def defined(op, arrays):
     return [array[keep] for array in arrays]
 
 
+def check_elementwise(op, tensor, call, arrays, dtype):
+    def check(arrays, finish):
+        def oracle(*args, **kwargs):
+            return finish(op.oracle(*args, **kwargs), op.result_dtype(call, dtype))
+
+        replace(op, oracle=oracle).check(tensor, call, arrays, dtype)
+
+    check_or_flushed(check, arrays)
+
+
 @each(ELEMENTWISE)
 def test_every_combination_of_special_values(op):
     call = op.sized(1)
@@ -43,7 +57,7 @@ def test_every_combination_of_special_values(op):
         arrays = defined(op, [grid.ravel() for grid in np.meshgrid(*axes)])
         for run in some(MODES, 1):
             with noting(dtype, run.__name__):
-                op.check(run(op.bind(call, dtype), *arrays), call, arrays, dtype)
+                check_elementwise(op, run(op.bind(call, dtype), *arrays), call, arrays, dtype)
 
 
 @each(OF_TWO)
@@ -65,7 +79,7 @@ def test_special_python_numbers_on_either_side(op):
                 return op.function(*[x, number][::side])
 
             with noting(number, "on the right" if side == 1 else "on the left", run.__name__):
-                op.check(run(function, arrays[::side][0]), call, arrays, dtype)
+                check_elementwise(op, run(function, arrays[::side][0]), call, arrays, dtype)
 
 
 @each([*reductions.ROWS, BY_NAME["softmax"], BY_NAME["log_softmax"]])
@@ -100,6 +114,18 @@ def test_reductions_of_extreme_integers(op):
                 op.check(op.function(array, axis=axis), call, [array], dtype)
 
 
+def check_cast(tensor, values, target):
+    def check(arrays, finish):
+        exact = arrays[0] != 0 if target == BOOL else finish(widen(arrays[0]), target)
+        assert_equal(tensor, exact, target, signed_zeros=True)
+
+    # Halves are converted by integer arithmetic, so only the way to or from float64 can flush.
+    if FLOAT64 in (values.dtype, target):
+        check_or_flushed(check, [values])
+    else:
+        check([values], lambda exact, dtype: exact)
+
+
 @in_both_modes
 @pytest.mark.parametrize("source", DTYPES, ids=str)
 def test_casts_between_every_two_dtypes(source, run):
@@ -109,10 +135,9 @@ def test_casts_between_every_two_dtypes(source, run):
             # NumPy leaves the result undefined outside the integer's range.
             limits, wide = np.iinfo(target), widen(values)
             values = values[(wide > limits.min - 1) & (wide < limits.max + 1)]
-        expected = values != 0 if target == BOOL else cast(widen(values), target)
         with noting(target):
             result = run(lambda x, target=target: bn.astype(x, target), values)
-            assert_equal(result, expected, signed_zeros=True)
+            check_cast(result, values, target)
 
 
 @in_both_modes
