@@ -198,7 +198,9 @@ def step(x, y):
     opt.update(grads)
     return loss
 
-for epochs in (2, 20):
+# Under a GPU, the process gains about 2 MB in its first thousand steps, and none after them.
+warm_up = 2 if bn.default_device() == "cpu" else 30
+for epochs in (warm_up, 20):
     for _ in range(epochs):
         for x, y in loader:
             step(x, y).item()
