@@ -122,7 +122,7 @@ pub fn binary(op: BinaryOp, a: Var, b: Var, dtype: DType) -> Var {
 }
 
 fn float_binary(op: BinaryOp, a: Var, b: Var) -> Var {
-    let extreme = |a_wins| choose(math::ordered(a_wins, a, b) | math::is_nan(a), a, b);
+    let extreme = |wins| choose(math::ordered(wins, a, b) | math::is_nan(a), a, b);
     match op {
         // `a + -a` and `a / a` are not 0 and 1 for every `a`.
         BinaryOp::Add => settle(a + settle(b)),
@@ -133,12 +133,12 @@ fn float_binary(op: BinaryOp, a: Var, b: Var) -> Var {
         BinaryOp::FloorDiv => math::divmod(a, b).0,
         BinaryOp::Rem => math::divmod(a, b).1,
         BinaryOp::Pow => settle(math::pow(a, b)),
-        BinaryOp::Max => extreme(a.gt(b)),
-        BinaryOp::Min => extreme(a.lt(b)),
-        BinaryOp::Eq => math::ordered(a.eq(hide(b)), a, b),
+        BinaryOp::Max => extreme(Var::gt),
+        BinaryOp::Min => extreme(Var::lt),
+        BinaryOp::Eq => math::ordered(Var::eq, a, b),
         BinaryOp::Ne => !float_binary(BinaryOp::Eq, a, b),
-        BinaryOp::Lt => math::ordered(a.lt(b), a, b),
-        BinaryOp::Le => math::ordered(a.le(hide(b)), a, b),
+        BinaryOp::Lt => math::ordered(Var::lt, a, b),
+        BinaryOp::Le => math::ordered(Var::le, a, b),
         _ => unreachable!("no {op:?} for floats"),
     }
 }

@@ -124,7 +124,7 @@ impl Pooling<'_> {
         let (winner, found) = (Local::new(0.of(word())), Local::new(0.of(DType::U32)));
         self.each_tap(index, |at, valid| {
             let value = buffer.load(at).bitcast(x.dtype);
-            let greater = math::ordered(value.gt(best.get()), value, best.get());
+            let greater = math::ordered(Var::gt, value, best.get());
             let wins = valid & (found.get().eq(0) | greater | math::is_nan(value));
             best.set(math::choose(wins, value, best.get()));
             winner.set(select(wins, at, winner.get()));

@@ -84,9 +84,15 @@ pub fn settle(x: Var) -> Var {
     if abilities().exact_floats { x } else { hide(x) }
 }
 
-/// A comparison of `a` and `b`, made false if either is NaN.
-pub fn ordered(comparison: Var, a: Var, b: Var) -> Var {
-    if abilities().exact_floats { comparison } else { comparison & !(is_nan(a) | is_nan(b)) }
+/// `comparison` of `a` and `b`, which is false if either is NaN. It is made between integers where
+/// the device may take a subnormal for zero.
+pub fn ordered(comparison: fn(Var, Var) -> Var, a: Var, b: Var) -> Var {
+    if abilities().exact_floats {
+        // CubeCL takes `a == a` for true.
+        return comparison(a, hide(b));
+    }
+    let rank = |x: Var| select(has_sign(x), -magnitude(x), magnitude(x)).signed();
+    comparison(rank(a), rank(b)) & !(is_nan(a) | is_nan(b))
 }
 
 pub fn sqrt(x: Var) -> Var {

@@ -20,7 +20,8 @@ fn fmod(a: Var, b: Var) -> Var {
 
 /// Python's `divmod`, which is also NumPy's.
 pub fn divmod(a: Var, b: Var) -> (Var, Var) {
-    let rest = settle(fmod(a, b));
+    // The product flushes a subnormal if the device does, so that its bits and the sums agree.
+    let rest = settle(fmod(a, b) * settle(a.like(1.0)));
     let wraps = !is_zero(rest) & (has_sign(rest) ^ has_sign(b));
     let quotient = settle(settle(settle(a - rest) / b) - wraps.to(a.dtype));
     // The division is exact but for rounding, so the nearest integer is the answer.
