@@ -62,7 +62,6 @@ def test_attributes():
         (np.array(0.1), FLOAT64),
         (memoryview(b"abc"), np.uint8),
     ],
-    ids=repr,
 )
 def test_the_dtype_of_python_data(data, dtype):
     assert_equal(bn.asarray(data), np.array(data, dtype))
