@@ -33,7 +33,9 @@ GPUS = [
 def lack(marker):
     """Why tests with this marker cannot run here, or None if they can."""
     if marker != "nvrtc":
-        return None if marker in _BEST else _core.missing_backends().get(marker, "it does not start")
+        return (
+            None if marker in _BEST else _core.missing_backends().get(marker, "it does not start")
+        )
     if "cuda" not in _core.BACKENDS:
         return "this build has no CUDA backend; use make test FEATURES=cuda"
     if sys.platform != "linux":

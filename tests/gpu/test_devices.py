@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import burnish as bn
 from burnish import nn, optim
-from ops.arrays import DTYPES, FLOAT32, ordinary, rng_for
+from ops.arrays import BOOL, DTYPES, FLOAT32, ordinary, rng_for
 from ops.compare import assert_equal, noting, raises
 from ops.layouts import LAYOUTS, lay_out
 from ops.modes import in_both_modes
@@ -37,7 +37,7 @@ def test_a_gpu_describes_itself(gpu):
 
 def test_every_bit_survives_the_trip(gpu):
     for dtype in set(DTYPES) & {np.dtype(d.name) for d in bn.device_info()["dtypes"]}:
-        raw = rng_for(dtype).integers(2 if dtype == bool else 256, size=37 * 8, dtype=np.uint8)
+        raw = rng_for(dtype).integers(2 if dtype == BOOL else 256, size=37 * 8, dtype=np.uint8)
         x = on_cpu(raw.view(dtype)).to(gpu)
         for part in (np.s_[:], np.s_[1:], np.s_[3:6], np.s_[-1:], np.s_[:0]):
             with noting(dtype, part):

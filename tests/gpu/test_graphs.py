@@ -18,9 +18,7 @@ class Run:
     def __init__(self, device, wrap=bn.jit):
         bn.random.seed(0)
         with bn.use_device(device):
-            self.model = nn.Sequential(
-                nn.Linear(6, 9), nn.ReLU(), nn.Dropout(0.3), nn.Linear(9, 4)
-            )
+            self.model = nn.Sequential(nn.Linear(6, 9), nn.ReLU(), nn.Dropout(0.3), nn.Linear(9, 4))
         self.opt = optim.Adam(self.model, lr=optim.cosine(0.05, 40))
         self.device, self.rng, self.losses = device, np.random.default_rng(0), []
         self.compiled = wrap(self.step)
