@@ -3,15 +3,39 @@
 use burnish_ir::{DType, Device, Prim, Result, Scalar, bail};
 
 use crate::value::{Data, check_shape};
-use crate::{Value, autodiff, device, eager, scope};
+use crate::{Value, autodiff, batch, device, eager, ops, scope};
 
 /// Applies a primitive whose arguments have been checked, and whose result has `shape` and `dtype`.
 pub(crate) fn apply(prim: Prim, inputs: &[&Value], shape: &[usize], dtype: DType) -> Result<Value> {
-    let output = evaluate(&prim, inputs, shape, dtype, common_device(inputs)?)?;
+    apply_on(prim, inputs, shape, dtype, common_device(inputs)?)
+}
+
+/// As [`apply`], with the result's device.
+pub(crate) fn apply_on(
+    prim: Prim,
+    inputs: &[&Value],
+    shape: &[usize],
+    dtype: DType,
+    device: Device,
+) -> Result<Value> {
+    if !dtype.is_complex() && inputs.iter().all(|input| input.is_plain()) {
+        return evaluate(&prim, inputs, shape, dtype, device);
+    }
+    if dtype.is_complex() || inputs.iter().any(|input| input.dtype.is_complex()) {
+        return ops::complex::lower(prim, inputs, shape, dtype, device);
+    }
+    let adopted = scope::in_body().then(|| scope::adopt(inputs.iter().copied()));
+    let adopted = adopted.as_ref().map(|values| values.iter().collect::<Vec<_>>());
+    let inputs = adopted.as_deref().unwrap_or(inputs);
+    let output = match batch::innermost(inputs.iter().copied())? {
+        Some(lanes) => ops::batch(&prim, &lanes.operands(inputs, shape, dtype, device))
+            .map(|all| lanes.example(all))?,
+        None => evaluate(&prim, inputs, shape, dtype, device)?,
+    };
     Ok(autodiff::record(prim, inputs, output))
 }
 
-fn common_device(inputs: &[&Value]) -> Result<Device> {
+pub(crate) fn common_device(inputs: &[&Value]) -> Result<Device> {
     let device = inputs[0].device;
     if let Some(other) = inputs.iter().map(|input| input.device).find(|&other| other != device) {
         bail!(
@@ -29,12 +53,11 @@ impl Value {
         if device == self.device {
             return Ok(self.clone());
         }
-        let output = evaluate(&Prim::Transfer, &[self], self.shape(), self.dtype, device)?;
-        Ok(autodiff::record(Prim::Transfer, &[self], output))
+        apply_on(Prim::Transfer, &[self], self.shape(), self.dtype, device)
     }
 }
 
-/// As [`apply`], without the tape.
+/// As [`apply`], for operands with no wrapper, and without the tape.
 pub(crate) fn evaluate(
     prim: &Prim,
     inputs: &[&Value],
@@ -51,7 +74,7 @@ pub(crate) fn evaluate(
     if inputs.iter().any(|input| input.numel() == 0) {
         return Ok(match prim {
             Prim::Reduce(op, _) => Value::splat(op.identity(dtype), shape, device),
-            Prim::ScatterAdd { .. } | Prim::Update(_) => inputs[0].stop_gradient(),
+            Prim::Scatter(_) | Prim::Update(_) => inputs[0].detached(),
             Prim::Concat { .. } => {
                 let filled: Vec<_> = inputs.iter().copied().filter(|x| x.numel() > 0).collect();
                 evaluate(prim, &filled, shape, dtype, device)?
@@ -62,7 +85,7 @@ pub(crate) fn evaluate(
     if let (Prim::View(_) | Prim::Transfer, Some(Data::Splat(scalar))) =
         (prim, inputs.first().map(|x| &x.data))
     {
-        return Ok(Value::splat(*scalar, shape, device));
+        return Ok(Value::splat(scalar.bitcast(dtype), shape, device));
     }
     let traced = scope::with(|context| {
         context.trace.as_mut().map(|trace| trace.record(prim, inputs, shape, dtype, device))
@@ -78,7 +101,7 @@ pub(crate) fn fused(
     inputs: &[&Value],
     define: impl FnOnce(&[Value]) -> Result<Value>,
 ) -> Result<Value> {
-    if scope::is_tracing() || inputs.iter().any(|input| autodiff::is_tracked(input)) {
+    if scope::is_tracing() || inputs.iter().any(|x| x.is_traced() || autodiff::is_tracked(x)) {
         return define(&inputs.iter().map(|&input| input.clone()).collect::<Vec<_>>());
     }
     eager::run_composite(name, settings, inputs, common_device(inputs)?, define)

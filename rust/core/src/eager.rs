@@ -8,15 +8,14 @@ use std::rc::Rc;
 use std::sync::OnceLock;
 
 use burnish_ir::{
-    Arg, DType, DenseArg, DenseOp, Device, Dims, Fused, Layout, Op, Operand, Prim, Region, Result,
-    Scalar, Strides, Task, Use,
+    Arg, DType, DenseArg, DenseOp, Device, Dims, Layout, Prim, Result, Scalar, Strides,
 };
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use crate::compiler::{self, Program, Target};
 use crate::value::Data;
-use crate::{Value, device, dispatch, jit, scope};
+use crate::{Value, batch, device, dispatch, jit, scope};
 
 /// Elementwise ops up to this size skip planning and threads.
 const SMALL: usize = 16 << 10;
@@ -54,16 +53,17 @@ pub(crate) fn run_long<R: Send>(work: usize, f: impl FnOnce() -> R + Send) -> R 
 
 #[derive(Default)]
 struct Programs {
-    by_key: FxHashMap<Key, Rc<Program>>,
+    /// Each with whether its result is complex.
+    by_key: FxHashMap<Key, (Rc<Program>, bool)>,
     bytes: usize,
 }
 
 impl Programs {
-    fn insert(&mut self, key: Key, program: Rc<Program>) {
+    fn insert(&mut self, key: Key, program: (Rc<Program>, bool)) {
         if self.bytes > MAX_PROGRAM_BYTES {
             *self = Programs::default();
         }
-        self.bytes += size_of::<Key>() + program.retained_bytes();
+        self.bytes += size_of::<Key>() + program.0.retained_bytes();
         self.by_key.insert(key, program);
     }
 }
@@ -85,13 +85,20 @@ enum Work {
 /// An input's dtype, shape and strides, and its value if it is a splat.
 type Signature = (DType, Dims, Strides, Option<Scalar>);
 
+/// Refuses a value whose elements are not known now.
+pub(crate) fn check_known(value: &Value) -> Result<()> {
+    match value.real_form().data {
+        Data::Traced { trace, .. } => Err(scope::unreadable(trace)),
+        Data::Batched { level, .. } => Err(batch::unreadable(level)),
+        _ => Ok(()),
+    }
+}
+
 fn signature(value: &Value) -> Result<Signature> {
-    let scalar = match value.data {
-        Data::Buffer(_) => None,
-        Data::Splat(scalar) => Some(scalar),
-        Data::Traced { trace, .. } => return Err(scope::unreadable(trace)),
-    };
-    Ok((value.dtype, value.layout.shape.clone(), value.layout.strides.clone(), scalar))
+    check_known(value)?;
+    let Value { data, layout, .. } = value.real_form();
+    let scalar = if let Data::Splat(scalar) = *data { Some(scalar) } else { None };
+    Ok((value.dtype, layout.shape.clone(), layout.strides.clone(), scalar))
 }
 
 fn run_program(
@@ -103,18 +110,20 @@ fn run_program(
 ) -> Result<Value> {
     let key =
         Key { work, device, inputs: inputs.iter().map(|x| signature(x)).collect::<Result<_>>()? };
-    let program = match PROGRAMS.with_borrow(|programs| programs.by_key.get(&key).cloned()) {
-        Some(program) => program,
-        None => {
-            let graph = jit::trace_values(inputs, define)?;
-            let program = Rc::new(compiler::compile_eager(graph, target, device)?);
-            PROGRAMS.with_borrow_mut(|programs| programs.insert(key, program.clone()));
-            program
-        }
-    };
-    let buffers = inputs.iter().copied().filter(|input| matches!(input.data, Data::Buffer(_)));
+    let (program, complex) =
+        match PROGRAMS.with_borrow(|programs| programs.by_key.get(&key).cloned()) {
+            Some(program) => program,
+            None => {
+                let (graph, complex) = jit::trace_values(inputs, define)?;
+                let program = (Rc::new(compiler::compile_eager(graph, target, device)?), complex);
+                PROGRAMS.with_borrow_mut(|programs| programs.insert(key, program.clone()));
+                program
+            }
+        };
+    let buffers =
+        inputs.iter().map(|x| x.real_form()).filter(|x| matches!(x.data, Data::Buffer(_)));
     let (program, buffers) = (&*program, buffers.collect::<SmallVec<[_; 4]>>());
-    run_long(program.work, || Ok(program.run(&buffers)?.swap_remove(0)))
+    run_long(program.work, || Ok(program.run(&buffers)?.swap_remove(0).dressed(complex)))
 }
 
 pub(crate) fn run(
@@ -127,7 +136,7 @@ pub(crate) fn run(
     let dense = match prim {
         Prim::View(view) => {
             let input = inputs[0];
-            signature(input)?;
+            check_known(input)?;
             return match input.layout.view(view, shape) {
                 Some(layout) => Ok(Value::new(input.data.clone(), dtype, layout, device)),
                 None => Ok(Value { layout: Layout::contiguous(shape), ..input.copy_as(dtype)? }),
@@ -185,30 +194,8 @@ pub(crate) fn copy(value: &Value, dtype: DType, layout: &Layout) -> Result<Value
     })
 }
 
-/// Writes `new` over a region of `old`, if nothing else can see that. The caller holds the lock of
-/// the handle that `old` is in.
-pub(crate) fn write_in_place(old: &Value, region: &Region, new: &Value) -> Result<bool> {
-    let Some(buffer) = old.sole_buffer().filter(|_| !old.layout.is_broadcast() && new.numel() > 0)
-    else {
-        return Ok(false);
-    };
-    let stored;
-    let new = match new.data {
-        Data::Buffer(_) => new,
-        Data::Splat(scalar) => {
-            let one = Value::splat(scalar, &[], new.device).copy_as(new.dtype)?;
-            stored = Value { layout: new.layout.clone(), ..one };
-            &stored
-        }
-        Data::Traced { trace, .. } => return Err(scope::unreadable(trace)),
-    };
-    let Data::Buffer(source) = &new.data else { unreachable!("a copy has a buffer") };
-    let target = Operand { dtype: old.dtype, layout: old.layout.slice(region, new.shape()) };
-    let op = Op::Fused(Fused::copy(new.shape(), new.dtype, old.dtype));
-    let (inputs, outputs) =
-        (vec![Use { slot: 0, operand: new.operand() }], vec![Use { slot: 1, operand: target }]);
-    let copy = compiler::prepare(old.device, vec![Task { op, inputs, outputs }], &[None; 2])?;
-    // SAFETY: the region lies in `old`, whose buffer nobody else has, so `new` is not in it.
-    unsafe { copy.run(&[source, buffer].map(|buffer| Some(Arg { buffer, offset: 0 })))? };
-    Ok(true)
+/// A copy with the dense `layout`, unless `value` is empty or already in memory with its strides.
+pub(crate) fn fit(value: &Value, layout: &Layout) -> Result<Option<Value>> {
+    let fits = matches!(value.data, Data::Buffer(_)) && value.layout.same_strides(layout);
+    (!fits && value.numel() > 0).then(|| copy(value, value.dtype, layout)).transpose()
 }

@@ -4,8 +4,9 @@ use burnish_ir::{DType, Device, Dims, Epilogue, Layout, Prim, Result};
 use smallvec::SmallVec;
 
 use crate::Value;
+use crate::routine::Call;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Graph {
     /// In order: a node names only earlier ones.
     pub nodes: Vec<Node>,
@@ -31,6 +32,11 @@ pub(crate) enum NodeOp {
     Prim(Prim),
     /// A matmul or a forward convolution that has taken in the steps after it.
     Product(Prim, Epilogue),
+    /// It has no value of its own. Only `Result` nodes read it.
+    Call(Call),
+    Result(usize),
+    /// `stop_gradient`, in a body that may yet be differentiated.
+    Stop,
 }
 
 impl Node {

@@ -3,7 +3,7 @@
 use burnish_ir::{Buffer, DType, Device, Layout, Number, Result, Scalar, Tuple, bail};
 
 use crate::value::{Data, check_shape};
-use crate::{Value, device, eager};
+use crate::{Value, device, eager, scope};
 
 /// A value's elements in host memory, which stay unchanged while this lives.
 pub struct Host {
@@ -38,7 +38,39 @@ impl Host {
     }
 }
 
+/// New contiguous memory on the CPU, to be written and then made a value.
+pub(crate) struct Blank(Host);
+
+impl Blank {
+    pub fn new(shape: &[usize], dtype: DType) -> Result<Blank> {
+        let layout = Layout::contiguous(shape);
+        let buffer = device::backend(Device::CPU)?.allocate(layout.numel() * dtype.size())?;
+        Ok(Blank(Host { buffer, dtype, layout }))
+    }
+
+    pub fn bytes(&mut self) -> &mut [u8] {
+        let len = self.0.layout.numel() * self.0.dtype.size();
+        // SAFETY: the buffer is initialised, at least `len` bytes long, and held only here.
+        unsafe { std::slice::from_raw_parts_mut(self.0.address().cast_mut(), len) }
+    }
+
+    pub fn finish(self) -> Value {
+        Value::stored(self.0.buffer, self.0.dtype, self.0.layout, Device::CPU)
+    }
+}
+
 impl Value {
+    /// The elements of `buffer` at `layout`, which is not empty and counts in `dtype`.
+    fn stored(buffer: Buffer, dtype: DType, mut layout: Layout, device: Device) -> Value {
+        if dtype.is_complex() {
+            layout.strides.iter_mut().for_each(|stride| *stride *= 2);
+            layout.offset *= 2;
+            layout.shape.push(2);
+            layout.strides.push(1);
+        }
+        Value::new(Data::Buffer(buffer), dtype.real(), layout, device).dressed(dtype.is_complex())
+    }
+
     /// A new contiguous value, whose bytes `fill` writes.
     pub fn from_fill(
         shape: &[usize],
@@ -48,18 +80,12 @@ impl Value {
     ) -> Result<Value> {
         check_shape(shape)?;
         device::check_dtype(device, dtype)?;
-        let layout = Layout::contiguous(shape);
-        let len = layout.numel() * dtype.size();
-        if len == 0 {
-            return Ok(Value::splat(Scalar::zero(dtype), shape, device));
+        if shape.contains(&0) {
+            return Ok(Value::zeros(shape, dtype, device));
         }
-        let buffer = device::backend(Device::CPU)?.allocate(len)?;
-        eager::run_long(len / 4, || {
-            let start = buffer.host().expect("the buffer is in host memory");
-            // SAFETY: the buffer is new, initialised, and at least `len` bytes long.
-            fill(unsafe { std::slice::from_raw_parts_mut(start, len) })
-        })?;
-        let value = Value::new(Data::Buffer(buffer), dtype, layout, Device::CPU);
+        let mut blank = Blank::new(shape, dtype)?;
+        eager::run_long(blank.bytes().len() / 4, || fill(blank.bytes()))?;
+        let value = blank.finish();
         if device == Device::CPU { Ok(value) } else { value.transfer(device) }
     }
 
@@ -82,17 +108,18 @@ impl Value {
         }
         device::check_dtype(device, dtype)?;
         if needed == 0 {
-            return Ok(Value::splat(Scalar::zero(dtype), shape, device));
+            return Ok(Value::zeros(shape, dtype, device));
         }
         let (backend, work) = (device::backend(device)?, device::effort(device, needed / 4));
         let buffer = eager::run_long(work, || backend.upload(bytes))?;
-        Ok(Value::new(Data::Buffer(buffer), dtype, Layout::contiguous(shape), device))
+        Ok(Value::stored(buffer, dtype, Layout::contiguous(shape), device))
     }
 
     /// A copy on another device, with no gradient. A dense layout stays as it is.
     pub fn transfer(&self, device: Device) -> Result<Value> {
         device::check_dtype(device, self.dtype)?;
         let buffer = match &self.data {
+            Data::Complex(pair) => return Ok(pair.transfer(device)?.dressed(true)),
             Data::Splat(scalar) => return Ok(Value::splat(*scalar, self.shape(), device)),
             Data::Buffer(buffer) if self.layout.is_dense() => buffer,
             _ => return self.copy_as(self.dtype)?.transfer(device),
@@ -127,27 +154,36 @@ impl Value {
     ) -> Result<Value> {
         check_shape(&layout.shape)?;
         if layout.numel() == 0 {
-            return Ok(Value::splat(Scalar::zero(dtype), &layout.shape, Device::CPU));
+            return Ok(Value::zeros(&layout.shape, dtype, Device::CPU));
         }
         let (bytes, (low, high)) = (owner.as_ref(), layout.span());
         if low < 0
             || high as usize > bytes.len() / dtype.size()
-            || bytes.as_ptr().align_offset(dtype.size()) != 0
+            || bytes.as_ptr().align_offset(dtype.real().size()) != 0
         {
             bail!(Argument, "cannot borrow memory that is misaligned or too short");
         }
-        Ok(Value::new(Data::Buffer(burnish_cpu::borrow(owner)), dtype, layout, Device::CPU))
+        Ok(Value::stored(burnish_cpu::borrow(owner), dtype, layout, Device::CPU))
     }
 
     /// A contiguous copy in memory of its own, as `dtype`, with no gradient.
     pub fn copy_as(&self, dtype: DType) -> Result<Value> {
         device::check_dtype(self.device, dtype)?;
+        if dtype.is_complex() || self.dtype.is_complex() {
+            eager::check_known(self)?;
+            let cast = scope::untraced(|| self.stop_gradient().cast(dtype))?;
+            return Ok(cast.real_form().copy_as(dtype.real())?.dressed(dtype.is_complex()));
+        }
         eager::copy(self, dtype, &Layout::contiguous(self.shape()))
     }
 
     /// This value or, if its memory is borrowed and so may change, a copy.
     pub fn owned(&self) -> Result<Value> {
-        let Data::Buffer(buffer) = &self.data else { return Ok(self.clone()) };
+        let buffer = match &self.data {
+            Data::Buffer(buffer) => buffer,
+            Data::Complex(pair) => return Ok(pair.owned()?.dressed(true)),
+            _ => return Ok(self.clone()),
+        };
         if buffer.is_owned() {
             return Ok(self.clone());
         }
@@ -161,6 +197,15 @@ impl Value {
         }
         let (buffer, layout) = match &self.data {
             Data::Buffer(buffer) => (buffer.clone(), self.layout.clone()),
+            Data::Complex(pair) if self.numel() > 0 => {
+                let Host { buffer, layout: Layout { mut strides, offset, .. }, .. } =
+                    pair.to_host()?;
+                if strides.pop() != Some(1) || strides.iter().chain([&offset]).any(|n| n % 2 != 0) {
+                    return self.copy_as(self.dtype)?.to_host();
+                }
+                let strides = strides.iter().map(|stride| stride / 2).collect();
+                (buffer, Layout { shape: self.shape().into(), strides, offset: offset / 2 })
+            }
             _ if self.numel() == 0 => {
                 (device::backend(Device::CPU)?.allocate(0)?, Layout::contiguous(self.shape()))
             }
@@ -171,7 +216,7 @@ impl Value {
 
     /// As [`Self::to_host`], with a copy if that is needed for [`Host::bytes`].
     pub fn to_contiguous_host(&self) -> Result<Host> {
-        if self.layout.is_contiguous() {
+        if self.real_form().layout.is_contiguous() {
             self.to_host()
         } else {
             self.copy_as(self.dtype)?.to_host()
@@ -180,10 +225,17 @@ impl Value {
 
     /// The only element.
     pub fn item(&self) -> Result<Number> {
-        self.scalar().map(Scalar::number)
+        let [real, imaginary] = self.parts()?.map(Scalar::number);
+        let complex = Number::Complex(real.to_f64(), imaginary.to_f64());
+        Ok(if self.dtype.is_complex() { complex } else { real })
     }
 
     pub(crate) fn scalar(&self) -> Result<Scalar> {
+        Ok(self.parts()?[0])
+    }
+
+    /// The first and last part of the only element. A real one has one part.
+    fn parts(&self) -> Result<[Scalar; 2]> {
         if self.numel() != 1 {
             bail!(
                 Shape,
@@ -193,6 +245,7 @@ impl Value {
             );
         }
         let host = self.to_host()?;
-        Ok(Scalar::from_bytes(host.bytes().expect("one element is contiguous"), self.dtype))
+        let (bytes, part) = (host.bytes().expect("one element is contiguous"), self.dtype.real());
+        Ok([0, bytes.len() - part.size()].map(|at| Scalar::from_bytes(&bytes[at..], part)))
     }
 }

@@ -2,17 +2,22 @@
 //!
 //! An operation in [`ops`] checks its arguments and hands primitives to `dispatch`, which records
 //! them while [`jit`] traces, runs them otherwise, and notes them on the tape of [`autodiff`].
+//! On the way, complex operands become pairs of reals, and those of [`batch`] get their extra axis.
 
 pub mod autodiff;
+pub mod batch;
 mod compiler;
 pub mod device;
 mod dispatch;
 mod eager;
 mod graph;
 mod host;
+mod in_place;
+pub mod interrupt;
 pub mod jit;
 pub mod ops;
 pub mod precision;
+pub mod routine;
 mod scope;
 mod tensor;
 mod value;

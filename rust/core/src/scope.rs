@@ -1,4 +1,5 @@
-//! What this thread is in the middle of: at most one trace, and gradient scopes inside it.
+//! What this thread is in the middle of: at most one trace, and scopes of `grad` and `vmap` inside
+//! it. The body of a loop or a branch is traced in a context of its own, which links to the outer.
 
 use std::cell::RefCell;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -7,6 +8,7 @@ use burnish_ir::{Error, error};
 use rustc_hash::FxHashMap;
 
 use crate::Value;
+use crate::batch::Level;
 use crate::jit::Trace;
 
 #[derive(Default)]
@@ -14,8 +16,12 @@ pub(crate) struct Context {
     pub trace: Option<Box<Trace>>,
     /// From the outermost.
     pub gradients: Vec<GradientScope>,
-    /// Whether `backward` is running, during which its own tape records nothing.
+    /// From the outermost.
+    pub levels: Vec<Level>,
+    /// Whether the tape of `backward` is paused: while it is walked, and in a body.
     pub in_backward: bool,
+    /// For a body, the context that its routine is called in.
+    pub outer: Option<Box<Context>>,
 }
 
 /// One call of `grad` or `vjp`.
@@ -44,11 +50,31 @@ impl Context {
     /// The id of the outermost scope, or 0 outside all.
     pub fn root(&self) -> u64 {
         let trace = self.trace.as_ref().map(|trace| trace.id);
-        trace.or(self.gradients.first().map(|scope| scope.id)).unwrap_or(0)
+        let (tape, level) = (self.gradients.first(), self.levels.first());
+        let scopes =
+            tape.map(|scope| scope.id).into_iter().chain(level.map(|level| level.lanes.id));
+        trace.or(scopes.min()).unwrap_or(0)
+    }
+
+    /// In a body, a value from outside becomes one of its inputs, and this gives the stand-in.
+    pub fn adopt(&mut self, value: Value) -> Value {
+        match &mut self.trace {
+            Some(trace) if self.outer.is_some() => value.map_real_form(|value| trace.adopt(value)),
+            _ => value,
+        }
     }
 }
 
-/// Whether `jit` is tracing on this thread.
+pub(crate) fn in_body() -> bool {
+    with(|context| context.outer.is_some())
+}
+
+/// As [`Context::adopt`], for each of `values`.
+pub(crate) fn adopt<'a>(values: impl IntoIterator<Item = &'a Value>) -> Vec<Value> {
+    with(|context| values.into_iter().map(|value| context.adopt(value.clone())).collect())
+}
+
+/// Whether `jit` or a body is being traced on this thread.
 pub fn is_tracing() -> bool {
     with(|context| context.trace.is_some())
 }
@@ -69,6 +95,25 @@ pub(crate) fn in_context<R>(context: Context, f: impl FnOnce() -> R) -> (R, Cont
     (result, inner)
 }
 
+/// Runs `f` in a body that `trace` records, and hands that back.
+pub(crate) fn in_body_of<R>(trace: Trace, f: impl FnOnce() -> R) -> (R, Trace) {
+    with(|current| {
+        let (trace, outer) = (Some(Box::new(trace)), Some(Box::new(std::mem::take(current))));
+        *current = Context { trace, outer, in_backward: true, ..Context::default() };
+    });
+    let mut trace = None;
+    let restore = OnExit(|| {
+        let inner = with(|current| {
+            let outer = current.outer.take().expect("set above");
+            std::mem::replace(current, *outer)
+        });
+        trace = inner.trace;
+    });
+    let result = f();
+    drop(restore);
+    (result, *trace.expect("only this function ends the trace"))
+}
+
 pub(crate) struct OnExit<F: FnMut()>(pub F);
 
 impl<F: FnMut()> Drop for OnExit<F> {
@@ -79,20 +124,27 @@ impl<F: FnMut()> Drop for OnExit<F> {
 
 /// The error for wanting the elements of a value that `trace` made.
 pub(crate) fn unreadable(trace: u64) -> Error {
-    if with(|context| context.trace.as_ref().is_some_and(|current| current.id == trace)) {
-        return error!(
+    match with(|context| (context.trace.as_ref().map(|trace| trace.id), context.outer.is_some())) {
+        (_, true) => error!(
+            Trace,
+            "the values of a tensor are not known in a function that scan, cond, while_loop or \
+             checkpoint traces; return it and read it outside, or use bn.where or bn.cond in place \
+             of `if`"
+        ),
+        (Some(current), _) if current == trace => error!(
             Trace,
             "the values of a tensor are not known while jit traces; return it from the function \
-             and read it outside, use bn.where in place of `if`, or set BURNISH_JIT=0"
-        );
+             and read it outside, use bn.where or bn.cond in place of `if`, or set BURNISH_JIT=0"
+        ),
+        _ => escaped(),
     }
-    escaped()
 }
 
 pub(crate) fn escaped() -> Error {
     error!(
         Trace,
-        "this tensor was made while jit traced a function, and has escaped from it; return it \
-         from that function, or store it with `assign` in a tensor made outside"
+        "this tensor was made while jit, scan, cond, while_loop or checkpoint traced a function, \
+         and has escaped from it; return it from that function, or store it with `assign` in a \
+         tensor made outside"
     )
 }

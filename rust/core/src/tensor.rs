@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use burnish_ir::{Error, Region, Result, Tuple, bail, error};
+use burnish_ir::{Error, Result, Tuple, bail, error};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::autodiff::{self, Node};
 use crate::ops::{self, Index, Term};
 use crate::scope::{self, Context};
 use crate::value::Data;
-use crate::{Value, device, eager};
+use crate::{Value, batch, device, eager, in_place};
 
 /// A handle on a [`Value`]. Clones are the same handle.
 #[derive(Clone)]
@@ -90,17 +90,34 @@ impl Tensor {
 
     /// The value, as this thread's scopes see it.
     pub fn get(&self) -> Result<Value> {
-        scope::with(|context| {
-            let mut scopes = context.gradients.iter().rev();
-            if let Some(value) = scopes.find_map(|scope| scope.watched.get(&self.0.id)) {
-                return Ok(value.clone());
+        scope::with(|context| self.get_in(context))
+    }
+
+    pub(crate) fn get_in(&self, context: &mut Context) -> Result<Value> {
+        let mut scopes = context.gradients.iter().rev();
+        if let Some(value) = scopes.find_map(|scope| scope.watched.get(&self.0.id)) {
+            return Ok(value.clone());
+        }
+        let is_state = self.is_state(context);
+        match &mut context.trace {
+            Some(trace) if is_state => {
+                Ok(trace.touch(self, context.outer.as_deref_mut())?.current.clone())
             }
-            let is_state = self.is_state(context);
-            match &mut context.trace {
-                Some(trace) if is_state => trace.read(self),
-                _ => self.stored(),
+            _ => self.stored(),
+        }
+    }
+
+    /// Refuses a value that would outlive the trace or the `vmap` that it belongs to.
+    fn check_storable(&self, context: &Context, value: &Value) -> Result<()> {
+        match value.real_form().data {
+            Data::Traced { trace, .. } if context.trace.as_ref().is_none_or(|t| t.id != trace) => {
+                Err(scope::escaped())
             }
-        })
+            Data::Batched { level, .. } if !self.made_in(context, level) => {
+                Err(batch::assigned_outward())
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Takes a value of the handle's own type. Gradients flow on through it only for the scopes
@@ -108,15 +125,13 @@ impl Tensor {
     pub(crate) fn set(&self, value: Value) -> Result<()> {
         // The old value is dropped last, with no lock held: freeing borrowed memory runs host code.
         let old = scope::with(|context| {
-            if let Data::Traced { trace, .. } = value.data
-                && context.trace.as_ref().is_none_or(|current| current.id != trace)
-            {
-                return Err(scope::escaped());
-            }
+            let value = context.adopt(value);
+            self.check_storable(context, &value)?;
             let root = context.root();
+            let made_in = |scope| self.0.root == root && self.0.id > scope;
             let keeps = |tape| match tape {
-                autodiff::BACKWARD => root == 0 || self.made_in(context, root),
-                scope => self.made_in(context, scope),
+                autodiff::BACKWARD => root == 0 || made_in(root),
+                scope => made_in(scope),
             };
             let mut value = autodiff::restrict(context, value, keeps);
             value.history = self.0.leaf.clone().or(value.history);
@@ -127,7 +142,11 @@ impl Tensor {
             }
             let is_state = self.is_state(context);
             match &mut context.trace {
-                Some(trace) if is_state => trace.write(self, value),
+                Some(trace) if is_state => {
+                    let state = trace.touch(self, context.outer.as_deref_mut())?;
+                    state.written = true;
+                    Ok(std::mem::replace(&mut state.current, value))
+                }
                 _ => Ok(std::mem::replace(self.lock().as_mut().ok_or_else(freed)?, value)),
             }
         });
@@ -141,7 +160,7 @@ impl Tensor {
         let old = self.get()?;
         // A scope has its own view of the handle, though a gradient's covers only floats.
         if scope::with(|context| {
-            context.trace.is_some() || (context.root() != 0 && old.dtype.is_float())
+            context.trace.is_some() || (context.root() != 0 && old.dtype.real().is_float())
         }) {
             self.set(new(&old)?)?;
             return Ok(old);
@@ -150,6 +169,7 @@ impl Tensor {
             let mut guard = self.lock();
             let value = guard.as_mut().ok_or_else(freed)?;
             let mut new = new(value)?;
+            scope::with(|context| self.check_storable(context, &new))?;
             new.history = self.0.leaf.clone().or(new.history);
             Ok(std::mem::replace(value, new))
         })
@@ -168,29 +188,38 @@ impl Tensor {
 
     /// `self[indices] = new`, at the cost of `new` alone unless the value is shared.
     pub fn assign_at(&self, indices: &[Index], new: Term) -> Result<()> {
-        let (region, new, direct) = {
+        let (write, direct) = {
             let old = self.get()?;
-            let (region, new) = ops::placement(&old, indices, new)?;
-            let untracked =
-                !autodiff::is_tracked(&new) && (self.is_leaf() || !autodiff::is_tracked(&old));
-            (region, new, untracked && scope::with(|context| context.root() == 0))
+            let write = ops::Write::new(&old, indices, new, false)?;
+            let untracked = !autodiff::is_tracked(&write.values)
+                && (self.is_leaf() || !autodiff::is_tracked(&old));
+            (write, untracked && scope::with(|context| context.root() == 0))
         };
-        let work = device::effort(new.device, new.numel());
-        if direct && eager::run_long(work, || self.write_in_place(&region, &new))? {
+        let work = device::effort(write.values.device, write.values.numel());
+        let in_place = || in_place::write(self.lock().as_ref().ok_or_else(freed)?, &write);
+        if direct && eager::run_long(work, in_place)? {
             return Ok(());
         }
-        self.set(ops::update(&self.get()?, &new, region)?)
+        self.set(write.applied_to(&self.get()?)?)
     }
 
-    fn write_in_place(&self, region: &Region, new: &Value) -> Result<bool> {
-        let guard = self.lock();
-        let old = guard.as_ref().ok_or_else(freed)?;
-        eager::write_in_place(old, region, new)
+    /// Tells a body under way that this is the state of a random generator, which it has advanced.
+    pub(crate) fn mark_as_counter(&self) -> Result<()> {
+        scope::with(|context| {
+            let is_state = self.is_state(context);
+            if let Some(trace) = context.trace.as_mut().filter(|_| is_state) {
+                trace.touch(self, context.outer.as_deref_mut())?.is_counter = true;
+            }
+            Ok(())
+        })
     }
 
     /// Takes a value of any type, with no gradient. Only moving a model needs this.
     pub fn rebind(&self, value: &Value) -> Result<()> {
-        self.replace(Some(Value { history: self.0.leaf.clone(), ..value.clone() }))
+        scope::with(|context| self.check_storable(context, value))?;
+        let value = value.stop_gradient();
+        let history = self.0.leaf.clone().filter(|_| !value.dtype.is_complex());
+        self.replace(Some(Value { history, ..value }))
     }
 
     /// Drops this handle's share of its value.

@@ -30,7 +30,17 @@ pub(crate) enum Data {
     Traced {
         trace: u64,
         node: usize,
+        /// Whether `stop_gradient` has been applied, which a body has to remember.
+        stopped: bool,
     },
+    /// One example of `all`, whose first axis runs over the examples of the `vmap` called `level`.
+    /// The history of `all` is for tapes outside that call, and the value's own for those inside.
+    Batched {
+        level: u64,
+        all: Box<Value>,
+    },
+    /// A real value with a last axis of 2. It is the outermost wrapper, and has no history itself.
+    Complex(Box<Value>),
 }
 
 impl Value {
@@ -62,14 +72,60 @@ impl Value {
         self.device
     }
 
-    /// Whether it stands for values that a compiled program will have, and so cannot be read.
+    /// Whether it stands for the values of a compiled program or of a batch, and so cannot be read.
     pub fn is_traced(&self) -> bool {
-        matches!(self.data, Data::Traced { .. })
+        matches!(self.real_form().data, Data::Traced { .. } | Data::Batched { .. })
+    }
+
+    /// Whether it has no history and no wrapper.
+    pub(crate) fn is_plain(&self) -> bool {
+        self.history.is_none() && !matches!(self.data, Data::Batched { .. } | Data::Complex(_))
     }
 
     /// The same elements, through which no gradient flows.
     pub fn stop_gradient(&self) -> Value {
+        let data = match &self.data {
+            &Data::Traced { trace, node, .. } => Data::Traced { trace, node, stopped: true },
+            Data::Batched { level, all } => {
+                Data::Batched { level: *level, all: Box::new(all.stop_gradient()) }
+            }
+            Data::Complex(pair) => Data::Complex(Box::new(pair.stop_gradient())),
+            data => data.clone(),
+        };
+        Value::new(data, self.dtype, self.layout.clone(), self.device)
+    }
+
+    /// Without its own history. Transforms further out still see through it.
+    pub(crate) fn detached(&self) -> Value {
         Value::new(self.data.clone(), self.dtype, self.layout.clone(), self.device)
+    }
+
+    /// Itself or, if it is complex, the real value that holds its parts on a last axis of 2.
+    pub(crate) fn real_form(&self) -> &Value {
+        if let Data::Complex(pair) = &self.data { pair } else { self }
+    }
+
+    /// The value whose [`Self::real_form`] this is.
+    pub(crate) fn dressed(self, complex: bool) -> Value {
+        if !complex {
+            return self;
+        }
+        let (dtype, device) = (self.dtype.complex(), self.device);
+        let layout = Layout::contiguous(&self.shape()[..self.rank() - 1]);
+        Value::new(Data::Complex(Box::new(self)), dtype, layout, device)
+    }
+
+    pub(crate) fn map_real_form(self, f: impl FnOnce(Value) -> Value) -> Value {
+        if let Data::Complex(pair) = self.data { f(*pair).dressed(true) } else { f(self) }
+    }
+
+    /// Zeros of any dtype, with no memory. They also serve to describe a type.
+    pub(crate) fn zeros(shape: &[usize], dtype: DType, device: Device) -> Value {
+        let zero = Scalar::zero(dtype.real());
+        match dtype.is_complex() {
+            true => Value::splat(zero, &[shape, &[2]].concat(), device).dressed(true),
+            false => Value::splat(zero, shape, device),
+        }
     }
 
     pub(crate) fn operand(&self) -> Operand {

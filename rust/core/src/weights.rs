@@ -17,8 +17,8 @@ const MAX_HEADER: u64 = 100_000_000;
 
 pub type TextMap = HashMap<String, String>;
 
-fn file_dtype(dtype: DType) -> Dtype {
-    match dtype {
+fn file_dtype(dtype: DType) -> Option<Dtype> {
+    Some(match dtype {
         DType::Bool => Dtype::BOOL,
         DType::I8 => Dtype::I8,
         DType::I16 => Dtype::I16,
@@ -32,12 +32,14 @@ fn file_dtype(dtype: DType) -> Dtype {
         DType::BF16 => Dtype::BF16,
         DType::F32 => Dtype::F32,
         DType::F64 => Dtype::F64,
-    }
+        DType::C64 => Dtype::C64,
+        DType::C128 => return None,
+    })
 }
 
 impl View for &Host {
     fn dtype(&self) -> Dtype {
-        file_dtype(Host::dtype(self))
+        file_dtype(Host::dtype(self)).expect("checked before writing")
     }
 
     fn shape(&self) -> &[usize] {
@@ -67,6 +69,15 @@ fn file_error(verb: &str, path: &Path, cause: &std::io::Error) -> Error {
 pub fn write(path: &Path, tensors: &[(String, Value)], metadata: TextMap) -> Result<()> {
     if tensors.iter().any(|(name, _)| name == "__metadata__") {
         bail!(Argument, "the name \"__metadata__\" is reserved by the safetensors format");
+    }
+    if let Some((name, value)) = tensors.iter().find(|(_, x)| file_dtype(x.dtype).is_none()) {
+        bail!(
+            DType,
+            "the safetensors format has no {}, the dtype of {name:?}; convert it to complex64, or \
+             save its real and imaginary parts",
+            value.dtype;
+            dtype = value.dtype
+        );
     }
     let hosts =
         tensors.iter().map(|(_, value)| value.to_contiguous_host()).collect::<Result<Vec<_>>>()?;
@@ -123,7 +134,8 @@ pub fn read(path: &Path) -> Result<(Vec<(String, Value)>, TextMap)> {
     let mut tensors = Vec::new();
     for name in header.offset_keys() {
         let info = header.info(&name).expect("the header lists this name");
-        let Some(dtype) = DType::ALL.into_iter().find(|&dtype| file_dtype(dtype) == info.dtype)
+        let Some(dtype) =
+            DType::ALL.into_iter().find(|&dtype| file_dtype(dtype) == Some(info.dtype))
         else {
             bail!(
                 Format,

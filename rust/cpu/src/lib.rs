@@ -5,6 +5,7 @@
 
 mod conv;
 mod copy;
+mod cumulative;
 mod fork;
 mod fused;
 mod loops;
@@ -15,6 +16,7 @@ mod product;
 mod program;
 mod scatter;
 mod simd;
+mod sort;
 mod threads;
 
 use burnish_ir::{

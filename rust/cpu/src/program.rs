@@ -3,7 +3,7 @@
 use burnish_ir::{Arg, Buffer, DType, Executable, Op, Operand, Result, Task, Use};
 use smallvec::SmallVec;
 
-use crate::{conv, fused, memory, pool, product, scatter, simd};
+use crate::{conv, cumulative, fused, memory, pool, product, scatter, simd, sort};
 
 /// An [`Op`] made ready for operands of fixed dtypes and layouts.
 pub trait Launch: Send + Sync {
@@ -65,12 +65,15 @@ fn prepare(task: &Task) -> Box<dyn Launch> {
     let (inputs, outputs) = (operands(&task.inputs), operands(&task.outputs));
     match &task.op {
         Op::Fused(kernel) => Box::new(fused::Plan::new(kernel, &inputs, &outputs)),
+        Op::Scatter(how) => scatter::plan(*how, &inputs, &outputs[0]),
+        Op::Cumulative(op, axis) => cumulative::plan(*op, *axis, &inputs[0], &outputs[0]),
+        Op::ArgSort => sort::plan(&inputs[0], &outputs[0]),
         op if outputs[0].dtype == DType::F32 => prepare_real::<f32>(op, &inputs, &outputs[0]),
         op => prepare_real::<f64>(op, &inputs, &outputs[0]),
     }
 }
 
-/// Prepares one of the hand-written kernels, which exist for float32 and float64.
+/// Prepares one of the kernels that exist for float32 and float64.
 fn prepare_real<T: simd::Real>(op: &Op, inputs: &[Operand], output: &Operand) -> Box<dyn Launch> {
     assert_eq!(output.dtype, T::DTYPE);
     let out = &output.layout;
@@ -80,9 +83,6 @@ fn prepare_real<T: simd::Real>(op: &Op, inputs: &[Operand], output: &Operand) ->
             Box::new(conv::Plan::<T>::new(*kind, conv, inputs, out, *epilogue))
         }
         Op::Pool(kind, window) => Box::new(pool::Plan::<T>::new(*kind, window, inputs, out)),
-        Op::ScatterAdd { axis, rule } => {
-            Box::new(scatter::Plan::<T>::new(*axis, *rule, inputs, out))
-        }
-        Op::Fused(_) => unreachable!("fused kernels are generated"),
+        _ => unreachable!("{op:?} is not for floats alone"),
     }
 }

@@ -1,15 +1,29 @@
-//! Scatter-add. It runs on one thread, so repeated indices add up in a fixed order.
+//! Scatter. It runs on one thread, so repeated indices are written in a fixed order.
 
 use std::marker::PhantomData;
 
-use burnish_ir::{Arg, IndexRule, Layout, Operand, Result};
+use burnish_ir::{Arg, DType, IndexRule, Layout, Operand, Result, Scatter};
 
 use crate::memory;
 use crate::product::Offsets;
 use crate::program::Launch;
-use crate::simd::Real;
 
-pub struct Plan<T> {
+pub fn plan(how: Scatter, inputs: &[Operand], out: &Operand) -> Box<dyn Launch> {
+    let (dtype, out) = (out.dtype, &out.layout);
+    match (how.adds, dtype.size()) {
+        (true, _) if dtype == DType::F32 => Plan::boxed(how, inputs, out, |a: f32, b| a + b),
+        (true, _) if dtype == DType::F64 => Plan::boxed(how, inputs, out, |a: f64, b| a + b),
+        (true, 4) => Plan::boxed(how, inputs, out, u32::wrapping_add),
+        (true, 8) => Plan::boxed(how, inputs, out, u64::wrapping_add),
+        (false, 1) => Plan::boxed(how, inputs, out, |_, new: u8| new),
+        (false, 2) => Plan::boxed(how, inputs, out, |_, new: u16| new),
+        (false, 4) => Plan::boxed(how, inputs, out, |_, new: u32| new),
+        (false, 8) => Plan::boxed(how, inputs, out, |_, new: u64| new),
+        _ => unreachable!("{dtype} is widened before it is added"),
+    }
+}
+
+struct Plan<T, F> {
     rule: IndexRule,
     /// The size and stride of the output's indexed axis.
     axis: (usize, isize),
@@ -17,27 +31,31 @@ pub struct Plan<T> {
     /// along the last axis that is longer than 1, and the stride within a line.
     streams: [(isize, Offsets, isize); 3],
     line: usize,
-    element: PhantomData<T>,
+    /// From the old element and a value to the new element.
+    combine: F,
+    element: PhantomData<fn(T)>,
 }
 
-impl<T> Plan<T> {
-    pub fn new(axis: usize, rule: IndexRule, inputs: &[Operand], out: &Layout) -> Self {
+impl<T: Copy + 'static, F: Fn(T, T) -> T + Send + Sync + 'static> Plan<T, F> {
+    fn boxed(how: Scatter, inputs: &[Operand], out: &Layout, combine: F) -> Box<dyn Launch> {
+        let Scatter { axis, rule, .. } = how;
         let shape = &inputs[1].layout.shape;
         let inner = shape.iter().rposition(|&size| size > 1).unwrap_or(0);
         let mut target = Layout { shape: shape.clone(), ..out.clone() };
         target.strides[axis] = 0;
         let stream = |l: &Layout| (l.offset, l.axes().take(inner).collect(), l.strides[inner]);
-        Plan {
+        Box::new(Plan {
             rule,
             axis: (out.shape[axis], out.strides[axis]),
             streams: [&inputs[0].layout, &inputs[1].layout, &target].map(stream),
             line: shape[inner],
+            combine,
             element: PhantomData,
-        }
+        })
     }
 }
 
-impl<T: Real> Launch for Plan<T> {
+impl<T: Copy, F: Fn(T, T) -> T + Send + Sync> Launch for Plan<T, F> {
     unsafe fn run(&self, inputs: &[Arg], outputs: &[Arg]) -> Result<()> {
         let ((size, stride), rule) = (self.axis, self.rule);
         let locate = |index| match rule.locate(index, size) {
@@ -52,14 +70,15 @@ impl<T: Real> Launch for Plan<T> {
             let out = memory::address::<T>(&outputs[0], starts[2]);
             // SAFETY: the caller's contract, and each index is checked before it is used.
             unsafe {
+                let write = |out: *mut T, value: *mut T| *out = (self.combine)(*out, *value);
                 if steps == [0, 1, 1] {
                     let out = out.offset(locate(*indices)?);
-                    (0..self.line).for_each(|i| *out.add(i) += *values.add(i));
+                    (0..self.line).for_each(|i| write(out.add(i), values.add(i)));
                     continue;
                 }
                 for i in 0..self.line as isize {
                     let position = locate(*indices.offset(i * steps[0]))?;
-                    *out.offset(position + i * steps[2]) += *values.offset(i * steps[1]);
+                    write(out.offset(position + i * steps[2]), values.offset(i * steps[1]));
                 }
             }
         }

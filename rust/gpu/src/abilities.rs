@@ -9,6 +9,7 @@ use crate::code::element;
 /// Vulkan and Metal do not say how many cores they have. This is for a large card.
 const ASSUMED_CORES: u32 = 64;
 const GROUPS_PER_CORE: u32 = 8;
+const ADDED: [DType; 4] = [DType::F32, DType::F64, DType::U32, DType::U64];
 
 #[derive(Clone, Copy, Debug)]
 pub struct Abilities {
@@ -24,8 +25,8 @@ pub struct Abilities {
     pub is_sufficient: bool,
     shorts: bool,
     doubles: bool,
-    /// For float32 and float64.
-    atomic_add: [bool; 2],
+    /// For each of `ADDED`.
+    atomic_add: [bool; 4],
 }
 
 impl Abilities {
@@ -49,15 +50,15 @@ impl Abilities {
             is_sufficient: has(DType::U8) && has(DType::U64),
             shorts: has(DType::U16),
             doubles: has(DType::F64) && !limited("no-float64"),
-            atomic_add: [DType::F32, DType::F64].map(adds),
+            atomic_add: ADDED.map(adds),
         }
     }
 
     pub fn supports(self, dtype: DType) -> bool {
-        (self.shorts || dtype.size() != 2) && (self.doubles || dtype != DType::F64)
+        (self.shorts || dtype.size() != 2) && (self.doubles || dtype.real() != DType::F64)
     }
 
     pub fn adds_atomically(self, dtype: DType) -> bool {
-        self.atomic_add[usize::from(dtype == DType::F64)]
+        ADDED.into_iter().zip(self.atomic_add).any(|entry| entry == (dtype, true))
     }
 }

@@ -6,8 +6,8 @@ use std::any::Any;
 use std::sync::Arc;
 
 use crate::{
-    BinaryOp, Conv, ConvKind, DType, Fused, IndexRule, Layout, PoolKind, Precision, Result, Scalar,
-    StepOp, UnaryOp, Window,
+    BinaryOp, Conv, ConvKind, DType, Fused, Layout, PoolKind, Precision, ReduceOp, Result, Scalar,
+    Scatter, StepOp, UnaryOp, Window,
 };
 
 /// Untyped memory on a device.
@@ -46,13 +46,17 @@ pub struct Epilogue {
     pub relu: bool,
 }
 
-/// One launch. Inputs may have any layout unless stated. Only a fused kernel sees halves.
+/// One launch. Inputs may have any layout unless stated. Only a fused kernel computes with halves.
 #[derive(Clone, Debug)]
 pub enum Op {
     /// A kernel without reductions may write over an input that it reads with the same layout.
     Fused(Fused),
-    /// `(index, values)`, added into the output, which already holds the starting values.
-    ScatterAdd { axis: usize, rule: IndexRule },
+    /// `(index, values)`, written into the output, which already holds the starting values.
+    Scatter(Scatter),
+    /// Along an axis. Input and output are contiguous.
+    Cumulative(ReduceOp, usize),
+    /// Input and output are contiguous.
+    ArgSort,
     /// The output is contiguous.
     Matmul(Precision, Epilogue),
     /// The output is channels-last; for a weight gradient, it is `(window.., in, out)` in memory.

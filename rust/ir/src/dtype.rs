@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-/// The type of a tensor's elements. Each is stored as itself; a bool takes one byte.
+/// The type of a tensor's elements. Each is stored as itself; a bool takes one byte. Graphs and
+/// backends never see a complex type, only pairs of its parts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum DType {
     Bool,
@@ -18,6 +19,8 @@ pub enum DType {
     BF16,
     F32,
     F64,
+    C64,
+    C128,
 }
 
 /// A family of dtypes, ordered so that a later kind can take the values of an earlier one.
@@ -26,13 +29,15 @@ pub enum Kind {
     Bool,
     Int,
     Float,
+    Complex,
 }
 
 use DType::*;
 
 impl DType {
     /// Every dtype, in the order of its discriminant.
-    pub const ALL: [DType; 13] = [Bool, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64];
+    pub const ALL: [DType; 15] =
+        [Bool, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64, C64, C128];
 
     /// The name that NumPy gives the same type.
     pub fn name(self) -> &'static str {
@@ -50,6 +55,8 @@ impl DType {
             BF16 => "bfloat16",
             F32 => "float32",
             F64 => "float64",
+            C64 => "complex64",
+            C128 => "complex128",
         }
     }
 
@@ -63,7 +70,8 @@ impl DType {
             Bool | I8 | U8 => 1,
             I16 | U16 | F16 | BF16 => 2,
             I32 | U32 | F32 => 4,
-            I64 | U64 | F64 => 8,
+            I64 | U64 | F64 | C64 => 8,
+            C128 => 16,
         }
     }
 
@@ -71,12 +79,36 @@ impl DType {
         match self {
             Bool => Kind::Bool,
             F16 | BF16 | F32 | F64 => Kind::Float,
+            C64 | C128 => Kind::Complex,
             _ => Kind::Int,
         }
     }
 
     pub fn is_float(self) -> bool {
         self.kind() == Kind::Float
+    }
+
+    pub fn is_complex(self) -> bool {
+        matches!(self, C64 | C128)
+    }
+
+    /// The type of a complex number's parts. Any other type is its own.
+    pub fn real(self) -> DType {
+        match self {
+            C64 => F32,
+            C128 => F64,
+            _ => self,
+        }
+    }
+
+    /// The complex type that goes with this one.
+    pub fn complex(self) -> DType {
+        if self.real() == F64 { C128 } else { C64 }
+    }
+
+    /// The unsigned integer of the same size.
+    pub fn bits(self) -> DType {
+        [U8, U16, U32, U64][self.real().size().ilog2() as usize]
     }
 
     pub fn is_signed_int(self) -> bool {
@@ -92,14 +124,14 @@ impl DType {
         if matches!(self, F16 | BF16) { F32 } else { self }
     }
 
-    /// This type if it is a float, and otherwise the default float.
+    /// This type if it is a float or complex, and otherwise the default float.
     pub fn or_float(self) -> DType {
-        if self.is_float() { self } else { F32 }
+        if self.kind() >= Kind::Float { self } else { F32 }
     }
 
     /// The least and greatest value of a bool or integer type.
     pub fn int_range(self) -> (i128, i128) {
-        let bits = 8 * self.size() as u32;
+        let bits = 8 * self.real().size() as u32;
         match self {
             Bool => (0, 1),
             _ if self.is_signed_int() => (-(1 << (bits - 1)), (1 << (bits - 1)) - 1),
@@ -112,6 +144,9 @@ impl DType {
     pub fn promote(self, other: DType) -> DType {
         if self == other {
             return self;
+        }
+        if self.is_complex() || other.is_complex() {
+            return self.real().promote(other.real()).complex();
         }
         if self.kind() != other.kind() {
             return if self.kind() > other.kind() { self } else { other };

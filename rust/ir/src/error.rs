@@ -1,6 +1,8 @@
 //! The one error type. Its kinds are the error classes that users catch.
 
+use std::any::Any;
 use std::fmt;
+use std::sync::Arc;
 
 use crate::{DType, Dims};
 
@@ -17,6 +19,8 @@ pub enum ErrorKind {
     Format,
     Argument,
     File,
+    /// The user has pressed Ctrl-C.
+    Interrupted,
     /// A fault in Burnish itself.
     Internal,
 }
@@ -40,12 +44,24 @@ struct Fields {
     op: Option<&'static str>,
     reason: String,
     details: Vec<(&'static str, Detail)>,
+    foreign: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 impl Error {
     #[cold]
     pub fn new(kind: ErrorKind, reason: String) -> Error {
-        Error(Box::new(Fields { kind, op: None, reason, details: Vec::new() }))
+        Error(Box::new(Fields { kind, op: None, reason, details: Vec::new(), foreign: None }))
+    }
+
+    /// Carries the host language's own error, from a callback back to the caller.
+    pub fn carrying(foreign: impl Any + Send + Sync) -> Error {
+        let mut error = Error::new(ErrorKind::Internal, "a callback failed".into());
+        error.0.foreign = Some(Arc::new(foreign));
+        error
+    }
+
+    pub fn carried<T: Any>(&self) -> Option<&T> {
+        self.0.foreign.as_ref()?.downcast_ref()
     }
 
     pub fn with(mut self, name: &'static str, value: impl Into<Detail>) -> Error {

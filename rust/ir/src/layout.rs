@@ -137,6 +137,7 @@ impl Layout {
             View::Reshape => self.reshaped_strides(shape)?,
             View::Broadcast => self.axes().map(|(n, s)| if n == 1 { 0 } else { s }).collect(),
             View::Permute(axes) => axes.iter().map(|&axis| self.strides[axis]).collect(),
+            View::Bitcast => self.strides.clone(),
             View::Slice(region) => return Some(self.slice(region, shape)),
         };
         Some(Layout { shape: Dims::from_slice(shape), strides, offset: self.offset })

@@ -27,11 +27,12 @@ pub enum Prim {
         axis: usize,
         rule: IndexRule,
     },
-    /// `(x, index, values)`: `x` with each value added where `Gather` would have read it.
-    ScatterAdd {
-        axis: usize,
-        rule: IndexRule,
-    },
+    /// `(x, index, values)`: `x` with each value written where `Gather` would have read it.
+    Scatter(Scatter),
+    /// The running sum or product along an axis, of float32, float64 or int64.
+    Cumulative(ReduceOp, usize),
+    /// The int64 positions that put the last axis of uint32 or uint64 in order. Ties keep theirs.
+    ArgSort,
     /// `(x, values)`: `x` with a region replaced.
     Update(Arc<Region>),
     Concat {
@@ -43,6 +44,14 @@ pub enum Prim {
     Pool(PoolKind, Arc<Window>),
     /// A copy on the result's device. It is the only primitive whose operand is on another.
     Transfer,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Scatter {
+    pub axis: usize,
+    pub rule: IndexRule,
+    /// Whether values add up, which takes 32 or 64 bits. Otherwise the last along `axis` stays.
+    pub adds: bool,
 }
 
 /// What a float32 product may do to its factors.
@@ -156,6 +165,8 @@ pub enum View {
     Broadcast,
     Permute(Dims),
     Slice(Arc<Region>),
+    /// The same bits as the result's dtype, which has the same size.
+    Bitcast,
 }
 
 /// Where a slice starts on each axis and how it steps. Its sizes come from the other side's shape.

@@ -12,6 +12,7 @@ pub enum Number {
     Bool(bool),
     Int(i128),
     Float(f64),
+    Complex(f64, f64),
 }
 
 impl Number {
@@ -21,21 +22,32 @@ impl Number {
             Number::Bool(_) => DType::Bool,
             Number::Int(_) => DType::I64,
             Number::Float(_) => DType::F32,
+            Number::Complex(..) => DType::C64,
         }
     }
 
+    /// The real part.
     pub fn to_f64(self) -> f64 {
         match self {
             Number::Bool(x) => f64::from(u8::from(x)),
             Number::Int(x) => x as f64,
-            Number::Float(x) => x,
+            Number::Float(x) | Number::Complex(x, _) => x,
         }
+    }
+
+    pub fn imaginary(self) -> f64 {
+        if let Number::Complex(_, y) = self { y } else { 0.0 }
+    }
+
+    pub fn is_zero(self) -> bool {
+        self.to_f64() == 0.0 && self.imaginary() == 0.0
     }
 
     /// Whether `dtype` holds this number without wrapping. A float's fraction does not count.
     pub fn fits(self, dtype: DType) -> bool {
         let (low, high) = dtype.int_range();
         match self {
+            Number::Complex(..) => dtype.is_complex() || dtype == DType::Bool,
             _ if dtype.kind() != Kind::Int => true,
             Number::Bool(_) => true,
             Number::Int(x) => (low..=high).contains(&x),
@@ -50,6 +62,7 @@ impl fmt::Display for Number {
             Number::Bool(x) => f.write_str(if *x { "True" } else { "False" }),
             Number::Int(x) => write!(f, "{x}"),
             Number::Float(x) => write!(f, "{x:?}"),
+            Number::Complex(x, y) => write!(f, "({x:?}{y:+?}j)"),
         }
     }
 }
@@ -65,7 +78,7 @@ pub fn f16_from_f64(x: f64) -> f16 {
     f16::from_f32(f32::from_bits(towards_zero | 1))
 }
 
-/// One element of a dtype, held as its bits, so that equality is exact for NaN and -0.0.
+/// One element of a real dtype, held as its bits, so that equality is exact for NaN and -0.0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Scalar {
     dtype: DType,
@@ -76,7 +89,7 @@ impl Scalar {
     /// Rounds or wraps `number` into `dtype`.
     pub fn new(number: Number, dtype: DType) -> Scalar {
         let bits = match (dtype, number) {
-            (DType::Bool, _) => u64::from(number.to_f64() != 0.0),
+            (DType::Bool, _) => u64::from(!number.is_zero()),
             (DType::F16, _) => f16_from_f64(number.to_f64()).to_bits().into(),
             (DType::BF16, _) => bf16::from_f32(number.to_f64() as f32).to_bits().into(),
             (DType::F32, _) => (number.to_f64() as f32).to_bits().into(),
@@ -89,6 +102,11 @@ impl Scalar {
 
     pub fn zero(dtype: DType) -> Scalar {
         Scalar { dtype, bits: 0 }
+    }
+
+    /// The same bits, as a dtype of the same size.
+    pub fn bitcast(self, dtype: DType) -> Scalar {
+        Scalar { dtype, ..self }
     }
 
     /// Reads one element from its little-endian bytes.

@@ -4,7 +4,7 @@ use burnish_core::ops::{Index, Term};
 use burnish_core::{DType, Device, Number, Value, bail, device, error};
 use pyo3::exceptions::{PyOverflowError, PyTypeError};
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyFloat, PyInt, PyList, PySlice, PyTuple};
+use pyo3::types::{PyBool, PyComplex, PyFloat, PyInt, PyList, PySlice, PyTuple};
 use smallvec::{SmallVec, smallvec};
 
 use crate::arrays;
@@ -71,6 +71,8 @@ pub fn number(object: &Object) -> Outcome<Option<Number>> {
         Number::Int(
             wide.map_err(|_| error!(DType, "an integer of more than 128 bits fits in no dtype"))?,
         )
+    } else if let Ok(complex) = object.cast::<PyComplex>() {
+        Number::Complex(complex.real(), complex.imag())
     } else if arrays::is_scalar(object)? {
         crate::dtypes::from_numpy(&object.getattr("dtype")?)?;
         return number(&object.call_method0("item")?);
@@ -143,6 +145,15 @@ impl Operand {
     /// the device may lack its dtype.
     pub fn for_storing(object: &Object, target: &PyTensor) -> Outcome<Operand> {
         let (target, cpu) = (target.0.get()?, Site(Some(Device::CPU)));
+        // Python's floats keep their digits in a wider tensor.
+        if is_sequence(object) && target.dtype().real() == DType::F64 {
+            return Ok(Operand::Value(arrays::import(
+                object,
+                Some(target.dtype()),
+                None,
+                Site(Some(target.device())),
+            )?));
+        }
         if target.device() == Device::CPU || !(is_sequence(object) || arrays::is_array(object)?) {
             return Operand::new(object, cpu);
         }
@@ -210,7 +221,7 @@ fn index(entry: &Object, site: Site) -> Outcome<Index> {
         entry.is_instance_of::<PyTensor>() || is_sequence(entry) || arrays::is_array(entry)?;
     if is_array || matches!(number(entry)?, Some(Number::Bool(_))) {
         let array = site.index_array(entry)?;
-        if array.dtype().is_float() {
+        if array.dtype().real().is_float() {
             bail!(
                 Index,
                 "an index array must hold integers or bools, got {}",

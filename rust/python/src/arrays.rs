@@ -71,8 +71,12 @@ pub fn import(
             .to_device(site.0.unwrap_or(home))?);
     }
     let array = through_numpy(object, dtype.filter(|&dtype| dtype != DType::BF16))?;
-    let is_double = dtypes::from_numpy(&array.getattr("dtype")?)?.0 == DType::F64;
-    from_array(&array, dtype.or((is_double && !leaves.arrays).then_some(DType::F32)), false, device)
+    let default = match dtypes::from_numpy(&array.getattr("dtype")?)?.0 {
+        DType::F64 if !leaves.arrays => DType::F32,
+        DType::C128 if !leaves.arrays => DType::C64,
+        own => own,
+    };
+    from_array(&array, dtype.or(Some(default)), false, device)
 }
 
 /// What a nested list holds besides numbers.
@@ -163,7 +167,8 @@ fn from_array(
     }
     let buffer = PyUntypedBuffer::get(&plain)?;
     let (first, strides) = (buffer.buf_ptr() as isize, &buffer.strides()[..shape.len()]);
-    let readable = in_order && strides.iter().chain([&first]).all(|bytes| bytes % size == 0);
+    let is_aligned = first % dtype.real().size() as isize == 0;
+    let readable = in_order && is_aligned && strides.iter().all(|bytes| bytes % size == 0);
     if borrow && (!readable || wanted != dtype) {
         bail!(
             Argument,
@@ -219,7 +224,7 @@ impl Exported {
             PyTuple::new(py, layout.strides.iter().map(|s| s * size as isize))?,
         )?;
         // Words of the right size. The dtype itself is put on by `view`.
-        interface.set_item("typestr", format!("=u{size}"))?;
+        interface.set_item("typestr", format!("={}{size}", if size > 8 { 'c' } else { 'u' }))?;
         interface.set_item("data", (self.0.address() as usize, true))?;
         Ok(interface)
     }

@@ -3,7 +3,7 @@
 use burnish_core::{DType, Kind, bail};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyBool, PyFloat, PyInt, PyString};
+use pyo3::types::{PyBool, PyComplex, PyFloat, PyInt, PyString};
 
 use crate::arrays::numpy;
 use crate::entry::{Outcome, attempt, entry};
@@ -38,7 +38,7 @@ impl PyDType {
         self.0.size()
     }
 
-    /// NumPy's letter for the family: "b", "i", "u" or "f".
+    /// NumPy's letter for the family: "b", "i", "u", "f" or "c".
     #[getter]
     fn kind(&self) -> &'static str {
         match self.0.kind() {
@@ -46,6 +46,7 @@ impl PyDType {
             Kind::Int if self.0.is_signed_int() => "i",
             Kind::Int => "u",
             Kind::Float => "f",
+            Kind::Complex => "c",
         }
     }
 
@@ -110,14 +111,14 @@ pub fn from_numpy(described: &Bound<'_, PyAny>) -> Outcome<(DType, bool)> {
         None => {
             bail!(
                 DType,
-                "Burnish has no dtype {name}; expected bools, integers or real floats";
+                "Burnish has no dtype {name}; expected bools, integers, floats or complex numbers";
                 dtype = name.clone()
             )
         }
     }
 }
 
-/// A dtype as users name it: ours, NumPy's, a name, or Python's `bool`, `int` or `float`.
+/// A dtype as users name it: ours, NumPy's, a name, or Python's `bool`, `int`, `float` or `complex`.
 pub fn dtype(given: &Bound<'_, PyAny>) -> Outcome<DType> {
     let py = given.py();
     if let Ok(own) = given.cast::<PyDType>() {
@@ -127,6 +128,7 @@ pub fn dtype(given: &Bound<'_, PyAny>) -> Outcome<DType> {
         (py.get_type::<PyBool>(), DType::Bool),
         (py.get_type::<PyInt>(), DType::I64),
         (py.get_type::<PyFloat>(), DType::F32),
+        (py.get_type::<PyComplex>(), DType::C64),
     ];
     let builtin = builtins.into_iter().find(|(class, _)| class.is(given)).map(|(_, dtype)| dtype);
     if let Some(dtype) = builtin.or_else(|| DType::from_name(&given.extract::<String>().ok()?)) {

@@ -26,6 +26,16 @@ impl From<Error> for Failure {
     }
 }
 
+/// For a callback, whose exception travels through the core and comes out unchanged.
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Error {
+        match failure {
+            Failure::Core(error) => error,
+            Failure::Python(error) => Error::carrying(error),
+        }
+    }
+}
+
 impl From<PyErr> for Failure {
     fn from(error: PyErr) -> Failure {
         Failure::Python(error)
@@ -71,7 +81,11 @@ fn from_panic(payload: &(dyn std::any::Any + Send)) -> Error {
 
 #[cold]
 fn raise(error: Error) -> PyErr {
+    if let Some(own) = error.carried::<PyErr>() {
+        return Python::attach(|py| own.clone_ref(py));
+    }
     let class = match error.kind() {
+        ErrorKind::Interrupted => return crate::interrupt::exception(),
         ErrorKind::Shape => "ShapeError",
         ErrorKind::DType => "DTypeError",
         ErrorKind::Index => "IndexOutOfRange",
@@ -120,6 +134,7 @@ pub fn register(m: &Bound<'_, PyModule>) -> PyResult<()> {
         PANIC_PLACE.set(info.location().map(|place| format!(" at {place}")).unwrap_or_default());
     }));
     crate::gil::register();
+    crate::interrupt::register();
     crate::export!(m: panic_count provoke_panic);
     Ok(())
 }

@@ -4,11 +4,14 @@
 mod arguments;
 mod arrays;
 mod devices;
+mod dlpack;
 mod dtypes;
 mod entry;
 mod files;
 mod functions;
 mod gil;
+mod interrupt;
+mod routines;
 mod tensor;
 mod transforms;
 
@@ -31,6 +34,8 @@ fn _core(m: &Bound<'_, PyModule>) -> PyResult<()> {
     tensor::register(m)?;
     functions::register(m)?;
     transforms::register(m)?;
+    routines::register(m)?;
+    dlpack::register(m)?;
     files::register(m)?;
     // PyO3 lists every name there. `burnish/__init__.py` chooses the public ones.
     m.delattr("__all__")

@@ -13,7 +13,7 @@ fn handles(tensors: &[Bound<'_, PyTensor>]) -> Vec<Tensor> {
     tensors.iter().map(|tensor| tensor.get().0.clone()).collect()
 }
 
-fn tensors(values: impl IntoIterator<Item = Value>) -> Vec<PyTensor> {
+pub fn tensors(values: impl IntoIterator<Item = Value>) -> Vec<PyTensor> {
     values.into_iter().map(PyTensor::from).collect()
 }
 
@@ -160,7 +160,7 @@ fn is_tracing() -> bool {
     burnish_core::is_tracing()
 }
 
-/// Whether this thread is inside `jit` or a gradient transform.
+/// Whether this thread is inside a transform.
 #[pyfunction]
 fn in_transform() -> bool {
     jit::in_transform()

@@ -5,27 +5,55 @@
 //! operations, which the other open tapes record. So transforms nest, and trace, with no more code.
 
 mod tape;
+mod walk;
 
 use std::sync::Arc;
 
 use burnish_ir::{Result, Tuple, bail};
 
 use self::tape::Tapes;
-pub(crate) use self::tape::{BACKWARD, Node, is_transpose, record, restrict};
+pub(crate) use self::tape::{
+    BACKWARD, Joint, Node, is_transpose, record, record_joint, recording_tapes, restrict,
+};
 use crate::scope::{self, GradientScope, OnExit};
+use crate::value::Data;
 use crate::{Tensor, Value, ops};
+
+/// Whether `value`, or what it wraps, is on an open tape that `counts`.
+pub(crate) fn is_on(value: &Value, counts: impl Fn(u64) -> bool + Copy) -> bool {
+    let own = || scope::with(|context| tape::open_tapes(context, value)).into_iter().any(counts);
+    let wrapped = match &value.data {
+        Data::Batched { all: inner, .. } | Data::Complex(inner) => is_on(inner, counts),
+        _ => false,
+    };
+    wrapped || (value.history.is_some() && own())
+}
 
 /// Whether operations on `value` are being recorded.
 pub fn is_tracked(value: &Value) -> bool {
-    value.history.is_some() && !scope::with(|context| tape::open_tapes(context, value)).is_empty()
+    is_on(value, |_| true)
 }
 
 /// Whether an open call of `grad` or `vjp` is differentiating `value`.
 pub fn is_differentiated(value: &Value) -> bool {
-    scope::with(|context| tape::open_tapes(context, value)).iter().any(|&tape| tape != BACKWARD)
+    is_on(value, |tape| tape != BACKWARD)
+}
+
+pub(crate) fn refuse_complex(value: &Value) -> Result<()> {
+    if value.dtype.is_complex() {
+        bail!(
+            DType,
+            "there are no complex gradients, and this is {}; differentiate a real function of its \
+             real and imaginary parts",
+            value.dtype;
+            dtype = value.dtype
+        );
+    }
+    Ok(())
 }
 
 fn check_differentiable(value: &Value) -> Result<()> {
+    refuse_complex(value)?;
     if !value.dtype.is_float() {
         bail!(DType, "only float tensors have gradients, got {}", value.dtype; dtype = value.dtype);
     }
@@ -35,6 +63,9 @@ fn check_differentiable(value: &Value) -> Result<()> {
 /// Where `backward` stops. Open calls of `grad` still see through it to `value`.
 pub(crate) fn leaf(value: &Value) -> Result<Arc<Node>> {
     check_differentiable(value)?;
+    if scope::in_body() || matches!(value.data, Data::Batched { .. }) {
+        bail!(Trace, "`backward` does not work inside this transform; use bn.grad there");
+    }
     let value = scope::with(|context| restrict(context, value.clone(), |tape| tape != BACKWARD));
     Ok(source(&value, BACKWARD))
 }
@@ -74,6 +105,7 @@ pub fn vjp<T, E: From<crate::Error>>(
     let mut tracked = Vec::new();
     for Primal::Argument(handle) | Primal::Parameter(handle) in primals {
         let value = handle.get()?;
+        let value = scope::with(|context| context.adopt(value));
         check_differentiable(&value)?;
         tracked.push(Value { history: Some(source(&value, tape)), ..value });
     }
@@ -97,6 +129,7 @@ pub fn vjp<T, E: From<crate::Error>>(
     let handles: Vec<Tensor> = primals.iter().zip(&tracked).map(handle).collect();
     let (outputs, extra) = function(&handles)?;
     drop(close);
+    outputs.iter().try_for_each(refuse_complex)?;
 
     // What the function assigned to an argument reaches the caller, as it would without `grad`.
     for ((primal, inner), (source, _)) in primals.iter().zip(&handles).zip(&sources) {
@@ -107,6 +140,28 @@ pub fn vjp<T, E: From<crate::Error>>(
         }
     }
     Ok((Pullback { tape, sources, outputs }, extra))
+}
+
+/// The gradient by each `wanted` one of `inputs` of what `f` makes of them, for those `cotangents`
+/// that are given.
+pub(crate) fn pull(
+    inputs: &[Value],
+    wanted: &[bool],
+    cotangents: &[Option<Value>],
+    f: impl FnOnce(&[Value]) -> Result<Vec<Value>>,
+) -> Result<Vec<Value>> {
+    let chosen = || (0..inputs.len()).filter(|&at| wanted[at]);
+    let primals: Vec<_> =
+        chosen().map(|at| Primal::Argument(Tensor::new(inputs[at].clone()))).collect();
+    let (pullback, ()) = vjp(&primals, |handles| {
+        let mut inputs = inputs.to_vec();
+        for (at, handle) in chosen().zip(handles) {
+            inputs[at] = handle.get()?;
+        }
+        let outputs = f(&inputs)?.into_iter().zip(cotangents);
+        Result::Ok((outputs.filter_map(|(y, given)| given.as_ref().map(|_| y)).collect(), ()))
+    })?;
+    pullback.call(&cotangents.iter().flatten().cloned().collect::<Vec<_>>())
 }
 
 /// `value` without the history that no open tape needs.
@@ -131,9 +186,10 @@ impl Pullback {
                     expected = output.shape(), got = cotangent.shape()
                 );
             }
+            refuse_complex(cotangent)?;
             seeds.push((output, cotangent.cast(output.dtype)?));
         }
-        let found = tape::walk(self.tape, seeds)?;
+        let found = walk::walk(self.tape, seeds)?;
         let gradient =
             |(node, zero): &(Arc<Node>, Value)| found.get(&node.id).unwrap_or(zero).clone();
         Ok(self.sources.iter().map(gradient).collect())
@@ -143,7 +199,7 @@ impl Pullback {
     /// It frees the recording, which a tensor that the function has kept would otherwise hold on to.
     pub fn gradient(&self) -> Result<Vec<Value>> {
         let gradients = self.call(&[unit_cotangent(&self.outputs[0])?])?;
-        tape::consume(self.tape, &self.outputs[0]);
+        walk::consume(self.tape, &self.outputs[0]);
         Ok(gradients)
     }
 }
@@ -164,6 +220,7 @@ fn unit_cotangent(loss: &Value) -> Result<Value> {
 /// Consumes the history of `loss`, and gives the gradient of each `requires_grad` tensor in it,
 /// under its [`Tensor::gradient_key`].
 pub fn backward(loss: &Value) -> Result<Vec<(u64, Value)>> {
+    refuse_complex(loss)?;
     if !loss.history.as_ref().is_some_and(|node| node.is_on(BACKWARD)) {
         bail!(
             Trace,
@@ -172,16 +229,17 @@ pub fn backward(loss: &Value) -> Result<Vec<(u64, Value)>> {
         );
     }
     let seed = unit_cotangent(loss)?;
-    scope::with(|context| context.in_backward = true);
-    let _resume = OnExit(|| scope::with(|context| context.in_backward = false));
-    let mut gradients: Vec<_> = tape::walk(BACKWARD, vec![(loss, seed)])?.into_iter().collect();
+    let was_paused = scope::with(|context| std::mem::replace(&mut context.in_backward, true));
+    let _resume = OnExit(|| scope::with(|context| context.in_backward = was_paused));
+    let mut gradients: Vec<_> = walk::walk(BACKWARD, vec![(loss, seed)])?.into_iter().collect();
     gradients.sort_by_key(|&(key, _)| key);
     // Only now, so that a failure above leaves the tape whole.
-    tape::consume(BACKWARD, loss);
+    walk::consume(BACKWARD, loss);
     Ok(gradients)
 }
 
 /// Whether `backward` could still be called on `value`, or on something computed from it.
 pub(crate) fn awaits_backward(value: &Value) -> bool {
-    value.history.as_ref().is_some_and(|node| node.is_on(BACKWARD) && !node.is_consumed())
+    let history = value.real_form().history.as_ref();
+    history.is_some_and(|node| node.is_on(BACKWARD) && !node.is_consumed())
 }

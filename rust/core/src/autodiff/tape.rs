@@ -1,17 +1,13 @@
-//! Recording history, and walking it backwards.
+//! Recording history.
 
-use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
 use std::sync::Arc;
 
-use burnish_ir::{Prim, Result, View, bail};
+use burnish_ir::{Prim, Result, View};
 use parking_lot::Mutex;
-use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
-use crate::Value;
-use crate::ops::{self, Derivative};
 use crate::scope::{self, Context};
+use crate::{Value, batch};
 
 /// The tape of `requires_grad` and `backward`. It is open except while it is being walked.
 pub(crate) const BACKWARD: u64 = 0;
@@ -21,25 +17,53 @@ pub(super) type Tapes = SmallVec<[u64; 2]>;
 pub(crate) struct Node {
     /// Greater than that of every node that it was computed from.
     pub id: u64,
-    tapes: Tapes,
+    pub(super) tapes: Tapes,
     /// `None` once `backward` has consumed it.
-    step: Mutex<Option<Step>>,
+    pub(super) step: Mutex<Option<Step>>,
 }
 
 #[derive(Clone)]
-struct Step {
-    /// The primitive and its result. Without one, the node passes on its input, if it has any.
-    applied: Option<(Prim, Value)>,
-    inputs: Vec<Value>,
+pub(super) struct Step {
+    pub kind: Kind,
+    pub inputs: Vec<Value>,
+}
+
+#[derive(Clone)]
+pub(super) enum Kind {
+    /// It passes on its input, if it has any.
+    Identity,
+    /// A primitive, and its result.
+    Prim(Prim, Value),
+    /// An operation with several results, and those results.
+    Joint(Arc<dyn Joint>, Arc<[Value]>),
+    /// One result of the joint node that its first input carries. The second input is that result
+    /// with any history that it has besides.
+    Part(usize),
+}
+
+/// The derivative of an operation with several results.
+pub(crate) trait Joint: Send + Sync {
+    /// The cotangent of each wanted input. `None` stands for zeros, both given and returned.
+    fn pull_back(
+        &self,
+        inputs: &[Value],
+        outputs: &[Value],
+        cotangents: &[Option<Value>],
+        wanted: &[bool],
+    ) -> Result<Vec<Option<Value>>>;
 }
 
 impl Node {
-    fn new(tapes: Tapes, step: Step) -> Arc<Node> {
-        Arc::new(Node { id: scope::next_id(), tapes, step: Mutex::new(Some(step)) })
+    fn new(tapes: Tapes, kind: Kind, inputs: Vec<Value>) -> Arc<Node> {
+        Arc::new(Node {
+            id: scope::next_id(),
+            tapes,
+            step: Mutex::new(Some(Step { kind, inputs })),
+        })
     }
 
     pub(super) fn identity(tapes: Tapes, input: Option<Value>) -> Arc<Node> {
-        Node::new(tapes, Step { applied: None, inputs: input.into_iter().collect() })
+        Node::new(tapes, Kind::Identity, input.into_iter().collect())
     }
 
     pub(super) fn is_on(&self, tape: u64) -> bool {
@@ -54,14 +78,19 @@ impl Node {
 /// Unwinds a long chain with a list, since recursion would overflow the stack.
 impl Drop for Node {
     fn drop(&mut self) {
-        let parents = |node: &mut Node| {
-            let inputs = node.step.get_mut().take().map(|step| step.inputs).unwrap_or_default();
-            inputs.into_iter().filter_map(|input| input.history)
+        let release = |node: &mut Node, pending: &mut Vec<Arc<Node>>| {
+            let Some(Step { kind, inputs }) = node.step.get_mut().take() else { return };
+            // The kind may hold the inputs' histories too, so it goes while they are still held.
+            drop(kind);
+            for mut input in inputs {
+                pending.extend(input.history.take());
+            }
         };
-        let mut pending: Vec<Arc<Node>> = parents(self).collect();
+        let mut pending = Vec::new();
+        release(self, &mut pending);
         while let Some(node) = pending.pop() {
             if let Some(mut node) = Arc::into_inner(node) {
-                pending.extend(parents(&mut node));
+                release(&mut node, &mut pending);
             }
         }
     }
@@ -69,7 +98,7 @@ impl Drop for Node {
 
 /// Whether `value` is recorded as a permutation of another's axes.
 pub(crate) fn is_transpose(value: &Value) -> bool {
-    let permutes = |step: &Step| matches!(step.applied, Some((Prim::View(View::Permute(_)), _)));
+    let permutes = |step: &Step| matches!(step.kind, Kind::Prim(Prim::View(View::Permute(_)), _));
     value.history.as_ref().is_some_and(|node| node.step.lock().as_ref().is_some_and(permutes))
 }
 
@@ -82,103 +111,84 @@ pub(super) fn open_tapes(context: &Context, value: &Value) -> Tapes {
     value.history.iter().flat_map(|node| node.tapes.iter().copied()).filter(is_open).collect()
 }
 
+fn sorted(mut tapes: Tapes) -> Tapes {
+    tapes.sort_unstable();
+    tapes.dedup();
+    tapes
+}
+
+/// The tapes that record an operation on `inputs`, from the outermost. Those outside a `vmap` that
+/// batches it record the operations on the whole batch instead.
+pub(crate) fn recording_tapes(inputs: &[&Value]) -> Tapes {
+    if inputs.iter().all(|input| input.history.is_none()) {
+        return Tapes::new();
+    }
+    let level = inputs.iter().filter_map(|input| batch::level_of(input)).max();
+    let open = |context: &mut Context| {
+        let tapes = inputs.iter().flat_map(|input| open_tapes(context, input));
+        tapes.filter(|&tape| Some(tape) > level).collect()
+    };
+    sorted(scope::with(open))
+}
+
+/// A closed tape's history is left behind, or state carried from step to step would keep it all.
+fn saved(inputs: &[&Value]) -> Vec<Value> {
+    let keep = |context: &Context, input: &Value| {
+        if open_tapes(context, input).is_empty() { input.detached() } else { input.clone() }
+    };
+    scope::with(|context| inputs.iter().map(|input| keep(context, input)).collect())
+}
+
 /// Gives `output` a history, if an input is on an open tape.
 pub(crate) fn record(prim: Prim, inputs: &[&Value], output: Value) -> Value {
-    if !output.dtype.is_float() || inputs.iter().all(|input| input.history.is_none()) {
-        return output;
-    }
-    let open: SmallVec<[Tapes; 3]> =
-        scope::with(|context| inputs.iter().map(|x| open_tapes(context, x)).collect());
-    let mut tapes: Tapes = open.iter().flatten().copied().collect();
+    let tapes = if output.dtype.is_float() { recording_tapes(inputs) } else { Tapes::new() };
     if tapes.is_empty() {
         return output;
     }
-    tapes.sort_unstable();
-    tapes.dedup();
-    // A closed tape's history is left behind, or state carried from step to step would keep it all.
-    let saved = |(&input, open): (&&Value, &Tapes)| {
-        if open.is_empty() { input.stop_gradient() } else { input.clone() }
+    let node = Node::new(tapes, Kind::Prim(prim, output.clone()), saved(inputs));
+    Value { history: Some(node), ..output }
+}
+
+/// Puts `outputs` on `tapes` as results of `joint`. They stay on the tapes that they are on.
+pub(crate) fn record_joint(
+    tapes: &[u64],
+    joint: Arc<dyn Joint>,
+    inputs: &[&Value],
+    outputs: Vec<Value>,
+) -> Vec<Value> {
+    if tapes.is_empty() {
+        return outputs;
+    }
+    let outputs: Arc<[Value]> = saved(&outputs.iter().collect::<Vec<_>>()).into();
+    parts(&Node::new(tapes.into(), Kind::Joint(joint, outputs.clone()), saved(inputs)), &outputs)
+}
+
+/// `outputs` as results of the node `joint`.
+pub(super) fn parts(joint: &Arc<Node>, outputs: &[Value]) -> Vec<Value> {
+    let part = |(index, output): (usize, &Value)| {
+        if !output.dtype.is_float() {
+            return output.clone();
+        }
+        let mut tapes = scope::with(|context| open_tapes(context, output));
+        tapes.extend_from_slice(&joint.tapes);
+        let carrier = Value { history: Some(joint.clone()), ..output.detached() };
+        let node = Node::new(sorted(tapes), Kind::Part(index), vec![carrier, output.clone()]);
+        Value { history: Some(node), ..output.detached() }
     };
-    let inputs = inputs.iter().zip(&open).map(saved).collect();
-    let step = Step { applied: Some((prim, output.clone())), inputs };
-    Value { history: Some(Node::new(tapes, step)), ..output }
+    outputs.iter().enumerate().map(part).collect()
 }
 
 /// `value` on only those open tapes that `keeps` accepts.
-pub(crate) fn restrict(context: &Context, value: Value, keeps: impl Fn(u64) -> bool) -> Value {
-    let open = open_tapes(context, &value);
-    let kept: Tapes = open.iter().copied().filter(|&tape| keeps(tape)).collect();
-    if kept.is_empty() {
-        Value { history: None, ..value }
-    } else if kept == open {
-        value
-    } else {
-        Value { history: Some(Node::identity(kept, Some(value.clone()))), ..value }
-    }
-}
-
-fn node_on(value: &Value, tape: u64) -> Option<&Arc<Node>> {
-    value.history.as_ref().filter(|node| node.is_on(tape))
-}
-
-/// Carries each seed's cotangent back along `tape`, and gives the sums at the nodes where it
-/// begins.
-pub(super) fn walk(tape: u64, seeds: Vec<(&Value, Value)>) -> Result<FxHashMap<u64, Value>> {
-    // The latest node has no reader left, so its sum is complete.
-    let mut pending: BTreeMap<u64, (Arc<Node>, Value)> = BTreeMap::new();
-    let add =
-        |pending: &mut BTreeMap<u64, (Arc<Node>, Value)>, node: &Arc<Node>, cotangent: Value| {
-            match pending.entry(node.id) {
-                Entry::Vacant(entry) => drop(entry.insert((node.clone(), cotangent))),
-                Entry::Occupied(mut entry) => entry.get_mut().1 = entry.get().1.add(&cotangent)?,
-            }
-            Result::Ok(())
-        };
-    for (output, cotangent) in seeds {
-        node_on(output, tape).map(|node| add(&mut pending, node, cotangent)).transpose()?;
-    }
-
-    let mut found = FxHashMap::default();
-    while let Some((id, (node, cotangent))) = pending.pop_last() {
-        let Some(Step { applied, inputs }) = node.step.lock().clone() else {
-            bail!(
-                Trace,
-                "an earlier `backward` has consumed part of this tensor's history; compute it \
-                 again, or add the losses up and call `backward` once"
-            );
-        };
-        let Some((prim, output)) = applied else {
-            match inputs.first().and_then(|input| node_on(input, tape)) {
-                Some(parent) => add(&mut pending, parent, cotangent)?,
-                None => drop(found.insert(id, cotangent)),
-            }
-            continue;
-        };
-        let output = Value { history: Some(node), ..output };
-        let derivative = Derivative { inputs: &inputs, output: &output, cotangent: &cotangent };
-        let wanted: Vec<bool> = inputs.iter().map(|input| node_on(input, tape).is_some()).collect();
-        let gradients = ops::pull_back(&prim, &derivative, &wanted)?;
-        for (input, gradient) in inputs.iter().zip(gradients) {
-            if let (Some(parent), Some(gradient)) = (node_on(input, tape), gradient) {
-                debug_assert!(gradient.same_type(input), "{prim:?} gave {gradient} for {input}");
-                add(&mut pending, parent, gradient)?;
-            }
+pub(crate) fn restrict(context: &mut Context, value: Value, keeps: impl Fn(u64) -> bool) -> Value {
+    context.adopt(value).map_real_form(|value| {
+        let open = open_tapes(context, &value);
+        let kept: Tapes = open.iter().copied().filter(|&tape| keeps(tape)).collect();
+        if kept.is_empty() {
+            Value { history: None, ..value }
+        } else if kept == open {
+            value
+        } else {
+            Value { history: Some(Node::identity(kept, Some(value.clone()))), ..value }
         }
-    }
-    Ok(found)
-}
-
-/// Frees what `loss` was computed from, bar the leaves and what another tape is on.
-pub(super) fn consume(tape: u64, loss: &Value) {
-    let mut pending: Vec<Arc<Node>> = node_on(loss, tape).into_iter().cloned().collect();
-    let mut seen = FxHashSet::default();
-    while let Some(node) = pending.pop() {
-        let mut step = node.step.lock();
-        let inputs = step.iter().flat_map(|step| &step.inputs);
-        let parents = inputs.filter_map(|input| node_on(input, tape));
-        pending.extend(parents.filter(|parent| seen.insert(parent.id)).cloned());
-        if node.tapes[..] == [tape] && step.as_ref().is_some_and(|step| step.applied.is_some()) {
-            *step = None;
-        }
-    }
+    })
 }

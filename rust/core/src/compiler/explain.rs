@@ -77,7 +77,9 @@ fn name(op: &Op) -> String {
         Op::Pool(PoolKind::Unpick, _) => "max_pool_grad".into(),
         Op::Pool(PoolKind::Sum, _) => "sum_pool".into(),
         Op::Pool(PoolKind::Unsum, _) => "sum_pool_grad".into(),
-        Op::ScatterAdd { .. } => "scatter_add".into(),
+        Op::Scatter(how) => if how.adds { "scatter_add" } else { "scatter_put" }.into(),
+        Op::Cumulative(op, _) => format!("cumulative_{op:?}").to_lowercase(),
+        Op::ArgSort => "argsort".into(),
         Op::Fused(kernel) => {
             let steps = kernel.steps.iter().filter_map(|step| match step.op {
                 StepOp::Load(_) | StepOp::Scalar(_) | StepOp::Index(_) | StepOp::Spread(_) => None,

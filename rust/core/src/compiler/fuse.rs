@@ -50,6 +50,7 @@ fn launches(node: &Node) -> bool {
         NodeOp::Input(_) | NodeOp::Constant(_) => false,
         NodeOp::Prim(prim) => !matches!(prim, Prim::Fill(_) | Prim::Iota | Prim::View(_)),
         NodeOp::Product(..) => true,
+        _ => unreachable!("a stage has no calls"),
     }
 }
 

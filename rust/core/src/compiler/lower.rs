@@ -1,6 +1,8 @@
 //! Giving every value a layout, and every unit its launches.
 
-use burnish_ir::{ConvKind, DType, Epilogue, Layout, Op, Operand, Prim, Region, Scalar, Task, Use};
+use burnish_ir::{
+    ConvKind, DType, Epilogue, Layout, Op, Operand, Prim, Region, Scalar, Task, Use, View,
+};
 use rustc_hash::FxHashMap;
 
 use super::Target;
@@ -133,7 +135,11 @@ impl Lowering<'_> {
                         continue;
                     };
                     match base.operand.layout.view(view, &node.shape) {
-                        Some(layout) => (base.source, layout),
+                        Some(layout) if *view != View::Bitcast => (base.source, layout),
+                        Some(_) => {
+                            let Use { slot, operand } = self.stored(node.inputs[0]);
+                            (Source::Slot(slot), operand.layout)
+                        }
                         None => {
                             let dense = Layout::contiguous(&base.operand.layout.shape);
                             let copy = self.stored_as(node.inputs[0], dense);
@@ -166,8 +172,7 @@ impl Lowering<'_> {
                     Place { source, operand: Operand { dtype, layout: distinct } },
                     stored.clone(),
                 );
-                let broadcast =
-                    stored.operand.layout.view(&burnish_ir::View::Broadcast, &layout.shape);
+                let broadcast = stored.operand.layout.view(&View::Broadcast, &layout.shape);
                 stored.operand.layout = broadcast.expect("broadcasting needs no copy");
                 stored
             }
@@ -245,7 +250,7 @@ impl Lowering<'_> {
         };
         let (shape, rank) = (&node.shape, node.shape.len());
         let layout = match prim {
-            Prim::Matmul(_) => Layout::contiguous(shape),
+            Prim::Matmul(_) | Prim::Cumulative(..) | Prim::ArgSort => Layout::contiguous(shape),
             Prim::Conv(ConvKind::WeightGrad, _) => Layout::dense(shape, (2..rank).chain([1, 0])),
             Prim::Conv(..) | Prim::Pool(..) => Layout::channels_last(shape),
             // The rest are made of copies, which keep the first operand's order if it has one.
@@ -275,12 +280,16 @@ impl Lowering<'_> {
                 self.copy_to_region(node.inputs[0], &output, &whole);
                 return self.copy_to_region(node.inputs[1], &output, region);
             }
-            &Prim::ScatterAdd { axis, rule } => {
+            &Prim::Scatter(how) => {
                 self.copy_to_region(node.inputs[0], &output, &whole);
-                (
-                    Op::ScatterAdd { axis, rule },
-                    node.inputs[1..].iter().map(|&x| self.stored(x)).collect(),
-                )
+                (Op::Scatter(how), node.inputs[1..].iter().map(|&x| self.stored(x)).collect())
+            }
+            &Prim::Cumulative(op, axis) => (
+                Op::Cumulative(op, axis),
+                vec![self.stored_as(node.inputs[0], Layout::contiguous(shape))],
+            ),
+            Prim::ArgSort => {
+                (Op::ArgSort, vec![self.stored_as(node.inputs[0], Layout::contiguous(shape))])
             }
             Prim::Pool(kind, window) => {
                 let graph = self.graph;

@@ -14,11 +14,13 @@ mod memory;
 mod pipeline;
 mod program;
 mod simplify;
+mod stages;
 
 use burnish_ir::{Device, Layout, Result};
 
 pub(crate) use self::pipeline::Pipeline;
 pub(crate) use self::program::{Program, prepare};
+pub(crate) use self::simplify::remove_dead;
 use crate::device;
 use crate::graph::Graph;
 

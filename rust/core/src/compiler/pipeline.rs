@@ -1,19 +1,15 @@
-//! A compiled function: one program, or several if it spans devices.
-//!
-//! A node's *depth* is the most transfers on any way from it to an output. The nodes of one depth
-//! and device form a stage, and the deepest stages run first. So everything runs as late as it can:
-//! a step on a GPU that takes its random state from the CPU is still one program there.
+//! A compiled function: one program, or stages if it spans devices or calls routines.
 
-use std::cmp::Reverse;
-use std::collections::BTreeMap;
 use std::fmt;
 
-use burnish_ir::{DType, Device, Layout, Prim, Result};
+use burnish_ir::{DType, Device, Layout, Result};
 use rustc_hash::FxHashMap;
 
+use super::stages::{self, Draft, Origin};
 use super::{Program, Target};
-use crate::Value;
-use crate::graph::{Graph, Node, NodeOp};
+use crate::graph::{Graph, NodeOp};
+use crate::routine::Call;
+use crate::{Value, eager};
 
 pub(crate) enum Pipeline {
     Single(Program),
@@ -21,154 +17,66 @@ pub(crate) enum Pipeline {
 }
 
 pub(crate) struct Stage {
-    program: Program,
-    /// Each is moved to the program's device if it is elsewhere.
+    work: Work,
     reads: Vec<Origin>,
+    /// The results of earlier stages that nothing after this one needs.
+    frees: Vec<(usize, usize)>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) enum Origin {
-    Input(usize),
-    /// A stage, and one of its outputs.
-    Stage(usize, usize),
-}
-
-/// A stage that is being put together.
-#[derive(Default)]
-struct Draft {
-    graph: Graph,
-    targets: Vec<Target>,
-    reads: Vec<Origin>,
-    /// The node here for each node of the whole.
-    nodes: FxHashMap<usize, usize>,
-}
-
-impl Draft {
-    /// The number of the input that comes from `origin`.
-    fn read(&mut self, origin: Origin, input: (DType, Layout)) -> usize {
-        self.reads.iter().position(|&read| read == origin).unwrap_or_else(|| {
-            self.reads.push(origin);
-            self.graph.inputs.push(input);
-            self.reads.len() - 1
-        })
-    }
-}
-
-struct Splitter<'a> {
-    graph: &'a Graph,
-    stage_of: Vec<usize>,
-    drafts: Vec<Draft>,
-    /// Nodes that have been made outputs of their stages.
-    exported: FxHashMap<usize, Origin>,
-}
-
-impl Splitter<'_> {
-    fn output(&mut self, index: usize, target: Target) -> Origin {
-        let stage = self.stage_of[index];
-        let node = self.place(stage, index);
-        let draft = &mut self.drafts[stage];
-        draft.graph.outputs.push(node);
-        draft.targets.push(target);
-        Origin::Stage(stage, draft.targets.len() - 1)
-    }
-
-    /// An input of `stage` that holds the node `index` of an earlier one.
-    fn import(&mut self, stage: usize, index: usize) -> NodeOp {
-        let node = &self.graph.nodes[index];
-        let layout = Layout::contiguous(&node.shape);
-        let origin = match self.exported.get(&index) {
-            Some(&origin) => origin,
-            None => self.output(index, Target::Layout(layout.clone())),
-        };
-        self.exported.insert(index, origin);
-        NodeOp::Input(self.drafts[stage].read(origin, (node.dtype, layout)))
-    }
-
-    /// The node in `stage` for the node `index`, whose operands have been placed in their own.
-    fn place(&mut self, stage: usize, index: usize) -> usize {
-        if let Some(&placed) = self.drafts[stage].nodes.get(&index) {
-            return placed;
-        }
-        let (graph, node) = (self.graph, &self.graph.nodes[index]);
-        let placed = match node.op {
-            NodeOp::Input(at) => {
-                let input = self.drafts[stage].read(Origin::Input(at), graph.inputs[at].clone());
-                node.remade(NodeOp::Input(input), &[])
-            }
-            NodeOp::Constant(at) => self.drafts[stage].graph.constant(graph.constants[at].clone()),
-            NodeOp::Prim(Prim::Fill(_) | Prim::Iota) => node.clone(),
-            _ if self.stage_of[index] != stage => node.remade(self.import(stage, index), &[]),
-            NodeOp::Prim(Prim::Transfer) => node.remade(self.import(stage, node.inputs[0]), &[]),
-            _ => {
-                let inputs = node.inputs.iter().map(|&input| self.place(stage, input));
-                Node { inputs: inputs.collect(), ..node.clone() }
-            }
-        };
-        let draft = &mut self.drafts[stage];
-        *draft.nodes.entry(index).or_insert(draft.graph.push(placed))
-    }
-}
-
-/// Each node's stage, and each stage's device.
-fn stages(graph: &Graph) -> (Vec<usize>, Vec<Device>) {
-    let mut depths = vec![0; graph.nodes.len()];
-    for (index, node) in graph.nodes.iter().enumerate().rev() {
-        let depth = depths[index] + usize::from(node.prim() == Some(&Prim::Transfer));
-        node.inputs.iter().for_each(|&input| depths[input] = depths[input].max(depth));
-    }
-    let key = |index: usize| {
-        let device = graph.nodes[index].device;
-        (Reverse(depths[index]), device.kind as usize, device.index)
-    };
-    let devices: BTreeMap<_, _> =
-        graph.nodes.iter().enumerate().map(|(index, node)| (key(index), node.device)).collect();
-    let stage = |index| devices.range(..key(index)).count();
-    ((0..graph.nodes.len()).map(stage).collect(), devices.into_values().collect())
+enum Work {
+    /// What it reads is moved to its device if it is elsewhere.
+    Program(Program),
+    Call(Call),
+    /// Its nodes have all been made in other stages.
+    Nothing,
 }
 
 impl Pipeline {
     pub(super) fn new(graph: Graph, targets: &[Target]) -> Result<Pipeline> {
         let device = graph.nodes.first().map_or(Device::CPU, |node| node.device);
-        if graph.nodes.iter().all(|node| node.device == device) {
+        if graph
+            .nodes
+            .iter()
+            .all(|node| node.device == device && !matches!(node.op, NodeOp::Call(_)))
+        {
             return super::build(graph, targets, device).map(Pipeline::Single);
         }
-        let (stage_of, devices) = stages(&graph);
-        let drafts = devices.iter().map(|_| Draft::default()).collect();
-        let mut splitter =
-            Splitter { graph: &graph, stage_of, drafts, exported: Default::default() };
-        for index in (0..graph.nodes.len()).filter(|&at| !graph.nodes[at].inputs.is_empty()) {
-            splitter.place(splitter.stage_of[index], index);
-        }
-        let last = devices.len() - 1;
-        let output = |(&index, target): (&usize, &Target)| {
-            let target = match *target {
-                Target::State(at) if splitter.stage_of[index] == last => {
-                    let input = graph.inputs[at].clone();
-                    Target::State(splitter.drafts[last].read(Origin::Input(at), input))
-                }
-                // A later stage may yet fail, or read the old value.
-                Target::State(at) => Target::Layout(graph.inputs[at].1.clone()),
-                _ => target.clone(),
+        let (drafts, outputs) = stages::split(&graph, targets);
+        let stage = |Draft { call, graph, device, targets, reads, .. }| {
+            let work = match call {
+                Some(call) => Work::Call(call),
+                None if targets.is_empty() => Work::Nothing,
+                None => Work::Program(super::build(graph, &targets, device)?),
             };
-            splitter.output(index, target)
+            Ok(Stage { work, reads, frees: Vec::new() })
         };
-        let outputs = graph.outputs.iter().zip(targets).map(output).collect();
-        let stage = |(draft, device): (Draft, Device)| {
-            Ok(Stage {
-                program: super::build(draft.graph, &draft.targets, device)?,
-                reads: draft.reads,
-            })
-        };
-        let stages = splitter.drafts.into_iter().zip(devices).map(stage).collect::<Result<_>>()?;
+        let mut stages: Vec<Stage> = drafts.into_iter().map(stage).collect::<Result<_>>()?;
+        let mut last_read = FxHashMap::default();
+        for (index, stage) in stages.iter().enumerate() {
+            last_read.extend(stage.reads.iter().map(|&origin| (origin, index)));
+        }
+        outputs.iter().for_each(|origin| _ = last_read.remove(origin));
+        for (origin, reader) in last_read {
+            if let Origin::Stage(stage, at) = origin {
+                stages[reader].frees.push((stage, at));
+            }
+        }
         Ok(Pipeline::Staged { inputs: graph.inputs, stages, outputs })
     }
 
-    fn programs(&self) -> impl Iterator<Item = &Program> {
-        let (single, stages) = match self {
-            Pipeline::Single(program) => (Some(program), &[][..]),
-            Pipeline::Staged { stages, .. } => (None, &stages[..]),
+    /// The sum of `of_program` and `of_call` over the stages.
+    fn total(&self, of_program: fn(&Program) -> usize, of_call: fn(&Call) -> usize) -> usize {
+        let of_stage = |stage: &Stage| match &stage.work {
+            Work::Program(program) => of_program(program),
+            Work::Call(call) => of_call(call),
+            Work::Nothing => 0,
         };
-        single.into_iter().chain(stages.iter().map(|stage| &stage.program))
+        match self {
+            Pipeline::Single(program) => of_program(program),
+            Pipeline::Staged { stages, .. } => {
+                stages.iter().map(of_stage).fold(0, usize::saturating_add)
+            }
+        }
     }
 
     /// The strides that an input must have.
@@ -184,19 +92,21 @@ impl Pipeline {
     pub fn passes_through(&self, input: usize) -> bool {
         match self {
             Pipeline::Single(program) => program.passes_through(input),
-            Pipeline::Staged { stages, .. } => stages.iter().any(|Stage { program, reads }| {
-                let at = reads.iter().position(|&read| read == Origin::Input(input));
-                at.is_some_and(|at| program.passes_through(at))
-            }),
+            Pipeline::Staged { stages, .. } => {
+                stages.iter().any(|Stage { work, reads, .. }| {
+                    let at = reads.iter().position(|&read| read == Origin::Input(input));
+                    at.is_some_and(|at| !matches!(work, Work::Program(p) if !p.passes_through(at)))
+                })
+            }
         }
     }
 
     pub fn work(&self) -> usize {
-        self.programs().map(|program| program.work).fold(0, usize::saturating_add)
+        self.total(|program| program.work, |_| usize::MAX)
     }
 
     pub fn retained_bytes(&self) -> usize {
-        self.programs().map(Program::retained_bytes).sum()
+        self.total(Program::retained_bytes, Call::retained_bytes)
     }
 
     /// As [`Program::run`].
@@ -205,21 +115,40 @@ impl Pipeline {
             Pipeline::Single(program) => return program.run(inputs),
             Pipeline::Staged { stages, outputs, .. } => (stages, outputs),
         };
-        fn find<'a>(inputs: &[&'a Value], results: &'a [Vec<Value>], origin: Origin) -> &'a Value {
+        fn find<'a>(
+            inputs: &[&'a Value],
+            results: &'a [Vec<Option<Value>>],
+            origin: Origin,
+        ) -> &'a Value {
             match origin {
                 Origin::Input(at) => inputs[at],
-                Origin::Stage(stage, at) => &results[stage][at],
+                Origin::Stage(stage, at) => {
+                    results[stage][at].as_ref().expect("it is still needed")
+                }
             }
         }
-        let mut results = Vec::with_capacity(stages.len());
-        for Stage { program, reads } in stages {
+        let mut results: Vec<Vec<_>> = Vec::with_capacity(stages.len());
+        for Stage { work, reads, frees } in stages {
             let reads = || reads.iter().map(|&origin| find(inputs, &results, origin));
-            let moved =
-                |x: &Value| (x.device != program.device).then(|| x.transfer(program.device));
-            let moved = reads().map(|x| moved(x).transpose()).collect::<Result<Vec<_>>>()?;
-            let reads = reads().zip(&moved).map(|(read, moved)| moved.as_ref().unwrap_or(read));
-            let outputs = program.run(&reads.collect::<Vec<_>>())?;
-            results.push(outputs);
+            let outputs = match work {
+                Work::Nothing => Vec::new(),
+                Work::Call(call) => call.run(reads().cloned().collect())?,
+                Work::Program(program) => {
+                    let prepare = |(x, (_, layout)): (&Value, &(DType, Layout))| {
+                        let moved =
+                            (x.device != program.device).then(|| x.transfer(program.device));
+                        let moved = moved.transpose()?;
+                        Ok(eager::fit(moved.as_ref().unwrap_or(x), layout)?.or(moved))
+                    };
+                    let made =
+                        reads().zip(&program.inputs).map(prepare).collect::<Result<Vec<_>>>()?;
+                    let reads =
+                        reads().zip(&made).map(|(read, made)| made.as_ref().unwrap_or(read));
+                    program.run(&reads.collect::<Vec<_>>())?
+                }
+            };
+            results.push(outputs.into_iter().map(Some).collect());
+            frees.iter().for_each(|&(stage, at)| results[stage][at] = None);
         }
         Ok(outputs.iter().map(|&origin| find(inputs, &results, origin).clone()).collect())
     }
@@ -227,12 +156,16 @@ impl Pipeline {
 
 impl fmt::Display for Pipeline {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if let Pipeline::Single(program) = self {
-            return write!(f, "{program}");
-        }
-        let stage = |(index, program): (usize, &Program)| {
-            format!("stage {} on {}\n{program}", index + 1, program.device)
+        let stages = match self {
+            Pipeline::Single(program) => return write!(f, "{program}"),
+            Pipeline::Staged { stages, .. } => stages,
         };
-        f.write_str(&self.programs().enumerate().map(stage).collect::<Vec<_>>().join("\n"))
+        let texts = stages.iter().filter_map(|stage| match &stage.work {
+            Work::Program(program) => Some(format!(" on {}\n{program}", program.device)),
+            Work::Call(call) => Some(format!(": {call}")),
+            Work::Nothing => None,
+        });
+        let numbered = (1..).zip(texts).map(|(number, text)| format!("stage {number}{text}"));
+        f.write_str(&numbered.collect::<Vec<_>>().join("\n"))
     }
 }

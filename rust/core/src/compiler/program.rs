@@ -35,6 +35,7 @@ fn work(step: &Task) -> usize {
         Op::Conv(_, conv, _) => {
             out.numel().max(operand(0).numel()).saturating_mul(conv.window.size.iter().product())
         }
+        Op::ArgSort => out.numel().saturating_mul(32),
         _ => out.numel().max(operand(0).numel()),
     }
 }

@@ -9,7 +9,7 @@ use crate::{Value, eager};
 /// Folding may always make a constant this large. Beyond it, none larger than its operands.
 const SMALL_CONSTANT: usize = 4096;
 
-pub(super) fn remove_dead(graph: Graph) -> Result<Graph> {
+pub(crate) fn remove_dead(graph: Graph) -> Result<Graph> {
     let mut live = vec![false; graph.nodes.len()];
     graph.outputs.iter().for_each(|&output| live[output] = true);
     for (index, node) in graph.nodes.iter().enumerate().rev() {
@@ -83,7 +83,7 @@ fn fold(graph: &mut Graph, node: &Node) -> Result<Option<Node>> {
     let operands = node.inputs.iter().map(|&input| &graph.nodes[input]);
     if let Some(scalars) = operands.clone().map(filled_with).collect::<Option<Vec<_>>>() {
         return Ok(match prim {
-            Prim::View(_) | Prim::Transfer => fill(scalars[0]),
+            Prim::View(_) | Prim::Transfer => fill(scalars[0].bitcast(node.dtype)),
             Prim::Unary(_) | Prim::Binary(_) | Prim::Cast => {
                 // A GPU would compile a kernel for this one number.
                 let device = Device::CPU;

@@ -4,7 +4,7 @@ mod gpus;
 
 use std::cell::Cell;
 
-use burnish_ir::{Backend, DType, Device, DeviceKind, Result, bail, error};
+use burnish_ir::{Backend, DType, Device, DeviceKind, Kind, Result, bail, error};
 use parking_lot::RwLock;
 
 pub use self::gpus::{kernel_cache, set_nvidia_folders};
@@ -69,7 +69,11 @@ pub(crate) fn check_dtype(device: Device, dtype: DType) -> Result<()> {
     if supports(device, dtype)? {
         return Ok(());
     }
-    let instead = if dtype.is_float() { DType::F32 } else { DType::I32 };
+    let instead = match dtype.kind() {
+        Kind::Complex => DType::C64,
+        Kind::Float => DType::F32,
+        _ => DType::I32,
+    };
     bail!(
         DType,
         "{device} has no {dtype}; convert to {instead} first, as in astype(\"{instead}\"), or use \"cpu\"";

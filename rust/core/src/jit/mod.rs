@@ -3,6 +3,7 @@
 //! A trace notes every handle from outside that the function reads or assigns. Those are the
 //! program's inputs and its extra outputs, and tracing itself changes none of them.
 
+mod capture;
 mod replay;
 mod trace;
 
@@ -15,7 +16,7 @@ use crate::scope::{self, Context};
 use crate::value::Data;
 use crate::{Error, Tensor, Value};
 
-/// Whether this thread is inside `jit` or `grad`. A compiled function then runs as plain code,
+/// Whether this thread is inside a transform. A compiled function then runs as plain code,
 /// so that its operations join the outer trace or tape.
 pub fn in_transform() -> bool {
     scope::with(|context| context.root() != 0)
@@ -40,19 +41,34 @@ pub fn compile<T, E: From<Error>>(
     Ok((Compiled::new(trace, &results)?, extra))
 }
 
-/// The graph of `define`, with an input for each of `values` that has a buffer, strided as it is.
+/// The graph of `define`, with a contiguous input of the type of each of `types`.
+pub(crate) fn trace_types(
+    types: &[Value],
+    define: impl FnOnce(&[Value]) -> crate::Result<Vec<Value>>,
+) -> crate::Result<Graph> {
+    let mut trace = Trace::new();
+    let inputs: Vec<_> = types.iter().map(|like| trace.contiguous_input(like)).collect();
+    let (outputs, mut trace) = in_trace(trace, || define(&inputs));
+    trace.graph.outputs = outputs?.iter().map(|x| trace.node(x)).collect::<crate::Result<_>>()?;
+    Ok(trace.graph)
+}
+
+/// The graph of `define`, with an input for each of `values` that has a buffer, strided as it is,
+/// and whether the result is complex.
 pub(crate) fn trace_values(
     values: &[&Value],
     define: impl FnOnce(&[Value]) -> crate::Result<Value>,
-) -> crate::Result<Graph> {
+) -> crate::Result<(Graph, bool)> {
     let mut trace = Trace::new();
-    let stand_in = |value: &&Value| match value.data {
-        Data::Buffer(_) => trace.input(value, Layout { offset: 0, ..value.layout.clone() }),
-        _ => value.stop_gradient(),
+    let stand_in = |value: &&Value| {
+        value.stop_gradient().map_real_form(|value| match value.data {
+            Data::Buffer(_) => trace.input(&value, Layout { offset: 0, ..value.layout.clone() }),
+            _ => value,
+        })
     };
     let inputs: Vec<Value> = values.iter().map(stand_in).collect();
     let (output, mut trace) = in_trace(trace, || define(&inputs));
-    let output = trace.node(&output?)?;
-    trace.graph.outputs.push(output);
-    Ok(trace.graph)
+    let output = output?;
+    trace.graph.outputs = vec![trace.node(&output)?];
+    Ok((trace.graph, output.dtype.is_complex()))
 }

@@ -15,8 +15,8 @@ pub struct Compiled {
     bindings: Vec<Binding>,
     /// The binding of each argument.
     arguments: Vec<usize>,
-    /// How many outputs are results. The rest are new values for the written bindings, in order.
-    results: usize,
+    /// Whether each result is complex. The other outputs are for the written bindings, in order.
+    results: Vec<bool>,
     /// `None` if `BURNISH_DEVICE` names one that is missing.
     default_device: Option<Device>,
     precision: Precisions,
@@ -80,7 +80,7 @@ impl Compiled {
             program,
             bindings,
             arguments: trace.arguments,
-            results: results.len(),
+            results: results.iter().map(|result| result.dtype.is_complex()).collect(),
             default_device,
             precision: precision::current(),
         })
@@ -124,7 +124,7 @@ impl Compiled {
             // A clone of a value that is only read keeps the program from writing over its buffer.
             let (mut prepared, mut written) = (Vec::with_capacity(guards.len()), Vec::new());
             for (index, handle, guard) in guards {
-                let value = guard.as_ref().expect("checked above");
+                let value = guard.as_ref().expect("checked above").real_form();
                 let layout = program.layout(index);
                 // Borrowed memory may change, and a copy of it may have been optimised away.
                 let usable = |buffer: &Buffer| buffer.is_owned() || !program.passes_through(index);
@@ -141,15 +141,17 @@ impl Compiled {
             }
             let mut inputs: Vec<Option<&Value>> = prepared.iter().map(Option::as_ref).collect();
             for (index, _, guard) in &written {
-                inputs[*index] = inputs[*index].or(guard.as_ref());
+                inputs[*index] = inputs[*index].or(guard.as_ref().map(Value::real_form));
             }
             let mut outputs = program.run(&inputs.into_iter().flatten().collect::<Vec<_>>())?;
-            for ((_, handle, mut guard), value) in
-                written.into_iter().zip(outputs.drain(self.results..))
+            for ((index, handle, mut guard), value) in
+                written.into_iter().zip(outputs.drain(self.results.len()..))
             {
-                *guard = Some(Value { history: handle.leaf().cloned(), ..value });
+                let value = Value { history: handle.leaf().cloned(), ..value };
+                *guard = Some(value.dressed(self.bindings[index].dtype.is_complex()));
             }
-            Ok(Outcome::Done(outputs))
+            let results = outputs.into_iter().zip(&self.results);
+            Ok(Outcome::Done(results.map(|(value, &complex)| value.dressed(complex)).collect()))
         })
     }
 
@@ -188,7 +190,7 @@ impl Compiled {
         };
         let captured = self.bindings.iter().filter(|binding| binding.captured.is_some()).count();
         let written = self.bindings.iter().filter(|binding| binding.written).count();
-        let (arguments, results) = (self.arguments.len(), self.results);
+        let (arguments, results) = (self.arguments.len(), self.results.len());
         format!(
             "tensors: {arguments} passed, {captured} captured, {written} written, \
              {results} returned\n{program}"

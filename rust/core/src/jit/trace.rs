@@ -2,10 +2,14 @@
 
 use burnish_ir::{DType, Device, Layout, Prim, Result, Scalar, bail};
 use rustc_hash::FxHashMap;
+use smallvec::smallvec;
 
+use super::capture::Captures;
 use crate::graph::{Graph, Node, NodeOp};
+use crate::routine::Call;
+use crate::scope::{self, Context};
 use crate::value::Data;
-use crate::{Tensor, Value, autodiff, scope};
+use crate::{Tensor, Value, autodiff, batch};
 
 /// A step of a large model has tens of thousands of operations. Past this, it is a runaway loop.
 const MAX_NODES: usize = 2_000_000;
@@ -13,16 +17,18 @@ const MAX_NODES: usize = 2_000_000;
 pub(crate) struct Trace {
     pub id: u64,
     pub graph: Graph,
-    /// One for each of the graph's inputs, in order.
-    pub(super) states: Vec<State>,
+    /// In a trace of `jit`, one for each of the graph's inputs, in order.
+    pub states: Vec<State>,
     /// The state of each argument.
     pub(super) arguments: Vec<usize>,
     /// By handle id: its state, and whether the handle is an argument's stand-in.
     known: FxHashMap<u64, (usize, bool)>,
+    /// Only a body has these.
+    pub(super) captures: Option<Captures>,
 }
 
 /// A handle from outside the trace.
-pub(super) struct State {
+pub(crate) struct State {
     pub handle: Tensor,
     /// What the function is given in its place, if it is an argument.
     stand_in: Option<Tensor>,
@@ -31,19 +37,23 @@ pub(super) struct State {
     /// Whether it came with history that `backward` may want.
     pub tracked: bool,
     pub written: bool,
+    /// Whether it is a random generator's.
+    pub is_counter: bool,
+    /// The graph's input that holds it at the start, and that input as a value.
+    pub input: (usize, Value),
     pub current: Value,
 }
 
 impl Trace {
     pub(super) fn new() -> Trace {
-        let (states, arguments, known) = Default::default();
-        Trace { id: scope::next_id(), graph: Graph::default(), states, arguments, known }
+        let (graph, states, arguments, known, captures) = Default::default();
+        Trace { id: scope::next_id(), graph, states, arguments, known, captures }
     }
 
     fn push(&mut self, node: Node) -> Value {
         let (dtype, layout, device) = (node.dtype, Layout::contiguous(&node.shape), node.device);
         Value::new(
-            Data::Traced { trace: self.id, node: self.graph.push(node) },
+            Data::Traced { trace: self.id, node: self.graph.push(node), stopped: false },
             dtype,
             layout,
             device,
@@ -60,15 +70,59 @@ impl Trace {
         self.push(Node::standing_for(op, like))
     }
 
-    /// The node that holds `value`. A value from outside the trace becomes a constant.
-    pub(super) fn node(&mut self, value: &Value) -> Result<usize> {
+    pub fn contiguous_input(&mut self, like: &Value) -> Value {
+        let real = like.real_form();
+        self.input(real, Layout::contiguous(real.shape())).dressed(like.dtype.is_complex())
+    }
+
+    /// The node that holds the real form of `value`. One from outside the trace becomes a constant
+    /// or, in a body, an input.
+    pub fn node(&mut self, value: &Value) -> Result<usize> {
+        let (value, in_body) = (value.real_form(), self.captures.is_some());
         let node = match value.data {
-            Data::Traced { trace, node } if trace == self.id => return Ok(node),
-            Data::Traced { .. } => return Err(scope::escaped()),
+            Data::Traced { trace, node, stopped } if trace == self.id => match stopped && in_body {
+                true => self.graph.nodes[node].remade(NodeOp::Stop, &[node]),
+                false => return Ok(node),
+            },
             Data::Splat(x) => Node::standing_for(NodeOp::Prim(Prim::Fill(x)), value),
-            Data::Buffer(_) => self.graph.constant(value.stop_gradient()),
+            Data::Batched { level, .. } if !in_body || level > self.id => {
+                return Err(batch::unreadable(level));
+            }
+            _ if in_body => {
+                let stand_in = self.capture(value.detached());
+                return self.node(&stand_in);
+            }
+            Data::Buffer(_) => self.graph.constant(value.detached()),
+            _ => return Err(scope::escaped()),
         };
         Ok(self.graph.push(node))
+    }
+
+    pub fn record_call(&mut self, call: &Call, inputs: &[Value]) -> Result<Vec<Value>> {
+        self.check_size()?;
+        let inputs = inputs.iter().map(|input| self.node(input)).collect::<Result<_>>()?;
+        let (op, shape) = (NodeOp::Call(call.clone()), Default::default());
+        let at =
+            self.graph.push(Node { op, inputs, shape, dtype: DType::Bool, device: Device::CPU });
+        let result = |(index, like): (usize, &Value)| match like.numel() {
+            0 => like.clone(),
+            _ => self.push(Node {
+                inputs: smallvec![at],
+                ..Node::standing_for(NodeOp::Result(index), like)
+            }),
+        };
+        Ok(call.results.iter().enumerate().map(result).collect())
+    }
+
+    fn check_size(&self) -> Result<()> {
+        if self.graph.nodes.len() >= MAX_NODES {
+            bail!(
+                Trace,
+                "the traced function has more than {MAX_NODES} operations; Python loops unroll, \
+                 so use bn.scan, or compile the body of the loop and call it repeatedly"
+            );
+        }
+        Ok(())
     }
 
     pub fn record(
@@ -79,41 +133,46 @@ impl Trace {
         dtype: DType,
         device: Device,
     ) -> Result<Value> {
-        if self.graph.nodes.len() >= MAX_NODES {
-            bail!(
-                Trace,
-                "the traced function has more than {MAX_NODES} operations; Python loops unroll, \
-                 so compile the body of the loop and call it repeatedly"
-            );
-        }
+        self.check_size()?;
         let inputs = inputs.iter().map(|input| self.node(input)).collect::<Result<_>>()?;
         let op = NodeOp::Prim(prim.clone());
         Ok(self.push(Node { op, inputs, shape: shape.into(), dtype, device }))
     }
 
-    /// The index of a handle's state, and whether the handle is a stand-in.
-    fn state(&mut self, handle: &Tensor) -> Result<(usize, bool)> {
-        if let Some(&known) = self.known.get(&handle.id()) {
-            return Ok(known);
-        }
-        let value = handle.stored()?;
+    /// The input for a value that a handle holds outside every scope.
+    fn stored_input(&mut self, value: Value) -> Result<Value> {
         if value.is_traced() {
             return Err(scope::escaped());
         }
-        // A dense layout is likely to come again. Any other is copied on the way in.
-        let order = if value.layout.is_dense() {
-            value.layout.order()
-        } else {
-            (0..value.rank()).collect()
+        Ok(value.map_real_form(|value| {
+            // A dense layout is likely to come again. Any other is copied on the way in.
+            let order = match value.layout.is_dense() {
+                true => value.layout.order(),
+                false => (0..value.rank()).collect(),
+            };
+            let input = self.input(&value, Layout::dense(value.shape(), order.into_iter()));
+            Value { history: value.history, ..input }
+        }))
+    }
+
+    /// The index of a handle's state, and whether the handle is a stand-in.
+    fn state(&mut self, handle: &Tensor, outer: Option<&mut Context>) -> Result<(usize, bool)> {
+        if let Some(&known) = self.known.get(&handle.id()) {
+            return Ok(known);
+        }
+        let input = self.graph.inputs.len();
+        let current = match outer {
+            Some(outer) => handle.get_in(outer)?.map_real_form(|value| self.capture_anew(value)),
+            None => self.stored_input(handle.stored()?)?,
         };
-        let mut current = self.input(&value, Layout::dense(value.shape(), order.into_iter()));
-        current.history.clone_from(&value.history);
         self.states.push(State {
             handle: handle.clone(),
             stand_in: None,
             captured: false,
-            tracked: !handle.is_leaf() && autodiff::awaits_backward(&value),
+            tracked: !handle.is_leaf() && autodiff::awaits_backward(&current),
             written: false,
+            is_counter: false,
+            input: (input, current.clone()),
             current,
         });
         self.known.insert(handle.id(), (self.states.len() - 1, false));
@@ -123,7 +182,7 @@ impl Trace {
     /// A stand-in for an argument. If the function got the handle itself, nobody could tell whether
     /// it used the argument or a closure that happens to hold the same tensor in this call.
     pub(super) fn argument(&mut self, handle: &Tensor) -> Result<Tensor> {
-        let (index, _) = self.state(handle)?;
+        let (index, _) = self.state(handle, None)?;
         self.arguments.push(index);
         let State { stand_in, current, .. } = &mut self.states[index];
         let stand_in = stand_in
@@ -132,20 +191,10 @@ impl Trace {
         Ok(stand_in.clone())
     }
 
-    fn touch(&mut self, handle: &Tensor) -> Result<&mut State> {
-        let (index, is_stand_in) = self.state(handle)?;
+    /// The state of a handle that the function reads or assigns. A body gives its `outer` context.
+    pub fn touch(&mut self, handle: &Tensor, outer: Option<&mut Context>) -> Result<&mut State> {
+        let (index, is_stand_in) = self.state(handle, outer)?;
         self.states[index].captured |= !is_stand_in;
         Ok(&mut self.states[index])
-    }
-
-    pub fn read(&mut self, handle: &Tensor) -> Result<Value> {
-        Ok(self.touch(handle)?.current.clone())
-    }
-
-    /// Returns the value that it replaces.
-    pub fn write(&mut self, handle: &Tensor, value: Value) -> Result<Value> {
-        let state = self.touch(handle)?;
-        state.written = true;
-        Ok(std::mem::replace(&mut state.current, value))
     }
 }

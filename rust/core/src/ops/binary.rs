@@ -32,7 +32,7 @@ fn binary(op: BinaryOp, a: Term, b: Term) -> Result<Value> {
         (Add, Kind::Bool) => binary_as(Or, a, b, dtype),
         (Mul, Kind::Bool) => binary_as(And, a, b, dtype),
         (Sub, Kind::Bool) => bail!(DType, "cannot subtract bools; use `^`, or astype"; got = dtype),
-        (And | Or | Xor | Shl | Shr, Kind::Float) => {
+        (And | Or | Xor | Shl | Shr, Kind::Float | Kind::Complex) => {
             bail!(
                 DType,
                 "expected bools or integers that share an integer dtype, got {} and {}",
@@ -54,6 +54,7 @@ fn compare(op: BinaryOp, a: Term, b: Term) -> Result<Value> {
         _ => Term::Number(Number::Bool(a_is_less)),
     };
     match (a, b) {
+        _ if dtype.is_complex() => {}
         (Term::Value(x), Term::Number(n)) | (Term::Number(n), Term::Value(x))
             if !x.dtype.is_float() =>
         {
@@ -133,12 +134,13 @@ functions! {
 pub fn pow(a: Term, b: Term) -> Result<Value> {
     if let (Term::Value(base), Term::Number(exponent)) = (a, b) {
         let dtype = arithmetic(common_dtype(&[a, b]));
-        if !dtype.is_float() && exponent.to_f64() < 0.0 {
+        if dtype.kind() == Kind::Int && exponent.to_f64() < 0.0 {
             return Err(BinaryOp::negative_power(exponent.to_f64() as i64));
         }
         // NumPy's shortcuts. Each rounds once, and is many times faster than the general power.
         let x = base.cast(dtype)?;
         match exponent.to_f64() {
+            _ if dtype.is_complex() => return super::complex::power(&x, exponent),
             1.0 => return Ok(x),
             2.0 => return x.mul(&x),
             // The power is 0 at -0 and infinite at minus infinity, where the root is -0 and NaN.
@@ -214,7 +216,9 @@ pub fn clip(x: &Value, low: Option<Term>, high: Option<Term>) -> Result<Value> {
         // An integer bound beyond the dtype's range never binds, or always does.
         let (least, greatest) = dtype.int_range();
         let term = match term {
-            Term::Number(Number::Int(n)) if !dtype.is_float() => n.clamp(least, greatest).into(),
+            Term::Number(Number::Int(n)) if dtype.kind() < Kind::Float => {
+                n.clamp(least, greatest).into()
+            }
             term => term,
         };
         term.to_value(dtype, term.shape(), x.device)

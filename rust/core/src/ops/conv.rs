@@ -8,6 +8,7 @@ use super::Derivative;
 use super::matmul::check_bias;
 use super::promote::layer_dtype;
 use super::window::{batched, output_sizes, per_axis, settings};
+use crate::batch::Operands;
 use crate::dispatch::{apply, fused};
 use crate::value::check_shape;
 use crate::{Value, precision};
@@ -27,24 +28,21 @@ pub struct ConvOptions<'a> {
     pub groups: i64,
 }
 
-/// PyTorch's convolution, which is a cross-correlation, over `axes` spatial axes.
-pub fn conv(
+/// The convolution that the options describe, and its padding at the far end of each axis.
+fn describe(
     axes: usize,
-    x: &Value,
     weight: &Value,
-    bias: Option<&Value>,
+    channels: &str,
     options: &ConvOptions,
-) -> Result<Value> {
-    let dtype = layer_dtype(x, &[Some(weight), bias])?;
+) -> Result<(Arc<Conv>, Dims)> {
     if weight.rank() != axes + 2 {
         bail!(
             Shape,
-            "expected a weight of (out, in / groups) and {axes} spatial axes, got {}",
+            "expected a weight of {channels} and {axes} spatial axes, got {}",
             Tuple(weight.shape());
             weight = weight.shape()
         );
     }
-    check_bias(bias, weight)?;
     let size = Dims::from_slice(&weight.shape()[2..]);
     let stride = per_axis("stride", options.stride, axes, 1)?;
     let dilation = per_axis("dilation", options.dilation, axes, 1)?;
@@ -66,8 +64,21 @@ pub fn conv(
     };
     let (window, precision) =
         (Window { size, stride, dilation, padding }, precision::current().conv);
-    let conv = Arc::new(Conv { window, groups, precision });
+    Ok((Arc::new(Conv { window, groups, precision }), after))
+}
 
+/// PyTorch's convolution, which is a cross-correlation, over `axes` spatial axes.
+pub fn conv(
+    axes: usize,
+    x: &Value,
+    weight: &Value,
+    bias: Option<&Value>,
+    options: &ConvOptions,
+) -> Result<Value> {
+    let dtype = layer_dtype(x, &[Some(weight), bias])?;
+    let (conv, after) = describe(axes, weight, "(out, in / groups)", options)?;
+    let Conv { groups, precision, .. } = *conv;
+    check_bias(bias, weight.shape()[0])?;
     batched(x, axes, |x| {
         let (channels, outputs) = (x.shape()[1], weight.shape()[0]);
         if weight.shape()[1].checked_mul(groups) != Some(channels) || outputs % groups != 0 {
@@ -97,6 +108,87 @@ pub fn conv(
             },
         )
     })
+}
+
+/// PyTorch's transposed convolution. `extra` lengthens the output at the far end of each axis.
+pub fn conv_transpose(
+    axes: usize,
+    x: &Value,
+    weight: &Value,
+    bias: Option<&Value>,
+    options: &ConvOptions,
+    extra: &[i64],
+) -> Result<Value> {
+    let dtype = layer_dtype(x, &[Some(weight), bias])?;
+    let (conv, _) = describe(axes, weight, "(in, out / groups)", options)?;
+    let Conv { window: Window { size, stride, dilation, padding }, groups, precision } = &*conv;
+    let (outputs, extra) =
+        (weight.shape()[1].saturating_mul(*groups), per_axis("output_padding", extra, axes, 0)?);
+    check_bias(bias, outputs)?;
+    if (0..axes).any(|d| extra[d] >= stride[d].max(dilation[d])) {
+        bail!(
+            Argument,
+            "output_padding must be less than the stride or the dilation, got {}",
+            Tuple(&extra)
+        );
+    }
+    batched(x, axes, |x| {
+        let channels = x.shape()[1];
+        if weight.shape()[0] != channels || channels % groups != 0 {
+            bail!(
+                Shape,
+                "a weight of {} in {groups} group(s) takes {} input channels, which must be a \
+                 multiple of {groups}; the input {} has {channels}",
+                Tuple(weight.shape()), weight.shape()[0], Tuple(x.shape());
+                input = x.shape(), weight = weight.shape(), groups = *groups
+            );
+        }
+        let (mut shape, mut padded) =
+            (vec![x.shape()[0], outputs], vec![x.shape()[0], outputs.max(channels)]);
+        for d in 0..axes {
+            let spans = [(x.shape()[2 + d], stride[d]), (size[d], dilation[d])];
+            let spans =
+                spans.map(|(count, step)| count.checked_sub(1).map(|n| n.saturating_mul(step)));
+            let full = spans[0]
+                .zip(spans[1])
+                .map(|(a, b)| a.saturating_add(b).saturating_add(1 + extra[d]));
+            let Some(full) = full.filter(|&full| full > 2 * padding[d]) else {
+                bail!(
+                    Shape,
+                    "an input of {} and a window of {} leave no output with padding {}",
+                    Tuple(&x.shape()[2..]), Tuple(size), Tuple(padding);
+                    shape = x.shape(), window = size
+                );
+            };
+            shape.push(full - 2 * padding[d]);
+            padded.push(full.saturating_mul(2));
+        }
+        check_shape(&padded)?;
+        let inputs: Vec<_> = [x, weight].into_iter().chain(bias).collect();
+        let settings =
+            settings(&conv.window, &[&extra[..], &[*groups, *precision as usize]].concat());
+        fused("conv_transpose", &settings, &inputs, |v| {
+            let y = convolve(ConvKind::InputGrad, &conv, &v[0].widen()?, &v[1].widen()?, &shape)?;
+            v.get(2).map_or(Ok(y.clone()), |bias| y.add(&bias.along(y.rank(), 1)?))?.cast(dtype)
+        })
+    })
+}
+
+/// With one weight, the examples join the batch axis. Otherwise each has groups of its own.
+pub(super) fn batch(kind: ConvKind, conv: &Arc<Conv>, b: &Operands) -> Result<Value> {
+    let folded = |axis: usize| {
+        let mut shape = b.shape[1..].to_vec();
+        shape[axis] *= b.size;
+        shape
+    };
+    if kind != ConvKind::WeightGrad && !b.batched[1] {
+        return convolve(kind, conv, &b.inputs[0].fold_into(0)?, &b.inputs[1], &folded(0))?
+            .reshape(&b.shape);
+    }
+    let grouped = Arc::new(Conv { groups: conv.groups * b.size, ..(**conv).clone() });
+    let (second, out) = if kind == ConvKind::WeightGrad { (1, 0) } else { (0, 1) };
+    let (x, y) = (b.whole(0)?.fold_into(1)?, b.whole(1)?.fold_into(second)?);
+    convolve(kind, &grouped, &x, &y, &folded(out))?.pull_out(out, &b.shape)
 }
 
 fn convolve(

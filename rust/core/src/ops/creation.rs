@@ -7,21 +7,22 @@ use crate::dispatch::{evaluate, fused};
 use crate::value::{Data, check_shape};
 use crate::{Value, device, scope};
 
+/// For a real `x`.
 pub(crate) fn full_like(x: &Value, fill: f64) -> Value {
     Value::splat(Scalar::new(Number::Float(fill), x.dtype), x.shape(), x.device)
 }
 
 pub(crate) fn zeros_like(x: &Value) -> Value {
-    full_like(x, 0.0)
+    Value::zeros(x.shape(), x.dtype, x.device)
 }
 
 /// `0..len` as int64.
-pub(super) fn iota(len: usize, device: Device) -> Result<Value> {
+pub(crate) fn iota(len: usize, device: Device) -> Result<Value> {
     evaluate(&Prim::Iota, &[], &[len], DType::I64, device)
 }
 
 /// The position along `axis`, shaped to broadcast against `x`.
-pub(super) fn positions(x: &Value, axis: usize) -> Result<Value> {
+pub(crate) fn positions(x: &Value, axis: usize) -> Result<Value> {
     iota(x.shape()[axis], x.device)?.along(x.rank(), axis)
 }
 
@@ -32,7 +33,7 @@ pub fn full(shape: &[usize], fill: Term, dtype: DType, device: Device) -> Result
     let value = moved.as_ref().map_or(fill, Term::Value).to_value(dtype, shape, device)?;
     // A trace needs no memory for it. Otherwise it is made now, so that a lack of memory shows
     // here.
-    match value.data {
+    match value.real_form().data {
         Data::Splat(_) if !scope::is_tracing() => value.copy_as(dtype),
         _ => Ok(value),
     }
@@ -47,10 +48,13 @@ pub fn arange(
 ) -> Result<Value> {
     device::backend(device)?;
     let exact = |x: Number| match x {
-        Number::Float(_) => None,
+        Number::Float(_) | Number::Complex(..) => None,
         Number::Bool(x) => Some(i128::from(x)),
         Number::Int(x) => Some(x),
     };
+    if [start, stop, step].iter().any(|x| matches!(x, Number::Complex(..))) {
+        bail!(DType, "expected real bounds and a real step, got {start}, {stop} and {step}");
+    }
     let integers = exact(start).zip(exact(stop)).zip(exact(step));
     let dtype = dtype.unwrap_or(if integers.is_some() { DType::I64 } else { DType::F32 });
     let estimate = ((stop.to_f64() - start.to_f64()) / step.to_f64()).ceil();
@@ -68,7 +72,7 @@ pub fn arange(
                 .div_ceil(step.unsigned_abs());
             (
                 usize::try_from(len).unwrap_or(usize::MAX),
-                if dtype.is_float() { DType::F64 } else { DType::I64 },
+                if dtype.real().is_float() { DType::F64 } else { DType::I64 },
             )
         }
         None => (estimate as usize, DType::F64),

@@ -1,11 +1,12 @@
-//! Reading and adding at positions that a tensor gives.
+//! Reading and writing at positions that a tensor gives.
 
-use burnish_ir::{DType, Dims, IndexRule, Kind, Prim, Result, Tuple, bail};
+use burnish_ir::{DType, Dims, IndexRule, Kind, Number, Prim, Result, Scatter, Tuple, bail};
 
 use super::promote::common_shape;
 use super::shape::axis_of;
-use super::{Derivative, binary, zeros_like};
+use super::{Derivative, Term, binary, positions, zeros_like};
 use crate::Value;
+use crate::batch::Operands;
 use crate::dispatch::{apply, fused};
 
 /// Integer indices as int64.
@@ -47,34 +48,59 @@ pub(super) fn gather(x: &Value, indices: &Value, axis: usize, rule: IndexRule) -
     apply(Prim::Gather { axis, rule }, &inputs, &shape, x.dtype)
 }
 
-/// `x` with float `values` added at `indices` of their shape. Repeated indices add up.
-fn scatter_add(
-    x: &Value,
-    indices: &Value,
-    values: &Value,
-    axis: usize,
-    rule: IndexRule,
-) -> Result<Value> {
-    let (wide, values) = (x.widen()?, values.widen()?);
-    apply(Prim::ScatterAdd { axis, rule }, &[&wide, indices, &values], x.shape(), wide.dtype)?
+/// All examples' indices into one shared tensor are one longer list, so that its gradient is not
+/// made once for each.
+pub(super) fn batch_indices(axis: usize, rule: IndexRule, b: &Operands) -> Result<Value> {
+    gather(&b.inputs[0], &b.inputs[1].fold_into(axis)?, axis, rule)?.pull_out(axis, &b.shape)
+}
+
+/// Where `indices` are on an axis of `size`, and whether each is on it at all. One that is not
+/// raises, though on a GPU only later.
+pub(super) fn locate(indices: &Value, size: usize, rule: IndexRule) -> Result<(Value, Value)> {
+    let (indices, yes) = (as_indices(indices)?, Term::Number(Number::Bool(true)));
+    let found = take_axis(&yes.to_value(DType::Bool, &[size], indices.device)?, &indices, 0, rule)?;
+    Ok((indices.lt(0)?.select(&indices.add(size as i128)?, &indices)?, found))
+}
+
+/// `x` with `values` of its dtype written at `indices` of their shape.
+pub(super) fn scatter(how: Scatter, x: &Value, indices: &Value, values: &Value) -> Result<Value> {
+    let work = match x.dtype.kind() {
+        Kind::Bool | Kind::Int if how.adds && x.dtype.size() < 4 => DType::I32,
+        _ if how.adds => x.dtype.widened(),
+        _ => x.dtype,
+    };
+    apply(Prim::Scatter(how), &[&x.cast(work)?, indices, &values.cast(work)?], x.shape(), work)?
         .cast(x.dtype)
 }
 
 pub(super) fn derivative(axis: usize, rule: IndexRule, d: &Derivative) -> Result<Value> {
-    scatter_add(&zeros_like(&d.inputs[0]), &d.inputs[1], d.cotangent, axis, rule)
+    scatter(
+        Scatter { axis, rule, adds: true },
+        &zeros_like(&d.inputs[0]),
+        &d.inputs[1],
+        d.cotangent,
+    )
 }
 
-pub(super) fn scatter_derivative(
-    axis: usize,
-    rule: IndexRule,
-    d: &Derivative,
-    input: usize,
-) -> Result<Value> {
-    if input == 0 { Ok(d.cotangent.clone()) } else { gather(d.cotangent, &d.inputs[1], axis, rule) }
+pub(super) fn scatter_derivative(how: Scatter, d: &Derivative, input: usize) -> Result<Value> {
+    let (indices, g) = (&d.inputs[1], d.cotangent);
+    let read = |x: &Value| gather(x, indices, how.axis, how.rule);
+    match (how.adds, input) {
+        (true, 0) => Ok(g.clone()),
+        (true, _) => read(g),
+        (false, 0) => scatter(how, g, indices, &zeros_like(&d.inputs[2])),
+        // Only the value that stays has any effect.
+        (false, _) => {
+            let numbers = positions(indices, how.axis)?.broadcast_to(indices.shape())?;
+            let stayed =
+                scatter(how, &Value::zeros(g.shape(), DType::I64, g.device), indices, &numbers)?;
+            read(&stayed)?.eq(&numbers)?.select(&read(g)?, 0.0)
+        }
+    }
 }
 
 /// Replaces `axis` of `x` by the axes of `indices`.
-pub(super) fn take_axis(x: &Value, indices: &Value, axis: usize, rule: IndexRule) -> Result<Value> {
+pub(crate) fn take_axis(x: &Value, indices: &Value, axis: usize, rule: IndexRule) -> Result<Value> {
     let shape = [&x.shape()[..axis], indices.shape(), &x.shape()[axis + 1..]].concat();
     gather(x, &as_indices(indices)?.along(x.rank(), axis)?, axis, rule)?.reshape(&shape)
 }

@@ -1,14 +1,16 @@
-//! NumPy's indexing, in terms of slices and gathers.
+//! Reading by NumPy's indices, in terms of slices and gathers.
 
-use burnish_ir::{DType, Dims, IndexRule, Region, Result, Tuple, bail};
+use burnish_ir::{DType, Dims, IndexRule, Layout, Number, Region, Result, Tuple, bail};
 
-use super::Term;
-use super::creation::iota;
-use super::gather::take_axis;
-use super::promote::{common_shape, storable};
+use super::Expr;
+use super::gather::{locate, take_axis};
+use super::promote::common_shape;
 use crate::Value;
+use crate::dispatch::fused;
 
-const RULE: IndexRule = IndexRule { op: "index", wraps: true };
+pub(super) const RULE: IndexRule = IndexRule { op: "index", wraps: true };
+/// For offsets that [`flat_offsets`] has checked.
+pub(super) const CHECKED: IndexRule = IndexRule { wraps: false, ..RULE };
 
 /// One entry of `x[..]`.
 #[derive(Clone)]
@@ -36,17 +38,17 @@ impl Index {
     }
 }
 
-/// What the entries other than arrays select.
-struct Basic {
-    region: Region,
+/// What an index selects: a region, and positions in it that arrays give.
+pub(crate) struct Selection {
+    pub(super) region: Region,
     /// The region's size on each axis of the tensor.
-    sizes: Dims,
+    pub(super) sizes: Dims,
     /// The shape without the axes that integers took, and with the new ones.
-    shape: Dims,
+    pub(super) shape: Dims,
     /// Each array, and its first axis in `shape`.
-    arrays: Vec<(Value, usize)>,
+    pub(super) arrays: Vec<(Value, usize)>,
     /// Where the arrays' common shape goes among the other axes of the result.
-    place: usize,
+    pub(super) place: usize,
 }
 
 /// A slice's first position, length and step on an axis of `size`, by Python's rules.
@@ -74,7 +76,8 @@ fn resolve_slice(
     })
 }
 
-fn resolve(x: &Value, indices: &[Index]) -> Result<Basic> {
+/// With `keep_masks`, a mask stays one array, and does not become its true positions.
+pub(super) fn resolve(x: &Value, indices: &[Index], keep_masks: bool) -> Result<Selection> {
     let spanned: usize = indices.iter().map(Index::span).sum();
     if spanned > x.rank() {
         bail!(
@@ -113,10 +116,18 @@ fn resolve(x: &Value, indices: &[Index]) -> Result<Basic> {
             Index::Ellipsis => shape.extend_from_slice(&sizes[axis..axis + span]),
             Index::Array(array) => {
                 let covered = if span == 0 { &[1] } else { &sizes[axis..axis + span] };
-                let positions = if array.dtype == DType::Bool {
-                    nonzero(array, covered)?
-                } else {
-                    vec![array.clone()]
+                let is_mask = array.dtype == DType::Bool;
+                if is_mask && span > 0 && array.shape() != covered {
+                    bail!(
+                        Index,
+                        "a mask of shape {} does not match the indexed axes {}",
+                        Tuple(array.shape()), Tuple(covered);
+                        mask = array.shape(), shape = covered
+                    );
+                }
+                let positions = match is_mask && !keep_masks {
+                    true => nonzero(&array.reshape(covered)?)?,
+                    false => vec![array.clone()],
                 };
                 arrays.extend(positions.into_iter().zip(shape.len()..));
                 shape.extend_from_slice(covered);
@@ -127,24 +138,20 @@ fn resolve(x: &Value, indices: &[Index]) -> Result<Basic> {
     shape.extend_from_slice(&sizes[axis..]);
     let adjacent = advanced.windows(2).all(|pair| pair[0].0 + 1 == pair[1].0);
     let place = advanced.first().filter(|_| adjacent).map_or(0, |&(_, place)| place);
-    Ok(Basic { region, sizes, shape, arrays, place })
+    Ok(Selection { region, sizes, shape, arrays, place })
 }
 
-/// The positions of a mask's true elements, one vector for each of the axes of `covered`.
-fn nonzero(mask: &Value, covered: &[usize]) -> Result<Vec<Value>> {
-    if mask.rank() > 0 && mask.shape() != covered {
-        bail!(
-            Index,
-            "a mask of shape {} does not match the indexed axes {}",
-            Tuple(mask.shape()), Tuple(covered);
-            mask = mask.shape(), shape = covered
-        );
+/// The positions of the elements other than zero, one vector for each axis.
+pub fn nonzero(x: &Value) -> Result<Vec<Value>> {
+    if x.rank() == 0 {
+        bail!(Shape, "expected at least one axis, got none"; shape = x.shape());
     }
+    let (mask, covered) = (x.cast(DType::Bool)?, x.shape());
     if mask.is_traced() {
         bail!(
             Trace,
-            "the shape of x[mask] depends on the mask's values, which jit does not know; use \
-             bn.where(mask, x, 0) and keep the shape"
+            "the shape of x[mask], nonzero and unique depends on values, which jit and vmap do not \
+             know; use bn.where(mask, x, 0) and keep the shape"
         );
     }
     let host = mask.to_contiguous_host()?;
@@ -165,8 +172,9 @@ fn nonzero(mask: &Value, covered: &[usize]) -> Result<Vec<Value>> {
 
 /// `x[indices]`.
 pub fn index(x: &Value, indices: &[Index]) -> Result<Value> {
-    let Basic { region, sizes, shape, arrays, place } = resolve(x, indices)?;
-    let x = x.slice(region, &sizes)?.reshape(&shape)?;
+    let selection = resolve(x, indices, false)?;
+    let (x, Selection { shape, arrays, place, .. }) = (selection.view(x)?, &selection);
+    let place = *place;
     let Some((first, _)) = arrays.first() else { return Ok(x) };
 
     // Bring the indexed axes together, and make them one.
@@ -180,32 +188,41 @@ pub fn index(x: &Value, indices: &[Index]) -> Result<Value> {
         return take_axis(&x, first, place, RULE);
     }
 
-    let shapes: Vec<_> = arrays.iter().map(|(array, _)| array.shape()).collect();
-    let common = common_shape(&shapes)
-        .map_err(|error| burnish_ir::error!(Index, "the index arrays' {}", error.reason()))?;
-    let mut flat = Term::from(0).to_value(DType::I64, &common, x.device)?;
-    for (array, axis) in &arrays {
-        // Looking each index up in 0..size checks it and counts negative ones from the end.
-        let positions =
-            take_axis(&iota(shape[*axis], x.device)?, &array.broadcast_to(&common)?, 0, RULE)?;
-        flat = flat.mul(shape[*axis] as i128)?.add(&positions)?;
-    }
-    take_axis(&x, &flat, place, RULE)
+    let sizes: Dims = indexed().map(|axis| shape[axis]).collect();
+    let arrays: Vec<Value> = arrays.iter().map(|(array, _)| array.clone()).collect();
+    selection.common_shape()?;
+    let flat = flat_offsets(&arrays, &sizes, &Layout::contiguous(&sizes).strides)?;
+    take_axis(&x, &flat, place, CHECKED)
 }
 
-/// For `x[indices] = new`: the region, and `new` with its shape and the dtype of `x`.
-pub(crate) fn placement(x: &Value, indices: &[Index], new: Term) -> Result<(Region, Value)> {
-    if indices.iter().any(|index| matches!(index, Index::Array(_))) {
-        bail!(
-            Argument,
-            "assignment takes integers, slices, None and `...` as indices, not arrays; for a \
-             mask, use x.assign(bn.where(mask, value, x))"
-        );
+/// `sum(arrays * strides)`, where each array is checked against its size. A bad index gives an
+/// offset far below zero.
+pub(super) fn flat_offsets(arrays: &[Value], sizes: &[usize], strides: &[isize]) -> Result<Value> {
+    let settings: Vec<u64> =
+        sizes.iter().zip(strides).flat_map(|(&n, &s)| [n as u64, s as u64]).collect();
+    fused("flat_offsets", &settings, &arrays.iter().collect::<Vec<_>>(), |arrays| {
+        let shape = common_shape(&arrays.iter().map(Value::shape).collect::<Vec<_>>())?;
+        let (mut sum, mut good) = (Expr::from(0), Expr::from(Number::Bool(true)));
+        for ((array, &size), &stride) in arrays.iter().zip(sizes).zip(strides) {
+            // As in NumPy, an index is not checked if nothing is selected.
+            let array = if shape.contains(&0) { &array.broadcast_to(&shape)? } else { array };
+            let (positions, found) = locate(array, size, RULE)?;
+            (sum, good) =
+                (Expr::from(&positions) * stride as i128 + sum, Expr::from(&found) & good);
+        }
+        good.select(sum, i128::from(i64::MIN / 2)).value()
+    })
+}
+
+impl Selection {
+    /// The region of `x`, with the axes that the entries other than arrays give it.
+    pub(super) fn view(&self, x: &Value) -> Result<Value> {
+        x.slice(self.region.clone(), &self.sizes)?.reshape(&self.shape)
     }
-    let Basic { region, sizes, shape, .. } = resolve(x, indices)?;
-    // As in NumPy, the value may have extra leading axes of size 1.
-    let extra = new.shape().len().saturating_sub(shape.len());
-    let trimmed = new.value().filter(|new| new.shape()[..extra].iter().all(|&size| size == 1));
-    let trimmed = trimmed.map(|new| new.reshape(&new.shape()[extra..])).transpose()?;
-    Ok((region, storable(trimmed.as_ref().map_or(new, Term::Value), x, &shape)?.reshape(&sizes)?))
+
+    pub(super) fn common_shape(&self) -> Result<Dims> {
+        let shapes: Vec<_> = self.arrays.iter().map(|(array, _)| array.shape()).collect();
+        common_shape(&shapes)
+            .map_err(|error| burnish_ir::error!(Index, "the index arrays' {}", error.reason()))
+    }
 }

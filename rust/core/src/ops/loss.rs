@@ -65,6 +65,9 @@ pub fn mse_loss(input: &Value, target: &Value, reduction: Reduction) -> Result<V
         );
     }
     let dtype = input.dtype.promote(target.dtype).or_float();
+    if dtype.is_complex() {
+        bail!(DType, "expected real tensors, got {dtype}"; got = dtype);
+    }
     fused("mse_loss", &[reduction as u64], &[input, target], |v| {
         let difference = v[0].cast(dtype.widened())?.sub(&v[1].cast(dtype.widened())?)?;
         reduction.apply(&unary::square(&difference)?, None)?.cast(dtype)

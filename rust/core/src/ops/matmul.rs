@@ -4,6 +4,7 @@ use burnish_ir::{Dims, Precision, Prim, ReduceOp, Result, Tuple, bail};
 
 use super::promote::{common_shape, layer_dtype};
 use super::{Derivative, matrix_transpose};
+use crate::batch::Operands;
 use crate::dispatch::{apply, fused};
 use crate::{Value, precision};
 
@@ -12,7 +13,7 @@ fn product(a: &Value, b: &Value, precision: Precision) -> Result<Value> {
     let last = a.rank() - 1;
     let mut shape = Dims::from_slice(a.shape());
     shape[last] = b.shape()[last];
-    if a.dtype.is_float() {
+    if a.dtype.real().is_float() {
         return apply(Prim::Matmul(precision), &[a, b], &shape, a.dtype);
     }
     // Integers stay exact: this is one fused kernel, which never stores the terms.
@@ -32,6 +33,25 @@ pub(super) fn derivative(precision: Precision, d: &Derivative, input: usize) -> 
         return matrix_transpose(&product(&matrix_transpose(g)?, a, precision)?);
     }
     product(&matrix_transpose(a)?, g, precision)
+}
+
+/// A matrix that all examples share takes part in one tall product.
+pub(super) fn batch(precision: Precision, b: &Operands) -> Result<Value> {
+    let (left, right) = (&b.inputs[0], &b.inputs[1]);
+    match b.batched[..] {
+        [_, false] if right.rank() == 2 => {
+            product(&left.fold_into(0)?, right, precision)?.reshape(&b.shape)
+        }
+        [false, _] if left.rank() == 2 => {
+            let tall = product(
+                &matrix_transpose(right)?.fold_into(0)?,
+                &matrix_transpose(left)?,
+                precision,
+            )?;
+            matrix_transpose(&tall.reshape(&[b.size, b.shape[2], b.shape[1]])?)
+        }
+        _ => product(&b.whole(0)?, &b.whole(1)?, precision),
+    }
 }
 
 /// NumPy's `matmul`: batch axes broadcast, and a vector counts as a row or a column.
@@ -93,7 +113,7 @@ pub fn linear(x: &Value, weight: &Value, bias: Option<&Value>) -> Result<Value> 
             input = x.shape(), weight = weight.shape()
         );
     }
-    check_bias(bias, weight)?;
+    check_bias(bias, weight.shape()[0])?;
     let inputs: Vec<_> = [x, weight].into_iter().chain(bias).collect();
     fused("linear", &[precision::current().matmul as u64], &inputs, |v| {
         let y = matmul(&v[0].widen()?, &matrix_transpose(&v[1].widen()?)?)?;
@@ -101,9 +121,9 @@ pub fn linear(x: &Value, weight: &Value, bias: Option<&Value>) -> Result<Value> 
     })
 }
 
-/// A layer's bias has one element for each output, which is the weight's first axis.
-pub(super) fn check_bias(bias: Option<&Value>, weight: &Value) -> Result<()> {
-    let expected = &weight.shape()[..1];
+/// A layer's bias has one element for each output.
+pub(super) fn check_bias(bias: Option<&Value>, outputs: usize) -> Result<()> {
+    let expected = &[outputs][..];
     if let Some(bias) = bias.filter(|bias| bias.shape() != expected) {
         bail!(
             Shape,

@@ -1,9 +1,16 @@
-//! The operations. Each file is a family: its primitives' checks and derivatives, and the
-//! composites built from them.
+//! The operations. Each file is a family: its primitives' checks, derivatives and batching
+//! rules, and the composites built from them.
 
+mod assignment;
 mod binary;
+mod bits;
+pub(crate) mod complex;
 mod conv;
 mod creation;
+mod cumulative;
+mod elementary;
+mod expr;
+mod formula;
 mod gather;
 mod indexing;
 mod loss;
@@ -13,25 +20,39 @@ mod promote;
 pub mod random;
 mod reduce;
 mod shape;
+mod sort;
+mod special;
 mod unary;
 mod window;
 
 use burnish_ir::{Prim, Result};
 
+pub use self::assignment::assign_at;
+pub(crate) use self::assignment::{Destination, Write};
 pub use self::binary::*;
-pub use self::conv::{ConvOptions, Padding, conv};
+pub use self::bits::*;
+pub use self::complex::{complex, conj, imag, real};
+pub use self::conv::{ConvOptions, Padding, conv, conv_transpose};
 pub use self::creation::*;
+pub use self::cumulative::{cumulative_prod, cumulative_sum};
+pub use self::elementary::*;
+pub(crate) use self::expr::Expr;
+pub(crate) use self::gather::take_axis;
 pub use self::gather::{take, take_along_axis};
-pub(crate) use self::indexing::placement;
-pub use self::indexing::{Index, index};
+pub use self::indexing::{Index, index, nonzero};
 pub use self::loss::*;
 pub use self::matmul::{linear, matmul};
 pub use self::pool::{PoolOptions, avg_pool, max_pool};
+pub(crate) use self::promote::common_shape;
 pub use self::promote::{Term, promote, storable};
 pub use self::reduce::*;
 pub use self::shape::*;
+pub use self::sort::{argsort, searchsorted, sort};
+pub use self::special::*;
 pub use self::unary::*;
 use crate::Value;
+use crate::batch::Operands;
+use crate::dispatch::apply_on;
 
 /// What a derivative rule has to work with.
 pub(crate) struct Derivative<'a> {
@@ -56,19 +77,33 @@ pub(crate) fn pull_back(
         Prim::Binary(op) => binary::derivative(*op, d, input),
         Prim::Select => binary::select_derivative(d, input).map(Some),
         Prim::Reduce(op, axes) => reduce::derivative(*op, *axes, d).map(Some),
-        Prim::View(view) => shape::view_derivative(view, d).map(Some),
+        Prim::View(view) => shape::view_derivative(view, d),
         Prim::Update(region) => shape::update_derivative(region, d, input).map(Some),
         Prim::Gather { axis, rule } => gather::derivative(*axis, *rule, d).map(Some),
-        Prim::ScatterAdd { axis, rule } => {
-            gather::scatter_derivative(*axis, *rule, d, input).map(Some)
-        }
+        Prim::Scatter(how) => gather::scatter_derivative(*how, d, input).map(Some),
+        Prim::Cumulative(op, axis) => cumulative::derivative(*op, *axis, d).map(Some),
         Prim::Matmul(precision) => matmul::derivative(*precision, d, input).map(Some),
         Prim::Transfer => d.cotangent.to_device(d.inputs[0].device).map(Some),
         Prim::Conv(kind, conv) => conv::derivative(*kind, conv, d, input).map(Some),
         Prim::Pool(kind, window) => pool::derivative(*kind, window, d, input),
-        Prim::Fill(_) | Prim::Iota | Prim::Concat { .. } => {
+        Prim::Fill(_) | Prim::Iota | Prim::ArgSort | Prim::Concat { .. } => {
             unreachable!("{prim:?} has no rule by input")
         }
     };
     (0..d.inputs.len()).map(rule).collect()
+}
+
+/// A primitive's result for a whole batch.
+pub(crate) fn batch(prim: &Prim, b: &Operands) -> Result<Value> {
+    match prim {
+        Prim::Gather { axis, rule } if !b.batched[0] => gather::batch_indices(*axis, *rule, b),
+        Prim::Matmul(precision) => matmul::batch(*precision, b),
+        Prim::Conv(kind, conv) => conv::batch(*kind, conv, b),
+        Prim::Pool(kind, window) => pool::batch(*kind, window, b),
+        // The rest work alike along any axis that they do not name.
+        _ => {
+            let prim = shape::with_extra_axis(prim, 0);
+            apply_on(prim, &b.all_whole()?.iter().collect::<Vec<_>>(), &b.shape, b.dtype, b.device)
+        }
+    }
 }

@@ -9,6 +9,7 @@ use super::promote::layer_dtype;
 use super::window::{batched, output_sizes, per_axis, settings};
 use super::{Derivative, binary};
 use crate::Value;
+use crate::batch::Operands;
 use crate::dispatch::{apply, fused};
 
 /// A window's taps are numbered in float32, which counts exactly up to here.
@@ -79,6 +80,12 @@ pub(super) fn derivative(
     };
     let inputs: Vec<_> = [d.cotangent].into_iter().chain(d.inputs.get(1)).collect();
     pool(transposed, window, &inputs, d.inputs[0].shape()).map(Some)
+}
+
+pub(super) fn batch(kind: PoolKind, window: &Arc<Window>, b: &Operands) -> Result<Value> {
+    let inputs = b.all_whole()?.iter().map(|x| x.fold_into(0)).collect::<Result<Vec<_>>>()?;
+    let shape = [&[b.size * b.shape[1]], &b.shape[2..]].concat();
+    pool(kind, window, &inputs.iter().collect::<Vec<_>>(), &shape)?.reshape(&b.shape)
 }
 
 pub fn max_pool(axes: usize, x: &Value, options: &PoolOptions) -> Result<Value> {

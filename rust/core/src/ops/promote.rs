@@ -1,6 +1,6 @@
 //! Bringing operands to one dtype and one shape.
 
-use burnish_ir::{DType, Device, Dims, Number, Result, Scalar, Tuple, bail};
+use burnish_ir::{DType, Device, Dims, Kind, Number, Result, Scalar, Tuple, bail};
 
 use crate::{Value, device};
 
@@ -50,6 +50,9 @@ impl<'a> Term<'a> {
     pub fn to_value(self, dtype: DType, shape: &[usize], device: Device) -> Result<Value> {
         match self {
             Term::Value(value) => value.cast(dtype)?.broadcast_to(shape),
+            Term::Number(number) if dtype.is_complex() => {
+                super::complex::constant(number, dtype, device)?.broadcast_to(shape)
+            }
             Term::Number(number) if number.fits(dtype) => {
                 Ok(Value::splat(Scalar::new(number, dtype), shape, device))
             }
@@ -73,10 +76,15 @@ pub fn promote(
     // Floats first, so that int64 and uint64 beside a float32 do not make a float64 on the way.
     let (mut floats, mut others) = (None, None);
     for dtype in dtypes {
-        let group: &mut Option<DType> = if dtype.is_float() { &mut floats } else { &mut others };
+        let group: &mut Option<DType> =
+            if dtype.kind() >= Kind::Float { &mut floats } else { &mut others };
         *group = Some(group.map_or(dtype, |so_far| so_far.promote(dtype)));
     }
-    let later = |a: DType, b: DType| if b.kind() > a.kind() { b } else { a };
+    let later = |a: DType, b: DType| match b.kind() > a.kind() {
+        true if a.is_float() => a.complex(),
+        true => b,
+        false => a,
+    };
     floats.or(others).into_iter().chain(numbers.map(Number::default_dtype)).reduce(later)
 }
 
@@ -92,7 +100,7 @@ pub(super) fn common_device(terms: &[Term]) -> Result<Device> {
 }
 
 /// The shape that all of `shapes` broadcast to.
-pub(super) fn common_shape(shapes: &[&[usize]]) -> Result<Dims> {
+pub(crate) fn common_shape(shapes: &[&[usize]]) -> Result<Dims> {
     let mut common = Dims::from_elem(1, shapes.iter().map(|shape| shape.len()).max().unwrap_or(0));
     for shape in shapes {
         for (so_far, &size) in common.iter_mut().rev().zip(shape.iter().rev()) {

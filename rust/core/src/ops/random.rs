@@ -11,7 +11,7 @@ use super::creation::iota;
 use super::{Term, unary};
 use crate::dispatch::{apply, fused};
 use crate::value::check_shape;
-use crate::{Tensor, Value, device};
+use crate::{Tensor, Value, batch, device};
 
 /// What to draw, and from which state.
 #[derive(Clone, Copy)]
@@ -39,8 +39,12 @@ impl Draw<'_> {
         }
         let count: usize = self.shape.iter().product();
         device::check_dtype(self.device, self.dtype)?;
-        let state =
-            self.state.modify(|state| advance(state, count * words))?.to_device(self.device)?;
+        let mut state = self.state.modify(|state| advance(state, count * words))?;
+        self.state.mark_as_counter()?;
+        if let Some(number) = batch::example_number()? {
+            state = for_example(&state, &number.to_device(state.device)?)?;
+        }
+        let state = state.to_device(self.device)?;
         let settings: Vec<u64> = self
             .shape
             .iter()
@@ -84,6 +88,19 @@ fn advance(state: &Value, by: usize) -> Result<Value> {
     fused("advance", &[by as u64], &[state], |v| {
         v[0].add(&iota(2, state.device)?.cast(DType::U64)?.mul(by as i128)?)
     })
+}
+
+/// Under `vmap`, each example has a key of its own, and all share the counter.
+fn for_example(state: &Value, number: &Value) -> Result<Value> {
+    // Inverted, so that the new keys are not words of this stream.
+    let parent = unary::bitwise_invert(&state.narrow(0, 0, 1)?.reshape(&[])?)?;
+    let key = apply(
+        Prim::Binary(BinaryOp::Philox),
+        &[&parent, &number.cast(DType::U64)?],
+        &[],
+        DType::U64,
+    )?;
+    iota(2, state.device)?.eq(0)?.select(&key, state)
 }
 
 /// The top bits of `word` as a multiple of `2^-bits` in [0, 1), exact in `dtype`.
@@ -156,7 +173,7 @@ fn high_product(a: &Value, b: &Value) -> Result<Value> {
 /// least 32 bits more than the range, which bounds the bias by `2^-32`.
 pub fn integers(draw: Draw, low: i128, high: i128) -> Result<Value> {
     let (least, greatest) = draw.dtype.int_range();
-    if draw.dtype.kind() == Kind::Float {
+    if draw.dtype.kind() >= Kind::Float {
         bail!(DType, "expected an integer dtype, got {}", draw.dtype; got = draw.dtype);
     }
     if low >= high || low < least || high - 1 > greatest {

@@ -10,7 +10,7 @@ use crate::dispatch::{apply, fused};
 
 impl Value {
     /// Keeps the dtype, and the reduced axes with size 1.
-    pub(super) fn reduce(&self, op: ReduceOp, axes: Axes) -> Result<Value> {
+    pub(crate) fn reduce(&self, op: ReduceOp, axes: Axes) -> Result<Value> {
         let axes: Axes =
             (0..self.rank()).filter(|&a| axes.contains(a) && self.shape()[a] != 1).collect();
         if axes.is_empty() {
@@ -24,11 +24,11 @@ impl Value {
         apply(Prim::Reduce(op, axes), &[self], &axes.shrink(self.shape()), self.dtype)
     }
 
-    pub(super) fn total(&self, axes: Axes) -> Result<Value> {
+    pub(crate) fn total(&self, axes: Axes) -> Result<Value> {
         self.reduce(ReduceOp::Sum, axes)
     }
 
-    pub(super) fn all_axes(&self) -> Axes {
+    pub(crate) fn all_axes(&self) -> Axes {
         (0..self.rank()).collect()
     }
 }
@@ -81,6 +81,15 @@ fn reduction(
     })
 }
 
+/// The dtype of a sum or a product: the one `given`, or else 64 bits for bools and integers.
+pub(super) fn accumulator(x: &Value, given: Option<DType>) -> DType {
+    given.unwrap_or(match x.dtype.kind() {
+        Kind::Float | Kind::Complex => x.dtype,
+        _ if x.dtype.is_unsigned_int() => DType::U64,
+        _ => DType::I64,
+    })
+}
+
 fn accumulate(
     name: &'static str,
     op: ReduceOp,
@@ -88,11 +97,7 @@ fn accumulate(
     over: Over,
     dtype: Option<DType>,
 ) -> Result<Value> {
-    let dtype = dtype.unwrap_or(match x.dtype.kind() {
-        Kind::Float => x.dtype,
-        _ if x.dtype.is_unsigned_int() => DType::U64,
-        _ => DType::I64,
-    });
+    let dtype = accumulator(x, dtype);
     reduction(name, x, over, dtype as u64, |x, axes| x.cast(dtype)?.reduce(op, axes))
 }
 
@@ -115,14 +120,15 @@ pub fn all(x: &Value, over: Over) -> Result<Value> {
 /// The dtype of a statistic, and the one that it is worked out in.
 fn statistic_dtypes(x: &Value, dtype: Option<DType>) -> Result<(DType, DType)> {
     let result = dtype.unwrap_or(x.dtype.or_float());
-    if !result.is_float() {
+    if !result.real().is_float() {
         bail!(DType, "expected a float dtype for the result, got {result}"; got = result);
     }
     Ok((result, result.widened()))
 }
 
 fn average(x: &Value, axes: Axes, correction: f64) -> Result<Value> {
-    x.total(axes)?.div((axes.count(x.shape()) as f64 - correction).max(0.0))
+    let count = (axes.count(x.shape()) as f64 - correction).max(0.0);
+    Ok(x.total(axes)?.real_form().div(count)?.dressed(x.dtype.is_complex()))
 }
 
 pub fn mean(x: &Value, over: Over, dtype: Option<DType>) -> Result<Value> {
@@ -149,9 +155,9 @@ fn spread(
         correction.to_bits(),
         |x, axes| {
             let x = x.cast(work)?;
-            let variance =
-                average(&unary::square(&x.sub(&average(&x, axes, 0.0)?)?)?, axes, correction)?;
-            finish(&variance)?.cast(result)
+            let deviations = x.sub(&average(&x, axes, 0.0)?)?;
+            let squares = super::real(&deviations.mul(&super::conj(&deviations)?)?)?;
+            finish(&average(&squares, axes, correction)?)?.cast(result.real())
         },
     )
 }

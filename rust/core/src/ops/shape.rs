@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use burnish_ir::{Axes, Dims, Prim, ReduceOp, Region, Result, Tuple, View, bail, error};
+use burnish_ir::{Axes, Dims, Prim, ReduceOp, Region, Result, Scatter, Tuple, View, bail, error};
 
 use super::promote::promote;
 use super::{Derivative, zeros_like};
 use crate::Value;
 use crate::dispatch::apply;
-use crate::value::check_shape;
+use crate::value::{MAX_RANK, check_shape};
 
 /// An axis of a tensor of `rank`, where negative numbers count from the end.
 pub(super) fn axis_of(axis: i64, rank: usize) -> Result<usize> {
@@ -54,28 +54,28 @@ impl Value {
         apply(Prim::View(view), &[self], shape, self.dtype)
     }
 
-    pub(super) fn reshape(&self, shape: &[usize]) -> Result<Value> {
+    pub(crate) fn reshape(&self, shape: &[usize]) -> Result<Value> {
         if self.shape() == shape { Ok(self.clone()) } else { self.view(View::Reshape, shape) }
     }
 
     /// A vector as a tensor of `rank` whose other axes have size 1.
-    pub(super) fn along(&self, rank: usize, axis: usize) -> Result<Value> {
+    pub(crate) fn along(&self, rank: usize, axis: usize) -> Result<Value> {
         self.reshape(&(0..rank).map(|a| if a == axis { self.numel() } else { 1 }).collect::<Dims>())
     }
 
     /// With a new axis of size 1 at `axis`.
-    pub(super) fn unsqueeze(&self, axis: usize) -> Result<Value> {
+    pub(crate) fn unsqueeze(&self, axis: usize) -> Result<Value> {
         let mut shape = Dims::from_slice(self.shape());
         shape.insert(axis, 1);
         self.reshape(&shape)
     }
 
-    pub(super) fn permute(&self, axes: Dims) -> Result<Value> {
+    pub(crate) fn permute(&self, axes: Dims) -> Result<Value> {
         let shape: Dims = axes.iter().map(|&axis| self.shape()[axis]).collect();
         if axes.is_sorted() { Ok(self.clone()) } else { self.view(View::Permute(axes), &shape) }
     }
 
-    pub(super) fn slice(&self, region: impl Into<Arc<Region>>, shape: &[usize]) -> Result<Value> {
+    pub(crate) fn slice(&self, region: impl Into<Arc<Region>>, shape: &[usize]) -> Result<Value> {
         let region = region.into();
         if self.shape() == shape && region.steps.iter().all(|&step| step == 1) {
             return Ok(self.clone());
@@ -84,10 +84,36 @@ impl Value {
     }
 
     /// The `len` positions from `start` on `axis`.
-    pub(super) fn narrow(&self, axis: usize, start: usize, len: usize) -> Result<Value> {
+    pub(crate) fn narrow(&self, axis: usize, start: usize, len: usize) -> Result<Value> {
         let mut shape = Dims::from_slice(self.shape());
         shape[axis] = len;
         self.slice(Region::along(self.rank(), axis, start), &shape)
+    }
+
+    /// With the axes `first` and `first + 1` made one.
+    pub(super) fn merge_axes(&self, first: usize) -> Result<Value> {
+        let mut shape = Dims::from_slice(self.shape());
+        shape[first] *= shape[first + 1];
+        shape.remove(first + 1);
+        self.reshape(&shape)
+    }
+
+    pub(super) fn move_axis(&self, from: usize, to: usize) -> Result<Value> {
+        let mut axes: Dims = (0..self.rank()).filter(|&axis| axis != from).collect();
+        axes.insert(to, from);
+        self.permute(axes)
+    }
+
+    /// As `shape`, whose first axis is here part of `axis`, and the slower part.
+    pub(super) fn pull_out(&self, axis: usize, shape: &[usize]) -> Result<Value> {
+        let mut split = Dims::from_slice(&shape[1..]);
+        split.insert(axis, shape[0]);
+        self.reshape(&split)?.move_axis(axis, 0)
+    }
+
+    /// The inverse of [`Self::pull_out`].
+    pub(super) fn fold_into(&self, axis: usize) -> Result<Value> {
+        self.move_axis(0, axis)?.merge_axes(axis)
     }
 
     /// This one is checked.
@@ -112,9 +138,10 @@ impl Value {
     }
 }
 
-pub(super) fn view_derivative(view: &View, d: &Derivative) -> Result<Value> {
+pub(super) fn view_derivative(view: &View, d: &Derivative) -> Result<Option<Value>> {
     let (x, g) = (&d.inputs[0], d.cotangent);
-    match view {
+    let gradient = match view {
+        View::Bitcast => return Ok(None),
         View::Reshape => g.reshape(x.shape()),
         // The one place where broadcasting is undone.
         View::Broadcast => {
@@ -126,6 +153,35 @@ pub(super) fn view_derivative(view: &View, d: &Derivative) -> Result<Value> {
             g.permute(inverse)
         }
         View::Slice(region) => update(&zeros_like(x), g, region.clone()),
+    };
+    gradient.map(Some)
+}
+
+/// `prim` for operands that have one more axis, at `place`, along which it does the same.
+pub(super) fn with_extra_axis(prim: &Prim, place: usize) -> Prim {
+    let moved = |axis: usize| axis + usize::from(axis >= place);
+    let region = |region: &Region| {
+        let mut region = region.clone();
+        region.starts.insert(place, 0);
+        region.steps.insert(place, 1);
+        Arc::new(region)
+    };
+    match prim {
+        Prim::Reduce(op, axes) => {
+            Prim::Reduce(*op, (0..MAX_RANK).filter(|&a| axes.contains(a)).map(moved).collect())
+        }
+        Prim::View(View::Permute(axes)) => {
+            let mut axes: Dims = axes.iter().copied().map(moved).collect();
+            axes.insert(place, place);
+            Prim::View(View::Permute(axes))
+        }
+        Prim::View(View::Slice(slice)) => Prim::View(View::Slice(region(slice))),
+        Prim::Update(slice) => Prim::Update(region(slice)),
+        &Prim::Gather { axis, rule } => Prim::Gather { axis: moved(axis), rule },
+        &Prim::Scatter(how) => Prim::Scatter(Scatter { axis: moved(how.axis), ..how }),
+        &Prim::Cumulative(op, axis) => Prim::Cumulative(op, moved(axis)),
+        &Prim::Concat { axis } => Prim::Concat { axis: moved(axis) },
+        _ => prim.clone(),
     }
 }
 

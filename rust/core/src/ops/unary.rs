@@ -18,8 +18,8 @@ impl Value {
         }
     }
 
-    /// As a float of at least 32 bits, for a composite that rounds once at its end.
-    pub(super) fn widen(&self) -> Result<Value> {
+    /// As a float of at least 32 bits, or as it is if complex, for a composite that rounds once at its end.
+    pub(crate) fn widen(&self) -> Result<Value> {
         self.cast(self.dtype.or_float().widened())
     }
 }
@@ -31,10 +31,13 @@ fn unary(op: UnaryOp, x: &Value) -> Result<Value> {
         (Neg | Sign, Kind::Bool) => {
             bail!(DType, "expected numbers, got bool; `~x` negates a mask"; got = dtype)
         }
-        (Not, Kind::Float) => bail!(DType, "expected bools or integers, got {dtype}"; got = dtype),
+        (Abs, Kind::Complex) => super::complex::abs(x),
+        (Not, Kind::Float | Kind::Complex) => {
+            bail!(DType, "expected bools or integers, got {dtype}"; got = dtype)
+        }
         (Floor | Ceil | Trunc | Round, Kind::Bool | Kind::Int) => Ok(x.clone()),
         (Abs | Relu, Kind::Bool | Kind::Int) if !dtype.is_signed_int() => Ok(x.clone()),
-        (Neg | Sign | Not | Abs | Relu, _) | (_, Kind::Float) => {
+        (Neg | Sign | Not | Abs | Relu, _) | (_, Kind::Float | Kind::Complex) => {
             apply(Prim::Unary(op), &[x], x.shape(), dtype)
         }
         _ => unary(op, &x.cast(dtype.or_float())?),
@@ -114,6 +117,9 @@ pub fn isnan(x: &Value) -> Result<Value> {
 }
 
 pub fn isinf(x: &Value) -> Result<Value> {
+    if x.dtype.is_complex() {
+        return isinf(&super::real(x)?)?.or(&isinf(&super::imag(x)?)?);
+    }
     if !x.dtype.is_float() {
         return isnan(x);
     }
@@ -121,6 +127,9 @@ pub fn isinf(x: &Value) -> Result<Value> {
 }
 
 pub fn isfinite(x: &Value) -> Result<Value> {
+    if x.dtype.is_complex() {
+        return isfinite(&super::real(x)?)?.and(&isfinite(&super::imag(x)?)?);
+    }
     if !x.dtype.is_float() {
         return x.eq(x);
     }

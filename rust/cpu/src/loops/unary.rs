@@ -9,6 +9,7 @@ use crate::simd::{self, Isa, Routine};
 pub fn unary(op: UnaryOp, dtype: DType) -> Loop {
     match dtype.kind() {
         Kind::Float => float(op, dtype),
+        Kind::Complex => unreachable!("a kernel sees only real numbers"),
         Kind::Int => integer(op, dtype),
         Kind::Bool => {
             assert_eq!(op, UnaryOp::Not);

@@ -2,7 +2,7 @@
 
 use burnish_ir::{DType, Layout};
 
-use super::var::{Term, unsigned};
+use super::var::Term;
 use super::{Binding, Id, Instruction, Place, Source, Var, emit, offset, statement, with};
 
 /// A thread's own variable.
@@ -60,7 +60,7 @@ impl Buffer {
     /// Holds unsigned integers of the size of `dtype`, so that operands of different dtypes can
     /// be one buffer.
     pub fn new(source: Source, dtype: DType, layout: &Layout) -> Buffer {
-        Buffer::declare(source, unsigned(dtype.size()), false, layout)
+        Buffer::declare(source, dtype.bits(), false, layout)
     }
 
     pub fn atomic(source: Source, dtype: DType, layout: &Layout) -> Buffer {
@@ -98,6 +98,11 @@ impl Buffer {
 
     pub fn add(self, index: Var, value: Var) {
         emit(Instruction::AtomicAdd(self.at(index, true), value.of(self.element).id), self.element);
+    }
+
+    /// For unsigned integers.
+    pub fn raise(self, index: Var, value: Var) {
+        emit(Instruction::AtomicMax(self.at(index, true), value.of(self.element).id), self.element);
     }
 
     /// Returns what was there.

@@ -95,6 +95,7 @@ enum Instruction {
     Load(Place),
     Store(Place, Id),
     AtomicAdd(Place, Id),
+    AtomicMax(Place, Id),
     AtomicSwap(Place, Id),
     Barrier,
     /// Begins a block.

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use burnish_ir::{DType, Number};
-use cubecl_core::ir::dialect::atomic::{AtomicExchangeOp, AtomicFAddOp};
+use cubecl_core::ir::dialect::atomic::{
+    AtomicExchangeOp, AtomicFAddOp, AtomicIAddOp, AtomicUMaxOp,
+};
 use cubecl_core::ir::dialect::branch::{IfOp, RangeLoopOp};
 use cubecl_core::ir::dialect::general::{
     BoolAndOp, BoolNotOp, BoolOrOp, ReadBuiltinOp, ReadScalarOp, SelectOp,
@@ -121,6 +123,7 @@ fn literal(scope: &Scope, number: Number, dtype: DType) -> Value {
         Number::Float(x) => ConstantValue::Float(x),
         Number::Int(x) if dtype.is_signed_int() => ConstantValue::Int(x as i64),
         Number::Int(x) => ConstantValue::UInt(x as u64),
+        Number::Complex(..) => unreachable!("a scalar is real"),
     };
     ExpandValue::constant(value, element(dtype)).value(scope)
 }
@@ -215,7 +218,14 @@ impl Translation<'_> {
             }
             Instruction::AtomicAdd(place, x) => {
                 let pointer = self.pointer(scope, place);
-                add!(scope, AtomicFAddOp, pointer, v(x))
+                match dtype.is_float() {
+                    true => add!(scope, AtomicFAddOp, pointer, v(x)),
+                    false => add!(scope, AtomicIAddOp, pointer, v(x)),
+                }
+            }
+            Instruction::AtomicMax(place, x) => {
+                let pointer = self.pointer(scope, place);
+                add!(scope, AtomicUMaxOp, pointer, v(x))
             }
             Instruction::AtomicSwap(place, x) => {
                 let pointer = self.pointer(scope, place);

@@ -43,10 +43,6 @@ numbers! {
     usize => |x| Number::Int(x as i128),
 }
 
-pub(super) fn unsigned(size: usize) -> DType {
-    [DType::U8, DType::U16, DType::U32, DType::U64][size.ilog2() as usize]
-}
-
 pub fn constant(value: Scalar) -> Var {
     let dtype = value.dtype();
     // CubeCL takes `x + 0` for `x` and `x * 0` for 0, and C++ has no literal for the others.
@@ -54,7 +50,7 @@ pub fn constant(value: Scalar) -> Var {
     if is_plain {
         return emit(Instruction::Constant(value), dtype);
     }
-    emit(Instruction::Bitcast(value.bits().of(unsigned(dtype.size())).id), dtype)
+    emit(Instruction::Bitcast(value.bits().of(dtype.bits()).id), dtype)
 }
 
 pub fn select(condition: Var, a: Var, b: impl Term) -> Var {
@@ -97,7 +93,7 @@ impl Var {
 
     /// As an unsigned integer of the same size.
     pub fn bits(self) -> Var {
-        self.bitcast(unsigned(self.dtype.size()))
+        self.bitcast(self.dtype.bits())
     }
 
     /// As a signed integer of the same size.

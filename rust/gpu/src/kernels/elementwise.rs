@@ -57,14 +57,14 @@ pub fn cast(x: Var, to: DType) -> Var {
     match (x.dtype.kind(), to) {
         (Kind::Bool, _) => x.to(held(to)),
         (Kind::Float, DType::Bool) => !math::is_zero(x),
-        (Kind::Int, DType::Bool) => x.ne(0),
+        (_, DType::Bool) => x.ne(0),
         (_, DType::F16 | DType::BF16) => math::from_half(math::to_half(x, to), to),
         (_, DType::F32 | DType::F64) if x.dtype == to => x,
         (_, DType::F32 | DType::F64) => settle(x.to(to)),
         (Kind::Float, DType::U64) => saturate(x, to),
         // By way of int64, a negative or large float wraps into a narrow integer, as in NumPy.
         (Kind::Float, _) => wrap(saturate(x, DType::I64).to(held(to)), to),
-        (Kind::Int, _) => wrap(x.to(held(to)), to),
+        _ => wrap(x.to(held(to)), to),
     }
 }
 
@@ -117,7 +117,7 @@ pub fn binary(op: BinaryOp, a: Var, b: Var, dtype: DType) -> Var {
         (Kind::Bool, BinaryOp::Or | BinaryOp::Max) => a | b,
         (Kind::Bool, BinaryOp::Xor) => a ^ b,
         (Kind::Bool, _) => integer_binary(op, a.to(DType::U32), b.to(DType::U32), DType::U32),
-        (Kind::Int, _) => integer_binary(op, a, b, dtype),
+        _ => integer_binary(op, a, b, dtype),
     }
 }
 

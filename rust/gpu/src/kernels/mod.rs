@@ -1,6 +1,7 @@
 //! The kernels for each kind of task. They are chosen by rule, so nothing is ever tuned.
 
 mod convolution;
+mod cumulative;
 mod elementwise;
 mod fused;
 mod math;
@@ -8,6 +9,7 @@ mod pool;
 mod product;
 mod reduction;
 mod scatter;
+mod sort;
 mod steps;
 mod walk;
 
@@ -75,9 +77,9 @@ impl Plan {
                 )
             }
             Op::Pool(kind, window) => pool::plan(self, *kind, window, &inputs, &outputs[0]),
-            Op::ScatterAdd { axis, rule } => {
-                scatter::plan(self, *axis, *rule, &inputs, &outputs[0])
-            }
+            Op::Scatter(how) => scatter::plan(self, *how, &inputs, &outputs[0]),
+            Op::Cumulative(op, axis) => cumulative::plan(self, *op, *axis, &inputs[0], &outputs[0]),
+            Op::ArgSort => sort::plan(self, &inputs[0], &outputs[0]),
         }
     }
 

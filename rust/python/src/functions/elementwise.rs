@@ -3,7 +3,8 @@
 use burnish_core::{bail, ops};
 use pyo3::prelude::*;
 
-use crate::arguments::{Object, Operand, Site, number, value};
+use crate::arguments::{Object, Operand, Site, number};
+use crate::devices::existing;
 use crate::dtypes::{self, PyDType};
 use crate::entry::{Outcome, entry};
 use crate::tensor::{PyTensor, converted, make};
@@ -70,6 +71,26 @@ table! {
     isfinite: "Where `x` is neither NaN nor infinite.", "[1.0, np.nan]" => "[True, False]";
     logical_not: "Where `x` is zero.", "[0, 2]" => "[True, False]";
     bitwise_invert: "`~x`, for bools and integers.", "[0, 5]" => "[-1, -6]";
+    tan: "The tangent, of radians.", "[0.0]" => "[0.0]";
+    sinh: "The hyperbolic sine.", "[0.0]" => "[0.0]";
+    cosh: "The hyperbolic cosine.", "[0.0]" => "[1.0]";
+    asin: "The inverse sine.", "[0.0, 2.0]" => "[0.0, nan]";
+    acos: "The inverse cosine.", "[1.0]" => "[0.0]";
+    atan: "The inverse tangent.", "[0.0]" => "[0.0]";
+    asinh: "The inverse hyperbolic sine.", "[0.0]" => "[0.0]";
+    acosh: "The inverse hyperbolic cosine.", "[1.0]" => "[0.0]";
+    atanh: "The inverse hyperbolic tangent.", "[0.0, 1.0]" => "[0.0, inf]";
+    log2: "The logarithm to base 2.", "[8.0]" => "[3.0]";
+    log10: "The logarithm to base 10.", "[1000.0]" => "[3.0]";
+    cbrt: "The real cube root.", "[-8.0]" => "[-2.0]";
+    erfc: "`1 - erf(x)`, accurate for large `x`.", "[0.0]" => "[1.0]";
+    erfinv: "The inverse of `erf`.", "[0.0, 1.0]" => "[0.0, inf]";
+    signbit: "Where the sign bit is set.", "[-0.0, 1.0]" => "[True, False]";
+    real: "The real part.", "[1 + 2j]" => "[1.0]";
+    imag: "The imaginary part.", "[1 + 2j]" => "[2.0]";
+    conj: "The complex conjugate.", "[1 + 2j]" => "[(1-2j)]";
+    clz: "How many zero bits come before an integer's highest set bit.", "np.uint8([0, 3])" => "[8, 6]";
+    population_count: "How many of an integer's bits are set.", "np.int8([7, -1])" => "[3, 8]";
     stop_gradient: "`x` as a constant, through which no gradient flows.", "[1.0]" => "[1.0]";
 }
 
@@ -86,6 +107,12 @@ table! {
     pow: "`x1 ** x2`. An integer to a negative power raises.", "[-2, 3], 3" => "[-8, 27]";
     maximum: "The greater of each pair, or NaN if either is.", "[1, 5], 3" => "[3, 5]";
     minimum: "The lesser of each pair, or NaN if either is.", "[1, 5], 3" => "[1, 3]";
+    atan2: "The angle of the point `(x2, x1)`, from -pi to pi.", "[0.0], 1.0" => "[0.0]";
+    hypot: "`sqrt(x1**2 + x2**2)`, without overflow.", "[3.0], 4.0" => "[5.0]";
+    logaddexp: "`log(exp(x1) + exp(x2))`, without overflow.", "[1000.0], 0.0" => "[1000.0]";
+    copysign: "The size of `x1` with the sign of `x2`.", "[2.0], -0.0" => "[-2.0]";
+    nextafter: "The float next to `x1`, towards `x2`.", "[2.0**24], np.inf" => "[16777218.0]";
+    complex: "`x1 + 1j * x2`, exactly.", "[1.0], 2.0" => "[(1+2j)]";
     equal: "`x1 == x2`.", "[1, 2], 2" => "[False, True]";
     not_equal: "`x1 != x2`.", "[1, 2], 2" => "[True, False]";
     less: "`x1 < x2`.", "[1, 2], 2" => "[True, False]";
@@ -140,11 +167,19 @@ pub fn clip(x: &Object, min: Option<&Object>, max: Option<&Object>) -> PyResult<
 /// >>> bn.astype([1.7, -1.7], bn.int32).tolist()
 /// [1, -1]
 #[pyfunction]
-#[pyo3(signature = (x, dtype, /, *, copy = true))]
-fn astype<'py>(x: &Object<'py>, dtype: &Object, copy: bool) -> PyResult<Bound<'py, PyTensor>> {
-    entry("astype", || match x.cast::<PyTensor>() {
-        Ok(tensor) => converted(tensor, dtypes::dtype(dtype)?, Site(None), copy),
-        Err(_) => Ok(Bound::new(x.py(), PyTensor::from(value(x)?.cast(dtypes::dtype(dtype)?)?))?),
+#[pyo3(signature = (x, dtype, /, *, copy = true, device = None))]
+fn astype<'py>(
+    x: &Object<'py>,
+    dtype: &Object,
+    copy: bool,
+    device: Option<&Object>,
+) -> PyResult<Bound<'py, PyTensor>> {
+    entry("astype", || {
+        let (dtype, site) = (dtypes::dtype(dtype)?, Site(device.map(existing).transpose()?));
+        match x.cast::<PyTensor>() {
+            Ok(tensor) => converted(tensor, dtype, site, copy),
+            Err(_) => Ok(Bound::new(x.py(), PyTensor::from(site.value(x)?.cast(dtype)?))?),
+        }
     })
 }
 

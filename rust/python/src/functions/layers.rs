@@ -1,7 +1,7 @@
 //! `matmul`, and the functions of `burnish.nn.functional`, which take PyTorch's arguments.
 
-use burnish_core::ops::{self, ConvOptions, CrossEntropyOptions, Padding, PoolOptions};
-use burnish_core::{Value, bail};
+use burnish_core::Value;
+use burnish_core::ops::{self, CrossEntropyOptions, PoolOptions};
 use pyo3::prelude::*;
 
 use crate::arguments::{Int, Ints, Object, Site, value};
@@ -9,7 +9,7 @@ use crate::entry::Outcome;
 use crate::tensor::{PyTensor, make};
 
 /// Two tensor-like arguments and an optional third.
-fn operands<'py>(
+pub fn operands<'py>(
     a: &Object<'py>,
     b: &Object<'py>,
     c: Option<&Object<'py>>,
@@ -42,52 +42,6 @@ fn linear(input: &Object, weight: &Object, bias: Option<&Object>) -> PyResult<Py
     make("linear", || {
         let (input, weight, bias) = operands(input, weight, bias)?;
         Ok(ops::linear(&input, &weight, bias.as_ref())?)
-    })
-}
-
-#[derive(FromPyObject)]
-enum PaddingArgument {
-    #[pyo3(annotation = "str")]
-    Name(String),
-    #[pyo3(annotation = "int | tuple[int, int]")]
-    Sizes(Ints),
-}
-
-/// Convolves `(batch, in, height, width)` with a weight of `(out, in / groups, kh, kw)`.
-///
-/// The batch axis may be left out. `padding` may also be "valid" or "same".
-///
-/// >>> nn.functional.conv2d(bn.ones((1, 2, 5, 5)), bn.ones((4, 2, 3, 3)), padding=1).shape
-/// (1, 4, 5, 5)
-#[pyfunction]
-#[pyo3(
-    signature = (input, weight, bias = None, stride = Ints::one(1),
-        padding = PaddingArgument::Sizes(Ints::one(0)),
-        dilation = Ints::one(1), groups = Int(1)),
-    text_signature = "(input, weight, bias=None, stride=1, padding=0, dilation=1, groups=1)"
-)]
-fn conv2d(
-    input: &Object,
-    weight: &Object,
-    bias: Option<&Object>,
-    stride: Ints,
-    padding: PaddingArgument,
-    dilation: Ints,
-    groups: Int,
-) -> PyResult<PyTensor> {
-    make("conv2d", || {
-        let padding = match &padding {
-            PaddingArgument::Sizes(sizes) => Padding::Each(sizes),
-            PaddingArgument::Name(name) if name == "valid" => Padding::Each(&[0]),
-            PaddingArgument::Name(name) if name == "same" => Padding::Same,
-            PaddingArgument::Name(name) => {
-                bail!(Argument, "expected padding to be sizes, \"valid\" or \"same\", got {name:?}")
-            }
-        };
-        let options =
-            ConvOptions { stride: &stride, padding, dilation: &dilation, groups: groups.0 };
-        let (input, weight, bias) = operands(input, weight, bias)?;
-        Ok(ops::conv(2, &input, &weight, bias.as_ref(), &options)?)
     })
 }
 
@@ -216,7 +170,7 @@ fn mse_loss(input: &Object, target: &Object, reduction: &str) -> PyResult<PyTens
 }
 
 pub fn register(m: &Bound<'_, PyModule>) -> PyResult<()> {
-    crate::export!(m: matmul linear conv2d max_pool2d avg_pool2d softmax log_softmax cross_entropy
+    crate::export!(m: matmul linear max_pool2d avg_pool2d softmax log_softmax cross_entropy
         mse_loss);
     Ok(())
 }

@@ -1,8 +1,10 @@
 //! The public functions, by family, with their docstrings.
 
+mod convolution;
 mod creation;
 pub mod elementwise;
 mod layers;
+mod parts;
 mod random;
 pub mod reductions;
 pub mod shapes;
@@ -15,5 +17,7 @@ pub fn register(m: &Bound<'_, PyModule>) -> PyResult<()> {
     reductions::register(m)?;
     shapes::register(m)?;
     layers::register(m)?;
+    convolution::register(m)?;
+    parts::register(m)?;
     random::register(m)
 }

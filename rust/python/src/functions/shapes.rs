@@ -8,12 +8,17 @@ use crate::tensor::{PyTensor, make};
 
 /// The same elements, in row-major order, in another shape. One size may be -1.
 ///
+/// No write shows through a result, so `copy` matters only for borrowed memory.
+///
 /// >>> bn.reshape(bn.arange(6), (2, -1)).shape
 /// (2, 3)
 #[pyfunction]
-#[pyo3(signature = (x, /, shape))]
-fn reshape(x: &Object, shape: Ints) -> PyResult<PyTensor> {
-    make("reshape", || Ok(ops::reshape(&value(x)?, &shape)?))
+#[pyo3(signature = (x, /, shape, *, copy = None))]
+fn reshape(x: &Object, shape: Ints, copy: Option<bool>) -> PyResult<PyTensor> {
+    make("reshape", || {
+        let reshaped = ops::reshape(&value(x)?, &shape)?;
+        Ok(if copy == Some(true) { reshaped.owned()? } else { reshaped })
+    })
 }
 
 /// The axes in the order `axes`.

@@ -179,4 +179,8 @@ impl PyTensor {
     fn round(&self) -> PyResult<PyTensor> {
         self.map("round", ops::round)
     }
+
+    fn conj(&self) -> PyResult<PyTensor> {
+        self.map("conj", ops::conj)
+    }
 }

@@ -2,7 +2,7 @@
 
 mod methods;
 mod operators;
-mod reading;
+pub mod reading;
 
 use burnish_core::{DType, Tensor, Value, autodiff, bail, device, ops};
 use pyo3::prelude::*;
@@ -45,7 +45,7 @@ impl PyTensor {
     }
 
     /// Runs `f` on the value, as the public operation `op`.
-    fn read<T>(&self, op: &'static str, f: impl FnOnce(&Value) -> Outcome<T>) -> PyResult<T> {
+    pub fn read<T>(&self, op: &'static str, f: impl FnOnce(&Value) -> Outcome<T>) -> PyResult<T> {
         entry(op, || f(&self.0.get()?))
     }
 
@@ -175,6 +175,18 @@ impl PyTensor {
     #[getter(mT)]
     fn matrix_transposed(&self) -> PyResult<PyTensor> {
         self.map("mT", ops::matrix_transpose)
+    }
+
+    /// The real part.
+    #[getter]
+    fn real(&self) -> PyResult<PyTensor> {
+        self.map("real", ops::real)
+    }
+
+    /// The imaginary part, which is zeros for a real tensor.
+    #[getter]
+    fn imag(&self) -> PyResult<PyTensor> {
+        self.map("imag", ops::imag)
     }
 
     /// Gives this handle a new value of the same shape, converted to its dtype.

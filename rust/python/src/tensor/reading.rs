@@ -3,7 +3,7 @@
 use burnish_core::{DType, Device, Kind, Number, Tuple, Value, autodiff, bail, device};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use pyo3::types::{IntoPyDict, PyBytes, PyDict, PyInt, PyTuple, PyType};
+use pyo3::types::{IntoPyDict, PyBytes, PyComplex, PyDict, PyInt, PyTuple, PyType};
 
 use super::PyTensor;
 use crate::arguments::Object;
@@ -18,7 +18,27 @@ fn item<'py>(py: Python<'py>, x: &Value) -> Outcome<Object<'py>> {
         Number::Bool(x) => x.into_bound_py_any(py)?,
         Number::Int(x) => x.into_bound_py_any(py)?,
         Number::Float(x) => x.into_bound_py_any(py)?,
+        Number::Complex(x, y) => PyComplex::from_doubles(py, x, y).into_any(),
     })
+}
+
+fn real(x: &Value) -> Outcome<&Value> {
+    if x.dtype().is_complex() {
+        bail!(DType, "expected a real number, got {}; take its `real` or its abs", x.dtype());
+    }
+    Ok(x)
+}
+
+/// Another library's array would be a constant to `grad`.
+pub fn check_exportable(x: &Value, to: &str) -> Outcome<()> {
+    if autodiff::is_differentiated(x) {
+        bail!(
+            Trace,
+            "{to} would cut this tensor's gradient in silence; use Burnish's functions, or say that \
+             it is a constant with bn.stop_gradient(x) or x.numpy()"
+        );
+    }
+    Ok(())
 }
 
 /// An array for Python's numbers or for text, which needs no NumPy type for bfloat16.
@@ -84,13 +104,7 @@ impl PyTensor {
         copy: Option<bool>,
     ) -> PyResult<Object<'py>> {
         self.read("asarray", |x| {
-            if autodiff::is_differentiated(x) {
-                bail!(
-                    Trace,
-                    "NumPy would cut this tensor's gradient in silence; use Burnish's functions, \
-                     or say that it is a constant with bn.stop_gradient(x) or x.numpy()"
-                );
-            }
+            check_exportable(x, "NumPy")?;
             if copy == Some(false) && x.device() != Device::CPU {
                 bail!(Argument, "copy=False cannot read a tensor on {}", x.device());
             }
@@ -116,16 +130,20 @@ impl PyTensor {
                     shape = x.shape()
                 );
             }
-            Ok(x.item()?.to_f64() != 0.0)
+            Ok(!x.item()?.is_zero())
         })
     }
 
     fn __int__<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
-        self.read("int", |x| Ok(py.get_type::<PyInt>().call1((item(py, x)?,))?))
+        self.read("int", |x| Ok(py.get_type::<PyInt>().call1((item(py, real(x)?)?,))?))
     }
 
     fn __float__(&self) -> PyResult<f64> {
-        self.read("float", |x| Ok(x.item()?.to_f64()))
+        self.read("float", |x| Ok(real(x)?.item()?.to_f64()))
+    }
+
+    fn __complex__<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
+        self.read("complex", |x| Ok(py.get_type::<PyComplex>().call1((item(py, x)?,))?))
     }
 
     fn __index__<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {

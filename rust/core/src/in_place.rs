@@ -1,0 +1,58 @@
+//! Writing into memory that no other value can see.
+
+use burnish_ir::{Arg, Buffer, Fused, Layout, Op, Operand, Result, Task, Use};
+
+use crate::ops::{Destination, Write};
+use crate::value::Data;
+use crate::{Value, compiler, eager};
+
+/// `value` in memory, with any strides.
+fn stored(value: &Value) -> Result<Value> {
+    eager::check_known(value)?;
+    let Data::Splat(scalar) = value.data else { return Ok(value.detached()) };
+    let one = Value::splat(scalar, &[], value.device).copy_as(value.dtype)?;
+    Ok(Value { layout: value.layout.clone(), ..one })
+}
+
+fn buffer(value: &Value) -> &Buffer {
+    let Data::Buffer(buffer) = &value.data else { unreachable!("it has been stored") };
+    buffer
+}
+
+/// Carries out `write` on the memory of `old`, if nothing else can see that. The caller holds the
+/// lock of the handle that `old` is in.
+pub(crate) fn write(old: &Value, write: &Write) -> Result<bool> {
+    let (is_complex, old, new) =
+        (old.dtype.is_complex(), old.real_form(), write.values.real_form());
+    let Some(target) = old.sole_buffer().filter(|_| !old.layout.is_broadcast() && new.numel() > 0)
+    else {
+        return Ok(false);
+    };
+    let (op, inputs, layout) = match &write.destination {
+        Destination::Region(region) => {
+            let mut region = region.clone();
+            region.starts.resize(old.rank(), 0);
+            region.steps.resize(old.rank(), 1);
+            let copy = Op::Fused(Fused::copy(new.shape(), new.dtype, old.dtype));
+            (copy, vec![stored(new)?], old.layout.slice(&region, new.shape()))
+        }
+        Destination::Arrays(_) if is_complex => return Ok(false),
+        Destination::Arrays(selection) => {
+            // All that lies between the first element and the last, as a vector.
+            let (low, high) = old.layout.span();
+            let within = Layout { offset: old.layout.offset - low, ..old.layout.clone() };
+            let (how, offsets, values) = write.flattened(selection, &within)?;
+            let vector = Layout { offset: low, ..Layout::contiguous(&[high.abs_diff(low)]) };
+            (Op::Scatter(how), vec![stored(&offsets)?, stored(&values)?], vector)
+        }
+    };
+    let read = |(slot, input): (usize, &Value)| Use { slot, operand: input.operand() };
+    let outputs = vec![Use { slot: inputs.len(), operand: Operand { dtype: old.dtype, layout } }];
+    let task = Task { op, inputs: inputs.iter().enumerate().map(read).collect(), outputs };
+    let executable = compiler::prepare(old.device, vec![task], &vec![None; inputs.len() + 1])?;
+    let buffers = inputs.iter().map(buffer).chain([target]);
+    let args: Vec<_> = buffers.map(|buffer| Some(Arg { buffer, offset: 0 })).collect();
+    // SAFETY: what is written lies in `old`, whose buffer nobody else has, so no input is in it.
+    unsafe { executable.run(&args)? };
+    Ok(true)
+}

@@ -1,0 +1,73 @@
+//! How a body makes inputs of the values that it uses from outside.
+
+use rustc_hash::FxHashMap;
+
+use super::Trace;
+use crate::Value;
+use crate::value::Data;
+
+#[derive(Default)]
+pub(super) struct Captures {
+    /// One for each input after the body's parameters.
+    values: Vec<Value>,
+    stand_ins: FxHashMap<Vec<u64>, Value>,
+}
+
+/// Numbers that tell `value` from every other that is alive.
+fn identity(value: &Value) -> Vec<u64> {
+    let mut key = match &value.data {
+        Data::Buffer(buffer) => vec![0, std::sync::Arc::as_ptr(buffer).addr() as u64],
+        Data::Splat(scalar) => vec![1, scalar.bits()],
+        &Data::Traced { trace, node, stopped } => vec![2, trace, node as u64, stopped.into()],
+        Data::Batched { level, all } => [vec![3, *level], identity(all)].concat(),
+        Data::Complex(_) => unreachable!("only real forms are captured"),
+    };
+    let history = value.history.as_ref().map_or(0, |node| node.id);
+    key.extend([history, value.dtype as u64, value.layout.offset as u64, value.rank() as u64]);
+    key.extend(value.layout.axes().flat_map(|(size, stride)| [size as u64, stride as u64]));
+    key
+}
+
+impl Trace {
+    pub fn for_body() -> Trace {
+        let mut trace = Trace::new();
+        trace.captures = Some(Captures::default());
+        trace
+    }
+
+    fn captures(&mut self) -> &mut Captures {
+        self.captures.as_mut().expect("this is a body")
+    }
+
+    /// The value of each input after the parameters.
+    pub fn take_captured(&mut self) -> Vec<Value> {
+        std::mem::take(&mut self.captures().values)
+    }
+
+    /// An input for `value` that nothing else shares.
+    pub(super) fn capture_anew(&mut self, value: Value) -> Value {
+        let stand_in = self.contiguous_input(&value);
+        self.captures().values.push(value);
+        stand_in
+    }
+
+    pub(super) fn capture(&mut self, value: Value) -> Value {
+        let key = identity(&value);
+        if let Some(stand_in) = self.captures().stand_ins.get(&key) {
+            return stand_in.clone();
+        }
+        let stand_in = self.capture_anew(value);
+        self.captures().stand_ins.insert(key, stand_in.clone());
+        stand_in
+    }
+
+    /// The stand-in for a real value that belongs to a transform outside, or else the value.
+    pub fn adopt(&mut self, value: Value) -> Value {
+        let is_foreign = match value.data {
+            Data::Traced { trace, .. } => trace != self.id,
+            Data::Batched { level, .. } => level < self.id,
+            _ => value.history.as_ref().is_some_and(|node| node.id < self.id),
+        };
+        if is_foreign { self.capture(value) } else { value }
+    }
+}

@@ -1,0 +1,135 @@
+//! Writing by NumPy's indices, in terms of updates and scatters.
+
+use burnish_ir::{DType, Dims, Layout, Region, Result, Scatter, View};
+
+use super::gather::{as_indices, scatter};
+use super::indexing::{CHECKED, Index, RULE, Selection, flat_offsets, resolve};
+use super::{Term, iota, storable, update};
+use crate::Value;
+
+/// `x[indices] = values`, checked and ready to be carried out.
+pub(crate) struct Write {
+    pub destination: Destination,
+    /// Of the dtype of `x`, and the shape of the region or of `x[indices]`.
+    pub values: Value,
+    adds: bool,
+}
+
+pub(crate) enum Destination {
+    Region(Region),
+    Arrays(Selection),
+}
+
+/// `x` with `new` put or added at `indices`. Of several puts to one element, the last stays.
+pub fn assign_at(x: &Value, indices: &[Index], new: Term, adds: bool) -> Result<Value> {
+    Write::new(x, indices, new, adds)?.applied_to(x)
+}
+
+/// `new` as values for `x`, broadcast to `shape`. As in NumPy, it may have extra leading axes of
+/// size 1.
+fn fitted(new: Term, x: &Value, shape: &[usize]) -> Result<Value> {
+    let extra = new.shape().len().saturating_sub(shape.len());
+    let trimmed = new.value().filter(|new| new.shape()[..extra].iter().all(|&size| size == 1));
+    let trimmed = trimmed.map(|new| new.reshape(&new.shape()[extra..])).transpose()?;
+    storable(trimmed.as_ref().map_or(new, Term::Value), x, shape)
+}
+
+impl Selection {
+    /// The axes of the region that no array indexes.
+    fn free_axes(&self) -> impl Iterator<Item = usize> {
+        (0..self.shape.len())
+            .filter(|&axis| self.arrays.iter().all(|&(_, indexed)| indexed != axis))
+    }
+}
+
+impl Write {
+    pub fn new(x: &Value, indices: &[Index], new: Term, adds: bool) -> Result<Write> {
+        let mut arrays = indices
+            .iter()
+            .filter_map(|index| if let Index::Array(a) = index { Some(a) } else { None });
+        // One value through one mask needs no list of positions, so it can be traced.
+        let is_masked = matches!((arrays.next(), arrays.next()), (Some(mask), None) if mask.dtype == DType::Bool)
+            && new.shape().iter().all(|&size| size == 1);
+        let selection = resolve(x, indices, is_masked)?;
+        if !is_masked && !selection.arrays.is_empty() {
+            let mut shape: Dims = selection.free_axes().map(|axis| selection.shape[axis]).collect();
+            shape.insert_many(selection.place, selection.common_shape()?);
+            let values = fitted(new, x, &shape)?;
+            return Ok(Write { destination: Destination::Arrays(selection), values, adds });
+        }
+        let mut values = fitted(new, x, &selection.shape)?;
+        if adds {
+            values = selection.view(x)?.add(&values)?;
+        }
+        if let Some((mask, axis)) = selection.arrays.first() {
+            let after = selection.shape.len() - axis - mask.rank();
+            let mask = mask.reshape(&[mask.shape(), &vec![1; after]].concat())?;
+            values = mask.select(&values, &selection.view(x)?)?;
+        }
+        let values = values.reshape(&selection.sizes)?;
+        Ok(Write { destination: Destination::Region(selection.region), values, adds })
+    }
+
+    pub fn applied_to(&self, x: &Value) -> Result<Value> {
+        let selection = match &self.destination {
+            Destination::Region(_) if self.values.shape() == x.shape() && self.is_in_order() => {
+                return Ok(self.values.clone());
+            }
+            Destination::Region(region) => return update(x, &self.values, region.clone()),
+            Destination::Arrays(selection) => selection,
+        };
+        // One array on a whole tensor scatters along its axis, with no offset for each element.
+        if let [(array, axis)] = &selection.arrays[..]
+            && selection.place == *axis
+            && selection.shape[..] == *x.shape()
+            && selection.sizes == selection.shape
+            && selection.region.steps.iter().all(|&step| step == 1)
+            && x.numel() > 0
+        {
+            let mut shape = selection.shape.clone();
+            shape[*axis] = array.numel();
+            let indices = as_indices(array)?.along(x.rank(), *axis)?.broadcast_to(&shape)?;
+            let how = Scatter { axis: *axis, rule: RULE, adds: self.adds };
+            return scatter(how, x, &indices, &self.values.reshape(&shape)?);
+        }
+        let (how, offsets, values) = self.flattened(selection, &Layout::contiguous(x.shape()))?;
+        scatter(how, &x.reshape(&[x.numel()])?, &offsets, &values)?.reshape(x.shape())
+    }
+
+    fn is_in_order(&self) -> bool {
+        matches!(&self.destination, Destination::Region(region) if region.steps.iter().all(|&step| step == 1))
+    }
+
+    /// A scatter that does the same to the memory of a tensor with `layout`, and its two vectors.
+    pub fn flattened(
+        &self,
+        selection: &Selection,
+        layout: &Layout,
+    ) -> Result<(Scatter, Value, Value)> {
+        let filled = |shape: &[usize]| shape.iter().map(|&size| size.max(1)).collect::<Dims>();
+        let region = layout.slice(&selection.region, &filled(&selection.sizes));
+        let region = region
+            .view(&View::Reshape, &filled(&selection.shape))
+            .expect("only axes of size 1 change");
+
+        let (arrays, axes): (Vec<Value>, Dims) = selection.arrays.iter().cloned().unzip();
+        let sizes: Dims = axes.iter().map(|&axis| selection.shape[axis]).collect();
+        let strides: Vec<isize> = axes.iter().map(|&axis| region.strides[axis]).collect();
+        let picked = flat_offsets(&arrays, &sizes, &strides)?;
+        let (rank, place, count) = (self.values.rank(), selection.place, picked.rank());
+        let mut offsets =
+            picked.reshape(&[picked.shape(), &vec![1; rank - place - count]].concat())?;
+        if region.offset != 0 {
+            offsets = offsets.add(region.offset as i128)?;
+        }
+        for (position, axis) in selection.free_axes().enumerate() {
+            let steps =
+                iota(selection.shape[axis], picked.device)?.mul(region.strides[axis] as i128)?;
+            offsets = offsets
+                .add(&steps.along(rank, position + if position < place { 0 } else { count })?)?;
+        }
+        let (how, len) =
+            (Scatter { axis: 0, rule: CHECKED, adds: self.adds }, [self.values.numel()]);
+        Ok((how, offsets.reshape(&len)?, self.values.reshape(&len)?))
+    }
+}

@@ -1,0 +1,78 @@
+//! `checkpoint`: a function that keeps only its inputs, and runs again for its gradient.
+
+use std::fmt;
+
+use burnish_ir::Result;
+
+use super::tracer::Tracer;
+use super::{Body, Call, Routine, in_places};
+use crate::Value;
+use crate::autodiff::{self, Joint};
+
+struct Checkpoint {
+    body: Body,
+    /// Whether it stays a stage of its own under `jit`. The second run does, or the compiler would
+    /// find the first one's values and keep them.
+    apart: bool,
+}
+
+pub fn checkpoint(f: impl FnOnce() -> Result<Vec<Value>>) -> Result<Vec<Value>> {
+    traced(&[], &[], false, |_| f())
+}
+
+fn traced(
+    given: &[Value],
+    counters: &[usize],
+    apart: bool,
+    f: impl FnOnce(&[Value]) -> Result<Vec<Value>>,
+) -> Result<Vec<Value>> {
+    Tracer::new(given).branch(f)?.finish(None, counters)?.call(&[], given, |[body]| {
+        let results = body.outputs.clone();
+        Call::new(Checkpoint { body, apart }, results)
+    })
+}
+
+impl Routine for Checkpoint {
+    fn run(&self, mut inputs: Vec<Value>, _: &[Value]) -> Result<Vec<Value>> {
+        self.body.run(&mut inputs)
+    }
+
+    fn spread(&self, batched: &[bool], _: usize) -> Vec<bool> {
+        self.body.spread(batched)
+    }
+
+    fn batch(&self, size: usize, inputs: &[Value], batched: &[bool]) -> Result<Vec<Value>> {
+        let body = &self.body;
+        traced(inputs, &body.counters, self.apart, |inputs| {
+            body.map(size, inputs, batched, &body.spread(batched))
+        })
+    }
+
+    fn inlined(&self) -> Option<&Body> {
+        (!self.apart).then_some(&self.body)
+    }
+
+    fn bodies(&self) -> &[Body] {
+        std::slice::from_ref(&self.body)
+    }
+}
+
+impl Joint for Checkpoint {
+    fn pull_back(
+        &self,
+        inputs: &[Value],
+        _: &[Value],
+        cotangents: &[Option<Value>],
+        wanted: &[bool],
+    ) -> Result<Vec<Option<Value>>> {
+        let pull =
+            |inputs: &[Value]| autodiff::pull(inputs, wanted, cotangents, |x| self.body.apply(x));
+        Ok(in_places(wanted, traced(inputs, &[], true, pull)?))
+    }
+}
+
+impl fmt::Display for Checkpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "checkpoint{}", self.body)
+    }
+}

@@ -1,0 +1,180 @@
+//! Decompositions and solves of stacks of matrices. They run on the CPU, in double precision.
+
+use std::fmt;
+
+use burnish_ir::{DType, Device, Error, Result, Tuple, bail, error};
+use burnish_linalg::{Failure, Job, Kind};
+
+use super::{Call, Routine, linalg_derivatives, widened};
+use crate::autodiff::Joint;
+use crate::host::Blank;
+use crate::value::check_shape;
+use crate::{Value, ops};
+
+#[derive(Clone, Copy)]
+struct Linalg {
+    kind: Kind,
+    complex: bool,
+}
+
+/// The results that [`Kind`] names, for `a` or, in a solve, for `a` and `b`.
+pub fn decompose(kind: Kind, a: &Value, b: Option<&Value>) -> Result<Vec<Value>> {
+    let inputs: Vec<&Value> = [a].into_iter().chain(b).collect();
+    if let Some(x) = inputs.iter().find(|x| x.rank() < 2) {
+        bail!(Shape, "expected a matrix or a stack of them, got shape {}", Tuple(x.shape()); shape = x.shape());
+    }
+    let matrix = |x: &Value| [x.shape()[x.rank() - 2], x.shape()[x.rank() - 1]];
+    let [rows, columns] = matrix(a);
+    if rows != columns && !matches!(kind, Kind::Qr { .. } | Kind::Svd { .. } | Kind::SingularValues)
+    {
+        bail!(Shape, "expected square matrices, got shape {}", Tuple(a.shape()); shape = a.shape());
+    }
+    if let Some(b) = b.filter(|b| matrix(b)[0] != rows) {
+        bail!(
+            Shape,
+            "matrices of shape {} take right-hand sides of {rows} rows, got shape {}",
+            Tuple(a.shape()), Tuple(b.shape());
+            left = a.shape(), right = b.shape()
+        );
+    }
+    let device = crate::dispatch::common_device(&inputs)?;
+    let stacks: Vec<_> = inputs.iter().map(|x| &x.shape()[..x.rank() - 2]).collect();
+    let stack = ops::common_shape(&stacks)?;
+    let dtype = ops::promote(inputs.iter().map(|x| x.dtype), std::iter::empty())
+        .expect("there is one")
+        .or_float();
+    let prepare = |x: &&Value| {
+        let x = x.to_device(Device::CPU)?.cast(dtype.promote(DType::F64))?;
+        x.broadcast_to(&[&stack[..], &matrix(&x)].concat())
+    };
+    let finish = |y: Value| {
+        y.cast(if y.dtype.is_complex() { dtype.complex() } else { dtype.real() })?.to_device(device)
+    };
+    on_host(kind, &inputs.iter().map(prepare).collect::<Result<Vec<_>>>()?)?
+        .into_iter()
+        .map(finish)
+        .collect()
+}
+
+/// As [`decompose`], for checked inputs in double precision on the CPU.
+pub(super) fn on_host(kind: Kind, inputs: &[Value]) -> Result<Vec<Value>> {
+    let (a, own, real) = (&inputs[0], inputs[0].dtype, DType::F64);
+    let (stack, &[m, n]) = a.shape().split_last_chunk().expect("it has two axes");
+    let k = m.min(n);
+    let types = match kind {
+        Kind::Cholesky | Kind::Cofactors => vec![(vec![n, n], own)],
+        Kind::Solve | Kind::SolveTriangular { .. } => {
+            vec![(inputs[1].shape()[stack.len()..].to_vec(), own)]
+        }
+        Kind::Det => vec![(vec![], own)],
+        Kind::LogDet => vec![(vec![], own), (vec![], real)],
+        Kind::Qr { complete: true } => vec![(vec![m, m], own), (vec![m, n], own)],
+        Kind::Qr { complete: false } => vec![(vec![m, k], own), (vec![k, n], own)],
+        Kind::Eigh { vectors: false } | Kind::SingularValues => vec![(vec![k], real)],
+        Kind::Eigh { vectors: true } => vec![(vec![n], real), (vec![n, n], own)],
+        Kind::Eig => vec![(vec![n], DType::C128), (vec![n, n], DType::C128)],
+        Kind::Svd { full: true } => vec![(vec![k], real), (vec![m, m], own), (vec![n, n], own)],
+        Kind::Svd { full: false } => vec![(vec![k], real), (vec![m, k], own), (vec![k, n], own)],
+    };
+    let zeros = |(shape, dtype): &(Vec<usize>, DType)| {
+        let shape = [stack, shape].concat();
+        check_shape(&shape).map(|()| Value::zeros(&shape, *dtype, Device::CPU))
+    };
+    let results = types.iter().map(zeros).collect::<Result<Vec<_>>>()?;
+    if inputs.iter().any(|x| x.numel() == 0) {
+        // An empty product is 1, and the identity is a basis of any space.
+        let of_nothing = |(at, y): (usize, &Value)| match types[at].0[..] {
+            [] if at == 0 => y.add(1.0),
+            [rows, columns] => {
+                ops::eye(rows, columns, 0, y.dtype, y.device)?.broadcast_to(y.shape())
+            }
+            _ => Ok(y.clone()),
+        };
+        return results.iter().enumerate().map(of_nothing).collect();
+    }
+    let real_forms =
+        |values: &[Value]| values.iter().map(|x| x.real_form().clone()).collect::<Vec<_>>();
+    let call = Call::new(Linalg { kind, complex: own.is_complex() }, real_forms(&results));
+    let outputs = call.apply(&real_forms(inputs))?.into_iter().zip(&results);
+    Ok(outputs.map(|(output, like)| output.dressed(like.dtype.is_complex())).collect())
+}
+
+impl Linalg {
+    fn name(self) -> &'static str {
+        match self.kind {
+            Kind::Cholesky => "cholesky",
+            Kind::Solve => "solve",
+            Kind::SolveTriangular { .. } => "solve_triangular",
+            Kind::Det | Kind::Cofactors => "det",
+            Kind::LogDet => "slogdet",
+            Kind::Qr { .. } => "qr",
+            Kind::Eigh { .. } => "eigh",
+            Kind::Eig => "eig",
+            Kind::Svd { .. } | Kind::SingularValues => "svd",
+        }
+    }
+
+    fn error(self, failure: Failure, index: usize, count: usize) -> Error {
+        let which =
+            if count == 1 { "the matrix".into() } else { format!("matrix {index} of the stack") };
+        let why = match failure {
+            Failure::Singular => "is singular; for a least-squares answer, use pinv",
+            Failure::NotPositiveDefinite => "is not positive definite",
+            Failure::NotFinite => "holds NaN or infinity",
+            Failure::NoConvergence => "did not converge",
+        };
+        error!(Argument, "{which} {why}"; matrix = index).in_op(self.name())
+    }
+}
+
+impl Routine for Linalg {
+    fn run(&self, inputs: Vec<Value>, results: &[Value]) -> Result<Vec<Value>> {
+        let shape = &inputs[0].shape()[..inputs[0].rank() - usize::from(self.complex)];
+        let (stack, &[rows, columns]) = shape.split_last_chunk().expect("it has two axes");
+        let count: usize = stack.iter().product();
+        let hosts = inputs.iter().map(Value::to_contiguous_host).collect::<Result<Vec<_>>>()?;
+        let mut blanks =
+            results.iter().map(|y| Blank::new(y.shape(), y.dtype)).collect::<Result<Vec<_>>>()?;
+        let reads = hosts
+            .iter()
+            .map(|host| bytemuck::cast_slice::<_, f64>(host.bytes().expect("made contiguous")));
+        let writes =
+            blanks.iter_mut().map(|blank| bytemuck::cast_slice_mut::<_, f64>(blank.bytes()));
+        let mut reads: Vec<_> = reads.map(|all| all.chunks(all.len() / count)).collect();
+        let mut writes: Vec<_> = writes.map(|all| all.chunks_mut(all.len() / count)).collect();
+        for index in 0..count {
+            let inputs = &reads.iter_mut().flat_map(Iterator::next).collect::<Vec<_>>();
+            let outputs = &mut writes.iter_mut().flat_map(Iterator::next).collect::<Vec<_>>();
+            let job = Job { kind: self.kind, rows, columns, inputs, outputs };
+            job.run(self.complex).map_err(|failure| self.error(failure, index, count))?;
+        }
+        Ok(blanks.into_iter().map(Blank::finish).collect())
+    }
+
+    fn batch(&self, size: usize, inputs: &[Value], batched: &[bool]) -> Result<Vec<Value>> {
+        let inputs = widened(size, inputs, batched, &[true; 2])?;
+        let inputs: Vec<Value> = inputs.into_iter().map(|x| x.dressed(self.complex)).collect();
+        Ok(on_host(self.kind, &inputs)?.iter().map(|y| y.real_form().clone()).collect())
+    }
+}
+
+impl Joint for Linalg {
+    fn pull_back(
+        &self,
+        inputs: &[Value],
+        outputs: &[Value],
+        cotangents: &[Option<Value>],
+        _: &[bool],
+    ) -> Result<Vec<Option<Value>>> {
+        if self.complex || self.kind == Kind::Eig {
+            bail!(DType, "there are no complex gradients, so none through this {}", self.name());
+        }
+        linalg_derivatives::pull_back(self.kind, &inputs[0], outputs, cotangents)
+    }
+}
+
+impl fmt::Display for Linalg {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} on cpu", self.name())
+    }
+}

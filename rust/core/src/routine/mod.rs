@@ -1,0 +1,165 @@
+//! Routines: operations with several results that the core itself carries out, between kernels.
+//!
+//! They are the loops and branches, which hold traced functions as *bodies*, and the calls of
+//! linear algebra and Fourier transforms on the host. Like a primitive, each has a derivative and a
+//! batching rule, written in our own operations. They see only real values.
+
+mod body;
+mod checkpoint;
+mod cond;
+mod custom;
+mod fourier;
+mod linalg;
+mod linalg_derivatives;
+mod scan;
+mod tracer;
+mod while_loop;
+
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+use burnish_ir::Result;
+pub use burnish_linalg::Kind as Decomposition;
+
+use self::body::Body;
+pub use self::checkpoint::checkpoint;
+pub use self::cond::cond;
+pub use self::custom::{Backward, Forward, Rule, custom};
+pub use self::fourier::fourier;
+pub use self::linalg::decompose;
+pub use self::scan::scan;
+pub use self::while_loop::while_loop;
+use crate::autodiff::{self, Joint};
+use crate::{Value, batch, eager, scope};
+
+trait Routine: Joint + fmt::Display {
+    /// Carries it out, on inputs that are in memory or are splats.
+    fn run(&self, inputs: Vec<Value>, results: &[Value]) -> Result<Vec<Value>>;
+
+    /// Which of its `results` differ between examples, if the `batched` inputs do.
+    fn spread(&self, _batched: &[bool], results: usize) -> Vec<bool> {
+        vec![true; results]
+    }
+
+    /// Its results for `size` examples: whole batches where [`Self::spread`] says so.
+    fn batch(&self, size: usize, inputs: &[Value], batched: &[bool]) -> Result<Vec<Value>>;
+
+    /// Its results, if it has a way of its own to get them under the transforms on `inputs`.
+    fn instead(&self, _inputs: &[Value], _is_recorded: bool) -> Result<Option<Vec<Value>>> {
+        Ok(None)
+    }
+
+    /// The body that takes its place once nothing can transform it any more.
+    fn inlined(&self) -> Option<&Body> {
+        None
+    }
+
+    fn bodies(&self) -> &[Body] {
+        &[]
+    }
+}
+
+/// A routine, and zeros of the types of its results.
+#[derive(Clone)]
+pub(crate) struct Call {
+    routine: Arc<dyn Routine>,
+    pub results: Arc<[Value]>,
+}
+
+impl Call {
+    fn new(routine: impl Routine + 'static, results: impl Into<Arc<[Value]>>) -> Call {
+        Call { routine: Arc::new(routine), results: results.into() }
+    }
+
+    /// What `dispatch::apply` is for a primitive.
+    fn apply(&self, inputs: &[Value]) -> Result<Vec<Value>> {
+        let inputs = scope::adopt(inputs);
+        let references: Vec<&Value> = inputs.iter().collect();
+        let tapes = autodiff::recording_tapes(&references);
+        if let Some(outputs) = self.routine.instead(&inputs, !tapes.is_empty())? {
+            return Ok(outputs);
+        }
+        let outputs = match batch::innermost(inputs.iter())? {
+            Some(lanes) => {
+                let (all, batched) = lanes.split_all(&inputs);
+                let outputs = lanes.suspended(|| self.routine.batch(lanes.size, &all, &batched))?;
+                lanes.examples(&outputs, &self.spread(&batched))
+            }
+            None => self.evaluate(inputs.iter().map(Value::detached).collect())?,
+        };
+        Ok(autodiff::record_joint(&tapes, self.routine.clone(), &references, outputs))
+    }
+
+    fn evaluate(&self, inputs: Vec<Value>) -> Result<Vec<Value>> {
+        if let Some(body) =
+            self.routine.inlined().filter(|_| scope::is_tracing() && !scope::in_body())
+        {
+            return body.apply(&inputs);
+        }
+        let record = |context: &mut scope::Context| {
+            context.trace.as_mut().map(|trace| trace.record_call(self, &inputs))
+        };
+        if let Some(recorded) = scope::with(record) {
+            return recorded;
+        }
+        inputs.iter().try_for_each(eager::check_known)?;
+        eager::run_long(usize::MAX, || self.run(inputs))
+    }
+
+    fn spread(&self, batched: &[bool]) -> Vec<bool> {
+        match batched.contains(&true) {
+            true => self.routine.spread(batched, self.results.len()),
+            false => vec![false; self.results.len()],
+        }
+    }
+
+    pub fn run(&self, inputs: Vec<Value>) -> Result<Vec<Value>> {
+        self.routine.run(inputs, &self.results)
+    }
+
+    pub fn retained_bytes(&self) -> usize {
+        self.routine.bodies().iter().map(Body::retained_bytes).sum()
+    }
+}
+
+/// Two calls are never merged, so that what `checkpoint` computes again is not kept after all.
+impl PartialEq for Call {
+    fn eq(&self, other: &Call) -> bool {
+        Arc::ptr_eq(&self.routine, &other.routine)
+    }
+}
+
+impl Eq for Call {}
+
+impl Hash for Call {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        Arc::as_ptr(&self.routine).addr().hash(state);
+    }
+}
+
+impl fmt::Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.routine)
+    }
+}
+
+/// Zeros of the type of `value`, with another shape.
+fn typed(value: &Value, shape: &[usize]) -> Value {
+    Value::zeros(shape, value.dtype, value.device)
+}
+
+/// `gradients`, one for each input that is `wanted`, in those inputs' places.
+fn in_places(wanted: &[bool], gradients: impl IntoIterator<Item = Value>) -> Vec<Option<Value>> {
+    let mut gradients = gradients.into_iter();
+    wanted.iter().map(|&wanted| if wanted { gradients.next() } else { None }).collect()
+}
+
+/// Each of `values` as a whole batch, if that is `needed`.
+fn widened(size: usize, values: &[Value], batched: &[bool], needed: &[bool]) -> Result<Vec<Value>> {
+    let one = |(at, value): (usize, &Value)| match needed[at] && !batched[at] {
+        true => batch::repeated(value, size),
+        false => Ok(value.clone()),
+    };
+    values.iter().enumerate().map(one).collect()
+}

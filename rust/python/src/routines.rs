@@ -1,0 +1,156 @@
+//! What the Python side of `vmap`, the loops, `checkpoint` and `custom_vjp` calls. Each function
+//! here and each callback takes and gives flat lists of tensors.
+
+use std::sync::Arc;
+
+use burnish_core::routine::{self, Forward, Rule};
+use burnish_core::{Result, Value, batch};
+use pyo3::prelude::*;
+
+use crate::arguments::{Int, Object, Site, value, values};
+use crate::entry::{Outcome, entry};
+use crate::tensor::PyTensor;
+use crate::transforms::tensors;
+
+/// Runs a callback. The user's exception, if any, travels through the core unchanged.
+fn guest<T>(f: impl FnOnce(Python) -> Outcome<T>) -> Result<T> {
+    Ok(Python::attach(f)?)
+}
+
+fn handles(values: &[Value]) -> Vec<PyTensor> {
+    tensors(values.iter().cloned())
+}
+
+fn listed(objects: &Object) -> Outcome<Vec<Value>> {
+    values(objects, Site(None))
+}
+
+fn call(function: &Object, args: &[Value]) -> Result<Vec<Value>> {
+    guest(|_| listed(&function.call1((handles(args),))?))
+}
+
+/// `function` returns its results and an axis, or None, for each.
+#[pyfunction]
+#[pyo3(signature = (function, inputs, axes, size, /))]
+fn vmap(
+    function: &Object,
+    inputs: &Object,
+    axes: Vec<Int>,
+    size: Option<usize>,
+) -> PyResult<Vec<PyTensor>> {
+    entry("vmap", || {
+        let inputs: Vec<_> =
+            listed(inputs)?.into_iter().zip(axes.iter().map(|axis| axis.0)).collect();
+        let mapped = |examples: &[Value]| {
+            guest(|_| {
+                let (results, axes): (Object, Vec<Option<Int>>) =
+                    function.call1((handles(examples),))?.extract()?;
+                Ok(listed(&results)?
+                    .into_iter()
+                    .zip(axes.iter().map(|axis| axis.map(|axis| axis.0)))
+                    .collect())
+            })
+        };
+        Ok(tensors(batch::vmap(&inputs, size, mapped)?))
+    })
+}
+
+/// `function` takes the carry and then the slices, and gives the carry and then its outputs.
+#[pyfunction]
+#[pyo3(signature = (function, init, xs, length, reverse, /))]
+fn scan(
+    function: &Object,
+    init: &Object,
+    xs: &Object,
+    length: Option<usize>,
+    reverse: bool,
+) -> PyResult<Vec<PyTensor>> {
+    entry("scan", || {
+        Ok(tensors(routine::scan(&listed(init)?, &listed(xs)?, length, reverse, |x| {
+            call(function, x)
+        })?))
+    })
+}
+
+/// The branches take an empty list.
+#[pyfunction]
+#[pyo3(signature = (condition, if_true, if_false, /))]
+fn cond(condition: &Object, if_true: &Object, if_false: &Object) -> PyResult<Vec<PyTensor>> {
+    entry("cond", || {
+        Ok(tensors(routine::cond(
+            &value(condition)?,
+            || call(if_true, &[]),
+            || call(if_false, &[]),
+        )?))
+    })
+}
+
+/// `test` gives one tensor, not a list.
+#[pyfunction]
+#[pyo3(signature = (test, step, init, /))]
+fn while_loop(test: &Object, step: &Object, init: &Object) -> PyResult<Vec<PyTensor>> {
+    entry("while_loop", || {
+        let holds = |carry: &[Value]| guest(|_| value(&test.call1((handles(carry),))?));
+        Ok(tensors(routine::while_loop(&listed(init)?, holds, |carry| call(step, carry))?))
+    })
+}
+
+/// `function` takes an empty list.
+#[pyfunction]
+#[pyo3(signature = (function, /))]
+fn checkpoint(function: &Object) -> PyResult<Vec<PyTensor>> {
+    entry("checkpoint", || Ok(tensors(routine::checkpoint(|| call(function, &[]))?)))
+}
+
+struct UserRule {
+    primal: Py<PyAny>,
+    forward: Py<PyAny>,
+}
+
+impl Rule for UserRule {
+    fn primal(&self, args: &[Value]) -> Result<Vec<Value>> {
+        Python::attach(|py| call(self.primal.bind(py), args))
+    }
+
+    fn forward(&self, args: &[Value]) -> Result<Forward> {
+        guest(|py| {
+            let given = self.forward.bind(py).call1((handles(args),))?;
+            let (outputs, residuals, backward): (Object, Object, Py<PyAny>) = given.extract()?;
+            let devices: Vec<_> = args.iter().map(Value::device).collect();
+            let backward = move |residuals: &[Value], cotangents: &[Value], _: &[bool]| {
+                guest(|py| {
+                    let gradients =
+                        backward.bind(py).call1((handles(residuals), handles(cotangents)))?;
+                    let gradients: Vec<Option<Object>> = gradients.extract()?;
+                    let read = |(gradient, &device): (&Option<Object>, _)| {
+                        gradient
+                            .as_ref()
+                            .map(|gradient| Site(Some(device)).value(gradient))
+                            .transpose()
+                    };
+                    gradients.iter().zip(&devices).map(read).collect()
+                })
+            };
+            Ok(Forward {
+                outputs: listed(&outputs)?,
+                residuals: listed(&residuals)?,
+                backward: Arc::new(backward),
+            })
+        })
+    }
+}
+
+/// `forward` gives the outputs, the residuals, and a function from the residuals and the outputs'
+/// cotangents to a cotangent, or None, for each argument.
+#[pyfunction]
+#[pyo3(signature = (primal, forward, args, /))]
+fn custom(primal: Py<PyAny>, forward: Py<PyAny>, args: &Object) -> PyResult<Vec<PyTensor>> {
+    entry("custom_vjp", || {
+        Ok(tensors(routine::custom(Arc::new(UserRule { primal, forward }), &listed(args)?)?))
+    })
+}
+
+pub fn register(m: &Bound<'_, PyModule>) -> PyResult<()> {
+    crate::export!(m: vmap scan cond while_loop checkpoint custom);
+    Ok(())
+}
