@@ -70,3 +70,7 @@ class Overloaded(BurnishError, RuntimeError):
 
 for _error in (BurnishError, *BurnishError.__subclasses__()):
     _error.__module__ = "burnish"
+
+
+class ExchangeError(DeviceError, BufferError):
+    """Memory cannot be shared as asked. DLPack's callers catch `BufferError`."""

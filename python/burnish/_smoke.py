@@ -7,11 +7,11 @@ import numpy as np
 import numpy.typing as npt
 
 from burnish import _core
-from burnish._autodiff import grad, value_and_grad
 from burnish._core import Tensor
 from burnish._devices import precision, use_device
 from burnish._errors import DeviceError
 from burnish._jit import jit
+from burnish._transforms.gradients import grad, value_and_grad
 from burnish.optim import SGD
 
 _Array = npt.NDArray[Any]

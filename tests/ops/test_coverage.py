@@ -10,6 +10,16 @@ from ops.table import BY_NAME, TABLE
 NOT_OPS = {
     # Transforms
     "grad",
+    "vmap",
+    "scan",
+    "cond",
+    "while_loop",
+    "checkpoint",
+    "custom_vjp",
+    "jvp",
+    "jacrev",
+    "jacfwd",
+    "hessian",
     "jit",
     "value_and_grad",
     "vjp",

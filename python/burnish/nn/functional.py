@@ -7,7 +7,12 @@ from typing import TYPE_CHECKING
 from burnish import _arguments, _core, random
 from burnish._core import (
     avg_pool2d,
+    conv1d,
     conv2d,
+    conv3d,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
     cross_entropy,
     linear,
     log_softmax,
@@ -23,7 +28,12 @@ if TYPE_CHECKING:
 
 __all__ = [
     "avg_pool2d",
+    "conv1d",
     "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
     "cross_entropy",
     "dropout",
     "linear",

@@ -13,10 +13,10 @@ from burnish._errors import ArgumentError, DTypeError
 from burnish._grads import linked
 from burnish.nn._module import Module
 
-_NUMERIC = (Tensor, np.ndarray, np.generic, int, float)
+_NUMERIC = (Tensor, np.ndarray, np.generic, int, float, complex)
 
 
-class _Recording:
+class Recording:
     """A function's outputs at some primals, and the way back from their cotangents."""
 
     def __init__(self, op: str, f: Callable[..., Any], primals: Any, has_aux: bool) -> None:
@@ -81,6 +81,28 @@ def _trainable(module: Module) -> dict[str, Tensor]:
     return {name: p for name, p in module.parameters().items() if p._trainable}
 
 
+def record_at(
+    op: str,
+    f: Callable[..., Any],
+    argnums: int | Sequence[int],
+    has_aux: bool,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Recording:
+    """Record a call of `f`, whose primals are the arguments at `argnums`."""
+    positions = tuple(argnums) if isinstance(argnums, Sequence) else (argnums,)
+    chosen = [p % len(args) for p in positions if -len(args) <= p < len(args)]
+    if len(set(chosen)) != len(positions):
+        reason = f"argnums={argnums} must name distinct ones of {len(args)} positional arguments"
+        raise ArgumentError(op, reason, {"argnums": argnums})
+
+    def of_chosen(*primals: Any) -> Any:
+        replaced = dict(zip(chosen, primals, strict=True))
+        return f(*[replaced.get(i, arg) for i, arg in enumerate(args)], **kwargs)
+
+    return Recording(op, of_chosen, tuple(args[p] for p in chosen), has_aux)
+
+
 def value_and_grad(
     f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable[..., tuple[Any, Any]]:
@@ -95,22 +117,10 @@ def value_and_grad(
     """
     if not callable(f):
         raise TypeError(f"expected a function to differentiate, got {type(f).__name__}")
-    positions = tuple(argnums) if isinstance(argnums, Sequence) else (argnums,)
 
     @functools.wraps(f, updated=())
     def with_gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        chosen = [p % len(args) for p in positions if -len(args) <= p < len(args)]
-        if len(set(chosen)) != len(positions):
-            reason = (
-                f"argnums={argnums} must name distinct ones of {len(args)} positional arguments"
-            )
-            raise ArgumentError("grad", reason, {"argnums": argnums})
-
-        def of_chosen(*primals: Any) -> Any:
-            replaced = dict(zip(chosen, primals, strict=True))
-            return f(*[replaced.get(i, arg) for i, arg in enumerate(args)], **kwargs)
-
-        recording = _Recording("grad", of_chosen, tuple(args[p] for p in chosen), has_aux)
+        recording = record_at("grad", f, argnums, has_aux, args, kwargs)
         if recording.output_structure is not None:
             got = recording.output_structure.kind.__name__
             raise ArgumentError(
@@ -151,7 +161,7 @@ def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[An
     >>> pull(bn.asarray([1.0, 2.0]))[0].tolist()
     [3.0, 6.0]
     """
-    recording = _Recording("vjp", f, primals, has_aux)
+    recording = Recording("vjp", f, primals, has_aux)
 
     def pull(cotangent: Any) -> Any:
         cotangents = _tree.leaves_like(recording.output_structure, cotangent, "vjp")

@@ -1,0 +1,169 @@
+"""`scan`, `cond`, `while_loop` and `checkpoint`, each of which traces its function."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from burnish import _arguments, _core, _tree
+from burnish._core import Tensor
+from burnish._errors import ArgumentError
+from burnish._transforms.leaves import NUMBERS, Template, check_callable, own_copies, split
+
+_R = TypeVar("_R")
+
+
+class _Retrace(Exception):
+    """A number has turned out to stand for a tensor of another dtype."""
+
+
+class _Agreement:
+    """Trees that must have one structure. A number in one takes the dtype of its match."""
+
+    def __init__(self, op: str) -> None:
+        self._op = op
+        self._hints: dict[int, dict[str, Any]] = {}
+        self._first: list[tuple[Any, Tensor]] | None = None
+        self.structure: _tree.Structure = None
+
+    def flatten(self, tree: Any) -> list[Tensor]:
+        if self._first is None:
+            leaves, self.structure = _tree.flatten(tree)
+            tensors = [_core.asarray(x, **self._hints.get(i, {})) for i, x in enumerate(leaves)]
+            self._first = list(zip(leaves, tensors, strict=True))
+            return tensors
+        leaves = _tree.leaves_like(self.structure, tree, self._op)
+        return [self._match(i, leaf, *self._first[i]) for i, leaf in enumerate(leaves)]
+
+    def _match(self, place: int, leaf: Any, first: Any, like: Tensor) -> Tensor:
+        if _tree.split(leaf) is not None:
+            reason = f"the trees differ: expected a tensor, got a {type(leaf).__name__}"
+            raise ArgumentError(self._op, reason)
+        if isinstance(leaf, NUMBERS):
+            tensor = _core.asarray(leaf, _core.result_type(like.dtype, leaf), device=like.device)
+        else:
+            tensor = _core.asarray(leaf)
+        hint = {"dtype": tensor.dtype, "device": tensor.device}
+        is_open = isinstance(first, NUMBERS) and place not in self._hints
+        differs = hint != {"dtype": like.dtype, "device": like.device}
+        if is_open and differs and _core.result_type(tensor.dtype, first) == tensor.dtype:
+            self._hints[place] = hint
+            raise _Retrace
+        return tensor
+
+    def unflatten(self, tensors: list[Tensor]) -> Any:
+        return _tree.unflatten(self.structure, tensors)
+
+    def settle(self, attempt: Callable[[], _R]) -> _R:
+        while True:
+            try:
+                return attempt()
+            except _Retrace:
+                self._first = None
+
+
+def scan(
+    f: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any = None,
+    length: int | None = None,
+    reverse: bool = False,
+) -> tuple[Any, Any]:
+    """Run `carry, y = f(carry, x)` for each `x` along the first axis of `xs`.
+
+    Returns the last carry and the stacked `y`s. `f` is traced and compiled once, however long the
+    loop, so the carry keeps its structure, shapes and dtypes. Without `xs`, give `length`.
+
+    >>> total, before = bn.scan(lambda c, x: (c + x, c), 0, bn.asarray([1, 2, 3]))
+    >>> total.item(), before.tolist()
+    (6, [0, 1, 3])
+    """
+    check_callable("scan", f)
+    turns = None if length is None else _arguments.integer("scan", "length", length, low=0)
+    carry, (sequences, x_structure) = _Agreement("scan"), _tree.flatten(xs)
+    y_structure: _tree.Structure = None
+
+    def turn(given: list[Tensor]) -> list[Any]:
+        nonlocal y_structure
+        count = len(given) - len(sequences)
+        result = f(carry.unflatten(given[:count]), _tree.unflatten(x_structure, given[count:]))
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            reason = f"the function must return a pair (carry, y), got {type(result).__name__}"
+            raise ArgumentError("scan", reason)
+        ys, y_structure = _tree.flatten(result[1])
+        return [*carry.flatten(result[0]), *ys]
+
+    results = carry.settle(lambda: _core.scan(turn, carry.flatten(init), sequences, turns, reverse))
+    count = len(_tree.flatten(init)[0])
+    return carry.unflatten(results[:count]), _tree.unflatten(y_structure, results[count:])
+
+
+def cond(
+    pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any], *operands: Any
+) -> Any:
+    """Return `true_fun(*operands)` if `pred` holds, and otherwise `false_fun(*operands)`.
+
+    Both are traced, and must give the same structure, shapes and dtypes. Only one runs, so `pred`
+    may be a tensor whose value `jit` does not know.
+
+    >>> x = bn.asarray(-3.0)
+    >>> bn.cond(x > 0, bn.log, lambda x: -x, x).item()
+    3.0
+    """
+    check_callable("cond", true_fun, false_fun)
+    result = _Agreement("cond")
+
+    def branch(f: Callable[..., Any]) -> Callable[[list[Tensor]], list[Tensor]]:
+        return lambda _: result.flatten(f(*own_copies(operands)))
+
+    chosen = result.settle(lambda: _core.cond(pred, branch(true_fun), branch(false_fun)))
+    return result.unflatten(chosen)
+
+
+def while_loop(
+    cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], init_val: Any
+) -> Any:
+    """Run `val = body_fun(val)` for as long as `cond_fun(val)` holds, and return `val`.
+
+    Both are traced, so `val` keeps its structure, shapes and dtypes. It has no gradient.
+
+    >>> bn.while_loop(lambda n: n < 100, lambda n: 2 * n, 1).item()
+    128
+    """
+    check_callable("while_loop", cond_fun, body_fun)
+    carry = _Agreement("while_loop")
+
+    def test(given: list[Tensor]) -> Any:
+        return cond_fun(carry.unflatten(given))
+
+    def step(given: list[Tensor]) -> list[Tensor]:
+        return carry.flatten(body_fun(carry.unflatten(given)))
+
+    last = carry.settle(lambda: _core.while_loop(test, step, carry.flatten(init_val)))
+    return carry.unflatten(last)
+
+
+def checkpoint(f: Callable[..., _R]) -> Callable[..., _R]:
+    """Make a function that keeps only its inputs for a gradient, and computes the rest again.
+
+    The second run draws the same random numbers, and does not repeat assignments. `f` is traced,
+    so it cannot branch on its tensors' values. It may be a module.
+
+    >>> bn.grad(bn.checkpoint(lambda x: bn.sin(bn.sin(x))))(0.0).item()
+    1.0
+    """
+    check_callable("checkpoint", f)
+
+    @functools.wraps(f, updated=())
+    def checkpointed(*args: Any, **kwargs: Any) -> Any:
+        template = Template(None)
+
+        def flat(_: list[Tensor]) -> list[Any]:
+            nonlocal template
+            own_args, own_kwargs = own_copies((args, kwargs))
+            tensors, template = split(f(*own_args, **own_kwargs))
+            return tensors
+
+        results = _core.checkpoint(flat)
+        return template.fill(results)
+
+    return checkpointed

@@ -1,0 +1,69 @@
+"""Between the trees that users' functions see and the flat lists of the core."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from burnish import _core, _tree
+from burnish._core import Tensor
+
+ARRAYS = (Tensor, np.ndarray)
+NUMBERS = (int, float, complex, np.generic)
+
+
+def check_callable(op: str, *functions: object) -> None:
+    for function in functions:
+        if not callable(function):
+            raise TypeError(f"{op} expected a function, got {type(function).__name__}")
+
+
+class Template:
+    """A tree without its tensors and arrays. Its other leaves stay as they are."""
+
+    def __init__(self, tree: Any) -> None:
+        leaves, self.structure = _tree.flatten(tree)
+        self.places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, ARRAYS)]
+        self._rest = [None if isinstance(leaf, ARRAYS) else leaf for leaf in leaves]
+
+    def take(self, tree: Any, op: str) -> list[Any]:
+        """Return what `tree` holds in the tensors' places."""
+        leaves = _tree.leaves_like(self.structure, tree, op)
+        return [leaves[place] for place in self.places]
+
+    def fill(self, tensors: Iterable[Any]) -> Any:
+        leaves = list(self._rest)
+        for place, tensor in zip(self.places, tensors, strict=True):
+            leaves[place] = tensor
+        return _tree.unflatten(self.structure, leaves)
+
+
+def split(tree: Any) -> tuple[list[Any], Template]:
+    return [x for x in _tree.flatten(tree)[0] if isinstance(x, ARRAYS)], Template(tree)
+
+
+def own_copies(tree: Any) -> Any:
+    """Give a traced function handles of its own, so that `x += 1` there keeps its gradient."""
+    leaves, structure = _tree.flatten(tree)
+    device = next((x.device for x in leaves if isinstance(x, Tensor)), None)
+
+    def copy(x: Any) -> Any:
+        if isinstance(x, np.ndarray):
+            return _core.asarray(x, device=device)
+        return x.copy() if type(x) is Tensor else x
+
+    return _tree.unflatten(structure, map(copy, leaves))
+
+
+def per_leaf(op: str, spec: Any, tree: Any, is_leaf: Callable[[Any], bool]) -> list[Any]:
+    """Return an entry of `spec` for each leaf of `tree`. One entry may stand for a whole subtree."""
+    if is_leaf(spec):
+        return [spec] * len(_tree.flatten(tree)[0])
+    parts = _tree.split(tree)
+    if parts is None:
+        return [spec]
+    keys, extra, children = parts[0], parts[1], list(parts[2])
+    kind = type(spec) if {type(spec), type(tree)} <= {list, tuple} else type(tree)
+    entries = _tree.leaves_like(_tree.Branch(kind, keys, extra, (None,) * len(children)), spec, op)
+    pairs = zip(entries, children, strict=True)
+    return [leaf for entry, child in pairs for leaf in per_leaf(op, entry, child, is_leaf)]
