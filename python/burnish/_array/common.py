@@ -1,0 +1,160 @@
+"""What the array functions share: naming errors, and reading tensors, axes and sizes."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, ParamSpec, SupportsIndex, TypeVar
+
+import numpy as np
+
+from burnish import _core
+from burnish._core import Device, DType, Tensor
+from burnish._errors import ArgumentError, BurnishError, DeviceError, ShapeError
+
+if TYPE_CHECKING:
+    from burnish._core import _Ints
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+NUMBERS = (bool, int, float, complex, np.generic)
+
+
+def named(op: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Make each error that leaves the decorated function carry `op`."""
+
+    def decorate(function: Callable[P, R]) -> Callable[P, R]:
+        @functools.wraps(function)
+        def run(*args: P.args, **kwargs: P.kwargs) -> R:
+            try:
+                return function(*args, **kwargs)
+            except BurnishError as error:
+                error.op, error.args = op, (f"{op}: {error.reason}",)
+                raise
+
+        return run
+
+    return decorate
+
+
+def operation(function: Callable[P, R]) -> Callable[P, R]:
+    """Make each error that leaves `function` carry its name, so code within may give `op` as ""."""
+    return named(function.__name__)(function)
+
+
+def tensor(x: object, device: Device | None = None) -> Tensor:
+    """Return `x` if it is a tensor, and otherwise a tensor of it on `device`."""
+    return x if isinstance(x, Tensor) else _core.asarray(x, device=device)
+
+
+def device_of(*arguments: object) -> Device | None:
+    """Return the one device of the tensors among `arguments`, if there are any."""
+    devices = [x.device for x in arguments if isinstance(x, Tensor)]
+    for other in devices[1:]:
+        if other != devices[0]:
+            raise DeviceError(
+                "",
+                f"expected tensors on one device, got {devices[0]} and {other}; move one with `to`",
+                {"devices": (str(devices[0]), str(other))},
+            )
+    return devices[0] if devices else None
+
+
+def tensors(*arguments: object) -> list[Tensor]:
+    """Return the arguments as tensors on one device, each in its own dtype."""
+    device = device_of(*arguments)
+    return [tensor(x, device) for x in arguments]
+
+
+def promoted(*arguments: object) -> list[Tensor]:
+    """Return the arguments as tensors on one device, in the dtype that arithmetic would give."""
+    device = device_of(*arguments)
+    terms: list[Any] = [x if isinstance(x, NUMBERS) else tensor(x, device) for x in arguments]
+    dtype = _core.result_type(*terms)
+    return [_core.asarray(x, dtype, device=device) for x in terms]
+
+
+def index_tensor(indices: object, device: Device | None) -> Tensor:
+    """Return `indices` as a tensor. An empty list has no dtype, so it counts as integers."""
+    result = tensor(indices, device)
+    is_untyped = isinstance(indices, list | tuple) and result.size == 0
+    return cast(result, _core.int64) if is_untyped else result
+
+
+def cast(x: Tensor, dtype: DType) -> Tensor:
+    """Return `x` as `dtype`: itself, if that is its dtype."""
+    return x.astype(dtype, copy=False)
+
+
+def inexact(x: Tensor) -> Tensor:
+    """Return `x` if it holds floats or complex numbers, and otherwise `x` as float32."""
+    return x if x.dtype.kind in "fc" else x.astype(_core.float32)
+
+
+def widened(x: Tensor) -> Tensor:
+    """Return `x` as floats or complex numbers of at least single precision."""
+    return x if x.dtype.kind in "fc" and x.dtype.itemsize > 2 else x.astype(_core.float32)
+
+
+def axis_index(axis: SupportsIndex, ndim: int) -> int:
+    """Return `axis`, which may count from the end, as a position among `ndim` axes."""
+    axis = operator.index(axis)
+    if not -ndim <= axis < ndim:
+        expected = f"an axis from {-ndim} to {ndim - 1}" if ndim else "a tensor with an axis"
+        reason = f"expected {expected}, got axis {axis} of a tensor with {ndim} axes"
+        raise ShapeError("", reason, {"axis": axis, "ndim": ndim})
+    return axis % ndim
+
+
+def integers(given: _Ints) -> tuple[int, ...]:
+    """Return one integer, or a sequence of them, as a tuple."""
+    if isinstance(given, Iterable) and getattr(given, "ndim", 1):
+        return tuple(operator.index(item) for item in given)
+    return (operator.index(given),)  # type: ignore[arg-type]
+
+
+def axis_indices(axes: _Ints | None, ndim: int) -> tuple[int, ...]:
+    """Return one axis or several, none repeated, as positions. `None` stands for all."""
+    if axes is None:
+        return tuple(range(ndim))
+    given = integers(axes)
+    positions = tuple(axis_index(axis, ndim) for axis in given)
+    if len(set(positions)) < len(positions):
+        raise ShapeError("", f"expected each axis at most once, got {given}", {"axes": given})
+    return positions
+
+
+def natural(name: str, value: SupportsIndex, low: int = 0) -> int:
+    """Return `value` as an `int`, which must be at least `low`."""
+    number = operator.index(value)
+    if number < low:
+        raise ArgumentError("", f"{name} must be at least {low}, got {number}", {name: number})
+    return number
+
+
+def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    """Refuse a `value` that is none of `choices`."""
+    if not isinstance(value, str) or value not in choices:
+        listed = ", ".join(map(repr, choices))
+        raise ArgumentError("", f"{name} must be one of {listed}, got {value!r}", {name: value})
+
+
+def check_rank(x: Tensor, low: int, high: int | None = None, name: str = "a tensor") -> None:
+    """Refuse a tensor with fewer than `low` axes, or more than `high`."""
+    if x.ndim < low or (high is not None and x.ndim > high):
+        count = f"at least {low}" if high is None else low if low == high else f"{low} to {high}"
+        unit = "axis" if (high or low) == 1 else "axes"
+        reason = f"expected {name} with {count} {unit}, got shape {x.shape}"
+        raise ShapeError("", reason, {"shape": x.shape})
+
+
+def along(axis: int, key: object) -> tuple[object, ...]:
+    """Return the index that applies `key` to `axis`, which is not negative."""
+    return (*[slice(None)] * axis, key)
+
+
+def resized(shape: tuple[int, ...], axis: int, *sizes: int) -> tuple[int, ...]:
+    """Return `shape` with `sizes` in place of `axis`, which is not negative."""
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
