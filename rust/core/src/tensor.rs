@@ -145,6 +145,8 @@ impl Tensor {
                 Some(trace) if is_state => {
                     let state = trace.touch(self, context.outer.as_deref_mut())?;
                     state.written = true;
+                    // The transforms outside a body see it only later, when they go through it again.
+                    let value = if context.outer.is_some() { value.stop_gradient() } else { value };
                     Ok(std::mem::replace(&mut state.current, value))
                 }
                 _ => Ok(std::mem::replace(self.lock().as_mut().ok_or_else(freed)?, value)),

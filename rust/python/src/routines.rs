@@ -25,6 +25,11 @@ fn listed(objects: &Object) -> Outcome<Vec<Value>> {
     values(objects, Site(None))
 }
 
+/// Python has checked that it is not negative.
+fn count(given: Option<Int>) -> Option<usize> {
+    given.map(|count| count.0 as usize)
+}
+
 fn call(function: &Object, args: &[Value]) -> Result<Vec<Value>> {
     guest(|_| listed(&function.call1((handles(args),))?))
 }
@@ -36,7 +41,7 @@ fn vmap(
     function: &Object,
     inputs: &Object,
     axes: Vec<Int>,
-    size: Option<usize>,
+    size: Option<Int>,
 ) -> PyResult<Vec<PyTensor>> {
     entry("vmap", || {
         let inputs: Vec<_> =
@@ -51,7 +56,7 @@ fn vmap(
                     .collect())
             })
         };
-        Ok(tensors(batch::vmap(&inputs, size, mapped)?))
+        Ok(tensors(batch::vmap(&inputs, count(size), mapped)?))
     })
 }
 
@@ -62,11 +67,11 @@ fn scan(
     function: &Object,
     init: &Object,
     xs: &Object,
-    length: Option<usize>,
+    length: Option<Int>,
     reverse: bool,
 ) -> PyResult<Vec<PyTensor>> {
     entry("scan", || {
-        Ok(tensors(routine::scan(&listed(init)?, &listed(xs)?, length, reverse, |x| {
+        Ok(tensors(routine::scan(&listed(init)?, &listed(xs)?, count(length), reverse, |x| {
             call(function, x)
         })?))
     })

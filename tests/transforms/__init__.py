@@ -1,0 +1,1 @@
+"""Tests of vmap, the loops, checkpoint, custom_vjp and the Jacobians."""
