@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import burnish as bn
-from ops.arrays import FLOAT64, FLOATS, cast, epsilon
+from ops.arrays import COMPLEXES, FLOATS, cast, epsilon, widest
 
 
 @contextmanager
@@ -40,27 +40,35 @@ def assert_all(good, actual, expected):
         raise WrongValues(good, actual, expected)
 
 
-def assert_equal(tensor, expected, dtype=None, *, signed_zeros=False):
-    """The tensor is `expected`, rounded to `dtype` if one is given. A NaN equals a NaN."""
-    __tracebackhide__ = True
-    expected = np.asarray(expected) if dtype is None else cast(expected, dtype)
-    actual = read(tensor, expected.shape, expected.dtype)
+def agree(actual, expected, signed_zeros=False):
+    """Where they are equal, part by part. A NaN equals a NaN."""
+    if expected.dtype in COMPLEXES:
+        real = agree(actual.real, expected.real, signed_zeros)
+        return real & agree(actual.imag, expected.imag, signed_zeros)
     with np.errstate(invalid="ignore"):
         good = actual == expected
         if expected.dtype in FLOATS:
             if signed_zeros:
                 good &= np.signbit(actual) == np.signbit(expected)
             good |= np.isnan(actual) & np.isnan(expected)
-    assert_all(np.asarray(good), actual, expected)
+    return np.asarray(good)
+
+
+def assert_equal(tensor, expected, dtype=None, *, signed_zeros=False):
+    """The tensor is `expected`, rounded to `dtype` if one is given. A NaN equals a NaN."""
+    __tracebackhide__ = True
+    expected = np.asarray(expected) if dtype is None else cast(expected, dtype)
+    actual = read(tensor, expected.shape, expected.dtype)
+    assert_all(agree(actual, expected, signed_zeros), actual, expected)
 
 
 def assert_within(tensor, exact, dtype, bound):
     """The tensor is `exact` rounded to `dtype`, or is no further than `bound` from `exact`."""
     __tracebackhide__ = True
-    exact = np.asarray(exact, FLOAT64)
+    exact = np.asarray(exact, widest(dtype))
     with np.errstate(all="ignore"):
-        actual = read(tensor, exact.shape, dtype).astype(FLOAT64)
-        good = (actual == cast(exact, dtype).astype(FLOAT64)) | (np.isnan(actual) & np.isnan(exact))
+        actual = read(tensor, exact.shape, dtype).astype(exact.dtype)
+        good = agree(actual, cast(exact, dtype).astype(exact.dtype))
         good |= np.isfinite(actual) & np.isfinite(exact) & (np.abs(actual - exact) <= bound)
     assert_all(np.asarray(good), actual, exact)
 
@@ -68,7 +76,7 @@ def assert_within(tensor, exact, dtype, bound):
 def assert_close(tensor, exact, dtype, ulps, floor=0.0):
     """Errors are within `ulps` epsilons of the largest expected value, or of `floor`."""
     __tracebackhide__ = True
-    magnitudes = np.abs(np.asarray(exact, FLOAT64))
+    magnitudes = np.abs(np.asarray(exact, widest(dtype)))
     largest = np.max(magnitudes, initial=floor, where=np.isfinite(magnitudes))
     assert_within(tensor, exact, dtype, ulps * epsilon(dtype) * largest)
 

@@ -61,6 +61,10 @@ STRIDED = (transposed, channels_last, flipped, cropped, stepped, broadcast_first
 LAYOUTS = (contiguous, *STRIDED)
 
 
+def keeping_values(layout):
+    return flipped if layout in (broadcast_first, broadcast_last) else layout
+
+
 def lay_out(layout, array):
     """The values that the layout holds, and a tensor of them."""
     base, view = layout(array)

@@ -36,6 +36,11 @@ def _on(device, mode, function, *arguments):
 
 MODES = (eagerly, compiled)
 
+
+def modes_of(call):
+    return MODES if call.traceable else (eagerly,)
+
+
 in_both_modes = pytest.mark.parametrize("run", MODES)
 
 everywhere = pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """What a row of the op table is made of."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,27 +11,33 @@ import numpy as np
 import burnish as bn
 from ops.arrays import (
     BOOL,
+    COMPLEX64,
+    COMPLEXES,
     DTYPES,
     FLOAT32,
-    FLOATS,
     HALVES,
+    INEXACT,
     INT64,
     UINT64,
     UNSIGNED,
     epsilon,
     ordinary,
+    real_part,
     widen,
 )
-from ops.compare import assert_equal, assert_within, read
+from ops.compare import assert_equal, assert_within, noting, read
 
 TESTED = "the dtype under test"
 
 
 class X:
-    """A tensor argument: its shape, its values' domain, and its dtype unless that is `TESTED`."""
+    """A tensor argument: its shape, its values' domain, and its dtype unless that is `TESTED`.
 
-    def __init__(self, *shape, values=ordinary, dtype=TESTED):
-        self.shape, self.values, self.dtype = shape, values, dtype
+    The elements of a `structured` one depend on each other, as in an invertible matrix.
+    """
+
+    def __init__(self, *shape, values=ordinary, dtype=TESTED, structured=False):
+        self.shape, self.values, self.dtype, self.structured = shape, values, dtype, structured
 
     def draw(self, rng, dtype):
         return self.values(rng, self.shape, dtype if self.dtype is TESTED else self.dtype)
@@ -47,7 +54,7 @@ class Call:
 
     def __init__(self, *args, **kwargs):
         self.args, self.kwargs, self.result = args, kwargs, None
-        self.operands = []
+        self.operands, self.traceable = [], True
         for value in (*args, *kwargs.values()):
             items = value if isinstance(value, list) else [value]
             self.operands += [item for item in items if isinstance(item, X)]
@@ -58,6 +65,16 @@ class Call:
         """Sets the dtype of the result, where the row's rule does not apply."""
         self.result = dtype
         return self
+
+    def shaped_by_values(self):
+        """Marks a call that `jit` and `vmap` must refuse, since values decide its shape."""
+        self.traceable = False
+        return self
+
+    def operand_dtype(self, dtype):
+        """`dtype`, or its real part if the call asks for a dtype that cannot hold the other."""
+        asked = [a for a in (*self.args, *self.kwargs.values()) if isinstance(a, np.dtype)]
+        return real_part(dtype) if set(asked) - set(COMPLEXES) else dtype
 
     @property
     def is_empty(self):
@@ -98,7 +115,11 @@ def same(dtype):
 
 
 def floating(dtype):
-    return dtype if dtype in FLOATS else FLOAT32
+    return dtype if dtype in INEXACT else FLOAT32
+
+
+def real_floating(dtype):
+    return real_part(floating(dtype))
 
 
 def arithmetic(dtype):
@@ -110,9 +131,19 @@ def boolean(dtype):
 
 
 def accumulating(dtype):
-    if dtype in FLOATS:
+    if dtype in INEXACT:
         return dtype
     return UINT64 if dtype in UNSIGNED else INT64
+
+
+def several(result):
+    """The results of an op as a list, even if there is only one."""
+    return list(result) if isinstance(result, tuple | list) else [result]
+
+
+def one_each(value, count):
+    """A field that may be a tuple, with an entry for each of `count` results."""
+    return list(value) if isinstance(value, tuple) else [value] * count
 
 
 def of_result(result, *args, **kwargs):
@@ -135,20 +166,24 @@ def of_terms(oracle):
 class Op:
     """One public op.
 
-    name: its name in `burnish`, or else in `burnish.nn.functional`.
-    oracle: takes the same arguments as NumPy arrays, with floats widened to float64.
+    name: its name in `burnish`, or else in `burnish.nn.functional`. It may be dotted: `fft.fft`.
+    oracle: takes the same arguments as NumPy arrays, widened to float64 or complex128. For an op
+        with several results it gives a tuple or a list.
     calls: sample calls. Include rank 0 and empty inputs where the op takes them.
     bad: calls that must raise. Freed tensors and dtypes outside `dtypes` need no entry.
     sized: makes a call on about `n` elements, to run on each side of the kernels' thresholds.
     dtypes: those it takes. Any other must raise `DTypeError`.
-    result: maps the dtype under test to the dtype of the result.
+    result: maps the dtype under test to the dtype of every result, or to a tuple of dtypes.
     ulps: the error allowed, in epsilons of `scale`. With 0 the result must be correctly rounded.
-    scale: takes the oracle's result and the arguments, and gives what errors are relative to.
+    complex_ulps: the same for complex operands, if it differs. It bounds the error's modulus.
+    scale: takes one result of the oracle and the arguments, and gives what errors are relative to.
     sums: whether it adds up many terms. It then gets the log2(n) epsilons of a pairwise sum.
     differentiable: whether its gradient is the oracle's slope.
     signed_zeros: whether the sign of an exact zero is specified.
     defined_for: for an elementwise op, masks the special values that it must take.
     initialises: false if the result's values are unspecified.
+    observe: for results that are not unique, such as eigenvectors. It takes NumPy or Burnish and
+        the op's result, and gives the results to compare and to differentiate in their place.
     """
 
     name: str
@@ -159,23 +194,35 @@ class Op:
     dtypes: Sequence[np.dtype] = DTYPES
     result: Callable = same
     ulps: float = 0
+    complex_ulps: float | None = None
     scale: Callable = of_result
     sums: bool = False
     differentiable: bool = True
     signed_zeros: bool = True
     defined_for: Callable | None = None
     initialises: bool = True
+    observe: Callable = lambda xp, result: result
 
     def __str__(self):
         return self.name
 
     @property
     def function(self):
-        return getattr(bn if self.name in bn.__all__ else bn.nn.functional, self.name)
+        path = self.name.split(".")
+        return functools.reduce(getattr, path, bn if path[0] in bn.__all__ else bn.nn.functional)
+
+    @property
+    def error_name(self):
+        """The `op` of its errors."""
+        return self.name.rpartition(".")[2]
 
     @property
     def usual_dtype(self):
-        return FLOAT32 if FLOAT32 in self.dtypes else self.dtypes[-1]
+        return next((d for d in (FLOAT32, COMPLEX64) if d in self.dtypes), self.dtypes[-1])
+
+    @property
+    def traceable_calls(self):
+        return [call for call in self.calls if call.traceable]
 
     def result_dtype(self, call, dtype):
         if call.result is None:
@@ -184,33 +231,47 @@ class Op:
 
     def bind(self, call, dtype):
         """The call as a function of its tensors alone."""
-        return lambda *tensors: call.invoke(self.function, tensors, dtype)
+        return lambda *tensors: self.observe(bn, call.invoke(self.function, tensors, dtype))
 
-    def check(self, tensor, call, arrays, dtype):
-        """Asserts that `tensor` is what the call gives for `arrays`."""
-        __tracebackhide__ = True
-        result = self.result_dtype(call, dtype)
-        converts = result in FLOATS and dtype not in FLOATS
-        arrays = [
-            widen(array.astype(result) if converts and operand.dtype is TESTED else array)
-            for array, operand in zip(arrays, call.operands, strict=True)
-        ]
+    def expect(self, call, arrays, dtype):
+        """The oracle's results, as a list."""
         with np.errstate(all="ignore"):
-            exact = np.asarray(call.invoke(self.oracle, arrays, dtype))
-            if not self.initialises:
-                read(tensor, exact.shape, result)
-            elif result not in FLOATS or not self.ulps:
-                assert_equal(tensor, exact, result, signed_zeros=self.signed_zeros)
-            else:
-                scale = call.invoke(lambda *a, **k: self.scale(exact, *a, **k), arrays, dtype)
-                terms = max([2, *(array.size for array in arrays)])
-                ulps = self.ulps + (math.log2(terms) if self.sums else 0)
-                assert_within(tensor, exact, result, error_bound(exact, result, ulps, scale))
+            results = self.observe(np, call.invoke(self.oracle, arrays, dtype))
+        return [np.asarray(result) for result in several(results)]
+
+    def check(self, outcome, call, arrays, dtype):
+        """Asserts that `outcome` is what the call gives for `arrays`."""
+        __tracebackhide__ = True
+        tensors = several(outcome)
+        results = one_each(self.result_dtype(call, dtype), len(tensors))
+        if dtype not in INEXACT and results and results[0] in INEXACT:
+            arrays = [
+                array.astype(real_part(results[0])) if operand.dtype is TESTED else array
+                for array, operand in zip(arrays, call.operands, strict=True)
+            ]
+        arrays = [widen(array) for array in arrays]
+        expected = self.expect(call, arrays, dtype)
+        for i, triple in enumerate(zip(tensors, expected, results, strict=True)):
+            with noting(f"result {i}"), np.errstate(all="ignore"):
+                self._check_one(*triple, call, arrays, dtype)
+
+    def _check_one(self, tensor, exact, result, call, arrays, dtype):
+        __tracebackhide__ = True
+        ulps = self.complex_ulps if dtype in COMPLEXES and self.complex_ulps else self.ulps
+        if not self.initialises:
+            read(tensor, exact.shape, result)
+        elif result not in INEXACT or not ulps:
+            assert_equal(tensor, exact, result, signed_zeros=self.signed_zeros)
+        else:
+            scale = call.invoke(lambda *a, **k: self.scale(exact, *a, **k), arrays, dtype)
+            ulps += math.log2(max([2, *(array.size for array in arrays)])) if self.sums else 0
+            assert_within(tensor, exact, result, error_bound(exact, result, ulps, np.abs(scale)))
 
 
 def spacing(dtype, scale):
     """An upper bound on the gap between neighbouring values of `dtype` near `scale`."""
-    return np.maximum(epsilon(dtype) * scale, float(ml_dtypes.finfo(dtype).smallest_subnormal))
+    smallest = float(ml_dtypes.finfo(real_part(dtype)).smallest_subnormal)
+    return np.maximum(epsilon(dtype) * scale, smallest)
 
 
 def error_bound(exact, dtype, ulps, scale):

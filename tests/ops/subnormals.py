@@ -9,7 +9,7 @@ import itertools
 import numpy as np
 
 import burnish as bn
-from ops.arrays import BFLOAT16, FLOAT32, FLOAT64
+from ops.arrays import BFLOAT16, COMPLEXES, FLOAT32, FLOAT64, from_parts, real_part
 from ops.compare import WrongValues, assert_all
 
 # Halves are computed in float32, where float16's subnormals are normal numbers.
@@ -18,6 +18,10 @@ SMALLEST_NORMAL = {BFLOAT16: 2.0**-126, FLOAT32: 2.0**-126, FLOAT64: 2.0**-1022}
 
 def flushed(values, dtype):
     """`values`, with a zero of the same sign for each that is subnormal in `dtype`."""
+    if values.dtype in COMPLEXES:
+        parts = (flushed(part, real_part(dtype)) for part in (values.real, values.imag))
+        return from_parts(*parts, values.dtype)
+    dtype = real_part(dtype)
     if dtype not in SMALLEST_NORMAL or values.dtype not in SMALLEST_NORMAL:
         return values
     with np.errstate(invalid="ignore"):

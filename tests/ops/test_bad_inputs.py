@@ -3,12 +3,13 @@
 import contextlib
 import itertools
 
+import numpy as np
 import pytest
 
 import burnish as bn
 from ops.arrays import DTYPES, rng_for
 from ops.compare import noting, raises
-from ops.modes import MODES
+from ops.modes import modes_of
 from ops.row import TESTED, Call
 from ops.sampling import cases
 from ops.table import TABLE, each
@@ -28,8 +29,8 @@ def assert_still_works(op):
 )
 def test_listed_bad_inputs(op, bad):
     arrays = bad.call.draw(rng_for(op.name), op.usual_dtype)
-    for run in MODES:
-        with noting(bad.call, run.__name__), raises(bad.error, op.name, bad.mentions):
+    for run in modes_of(bad.call):
+        with noting(bad.call, run.__name__), raises(bad.error, op.error_name, bad.mentions):
             run(op.bind(bad.call, op.usual_dtype), *arrays)
         assert_still_works(op)
 
@@ -37,10 +38,22 @@ def test_listed_bad_inputs(op, bad):
 @each([op for op in TABLE if set(op.dtypes) != set(DTYPES)])
 def test_other_dtypes_are_refused(op):
     call = next(call for call in op.calls if call.operands or call.result is TESTED)
-    for dtype, run in itertools.product(set(DTYPES) - set(op.dtypes), MODES):
+    for dtype, run in itertools.product(set(DTYPES) - set(op.dtypes), modes_of(call)):
         arrays = call.draw(rng_for(op.name), dtype)
-        with noting(dtype, run.__name__), raises(bn.DTypeError, op.name, [dtype.name]):
+        with noting(dtype, run.__name__), raises(bn.DTypeError, op.error_name, [dtype.name]):
             run(op.bind(call, dtype), *arrays)
+    assert_still_works(op)
+
+
+@each([op for op in TABLE if op.traceable_calls != list(op.calls)])
+def test_shapes_that_depend_on_values_cannot_be_traced(op):
+    dtype = op.usual_dtype
+    for call in [call for call in op.calls if not call.traceable and not call.is_empty]:
+        function, arrays = op.bind(call, dtype), call.draw(rng_for(op.name), dtype)
+        with noting(call, "jit"), raises(bn.TraceError, op.error_name):
+            bn.jit(function)(*arrays)
+        with noting(call, "vmap"), raises(bn.TraceError, op.error_name):
+            bn.vmap(function)(*(np.stack([array, array]) for array in arrays))
     assert_still_works(op)
 
 
@@ -51,7 +64,7 @@ def test_freed_operands_are_refused(op):
     for position in range(len(arrays)):
         tensors = [bn.asarray(array) for array in arrays]
         tensors[position].free()
-        with noting(call, position), raises(bn.ArgumentError, op.name, ["freed"]):
+        with noting(call, position), raises(bn.ArgumentError, op.error_name, ["freed"]):
             op.bind(call, op.usual_dtype)(*tensors)
     assert_still_works(op)
 

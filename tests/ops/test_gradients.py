@@ -6,83 +6,28 @@ import numpy as np
 import pytest
 
 import burnish as bn
-from ops.arrays import FLOAT32, FLOAT64, FLOATS, HALVES, cast, epsilon, rng_for, widen
-from ops.compare import assert_close, assert_equal, noting, read
+from ops.arrays import COMPLEX128, FLOAT32, FLOAT64, HALVES, widen
+from ops.compare import assert_close, assert_equal, assert_within, noting
+from ops.derivatives import (
+    DIFFERENCE_ERROR,
+    DIFFERENTIABLE,
+    STEP,
+    Problem,
+    assert_slopes,
+    differentiable_in,
+    telling_calls,
+)
 from ops.layouts import STRIDED, lay_out
-from ops.modes import compiled, eagerly, in_both_modes
-from ops.sampling import cases, some, thinned
-from ops.table import TABLE, each
-
-# A central difference errs by about STEP**2 from truncation and epsilon / STEP from rounding.
-# The step balances the two, and the factor allows for third derivatives and long sums.
-STEP = epsilon(FLOAT64) ** (1 / 3)
-DIFFERENCE_ERROR = 1e4 * STEP**2
+from ops.modes import MODES, compiled, eagerly, in_both_modes
+from ops.sampling import cases, some
+from ops.table import each
 
 # A gradient takes a few roundings, each of up to 4 ulps, and then short sums.
 GRADIENT_ULPS = 16
 
 
-class Problem:
-    """One call of an op as a function of its float operands, with values drawn for them."""
-
-    def __init__(self, op, call, dtype=FLOAT64):
-        self.op, self.call, self.rng = op, call, rng_for(op.name, call)
-        self.arrays = call.draw(self.rng, dtype)
-        self.inputs = [array for array in self.arrays if array.dtype in FLOATS]
-        shape = np.shape(self.oracle(*map(widen, self.inputs)))
-        self.cotangent = cast(self.rng.standard_normal(shape), op.result_dtype(call, dtype))
-
-    def _invoke(self, function, inputs):
-        remaining = iter(inputs)
-        operands = [next(remaining) if a.dtype in FLOATS else a for a in self.arrays]
-        return self.call.invoke(function, operands, np.dtype(inputs[0].dtype.name))
-
-    def oracle(self, *inputs):
-        with np.errstate(all="ignore"):
-            return self._invoke(self.op.oracle, [np.asarray(array) for array in inputs])
-
-    def gradients(self, cotangent, *inputs):
-        _, pull_back = bn.vjp(lambda *xs: self._invoke(self.op.function, xs), *inputs)
-        return list(pull_back(cotangent))
-
-    def in_float64(self, cotangent, *inputs):
-        results = eagerly(self.gradients, *(cast(a, FLOAT64) for a in (cotangent, *inputs)))
-        return [result.numpy() for result in results]
-
-
-def differentiable_calls(op):
-    return [
-        call for call in op.calls if call.operands and op.result_dtype(call, FLOAT64) == FLOAT64
-    ]
-
-
-def telling_calls(op):
-    """A small sample is not to be spent on calls that compute nothing."""
-    return [call for call in differentiable_calls(op) if not (call.is_empty and thinned())]
-
-
-DIFFERENTIABLE = [
-    op for op in TABLE if op.differentiable and FLOAT64 in op.dtypes and differentiable_calls(op)
-]
-
-
-def assert_slopes(terms, point, gradients, rng):
-    """Checks the gradients of `sum(terms(*point))` along a random direction for each argument."""
-    for position, (array, gradient) in enumerate(zip(point, gradients, strict=True)):
-        direction = rng.standard_normal(array.shape)
-        ahead, behind = (
-            terms(*point[:position], np.asarray(array + step * direction), *point[position + 1 :])
-            for step in (STEP, -STEP)
-        )
-        products = read(gradient, array.shape, FLOAT64) * direction
-        if array.size:
-            scale = 1 + np.linalg.norm(np.ravel(products)) + np.linalg.norm(np.ravel(ahead))
-            slope = np.sum(ahead - behind) / (2 * STEP)
-            with noting(f"argument {position}"):
-                assert products.sum() == pytest.approx(slope, rel=0, abs=DIFFERENCE_ERROR * scale)
-
-
 def check_first_order(problem, run):
+    run = problem.mode(run)
     gradients = run(problem.gradients, problem.cotangent, *problem.inputs)
 
     def terms(*inputs):
@@ -100,7 +45,37 @@ def test_gradients_match_differences_of_the_oracle(op, run):
             check_first_order(Problem(op, call), run)
 
 
+@each(differentiable_in(COMPLEX128))
+def test_gradients_pass_through_complex_operands(op):
+    for call, run in cases(telling_calls(op, COMPLEX128), MODES, keep=1):
+        with noting(call, run.__name__):
+            check_first_order(Problem(op, call, COMPLEX128), run)
+
+
+@each(DIFFERENTIABLE)
+def test_jvp_matches_differences_of_the_oracle(op):
+    for call, run in cases(telling_calls(op), MODES, keep=1):
+        problem = Problem(op, call)
+        point = tuple(problem.inputs)
+        tangents = tuple(np.asarray(problem.rng.standard_normal(a.shape)) for a in point)
+        ahead, behind = (
+            problem.oracle(*(a + step * t for a, t in zip(point, tangents, strict=True)))
+            for step in (STEP, -STEP)
+        )
+        if not np.isfinite(ahead).all():
+            continue
+
+        def push(*both, function=problem.function):
+            return bn.jvp(function, both[: len(both) // 2], both[len(both) // 2 :])[1]
+
+        with noting(call, run.__name__):
+            slope = (ahead - behind) / (2 * STEP)
+            bound = DIFFERENCE_ERROR * (1 + np.linalg.norm([ahead.ravel(), slope.ravel()]))
+            assert_within(problem.mode(run)(push, *point, *tangents), slope, FLOAT64, bound)
+
+
 def check_second_order(problem, run):
+    run = problem.mode(run)
     weights = [np.asarray(problem.rng.standard_normal(a.shape)) for a in problem.inputs]
     point = [problem.cotangent, *problem.inputs]
 
@@ -131,17 +106,22 @@ def check_against_float64(problem, gradients, cotangent, inputs):
     exact = problem.in_float64(cotangent, *inputs)
     # Terms as large as the cotangent, or as another operand's gradient, may have cancelled.
     floor = max(np.max(np.abs(widen(array)), initial=0) for array in (cotangent, *exact))
+    ulps = max(GRADIENT_ULPS, 2 * problem.op.ulps)
     for gradient, expected, array in zip(gradients, exact, inputs, strict=True):
-        assert_close(gradient, expected, array.dtype, GRADIENT_ULPS, floor)
+        assert_close(gradient, expected, array.dtype, ulps, floor)
 
 
 @each(DIFFERENTIABLE)
 def test_narrow_gradients_keep_their_dtype_and_follow_float64(op):
-    ways = [(FLOAT32, eagerly), (FLOAT32, compiled), *((half, eagerly) for half in HALVES)]
+    ways = [
+        (FLOAT32, eagerly),
+        (FLOAT32, compiled),
+        *((h, eagerly) for h in HALVES if h in op.dtypes),
+    ]
     for call, (dtype, run) in cases(telling_calls(op), ways, keep=1):
         problem = Problem(op, call, dtype)
         with noting(call, dtype, run.__name__):
-            gradients = run(problem.gradients, problem.cotangent, *problem.inputs)
+            gradients = problem.mode(run)(problem.gradients, problem.cotangent, *problem.inputs)
             check_against_float64(problem, gradients, problem.cotangent, problem.inputs)
 
 
@@ -155,7 +135,8 @@ def test_gradients_with_strided_inputs_and_cotangents(op):
         pairs += [lay_out(STRIDED[problem.rng.integers(5)], array) for array in problem.inputs]
         arrays, tensors = zip(*pairs, strict=True)
         with noting(call, run.__name__):
-            check_against_float64(problem, run(problem.gradients, *tensors), arrays[0], arrays[1:])
+            gradients = problem.mode(run)(problem.gradients, *tensors)
+            check_against_float64(problem, gradients, arrays[0], arrays[1:])
 
 
 KINKS = {

@@ -7,10 +7,15 @@ import burnish as bn
 from ops.arrays import (
     BFLOAT16,
     BOOL,
+    COMPLEX64,
+    COMPLEX128,
+    COMPLEXES,
     DTYPES,
     FLOAT16,
     FLOAT32,
+    FLOAT64,
     FLOATS,
+    INEXACT,
     INT64,
     INTEGERS,
     NUMBERS,
@@ -32,6 +37,8 @@ COMPARISONS = ["equal", "not_equal", "less", "less_equal", "greater", "greater_e
 def promoted(first, second):
     if {first, second} == {FLOAT16, BFLOAT16}:
         return FLOAT32
+    if first in COMPLEXES or second in COMPLEXES:
+        return COMPLEX128 if {first, second} & {FLOAT64, COMPLEX128} else COMPLEX64
     floats = [dtype for dtype in (first, second) if dtype in FLOATS]
     if floats:
         return max(floats, key=lambda dtype: dtype.itemsize)
@@ -49,7 +56,9 @@ def test_two_tensors(first, run):
         with noting(second):
             assert bn.result_type(first, second) == bn.result_type(bn.asarray(a), b) == dtype
             assert_equal(run(bn.add, a, b), x + y, dtype)
-            assert_equal(run(bn.less, a, b), x < y)
+            assert_equal(run(bn.equal, a, b), x == y)
+            if dtype not in COMPLEXES:
+                assert_equal(run(bn.less, a, b), x < y)
             assert_equal(run(bn.where, mask, a, b), np.where(mask, x, y), dtype)
             assert_equal(run(lambda *xs: bn.concat(xs), a, b), np.concatenate([x, y]), dtype)
 
@@ -73,7 +82,8 @@ def test_a_number_takes_the_tensors_dtype_unless_it_is_of_a_higher_kind(dtype, r
     results = [
         ([True, np.True_], dtype),
         ([3, np.int8(3), np.uint64(3)], INT64 if dtype == BOOL else dtype),
-        ([2.5, np.float16(2.5), np.float64(2.5)], dtype if dtype in FLOATS else FLOAT32),
+        ([2.5, np.float16(2.5), np.float64(2.5)], dtype if dtype in INEXACT else FLOAT32),
+        ([2 + 1j, np.complex128(2 + 1j)], promoted(dtype, COMPLEX64)),
     ]
     for numbers, result in results:
         for number in numbers:

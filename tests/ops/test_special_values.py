@@ -8,18 +8,21 @@ import pytest
 import burnish as bn
 from ops.arrays import (
     BOOL,
+    COMPLEXES,
     DTYPES,
     FLOAT32,
     FLOAT64,
     FLOATS,
     INT32,
     INTEGERS,
+    REALS,
     cast,
+    real_part,
     rng_for,
     special_values,
     widen,
 )
-from ops.compare import assert_equal, noting
+from ops.compare import assert_equal, noting, raises
 from ops.modes import MODES, in_both_modes
 from ops.row import TESTED, Call, X
 from ops.sampling import cases, some
@@ -50,7 +53,7 @@ def check_elementwise(op, tensor, call, arrays, dtype):
 @each(ELEMENTWISE)
 def test_every_combination_of_special_values(op):
     call = op.sized(1)
-    for dtype in op.dtypes:
+    for dtype in [dtype for dtype in op.dtypes if dtype in REALS]:
         axes = [special_values(dtype if x.dtype is TESTED else x.dtype) for x in call.operands]
         if len(axes) == 3:
             axes = [axis[:: 1 + len(axis) // 16] for axis in axes]
@@ -120,7 +123,7 @@ def check_cast(tensor, values, target):
         assert_equal(tensor, exact, target, signed_zeros=True)
 
     # Halves are converted by integer arithmetic, so only the way to or from float64 can flush.
-    if FLOAT64 in (values.dtype, target):
+    if FLOAT64 in (real_part(values.dtype), real_part(target)):
         check_or_flushed(check, [values])
     else:
         check([values], lambda exact, dtype: exact)
@@ -131,6 +134,10 @@ def check_cast(tensor, values, target):
 def test_casts_between_every_two_dtypes(source, run):
     for target in DTYPES:
         values = np.tile(special_values(source), 3)
+        if source in COMPLEXES and target not in (BOOL, *COMPLEXES):
+            with raises(bn.DTypeError, "astype", [source.name, target.name]):
+                run(lambda x, target=target: bn.astype(x, target), values)
+            continue
         if source in FLOATS and target in INTEGERS:
             # NumPy leaves the result undefined outside the integer's range.
             limits, wide = np.iinfo(target), widen(values)

@@ -7,8 +7,9 @@ import numpy as np
 import burnish as bn
 from ops.arrays import FLOAT64, rng_for
 from ops.compare import assert_equal, noting
-from ops.layouts import STRIDED, contiguous
+from ops.layouts import STRIDED, contiguous, keeping_values
 from ops.modes import MODES, eagerly
+from ops.row import several
 from ops.sampling import cases, some
 from ops.table import TABLE, each
 
@@ -22,6 +23,8 @@ THREAD_EDGES = [32_767, 32_769, 65_537, 140_001]
 
 
 def check_call(op, call, dtype, run=eagerly):
+    dtype = call.operand_dtype(dtype)
+    run = run if call.traceable else eagerly
     arrays = call.draw(rng_for(op.name, call, dtype), dtype)
     with noting(call, dtype, run.__name__):
         op.check(run(op.bind(call, dtype), *arrays), call, arrays, dtype)
@@ -44,7 +47,7 @@ def test_numpy_arrays_stand_in_for_tensors(op, device):
         with noting(call):
             result = op.bind(call, dtype)(*arrays)
             op.check(result, call, arrays, dtype)
-            assert result.device == device
+            assert all(tensor.device == device for tensor in several(result))
 
 
 @each(WITH_OPERANDS)
@@ -53,13 +56,14 @@ def test_inputs_are_left_alone(op):
     for call, run in cases(op.calls, MODES, keep=2):
         arrays = call.draw(rng_for(op.name, call), dtype)
         tensors = [bn.asarray(array) for array in arrays]
-        run(op.bind(call, dtype), *tensors)
+        (run if call.traceable else eagerly)(op.bind(call, dtype), *tensors)
         with noting(call, run.__name__):
             for tensor, array in zip(tensors, arrays, strict=True):
                 assert_equal(tensor, array)
 
 
 def check_replays(op, call, dtype):
+    dtype = call.operand_dtype(dtype)
     rng, function, traces = rng_for(op.name, call, dtype), op.bind(call, dtype), []
 
     @bn.jit
@@ -75,16 +79,18 @@ def check_replays(op, call, dtype):
     assert len(traces) == 1
 
 
-@each(TABLE)
+@each([op for op in TABLE if op.traceable_calls])
 def test_five_compiled_calls_with_changing_inputs(op):
-    every_call = [(call, op.usual_dtype) for call in op.calls]
-    fullest = max(op.calls, key=lambda call: sum(np.prod(x.shape) for x in call.operands))
+    calls = op.traceable_calls
+    every_call = [(call, op.usual_dtype) for call in calls]
+    fullest = max(calls, key=lambda call: sum(np.prod(x.shape) for x in call.operands))
     for call, dtype in some(every_call, 1) + cases([fullest], op.dtypes, keep=1):
         with noting(call, dtype):
             check_replays(op, call, dtype)
 
 
 def check_layouts(op, call, dtype, layouts):
+    dtype = call.operand_dtype(dtype)
     drawn = call.draw(rng_for(op.name, call, dtype), dtype)
     bases, views = zip(*(lay(a) for lay, a in zip(layouts, drawn, strict=True)), strict=True)
 
@@ -93,11 +99,10 @@ def check_layouts(op, call, dtype, layouts):
 
     function, tensors = op.bind(call, dtype), [bn.asarray(base) for base in bases]
     arrays = [np.array(array) for array in viewed(np, bases)]
-    results = {
-        "eager": function(*viewed(bn, tensors)),
-        "views passed to jit": bn.jit(function)(*viewed(bn, tensors)),
-        "views taken under jit": bn.jit(lambda *bases: function(*viewed(bn, bases)))(*tensors),
-    }
+    results = {"eager": function(*viewed(bn, tensors))}
+    if call.traceable:
+        results["views passed to jit"] = bn.jit(function)(*viewed(bn, tensors))
+        results["views taken under jit"] = bn.jit(lambda *xs: function(*viewed(bn, xs)))(*tensors)
     for how, result in results.items():
         with noting(call, dtype, how, [layout.__name__ for layout in layouts]):
             op.check(result, call, arrays, dtype)
@@ -111,6 +116,9 @@ def test_strided_inputs(op):
         # One operand gets the layout in question, and the others get it or any other.
         choices = [layout, contiguous, *STRIDED]
         layouts = [choices[min(rng.geometric(0.3), len(choices)) - 1] for _ in call.operands]
+        # Repeating a row would take a matrix out of its domain.
+        if any(operand.structured for operand in call.operands):
+            layout, layouts = keeping_values(layout), [*map(keeping_values, layouts)]
         if layouts:
             layouts[rng.integers(len(layouts))] = layout
             dtype = (

@@ -3,7 +3,18 @@
 import numpy as np
 
 import burnish as bn
-from ops.arrays import BOOL, FLOATS, INTEGERS, NUMBERS, between, nonzero, ordinary, whole
+from ops.arrays import (
+    BOOL,
+    FLOATS,
+    INEXACT,
+    INTEGERS,
+    NUMBERS,
+    REALS,
+    between,
+    nonzero,
+    ordinary,
+    whole,
+)
 from ops.row import Bad, Call, Op, X, arithmetic, boolean, floating
 
 SHAPES = [
@@ -35,16 +46,21 @@ def binary(name, oracle, left=ordinary, right=ordinary, bad=(), **fields):
     return Op(name, oracle, calls, [*MISMATCHES, *bad], lambda n: call((n,), (n,)), **fields)
 
 
-def predicate(name):
-    return binary(name, getattr(np, name), TIES, TIES, result=boolean)
+def predicate(name, **fields):
+    return binary(name, getattr(np, name), TIES, TIES, result=boolean, **fields)
 
 
 def bases(rng, shape, dtype):
-    return (between(0.2, 3) if dtype in FLOATS else whole(-5, 5))(rng, shape, dtype)
+    return (between(0.2, 3) if dtype in INEXACT else whole(-5, 5))(rng, shape, dtype)
 
 
 def exponents(rng, shape, dtype):
-    return (between(-3, 3) if dtype in FLOATS else whole(0, 9))(rng, shape, dtype)
+    return (between(-3, 3) if dtype in INEXACT else whole(0, 9))(rng, shape, dtype)
+
+
+def of_power(result, x, y):
+    """A complex power is `exp(y log x)`, which turns the error of that product into its own."""
+    return np.abs(result) * (1 + np.abs(y * np.log(x)) if np.iscomplexobj(result) else 1)
 
 
 def mask(*shape):
@@ -67,11 +83,11 @@ def high(*shape):
 ROWS = [
     binary("add", np.add),
     binary("subtract", np.subtract, dtypes=NUMBERS),
-    binary("multiply", np.multiply),
-    binary("divide", np.divide, right=nonzero, result=floating),
+    binary("multiply", np.multiply, complex_ulps=2),
+    binary("divide", np.divide, right=nonzero, result=floating, complex_ulps=3),
     # The quotient comes of a subtraction and a division, each rounded.
-    binary("floor_divide", np.floor_divide, right=nonzero, result=arithmetic, ulps=2),
-    binary("remainder", np.remainder, right=nonzero, result=arithmetic),
+    binary("floor_divide", np.floor_divide, right=nonzero, dtypes=REALS, result=arithmetic, ulps=2),
+    binary("remainder", np.remainder, right=nonzero, dtypes=REALS, result=arithmetic),
     binary(
         "pow",
         np.power,
@@ -80,11 +96,13 @@ ROWS = [
         [Bad(bn.ArgumentError, Call(X(3, dtype=INTEGERS[2]), -1), ["negative"])],
         result=arithmetic,
         ulps=4,
+        scale=of_power,
         defined_for=lambda x, y: (y >= 0) | (y.dtype in FLOATS),
     ),
-    binary("maximum", np.maximum, signed_zeros=False),
-    binary("minimum", np.minimum, signed_zeros=False),
-    *map(predicate, ["equal", "not_equal", "less", "less_equal", "greater", "greater_equal"]),
+    binary("maximum", np.maximum, dtypes=REALS, signed_zeros=False),
+    binary("minimum", np.minimum, dtypes=REALS, signed_zeros=False),
+    *map(predicate, ["equal", "not_equal"]),
+    *(predicate(name, dtypes=REALS) for name in ["less", "less_equal", "greater", "greater_equal"]),
     *map(predicate, ["logical_and", "logical_or", "logical_xor"]),
     binary("bitwise_and", np.bitwise_and, dtypes=BITS),
     binary("bitwise_or", np.bitwise_or, dtypes=BITS),
@@ -116,6 +134,7 @@ ROWS = [
         ],
         [Bad(bn.ShapeError, Call(X(2, 3), low(4)), ["(2, 3)", "(4,)"])],
         sized=lambda n: Call(X(n), low(n), high(n)),
+        dtypes=REALS,
         signed_zeros=False,
         defined_for=lambda x, min, max: ~(min > max),
     ),

@@ -3,7 +3,17 @@
 import numpy as np
 
 import burnish as bn
-from ops.arrays import BOOL, FLOAT32, FLOAT64, INT32, INT64, INTEGERS, between
+from ops.arrays import (
+    BOOL,
+    COMPLEX64,
+    COMPLEX128,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    INTEGERS,
+    between,
+)
 from ops.row import TESTED, Bad, Call, Op, X
 
 INT8 = np.dtype("int8")
@@ -14,7 +24,7 @@ BYTES = bytes(range(1, 65))
 def bad_shapes(*rest):
     return [
         Bad(bn.ShapeError, Call((2, -3), *rest), ["-3"]),
-        Bad(bn.DTypeError, Call(3, *rest, dtype="complex64"), ["complex64"]),
+        Bad(bn.DTypeError, Call(3, *rest, dtype="datetime64"), ["datetime64"]),
         Bad(bn.DeviceError, Call(3, *rest, device="abacus:0"), ["abacus"]),
     ]
 
@@ -26,7 +36,7 @@ def filled(name, **fields):
 
 def filled_like(name, *rest, **fields):
     calls = [Call(x, *rest) for x in (X(), X(0, 2), X(3, 4))] + [Call(X(5), *rest, dtype=INT32)]
-    bad = [Bad(bn.DTypeError, Call(X(2), *rest, dtype="complex64"), ["complex64"])]
+    bad = [Bad(bn.DTypeError, Call(X(2), *rest, dtype="datetime64"), ["datetime64"])]
     return Op(name, getattr(np, name), calls, bad, **fields)
 
 
@@ -89,11 +99,12 @@ ROWS = [
         [
             *(Call(x) for x in (X(), X(0), X(3, 4))),
             Call(X(3, 4), copy=True),
-            Call(X(3, 4), dtype=FLOAT64),
+            Call(X(3, 4), dtype=COMPLEX128),
+            Call(X(3, 4, dtype=FLOAT32), dtype=FLOAT64),
+            Call([1, 2.5, 1j]).giving(COMPLEX64),
             Call([[1, 0], [0, 1]], dtype=TESTED),
         ],
         [
-            Bad(bn.DTypeError, Call(1j), ["complex"]),
             Bad(bn.DTypeError, Call("seven")),
             Bad(bn.ShapeError, Call([[1, 2], [3]])),
         ],
@@ -121,8 +132,9 @@ ROWS = [
             *(Call(x, FLOAT64) for x in (X(), X(0), X(3, 4))),
             *(Call(X(3, 4, values=between(0, 100)), dtype) for dtype in (BOOL, INT8, INT64)),
             Call(X(5), TESTED),
+            Call(X(5), COMPLEX128),
         ],
-        [Bad(bn.DTypeError, Call(X(2), "complex64"), ["complex64"])],
+        [Bad(bn.DTypeError, Call(X(2), "datetime64"), ["datetime64"])],
         sized=lambda n: Call(X(n), FLOAT64),
     ),
 ]

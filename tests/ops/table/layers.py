@@ -3,7 +3,7 @@
 import numpy as np
 
 import burnish as bn
-from ops.arrays import FLOAT64, FLOATS, INT32, INT64, between, whole
+from ops.arrays import FLOAT64, FLOATS, INT32, INT64, REALS, between, whole
 from ops.pytorch import functional, on_arrays
 from ops.row import Bad, Call, Op, X, floating, of_terms
 
@@ -28,6 +28,7 @@ def normaliser(name, scale):
         ],
         [Bad(bn.ShapeError, Call(X(2, 3), dim=2), ["2"])],
         sized=lambda n: Call(X(n)),
+        dtypes=REALS,
         result=floating,
         ulps=8,
         scale=scale,
@@ -196,6 +197,7 @@ ROWS = [
             Bad(bn.ArgumentError, Call(X(3), X(3), reduction="max"), ["max"]),
         ],
         sized=lambda n: Call(X(n), X(n)),
+        dtypes=REALS,
         result=floating,
         ulps=3,
         sums=True,

@@ -6,8 +6,8 @@ import numpy as np
 import scipy.special
 
 import burnish as bn
-from ops.arrays import FLOAT64, INT64, factors, ordinary, whole
-from ops.row import Bad, Call, Op, X, accumulating, boolean, floating, of_terms
+from ops.arrays import COMPLEX128, FLOAT64, INT64, REALS, factors, ordinary, whole
+from ops.row import Bad, Call, Op, X, accumulating, boolean, floating, of_terms, real_floating
 
 ONE_AXIS = [
     ((), {}),
@@ -47,11 +47,13 @@ def total(name, oracle, extra=(), **fields):
 
 def extreme(name, oracle):
     bad = [REPEATED_AXIS, *NOTHING_TO_PICK]
-    return reduction(name, oracle, ONE_AXIS + MANY_AXES, bad, signed_zeros=False)
+    return reduction(name, oracle, ONE_AXIS + MANY_AXES, bad, dtypes=REALS, signed_zeros=False)
 
 
 def position(name, oracle):
-    return reduction(name, oracle, ONE_AXIS, NOTHING_TO_PICK, whole(-9, 9), result=lambda _: INT64)
+    return reduction(
+        name, oracle, ONE_AXIS, NOTHING_TO_PICK, whole(-9, 9), dtypes=REALS, result=lambda _: INT64
+    )
 
 
 def quietly(oracle):
@@ -75,7 +77,7 @@ def of_factors(result, x, **kwargs):
 
 
 def of_squares(result, x, correction=0, **kwargs):
-    return np.abs(result) + mean(x * x, **kwargs)
+    return np.abs(result) + mean(np.abs(x) ** 2, **kwargs)
 
 
 def of_deviations(result, x, correction=0, **kwargs):
@@ -93,17 +95,27 @@ def of_logarithm(result, x, **kwargs):
     return np.abs(result) + 1
 
 
-WIDENED = [((3, 5), {"axis": 1, "dtype": FLOAT64})]
+WIDENED = [((3, 5), {"axis": 1, "dtype": wide}) for wide in (FLOAT64, COMPLEX128)]
 CORRECTED = [((3, 5), {"axis": 1, "correction": 1}), ((19,), {"correction": 2.5})]
 AVERAGING = {"result": floating, "sums": True}
+SPREADING = {"result": real_floating, "sums": True}
 
 ROWS = [
     total("sum", np.sum, WIDENED, result=accumulating, ulps=1, scale=of_terms(np.sum), sums=True),
-    total("prod", np.prod, WIDENED, values=factors, result=accumulating, ulps=1, scale=of_factors),
+    total(
+        "prod",
+        np.prod,
+        WIDENED,
+        values=factors,
+        result=accumulating,
+        ulps=1,
+        complex_ulps=2,
+        scale=of_factors,
+    ),
     total("mean", mean, WIDENED, ulps=2, scale=of_terms(mean), **AVERAGING),
-    total("var", quietly(np.var), CORRECTED, ulps=4, scale=of_squares, **AVERAGING),
-    total("std", quietly(np.std), CORRECTED, ulps=4, scale=of_deviations, **AVERAGING),
-    total("logsumexp", logsumexp, ulps=8, scale=of_logarithm, **AVERAGING),
+    total("var", quietly(np.var), CORRECTED, ulps=4, scale=of_squares, **SPREADING),
+    total("std", quietly(np.std), CORRECTED, ulps=4, scale=of_deviations, **SPREADING),
+    total("logsumexp", logsumexp, ulps=8, scale=of_logarithm, dtypes=REALS, **AVERAGING),
     total("any", np.any, values=whole(0, 1), result=boolean),
     total("all", np.all, values=whole(-3, 3), result=boolean),
     extreme("max", np.max),
