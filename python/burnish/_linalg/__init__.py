@@ -1,0 +1,1 @@
+"""The functions of `burnish.linalg`, by family."""
