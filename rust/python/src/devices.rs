@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use burnish_core::precision::{self, Precisions};
-use burnish_core::{DType, Device, Precision, Processor, device, error};
+use burnish_core::{DType, Device, Precision, Processor, bail, device, error};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString, PyTuple, PyType};
 
@@ -199,9 +199,35 @@ fn swap_precision(matmul: &str, conv: &str) -> PyResult<(&'static str, &'static 
             })
         };
         let old = precision::current();
-        precision::set(Precisions { matmul: read("matmul", matmul)?, conv: read("conv", conv)? });
+        precision::set(Precisions {
+            matmul: read("matmul", matmul)?,
+            conv: read("conv", conv)?,
+            ..old
+        });
         Ok((NAMES[old.matmul as usize].0, NAMES[old.conv as usize].0))
     })
+}
+
+/// Sets or clears this thread's `autocast` dtype, and returns the one that it had.
+#[pyfunction]
+#[pyo3(signature = (dtype, /))]
+fn swap_autocast<'py>(
+    py: Python<'py>,
+    dtype: Option<&Object>,
+) -> PyResult<Option<Bound<'py, PyDType>>> {
+    entry("autocast", || {
+        let (autocast, old) = (crate::dtypes::optional_dtype(dtype)?, autocast_dtype(py)?);
+        if let Some(dtype) = autocast.filter(|&dtype| dtype.widened() == dtype) {
+            bail!(DType, "expected float16, bfloat16 or None, got {dtype}"; dtype = dtype);
+        }
+        precision::set(Precisions { autocast, ..precision::current() });
+        Ok(old)
+    })
+}
+
+#[pyfunction]
+fn autocast_dtype(py: Python<'_>) -> PyResult<Option<Bound<'_, PyDType>>> {
+    precision::current().autocast.map(|dtype| PyDType::of(py, dtype)).transpose()
 }
 
 /// A dict of the bytes `in_use` by tensors, their `peak`, and the bytes `reserved`, which also
@@ -263,6 +289,7 @@ pub fn register(m: &Bound<'_, PyModule>) -> PyResult<()> {
     m.add("BACKENDS", PyTuple::new(m.py(), device::BACKENDS)?)?;
     crate::export!(m: devices default_device set_default_device swap_thread_device device_info
         missing_backends kernel_cache set_nvidia_folders counters supports swap_precision
+        swap_autocast autocast_dtype
         memory_stats empty_cache synchronize set_num_threads get_num_threads);
     Ok(())
 }

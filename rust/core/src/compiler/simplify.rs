@@ -22,6 +22,7 @@ pub(crate) fn remove_dead(graph: Graph) -> Result<Graph> {
 
 /// With `folding`, it runs whatever has only constant operands.
 pub(super) fn simplify(graph: Graph, folding: bool) -> Result<Graph> {
+    #[allow(clippy::mutable_key_type, reason = "a call is hashed by its address")]
     let mut seen = FxHashMap::<Node, usize>::default();
     graph.rebuild(|graph, _, mut node| {
         merge_views(graph, &mut node);

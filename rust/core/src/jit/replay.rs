@@ -102,7 +102,7 @@ impl Compiled {
             return Ok(Outcome::Miss("the default device changed".into()));
         }
         if precision::current() != self.precision {
-            return Ok(Outcome::Miss("the precision changed".into()));
+            return Ok(Outcome::Miss("the precision or autocast changed".into()));
         }
         let Some(handles) = self.resolve(args) else {
             return Ok(Outcome::Miss("a different set of its tensors are one and the same".into()));

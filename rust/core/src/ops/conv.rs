@@ -6,7 +6,7 @@ use burnish_ir::{Conv, ConvKind, Dims, Prim, Result, Tuple, Window, bail};
 
 use super::Derivative;
 use super::matmul::check_bias;
-use super::promote::layer_dtype;
+use super::promote::layer_factors;
 use super::window::{batched, output_sizes, per_axis, settings};
 use crate::batch::Operands;
 use crate::dispatch::{apply, fused};
@@ -75,7 +75,8 @@ pub fn conv(
     bias: Option<&Value>,
     options: &ConvOptions,
 ) -> Result<Value> {
-    let dtype = layer_dtype(x, &[Some(weight), bias])?;
+    let (x, weight, bias) = &layer_factors(x, weight, bias)?;
+    let (dtype, bias) = (x.dtype, bias.as_ref());
     let (conv, after) = describe(axes, weight, "(out, in / groups)", options)?;
     let Conv { groups, precision, .. } = *conv;
     check_bias(bias, weight.shape()[0])?;
@@ -119,7 +120,8 @@ pub fn conv_transpose(
     options: &ConvOptions,
     extra: &[i64],
 ) -> Result<Value> {
-    let dtype = layer_dtype(x, &[Some(weight), bias])?;
+    let (x, weight, bias) = &layer_factors(x, weight, bias)?;
+    let (dtype, bias) = (x.dtype, bias.as_ref());
     let (conv, _) = describe(axes, weight, "(in, out / groups)", options)?;
     let Conv { window: Window { size, stride, dilation, padding }, groups, precision } = &*conv;
     let (outputs, extra) =

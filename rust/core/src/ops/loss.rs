@@ -8,8 +8,8 @@ use super::gather::{as_indices, gather, take_axis};
 use super::promote::layer_dtype;
 use super::reduce::{log_total_exp, peak};
 use super::{Term, unary};
-use crate::Value;
 use crate::dispatch::fused;
+use crate::{Value, precision};
 
 /// What becomes of the elements' losses.
 #[derive(Clone, Copy, PartialEq)]
@@ -64,11 +64,11 @@ pub fn mse_loss(input: &Value, target: &Value, reduction: Reduction) -> Result<V
             input = input.shape(), target = target.shape()
         );
     }
-    let dtype = input.dtype.promote(target.dtype).or_float();
+    let dtype = precision::sensitive(input.dtype.promote(target.dtype).or_float());
     if dtype.is_complex() {
         bail!(DType, "expected real tensors, got {dtype}"; got = dtype);
     }
-    fused("mse_loss", &[reduction as u64], &[input, target], |v| {
+    fused("mse_loss", &[reduction as u64, dtype as u64], &[input, target], |v| {
         let difference = v[0].cast(dtype.widened())?.sub(&v[1].cast(dtype.widened())?)?;
         reduction.apply(&unary::square(&difference)?, None)?.cast(dtype)
     })
@@ -90,7 +90,7 @@ pub fn cross_entropy(
     options: CrossEntropyOptions,
 ) -> Result<Value> {
     let CrossEntropyOptions { ignore_index, reduction, label_smoothing: smoothing } = options;
-    let dtype = layer_dtype(logits, &[])?;
+    let dtype = precision::sensitive(layer_dtype(logits, &[])?);
     if !(0.0..=1.0).contains(&smoothing) {
         bail!(Argument, "expected label_smoothing from 0 to 1, got {smoothing}");
     }
@@ -133,7 +133,7 @@ pub fn cross_entropy(
     let inputs: Vec<_> = [logits, target].into_iter().chain(weight).collect();
     fused(
         "cross_entropy",
-        &[ignore_index as u64, reduction as u64, smoothing.to_bits()],
+        &[ignore_index as u64, reduction as u64, smoothing.to_bits(), dtype as u64],
         &inputs,
         |v| {
             let (x, target) = (v[0].widen()?, &v[1]);

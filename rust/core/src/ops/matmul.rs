@@ -1,8 +1,8 @@
 //! Matrix products.
 
-use burnish_ir::{Dims, Precision, Prim, ReduceOp, Result, Tuple, bail};
+use burnish_ir::{DType, Dims, Precision, Prim, ReduceOp, Result, Tuple, bail};
 
-use super::promote::{common_shape, layer_dtype};
+use super::promote::{common_shape, layer_factors};
 use super::{Derivative, matrix_transpose};
 use crate::batch::Operands;
 use crate::dispatch::{apply, fused};
@@ -56,6 +56,14 @@ pub(super) fn batch(precision: Precision, b: &Operands) -> Result<Value> {
 
 /// NumPy's `matmul`: batch axes broadcast, and a vector counts as a row or a column.
 pub fn matmul(a: &Value, b: &Value) -> Result<Value> {
+    if precision::current().autocast.is_some() && a.dtype.promote(b.dtype).widened() == DType::F32 {
+        return as_given(&precision::factor(a)?, &precision::factor(b)?);
+    }
+    as_given(a, b)
+}
+
+/// [`matmul`] without `autocast`.
+pub(super) fn as_given(a: &Value, b: &Value) -> Result<Value> {
     let (left, right) = (a.shape(), b.shape());
     if a.rank() == 0 || b.rank() == 0 {
         bail!(
@@ -104,7 +112,8 @@ pub fn matmul(a: &Value, b: &Value) -> Result<Value> {
 
 /// `x @ weight.T + bias`, for a weight of `(out, in)`.
 pub fn linear(x: &Value, weight: &Value, bias: Option<&Value>) -> Result<Value> {
-    let dtype = layer_dtype(x, &[Some(weight), bias])?;
+    let (x, weight, bias) = &layer_factors(x, weight, bias)?;
+    let (dtype, bias) = (x.dtype, bias.as_ref());
     if weight.rank() != 2 || x.shape().last() != Some(&weight.shape()[1]) {
         bail!(
             Shape,
@@ -116,7 +125,7 @@ pub fn linear(x: &Value, weight: &Value, bias: Option<&Value>) -> Result<Value> 
     check_bias(bias, weight.shape()[0])?;
     let inputs: Vec<_> = [x, weight].into_iter().chain(bias).collect();
     fused("linear", &[precision::current().matmul as u64], &inputs, |v| {
-        let y = matmul(&v[0].widen()?, &matrix_transpose(&v[1].widen()?)?)?;
+        let y = as_given(&v[0].widen()?, &matrix_transpose(&v[1].widen()?)?)?;
         v.get(2).map_or(Ok(y.clone()), |bias| y.add(bias))?.cast(dtype)
     })
 }

@@ -1,7 +1,9 @@
 //! The operations. Each file is a family: its primitives' checks, derivatives and batching
 //! rules, and the composites built from them.
 
+mod activation;
 mod assignment;
+mod attention;
 mod binary;
 mod bits;
 pub(crate) mod complex;
@@ -15,6 +17,7 @@ mod gather;
 mod indexing;
 mod loss;
 mod matmul;
+mod norm;
 mod pool;
 mod promote;
 pub mod random;
@@ -27,8 +30,10 @@ mod window;
 
 use burnish_ir::{Prim, Result};
 
+pub use self::activation::*;
 pub use self::assignment::assign_at;
 pub(crate) use self::assignment::{Destination, Write};
+pub use self::attention::{Attention, attention};
 pub use self::binary::*;
 pub use self::bits::*;
 pub use self::complex::{complex, conj, imag, real};
@@ -42,6 +47,7 @@ pub use self::gather::{take, take_along_axis};
 pub use self::indexing::{Index, index, nonzero};
 pub use self::loss::*;
 pub use self::matmul::{linear, matmul};
+pub use self::norm::normalize;
 pub use self::pool::{PoolOptions, avg_pool, max_pool};
 pub(crate) use self::promote::common_shape;
 pub use self::promote::{Term, promote, storable};

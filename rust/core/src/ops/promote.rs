@@ -2,7 +2,7 @@
 
 use burnish_ir::{DType, Device, Dims, Kind, Number, Result, Scalar, Tuple, bail};
 
-use crate::{Value, device};
+use crate::{Value, device, precision};
 
 /// An operand: a tensor's value, or a number that takes on the dtype of the tensors beside it.
 #[derive(Clone, Copy)]
@@ -138,6 +138,18 @@ pub fn storable(new: Term, target: &Value, shape: &[usize]) -> Result<Value> {
         );
     }
     new.to_value(target.dtype, shape, target.device)
+}
+
+/// The input, weight and bias of a layer that is a product, in one dtype and as `autocast` has it.
+pub(super) fn layer_factors(
+    input: &Value,
+    weight: &Value,
+    bias: Option<&Value>,
+) -> Result<(Value, Value, Option<Value>)> {
+    let (input, weight) = (precision::factor(input)?, precision::factor(weight)?);
+    let bias = bias.map(precision::factor).transpose()?;
+    layer_dtype(&input, &[Some(&weight), bias.as_ref()])?;
+    Ok((input, weight, bias))
 }
 
 /// The dtype that a layer's input and weights share.

@@ -11,6 +11,9 @@ use crate::dispatch::{apply, fused};
 impl Value {
     /// Keeps the dtype, and the reduced axes with size 1.
     pub(crate) fn reduce(&self, op: ReduceOp, axes: Axes) -> Result<Value> {
+        if self.dtype.is_complex() && matches!(op, ReduceOp::Max | ReduceOp::Min) {
+            bail!(DType, "complex numbers have no order, got {}", self.dtype; got = self.dtype);
+        }
         let axes: Axes =
             (0..self.rank()).filter(|&a| axes.contains(a) && self.shape()[a] != 1).collect();
         if axes.is_empty() {

@@ -1,7 +1,7 @@
 //! `matmul`, and the functions of `burnish.nn.functional`, which take PyTorch's arguments.
 
 use burnish_core::Value;
-use burnish_core::ops::{self, CrossEntropyOptions, PoolOptions};
+use burnish_core::ops::{self, Attention, CrossEntropyOptions};
 use pyo3::prelude::*;
 
 use crate::arguments::{Int, Ints, Object, Site, value};
@@ -43,64 +43,6 @@ fn linear(input: &Object, weight: &Object, bias: Option<&Object>) -> PyResult<Py
         let (input, weight, bias) = operands(input, weight, bias)?;
         Ok(ops::linear(&input, &weight, bias.as_ref())?)
     })
-}
-
-/// The maximum of each window of `(batch, channels, height, width)`. NaN wins; a tie goes to the
-/// first.
-///
-/// >>> nn.functional.max_pool2d(bn.arange(8.0).reshape(1, 2, 4), 2).tolist()
-/// [[[5.0, 7.0]]]
-#[pyfunction]
-#[pyo3(
-    signature = (input, kernel_size, stride = None, padding = Ints::one(0),
-        dilation = Ints::one(1), ceil_mode = false),
-    text_signature = "(input, kernel_size, stride=None, padding=0, dilation=1, ceil_mode=False)"
-)]
-fn max_pool2d(
-    input: &Object,
-    kernel_size: Ints,
-    stride: Option<Ints>,
-    padding: Ints,
-    dilation: Ints,
-    ceil_mode: bool,
-) -> PyResult<PyTensor> {
-    let options = PoolOptions {
-        size: &kernel_size,
-        stride: stride.as_deref(),
-        padding: &padding,
-        dilation: &dilation,
-        ceil_mode,
-    };
-    make("max_pool2d", || Ok(ops::max_pool(2, &value(input)?, &options)?))
-}
-
-/// The mean of each window of `(batch, channels, height, width)`.
-///
-/// >>> nn.functional.avg_pool2d(bn.arange(8.0).reshape(1, 2, 4), 2).tolist()
-/// [[[2.5, 4.5]]]
-#[pyfunction]
-#[pyo3(
-    signature = (input, kernel_size, stride = None, padding = Ints::one(0), ceil_mode = false,
-        count_include_pad = true),
-    text_signature = "(input, kernel_size, stride=None, padding=0, ceil_mode=False, \
-        count_include_pad=True)"
-)]
-fn avg_pool2d(
-    input: &Object,
-    kernel_size: Ints,
-    stride: Option<Ints>,
-    padding: Ints,
-    ceil_mode: bool,
-    count_include_pad: bool,
-) -> PyResult<PyTensor> {
-    let options = PoolOptions {
-        size: &kernel_size,
-        stride: stride.as_deref(),
-        padding: &padding,
-        dilation: &[1],
-        ceil_mode,
-    };
-    make("avg_pool2d", || Ok(ops::avg_pool(2, &value(input)?, &options, count_include_pad)?))
 }
 
 /// `exp(input) / sum(exp(input))` along `dim`, without overflow.
@@ -169,8 +111,65 @@ fn mse_loss(input: &Object, target: &Object, reduction: &str) -> PyResult<PyTens
     })
 }
 
+#[pyfunction]
+#[pyo3(signature = (x, tanh, /))]
+fn gelu(x: &Object, tanh: bool) -> PyResult<PyTensor> {
+    make("gelu", || Ok(if tanh { ops::gelu_tanh } else { ops::gelu }(&value(x)?)?))
+}
+
+#[pyfunction]
+#[pyo3(signature = (x, /))]
+fn silu(x: &Object) -> PyResult<PyTensor> {
+    make("silu", || Ok(ops::silu(&value(x)?)?))
+}
+
+/// `x` scaled to a mean square of 1 over `axes`, with `centre` about its mean, and then scaled by
+/// `weight` and shifted by `bias`, which broadcast.
+#[pyfunction]
+#[pyo3(signature = (x, axes, weight, bias, eps, centre, /))]
+fn normalize(
+    x: &Object,
+    axes: Ints,
+    weight: Option<&Object>,
+    bias: Option<&Object>,
+    eps: f64,
+    centre: bool,
+) -> PyResult<PyTensor> {
+    make("normalize", || {
+        let site = Site::of([x].into_iter().chain(weight).chain(bias));
+        let [weight, bias] = [weight, bias].map(|given| given.map(|x| site.value(x)).transpose());
+        Ok(ops::normalize(&site.value(x)?, &axes, weight?.as_ref(), bias?.as_ref(), eps, centre)?)
+    })
+}
+
+/// Attention, with `keep` as a factor for the probabilities.
+#[pyfunction]
+#[pyo3(signature = (query, key, value, mask, causal, scale, q_offset, kv_lengths, keep, /))]
+#[allow(clippy::too_many_arguments, reason = "its caller in Python names them")]
+fn attention(
+    query: &Object,
+    key: &Object,
+    value: &Object,
+    mask: Option<&Object>,
+    causal: bool,
+    scale: Option<f64>,
+    q_offset: Option<&Object>,
+    kv_lengths: Option<&Object>,
+    keep: Option<&Object>,
+) -> PyResult<PyTensor> {
+    make("scaled_dot_product_attention", || {
+        let site = Site::of([query, key, value]);
+        let read = |given: Option<&Object>| given.map(|x| site.value(x)).transpose();
+        let (mask, keep, q_offset, kv_lengths) =
+            (read(mask)?, read(keep)?, read(q_offset)?, read(kv_lengths)?);
+        let options = Attention { mask, causal, scale, q_offset, kv_lengths, keep };
+        Ok(ops::attention(&site.value(query)?, &site.value(key)?, &site.value(value)?, &options)?)
+    })
+}
+
 pub fn register(m: &Bound<'_, PyModule>) -> PyResult<()> {
-    crate::export!(m: matmul linear max_pool2d avg_pool2d softmax log_softmax cross_entropy
-        mse_loss);
+    crate::export!(m: matmul linear softmax log_softmax cross_entropy
+        mse_loss
+        gelu silu normalize attention);
     Ok(())
 }

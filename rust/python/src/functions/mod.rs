@@ -5,6 +5,7 @@ mod creation;
 pub mod elementwise;
 mod layers;
 mod parts;
+mod pooling;
 mod random;
 pub mod reductions;
 pub mod shapes;
@@ -19,5 +20,6 @@ pub fn register(m: &Bound<'_, PyModule>) -> PyResult<()> {
     layers::register(m)?;
     convolution::register(m)?;
     parts::register(m)?;
+    pooling::register(m)?;
     random::register(m)
 }
