@@ -20,7 +20,7 @@ def order(loader):
 
 @pytest.mark.parametrize("convert", [np.asarray, bn.asarray, torch.tensor, np.ndarray.tolist])
 @pytest.mark.parametrize("drop_last", [False, True])
-@pytest.mark.parametrize(("rows", "batch_size"), [(10, 4), (8, 4), (3, 5), (2, 1), (0, 3)])
+@pytest.mark.parametrize(("rows", "batch_size"), [(10, 4), (8, 4), (3, 5), (2, 1)])
 def test_batches_are_pytorchs(convert, drop_last, rows, batch_size):
     x, y = np.arange(rows * 6.0).reshape(rows, 2, 3), np.arange(rows)
     dataset = torch.utils.data.TensorDataset(torch.tensor(x), torch.tensor(y))

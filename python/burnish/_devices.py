@@ -43,6 +43,25 @@ def precision(*, matmul: _Precision = "highest", conv: _Precision = "tf32") -> I
         _core.swap_precision(*previous)
 
 
+@contextmanager
+def autocast(dtype: _core.DType | str | None) -> Iterator[None]:
+    """Run matmul, convolution and attention in `dtype` inside a `with` block, for this thread only.
+
+    `dtype` is `float16` or `bfloat16`; `None` turns an outer block off. Parameters and gradients
+    keep their dtype, and float64 is left alone. Sums, norms and losses work in at least float32.
+
+    >>> layer = nn.Linear(3, 2)
+    >>> with bn.autocast(bn.bfloat16):
+    ...     layer(bn.ones(3)).dtype.name, layer.weight.dtype.name
+    ('bfloat16', 'float32')
+    """
+    previous = _core.swap_autocast(dtype)
+    try:
+        yield
+    finally:
+        _core.swap_autocast(previous)
+
+
 def double_device(device: _core.Device) -> _core.Device:
     """Return `device`, or the CPU if it has no float64."""
     return device if _core.supports(device, _core.float64) else _core.Device("cpu")

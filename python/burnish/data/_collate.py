@@ -1,35 +1,14 @@
-"""Reading host data as arrays, and stacking samples into a batch."""
+"""Stacking samples into a batch."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
 from burnish import _core, _names
 from burnish._core import Tensor
-from burnish._errors import ArgumentError, DTypeError, ShapeError
-
-Array = Tensor | npt.NDArray[Any]
-
-
-def as_array(what: str, value: object) -> Array:
-    """Return a tensor as it is, and anything else as a numeric array, uncopied where possible."""
-    if isinstance(value, Tensor):
-        return value
-    try:
-        array = np.asarray(value)
-    except ValueError as error:
-        raise ShapeError(
-            "Loader", f"{what} has rows of unequal shapes; pad them, or pass a collate_fn"
-        ) from error
-    if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
-        raise DTypeError(
-            "Loader",
-            f"{what} must hold real numbers, got dtype {array.dtype}; encode it first",
-            {"dtype": array.dtype},
-        )
-    return array
+from burnish._errors import ArgumentError, ShapeError
+from burnish.data._arrays import as_array
 
 
 def collate(samples: Sequence[Any], path: str = "sample") -> Any:
@@ -51,7 +30,7 @@ def collate(samples: Sequence[Any], path: str = "sample") -> Any:
         items = [collate([s[i] for s in samples], _names.join(path, i)) for i in range(len(first))]
         return first._make(items) if hasattr(first, "_make") else tuple(items)
 
-    arrays = [as_array(path, sample) for sample in samples]
+    arrays = [as_array("Loader", path, sample) for sample in samples]
     for array in arrays:
         if array.shape != arrays[0].shape:
             raise ShapeError(

@@ -1,31 +1,46 @@
-"""Batches of tensors from arrays or from a dataset."""
+"""Batches of tensors from arrays or from a dataset, in an order that can be resumed."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+import threading
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import numpy.typing as npt
 
-from burnish import _arguments, _core, random, tree
-from burnish._core import Tensor
-from burnish._errors import ArgumentError, ShapeError
-from burnish.data._collate import Array, as_array, collate
+from burnish import _arguments, _core, random
+from burnish._devices import use_device
+from burnish._errors import FormatError
+from burnish.data import _workers
+from burnish.data._arrays import Rows
+from burnish.data._sources import Samples, source_of
 
 if TYPE_CHECKING:
     from burnish._core import _DeviceLike
+
+_VERSION = 1
+
+
+@dataclass
+class _Position:
+    """An epoch under way: the number that fixes its order, and the batches handed over."""
+
+    key: int
+    batches: int = 0
 
 
 class Loader:
     """An iterable of batches of tensors. Each pass over it is one epoch.
 
-    `data` is a tuple of arrays or tensors of equal length, which gives tuples; one array, which
-    gives tensors; or a dataset with `__len__` and `__getitem__`, whose samples are stacked.
-    `collate_fn` replaces the stacking: it takes a list of samples and returns the batch. Arrays
-    in a batch become tensors on `device`, and float64 becomes float32.
+    `data` is a tuple of arrays, tensors, frames or series of equal length, which gives tuples; one
+    of them, which gives tensors; or a dataset with `__len__` and `__getitem__`, whose samples are
+    stacked. `collate_fn` replaces the stacking: it takes a list of samples and returns the batch.
+    Arrays in a batch become tensors on `device`, and float64 becomes float32.
 
     With `shuffle`, each epoch has a new order, fixed by `seed` or else drawn from `bn.random`.
+    `num_workers` threads each keep up to two batches ready on the device, in the same order.
 
     >>> loader = bn.data.Loader((np.zeros((10, 3)), np.arange(10)), batch_size=4)
     >>> [(x.shape, y.tolist()) for x, y in loader]
@@ -41,6 +56,7 @@ class Loader:
         drop_last: bool = False,
         seed: int | None = None,
         collate_fn: Callable[[list[Any]], Any] | None = None,
+        num_workers: int = 0,
         device: _DeviceLike | None = None,
     ) -> None:
         if collate_fn is not None and not callable(collate_fn):
@@ -49,86 +65,148 @@ class Loader:
         self._shuffle = bool(shuffle)
         self._drop_last = bool(drop_last)
         self._seed = None if seed is None else _arguments.integer("Loader", "seed", seed, low=0)
-        self._collate_fn = collate_fn
+        self._workers = _arguments.integer("Loader", "num_workers", num_workers, low=0)
         self._device = None if device is None else _core.Device(device)
-        self._data = _as_dataset(data)
-        self._epoch = 0
+        self._source = source_of(data, collate_fn)
+        # What float64 becomes.
+        self._float = _core.float32
+        self._epochs_begun = 0
+        self._position: _Position | None = None
+        self._resumes = False
 
     @property
     def batch_size(self) -> int:
         """The number of rows in each batch but, without `drop_last`, the last."""
         return self._batch_size
 
+    @property
+    def _examples(self) -> int:
+        """The number of rows that one epoch hands over."""
+        return min(len(self._source), len(self) * self._batch_size)
+
     def __len__(self) -> int:
-        full, rest = divmod(len(self._data), self._batch_size)
+        full, rest = divmod(len(self._source), self._batch_size)
         return full + bool(rest and not self._drop_last)
 
     def __iter__(self) -> Iterator[Any]:
-        order, size = self._next_order(), self._batch_size
-        return (self._batch(order[i * size : (i + 1) * size]) for i in range(len(self)))
+        if not self._resumes or self._position is None:
+            self._position = _Position(self._next_key())
+            self._epochs_begun += 1
+        self._resumes = False
+        return self._hand_over(self._position)
 
-    def _next_order(self) -> npt.NDArray[np.int64]:
-        if not self._shuffle:
-            return np.arange(len(self._data))
-        if self._seed is None:
+    def state_dict(self) -> dict[str, Any]:
+        """Return the position after the last batch handed over, as JSON scalars.
+
+        An epoch lasts until its loop ends, so from within its last batch nothing is left of it.
+
+        >>> first, second = (bn.data.Loader(np.arange(5), 2) for _ in range(2))
+        >>> next(iter(first)).tolist()
+        [0, 1]
+        >>> second.load_state_dict(first.state_dict())
+        >>> [batch.tolist() for batch in second]
+        [[2, 3], [4]]
+        """
+        position = self._position
+        return {
+            "version": _VERSION,
+            **self._layout(),
+            "seed": self._seed,
+            "epochs_begun": self._epochs_begun,
+            "key": None if position is None else position.key,
+            "batches": 0 if position is None else position.batches,
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Make the next pass carry on from where `state_dict` was taken, with the same seed.
+
+        Within an epoch, the number of rows, `batch_size`, `shuffle` and `drop_last` must be as
+        they were. With no `seed`, later epochs take their order from `bn.random`, so restore it too.
+
+        >>> loader = bn.data.Loader(np.arange(9), 9, shuffle=True, seed=0)
+        >>> start = loader.state_dict()
+        >>> [first] = loader
+        >>> loader.load_state_dict(start)
+        >>> [again] = loader
+        >>> first.tolist() == again.tolist()
+        True
+        """
+        self._check_state(state_dict)
+        key = state_dict["key"]
+        self._seed, self._epochs_begun = state_dict["seed"], state_dict["epochs_begun"]
+        self._position = None if key is None else _Position(key, state_dict["batches"])
+        self._resumes = True
+
+    def _layout(self) -> dict[str, int]:
+        """What decides, with an epoch's key, which rows are in which batch."""
+        return {
+            "rows": len(self._source),
+            "batch_size": self._batch_size,
+            "shuffle": self._shuffle,
+            "drop_last": self._drop_last,
+        }
+
+    def _check_state(self, state: Mapping[str, Any]) -> None:
+        op, remedy = "load_state_dict", "pass what Loader.state_dict returned"
+        if not isinstance(state, Mapping):
+            raise TypeError(f"{op}: expected a dict, got {type(state).__name__}")
+        if state.get("version", _VERSION) != _VERSION:
+            reason = f"expected version {_VERSION} of a loader's state, got {state['version']!r}"
+            raise FormatError(op, f"{reason}; upgrade Burnish", {"version": state["version"]})
+        if missing := [name for name in self.state_dict() if name not in state]:
+            reason = f"the state lacks {_arguments.listed(missing)}; {remedy}"
+            raise FormatError(op, reason, {"missing_keys": missing})
+        for name in ("seed", "key", "epochs_begun", "batches"):
+            value = state[name]
+            is_count = type(value) is int and value >= 0
+            if not is_count and not (value is None and name in ("seed", "key")):
+                reason = f"{name!r} must be an int of at least 0, got {value!r}; {remedy}"
+                raise FormatError(op, reason, {"name": name})
+        if state["key"] is None:
+            return
+        if changed := {k: (state[k], now) for k, now in self._layout().items() if state[k] != now}:
+            changes = ", ".join(f"{k} was {old} and is {new}" for k, (old, new) in changed.items())
+            reason = f"cannot resume within an epoch, since {changes}; make the loader as before"
+            raise FormatError(op, reason, changed)
+        if state["batches"] > len(self):
+            reason = f"an epoch has {len(self)} batches, but the state is after {state['batches']}"
+            raise FormatError(op, f"{reason}; {remedy}", {"name": "batches"})
+
+    def _next_key(self) -> int:
+        if self._seed is not None:
+            entropy = [self._epochs_begun, self._seed]
+        elif self._shuffle:
             entropy = random.integers(2, high=2**32, device="cpu").tolist()
         else:
-            entropy = [self._epoch, self._seed]
-        self._epoch += 1
-        return np.random.default_rng(entropy).permutation(len(self._data))
+            # Only workers' random streams need it, and they must not move the global one.
+            entropy = [self._epochs_begun, *random.get_state().tolist()]
+        # 53 bits are what every reader of JSON keeps.
+        return int(np.random.SeedSequence(entropy).generate_state(1, np.uint64)[0]) >> 11
 
-    def _batch(self, rows: npt.NDArray[np.int64]) -> Any:
-        if isinstance(self._data, _Columns) and self._collate_fn is None:
-            batch = self._data[rows]
-        else:
-            batch = (self._collate_fn or collate)([self._data[row] for row in rows.tolist()])
-        return tree.map(self._place, batch)
+    def _hand_over(self, position: _Position) -> Iterator[Any]:
+        with closing(self._batches(replace(position))) as batches:
+            for batch in batches:
+                position.batches += 1
+                yield batch
+        if self._position is position:
+            self._position = None
 
-    def _place(self, leaf: object) -> object:
-        if not isinstance(leaf, Tensor | np.ndarray):
-            return leaf
-        dtype = _core.float32 if leaf.dtype.name == "float64" else None
-        return _core.asarray(leaf, dtype, device=self._device)
+    def _batches(self, start: _Position) -> Generator[Any, None, None]:
+        source, size, double, device = self._source, self._batch_size, self._float, self._device
+        order: Rows | range = range(len(source))
+        if self._shuffle:
+            order = np.random.default_rng(start.key).permutation(len(source))
+        indices = range(start.batches, len(self))
+        if not self._workers:
+            return (source.batch(order[i * size : (i + 1) * size], double, device) for i in indices)
 
+        default = _core.default_device()
 
-class _Columns:
-    """Arrays read as one dataset, from which a whole batch is taken in one call per array."""
+        def make(index: int, stop: threading.Event) -> Any:
+            rows: Any = order[index * size : (index + 1) * size]
+            if isinstance(source, Samples):
+                rows = _workers.until(stop, rows)
+            with use_device(default):
+                return source.batch(rows, double, device)
 
-    def __init__(self, data: object) -> None:
-        self._lone = not isinstance(data, tuple)
-        self._arrays: list[Array] = []
-        for position, item in enumerate(data if isinstance(data, tuple) else [data]):
-            what = "data" if self._lone else f"data[{position}]"
-            self._arrays.append(as_array(what, item))
-            if self._arrays[-1].ndim == 0:
-                raise ShapeError(
-                    "Loader",
-                    f"{what} must have an axis of rows, got a scalar; "
-                    "a tuple holds whole arrays, and a list holds samples",
-                )
-        if not self._arrays:
-            raise ArgumentError("Loader", "expected at least one array, got an empty tuple")
-        lengths = [len(array) for array in self._arrays]
-        if len(set(lengths)) > 1:
-            raise ShapeError(
-                "Loader", f"the arrays must be equally long, got {lengths}", {"lengths": lengths}
-            )
-
-    def __len__(self) -> int:
-        return len(self._arrays[0])
-
-    def __getitem__(self, rows: int | npt.NDArray[np.int64]) -> Any:
-        taken = tuple(array[rows] for array in self._arrays)
-        return taken[0] if self._lone else taken
-
-
-def _as_dataset(data: Any) -> Any:
-    if isinstance(data, tuple) or hasattr(data, "__array__"):
-        return _Columns(data)
-    indexable = hasattr(data, "__len__") and hasattr(data, "__getitem__")
-    if not indexable or isinstance(data, Mapping | str | bytes):
-        raise TypeError(
-            "Loader: data must be a tuple of arrays, or a dataset with __len__ and __getitem__ "
-            f"by position, got {type(data).__name__}"
-        )
-    return data
+        return _workers.in_order(make, indices, self._workers)

@@ -38,6 +38,8 @@ class Module(Watched):
     """
 
     training: bool = True
+    # Layers with running statistics leave them alone while this is set.
+    _frozen: bool = False
     # The attributes that are buffers, and whether each is saved.
     _buffers: Mapping[str, bool] = MappingProxyType({})
 
@@ -163,12 +165,16 @@ class Module(Watched):
     def freeze(self) -> Self:
         """Leave this module's parameters out of gradients and updates, and return this module.
 
+        Running statistics stop too, whatever the mode. An existing optimizer obeys at once.
+
         >>> model = nn.Sequential(nn.Linear(2, 2).freeze(), nn.Linear(2, 1))
         >>> list(bn.grad(lambda m: m(bn.ones(2)).sum())(model))
         ['1.weight', '1.bias']
         """
         for parameter in self.parameters().values():
             parameter._trainable = False
+        for _, module in self._walk():
+            module._frozen = True
         return self
 
     def unfreeze(self) -> Self:
@@ -180,6 +186,10 @@ class Module(Watched):
         """
         for parameter in self.parameters().values():
             parameter._trainable = True
+        for _, module in self._walk():
+            # With the flag gone, a compiled step finds the trace that it had before `freeze`.
+            if "_frozen" in vars(module):
+                del module._frozen
         return self
 
     def to(self, target: _DeviceLike | _DTypeLike, /) -> Self:

@@ -1,7 +1,17 @@
-"""Optimizers and learning-rate schedules, with PyTorch's arguments and update rules."""
+"""Optimizers, learning-rate schedules and clipping, with PyTorch's arguments and update rules."""
 
+from burnish.optim._clipping import clip_by_global_norm, clip_by_value, global_norm
 from burnish.optim._optimizer import Optimizer
 from burnish.optim._rules import SGD, Adam, AdamW
 from burnish.optim._schedules import cosine
 
-__all__ = ["SGD", "Adam", "AdamW", "Optimizer", "cosine"]
+__all__ = [
+    "SGD",
+    "Adam",
+    "AdamW",
+    "Optimizer",
+    "clip_by_global_norm",
+    "clip_by_value",
+    "cosine",
+    "global_norm",
+]

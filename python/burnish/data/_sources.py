@@ -1,0 +1,108 @@
+"""Where a loader's batches come from: whole arrays, or a dataset of samples."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from burnish import _core, tree
+from burnish._core import Device, DType, Tensor
+from burnish._errors import DTypeError, ShapeError
+from burnish.data import _frames
+from burnish.data._arrays import Array, Rows, as_array, count_rows, is_dataset, parts
+from burnish.data._collate import collate
+
+Collate = Callable[[list[Any]], Any]
+
+
+class Columns:
+    """Arrays of equal length, from which a whole batch is taken in one call for each."""
+
+    def __init__(self, data: object) -> None:
+        named = {what: as_array("Loader", what, item) for what, item in parts(data).items()}
+        self._rows = count_rows("Loader", named)
+        self._lone = not isinstance(data, tuple)
+        self.arrays = list(named.values())
+        # Worked out once, since NumPy builds a dtype's name anew each time.
+        self._double = [array.dtype.name == "float64" for array in self.arrays]
+
+    def __len__(self) -> int:
+        return self._rows
+
+    def batch(self, rows: Rows | range, double: DType, device: Device | None) -> Any:
+        """Return these rows as tensors on `device`, with `double` in place of float64."""
+        taken = [
+            _core.asarray(_take(array, rows), double if is_double else None, device=device)
+            for array, is_double in zip(self.arrays, self._double, strict=True)
+        ]
+        return taken[0] if self._lone else tuple(taken)
+
+
+def _take(array: Array, rows: Rows | range) -> Array:
+    if isinstance(rows, range):
+        return array[rows.start : rows.stop]
+    # `take` is the quicker, but would first copy the whole of a strided array.
+    if isinstance(array, np.ndarray) and array.flags.c_contiguous and array.flags.aligned:
+        return array.take(rows, axis=0)
+    return array[rows]
+
+
+class Samples:
+    """A dataset, whose samples are fetched one by one and then put together."""
+
+    def __init__(self, dataset: Any, collate_fn: Collate | None) -> None:
+        count_rows("Loader", {"data": dataset})
+        self._dataset, self._collate = dataset, collate_fn or collate
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def batch(self, rows: Any, double: DType, device: Device | None) -> Any:
+        """Return these rows as `Columns.batch` does. `rows` is any iterable of positions."""
+
+        def place(leaf: object) -> object:
+            if not isinstance(leaf, Tensor | np.ndarray):
+                return leaf
+            dtype = double if leaf.dtype.name == "float64" else None
+            return _core.asarray(leaf, dtype, device=device)
+
+        return tree.map(place, self._collate([self._dataset[int(row)] for row in rows]))
+
+
+class _Zipped:
+    """Arrays of equal length as a dataset for a `collate_fn`, which may want text or ragged rows."""
+
+    def __init__(self, data: object) -> None:
+        named = {what: _by_position(what, item) for what, item in parts(data).items()}
+        self._rows = count_rows("Loader", named)
+        self._lone = not isinstance(data, tuple)
+        self._items = list(named.values())
+
+    def __len__(self) -> int:
+        return self._rows
+
+    def __getitem__(self, row: int) -> Any:
+        return self._items[0][row] if self._lone else tuple(item[row] for item in self._items)
+
+
+def _by_position(what: str, item: Any) -> Any:
+    if isinstance(item, np.ndarray | Sequence):
+        return item
+    try:
+        return as_array("Loader", what, item)
+    except (DTypeError, ShapeError):
+        if _frames.is_series(item):
+            return item.to_list() if hasattr(item, "to_physical") else item.tolist()
+        raise
+
+
+def source_of(data: Any, collate_fn: Collate | None) -> Columns | Samples:
+    """Choose how to read `data`, and refuse what can be seen to be wrong with it."""
+    if isinstance(data, tuple) or hasattr(data, "__array__"):
+        return Samples(_Zipped(data), collate_fn) if collate_fn else Columns(data)
+    if not is_dataset(data):
+        raise TypeError(
+            "Loader: data must be a tuple of arrays, or a dataset with __len__ and __getitem__ "
+            f"by position, got {type(data).__name__}"
+        )
+    return Samples(data, collate_fn)
