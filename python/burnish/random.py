@@ -6,13 +6,17 @@ so a compiled function draws new numbers on each call, and the same ones as eage
 
 from __future__ import annotations
 
+import numbers
 import os
+import threading
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from burnish import _arguments, _core
-from burnish._core import Tensor
+from burnish._array.common import cast, check_rank, natural, operation, require, widened
+from burnish._array.dtypes import iinfo
+from burnish._core import DType, Tensor
 from burnish._errors import ArgumentError, DTypeError, ShapeError
 from burnish._watch import Watched
 
@@ -22,9 +26,11 @@ if TYPE_CHECKING:
 __all__ = [
     "Generator",
     "bernoulli",
+    "categorical",
     "get_state",
     "integers",
     "normal",
+    "permutation",
     "seed",
     "set_state",
     "uniform",
@@ -38,6 +44,15 @@ def _first_state(op: str, seed: int | None) -> Tensor:
     if key >= 2**64:
         raise ArgumentError(op, f"seed must be below 2**64, got {key}", {"seed": key})
     return _core.asarray(np.array([key, 0], np.uint64), device="cpu")
+
+
+def _index_dtype(dtype: _DTypeLike | None, count: int) -> DType:
+    """Return `dtype`, or int64, which must hold the integers below `count`."""
+    dtype = _core.int64 if dtype is None else _core.as_dtype(dtype)
+    if dtype.kind not in "iu" or count - 1 > iinfo(dtype).max:
+        reason = f"expected an integer dtype that holds {count - 1}, got {dtype}"
+        raise DTypeError("", reason, {"got": dtype})
+    return dtype
 
 
 class Generator(Watched):
@@ -137,8 +152,60 @@ class Generator(Watched):
         """Draw from this stream as `bn.random.bernoulli` does."""
         return _core.random_bernoulli(self._state, shape, p, dtype, device)
 
+    @operation
+    def permutation(
+        self,
+        n: int | _TensorLike,
+        *,
+        dtype: _DTypeLike | None = None,
+        device: _DeviceLike | None = None,
+    ) -> Tensor:
+        """Draw from this stream as `bn.random.permutation` does."""
+        if not isinstance(n, numbers.Number):
+            x = _core.asarray(n, dtype, device=device)
+            check_rank(x, 1, name="an int or a tensor")
+            return x[self.permutation(len(x), device=x.device)]
+        count = natural("n", _arguments.integer("permutation", "n", n))
+        dtype = _index_dtype(dtype, count)
+        # Ties would favour the first order. With 64 bits they are too rare to matter.
+        keys = self.integers(count, high=2**64, dtype=_core.uint64, device=device)
+        return cast(_core.argsort(keys, 0, False), dtype)
 
-_global = Generator()
+    @operation
+    def categorical(
+        self,
+        *,
+        logits: _TensorLike,
+        dtype: _DTypeLike | None = None,
+        device: _DeviceLike | None = None,
+    ) -> Tensor:
+        """Draw from this stream as `bn.random.categorical` does."""
+        logits = widened(_core.stop_gradient(_core.asarray(logits, device=device)))
+        if logits.shape[-1:] in ((), (0,)):
+            reason = f"expected logits with a last axis of classes, got shape {logits.shape}"
+            raise ShapeError("", reason, {"shape": logits.shape})
+        dtype = _index_dtype(dtype, logits.shape[-1])
+        peak = logits.max(-1, keepdims=True)
+        reason = "expected a finite logit in each row and no NaN or +inf; mask a class with -inf"
+        zero = require(_core.isfinite(peak[..., 0]), reason)
+        # Each class waits an exponential time at its own rate, and the first to finish is drawn.
+        # Short waits decide, so they get all 32 bits, and no wait is 0 or infinite.
+        words = self.integers(logits.shape, high=2**32, dtype=_core.uint32, device=logits.device)
+        unit = _core.minimum((words.astype(logits.dtype) + 0.5) * 2.0**-32, 1 - 2.0**-24)
+        scores = logits - peak - _core.log(-_core.log1p(-unit))
+        return cast(scores.argmax(-1) + zero, dtype)
+
+
+class _Local(threading.local):
+    # Replaces the global stream on a Loader's worker, whose draws must not depend on timing.
+    generator: Generator | None = None
+
+
+_global, _local = Generator(), _Local()
+
+
+def _stream() -> Generator:
+    return _local.generator or _global
 
 
 def seed(n: int | None = None) -> None:
@@ -150,7 +217,7 @@ def seed(n: int | None = None) -> None:
     >>> bn.random.uniform(2).tolist() == bn.random.Generator(3).uniform(2).tolist()
     True
     """
-    _global.seed(n)
+    _stream().seed(n)
 
 
 def get_state() -> Tensor:
@@ -159,7 +226,7 @@ def get_state() -> Tensor:
     >>> bn.random.get_state().shape
     (2,)
     """
-    return _global.get_state()
+    return _stream().get_state()
 
 
 def set_state(state: _TensorLike) -> None:
@@ -171,7 +238,7 @@ def set_state(state: _TensorLike) -> None:
     >>> bn.random.normal(3).tolist() == first
     True
     """
-    _global.set_state(state)
+    _stream().set_state(state)
 
 
 def uniform(
@@ -188,7 +255,7 @@ def uniform(
     >>> x.shape, bool((abs(x) <= 1).all())
     ((2, 3), True)
     """
-    return _global.uniform(shape, low=low, high=high, dtype=dtype, device=device)
+    return _stream().uniform(shape, low=low, high=high, dtype=dtype, device=device)
 
 
 def normal(
@@ -204,7 +271,7 @@ def normal(
     >>> round(bn.random.normal(10_000, loc=5).mean().item())
     5
     """
-    return _global.normal(shape, loc=loc, scale=scale, dtype=dtype, device=device)
+    return _stream().normal(shape, loc=loc, scale=scale, dtype=dtype, device=device)
 
 
 def integers(
@@ -220,7 +287,7 @@ def integers(
     >>> sorted(set(bn.random.integers(1000, low=1, high=4).tolist()))
     [1, 2, 3]
     """
-    return _global.integers(shape, low=low, high=high, dtype=dtype, device=device)
+    return _stream().integers(shape, low=low, high=high, dtype=dtype, device=device)
 
 
 def bernoulli(
@@ -235,4 +302,29 @@ def bernoulli(
     >>> bn.random.bernoulli(2, p=np.array([0.0, 1.0])).tolist()
     [False, True]
     """
-    return _global.bernoulli(shape, p=p, dtype=dtype, device=device)
+    return _stream().bernoulli(shape, p=p, dtype=dtype, device=device)
+
+
+def permutation(
+    n: int | _TensorLike, *, dtype: _DTypeLike | None = None, device: _DeviceLike | None = None
+) -> Tensor:
+    """Draw an order of the integers below `n`, as int64 by default, or of the rows of a tensor.
+
+    >>> sorted(bn.random.permutation(4).tolist())
+    [0, 1, 2, 3]
+    """
+    return _stream().permutation(n, dtype=dtype, device=device)
+
+
+def categorical(
+    *, logits: _TensorLike, dtype: _DTypeLike | None = None, device: _DeviceLike | None = None
+) -> Tensor:
+    """Draw a class from the last axis of each row, by the softmax of `logits`; int64 by default.
+
+    A class at -inf is never drawn. A row with NaN, +inf or only -inf raises; on a GPU or under
+    `jit` that is an `IndexOutOfRange` at the next read.
+
+    >>> bn.random.categorical(logits=[[0, -np.inf], [-np.inf, 5]]).tolist()
+    [0, 1]
+    """
+    return _stream().categorical(logits=logits, dtype=dtype, device=device)

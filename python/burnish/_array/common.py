@@ -4,14 +4,22 @@ from __future__ import annotations
 
 import functools
 import operator
+import sys
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, ParamSpec, SupportsIndex, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, SupportsIndex, TypeVar
 
 import numpy as np
 
 from burnish import _core
 from burnish._core import Device, DType, Tensor
-from burnish._errors import ArgumentError, BurnishError, DeviceError, ShapeError
+from burnish._errors import (
+    ArgumentError,
+    BurnishError,
+    DeviceError,
+    DTypeError,
+    IndexOutOfRange,
+    ShapeError,
+)
 
 if TYPE_CHECKING:
     from burnish._core import _Ints
@@ -44,6 +52,34 @@ def operation(function: Callable[P, R]) -> Callable[P, R]:
     return named(function.__name__)(function)
 
 
+# The count for an argument that nothing else refers to differs between versions of Python.
+_UNSHARED = (lambda x: sys.getrefcount(x))(object())
+
+
+def in_place(
+    function: Callable[Concatenate[Tensor, P], None],
+) -> Callable[Concatenate[Tensor, P], None]:
+    """As `operation`, for a function that writes to its first argument, which must outlast it."""
+    op, write = function.__name__, operation(function)
+
+    @functools.wraps(function)
+    def run(x: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> None:
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{op}: expected a tensor to write to, got {type(x).__name__}")
+        # From Python 3.14, passing a local variable does not count as a reference.
+        if sys.getrefcount(x) <= _UNSHARED and id(x) not in map(
+            id, sys._getframe(1).f_locals.values()
+        ):
+            raise ArgumentError(
+                op,
+                "this write would vanish: a slice or a transpose is a new tensor, not a window on "
+                "the old one; write to a named tensor, and store that with x[i] = part",
+            )
+        write(x, *args, **kwargs)
+
+    return run
+
+
 def tensor(x: object, device: Device | None = None) -> Tensor:
     """Return `x` if it is a tensor, and otherwise a tensor of it on `device`."""
     return x if isinstance(x, Tensor) else _core.asarray(x, device=device)
@@ -74,6 +110,15 @@ def promoted(*arguments: object) -> list[Tensor]:
     terms: list[Any] = [x if isinstance(x, NUMBERS) else tensor(x, device) for x in arguments]
     dtype = _core.result_type(*terms)
     return [_core.asarray(x, dtype, device=device) for x in terms]
+
+
+def beside(values: object, x: Tensor) -> Tensor:
+    """Return `values` on the device of `x`. Python's floats keep their digits if `x` has room."""
+    result = tensor(values, device_of(x, values))
+    is_untyped = isinstance(values, (list, tuple, *NUMBERS)) and result.dtype.kind in "fc"
+    if is_untyped and x.dtype in (_core.float64, _core.complex128):
+        return _core.asarray(values, _core.result_type(result, _core.float64), device=x.device)
+    return result
 
 
 def index_tensor(indices: object, device: Device | None) -> Tensor:
@@ -148,6 +193,26 @@ def check_rank(x: Tensor, low: int, high: int | None = None, name: str = "a tens
         unit = "axis" if (high or low) == 1 else "axes"
         reason = f"expected {name} with {count} {unit}, got shape {x.shape}"
         raise ShapeError("", reason, {"shape": x.shape})
+
+
+def check_integers(x: Tensor, name: str) -> None:
+    """Refuse a tensor that does not hold integers."""
+    if x.dtype.kind not in "iu":
+        reason = f"expected integers as {name}, got {x.dtype}; convert them with astype"
+        raise DTypeError("", reason, {"got": x.dtype})
+
+
+def require(condition: Tensor, reason: str) -> Tensor:
+    """Return int64 zeros like `condition`, which must hold everywhere, without reading it.
+
+    The check is an index, so on a GPU or under `jit` it raises `IndexOutOfRange` at the next read.
+    Add the zeros to a result, or `jit` drops the check.
+    """
+    zero = _core.zeros(1, _core.int64, device=condition.device)
+    try:
+        return _core.take(zero, (~condition).astype(_core.int64))
+    except IndexOutOfRange:
+        raise ArgumentError("", reason) from None
 
 
 def along(axis: int, key: object) -> tuple[object, ...]:

@@ -1,0 +1,90 @@
+"""Evenly spaced numbers, and grids."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Literal
+
+from burnish import _core
+from burnish._array.common import (
+    NUMBERS,
+    cast,
+    check_choice,
+    inexact,
+    natural,
+    operation,
+    promoted,
+    tensors,
+    widened,
+)
+from burnish._core import Tensor
+from burnish._devices import double_device
+
+if TYPE_CHECKING:
+    from burnish._core import _DeviceLike, _DTypeLike, _TensorLike
+
+
+def _spaced(start: Tensor, stop: Tensor, num: int, endpoint: bool) -> Tensor:
+    """Return the points between real bounds, which are exact at both ends."""
+    steps = max(num - 1 if endpoint else num, 1)
+    index = _core.arange(num, device=start.device).reshape(num, *[1] * max(start.ndim, stop.ndim))
+    span = stop - start
+    # Halves, where the whole span would overflow.
+    scale = cast(_core.where(_core.isinf(span), 2, 1), span.dtype)
+    points = (index * ((stop / scale - start / scale) / steps) + start / scale) * scale
+    return _core.where(index == 0, start, _core.where(index == steps, stop, points))
+
+
+@operation
+def linspace(
+    start: _TensorLike,
+    stop: _TensorLike,
+    /,
+    num: int = 50,
+    *,
+    dtype: _DTypeLike | None = None,
+    device: _DeviceLike | None = None,
+    endpoint: bool = True,
+) -> Tensor:
+    """`num` evenly spaced numbers from `start` to `stop`, as float32 or complex64 by default.
+
+    Bounds that are tensors broadcast, and the points lie along a new first axis.
+
+    >>> bn.linspace(0, 1, 5).tolist(), bn.linspace(0, 1, 2, endpoint=False).tolist()
+    ([0.0, 0.25, 0.5, 0.75, 1.0], [0.0, 0.5])
+    """
+    num = natural("num", num)
+    if isinstance(start, NUMBERS) and isinstance(stop, NUMBERS):
+        default = _core.result_type(start, stop, _core.float32)
+        device = _core.default_device() if device is None else _core.Device(device)
+        work, maker = _core.result_type(default, _core.float64), double_device(device)
+        first, last = (_core.asarray(bound, work, device=maker) for bound in (start, stop))
+    else:
+        first, last = map(inexact, promoted(start, stop))
+        default, first, last = first.dtype, widened(first), widened(last)
+    dtype = default if dtype is None else _core.as_dtype(dtype)
+    points = _spaced(first.real, last.real, num, endpoint)
+    if first.dtype.kind == "c":
+        points = _core.complex(points, _spaced(first.imag, last.imag, num, endpoint))
+    elif dtype.kind in "iu":
+        points = _core.floor(points)
+    return _core.asarray(cast(points, dtype), device=device)
+
+
+@operation
+def meshgrid(*arrays: _TensorLike, indexing: Literal["xy", "ij"] = "xy") -> list[Tensor]:
+    """The coordinates of every point of a grid, from a vector for each axis.
+
+    With "xy" the first vector runs along the second axis, and with "ij" along the first.
+
+    >>> [grid.tolist() for grid in bn.meshgrid([1, 2], [7])]
+    [[[1, 2]], [[7, 7]]]
+    """
+    check_choice("indexing", indexing, ("xy", "ij"))
+    vectors, axes = tensors(*arrays), list(range(len(arrays)))
+    if indexing == "xy":
+        axes[:2] = reversed(axes[:2])
+    shape = [vectors[axis].size for axis in axes]
+    return [
+        _core.broadcast_to(vector.reshape(vector.size, *[1] * (len(axes) - 1 - axis)), shape)
+        for vector, axis in zip(vectors, axes, strict=True)
+    ]

@@ -1,0 +1,223 @@
+"""Reading and writing at positions that may be traced."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from burnish import _core
+from burnish._array.common import (
+    NUMBERS,
+    axis_index,
+    beside,
+    cast,
+    check_integers,
+    check_rank,
+    device_of,
+    in_place,
+    index_tensor,
+    integers,
+    named,
+    operation,
+    tensor,
+)
+from burnish._core import Tensor
+from burnish._errors import IndexOutOfRange, ShapeError
+
+if TYPE_CHECKING:
+    from burnish._core import _Ints, _TensorLike
+
+
+class Indexer:
+    """`x.at`, which takes any index that `x` does."""
+
+    __slots__ = ("_x",)
+    # Python would otherwise iterate by indexing, for ever.
+    __iter__ = None
+
+    def __init__(self, x: Tensor) -> None:
+        self._x = x
+
+    def __getitem__(self, key: object) -> Selection:
+        return Selection(self._x, key)
+
+
+class Selection:
+    """`x.at[key]`. Its methods return new tensors, and leave `x` as it is."""
+
+    __slots__ = ("_key", "_x")
+
+    def __init__(self, x: Tensor, key: object) -> None:
+        self._x, self._key = x, key
+
+    @named("at")
+    def get(self) -> Tensor:
+        """Return `x[key]`."""
+        return self._x[self._key]
+
+    @named("at")
+    def set(self, values: _TensorLike) -> Tensor:
+        """Return `x` with `values` at `key`. Of several for one element, the last stays."""
+        return _core.assign_at(self._x, self._key, values, False)
+
+    @named("at")
+    def add(self, values: _TensorLike) -> Tensor:
+        """Return `x` with `values` added at `key`. Several for one element all count."""
+        return _core.assign_at(self._x, self._key, values, True)
+
+
+def _positions(indices: Tensor, name: str) -> Tensor:
+    """Return integers as int64. A huge unsigned one stays out of range, and does not wrap."""
+    check_integers(indices, name)
+    if indices.dtype == _core.uint64:
+        indices = _core.minimum(indices, 2**63 - 1)
+    return cast(indices, _core.int64)
+
+
+def _checked(indices: Tensor, size: int) -> Tensor:
+    """Return `indices`, which raise as an index does unless they are from `-size` to `size - 1`."""
+    zero = _core.zeros((), _core.int64, device=indices.device)
+    return indices + _core.broadcast_to(zero, size).take(indices)
+
+
+def _put_flat(x: Tensor, indices: Tensor, values: _TensorLike) -> None:
+    indices = _checked(_positions(indices, "indices"), x.size)
+    if x.ndim == 0:
+        x.assign(_core.assign_at(x[None], indices, values, False)[0])
+        return
+    # An index for each axis, so that the write costs no more than its values.
+    key = []
+    for size in reversed(x.shape[1:]):
+        key.append(indices % size)
+        indices = indices // size
+    x[(indices, *reversed(key))] = values
+
+
+@in_place
+def put(x: Tensor, indices: _TensorLike, values: _TensorLike, /) -> None:
+    """Writes `values`, repeated as needed, to `x` at row-major `indices`. The last write stays.
+
+    >>> x = bn.zeros((2, 2))
+    >>> bn.put(x, [0, 3], 7)
+    >>> x.tolist()
+    [[7.0, 0.0], [0.0, 7.0]]
+    """
+    indices = index_tensor(indices, device_of(x, indices, values)).ravel()
+    if not isinstance(values, NUMBERS):
+        is_exact = isinstance(values, list | tuple) and x.dtype.kind in "iu"
+        given, values = values, beside(values, x).ravel()
+        if is_exact and values.dtype.kind == "i":
+            # Python's integers must fit, and do not wrap.
+            values = _core.asarray(given, x.dtype, device=x.device).ravel()
+        if values.size == 0:
+            return
+        if values.size != indices.size:
+            values = values[_core.arange(indices.size, device=x.device) % values.size]
+    _put_flat(x, indices, values)
+
+
+@in_place
+def put_along_axis(
+    x: Tensor, indices: _TensorLike, values: _TensorLike, /, axis: int | None
+) -> None:
+    """Writes `values` to the elements of `x` that `take_along_axis` would read.
+
+    >>> x = bn.zeros((2, 2))
+    >>> bn.put_along_axis(x, [[1], [0]], 7, axis=1)
+    >>> x.tolist()
+    [[0.0, 7.0], [7.0, 0.0]]
+    """
+    indices = index_tensor(indices, device_of(x, indices, values))
+    if axis is None:
+        check_rank(indices, 1, 1, "indices")
+        return _put_flat(x, indices, values)
+    axis = axis_index(axis, x.ndim)
+    check_integers(indices, "indices")
+    check_rank(indices, x.ndim, x.ndim, "indices")
+    key = [
+        indices if each == axis else _core.arange(size, device=x.device)[_before(x.ndim - each)]
+        for each, size in enumerate(x.shape)
+    ]
+    x[tuple(key)] = values
+
+
+def _before(ndim: int) -> tuple[Any, ...]:
+    """Return the index that makes a vector the first of `ndim` axes."""
+    return (slice(None), *[None] * (ndim - 1))
+
+
+def _first(start: Any, length: int, x: Tensor, axis: int) -> int | Tensor:
+    """Return where a window begins on `axis`, counted from the front."""
+    size = x.shape[axis]
+
+    def refusal(start: int) -> IndexOutOfRange:
+        reason = f"a window of {length} from {start} does not fit axis {axis}, of size {size}"
+        return IndexOutOfRange(
+            "", f"{reason}; starts are not clamped", {"index": start, "size": size}
+        )
+
+    if not isinstance(start, Tensor):
+        start = operator.index(start)
+        first = start + size if start < 0 else start
+        if not 0 <= first <= size - length:
+            raise refusal(start)
+        return int(first)
+    check_rank(start, 0, 0, "each start")
+    start = _positions(start, "starts")
+    position = _core.where(start < 0, start + size, start)
+    try:
+        return _checked(_core.where(position < 0, size + 1, position), size - length + 1)
+    except IndexOutOfRange:
+        if _core.in_transform():
+            reason = f"a window of {length} does not fit axis {axis}, of size {size}, at its start"
+            raise IndexOutOfRange("", f"{reason}; starts are not clamped", {"size": size}) from None
+        raise refusal(start.item()) from None
+
+
+def _window(x: Tensor, starts: Sequence[Any], sizes: tuple[int, ...]) -> tuple[Any, ...]:
+    """Return the index of a window: slices, but arrays from the first tensor start to the last."""
+    if len(starts) != x.ndim:
+        reason = f"expected a start for each axis of {x.shape}, got {len(starts)}"
+        raise ShapeError("", reason, {"shape": x.shape})
+    if len(sizes) != x.ndim or not all(0 <= n <= m for n, m in zip(sizes, x.shape, strict=True)):
+        reason = f"expected a window with the rank of {x.shape} and no larger, got {sizes}"
+        raise ShapeError("", reason, {"shape": x.shape, "window": sizes})
+    firsts = [_first(start, sizes[axis], x, axis) for axis, start in enumerate(starts)]
+    moving = [axis for axis, first in enumerate(firsts) if isinstance(first, Tensor)]
+    return tuple(
+        _core.arange(length, device=x.device)[_before(moving[-1] + 1 - axis)] + first
+        if moving and moving[0] <= axis <= moving[-1]
+        else slice(first, first + length)
+        for axis, (first, length) in enumerate(zip(firsts, sizes, strict=True))
+    )
+
+
+def _listed(starts: Any) -> list[Any]:
+    return list(starts) if isinstance(starts, Sequence) or getattr(starts, "ndim", 0) else [starts]
+
+
+@operation
+def dynamic_slice(x: _TensorLike, starts: _TensorLike, sizes: _Ints) -> Tensor:
+    """The window of shape `sizes` at `starts`: a vector, or an int or scalar tensor for each axis.
+
+    A negative start counts from the end. A window that does not fit raises, where JAX moves it.
+
+    >>> bn.dynamic_slice(bn.arange(5), [bn.asarray(1)], [3]).tolist()
+    [1, 2, 3]
+    """
+    each = _listed(starts)
+    x = tensor(x, device_of(x, *each))
+    return x[_window(x, each, integers(sizes))]
+
+
+@operation
+def dynamic_update_slice(x: _TensorLike, v: _TensorLike, starts: _TensorLike) -> Tensor:
+    """A new tensor: `x` with `v`, of the same rank, at `starts`, which are as in `dynamic_slice`.
+
+    >>> bn.dynamic_update_slice(bn.arange(4), [8, 9], [bn.asarray(-2)]).tolist()
+    [0, 1, 8, 9]
+    """
+    each = _listed(starts)
+    x = tensor(x, device_of(x, v, *each))
+    return _core.assign_at(x, _window(x, each, beside(v, x).shape), v, False)

@@ -1,0 +1,186 @@
+"""Triangles, diagonals and products. The rest of linear algebra is in `burnish.linalg`."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from burnish import _core
+from burnish._array.common import (
+    axis_index,
+    axis_indices,
+    cast,
+    check_rank,
+    natural,
+    operation,
+    promoted,
+    tensor,
+    widened,
+)
+from burnish._core import Tensor
+from burnish._errors import ArgumentError, ShapeError
+
+if TYPE_CHECKING:
+    from burnish._core import _DTypeLike, _Ints, _TensorLike
+
+
+def _triangle(x: Tensor, k: int, upper: bool) -> Tensor:
+    check_rank(x, 2)
+    rows, columns = x.shape[-2:]
+    k = max(-rows, min(operator.index(k), columns))
+    if x.size == 0:
+        return x.copy()
+    edge = _core.arange(k, k + rows, device=x.device)[:, None]
+    column = _core.arange(columns, device=x.device)
+    return _core.where(column >= edge if upper else column <= edge, x, False)
+
+
+@operation
+def tril(x: _TensorLike, /, k: int = 0) -> Tensor:
+    """Matrices with zeros above the diagonal that is `k` places above the main one.
+
+    >>> bn.tril([[1, 2], [3, 4]]).tolist()
+    [[1, 0], [3, 4]]
+    """
+    return _triangle(tensor(x), k, upper=False)
+
+
+@operation
+def triu(x: _TensorLike, /, k: int = 0) -> Tensor:
+    """Matrices with zeros below the diagonal that is `k` places above the main one.
+
+    >>> bn.triu([[1, 2], [3, 4]], k=1).tolist()
+    [[0, 2], [0, 0]]
+    """
+    return _triangle(tensor(x), k, upper=True)
+
+
+@operation
+def diagonal(x: _TensorLike, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+    """The diagonal of two axes, as a new last axis. `linalg.diagonal` takes the last two.
+
+    >>> bn.diagonal([[1, 2, 3], [4, 5, 6]], offset=1).tolist()
+    [2, 6]
+    """
+    x, offset = tensor(x), operator.index(offset)
+    check_rank(x, 2)
+    x = _core.moveaxis(x, axis_indices((axis1, axis2), x.ndim), (-2, -1))
+    x = x[..., max(-offset, 0) :, max(offset, 0) :]
+    index = _core.arange(min(x.shape[-2:]), device=x.device)
+    return x[..., index, index]
+
+
+@operation
+def trace(
+    x: _TensorLike,
+    /,
+    offset: int = 0,
+    axis1: int = 0,
+    axis2: int = 1,
+    dtype: _DTypeLike | None = None,
+) -> Tensor:
+    """The sum along the diagonal of two axes. `linalg.trace` takes the last two.
+
+    >>> bn.trace([[1, 2], [3, 4]]).item()
+    5
+    """
+    return diagonal(x, offset, axis1, axis2).sum(-1, dtype)
+
+
+@operation
+def diag(x: _TensorLike, /, k: int = 0) -> Tensor:
+    """A square matrix with a vector on its diagonal `k`, or that diagonal of a matrix.
+
+    >>> bn.diag([1, 2]).tolist(), bn.diag([[1, 2], [3, 4]]).tolist()
+    ([[1, 0], [0, 2]], [1, 4])
+    """
+    x, k = tensor(x), operator.index(k)
+    check_rank(x, 1, 2)
+    if x.ndim == 2:
+        return diagonal(x, k)
+    size = x.size + abs(k)
+    zeros = _core.zeros((size, size), x.dtype, device=x.device)
+    index = _core.arange(x.size, device=x.device)
+    return _core.assign_at(zeros, (index + max(-k, 0), index + max(k, 0)), x, False)
+
+
+def _check_contracted(x1: Tensor, first: Sequence[int], x2: Tensor, second: Sequence[int]) -> None:
+    sizes = tuple(x1.shape[axis] for axis in first), tuple(x2.shape[axis] for axis in second)
+    if sizes[0] != sizes[1]:
+        raise ShapeError(
+            "",
+            f"the summed axes must have equal sizes: {x1.shape} has {sizes[0]}, "
+            f"{x2.shape} has {sizes[1]}",
+            {"first": x1.shape, "second": x2.shape},
+        )
+
+
+@operation
+def tensordot(x1: _TensorLike, x2: _TensorLike, /, axes: int | Sequence[_Ints] = 2) -> Tensor:
+    """Sums of products over the last `axes` axes of `x1` and the first of `x2`.
+
+    `axes` may also be a pair, of the axes of `x1` and their partners in `x2`.
+
+    >>> bn.tensordot(bn.ones((2, 3, 4)), bn.ones((5, 3)), axes=([1], [1])).shape
+    (2, 4, 5)
+    """
+    x1, x2 = promoted(x1, x2)
+    if not isinstance(axes, Sequence):
+        count = natural("axes", axes)
+        check_rank(x1, count)
+        check_rank(x2, count)
+        axes = range(-count, 0), range(count)
+    if len(axes) != 2:
+        reason = f"axes must be a number or a pair of lists of axes, got {axes}"
+        raise ArgumentError("", reason, {"axes": axes})
+    first, second = axis_indices(axes[0], x1.ndim), axis_indices(axes[1], x2.ndim)
+    _check_contracted(x1, first, x2, second)
+    x1 = _core.moveaxis(x1, first, range(-len(first), 0))
+    x2 = _core.moveaxis(x2, second, range(len(second)))
+    rows, columns = x1.shape[: x1.ndim - len(first)], x2.shape[len(second) :]
+    inner = math.prod(x2.shape[: len(second)])
+    product = x1.reshape(math.prod(rows), inner) @ x2.reshape(inner, math.prod(columns))
+    return product.reshape(rows + columns)
+
+
+@operation
+def vecdot(x1: _TensorLike, x2: _TensorLike, /, *, axis: int = -1) -> Tensor:
+    """The sum of `conj(x1) * x2` along `axis`. The other axes broadcast.
+
+    >>> bn.vecdot([[1, 2], [3, 4]], [1, 1]).tolist()
+    [3, 7]
+    """
+    x1, x2 = promoted(x1, x2)
+    _check_contracted(x1, [axis_index(axis, x1.ndim)], x2, [axis_index(axis, x2.ndim)])
+    x1, x2 = _core.moveaxis(x1, axis, -1).conj(), _core.moveaxis(x2, axis, -1)
+    if x1.shape == x2.shape and x1.ndim > 1 and x1.dtype.kind in "fc":
+        return cast((widened(x1) * x2).sum(-1), x1.dtype)
+    return (x1[..., None, :] @ x2[..., None])[..., 0, 0]
+
+
+@operation
+def dot(x1: _TensorLike, x2: _TensorLike, /) -> Tensor:
+    """Sums of products over the last axis of `x1` and the last but one, or only, of `x2`.
+
+    For vectors and matrices it is `x1 @ x2`, and with a scalar `x1 * x2`.
+
+    >>> bn.dot([1, 2], [3, 4]).item()
+    11
+    """
+    x1, x2 = promoted(x1, x2)
+    if x1.ndim == 0 or x2.ndim == 0:
+        return x1 * x2
+    return tensordot(x1, x2, (-1, max(x2.ndim - 2, 0)))
+
+
+@operation
+def outer(x1: _TensorLike, x2: _TensorLike, /) -> Tensor:
+    """The matrix of products of each element of `x1` with each of `x2`.
+
+    >>> bn.outer([1, 2], [3, 4]).tolist()
+    [[3, 4], [6, 8]]
+    """
+    x1, x2 = promoted(x1, x2)
+    return x1.reshape(x1.size, 1) * x2.ravel()

@@ -1,0 +1,105 @@
+"""Padding the ends of axes."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from burnish import _core
+from burnish._array.common import (
+    beside,
+    check_choice,
+    device_of,
+    natural,
+    operation,
+    resized,
+    tensor,
+)
+from burnish._core import Tensor
+from burnish._errors import ArgumentError, ShapeError
+
+if TYPE_CHECKING:
+    from burnish._core import _TensorLike
+
+_Mode = Literal["constant", "edge", "reflect", "symmetric", "wrap"]
+_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
+
+
+def _for_each_end(name: str, given: Any, ndim: int) -> list[tuple[Any, Any]]:
+    """Return a pair for each axis, from one entry, one pair, or either for each axis."""
+
+    def is_listed(entry: Any) -> bool:
+        return isinstance(entry, list | tuple) or getattr(entry, "ndim", 0) > 0
+
+    rows = list(given) if is_listed(given) else [given]
+    rows = rows if all(map(is_listed, rows)) else [rows]
+    is_flat = all(len(row) in (1, 2) and not any(map(is_listed, row)) for row in rows)
+    if len(rows) not in (1, ndim) or not is_flat:
+        reason = f"{name} must be a number, a pair, or a pair for each of {ndim} axes, got {given}"
+        raise ShapeError("", reason, {"ndim": ndim})
+    return [(row[0], row[-1]) for row in (rows * ndim if len(rows) == 1 else rows)]
+
+
+def _sources(places: Tensor, size: int, mode: _Mode) -> Tensor:
+    """Return the entry of an axis of `size` that each of `places`, which lie outside it, copies."""
+    if mode == "edge" or size == 1:
+        return places.clip(0, size - 1)
+    if mode == "wrap":
+        return places % size
+    repeated = int(mode == "symmetric")
+    period = 2 * (size - 1 + repeated)
+    phase = places % period
+    return _core.minimum(phase, period - repeated - phase)
+
+
+def _constant(x: Tensor, shape: tuple[int, ...], value: Any) -> Tensor:
+    if isinstance(value, int) or (isinstance(value, np.generic) and value.dtype.kind in "iu"):
+        fill = _core.asarray(value, x.dtype, device=x.device)
+    else:
+        fill = beside(value, x).astype(x.dtype)
+    return _core.broadcast_to(fill, shape)
+
+
+@operation
+def pad(
+    x: _TensorLike, /, pad_width: Any, mode: _Mode = "constant", *, constant_values: Any = None
+) -> Tensor:
+    """`x` with `pad_width` more entries before and after each axis, first axis first, as in NumPy.
+
+    `pad_width` and `constant_values`, which is 0 by default, are each a number, a pair, or a pair
+    for each axis. The other modes copy entries: "edge" the last, "wrap" those at the far end, and
+    "reflect" and "symmetric" a mirror image without and with the last.
+
+    >>> bn.pad([1, 2, 3], (1, 0)).tolist(), bn.pad([1, 2, 3], 2, "reflect").tolist()
+    ([0, 1, 2, 3], [3, 2, 1, 2, 3, 2, 1])
+    """
+    x = tensor(x, device_of(x, constant_values))
+    check_choice("mode", mode, _MODES)
+    if mode != "constant" and constant_values is not None:
+        reason = f"constant_values needs the mode 'constant', got {mode!r}; leave one out"
+        raise ArgumentError("", reason, {"mode": mode})
+    widths = [
+        (natural("pad_width", before), natural("pad_width", after))
+        for before, after in _for_each_end("pad_width", pad_width, x.ndim)
+    ]
+    values = 0 if constant_values is None else constant_values
+    for axis, fills in enumerate(_for_each_end("constant_values", values, x.ndim)):
+        (before, after), size = widths[axis], x.shape[axis]
+        if before == after == 0:
+            continue
+        if mode == "constant":
+            left, right = (
+                _constant(x, resized(x.shape, axis, width), fill)
+                for width, fill in zip(widths[axis], fills, strict=True)
+            )
+        elif size == 0:
+            reason = f"the mode {mode!r} needs entries to copy, and axis {axis} is empty"
+            raise ShapeError("", f"{reason}; use the mode 'constant'", {"shape": x.shape})
+        else:
+            left, right = (
+                x.take(_sources(_core.arange(*ends, device=x.device), size, mode), axis)
+                for ends in ((-before, 0), (size, size + after))
+            )
+        x = _core.concat([left, x, right], axis)
+    return x.copy()

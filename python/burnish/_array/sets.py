@@ -1,0 +1,176 @@
+"""Distinct elements, and membership. All but `isin` raise under `jit`: values decide the shapes."""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from burnish import _core
+from burnish._array.common import axis_index, beside, device_of, operation, promoted, tensor
+from burnish._core import Tensor
+
+if TYPE_CHECKING:
+    from burnish._core import _TensorLike
+
+
+class UniqueAll(NamedTuple):
+    """What `unique_all` returns."""
+
+    values: Tensor
+    indices: Tensor
+    inverse_indices: Tensor
+    counts: Tensor
+
+
+class UniqueCounts(NamedTuple):
+    """What `unique_counts` returns."""
+
+    values: Tensor
+    counts: Tensor
+
+
+class UniqueInverse(NamedTuple):
+    """What `unique_inverse` returns."""
+
+    values: Tensor
+    inverse_indices: Tensor
+
+
+class _Groups:
+    """The entries of the first axis of `x`, sorted into runs of equal ones."""
+
+    def __init__(self, x: Tensor, equal_nan: bool = False) -> None:
+        self.x, self.size = x, x.shape[0]
+        keys = _core.stop_gradient(x).reshape(self.size, math.prod(x.shape[1:]))
+        if keys.dtype.kind == "c":
+            parts = [keys.real, keys.imag]
+            # A number with NaN in either part is NaN, and sorts last.
+            parts = [_core.where(_core.isnan(keys), math.nan, part) for part in parts]
+            keys = _core.stack(parts, axis=-1).reshape(self.size, 2 * keys.shape[1])
+        # Stable sorts from the last column to the first give the order of a dictionary.
+        self.order = _core.arange(self.size, device=x.device)
+        for column in reversed(range(keys.shape[1] if self.size > 1 else 0)):
+            self.order = self.order[_core.argsort(keys[:, column][self.order], 0, False)]
+        keys = keys[self.order]
+        differs = keys[1:] != keys[:-1]
+        if equal_nan:
+            differs &= ~(_core.isnan(keys[1:]) & _core.isnan(keys[:-1]))
+        first = _core.ones(min(self.size, 1), _core.bool, device=x.device)
+        self.is_start = _core.concat([first, differs.any(1)])
+
+    @cached_property
+    def starts(self) -> Tensor:
+        return _core.nonzero(self.is_start)[0]
+
+    @cached_property
+    def indices(self) -> Tensor:
+        return self.order[self.starts]
+
+    def values(self) -> Tensor:
+        return self.x[self.indices]
+
+    def inverse(self) -> Tensor:
+        numbers = _core.cumulative_sum(self.is_start, 0, None) - 1
+        return _core.assign_at(numbers, self.order, numbers, False)
+
+    def counts(self) -> Tensor:
+        end = _core.full(min(self.size, 1), self.size, device=self.x.device)
+        return _core.concat([self.starts[1:], end]) - self.starts
+
+
+@operation
+def unique_values(x: _TensorLike, /) -> Tensor:
+    """The distinct elements, in order. Each NaN is distinct.
+
+    >>> bn.unique_values([3, 1, 3]).tolist()
+    [1, 3]
+    """
+    return _Groups(tensor(x).ravel()).values()
+
+
+@operation
+def unique_counts(x: _TensorLike, /) -> UniqueCounts:
+    """The distinct `values`, in order, and their `counts`.
+
+    >>> bn.unique_counts([3, 1, 3]).counts.tolist()
+    [1, 2]
+    """
+    groups = _Groups(tensor(x).ravel())
+    return UniqueCounts(groups.values(), groups.counts())
+
+
+@operation
+def unique_inverse(x: _TensorLike, /) -> UniqueInverse:
+    """The distinct `values`, in order, and the `inverse_indices` that make `x` from them.
+
+    >>> bn.unique_inverse([3, 1, 3]).inverse_indices.tolist()
+    [1, 0, 1]
+    """
+    x = tensor(x)
+    groups = _Groups(x.ravel())
+    return UniqueInverse(groups.values(), groups.inverse().reshape(x.shape))
+
+
+@operation
+def unique_all(x: _TensorLike, /) -> UniqueAll:
+    """The distinct `values`, their first flat `indices`, the `inverse_indices` and the `counts`.
+
+    >>> bn.unique_all([3, 1, 3]).indices.tolist()
+    [1, 0]
+    """
+    x = tensor(x)
+    groups = _Groups(x.ravel())
+    inverse = groups.inverse().reshape(x.shape)
+    return UniqueAll(groups.values(), groups.indices, inverse, groups.counts())
+
+
+@operation
+def unique(
+    x: _TensorLike,
+    /,
+    return_index: bool = False,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    axis: int | None = None,
+    *,
+    equal_nan: bool = True,
+) -> Any:
+    """The distinct elements, or slices along `axis`, in order. Each flag adds a result to a tuple.
+
+    As in NumPy, NaN elements count as one by default, and slices that hold NaN are distinct.
+
+    >>> [part.tolist() for part in bn.unique([3, 1, 3], return_counts=True)]
+    [[1, 3], [1, 2]]
+    """
+    x = tensor(x)
+    entries = x.ravel() if axis is None else _core.moveaxis(x, axis_index(axis, x.ndim), 0)
+    groups = _Groups(entries, equal_nan and entries.ndim == 1)
+    results = [_core.moveaxis(groups.values(), 0, axis or 0)]
+    if return_index:
+        results.append(groups.indices)
+    if return_inverse:
+        results.append(groups.inverse().reshape(x.shape if axis is None else groups.size))
+    if return_counts:
+        results.append(groups.counts())
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+@operation
+def isin(x1: _TensorLike, x2: _TensorLike, /, *, invert: bool = False) -> Tensor:
+    """Where an element of `x1` equals any of `x2`, or with `invert` none.
+
+    >>> bn.isin([1, 2, 3], [3, 1]).tolist()
+    [True, False, True]
+    """
+    x1 = tensor(x1, device_of(x1, x2))
+    x1, x2 = promoted(x1, beside(x2, x1).ravel())
+    if x2.size == 0:
+        return _core.full(x1.shape, bool(invert), device=x1.device)
+    if x1.dtype.kind == "c":
+        # Complex numbers have no order to search by, but the numbers of their groups do.
+        numbers = _Groups(_core.concat([x1.ravel(), x2])).inverse()
+        x1, x2 = numbers[: x1.size].reshape(x1.shape), numbers[x1.size :]
+    x2 = _core.sort(x2, 0, False)
+    nearest = x2.take(_core.searchsorted(x2[:-1], x1, False))
+    return nearest != x1 if invert else nearest == x1

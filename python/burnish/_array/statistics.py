@@ -1,0 +1,242 @@
+"""Running sums and products, differences, counts and quantiles."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from burnish import _core
+from burnish._array.common import (
+    along,
+    axis_index,
+    axis_indices,
+    cast,
+    check_integers,
+    check_rank,
+    device_of,
+    index_tensor,
+    natural,
+    operation,
+    promoted,
+    require,
+    resized,
+    tensor,
+    widened,
+)
+from burnish._core import Tensor
+from burnish._devices import double_device
+from burnish._errors import ArgumentError, DTypeError, ShapeError
+
+if TYPE_CHECKING:
+    from burnish._core import _DTypeLike, _Ints, _TensorLike
+
+
+def _running_axis(x: Tensor, axis: int | None) -> tuple[Tensor, int]:
+    if axis is None and x.ndim > 1:
+        reason = f"expected an axis for a tensor of shape {x.shape}; give one, or flatten it"
+        raise ShapeError("", reason, {"shape": x.shape})
+    x = x if x.ndim else x[None]
+    return x, axis_index(0 if axis is None else axis, x.ndim)
+
+
+def _after(initial: int, x: Tensor, axis: int) -> Tensor:
+    first = _core.full(resized(x.shape, axis, 1), initial, x.dtype, device=x.device)
+    return _core.concat([first, x], axis)
+
+
+@operation
+def cumulative_sum(
+    x: _TensorLike,
+    /,
+    *,
+    axis: int | None = None,
+    dtype: _DTypeLike | None = None,
+    include_initial: bool = False,
+) -> Tensor:
+    """Running sums along `axis`, which a vector may leave out. The dtype is that of `sum`.
+
+    >>> bn.cumulative_sum([1, 2, 3], include_initial=True).tolist()
+    [0, 1, 3, 6]
+    """
+    x, axis = _running_axis(tensor(x), axis)
+    sums = _core.cumulative_sum(x, axis, dtype)
+    return _after(0, sums, axis) if include_initial else sums
+
+
+@operation
+def cumulative_prod(
+    x: _TensorLike,
+    /,
+    *,
+    axis: int | None = None,
+    dtype: _DTypeLike | None = None,
+    include_initial: bool = False,
+) -> Tensor:
+    """Running products along `axis`, which a vector may leave out. The dtype is that of `prod`.
+
+    >>> bn.cumulative_prod([2, 3, 4]).tolist()
+    [2, 6, 24]
+    """
+    x, axis = _running_axis(tensor(x), axis)
+    products = _core.cumulative_prod(x, axis, dtype)
+    return _after(1, products, axis) if include_initial else products
+
+
+@operation
+def cumsum(x: _TensorLike, /, axis: int | None = None, dtype: _DTypeLike | None = None) -> Tensor:
+    """Running sums along `axis`; by default, of the flattened tensor.
+
+    >>> bn.cumsum([[1, 2], [3, 4]]).tolist()
+    [1, 3, 6, 10]
+    """
+    return cumulative_sum(tensor(x).ravel() if axis is None else x, axis=axis, dtype=dtype)
+
+
+@operation
+def cumprod(x: _TensorLike, /, axis: int | None = None, dtype: _DTypeLike | None = None) -> Tensor:
+    """Running products along `axis`; by default, of the flattened tensor.
+
+    >>> bn.cumprod([[1, 2], [3, 4]], axis=1).tolist()
+    [[1, 2], [3, 12]]
+    """
+    return cumulative_prod(tensor(x).ravel() if axis is None else x, axis=axis, dtype=dtype)
+
+
+@operation
+def diff(
+    x: _TensorLike,
+    /,
+    n: int = 1,
+    axis: int = -1,
+    prepend: _TensorLike | None = None,
+    append: _TensorLike | None = None,
+) -> Tensor:
+    """Each entry of `axis` less the one before, `n` times over. Bools give where they differ.
+
+    `prepend` and `append` are joined on first. A scalar there fills one entry.
+
+    >>> bn.diff([1, 4, 9], prepend=0).tolist()
+    [1, 3, 5]
+    """
+    x, n = tensor(x, device_of(x, prepend, append)), natural("n", n)
+    axis = axis_index(axis, x.ndim)
+    parts = promoted(*(part for part in (prepend, x, append) if part is not None))
+    if len(parts) > 1:
+        entry = resized(x.shape, axis, 1)
+        x = _core.concat([p if p.ndim else _core.broadcast_to(p, entry) for p in parts], axis)
+    if n >= x.shape[axis] or x.size == 0:
+        return x[along(axis, slice(n, None))]
+    step = _core.not_equal if x.dtype.kind == "b" else _core.subtract
+    for _ in range(n):
+        x = step(x[along(axis, slice(1, None))], x[along(axis, slice(-1))])
+    return x.copy()
+
+
+@operation
+def bincount(x: _TensorLike, /, weights: _TensorLike | None = None, minlength: int = 0) -> Tensor:
+    """How often each of 0, 1, 2 and so on occurs in a vector, or the sum of its `weights`.
+
+    Sums have the dtype that `sum` gives, where NumPy's are float64. It raises under `jit`.
+
+    >>> bn.bincount([0, 2, 2]).tolist()
+    [1, 0, 2]
+    """
+    x, size = index_tensor(x, device_of(x, weights)), natural("minlength", minlength)
+    x = cast(x, _core.uint8) if x.dtype.kind == "b" else x
+    check_integers(x, "the values to count")
+    check_rank(x, 1, 1)
+    if x.size:
+        natural("each value", x.min().item())
+        size = max(size, x.max().item() + 1)
+    if weights is None:
+        return _core.assign_at(_core.zeros(size, _core.int64, device=x.device), x, 1, True)
+    weights = tensor(weights, x.device)
+    if weights.shape != x.shape:
+        reason = f"expected weights of shape {x.shape}, got {weights.shape}"
+        raise ShapeError("", reason, {"shape": x.shape, "weights": weights.shape})
+    zeros = _core.zeros(size, weights[:0].sum().dtype, device=x.device)
+    return _core.assign_at(zeros, x, weights, True)
+
+
+def _ordered(x: Tensor, axis: _Ints | None, keepdims: bool) -> tuple[Tensor, tuple[int, ...]]:
+    """Return floats with `axis` merged into a sorted last axis, and the shape of a statistic."""
+    axes = axis_indices(axis, x.ndim)
+    kept = [size for each, size in enumerate(x.shape) if each not in axes]
+    shape = [1 if each in axes else size for each, size in enumerate(x.shape)] if keepdims else kept
+    count = math.prod(x.shape[each] for each in axes)
+    rows = _core.moveaxis(x, axes, range(-len(axes), 0)).reshape(math.prod(kept), count)
+    if count == 0:
+        # The statistic of nothing is NaN, as the mean of nothing is.
+        rows = rows.mean(1, keepdims=True)
+    return widened(_core.sort(rows, 1, False)), tuple(shape)
+
+
+def _statistic(values: Tensor, ordered: Tensor, x: Tensor) -> Tensor:
+    """Return `values` in the dtype of the result, with NaN in each row that holds one."""
+    last = ordered[:, -1:]
+    values = _core.where(_core.isnan(last), last, values)
+    return cast(values, x.dtype) if x.dtype.kind == "f" else values
+
+
+@operation
+def median(x: _TensorLike, /, axis: _Ints | None = None, *, keepdims: bool = False) -> Tensor:
+    """The middle element, or the mean of the middle two. Integers give float32.
+
+    >>> bn.median([7, 1, 2, 4]).item()
+    3.0
+    """
+    x = tensor(x)
+    ordered, shape = _ordered(x, axis, keepdims)
+    half, is_odd = divmod(ordered.shape[1], 2)
+    middle = ordered[:, half : half + 1]
+    if not is_odd:
+        below = ordered[:, half - 1 : half]
+        total = below + middle
+        middle = _core.where(_core.isinf(total), below / 2 + middle / 2, total / 2)
+    return _statistic(middle, ordered, x).reshape(shape)
+
+
+def _places(q: _TensorLike, ordered: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the index below each quantile, and the fraction of the way to the next."""
+    reason = "q must be from 0 to 1; divide a percentage by 100"
+    if isinstance(q, Tensor):
+        if q.dtype.kind == "c":
+            raise DTypeError("", f"expected a real q, got {q.dtype}", {"got": q.dtype})
+        q = cast(q, _core.result_type(q, ordered))
+        zero: Tensor | int = require((q >= 0) & (q <= 1), reason)
+    else:
+        given = _core.untraced(
+            lambda: _core.asarray(q, _core.float64, device="cpu").ravel().tolist()
+        )
+        if bad := [each for each in given if not 0 <= each <= 1]:
+            raise ArgumentError("", reason.replace(";", f", got {bad[0]};"), {"q": bad[0]})
+        # In float32, the place in a long axis would be off by whole elements.
+        q, zero = _core.asarray(q, _core.float64, device=double_device(ordered.device)), 0
+    last = ordered.shape[1] - 1
+    place = q * last
+    below = _core.floor(place).astype(_core.int64).clip(0, last) + zero
+    return below.to(ordered.device), cast(place - below, ordered.dtype).to(ordered.device)
+
+
+@operation
+def quantile(
+    x: _TensorLike, q: _TensorLike, /, axis: _Ints | None = None, *, keepdims: bool = False
+) -> Tensor:
+    """The value a fraction `q` of the way through the sorted elements, by linear interpolation.
+
+    The axes of `q` come first in the result. Integers give float32.
+
+    >>> bn.quantile([0, 10, 20], [0.25, 1]).tolist()
+    [5.0, 20.0]
+    """
+    x = tensor(x, device_of(x, q))
+    ordered, shape = _ordered(x, axis, keepdims)
+    index, fraction = _places(q, ordered)
+    shape, index, fraction = index.shape + shape, index.ravel(), fraction.ravel()
+    below = ordered.take(index, 1)
+    above = ordered.take(_core.minimum(index + 1, ordered.shape[1] - 1), 1)
+    gap = above - below
+    # From the nearer end, so that both ends are exact. An infinite gap needs the weighted form.
+    near = _core.where(fraction < 0.5, below + gap * fraction, above - gap * (1 - fraction))
+    far = _core.where(fraction == 0, below, below * (1 - fraction) + above * fraction)
+    return _statistic(_core.where(_core.isfinite(gap), near, far), ordered, x).T.reshape(shape)
