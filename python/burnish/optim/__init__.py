@@ -2,16 +2,19 @@
 
 from burnish.optim._clipping import clip_by_global_norm, clip_by_value, global_norm
 from burnish.optim._optimizer import Optimizer
-from burnish.optim._rules import SGD, Adam, AdamW
-from burnish.optim._schedules import cosine
+from burnish.optim._rules import SGD, Adam, AdamW, RMSprop
+from burnish.optim._schedules import cosine, exponential, step_decay
 
 __all__ = [
     "SGD",
     "Adam",
     "AdamW",
     "Optimizer",
+    "RMSprop",
     "clip_by_global_norm",
     "clip_by_value",
     "cosine",
+    "exponential",
     "global_norm",
+    "step_decay",
 ]

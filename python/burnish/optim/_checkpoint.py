@@ -1,40 +1,43 @@
 """The layout of an optimizer's state dict.
 
-    {"step": 3, "lr": 0.001, "state": {"weight": {"step": 3, "exp_avg": tensor, ...}, ...}}
+    {"step": 3, "lr": 0.001, "lr_scale": 1.0, "state": {"weight": {"step": 3, "exp_avg": ...}}}
 
-"lr" is a number, `{"cosine": arguments}`, or `None` for a function that cannot be saved. Every
-parameter has an entry in "state"; one that has always been frozen has no slots in it.
+"lr" is a number, a schedule as in `{"cosine": arguments}`, or `None` for a function that cannot be
+saved. "lr_scale" multiplies it, and is 1 if absent. Every parameter has an entry in "state"; one
+that has always been frozen has no slots in it.
 """
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from burnish import _arguments
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, FormatError
 from burnish.nn._loading import IncompatibleKeys, conform, describe_keys
-from burnish.optim._schedules import Cosine, cosine
+from burnish.optim import _schedules
+from burnish.optim._schedules import Curve
 
 _OP = "load_state_dict"
 
 
 class Checkpoint(NamedTuple):
     step: int
-    lr: float | Cosine | None
+    lr: float | Curve | None
+    lr_scale: float
     counts: dict[str, int]
     slots: dict[str, tuple[Tensor, ...]]
 
 
 def encode(checkpoint: Checkpoint, slot_names: tuple[str, ...]) -> dict[str, Any]:
     """Lay a checkpoint out as a state dict."""
-    step, lr, counts, slots = checkpoint
+    step, lr, lr_scale, counts, slots = checkpoint
     state: dict[str, dict[str, Any]] = {name: {"step": count} for name, count in counts.items()}
     for name, tensors in slots.items():
         state[name].update(zip(slot_names, tensors, strict=True))
     return {
         "step": step,
-        "lr": {"cosine": asdict(lr)} if isinstance(lr, Cosine) else lr,
+        "lr": {lr.kind: _schedules.arguments(lr)} if isinstance(lr, Curve) else lr,
+        "lr_scale": lr_scale,
         "state": state,
     }
 
@@ -47,7 +50,8 @@ def decode(
     """Check a state dict against an optimizer. `blanks` makes an empty slot for each parameter."""
     if not isinstance(state_dict, Mapping):
         raise TypeError(f"{_OP}: expected a dict, got {type(state_dict).__name__}")
-    _expect_keys("the state dict", state_dict, ("step", "lr", "state"))
+    state_dict = {"lr_scale": 1.0, **state_dict}
+    _expect_keys("the state dict", state_dict, ("step", "lr", "lr_scale", "state"))
     _expect_keys("'state'", state_dict["state"], blanks)
     counts, slots = {}, {}
     for name, blank in blanks.items():
@@ -58,7 +62,8 @@ def decode(
         _expect_keys(f"the state of {name!r}", entry, ("step", *slot_names))
         counts[name] = _count(f"{name}.step", entry["step"])
         slots[name] = tuple(conform(f"{name}.{key}", entry[key], blank()) for key in slot_names)
-    return Checkpoint(_count("step", state_dict["step"]), _rate(state_dict["lr"]), counts, slots)
+    step, lr = _count("step", state_dict["step"]), _rate(state_dict["lr"])
+    return Checkpoint(step, lr, _scale(state_dict["lr_scale"]), counts, slots)
 
 
 def _expect_keys(what: str, found: object, expected: Collection[str]) -> None:
@@ -83,12 +88,21 @@ def _count(name: str, value: object) -> int:
     return value
 
 
-def _rate(saved: Any) -> float | Cosine | None:
+def _scale(saved: object) -> float:
+    try:
+        return _arguments.real(_OP, "lr_scale", saved)
+    except (TypeError, ArgumentError) as error:
+        reason = f"'lr_scale' must be a number of at least 0, got {saved!r}"
+        raise FormatError(_OP, reason, {"lr_scale": saved}) from error
+
+
+def _rate(saved: Any) -> float | Curve | None:
     try:
         if isinstance(saved, Mapping):
-            return cosine(**saved["cosine"])
+            [(kind, arguments)] = saved.items()
+            return _schedules.BY_NAME[kind](**arguments)
         return None if saved is None else _arguments.real(_OP, "lr", saved)
-    except (KeyError, TypeError, ArgumentError) as error:
+    except (KeyError, TypeError, ValueError) as error:
         raise FormatError(
             _OP, f"'lr' must be a rate or a saved schedule, got {saved!r}", {"lr": saved}
         ) from error

@@ -11,11 +11,11 @@ from burnish._devices import double_device
 from burnish._errors import ShapeError
 from burnish._watch import Watched
 from burnish.optim import _checkpoint, _schedules, _selection
-from burnish.optim._schedules import Cosine, Schedule
+from burnish.optim._schedules import Curve, Schedule
 
 
 class Optimizer(Watched, ABC):
-    """The base of `SGD`, `Adam` and `AdamW`.
+    """The base of `SGD`, `Adam`, `AdamW` and `RMSprop`.
 
     `params` is a module, or a dict or iterable of modules and float tensors. `lr` is a number or
     a schedule. Each of `groups` is a dict with `"params"` (a module, names, tensors, or a
@@ -47,7 +47,8 @@ class Optimizer(Watched, ABC):
         self._step = _core.zeros((), _core.int64, device=device)
         # Each parameter counts its own updates, so one unfrozen late starts as in PyTorch.
         self._counts = _core.zeros(len(self._params), _core.int64, device=device)
-        self._rate = _core.zeros(4, _core.float64, device=device)
+        self._rate = _core.asarray(_schedules.pack(0.0), _core.float64, device=device)
+        self._scale = _core.ones((), _core.float64, device=device)
         self._custom_schedule: Schedule | None = None
         self._slots: dict[str, tuple[Tensor, ...]] = {}
         self.lr = lr
@@ -57,8 +58,9 @@ class Optimizer(Watched, ABC):
     def lr(self) -> float | Schedule:
         """The learning rate: a number, or a function of the number of updates made so far.
 
-        Setting it to a number or a `cosine` does not retrace a compiled step. Any other function
-        is traced with the step, is called with an int64 tensor, and retraces when replaced.
+        Setting it to a number or one of `optim`'s schedules does not retrace a compiled step. Any
+        other function is traced with the step, is called with an int64 tensor, and retraces when
+        replaced. Setting it also undoes what reduce-on-plateau has done.
 
         >>> opt = optim.SGD(nn.Linear(2, 1), lr=0.1)
         >>> opt.lr *= 0.5
@@ -67,17 +69,35 @@ class Optimizer(Watched, ABC):
         """
         if self._custom_schedule is not None:
             return self._custom_schedule
-        return _schedules.unpack(self._rate.tolist())
+        return _schedules.scaled(_schedules.unpack(self._rate.tolist()), self._lr_scale)
 
     @lr.setter
     def lr(self, lr: float | Schedule) -> None:
         if not callable(lr):
             lr = _arguments.real(type(self).__name__, "lr", lr)
-        elif not isinstance(lr, Cosine):
+        if isinstance(lr, float | Curve):
+            self._rate.assign(self._floats(_schedules.pack(lr)))
+            self._custom_schedule = None
+        else:
             self._custom_schedule = lr
-            return
-        self._rate.assign(self._floats(_schedules.pack(lr)))
-        self._custom_schedule = None
+        self._lr_scale = 1.0
+
+    @property
+    def _lr_scale(self) -> float:
+        """A factor on top of the rate or the schedule. Setting it does not retrace."""
+        return float(self._scale)
+
+    @_lr_scale.setter
+    def _lr_scale(self, factor: float) -> None:
+        self._scale.assign(_arguments.real(type(self).__name__, "lr_scale", factor))
+
+    def _scheduled_lr(self) -> float:
+        """Return the rate of the next update, before `_lr_scale`."""
+        return float(self._current_rate())
+
+    def _next_lr(self) -> float:
+        """Return the rate of the next update, before any group's own scale."""
+        return self._scheduled_lr() * self._lr_scale
 
     def update(self, grads: object) -> None:
         """Take one step, assigning to every trainable parameter or, on error, to none.
@@ -94,7 +114,8 @@ class Optimizer(Watched, ABC):
         self._prepare(list(matched))
         settings = [self._groups.get(name, {}) for name in self._params]
         decays = [each.get("weight_decay", self._weight_decay) for each in settings]
-        rates = self._current_rate() * self._floats([each.get("lr_scale", 1) for each in settings])
+        scales = self._floats([each.get("lr_scale", 1) for each in settings])
+        rates = self._current_rate() * self._scale * scales
         moved = [int(name in matched) for name in self._params]
         counts = self._counts + _core.asarray(moved, device=self._counts.device)
 
@@ -132,11 +153,12 @@ class Optimizer(Watched, ABC):
         >>> state["step"], state["lr"], list(state["state"]["bias"])
         (0, 0.01, ['step', 'exp_avg', 'exp_avg_sq'])
         """
-        lr = self.lr
+        is_own = self._custom_schedule is None
         return _checkpoint.encode(
             _checkpoint.Checkpoint(
                 step=self._step.item(),
-                lr=lr if isinstance(lr, float | Cosine) else None,
+                lr=_schedules.unpack(self._rate.tolist()) if is_own else None,
+                lr_scale=self._lr_scale,
                 counts=dict(zip(self._params, self._counts.tolist(), strict=True)),
                 slots={name: tuple(s.copy() for s in own) for name, own in self._slots.items()},
             ),
@@ -169,6 +191,7 @@ class Optimizer(Watched, ABC):
         _core.assign_all(handles, values)
         if saved.lr is not None:
             self.lr = saved.lr
+        self._lr_scale = saved.lr_scale
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Ahead of `Watched`, whose advice for a traced tensor, to assign it, does not suit `lr`.
@@ -222,7 +245,7 @@ class Optimizer(Watched, ABC):
         return double_device(next(iter(self._params.values())).device)
 
     def _move_home(self, device: Device) -> None:
-        for handle in (self._rate, self._counts, self._step):
+        for handle in (self._rate, self._scale, self._counts, self._step):
             _core.rebind(handle, handle.to(device))
 
     def _prepare(self, names: list[str]) -> None:

@@ -85,6 +85,7 @@ class Adam(Optimizer):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.0,
+        amsgrad: bool = False,
         *,
         groups: Iterable[Mapping[str, Any]] = (),
     ) -> None:
@@ -94,7 +95,9 @@ class Adam(Optimizer):
         self._beta1 = _arguments.real(op, "betas[0]", betas[0], below=1)
         self._beta2 = _arguments.real(op, "betas[1]", betas[1], below=1)
         self._eps = _arguments.real(op, "eps", eps)
-        super().__init__(params, lr, weight_decay, groups, ("exp_avg", "exp_avg_sq"))
+        self._amsgrad = bool(amsgrad)
+        slot_names = ("exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * self._amsgrad)
+        super().__init__(params, lr, weight_decay, groups, slot_names)
 
     def _scalars(self, lr: Tensor, count: Tensor, weight_decay: Tensor) -> Sequence[Tensor]:
         # lr (m / c1) / (sqrt(v / c2) + eps) = (lr sqrt(c2) / c1) m / (sqrt(v) + eps sqrt(c2)),
@@ -118,7 +121,10 @@ class Adam(Optimizer):
             grad = grad + weight_decay * param
         mean = self._beta1 * slots[0] + (1 - self._beta1) * grad
         square = self._beta2 * slots[1] + (1 - self._beta2) * grad * grad
-        return param - step_size * (mean / (_core.sqrt(square) + eps)), (mean, square)
+        moments = [mean, square]
+        if self._amsgrad:
+            moments.append(_core.maximum(slots[2], square))
+        return param - step_size * (mean / (_core.sqrt(moments[-1]) + eps)), moments
 
 
 class AdamW(Adam):
@@ -139,10 +145,69 @@ class AdamW(Adam):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
+        amsgrad: bool = False,
         *,
         groups: Iterable[Mapping[str, Any]] = (),
     ) -> None:
-        super().__init__(params, lr, betas, eps, weight_decay, groups=groups)
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, groups=groups)
+
+
+class RMSprop(Optimizer):
+    """Steps divided by a running root mean square of the gradient, or with `centered` its spread.
+
+    `Optimizer` describes `params`, `lr` and `groups`.
+
+    >>> w = bn.asarray([1.0, 1.0])
+    >>> optim.RMSprop([w], lr=0.25, alpha=0.75).update([bn.asarray([100.0, -0.5])])
+    >>> [round(value, 4) for value in w.tolist()]
+    [0.5, 1.5]
+    """
+
+    def __init__(
+        self,
+        params: object,
+        lr: float | Schedule = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        momentum: float = 0.0,
+        centered: bool = False,
+        *,
+        groups: Iterable[Mapping[str, Any]] = (),
+    ) -> None:
+        self._alpha = _arguments.real("RMSprop", "alpha", alpha, below=1)
+        self._eps = _arguments.real("RMSprop", "eps", eps)
+        self._momentum = _arguments.real("RMSprop", "momentum", momentum)
+        self._centered = bool(centered)
+        used = {"square_avg": True, "grad_avg": centered, "momentum_buffer": momentum}
+        super().__init__(params, lr, weight_decay, groups, tuple(k for k in used if used[k]))
+
+    def _scalars(self, lr: Tensor, count: Tensor, weight_decay: Tensor) -> Sequence[Tensor]:
+        return (lr,)
+
+    def _apply(
+        self,
+        param: Tensor,
+        grad: Tensor,
+        slots: Sequence[Tensor],
+        scalars: Sequence[Tensor],
+        weight_decay: float,
+    ) -> tuple[Tensor, Sequence[Tensor]]:
+        [lr] = scalars
+        if weight_decay:
+            grad = grad + weight_decay * param
+        square = self._alpha * slots[0] + (1 - self._alpha) * grad * grad
+        new_slots = [square]
+        if self._centered:
+            mean = self._alpha * slots[1] + (1 - self._alpha) * grad
+            new_slots.append(mean)
+            # Rounding can take the variance of a steady gradient below zero.
+            square = _core.maximum(square - mean * mean, 0)
+        direction = grad / (_core.sqrt(square) + self._eps)
+        if self._momentum:
+            direction = self._momentum * slots[-1] + direction
+            new_slots.append(direction)
+        return param - lr * direction, new_slots
 
 
 def _bias_correction(beta: float, count: Tensor) -> Tensor:

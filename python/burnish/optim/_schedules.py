@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import overload
+from dataclasses import astuple, dataclass, replace
+from typing import Any, overload
 
 from burnish import _arguments, _core
 from burnish._core import Tensor
@@ -12,15 +12,30 @@ from burnish._errors import ArgumentError
 
 Schedule = Callable[[Tensor], Tensor | float]
 
+# The arguments of each function below. "constant" stands for a plain number.
+_ARGUMENTS = {
+    "constant": ("lr",),
+    "cosine": ("lr", "steps", "end", "warmup_steps"),
+    "step_decay": ("lr", "step_size", "gamma", "warmup_steps"),
+    "exponential": ("lr", "gamma", "warmup_steps"),
+}
+
 
 @dataclass(frozen=True, repr=False)
-class Cosine:
-    """The schedule that `cosine` returns."""
+class Curve:
+    """A schedule that `cosine`, `step_decay` or `exponential` returns.
 
+    All are one formula: a warm-up, then half a cosine from `lr` to `end` times a power of `gamma`.
+    An optimizer holds its numbers in a tensor, so one compiled step serves every curve.
+    """
+
+    kind: str
     lr: float
-    steps: int
     end: float
-    warmup_steps: int
+    gamma: float = 1.0
+    steps: int = 1
+    step_size: int = 1
+    warmup_steps: int = 0
 
     @overload
     def __call__(self, step: Tensor) -> Tensor: ...
@@ -37,10 +52,11 @@ class Cosine:
         return float(rate)
 
     def __repr__(self) -> str:
-        return f"cosine({self.lr}, {self.steps}, end={self.end}, warmup_steps={self.warmup_steps})"
+        shown = ", ".join(f"{name}={value}" for name, value in arguments(self).items())
+        return f"{self.kind}({shown})"
 
 
-def cosine(lr: float, steps: int, *, end: float = 0.0, warmup_steps: int = 0) -> Cosine:
+def cosine(lr: float, steps: int, *, end: float = 0.0, warmup_steps: int = 0) -> Curve:
     """Return a schedule that rises from 0 to `lr`, then falls along half a cosine to `end`.
 
     It is called with the number of updates made so far, and gives a float for an int and a
@@ -50,11 +66,10 @@ def cosine(lr: float, steps: int, *, end: float = 0.0, warmup_steps: int = 0) ->
     >>> [round(schedule(step), 6) for step in (0, 5, 10, 60, 110, 500)]
     [0.0, 0.05, 0.1, 0.05, 0.0, 0.0]
     """
-    schedule = Cosine(
-        _arguments.real("cosine", "lr", lr),
-        _arguments.integer("cosine", "steps", steps, low=1),
-        _arguments.real("cosine", "end", end),
-        _arguments.integer("cosine", "warmup_steps", warmup_steps, low=0),
+    schedule = replace(
+        _flat("cosine", lr, warmup_steps),
+        steps=_count("cosine", "steps", steps, low=1),
+        end=_arguments.real("cosine", "end", end),
     )
     if warmup_steps >= steps:
         raise ArgumentError(
@@ -65,28 +80,82 @@ def cosine(lr: float, steps: int, *, end: float = 0.0, warmup_steps: int = 0) ->
     return schedule
 
 
-# An optimizer holds its rate as four numbers in a tensor, and always runs the one formula below
-# on them: a constant is a cosine that ends where it starts, marked by having no steps. So a
-# compiled step serves every constant and every cosine.
+def step_decay(lr: float, step_size: int, gamma: float = 0.1, *, warmup_steps: int = 0) -> Curve:
+    """Return a schedule that rises from 0 to `lr`, then shrinks by `gamma` every `step_size`.
+
+    It counts updates, not epochs. The first `step_size` of them begin after the warm-up.
+
+    >>> schedule = optim.step_decay(1.0, 2, 0.5)
+    >>> [schedule(step) for step in range(6)]
+    [1.0, 1.0, 0.5, 0.5, 0.25, 0.25]
+    """
+    return replace(
+        _flat("step_decay", lr, warmup_steps),
+        step_size=_count("step_decay", "step_size", step_size, low=1),
+        gamma=_arguments.real("step_decay", "gamma", gamma),
+    )
 
 
-def pack(lr: float | Cosine) -> list[float]:
+def exponential(lr: float, gamma: float, *, warmup_steps: int = 0) -> Curve:
+    """Return a schedule that rises from 0 to `lr`, then is multiplied by `gamma` at each update.
+
+    With `gamma=1` it is a warm-up to a constant rate.
+
+    >>> schedule = optim.exponential(1.0, 0.5, warmup_steps=2)
+    >>> [schedule(step) for step in range(5)]
+    [0.0, 0.5, 1.0, 0.5, 0.25]
+    """
+    gamma = _arguments.real("exponential", "gamma", gamma)
+    return replace(_flat("exponential", lr, warmup_steps), gamma=gamma)
+
+
+BY_NAME: dict[str, Callable[..., Curve]] = {
+    function.__name__: function for function in (cosine, step_decay, exponential)
+}
+
+
+def _flat(kind: str, lr: float, warmup_steps: int) -> Curve:
+    lr = _arguments.real(kind, "lr", lr)
+    return Curve(kind, lr, lr, warmup_steps=_count(kind, "warmup_steps", warmup_steps, low=0))
+
+
+def _count(op: str, name: str, value: int, *, low: int) -> int:
+    count = _arguments.integer(op, name, value, low=low)
+    if count >= 2**63:
+        raise ArgumentError(op, f"{name} must be below 2**63, got {count}", {name: count})
+    return count
+
+
+def arguments(curve: Curve) -> dict[str, Any]:
+    """Return what `BY_NAME[curve.kind]` makes `curve` from."""
+    return {name: getattr(curve, name) for name in _ARGUMENTS[curve.kind]}
+
+
+def scaled(lr: float | Curve, factor: float) -> float | Curve:
+    """Return the rate that is `factor` times `lr` at every step."""
+    if isinstance(lr, Curve):
+        return replace(lr, lr=lr.lr * factor, end=lr.end * factor)
+    return lr * factor
+
+
+def pack(lr: float | Curve) -> list[float]:
     """Return the numbers from which `evaluate` computes `lr`."""
-    if isinstance(lr, Cosine):
-        return [lr.lr, lr.steps, lr.end, lr.warmup_steps]
-    return [lr, 0, lr, 0]
+    kind, *numbers = astuple(lr if isinstance(lr, Curve) else Curve("constant", lr, lr))
+    return [list(_ARGUMENTS).index(kind), *numbers]
 
 
-def unpack(numbers: list[float]) -> float | Cosine:
+def unpack(numbers: list[float]) -> float | Curve:
     """Undo `pack`."""
-    lr, steps, end, warmup_steps = numbers
-    return Cosine(lr, int(steps), end, int(warmup_steps)) if steps else lr
+    kind, lr, end, gamma, *counts = numbers
+    return Curve(list(_ARGUMENTS)[int(kind)], lr, end, gamma, *map(int, counts)) if kind else lr
 
 
 def evaluate(numbers: Tensor, step: Tensor) -> Tensor:
     """Return the rate after `step` updates, in the dtype of `numbers`."""
-    lr, steps, end, warmup = (numbers[i] for i in range(4))
+    lr, end, gamma, steps, step_size, warmup = (numbers[i] for i in range(1, 7))
     step = step.astype(numbers.dtype)
-    progress = _core.minimum((step - warmup) / _core.maximum(steps - warmup, 1), 1)
+    since = _core.maximum(step - warmup, 0)
+    progress = _core.minimum(since / _core.maximum(steps - warmup, 1), 1)
     falling = end + (lr - end) * (0.5 + 0.5 * _core.cos(math.pi * progress))
-    return _core.where(step < warmup, lr * step / _core.maximum(warmup, 1), falling)
+    decayed = falling * gamma ** _core.floor(since / step_size)
+    return _core.where(step < warmup, lr * step / _core.maximum(warmup, 1), decayed)
