@@ -10,9 +10,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-import burnish
 from burnish import _core, _fourier
 from burnish._array.common import axis_index, integers, natural, operation, tensor
+from burnish._array.shapes import roll
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, DTypeError
 from burnish._fourier import Norm
@@ -206,9 +206,7 @@ def _shifted(x: Tensor, axes: _Ints | None, direction: int) -> Tensor:
     chosen = [
         axis_index(axis, x.ndim) for axis in integers(range(x.ndim) if axes is None else axes)
     ]
-    return burnish.roll(
-        x, tuple(direction * (x.shape[axis] // 2) for axis in chosen), axis=tuple(chosen)
-    )
+    return roll(x, tuple(direction * (x.shape[axis] // 2) for axis in chosen), axis=tuple(chosen))
 
 
 @operation

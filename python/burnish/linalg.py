@@ -6,7 +6,7 @@ they run on the CPU and come back, which eager code announces with one `RuntimeW
 kind. NaN or infinity makes those that iterate (eigenvalues, the SVD) raise `ArgumentError`.
 """
 
-from burnish._array.products import tensordot, vecdot
+from burnish._array.matrices import tensordot, vecdot
 from burnish._core import matmul, matrix_transpose
 from burnish._linalg.decompositions import (
     cholesky,

@@ -9,9 +9,9 @@ import re
 from collections import Counter
 from typing import TYPE_CHECKING, NamedTuple
 
-import burnish
 from burnish import _core
 from burnish._array.common import cast, operation, promoted, widened
+from burnish._array.matrices import diagonal
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, ShapeError
 
@@ -101,7 +101,7 @@ def _distinct(term: _Term) -> _Term:
     x = term.x.reshape([size for size in term.x.shape if size != 1])
     while repeated := [label for label in labels if labels.count(label) > 1]:
         first, second = [axis for axis, label in enumerate(labels) if label == repeated[0]][:2]
-        x = burnish.diagonal(x, axis1=first, axis2=second)
+        x = diagonal(x, axis1=first, axis2=second)
         del labels[second]
         labels.append(labels.pop(first))
     return _Term(x, labels)

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Literal
 from burnish import _core
 from burnish._array.common import (
     along,
-    cast,
     check_choice,
     integers,
     natural,
@@ -126,7 +125,7 @@ def reduce_window(
     `window`, `strides` (1 by default) and the window's `dilation` are one int, or one for each
     axis. So is `padding`, which may also have `(low, high)` pairs, or be "valid" for none, or
     "same" for `ceil(size / stride)` results. Padding never affects a result, and an axis that the
-    window does not fit comes out empty. The dtype stays, except that bools are summed as int64.
+    window does not fit comes out empty. The dtype stays, so a sum of bools is their `any`.
 
     >>> bn.reduce_window([1, 5, 2, 4, 3], "max", 2).tolist()
     [5, 5, 4, 4]
@@ -146,12 +145,11 @@ def reduce_window(
         max((n + sum(margin) - r) // step + 1, 0)
         for n, margin, r, step in zip(x.shape, margins, reach, steps, strict=True)
     ]
-    dtype = _core.int64 if op == "sum" and x.dtype.kind == "b" else x.dtype
     if 0 in counts:
-        return _core.zeros(counts, dtype, device=x.device)
-    y = widened(x) if op == "sum" and dtype.kind == "f" else cast(x, dtype)
+        return _core.zeros(counts, x.dtype, device=x.device)
+    y = widened(x) if op == "sum" and x.dtype.kind == "f" else x
     # From the last axis, so that the first of equal elements is the first in row-major order.
     for axis in reversed(range(x.ndim)):
-        y = _padded(y, axis, margins[axis], _identity(op, dtype))
+        y = _padded(y, axis, margins[axis], _identity(op, x.dtype))
         y = _slide(y, axis, _COMBINE[op], counts[axis], sizes[axis], steps[axis], gaps[axis])
-    return y.astype(dtype)
+    return y.astype(x.dtype)

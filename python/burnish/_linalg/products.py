@@ -5,8 +5,8 @@ from __future__ import annotations
 import operator
 from typing import TYPE_CHECKING
 
-import burnish
 from burnish import _core
+from burnish._array import matrices as _numpy_forms
 from burnish._array.common import axis_index, check_rank, operation, promoted, tensors
 from burnish._core import Tensor
 from burnish._errors import DTypeError, ShapeError
@@ -68,7 +68,7 @@ def outer(x1: _TensorLike, x2: _TensorLike, /) -> Tensor:
     x1, x2 = tensors(x1, x2)
     check_rank(x1, 1, 1)
     check_rank(x2, 1, 1)
-    return burnish.outer(x1, x2)
+    return _numpy_forms.outer(x1, x2)
 
 
 @operation
@@ -78,7 +78,7 @@ def diagonal(x: _TensorLike, /, *, offset: int = 0) -> Tensor:
     >>> bn.linalg.diagonal([[[1, 2], [3, 4]]]).tolist()
     [[1, 4]]
     """
-    return burnish.diagonal(matrices(x), offset=offset, axis1=-2, axis2=-1)
+    return _numpy_forms.diagonal(matrices(x), offset=offset, axis1=-2, axis2=-1)
 
 
 @operation
