@@ -13,8 +13,11 @@ use cubecl_wgpu::{
 use crate::device::Started;
 use crate::discovery::{Adapter, Found};
 
+/// Names a device by its place among those of its type.
+type Namer = fn(usize) -> WgpuDeviceKind;
+
 /// From the best.
-const TYPES: [(DeviceType, fn(usize) -> WgpuDeviceKind); 5] = [
+const TYPES: [(DeviceType, Namer); 5] = [
     (DeviceType::DiscreteGpu, WgpuDeviceKind::DiscreteGpu),
     (DeviceType::IntegratedGpu, WgpuDeviceKind::IntegratedGpu),
     (DeviceType::VirtualGpu, WgpuDeviceKind::VirtualGpu),

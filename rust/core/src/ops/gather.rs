@@ -113,6 +113,12 @@ pub fn take(x: &Value, indices: &Value, axis: Option<i64>) -> Result<Value> {
     fused(rule.op, &[axis as u64], &[&x, indices], |v| take_axis(&v[0], &v[1], axis, rule))
 }
 
+/// The rows of `table` at `indices`, none of which may be negative. A bad one is blamed on `op`.
+pub fn lookup(op: &'static str, table: &Value, indices: &Value) -> Result<Value> {
+    let (axis, rule) = (axis_of(0, table.rank())?, IndexRule { op, wraps: false });
+    fused(op, &[], &[table, indices], |v| take_axis(&v[0], &v[1], axis, rule))
+}
+
 pub fn take_along_axis(x: &Value, indices: &Value, axis: i64) -> Result<Value> {
     let axis = axis_of(axis, x.rank())?;
     if indices.rank() != x.rank() {

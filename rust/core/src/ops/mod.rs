@@ -43,7 +43,7 @@ pub use self::cumulative::{cumulative_prod, cumulative_sum};
 pub use self::elementary::*;
 pub(crate) use self::expr::Expr;
 pub(crate) use self::gather::take_axis;
-pub use self::gather::{take, take_along_axis};
+pub use self::gather::{lookup, take, take_along_axis};
 pub use self::indexing::{Index, index, nonzero};
 pub use self::loss::*;
 pub use self::matmul::{linear, matmul};

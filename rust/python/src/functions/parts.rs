@@ -68,6 +68,17 @@ fn assign_at(x: &PyTensor, key: &Object, values: &Object, adds: bool) -> PyResul
     })
 }
 
+/// The rows of `table` at `indices`, none of which may be negative. A bad one is blamed on `op`.
+#[pyfunction]
+#[pyo3(signature = (op, table, indices, /))]
+fn lookup(op: &str, table: &Object, indices: &Object) -> PyResult<PyTensor> {
+    let op = ["nll_loss", "one_hot"].into_iter().find(|&known| known == op).unwrap_or("embedding");
+    make(op, || {
+        let site = Site::of([table, indices]);
+        Ok(ops::lookup(op, &site.value(table)?, &site.index_array(indices)?)?)
+    })
+}
+
 /// The discrete Fourier transform along the last axis, with no scaling in either direction.
 #[pyfunction]
 #[pyo3(signature = (x, inverse, /))]
@@ -107,6 +118,6 @@ fn decompose(kind: &str, a: &Object, b: Option<&Object>) -> PyResult<Vec<PyTenso
 
 pub fn register(m: &Bound<'_, PyModule>) -> PyResult<()> {
     crate::export!(m: cumulative_sum cumulative_prod sort argsort searchsorted nonzero bitcast
-        assign_at fourier decompose);
+        assign_at lookup fourier decompose);
     Ok(())
 }

@@ -220,7 +220,8 @@ impl Z {
         let distance = (1.0 - &size).hypot(y);
         let growth = (4.0 * &size / &distance / &distance).log1p() * 0.25;
         // Next to the pole, that quotient would overflow.
-        let growth = distance.lt(1.0 / LARGE).select(((1.0 + &size).log() - distance.log()) * 0.5, growth);
+        let growth =
+            distance.lt(1.0 / LARGE).select(((1.0 + &size).log() - distance.log()) * 0.5, growth);
         let near = Z::new(x.odd(growth), (2.0 * y).atan2((1.0 - x) * (1.0 + x) - y * y) * 0.5);
         let radius = self.scale(0.5).size();
         let turn = radius.isfinite().select(y / &radius / &radius * 0.25, 0.0);
