@@ -57,6 +57,26 @@ def take(value: Any, rows: npt.NDArray[np.int64]) -> Any:
     return (_as_enum(value) if _is(value.dtype, "polars", "Categorical") else value)[rows]
 
 
+def count_categories(value: Any) -> int | None:
+    """Return how many categories a series lists, if it is read as their numbers."""
+    if not is_series(value) or _is(value.dtype, "polars", "Categorical"):
+        return None
+    categories = getattr(value.dtype, "categories", None)
+    if categories is None or np.asarray(categories).dtype.kind in "biuf":
+        return None
+    return len(categories)
+
+
+def to_list(series: Any) -> list[Any]:
+    """Return what a series holds, as Python objects."""
+    return list(series.to_list() if _is(series, "polars", "Series") else series.tolist())
+
+
+def is_missing(series: Any) -> _Host:
+    """Tell for each row of a series whether it holds no value."""
+    return np.asarray(series.is_null() if _is(series, "polars", "Series") else series.isna())
+
+
 def _label(name: object, what: str) -> str:
     return f"column {name!r} of {what}"
 
@@ -77,7 +97,7 @@ def _from_pandas(op: str, what: str, series: Any) -> _Host:
     dtype = series.dtype
     if isinstance(dtype, np.dtype) and dtype.kind in "biuf":
         return np.asarray(series)
-    missing = np.asarray(series.isna())
+    missing = is_missing(series)
     if dtype.name == "category":
         _refuse_missing(op, what, "categories", missing)
         codes, categories = np.asarray(series.cat.codes, np.int64), np.asarray(dtype.categories)
@@ -94,7 +114,7 @@ def _from_pandas(op: str, what: str, series: Any) -> _Host:
 
 
 def _from_polars(op: str, what: str, series: Any) -> _Host:
-    dtype, missing = series.dtype, series.is_null().to_numpy()
+    dtype, missing = series.dtype, is_missing(series)
     if _is(dtype, "polars", "Categorical", "Enum"):
         _refuse_missing(op, what, "categories", missing)
         if _is(dtype, "polars", "Categorical"):

@@ -14,7 +14,7 @@ from burnish import _arguments, _core, random
 from burnish._devices import use_device
 from burnish._errors import FormatError
 from burnish.data import _workers
-from burnish.data._arrays import Rows
+from burnish.data._arrays import Array, Rows
 from burnish.data._sources import Samples, source_of
 
 if TYPE_CHECKING:
@@ -40,7 +40,8 @@ class Loader:
     Arrays in a batch become tensors on `device`, and float64 becomes float32.
 
     With `shuffle`, each epoch has a new order, fixed by `seed` or else drawn from `bn.random`.
-    `num_workers` threads each keep up to two batches ready on the device, in the same order.
+    `num_workers` threads each keep up to two batches ready on the device, in the same order. On
+    them, `bn.random` is a stream of the batch's own, so random augmentation is repeatable.
 
     >>> loader = bn.data.Loader((np.zeros((10, 3)), np.arange(10)), batch_size=4)
     >>> [(x.shape, y.tolist()) for x, y in loader]
@@ -83,6 +84,10 @@ class Loader:
     def _examples(self) -> int:
         """The number of rows that one epoch hands over."""
         return min(len(self._source), len(self) * self._batch_size)
+
+    def _arrays(self) -> tuple[Array, ...] | None:
+        """Return the whole arrays that batches are cut from, or None if they come from samples."""
+        return None if isinstance(self._source, Samples) else tuple(self._source.arrays)
 
     def __len__(self) -> int:
         full, rest = divmod(len(self._source), self._batch_size)
@@ -180,8 +185,7 @@ class Loader:
         else:
             # Only workers' random streams need it, and they must not move the global one.
             entropy = [self._epochs_begun, *random.get_state().tolist()]
-        # 53 bits are what every reader of JSON keeps.
-        return int(np.random.SeedSequence(entropy).generate_state(1, np.uint64)[0]) >> 11
+        return _mixed(entropy)
 
     def _hand_over(self, position: _Position) -> Iterator[Any]:
         with closing(self._batches(replace(position))) as batches:
@@ -206,7 +210,14 @@ class Loader:
             rows: Any = order[index * size : (index + 1) * size]
             if isinstance(source, Samples):
                 rows = _workers.until(stop, rows)
+                # On the global stream, what a sample draws would depend on the threads' timing.
+                random._local.generator = random.Generator(_mixed([index, start.key]))
             with use_device(default):
                 return source.batch(rows, double, device)
 
         return _workers.in_order(make, indices, self._workers)
+
+
+def _mixed(numbers: list[int]) -> int:
+    """Hash `numbers` to 53 bits, which is what every reader of JSON keeps."""
+    return int(np.random.SeedSequence(numbers).generate_state(1, np.uint64)[0]) >> 11

@@ -92,7 +92,7 @@ def _by_position(what: str, item: Any) -> Any:
         return as_array("Loader", what, item)
     except (DTypeError, ShapeError):
         if _frames.is_series(item):
-            return item.to_list() if hasattr(item, "to_physical") else item.tolist()
+            return _frames.to_list(item)
         raise
 
 

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
+_NAME = "burnish-loader"
 AHEAD_PER_WORKER = 2
 # How long leaving a loop waits for the samples that are being fetched. One that hangs must not
 # hold up Ctrl-C.
@@ -33,7 +34,7 @@ def in_order(
 
     stop, waiting = threading.Event(), iter(indices)
     pending: deque[futures.Future[Any]] = deque()
-    pool = futures.ThreadPoolExecutor(workers, "burnish-loader")
+    pool = futures.ThreadPoolExecutor(workers, _NAME)
 
     def order(count: int) -> None:
         pending.extend(pool.submit(make, index, stop) for index in itertools.islice(waiting, count))
@@ -51,6 +52,6 @@ def in_order(
         stop.set()
         pool.shutdown(wait=False, cancel_futures=True)
         late = futures.wait([f for f in pending if not f.cancelled()], PATIENCE_SECONDS).not_done
-        # The collector may close an abandoned epoch on any thread, a worker included.
-        if not late:
+        # The collector may close an abandoned epoch on a worker, which cannot wait for itself.
+        if not late and not threading.current_thread().name.startswith(_NAME):
             pool.shutdown()

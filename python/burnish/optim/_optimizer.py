@@ -110,6 +110,10 @@ class Optimizer(Watched, ABC):
         >>> w.tolist()
         [0.5, 1.5]
         """
+        self._update(grads, None)
+
+    def _update(self, grads: object, only_if: Tensor | None) -> None:
+        """Do `update`, but keep every old value if the bool scalar `only_if` is false."""
         matched = _selection.match_gradients(grads, self._params)
         self._prepare(list(matched))
         settings = [self._groups.get(name, {}) for name in self._params]
@@ -142,6 +146,12 @@ class Optimizer(Watched, ABC):
             )
             handles += [param, *slots]
             values += [new_param.astype(param.dtype), *new_slots]
+        if only_if is not None:
+            flags = {device: only_if.to(device) for device in {each.device for each in handles}}
+            values = [
+                _core.where(flags[old.device], new, _core.stop_gradient(old))
+                for old, new in zip(handles, values, strict=True)
+            ]
         _core.assign_all(handles, values)
 
     def state_dict(self) -> dict[str, Any]:
