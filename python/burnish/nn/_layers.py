@@ -1,41 +1,24 @@
-"""The built-in layers."""
+"""Linear maps, embeddings, dropout, and the layers that only change a shape."""
 
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Self
 
-from burnish import _arguments, _core, random
+from burnish import _arguments
+from burnish._array.common import axis_index, check_rank, named, resized, tensor
 from burnish._core import Tensor
-from burnish._errors import ArgumentError, DTypeError, ShapeError
+from burnish._errors import ShapeError
 from burnish.nn import functional
+from burnish.nn._common import Maker, check_floats, check_option, settings
 from burnish.nn._module import Module
 from burnish.nn._parameter import Parameter
+from burnish.nn.functional._indices import padding_row
+from burnish.nn.functional._resizing import MODES
 
 if TYPE_CHECKING:
     from burnish._core import _DeviceLike, _DTypeLike, _TensorLike
-
-_Pair = int | tuple[int, int]
-
-
-def _weight_and_bias(
-    op: str,
-    shape: tuple[int, ...],
-    bias: bool,
-    device: _DeviceLike | None,
-    dtype: _DTypeLike | None,
-) -> tuple[Parameter, Parameter | None]:
-    """Draw both evenly from within 1 / sqrt(fan_in) of zero, which is PyTorch's default."""
-    kind = _core.float32 if dtype is None else _core.as_dtype(dtype)
-    if kind.kind != "f":
-        raise DTypeError(op, f"dtype must be a float type, got {kind.name}", {"dtype": kind})
-    fan_in = math.prod(shape[1:])
-    bound = 1 / math.sqrt(fan_in) if fan_in else 0.0
-
-    def draw(shape: tuple[int, ...]) -> Parameter:
-        return Parameter(random.uniform(shape, low=-bound, high=bound, dtype=kind, device=device))
-
-    return draw(shape), draw(shape[:1]) if bias else None
 
 
 class Linear(Module):
@@ -58,131 +41,83 @@ class Linear(Module):
         super().__init__()
         self.in_features = _arguments.integer("Linear", "in_features", in_features, low=0)
         self.out_features = _arguments.integer("Linear", "out_features", out_features, low=0)
-        shape = (self.out_features, self.in_features)
-        self.weight, self.bias = _weight_and_bias("Linear", shape, bias, device, dtype)
+        make = Maker("Linear", device, dtype)
+        self.weight = make.uniform((self.out_features, self.in_features), self.in_features)
+        self.bias = make.uniform((self.out_features,), self.in_features) if bias else None
 
     def forward(self, input: _TensorLike) -> Tensor:
         return functional.linear(input, self.weight, self.bias)
 
     def extra_repr(self) -> str:
-        return (
-            f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self.bias is not None}"
-        )
+        return f"{settings(self, 'in_features', 'out_features')}, bias={self.bias is not None}"
 
 
-class Conv2d(Module):
-    """A 2-D convolution, from (N, in_channels, H, W) to (N, out_channels, H', W').
+class Embedding(Module):
+    """A table of vectors, from integer indices (...) to (..., embedding_dim).
 
-    `weight` is (out_channels, in_channels / groups, *kernel_size) and `bias` is (out_channels,)
-    or `None`. Padding is with zeros: there is no `padding_mode`.
+    The row `padding_idx` of `weight` starts as zeros and gets no gradient.
 
-    >>> nn.Conv2d(3, 8, 3, stride=2, padding=1)(bn.ones((4, 3, 28, 28))).shape
-    (4, 8, 14, 14)
+    >>> nn.Embedding(10, 2, padding_idx=0)(bn.asarray([0])).tolist()
+    [[0.0, 0.0]]
     """
 
     def __init__(
         self,
-        in_channels: int,
-        out_channels: int,
-        kernel_size: _Pair,
-        stride: _Pair = 1,
-        padding: _Pair | Literal["valid", "same"] = 0,
-        dilation: _Pair = 1,
-        groups: int = 1,
-        bias: bool = True,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
         *,
         device: _DeviceLike | None = None,
         dtype: _DTypeLike | None = None,
     ) -> None:
         super().__init__()
-        op = "Conv2d"
-        self.in_channels = _arguments.integer(op, "in_channels", in_channels, low=1)
-        self.out_channels = _arguments.integer(op, "out_channels", out_channels, low=1)
-        self.kernel_size = _arguments.pair(op, "kernel_size", kernel_size, low=1)
-        self.stride = _arguments.pair(op, "stride", stride, low=1)
-        self.padding: tuple[int, int] | Literal["valid", "same"] = (
-            padding if isinstance(padding, str) else _arguments.pair(op, "padding", padding, low=0)
-        )
-        self.dilation = _arguments.pair(op, "dilation", dilation, low=1)
-        self.groups = _arguments.integer(op, "groups", groups, low=1)
-        if isinstance(padding, str) and padding not in ("valid", "same"):
-            raise ArgumentError(
-                op,
-                f"padding must be one int, two, 'valid' or 'same', got {padding!r}",
-                {"padding": padding},
-            )
-        if padding == "same" and self.stride != (1, 1):
-            raise ArgumentError(
-                op,
-                f"padding='same' needs a stride of 1, got {stride}; give the padding as a number",
-                {"stride": stride},
-            )
-        if self.in_channels % self.groups or self.out_channels % self.groups:
-            raise ArgumentError(
-                op,
-                f"groups must divide both {in_channels} input and {out_channels} output "
-                f"channels, got {groups}",
-                {"in_channels": in_channels, "out_channels": out_channels, "groups": groups},
-            )
-        shape = (self.out_channels, self.in_channels // self.groups, *self.kernel_size)
-        self.weight, self.bias = _weight_and_bias(op, shape, bias, device, dtype)
+        op = "Embedding"
+        self.num_embeddings = _arguments.integer(op, "num_embeddings", num_embeddings, low=0)
+        self.embedding_dim = _arguments.integer(op, "embedding_dim", embedding_dim, low=0)
+        self.padding_idx = padding_row(op, padding_idx, self.num_embeddings)
+        shape = (self.num_embeddings, self.embedding_dim)
+        self.weight = Maker(op, device, dtype).normal(shape, 1.0)
+        if self.padding_idx is not None:
+            self.weight[self.padding_idx] = 0.0
+
+    @classmethod
+    @named("from_pretrained")
+    def from_pretrained(
+        cls, embeddings: _TensorLike, freeze: bool = True, padding_idx: int | None = None
+    ) -> Self:
+        """Make a layer whose weight is `embeddings`, frozen unless `freeze` is false.
+
+        >>> nn.Embedding.from_pretrained([[1.0], [2.0]])(bn.asarray([1])).tolist()
+        [[2.0]]
+        """
+        table = tensor(embeddings)
+        check_floats(table)
+        check_rank(table, 2, 2, name="embeddings")
+        # An empty table costs no draws.
+        layer = cls(table.shape[0], 0, padding_idx, device=table.device)
+        layer.embedding_dim, layer.weight = table.shape[1], Parameter(table)
+        return layer.freeze() if freeze else layer
 
     def forward(self, input: _TensorLike) -> Tensor:
-        return functional.conv2d(
-            input, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups
-        )
+        return functional.embedding(input, self.weight, self.padding_idx)
 
     def extra_repr(self) -> str:
-        optional = (
-            ("padding", self.padding, (0, 0)),
-            ("dilation", self.dilation, (1, 1)),
-            ("groups", self.groups, 1),
-            ("bias", self.bias is not None, True),
-        )
-        return (
-            f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}, "
-            f"stride={self.stride}"
-        ) + "".join(f", {name}={value}" for name, value, default in optional if value != default)
+        padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
+        return f"{self.num_embeddings}, {self.embedding_dim}{padding}"
 
 
-class MaxPool2d(Module):
-    """The maximum of each window, from (N, C, H, W) to (N, C, H', W').
+class Identity(Module):
+    """Return the input. As in PyTorch it takes any arguments, so that it can stand for any layer.
 
-    `stride` defaults to `kernel_size`. There is no `return_indices`.
-
-    >>> nn.MaxPool2d(2)(bn.arange(8.0).reshape(1, 1, 2, 4)).tolist()
-    [[[[5.0, 7.0]]]]
+    >>> nn.Identity(64)(bn.ones(2)).tolist()
+    [1.0, 1.0]
     """
 
-    def __init__(
-        self,
-        kernel_size: _Pair,
-        stride: _Pair | None = None,
-        padding: _Pair = 0,
-        dilation: _Pair = 1,
-        *,
-        ceil_mode: bool = False,
-    ) -> None:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__()
-        self.kernel_size = kernel_size
-        self.stride = kernel_size if stride is None else stride
-        self.padding = padding
-        self.dilation = dilation
-        self.ceil_mode = ceil_mode
-        for name, low in (("kernel_size", 1), ("stride", 1), ("padding", 0), ("dilation", 1)):
-            _arguments.pair("MaxPool2d", name, getattr(self, name), low=low)
 
-    def forward(self, input: _TensorLike) -> Tensor:
-        return functional.max_pool2d(
-            input, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode
-        )
-
-    def extra_repr(self) -> str:
-        return (
-            f"kernel_size={self.kernel_size}, stride={self.stride}, padding={self.padding}, "
-            f"dilation={self.dilation}, ceil_mode={self.ceil_mode}"
-        )
+    def forward(self, input: Any) -> Any:
+        return input
 
 
 class Flatten(Module):
@@ -198,7 +133,7 @@ class Flatten(Module):
         self.end_dim = _arguments.integer("Flatten", "end_dim", end_dim)
 
     def forward(self, input: _TensorLike) -> Tensor:
-        x = input if isinstance(input, Tensor) else _core.asarray(input)
+        x = tensor(input)
         shape = x.shape or (1,)
         start, end = (dim + len(shape) * (dim < 0) for dim in (self.start_dim, self.end_dim))
         if not 0 <= start <= end < len(shape):
@@ -211,10 +146,80 @@ class Flatten(Module):
         return x.reshape((*shape[:start], math.prod(shape[start : end + 1]), *shape[end + 1 :]))
 
     def extra_repr(self) -> str:
-        return f"start_dim={self.start_dim}, end_dim={self.end_dim}"
+        return settings(self, "start_dim", "end_dim")
 
 
-class Dropout(Module):
+class Unflatten(Module):
+    """Split the axis `dim` into axes of `unflattened_size`, one of which may be -1.
+
+    >>> nn.Unflatten(1, (3, -1))(bn.ones((2, 12))).shape
+    (2, 3, 4)
+    """
+
+    def __init__(self, dim: int, unflattened_size: Sequence[int]) -> None:
+        super().__init__()
+        self.dim = _arguments.integer("Unflatten", "dim", dim)
+        self.unflattened_size = tuple(
+            _arguments.integer("Unflatten", "each size", size, low=-1) for size in unflattened_size
+        )
+
+    @named("Unflatten")
+    def forward(self, input: _TensorLike) -> Tensor:
+        x, sizes = tensor(input), self.unflattened_size
+        axis = axis_index(self.dim, x.ndim)
+        known = math.prod(size for size in sizes if size != -1)
+        if known and sizes.count(-1) == 1:
+            sizes = tuple(x.shape[axis] // known if size == -1 else size for size in sizes)
+        if -1 in sizes or math.prod(sizes) != x.shape[axis]:
+            reason = f"cannot split axis {self.dim} of {x.shape} into {self.unflattened_size}"
+            raise ShapeError("", reason, {"shape": x.shape, "sizes": self.unflattened_size})
+        return x.reshape(resized(x.shape, axis, *sizes))
+
+    def extra_repr(self) -> str:
+        return settings(self, "dim", "unflattened_size")
+
+
+class Upsample(Module):
+    """`nn.functional.interpolate` as a module.
+
+    >>> nn.Upsample(scale_factor=2)(bn.asarray([[[1.0, 2.0]]])).tolist()
+    [[[1.0, 1.0, 2.0, 2.0]]]
+    """
+
+    def __init__(
+        self,
+        size: int | Sequence[int] | None = None,
+        scale_factor: float | Sequence[float] | None = None,
+        mode: str = "nearest",
+        align_corners: bool | None = None,
+        recompute_scale_factor: bool | None = None,
+    ) -> None:
+        super().__init__()
+        check_option("Upsample", "mode", mode, tuple(MODES))
+        self.size = size
+        self.scale_factor = scale_factor
+        self.mode = mode
+        self.align_corners = align_corners
+        self.recompute_scale_factor = recompute_scale_factor
+
+    def forward(self, input: _TensorLike) -> Tensor:
+        options = (self.mode, self.align_corners, self.recompute_scale_factor)
+        return functional.interpolate(input, self.size, self.scale_factor, *options)
+
+    def extra_repr(self) -> str:
+        return settings(self, "size" if self.scale_factor is None else "scale_factor", "mode")
+
+
+class _Dropout(Module):
+    def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
+        super().__init__()
+        self.p = _arguments.real(type(self).__name__, "p", p, at_most=1)
+
+    def extra_repr(self) -> str:
+        return settings(self, "p")
+
+
+class Dropout(_Dropout):
     """In training mode, zero each element with probability `p` and scale the rest to match.
 
     `inplace` is accepted for code written for PyTorch; the input is never changed.
@@ -223,28 +228,16 @@ class Dropout(Module):
     [0.0, 2.0]
     """
 
-    def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
-        super().__init__()
-        self.p = _arguments.real("Dropout", "p", p, at_most=1)
-
     def forward(self, input: _TensorLike) -> Tensor:
         return functional.dropout(input, self.p, self.training)
 
-    def extra_repr(self) -> str:
-        return f"p={self.p}"
 
+class Dropout2d(_Dropout):
+    """As `Dropout`, for whole channels of (N, C, H, W).
 
-class ReLU(Module):
-    """`max(x, 0)`, element by element.
-
-    `inplace` is accepted for code written for PyTorch; the input is never changed.
-
-    >>> nn.ReLU()(bn.asarray([-1.0, 2.0])).tolist()
-    [0.0, 2.0]
+    >>> sorted(set(nn.Dropout2d(0.5)(bn.ones((1, 100, 2, 2))).sum(axis=(0, 2, 3)).tolist()))
+    [0.0, 8.0]
     """
 
-    def __init__(self, inplace: bool = False) -> None:
-        super().__init__()
-
     def forward(self, input: _TensorLike) -> Tensor:
-        return functional.relu(input)
+        return functional.dropout2d(input, self.p, self.training)

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterator, Mapping
 from typing import Any, Self, overload
 
-from burnish._errors import ArgumentError, IndexOutOfRange
+from burnish.nn._containers import Container, checked
 from burnish.nn._module import Module
 
 
-class Sequential(Module):
+class Sequential(Container):
     """Modules that run in order, each on the output of the one before.
 
     They are named "0", "1" and so on, or by the keys of a single dict argument. A slice shares
@@ -46,9 +45,6 @@ class Sequential(Module):
         self._add(str(max([len(self), *taken])), module)
         return self
 
-    def __len__(self) -> int:
-        return len(self._layers())
-
     def __iter__(self) -> Iterator[Module]:
         return iter(self._layers().values())
 
@@ -64,36 +60,4 @@ class Sequential(Module):
         return part
 
     def __setitem__(self, index: int, module: Module) -> None:
-        setattr(self, self._name_at(index), _checked(module))
-
-    def _layers(self) -> dict[str, Module]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, Module)}
-
-    def _name_at(self, index: int) -> str:
-        names, index = list(self._layers()), operator.index(index)
-        if not -len(names) <= index < len(names):
-            raise IndexOutOfRange(
-                "Sequential",
-                f"index {index} is outside its {len(names)} layers",
-                {"index": index, "size": len(names)},
-            )
-        return names[index]
-
-    def _add(self, name: str, layer: object) -> None:
-        if hasattr(self, name):
-            raise ArgumentError(
-                "Sequential", f"the name {name!r} is taken; choose another", {"name": name}
-            )
-        setattr(self, name, _checked(layer))
-
-
-def _checked(layer: object) -> Module:
-    if isinstance(layer, Module):
-        return layer
-    if isinstance(layer, type):
-        got = f"the class {layer.__name__}; call it to make a layer"
-    elif isinstance(layer, list | tuple):
-        got = f"a {type(layer).__name__}; write Sequential(*layers)"
-    else:
-        got = type(layer).__name__
-    raise TypeError(f"Sequential: expected a Module, got {got}")
+        setattr(self, self._name_at(index), checked("Sequential", module))

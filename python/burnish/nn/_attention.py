@@ -1,0 +1,241 @@
+"""Attention with several heads, and the rotary encoding of positions."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from burnish import _arguments, _core
+from burnish._array.common import cast, named, tensor, widened
+from burnish._core import Tensor
+from burnish._errors import ArgumentError, DTypeError, ShapeError
+from burnish.nn import functional
+from burnish.nn._common import Maker, check_floats, check_shapes, settings
+from burnish.nn._layers import Linear
+from burnish.nn._module import Module
+from burnish.nn._parameter import Parameter
+from burnish.nn.functional._attention import rope_settings
+
+if TYPE_CHECKING:
+    from burnish._core import _DeviceLike, _DTypeLike, _TensorLike
+
+
+class MultiheadAttention(Module):
+    """Attention with `num_heads` heads over (L, N, E), (N, L, E) with `batch_first`, or (L, E).
+
+    A call returns the output and the attention weights; `need_weights=False` saves their cost.
+    As in PyTorch, a bool mask of this layer is true where a key is hidden, and a float mask adds
+    to the scores. `is_causal` needs no mask. A query that sees no key has weights of zero.
+
+    >>> x = bn.ones((2, 5, 8))
+    >>> output, weights = nn.MultiheadAttention(8, 4, batch_first=True)(x, x, x, is_causal=True)
+    >>> output.shape, weights[0, 1].tolist()
+    ((2, 5, 8), [0.5, 0.5, 0.0, 0.0, 0.0])
+    """
+
+    def __init__(
+        self,
+        embed_dim: int,
+        num_heads: int,
+        dropout: float = 0.0,
+        bias: bool = True,
+        add_bias_kv: bool = False,
+        add_zero_attn: bool = False,
+        kdim: int | None = None,
+        vdim: int | None = None,
+        batch_first: bool = False,
+        device: _DeviceLike | None = None,
+        dtype: _DTypeLike | None = None,
+    ) -> None:
+        super().__init__()
+        op = "MultiheadAttention"
+        self.embed_dim = width = _arguments.integer(op, "embed_dim", embed_dim, low=1)
+        self.num_heads = _arguments.integer(op, "num_heads", num_heads, low=1)
+        self.head_dim, rest = divmod(width, self.num_heads)
+        if rest:
+            reason = f"the number of heads must divide the {width} features, got {num_heads}"
+            raise ArgumentError(op, reason, {"embed_dim": width, "num_heads": num_heads})
+        self.kdim = width if kdim is None else _arguments.integer(op, "kdim", kdim, low=1)
+        self.vdim = width if vdim is None else _arguments.integer(op, "vdim", vdim, low=1)
+        self.dropout = _arguments.real(op, "dropout", dropout, at_most=1)
+        self.add_zero_attn = add_zero_attn
+        self.batch_first = batch_first
+
+        make = Maker(op, device, dtype)
+
+        def glorot(rows: int, columns: int) -> Parameter:
+            return make.uniform((rows, columns), (rows + columns) / 6)
+
+        is_packed = self.kdim == self.vdim == width
+        self.in_proj_weight = glorot(3 * width, width) if is_packed else None
+        self.q_proj_weight = None if is_packed else glorot(width, width)
+        self.k_proj_weight = None if is_packed else glorot(width, self.kdim)
+        self.v_proj_weight = None if is_packed else glorot(width, self.vdim)
+        self.in_proj_bias = make.full((3 * width,), 0.0) if bias else None
+        self.bias_k = make.normal((1, 1, width), width**-0.5) if add_bias_kv else None
+        self.bias_v = make.normal((1, 1, width), width**-0.5) if add_bias_kv else None
+        self.out_proj = Linear(width, width, False, device, dtype)
+        if bias:
+            self.out_proj.bias = make.full((width,), 0.0)
+
+    @named("MultiheadAttention")
+    def forward(
+        self,
+        query: _TensorLike,
+        key: _TensorLike,
+        value: _TensorLike,
+        key_padding_mask: _TensorLike | None = None,
+        need_weights: bool = True,
+        attn_mask: _TensorLike | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        given = [tensor(x, self.out_proj.weight.device) for x in (query, key, value)]
+        self._check(*given)
+        is_batched = given[0].ndim == 3
+        q, k, v = (self._batch_first(x) for x in self._projected(given))
+        mask = self._mask(q, k, attn_mask, key_padding_mask, is_batched)
+        (batch, queries, _), keys = q.shape, k.shape[1]
+        # Beside a mask, PyTorch takes `is_causal` only as a hint of what the mask holds.
+        is_causal = is_causal and (attn_mask is None or queries == keys)
+        if is_causal and queries != keys:
+            reason = f"is_causal is ambiguous for {queries} queries and {keys} keys; give attn_mask"
+            raise ArgumentError("", reason, {"queries": queries, "keys": keys})
+
+        k, v = self._extended(k, self.bias_k), self._extended(v, self.bias_v)
+        if is_causal and (need_weights or k.shape[1] > keys):
+            places = _core.arange(keys, device=q.device)
+            mask, is_causal = _added(mask, places > places[:, None], q), False
+        if mask is not None and k.shape[1] > keys:
+            mask = functional.pad(mask, (0, k.shape[1] - keys))
+
+        q, k, v = (
+            x.reshape(batch, x.shape[1], self.num_heads, self.head_dim).swapaxes(1, 2)
+            for x in (q, k, v)
+        )
+        p, weights = self.dropout if self.training else 0.0, None
+        if need_weights:
+            weights = cast(functional.dropout(_weights(q, k, mask), p), v.dtype)
+            heads = weights @ v
+            weights = weights.mean(1) if average_attn_weights else weights
+            weights = weights if is_batched else weights[0]
+        else:
+            heads = functional.scaled_dot_product_attention(q, k, v, mask, p, is_causal)
+        output = self.out_proj(heads.swapaxes(1, 2).reshape(batch, queries, self.embed_dim))
+        return self._batch_first(output) if is_batched else output[0], weights
+
+    def _check(self, q: Tensor, k: Tensor, v: Tensor) -> None:
+        for x in (q, k, v):
+            check_floats(x, weight=self.out_proj.weight)
+        widths, axis = (self.embed_dim, self.kdim, self.vdim), 0 if self.batch_first else 1
+        if not (
+            q.ndim in (2, 3)
+            and q.ndim == k.ndim
+            and k.shape[:-1] == v.shape[:-1]
+            and (q.shape[-1], k.shape[-1], v.shape[-1]) == widths
+            and (q.ndim == 2 or q.shape[axis] == k.shape[axis])
+        ):
+            layout = "(batch, {}, {})" if self.batch_first else "({}, batch, {})"
+            query, key, value = map(layout.format, "LSS", widths)
+            raise ShapeError(
+                "",
+                f"expected a query of {query}, a key of {key} and a value of {value}, or all "
+                f"three without the batch axis, got {q.shape}, {k.shape} and {v.shape}",
+                {"query": q.shape, "key": k.shape, "value": v.shape},
+            )
+
+    def _projected(self, given: list[Tensor]) -> list[Tensor]:
+        packed, bias, width = self.in_proj_weight, self.in_proj_bias, self.embed_dim
+        thirds = [slice(i * width, (i + 1) * width) for i in range(3)]
+        if packed is not None and given[0] is given[1] is given[2]:
+            together = functional.linear(given[0], packed, bias)
+            return [together[..., third] for third in thirds]
+        own = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
+        weights = (
+            [w for w in own if w is not None] if packed is None else [packed[t] for t in thirds]
+        )
+        return [
+            functional.linear(x, weight, None if bias is None else bias[third])
+            for x, weight, third in zip(given, weights, thirds, strict=True)
+        ]
+
+    def _batch_first(self, x: Tensor) -> Tensor:
+        """Return `x` as (batch, length, features). Given that, return the layer's own layout."""
+        if x.ndim == 2:
+            return x[None]
+        return x if self.batch_first else x.swapaxes(0, 1)
+
+    def _extended(self, x: Tensor, learned: Tensor | None) -> Tensor:
+        """Append the rows of `add_bias_kv` and `add_zero_attn` to keys or values."""
+        if learned is not None:
+            row = _core.broadcast_to(cast(learned, x.dtype), (len(x), 1, self.embed_dim))
+            x = _core.concat([x, row], 1)
+        return functional.pad(x, (0, 0, 0, 1)) if self.add_zero_attn else x
+
+    def _mask(
+        self,
+        q: Tensor,
+        k: Tensor,
+        attn_mask: _TensorLike | None,
+        key_padding_mask: _TensorLike | None,
+        is_batched: bool,
+    ) -> Tensor | None:
+        """Return the two masks as one that adds to scores of (batch, heads, queries, keys)."""
+        (batch, queries, _), keys, total = q.shape, k.shape[1], None
+        if attn_mask is not None:
+            mask = tensor(attn_mask, q.device)
+            if mask.ndim == 3:
+                check_shapes((batch * self.num_heads, queries, keys), attn_mask=mask)
+                mask = mask.reshape(batch, self.num_heads, queries, keys)
+            else:
+                check_shapes((queries, keys), attn_mask=mask)
+            total = _added(total, mask, q)
+        if key_padding_mask is not None:
+            mask = tensor(key_padding_mask, q.device)
+            check_shapes((batch, keys) if is_batched else (keys,), key_padding_mask=mask)
+            total = _added(total, mask.reshape(batch, 1, 1, keys), q)
+        return total
+
+
+def _added(total: Tensor | None, mask: Tensor, q: Tensor) -> Tensor:
+    """Return `total` plus `mask`, in which true counts as minus infinity."""
+    if mask.dtype.kind not in "bf":
+        reason = (
+            f"expected a mask of bools or floats, got {mask.dtype.name}; convert it with astype"
+        )
+        raise DTypeError("", reason, {"dtype": mask.dtype})
+    term = _core.where(mask, -math.inf, 0.0) if mask.dtype.kind == "b" else mask
+    term = cast(term, _core.result_type(q, _core.float32))
+    return term if total is None else total + term
+
+
+def _weights(q: Tensor, k: Tensor, mask: Tensor | None) -> Tensor:
+    scores = widened((q * q.shape[-1] ** -0.5) @ k.mT)
+    if mask is None:
+        return functional.softmax(scores)
+    is_blind = (mask == -math.inf).all(-1, keepdims=True)
+    return _core.where(is_blind, 0.0, functional.softmax(scores + _core.where(is_blind, 0.0, mask)))
+
+
+class RoPE(Module):
+    """`nn.functional.rope` as a module. A call takes (..., L, E) and the first row's position.
+
+    >>> x = bn.ones((2, 4, 3, 8))
+    >>> bn.all(nn.RoPE()(x)[:, :, 2:] == nn.RoPE()(x[:, :, 2:], offset=2)).item()
+    True
+    """
+
+    def __init__(
+        self, dims: int | None = None, *, base: float = 10000.0, interleaved: bool = False
+    ) -> None:
+        super().__init__()
+        self.dims, self.base = rope_settings("RoPE", dims, base)
+        self.interleaved = interleaved
+
+    def forward(self, input: _TensorLike, offset: _TensorLike = 0) -> Tensor:
+        return functional.rope(
+            input, offset, dims=self.dims, base=self.base, interleaved=self.interleaved
+        )
+
+    def extra_repr(self) -> str:
+        return settings(self, "dims", "base", "interleaved")

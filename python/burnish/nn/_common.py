@@ -1,0 +1,112 @@
+"""What the layers and their functions share: checks of dtypes and settings, and new parameters."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from typing import TYPE_CHECKING
+
+from burnish import _arguments, _core, random
+from burnish._array.common import cast, check_choice, named, tensors
+from burnish._core import DType, Tensor
+from burnish._errors import ArgumentError, DTypeError, ShapeError
+from burnish.nn._parameter import Parameter
+
+if TYPE_CHECKING:
+    from burnish._core import _DeviceLike, _DTypeLike
+
+_COUNTS = {1: "one int", 2: "one int or two", 3: "one int or three"}
+
+
+def operands(input: object, *others: object) -> tuple[Tensor, list[Tensor | None]]:
+    """Return the arguments as tensors on one device. Any of `others` may be `None`."""
+    x, *rest = tensors(input, *(other for other in others if other is not None))
+    given = iter(rest)
+    return x, [None if other is None else next(given) for other in others]
+
+
+def check_floats(x: Tensor, **others: Tensor | None) -> None:
+    """Refuse an input that is not of floats or, outside `autocast`, not of the others' dtype."""
+    if x.dtype.kind != "f":
+        reason = f"expected floats, got {x.dtype.name}; convert them with astype"
+        raise DTypeError("", reason, {"dtype": x.dtype})
+    for name, other in others.items():
+        if other is None or other.dtype == x.dtype:
+            continue
+        if other.dtype.kind != "f" or _core.autocast_dtype() is None:
+            raise DTypeError(
+                "",
+                f"the input is {x.dtype.name} but {name} is {other.dtype.name}; convert the "
+                "input with astype, or the model with `to`",
+                {"input": x.dtype, name: other.dtype},
+            )
+
+
+def check_integers(x: Tensor, name: str) -> None:
+    """Refuse indices that are not integers."""
+    if x.dtype.kind not in "iu":
+        reason = f"expected integer {name}, got {x.dtype.name}; convert them with astype(bn.int64)"
+        raise DTypeError("", reason, {"dtype": x.dtype})
+
+
+def check_shapes(shape: tuple[int, ...], **given: Tensor | None) -> None:
+    """Refuse any of `given` that is not of `shape`."""
+    for name, x in given.items():
+        if x is not None and x.shape != shape:
+            reason = f"expected {name} of shape {shape}, got {x.shape}"
+            raise ShapeError("", reason, {"expected": shape, "got": x.shape})
+
+
+def narrowed(result: Tensor, dtype: DType) -> Tensor:
+    """Return a norm or a loss in its input's `dtype`, unless `autocast` keeps it wide."""
+    return cast(result, dtype) if _core.autocast_dtype() is None else result
+
+
+def sides(op: str, name: str, value: object, axes: int, *, low: int) -> tuple[int, ...]:
+    """Return a size for each of `axes` spatial axes, given each or one int for all."""
+    given = value if isinstance(value, tuple | list) else (value,) * axes
+    if len(given) != axes:
+        raise ArgumentError(op, f"{name} must be {_COUNTS[axes]}, got {value}", {name: value})
+    return tuple(_arguments.integer(op, name, side, low=low) for side in given)
+
+
+def number(op: str, name: str, value: object) -> float:
+    """Return `value` as a `float`, of either sign but not NaN."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{op}: {name} must be a number, got {type(value).__name__}")
+    if math.isnan(value):
+        raise ArgumentError(op, f"{name} must be a number, got nan", {name: value})
+    return float(value)
+
+
+def check_option(op: str, name: str, value: object, choices: tuple[str, ...]) -> None:
+    """Refuse a setting of the layer `op` that is none of `choices`."""
+    named(op)(check_choice)(name, value, choices)
+
+
+def settings(layer: object, *names: str) -> str:
+    """Return some attributes of a layer as keyword arguments, for its `repr`."""
+    return ", ".join(f"{name}={getattr(layer, name)!r}" for name in names)
+
+
+class Maker:
+    """Makes the parameters of one layer, in the dtype and on the device that it was given."""
+
+    def __init__(self, op: str, device: _DeviceLike | None, dtype: _DTypeLike | None) -> None:
+        self.device = device
+        self.dtype: DType = _core.float32 if dtype is None else _core.as_dtype(dtype)
+        if self.dtype.kind != "f":
+            reason = f"dtype must be a float type, got {self.dtype.name}"
+            raise DTypeError(op, reason, {"dtype": self.dtype})
+
+    def full(self, shape: tuple[int, ...], value: float) -> Parameter:
+        return Parameter(_core.full(shape, value, self.dtype, device=self.device))
+
+    def normal(self, shape: tuple[int, ...], std: float) -> Parameter:
+        return Parameter(random.normal(shape, scale=std, dtype=self.dtype, device=self.device))
+
+    def uniform(self, shape: tuple[int, ...], fan: float) -> Parameter:
+        """Draw evenly from within 1 / sqrt(fan) of zero, which is PyTorch's usual default."""
+        bound = 1 / math.sqrt(fan) if fan else 0.0
+        values = random.uniform(shape, low=-bound, high=bound, dtype=self.dtype, device=self.device)
+        return Parameter(values)

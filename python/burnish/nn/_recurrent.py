@@ -1,0 +1,278 @@
+"""LSTM and GRU, as single steps and over whole sequences."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from burnish import _arguments, _core
+from burnish._array.common import cast, named, tensor, widened
+from burnish._core import Tensor
+from burnish._errors import ArgumentError, ShapeError
+from burnish._transforms.control import scan
+from burnish.nn import functional
+from burnish.nn._common import Maker, check_floats, check_shapes, settings
+from burnish.nn._module import Module
+
+if TYPE_CHECKING:
+    from burnish._core import _DeviceLike, _DTypeLike, _TensorLike
+
+_State = tuple[Tensor, ...]
+
+
+def _gates(x: Tensor, count: int) -> list[Tensor]:
+    size = x.shape[-1] // count
+    return [x[..., i * size : (i + 1) * size] for i in range(count)]
+
+
+def _lstm(from_input: Tensor, from_state: Tensor, state: _State) -> _State:
+    admit, forget, new, show = _gates(from_input + from_state, 4)
+    cell = _core.sigmoid(forget) * state[1] + _core.sigmoid(admit) * _core.tanh(new)
+    return _core.sigmoid(show) * _core.tanh(cell), cell
+
+
+def _gru(from_input: Tensor, from_state: Tensor, state: _State) -> _State:
+    (reset_x, keep_x, new_x), (reset_h, keep_h, new_h) = (
+        _gates(from_input, 3),
+        _gates(from_state, 3),
+    )
+    new = _core.tanh(new_x + _core.sigmoid(reset_x + reset_h) * new_h)
+    return (new + _core.sigmoid(keep_x + keep_h) * (state[0] - new),)
+
+
+class _Recurrent(Module):
+    """A state is `(h,)` or `(h, c)`. The weights of one cell share a suffix, such as `_l0`."""
+
+    _is_lstm: ClassVar[bool]
+
+    def __init__(self, input_size: int, hidden_size: int, bias: bool, proj_size: int = 0) -> None:
+        super().__init__()
+        op = type(self).__name__
+        self.input_size = _arguments.integer(op, "input_size", input_size, low=1)
+        self.hidden_size = _arguments.integer(op, "hidden_size", hidden_size, low=1)
+        self.bias = bias
+        self.proj_size = _arguments.integer(op, "proj_size", proj_size, low=0)
+        limit = self.hidden_size if self._is_lstm else 1
+        if self.proj_size >= limit:
+            expected = f"below hidden_size, {limit}" if self._is_lstm else "0 except in an LSTM"
+            reason = f"proj_size must be {expected}, got {proj_size}"
+            raise ArgumentError(op, reason, {"proj_size": proj_size})
+
+    def _draw(self, make: Maker, suffix: str, inputs: int) -> None:
+        rows = (4 if self._is_lstm else 3) * self.hidden_size
+        shapes: dict[str, tuple[int, ...] | None] = {
+            "weight_ih": (rows, inputs),
+            "weight_hh": (rows, self.proj_size or self.hidden_size),
+            "bias_ih": (rows,) if self.bias else None,
+            "bias_hh": (rows,) if self.bias else None,
+        }
+        if self.proj_size:
+            shapes["weight_hr"] = (self.proj_size, self.hidden_size)
+        for name, shape in shapes.items():
+            setattr(self, name + suffix, shape and make.uniform(shape, self.hidden_size))
+
+    def _linear(self, x: Tensor, kind: str, suffix: str) -> Tensor:
+        weight = getattr(self, f"weight_{kind}{suffix}")
+        return functional.linear(x, weight, getattr(self, f"bias_{kind}{suffix}", None))
+
+    def _step(self, from_input: Tensor, state: _State, suffix: str) -> _State:
+        """Return the next state, in the dtype of this one."""
+        from_state, dtype = self._linear(state[0], "hh", suffix), state[0].dtype
+        rule = _lstm if self._is_lstm else _gru
+        h, *rest = rule(widened(from_input), widened(from_state), state)
+        if self.proj_size:
+            h = self._linear(cast(h, dtype), "hr", suffix)
+        return tuple(cast(part, dtype) for part in (h, *rest))
+
+    def _read(self, input: _TensorLike, weight: Tensor, layouts: dict[int, str]) -> Tensor:
+        x = tensor(input, weight.device)
+        check_floats(x, weight=weight)
+        if x.ndim not in layouts or x.shape[-1] != self.input_size:
+            shapes = " or ".join(f"({axes}{self.input_size})" for axes in layouts.values())
+            reason = f"expected an input of {shapes}, got shape {x.shape}"
+            raise ShapeError("", reason, {"input": x.shape})
+        return x
+
+    def _start(self, hx: Any, axes: tuple[int, ...], weight: Tensor) -> _State:
+        """Return the given state, or zeros. Under `autocast` too, it has the weights' dtype."""
+        shapes = {"h": (*axes, self.proj_size or self.hidden_size)}
+        if self._is_lstm:
+            shapes["c"] = (*axes, self.hidden_size)
+        if hx is None:
+            return tuple(
+                _core.zeros(s, weight.dtype, device=weight.device) for s in shapes.values()
+            )
+        if self._is_lstm and not (isinstance(hx, tuple | list) and len(hx) == 2):
+            name = type(self).__name__
+            raise TypeError(f"{name}: the state must be a pair (h, c), got {type(hx).__name__}")
+        state = [tensor(part, weight.device) for part in (hx if self._is_lstm else [hx])]
+        for (name, shape), part in zip(shapes.items(), state, strict=True):
+            check_floats(part, weight=weight)
+            check_shapes(shape, **{f"the state {name}": part})
+        return tuple(cast(part, weight.dtype) for part in state)
+
+
+class _Cell(_Recurrent):
+    weight_ih: Tensor
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        device: _DeviceLike | None = None,
+        dtype: _DTypeLike | None = None,
+    ) -> None:
+        super().__init__(input_size, hidden_size, bias)
+        self._draw(Maker(type(self).__name__, device, dtype), "", self.input_size)
+
+    def _run(self, input: _TensorLike, hx: object) -> _State:
+        x = self._read(input, self.weight_ih, {2: "batch, ", 1: ""})
+        state = self._start(hx, x.shape[:-1], self.weight_ih)
+        return self._step(self._linear(x, "ih", ""), state, "")
+
+    def extra_repr(self) -> str:
+        return f"{self.input_size}, {self.hidden_size}" + ("" if self.bias else ", bias=False")
+
+
+class _Layers(_Recurrent):
+    weight_ih_l0: Tensor
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        proj_size: int = 0,
+        device: _DeviceLike | None = None,
+        dtype: _DTypeLike | None = None,
+    ) -> None:
+        super().__init__(input_size, hidden_size, bias, proj_size)
+        op = type(self).__name__
+        self.num_layers = _arguments.integer(op, "num_layers", num_layers, low=1)
+        self.batch_first = batch_first
+        self.dropout = _arguments.real(op, "dropout", dropout, at_most=1)
+        self.bidirectional = bidirectional
+        make, inputs = Maker(op, device, dtype), self.input_size
+        for layer in range(self.num_layers):
+            for suffix in self._suffixes(layer):
+                self._draw(make, suffix, inputs)
+            inputs = (self.proj_size or self.hidden_size) * len(self._suffixes(layer))
+
+    def _suffixes(self, layer: int) -> list[str]:
+        return [f"_l{layer}", f"_l{layer}_reverse"] if self.bidirectional else [f"_l{layer}"]
+
+    def _run(self, input: _TensorLike, hx: object) -> tuple[Tensor, _State]:
+        batched = "batch, length, " if self.batch_first else "length, batch, "
+        x = self._read(input, self.weight_ih_l0, {3: batched, 2: "length, "})
+        is_swapped = self.batch_first and x.ndim == 3
+        x = x.swapaxes(0, 1) if is_swapped else x
+        cells = self.num_layers * len(self._suffixes(0))
+        start = self._start(hx, (cells, *x.shape[1:-1]), self.weight_ih_l0)
+        ends: list[_State] = []
+        for layer in range(self.num_layers):
+            x = functional.dropout(x, self.dropout, self.training and layer > 0)
+            outputs = []
+            for suffix in self._suffixes(layer):
+                end, output = self._sweep(x, tuple(part[len(ends)] for part in start), suffix)
+                ends.append(end)
+                outputs.append(output)
+            x = _core.concat(outputs, -1) if self.bidirectional else outputs[0]
+        state = tuple(_core.stack(parts) for parts in zip(*ends, strict=True))
+        return x.swapaxes(0, 1) if is_swapped else x, state
+
+    def _sweep(self, x: Tensor, start: _State, suffix: str) -> tuple[_State, Tensor]:
+        def turn(state: _State, from_input: Tensor) -> tuple[_State, Tensor]:
+            state = self._step(from_input, state, suffix)
+            return state, state[0]
+
+        # One product gives the input's share of every step.
+        from_inputs = self._linear(x, "ih", suffix)
+        return scan(turn, start, from_inputs, reverse=suffix.endswith("reverse"))
+
+    def extra_repr(self) -> str:
+        defaults = {
+            "proj_size": 0,
+            "num_layers": 1,
+            "bias": True,
+            "batch_first": False,
+            "dropout": 0,
+            "bidirectional": False,
+        }
+        changed = [
+            settings(self, name) for name in defaults if getattr(self, name) != defaults[name]
+        ]
+        return ", ".join([str(self.input_size), str(self.hidden_size), *changed])
+
+
+class LSTMCell(_Cell):
+    """One step of an `LSTM`: from (N, input_size) and a state `(h, c)` to the next state.
+
+    >>> h, c = nn.LSTMCell(3, 5)(bn.ones((2, 3)))
+    >>> h.shape, c.shape
+    ((2, 5), (2, 5))
+    """
+
+    _is_lstm = True
+
+    @named("LSTMCell")
+    def forward(
+        self, input: _TensorLike, hx: Sequence[_TensorLike] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        h, c = self._run(input, hx)
+        return h, c
+
+
+class GRUCell(_Cell):
+    """One step of a `GRU`: from (N, input_size) and a state to the next state.
+
+    >>> nn.GRUCell(3, 5)(bn.ones((2, 3))).shape
+    (2, 5)
+    """
+
+    _is_lstm = False
+
+    @named("GRUCell")
+    def forward(self, input: _TensorLike, hx: _TensorLike | None = None) -> Tensor:
+        return self._run(input, hx)[0]
+
+
+class LSTM(_Layers):
+    """Long short-term memory over (L, N, input_size), (N, L, ..) with `batch_first`, or (L, ..).
+
+    A call takes the first state `(h, c)`, by default zeros. It returns the last layer's `h` at each
+    step, and the last state. A state has a first axis of `num_layers` times the directions.
+
+    >>> output, (h, c) = nn.LSTM(3, 5, bidirectional=True)(bn.ones((7, 4, 3)))
+    >>> output.shape, h.shape
+    ((7, 4, 10), (2, 4, 5))
+    """
+
+    _is_lstm = True
+
+    @named("LSTM")
+    def forward(
+        self, input: _TensorLike, hx: Sequence[_TensorLike] | None = None
+    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        output, (h, c) = self._run(input, hx)
+        return output, (h, c)
+
+
+class GRU(_Layers):
+    """Gated recurrent units. They are called as an `LSTM` is, but the state is `h` alone.
+
+    >>> output, h = nn.GRU(3, 5, num_layers=2, batch_first=True)(bn.ones((4, 7, 3)))
+    >>> output.shape, h.shape
+    ((4, 7, 5), (2, 4, 5))
+    """
+
+    _is_lstm = False
+
+    @named("GRU")
+    def forward(self, input: _TensorLike, hx: _TensorLike | None = None) -> tuple[Tensor, Tensor]:
+        output, (h,) = self._run(input, hx)
+        return output, h

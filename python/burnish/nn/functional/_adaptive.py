@@ -1,0 +1,145 @@
+"""Pooling to a given size. Window `i` of `n` over `size` values runs from `floor(i * size / n)`
+to `ceil((i + 1) * size / n)`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeAlias
+
+from burnish import _arguments, _core
+from burnish._array.common import cast, check_rank, operation, resized, tensor, widened
+from burnish._core import Tensor
+from burnish._errors import ArgumentError, ShapeError
+from burnish.nn._common import check_floats
+
+if TYPE_CHECKING:
+    from burnish._core import _TensorLike
+
+OutputSize: TypeAlias = int | Sequence[int | None]
+
+
+def output_sizes(op: str, given: OutputSize, axes: int) -> tuple[int | None, ...]:
+    """Return a size for each axis. `None` stands for the input's."""
+    sizes = given if isinstance(given, Sequence) else (given,) * axes
+    if len(sizes) != axes:
+        reason = f"output_size must be one int or {axes} of them, got {given}"
+        raise ArgumentError(op, reason, {"output_size": given})
+    return tuple(n if n is None else _arguments.integer(op, "output_size", n, low=1) for n in sizes)
+
+
+def _read(
+    op: str, input: _TensorLike, given: OutputSize, axes: int
+) -> tuple[Tensor, dict[int, int]]:
+    """Return the input, and the number of windows on each of its spatial axes."""
+    x = tensor(input)
+    check_floats(x)
+    check_rank(x, axes + 1, axes + 2, name="an input")
+    if 0 in x.shape[-axes:]:
+        reason = f"expected values on each of the last {axes} axes, got shape {x.shape}"
+        raise ShapeError("", reason, {"shape": x.shape})
+    sizes = enumerate(output_sizes(op, given, axes), x.ndim - axes)
+    return x, {axis: size or x.shape[axis] for axis, size in sizes}
+
+
+def _windows(x: Tensor, axis: int, count: int) -> tuple[Tensor, Tensor | None]:
+    """Split `axis` into (count, width). Return also which entries are real, unless all are.
+
+    A window that is shorter than the widest repeats its last value.
+    """
+    size = x.shape[axis]
+    if size % count == 0:
+        return x.reshape(resized(x.shape, axis, count, size // count)), None
+    # The fractional parts of i * size / count are multiples of gcd / count.
+    width = -(-(size + count - math.gcd(size, count)) // count)
+    window = _core.arange(count, device=x.device)[:, None]
+    last = ((window + 1) * size - 1) // count
+    indices = window * size // count + _core.arange(width, device=x.device)
+    return x.take(_core.minimum(indices, last), axis), indices <= last
+
+
+def average(op: str, input: _TensorLike, output_size: OutputSize, axes: int) -> Tensor:
+    """Average over the last `axes` axes, one after another."""
+    x, counts = _read(op, input, output_size, axes)
+    y = widened(x)
+    if set(counts.values()) == {1}:
+        return cast(y.mean(tuple(counts), keepdims=True), x.dtype)
+    for axis, count in counts.items():
+        y, is_real = _windows(y, axis, count)
+        if is_real is None:
+            y = y.mean(axis + 1)
+        else:
+            is_real = is_real.reshape(is_real.shape + (1,) * (y.ndim - axis - 2))
+            y = _core.where(is_real, y, 0.0).sum(axis + 1) / is_real.sum(1)
+    return cast(y, x.dtype)
+
+
+def maximum(op: str, input: _TensorLike, output_size: OutputSize, axes: int) -> Tensor:
+    """Lay the windows side by side, so that plain pooling settles ties and NaN as it does."""
+    x, counts = _read(op, input, output_size, axes)
+    widths = []
+    for axis, count in counts.items():
+        windows, _ = _windows(x, axis, count)
+        widths.append(windows.shape[axis + 1])
+        x = windows.reshape(resized(x.shape, axis, count * widths[-1]))
+    return (_core.max_pool1d, _core.max_pool2d, _core.max_pool3d)[axes - 1](x, widths)
+
+
+@operation
+def adaptive_avg_pool1d(input: _TensorLike, output_size: OutputSize) -> Tensor:
+    """The means of `output_size` windows that cover `(batch, channels, length)`.
+
+    >>> nn.functional.adaptive_avg_pool1d([[1.0, 2.0, 3.0, 4.0, 5.0]], 3).tolist()
+    [[1.5, 3.0, 4.5]]
+    """
+    return average("adaptive_avg_pool1d", input, output_size, 1)
+
+
+@operation
+def adaptive_avg_pool2d(input: _TensorLike, output_size: OutputSize) -> Tensor:
+    """The means of `output_size` windows that cover `(batch, channels, height, width)`.
+
+    >>> nn.functional.adaptive_avg_pool2d(bn.ones((2, 3, 7, 9)), (2, None)).shape
+    (2, 3, 2, 9)
+    """
+    return average("adaptive_avg_pool2d", input, output_size, 2)
+
+
+@operation
+def adaptive_avg_pool3d(input: _TensorLike, output_size: OutputSize) -> Tensor:
+    """The means of `output_size` windows that cover `(batch, channels, depth, height, width)`.
+
+    >>> nn.functional.adaptive_avg_pool3d(bn.ones((2, 3, 4, 5, 6)), 1).shape
+    (2, 3, 1, 1, 1)
+    """
+    return average("adaptive_avg_pool3d", input, output_size, 3)
+
+
+@operation
+def adaptive_max_pool1d(input: _TensorLike, output_size: OutputSize) -> Tensor:
+    """The maxima of `output_size` windows that cover `(batch, channels, length)`.
+
+    >>> nn.functional.adaptive_max_pool1d([[1.0, 2.0, 3.0, 4.0, 5.0]], 3).tolist()
+    [[2.0, 4.0, 5.0]]
+    """
+    return maximum("adaptive_max_pool1d", input, output_size, 1)
+
+
+@operation
+def adaptive_max_pool2d(input: _TensorLike, output_size: OutputSize) -> Tensor:
+    """The maxima of `output_size` windows that cover `(batch, channels, height, width)`.
+
+    >>> nn.functional.adaptive_max_pool2d(bn.ones((2, 3, 7, 9)), (2, None)).shape
+    (2, 3, 2, 9)
+    """
+    return maximum("adaptive_max_pool2d", input, output_size, 2)
+
+
+@operation
+def adaptive_max_pool3d(input: _TensorLike, output_size: OutputSize) -> Tensor:
+    """The maxima of `output_size` windows that cover `(batch, channels, depth, height, width)`.
+
+    >>> nn.functional.adaptive_max_pool3d(bn.ones((2, 3, 4, 5, 6)), 1).shape
+    (2, 3, 1, 1, 1)
+    """
+    return maximum("adaptive_max_pool3d", input, output_size, 3)

@@ -1,0 +1,69 @@
+"""From integer indices to vectors."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from burnish import _arguments, _core
+from burnish._array.common import cast, check_rank, device_of, index_tensor, operation, tensor
+from burnish._core import Tensor
+from burnish._errors import ArgumentError, TraceError
+from burnish.nn._common import check_integers
+
+if TYPE_CHECKING:
+    from burnish._core import _TensorLike
+
+
+def padding_row(op: str, padding_idx: int | None, rows: int) -> int | None:
+    """Return `padding_idx`, which may count from the end, as a position among `rows`."""
+    if padding_idx is None:
+        return None
+    row = _arguments.integer(op, "padding_idx", padding_idx)
+    if not -rows <= row < rows:
+        reason = f"padding_idx must be one of the {rows} rows, got {row}"
+        raise ArgumentError(op, reason, {"padding_idx": row, "num_embeddings": rows})
+    return row % rows
+
+
+@operation
+def embedding(input: _TensorLike, weight: _TensorLike, padding_idx: int | None = None) -> Tensor:
+    """The rows of `weight` at the indices in `input`. The row `padding_idx` gets no gradient.
+
+    An index that is negative or past the last row raises `IndexOutOfRange`.
+
+    >>> nn.functional.embedding([1, 1, 0], [[1.0, 2.0], [3.0, 4.0]]).tolist()
+    [[3.0, 4.0], [3.0, 4.0], [1.0, 2.0]]
+    """
+    device = device_of(input, weight)
+    indices, table = index_tensor(input, device), tensor(weight, device)
+    check_integers(indices, "indices")
+    check_rank(table, 2, 2, name="a weight")
+    padding = padding_row("embedding", padding_idx, table.shape[0])
+    rows = _core.lookup("embedding", table, indices)
+    if padding is None:
+        return rows
+    is_padding = cast(indices, _core.int64)[..., None] == padding
+    return _core.where(is_padding, _core.stop_gradient(rows), rows)
+
+
+@operation
+def one_hot(tensor: _TensorLike, num_classes: int = -1) -> Tensor:
+    """A new last axis of `num_classes` int64 values: 1 at each index, and 0 elsewhere.
+
+    By default the largest index decides `num_classes`, which `jit` cannot trace.
+
+    >>> nn.functional.one_hot([2, 0]).tolist()
+    [[0, 0, 1], [1, 0, 0]]
+    """
+    count = _arguments.integer("one_hot", "num_classes", num_classes, low=-1)
+    indices = index_tensor(tensor, None)
+    check_integers(indices, "class indices")
+    if count == -1:
+        if indices.size == 0:
+            raise ArgumentError("", "there is no index to count the classes by; give num_classes")
+        if _core.is_traced(indices):
+            raise TraceError("", "the shape would depend on traced values; give num_classes")
+        count = max(indices.max().item(), 0) + 1
+    classes = _core.arange(count, device=indices.device)
+    # Looking each index up refuses those outside the classes.
+    return (_core.lookup("one_hot", classes, indices)[..., None] == classes).astype(_core.int64)

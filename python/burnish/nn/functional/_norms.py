@@ -1,0 +1,201 @@
+"""Normalisation. Each function works in at least float32."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from burnish import _arguments, _core
+from burnish._array.common import axis_indices, cast, check_rank, operation, tensor, widened
+from burnish._core import Tensor
+from burnish._errors import ArgumentError, ShapeError
+from burnish.nn._common import check_floats, check_shapes, narrowed, number, operands
+
+if TYPE_CHECKING:
+    from burnish._core import _Ints, _TensorLike
+
+
+def trailing_shape(op: str, given: int | Sequence[int]) -> tuple[int, ...]:
+    """Return a `normalized_shape` as a tuple."""
+    sizes = given if isinstance(given, Sequence) else (given,)
+    if not sizes:
+        raise ArgumentError(op, "normalized_shape must have at least one size, got none")
+    return tuple(_arguments.integer(op, "normalized_shape", size, low=0) for size in sizes)
+
+
+def _trailing_axes(x: Tensor, shape: tuple[int, ...]) -> tuple[int, ...]:
+    if x.shape[-len(shape) :] != shape:
+        reason = f"expected an input whose shape ends in {shape}, got {x.shape}"
+        raise ShapeError("", reason, {"input": x.shape, "normalized_shape": shape})
+    return tuple(range(x.ndim - len(shape), x.ndim))
+
+
+def _reshaped(x: Tensor | None, shape: tuple[int, ...]) -> Tensor | None:
+    return None if x is None else x.reshape(shape)
+
+
+@operation
+def layer_norm(
+    input: _TensorLike,
+    normalized_shape: int | Sequence[int],
+    weight: _TensorLike | None = None,
+    bias: _TensorLike | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Give the last axes, of `normalized_shape`, mean 0 and variance 1; then scale and shift.
+
+    >>> nn.functional.layer_norm([[1.0, 5.0]], (2,), eps=0).tolist()
+    [[-1.0, 1.0]]
+    """
+    shape = trailing_shape("layer_norm", normalized_shape)
+    eps = _arguments.real("layer_norm", "eps", eps)
+    x, (scale, shift) = operands(input, weight, bias)
+    check_floats(x, weight=scale, bias=shift)
+    check_shapes(shape, weight=scale, bias=shift)
+    return _core.normalize(x, _trailing_axes(x, shape), scale, shift, eps, True)
+
+
+@operation
+def rms_norm(
+    input: _TensorLike,
+    normalized_shape: int | Sequence[int],
+    weight: _TensorLike | None = None,
+    eps: float | None = None,
+) -> Tensor:
+    """Divide by the root mean square over the last axes, of `normalized_shape`; then scale.
+
+    `eps` defaults to the machine epsilon of float32, or of float64 for such an input.
+
+    >>> nn.functional.rms_norm([[2.0, -2.0]], (2,), eps=0).tolist()
+    [[1.0, -1.0]]
+    """
+    shape = trailing_shape("rms_norm", normalized_shape)
+    x, (scale,) = operands(input, weight)
+    check_floats(x, weight=scale)
+    check_shapes(shape, weight=scale)
+    if eps is None:
+        eps = 2.0**-52 if x.dtype == _core.float64 else 2.0**-23
+    eps = _arguments.real("rms_norm", "eps", eps)
+    return _core.normalize(x, _trailing_axes(x, shape), scale, None, eps, False)
+
+
+@operation
+def group_norm(
+    input: _TensorLike,
+    num_groups: int,
+    weight: _TensorLike | None = None,
+    bias: _TensorLike | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Standardise each group of channels in each example of `(batch, channels, ..)`.
+
+    `weight` and `bias` have one entry for each channel.
+
+    >>> nn.functional.group_norm([[1.0, 3.0, 8.0, 0.0]], 2, eps=0).tolist()
+    [[-1.0, 1.0, 1.0, -1.0]]
+    """
+    groups = _arguments.integer("group_norm", "num_groups", num_groups, low=1)
+    eps = _arguments.real("group_norm", "eps", eps)
+    x, (scale, shift) = operands(input, weight, bias)
+    check_floats(x, weight=scale, bias=shift)
+    check_rank(x, 2, name="an input")
+    batch, channels, *space = x.shape
+    if channels % groups:
+        reason = f"expected a number of channels that {groups} groups divide, got shape {x.shape}"
+        raise ShapeError("", reason, {"input": x.shape, "num_groups": groups})
+    check_shapes((channels,), weight=scale, bias=shift)
+    each = (groups, channels // groups, 1)
+    grouped = x.reshape((batch, *each[:2], math.prod(space)))
+    scale, shift = _reshaped(scale, each), _reshaped(shift, each)
+    return _core.normalize(grouped, (2, 3), scale, shift, eps, True).reshape(x.shape)
+
+
+@operation
+def batch_norm(
+    input: _TensorLike,
+    running_mean: _TensorLike | None,
+    running_var: _TensorLike | None,
+    weight: _TensorLike | None = None,
+    bias: _TensorLike | None = None,
+    training: bool = False,
+    momentum: float | Tensor = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Standardise each channel of `(batch, channels, ..)`; then scale and shift.
+
+    In training it uses the batch's statistics, and assigns to the running ones a step of
+    `momentum` towards them. Otherwise it uses the running ones.
+
+    >>> mean, var = bn.zeros(1), bn.ones(1)
+    >>> x = bn.asarray([[1.0], [3.0]])
+    >>> nn.functional.batch_norm(x, mean, var, training=True, momentum=0.5, eps=0).tolist()
+    [[-1.0], [1.0]]
+    >>> mean.tolist(), var.tolist()
+    ([1.0], [1.5])
+    """
+    eps = _arguments.real("batch_norm", "eps", eps)
+    if not isinstance(momentum, Tensor):
+        momentum = _arguments.real("batch_norm", "momentum", momentum, at_most=1)
+    x, (mean, var, scale, shift) = operands(input, running_mean, running_var, weight, bias)
+    check_floats(x, weight=scale, bias=shift, running_mean=mean, running_var=var)
+    check_rank(x, 2, name="an input")
+    check_shapes(x.shape[1:2], weight=scale, bias=shift, running_mean=mean, running_var=var)
+    if (mean is None) != (var is None) or (mean is None and not training):
+        raise ArgumentError(
+            "", "expected both running_mean and running_var, or neither and training=True"
+        )
+    each = (x.shape[1],) + (1,) * (x.ndim - 2)
+    if mean is not None and var is not None and not training:
+        factor = _core.rsqrt(widened(var) + eps)
+        factor = factor if scale is None else factor * scale
+        y = (x - widened(mean).reshape(each)) * factor.reshape(each)
+        return narrowed(y if shift is None else y + shift.reshape(each), x.dtype)
+
+    axes = (0, *range(2, x.ndim))
+    count = math.prod(x.shape[axis] for axis in axes)
+    if count == 1:
+        raise ShapeError(
+            "",
+            f"expected more than one value for each channel in training, got shape {x.shape}; "
+            "use a larger batch, drop the last one, or call eval()",
+            {"input": x.shape},
+        )
+    if mean is not running_mean or var is not running_var:
+        raise TypeError("batch_norm: training assigns to the running statistics; pass tensors")
+    y = _core.normalize(x, axes, _reshaped(scale, each), _reshaped(shift, each), eps, True)
+    if mean is not None and var is not None and count:
+        seen = widened(_core.stop_gradient(x))
+        unbiased = seen.var(axes) * (count / (count - 1))
+        for running, value in ((mean, seen.mean(axes)), (var, unbiased)):
+            moved = (1 - momentum) * widened(running) + momentum * value
+            running.assign(cast(moved, running.dtype))
+    return y
+
+
+@operation
+def normalize(input: _TensorLike, p: float = 2.0, dim: _Ints = 1, eps: float = 1e-12) -> Tensor:
+    """Divide by the `p`-norm along `dim`, or by `eps` if that is larger.
+
+    >>> nn.functional.normalize([[1.0, -3.0], [0.0, 0.0]], p=1).tolist()
+    [[0.25, -0.75], [0.0, 0.0]]
+    """
+    p, eps = number("normalize", "p", p), _arguments.real("normalize", "eps", eps)
+    if p <= 0:
+        raise ArgumentError("", f"p must be positive, got {p}", {"p": p})
+    x = tensor(input)
+    check_floats(x)
+    axes, wide = axis_indices(dim, x.ndim), widened(x)
+    if x.size == 0:
+        return x.copy()
+    if p == math.inf:
+        norm = abs(wide).max(axes, keepdims=True)
+    else:
+        total = _power(abs(wide), p).sum(axes, keepdims=True)
+        norm = _power(total, 1 / p)
+    return narrowed(wide / _core.maximum(norm, eps), x.dtype)
+
+
+def _power(x: Tensor, p: float) -> Tensor:
+    """Return `x ** p`, whose slope at 0 is taken as 0 where it would be infinite."""
+    return x**p if p >= 1 else _core.where(x == 0, 0.0, _core.where(x == 0, 1.0, x) ** p)
