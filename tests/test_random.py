@@ -1,6 +1,7 @@
 """Random numbers: their distributions, and the state behind them."""
 
 import copy
+import itertools
 import pickle
 import subprocess
 import sys
@@ -8,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import stats
+from scipy import special, stats
 
 import burnish as bn
 from burnish.random import Generator
@@ -23,6 +24,10 @@ DRAWS = {
     "normal": lambda source, shape: source.normal(shape),
     "integers": lambda source, shape: source.integers(shape, low=-5, high=2**40),
     "bernoulli": lambda source, shape: source.bernoulli(shape, p=0.5),
+    "permutation": lambda source, shape: source.permutation(int(np.prod(shape))).reshape(shape),
+    "categorical": lambda source, shape: source.categorical(
+        logits=bn.zeros((*np.atleast_1d(shape), 3))
+    ),
 }
 draws = pytest.mark.parametrize("draw", DRAWS.values(), ids=DRAWS)
 
@@ -67,10 +72,68 @@ def test_bernoulli_follows_its_probabilities():
     assert stats.binomtest(counts[1], N, 0.2).pvalue > LEVEL
 
 
+def test_every_order_is_as_likely_and_each_example_draws_its_own():
+    g = Generator(0)
+    orders = bn.vmap(lambda _: g.permutation(4, dtype=bn.uint8))(bn.zeros(N // 10))
+    found, counts = np.unique(orders.numpy(), axis=0, return_counts=True)
+    assert orders.dtype == bn.uint8
+    assert list(map(tuple, found)) == list(itertools.permutations(range(4)))
+    assert stats.chisquare(counts).pvalue > LEVEL
+
+
+@pytest.mark.parametrize("n", [1, 3, 513, 100_003])
+def test_a_permutation_is_the_same_on_every_device(n, device):
+    order = Generator(2).permutation(n)
+    assert order.device == device
+    assert_array_equal(np.sort(order.numpy()), np.arange(n))
+    assert_array_equal(order.numpy(), Generator(2).permutation(n, device="cpu").numpy())
+
+
+def test_a_permutation_of_a_tensor_moves_whole_rows():
+    rows = np.arange(40, dtype=np.float32).reshape(20, 2)
+    order = Generator(2).permutation(20).numpy()
+    assert_array_equal(Generator(2).permutation(rows).numpy(), rows[order], strict=True)
+
+
+@pytest.mark.parametrize("batched", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "offset"), [(bn.float32, 0), (bn.float32, 2**23), (bn.bfloat16, -9), (bn.float64, 0)]
+)
+def test_classes_follow_the_softmax(dtype, offset, batched):
+    logits, g = np.array([0, -np.inf, 2, -3, 1]) + offset, Generator(0)
+    rows = bn.broadcast_to(bn.asarray(logits, dtype), (N, 5))
+
+    def draw(logits):
+        return g.categorical(logits=logits)
+
+    counts = np.bincount((bn.vmap(draw) if batched else draw)(rows).numpy(), minlength=5)
+    assert counts[1] == 0
+    expected = N * special.softmax(np.delete(logits, 1))
+    assert stats.chisquare(np.delete(counts, 1), expected).pvalue > LEVEL
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("row", [[0, np.nan], [0, np.inf], [-np.inf, -np.inf]], ids=str)
+def test_logits_with_no_distribution_raise(row, compiled, device):
+    def draw(logits):
+        return bn.random.categorical(logits=logits)
+
+    is_late = compiled or device != "cpu"
+    with pytest.raises(bn.IndexOutOfRange if is_late else bn.ArgumentError):
+        (bn.jit(draw) if compiled else draw)(bn.asarray([[0.0, 1.0], row])).tolist()
+
+
 @pytest.mark.parametrize("shape", [(), (0, 3), (2, 3)])
 def test_default_dtypes_and_shapes(shape):
     drawn = [draw(bn.random, shape) for draw in DRAWS.values()]
-    assert [x.dtype for x in drawn] == [bn.float32, bn.float32, bn.int64, bn.bool]
+    assert [x.dtype for x in drawn] == [
+        bn.float32,
+        bn.float32,
+        bn.int64,
+        bn.bool,
+        bn.int64,
+        bn.int64,
+    ]
     assert {x.shape for x in drawn} == {shape}
 
 
@@ -172,6 +235,15 @@ def test_unseeded_streams_differ():
         (lambda g: g.integers(3, high=2, dtype=bn.float32), bn.DTypeError),
         (lambda g: g.integers(3, high=257, dtype=bn.uint8), (bn.DTypeError, bn.ArgumentError)),
         (lambda g: g.bernoulli(3, p=1.5), bn.ArgumentError),
+        (lambda g: g.permutation(-1), bn.ArgumentError),
+        (lambda g: g.permutation(2.5), TypeError),
+        (lambda g: g.permutation(bn.asarray(3)), bn.ShapeError),
+        (lambda g: g.permutation(257, dtype=bn.uint8), bn.DTypeError),
+        (lambda g: g.permutation(3, dtype=bn.float32), bn.DTypeError),
+        (lambda g: g.categorical(logits=1.0), bn.ShapeError),
+        (lambda g: g.categorical(logits=np.zeros((2, 0), np.float32)), bn.ShapeError),
+        (lambda g: g.categorical(logits=[1j, 2j]), bn.DTypeError),
+        (lambda g: g.categorical(logits=[0.0] * 129, dtype=bn.int8), bn.DTypeError),
     ],
 )
 def test_bad_input_raises_and_leaves_the_stream(call, error):

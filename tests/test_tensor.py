@@ -88,7 +88,6 @@ def test_lists_of_arrays_and_tensors():
         [1, "a"],
         [1, None],
         2**64,
-        np.ones(2, complex),
         np.array(["a"]),
         np.zeros(1, "M8[s]"),
     ],

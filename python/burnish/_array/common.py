@@ -149,13 +149,13 @@ def axis_index(axis: SupportsIndex, ndim: int) -> int:
     if not -ndim <= axis < ndim:
         expected = f"an axis from {-ndim} to {ndim - 1}" if ndim else "a tensor with an axis"
         reason = f"expected {expected}, got axis {axis} of a tensor with {ndim} axes"
-        raise ShapeError("", reason, {"axis": axis, "ndim": ndim})
+        raise ShapeError("", reason, {"axis": axis, "rank": ndim})
     return axis % ndim
 
 
 def integers(given: _Ints) -> tuple[int, ...]:
     """Return one integer, or a sequence of them, as a tuple."""
-    if isinstance(given, Iterable) and getattr(given, "ndim", 1):
+    if isinstance(given, Iterable) and getattr(given, "ndim", 1) > 0:
         return tuple(operator.index(item) for item in given)
     return (operator.index(given),)  # type: ignore[arg-type]
 

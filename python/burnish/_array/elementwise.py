@@ -24,7 +24,7 @@ def _round_floats(x: Tensor, decimals: int) -> Tensor:
     scaled = there(there(x, factors[0]), factors[1])
     rounded = back(back(_core.round(scaled), factors[1]), factors[0])
     # A number this large has no digits that far down.
-    return _core.where(abs(scaled) < 1 / finfo(x).eps, rounded, x)
+    return _core.where(_core.abs(scaled) < 1 / finfo(x).eps, rounded, x)
 
 
 def _round_integers(x: Tensor, digits: int) -> Tensor:
@@ -34,7 +34,7 @@ def _round_integers(x: Tensor, digits: int) -> Tensor:
         return _core.zeros_like(x)
     whole, rest = wide // unit, wide % unit
     goes_up = (rest > unit // 2) | ((rest == unit // 2) & (whole % 2 == 1))
-    return ((whole + goes_up) * unit).astype(x.dtype)
+    return _core.multiply(whole + goes_up, unit).astype(x.dtype)
 
 
 @operation

@@ -194,7 +194,9 @@ def _window(x: Tensor, starts: Sequence[Any], sizes: tuple[int, ...]) -> tuple[A
 
 
 def _listed(starts: Any) -> list[Any]:
-    return list(starts) if isinstance(starts, Sequence) or getattr(starts, "ndim", 0) else [starts]
+    return (
+        list(starts) if isinstance(starts, Sequence) or getattr(starts, "ndim", 0) > 0 else [starts]
+    )
 
 
 @operation

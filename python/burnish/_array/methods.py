@@ -6,7 +6,7 @@ import operator
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from burnish import _core
 from burnish._array import bits, elementwise, indexing, matrices, shapes, sorting, statistics
@@ -49,12 +49,10 @@ def _refuse_out(out: None) -> None:
 # These take the same arguments as methods.
 for _function in (
     matrices.diagonal,
-    matrices.dot,
     matrices.trace,
     shapes.repeat,
     sorting.argsort,
     sorting.nonzero,
-    sorting.searchsorted,
 ):
     setattr(Tensor, _function.__name__, _function)
 
@@ -143,6 +141,23 @@ def round(self: Tensor, decimals: int = 0, *, out: None = None) -> Tensor:
     """As `bn.round`."""
     _refuse_out(out)
     return elementwise.round(self, decimals)
+
+
+@_method
+def dot(self: Tensor, other: _TensorLike, /) -> Tensor:
+    """As `bn.dot`."""
+    return matrices.dot(self, other)
+
+
+@_method
+def searchsorted(
+    self: Tensor,
+    v: _TensorLike,
+    side: Literal["left", "right"] = "left",
+    sorter: _TensorLike | None = None,
+) -> Tensor:
+    """As `bn.searchsorted`."""
+    return sorting.searchsorted(self, v, side, sorter)
 
 
 @_method
