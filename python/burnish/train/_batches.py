@@ -1,0 +1,180 @@
+"""From what users pass as data to a model's arguments and a target."""
+
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from burnish import _core, random, tree
+from burnish._core import Tensor
+from burnish._devices import use_device
+from burnish._errors import ArgumentError, ShapeError
+from burnish.data._arrays import as_array, is_dataset
+from burnish.data._loader import Loader
+from burnish.nn._module import Module
+from burnish.train._common import blamed
+
+
+class Batches:
+    """One set of data, as batches for one model. `name` is the argument that it was passed as.
+
+    A batch comes out of the loader as it is. `pair` and `inputs` then take it apart inside the
+    compiled step, where that costs nothing.
+    """
+
+    def __init__(self, op: str, name: str, data: Any, model: object, **options: Any) -> None:
+        if not isinstance(model, Module):
+            raise TypeError(f"{op}: model must be an nn.Module, got {type(model).__name__}")
+        self.op, self.name = op, name
+        parameters = list(model.parameters().values())
+        self.device = parameters[0].device if parameters else _core.default_device()
+        dtypes = {p.dtype for p in parameters if p.dtype.kind == "f"}
+        self._dtype = dtypes.pop() if len(dtypes) == 1 else None
+        self._double = _core.float64 if self._dtype == _core.float64 else _core.float32
+
+        # Where each of the loader's arrays belongs, if the data nests them.
+        self._nesting: Any = None
+        self._source: Iterable[Any] = data
+        if isinstance(data, tuple | Mapping):
+            arrays: list[Any] = []
+            self._nesting = _numbered(data, arrays)
+            data = tuple(arrays)
+        if is_dataset(data):
+            with blamed(op, "" if name in ("data", "x") else f"in {name}, "):
+                self._source = Loader(data, **options)
+        elif not isinstance(data, Iterable) or isinstance(data, str | bytes):
+            got = type(data).__name__
+            raise TypeError(f"{op}: {name} must be arrays, a dataset or a loader, got {got}")
+        # Only Burnish's own loader can say where it is within an epoch.
+        self.loader = self._source if isinstance(self._source, Loader) else None
+        self.count = _length(self._source)
+        if self.count == 0:
+            raise self._empty()
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        """Inside, batches arrive on the model's device, and float64 is kept if the model has it."""
+        with use_device(self.device):
+            if self.loader is None:
+                yield
+                return
+            before, self.loader._float = self.loader._float, self._double
+            try:
+                yield
+            finally:
+                self.loader._float = before
+
+    def epoch(self) -> Generator[Any, None, None]:
+        """Begin a pass, or carry on with the one whose state the loader was given."""
+        return self._foreign() if self.loader is None else iter(self.loader)  # type: ignore[return-value]
+
+    def sample(self, *, last: bool = False) -> Any:
+        """Return a batch of the size of the loader's first or last, and leave no trace of it."""
+        assert self.loader is not None
+        rows, size = self.loader._examples, self.loader.batch_size
+        chosen = range((rows - 1) % size + 1 if last else min(rows, size))
+        with same_random_stream():
+            return self.loader._source.batch(chosen, self._double, self.loader._device)
+
+    def arrays(self) -> list[npt.NDArray[Any] | Tensor]:
+        """Return the whole arrays that batches are cut from, if there are any."""
+        return list((self.loader and self.loader._arrays()) or ())
+
+    def targets(self) -> npt.NDArray[Any] | None:
+        """Return all the targets, if they are one array."""
+        arrays = self.arrays()
+        nested = isinstance(self._nesting, tuple) and not isinstance(self._nesting[-1], int)
+        if len(arrays) < 2 or nested or arrays[-1].dtype.name == "bfloat16":
+            return None
+        return np.asarray(arrays[-1])
+
+    def pair(self, batch: Any) -> tuple[Any, Any]:
+        """Return a batch's inputs, for `call`, and its target."""
+        batch = self._nested(batch)
+        if not isinstance(batch, tuple | list) or len(batch) < 2:
+            got = "one array" if isinstance(batch, Tensor) else f"a {type(batch).__name__}"
+            raise ArgumentError(
+                self.op,
+                f"expected {self.name} to give inputs and a target, got {got}"
+                f"{' of 1' * isinstance(batch, tuple | list)}; pass a tuple (x, y), or a dataset "
+                "or loader of such tuples",
+            )
+        inputs = batch[0] if len(batch) == 2 else tuple(batch[:-1])
+        return self._placed(inputs, self._dtype), self._placed(batch[-1], None)
+
+    def inputs(self, batch: Any) -> Any:
+        """Return all of a batch as inputs, for `call`."""
+        return self._placed(self._nested(batch), self._dtype)
+
+    def _nested(self, batch: Any) -> Any:
+        return batch if self._nesting is None else tree.map(batch.__getitem__, self._nesting)
+
+    def _placed(self, part: Any, dtype: _core.DType | None) -> Any:
+        def place(leaf: object) -> object:
+            if not isinstance(leaf, Tensor):
+                return leaf
+            return _core.asarray(
+                leaf, dtype if leaf.dtype.kind == "f" else None, device=self.device
+            )
+
+        return tree.map(place, part)
+
+    def _foreign(self) -> Generator[Any, None, None]:
+        def convert(leaf: object) -> object:
+            if not hasattr(leaf, "__array__"):
+                return leaf
+            array = as_array(self.op, f"a batch of {self.name}", leaf)
+            return _core.asarray(array, self._double if array.dtype.name == "float64" else None)
+
+        is_empty = True
+        for batch in self._source:
+            is_empty = False
+            yield tree.map(convert, batch)
+        if is_empty:
+            raise self._empty()
+
+    def _empty(self) -> ShapeError:
+        hint = "; with drop_last, it needs as many rows as batch_size" * (self.loader is not None)
+        return ShapeError(self.op, f"expected at least one batch, but {self.name} is empty{hint}")
+
+
+def _numbered(node: object, arrays: list[Any]) -> Any:
+    """Move the arrays in tuples and dicts into `arrays`, and leave their positions there."""
+    if isinstance(node, tuple):
+        return tuple(_numbered(item, arrays) for item in node)
+    if isinstance(node, Mapping):
+        return {key: _numbered(item, arrays) for key, item in node.items()}
+    arrays.append(node)
+    return len(arrays) - 1
+
+
+def _length(batches: object) -> int | None:
+    try:
+        return len(batches) if isinstance(batches, Sized) else None
+    except TypeError:
+        # PyTorch's loader has `__len__` even over a dataset that has none.
+        return None
+
+
+def call(model: Module, inputs: Any) -> Any:
+    """Call the model with the items of a tuple, the keywords of a dict, or one argument."""
+    if isinstance(inputs, dict):
+        return model(**inputs)
+    return model(*inputs) if type(inputs) in (tuple, list) else model(inputs)
+
+
+def count_rows(batch: Any) -> int:
+    """Return the length of the first tensor in a batch that has one."""
+    return next((len(x) for x in tree.leaves(batch) if isinstance(x, Tensor) and x.ndim), 1)
+
+
+@contextmanager
+def same_random_stream() -> Iterator[None]:
+    """Afterwards, put the global stream back where it was."""
+    state = random.get_state()
+    try:
+        yield
+    finally:
+        random.set_state(state)

@@ -1,0 +1,304 @@
+"""What a callback sees and can do, and the callbacks that watch one number improve."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from burnish import _arguments
+from burnish._core import Tensor
+from burnish._errors import ArgumentError
+from burnish._serialize import save
+from burnish.nn._module import Module
+from burnish.optim._optimizer import Optimizer
+from burnish.train._common import PathLike, as_path, blamed, prepare, sweep
+from burnish.train._history import History
+from burnish.train._metrics import Mode
+
+# Other programs may be saving in a folder that `KeepBest` writes to.
+_ABANDONED_SECONDS = 3600
+
+
+class Run:
+    """A call of `fit`, as its callbacks see it.
+
+    It has the `model`, the `optimizer` and the `history`; `epoch`, which is the number of the
+    latest to begin, from 1; `epochs`; and `step`, which counts the batches of all epochs so far.
+
+    >>> def report(run, logs):
+    ...     print(run.epoch, "of", run.epochs, "after", run.step, "steps")
+    >>> model, data = nn.Linear(1, 1), (np.ones((40, 1)), np.ones(40))
+    >>> options = dict(loss="mse", optimizer=optim.SGD(model), epochs=2, verbose=False)
+    >>> _ = bn.train.fit(model, data, callbacks=[report], **options)
+    1 of 2 after 2 steps
+    2 of 2 after 4 steps
+    """
+
+    def __init__(self, model: Module, optimizer: Optimizer, epochs: int) -> None:
+        self.model, self.optimizer, self.epochs = model, optimizer, epochs
+        self.history = History()
+        self.epoch = self.step = 0
+        # The batches of the epoch under way, and how many of them await an update.
+        self._batch = self._gathered = 0
+        self._stopped = False
+        # What each epoch records, with which way is better, and whether a callback may add more.
+        self._modes: dict[str, Mode | None] = {}
+        self._may_log_more = False
+
+    def stop(self) -> None:
+        """End the run with this epoch, which is cut short if it has batches left.
+
+        >>> model, data = nn.Linear(1, 1), (np.ones((4, 1)), np.ones(4))
+        >>> options = dict(loss="mse", optimizer=optim.SGD(model), epochs=9, verbose=False)
+        >>> history = bn.train.fit(model, data, callbacks=[lambda run, logs: run.stop()], **options)
+        >>> len(history["loss"])
+        1
+        """
+        self._stopped = True
+
+    @property
+    def _within_epoch(self) -> bool:
+        return self.epoch > len(self.history._rows)
+
+
+class Callback:
+    """Subclass this to act during `fit`. Each method does nothing until it is overridden.
+
+    >>> class Steps(bn.train.Callback):
+    ...     def on_step_end(self, run, loss):
+    ...         print(run.step, loss.shape)
+    >>> model, data = nn.Linear(1, 1), (np.ones((40, 1)), np.ones(40))
+    >>> options = dict(loss="mse", optimizer=optim.SGD(model), epochs=1, verbose=False)
+    >>> _ = bn.train.fit(model, data, callbacks=[Steps()], **options)
+    1 ()
+    2 ()
+    """
+
+    # Logs go after the others, whose numbers they record.
+    _goes_last = False
+
+    def on_start(self, run: Run) -> None:
+        """Called once by each `fit`, after any checkpoint is loaded. In a new run, `step` is 0."""
+
+    def on_epoch_start(self, run: Run) -> None:
+        """Called before an epoch's first batch, and not again if that epoch is resumed."""
+
+    def on_step_end(self, run: Run, loss: Tensor) -> None:
+        """Called after each batch. Reading `loss` waits for the device."""
+
+    def on_epoch_end(self, run: Run, logs: dict[str, float]) -> None:
+        """Called after validation and before the checkpoint. Numbers added to `logs` are kept."""
+
+    def on_end(self, run: Run) -> None:
+        """Called after the last checkpoint, unless `fit` raises."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what a checkpoint should hold for this callback: anything that `bn.save` takes."""
+        return {}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Take back what `state_dict` returned. Its tensors are on the CPU."""
+
+
+class _Function(Callback):
+    def __init__(self, function: Callable[[Run, dict[str, float]], object]) -> None:
+        self._function = function
+
+    def on_epoch_end(self, run: Run, logs: dict[str, float]) -> None:
+        self._function(run, logs)
+
+
+def resolve(given: Any) -> list[Callback]:
+    """Return the callbacks in the order in which they are called."""
+    callbacks = []
+    for each in given if isinstance(given, Iterable) else [given]:
+        if isinstance(each, type) or not (isinstance(each, Callback) or callable(each)):
+            got = f"the class {each.__name__}" if isinstance(each, type) else type(each).__name__
+            raise TypeError(f"fit: expected a Callback or a function of (run, logs), got {got}")
+        callbacks.append(each if isinstance(each, Callback) else _Function(each))
+    return sorted(callbacks, key=lambda callback: callback._goes_last)
+
+
+def is_users(callback: Callback) -> bool:
+    """Tell whether a callback runs code that is not Burnish's."""
+    return isinstance(callback, _Function) or not type(callback).__module__.startswith("burnish.")
+
+
+class _Monitor(Callback):
+    """Keeps the best value of one number, and counts the epochs since."""
+
+    def __init__(self, monitor: str, mode: Mode | None, min_delta: float) -> None:
+        self._op = type(self).__name__
+        if not isinstance(monitor, str):
+            raise TypeError(f"{self._op}: monitor must be a name, got {type(monitor).__name__}")
+        if mode not in ("min", "max", None):
+            reason = f"mode must be 'min', 'max' or None, got {mode!r}"
+            raise ArgumentError(self._op, reason, {"mode": mode})
+        self._monitor, self._mode = monitor, mode
+        self._min_delta = _arguments.real(self._op, "min_delta", min_delta)
+        self._reset()
+
+    def on_start(self, run: Run) -> None:
+        if not run._may_log_more:
+            self._require(run._modes)
+        if self._mode is None and run._modes.get(self._monitor) is None:
+            self._require(run._modes, "; for a number that a callback adds, pass mode")
+            reason = f"cannot tell which way {self._monitor!r} improves; pass mode='min' or 'max'"
+            raise ArgumentError(self._op, reason, {"monitor": self._monitor})
+        if not run.epoch:
+            self._reset()
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {"best": self.best, "best_epoch": self.best_epoch, "waited": self._waited}
+        return {"monitor": self._monitor, **state}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self._reset()
+        # The best of another number would mean nothing.
+        if state_dict["monitor"] == self._monitor:
+            self.best, self.best_epoch = state_dict["best"], state_dict["best_epoch"]
+            self._waited = state_dict["waited"]
+
+    def _reset(self) -> None:
+        self.best: float | None = None
+        self.best_epoch: int | None = None
+        self._waited = 0
+
+    def _require(self, names: Iterable[str], hint: str = "") -> None:
+        if self._monitor not in names:
+            if self._monitor.removeprefix("val_") in names:
+                hint = "; pass validation to fit, or monitor one of those"
+            reason = f"monitor is {self._monitor!r}, but fit records {_arguments.listed(names, 20)}"
+            raise ArgumentError(self._op, reason + hint, {"monitor": self._monitor})
+
+    def _improved(self, run: Run, logs: dict[str, float]) -> bool:
+        self._require(logs)
+        value = logs[self._monitor]
+        sign = 1 if (self._mode or run._modes[self._monitor]) == "max" else -1
+        if math.isfinite(value) and (
+            self.best is None or sign * (value - self.best) > self._min_delta
+        ):
+            self.best, self.best_epoch, self._waited = value, run.epoch, 0
+            return True
+        self._waited += 1
+        return False
+
+
+class EarlyStopping(_Monitor):
+    """Stop once `monitor` has gone `patience` epochs without improving by more than `min_delta`.
+
+    With `restore_best`, the model ends with the weights and buffers of its best epoch, whether or
+    not the run stopped early. `mode` is `"min"` or `"max"`, and is known for every named metric.
+    The attributes `best` and `best_epoch` say what was best.
+
+    >>> stop = bn.train.EarlyStopping("loss", patience=2)
+    >>> model, data = nn.Linear(1, 1), (np.ones((4, 1)), np.ones(4))
+    >>> options = dict(loss="mse", optimizer=optim.SGD(model, lr=0), epochs=9, verbose=False)
+    >>> len(bn.train.fit(model, data, callbacks=[stop], **options)["loss"]), stop.best_epoch
+    (3, 1)
+    """
+
+    def __init__(
+        self,
+        monitor: str = "val_loss",
+        *,
+        patience: int = 5,
+        min_delta: float = 0.0,
+        mode: Mode | None = None,
+        restore_best: bool = True,
+    ) -> None:
+        super().__init__(monitor, mode, min_delta)
+        self._patience = _arguments.integer(self._op, "patience", patience, low=1)
+        self._restores = bool(restore_best)
+
+    def on_epoch_end(self, run: Run, logs: dict[str, float]) -> None:
+        if self._improved(run, logs):
+            self._weights = run.model.state_dict() if self._restores else None
+        elif self._waited >= self._patience:
+            run.stop()
+
+    def on_end(self, run: Run) -> None:
+        if self._restores and self._weights is not None:
+            run.model.load_state_dict(self._weights)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "weights": self._weights}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        if self.best is not None:
+            self._weights = state_dict["weights"]
+
+    def _reset(self) -> None:
+        super()._reset()
+        self._weights: dict[str, Tensor] | None = None
+
+
+class ReduceOnPlateau(_Monitor):
+    """Multiply the learning rate by `factor` after each `patience` epochs without improvement.
+
+    It scales a schedule as well as a number, and takes the rate no lower than `min_lr`. The other
+    arguments are as in `EarlyStopping`.
+
+    >>> reduce = bn.train.ReduceOnPlateau("loss", factor=0.5, patience=1)
+    >>> model, data = nn.Linear(1, 1, bias=False), (np.zeros((4, 1)), np.ones(4))
+    >>> options = dict(loss="mse", optimizer=optim.SGD(model, lr=1), epochs=4, verbose=False)
+    >>> bn.train.fit(model, data, callbacks=[reduce], **options)["lr"]
+    [1.0, 1.0, 0.5, 0.25]
+    """
+
+    def __init__(
+        self,
+        monitor: str = "val_loss",
+        *,
+        factor: float = 0.1,
+        patience: int = 3,
+        min_delta: float = 0.0,
+        mode: Mode | None = None,
+        min_lr: float = 0.0,
+    ) -> None:
+        super().__init__(monitor, mode, min_delta)
+        self._factor = _arguments.real(self._op, "factor", factor, below=1)
+        self._patience = _arguments.integer(self._op, "patience", patience, low=1)
+        self._min_lr = _arguments.real(self._op, "min_lr", min_lr)
+
+    def on_epoch_end(self, run: Run, logs: dict[str, float]) -> None:
+        if not self._improved(run, logs) and self._waited >= self._patience:
+            self._waited = 0
+            if (rate := run.optimizer._next_lr()) >= self._min_lr:
+                least = self._min_lr / rate if rate else 0
+                run.optimizer._lr_scale *= max(self._factor, least)
+
+
+class KeepBest(_Monitor):
+    """Save the model to the file `path`, as `bn.save` does, whenever `monitor` is at its best.
+
+    The other arguments are as in `EarlyStopping`.
+
+    >>> keep = bn.train.KeepBest("best.safetensors", "loss")
+    >>> model, data = nn.Linear(1, 1), (np.ones((4, 1)), np.ones(4))
+    >>> options = dict(loss="mse", optimizer=optim.SGD(model), epochs=2, verbose=False)
+    >>> _ = bn.train.fit(model, data, callbacks=[keep], **options)
+    >>> list(bn.load("best.safetensors"))
+    ['weight', 'bias']
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        monitor: str = "val_loss",
+        *,
+        min_delta: float = 0.0,
+        mode: Mode | None = None,
+    ) -> None:
+        super().__init__(monitor, mode, min_delta)
+        self._path = as_path(self._op, "path", path)
+
+    def on_start(self, run: Run) -> None:
+        super().on_start(run)
+        prepare(self._op, self._path)
+        sweep(self._path, _ABANDONED_SECONDS)
+
+    def on_epoch_end(self, run: Run, logs: dict[str, float]) -> None:
+        if self._improved(run, logs):
+            with blamed(self._op):
+                save(self._path, run.model)

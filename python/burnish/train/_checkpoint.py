@@ -1,0 +1,223 @@
+"""The checkpoint: all that a run needs, in one file. `docs/training.md` has its format."""
+
+import os
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from burnish import _names, random
+from burnish._core import Tensor
+from burnish._devices import use_device
+from burnish._errors import BurnishError, FormatError
+from burnish._serialize import load, save
+from burnish.nn._module import Module
+from burnish.train._batches import Batches
+from burnish.train._callbacks import Callback, Run
+from burnish.train._common import blamed, prepare, sweep
+from burnish.train._step import Step
+
+_FILE = "checkpoint.safetensors"
+_VERSION = 1
+_DIFFERENCES_SHOWN = 12
+
+_ENTRIES: dict[str, Any] = {
+    **dict.fromkeys(("epoch", "step", "batch", "gathered"), int),
+    **dict.fromkeys(("model", "others", "layers", "flags", "optimizer", "sums", "callbacks"), dict),
+    **dict.fromkeys(("optimizer_type", "first_lr"), str),
+    "stopped": bool,
+    "history": list,
+    "random": Tensor,
+    "loader": dict | None,
+}
+
+
+class Checkpoint:
+    """Saves a run in a folder, and resumes it from there. `loss` may be a module with state."""
+
+    def __init__(
+        self,
+        folder: Path,
+        run: Run,
+        step: Step,
+        batches: Batches,
+        callbacks: list[Callback],
+        loss: object,
+    ) -> None:
+        self.path = folder / _FILE
+        prepare("fit", self.path)
+        sweep(self.path)
+        self._run, self._step, self._loader, self._loss = run, step, batches.loader, loss
+        self._callbacks = dict(_keyed(callbacks))
+        self._first_lr = self._lr()
+        # Only flags that callbacks have changed are saved. The rest are the script's to choose.
+        self._first_flags = {key: getattr(*place) for key, place in self._flags().items()}
+        # The step that the file holds.
+        self.saved_step: int | None = None
+
+    def save(self, position: dict[str, Any] | None) -> None:
+        """Replace the file, atomically. `position` is the loader's state."""
+        run = self._run
+        flags = {key: getattr(*place) for key, place in self._flags().items()}
+        states = {key: callback.state_dict() for key, callback in self._callbacks.items()}
+        state = {
+            "version": _VERSION,
+            "epoch": run.epoch,
+            "step": run.step,
+            "batch": run._batch,
+            "gathered": run._gathered,
+            "stopped": run._stopped,
+            "history": run.history._rows,
+            "model": run.model,
+            "others": self._others(),
+            "layers": self._layers(),
+            "flags": {key: on for key, on in flags.items() if on != self._first_flags.get(key)},
+            "optimizer": run.optimizer,
+            "optimizer_type": type(run.optimizer).__name__,
+            "first_lr": self._first_lr,
+            "sums": self._step.state_dict(gathering=run._gathered > 0),
+            "random": random.get_state(),
+            "loader": position,
+            "callbacks": {key: state for key, state in states.items() if state},
+        }
+        with blamed("fit"):
+            save(self.path, state)
+        self.saved_step = run.step
+
+    def resume(self) -> None:
+        """Load the run that the folder holds, if any. One that does not fit changes nothing."""
+        if not os.path.lexists(self.path):
+            return
+        state, run = self._read(), self._run
+        if differences := list(self._differences(state)):
+            more = len(differences) - _DIFFERENCES_SHOWN
+            raise FormatError(
+                "fit",
+                f"{self.path} is of another run: {'; '.join(differences[:_DIFFERENCES_SHOWN])}"
+                f"{f'; and {more} more' * (more > 0)}. Set the run up as before, or choose "
+                "another folder",
+                {"path": str(self.path), "differences": differences},
+            )
+        given_lr = self._lr()
+        with blamed("fit", f"in {self.path}, "):
+            run.optimizer.load_state_dict(state["optimizer"])
+            run.model.load_state_dict(state["model"])
+            for name, handle in self._others().items():
+                handle.assign(state["others"][name].to(handle.device))
+            self._step.load_state_dict(state["sums"], state["step"])
+            random.set_state(state["random"])
+            if self._loader is not None and state["loader"] is not None:
+                self._loader.load_state_dict(state["loader"])
+        self._set_flags(state["flags"])
+        run.epoch, run.step, run._stopped = state["epoch"], state["step"], state["stopped"]
+        run._batch, run._gathered = state["batch"], state["gathered"]
+        run.history._rows, self._first_lr = state["history"], state["first_lr"]
+        self.saved_step = run.step
+        for key, callback in self._callbacks.items():
+            if key in state["callbacks"]:
+                callback.load_state_dict(state["callbacks"][key])
+        if given_lr not in (self._first_lr, self._lr()):
+            warnings.warn(
+                f"fit: the optimizer has lr={given_lr}, but the run resumes with its checkpoint's "
+                f"lr={self._lr()}; to change that, set run.optimizer.lr in a callback's on_start",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+
+    def _read(self) -> dict[str, Any]:
+        # On the CPU, so that the device need not hold the model twice.
+        with use_device("cpu"), blamed("fit", "cannot resume: "):
+            state = load(self.path)
+        version, details = state.get("version"), {"path": str(self.path)}
+        if isinstance(version, int) and version > _VERSION:
+            reason = f"{self.path} has version {version}, and this release reads version {_VERSION}"
+            raise FormatError("fit", f"{reason}; upgrade Burnish", details | {"version": version})
+        for key, kind in {"version": int, **_ENTRIES}.items():
+            if key not in state or not isinstance(state[key], kind):
+                reason = f"{self.path} is not a checkpoint of fit, since it has no valid {key!r}"
+                raise FormatError("fit", f"{reason}; move it, or choose another folder", details)
+        return state
+
+    def _differences(self, state: dict[str, Any]) -> Iterator[str]:
+        run = self._run
+        tensors = run.model._saved("fit") | self._others()
+        yield from _compared(_shapes(state["model"] | state["others"]), _shapes(tensors))
+        yield from _compared(state["layers"], self._layers(), "layer ")
+        if (kind := type(run.optimizer).__name__) != state["optimizer_type"]:
+            yield f"the optimizer is {state['optimizer_type']} there and {kind} here"
+        if state["gathered"] >= self._step.settings.accumulate:
+            yield f"{state['gathered']} batches await an update there, and accumulate is too small"
+        if self._loader is None or state["loader"] is None:
+            if state["epoch"] > len(state["history"]):
+                yield "it is from within an epoch, which only a bn.data.Loader can resume"
+            return
+        try:
+            self._loader._check_state(state["loader"])
+        except BurnishError as error:
+            yield f"the data {error.reason.partition(';')[0]}"
+
+    def _others(self) -> dict[str, Tensor]:
+        """Return the live state that the model's own state dict leaves out."""
+        model = self._run.model
+        own = {id(tensor) for tensor in model._saved("fit").values()}
+        found = {f"optimizer.{name}": p for name, p in self._run.optimizer._params.items()}
+        if isinstance(self._loss, Module):
+            found |= {f"loss.{name}": p for name, p in self._loss.parameters().items()}
+        for path, module in model._walk():
+            for name, leaf in _names.named_leaves(vars(module)):
+                if isinstance(leaf, random.Generator):
+                    found[f"generator.{_names.join(path, name)}"] = leaf._state
+        return {name: tensor for name, tensor in found.items() if id(tensor) not in own}
+
+    def _layers(self) -> dict[str, str]:
+        """Name Burnish's own layers, since a ReLU and a Tanh have no weights to tell them by."""
+        kinds = {path: type(module) for path, module in self._run.model._walk() if path}
+        return {
+            path: k.__name__ for path, k in kinds.items() if k.__module__.startswith("burnish.")
+        }
+
+    def _flags(self) -> dict[str, tuple[object, str]]:
+        """Return the object and attribute of each flag that `freeze` or `eval` sets."""
+        model = self._run.model
+        flags: dict[str, tuple[object, str]] = {}
+        for name, parameter in model.parameters().items():
+            flags[f"trainable:{name}"] = parameter, "_trainable"
+        for path, module in model._walk():
+            flags |= {
+                f"frozen:{path}": (module, "_frozen"),
+                f"training:{path}": (module, "training"),
+            }
+        return flags
+
+    def _set_flags(self, saved: dict[str, bool]) -> None:
+        for key, (owner, attribute) in self._flags().items():
+            if key in saved:
+                setattr(owner, attribute, saved[key])
+                del self._first_flags[key]
+
+    def _lr(self) -> str:
+        optimizer = self._run.optimizer
+        return repr(optimizer.lr) if optimizer._custom_schedule is None else "a function"
+
+
+def _keyed(callbacks: list[Callback]) -> Iterator[tuple[str, Callback]]:
+    """Name callbacks by class, so that adding one of another class does not mix up their states."""
+    seen: Counter[str] = Counter()
+    for callback in callbacks:
+        name = type(callback).__name__
+        seen[name] += 1
+        yield f"{name}.{seen[name]}", callback
+
+
+def _shapes(tensors: dict[str, Any]) -> dict[str, str]:
+    return {
+        name: f"{x.dtype.name}{x.shape}" if isinstance(x, Tensor) else type(x).__name__
+        for name, x in tensors.items()
+    }
+
+
+def _compared(there: dict[str, str], here: dict[str, str], prefix: str = "") -> Iterator[str]:
+    for name in there | here:
+        if (old := there.get(name, "absent")) != (new := here.get(name, "absent")):
+            yield f"{prefix}{name!r} is {old} there and {new} here"

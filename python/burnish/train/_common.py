@@ -1,0 +1,87 @@
+"""What the parts of training share: naming errors, folders, extras, and a model's modes."""
+
+import importlib
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from burnish._errors import BurnishError, FileError, MissingExtra
+from burnish.nn._module import Module
+
+PathLike = str | os.PathLike[str]
+
+
+@contextmanager
+def blamed(op: str, where: str = "") -> Iterator[None]:
+    """Make Burnish's errors carry `op`, and begin their reason with `where`."""
+    try:
+        yield
+    except BurnishError as error:
+        error.op, error.reason = op, where + error.reason
+        error.args = (str(error),)
+        raise
+
+
+@contextmanager
+def writing(op: str, path: Path) -> Iterator[None]:
+    """Turn the operating system's errors into `FileError`."""
+    try:
+        yield
+    except OSError as error:
+        details = {"path": str(path), "errno": error.errno}
+        raise FileError(op, f"cannot write {path}: {error.strerror}", details) from error
+
+
+def as_path(op: str, name: str, value: object) -> Path:
+    """Return an absolute path, so that a later change of directory does not move the file."""
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"{op}: {name} must be a path, got {type(value).__name__}")
+    text = os.fsdecode(value)
+    if not text or "\0" in text:
+        raise FileError(op, f"{text!r} is not a file name", {"path": text})
+    return Path(text).expanduser().absolute()
+
+
+def prepare(op: str, path: Path) -> None:
+    """Make the folder of `path`, and find out now, not after an epoch, if it cannot be written."""
+    if os.path.isdir(path):
+        raise FileError(op, f"expected a file, but {path} is a folder", {"path": str(path)})
+    if os.path.isfile(path.parent):
+        reason = f"expected a folder, but {path.parent} is a file"
+        raise FileError(op, reason, {"path": str(path.parent)})
+    with writing(op, path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
+
+
+def sweep(path: Path, idle_seconds: float = 0) -> None:
+    """Delete the temporary files that killed saves have left beside `path`."""
+    for leftover in path.resolve().parent.glob(".burnish-*.tmp"):
+        with suppress(OSError):
+            if not idle_seconds or time.time() - leftover.stat().st_mtime > idle_seconds:
+                leftover.unlink()
+
+
+def import_extra(op: str, module: str, extra: str) -> Any:
+    """Import a module that one of Burnish's extras installs."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        reason = f"cannot import {module} ({error}); run pip install 'burnish[{extra}]'"
+        raise MissingExtra(op, reason, {"extra": extra}) from error
+
+
+@contextmanager
+def in_mode(model: Module, *, training: bool) -> Iterator[None]:
+    """Set the model's mode, and afterwards give each module in it the one that it had."""
+    before = [(module, module.training) for _, module in model._walk()]
+    try:
+        model.train(training)
+        yield
+    finally:
+        for module, mode in before:
+            module.training = mode

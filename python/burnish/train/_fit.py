@@ -1,0 +1,160 @@
+"""`fit`: checking its arguments, and putting its parts together."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from burnish import _arguments, _core, _devices, random
+from burnish._errors import ArgumentError, TraceError
+from burnish.nn._module import Module
+from burnish.nn._parameter import Parameter
+from burnish.optim._optimizer import Optimizer
+from burnish.optim._selection import is_trainable
+from burnish.train import _callbacks, _metrics
+from burnish.train._batches import Batches, same_random_stream
+from burnish.train._callbacks import Callback, Run
+from burnish.train._checkpoint import Checkpoint
+from burnish.train._common import PathLike, as_path, blamed, in_mode
+from burnish.train._history import History
+from burnish.train._inference import Evaluation, Metrics
+from burnish.train._loop import Loop
+from burnish.train._losses import Function, Loss
+from burnish.train._progress import Progress
+from burnish.train._scores import Scores
+from burnish.train._step import Settings, Step
+
+if TYPE_CHECKING:
+    from burnish._core import _DTypeLike
+
+_OP = "fit"
+
+
+def fit(
+    model: Module,
+    data: Any,
+    *,
+    loss: str | Function,
+    optimizer: Optimizer,
+    epochs: int,
+    batch_size: int = 32,
+    shuffle: bool = True,
+    validation: Any = None,
+    metrics: Metrics = (),
+    callbacks: Iterable[Callback | Callable[[Run, dict[str, float]], object]] = (),
+    accumulate: int = 1,
+    clip_norm: float | None = None,
+    clip_value: float | None = None,
+    autocast: _DTypeLike | None = None,
+    checkpoint: PathLike | None = None,
+    checkpoint_every: int | None = None,
+    seed: int | None = None,
+    compile: bool = True,
+    verbose: bool = True,
+) -> History:
+    """Train `model` with a compiled step, and return the numbers of each epoch.
+
+    `data` and `validation` are each a tuple `(x, y)` of arrays or frames, a dataset or a loader.
+    `loss` and each metric are a name, or a function of `(output, target)` that gives a batch's
+    mean. An update takes the mean gradient of `accumulate` batches. With `autocast=bn.float16` the
+    loss is scaled. `seed` fixes the shuffling and dropout, and leaves `bn.random` as it was.
+
+    `checkpoint` is a folder. It is written after each epoch, on Ctrl-C, and each `checkpoint_every`
+    steps or else ten minutes. If it holds a run, that is resumed, and `epochs` includes its epochs.
+    A loss that is not finite raises `Diverged`.
+
+    >>> x = np.linspace(-1, 1, 64).reshape(-1, 1)
+    >>> model = nn.Linear(1, 1)
+    >>> options = dict(loss="mse", optimizer=optim.SGD(model, lr=0.5), epochs=20, verbose=False)
+    >>> history = bn.train.fit(model, (x, 3 * x), **options)
+    >>> round(model.weight.item(), 2), history["loss"][-1] < 1e-4
+    (3.0, True)
+    """
+    if _core.in_transform():
+        raise TraceError(_OP, "call it outside jit and grad; it compiles its own step")
+    size = _arguments.integer(_OP, "batch_size", batch_size, low=1)
+    seed = None if seed is None else _arguments.integer(_OP, "seed", seed, low=0)
+    folder = None if checkpoint is None else as_path(_OP, "checkpoint", checkpoint)
+    if checkpoint_every is not None:
+        checkpoint_every = _arguments.integer(_OP, "checkpoint_every", checkpoint_every, low=1)
+        if folder is None:
+            raise ArgumentError(_OP, "checkpoint_every needs a folder; pass one as checkpoint")
+    settings = Settings(
+        accumulate=_arguments.integer(_OP, "accumulate", accumulate, low=1),
+        clip_norm=_limit("clip_norm", clip_norm),
+        clip_value=_limit("clip_value", clip_value),
+        autocast=_autocast_dtype(autocast),
+    )
+    objective, measures = Loss(_OP, loss), _metrics.resolve(_OP, metrics)
+    hooks = _callbacks.resolve(callbacks)
+    batches = _batches("data", data, model, batch_size=size, shuffle=shuffle, seed=seed)
+    _check_optimizer(model, optimizer)
+
+    run = Run(model, optimizer, _arguments.integer(_OP, "epochs", epochs, low=0))
+    run._modes = {"loss": "min", **{name: metric.mode for name, metric in measures.items()}}
+    run._may_log_more = any(map(_callbacks.is_users, hooks))
+    evaluation = None
+    if validation is not None:
+        held_out = _batches("validation", validation, model, batch_size=size)
+        scores = Scores(model, held_out, objective, measures)
+        evaluation = Evaluation(model, held_out, scores, settings.autocast, compile)
+        run._modes |= {f"val_{name}": mode for name, mode in run._modes.items()}
+    scores = Scores(model, batches, objective, measures)
+    step = Step(model, optimizer, scores, settings, batches.device)
+    progress = Progress(run, batches.count, verbose)
+
+    with ExitStack() as stack:
+        stack.enter_context(batches.opened())
+        stack.enter_context(in_mode(model, training=True))
+        if seed is not None:
+            stack.enter_context(same_random_stream())
+            with blamed(_OP):
+                random.seed(seed)
+        store = None if folder is None else Checkpoint(folder, run, step, batches, hooks, loss)
+        Loop(
+            run, step, batches, evaluation, hooks, store, checkpoint_every, progress, compile
+        ).train()
+    return run.history
+
+
+def _batches(name: str, data: Any, model: Module, **options: Any) -> Batches:
+    if isinstance(data, Iterator):
+        raise TypeError(
+            f"{_OP}: {name} is read once for each epoch, and a {type(data).__name__} can be read "
+            "only once; pass arrays, a dataset, or an object whose __iter__ starts again"
+        )
+    return Batches(_OP, name, data, model, **options)
+
+
+def _limit(name: str, value: float | None) -> float | None:
+    if value is None or value == float("inf"):
+        return None
+    if _arguments.real(_OP, name, value) == 0:
+        reason = f"{name} must be above 0, or nothing is learned; None turns clipping off"
+        raise ArgumentError(_OP, reason, {name: value})
+    return float(value)
+
+
+def _autocast_dtype(given: _DTypeLike | None) -> _core.DType | None:
+    """Return `given` as a dtype, or else that of a `with bn.autocast` around the call."""
+    if given is None:
+        return _core.autocast_dtype()
+    with blamed(_OP, "in autocast, "), _devices.autocast(_core.as_dtype(given)):
+        return _core.autocast_dtype()
+
+
+def _check_optimizer(model: Module, optimizer: object) -> None:
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(
+            f"{_OP}: optimizer must be one such as optim.Adam(model), got {optimizer!r:.60}"
+        )
+    own = {id(parameter) for parameter in model.parameters().values()}
+    if not any(id(parameter) in own for parameter in optimizer._params.values()):
+        reason = "the optimizer holds none of this model's parameters; make it from this model"
+        raise ArgumentError(_OP, reason)
+    if plain := [name for name, p in optimizer._params.items() if not isinstance(p, Parameter)]:
+        reason = f"the optimizer holds plain tensors, {_arguments.listed(plain)}"
+        raise ArgumentError(_OP, f"{reason}; make each an nn.Parameter", {"names": plain})
+    if not any(map(is_trainable, optimizer._params.values())):
+        raise ArgumentError(_OP, "every parameter of the optimizer is frozen; unfreeze some")

@@ -1,0 +1,121 @@
+"""`evaluate` and `predict`: a model in evaluation mode, batch by batch."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import closing
+from typing import Any
+
+from burnish import _arguments, _core, tree
+from burnish._core import DType, Tensor
+from burnish._devices import autocast
+from burnish._errors import ArgumentError, ShapeError
+from burnish._jit import jit
+from burnish.nn._module import Module
+from burnish.train import _metrics
+from burnish.train._batches import Batches, call, count_rows
+from burnish.train._common import in_mode
+from burnish.train._losses import Function, Loss
+from burnish.train._scores import Scores
+
+Metrics = Iterable[str | Function] | Mapping[str, str | Function]
+
+
+class Evaluation:
+    """Scores a model on one set of data, as often as it is asked, with one compiled function."""
+
+    def __init__(
+        self, model: Module, batches: Batches, scores: Scores, dtype: DType | None, compile: bool
+    ) -> None:
+        def score(batch: Any) -> None:
+            with autocast(dtype):
+                loss, rest = scores.forward(batch)
+            scores.add(loss, *rest)
+
+        self._model, self._scores, self.batches = model, scores, batches
+        self._score = jit(score) if compile else score
+
+    def run(self) -> dict[str, float]:
+        """Return the loss and the metrics over all the data."""
+        with self.batches.opened(), closing(self.batches.epoch()) as batches:
+            return self._over(batches)
+
+    def rehearse(self) -> None:
+        """Score one batch, to raise now what would otherwise be raised after an epoch."""
+        if self.batches.loader is not None:
+            with self.batches.opened():
+                self._over([self.batches.sample()])
+
+    def _over(self, batches: Iterable[Any]) -> dict[str, float]:
+        self._scores.reset()
+        with in_mode(self._model, training=False):
+            for batch in batches:
+                self._score(batch)
+        return self._scores.results()
+
+
+def evaluate(
+    model: Module,
+    data: Any,
+    *,
+    loss: str | Function,
+    metrics: Metrics = (),
+    batch_size: int = 32,
+    compile: bool = True,
+) -> dict[str, float]:
+    """Return `"loss"` and each metric over all of `data`, in evaluation mode.
+
+    The arguments are as in `fit`. The numbers do not depend on `batch_size`, beyond rounding.
+
+    >>> logits, labels = np.array([[2.0, 0.0], [0.0, 2.0], [2.0, 0.0]]), np.array([0, 1, 1])
+    >>> bn.train.evaluate(nn.Identity(), (logits, labels), loss="cross_entropy", metrics=["recall"])
+    ... # doctest: +ELLIPSIS
+    {'loss': 0.7935..., 'recall': 0.5}
+    """
+    op = "evaluate"
+    size = _arguments.integer(op, "batch_size", batch_size, low=1)
+    batches = Batches(op, "data", data, model, batch_size=size)
+    scores = Scores(model, batches, Loss(op, loss), _metrics.resolve(op, metrics))
+    return Evaluation(model, batches, scores, _core.autocast_dtype(), compile).run()
+
+
+def predict(model: Module, x: Any, *, batch_size: int = 32, compile: bool = True) -> Any:
+    """Return the model's output for every row of `x`, in evaluation mode.
+
+    `x` is an array, a frame, a tuple or dict of several inputs, a dataset or a loader, without
+    targets. A model that returns a tuple or dict of tensors gives the same, each joined by rows.
+
+    >>> bn.train.predict(nn.Linear(3, 2), np.ones((100, 3))).shape
+    (100, 2)
+    """
+    op = "predict"
+    size = _arguments.integer(op, "batch_size", batch_size, low=1)
+    batches = Batches(op, "x", x, model, batch_size=size)
+    if (loader := batches.loader) and (loader._shuffle or loader._examples < len(loader._source)):
+        reason = "the outputs would not line up with the rows; turn off shuffle and drop_last"
+        raise ArgumentError(op, reason)
+
+    def forward(batch: Any) -> Any:
+        output, rows = call(model, batches.inputs(batch)), count_rows(batch)
+        for leaf in tree.leaves(output):
+            if not isinstance(leaf, Tensor) or leaf.shape[:1] != (rows,):
+                got = f"shape {leaf.shape}" if isinstance(leaf, Tensor) else type(leaf).__name__
+                raise ShapeError(
+                    op,
+                    f"expected an output with the batch's {rows} rows on its first axis, got "
+                    f"{got}; return only such tensors, or call the model yourself",
+                )
+        return output
+
+    run = jit(forward) if compile else forward
+    with batches.opened(), in_mode(model, training=False), closing(batches.epoch()) as epoch:
+        outputs = [run(batch) for batch in epoch]
+    return tree.map(_joined, *outputs)
+
+
+def _joined(*parts: Tensor) -> Tensor:
+    if other := next((part.shape for part in parts if part.shape[1:] != parts[0].shape[1:]), None):
+        raise ShapeError(
+            "predict",
+            f"cannot join outputs of shapes {parts[0].shape} and {other}; pad every batch alike",
+            {"shapes": [parts[0].shape, other]},
+        )
+    return _core.concat(parts)

@@ -1,0 +1,91 @@
+"""The loss and the metrics of one pass over some data, summed on the device."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from burnish import _core
+from burnish._core import Tensor
+from burnish._devices import double_device
+from burnish.nn._module import Module
+from burnish.train import _metrics
+from burnish.train._batches import Batches, call, count_rows
+from burnish.train._losses import Loss
+from burnish.train._metrics import Metric, Sums
+from burnish.train._targets import Targets
+
+
+class Scores:
+    """Running totals, which a compiled function adds to and the host reads when it wants them."""
+
+    def __init__(
+        self, model: Module, batches: Batches, loss: Loss, metrics: dict[str, Metric]
+    ) -> None:
+        self._model, self._batches, self._loss, self._metrics = model, batches, loss, metrics
+        self._targets = Targets(
+            batches.op,
+            batches.name,
+            loss.kind,
+            loss.ignore_index,
+            batches.targets(),
+            as_pytorch=loss.kind == "classes" and not loss.is_named,
+        )
+        # In float32, a count would stop growing at 2**24.
+        self._device = double_device(batches.device)
+        self._totals: dict[str, dict[str, Tensor]] = {}
+
+    def forward(self, batch: Any) -> tuple[Tensor, tuple[Tensor | int, Any, Any, int]]:
+        """Return a batch's loss, and the other arguments of `add`, of which its weight is first."""
+        inputs, target = self._batches.pair(batch)
+        rows = count_rows((target, inputs))
+        output, target = self._targets.reconciled(call(self._model, inputs), target)
+        loss, weight = self._loss(output, target, rows, self._targets)
+        return loss, (weight, output, target, rows)
+
+    def add(self, loss: Tensor, weight: Tensor | int, output: Any, target: Any, rows: int) -> None:
+        """Count a batch."""
+        self._add("loss", _metrics.weighted(loss, weight))
+        for name, metric in self._metrics.items():
+            self._add(name, metric.sums(output, target, rows, self._targets))
+
+    def loss(self) -> float:
+        """Return the mean loss so far. This waits for the device."""
+        return _metrics.mean(self._read("loss"), self._targets)
+
+    def results(self) -> dict[str, float]:
+        """Return the loss and each metric so far. This waits for the device."""
+        found = {
+            name: m.result(self._read(name), self._targets) for name, m in self._metrics.items()
+        }
+        return {"loss": self.loss(), **found}
+
+    def reset(self) -> None:
+        """Begin another pass."""
+        for totals in self._totals.values():
+            for total in totals.values():
+                total.assign(0)
+
+    def state_dict(self) -> dict[str, dict[str, Tensor]]:
+        """Return the totals."""
+        return self._totals
+
+    def load_state_dict(self, state: Mapping[str, Mapping[str, Tensor]]) -> None:
+        """Carry on from saved totals."""
+        for name, sums in state.items():
+            if name == "loss" or name in self._metrics:
+                self._add(name, dict(sums))
+
+    def _add(self, name: str, sums: Sums) -> None:
+        totals = self._totals.setdefault(name, {})
+        for key, value in sums.items():
+            if key not in totals:
+                # A tensor made inside a trace would be reset by every call.
+                shape = getattr(value, "shape", ())
+                zeros = partial(_core.zeros, shape, _core.float64, device=self._device)
+                totals[key] = _core.untraced(zeros)
+            if isinstance(value, Tensor):
+                value = _core.stop_gradient(value).to(self._device).astype(_core.float64)
+            totals[key].assign(totals[key] + value)
+
+    def _read(self, name: str) -> _metrics.Totals:
+        return {key: total.tolist() for key, total in self._totals[name].items()}
