@@ -72,5 +72,9 @@ for _error in (BurnishError, *BurnishError.__subclasses__()):
     _error.__module__ = "burnish"
 
 
+class AxisError(ShapeError, IndexError):
+    """An axis is out of range. NumPy's error is an `IndexError` too, as the standard asks."""
+
+
 class ExchangeError(DeviceError, BufferError):
     """Memory cannot be shared as asked. DLPack's callers catch `BufferError`."""

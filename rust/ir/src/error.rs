@@ -11,6 +11,8 @@ pub type Result<T> = std::result::Result<T, Error>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ErrorKind {
     Shape,
+    /// A shape error that NumPy also counts as one of indexing.
+    Axis,
     DType,
     Index,
     Device,

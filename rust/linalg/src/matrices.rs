@@ -1,5 +1,7 @@
 //! One matrix's decomposition or solve, in double precision.
 
+use std::cmp::Ordering;
+
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use faer::linalg::solvers::{DenseSolveCore, Eigen, PartialPivLu, Solve};
 use faer::traits::ComplexField;
@@ -21,6 +23,8 @@ pub enum Kind {
     LogDet,
     /// The determinant's derivative by each element.
     Cofactors,
+    /// The derivative of a real matrix's cofactors in the direction `b`.
+    CofactorSlope,
     /// `q` and `r`.
     Qr {
         complete: bool,
@@ -165,6 +169,25 @@ fn cofactors<T: Field>(a: MatRef<T>) -> Result<Mat<T>, Failure> {
     Ok(left * svd.V().transpose())
 }
 
+/// With `a = u s vh`, it is the slope at the diagonal matrix `s`, turned back. Nothing is divided.
+fn cofactor_slope<T: Field>(a: MatRef<T>, direction: MatRef<T>) -> Result<Mat<T>, Failure> {
+    let n = a.nrows();
+    if !a.is_all_finite() {
+        return Ok(Mat::from_fn(n, n, |_, _| f64::NAN.into()));
+    }
+    let svd = a.svd().map_err(|_| Failure::NoConvergence)?;
+    let s: Vec<f64> = (0..n).map(|k| size(svd.S()[k])).collect();
+    let others = |i, j| (0..n).filter(|&k| k != i && k != j).map(|k| s[k]).product::<f64>();
+    let turned = svd.U().adjoint() * direction * svd.V();
+    let h = |i: usize, j: usize| turned[(i, j)].widen().re;
+    let sign = determinant(&(svd.U() * svd.V().adjoint()).partial_piv_lu()).widen().re.signum();
+    let slope = |i, j| match i == j {
+        true => (0..n).filter(|&k| k != i).map(|k| h(k, k) * others(i, k)).sum::<f64>(),
+        false => -h(j, i) * others(i, j),
+    };
+    Ok(svd.U() * Mat::from_fn(n, n, |i, j| T::from(sign * slope(i, j))) * svd.V().adjoint())
+}
+
 impl Job<'_, '_> {
     pub fn run(self, complex: bool) -> Result<(), Failure> {
         if complex { self.run_as::<c64>() } else { self.run_as::<f64>() }
@@ -177,13 +200,22 @@ impl Job<'_, '_> {
             let b: &[T] = cast_slice(inputs[1]);
             MatRef::from_row_major_slice(b, rows, b.len() / rows).to_owned()
         };
-        let lower = || Mat::from_fn(rows, rows, |i, j| if j <= i { a[(i, j)] } else { 0.0.into() });
+        let lower = || {
+            Mat::from_fn(rows, rows, |i, j| match j.cmp(&i) {
+                Ordering::Less => a[(i, j)],
+                Ordering::Equal => a[(i, j)].widen().re.into(),
+                Ordering::Greater => 0.0.into(),
+            })
+        };
         let spectrum = |out: &mut [f64], value: &dyn Fn(usize) -> f64| {
             out.iter_mut().enumerate().for_each(|(i, out)| *out = value(i));
         };
         match kind {
             Kind::Cholesky => {
-                store(out[0], a.llt(Side::Lower).map_err(|_| Failure::NotPositiveDefinite)?.L());
+                store(
+                    out[0],
+                    lower().llt(Side::Lower).map_err(|_| Failure::NotPositiveDefinite)?.L(),
+                );
             }
             Kind::Solve => {
                 let lu = a.partial_piv_lu();
@@ -215,6 +247,9 @@ impl Job<'_, '_> {
                 out[1][0] = pivots.iter().map(|x| x.norm().ln()).sum();
             }
             Kind::Cofactors => store(out[0], cofactors(a)?.as_ref()),
+            Kind::CofactorSlope => {
+                store(out[0], cofactor_slope(a, right_side().as_ref())?.as_ref())
+            }
             Kind::Qr { complete } => {
                 let unit = unit(a);
                 let qr = scaled(a, 1.0 / unit).qr();

@@ -87,6 +87,7 @@ fn raise(error: Error) -> PyErr {
     let class = match error.kind() {
         ErrorKind::Interrupted => return crate::interrupt::exception(),
         ErrorKind::Shape => "ShapeError",
+        ErrorKind::Axis => "AxisError",
         ErrorKind::DType => "DTypeError",
         ErrorKind::Index => "IndexOutOfRange",
         ErrorKind::Device => "DeviceError",

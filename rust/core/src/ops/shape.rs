@@ -15,7 +15,7 @@ pub(super) fn axis_of(axis: i64, rank: usize) -> Result<usize> {
     let position = if axis < 0 { axis.saturating_add(rank as i64) } else { axis };
     if !(0..rank as i64).contains(&position) {
         bail!(
-            Shape,
+            Axis,
             "axis {axis} is out of range for a tensor of {rank} axes";
             axis = axis, rank = rank
         );
@@ -274,8 +274,11 @@ pub fn moveaxis(x: &Value, source: &[i64], destination: &[i64]) -> Result<Value>
     x.permute((0..x.rank()).filter_map(|to| moved(to).or_else(|| staying.next())).collect())
 }
 
-pub fn expand_dims(x: &Value, axis: i64) -> Result<Value> {
-    x.unsqueeze(axis_of(axis, x.rank() + 1)?)
+/// With a new axis of size 1 at each of `axes`, which count in the result.
+pub fn expand_dims(x: &Value, axes: &[i64]) -> Result<Value> {
+    let mut axes = axes_of(Some(axes), x.rank() + axes.len())?;
+    axes.sort_unstable();
+    axes.into_iter().try_fold(x.clone(), |x, axis| x.unsqueeze(axis))
 }
 
 /// Drops `axes`, or every axis of size 1.
@@ -355,7 +358,7 @@ pub fn stack(parts: &[Value], axis: i64) -> Result<Value> {
         );
     }
     concat(
-        &parts.iter().map(|part| expand_dims(part, axis)).collect::<Result<Vec<_>>>()?,
+        &parts.iter().map(|part| expand_dims(part, &[axis])).collect::<Result<Vec<_>>>()?,
         Some(axis),
     )
 }

@@ -62,7 +62,7 @@ pub(super) fn on_host(kind: Kind, inputs: &[Value]) -> Result<Vec<Value>> {
     let (stack, &[m, n]) = a.shape().split_last_chunk().expect("it has two axes");
     let k = m.min(n);
     let types = match kind {
-        Kind::Cholesky | Kind::Cofactors => vec![(vec![n, n], own)],
+        Kind::Cholesky | Kind::Cofactors | Kind::CofactorSlope => vec![(vec![n, n], own)],
         Kind::Solve | Kind::SolveTriangular { .. } => {
             vec![(inputs[1].shape()[stack.len()..].to_vec(), own)]
         }
@@ -105,7 +105,7 @@ impl Linalg {
             Kind::Cholesky => "cholesky",
             Kind::Solve => "solve",
             Kind::SolveTriangular { .. } => "solve_triangular",
-            Kind::Det | Kind::Cofactors => "det",
+            Kind::Det | Kind::Cofactors | Kind::CofactorSlope => "det",
             Kind::LogDet => "slogdet",
             Kind::Qr { .. } => "qr",
             Kind::Eigh { .. } => "eigh",
@@ -164,12 +164,12 @@ impl Joint for Linalg {
         inputs: &[Value],
         outputs: &[Value],
         cotangents: &[Option<Value>],
-        _: &[bool],
+        wanted: &[bool],
     ) -> Result<Vec<Option<Value>>> {
         if self.complex || self.kind == Kind::Eig {
             bail!(DType, "there are no complex gradients, so none through this {}", self.name());
         }
-        linalg_derivatives::pull_back(self.kind, &inputs[0], outputs, cotangents)
+        linalg_derivatives::pull_back(self.kind, inputs, outputs, cotangents, wanted)
     }
 }
 

@@ -21,7 +21,7 @@ impl Expr {
 
     /// With a new axis of size 1 at `axis`.
     fn lift(&self, axis: i64) -> Expr {
-        self.map(|x| ops::expand_dims(x, axis))
+        self.map(|x| ops::expand_dims(x, &[axis]))
     }
 
     /// Each element's column less its row.
@@ -57,10 +57,12 @@ impl Expr {
 
 pub(super) fn pull_back(
     kind: Kind,
-    a: &Value,
+    inputs: &[Value],
     outputs: &[Value],
     cotangents: &[Option<Value>],
+    wanted: &[bool],
 ) -> Result<Vec<Option<Value>>> {
+    let a = &inputs[0];
     let (m, n) = (a.shape()[a.rank() - 2], a.shape()[a.rank() - 1]);
     let given = |at: usize| cotangents.get(at).and_then(Option::as_ref).map(Expr::from);
     let g = |at: usize| given(at).unwrap_or_else(|| (&ops::zeros_like(&outputs[at])).into());
@@ -91,10 +93,20 @@ pub(super) fn pull_back(
         Kind::Det => g(0).lift(-1).lift(-1) * &anew(Kind::Cofactors)?[0],
         Kind::LogDet if given(1).is_none() => return Ok(vec![None]),
         Kind::LogDet => g(1).lift(-1).lift(-1) * a.inverse_transposed(),
-        Kind::Cofactors => {
-            let b = a.inverse_transposed();
-            let overlap = (g(0) * &b).map(|x| x.total((x.rank() - 2..x.rank()).collect()));
-            overlap * y(0) - b.dot(&g(0).t()).dot(&y(0))
+        Kind::Cofactors => a.solve(Kind::CofactorSlope, &g(0)),
+        // It is symmetric in its direction. Only the third derivative of det needs an inverse.
+        Kind::CofactorSlope => {
+            let by_direction = Some(a.solve(kind, &g(0)).value()?);
+            if !wanted[0] {
+                return Ok(vec![None, by_direction]);
+            }
+            let (b, d) = (a.inverse_transposed(), Expr::from(&inputs[1]));
+            let overlap =
+                |x: &Expr, y: &Expr| (x * y).map(|x| x.total((x.rank() - 2..x.rank()).collect()));
+            let (p, q) = (b.dot(&d.t()), b.dot(&g(0).t()));
+            let mixed = p.dot(&q) + q.dot(&p) - overlap(&g(0), &b) * &p - overlap(&d, &b) * &q;
+            let by_a = overlap(&g(0), &y(0)) * &b + mixed.dot(&anew(Kind::Cofactors)?[0]);
+            return Ok(vec![Some(by_a.value()?), by_direction]);
         }
         Kind::Qr { complete: true } if m > n => {
             bail!(

@@ -71,14 +71,14 @@ fn broadcast_to(x: &Object, shape: Ints) -> PyResult<PyTensor> {
     make("broadcast_to", || Ok(value(x)?.broadcast_to(&ops::shape_of(&shape)?)?))
 }
 
-/// With a new axis of size 1 at `axis`.
+/// With a new axis of size 1 at `axis`, or at each of several.
 ///
 /// >>> bn.expand_dims(bn.zeros(3), axis=-1).shape
 /// (3, 1)
 #[pyfunction]
-#[pyo3(signature = (x, /, axis = Int(0)), text_signature = "(x, /, axis=0)")]
-fn expand_dims(x: &Object, axis: Int) -> PyResult<PyTensor> {
-    make("expand_dims", || Ok(ops::expand_dims(&value(x)?, axis.0)?))
+#[pyo3(signature = (x, /, axis = Ints::one(0)), text_signature = "(x, /, axis=0)")]
+fn expand_dims(x: &Object, axis: Ints) -> PyResult<PyTensor> {
+    make("expand_dims", || Ok(ops::expand_dims(&value(x)?, &axis)?))
 }
 
 /// Without the axes `axis`, which have size 1; by default, without all such axes.

@@ -89,7 +89,7 @@ impl Z {
         let large = self.re.by_precision(1e30, 1e300);
         let z = self.unless(self.exceeds(large), self.scale(0.25));
         let size = z.is_zero().select(1.0, z.size());
-        Z::new(&z.re / &size, &z.im / &size)
+        Z::new(&z.re / &size, &z.im / &size).unless(z.is_zero(), self.constant(0.0))
     }
 
     pub fn sqrt(&self) -> Z {
@@ -148,7 +148,7 @@ impl Z {
     /// `(a(x) cos y, b(x) sin y)`. As `y` grows, the limit is known if the factor is 0 or infinite.
     fn hyperbolic(&self, a: Expr, b: Expr) -> Z {
         let (y, is_wild) = (&self.im, !self.im.isfinite());
-        let re = (&is_wild & (a.eq(0.0) | a.isinf())).select(&a, &a * y.cos());
+        let re = (&is_wild & (a.eq(0.0) | self.re.isinf())).select(&a, &a * y.cos());
         Z::new(re, (is_wild & b.eq(0.0)).select(&b, scaled(&b, &y.sin())))
     }
 
@@ -170,7 +170,10 @@ impl Z {
             scaled(&(1.0 / divisor), &t),
         );
         let wave = y.isfinite().select(y.sin() * y.cos(), 0.0);
-        near.unless(is_far, Z::new(x.like(1.0).copysign(x), 4.0 * wave * (-2.0 * x.abs()).exp()))
+        near.unless(
+            is_far & (y.isfinite() | x.isinf()),
+            Z::new(x.like(1.0).copysign(x), 4.0 * wave * (-2.0 * x.abs()).exp()),
+        )
     }
 
     pub fn sin(&self) -> Z {
@@ -227,7 +230,7 @@ impl Z {
         let turn = radius.isfinite().select(y / &radius / &radius * 0.25, 0.0);
         let re = radius.isinf().select(x.like(0.0).copysign(x), x / &radius / &radius * 0.25);
         near.unless(
-            self.exceeds(LARGE),
+            self.exceeds(LARGE) & (!x.isnan() | y.isinf()),
             Z::new(re, y.isnan().select(y, y.like(FRAC_PI_2).copysign(y) - turn)),
         )
     }
