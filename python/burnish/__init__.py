@@ -4,7 +4,7 @@
 from burnish import _runtime  # noqa: F401
 
 # isort: split
-from burnish import data, fft, linalg, nn, optim, random, tree
+from burnish import data, fft, linalg, nn, optim, random, train, tree
 from burnish._array import methods as _methods  # noqa: F401
 from burnish._array.bits import bitcast, bitwise_count
 from burnish._array.creation import linspace, meshgrid
@@ -509,6 +509,7 @@ __all__ = [
     "tile",
     "topk",
     "trace",
+    "train",
     "transpose",
     "tree",
     "tril",

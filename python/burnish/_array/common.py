@@ -14,6 +14,7 @@ from burnish import _core
 from burnish._core import Device, DType, Tensor
 from burnish._errors import (
     ArgumentError,
+    AxisError,
     BurnishError,
     DeviceError,
     DTypeError,
@@ -149,7 +150,7 @@ def axis_index(axis: SupportsIndex, ndim: int) -> int:
     if not -ndim <= axis < ndim:
         expected = f"an axis from {-ndim} to {ndim - 1}" if ndim else "a tensor with an axis"
         reason = f"expected {expected}, got axis {axis} of a tensor with {ndim} axes"
-        raise ShapeError("", reason, {"axis": axis, "rank": ndim})
+        raise AxisError("", reason, {"axis": axis, "rank": ndim})
     return axis % ndim
 
 
