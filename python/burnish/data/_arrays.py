@@ -22,6 +22,7 @@ def as_array(op: str, what: str, value: object) -> Array:
         return _frames.to_array(op, what, value)
     if isinstance(value, np.ma.MaskedArray) and np.any(value.mask):
         raise DTypeError(op, f"{what} has masked values; replace them with its `filled` method")
+    _refuse_sparse(op, what, value)
     try:
         array = np.asarray(value)
     except ValueError as error:
@@ -34,6 +35,11 @@ def as_array(op: str, what: str, value: object) -> Array:
             {"dtype": array.dtype},
         )
     return array
+
+
+def _refuse_sparse(op: str, what: str, value: object) -> None:
+    if hasattr(type(value), "toarray"):
+        raise DTypeError(op, f"{what} is a sparse matrix; make it dense with its `toarray` method")
 
 
 def is_dataset(data: object) -> bool:
@@ -54,6 +60,7 @@ def count_rows(op: str, named: dict[str, Any]) -> int:
     if not named:
         raise ArgumentError(op, "expected at least one array, got an empty tuple")
     for what, item in named.items():
+        _refuse_sparse(op, what, item)
         if not is_dataset(item) or getattr(item, "ndim", 1) == 0:
             found = "a scalar" if np.ndim(item) == 0 else type(item).__name__
             raise ShapeError(

@@ -40,8 +40,9 @@ class Loader:
     Arrays in a batch become tensors on `device`, and float64 becomes float32.
 
     With `shuffle`, each epoch has a new order, fixed by `seed` or else drawn from `bn.random`.
-    `num_workers` threads each keep up to two batches ready on the device, in the same order. On
-    them, `bn.random` is a stream of the batch's own, so random augmentation is repeatable.
+    `num_workers` threads each keep up to two batches ready on the device, in the same order. In
+    a dataset or `collate_fn`, `bn.random` is a stream of the batch's own, fixed in the same way,
+    so random augmentation is the same after a resume and with any number of workers.
 
     >>> loader = bn.data.Loader((np.zeros((10, 3)), np.arange(10)), batch_size=4)
     >>> [(x.shape, y.tolist()) for x, y in loader]
@@ -126,7 +127,7 @@ class Loader:
         """Make the next pass carry on from where `state_dict` was taken, with the same seed.
 
         Within an epoch, the number of rows, `batch_size`, `shuffle` and `drop_last` must be as
-        they were. With no `seed`, later epochs take their order from `bn.random`, so restore it too.
+        they were. With no `seed`, later epochs depend on `bn.random`, so restore that too.
 
         >>> loader = bn.data.Loader(np.arange(9), 9, shuffle=True, seed=0)
         >>> start = loader.state_dict()
@@ -179,13 +180,11 @@ class Loader:
 
     def _next_key(self) -> int:
         if self._seed is not None:
-            entropy = [self._epochs_begun, self._seed]
-        elif self._shuffle:
-            entropy = random.integers(2, high=2**32, device="cpu").tolist()
-        else:
-            # Only workers' random streams need it, and they must not move the global one.
-            entropy = [self._epochs_begun, *random.get_state().tolist()]
-        return _mixed(entropy)
+            return _mixed([self._epochs_begun, self._seed])
+        if self._shuffle or isinstance(self._source, Samples):
+            return _mixed(random.integers(2, high=2**32, device="cpu").tolist())
+        # Arrays in their own order leave nothing to chance, and so leave the global stream alone.
+        return 0
 
     def _hand_over(self, position: _Position) -> Iterator[Any]:
         with closing(self._batches(replace(position))) as batches:
@@ -201,21 +200,24 @@ class Loader:
         if self._shuffle:
             order = np.random.default_rng(start.key).permutation(len(source))
         indices = range(start.batches, len(self))
-        if not self._workers:
-            return (source.batch(order[i * size : (i + 1) * size], double, device) for i in indices)
 
+        def make(index: int, stop: threading.Event | None = None) -> Any:
+            rows = order[index * size : (index + 1) * size]
+            if not isinstance(source, Samples):
+                return source.batch(rows, double, device)
+            # On the global stream, what a sample draws would depend on the threads' timing.
+            with _workers.own_stream(_mixed([index, start.key])):
+                return source.batch(_workers.until(stop, rows), double, device)
+
+        if not self._workers:
+            return (make(index) for index in indices)
         default = _core.default_device()
 
-        def make(index: int, stop: threading.Event) -> Any:
-            rows: Any = order[index * size : (index + 1) * size]
-            if isinstance(source, Samples):
-                rows = _workers.until(stop, rows)
-                # On the global stream, what a sample draws would depend on the threads' timing.
-                random._local.generator = random.Generator(_mixed([index, start.key]))
+        def work(index: int, stop: threading.Event) -> Any:
             with use_device(default):
-                return source.batch(rows, double, device)
+                return make(index, stop)
 
-        return _workers.in_order(make, indices, self._workers)
+        return _workers.in_order(work, indices, self._workers)
 
 
 def _mixed(numbers: list[int]) -> int:

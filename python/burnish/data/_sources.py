@@ -1,6 +1,6 @@
 """Where a loader's batches come from: whole arrays, or a dataset of samples."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -57,8 +57,8 @@ class Samples:
     def __len__(self) -> int:
         return len(self._dataset)
 
-    def batch(self, rows: Any, double: DType, device: Device | None) -> Any:
-        """Return these rows as `Columns.batch` does. `rows` is any iterable of positions."""
+    def batch(self, rows: Iterable[int], double: DType, device: Device | None) -> Any:
+        """Return these rows as `Columns.batch` does."""
 
         def place(leaf: object) -> object:
             if not isinstance(leaf, Tensor | np.ndarray):
@@ -70,7 +70,7 @@ class Samples:
 
 
 class _Zipped:
-    """Arrays of equal length as a dataset for a `collate_fn`, which may want text or ragged rows."""
+    """Arrays of equal length as a dataset for a `collate_fn`, which may take text or lists."""
 
     def __init__(self, data: object) -> None:
         named = {what: _by_position(what, item) for what, item in parts(data).items()}

@@ -4,7 +4,10 @@ import itertools
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
+
+from burnish import random
 
 _NAME = "burnish-loader"
 AHEAD_PER_WORKER = 2
@@ -17,10 +20,30 @@ class _Abandoned(BaseException):
     """Nobody wants the batch any more."""
 
 
-def until(stop: threading.Event, items: Iterable[Any]) -> Iterator[Any]:
+# A compiled function is traced once for each generator that it draws from, so they are used again.
+_spare_generators: list[random.Generator] = []
+
+
+@contextmanager
+def own_stream(seed: int) -> Iterator[None]:
+    """Make `bn.random` a stream that starts from `seed`, for this thread and this block."""
+    try:
+        generator = _spare_generators.pop()
+    except IndexError:
+        generator = random.Generator()
+    generator.seed(seed)
+    outer, random._local.generator = random._local.generator, generator
+    try:
+        yield
+    finally:
+        random._local.generator = outer
+        _spare_generators.append(generator)
+
+
+def until(stop: threading.Event | None, items: Iterable[Any]) -> Iterator[Any]:
     """Yield `items`, but give up the batch that they are for once `stop` is set."""
     for item in items:
-        if stop.is_set():
+        if stop is not None and stop.is_set():
             raise _Abandoned
         yield item
 

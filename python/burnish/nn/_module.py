@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
 
@@ -14,6 +14,7 @@ from burnish._core import Tensor
 from burnish._errors import ArgumentError, DTypeError
 from burnish._jit import Jitted
 from burnish._watch import Watched
+from burnish.nn import _summary
 from burnish.nn._loading import IncompatibleKeys, load_into
 from burnish.nn._parameter import Parameter
 
@@ -52,7 +53,10 @@ class Module(Watched):
         raise TypeError(f"{type(self).__name__} cannot be called: it defines no forward method")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.forward(*args, **kwargs)
+        output = self.forward(*args, **kwargs)
+        if (calls := _summary.observer.calls) is not None:
+            _summary.note(calls, self, output)
+        return output
 
     def __setattr__(self, name: str, value: Any) -> None:
         # `layer.weight = layer.weight * 2` would silently take the weight out of training.
@@ -78,6 +82,70 @@ class Module(Watched):
         {'weight': (2, 3), 'bias': (2,)}
         """
         return _names.distinct(self._tied_parameters())
+
+    def named_parameters(self) -> Iterator[tuple[str, Parameter]]:
+        """Yield the items of `parameters()`, as PyTorch's method of this name does.
+
+        >>> [name for name, p in nn.Linear(3, 2).named_parameters() if p.ndim == 1]
+        ['bias']
+        """
+        return iter(self.parameters().items())
+
+    def buffers(self) -> dict[str, Tensor]:
+        """Return the live buffers by dotted name, whether or not they are saved.
+
+        >>> counter = nn.Module()
+        >>> counter.register_buffer("calls", bn.zeros(()))
+        >>> list(nn.Sequential(counter).buffers())
+        ['0.calls']
+        """
+        tensors = _names.distinct(_names.by_name("buffers", self._tensors(unsaved=True)))
+        return {name: each for name, each in tensors.items() if not isinstance(each, Parameter)}
+
+    def named_modules(self) -> Iterator[tuple[str, Module]]:
+        """Yield this module, named `""`, and each one inside it, once and with its dotted name.
+
+        >>> [name for name, _ in nn.Sequential(nn.ReLU(), nn.Sequential(nn.ReLU())).named_modules()]
+        ['', '0', '1', '1.0']
+        """
+        return iter(_names.distinct(dict(self._walk())).items())
+
+    def modules(self) -> Iterator[Module]:
+        """Yield the modules of `named_modules`.
+
+        >>> [type(module).__name__ for module in nn.Sequential(nn.ReLU()).modules()]
+        ['Sequential', 'ReLU']
+        """
+        return (module for _, module in Module.named_modules(self))
+
+    def children(self) -> Iterator[Module]:
+        """Yield the modules directly inside this one, each once.
+
+        >>> list(nn.Sequential(nn.Sequential(), nn.ReLU()).children())
+        [Sequential(), ReLU()]
+        """
+        return iter(_names.distinct(dict(self._children())).values())
+
+    def apply(self, fn: Callable[[Module], object]) -> Self:
+        """Call `fn` once on each module, inner ones first, and return this module.
+
+        >>> def no_bias(module):
+        ...     if isinstance(module, nn.Linear):
+        ...         module.bias.assign(0)
+        >>> nn.Sequential(nn.Linear(2, 1)).apply(no_bias)[0].bias.tolist()
+        [0.0]
+        """
+        seen: dict[int, Module] = {}
+
+        def visit(module: Module) -> None:
+            if id(module) not in seen:
+                seen[id(module)] = module
+                for _, child in module._children():
+                    visit(child)
+                fn(module)
+
+        visit(self)
+        return self
 
     def register_buffer(
         self, name: str, tensor: _TensorLike | None, persistent: bool = True
@@ -195,7 +263,7 @@ class Module(Watched):
     def to(self, target: _DeviceLike | _DTypeLike, /) -> Self:
         """Move parameters and buffers to a device or a float dtype, in place; return this module.
 
-        Integer and bool buffers keep their dtype. Every handle stays the same object, so tied
+        Only floats change their dtype. Every handle stays the same object, so tied
         parameters stay tied and an existing optimizer keeps working.
 
         >>> nn.Linear(2, 1).to(bn.float64).weight.dtype == bn.float64
@@ -207,10 +275,11 @@ class Module(Watched):
                 "to", f"expected a device or a float dtype, got {dtype.name}", {"dtype": dtype}
             )
         handles = _names.distinct(_names.by_name("to", self._tensors(unsaved=True))).values()
+        is_device = _core.zeros((), _core.bool, device="cpu").to(target).dtype.kind == "b"
+        moving = [handle for handle in handles if is_device or handle.dtype.kind == "f"]
         # Converting everything first leaves the module whole if memory runs out.
-        for handle, value in [(handle, handle.to(target)) for handle in handles]:
-            if value.dtype.kind == handle.dtype.kind:
-                _core.rebind(handle, value)
+        for handle, value in [(handle, handle.to(target)) for handle in moving]:
+            _core.rebind(handle, value)
         return self
 
     def clone(self) -> Self:
@@ -222,6 +291,25 @@ class Module(Watched):
         (False, True)
         """
         return copy.deepcopy(self)
+
+    def summary(self, example: object) -> str:
+        """Return a table of each module's output shape and own parameters, and their totals.
+
+        The model is called on `example`, or on the items of a tuple, in evaluation mode. Its
+        tensors, attributes and modes and the random stream are then put back as they were.
+
+        >>> model = nn.Sequential(nn.Linear(4, 8).freeze(), nn.ReLU(), nn.Linear(8, 2))
+        >>> print(model.summary(bn.ones((5, 4))))
+        Module   Type        Output shape  Parameters
+        ---------------------------------------------
+        (model)  Sequential  (5, 2)
+        0        Linear      (5, 8)                40  frozen
+        1        ReLU        (5, 8)
+        2        Linear      (5, 2)                18
+        ---------------------------------------------
+        Parameters: 58 (18 trainable, 40 frozen)
+        """
+        return _summary.summarize(self, example)
 
     def extra_repr(self) -> str:
         """Return the settings that `repr` shows. Subclasses override this.

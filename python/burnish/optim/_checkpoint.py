@@ -1,10 +1,11 @@
 """The layout of an optimizer's state dict.
 
-    {"step": 3, "lr": 0.001, "lr_scale": 1.0, "state": {"weight": {"step": 3, "exp_avg": ...}}}
+    {"version": 2, "step": 3, "lr": 0.001, "lr_scale": 1.0,
+     "state": {"weight": {"step": 3, "exp_avg": ...}}}
 
 "lr" is a number, a schedule as in `{"cosine": arguments}`, or `None` for a function that cannot be
-saved. "lr_scale" multiplies it, and is 1 if absent. Every parameter has an entry in "state"; one
-that has always been frozen has no slots in it.
+saved. "lr_scale" multiplies it. Every parameter has an entry in "state"; one that has always been
+frozen has no slots in it. Version 1 has neither "version" nor "lr_scale".
 """
 
 from collections.abc import Callable, Collection, Mapping
@@ -18,6 +19,7 @@ from burnish.optim import _schedules
 from burnish.optim._schedules import Curve
 
 _OP = "load_state_dict"
+_VERSION = 2
 
 
 class Checkpoint(NamedTuple):
@@ -35,6 +37,7 @@ def encode(checkpoint: Checkpoint, slot_names: tuple[str, ...]) -> dict[str, Any
     for name, tensors in slots.items():
         state[name].update(zip(slot_names, tensors, strict=True))
     return {
+        "version": _VERSION,
         "step": step,
         "lr": {lr.kind: _schedules.arguments(lr)} if isinstance(lr, Curve) else lr,
         "lr_scale": lr_scale,
@@ -50,8 +53,12 @@ def decode(
     """Check a state dict against an optimizer. `blanks` makes an empty slot for each parameter."""
     if not isinstance(state_dict, Mapping):
         raise TypeError(f"{_OP}: expected a dict, got {type(state_dict).__name__}")
-    state_dict = {"lr_scale": 1.0, **state_dict}
-    _expect_keys("the state dict", state_dict, ("step", "lr", "lr_scale", "state"))
+    if "version" not in state_dict:
+        state_dict = {"version": _VERSION, "lr_scale": 1.0, **state_dict}
+    if (version := state_dict["version"]) != _VERSION:
+        reason = f"expected version {_VERSION} of an optimizer's state, got {version!r}"
+        raise FormatError(_OP, f"{reason}; upgrade Burnish", {"version": version})
+    _expect_keys("the state dict", state_dict, ("version", "step", "lr", "lr_scale", "state"))
     _expect_keys("'state'", state_dict["state"], blanks)
     counts, slots = {}, {}
     for name, blank in blanks.items():

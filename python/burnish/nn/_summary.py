@@ -1,0 +1,177 @@
+"""The table that `Module.summary` gives, from one real call whose effects are then undone."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from burnish import _core, _names, _tree, random
+from burnish._core import Tensor
+from burnish._errors import BurnishError, TraceError
+from burnish._jit import Jitted
+from burnish._watch import Watched
+from burnish.data import _frames
+from burnish.nn._parameter import Parameter
+
+if TYPE_CHECKING:
+    from burnish.nn._module import Module
+
+# The most shapes that one row lists, for a module that is called many times.
+_SHAPES_SHOWN = 3
+
+
+class _Observer(threading.local):
+    # While a summary runs: by the id of each module, the shapes of its outputs, call by call.
+    calls: dict[int, list[str]] | None = None
+
+
+observer = _Observer()
+
+
+def note(calls: dict[int, list[str]], module: Module, output: object) -> None:
+    """Record one call of `module`."""
+    shapes = [str(leaf.shape) for leaf in _tree.flatten(output)[0] if isinstance(leaf, Tensor)]
+    text = shapes[0] if len(shapes) == 1 else f"[{_first_few(shapes, ', ')}]"
+    calls.setdefault(id(module), []).append(text if shapes else type(output).__name__)
+
+
+def summarize(model: Module, example: object) -> str:
+    """Return the text of `Module.summary`."""
+    if _core.in_transform():
+        raise TraceError("summary", "call it outside jit and grad, where it can undo its effects")
+    calls = _observe(model, example)
+    rows = [("Module", "Type", "Output shape", "Parameters", "")]
+    first_names: dict[int, str] = {}
+    for path, module in model._walk():
+        name = path or "(model)"
+        if (first := first_names.setdefault(id(module), name)) != name:
+            rows.append((name, type(module).__name__, "", "", f"the same as {first}"))
+        else:
+            counted = _count_own(module, path, first_names)
+            rows.append((name, type(module).__name__, _outputs(calls.get(id(module))), *counted))
+    return "\n".join([*_table(rows), *_totals(model)])
+
+
+def _observe(model: Module, example: object) -> dict[int, list[str]]:
+    # The transforms import `Module`, which imports this file.
+    from burnish._transforms.gradients import vjp
+
+    like = next(iter(model.parameters().values()), None)
+    leaves, structure = _tree.flatten(example if type(example) is tuple else (example,))
+    arguments = _tree.unflatten(structure, [_as_input(leaf, like) for leaf in leaves])
+
+    def run(unused: Tensor) -> Tensor:
+        model.eval()(*arguments)
+        return unused
+
+    calls: dict[int, list[str]] = {}
+    with _undone([model, arguments, random._stream()]):
+        outer, observer.calls = observer.calls, calls
+        try:
+            # Within a transform, a compiled part runs as Python, so the modules in it are seen.
+            vjp(run, _core.zeros((), device="cpu"))
+        finally:
+            observer.calls = outer
+    return calls
+
+
+def _as_input(leaf: object, like: Tensor | None) -> object:
+    """Put host data on the model's device, with its floats in the model's dtype."""
+    if _frames.is_frame(leaf) or _frames.is_series(leaf):
+        leaf = _frames.to_array("summary", "the example", leaf)
+    if not isinstance(leaf, np.ndarray):
+        return leaf
+    dtype = (_core.float32 if like is None else like.dtype) if leaf.dtype.kind == "f" else None
+    return _core.asarray(leaf, dtype, device=None if like is None else like.device)
+
+
+@contextmanager
+def _undone(root: object) -> Iterator[None]:
+    """Afterwards, put back every tensor, attribute and item that can be reached from `root`."""
+    seen: set[int] = set()
+    waiting = [root]
+    with ExitStack() as undo:
+        while waiting:
+            item = waiting.pop()
+            if id(item) in seen:
+                continue
+            seen.add(id(item))
+            if isinstance(item, Tensor):
+                # A freed tensor has no value to keep.
+                with suppress(BurnishError):
+                    undo.callback(_core.rebind, item, _core.stop_gradient(item))
+            elif isinstance(item, dict | set | list | deque):
+                undo.callback(_refill, item, item.copy())
+                waiting += item.values() if isinstance(item, dict) else item
+            elif isinstance(item, tuple):
+                waiting += item
+            elif isinstance(item, Jitted):
+                waiting.append(item._function)
+            elif _keeps_state(item):
+                waiting.append(vars(item))
+        yield
+
+
+def _keeps_state(item: object) -> bool:
+    is_record = isinstance(item, Watched | SimpleNamespace) or dataclasses.is_dataclass(type(item))
+    return is_record and hasattr(item, "__dict__")
+
+
+def _refill(container: Any, saved: Any) -> None:
+    container.clear()
+    (container.update if isinstance(container, dict | set) else container.extend)(saved)
+
+
+def _outputs(shapes: list[str] | None) -> str:
+    if shapes is None:
+        return "not called"
+    text = _first_few(list(dict.fromkeys(shapes)), " or ")
+    return text if len(shapes) == 1 else f"{text} in {len(shapes)} calls"
+
+
+def _first_few(texts: list[str], separator: str) -> str:
+    return separator.join(texts[:_SHAPES_SHOWN] + ["..."] * (len(texts) > _SHAPES_SHOWN))
+
+
+def _count_own(module: Module, path: str, first_names: dict[int, str]) -> tuple[str, str]:
+    """Return the size of the module's own parameters that are new to the table, and remarks."""
+    new, remarks = [], []
+    for key, leaf in _names.named_leaves(vars(module)):
+        if isinstance(leaf, Parameter):
+            name = _names.join(path, key)
+            if (first := first_names.setdefault(id(leaf), name)) == name:
+                new.append(leaf)
+            else:
+                remarks.append(f"{key} is {first}")
+    if frozen := _size(p for p in new if not p._trainable):
+        remarks.insert(0, "frozen" if frozen == _size(new) else f"{frozen:,} frozen")
+    return f"{_size(new):,}" if new else "", "; ".join(remarks)
+
+
+def _size(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.size for tensor in tensors)
+
+
+def _table(rows: list[tuple[str, str, str, str, str]]) -> list[str]:
+    a, b, c, d = (max(len(row[i]) for row in rows) for i in range(4))
+    heading, *lines = (
+        f"{name:{a}}  {kind:{b}}  {shape:{c}}  {count:>{d}}  {remarks}".rstrip()
+        for name, kind, shape, count, remarks in rows
+    )
+    return [heading, "-" * len(heading), *lines, "-" * len(heading)]
+
+
+def _totals(model: Module) -> list[str]:
+    parameters = model.parameters().values()
+    total, trainable = _size(parameters), _size(p for p in parameters if p._trainable)
+    lines = [f"Parameters: {total:,} ({trainable:,} trainable, {total - trainable:,} frozen)"]
+    if buffers := model.buffers():
+        lines.append(f"Buffers: {_size(buffers.values()):,}")
+    return lines
