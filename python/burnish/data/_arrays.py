@@ -28,6 +28,9 @@ def as_array(op: str, what: str, value: object) -> Array:
     except ValueError as error:
         reason = f"{what} has rows of unequal shapes; pad them with bn.data.pad_sequence"
         raise ShapeError(op, reason) from error
+    if array.dtype.kind == "O":
+        # As `frame.to_numpy()` gives for columns of bools and floats.
+        return _frames.from_object_array(op, what, array)
     if array.dtype.kind not in "biufc" and array.dtype.name != "bfloat16":
         raise DTypeError(
             op,
@@ -53,6 +56,14 @@ def parts(data: object) -> dict[str, Any]:
     if isinstance(data, tuple):
         return {f"data[{position}]": item for position, item in enumerate(data)}
     return {"data": data}
+
+
+def refuse_nesting(op: str, data: object) -> None:
+    """Refuse `((a, b), y)`, whose inner tuple would be read as two rows."""
+    for what, item in parts(data).items():
+        if isinstance(item, tuple) and any(getattr(each, "shape", ()) for each in item):
+            reason = f"{what} is a tuple of arrays; put them side by side, as in (a, b, y)"
+            raise ShapeError(op, reason)
 
 
 def count_rows(op: str, named: dict[str, Any]) -> int:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from burnish import _arguments, _core
-from burnish._array.common import check_choice, device_of, operation
+from burnish._array.common import NUMBERS, check_choice, device_of, operation
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, DTypeError, IndexOutOfRange, ShapeError
 from burnish.data import _frames
@@ -72,6 +72,8 @@ def pad_sequence(
     check_choice("padding_side", padding_side, ("right", "left"))
     if not isinstance(batch_first, bool):
         raise TypeError(f"pad_sequence: batch_first must be a bool, got {batch_first!r}")
+    if not isinstance(padding_value, NUMBERS):
+        raise TypeError(f"pad_sequence: padding_value must be a number, got {padding_value!r}")
     items = _frames.to_list(sequences) if _frames.is_series(sequences) else list(sequences)
     arrays = [as_array("", f"sequences[{i}]", item) for i, item in enumerate(items)]
     steps = _concatenated(arrays, items)

@@ -47,6 +47,16 @@ def to_array(op: str, what: str, value: Any) -> _Host:
     return np.stack(columns, axis=1)
 
 
+def from_object_array(op: str, what: str, array: _Host) -> _Host:
+    """Return an array of Python objects as numbers. `None` counts as missing."""
+    items = array.ravel().tolist()
+    missing = np.array([item is None for item in items], bool)
+    if not array.ndim and missing.all():
+        raise _not_numbers(op, what, "None")
+    values = _from_objects(op, what, items, missing)
+    return values.reshape(array.shape + values.shape[1:])
+
+
 def take(value: Any, rows: npt.NDArray[np.int64]) -> Any:
     """Return some rows of a frame or series, whose categories keep their numbers."""
     if not _is(value, "polars", "DataFrame", "Series"):

@@ -9,7 +9,15 @@ from burnish import _core, tree
 from burnish._core import Device, DType, Tensor
 from burnish._errors import DTypeError, ShapeError
 from burnish.data import _frames
-from burnish.data._arrays import Array, Rows, as_array, count_rows, is_dataset, parts
+from burnish.data._arrays import (
+    Array,
+    Rows,
+    as_array,
+    count_rows,
+    is_dataset,
+    parts,
+    refuse_nesting,
+)
 from burnish.data._collate import collate
 
 Collate = Callable[[list[Any]], Any]
@@ -98,6 +106,7 @@ def _by_position(what: str, item: Any) -> Any:
 
 def source_of(data: Any, collate_fn: Collate | None) -> Columns | Samples:
     """Choose how to read `data`, and refuse what can be seen to be wrong with it."""
+    refuse_nesting("Loader", data)
     if isinstance(data, tuple) or hasattr(data, "__array__"):
         return Samples(_Zipped(data), collate_fn) if collate_fn else Columns(data)
     if not is_dataset(data):

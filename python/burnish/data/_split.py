@@ -10,7 +10,7 @@ from burnish import _arguments, random
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, ShapeError
 from burnish.data import _frames
-from burnish.data._arrays import Rows, count_rows, is_dataset, parts
+from burnish.data._arrays import Rows, count_rows, is_dataset, parts, refuse_nesting
 
 _OP = "split"
 
@@ -39,6 +39,7 @@ def split(
     if not isinstance(data, tuple) and not is_dataset(data):
         got = type(data).__name__
         raise TypeError(f"{_OP}: data must be an array, a dataset or a tuple of them, got {got}")
+    refuse_nesting(_OP, data)
     total = count_rows(_OP, parts(data))
     counts = _counts(sizes, total)
     seed = None if seed is None else _arguments.integer(_OP, "seed", seed, low=0)
@@ -62,9 +63,9 @@ def split(
 
 def _counts(sizes: Any, total: int) -> list[int]:
     """Return the number of rows in each part."""
-    if not isinstance(sizes, tuple | list | np.ndarray):
+    if not isinstance(sizes, tuple | list):
         raise TypeError(
-            f"{_OP}: sizes must give every part its size, as in (0.8, 0.2), got {sizes!r}; "
+            f"{_OP}: sizes must be a tuple, as in (0.8, 0.2), got {type(sizes).__name__}; "
             "several arrays go in one tuple, as in split((x, y))"
         )
     shares = np.array([_arguments.real(_OP, "each of sizes", size) for size in sizes])

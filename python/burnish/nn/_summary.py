@@ -106,7 +106,7 @@ def _undone(root: object) -> Iterator[None]:
             if isinstance(item, Tensor):
                 # A freed tensor has no value to keep.
                 with suppress(BurnishError):
-                    undo.callback(_core.rebind, item, _core.stop_gradient(item))
+                    undo.callback(_put_back, item, item.copy())
             elif isinstance(item, dict | set | list | deque):
                 undo.callback(_refill, item, item.copy())
                 waiting += item.values() if isinstance(item, dict) else item
@@ -122,6 +122,12 @@ def _undone(root: object) -> Iterator[None]:
 def _keeps_state(item: object) -> bool:
     is_record = isinstance(item, Watched | SimpleNamespace) or dataclasses.is_dataclass(type(item))
     return is_record and hasattr(item, "__dict__")
+
+
+def _put_back(handle: Tensor, saved: Tensor) -> None:
+    # The first restores a dtype or device, and the second a place on the tape of `backward`.
+    _core.rebind(handle, saved)
+    handle.assign(saved)
 
 
 def _refill(container: Any, saved: Any) -> None:

@@ -43,6 +43,8 @@ def _tensors_in(op: str, source: object) -> Iterator[tuple[str, Tensor]]:
             yield name, leaf
         elif leaf is not None:
             hint = "; parameters() is a dict, so pass it whole" if isinstance(leaf, str) else ""
+            if isinstance(leaf, int | float):
+                hint = "; settings for some parameters go in groups=[...]"
             raise TypeError(f"{op}: expected modules or tensors, got {type(leaf).__name__}{hint}")
 
 
