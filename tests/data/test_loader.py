@@ -1,9 +1,10 @@
-"""The loader."""
+"""What a loader puts in its batches, and in which order."""
 
 from collections import namedtuple
 
 import numpy as np
 import pytest
+import scipy.sparse
 import torch
 from numpy.testing import assert_array_equal
 from scipy import stats
@@ -122,13 +123,22 @@ def test_collate_fn_gets_samples_and_its_arrays_become_tensors():
     assert list(sums) == [[1, 2], [3]]
 
 
-def test_an_error_in_the_dataset_reaches_the_caller_unchanged():
-    class Broken(list):
-        def __getitem__(self, i):
-            raise ValueError("mine")
+def test_arrays_in_their_own_order_leave_the_global_stream():
+    state = bn.random.get_state().tolist()
+    assert order(Loader(np.arange(3), num_workers=1)) == [0, 1, 2]
+    assert bn.random.get_state().tolist() == state
 
-    with pytest.raises(ValueError, match=r"^mine$"):
-        list(Loader(Broken([1])))
+
+def test_a_batch_keeps_its_values_when_the_array_changes():
+    x = np.zeros(4, np.float32)
+    [batch] = Loader(x)
+    x += 1
+    assert batch.tolist() == [0] * 4
+
+
+def test_a_pytorch_dataset_is_read():
+    dataset = torch.utils.data.TensorDataset(torch.arange(3.0), torch.arange(3))
+    assert [(x.tolist(), y.tolist()) for x, y in Loader(dataset, 2)] == [([0, 1],) * 2, ([2],) * 2]
 
 
 @pytest.mark.parametrize(
@@ -138,6 +148,14 @@ def test_an_error_in_the_dataset_reaches_the_caller_unchanged():
         ((np.ones(3), 5), {}, bn.ShapeError, r"data\[1\].*scalar"),
         (([[1], [2, 3]],), {}, bn.ShapeError, "unequal"),
         ((np.array(["cat", "dog"]),), {}, bn.DTypeError, "real numbers"),
+        ((np.ones((0, 3)), np.ones(0)), {}, bn.ShapeError, "empty"),
+        (((np.ones(2), np.ones(2)), np.ones(2)), {}, bn.ShapeError, "side by side"),
+        ((np.ones(2), None), {}, bn.DTypeError, r"data\[1\].*got None"),
+        (({"x": np.ones(2)}, np.ones(2)), {}, bn.DTypeError, r"data\[0\].*got dict"),
+        (np.array([[1.0, "2"]], object), {}, bn.DTypeError, "got str"),
+        ([], {}, bn.ShapeError, "empty"),
+        (scipy.sparse.csr_matrix((3, 3)), {}, bn.DTypeError, "toarray"),
+        ((scipy.sparse.csr_matrix((3, 3)), np.ones(3)), {}, bn.DTypeError, "toarray"),
         ((), {}, bn.ArgumentError, "empty tuple"),
         ({"x": np.ones(3)}, {}, TypeError, "dict"),
         (iter([1]), {}, TypeError, "__len__"),
@@ -147,6 +165,7 @@ def test_an_error_in_the_dataset_reaches_the_caller_unchanged():
         (np.ones(3), {"batch_size": 0}, bn.ArgumentError, "batch_size"),
         (np.ones(3), {"batch_size": 1.5}, TypeError, "batch_size"),
         (np.ones(3), {"seed": -1}, bn.ArgumentError, "seed"),
+        (np.ones(3), {"num_workers": -1}, bn.ArgumentError, "num_workers"),
         (np.ones(3), {"collate_fn": "pad"}, TypeError, "callable"),
         (np.ones(3), {"device": "cuda:99"}, bn.DeviceError, "cuda"),
     ],

@@ -1,0 +1,1 @@
+"""Tests of `nn.Module`, whatever its layers."""

@@ -1,0 +1,1 @@
+"""Tests of the optimizers, their schedules, clipping and `autocast`."""
