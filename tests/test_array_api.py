@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import re
+from pathlib import Path
 
 import jax
 import ml_dtypes
@@ -12,6 +14,7 @@ import burnish as bn
 from burnish import _core
 from ops.arrays import BFLOAT16, DTYPES, FLOAT16, INEXACT, INTEGERS
 from ops.compare import assert_equal, raises
+from ops.table import BY_NAME
 
 KINDS = (
     *("bool", "signed integer", "unsigned integer", "integral"),
@@ -328,6 +331,32 @@ def test_bad_input_raises_and_changes_nothing(error, op, call):
         call(x)
     assert caught.value.args == (str(caught.value),)
     assert_equal(x, grid())
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    ("op", "write"),
+    [
+        ("put", lambda x, i: bn.put(x, i, 1)),
+        ("put_along_axis", lambda x, i: bn.put_along_axis(x, i[None], 1, 1)),
+    ],
+)
+def test_a_bad_index_that_is_found_late_names_the_function(op, write):
+    x = bn.asarray(grid())
+    with raises(bn.IndexOutOfRange, op, ["-13"]):
+        bn.jit(write)(x, np.array([-13]))
+        bn.synchronize()
+
+
+def test_no_differences_leave_out_what_would_be_joined_on():
+    assert_equal(bn.diff(grid(), 0, prepend=1), np.diff(grid(), 0, prepend=1))
+
+
+def test_the_manual_lists_every_function():
+    page = (Path(__file__).parent.parent / "docs" / "tensors.md").read_text("utf-8")
+    names = {*bn.linalg.__all__, *bn.fft.__all__, *bn.random.__all__}
+    names |= {*BY_NAME} & {*bn.__all__} - {"stop_gradient"}
+    assert not names - set(re.findall(r"`(\w+)[`(]", page))
 
 
 def test_tensors_on_two_devices_are_refused(gpu):

@@ -227,7 +227,7 @@ def test_a_tensor_on_a_gpu_is_only_copied(gpu):
 def test_misaligned_memory_is_copied():
     array = np.frombuffer(bytearray(b"\0" + grid().tobytes()), np.float32, offset=1)
     assert_equal(bn.from_dlpack(array), grid().ravel())
-    with raises(bn.BurnishError, "from_dlpack"):
+    with raises(BufferError, "from_dlpack", ["aligned"]):
         bn.from_dlpack(array, copy=False)
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from burnish import _core
 from burnish._array.common import cast, inexact, operation, promoted, tensor, tensors, widened
-from burnish._array.dtypes import finfo, iinfo
+from burnish._array.dtypes import finfo, iinfo, real_dtype
 from burnish._core import Tensor
 
 if TYPE_CHECKING:
@@ -73,8 +73,9 @@ def angle(x: _TensorLike, /, deg: bool = False) -> Tensor:
     [90.0, 180.0]
     """
     x = inexact(tensor(x))
-    radians = _core.atan2(x.imag, x.real)
-    return radians * (180 / math.pi) if deg else radians
+    wide = widened(x)
+    radians = _core.atan2(wide.imag, wide.real)
+    return cast(radians * (180 / math.pi) if deg else radians, real_dtype(x.dtype))
 
 
 @operation

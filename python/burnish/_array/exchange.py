@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from burnish import _core
 from burnish._array.common import operation
 from burnish._core import Device, Tensor
-from burnish._errors import DTypeError, ExchangeError
+from burnish._errors import ArgumentError, DTypeError, ExchangeError
 
 if TYPE_CHECKING:
     from burnish._core import _DeviceLike
@@ -33,8 +33,19 @@ def _copied_capsule(x: Any) -> object:
     try:
         return x.__dlpack__(max_version=(1, 0), dl_device=(_CPU, 0), copy=True)
     except TypeError as error:
-        reason = f"expected host memory, and this {type(x).__name__} cannot copy itself there"
-        raise ExchangeError("", f"{reason}; move it to the CPU first") from error
+        reason = f"expected aligned host memory, and this {type(x).__name__} cannot copy itself"
+        raise ExchangeError("", f"{reason}; copy it to the CPU first") from error
+
+
+def _from_host(x: Any, copy: bool | None) -> Tensor:
+    capsule = _host_capsule(x, copy)
+    try:
+        return _core.borrow_dlpack(capsule)
+    except ArgumentError:
+        if copy is False:
+            reason = "only aligned memory can be borrowed; leave out copy=False"
+            raise ExchangeError("", reason) from None
+    return _core.borrow_dlpack(_copied_capsule(x))
 
 
 def _counterpart(kind: int, index: int) -> Device | str:
@@ -63,7 +74,7 @@ def from_dlpack(
     else:
         kind, index = x.__dlpack_device__()
         if kind == _CPU or kind in _PINNED:
-            result = _core.borrow_dlpack(_host_capsule(x, copy))
+            result = _from_host(x, copy)
         elif copy is False:
             reason = "only host memory can be borrowed, got an array on a GPU"
             raise ExchangeError("", f"{reason}; leave out copy=False")

@@ -75,14 +75,21 @@ def _positions(indices: Tensor, name: str) -> Tensor:
     return cast(indices, _core.int64)
 
 
-def _checked(indices: Tensor, size: int) -> Tensor:
-    """Return `indices`, which raise as an index does unless they are from `-size` to `size - 1`."""
-    zero = _core.zeros((), _core.int64, device=indices.device)
-    return indices + _core.broadcast_to(zero, size).take(indices)
+def _checked(op: str, positions: Tensor, size: int) -> Tensor:
+    """Return `positions`. One that is not from 0 to `size - 1` is a bad index of `op`."""
+    zero = _core.zeros((), _core.int64, device=positions.device)
+    return positions + _core.lookup(op, _core.broadcast_to(zero, size), positions)
 
 
-def _put_flat(x: Tensor, indices: Tensor, values: _TensorLike) -> None:
-    indices = _checked(_positions(indices, "indices"), x.size)
+def _from_front(op: str, indices: Tensor, size: int) -> Tensor:
+    """Return `indices`, which may count from the end, as checked positions among `size`."""
+    indices = _positions(indices, "indices")
+    wraps = (indices < 0) & (indices >= -size)
+    return _checked(op, _core.where(wraps, indices + size, indices), size)
+
+
+def _put_flat(op: str, x: Tensor, indices: Tensor, values: _TensorLike) -> None:
+    indices = _from_front(op, indices, x.size)
     if x.ndim == 0:
         x.assign(_core.assign_at(x[None], indices, values, False)[0])
         return
@@ -114,7 +121,7 @@ def put(x: Tensor, indices: _TensorLike, values: _TensorLike, /) -> None:
             return
         if values.size != indices.size:
             values = values[_core.arange(indices.size, device=x.device) % values.size]
-    _put_flat(x, indices, values)
+    _put_flat("put", x, indices, values)
 
 
 @in_place
@@ -131,10 +138,10 @@ def put_along_axis(
     indices = index_tensor(indices, device_of(x, indices, values))
     if axis is None:
         check_rank(indices, 1, 1, "indices")
-        return _put_flat(x, indices, values)
+        return _put_flat("put_along_axis", x, indices, values)
     axis = axis_index(axis, x.ndim)
-    check_integers(indices, "indices")
     check_rank(indices, x.ndim, x.ndim, "indices")
+    indices = _from_front("put_along_axis", indices, x.shape[axis])
     key = [
         indices if each == axis else _core.arange(size, device=x.device)[_before(x.ndim - each)]
         for each, size in enumerate(x.shape)
@@ -147,7 +154,7 @@ def _before(ndim: int) -> tuple[Any, ...]:
     return (slice(None), *[None] * (ndim - 1))
 
 
-def _first(start: Any, length: int, x: Tensor, axis: int) -> int | Tensor:
+def _first(op: str, start: Any, length: int, x: Tensor, axis: int) -> int | Tensor:
     """Return where a window begins on `axis`, counted from the front."""
     size = x.shape[axis]
 
@@ -167,7 +174,7 @@ def _first(start: Any, length: int, x: Tensor, axis: int) -> int | Tensor:
     start = _positions(start, "starts")
     position = _core.where(start < 0, start + size, start)
     try:
-        return _checked(_core.where(position < 0, size + 1, position), size - length + 1)
+        return _checked(op, position, size - length + 1)
     except IndexOutOfRange:
         if _core.in_transform():
             reason = f"a window of {length} does not fit axis {axis}, of size {size}, at its start"
@@ -175,7 +182,7 @@ def _first(start: Any, length: int, x: Tensor, axis: int) -> int | Tensor:
         raise refusal(start.item()) from None
 
 
-def _window(x: Tensor, starts: Sequence[Any], sizes: tuple[int, ...]) -> tuple[Any, ...]:
+def _window(op: str, x: Tensor, starts: Sequence[Any], sizes: tuple[int, ...]) -> tuple[Any, ...]:
     """Return the index of a window: slices, but arrays from the first tensor start to the last."""
     if len(starts) != x.ndim:
         reason = f"expected a start for each axis of {x.shape}, got {len(starts)}"
@@ -183,7 +190,7 @@ def _window(x: Tensor, starts: Sequence[Any], sizes: tuple[int, ...]) -> tuple[A
     if len(sizes) != x.ndim or not all(0 <= n <= m for n, m in zip(sizes, x.shape, strict=True)):
         reason = f"expected a window with the rank of {x.shape} and no larger, got {sizes}"
         raise ShapeError("", reason, {"shape": x.shape, "window": sizes})
-    firsts = [_first(start, sizes[axis], x, axis) for axis, start in enumerate(starts)]
+    firsts = [_first(op, start, sizes[axis], x, axis) for axis, start in enumerate(starts)]
     moving = [axis for axis, first in enumerate(firsts) if isinstance(first, Tensor)]
     return tuple(
         _core.arange(length, device=x.device)[_before(moving[-1] + 1 - axis)] + first
@@ -210,7 +217,7 @@ def dynamic_slice(x: _TensorLike, starts: _TensorLike, sizes: _Ints) -> Tensor:
     """
     each = _listed(starts)
     x = tensor(x, device_of(x, *each))
-    return x[_window(x, each, integers(sizes))]
+    return x[_window("dynamic_slice", x, each, integers(sizes))]
 
 
 @operation
@@ -222,4 +229,5 @@ def dynamic_update_slice(x: _TensorLike, v: _TensorLike, starts: _TensorLike) ->
     """
     each = _listed(starts)
     x = tensor(x, device_of(x, v, *each))
-    return _core.assign_at(x, _window(x, each, beside(v, x).shape), v, False)
+    key = _window("dynamic_update_slice", x, each, beside(v, x).shape)
+    return _core.assign_at(x, key, v, False)

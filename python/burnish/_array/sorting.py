@@ -118,7 +118,7 @@ def searchsorted(
         if sorter.shape != x1.shape:
             reason = f"expected a sorter of shape {x1.shape}, got {sorter.shape}"
             raise ShapeError("", reason, {"shape": x1.shape, "sorter": sorter.shape})
-        x1 = x1.take(sorter)
+        x1 = _core.lookup("searchsorted", x1, sorter)
     return _core.searchsorted(x1, beside(x2, x1), side == "right")
 
 

@@ -113,7 +113,7 @@ def diff(
 ) -> Tensor:
     """Each entry of `axis` less the one before, `n` times over. Bools give where they differ.
 
-    `prepend` and `append` are joined on first. A scalar there fills one entry.
+    `prepend` and `append` are joined on first, unless `n` is 0. A scalar there fills one entry.
 
     >>> bn.diff([1, 4, 9], prepend=0).tolist()
     [1, 3, 5]
@@ -121,7 +121,7 @@ def diff(
     x, n = tensor(x, device_of(x, prepend, append)), natural("n", n)
     axis = axis_index(axis, x.ndim)
     parts = promoted(*(part for part in (prepend, x, append) if part is not None))
-    if len(parts) > 1:
+    if len(parts) > 1 and n > 0:
         entry = resized(x.shape, axis, 1)
         x = _core.concat([p if p.ndim else _core.broadcast_to(p, entry) for p in parts], axis)
     if n >= x.shape[axis] or x.size == 0:

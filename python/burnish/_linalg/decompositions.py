@@ -69,7 +69,7 @@ def slogdet(x: _TensorLike, /) -> SlogdetResult:
 
 
 @operation
-def qr(x: _TensorLike, /, *, mode: Literal["reduced", "complete"] = "reduced") -> QRResult:
+def qr(x: _TensorLike, /, mode: Literal["reduced", "complete"] = "reduced") -> QRResult:
     """`(Q, R)`, with orthonormal columns and upper triangular, whose product is `x`.
 
     For `(..., m, n)` they are `(..., m, k)` and `(..., k, n)`, where `k` is `min(m, n)`, or `m` if
@@ -131,7 +131,7 @@ def eigvals(x: _TensorLike, /) -> Tensor:
 
 
 @operation
-def svd(x: _TensorLike, /, *, full_matrices: bool = True) -> SVDResult:
+def svd(x: _TensorLike, /, full_matrices: bool = True) -> SVDResult:
     """`(U, S, Vh)`: the singular values `S`, descending, and the vectors on each side.
 
     For `(..., m, n)` and `k = min(m, n)`, `S` is `(..., k)`. `U` and `Vh` are square, or without

@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING
 
 from burnish import _core
 from burnish._array import matrices as _numpy_forms
-from burnish._array.common import axis_index, check_rank, operation, promoted, tensors
+from burnish._array.common import (
+    axis_index,
+    cast,
+    check_rank,
+    operation,
+    promoted,
+    tensors,
+    widened,
+)
 from burnish._core import Tensor
 from burnish._errors import DTypeError, ShapeError
 from burnish._linalg.matrices import matrices
@@ -35,8 +43,10 @@ def cross(x1: _TensorLike, x2: _TensorLike, /, *, axis: int = -1) -> Tensor:
             f"got {x1.shape} and {x2.shape}"
         )
         raise ShapeError("", reason, {"left": x1.shape, "right": x2.shape})
+    if a.dtype.kind == "f":
+        a, b = widened(a), widened(b)
     parts = [a[..., i] * b[..., j] - a[..., j] * b[..., i] for i, j in ((1, 2), (2, 0), (0, 1))]
-    return _core.stack(parts, axis)
+    return cast(_core.stack(parts, axis), x1.dtype)
 
 
 @operation
