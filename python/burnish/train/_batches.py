@@ -1,6 +1,6 @@
 """From what users pass as data to a model's arguments and a target."""
 
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,6 +15,8 @@ from burnish.data._arrays import as_array, is_dataset
 from burnish.data._loader import Loader
 from burnish.nn._module import Module
 from burnish.train._common import blamed
+
+_ELEMENTS_AT_ONCE = 2**22
 
 
 class Batches:
@@ -168,6 +170,18 @@ def call(model: Module, inputs: Any) -> Any:
 def count_rows(batch: Any) -> int:
     """Return the length of the first tensor in a batch that has one."""
     return next((len(x) for x in tree.leaves(batch) if isinstance(x, Tensor) and x.ndim), 1)
+
+
+def first_where(
+    array: npt.NDArray[Any] | Tensor, test: Callable[[npt.NDArray[Any]], Any]
+) -> tuple[int, ...] | None:
+    """Return the first place at which `test` holds, in an array that may be larger than memory."""
+    rows = max(_ELEMENTS_AT_ONCE * len(array) // max(array.size, 1), 1)
+    for start in range(0, len(array), rows):
+        if (found := test(np.asarray(array[start : start + rows]))).any():
+            row, *rest = map(int, np.unravel_index(found.argmax(), found.shape))
+            return start + row, *rest
+    return None
 
 
 @contextmanager

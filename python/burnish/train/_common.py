@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -48,6 +47,9 @@ def as_path(op: str, name: str, value: object) -> Path:
 
 def prepare(op: str, path: Path) -> None:
     """Make the folder of `path`, and find out now, not after an epoch, if it cannot be written."""
+    # It imports the compression libraries, which would slow `import burnish`.
+    import tempfile
+
     if os.path.isdir(path):
         raise FileError(op, f"expected a file, but {path} is a folder", {"path": str(path)})
     if os.path.isfile(path.parent):

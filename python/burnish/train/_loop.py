@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from burnish import _core, random
 from burnish._errors import BurnishError
 from burnish._jit import Jitted, jit
-from burnish.train._batches import Batches, count_rows, same_random_stream
+from burnish.train._batches import Batches, count_rows, first_where, same_random_stream
 from burnish.train._callbacks import Callback, Run
 from burnish.train._checkpoint import Checkpoint
 from burnish.train._inference import Evaluation
@@ -20,6 +21,7 @@ from burnish.train._progress import Progress
 from burnish.train._step import Step
 
 _T = TypeVar("_T")
+_END = object()
 
 # Looking at the device waits for all its work. No result depends on when that happens.
 LOOK_SECONDS = 0.25
@@ -40,6 +42,8 @@ class Diverged(BurnishError, FloatingPointError):
     ...     error.details["step"]
     2
     """
+
+    __module__ = "burnish.train"
 
 
 @dataclass
@@ -143,9 +147,8 @@ class Loop:
 
     def _steps(self, batches: Iterator[Any]) -> None:
         run, accumulate = self.run, self.step.settings.accumulate
-        while (
-            not run._stopped and (batch := self._undoably(lambda: next(batches, None))) is not None
-        ):
+        fetch = partial(next, batches, _END)
+        while not run._stopped and (batch := self._undoably(fetch)) is not _END:
             loss = self._learn(batch)
             run.step += 1
             run._batch += 1
@@ -237,14 +240,8 @@ def _make_floats(logs: dict[str, Any]) -> None:
 def _missing_value(batches: Batches) -> str | None:
     """Say where the data itself is not finite, which is the commonest cause."""
     for position, array in enumerate(batches.arrays()):
-        if array.dtype.kind != "f" or array.dtype.name == "bfloat16":
-            continue
-        # In pieces, since the array may be a file larger than memory.
-        rows = max(2**24 * len(array) // max(array.size, 1), 1)
-        for start in range(0, len(array), rows):
-            if len(places := np.argwhere(~np.isfinite(np.asarray(array[start : start + rows])))):
-                row, *rest = places[0].tolist()
-                column = f", column {rest[0]}" if len(rest) == 1 else ""
-                where = f"data[{position}] is not finite in row {start + row}{column}"
-                return f"{where}, so fill or drop such rows"
+        is_float = array.dtype.kind == "f" and array.dtype.name != "bfloat16"
+        if is_float and (place := first_where(array, lambda x: ~np.isfinite(x))):
+            where = f"row {place[0]}" + (f", column {place[1]}" if len(place) == 2 else "")
+            return f"data[{position}] is not finite in {where}, so fill or drop such rows"
     return None

@@ -68,7 +68,7 @@ class Loss:
             return mean_of(targets.op, "the loss", self.function(output, target)), rows
         targets.require_tensors(self._name, output, target)
         if self.kind == "classes" and (output.shape != target.shape or output.ndim < 2):
-            return self._of_labels(*targets.labelled(output, target), targets.op)
+            return self._of_labels(*targets.labelled(output, target), targets)
         targets.require_same_shape(self._name, output, target)
         terms = rows if self._options.get("reduction") == "batchmean" else target.size
         if self.kind == "classes":
@@ -78,8 +78,11 @@ class Loss:
         with blamed(targets.op, f"in {self._name}, "):
             return self.function(output, target), terms
 
-    def _of_labels(self, scores: Tensor, labels: Tensor, op: str) -> tuple[Tensor, Tensor]:
-        with blamed(op, f"in {self._name}, "):
+    def _of_labels(self, scores: Tensor, labels: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
+        if targets.ignore_index != self.ignore_index:
+            # As a metric, it leaves out what the loss leaves out.
+            labels = _core.where(labels == targets.ignore_index, self.ignore_index, labels)
+        with blamed(targets.op, f"in {self._name}, "):
             mean = self.function(scores, labels)
         counted = labels != self.ignore_index
         shares = counted.astype(mean.dtype)

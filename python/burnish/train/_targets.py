@@ -10,6 +10,7 @@ import numpy.typing as npt
 from burnish import _core
 from burnish._core import Tensor
 from burnish._errors import DTypeError, IndexOutOfRange, ShapeError
+from burnish.train._batches import first_where
 
 # What a loss takes the output for: a score for each class; a yes or no for each element, as a logit
 # or a probability; or a plain number. It is `None` for the user's own function.
@@ -104,14 +105,13 @@ class Targets:
     def _check(self, classes: int | None) -> None:
         if self.whole is None or classes in self._checked:
             return
-        outside = (self.whole < 0) | (self.whole > (1 if classes is None else classes - 1))
-        if classes is not None:
-            outside &= self.whole != self.ignore_index
-        if not outside.any():
-            self._checked.add(classes)
+        self._checked.add(classes)
+        highest = 1 if classes is None else classes - 1
+        ignored = np.nan if classes is None else self.ignore_index
+        place = first_where(self.whole, lambda x: ((x < 0) | (x > highest)) & (x != ignored))
+        if place is None:
             return
-        place = np.unravel_index(outside.argmax(), outside.shape)
-        row, label = int(place[0]), self.whole[place].item()
+        row, label = place[0], self.whole[place].item()
         if classes is None:
             expected, remedy = "targets from 0 to 1", "make them 0 for no and 1 for yes"
         elif classes == 1:

@@ -1,0 +1,1 @@
+"""`bn.train`: the loop, metrics, callbacks and checkpoints."""

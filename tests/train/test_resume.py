@@ -1,0 +1,334 @@
+"""A run that is resumed ends with the bits of one that never stopped."""
+
+import os
+import shutil
+import signal
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import burnish as bn
+from burnish import nn, optim
+from burnish.train import Callback, EarlyStopping, ReduceOnPlateau, _loop
+
+from .common import At, Crash, bits, classes, fit, mlp, stateful
+from .test_fit import Rows
+
+FILE = "checkpoint.safetensors"
+VERSION_1 = Path(__file__).parents[1] / "formats" / "checkpoint-v1.safetensors"
+
+
+def run(folder, *callbacks, seed_of_model=0, data=classes, held_out=classes, **options):
+    """Train with every kind of state, from new objects, and return all that the run leaves."""
+    model, opt = stateful(seed_of_model)
+    callbacks = [ReduceOnPlateau(patience=1, min_delta=0.1), EarlyStopping(patience=9), *callbacks]
+    options = {"epochs": 4, "metrics": ["f1"], "checkpoint": folder} | options
+    history = fit(
+        model, data(), optimizer=opt, validation=held_out(), callbacks=callbacks, **options
+    )
+    return dict(history), bits(model, opt)
+
+
+def test_more_epochs_carry_on_and_no_more_change_nothing(device, tmp_path):
+    unbroken = run(None)
+    assert len(run(tmp_path, epochs=2)[0]["loss"]) == 2
+    assert run(tmp_path, seed_of_model=1) == unbroken
+    assert run(tmp_path, At(29), seed_of_model=2) == unbroken
+    assert os.listdir(tmp_path) == [FILE]
+
+
+class Noisy(Rows):
+    def __getitem__(self, row):
+        x, y = super().__getitem__(row)
+        return x + bn.random.normal(4, scale=0.1, device="cpu").numpy(), y
+
+
+SETUPS = {
+    "plain": {},
+    "seeded": {"seed": 3},
+    "accumulating": {"accumulate": 3},
+    "float16": {"autocast": bn.float16, "accumulate": 2, "clip_norm": 1},
+    "uncompiled": {"compile": False},
+    "augmented": {
+        "data": lambda: bn.data.Loader(Noisy(*classes()), 8, shuffle=True, num_workers=2),
+        "held_out": lambda: bn.data.Loader(Noisy(*classes()), 8, shuffle=True, seed=0),
+    },
+}
+
+
+@pytest.mark.parametrize("setup", SETUPS)
+def test_crashes_within_epochs_and_groups(setup, tmp_path):
+    options = SETUPS[setup]
+    # Step 7 is the last of an epoch.
+    for seed, step in enumerate((3, 8, 12, 27)):
+        with pytest.raises(Crash):
+            run(tmp_path, At(step), seed_of_model=seed, checkpoint_every=1, **options)
+        assert bn.load(tmp_path / FILE)["step"] == step - 1
+    assert run(tmp_path, seed_of_model=9, **options) == run(None, **options)
+
+
+def test_the_same_objects_can_resume(tmp_path):
+    (model, opt), loader = stateful(), bn.data.Loader(classes(), 8, shuffle=True)
+    options = {"optimizer": opt, "checkpoint": tmp_path, "checkpoint_every": 5}
+    with pytest.raises(Crash):
+        fit(model, loader, callbacks=[At(13)], **options)
+    history = fit(model, loader, **options)
+    unbroken, their_opt = stateful()
+    assert fit(unbroken, optimizer=their_opt) == history
+    assert bits(model, opt) == bits(unbroken, their_opt)
+
+
+def test_a_long_epoch_is_saved_by_the_clock(tmp_path, monkeypatch):
+    monkeypatch.setattr(_loop, "SAVE_SECONDS", 0)
+    with pytest.raises(Crash):
+        run(tmp_path, At(5))
+    assert bn.load(tmp_path / FILE)["step"] == 4
+
+
+def test_another_librarys_loader_resumes_from_the_last_whole_epoch(tmp_path):
+    options = {"data": lambda: torch.utils.data.DataLoader(Rows(*classes()), 8)}
+    with pytest.raises(Crash):
+        run(tmp_path, At(12), checkpoint_every=1, **options)
+    assert bn.load(tmp_path / FILE)["step"] == 7
+    assert run(tmp_path, seed_of_model=1, **options) == run(None, **options)
+
+
+def test_a_stopped_run_stays_stopped(tmp_path):
+    def stop():
+        return At(10, lambda run: run.stop())
+
+    expected = run(None, stop())
+    with pytest.raises(Crash):
+        crash = type("Late", (Callback,), {"on_epoch_end": lambda _, run, logs: fail(run)})
+        run(tmp_path, stop(), crash(), checkpoint_every=1)
+    assert run(tmp_path, seed_of_model=1) == run(tmp_path, seed_of_model=2) == expected
+
+
+def fail(run):
+    if run.epoch == 2:
+        raise Crash
+
+
+def test_what_callbacks_and_losses_and_generators_hold_is_resumed(tmp_path):
+    class Thaw(Callback):
+        total = 0
+
+        def on_epoch_start(self, run):
+            self.total += run.epoch
+            if run.epoch == 2:
+                run.model.body.unfreeze()
+                run.optimizer.lr = 0.01
+
+        def state_dict(self):
+            return {"total": self.total}
+
+        def load_state_dict(self, state_dict):
+            self.total = state_dict["total"]
+
+    class Jittery(nn.Module):
+        def __init__(self):
+            self.body, self.head = stateful()[0].freeze(), nn.Linear(3, 3)
+            self.noise = bn.random.Generator(5)
+
+        def forward(self, x):
+            return self.head(self.body(x + self.noise.normal(x.shape)))
+
+    class Tempered(nn.Module):
+        def __init__(self):
+            self.heat = nn.Parameter(bn.ones(()))
+
+        def forward(self, output, target):
+            return nn.functional.cross_entropy(output * self.heat, target)
+
+    def train(folder, *more):
+        model, loss, thaw = Jittery(), Tempered(), Thaw()
+        options = {"optimizer": optim.Adam([model, loss]), "callbacks": [thaw, *more], "epochs": 3}
+        options |= {"checkpoint": folder, "checkpoint_every": folder and 1}
+        fit(model, loss=loss, validation=classes(), **options)
+        assert loss.heat != 1
+        return bits(model, loss), thaw.total
+
+    for step in (10, 17):
+        with pytest.raises(Crash):
+            train(tmp_path, At(step))
+    assert train(tmp_path) == train(None)
+
+
+def test_what_the_script_unfreezes_between_two_calls_is_trained(tmp_path):
+    model = mlp()
+    opt, before = optim.Adam(model), bits(model[0].freeze())
+    fit(model, optimizer=opt, epochs=1, checkpoint=tmp_path)
+    assert bits(model[0].unfreeze()) == before
+    fit(model, optimizer=opt, epochs=2, checkpoint=tmp_path)
+    assert bits(model[0]) != before
+
+
+def test_a_changed_rate_is_not_ignored_in_silence(tmp_path):
+    fit(mlp(), epochs=1, checkpoint=tmp_path)
+    model = mlp()
+    with pytest.warns(RuntimeWarning, match=r"lr=0\.5, but .* lr=0\.1") as caught:
+        history = fit(model, optimizer=optim.SGD(model, lr=0.5), checkpoint=tmp_path)
+    assert history["lr"] == [0.1, 0.1] and Path(caught[0].filename).name == "common.py"
+
+
+def ctrl_c(run=None):
+    signal.raise_signal(signal.SIGINT)
+
+
+@pytest.mark.parametrize("step", [1, 7, 11, 28])
+def test_ctrl_c_saves_the_step_that_it_came_in(step, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path, At(step, ctrl_c), At(step + 1), accumulate=3)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert bn.load(tmp_path / FILE)["step"] == step
+    assert run(tmp_path, seed_of_model=1, accumulate=3) == run(None, accumulate=3)
+
+
+@pytest.mark.parametrize(("where", "step"), [("data", 9), ("held_out", 14)])
+def test_ctrl_c_does_not_wait_for_a_dataset_that_hangs(where, step, tmp_path):
+    armed = []
+
+    class Hanging(Noisy):
+        def __getitem__(self, row):
+            sample = super().__getitem__(row)
+            if armed:
+                armed.clear()
+                ctrl_c()
+                time.sleep(60)
+                raise Crash
+            return sample
+
+    options = {where: lambda: Hanging(*classes())}
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path, At(9, armed.append), **options)
+    assert bn.load(tmp_path / FILE)["step"] == step
+    assert run(tmp_path, seed_of_model=1, **options) == run(None, **options)
+
+
+def test_a_second_ctrl_c_stops_at_once_and_keeps_the_last_checkpoint(tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path, At(9, ctrl_c), At(9, ctrl_c), At(9))
+    assert bn.load(tmp_path / FILE)["step"] == 7
+    assert run(tmp_path, seed_of_model=1) == run(None)
+
+
+def test_the_users_own_handler_stays_in_charge(tmp_path):
+    seen = []
+    previous = signal.signal(signal.SIGINT, lambda *_: seen.append(1))
+    try:
+        assert run(tmp_path, At(9, ctrl_c)) == run(None) and seen == [1]
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+def test_a_run_on_another_thread(tmp_path):
+    results = []
+    thread = threading.Thread(target=lambda: results.append(run(tmp_path)))
+    thread.start()
+    thread.join()
+    assert results == [run(None)]
+
+
+def test_another_models_checkpoint_lists_the_differences_and_changes_nothing(tmp_path):
+    with pytest.raises(Crash):
+        fit(mlp(), callbacks=[At(4)], checkpoint=tmp_path, checkpoint_every=1, accumulate=2)
+    saved = (tmp_path / FILE).read_bytes()
+    model = nn.Sequential(nn.Linear(4, 8, bias=False), nn.ReLU(), nn.Linear(8, 5), nn.PReLU())
+    opt = optim.Adam(model)
+    before = bits(model, opt)
+    with pytest.raises(bn.FormatError, match=r"^fit: .* is of another run: '0\.bias'") as caught:
+        fit(model, optimizer=opt, batch_size=10, checkpoint=tmp_path)
+    assert caught.value.details["differences"] == [
+        "'0.bias' is float32(8,) there and absent here",
+        "'2.weight' is float32(3, 8) there and float32(5, 8) here",
+        "'2.bias' is float32(3,) there and float32(5,) here",
+        "'3.weight' is absent there and float32(1,) here",
+        "layer '1' is Tanh there and ReLU here",
+        "layer '3' is absent there and PReLU here",
+        "the optimizer is SGD there and Adam here",
+        "1 batches await an update there, and accumulate is too small",
+        "the data cannot resume within an epoch, since batch_size was 8 and is 10",
+    ]
+    assert bits(model, opt) == before and (tmp_path / FILE).read_bytes() == saved
+
+
+def test_an_optimizer_with_other_slots_changes_nothing(tmp_path):
+    fit(mlp(), checkpoint=tmp_path)
+    model = mlp()
+    before = bits(model)
+    with pytest.raises(bn.FormatError, match=r"^fit: in .*momentum_buffer"):
+        fit(model, optimizer=optim.SGD(model, momentum=0.9), checkpoint=tmp_path)
+    assert bits(model) == before
+
+
+def test_the_batch_size_and_metrics_may_change_between_epochs(tmp_path):
+    fit(mlp(), epochs=1, metrics=["recall"], checkpoint=tmp_path)
+    history = fit(mlp(), batch_size=10, metrics=["f1"], checkpoint=tmp_path)
+    assert np.isnan([history["recall"], history["f1"]]).tolist() == [[False, True], [True, False]]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda path: path.write_bytes(path.read_bytes()[:-5]), "cannot resume"),
+        (lambda path: path.write_bytes(b""), "cannot resume"),
+        (lambda path: bn.save(path, mlp()), "not a checkpoint of fit"),
+        (lambda path: bn.save(path, bn.load(path) | {"step": None}), "no valid 'step'"),
+        (lambda path: bn.save(path, {"version": 2}), "upgrade Burnish"),
+    ],
+)
+def test_a_file_that_cannot_be_resumed_is_never_overwritten(spoil, message, tmp_path):
+    fit(mlp(), epochs=1, checkpoint=tmp_path)
+    spoil(tmp_path / FILE)
+    spoiled = (tmp_path / FILE).read_bytes()
+    with pytest.raises(bn.FormatError, match=f"^fit: .*{message}"):
+        fit(mlp(), checkpoint=tmp_path)
+    assert (tmp_path / FILE).read_bytes() == spoiled
+
+
+def test_a_full_disk_loses_no_earlier_checkpoint(tmp_path):
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    fill = At(9, lambda run: resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1])))
+    try:
+        with pytest.raises(bn.FileError, match=f"^fit: .*{FILE}"):
+            run(tmp_path, fill)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert os.listdir(tmp_path) == [FILE] and bn.load(tmp_path / FILE)["step"] == 7
+    assert run(tmp_path, seed_of_model=1) == run(None)
+
+
+def version_1_run(folder, *callbacks):
+    """Nothing here is random, since streams may change between releases."""
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+    model[0].load_state_dict({"weight": [[1.0, -0.5], [0.25, 2.0]], "bias": [0.0, 0.0]})
+    model[0].bias._trainable = False
+    x = np.sin(np.arange(40.0) ** 2).reshape(20, 2)
+    data, stop = (x, x.argmin(1)), EarlyStopping()
+    history = fit(
+        model,
+        data,
+        optimizer=optim.Adam(model, lr=optim.cosine(0.1, 12)),
+        epochs=3,
+        batch_size=4,
+        accumulate=2,
+        shuffle=False,
+        validation=data,
+        metrics=["accuracy", "f1"],
+        callbacks=[stop, *callbacks],
+        checkpoint=folder,
+        checkpoint_every=folder and 1,
+    )
+    return [*history.values(), *(value.tolist() for value in model.state_dict().values())]
+
+
+def test_a_file_of_version_1_resumes(tmp_path):
+    """The file is of `version_1_run`, after step 8: within an epoch, and within a group."""
+    shutil.copy(VERSION_1, tmp_path / FILE)
+    resumed = version_1_run(tmp_path, At(8))
+    assert bn.tree.leaves(resumed) == pytest.approx(bn.tree.leaves(version_1_run(None)), rel=1e-4)
