@@ -93,8 +93,9 @@ def _label(name: object, what: str) -> str:
 
 def _columns(frame: Any) -> Iterator[tuple[Any, Any]]:
     if _is(frame, "polars", "DataFrame"):
-        return ((series.name, series) for series in frame.get_columns())
-    return iter(frame.items())
+        yield from ((series.name, series) for series in frame.get_columns())
+    else:
+        yield from frame.items()
 
 
 def _column(op: str, what: str, series: Any) -> _Host:
