@@ -26,14 +26,18 @@ def operands(input: object, *others: object) -> tuple[Tensor, list[Tensor | None
 
 
 def check_floats(x: Tensor, **others: Tensor | None) -> None:
-    """Refuse an input that is not of floats or, outside `autocast`, not of the others' dtype."""
+    """Refuse an input that is not of floats, or not of the others' dtype.
+
+    Under `autocast`, float32 and the half floats may meet.
+    """
     if x.dtype.kind != "f":
         reason = f"expected floats, got {x.dtype.name}; convert them with astype"
         raise DTypeError("", reason, {"dtype": x.dtype})
     for name, other in others.items():
         if other is None or other.dtype == x.dtype:
             continue
-        if other.dtype.kind != "f" or _core.autocast_dtype() is None:
+        can_meet = other.dtype.kind == "f" and _core.float64 not in (x.dtype, other.dtype)
+        if not can_meet or _core.autocast_dtype() is None:
             raise DTypeError(
                 "",
                 f"the input is {x.dtype.name} but {name} is {other.dtype.name}; convert the "

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, ClassVar, Literal
 
 from burnish import _arguments
-from burnish._array.common import tensor
+from burnish._array.common import named, tensor
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, ShapeError
 from burnish.nn import functional
@@ -116,17 +116,20 @@ class _Conv(_Convolution):
         self._draw(Maker(op, device, dtype), self.out_channels, self.in_channels, bias)
 
     def forward(self, input: _TensorLike) -> Tensor:
-        padding = self.padding
-        if self.padding_mode != "zeros" and padding != "valid":
+        x, padding = tensor(input, self.weight.device), self.padding
+        conv = (functional.conv1d, functional.conv2d, functional.conv3d)[self._axes - 1]
+        # The convolution refuses too few axes in its own words.
+        if self.padding_mode != "zeros" and padding != "valid" and x.ndim > self._axes:
             if padding == "same":
                 ends = [(span // 2, span - span // 2) for span in self._spans()]
             else:
                 ends = [(side, side) for side in padding]
             amounts = [amount for pair in reversed(ends) for amount in pair]
-            input = functional.pad(tensor(input, self.weight.device), amounts, self.padding_mode)
-            padding = "valid"
-        conv = (functional.conv1d, functional.conv2d, functional.conv3d)[self._axes - 1]
-        return conv(input, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
+            x, padding = (
+                named(conv.__name__)(functional.pad)(x, amounts, self.padding_mode),
+                "valid",
+            )
+        return conv(x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
 
 
 class _ConvTranspose(_Convolution):

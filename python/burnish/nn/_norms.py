@@ -219,7 +219,11 @@ class GroupNorm(Module):
         self.bias = make.full((self.num_channels,), 0.0) if affine else None
 
     def forward(self, input: _TensorLike) -> Tensor:
-        return functional.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
+        x = tensor(input, device_of(self.weight))
+        if self.affine and x.shape[1:2] != (self.num_channels,):
+            reason = f"expected an input of (batch, {self.num_channels}, ..), got shape {x.shape}"
+            raise ShapeError("GroupNorm", reason, {"input": x.shape})
+        return functional.group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
 
     def extra_repr(self) -> str:
         return f"{self.num_groups}, {self.num_channels}, {settings(self, 'eps', 'affine')}"

@@ -1,6 +1,6 @@
 """The tensors that a module learns."""
 
-from typing import Self
+from typing import Any, Self
 
 from burnish._core import Tensor
 from burnish._errors import DTypeError
@@ -34,3 +34,10 @@ class Parameter(Tensor):
             )
         self._trainable = True
         return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "requires_grad":
+            raise AttributeError(
+                "Parameter: requires_grad cannot be set; call freeze() or unfreeze() on its module"
+            )
+        super().__setattr__(name, value)

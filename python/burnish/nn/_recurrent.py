@@ -102,9 +102,11 @@ class _Recurrent(Module):
             return tuple(
                 _core.zeros(s, weight.dtype, device=weight.device) for s in shapes.values()
             )
+        op, got = type(self).__name__, type(hx).__name__
         if self._is_lstm and not (isinstance(hx, tuple | list) and len(hx) == 2):
-            name = type(self).__name__
-            raise TypeError(f"{name}: the state must be a pair (h, c), got {type(hx).__name__}")
+            raise TypeError(f"{op}: the state must be a pair (h, c), got {got}")
+        if not self._is_lstm and isinstance(hx, tuple):
+            raise TypeError(f"{op}: the state must be h alone, got {got}")
         state = [tensor(part, weight.device) for part in (hx if self._is_lstm else [hx])]
         for (name, shape), part in zip(shapes.items(), state, strict=True):
             check_floats(part, weight=weight)

@@ -133,6 +133,8 @@ def uniform_(
     >>> bn.all(nn.init.uniform_(bn.zeros(100), 2.0, 3.0) >= 2).item()
     True
     """
+    if number("uniform_", "a", a) > number("uniform_", "b", b):
+        raise ArgumentError("", f"a must not be above b, got {a} and {b}", {"a": a, "b": b})
     dtype, draw = _drawn_as(tensor), (generator or random).uniform
     return _assigned(tensor, draw(tensor.shape, low=a, high=b, dtype=dtype, device=tensor.device))
 
@@ -146,6 +148,7 @@ def normal_(
     >>> round(nn.init.normal_(bn.zeros(100_000), std=0.02).std().item(), 3)
     0.02
     """
+    mean, std = number("normal_", "mean", mean), _arguments.real("normal_", "std", std)
     dtype, draw = _drawn_as(tensor), (generator or random).normal
     values = draw(tensor.shape, loc=mean, scale=std, dtype=dtype, device=tensor.device)
     return _assigned(tensor, values)

@@ -17,9 +17,7 @@ from burnish._core import (
     max_pool2d,
     max_pool3d,
     mse_loss,
-    sigmoid,
     softmax,
-    tanh,
 )
 from burnish.nn.functional._activations import (
     elu,
@@ -35,9 +33,11 @@ from burnish.nn.functional._activations import (
     relu,
     relu6,
     selu,
+    sigmoid,
     silu,
     softplus,
     swiglu,
+    tanh,
 )
 from burnish.nn.functional._adaptive import (
     adaptive_avg_pool1d,

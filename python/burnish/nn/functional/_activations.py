@@ -83,9 +83,11 @@ def prelu(input: _TensorLike, weight: _TensorLike) -> Tensor:
     check_floats(x, weight=slopes)
     if slopes.size == 1 and slopes.ndim <= 1:
         slopes = slopes.reshape(())
-    else:
-        check_shapes(x.shape[1:2] or (1,), weight=slopes)
+    elif x.ndim > 1 and slopes.shape == x.shape[1:2]:
         slopes = slopes.reshape(slopes.shape + (1,) * (x.ndim - 2))
+    else:
+        reason = f"expected one slope, or one for each channel on axis 1 of {x.shape}, got shape"
+        raise ShapeError("", f"{reason} {slopes.shape}", {"input": x.shape, "weight": slopes.shape})
     return cast(_core.where(x > 0, x, slopes * x), x.dtype)
 
 
@@ -156,6 +158,24 @@ def softplus(input: _TensorLike, beta: float = 1.0, threshold: float = 20.0) -> 
         return _core.where(scaled > threshold, x, _core.logaddexp(scaled, 0.0) / beta)
 
     return _apply(formula, input)
+
+
+def sigmoid(input: _TensorLike) -> Tensor:
+    """`1 / (1 + exp(-x))`.
+
+    >>> nn.functional.sigmoid([0.0, 100.0]).tolist()
+    [0.5, 1.0]
+    """
+    return _core.sigmoid(input)
+
+
+def tanh(input: _TensorLike) -> Tensor:
+    """The hyperbolic tangent.
+
+    >>> nn.functional.tanh([0.0, 100.0]).tolist()
+    [0.0, 1.0]
+    """
+    return _core.tanh(input)
 
 
 @operation

@@ -48,6 +48,7 @@ def scaled_dot_product_attention(
     q, k, v = tensors(query, key, value)
     for name, x in (("a query", q), ("a key", k), ("a value", v)):
         check_rank(x, 2, name=name)
+    check_floats(q, key=k, value=v)
     if q_offset is not None and not is_causal:
         raise ArgumentError("", "q_offset places the causal mask, so it needs is_causal=True")
     heads, shared = (x.shape[-3] if x.ndim > 2 else 1 for x in (q, k))

@@ -10,6 +10,7 @@ from burnish._array.common import (
     check_choice,
     check_rank,
     operation,
+    require,
     tensor,
     tensors,
     widened,
@@ -122,12 +123,18 @@ def binary_cross_entropy(
 ) -> Tensor:
     """The cross-entropy of probabilities with targets from 0 to 1. Logarithms stop at -100.
 
-    A probability outside [0, 1] gives NaN, where PyTorch raises.
+    A probability or a target outside [0, 1] raises. NaN gives NaN.
 
     >>> nn.functional.binary_cross_entropy([0.0, 1.0], [1.0, 1.0], reduction="none").tolist()
     [100.0, 0.0]
     """
     p, y, dtype = _pair(input, target)
+    zero = require(
+        ~((p < 0) | (p > 1) | (y < 0) | (y > 1)),
+        "expected probabilities and targets from 0 to 1, got some outside; for logits use "
+        "binary_cross_entropy_with_logits",
+    )
+    y = y + zero
     # The slope is (p - y) / max(p * (1 - p), 1e-12), as in PyTorch. Where that floor applies, the
     # logarithms are constants, and a term whose value is zero carries the slope.
     fixed = _core.stop_gradient(p)
