@@ -1,0 +1,60 @@
+"""LSTM and GRU over long, empty and divided sequences."""
+
+import numpy as np
+import pytest
+
+import burnish as bn
+from burnish import nn
+from nn.layer_table import Made
+from nn.twins import Call, X, assert_close, assert_twins, flat, rng, to_torch, twin_layers
+
+kinds = pytest.mark.parametrize("name", ["LSTM", "GRU"])
+
+
+@kinds
+def test_the_program_does_not_grow_with_the_sequence(name):
+    layer = getattr(nn, name)(3, 4, 2, bidirectional=True)
+    grad = bn.jit(bn.grad(lambda layer, x: layer(x)[0].sum()))
+    short, long = (grad.explain(layer, bn.ones((n, 2, 3))).splitlines() for n in (5, 5000))
+    assert len(long) == len(short)
+
+
+@kinds
+def test_a_long_sequence(name):
+    assert_twins(*twin_layers(Made(name, 3, 4)), Call(X(300, 2, 3)))
+
+
+@kinds
+def test_the_state_carries_a_sequence_on(name, device):
+    ours, theirs = twin_layers(Made(name, 3, 5))
+    x = rng().normal(size=(12, 2, 3)).astype(np.float32)
+    first, state = ours(x[:6])
+    second, state = ours(x[6:], state)
+    expected = flat(theirs(to_torch(x)))
+    for y, wanted in zip(flat([bn.concat([first, second]), state]), expected, strict=True):
+        assert_close(y, wanted)
+
+
+@kinds
+def test_an_empty_sequence_hands_the_state_back(name):
+    layer = getattr(nn, name)(3, 5)
+    _, state = layer(bn.ones((4, 2, 3)))
+    output, after = layer(bn.ones((0, 2, 3)), state)
+    assert output.shape == (0, 2, 5)
+    assert [x.tolist() for x in flat(after)] == [x.tolist() for x in flat(state)]
+
+
+@kinds
+def test_saturated_gates_have_finite_gradients(name):
+    grads = bn.grad(lambda layer: layer(bn.full((6, 2, 3), 1e30))[0].sum())(getattr(nn, name)(3, 5))
+    assert all(np.isfinite(g.numpy()).all() for g in grads.values())
+
+
+@kinds
+def test_a_compiled_call_sees_new_weights(name):
+    ours, theirs = twin_layers(Made(name, 3, 5))
+    layer, x = getattr(nn, name)(3, 5), rng().normal(size=(6, 2, 3)).astype(np.float32)
+    compiled = bn.jit(layer)
+    compiled(x)
+    layer.load_state_dict(ours.state_dict())
+    assert_close(compiled(x)[0], theirs(to_torch(x))[0])
