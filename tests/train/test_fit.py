@@ -163,6 +163,20 @@ def test_every_form_of_data_gives_the_same_run(form):
     assert runs[0] == runs[1]
 
 
+@pytest.mark.parametrize("library", [pd, pl])
+def test_a_frame_of_integers_holds_quantities_unless_the_model_embeds(library):
+    x, y = classes()
+    counts = (abs(x) * 2).astype(int)
+    ours, theirs = twins()
+    fit(ours, (library.DataFrame(counts), library.DataFrame(y)), shuffle=False)
+    torch_fit(theirs, (counts * 1.0, y), 8)
+    assert_same_weights(ours, theirs)
+    embedding = nn.Embedding(9, 2)
+    for model, inputs in ((ours, counts.astype(np.float32)), (embedding, counts)):
+        found = bn.train.predict(model, library.DataFrame(counts))
+        assert_allclose(found.numpy(), model(inputs).numpy(), atol=1e-6)
+
+
 class Halves(nn.Sequential):
     def forward(self, left, right):
         return super().forward(bn.concat([left, right], axis=1))

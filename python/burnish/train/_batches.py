@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -12,7 +12,9 @@ from burnish._core import Tensor
 from burnish._devices import use_device
 from burnish._errors import ArgumentError, ShapeError
 from burnish.data._arrays import as_array, is_dataset
+from burnish.data._frames import is_frame
 from burnish.data._loader import Loader
+from burnish.nn import Embedding
 from burnish.nn._module import Module
 from burnish.train._common import blamed
 
@@ -39,10 +41,14 @@ class Batches:
         # Where each of the loader's arrays belongs, if the data nests them.
         self._nesting: Any = None
         self._source: Iterable[Any] = data
-        if isinstance(data, tuple | Mapping):
+        # Which of them are frames whose integers, as inputs, are quantities and not indices.
+        self._quantities: set[int] = set()
+        if isinstance(data, tuple | Mapping) or is_frame(data):
             arrays: list[Any] = []
             self._nesting = _numbered(data, arrays)
             data = tuple(arrays)
+            if not any(isinstance(module, Embedding) for module in model.modules()):
+                self._quantities = {i for i, array in enumerate(arrays) if is_frame(array)}
         if is_dataset(data):
             with blamed(op, "" if name in ("data", "x") else f"in {name}, "):
                 self._source = Loader(data, **options)
@@ -70,7 +76,9 @@ class Batches:
 
     def epoch(self) -> Generator[Any, None, None]:
         """Begin a pass, or carry on with the one whose state the loader was given."""
-        return self._foreign() if self.loader is None else iter(self.loader)  # type: ignore[return-value]
+        if self.loader is None:
+            return self._foreign()
+        return cast(Generator[Any, None, None], iter(self.loader))
 
     def sample(self, *, last: bool = False) -> Any:
         """Return a batch of the size of the loader's first or last, and leave no trace of it."""
@@ -94,7 +102,7 @@ class Batches:
 
     def pair(self, batch: Any) -> tuple[Any, Any]:
         """Return a batch's inputs, for `call`, and its target."""
-        batch = self._nested(batch)
+        plain, batch = self._nested(batch, set()), self._nested(batch, self._quantities)
         if not isinstance(batch, tuple | list) or len(batch) < 2:
             got = "one array" if isinstance(batch, Tensor) else f"a {type(batch).__name__}"
             raise ArgumentError(
@@ -104,14 +112,17 @@ class Batches:
                 "or loader of such tuples",
             )
         inputs = batch[0] if len(batch) == 2 else tuple(batch[:-1])
-        return self._placed(inputs, self._dtype), self._placed(batch[-1], None)
+        return self._placed(inputs, self._dtype), self._placed(plain[-1], None)
 
     def inputs(self, batch: Any) -> Any:
         """Return all of a batch as inputs, for `call`."""
-        return self._placed(self._nested(batch), self._dtype)
+        return self._placed(self._nested(batch, self._quantities), self._dtype)
 
-    def _nested(self, batch: Any) -> Any:
-        return batch if self._nesting is None else tree.map(batch.__getitem__, self._nesting)
+    def _nested(self, batch: Any, as_floats: set[int]) -> Any:
+        if self._nesting is None:
+            return batch
+        arrays = [x.astype(self._double) if i in as_floats else x for i, x in enumerate(batch)]
+        return tree.map(arrays.__getitem__, self._nesting)
 
     def _placed(self, part: Any, dtype: _core.DType | None) -> Any:
         def place(leaf: object) -> object:

@@ -126,6 +126,10 @@ def is_users(callback: Callback) -> bool:
 class _Monitor(Callback):
     """Keeps the best value of one number, and counts the epochs since."""
 
+    best: float | None
+    best_epoch: int | None
+    _waited: int
+
     def __init__(self, monitor: str, mode: Mode | None, min_delta: float) -> None:
         self._op = type(self).__name__
         if not isinstance(monitor, str):
@@ -159,8 +163,7 @@ class _Monitor(Callback):
             self._waited = state_dict["waited"]
 
     def _reset(self) -> None:
-        self.best: float | None = None
-        self.best_epoch: int | None = None
+        self.best = self.best_epoch = None
         self._waited = 0
 
     def _require(self, names: Iterable[str], hint: str = "") -> None:
@@ -197,6 +200,8 @@ class EarlyStopping(_Monitor):
     (3, 1)
     """
 
+    _weights: dict[str, Tensor] | None
+
     def __init__(
         self,
         monitor: str = "val_loss",
@@ -230,7 +235,7 @@ class EarlyStopping(_Monitor):
 
     def _reset(self) -> None:
         super()._reset()
-        self._weights: dict[str, Tensor] | None = None
+        self._weights = None
 
 
 class ReduceOnPlateau(_Monitor):

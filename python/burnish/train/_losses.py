@@ -98,7 +98,7 @@ def _recognise(function: object) -> tuple[str, Kind, dict[str, Any]]:
     """Return the name, kind and settings of a loss from `nn`."""
     options: dict[str, Any] = {}
     if isinstance(function, functools.partial) and not function.args:
-        function, options = function.func, function.keywords
+        options, function = function.keywords, function.func
     for name, (module, kind) in _KNOWN.items():
         if function is getattr(functional, name):
             return name, kind, options

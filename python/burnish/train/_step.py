@@ -93,6 +93,7 @@ class Step:
 
         saved = self._model._saved("fit").values()
         buffers = [(each, each.copy()) for each in saved if not isinstance(each, Parameter)]
+        loss: Tensor
         (_, (loss, rest)), grads = value_and_grad(scaled_loss, has_aux=True)(self._trained())
         self.scores.add(loss, *rest)
 
