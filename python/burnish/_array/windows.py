@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from burnish import _core
 from burnish._array.common import (
@@ -67,8 +67,9 @@ def _margins(
         # The last of ceil(n / s) windows starts (n - 1) % s elements before the last element.
         totals = [max(r - 1 - (n - 1) % s, 0) for n, r, s in zip(shape, reach, step, strict=True)]
         return [(total // 2, total - total // 2) for total in totals]
-    is_listed = isinstance(padding, Sequence) or getattr(padding, "ndim", 0)
-    pairs = [*map(integers, padding if is_listed else [padding] * len(shape))]  # type: ignore[arg-type, list-item]
+    is_listed = isinstance(padding, Sequence) or getattr(padding, "ndim", 0) > 0
+    entries: Any = padding if is_listed else [padding] * len(shape)
+    pairs = [integers(entry) for entry in entries]
     if len(pairs) != len(shape) or any(len(pair) not in (1, 2) for pair in pairs):
         reason = f"padding must be an int, or an int or a pair for each of {len(shape)} axes"
         raise ArgumentError("", f"{reason}, got {padding}", {"padding": padding})
