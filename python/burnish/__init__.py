@@ -252,9 +252,11 @@ from burnish._errors import (
 )
 from burnish._grads import Grads
 from burnish._jit import jit
+from burnish._profile import profile
 from burnish._serialize import load, save
 from burnish._smoke import smoke_test
 from burnish._summary import summary
+from burnish._timing import benchmark
 from burnish._transforms.batching import vmap
 from burnish._transforms.control import checkpoint, cond, scan, while_loop
 from burnish._transforms.custom import custom_vjp
@@ -314,6 +316,7 @@ __all__ = [
     "atleast_1d",
     "atleast_2d",
     "autocast",
+    "benchmark",
     "bfloat16",
     "bincount",
     "bitcast",
@@ -461,6 +464,7 @@ __all__ = [
     "power",
     "precision",
     "prod",
+    "profile",
     "put",
     "put_along_axis",
     "quantile",

@@ -43,7 +43,7 @@ def save(path: str | os.PathLike[str], model_or_dict: Module | Mapping[Any, Any]
     """
     import json
 
-    path = _as_path("save", path)
+    path = as_path("save", path)
     if not isinstance(model_or_dict, Module | Optimizer | Mapping):
         raise TypeError(
             f"save: expected a module or a dict, got {type(model_or_dict).__name__}; "
@@ -74,7 +74,7 @@ def load(path: str | os.PathLike[str]) -> dict[Any, Any]:
     """
     import json
 
-    path = _as_path("load", path)
+    path = as_path("load", path)
     tensors, metadata = _core.read_safetensors(path)
     if _VERSION_KEY not in metadata:
         return tensors
@@ -99,7 +99,7 @@ def load(path: str | os.PathLike[str]) -> dict[Any, Any]:
     return result
 
 
-def _as_path(op: str, path: object) -> str:
+def as_path(op: str, path: object) -> str:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"{op}: the first argument must be a path, got {type(path).__name__}")
     text = os.fsdecode(path)

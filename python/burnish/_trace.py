@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from burnish import _core, _grads, _tree, _watch
+from burnish import _core, _grads, _tree, _watch, random
 from burnish._core import Tensor
 from burnish._fingerprint import fingerprint, referents
 
@@ -36,9 +36,9 @@ class Call:
         return next((x.device for x in self._given if isinstance(x, Tensor)), None)
 
     def current_signature(self) -> Hashable:
-        return self._structure, *[
-            Tensor if type(x) is Tensor else fingerprint(x) for x in self._leaves
-        ]
+        leaves = [Tensor if type(x) is Tensor else fingerprint(x) for x in self._leaves]
+        # Inside a loader's dataset, `bn.random` is another stream.
+        return self._structure, fingerprint(random._local.generator), *leaves
 
     def run(self, function: Callable[..., _R]) -> _R:
         """Call `function` as plain code. Arrays still become tensors."""

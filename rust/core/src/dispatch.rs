@@ -101,6 +101,16 @@ pub(crate) fn fused(
     inputs: &[&Value],
     define: impl FnOnce(&[Value]) -> Result<Value>,
 ) -> Result<Value> {
+    Ok(fused_many(name, settings, inputs, |inputs| Ok(vec![define(inputs)?]))?.swap_remove(0))
+}
+
+/// As [`fused`], for up to 64 results.
+pub(crate) fn fused_many(
+    name: &'static str,
+    settings: &[u64],
+    inputs: &[&Value],
+    define: impl FnOnce(&[Value]) -> Result<Vec<Value>>,
+) -> Result<Vec<Value>> {
     if scope::is_tracing() || inputs.iter().any(|x| x.is_traced() || autodiff::is_tracked(x)) {
         return define(&inputs.iter().map(|&input| input.clone()).collect::<Vec<_>>());
     }

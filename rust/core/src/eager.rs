@@ -15,7 +15,7 @@ use smallvec::SmallVec;
 
 use crate::compiler::{self, Program, Target};
 use crate::value::Data;
-use crate::{Value, batch, device, dispatch, jit, scope};
+use crate::{Value, batch, device, dispatch, jit, profile, scope};
 
 /// Elementwise ops up to this size skip planning and threads.
 const SMALL: usize = 16 << 10;
@@ -53,13 +53,13 @@ pub(crate) fn run_long<R: Send>(work: usize, f: impl FnOnce() -> R + Send) -> R 
 
 #[derive(Default)]
 struct Programs {
-    /// Each with whether its result is complex.
-    by_key: FxHashMap<Key, (Rc<Program>, bool)>,
+    /// Each with a bit for each result that is complex.
+    by_key: FxHashMap<Key, (Rc<Program>, u64)>,
     bytes: usize,
 }
 
 impl Programs {
-    fn insert(&mut self, key: Key, program: (Rc<Program>, bool)) {
+    fn insert(&mut self, key: Key, program: (Rc<Program>, u64)) {
         if self.bytes > MAX_PROGRAM_BYTES {
             *self = Programs::default();
         }
@@ -106,8 +106,8 @@ fn run_program(
     inputs: &[&Value],
     device: Device,
     target: Target,
-    define: impl FnOnce(&[Value]) -> Result<Value>,
-) -> Result<Value> {
+    define: impl FnOnce(&[Value]) -> Result<Vec<Value>>,
+) -> Result<Vec<Value>> {
     let key =
         Key { work, device, inputs: inputs.iter().map(|x| signature(x)).collect::<Result<_>>()? };
     let (program, complex) =
@@ -123,7 +123,8 @@ fn run_program(
     let buffers =
         inputs.iter().map(|x| x.real_form()).filter(|x| matches!(x.data, Data::Buffer(_)));
     let (program, buffers) = (&*program, buffers.collect::<SmallVec<[_; 4]>>());
-    run_long(program.work, || Ok(program.run(&buffers)?.swap_remove(0).dressed(complex)))
+    let outputs = run_long(program.work, || program.run(&buffers))?.into_iter().enumerate();
+    Ok(outputs.map(|(at, output)| output.dressed(complex >> at & 1 == 1)).collect())
 }
 
 pub(crate) fn run(
@@ -143,6 +144,7 @@ pub(crate) fn run(
             };
         }
         Prim::Transfer => return inputs[0].transfer(device),
+        _ if profile::is_on() => None,
         Prim::Unary(op) => run_dense(DenseOp::Unary(*op), inputs, dtype)?,
         Prim::Binary(op) => run_dense(DenseOp::Binary(*op), inputs, dtype)?,
         _ => None,
@@ -151,9 +153,16 @@ pub(crate) fn run(
         return Ok(output);
     }
     let work = Work::Primitive(prim.clone(), Dims::from_slice(shape), dtype);
-    run_program(work, inputs, device, Target::Any, |inputs| {
-        dispatch::evaluate(prim, &inputs.iter().collect::<Vec<_>>(), shape, dtype, device)
-    })
+    let define = |inputs: &[Value]| {
+        Ok(vec![dispatch::evaluate(
+            prim,
+            &inputs.iter().collect::<Vec<_>>(),
+            shape,
+            dtype,
+            device,
+        )?])
+    };
+    Ok(run_program(work, inputs, device, Target::Any, define)?.swap_remove(0))
 }
 
 fn run_dense(op: DenseOp, inputs: &[&Value], dtype: DType) -> Result<Option<Value>> {
@@ -180,8 +189,8 @@ pub(crate) fn run_composite(
     settings: &[u64],
     inputs: &[&Value],
     device: Device,
-    define: impl FnOnce(&[Value]) -> Result<Value>,
-) -> Result<Value> {
+    define: impl FnOnce(&[Value]) -> Result<Vec<Value>>,
+) -> Result<Vec<Value>> {
     let work = Work::Composite(name, SmallVec::from_slice(settings));
     run_program(work, inputs, device, Target::Any, define)
 }
@@ -189,9 +198,10 @@ pub(crate) fn run_composite(
 /// `value` as `dtype` in new memory with the dense `layout`.
 pub(crate) fn copy(value: &Value, dtype: DType, layout: &Layout) -> Result<Value> {
     let (work, device) = (Work::Copy(dtype, layout.strides.clone()), value.device);
-    run_program(work, &[value], device, Target::Layout(layout.clone()), |inputs| {
-        dispatch::evaluate(&Prim::Cast, &[&inputs[0]], value.shape(), dtype, device)
-    })
+    let define = |inputs: &[Value]| {
+        Ok(vec![dispatch::evaluate(&Prim::Cast, &[&inputs[0]], value.shape(), dtype, device)?])
+    };
+    Ok(run_program(work, &[value], device, Target::Layout(layout.clone()), define)?.swap_remove(0))
 }
 
 /// A copy with the dense `layout`, unless `value` is empty or already in memory with its strides.

@@ -2,6 +2,7 @@
 
 use burnish_ir::{Buffer, DType, Device, Layout, Number, Result, Scalar, Tuple, bail};
 
+use crate::profile::{self, Kernel};
 use crate::value::{Data, check_shape};
 use crate::{Value, device, eager, scope};
 
@@ -111,7 +112,9 @@ impl Value {
             return Ok(Value::zeros(shape, dtype, device));
         }
         let (backend, work) = (device::backend(device)?, device::effort(device, needed / 4));
-        let buffer = eager::run_long(work, || backend.upload(bytes))?;
+        let kernel = || Kernel::plain("upload", format!("{dtype}{}", Tuple(shape)), device, needed);
+        let buffer =
+            eager::run_long(work, || profile::timed(device, kernel, || backend.upload(bytes)))?;
         Ok(Value::stored(buffer, dtype, Layout::contiguous(shape), device))
     }
 
@@ -138,7 +141,13 @@ impl Value {
             }
             None => {
                 let (backend, start) = (device::backend(self.device)?, self.layout.offset as usize);
-                let download = |to: &mut [u8]| backend.download(buffer, start * dtype.size(), to);
+                let kernel =
+                    || Kernel::plain("download", self.to_string(), self.device, len * dtype.size());
+                let download = |to: &mut [u8]| {
+                    profile::timed(self.device, kernel, || {
+                        backend.download(buffer, start * dtype.size(), to)
+                    })
+                };
                 eager::run_long(usize::MAX, || Value::from_fill(&[len], dtype, device, download))?
             }
         };

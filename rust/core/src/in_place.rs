@@ -2,7 +2,7 @@
 
 use burnish_ir::{Arg, Buffer, Fused, Layout, Op, Operand, Result, Task, Use};
 
-use crate::ops::{Destination, Write};
+use crate::ops::{Destination, Write, iota};
 use crate::value::Data;
 use crate::{Value, compiler, eager};
 
@@ -36,12 +36,17 @@ pub(crate) fn write(old: &Value, write: &Write) -> Result<bool> {
             let copy = Op::Fused(Fused::copy(new.shape(), new.dtype, old.dtype));
             (copy, vec![stored(new)?], old.layout.slice(&region, new.shape()))
         }
-        Destination::Arrays(_) if is_complex => return Ok(false),
         Destination::Arrays(selection) => {
             // All that lies between the first element and the last, as a vector.
             let (low, high) = old.layout.span();
-            let within = Layout { offset: old.layout.offset - low, ..old.layout.clone() };
-            let (how, offsets, values) = write.flattened(selection, &within)?;
+            let mut within = Layout { offset: old.layout.offset - low, ..old.layout.clone() };
+            let gap = if is_complex { within.shape.pop().and(within.strides.pop()) } else { None };
+            let (how, mut offsets, mut values) = write.flattened(selection, &within)?;
+            if let Some(gap) = gap {
+                let (len, parts) = (offsets.numel(), iota(2, old.device)?.mul(gap as i128)?);
+                offsets = offsets.reshape(&[len, 1])?.add(&parts)?.reshape(&[2 * len])?;
+                values = values.real_form().reshape(&[2 * len])?;
+            }
             let vector = Layout { offset: low, ..Layout::contiguous(&[high.abs_diff(low)]) };
             (Op::Scatter(how), vec![stored(&offsets)?, stored(&values)?], vector)
         }

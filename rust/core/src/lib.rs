@@ -17,6 +17,7 @@ pub mod interrupt;
 pub mod jit;
 pub mod ops;
 pub mod precision;
+pub mod profile;
 pub mod routine;
 mod scope;
 mod tensor;

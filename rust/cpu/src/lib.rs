@@ -3,6 +3,7 @@
 // Only x86-64 has more than one instruction set to choose from.
 #![cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 
+mod attention;
 mod conv;
 mod copy;
 mod cumulative;
@@ -16,6 +17,7 @@ mod product;
 mod program;
 mod scatter;
 mod simd;
+mod softmax_tile;
 mod sort;
 mod threads;
 

@@ -3,7 +3,8 @@
 use burnish_ir::{Arg, Buffer, DType, Executable, Op, Operand, Result, Task, Use};
 use smallvec::SmallVec;
 
-use crate::{conv, cumulative, fused, memory, pool, product, scatter, simd, sort};
+use crate::softmax_tile::Float;
+use crate::{attention, conv, cumulative, fused, memory, pool, product, scatter, sort};
 
 /// An [`Op`] made ready for operands of fixed dtypes and layouts.
 pub trait Launch: Send + Sync {
@@ -68,21 +69,24 @@ fn prepare(task: &Task) -> Box<dyn Launch> {
         Op::Scatter(how) => scatter::plan(*how, &inputs, &outputs[0]),
         Op::Cumulative(op, axis) => cumulative::plan(*op, *axis, &inputs[0], &outputs[0]),
         Op::ArgSort => sort::plan(&inputs[0], &outputs[0]),
-        op if outputs[0].dtype == DType::F32 => prepare_real::<f32>(op, &inputs, &outputs[0]),
-        op => prepare_real::<f64>(op, &inputs, &outputs[0]),
+        op if outputs[0].dtype == DType::F32 => prepare_real::<f32>(op, &inputs, &outputs),
+        op => prepare_real::<f64>(op, &inputs, &outputs),
     }
 }
 
 /// Prepares one of the kernels that exist for float32 and float64.
-fn prepare_real<T: simd::Real>(op: &Op, inputs: &[Operand], output: &Operand) -> Box<dyn Launch> {
-    assert_eq!(output.dtype, T::DTYPE);
-    let out = &output.layout;
+fn prepare_real<T: Float>(op: &Op, inputs: &[Operand], outputs: &[Operand]) -> Box<dyn Launch> {
+    assert_eq!(outputs[0].dtype, T::DTYPE);
+    let out = &outputs[0].layout;
     match op {
         Op::Matmul(_, epilogue) => Box::new(product::Matmul::<T>::new(inputs, out, *epilogue)),
         Op::Conv(kind, conv, epilogue) => {
             Box::new(conv::Plan::<T>::new(*kind, conv, inputs, out, *epilogue))
         }
         Op::Pool(kind, window) => Box::new(pool::Plan::<T>::new(*kind, window, inputs, out)),
+        Op::Attention(how, parts) => {
+            Box::new(attention::Plan::<T>::new(*how, parts, inputs, outputs))
+        }
         _ => unreachable!("{op:?} is not for floats alone"),
     }
 }

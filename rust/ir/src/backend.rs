@@ -6,8 +6,8 @@ use std::any::Any;
 use std::sync::Arc;
 
 use crate::{
-    BinaryOp, Conv, ConvKind, DType, Fused, Layout, PoolKind, Precision, ReduceOp, Result, Scalar,
-    Scatter, StepOp, UnaryOp, Window,
+    Attention, AttentionPart, BinaryOp, Conv, ConvKind, DType, Fused, Layout, PoolKind, Precision,
+    ReduceOp, Result, Scalar, Scatter, StepOp, UnaryOp, Window,
 };
 
 /// Untyped memory on a device.
@@ -63,6 +63,8 @@ pub enum Op {
     Conv(ConvKind, Arc<Conv>, Epilogue),
     /// Inputs and output are channels-last.
     Pool(PoolKind, Arc<Window>),
+    /// With an output for each of these parts, whose rows are contiguous.
+    Attention(Attention, Vec<AttentionPart>),
 }
 
 /// An operand in one of a program's slots of memory.

@@ -22,7 +22,7 @@ pub use fits::{ERF_FAR, ERF_NEAR};
 pub use kernel::{Fused, Level, Step, StepOp};
 pub use layout::{Axes, Dims, Layout, Strides};
 pub use prim::{
-    BinaryOp, Conv, ConvKind, IndexRule, PoolKind, Precision, Prim, ReduceOp, Region, Scatter,
-    UnaryOp, View, Window,
+    Attention, AttentionPart, BinaryOp, Conv, ConvKind, IndexRule, PoolKind, Precision, Prim,
+    ReduceOp, Region, Scatter, UnaryOp, View, Window,
 };
 pub use scalar::{Number, Scalar, f16_from_f64};

@@ -42,6 +42,8 @@ pub enum Prim {
     Matmul(Precision),
     Conv(ConvKind, Arc<Conv>),
     Pool(PoolKind, Arc<Window>),
+    /// One result of attention. Those with the same operands are made in one launch.
+    Attention(AttentionPart, Attention),
     /// A copy on the result's device. It is the only primitive whose operand is on another.
     Transfer,
 }
@@ -190,9 +192,15 @@ pub struct IndexRule {
     pub op: &'static str,
     /// Whether a negative index counts from the end.
     pub wraps: bool,
+    /// What a bad index means, if it stands for a failed check of other values.
+    pub refusal: Option<&'static str>,
 }
 
 impl IndexRule {
+    pub const fn new(op: &'static str, wraps: bool) -> IndexRule {
+        IndexRule { op, wraps, refusal: None }
+    }
+
     /// The position that `index` names on an axis of `size` elements.
     #[inline(always)]
     pub fn locate(self, index: i64, size: usize) -> Option<usize> {
@@ -201,6 +209,9 @@ impl IndexRule {
     }
 
     pub fn out_of_range(self, index: i64, size: usize) -> Error {
+        if let Some(reason) = self.refusal {
+            return error!(Argument, "{reason}").in_op(self.op);
+        }
         error!(
             Index,
             "index {index} is out of range for an axis of size {size}";
@@ -238,6 +249,43 @@ pub enum ConvKind {
     InputGrad,
     /// `(x, g)` to the shape of `w`.
     WeightGrad,
+}
+
+/// `softmax(query @ key.T * scale + mask) @ value`, on float32 or float64.
+///
+/// The operands are a query of `(batch.., heads, L, E)`, a key of `(batch.., shared heads, S, E)`,
+/// a value of `(batch.., shared heads, S, V)`, and int64 *limits* of `(batch.., heads, L, 1)`: how
+/// many of the first keys each query sees. They lie from 0 to `S`, and never fall along `L`. A last
+/// operand, if there is one, is a mask of `(batch.., heads, L, S)`: bools, or floats to add.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Attention {
+    pub scale_bits: u64,
+    pub precision: Precision,
+}
+
+impl Attention {
+    pub fn scale(self) -> f64 {
+        f64::from_bits(self.scale_bits)
+    }
+}
+
+/// After the limits, a gradient also takes the output's cotangent, the statistics, and each
+/// query's *overlap*: the dot product of its output and its cotangent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum AttentionPart {
+    Output,
+    /// For each query, `(a, b)` such that a probability is `exp(score - a) * b`. One logarithm of
+    /// the total would lose `b` beside the huge scores that masks make.
+    Statistics,
+    QueryGrad,
+    KeyGrad,
+    ValueGrad,
+}
+
+impl AttentionPart {
+    pub fn is_gradient(self) -> bool {
+        !matches!(self, Self::Output | Self::Statistics)
+    }
 }
 
 /// Two pairs of transposes. Padding never wins a maximum and adds nothing to a sum.

@@ -11,6 +11,7 @@ mod files;
 mod functions;
 mod gil;
 mod interrupt;
+mod profile;
 mod routines;
 mod tensor;
 mod transforms;
@@ -37,6 +38,7 @@ fn _core(m: &Bound<'_, PyModule>) -> PyResult<()> {
     routines::register(m)?;
     dlpack::register(m)?;
     files::register(m)?;
+    profile::register(m)?;
     // PyO3 lists every name there. `burnish/__init__.py` chooses the public ones.
     m.delattr("__all__")
 }

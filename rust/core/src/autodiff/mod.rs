@@ -164,6 +164,15 @@ pub(crate) fn pull(
     pullback.call(&cotangents.iter().flatten().cloned().collect::<Vec<_>>())
 }
 
+/// `gradients`, one for each input that is `wanted`, in those inputs' places.
+pub(crate) fn in_places(
+    wanted: &[bool],
+    gradients: impl IntoIterator<Item = Value>,
+) -> Vec<Option<Value>> {
+    let mut gradients = gradients.into_iter();
+    wanted.iter().map(|&wanted| if wanted { gradients.next() } else { None }).collect()
+}
+
 /// `value` without the history that no open tape needs.
 pub fn release(value: Value) -> Value {
     scope::with(|context| restrict(context, value, |_| true))

@@ -2,10 +2,13 @@
 
 use std::fmt;
 
-use burnish_ir::{ConvKind, Epilogue, Op, PoolKind, Precision, StepOp, Tuple, Use};
+use burnish_ir::{
+    ConvKind, Device, Epilogue, Op, Operand, PoolKind, Precision, StepOp, Task, Tuple, Use,
+};
 
-use super::Program;
 use super::memory::Slot;
+use super::{Program, cost};
+use crate::profile::Kernel;
 
 impl fmt::Display for Program {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -44,22 +47,37 @@ impl Program {
             Slot::Constant(_) => "const".into(),
             Slot::Temporary { .. } => format!("buf{}", used.slot),
         };
-        let layout = &used.operand.layout;
-        let channels_last =
-            || layout.same_strides(&burnish_ir::Layout::channels_last(&layout.shape));
-        let order = if layout.is_contiguous() {
-            ""
-        } else if layout.is_broadcast() {
-            " broadcast"
-        } else if layout.shape.len() > 2 && channels_last() {
-            " channels-last"
-        } else if layout.is_dense() {
-            " transposed"
-        } else {
-            " strided"
-        };
-        format!("{place} {}{}{order}", used.operand.dtype, Tuple(&layout.shape))
+        format!("{place} {}", describe(&used.operand))
     }
+}
+
+/// A task as a profile shows it.
+pub(super) fn kernel(task: &Task, device: Device) -> Kernel {
+    let list =
+        |uses: &[Use]| uses.iter().map(|it| describe(&it.operand)).collect::<Vec<_>>().join(", ");
+    Kernel {
+        name: name(&task.op),
+        operands: format!("{} -> {}", list(&task.inputs), list(&task.outputs)),
+        device,
+        bytes: cost::bytes(task),
+        flops: cost::flops(task),
+    }
+}
+
+fn describe(Operand { dtype, layout }: &Operand) -> String {
+    let channels_last = || layout.same_strides(&burnish_ir::Layout::channels_last(&layout.shape));
+    let order = if layout.is_contiguous() {
+        ""
+    } else if layout.is_broadcast() {
+        " broadcast"
+    } else if layout.shape.len() > 2 && channels_last() {
+        " channels-last"
+    } else if layout.is_dense() {
+        " transposed"
+    } else {
+        " strided"
+    };
+    format!("{dtype}{}{order}", Tuple(&layout.shape))
 }
 
 fn name(op: &Op) -> String {
@@ -79,6 +97,8 @@ fn name(op: &Op) -> String {
         Op::Pool(PoolKind::Unsum, _) => "sum_pool_grad".into(),
         Op::Scatter(how) => if how.adds { "scatter_add" } else { "scatter_put" }.into(),
         Op::Cumulative(op, _) => format!("cumulative_{op:?}").to_lowercase(),
+        Op::Attention(_, parts) if parts[0].is_gradient() => "attention_grad".into(),
+        Op::Attention(..) => "attention".into(),
         Op::ArgSort => "argsort".into(),
         Op::Fused(kernel) => {
             let steps = kernel.steps.iter().filter_map(|step| match step.op {

@@ -1,7 +1,8 @@
 //! Giving every value a layout, and every unit its launches.
 
 use burnish_ir::{
-    ConvKind, DType, Epilogue, Layout, Op, Operand, Prim, Region, Scalar, Task, Use, View,
+    Attention, AttentionPart, ConvKind, DType, Epilogue, Layout, Op, Operand, Prim, Region, Scalar,
+    Task, Use, View,
 };
 use rustc_hash::FxHashMap;
 
@@ -61,10 +62,23 @@ pub(super) fn lower(graph: &Graph, units: &[Unit], targets: &[Target]) -> Plan {
         graph.outputs.iter().zip(targets).filter_map(|(&node, t)| Some((node, required(t)?))),
     );
 
+    let mut siblings = FxHashMap::<_, Vec<(AttentionPart, usize)>>::default();
+    for (index, node) in graph.nodes.iter().enumerate() {
+        if let Some(&Prim::Attention(part, how)) = node.prim() {
+            siblings.entry((how, &node.inputs)).or_default().push((part, index));
+        }
+    }
+
     let escapes = escaping(graph, units);
     for unit in units {
-        if fuse::is_fusible(&graph.nodes[unit.nodes[0]]) {
+        let node = &graph.nodes[unit.nodes[0]];
+        if fuse::is_fusible(node) {
             lowering.fused(unit, &escapes, &preferred);
+        } else if let Some(&Prim::Attention(_, how)) = node.prim() {
+            // The first part to come up brings the others.
+            if let Some(parts) = siblings.remove(&(how, &node.inputs)) {
+                lowering.attention(how, &node.inputs, parts);
+            }
         } else {
             lowering.single(unit.nodes[0], preferred.get(&unit.nodes[0]));
         }
@@ -239,6 +253,27 @@ impl Lowering<'_> {
             inputs: builder.inputs,
             outputs,
         });
+    }
+
+    fn attention(&mut self, how: Attention, inputs: &[usize], parts: Vec<(AttentionPart, usize)>) {
+        let inputs: Vec<Use> = inputs.iter().map(|&x| self.stored(x)).collect();
+        let mut output = |&(part, index): &(AttentionPart, usize)| {
+            // Heads that were split off a wider row go back into one, with no copy.
+            let like = match part {
+                AttentionPart::KeyGrad => &inputs[1].operand.layout,
+                AttentionPart::ValueGrad => &inputs[2].operand.layout,
+                _ => &inputs[0].operand.layout,
+            };
+            let (node, last) = (&self.graph.nodes[index], like.shape.len() - 1);
+            let order = if like.is_broadcast() { (0..last).collect() } else { like.order() };
+            let order = order.into_iter().filter(|&axis| axis != last).chain([last]);
+            let output = self.temporary(node.dtype, Layout::dense(&node.shape, order));
+            self.places[index] = Some(output.clone().into());
+            output
+        };
+        let outputs = parts.iter().map(&mut output).collect();
+        let op = Op::Attention(how, parts.into_iter().map(|(part, _)| part).collect());
+        self.plan.steps.push(Task { op, inputs, outputs });
     }
 
     fn single(&mut self, index: usize, preferred: Option<&Layout>) {

@@ -5,6 +5,8 @@
 //! memory order. So a transpose folds into a matmul, and a chain of convolutions stays
 //! channels-last.
 
+mod assemble;
+mod cost;
 mod epilogue;
 mod explain;
 mod fuse;
@@ -38,12 +40,14 @@ pub(crate) enum Target {
 /// Compiles a traced function, working out now whatever does not depend on its inputs.
 pub(crate) fn compile(graph: Graph, targets: &[Target]) -> Result<Pipeline> {
     let graph = simplify::simplify(simplify::remove_dead(graph)?, true)?;
+    let graph = assemble::assemble(simplify::remove_dead(graph)?)?;
     Pipeline::new(simplify::remove_dead(graph)?, targets)
 }
 
 /// Compiles one eager operation. Folding runs eager operations, so this must not fold.
 pub(crate) fn compile_eager(graph: Graph, target: Target, device: Device) -> Result<Program> {
-    build(simplify::remove_dead(simplify::simplify(graph, false)?)?, &[target], device)
+    let targets = vec![target; graph.outputs.len()];
+    build(simplify::remove_dead(simplify::simplify(graph, false)?)?, &targets, device)
 }
 
 /// Compiles a graph that has no dead code, and whose nodes are all on `device`.

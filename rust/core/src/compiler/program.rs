@@ -1,11 +1,14 @@
 //! A compiled program, and running it.
 
+use std::sync::OnceLock;
+
 use burnish_ir::{Arg, Buffer, DType, Device, Dims, Executable, Layout, Op, Result, Task};
 use smallvec::SmallVec;
 
 use super::memory::{self, Output, Plan, Slot};
+use super::{cost, explain};
 use crate::value::Data;
-use crate::{Value, device};
+use crate::{Value, device, profile};
 
 /// About what a prepared launch and its description take.
 const BYTES_PER_STEP: usize = 4 << 10;
@@ -17,27 +20,11 @@ pub(crate) struct Program {
     pub work: usize,
     pub(super) plan: Plan,
     executable: Box<dyn Executable>,
+    /// Each task on its own, once the program has been profiled.
+    singly: OnceLock<Vec<Box<dyn Executable>>>,
     /// For each slot, its bytes if nothing outlives the run there, so that the backend provides it.
     scratch: Vec<Option<usize>>,
     pub(super) device: Device,
-}
-
-fn work(step: &Task) -> usize {
-    let (out, operand) =
-        (&step.outputs[0].operand.layout, |i: usize| &step.inputs[i].operand.layout);
-    match &step.op {
-        Op::Fused(kernel) => {
-            kernel.shape.iter().product::<usize>().saturating_mul(kernel.steps.len().div_ceil(4))
-        }
-        Op::Matmul(..) => {
-            out.numel().saturating_mul(operand(0).shape[out.shape.len() - 1].div_ceil(8))
-        }
-        Op::Conv(_, conv, _) => {
-            out.numel().max(operand(0).numel()).saturating_mul(conv.window.size.iter().product())
-        }
-        Op::ArgSort => out.numel().saturating_mul(32),
-        _ => out.numel().max(operand(0).numel()),
-    }
 }
 
 /// Hands tasks to a device's backend, giving rank 0 the shape `(1,)`.
@@ -74,15 +61,17 @@ impl Program {
             }
         }
         let executable = prepare(device, plan.steps.clone(), &scratch)?;
-        let work =
-            device::effort(device, plan.steps.iter().map(work).fold(0, usize::saturating_add));
-        Ok(Program { inputs, work, plan, executable, scratch, device })
+        let work = device::effort(
+            device,
+            plan.steps.iter().map(cost::work).fold(0, usize::saturating_add),
+        );
+        Ok(Program { inputs, work, plan, executable, singly: OnceLock::new(), scratch, device })
     }
 
     /// Each input is empty, or has a buffer with the strides in `self.inputs`. The buffer of state
     /// that nothing else refers to may be written over. All memory is allocated before any launch.
     pub fn run(&self, inputs: &[&Value]) -> Result<Vec<Value>> {
-        let backend = device::backend(self.device)?;
+        let (backend, is_profiled) = (device::backend(self.device)?, profile::is_on());
         // Donors are found first, since listing the inputs' buffers makes them shared.
         let donor = |slot: &Slot| match *slot {
             Slot::Temporary { state: Some(input), .. } => {
@@ -94,7 +83,7 @@ impl Program {
         let mut slots = SmallVec::<[Option<(Buffer, isize)>; 8]>::with_capacity(donors.len());
         for ((slot, donor), scratch) in self.plan.slots.iter().zip(donors).zip(&self.scratch) {
             slots.push(match (slot, donor) {
-                _ if scratch.is_some() => None,
+                _ if scratch.is_some() && !is_profiled => None,
                 (_, Some(buffer)) | (Slot::Constant(buffer), _) => Some((buffer.clone(), 0)),
                 (Slot::Temporary { bytes, .. }, _) => Some((backend.allocate(*bytes)?, 0)),
                 (&Slot::Input(input), _) => match &inputs[input].data {
@@ -110,7 +99,7 @@ impl Program {
         let args: SmallVec<[_; 8]> = args.collect();
         // SAFETY: each slot is as large as the values planned into it, outputs go only to new or
         // donated buffers, and the plan overlaps an output with an input only where it may.
-        unsafe { self.executable.run(&args)? };
+        unsafe { if is_profiled { self.run_singly(&args)? } else { self.executable.run(&args)? } };
 
         let value = |output: &Output| match output {
             Output::Fill(scalar, shape) => Value::splat(*scalar, shape, self.device),
@@ -123,6 +112,37 @@ impl Program {
             }
         };
         Ok(self.plan.outputs.iter().map(value).collect())
+    }
+
+    /// Times each task.
+    ///
+    /// # Safety
+    /// That of [`Executable::run`], with no slot left to the backend.
+    unsafe fn run_singly(&self, args: &[Option<Arg>]) -> Result<()> {
+        // Each task numbers its own slots, since a program may have thousands.
+        let slots = |task: &Task| -> Vec<usize> {
+            task.inputs.iter().chain(&task.outputs).map(|used| used.slot).collect()
+        };
+        let alone = |task: &Task| {
+            let (mut own, scratch) = (task.clone(), vec![None; slots(task).len()]);
+            own.inputs
+                .iter_mut()
+                .chain(&mut own.outputs)
+                .zip(0..)
+                .for_each(|(used, at)| used.slot = at);
+            prepare(self.device, vec![own], &scratch)
+        };
+        if self.singly.get().is_none() {
+            let _ = self.singly.set(self.plan.steps.iter().map(alone).collect::<Result<_>>()?);
+        }
+        for (task, executable) in self.plan.steps.iter().zip(self.singly.get().expect("set above"))
+        {
+            let args: Vec<_> = slots(task).into_iter().map(|slot| args[slot]).collect();
+            // SAFETY: the caller's contract.
+            let run = || unsafe { executable.run(&args) };
+            profile::timed(self.device, || explain::kernel(task, self.device), run)?;
+        }
+        Ok(())
     }
 
     /// Whether an output is a view of `input`.

@@ -65,6 +65,7 @@ fn identity(graph: &Graph, node: &Node) -> Option<usize> {
         Prim::View(View::Permute(axes)) if axes.is_sorted() => 0,
         Prim::Binary(BinaryOp::Mul | BinaryOp::Div) if is_one(1) => 0,
         Prim::Binary(BinaryOp::Mul) if is_one(0) => 1,
+        Prim::Select if node.inputs[1] == node.inputs[2] => 1,
         Prim::Select => 2 - filled_with(input(0))?.bits() as usize,
         _ => return None,
     };

@@ -91,6 +91,11 @@ pub fn synchronize(device: Device) -> Result<()> {
     eager::run_long(effort(device, 0), || backend.synchronize())
 }
 
+/// Waits for every device that has been used.
+pub fn synchronize_all() -> Result<()> {
+    eager::run_long(usize::MAX, || started().into_iter().try_for_each(Backend::synchronize))
+}
+
 pub fn empty_cache() {
     eager::run_long(usize::MAX, || started().into_iter().for_each(Backend::empty_cache));
 }

@@ -54,11 +54,11 @@ pub(crate) fn trace_types(
 }
 
 /// The graph of `define`, with an input for each of `values` that has a buffer, strided as it is,
-/// and whether the result is complex.
+/// and a bit for each result that is complex.
 pub(crate) fn trace_values(
     values: &[&Value],
-    define: impl FnOnce(&[Value]) -> crate::Result<Value>,
-) -> crate::Result<(Graph, bool)> {
+    define: impl FnOnce(&[Value]) -> crate::Result<Vec<Value>>,
+) -> crate::Result<(Graph, u64)> {
     let mut trace = Trace::new();
     let stand_in = |value: &&Value| {
         value.stop_gradient().map_real_form(|value| match value.data {
@@ -67,8 +67,11 @@ pub(crate) fn trace_values(
         })
     };
     let inputs: Vec<Value> = values.iter().map(stand_in).collect();
-    let (output, mut trace) = in_trace(trace, || define(&inputs));
-    let output = output?;
-    trace.graph.outputs = vec![trace.node(&output)?];
-    Ok((trace.graph, output.dtype.is_complex()))
+    let (outputs, mut trace) = in_trace(trace, || define(&inputs));
+    let outputs = outputs?;
+    trace.graph.outputs = outputs.iter().map(|y| trace.node(y)).collect::<crate::Result<_>>()?;
+    Ok((
+        trace.graph,
+        outputs.iter().rfold(0, |bits, y| bits << 1 | u64::from(y.dtype.is_complex())),
+    ))
 }

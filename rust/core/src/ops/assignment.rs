@@ -5,7 +5,7 @@ use burnish_ir::{DType, Dims, Layout, Region, Result, Scatter, View};
 use super::gather::{as_indices, scatter};
 use super::indexing::{CHECKED, Index, RULE, Selection, flat_offsets, resolve};
 use super::{Term, iota, storable, update};
-use crate::Value;
+use crate::{Value, scope};
 
 /// `x[indices] = values`, checked and ready to be carried out.
 pub(crate) struct Write {
@@ -47,8 +47,13 @@ impl Write {
         let mut arrays = indices
             .iter()
             .filter_map(|index| if let Index::Array(a) = index { Some(a) } else { None });
-        // One value through one mask needs no list of positions, so it can be traced.
-        let is_masked = matches!((arrays.next(), arrays.next()), (Some(mask), None) if mask.dtype == DType::Bool)
+        // One value through one mask needs no list of positions, so it can be traced. But it passes
+        // over all of `x`, which is not worth it for a mask of long rows.
+        let suits = |mask: &Value| {
+            let is_known = !scope::is_tracing() && !mask.is_traced();
+            mask.dtype == DType::Bool && !(is_known && mask.numel() <= x.numel() / 16)
+        };
+        let is_masked = matches!((arrays.next(), arrays.next()), (Some(mask), None) if suits(mask))
             && new.shape().iter().all(|&size| size == 1);
         let selection = resolve(x, indices, is_masked)?;
         if !is_masked && !selection.arrays.is_empty() {

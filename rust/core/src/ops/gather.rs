@@ -74,12 +74,14 @@ pub(super) fn scatter(how: Scatter, x: &Value, indices: &Value, values: &Value) 
 }
 
 pub(super) fn derivative(axis: usize, rule: IndexRule, d: &Derivative) -> Result<Value> {
-    scatter(
-        Scatter { axis, rule, adds: true },
-        &zeros_like(&d.inputs[0]),
-        &d.inputs[1],
-        d.cotangent,
-    )
+    let (x, indices, g) = (&d.inputs[0], &d.inputs[1], d.cotangent);
+    if indices.shape()[axis] > 1 || indices.numel() == 0 {
+        return scatter(Scatter { axis, rule, adds: true }, &zeros_like(x), indices, g);
+    }
+    // One index for each line, as in a loss, makes it elementwise. The gather only checks them.
+    let checked = gather(&g.broadcast_to(x.shape())?, indices, axis, rule)?;
+    let wrapped = indices.lt(0)?.select(&indices.add(x.shape()[axis] as i128)?, indices)?;
+    positions(x, axis)?.eq(if rule.wraps { &wrapped } else { indices })?.select(&checked, 0.0)
 }
 
 pub(super) fn scatter_derivative(how: Scatter, d: &Derivative, input: usize) -> Result<Value> {
@@ -109,14 +111,24 @@ pub(crate) fn take_axis(x: &Value, indices: &Value, axis: usize, rule: IndexRule
 pub fn take(x: &Value, indices: &Value, axis: Option<i64>) -> Result<Value> {
     let x = if axis.is_some() { x.clone() } else { x.reshape(&[x.numel()])? };
     let axis = axis_of(axis.unwrap_or(0), x.rank())?;
-    let rule = IndexRule { op: "take", wraps: true };
+    let rule = IndexRule::new("take", true);
     fused(rule.op, &[axis as u64], &[&x, indices], |v| take_axis(&v[0], &v[1], axis, rule))
 }
 
 /// The rows of `table` at `indices`, none of which may be negative. A bad one is blamed on `op`.
 pub fn lookup(op: &'static str, table: &Value, indices: &Value) -> Result<Value> {
-    let (axis, rule) = (axis_of(0, table.rank())?, IndexRule { op, wraps: false });
+    let (axis, rule) = (axis_of(0, table.rank())?, IndexRule::new(op, false));
     fused(op, &[], &[table, indices], |v| take_axis(&v[0], &v[1], axis, rule))
+}
+
+/// Int64 zeros like `condition`, which has to hold everywhere. The check is an index, so it reads
+/// nothing back, and a compiled program makes it only if the zeros are used.
+pub fn require(op: &'static str, condition: &Value, reason: &'static str) -> Result<Value> {
+    let rule = IndexRule { refusal: Some(reason), ..IndexRule::new(op, false) };
+    fused(reason, &[op.as_ptr().addr() as u64], &[condition], |v| {
+        let zero = Value::zeros(&[1], DType::I64, condition.device);
+        take_axis(&zero, &v[0].eq(0)?.cast(DType::I64)?, 0, rule)
+    })
 }
 
 pub fn take_along_axis(x: &Value, indices: &Value, axis: i64) -> Result<Value> {
@@ -129,5 +141,5 @@ pub fn take_along_axis(x: &Value, indices: &Value, axis: i64) -> Result<Value> {
             shape = x.shape(), indices = indices.shape()
         );
     }
-    gather(x, &as_indices(indices)?, axis, IndexRule { op: "take_along_axis", wraps: true })
+    gather(x, &as_indices(indices)?, axis, IndexRule::new("take_along_axis", true))
 }

@@ -8,7 +8,7 @@ use super::promote::common_shape;
 use crate::Value;
 use crate::dispatch::fused;
 
-pub(super) const RULE: IndexRule = IndexRule { op: "index", wraps: true };
+pub(super) const RULE: IndexRule = IndexRule::new("index", true);
 /// For offsets that [`flat_offsets`] has checked.
 pub(super) const CHECKED: IndexRule = IndexRule { wraps: false, ..RULE };
 

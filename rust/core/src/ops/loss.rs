@@ -157,7 +157,7 @@ pub fn cross_entropy(
                     .cast(dtype);
             }
 
-            let rule = IndexRule { op: "cross_entropy", wraps: false };
+            let rule = IndexRule::new("cross_entropy", false);
             let target = as_indices(target)?.unsqueeze(axis)?;
             let counted = target.ne(i128::from(ignore_index))?;
             let target = counted.select(&target, 0)?;

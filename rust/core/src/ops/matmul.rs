@@ -9,7 +9,7 @@ use crate::dispatch::{apply, fused};
 use crate::{Value, precision};
 
 /// `(batch.., m, k)` by `(batch.., k, n)`, of one dtype.
-fn product(a: &Value, b: &Value, precision: Precision) -> Result<Value> {
+pub(super) fn product(a: &Value, b: &Value, precision: Precision) -> Result<Value> {
     let last = a.rank() - 1;
     let mut shape = Dims::from_slice(a.shape());
     shape[last] = b.shape()[last];

@@ -43,7 +43,7 @@ pub use self::cumulative::{cumulative_prod, cumulative_sum};
 pub use self::elementary::*;
 pub(crate) use self::expr::Expr;
 pub(crate) use self::gather::take_axis;
-pub use self::gather::{lookup, take, take_along_axis};
+pub use self::gather::{lookup, require, take, take_along_axis};
 pub use self::indexing::{Index, index, nonzero};
 pub use self::loss::*;
 pub use self::matmul::{linear, matmul};
@@ -73,8 +73,10 @@ pub(crate) fn pull_back(
     d: &Derivative,
     wanted: &[bool],
 ) -> Result<Vec<Option<Value>>> {
-    if let Prim::Concat { axis } = prim {
-        return shape::concat_derivative(*axis, d, wanted);
+    match *prim {
+        Prim::Concat { axis } => return shape::concat_derivative(axis, d, wanted),
+        Prim::Attention(part, how) => return attention::parts::derivative(part, how, d, wanted),
+        _ => {}
     }
     let rule = |input: usize| match prim {
         _ if !wanted[input] => Ok(None),
@@ -92,7 +94,7 @@ pub(crate) fn pull_back(
         Prim::Transfer => d.cotangent.to_device(d.inputs[0].device).map(Some),
         Prim::Conv(kind, conv) => conv::derivative(*kind, conv, d, input).map(Some),
         Prim::Pool(kind, window) => pool::derivative(*kind, window, d, input),
-        Prim::Fill(_) | Prim::Iota | Prim::ArgSort | Prim::Concat { .. } => {
+        Prim::Fill(_) | Prim::Iota | Prim::ArgSort | Prim::Concat { .. } | Prim::Attention(..) => {
             unreachable!("{prim:?} has no rule by input")
         }
     };

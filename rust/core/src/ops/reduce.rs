@@ -5,8 +5,8 @@ use burnish_ir::{Axes, DType, Kind, Number, Prim, ReduceOp, Result, Tuple, bail}
 use super::creation::positions;
 use super::shape::{axes_of, axis_of};
 use super::{Derivative, unary};
-use crate::Value;
 use crate::dispatch::{apply, fused};
+use crate::{Value, precision};
 
 impl Value {
     /// Keeps the dtype, and the reduced axes with size 1.
@@ -100,7 +100,7 @@ fn accumulate(
     over: Over,
     dtype: Option<DType>,
 ) -> Result<Value> {
-    let dtype = accumulator(x, dtype);
+    let dtype = dtype.unwrap_or_else(|| precision::sensitive(accumulator(x, None)));
     reduction(name, x, over, dtype as u64, |x, axes| x.cast(dtype)?.reduce(op, axes))
 }
 

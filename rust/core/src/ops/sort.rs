@@ -9,7 +9,7 @@ use super::{Expr, take_axis};
 use crate::Value;
 use crate::dispatch::{apply, fused};
 
-const RULE: IndexRule = IndexRule { op: "sort", wraps: false };
+const RULE: IndexRule = IndexRule::new("sort", false);
 
 /// Integers of 32 or 64 bits in the order of `x`, where -0 equals 0 and NaN is the greatest.
 fn keys(x: &Value) -> Result<Expr> {

@@ -30,7 +30,8 @@ fn tail(x: &Expr) -> Expr {
         .polynomial(x.by_precision(TAIL_SINGLE, TAIL_DOUBLE).iter().copied());
     // `exp` would magnify the rounding of x^2, so that is split into an exact part and a small one.
     let coarse = (&x * 128.0).trunc() / 128.0;
-    scaled / (2.0 * &x + 1.0) * ((&coarse - &x) * (&coarse + &x)).exp() * (-&coarse * &coarse).exp()
+    let ratio = scaled / (2.0 * &x + 1.0);
+    (&ratio + &ratio * ((&coarse - &x) * (&coarse + &x)).expm1()) * (-&coarse * &coarse).exp()
 }
 
 formulas! {

@@ -71,7 +71,7 @@ pub(super) fn only_active(
     }
     let own = ops::iota(active.numel(), active.device)?;
     let sources = active.select(&own, &ops::argmax(active, None, false)?)?;
-    let rule = IndexRule { op: "vmap", wraps: false };
+    let rule = IndexRule::new("vmap", false);
     let one = |(input, &batched): (&Value, &bool)| match batched {
         true => ops::take_axis(input, &sources.to_device(input.device)?, 0, rule),
         false => Ok(input.clone()),

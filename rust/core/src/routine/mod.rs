@@ -19,7 +19,7 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-use burnish_ir::Result;
+use burnish_ir::{Device, Result};
 pub use burnish_linalg::Kind as Decomposition;
 
 use self::body::Body;
@@ -30,7 +30,8 @@ pub use self::fourier::fourier;
 pub use self::linalg::decompose;
 pub use self::scan::scan;
 pub use self::while_loop::while_loop;
-use crate::autodiff::{self, Joint};
+use crate::autodiff::{self, Joint, in_places};
+use crate::profile::{self, Kernel};
 use crate::{Value, batch, eager, scope};
 
 trait Routine: Joint + fmt::Display {
@@ -115,7 +116,16 @@ impl Call {
     }
 
     pub fn run(&self, inputs: Vec<Value>) -> Result<Vec<Value>> {
-        self.routine.run(inputs, &self.results)
+        // Any other routine only runs programs, which are timed kernel by kernel.
+        if !profile::is_on() || !self.routine.bodies().is_empty() {
+            return self.routine.run(inputs, &self.results);
+        }
+        let list =
+            |values: &[Value]| values.iter().map(Value::to_string).collect::<Vec<_>>().join(", ");
+        let operands = format!("{} -> {}", list(&inputs), list(&self.results));
+        let bytes = inputs.iter().chain(&*self.results).map(|x| x.numel() * x.dtype.size()).sum();
+        let kernel = || Kernel::plain(&self.to_string(), operands, Device::CPU, bytes);
+        profile::timed(Device::CPU, kernel, || self.routine.run(inputs, &self.results))
     }
 
     pub fn retained_bytes(&self) -> usize {
@@ -147,12 +157,6 @@ impl fmt::Display for Call {
 /// Zeros of the type of `value`, with another shape.
 fn typed(value: &Value, shape: &[usize]) -> Value {
     Value::zeros(shape, value.dtype, value.device)
-}
-
-/// `gradients`, one for each input that is `wanted`, in those inputs' places.
-fn in_places(wanted: &[bool], gradients: impl IntoIterator<Item = Value>) -> Vec<Option<Value>> {
-    let mut gradients = gradients.into_iter();
-    wanted.iter().map(|&wanted| if wanted { gradients.next() } else { None }).collect()
 }
 
 /// Each of `values` as a whole batch, if that is `needed`.

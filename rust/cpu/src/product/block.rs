@@ -28,6 +28,8 @@ pub struct Block<'a, T> {
     pub pointers: Pointers<T>,
     pub c_rows: &'a Offsets,
     pub relu: bool,
+    /// Whether the product adds to what `c` holds.
+    pub adds: bool,
     pub rows: Range<usize>,
     pub columns: Range<usize>,
     pub depth: Range<usize>,
@@ -170,7 +172,7 @@ impl<T: Real> Blocking<T> {
                         c,
                         c_rows: c_rows[row..].as_ptr(),
                         columns: 0,
-                        accumulate: first != block.depth.start,
+                        accumulate: block.adds || first != block.depth.start,
                         bias: std::ptr::null(),
                         relu: last && block.relu,
                     };

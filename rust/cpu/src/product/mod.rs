@@ -6,12 +6,14 @@
 
 mod block;
 mod offsets;
+mod small;
 mod tile;
 
 use burnish_ir::{Arg, Epilogue, Layout, Operand, Result};
 
 use self::block::Blocking;
 pub use self::offsets::Offsets;
+pub use self::small::{Matrix, Small};
 use crate::memory;
 use crate::program::Launch;
 use crate::simd::Real;
@@ -115,6 +117,7 @@ impl<T: Real> Product<T> {
                 pointers: Pointers { a, b, c, bias },
                 c_rows,
                 relu: self.relu && partials.is_none(),
+                adds: false,
                 rows: threads::share(rows, row_parts, part / column_parts),
                 columns: self.blocking.columns(g, column_parts, part % column_parts),
                 depth: threads::share(depth, self.slices, slice),

@@ -1,5 +1,6 @@
 //! The kernels for each kind of task. They are chosen by rule, so nothing is ever tuned.
 
+mod attention;
 mod convolution;
 mod cumulative;
 mod elementwise;
@@ -11,6 +12,7 @@ mod reduction;
 mod scatter;
 mod sort;
 mod steps;
+mod tiles;
 mod walk;
 
 use burnish_ir::{DType, Layout, Op, Task, Use};
@@ -77,6 +79,7 @@ impl Plan {
                 )
             }
             Op::Pool(kind, window) => pool::plan(self, *kind, window, &inputs, &outputs[0]),
+            Op::Attention(how, parts) => attention::plan(self, *how, parts, &inputs, &outputs),
             Op::Scatter(how) => scatter::plan(self, *how, &inputs, &outputs[0]),
             Op::Cumulative(op, axis) => cumulative::plan(self, *op, *axis, &inputs[0], &outputs[0]),
             Op::ArgSort => sort::plan(self, &inputs[0], &outputs[0]),

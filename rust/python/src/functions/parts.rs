@@ -1,5 +1,8 @@
 //! Private functions that public ones in Python arrange the arguments for.
 
+use std::collections::BTreeSet;
+use std::sync::{Mutex, PoisonError};
+
 use burnish_core::routine::{self, Decomposition};
 use burnish_core::{bail, ops};
 use pyo3::prelude::*;
@@ -72,11 +75,27 @@ fn assign_at(x: &PyTensor, key: &Object, values: &Object, adds: bool) -> PyResul
 #[pyfunction]
 #[pyo3(signature = (op, table, indices, /))]
 fn lookup(op: &str, table: &Object, indices: &Object) -> PyResult<PyTensor> {
-    let op = ["nll_loss", "one_hot"].into_iter().find(|&known| known == op).unwrap_or("embedding");
+    let op = kept(op);
     make(op, || {
         let site = Site::of([table, indices]);
         Ok(ops::lookup(op, &site.value(table)?, &site.index_array(indices)?)?)
     })
+}
+
+/// Int64 zeros like `condition`. If that fails anywhere, `op` raises `reason`.
+#[pyfunction]
+#[pyo3(signature = (op, condition, reason, /))]
+fn require(op: &str, condition: &Object, reason: &str) -> PyResult<PyTensor> {
+    make(kept(op), || Ok(ops::require(kept(op), &value(condition)?, kept(reason))?))
+}
+
+/// A lasting copy of one of the package's own constant texts.
+fn kept(text: &str) -> &'static str {
+    static TEXTS: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
+    let mut texts = TEXTS.lock().unwrap_or_else(PoisonError::into_inner);
+    let kept = texts.get(text).copied().unwrap_or_else(|| text.to_owned().leak());
+    texts.insert(kept);
+    kept
 }
 
 /// The discrete Fourier transform along the last axis, with no scaling in either direction.
@@ -118,6 +137,6 @@ fn decompose(kind: &str, a: &Object, b: Option<&Object>) -> PyResult<Vec<PyTenso
 
 pub fn register(m: &Bound<'_, PyModule>) -> PyResult<()> {
     crate::export!(m: cumulative_sum cumulative_prod sort argsort searchsorted nonzero bitcast
-        assign_at lookup fourier decompose);
+        assign_at lookup require fourier decompose);
     Ok(())
 }

@@ -1,12 +1,12 @@
 //! Scaled dot-product attention.
 
-use burnish_ir::{Axes, DType, ReduceOp, Result, Tuple, bail};
+pub(super) mod parts;
+
+use burnish_ir::{AttentionPart, DType, Result, Tuple, bail};
 
 use super::gather::as_indices;
-use super::matmul::as_given;
 use super::promote::{common_shape, layer_dtype};
-use super::reduce::peak;
-use super::{Expr, matrix_transpose, positions};
+use super::{Expr, positions};
 use crate::dispatch::fused;
 use crate::{Value, precision};
 
@@ -34,16 +34,6 @@ fn sharing(query: &Value, key: &Value, value: &Value) -> usize {
     } else {
         1
     }
-}
-
-/// `x` with `group` times fewer heads of `group` times more rows or, with `back`, the reverse.
-fn regrouped(x: &Value, group: usize, back: bool) -> Result<Value> {
-    let mut shape = x.shape().to_vec();
-    if let [.., heads, rows, _] = &mut shape[..] {
-        (*heads, *rows) =
-            if back { (*heads * group, *rows / group) } else { (*heads / group, *rows * group) };
-    }
-    x.reshape(&shape)
 }
 
 /// The shape of the scores.
@@ -110,59 +100,63 @@ pub fn attention(query: &Value, key: &Value, value: &Value, options: &Attention)
     {
         bail!(DType, "expected a mask of bools or floats, got {}", mask.dtype; got = mask.dtype);
     }
+    let fits = |mask: &Value| common_shape(&[mask.shape(), &shape]).is_ok_and(|it| *it == *shape);
+    if let Some(mask) = mask.as_ref().filter(|mask| !fits(mask)) {
+        bail!(
+            Shape,
+            "expected a mask that broadcasts to the scores of {}, got shape {}",
+            Tuple(&shape), Tuple(mask.shape());
+            mask = mask.shape(), scores = &shape[..]
+        );
+    }
 
     let optional = [mask, q_offset, kv_lengths, keep];
     let inputs: Vec<&Value> =
         [query, key, value].into_iter().chain(optional.into_iter().flatten()).collect();
-    let settings = [(*causal).into(), scale.to_bits(), precision::current().matmul as u64];
+    let precision = precision::current().matmul;
+    let settings = [(*causal).into(), scale.to_bits(), precision as u64];
     let settings = [&settings[..], &optional.map(|given| given.is_some().into())].concat();
     fused("attention", &settings, &inputs, |v| {
         let mut rest = v[3..].iter();
         let [mask, q_offset, kv_lengths, keep] =
             optional.map(|given| given.as_ref().and_then(|_| rest.next()));
-        let (query, mut key, mut value) = (v[0].widen()?, v[1].widen()?, v[2].widen()?);
-        let lengths =
-            kv_lengths.map(|lengths| leading("kv_lengths", lengths, &shape)).transpose()?;
-        if let Some(lengths) = &lengths {
-            // A probability of 0 would not cancel a NaN there.
-            let mut longest = lengths.clone();
-            if group > 1 {
-                longest = lengths.reduce(ReduceOp::Max, [last - 2].into_iter().collect())?;
-            }
-            for x in [&mut key, &mut value] {
-                *x = positions(x, x.rank() - 2)?.lt(&longest)?.select(&*x, 0.0)?;
-            }
-        }
-        let products = as_given(&regrouped(&query, group, false)?, &matrix_transpose(&key)?)?;
-        let products = regrouped(&products, group, true)?.broadcast_to(&shape)?;
-        let (rows, columns) =
-            (Expr::from(positions(&products, last - 1)), Expr::from(positions(&products, last)));
-        let mut scores = Expr::from(&products) * scale;
-        match mask.map(|mask| mask.broadcast_to(&shape)).transpose()? {
-            Some(mask) if mask.dtype == DType::Bool => {
-                scores = Expr::from(&mask).select(scores, f64::NEG_INFINITY)
-            }
-            Some(mask) => scores = scores + mask.cast(products.dtype),
-            None => {}
+        // The primitive always has an axis of heads.
+        let full = [&[1][..usize::from(shape.len() == 2)], &shape].concat();
+        let (stack, &[queries, keys]) = full.split_last_chunk().expect("it has two axes");
+        let stacked = |x: &Value, group: usize| {
+            let mut shape = [stack, &x.shape()[x.rank() - 2..]].concat();
+            shape[stack.len() - 1] /= group;
+            x.widen()?.broadcast_to(&shape)
+        };
+        let mut inputs = vec![stacked(&v[0], 1)?, stacked(&v[1], group)?, stacked(&v[2], group)?];
+        let (work, device) = (inputs[0].dtype, inputs[0].device);
+
+        let (queries, keys) = (queries as i128, keys as i128);
+        let mut limits = Expr::from(Value::zeros(&[], DType::I64, device).add(keys));
+        if let Some(lengths) = kv_lengths {
+            limits = limits.min(leading("kv_lengths", lengths, &shape));
         }
         if *causal {
-            let offset =
-                q_offset.map_or(Expr::from(0), |offset| leading("q_offset", offset, &shape).into());
-            scores = columns.le(rows + offset).select(scores, f64::NEG_INFINITY);
+            let mut seen = Expr::from(positions(&inputs[0], stack.len())) + 1;
+            if let Some(offset) = q_offset {
+                seen =
+                    seen + Expr::from(leading("q_offset", offset, &shape)).min(keys).max(-queries);
+            }
+            limits = limits.min(seen);
         }
-        if let Some(lengths) = &lengths {
-            scores = columns.lt(lengths).select(scores, f64::NEG_INFINITY);
+        inputs
+            .push(limits.max(0).value()?.broadcast_to(&[stack, &[queries as usize, 1]].concat())?);
+        let fitted = |x: &Value, dtype| x.cast(dtype)?.broadcast_to(&shape)?.reshape(&full);
+        if let Some(mask) = mask {
+            inputs.push(fitted(mask, if mask.dtype == DType::Bool { DType::Bool } else { work })?);
         }
 
-        let axes: Axes = [last].into_iter().collect();
-        let highest = scores.map(|scores| peak(scores, axes));
-        let odds = (scores - highest.eq(f64::NEG_INFINITY).select(0.0, &highest)).exp();
-        let total = odds.map(|odds| odds.total(axes));
-        let mut chances = odds * (1.0 / total.eq(0.0).select(1.0, &total));
-        if let Some(keep) = keep {
-            chances = chances * keep.cast(products.dtype)?.broadcast_to(&shape);
-        }
-        regrouped(&as_given(&regrouped(&chances.value()?, group, false)?, &value)?, group, true)?
-            .cast(dtype)
+        let how = burnish_ir::Attention { scale_bits: scale.to_bits(), precision };
+        let keep = keep.map(|keep| fitted(keep, work)).transpose()?;
+        let output = match keep.is_none() && inputs.iter().all(|x| x.numel() > 0) {
+            true => parts::part(AttentionPart::Output, how, &inputs)?,
+            false => parts::composed(how, &inputs, keep.as_ref())?,
+        };
+        output.reshape(&output.shape()[full.len() - shape.len()..])?.cast(dtype)
     })
 }

@@ -1,0 +1,326 @@
+//! Attention and its gradients, on one tile of the scores at a time.
+//!
+//! A tile has a row for each key and a lane for each query, so that the softmax of many queries
+//! is plain vector arithmetic. The products go through the ordinary kernel.
+
+use std::ops::Range;
+
+use burnish_ir::{Arg, Attention, AttentionPart as Part, DType, Layout, Operand, Result};
+
+use crate::memory::{self, Scratch};
+use crate::product::{Matrix, Offsets, Small};
+use crate::program::Launch;
+use crate::softmax_tile::{Float, QUERIES, Row, Softmax, TileArgs};
+use crate::threads::{self, Shared};
+
+/// The keys in a tile. Two such tiles stay in the second-level cache.
+const KEYS: usize = 256;
+
+/// A stack of matrices, with one for each head of the query.
+struct Stack {
+    operand: Operand,
+    heads: Offsets,
+    strides: [isize; 2],
+}
+
+/// The operands, in the order of the primitive's inputs and then of [`Part`].
+#[derive(Clone, Copy)]
+enum Role {
+    Query,
+    Key,
+    Value,
+    Limits,
+    Cotangent,
+    GivenStatistics,
+    Overlaps,
+    Mask,
+    Output,
+    Statistics,
+    QueryGrad,
+    KeyGrad,
+    ValueGrad,
+}
+const ROLES: usize = 13;
+
+pub struct Plan<T> {
+    /// For each role that is present, its place among the inputs and outputs.
+    stacks: [Option<(usize, Stack)>; ROLES],
+    heads: usize,
+    /// How many heads of the query share one of the key.
+    group: usize,
+    queries: usize,
+    keys: usize,
+    key_width: usize,
+    value_width: usize,
+    softmax: Softmax<T>,
+    scores: Small<T>,
+    slopes: Option<Small<T>>,
+    /// The product that adds to each of the results, by [`Part`].
+    sums: [Option<Small<T>>; 5],
+}
+
+impl<T: Float> Plan<T> {
+    pub fn new(how: Attention, parts: &[Part], inputs: &[Operand], outputs: &[Operand]) -> Self {
+        let (query, key) = (&inputs[0].layout, &inputs[1].layout);
+        let head_axis = query.shape.len() - 3;
+        let group = query.shape[head_axis] / key.shape[head_axis];
+        let stack = |operand: &Operand| {
+            let Layout { shape, strides, .. } = &operand.layout;
+            let (stride, own) = (strides[head_axis], shape[head_axis] / key.shape[head_axis]);
+            let split = [
+                (key.shape[head_axis], stride * own as isize),
+                (group, if own == 1 { 0 } else { stride }),
+            ];
+            let heads = operand.layout.axes().take(head_axis).chain(split).collect();
+            let strides = [strides[head_axis + 1], strides[head_axis + 2]];
+            Stack { operand: operand.clone(), heads, strides }
+        };
+        let given = if parts[0].is_gradient() { Role::Mask } else { Role::Cotangent } as usize;
+        let roles = (0..inputs.len()).map(|at| if at < given { at } else { Role::Mask as usize });
+        let roles = roles.chain(parts.iter().map(|&part| Role::Output as usize + part as usize));
+        let mut stacks: [_; ROLES] = Default::default();
+        for (at, (role, operand)) in roles.zip(inputs.iter().chain(outputs)).enumerate() {
+            stacks[role] = Some((at, stack(operand)));
+        }
+
+        let strides = |role: Role| stacks[role as usize].as_ref().map(|(_, stack)| stack.strides);
+        let turned = |role: Role| strides(role).map(|[down, across]| [across, down]);
+        let (key_width, value_width) =
+            (key.shape[head_axis + 2], inputs[2].layout.shape[head_axis + 2]);
+        let (by_key, by_query) = (Some([QUERIES as isize, 1]), Some([1, QUERIES as isize]));
+        let small = |sizes, a: Option<_>, b: Option<_>, c: Option<[isize; 2]>| {
+            Some(Small::new(sizes, a?, b?, c?[0]))
+        };
+        let of_keys = |width, x, sum| small([QUERIES, KEYS, width], by_query, strides(x), sum);
+        let of_queries = |width, x, sum| small([KEYS, QUERIES, width], by_key, strides(x), sum);
+        let tile = |width, x, y| small([KEYS, width, QUERIES], strides(x), turned(y), by_key);
+        Plan {
+            heads: query.shape[..=head_axis].iter().product(),
+            group,
+            queries: query.shape[head_axis + 1],
+            keys: key.shape[head_axis + 1],
+            key_width,
+            value_width,
+            softmax: Softmax::new(how.scale()),
+            scores: tile(key_width, Role::Key, Role::Query).expect("both are given"),
+            slopes: tile(value_width, Role::Value, Role::Cotangent)
+                .filter(|_| parts != [Part::ValueGrad]),
+            sums: [
+                of_keys(value_width, Role::Value, strides(Role::Output)),
+                None,
+                of_keys(key_width, Role::Key, strides(Role::QueryGrad)),
+                of_queries(key_width, Role::Query, strides(Role::KeyGrad)),
+                of_queries(value_width, Role::Cotangent, strides(Role::ValueGrad)),
+            ],
+            stacks,
+        }
+    }
+}
+
+impl<T: Float> Launch for Plan<T> {
+    unsafe fn run(&self, inputs: &[Arg], outputs: &[Arg]) -> Result<()> {
+        let address = |(at, stack): &(usize, Stack)| {
+            let arg = inputs.get(*at).unwrap_or_else(|| &outputs[at - inputs.len()]);
+            memory::operand_address(arg, &stack.operand)
+        };
+        let bases =
+            self.stacks.each_ref().map(|it| it.as_ref().map_or(std::ptr::null_mut(), address));
+        let (bases, panels) = (Shared::new(bases), self.queries.div_ceil(QUERIES));
+        // All that adds to one key's gradient stays in one task, so the order of sums is fixed.
+        let is_backward = self.stacks[Role::Cotangent as usize].is_some();
+        let together = if is_backward { self.group * panels } else { 1 };
+        let items = self.heads * panels / together;
+        let pairs = (self.heads * self.queries).saturating_mul(self.keys);
+        let tasks = threads::task_count(items, pairs.saturating_mul(8 + self.key_width / 2));
+        threads::for_each(tasks, &|task| {
+            let mut scratch = Scratch::new(2 * KEYS * size_of::<Row<T>>());
+            let (scores, items) = (scratch.start().cast(), threads::share(items, tasks, task));
+            for item in items.start * together..items.end * together {
+                let (head, first) = (item / panels, item % panels * QUERIES);
+                let rows = first..self.queries.min(first + QUERIES);
+                let panel = Panel { plan: self, bases: bases.get(), head, rows, scores };
+                // SAFETY: the caller's contract. No two tasks write the same rows of a result.
+                unsafe {
+                    if is_backward { panel.backward(item % together == 0) } else { panel.forward() }
+                }
+            }
+        });
+        Ok(())
+    }
+}
+
+/// Some queries of one head. Its `unsafe` functions have the contract of [`Launch::run`].
+struct Panel<'a, T> {
+    plan: &'a Plan<T>,
+    bases: &'a [*mut u8; ROLES],
+    head: usize,
+    rows: Range<usize>,
+    /// Room for two tiles.
+    scores: *mut Row<T>,
+}
+
+impl<T: Float> Panel<'_, T> {
+    /// This head's matrix of an operand, from `row` on.
+    fn matrix<E>(&self, role: Role, row: usize) -> Option<Matrix<E>> {
+        let (_, Stack { heads, strides, .. }) = self.plan.stacks[role as usize].as_ref()?;
+        let offset = heads.at(self.head) + row as isize * strides[0];
+        let start = self.bases[role as usize].cast::<E>().wrapping_offset(offset);
+        Some(Matrix { start, strides: *strides })
+    }
+
+    fn start(&self, role: Role, row: usize) -> *mut T {
+        self.matrix(role, row).map_or(std::ptr::null_mut(), |matrix| matrix.start)
+    }
+
+    /// A column of an operand that has a row for each query, and `rest` in the spare lanes.
+    unsafe fn lanes<E: Copy>(&self, role: Role, column: usize, rest: E) -> [E; QUERIES] {
+        let matrix = self.matrix::<E>(role, self.rows.start).expect("it is an input");
+        // SAFETY: these are rows of the operand.
+        let read =
+            |row| if row < self.rows.len() { unsafe { *matrix.at(row, column) } } else { rest };
+        std::array::from_fn(read)
+    }
+
+    /// Calls `f` with each tile's keys, once its scores are in place.
+    unsafe fn tiles(&self, mut f: impl FnMut(Range<usize>, TileArgs<T>)) {
+        let (plan, count) = (self.plan, self.rows.len());
+        // SAFETY: the caller's contract. The limits do not exceed the number of keys.
+        unsafe {
+            let limits = self.lanes::<i64>(Role::Limits, 0, 0);
+            let end = limits[count - 1] as usize;
+            for first in (0..end).step_by(KEYS) {
+                let keys = first..end.min(first + KEYS);
+                let (key, query) =
+                    (self.start(Role::Key, first), self.start(Role::Query, self.rows.start));
+                let sizes = [keys.len(), plan.key_width, count];
+                plan.scores.run(sizes, key, query, self.scores.cast(), false);
+                let tile = TileArgs {
+                    scores: self.scores,
+                    slopes: self.scores.add(KEYS),
+                    keys: keys.len(),
+                    seen: limits.map(|limit| (limit - first as i64).clamp(0, KEYS as i64) as i32),
+                };
+                plan.softmax.prepare(&tile);
+                self.mask(&tile, first);
+                f(keys, tile);
+            }
+        }
+    }
+
+    unsafe fn mask(&self, tile: &TileArgs<T>, first_key: usize) {
+        let Some((_, stack)) = &self.plan.stacks[Role::Mask as usize] else { return };
+        // SAFETY: the caller's contract, and the mask's type is its operand's.
+        unsafe {
+            if stack.operand.dtype == DType::Bool {
+                let hide = |score, keep: u8| if keep != 0 { score } else { T::HIDDEN };
+                self.combine(tile, first_key, hide)
+            } else {
+                self.combine(tile, first_key, |score, bias: T| score + bias)
+            }
+        }
+    }
+
+    unsafe fn combine<E: Copy>(&self, tile: &TileArgs<T>, first_key: usize, f: impl Fn(T, E) -> T) {
+        let mask = self.matrix::<E>(Role::Mask, self.rows.start).expect("there is one");
+        for query in 0..self.rows.len() {
+            for key in 0..tile.seen[query] as usize {
+                // SAFETY: the query sees this key, which is in the tile and the mask.
+                unsafe {
+                    let score = &mut (*tile.scores.add(key))[query];
+                    *score = f(*score, *mask.at(query, first_key + key));
+                }
+            }
+        }
+    }
+
+    /// Calls `f` with the number and the elements of `rows` of a result, if that is wanted.
+    unsafe fn update(&self, role: Role, rows: Range<usize>, f: impl Fn(usize, &mut [T])) {
+        let Some((_, stack)) = &self.plan.stacks[role as usize] else { return };
+        let width = *stack.operand.layout.shape.last().expect("it has columns");
+        let matrix = self.matrix::<T>(role, rows.start).expect("it is present");
+        for row in 0..rows.len() {
+            // SAFETY: a row of a result is contiguous, and belongs to this task.
+            f(row, unsafe { std::slice::from_raw_parts_mut(matrix.at(row, 0), width) });
+        }
+    }
+
+    unsafe fn clear(&self, role: Role, rows: Range<usize>) {
+        // SAFETY: the caller's contract.
+        unsafe { self.update(role, rows, |_, row| row.fill(0.0.into())) }
+    }
+
+    unsafe fn forward(&self) {
+        let (plan, rows) = (self.plan, || self.rows.clone());
+        let (mut peaks, mut totals) = ([T::HIDDEN; QUERIES], [T::from(0.0); QUERIES]);
+        // SAFETY: the caller's contract.
+        unsafe {
+            let scale = |factors: Row<T>| {
+                let f =
+                    |at: usize, row: &mut [T]| row.iter_mut().for_each(|y| *y = *y * factors[at]);
+                self.update(Role::Output, rows(), f)
+            };
+            self.clear(Role::Output, rows());
+            self.tiles(|keys, tile| {
+                let shrinkage = plan.softmax.advance(&tile, &mut peaks, &mut totals);
+                let Some(sum) = &plan.sums[Part::Output as usize] else { return };
+                if keys.start > 0 {
+                    scale(shrinkage);
+                }
+                let (value, output) =
+                    (self.start(Role::Value, keys.start), self.start(Role::Output, rows().start));
+                let sizes = [rows().len(), keys.len(), plan.value_width];
+                sum.run(sizes, tile.scores.cast(), value, output, true);
+            });
+            let one = T::from(1.0);
+            let shares = totals.map(|total| if total == 0.0.into() { one } else { one / total });
+            scale(shares);
+            self.update(Role::Statistics, rows(), |at, row| {
+                row.copy_from_slice(&[peaks[at].or_zero(), shares[at]])
+            });
+        }
+    }
+
+    unsafe fn backward(&self, is_first: bool) {
+        let (plan, first, count) = (self.plan, self.rows.start, self.rows.len());
+        // SAFETY: the caller's contract.
+        unsafe {
+            self.clear(Role::QueryGrad, self.rows.clone());
+            if is_first {
+                self.clear(Role::KeyGrad, 0..plan.keys);
+                self.clear(Role::ValueGrad, 0..plan.keys);
+            }
+            let given =
+                [(Role::GivenStatistics, 0), (Role::GivenStatistics, 1), (Role::Overlaps, 0)]
+                    .map(|(role, column)| self.lanes(role, column, T::from(0.0)));
+            let (query, cotangent) =
+                (self.start(Role::Query, first), self.start(Role::Cotangent, first));
+            self.tiles(|keys, tile| {
+                let of_keys = |role| self.start(role, keys.start);
+                let (chances, slopes, len) = (tile.scores.cast(), tile.slopes.cast(), keys.len());
+                if let Some(product) = &plan.slopes {
+                    let sizes = [len, plan.value_width, count];
+                    product.run(sizes, of_keys(Role::Value), cotangent, slopes, false);
+                }
+                plan.softmax.differentiate(&tile, &given);
+                let [_, _, by_query, by_key, by_value] = &plan.sums;
+                if let Some(sum) = by_query {
+                    let result = self.start(Role::QueryGrad, first);
+                    sum.run([count, len, plan.key_width], slopes, of_keys(Role::Key), result, true);
+                }
+                if let Some(sum) = by_key {
+                    sum.run(
+                        [len, count, plan.key_width],
+                        slopes,
+                        query,
+                        of_keys(Role::KeyGrad),
+                        true,
+                    );
+                }
+                if let Some(sum) = by_value {
+                    let result = of_keys(Role::ValueGrad);
+                    sum.run([len, count, plan.value_width], chances, cotangent, result, true);
+                }
+            });
+        }
+    }
+}

@@ -1,0 +1,294 @@
+//! Attention and its gradients, on one tile of the scores at a time.
+//!
+//! A group owns some queries, or for the gradients of the key and the value some keys, and walks
+//! through the other side. A tile's scores stay in registers. Its weights pass through shared
+//! memory into the product that adds them to the results, so no two groups write the same element.
+
+use burnish_ir::{
+    Attention, AttentionPart as Part, BinaryOp, DType, Number, ReduceOp, Scalar, UnaryOp,
+};
+
+use super::elementwise::{binary, combine, decode, identity, scalar, unary};
+use super::math::{choose, is_zero};
+use super::tiles::{Grid, Lines, Matrix, SIDE, Tiles};
+use super::walk::{Divisor, Walk};
+use super::{Array, Plan};
+use crate::code::{Buffer, Local, Term, Var, offset, repeat, select, size, when, word};
+
+const QUERY: usize = 0;
+const KEY: usize = 1;
+const VALUE: usize = 2;
+const LIMITS: usize = 3;
+const COTANGENT: usize = 4;
+const STATISTICS: usize = 5;
+const OVERLAPS: usize = 6;
+
+struct Job<'a> {
+    how: Attention,
+    dtype: DType,
+    /// The inputs, then the results.
+    arrays: Vec<&'a Array>,
+    mask: Option<usize>,
+    /// Each result's kind and place in `arrays`.
+    results: Vec<(Part, usize)>,
+    /// Over the query's heads, with a stream for each array.
+    heads: Walk,
+    /// How many of them share a head of the key.
+    group: usize,
+    /// The queries and the keys.
+    lens: [usize; 2],
+    /// Which of those two a group owns.
+    owner: usize,
+}
+
+pub fn plan(plan: &mut Plan, how: Attention, parts: &[Part], inputs: &[Array], outputs: &[Array]) {
+    let (query, key) = (&inputs[QUERY].layout.shape, &inputs[KEY].layout.shape);
+    let head = query.len() - 3;
+    let given = if parts[0].is_gradient() { OVERLAPS } else { LIMITS } + 1;
+    for owner in [QUERY, KEY] {
+        let is_owned = |part| matches!(part, Part::KeyGrad | Part::ValueGrad) == (owner == KEY);
+        let (parts, outputs): (Vec<Part>, Vec<&Array>) =
+            parts.iter().copied().zip(outputs).filter(|&(part, _)| is_owned(part)).unzip();
+        if parts.is_empty() {
+            continue;
+        }
+        let arrays: Vec<&Array> = inputs.iter().chain(outputs).collect();
+        let (mut heads, group) = (Walk::new(arrays.len()), query[head] / key[head]);
+        let strides = |axis: usize| arrays.iter().map(move |array| array.layout.strides[axis]);
+        (0..head).for_each(|axis| heads.push(key[axis], strides(axis)));
+        let own = || strides(head).zip(arrays.iter().map(|it| it.layout.shape[head] / key[head]));
+        heads.push(key[head], own().map(|(stride, count)| stride * count as isize));
+        heads.push(group, own().map(|(stride, count)| if count == 1 { 0 } else { stride }));
+        let job = Job {
+            how,
+            dtype: inputs[QUERY].dtype,
+            mask: (inputs.len() > given).then_some(given),
+            results: parts.into_iter().zip(inputs.len()..).collect(),
+            arrays,
+            heads,
+            group,
+            lens: [query[head + 1], key[head + 1]],
+            owner,
+        };
+        job.plan(plan);
+    }
+}
+
+impl Job<'_> {
+    fn width(&self, array: usize) -> usize {
+        *self.arrays[array].layout.shape.last().expect("it has columns")
+    }
+
+    fn plan(&self, plan: &mut Plan) {
+        // These fit in 32 KB of shared memory.
+        let most = 16 / self.dtype.size();
+        let fitting = |len: usize, most: usize| len.div_ceil(SIDE).next_power_of_two().min(most);
+        let widest = self.results.iter().map(|&(_, at)| self.width(at)).fold(1, usize::max);
+        let block = [self.owner, 1 - self.owner].map(|side| fitting(self.lens[side], most));
+        let columns = fitting(widest, 2 * most);
+        let counts =
+            [widest.div_ceil(SIDE * columns), self.lens[self.owner].div_ceil(SIDE * block[0])];
+        let heads = self.heads.len() / if self.owner == KEY { self.group } else { 1 };
+        let reach = self.arrays.iter().map(|array| array.reach()).fold(0, usize::max);
+        plan.kernel("attention", heads * counts[0] * counts[1], reach, |group, thread| {
+            let (rest, chunk) = Divisor::new(counts[0]).divide(group);
+            let (head, tile) = Divisor::new(counts[1]).divide(rest);
+            let tiles = Tiles::new(self.dtype, block, columns, thread);
+            let buffers = self.arrays.iter().map(|array| array.buffer()).collect();
+            let (first, column) = (tile * (SIDE * block[0]), chunk * (SIDE * columns));
+            let work = Work { job: self, tiles, buffers, first, column };
+            if self.results[0].0.is_gradient() { work.backward(head) } else { work.forward(head) }
+        });
+    }
+}
+
+/// What one group does.
+struct Work<'a> {
+    job: &'a Job<'a>,
+    tiles: Tiles,
+    buffers: Vec<Buffer>,
+    /// The first of its queries or keys, and of its columns in the results.
+    first: Var,
+    column: Var,
+}
+
+impl Work<'_> {
+    /// Each array's matrix for one head of the query.
+    fn matrices(&self, head: Var) -> Vec<Matrix> {
+        let matrix = |(at, start): (usize, Var)| {
+            let array = self.job.arrays[at];
+            let &[.., down, across] = &array.layout.strides[..] else { unreachable!("a matrix") };
+            let (strides, width) = ([offset(down), offset(across)], size(self.job.width(at)));
+            Matrix { buffer: self.buffers[at], dtype: array.dtype, start, strides, width }
+        };
+        self.job.heads.offsets(head).into_iter().enumerate().map(matrix).collect()
+    }
+
+    /// How many keys `query` sees. One past the last sees none.
+    fn limit(&self, m: &[Matrix], query: Var) -> Var {
+        m[LIMITS].bits(query, query.like(0), query.lt(size(self.job.lens[QUERY]))).to(word())
+    }
+
+    /// Calls `f` with the queries and the keys of each tile in which some query sees some key.
+    fn walk(&self, m: &[Matrix], f: impl FnOnce([Lines; 2])) {
+        let (job, block) = (self.job, self.tiles.block);
+        let (step, queries) = (SIDE * block[1], size(job.lens[QUERY]));
+        let lines = |first_query: Var, count: usize, first_key: Var| {
+            let end = self.limit(m, (first_query + count).min(queries) - 1);
+            [Lines { first: first_query, end: queries }, Lines { first: first_key, end }]
+        };
+        if job.owner == QUERY {
+            let [queries, keys] = lines(self.first, SIDE * block[0], self.first);
+            let turns = (keys.end + (step - 1)) / step;
+            return repeat(turns, |turn| f([queries, Lines { first: turn * step, ..keys }]));
+        }
+        repeat(size(job.lens[QUERY].div_ceil(step)), |turn| {
+            let lines = lines(turn * step, step, self.first);
+            when(self.first.lt(lines[KEY].end), || f(lines));
+        });
+    }
+
+    /// The products of the rows of `of[QUERY]` and `of[KEY]`.
+    fn products(&self, of: [&Matrix; 2], lines: [Lines; 2]) -> Grid<Var> {
+        let sides = [self.job.owner, 1 - self.job.owner];
+        self.tiles.products(sides.map(|side| (of[side], lines[side])))
+    }
+
+    /// This thread's queries or keys in a tile.
+    fn positions(&self, lines: [Lines; 2], side: usize) -> Vec<Var> {
+        let places = &self.tiles.places[usize::from(side != self.job.owner)];
+        places.iter().map(|&place| lines[side].first + place).collect()
+    }
+
+    /// Applies `f` to each element of `grid`, with the numbers of its query and key in the block.
+    fn map<T>(&self, grid: &Grid<Var>, f: impl Fn(Var, [usize; 2], [usize; 2]) -> T) -> Grid<T> {
+        let pair = |i, j| if self.job.owner == QUERY { [i, j] } else { [j, i] };
+        let row = |(i, row): (usize, &Vec<Var>)| {
+            row.iter().enumerate().map(|(j, &x)| f(x, pair(i, j), [i, j])).collect()
+        };
+        grid.iter().enumerate().map(row).collect()
+    }
+
+    fn scale(&self) -> Var {
+        scalar(Scalar::new(Number::Float(self.job.how.scale()), self.job.dtype))
+    }
+
+    fn hidden(&self) -> Var {
+        identity(ReduceOp::Max, self.job.dtype)
+    }
+
+    fn is_hidden(&self, score: Var) -> Var {
+        score.bits().eq(self.hidden().bits())
+    }
+
+    fn odds(&self, score: Var, shift: Var) -> Var {
+        let dtype = self.job.dtype;
+        unary(UnaryOp::Exp, binary(BinaryOp::Sub, score, shift, dtype), dtype)
+    }
+
+    fn scores(&self, m: &[Matrix], lines: [Lines; 2]) -> Grid<Var> {
+        let [queries, keys] = [QUERY, KEY].map(|side| self.positions(lines, side));
+        let limits: Vec<Var> = queries.iter().map(|&query| self.limit(m, query)).collect();
+        let scale = self.scale();
+        self.map(&self.products([&m[QUERY], &m[KEY]], lines), |product, [query, key], _| {
+            let (mut score, mut is_seen) = (product * scale, keys[key].lt(limits[query]));
+            if let Some(mask) = self.job.mask.map(|at| &m[at]) {
+                match decode(mask.bits(queries[query], keys[key], is_seen), mask.dtype) {
+                    keep if mask.dtype == DType::Bool => is_seen = is_seen & keep,
+                    bias => score = binary(BinaryOp::Add, score, bias, mask.dtype),
+                }
+            }
+            choose(is_seen, score, self.hidden())
+        })
+    }
+
+    fn result(&self, part: Part) -> Option<usize> {
+        self.job.results.iter().find(|result| result.0 == part).map(|result| result.1)
+    }
+
+    fn own_lines(&self) -> Lines {
+        Lines { first: self.first, end: size(self.job.lens[self.job.owner]) }
+    }
+
+    fn forward(&self, head: Var) {
+        let (m, tiles, dtype) = (&self.matrices(head), &self.tiles, self.job.dtype);
+        let (zero, output) =
+            (0.0.of(dtype), self.result(Part::Output).map(|at| (at, tiles.sums())));
+        // A query's peak is the same in all its threads, and each has a part of its total.
+        let (peaks, totals) = (tiles.per_line(self.hidden()), tiles.per_line(zero));
+        let shift = |peak: Var| choose(self.is_hidden(peak), zero, peak);
+        self.walk(m, |lines| {
+            let scores = self.scores(m, lines);
+            let highest = |(row, peak): (&Vec<Var>, &Local)| {
+                row.iter().fold(peak.get(), |a, &b| combine(ReduceOp::Max, a, b, dtype))
+            };
+            let highest = tiles.gather(ReduceOp::Max, scores.iter().zip(&peaks).map(highest));
+            let odds =
+                self.map(&scores, |score, [query, _], _| self.odds(score, shift(highest[query])));
+            for (query, row) in odds.iter().enumerate() {
+                let shrinkage = self.odds(peaks[query].get(), shift(highest[query]));
+                peaks[query].set(highest[query]);
+                totals[query].set(row.iter().fold(totals[query].get() * shrinkage, |a, &b| a + b));
+                for sum in output.iter().flat_map(|(_, sums)| &sums[query]) {
+                    sum.set(sum.get() * shrinkage);
+                }
+            }
+            if let Some((_, sums)) = &output {
+                tiles.accumulate(sums, &odds, &m[VALUE], lines[KEY], self.column);
+            }
+        });
+        let totals = tiles.gather(ReduceOp::Sum, totals.iter().map(|total| total.get()));
+        let share = |&total: &Var| total.like(1.0) / select(is_zero(total), total.like(1.0), total);
+        let shares: Vec<Var> = totals.iter().map(share).collect();
+        if let Some((at, sums)) = &output {
+            tiles
+                .store(&m[*at], self.own_lines(), self.column, |i, j| sums[i][j].get() * shares[i]);
+        }
+        if let Some(at) = self.result(Part::Statistics) {
+            let is_shift = |j: usize| tiles.places[2][j].eq(0);
+            let statistic = |i: usize, j| choose(is_shift(j), shift(peaks[i].get()), shares[i]);
+            tiles.store(&m[at], self.own_lines(), self.column, statistic);
+        }
+    }
+
+    fn backward(&self, head: Var) {
+        let (job, tiles) = (self.job, &self.tiles);
+        let sums: Vec<_> = job.results.iter().map(|_| tiles.sums()).collect();
+        let members = size(if job.owner == KEY { job.group } else { 1 });
+        repeat(members, |member| {
+            let m = &self.matrices(head * members + member);
+            self.walk(m, |lines| {
+                let given = |query: Var| {
+                    [(STATISTICS, 0), (STATISTICS, 1), (OVERLAPS, 0)].map(|(at, column)| {
+                        m[at].get(query, query.like(column), query.lt(lines[QUERY].end))
+                    })
+                };
+                let given: Vec<_> = self.positions(lines, QUERY).into_iter().map(given).collect();
+                let scores = self.scores(m, lines);
+                let chances = self.map(&scores, |score, [query, _], _| {
+                    self.odds(score, given[query][0]) * given[query][1]
+                });
+                let slopes = || {
+                    let (products, scale) =
+                        (self.products([&m[COTANGENT], &m[VALUE]], lines), self.scale());
+                    self.map(&products, |product, [query, _], [i, j]| {
+                        let slope = chances[i][j] * (product - given[query][2]) * scale;
+                        choose(self.is_hidden(scores[i][j]), slope.like(0.0), slope)
+                    })
+                };
+                for (&(part, _), sums) in job.results.iter().zip(&sums) {
+                    let (weights, factor) = match part {
+                        Part::QueryGrad => (slopes(), KEY),
+                        Part::KeyGrad => (slopes(), QUERY),
+                        _ => (chances.clone(), COTANGENT),
+                    };
+                    tiles.accumulate(sums, &weights, &m[factor], lines[1 - job.owner], self.column);
+                }
+            });
+        });
+        let m = self.matrices(head * members);
+        for (&(_, at), sums) in job.results.iter().zip(&sums) {
+            tiles.store(&m[at], self.own_lines(), self.column, |i, j| sums[i][j].get());
+        }
+    }
+}
