@@ -90,7 +90,11 @@ def activations():
 def simple():
     yield Made("Linear", 5, 3).on(X(2, 4, 5))
     yield Made("Identity", 3, any="thing").on(X(3))
+    yield Made("Linear", 5, 3, bias=False).on(X(5))
     yield Made("Flatten").on(X(2, 3, 4))
+    yield Made("Flatten", 0, -2).on(X(2, 3, 4))
+    yield Made("Flatten", -2).on(X(2, 3, 4, 5))
+    yield Made("Flatten", 0).on(X())
     yield Made("Unflatten", -2, (2, -1)).on(X(2, 6, 4))
     yield Made("Embedding", 7, 3).on(labels(7, 4, 5))
     yield Made("Embedding", 4, 3, padding_idx=-2).on(labels(4, 30))
@@ -107,6 +111,7 @@ def windows(n):
     conv, transpose = f"Conv{n}d", f"ConvTranspose{n}d"
     yield Made(conv, 4, 6, kernel, 2, 1, groups=2).on(x)
     yield Made(conv, 4, 3, 2, padding="same", dilation=3, bias=False).on(single)
+    yield Made(conv, 4, 3, 2, (2, 1, 3)[:n], "valid", (1, 2, 1)[:n]).on(x)
     for mode in ("reflect", "replicate", "circular"):
         yield Made(conv, 4, 3, 3, 2, (2, 1, 0)[:n], padding_mode=mode).on(x)
         yield Made(conv, 4, 3, kernel, padding="same", padding_mode=mode).on(single)
@@ -115,6 +120,7 @@ def windows(n):
     yield Made(transpose, 4, 3, 3, 2).on(single, output_size=[3, 15, 14, 12][: n + 1])
     yield Made(f"MaxPool{n}d", 2).on(x)
     yield Made(f"MaxPool{n}d", 2, 3, 1, 2, ceil_mode=True).on(x)
+    yield Made(f"MaxPool{n}d", kernel, (1, 2, 1)[:n]).on(single)
     yield Made(f"AvgPool{n}d", 2).on(x)
     yield Made(f"AvgPool{n}d", 3, 2, 1, True, False).on(x)
     yield Made(f"AdaptiveAvgPool{n}d", 3).on(x)

@@ -1,6 +1,7 @@
 """The containers name and order their modules as PyTorch's do."""
 
 import operator
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -93,3 +94,27 @@ def test_pretrained_embeddings_are_a_frozen_copy():
     )
     assert {name: g.tolist() for name, g in grads.items()} == {"1.weight": [[0, 0], [2, 2]]}
     assert frozen.weight.tolist() == live.weight.tolist() == [[1, 2], [3, 4]]
+
+
+def test_sequential_indexes_like_a_list():
+    a, b, c = nn.Linear(2, 3), nn.ReLU(), nn.Linear(3, 1)
+    model = nn.Sequential(a, b, c)
+    assert (len(model), list(model), model[-1]) == (3, [a, b, c], c)
+    assert list(model[1:].append(a).parameters()) == ["2.weight", "2.bias", "3.weight", "3.bias"]
+    model[-1] = nn.Linear(3, 5)
+    assert model(bn.ones(2)).shape == (5,)
+    assert nn.Sequential()(7) == 7
+
+
+def test_repr_reads_as_pytorchs():
+    def build(package):
+        inner = package.Sequential(package.Flatten(), package.Linear(4, 2, bias=False))
+        layers = OrderedDict(
+            conv=package.Conv2d(2, 4, 3, padding=1, groups=2),
+            act=package.ReLU(),
+            pool=package.MaxPool2d(2),
+            head=inner,
+        )
+        return package.Sequential(layers)
+
+    assert repr(build(nn)) == repr(build(torch.nn))

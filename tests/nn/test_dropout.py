@@ -42,6 +42,29 @@ def test_a_seed_gives_the_same_masks_with_and_without_jit_and_evaluation_none(ro
     assert_twins(ours.eval(), theirs.eval(), row.call)
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, bn.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("dtype", [bn.float32, bn.float16])
+def test_dropout_keeps_the_mean_and_masks_the_gradient(wrap, dtype, device):
+    bn.random.seed(0)
+
+    def total(x):
+        out = F.dropout(x, 0.75)
+        return out.sum(), out
+
+    dx, out = wrap(bn.grad(total, has_aux=True))(bn.ones(10_000, dtype))
+    assert out.dtype == dtype
+    assert set(out.tolist()) == {0, 4}
+    assert_rate(out.numpy(), 0.75)
+    np.testing.assert_array_equal(dx.numpy(), out.numpy())
+
+
+def test_dropout_at_the_extremes():
+    x = bn.asarray([1.0, float("nan")])
+    np.testing.assert_array_equal(nn.Dropout(0)(x).numpy(), [1, np.nan])
+    np.testing.assert_array_equal(nn.Dropout(1)(x).numpy(), [0, np.nan])
+    assert np.isnan(nn.Dropout(0.5)(bn.full(64, float("nan"))).numpy()).all()
+
+
 def test_whole_channels_are_dropped(device):
     bn.random.seed(0)
     y, pull = bn.vjp(nn.Dropout2d(0.75), bn.ones((40, 50, 2, 3)))

@@ -24,6 +24,15 @@ def attend(*inputs, **options):
 
 
 ARGUMENTS = [
+    (lambda: nn.Linear(-1, 2), "Linear: in_features must be at least 0, got -1"),
+    (lambda: nn.Conv2d(3, 4, 3, groups=2), "Conv2d: groups must divide"),
+    (lambda: nn.Conv2d(3, 4, 3, stride=0), "Conv2d: stride"),
+    (lambda: nn.Conv2d(3, 4, 3, padding="full"), "Conv2d: .*'full'"),
+    (lambda: nn.Conv2d(3, 4, 3, 2, "same"), "Conv2d: .*stride of 1"),
+    (lambda: nn.MaxPool2d(0), "MaxPool2d: kernel_size"),
+    (lambda: nn.Dropout(1.5), r"Dropout: .*\[0, 1\], got 1.5"),
+    (lambda: nn.Dropout(float("nan")), "Dropout: .*nan"),
+    (lambda: nn.Sequential({"train": nn.ReLU()}), "Sequential: .*taken"),
     (lambda: nn.Conv1d(2, 2, 3, padding_mode="mirror"), "Conv1d: padding_mode .*'mirror'"),
     (lambda: nn.Conv3d(2, 2, (3, 3)), "Conv3d: kernel_size must be one int or three"),
     (lambda: nn.ConvTranspose2d(2, 2, 3, padding_mode="reflect"), "ConvTranspose2d: .*'zeros'"),
@@ -71,6 +80,9 @@ ARGUMENTS = [
     (lambda: init.uniform_(x(2), 1, 0), "uniform_: .*a .* b"),
 ]
 SHAPES = [
+    (lambda: nn.Linear(3, 2)(x(2, 4)), r"linear: .*\(2, 4\)"),
+    (lambda: nn.Flatten()(x(3)), r"Flatten: .*\(3,\)"),
+    (lambda: nn.Flatten(2, 1)(x(1, 2, 3)), "Flatten: axes 2 to 1"),
     (lambda: nn.Conv1d(2, 2, 3)(x(1, 3, 8)), r"conv1d: .*takes 2 input channels.*has 3"),
     (lambda: nn.Conv3d(2, 2, 3)(x(2, 8, 8)), r"conv3d: .*\(2, 8, 8\)"),
     (lambda: nn.Conv2d(2, 2, 3, 1, 1, padding_mode="reflect")(x(4)), r"conv2d: .*\(4,\)"),
@@ -115,9 +127,10 @@ SHAPES = [
     (lambda: init.eye_(x(2, 2, 2)), "eye_: .*2 axes"),
 ]
 DTYPES = [
+    (lambda: nn.Dropout()(ints(3)), "dropout: expected floats, got int64"),
     (lambda: nn.LSTM(3, 4, dtype=bn.int32), "LSTM: dtype must be a float type"),
-    (lambda: nn.Embedding(4, 2)(x(3)), "embedding: expected integer indices, got float32"),
-    (lambda: nn.Embedding(4, 2)(x(3) > 0), "embedding: expected integer indices, got bool"),
+    (lambda: nn.Embedding(4, 2)(x(3)), "embedding: expected integers as indices, got float32"),
+    (lambda: nn.Embedding(4, 2)(x(3) > 0), "embedding: expected integers as indices, got bool"),
     (lambda: nn.Conv2d(1, 1, 1)(bn.ones((1, 2, 2), bn.uint8)), "conv2d: .*uint8.*astype"),
     (lambda: nn.LayerNorm(3)(ints(3)), "layer_norm: expected floats, got int64"),
     (lambda: nn.GRU(3, 4)(ints(5, 2, 3)), "GRU: expected floats, got int64"),
@@ -128,13 +141,16 @@ DTYPES = [
     (lambda: sdpa(x(2, 4), x(3, 4), x(3, 4), ints(2, 3)), f"{SDPA}: .*bools or floats"),
     (lambda: sdpa(x(2, 4), x(3, 4), x(3, 4).astype("float64")), f"{SDPA}: .*value.*float64"),
     (lambda: sdpa(x(2, 4), x(3, 4), x(3, 4), kv_lengths=1.5), f"{SDPA}: .*integer"),
-    (lambda: F.rope(x(2, 4), 0.5), "rope: expected integer offsets"),
-    (lambda: F.nll_loss(x(2, 3), x(2)), "nll_loss: expected integer class indices"),
+    (lambda: F.rope(x(2, 4), 0.5), "rope: expected integers as offsets"),
+    (lambda: F.nll_loss(x(2, 3), x(2)), "nll_loss: expected integers as class indices"),
     (lambda: F.cross_entropy(x(2, 3), x(2)), "cross_entropy: expected integer class indices"),
-    (lambda: F.one_hot(x(2), 3), "one_hot: expected integer class indices"),
+    (lambda: F.one_hot(x(2), 3), "one_hot: expected integers as class indices"),
     (lambda: init.normal_(ints(2)), "normal_: expected floats"),
 ]
 CALLS = [
+    (lambda: nn.Linear(2.0, 2), "Linear: in_features must be an int"),
+    (lambda: nn.Sequential(nn.ReLU), "Sequential: .*call it"),
+    (lambda: nn.Sequential([nn.ReLU()]), r"Sequential\(\*layers\)"),
     (lambda: nn.LSTM(3, 4)(x(5, 2, 3), x(1, 2, 4)), r"LSTM: the state must be a pair \(h, c\)"),
     (lambda: nn.GRU(3, 4)(x(5, 3), (x(1, 4), x(1, 4))), "GRU: the state must be h alone"),
     (lambda: F.batch_norm(x(2, 1), [0.0], [1.0], training=True), "pass tensors"),
@@ -146,6 +162,8 @@ TABLE = {
     bn.ShapeError: SHAPES,
     bn.DTypeError: DTYPES,
     TypeError: CALLS,
+    bn.DeviceError: [(lambda: nn.Linear(2, 2, device="cuda:99"), "cuda")],
+    bn.IndexOutOfRange: [(lambda: nn.Sequential(nn.ReLU())[1], "Sequential: index 1")],
 }
 
 

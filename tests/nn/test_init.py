@@ -182,3 +182,31 @@ def test_a_compiled_function_sees_a_weight_that_is_drawn_anew():
     compiled(bn.ones(2))
     nn.init.constant_(layer.weight, 3)
     assert compiled(bn.ones(2)).tolist() == [6, 6]
+
+
+def test_the_seed_fixes_initial_weights():
+    def weights(seed):
+        bn.random.seed(seed)
+        return [x.tolist() for x in nn.TransformerEncoderLayer(4, 2, 4).state_dict().values()]
+
+    assert weights(1) == weights(1) != weights(2)
+
+
+@pytest.mark.parametrize("name", [*dict(DRAWS), "zeros_", "ones_", "eye_"])
+def test_filling_a_slice_raises_unless_the_result_is_kept(name):
+    fill, weight = getattr(nn.init, name), bn.full((4, 3), 7.0)
+    with pytest.raises(bn.ArgumentError, match=f"{name}: this write would vanish"):
+        fill(weight[:2])
+    weight[:2] = fill(weight[:2])
+    assert (weight == 7).sum(1).tolist() == [0, 0, 3, 3]
+
+
+def test_so_does_a_call_with_more_arguments():
+    layer = nn.LSTM(2, 3)
+    with pytest.raises(bn.ArgumentError, match=r"x\[a:b\] = nn.init.constant_"):
+        nn.init.constant_(layer.bias_ih_l0[3:6], 1.0)
+    with pytest.raises(bn.ArgumentError, match="would vanish"):
+        nn.init.normal_(layer.weight_ih_l0.T, std=0.1)
+    bias = layer.bias_ih_l0
+    nn.init.constant_(tensor=bias, val=2)
+    assert set(layer.bias_ih_l0.tolist()) == {2}

@@ -13,7 +13,7 @@ from nn.layer_table import LAYERS, WEIGHTED
 from nn.twins import assert_close, assert_twins, dtypes, flat, rng, to_torch, twin_layers
 from ops.sampling import cases
 
-# These are in test_containers.py and ../test_nn.py.
+# These have tests of their own.
 NOT_LAYERS = {"Module", "ModuleDict", "ModuleList", "Parameter", "functional", "init"}
 # The losses on an empty batch are in test_losses.py. This softmax is over the first axis.
 UNBATCHED = {name for name in LAYERS if name.endswith(("Loss", "Softmax"))}

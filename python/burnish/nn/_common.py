@@ -46,13 +46,6 @@ def check_floats(x: Tensor, **others: Tensor | None) -> None:
             )
 
 
-def check_integers(x: Tensor, name: str) -> None:
-    """Refuse indices that are not integers."""
-    if x.dtype.kind not in "iu":
-        reason = f"expected integer {name}, got {x.dtype.name}; convert them with astype(bn.int64)"
-        raise DTypeError("", reason, {"dtype": x.dtype})
-
-
 def check_shapes(shape: tuple[int, ...], **given: Tensor | None) -> None:
     """Refuse any of `given` that is not of `shape`."""
     for name, x in given.items():

@@ -5,12 +5,16 @@ A weight is `(out, in, window..)`, so its fan-in is `in * window` and its fan-ou
 
 from __future__ import annotations
 
+import dis
+import functools
 import math
+import sys
+from collections.abc import Callable
 from statistics import NormalDist
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from burnish import _arguments, _core, linalg, random
-from burnish._array.common import cast, check_choice, check_rank, operation
+from burnish._array.common import _UNSHARED, cast, check_choice, check_rank, operation
 from burnish._core import DType, Tensor
 from burnish._errors import ArgumentError
 from burnish.nn._common import check_floats, number
@@ -32,6 +36,7 @@ __all__ = [
 ]
 
 _T = TypeVar("_T", bound=Tensor)
+_F = TypeVar("_F", bound=Callable[..., Tensor])
 _Fan = Literal["fan_in", "fan_out"]
 
 _GAINS = {
@@ -44,14 +49,31 @@ _GAINS = {
 }
 
 
-def _handle(tensor: object) -> Tensor:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"nn.init: expected a tensor to assign to, got {type(tensor).__name__}")
-    return tensor
+def _initialiser(function: _F) -> _F:
+    """As `operation`, and refuse a call whose tensor and result are both thrown away."""
+    op, fill = function.__name__, operation(function)
+
+    @functools.wraps(function)
+    def run(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{op}: expected a tensor to assign to, got {type(tensor).__name__}")
+        caller, is_temporary = sys._getframe(1), sys.getrefcount(tensor) <= _UNSHARED
+        # From Python 3.14, passing a local variable does not count as a reference.
+        if is_temporary and id(tensor) not in map(id, caller.f_locals.values()):
+            steps = dis.get_instructions(caller.f_code)
+            if next(step for step in steps if step.offset > caller.f_lasti).opname == "POP_TOP":
+                raise ArgumentError(
+                    op,
+                    "this write would vanish: a slice or a transpose is a new tensor, not a window "
+                    f"on the old one; store the result, as in x[a:b] = nn.init.{op}(x[a:b], ..)",
+                )
+        return fill(tensor, *args, **kwargs)
+
+    return run  # type: ignore[return-value]
 
 
 def _drawn_as(tensor: Tensor) -> DType:
-    check_floats(_handle(tensor))
+    check_floats(tensor)
     return _core.result_type(tensor, _core.float32)
 
 
@@ -61,7 +83,7 @@ def _assigned(tensor: _T, value: Tensor) -> _T:
 
 
 def _fans(tensor: Tensor) -> dict[str, int]:
-    check_rank(_handle(tensor), 2, name="a weight")
+    check_rank(tensor, 2, name="a weight")
     outputs, inputs, *window = tensor.shape
     # An empty weight draws nothing, so any fan above 0 will do.
     return {"fan_in": inputs * math.prod(window) or 1, "fan_out": outputs * math.prod(window) or 1}
@@ -83,17 +105,17 @@ def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
     return math.sqrt(2 / (1 + slope * slope))
 
 
-@operation
+@_initialiser
 def constant_(tensor: _T, val: float) -> _T:
     """Fill with `val`.
 
     >>> nn.init.constant_(nn.Linear(3, 2).bias, 0.5).tolist()
     [0.5, 0.5]
     """
-    return _assigned(tensor, _core.full_like(_handle(tensor), val))
+    return _assigned(tensor, _core.full_like(tensor, val))
 
 
-@operation
+@_initialiser
 def zeros_(tensor: _T) -> _T:
     """Fill with 0.
 
@@ -103,7 +125,7 @@ def zeros_(tensor: _T) -> _T:
     return constant_(tensor, 0)
 
 
-@operation
+@_initialiser
 def ones_(tensor: _T) -> _T:
     """Fill with 1.
 
@@ -113,18 +135,18 @@ def ones_(tensor: _T) -> _T:
     return constant_(tensor, 1)
 
 
-@operation
+@_initialiser
 def eye_(tensor: _T) -> _T:
     """Fill a matrix with 1 on the diagonal and 0 elsewhere.
 
     >>> nn.init.eye_(nn.Linear(3, 2).weight).tolist()
     [[1.0, 0.0, 0.0], [0.0, 1.0, 0.0]]
     """
-    check_rank(_handle(tensor), 2, 2)
+    check_rank(tensor, 2, 2)
     return _assigned(tensor, _core.eye(*tensor.shape, dtype=tensor.dtype, device=tensor.device))
 
 
-@operation
+@_initialiser
 def uniform_(
     tensor: _T, a: float = 0.0, b: float = 1.0, generator: random.Generator | None = None
 ) -> _T:
@@ -139,7 +161,7 @@ def uniform_(
     return _assigned(tensor, draw(tensor.shape, low=a, high=b, dtype=dtype, device=tensor.device))
 
 
-@operation
+@_initialiser
 def normal_(
     tensor: _T, mean: float = 0.0, std: float = 1.0, generator: random.Generator | None = None
 ) -> _T:
@@ -154,7 +176,7 @@ def normal_(
     return _assigned(tensor, values)
 
 
-@operation
+@_initialiser
 def trunc_normal_(
     tensor: _T,
     mean: float = 0.0,
@@ -184,7 +206,7 @@ def _xavier_std(op: str, tensor: Tensor, gain: float) -> float:
     return _arguments.real(op, "gain", gain) * math.sqrt(2 / sum(_fans(tensor).values()))
 
 
-@operation
+@_initialiser
 def xavier_uniform_(tensor: _T, gain: float = 1.0, generator: random.Generator | None = None) -> _T:
     """Draw evenly, with a standard deviation of `gain * sqrt(2 / (fan_in + fan_out))`.
 
@@ -195,7 +217,7 @@ def xavier_uniform_(tensor: _T, gain: float = 1.0, generator: random.Generator |
     return uniform_(tensor, -bound, bound, generator)
 
 
-@operation
+@_initialiser
 def xavier_normal_(tensor: _T, gain: float = 1.0, generator: random.Generator | None = None) -> _T:
     """As `xavier_uniform_`, from a normal distribution.
 
@@ -211,7 +233,7 @@ def _kaiming_std(tensor: Tensor, a: float, mode: str, nonlinearity: str) -> floa
     return calculate_gain(nonlinearity, a) / math.sqrt(fans[mode])
 
 
-@operation
+@_initialiser
 def kaiming_uniform_(
     tensor: _T,
     a: float = 0,
@@ -228,7 +250,7 @@ def kaiming_uniform_(
     return uniform_(tensor, -bound, bound, generator)
 
 
-@operation
+@_initialiser
 def kaiming_normal_(
     tensor: _T,
     a: float = 0,
@@ -244,7 +266,7 @@ def kaiming_normal_(
     return normal_(tensor, 0.0, _kaiming_std(tensor, a, mode, nonlinearity), generator)
 
 
-@operation
+@_initialiser
 def orthogonal_(tensor: _T, gain: float = 1, generator: random.Generator | None = None) -> _T:
     """Draw orthonormal rows, or columns if those are fewer, times `gain`. Later axes count as one.
 

@@ -5,10 +5,17 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from burnish import _arguments, _core
-from burnish._array.common import cast, check_rank, device_of, index_tensor, operation, tensor
+from burnish._array.common import (
+    cast,
+    check_integers,
+    check_rank,
+    device_of,
+    index_tensor,
+    operation,
+    tensor,
+)
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, TraceError
-from burnish.nn._common import check_integers
 
 if TYPE_CHECKING:
     from burnish._core import _TensorLike

@@ -8,6 +8,7 @@ from burnish import _arguments, _core
 from burnish._array.common import (
     cast,
     check_choice,
+    check_integers,
     check_rank,
     operation,
     require,
@@ -17,7 +18,7 @@ from burnish._array.common import (
 )
 from burnish._core import DType, Tensor
 from burnish._errors import ArgumentError, DTypeError, ShapeError
-from burnish.nn._common import check_floats, check_integers, check_shapes, narrowed, operands
+from burnish.nn._common import check_floats, check_shapes, narrowed, operands
 
 if TYPE_CHECKING:
     from burnish._core import _Reduction, _TensorLike
