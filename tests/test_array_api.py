@@ -348,6 +348,23 @@ def test_a_bad_index_that_is_found_late_names_the_function(op, write):
         bn.synchronize()
 
 
+@on_each_device
+@pytest.mark.parametrize("shape", [(0,), (0, 4), (3, 0), (0, 0)], ids=str)
+def test_an_empty_mask_fits_any_axis(shape):
+    x, mask = bn.asarray(grid()), np.zeros(shape, bool)
+    assert_equal(x[mask], grid()[mask])
+    x[mask] = 1
+    assert_equal(x, grid())
+    with raises(bn.IndexOutOfRange, mentions=["(0, 5)"]):
+        x[np.zeros((0, 5), bool)]
+
+
+@on_each_device
+def test_a_traced_quantile_is_checked():
+    with raises(bn.ArgumentError, "quantile", ["from 0 to 1"]):
+        bn.jit(bn.quantile)(grid(), np.array(50, np.float32)).tolist()
+
+
 def test_no_differences_leave_out_what_would_be_joined_on():
     assert_equal(bn.diff(grid(), 0, prepend=1), np.diff(grid(), 0, prepend=1))
 

@@ -118,8 +118,7 @@ def test_logits_with_no_distribution_raise(row, compiled, device):
     def draw(logits):
         return bn.random.categorical(logits=logits)
 
-    is_late = compiled or device != "cpu"
-    with pytest.raises(bn.IndexOutOfRange if is_late else bn.ArgumentError):
+    with pytest.raises(bn.ArgumentError, match="categorical: expected a finite logit"):
         (bn.jit(draw) if compiled else draw)(bn.asarray([[0.0, 1.0], row])).tolist()
 
 

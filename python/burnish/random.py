@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from burnish import _arguments, _core
-from burnish._array.common import cast, check_rank, natural, operation, require, widened
+from burnish._array.common import cast, check_rank, natural, operation, widened
 from burnish._array.dtypes import iinfo
 from burnish._core import DType, Tensor
 from burnish._errors import ArgumentError, DTypeError, ShapeError
@@ -187,7 +187,7 @@ class Generator(Watched):
         dtype = _index_dtype(dtype, logits.shape[-1])
         peak = logits.max(-1, keepdims=True)
         reason = "expected a finite logit in each row and no NaN or +inf; mask a class with -inf"
-        zero = require(_core.isfinite(peak[..., 0]), reason)
+        zero = _core.require("categorical", _core.isfinite(peak[..., 0]), reason)
         # Each class waits an exponential time at its own rate, and the first to finish is drawn.
         # Short waits decide, so they get all 32 bits, and no wait is 0 or infinite.
         words = self.integers(logits.shape, high=2**32, dtype=_core.uint32, device=logits.device)
@@ -321,8 +321,8 @@ def categorical(
 ) -> Tensor:
     """Draw a class from the last axis of each row, by the softmax of `logits`; int64 by default.
 
-    A class at -inf is never drawn. A row with NaN, +inf or only -inf raises; on a GPU or under
-    `jit` that is an `IndexOutOfRange` at the next read.
+    A class at -inf is never drawn. A row with NaN, +inf or only -inf raises, on a GPU at the
+    next read.
 
     >>> bn.random.categorical(logits=[[0, -np.inf], [-np.inf, 5]]).tolist()
     [0, 1]

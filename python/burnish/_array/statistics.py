@@ -18,7 +18,6 @@ from burnish._array.common import (
     natural,
     operation,
     promoted,
-    require,
     resized,
     tensor,
     widened,
@@ -203,7 +202,7 @@ def _places(q: _TensorLike, ordered: Tensor) -> tuple[Tensor, Tensor]:
         if q.dtype.kind == "c":
             raise DTypeError("", f"expected a real q, got {q.dtype}", {"got": q.dtype})
         q = cast(q, _core.result_type(q, ordered))
-        zero: Tensor | int = require((q >= 0) & (q <= 1), reason)
+        zero: Tensor | int = _core.require("quantile", (q >= 0) & (q <= 1), reason)
     else:
         given = _core.untraced(
             lambda: _core.asarray(q, _core.float64, device="cpu").ravel().tolist()
