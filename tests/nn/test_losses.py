@@ -137,7 +137,7 @@ def test_binary_cross_entropy_refuses_logits_and_other_labels(p, target, run):
     x, y = np.float32([0.5, p]), np.float32([1, target])
     with pytest.raises(RuntimeError, match="between 0 and 1"):
         torch.nn.functional.binary_cross_entropy(to_torch(x), to_torch(y))
-    with pytest.raises((bn.ArgumentError, bn.IndexOutOfRange)):
+    with pytest.raises(bn.ArgumentError, match=r"binary_cross_entropy: .*from 0 to 1"):
         run(F.binary_cross_entropy, x, y)
 
 

@@ -11,7 +11,6 @@ from burnish._array.common import (
     check_integers,
     check_rank,
     operation,
-    require,
     tensor,
     tensors,
     widened,
@@ -130,7 +129,8 @@ def binary_cross_entropy(
     [100.0, 0.0]
     """
     p, y, dtype = _pair(input, target)
-    zero = require(
+    zero = _core.require(
+        "binary_cross_entropy",
         ~((p < 0) | (p > 1) | (y < 0) | (y > 1)),
         "expected probabilities and targets from 0 to 1, got some outside; for logits use "
         "binary_cross_entropy_with_logits",
