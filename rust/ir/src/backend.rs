@@ -59,7 +59,7 @@ pub enum Op {
     ArgSort,
     /// The output is contiguous.
     Matmul(Precision, Epilogue),
-    /// The output is channels-last; for a weight gradient, it is `(window.., in, out)` in memory.
+    /// The output is channels-last; for a weight gradient, it is `(in, window.., out)` in memory.
     Conv(ConvKind, Arc<Conv>, Epilogue),
     /// Inputs and output are channels-last.
     Pool(PoolKind, Arc<Window>),

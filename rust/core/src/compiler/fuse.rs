@@ -131,15 +131,15 @@ pub(super) fn roots(graph: &Graph) -> Vec<usize> {
 /// The group of each node that launches, and the groups.
 fn group(graph: &Graph, max_operands: usize) -> (Vec<usize>, Vec<Group>) {
     let (reduced, roots, uses) = (reduction_spaces(graph), roots(graph), graph.use_counts());
-    let is_held = |&&input: &&usize| {
-        let root = &graph.nodes[roots[input]];
-        launches(root) && !is_fusible(root) && root.numel() >= LARGE && uses[roots[input]] == 1
-    };
     // How often each node is read, directly or through views.
     let mut reads = uses.clone();
     for (index, _) in graph.nodes.iter().enumerate().filter(|(_, node)| is_view(node)) {
         reads[roots[index]] += uses[index] - 1;
     }
+    let is_held = |&&input: &&usize| {
+        let root = &graph.nodes[roots[input]];
+        launches(root) && !is_fusible(root) && root.numel() >= LARGE && reads[roots[input]] == 1
+    };
     let mut readers: Vec<SmallVec<[(usize, Edge); 2]>> = vec![SmallVec::new(); graph.nodes.len()];
     let (mut group_of, mut groups) = (vec![usize::MAX; graph.nodes.len()], Vec::<Group>::new());
     for (index, node) in graph.nodes.iter().enumerate().rev() {

@@ -286,7 +286,8 @@ impl Lowering<'_> {
         let (shape, rank) = (&node.shape, node.shape.len());
         let layout = match prim {
             Prim::Matmul(_) | Prim::Cumulative(..) | Prim::ArgSort => Layout::contiguous(shape),
-            Prim::Conv(ConvKind::WeightGrad, _) => Layout::dense(shape, (2..rank).chain([1, 0])),
+            // Against the weight this is one plain transpose, which an update reads quickly.
+            Prim::Conv(ConvKind::WeightGrad, _) => Layout::dense(shape, (1..rank).chain([0])),
             Prim::Conv(..) | Prim::Pool(..) => Layout::channels_last(shape),
             // The rest are made of copies, which keep the first operand's order if it has one.
             _ => preferred.cloned().unwrap_or_else(|| {

@@ -17,6 +17,7 @@ mod pipeline;
 mod program;
 mod simplify;
 mod stages;
+mod unpool;
 
 use burnish_ir::{Device, Layout, Result};
 
@@ -40,7 +41,8 @@ pub(crate) enum Target {
 /// Compiles a traced function, working out now whatever does not depend on its inputs.
 pub(crate) fn compile(graph: Graph, targets: &[Target]) -> Result<Pipeline> {
     let graph = simplify::simplify(simplify::remove_dead(graph)?, true)?;
-    let graph = assemble::assemble(simplify::remove_dead(graph)?)?;
+    let graph = unpool::hoist(assemble::assemble(simplify::remove_dead(graph)?)?)?;
+    let graph = simplify::simplify(simplify::remove_dead(graph)?, false)?;
     Pipeline::new(simplify::remove_dead(graph)?, targets)
 }
 

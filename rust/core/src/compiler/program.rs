@@ -87,7 +87,10 @@ impl Program {
                 (_, Some(buffer)) | (Slot::Constant(buffer), _) => Some((buffer.clone(), 0)),
                 (Slot::Temporary { bytes, .. }, _) => Some((backend.allocate(*bytes)?, 0)),
                 (&Slot::Input(input), _) => match &inputs[input].data {
-                    Data::Buffer(buffer) => Some((buffer.clone(), inputs[input].layout.offset)),
+                    // An input that nothing uses may be on another device.
+                    Data::Buffer(buffer) if inputs[input].device == self.device => {
+                        Some((buffer.clone(), inputs[input].layout.offset))
+                    }
                     _ => None,
                 },
             });

@@ -99,7 +99,17 @@ impl<C: Combine, const ROWS: bool> Routine for Folder<C, ROWS> {
                 from_raw_parts(args.tile.cast::<C::Item>(), args.height * args.width),
             )
         };
-        for line in 0..args.height {
+        // Four rows at a time read and write the accumulators less often.
+        let folded = if ROWS { 0 } else { args.height / 4 * 4 };
+        for first in (0..folded).step_by(4) {
+            let row = |line: usize| &tile[(first + line) * args.width..][..totals.len()];
+            let (a, b, c, d) = (row(0), row(1), row(2), row(3));
+            for (at, total) in totals.iter_mut().enumerate() {
+                let four = C::items(C::items(a[at], b[at]), C::items(c[at], d[at]));
+                *total = C::totals(*total, four.into());
+            }
+        }
+        for line in folded..args.height {
             let row = &tile[line * args.width..][..args.width];
             if ROWS {
                 totals[line] = C::totals(totals[line], fold_row::<C>(row).into());
