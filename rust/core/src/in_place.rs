@@ -1,8 +1,8 @@
 //! Writing into memory that no other value can see.
 
-use burnish_ir::{Arg, Buffer, Fused, Layout, Op, Operand, Result, Task, Use};
+use burnish_ir::{Arg, Buffer, Fused, Op, Operand, Result, Task, Use};
 
-use crate::ops::{Destination, Write, iota};
+use crate::ops::{Destination, Write};
 use crate::value::Data;
 use crate::{Value, compiler, eager};
 
@@ -19,11 +19,10 @@ fn buffer(value: &Value) -> &Buffer {
     buffer
 }
 
-/// Carries out `write` on the memory of `old`, if nothing else can see that. The caller holds the
-/// lock of the handle that `old` is in.
-pub(crate) fn write(old: &Value, write: &Write) -> Result<bool> {
-    let (is_complex, old, new) =
-        (old.dtype.is_complex(), old.real_form(), write.values.real_form());
+/// Carries out `write` on the memory of `whole`, if nothing else can see that. The caller holds
+/// the lock of the handle that it is in.
+pub(crate) fn write(whole: &Value, write: &Write) -> Result<bool> {
+    let (old, new) = (whole.real_form(), write.values.real_form());
     let Some(target) = old.sole_buffer().filter(|_| !old.layout.is_broadcast() && new.numel() > 0)
     else {
         return Ok(false);
@@ -37,18 +36,8 @@ pub(crate) fn write(old: &Value, write: &Write) -> Result<bool> {
             (copy, vec![stored(new)?], old.layout.slice(&region, new.shape()))
         }
         Destination::Arrays(selection) => {
-            // All that lies between the first element and the last, as a vector.
-            let (low, high) = old.layout.span();
-            let mut within = Layout { offset: old.layout.offset - low, ..old.layout.clone() };
-            let gap = if is_complex { within.shape.pop().and(within.strides.pop()) } else { None };
-            let (how, mut offsets, mut values) = write.flattened(selection, &within)?;
-            if let Some(gap) = gap {
-                let (len, parts) = (offsets.numel(), iota(2, old.device)?.mul(gap as i128)?);
-                offsets = offsets.reshape(&[len, 1])?.add(&parts)?.reshape(&[2 * len])?;
-                values = values.real_form().reshape(&[2 * len])?;
-            }
-            let vector = Layout { offset: low, ..Layout::contiguous(&[high.abs_diff(low)]) };
-            (Op::Scatter(how), vec![stored(&offsets)?, stored(&values)?], vector)
+            let (how, [indices, values], layout) = write.in_memory(selection, whole)?;
+            (Op::Scatter(how), vec![stored(&indices)?, stored(&values)?], layout)
         }
     };
     let read = |(slot, input): (usize, &Value)| Use { slot, operand: input.operand() };

@@ -40,6 +40,16 @@ impl Selection {
         (0..self.shape.len())
             .filter(|&axis| self.arrays.iter().all(|&(_, indexed)| indexed != axis))
     }
+
+    /// The array and its axis, if one alone indexes the whole of a tensor. That is a scatter along
+    /// the axis, with no offset for each element.
+    fn only_array(&self, shape: &[usize]) -> Option<(&Value, usize)> {
+        let [(array, axis)] = &self.arrays[..] else { return None };
+        let is_whole = self.shape[..] == *shape
+            && self.sizes == self.shape
+            && self.region.steps.iter().all(|&step| step == 1);
+        (is_whole && self.place == *axis && !shape.contains(&0)).then_some((array, *axis))
+    }
 }
 
 impl Write {
@@ -51,7 +61,8 @@ impl Write {
         // over all of `x`, which is not worth it for a mask of long rows.
         let suits = |mask: &Value| {
             let is_known = !scope::is_tracing() && !mask.is_traced();
-            mask.dtype == DType::Bool && !(is_known && mask.numel() <= x.numel() / 16)
+            let is_short = mask.numel() == 0 || (is_known && mask.numel() <= x.numel() / 16);
+            mask.dtype == DType::Bool && !is_short
         };
         let is_masked = matches!((arrays.next(), arrays.next()), (Some(mask), None) if suits(mask))
             && new.shape().iter().all(|&size| size == 1);
@@ -83,19 +94,9 @@ impl Write {
             Destination::Region(region) => return update(x, &self.values, region.clone()),
             Destination::Arrays(selection) => selection,
         };
-        // One array on a whole tensor scatters along its axis, with no offset for each element.
-        if let [(array, axis)] = &selection.arrays[..]
-            && selection.place == *axis
-            && selection.shape[..] == *x.shape()
-            && selection.sizes == selection.shape
-            && selection.region.steps.iter().all(|&step| step == 1)
-            && x.numel() > 0
-        {
-            let mut shape = selection.shape.clone();
-            shape[*axis] = array.numel();
-            let indices = as_indices(array)?.along(x.rank(), *axis)?.broadcast_to(&shape)?;
-            let how = Scatter { axis: *axis, rule: RULE, adds: self.adds };
-            return scatter(how, x, &indices, &self.values.reshape(&shape)?);
+        if let Some((array, axis)) = selection.only_array(x.shape()) {
+            let (indices, values) = self.along(x, &as_indices(array)?, axis)?;
+            return scatter(Scatter { axis, rule: RULE, adds: self.adds }, x, &indices, &values);
         }
         let (how, offsets, values) = self.flattened(selection, &Layout::contiguous(x.shape()))?;
         scatter(how, &x.reshape(&[x.numel()])?, &offsets, &values)?.reshape(x.shape())
@@ -105,12 +106,49 @@ impl Write {
         matches!(&self.destination, Destination::Region(region) if region.steps.iter().all(|&step| step == 1))
     }
 
-    /// A scatter that does the same to the memory of a tensor with `layout`, and its two vectors.
-    pub fn flattened(
+    /// The operands of a scatter into `x` at `positions` of `axis`.
+    fn along(&self, x: &Value, positions: &Value, axis: usize) -> Result<(Value, Value)> {
+        let mut shape = Dims::from_slice(x.shape());
+        shape[axis] = positions.numel();
+        Ok((positions.along(x.rank(), axis)?.broadcast_to(&shape)?, self.values.reshape(&shape)?))
+    }
+
+    /// A scatter that does the same to the memory of `x`, its operands in real form, and its target.
+    /// The indices have been checked, so it does not fail half way.
+    pub fn in_memory(
         &self,
         selection: &Selection,
-        layout: &Layout,
-    ) -> Result<(Scatter, Value, Value)> {
+        x: &Value,
+    ) -> Result<(Scatter, [Value; 2], Layout)> {
+        let (is_complex, layout) = (x.dtype.is_complex(), &x.real_form().layout);
+        if let Some((array, axis)) = selection.only_array(x.shape())
+            && layout.strides.iter().all(|&stride| stride >= 0)
+        {
+            let positions = flat_offsets(std::slice::from_ref(array), &[x.shape()[axis]], &[1])?;
+            let (mut indices, values) = self.along(x, &positions, axis)?;
+            let values = values.real_form().clone();
+            if is_complex {
+                indices = positions.along(x.rank() + 1, axis)?.broadcast_to(values.shape())?;
+            }
+            let how = Scatter { axis, rule: CHECKED, adds: self.adds };
+            return Ok((how, [indices, values], layout.clone()));
+        }
+        // All that lies between the first element and the last, as a vector.
+        let (low, high) = layout.span();
+        let mut within = Layout { offset: layout.offset - low, ..layout.clone() };
+        let gap = if is_complex { within.shape.pop().and(within.strides.pop()) } else { None };
+        let (how, mut offsets, mut values) = self.flattened(selection, &within)?;
+        if let Some(gap) = gap {
+            let (len, parts) = (offsets.numel(), iota(2, x.device)?.mul(gap as i128)?);
+            offsets = offsets.reshape(&[len, 1])?.add(&parts)?.reshape(&[2 * len])?;
+            values = values.real_form().reshape(&[2 * len])?;
+        }
+        let vector = Layout { offset: low, ..Layout::contiguous(&[high.abs_diff(low)]) };
+        Ok((how, [offsets, values], vector))
+    }
+
+    /// A scatter that does the same to the memory of a tensor with `layout`, and its two vectors.
+    fn flattened(&self, selection: &Selection, layout: &Layout) -> Result<(Scatter, Value, Value)> {
         let filled = |shape: &[usize]| shape.iter().map(|&size| size.max(1)).collect::<Dims>();
         let region = layout.slice(&selection.region, &filled(&selection.sizes));
         let region = region

@@ -117,7 +117,9 @@ pub(super) fn resolve(x: &Value, indices: &[Index], keep_masks: bool) -> Result<
             Index::Array(array) => {
                 let covered = if span == 0 { &[1] } else { &sizes[axis..axis + span] };
                 let is_mask = array.dtype == DType::Bool;
-                if is_mask && span > 0 && array.shape() != covered {
+                // As in NumPy, a mask's axis of size 0 fits any axis.
+                let fits = |(&own, &size): (&usize, &usize)| own == size || own == 0;
+                if is_mask && !array.shape().iter().zip(covered).all(fits) {
                     bail!(
                         Index,
                         "a mask of shape {} does not match the indexed axes {}",
@@ -126,6 +128,9 @@ pub(super) fn resolve(x: &Value, indices: &[Index], keep_masks: bool) -> Result<
                     );
                 }
                 let positions = match is_mask && !keep_masks {
+                    true if array.numel() == 0 => {
+                        vec![Value::zeros(&[0], DType::I64, array.device); span]
+                    }
                     true => nonzero(&array.reshape(covered)?)?,
                     false => vec![array.clone()],
                 };
