@@ -20,8 +20,9 @@ fn half_exp(size: &Expr) -> Expr {
 /// The angle of a point whose coordinates are not negative.
 fn acute_angle(y: &Expr, x: &Expr) -> Expr {
     let (low, high) = (y.min(x), y.max(x));
-    // The quotient is NaN for two zeros or two infinities.
-    let ratio = high.eq(0.0).select(0.0, low.eq(&high).select(1.0, &low / &high));
+    // The quotient is NaN for two zeros or two infinities, and a GPU may take subnormals for zero.
+    let (quotient, limit) = (&low / &high, (low.eq(&high) & high.gt(0.0)).select(1.0, y.like(0.0)));
+    let ratio = (quotient.isnan() & low.le(&high)).select(limit, quotient);
     // Turning by an eighth of the circle brings it within tan(pi / 8), where the series is quick.
     let turned = ratio.gt(SQRT_2 - 1.0);
     let t = turned.select((&ratio - 1.0) / (&ratio + 1.0), &ratio);
@@ -91,7 +92,9 @@ formulas! {
     cbrt(x) {
         let (size, guess) = (x.abs(), (x.abs().log() / 3.0).exp());
         // One step of Newton's method mends the error that `exp` has magnified.
-        let root = &guess - (&guess - &size / (&guess * &guess)) / 3.0;
+        let other = &size / (&guess * &guess);
+        // That is 0 only where a GPU takes a subnormal for zero.
+        let root = other.eq(0.0).select(0.0, &guess - (&guess - &other) / 3.0);
         x.odd(size.isinf().select(&size, root))
     } slope(y) { 1.0 / (3.0 * &y * &y) }
 }
@@ -119,7 +122,7 @@ pub fn hypot(a: Term, b: Term) -> Result<Value> {
         value: |[a, b]| {
             // A power of two keeps the squares in range, and rounds nothing.
             let [limit, down, up] =
-                a.by_precision([50, -70, 100], [500, -600, 600]).map(|n| 2f64.powi(n));
+                a.by_precision([50, -70, 100], [450, -600, 600]).map(|n| 2f64.powi(n));
             let size = a.abs().max(b.abs());
             let scale =
                 size.gt(limit).select(down, size.lt(1.0 / limit).select(up, size.like(1.0)));
@@ -140,7 +143,14 @@ pub fn logaddexp(a: Term, b: Term) -> Result<Value> {
     }
     let formula = Formula {
         name: "logaddexp",
-        value: |[a, b]| a.max(&b) + (-gap(&a, &b).abs()).exp().log1p(),
+        value: |[a, b]| {
+            let (high, gap) = (a.max(&b), gap(&a, &b).abs());
+            // Two tiny terms are magnified, since a GPU may take a subnormal one for zero.
+            let is_tiny = gap.gt(80.0) & high.abs().lt(1e-25);
+            let [shift, up] = [(32.0, 0.0), (32f64.exp(), 1.0)]
+                .map(|(tiny, usual)| is_tiny.select(tiny, high.like(usual)));
+            (&high * &up + (shift - gap).exp().log1p()) / up
+        },
         slopes: |[a, b], _| [gap(&a, &b), gap(&b, &a)].map(|gap| gap.map(super::sigmoid)),
     };
     formula.of([a, b])

@@ -5,13 +5,13 @@ use std::f64::consts::{FRAC_2_SQRT_PI, PI};
 use super::Expr;
 use super::formula::formulas;
 
-/// Chebyshev fits of `(1 + 2x) exp(x^2) erfc(x)` in `(x - 3) / (x + 3)`, highest power first, from
-/// `x = 0.5` to where `erfc` underflows.
+/// Chebyshev fits of `(1 + 2x) exp(x^2) erfc(x) - 1` in `(x - 3) / (x + 3)`, highest power first,
+/// from `x = 0.5` to where `erfc` underflows.
 #[rustfmt::skip]
 const TAIL_SINGLE: &[f64] = &[
     -5.529059357318872e-4, 1.814459507884382e-3, 2.4041522710577575e-3, -2.3750849452830274e-2,
     6.833574982627616e-2, -0.11927606551835324, 0.12964275726840632, -4.7562172378605966e-2,
-    -0.13562104913397277, 1.2530080571030857,
+    -0.13562104913397277, 0.2530080571030857,
 ];
 #[rustfmt::skip]
 const TAIL_DOUBLE: &[f64] = &[
@@ -20,18 +20,19 @@ const TAIL_DOUBLE: &[f64] = &[
     4.939229801405623e-6, 1.2509737050957654e-4, -1.0515752027672682e-4, -7.798319554266182e-4,
     1.8886900466138896e-3, 2.5293917847977613e-3, -2.3770514893807177e-2, 6.830802734573008e-2,
     -0.11927366341631657, 0.12964515870271406, -4.7562294353434856e-2, -0.13562110612458078,
-    1.2530080582697296,
+    0.2530080582697296,
 ];
 
 /// `erfc(x)` for `x` from 0.5 on.
 fn tail(x: &Expr) -> Expr {
     let x = x.min(x.by_precision(10.5, 27.5));
-    let scaled = ((&x - 3.0) / (&x + 3.0))
+    let excess = ((&x - 3.0) / (&x + 3.0))
         .polynomial(x.by_precision(TAIL_SINGLE, TAIL_DOUBLE).iter().copied());
     // `exp` would magnify the rounding of x^2, so that is split into an exact part and a small one.
     let coarse = (&x * 128.0).trunc() / 128.0;
-    let ratio = scaled / (2.0 * &x + 1.0);
-    (&ratio + &ratio * ((&coarse - &x) * (&coarse + &x)).expm1()) * (-&coarse * &coarse).exp()
+    let small = ((&coarse - &x) * (&coarse + &x)).expm1();
+    let scaled = 1.0 + (&excess * &small + &small + &excess);
+    scaled / (2.0 * &x + 1.0) * (-&coarse * &coarse).exp()
 }
 
 formulas! {

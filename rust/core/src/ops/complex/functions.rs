@@ -75,14 +75,17 @@ impl Z {
 
     /// Smith's method, which squares nothing.
     pub fn over(&self, other: &Z) -> Z {
+        // Tiny operands are magnified, so that no term that counts is subnormal.
+        let up = 2f64.powi(self.re.by_precision(60, 500));
+        let [above, below] = [self, other].map(|z| z.exceeds(1.0 / up).select(1.0, z.re.like(up)));
         // Multiplying both by -i makes the divisor's real part the larger.
         let swaps = other.re.abs().lt(other.im.abs());
-        let [Z { re: a, im: b }, Z { re: c, im: d }] =
-            [self, other].map(|z| z.unless(swaps.clone(), Z::new(&z.im, -&z.re)));
+        let [Z { re: a, im: b }, Z { re: c, im: d }] = [self.scale(&above), other.scale(&below)]
+            .map(|z| z.unless(swaps.clone(), Z::new(&z.im, -&z.re)));
         let ratio = c.eq(0.0).select(0.0, &d / &c);
         let divisor = c.eq(0.0).select(c.abs(), &c + d * &ratio);
         let term = |x: &Expr| c.eq(0.0).select(0.0, x * &ratio);
-        Z::new((&a + term(&b)) / &divisor, (&b - term(&a)) / &divisor)
+        Z::new((&a + term(&b)) / &divisor, (&b - term(&a)) / &divisor).scale(&(below / above))
     }
 
     pub fn sign(&self) -> Z {
