@@ -145,6 +145,13 @@ def tensordot(x1: _TensorLike, x2: _TensorLike, /, axes: int | Sequence[_Ints] =
     return product.reshape(rows + columns)
 
 
+def _inner(x1: Tensor, x2: Tensor) -> Tensor:
+    if x1.shape == x2.shape and x1.dtype.kind in "fc":
+        # A sum is pairwise, and so rounds less than a matrix product.
+        return cast((widened(x1) * x2).sum(-1), x1.dtype)
+    return (x1[..., None, :] @ x2[..., None])[..., 0, 0]
+
+
 @operation
 def vecdot(x1: _TensorLike, x2: _TensorLike, /, *, axis: int = -1) -> Tensor:
     """The sum of `conj(x1) * x2` along `axis`. The other axes broadcast.
@@ -154,10 +161,7 @@ def vecdot(x1: _TensorLike, x2: _TensorLike, /, *, axis: int = -1) -> Tensor:
     """
     x1, x2 = promoted(x1, x2)
     _check_contracted(x1, [axis_index(axis, x1.ndim)], x2, [axis_index(axis, x2.ndim)])
-    x1, x2 = _core.moveaxis(x1, axis, -1).conj(), _core.moveaxis(x2, axis, -1)
-    if x1.shape == x2.shape and x1.ndim > 1 and x1.dtype.kind in "fc":
-        return cast((widened(x1) * x2).sum(-1), x1.dtype)
-    return (x1[..., None, :] @ x2[..., None])[..., 0, 0]
+    return _inner(_core.moveaxis(x1, axis, -1).conj(), _core.moveaxis(x2, axis, -1))
 
 
 @operation
@@ -172,6 +176,8 @@ def dot(x1: _TensorLike, x2: _TensorLike, /) -> Tensor:
     x1, x2 = promoted(x1, x2)
     if x1.ndim == 0 or x2.ndim == 0:
         return x1 * x2
+    if x1.ndim == 1 and x1.shape == x2.shape:
+        return _inner(x1, x2)
     return tensordot(x1, x2, (-1, max(x2.ndim - 2, 0)))
 
 

@@ -153,8 +153,12 @@ def bincount(x: _TensorLike, /, weights: _TensorLike | None = None, minlength: i
     if weights.shape != x.shape:
         reason = f"expected weights of shape {x.shape}, got {weights.shape}"
         raise ShapeError("", reason, {"shape": x.shape, "weights": weights.shape})
-    zeros = _core.zeros(size, weights[:0].sum().dtype, device=x.device)
-    return _core.assign_at(zeros, x, weights, True)
+    dtype = wide = weights[:0].sum().dtype
+    if dtype.kind in "fc" and _core.supports(x.device, _core.float64):
+        # A bin adds its terms one by one, and in float32 would stop counting at 2**24.
+        wide = _core.float64 if dtype.kind == "f" else _core.complex128
+    zeros = _core.zeros(size, wide, device=x.device)
+    return cast(_core.assign_at(zeros, x, cast(weights, wide), True), dtype)
 
 
 def _ordered(x: Tensor, axis: _Ints | None, keepdims: bool) -> tuple[Tensor, tuple[int, ...]]:
