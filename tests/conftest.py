@@ -1,6 +1,7 @@
 """What every test shares: devices, the Hypothesis profiles, and the check that nothing panicked."""
 
 import os
+import signal
 
 import hypothesis
 import pytest
@@ -50,6 +51,14 @@ def device(request, monkeypatch):
 def gpu(request, monkeypatch):
     """As `device`, for each kind of GPU."""
     yield from _default(request.param, monkeypatch)
+
+
+@pytest.fixture
+def interruptible():
+    """Makes Ctrl-C raise, even if the tests were started in the background, which ignores it."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture(autouse=True)

@@ -288,6 +288,13 @@ def test_the_step_is_traced_once_for_each_shape_and_never_read(monkeypatch):
     assert counts[0] == counts[1] < counts[2]
 
 
+def test_with_jit_turned_off_nothing_is_traced(monkeypatch):
+    monkeypatch.setenv("BURNISH_JIT", "0")
+    seen = []
+    fit(mlp(), loss=lambda a, b: seen.append(b.tolist()) or a.mean(), epochs=1, shuffle=False)
+    assert np.concatenate(seen).tolist() == classes()[1].tolist()
+
+
 def test_memory_is_flat_over_the_epochs_and_is_given_back(device):
     model, opt = stateful()
     used = []

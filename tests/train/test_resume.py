@@ -18,6 +18,8 @@ from burnish.train import Callback, EarlyStopping, ReduceOnPlateau, _loop
 from .common import At, Crash, bits, classes, fit, mlp, stateful
 from .test_fit import Rows
 
+pytestmark = pytest.mark.usefixtures("interruptible")
+
 FILE = "checkpoint.safetensors"
 VERSION_1 = Path(__file__).parents[1] / "formats" / "checkpoint-v1.safetensors"
 
@@ -207,6 +209,23 @@ def test_ctrl_c_does_not_wait_for_a_dataset_that_hangs(where, step, tmp_path):
         run(tmp_path, At(9, armed.append), **options)
     assert bn.load(tmp_path / FILE)["step"] == step
     assert run(tmp_path, seed_of_model=1, **options) == run(None, **options)
+
+
+def test_ctrl_c_within_a_long_compiled_loop_saves_the_step_before(tmp_path):
+    turns = bn.zeros((), bn.int64)
+
+    def slow(output, target):
+        return bn.while_loop(lambda n: n < turns, lambda n: n + 1, bn.zeros((), bn.int64))
+
+    def hang(run):
+        turns.assign(2**60)
+        threading.Timer(0.5, ctrl_c).start()
+
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path, At(9, hang), metrics=[slow])
+    assert bn.load(tmp_path / FILE)["step"] == 9
+    turns.assign(0)
+    assert run(tmp_path, seed_of_model=1, metrics=[slow]) == run(None, metrics=[slow])
 
 
 def test_a_second_ctrl_c_stops_at_once_and_keeps_the_last_checkpoint(tmp_path):

@@ -219,7 +219,7 @@ def test_the_users_exception_comes_through(call):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="it sends itself a signal")
-def test_ctrl_c_ends_an_endless_loop_and_changes_no_state():
+def test_ctrl_c_ends_an_endless_loop_and_changes_no_state(interruptible):
     turns = bn.zeros(())
 
     def step(x):
@@ -228,12 +228,7 @@ def test_ctrl_c_ends_an_endless_loop_and_changes_no_state():
 
     endless = bn.jit(lambda x: bn.while_loop(lambda x: x > 0, step, x))
     assert endless(bn.zeros(())).item() == 0
-    # A shell starts a job in the background with the signal ignored.
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
-            endless(bn.ones(()))
-    finally:
-        signal.signal(signal.SIGINT, before)
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+        endless(bn.ones(()))
     assert turns.item() == 0

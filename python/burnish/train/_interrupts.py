@@ -13,7 +13,8 @@ class Interrupts:
     """While `held`, the first Ctrl-C is raised only inside `allowing`, and a second at once."""
 
     def __init__(self) -> None:
-        self._is_pending = self._is_allowed = False
+        self.count = 0
+        self._is_allowed = False
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -27,20 +28,20 @@ class Interrupts:
             yield
         finally:
             signal.signal(signal.SIGINT, signal.default_int_handler)
-        if self._is_pending:
+        if self.count:
             raise KeyboardInterrupt
 
     def allowing(self, action: Callable[[], _T]) -> _T:
         """Do something that may take long, and that the caller can undo."""
         try:
             self._is_allowed = True
-            if self._is_pending:
+            if self.count:
                 raise KeyboardInterrupt
             return action()
         finally:
             self._is_allowed = False
 
     def _handle(self, number: int, frame: object) -> None:
-        is_second, self._is_pending = self._is_pending, True
-        if is_second or self._is_allowed:
+        self.count += 1
+        if self.count > 1 or self._is_allowed:
             raise KeyboardInterrupt

@@ -1,5 +1,6 @@
 """The loop over epochs and batches: when to look at the device, validate, call back and save."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, nullcontext
@@ -61,6 +62,7 @@ class Loop:
     compile: bool
 
     def __post_init__(self) -> None:
+        self.compile = self.compile and os.environ.get("BURNISH_JIT") != "0"
         learn, update = self.step.learn, self.step.update
         self._learn, self._update = (jit(learn), jit(update)) if self.compile else (learn, update)
         self._interrupts = Interrupts()
@@ -149,7 +151,13 @@ class Loop:
         run, accumulate = self.run, self.step.settings.accumulate
         fetch = partial(next, batches, _END)
         while not run._stopped and (batch := self._undoably(fetch)) is not _END:
-            loss = self._learn(batch)
+            try:
+                loss = self._learn(batch)
+            except KeyboardInterrupt:
+                # The core leaves a long `scan` at the first Ctrl-C, and has then written nothing.
+                if self.compile and self._interrupts.count == 1:
+                    self._save_interrupted()
+                raise
             run.step += 1
             run._batch += 1
             run._gathered = (run._gathered + 1) % accumulate
@@ -190,10 +198,13 @@ class Loop:
             return self._interrupts.allowing(action)
         except KeyboardInterrupt:
             random.set_state(stream)
-            self._save()
-            if (step := self.checkpoint.saved_step) is not None:
-                self.progress.say(f"Interrupted. The same call resumes from step {step}")
+            self._save_interrupted()
             raise
+
+    def _save_interrupted(self) -> None:
+        self._save()
+        if self.checkpoint is not None and (step := self.checkpoint.saved_step) is not None:
+            self.progress.say(f"Interrupted. The same call resumes from step {step}")
 
     def _note_position(self) -> None:
         if self.checkpoint is not None and self.batches.loader is not None:

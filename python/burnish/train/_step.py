@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from burnish import _core
 from burnish._array.common import widened
@@ -93,7 +93,6 @@ class Step:
 
         saved = self._model._saved("fit").values()
         buffers = [(each, each.copy()) for each in saved if not isinstance(each, Parameter)]
-        loss: Tensor
         (_, (loss, rest)), grads = value_and_grad(scaled_loss, has_aux=True)(self._trained())
         self.scores.add(loss, *rest)
 
@@ -105,12 +104,9 @@ class Step:
         weight = _core.asarray(rest[0], _core.float32, device=self._device)
         if self.settings.accumulate == 1:
             self._apply(grads, weight)
-            return loss
-        self._weight.assign(self._weight + weight)
-        for name, grad in grads.items():
-            total = self._total(name)
-            total.assign(total + widened(grad) * weight.to(grad.device))
-        return loss
+        else:
+            self._gather(grads, weight)
+        return cast(Tensor, loss)
 
     def update(self) -> None:
         """Apply the mean of the gathered gradients, as if their batches had been one."""
@@ -154,6 +150,12 @@ class Step:
             # A tensor made inside a trace would be reset by every call.
             self._gathered[name] = _core.untraced(partial(_zeros, self._optimizer._params[name]))
         return self._gathered[name]
+
+    def _gather(self, grads: Gradients, weight: Tensor) -> None:
+        self._weight.assign(self._weight + weight)
+        for name, grad in grads.items():
+            total = self._total(name)
+            total.assign(total + widened(grad) * weight.to(grad.device))
 
     def _require(self, what: str, condition: Tensor) -> None:
         is_first = (self._fault == 0) & ~condition.to(self._device)
