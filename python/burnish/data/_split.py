@@ -1,5 +1,7 @@
 """Dividing data into parts for training, validation and testing."""
 
+from __future__ import annotations
+
 import numbers
 from collections.abc import Sequence
 from typing import Any
