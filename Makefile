@@ -10,7 +10,7 @@ STAGES =
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 RUN := $(VENV)/bin/python
-INSTALL := $(RUN) -m pip install --quiet
+INSTALL := $(RUN) -m pip install --quiet --no-compile
 
 BUILD_ARGS := $(if $(FEATURES),--config-settings maturin.build-args='--features "$(FEATURES)"')
 CUDA := $(findstring cuda,$(FEATURES))
@@ -32,6 +32,7 @@ test: core $(VENV)/.group-test
 bench: core $(BENCH)
 	$(INSTALL_NVRTC)
 	$(RUN) bench/run.py --device $(DEVICE)
+	$(RUN) bench/fit.py --device $(DEVICE)
 
 # Some code exists only in a build with no GPU, so clippy always sees that build too.
 lint: core $(VENV)/.group-lint

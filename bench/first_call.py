@@ -1,9 +1,6 @@
 """The first call of `cnn` in a new process, with an empty kernel cache and then a full one."""
 
 import json
-import os
-import subprocess
-import sys
 import tempfile
 import time
 from dataclasses import asdict, dataclass
@@ -11,7 +8,7 @@ from dataclasses import asdict, dataclass
 import burnish as bn
 import ours
 from burnish import _core
-from timing import compare
+from timing import compare, in_new_process
 from workloads import CNN
 
 # The most seconds that are wanted, by kind of device.
@@ -23,10 +20,6 @@ _CACHES = (
     "MESA_SHADER_CACHE_DIR",
     "__GL_SHADER_DISK_CACHE_PATH",
 )
-
-
-class Crashed(Exception):
-    """The new process failed."""
 
 
 @dataclass(frozen=True)
@@ -42,19 +35,12 @@ class FirstCall:
 def measure(device: bn.Device) -> dict[str, FirstCall]:
     """Return a result for each key of `TARGETS`, whose loss has been compared with the CPU's."""
     with tempfile.TemporaryDirectory() as folder:
-        variables = os.environ | dict.fromkeys(_CACHES, folder) | {"BURNISH_DEVICE": str(device)}
-        results = {cache: _in_new_process(variables) for cache in TARGETS}
+        variables = dict.fromkeys(_CACHES, folder) | {"BURNISH_DEVICE": str(device)}
+        results = {cache: FirstCall(**in_new_process(__file__, [], variables)) for cache in TARGETS}
     expected = ours.side(CNN, bn.Device("cpu")).result()
     for result in results.values():
         compare(result.loss, expected, CNN.dtype)
     return results
-
-
-def _in_new_process(variables: dict[str, str]) -> FirstCall:
-    child = subprocess.run([sys.executable, __file__], env=variables, stdout=subprocess.PIPE)
-    if child.returncode:
-        raise Crashed(f"its process ended with status {child.returncode}")
-    return FirstCall(**json.loads(child.stdout.splitlines()[-1]))
 
 
 def _here() -> FirstCall:

@@ -23,7 +23,7 @@ def side(work: Work, device: bn.Device) -> Side:
     if isinstance(work, Step):
         function = _step(work, device)
     else:
-        arrays = [array.astype(work.dtype) for array in arrays]
+        arrays = [x.astype(work.dtype) if x.dtype.kind == "f" else x for x in arrays]
         function = partial(work.function, bn)
     bn.synchronize(device)
     return Side(

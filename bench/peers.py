@@ -5,12 +5,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 import burnish as bn
 import ours
 from timing import Side
-from workloads import Formula, Step, Work
+from workloads import Formula, Routine, Step, Work
 
 
 class Absent(Exception):
@@ -19,11 +20,17 @@ class Absent(Exception):
 
 def choose(work: Work, device: bn.Device) -> tuple[str, Callable[[], Side]]:
     """Return the peer's name, and a function that makes its side or raises `Absent`."""
+    if isinstance(work, Routine):
+        return "NumPy", partial(_numpy, work)
     if isinstance(work, Step) and device.kind == "vulkan":
         return "Burnish on CUDA", partial(_own_cuda, work, device)
     if isinstance(work, Formula) and work.compiled:
         return "jax.jit", partial(_jax, work, device)
     return "PyTorch", partial(_torch, work, device)
+
+
+def _numpy(work: Routine) -> Side:
+    return Side(partial(work.function, np, *work.arrays()), lambda _: None, np.asarray)
 
 
 def _same_card(device: bn.Device, cuda_names: list[str]) -> int:

@@ -5,20 +5,23 @@ workload fails, or if its results differ from its peer's.
 """
 
 import argparse
+import fnmatch
 import statistics
 import sys
 
+import numpy as np
 import torch
 
 import burnish as bn
 import first_call
+import memory
 import ours
 import peers
-from timing import Mismatch, compare, take_turns
+from timing import Crashed, Mismatch, compare, take_turns
 from workloads import MEASURED, Workload, workloads
 
-FIRST_CALL = "first-call"
-FAILURES = (Mismatch, first_call.Crashed, bn.BurnishError)
+FIRST_CALL, CHECKPOINT = "first-call", "checkpoint"
+FAILURES = (Mismatch, Crashed, bn.BurnishError)
 
 
 class Report:
@@ -97,9 +100,19 @@ def _measure_first_call(device: bn.Device, report: Report) -> None:
         report.row(cache, *times, result.compiled, result.from_disk, verdict)
 
 
+def _measure_memory(device: bn.Device, mode: str, report: Report) -> None:
+    plain, checkpointed = (peak.bytes for peak in memory.measure(device, mode))
+    name, ratio = f"{CHECKPOINT} ({mode})", plain / checkpointed
+    verdict = report.verdict(name, str(memory.TARGET), ratio >= memory.TARGET)
+    sizes = (f"{size / 2**20:.0f} MiB" for size in (plain, checkpointed))
+    report.row(f"`{name}`", *sizes, f"{ratio:.2f}", verdict)
+
+
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"such as mlp or {FIRST_CALL}; all by default")
+    parser.add_argument(
+        "workloads", nargs="*", help=f"such as mlp, '*-1e6' or {FIRST_CALL}; all by default"
+    )
     parser.add_argument("--device", default="cpu", help="cpu, cuda, vulkan or metal, or cuda:1")
     parser.add_argument("--rounds", type=int, default=21, help="how often each side is timed")
     parser.add_argument("--strict", action="store_true", help="also fail if a target is missed")
@@ -111,10 +124,12 @@ def _arguments() -> argparse.Namespace:
     except bn.BurnishError as error:
         parser.error(error.reason)
     kind = arguments.device.kind
-    names = [workload.name for workload in workloads(kind)] + [FIRST_CALL] * (kind != "cpu")
-    if unknown := [name for name in arguments.workloads if name not in names]:
+    names = [workload.name for workload in workloads(kind)]
+    names += [CHECKPOINT if kind == "cpu" else FIRST_CALL]
+    if unknown := [name for name in arguments.workloads if not fnmatch.filter(names, name)]:
         parser.error(f"no such workload: {', '.join(unknown)}; choose from {', '.join(names)}")
-    arguments.workloads = arguments.workloads or names
+    patterns = arguments.workloads or ["*"]
+    arguments.workloads = [name for each in patterns for name in fnmatch.filter(names, each)]
     return arguments
 
 
@@ -124,7 +139,8 @@ def main() -> int:
     bn.set_default_device(device)
     info = bn.device_info(device)
     about = info["driver"] if "driver" in info else f"{info['simd']}, {info['threads']} threads"
-    print(f"{device}: {info['name']}, {about}; PyTorch {torch.__version__}")
+    versions = f"PyTorch {torch.__version__}, NumPy {np.__version__}"
+    print(f"{device}: {info['name']}, {about}; {versions}")
 
     if chosen := [each for each in workloads(device.kind) if each.name in arguments.workloads]:
         times = "Burnish", "Peer's time", "Ratio", "Quartiles"
@@ -141,6 +157,14 @@ def main() -> int:
             _measure_first_call(device, report)
         except FAILURES as error:
             report.fail(FIRST_CALL, error)
+    if CHECKPOINT in arguments.workloads:
+        peaks = f"Peak of a {memory.LAYERS}-layer gradient", "With `checkpoint`"
+        report.table("Workload", *peaks, "Ratio", "Target")
+        for mode in memory.MODES:
+            try:
+                _measure_memory(device, mode, report)
+            except FAILURES as error:
+                report.fail(f"{CHECKPOINT} ({mode})", error)
 
     for failure in report.failed:
         print(f"Failed: {failure}", file=sys.stderr)

@@ -1,5 +1,9 @@
 """Comparing and timing the sides of a workload."""
 
+import json
+import os
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,6 +21,10 @@ TOLERANCES = {"float32": 1e-4, "bfloat16": 2**-7}
 
 class Mismatch(Exception):
     """Two sides did not compute the same numbers."""
+
+
+class Crashed(Exception):
+    """A new process failed."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +56,15 @@ def compare(ours: npt.ArrayLike, theirs: npt.ArrayLike, dtype: str) -> None:
     # Written so that NaN and infinity fail.
     if not error <= allowed < np.inf:
         raise Mismatch(f"the results differ by {error:.3g}, and {allowed:.3g} is allowed")
+
+
+def in_new_process(script: str, arguments: list[str], variables: dict[str, str]) -> Any:
+    """Run a script with more environment variables, and return its last line, which is JSON."""
+    command = [sys.executable, script, *arguments]
+    child = subprocess.run(command, env=os.environ | variables, stdout=subprocess.PIPE)
+    if child.returncode:
+        raise Crashed(f"its process ended with status {child.returncode}")
+    return json.loads(child.stdout.splitlines()[-1])
 
 
 def take_turns(sides: Sequence[Side], rounds: int) -> list[list[float]]:

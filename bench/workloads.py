@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+import models
+
 LARGE = 1 << 24
 # The target of a ratio that has to be known, whatever it is.
 MEASURED = 0.0
@@ -30,20 +32,36 @@ class Formula:
 
 @dataclass(frozen=True)
 class Step:
-    """Forward, cross-entropy on ten classes, backward and Adam, for `model(library.nn)`."""
+    """Forward, cross-entropy, backward and Adam, for `model(library.nn)`."""
 
     model: Callable[[Any], Any]
     shape: tuple[int, ...]
+    classes: int = 10
+    # Whether the input is classes too, and each of them has a target.
+    takes_tokens: bool = False
     dtype = "float32"
     compiled = True
     # A small rate keeps the loss away from 0, where gradients turn subnormal and slow both sides.
     lr = 1e-5
 
     def arrays(self) -> list[npt.NDArray[Any]]:
-        return [_normal(*self.shape), np.random.default_rng(0).integers(10, size=self.shape[0])]
+        draw = partial(np.random.default_rng(0).integers, self.classes)
+        if self.takes_tokens:
+            return [draw(size=self.shape), draw(size=self.shape).ravel()]
+        return [_normal(*self.shape), draw(size=self.shape[0])]
 
 
-Work = Formula | Step
+@dataclass(frozen=True)
+class Routine:
+    """`function(library, *arrays())`, where the library is `burnish` or `numpy`."""
+
+    function: Callable[..., Any]
+    arrays: Callable[[], list[npt.NDArray[Any]]]
+    dtype = "float32"
+    compiled = False
+
+
+Work = Formula | Step | Routine
 
 
 @dataclass(frozen=True)
@@ -70,33 +88,67 @@ def _matmul(side: int, dtype: str = "float32") -> Formula:
     return Formula(lambda _, a, b: a @ b, (side, side), operands=2, dtype=dtype)
 
 
-def _dense(layers: Any, widths: tuple[int, ...]) -> Any:
-    parts = []
-    for inputs, outputs in itertools.pairwise(widths):
-        parts += [layers.Linear(inputs, outputs), layers.ReLU()]
-    return layers.Sequential(*parts[:-1])
-
-
 def _mlp(*widths: int, batch: int) -> Step:
-    return Step(partial(_dense, widths=widths), (batch, widths[0]))
+    return Step(partial(models.mlp, widths=widths), (batch, widths[0]))
 
 
 def _cnn(*channels: int, batch: int, side: int, kernel: int, hidden: int) -> Step:
-    """Padded convolutions, each with ReLU and a 2x2 max-pool, and then an MLP."""
-
-    def model(layers: Any) -> Any:
-        parts, left = [], side
-        for inputs, outputs in itertools.pairwise(channels):
-            conv = layers.Conv2d(inputs, outputs, kernel, padding=kernel // 2)
-            parts += [conv, layers.ReLU(), layers.MaxPool2d(2)]
-            left //= 2
-        head = _dense(layers, (channels[-1] * left**2, hidden, 10))
-        return layers.Sequential(*parts, layers.Flatten(), head)
-
+    model = partial(models.cnn, channels=channels, side=side, kernel=kernel, hidden=hidden)
     return Step(model, (batch, channels[0], side, side))
 
 
+def _gpt(depth: int, width: int, heads: int, vocabulary: int, batch: int, length: int) -> Step:
+    sizes = {"depth": depth, "width": width, "heads": heads, "length": length}
+    model = partial(models.gpt, vocabulary=vocabulary, **sizes)
+    return Step(model, (batch, length), vocabulary, takes_tokens=True)
+
+
+def _resnet(*widths: int, batch: int, side: int) -> Step:
+    return Step(partial(models.resnet, widths=widths, classes=1000), (batch, 3, side, side), 1000)
+
+
 CNN = _cnn(1, 32, 64, batch=64, side=28, kernel=3, hidden=128)
+
+
+def _counts(*shape: int) -> npt.NDArray[np.float32]:
+    """Small whole numbers, whose sums are exact in any order."""
+    return np.random.default_rng(shape).integers(-8, 9, shape).astype(np.float32)
+
+
+def _sort(xp: Any, a: Any) -> Any:
+    return np.sort(a, kind="stable") if xp is np else xp.sort(a, stable=True)
+
+
+def _scatter_add(xp: Any, a: Any, indices: Any, values: Any) -> Any:
+    if xp is not np:
+        return a.at[indices].add(values)
+    # Neither side changes its operand.
+    result = a.copy()
+    np.add.at(result, indices, values)
+    return result
+
+
+def _reduce(name: str, axis: int, xp: Any, a: Any) -> Any:
+    return getattr(xp, name)(a, axis=axis)
+
+
+def _routines(power: int, target: float) -> list[Workload]:
+    """Array routines on `10**power` elements. Reductions take them in rows of 1000."""
+    n = 10**power
+
+    def indexed() -> list[npt.NDArray[Any]]:
+        return [_normal(n), np.random.default_rng(0).integers(n, size=n)]
+
+    routines = {
+        "sort": Routine(_sort, lambda: [_normal(n)]),
+        "cumulative-sum": Routine(lambda xp, a: xp.cumulative_sum(a), lambda: [_counts(n)]),
+        "gather": Routine(lambda _, a, indices: a[indices], indexed),
+        "scatter-add": Routine(_scatter_add, lambda: [*indexed(), _counts(n)]),
+    }
+    for name, axis in itertools.product(("sum", "max"), (0, 1)):
+        reduce = partial(_reduce, name, axis)
+        routines[f"{name}-axis{axis}"] = Routine(reduce, lambda: [_normal(n // 1000, 1000)])
+    return [Workload(f"{name}-1e{power}", work, {"cpu": target}) for name, work in routines.items()]
 
 
 def workloads(kind: str) -> list[Workload]:
@@ -124,4 +176,7 @@ def workloads(kind: str) -> list[Workload]:
         Workload("mlp-wide", _mlp(1024, 1024, 1024, 10, batch=512), step),
         Workload("cnn-odd", _cnn(3, 20, 50, batch=37, side=30, kernel=5, hidden=100), step),
         Workload("cnn-deep", _cnn(3, 64, 128, 256, batch=32, side=32, kernel=3, hidden=256), step),
+        Workload("gpt-small", _gpt(4, 256, 4, 256, batch=8, length=128), step),
+        Workload("resnet-18", _resnet(64, 128, 256, 512, batch=16, side=224), step),
+        *(_routines(6, 1) + _routines(7, MEASURED) if kind == "cpu" else []),
     ]

@@ -16,7 +16,7 @@ import burnish as bn
 @pytest.fixture
 def bench(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "bench")
-    names = ("ours", "peers", "run", "timing", "workloads")
+    names = ("memory", "ours", "peers", "run", "timing", "workloads")
     modules = SimpleNamespace(**{name: importlib.import_module(name) for name in names})
     monkeypatch.setattr(modules.timing, "SECONDS_PER_ROUND", 0)
     return modules
@@ -67,9 +67,9 @@ def test_a_peer_that_skips_its_updates_fails_the_run_and_no_other_row(bench, mai
 def test_a_missed_target_fails_only_a_strict_run(bench, main, monkeypatch, target, verdict, strict):
     workload = replace(bench.workloads.workloads("cpu")[0], targets={"cpu": target})
     monkeypatch.setattr(bench.run, "workloads", lambda kind: [workload])
-    status, (row,) = main()
+    status, (row,) = main(workload.name)
     assert status == 0 and row[6].endswith(verdict)
-    assert main("--strict")[0] == strict
+    assert main("--strict", workload.name)[0] == strict
 
 
 def test_ours_is_timed_when_the_peer_is_absent(bench, main, monkeypatch):
@@ -90,3 +90,19 @@ def test_a_peer_is_given_the_same_card(bench, monkeypatch):
     for device in (cuda, vulkan):
         with pytest.raises(bench.peers.Absent):
             bench.peers._same_card(device, ["A"])
+
+
+def test_array_routines_agree_with_numpy(bench, main, monkeypatch):
+    monkeypatch.setattr(bench.timing, "SETTLE_SECONDS", 0)
+    monkeypatch.setattr(bench.run, "workloads", lambda kind: bench.workloads._routines(4, 0))
+    status, rows = main("*-1e4")
+    assert status == 0 and [row[1] for row in rows] == ["NumPy"] * 8
+
+    monkeypatch.setattr(bn, "sort", lambda x, stable: x)
+    assert main("sort-*") == (1, [["`sort-1e4`", "failed", *[""] * 6]])
+
+
+def test_checkpoint_halves_the_peak_of_a_deep_network(main):
+    status, rows = main("--strict", "checkpoint")
+    assert [row[0] for row in rows] == ["`checkpoint (eager)`", "`checkpoint (jit)`"]
+    assert status == 0, rows
