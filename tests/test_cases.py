@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import burnish as bn
-from ops.arrays import FLOAT32, FLOAT64, FLOATS, INT64, epsilon
+from case_table import ELEMENTWISE, FORKING, TOO_LARGE, VIEWS, floats, ints, ones
+from ops.arrays import FLOAT32, FLOAT64, FLOATS, INT64, between, epsilon, ordinary, rng_for
 from ops.compare import assert_close, assert_equal, assert_within, raises
 from ops.modes import everywhere
 from ops.sampling import thinned
@@ -20,54 +21,6 @@ nan, inf = np.nan, np.inf
 
 at_each_size = pytest.mark.parametrize("n", [3, 64, 513])
 eager_and_jit = pytest.mark.parametrize("transform", [lambda f: f, bn.jit], ids=["eager", "jit"])
-
-
-def floats(values):
-    return np.array(values, FLOAT32)
-
-
-def ones(*shape):
-    return np.ones(shape, FLOAT32)
-
-
-def ints(values, dtype=INT64):
-    return np.array(values, dtype)
-
-
-# Each is a function, its operands and its result, all repeated to the size under test.
-ELEMENTWISE = {
-    "relu keeps nan": (bn.relu, [floats([nan, -1, 2])], floats([nan, 0, 2])),
-    "maximum keeps nan": (bn.maximum, [floats([nan, 1]), floats([1, nan])], floats([nan, nan])),
-    "clip keeps nan": (lambda x: x.clip(0, 1), [floats([nan, 5, -5])], floats([nan, 1, 0])),
-    "nan is not itself": (lambda x: x == x, [floats([nan, 1, inf])], [False, True, True]),
-    "nan is not ordered": (lambda x: ~(x < 1), [floats([nan, 0, 2])], [True, False, True]),
-    "x - x is not zero": (lambda x: x - x, [floats([nan, inf, 1])], floats([nan, nan, 0])),
-    "x / x is not one": (lambda x: x / x, [floats([0, inf, 2])], floats([nan, nan, 1])),
-    "where drops nan": (lambda x: bn.where(x > 0, x, 0), [floats([nan, 2])], floats([0, 2])),
-    "tanh saturates": (bn.tanh, [floats([44, 50, -1e30])], floats([1, 1, -1])),
-    "sigmoid saturates": (bn.sigmoid, [floats([200, -200, -inf])], floats([1, 0, 0])),
-    "exp leaves the range": (bn.exp, [floats([89, -200, -inf])], floats([inf, 0, 0])),
-    "log at its edge": (bn.log, [floats([0, -1, inf])], floats([-inf, nan, inf])),
-    "log1p of little": (bn.log1p, [floats([1e-20, -1])], floats([1e-20, -inf])),
-    "expm1 of little": (bn.expm1, [floats([1e-20, -inf])], floats([1e-20, -1])),
-    "round to even": (bn.round, [floats([0.5, 1.5, -2.5])], floats([0, 2, -2])),
-    "floor division": (lambda x: x // 3, [ints([-7, 7, -6])], [-3, 2, -2]),
-    "remainder": (lambda x: x % 3, [ints([-7, 7, -6])], [2, 1, 0]),
-    "remainder of a negative divisor": (lambda x: x % -3, [ints([-7, 7, 6])], [-1, -2, 0]),
-    "float remainder": (lambda x: x % 5, [floats([-1, 6, -5])], floats([4, 1, 0])),
-    "division by zero": (lambda x, y: x // y + x % y, [ints([7, -7]), ints([0])], [0]),
-    "overflowing division": (lambda x: x // -1, [ints([-(2**63), 4])], [-(2**63), -4]),
-    "int64 stays exact": (lambda x: x + 0, [ints([2**53 + 1])], [2**53 + 1]),
-    "int64 compares exactly": (lambda x: x > 2**53, [ints([2**53, 2**53 + 1])], [False, True]),
-    "uint64 is unsigned": (lambda x: x > 1, [ints([2**63, 1], "u8")], [True, False]),
-    "uint8 wraps": (lambda x: (x + 200) // 2, [ints([100, 1], "u1")], ints([22, 100], "u1")),
-    "odd power": (lambda x: x**3, [floats([-2, 2, -1])], floats([-8, 8, -1])),
-    "odd float power": (bn.pow, [floats([-2]), floats([3, 2, -1])], floats([-8, 4, -0.5])),
-    "root of a negative": (lambda x: x**0.2, [floats([-1, 1, 0])], floats([nan, 1, 0])),
-    "zeroth power": (lambda x: x**0, [floats([0, nan, inf])], floats([1])),
-    "integer power stays exact": (lambda x: x**39, [ints([3, -1, 0])], [3**39, -1, 0]),
-    "huge integer power ends": (lambda x: x ** (2**62 + 1), [ints([1, -1, 2])], [1, -1, 0]),
-}
 
 
 @everywhere
@@ -110,6 +63,7 @@ def test_nan_wins_reductions(n, run):
 def test_nan_wins_max_pooling(place, n, run):
     image = np.tile(np.roll(floats([nan, 1, 5, 6]), place).reshape(2, 2), (1, n, 1, 1))
     assert_equal(run(lambda x: F.max_pool2d(x, 2), image), nan * ones(1, n, 1, 1))
+    assert_equal(run(lambda x: F.max_pool1d(x, 4), image.reshape(1, n, 4)), nan * ones(1, n, 1))
 
 
 @everywhere
@@ -127,6 +81,41 @@ def test_extreme_logits(n, run):
         value, grads = run(bn.value_and_grad(loss), logits, np.full(n, target))
         assert_equal(value, target * 1e4 * n, FLOAT32)
         assert_equal(grads, np.tile(floats(gradient), (n, 1)))
+
+
+@everywhere
+@at_each_size
+@pytest.mark.parametrize("hidden", [False, -inf], ids=["bool mask", "float mask"])
+def test_attention_with_a_query_that_sees_nothing(hidden, n, run):
+    mask = np.full((n, n), True if hidden is False else np.float32(0))
+    mask[1] = hidden
+    q, k, v, sees = ones(n, 4), ones(n, 4), ones(n, 2), np.arange(n) != 1
+
+    def attend(q, k, v, mask):
+        y, pull_back = bn.vjp(lambda *qkv: F.scaled_dot_product_attention(*qkv, mask), q, k, v)
+        return y, *pull_back(bn.ones_like(y))
+
+    y, by_q, by_k, by_v = run(attend, q, k, v, mask)
+    assert y[1].tolist() == [0, 0]
+    assert by_q[1].tolist() == [0] * 4
+    # Each of these is a sum of n rounded weights.
+    for result, exact in [(y, v * sees[:, None]), (by_k, 0 * k), (by_v, v * (n - 1) / n)]:
+        assert_close(result, exact, FLOAT32, n + 4, floor=1)
+
+
+@everywhere
+@at_each_size
+def test_binary_cross_entropy_of_extreme_logits(n, run):
+    def losses(logits, targets):
+        return F.binary_cross_entropy_with_logits(logits, targets, reduction="none")
+
+    logits = np.resize(floats([100, 100, -100, -100, 1e30]), n)
+    targets = np.resize(floats([1, 0, 0, 1, 0]), n)
+    exact = np.logaddexp(0, np.where(targets, -logits, logits).astype(FLOAT64))
+    bound = epsilon(FLOAT32) * exact + np.finfo(FLOAT32).smallest_normal
+    assert_within(run(losses, logits, targets), exact, FLOAT32, bound)
+    slopes = run(bn.grad(lambda *pair: losses(*pair).sum()), logits, targets)
+    assert_close(slopes, (logits > 0) - targets, FLOAT32, 1)
 
 
 @everywhere
@@ -190,23 +179,14 @@ def test_indices_out_of_range(n, run):
         (lambda table, tokens: table[tokens], ones(n, 4), tokens),
         (lambda table, tokens: table[-tokens - 1], ones(n, 4), tokens),
         (bn.grad(lambda table, tokens: table[tokens].sum()), ones(n, 4), tokens),
+        (lambda table, tokens: table.at[tokens].set(0), ones(n, 4), tokens),
+        (bn.vmap(lambda row, token: row[token]), ones(n, n), tokens),
         (F.cross_entropy, ones(n, n), tokens),
         (bn.grad(F.cross_entropy), ones(n, n), tokens),
     ]
     for attempt in attempts:
         with raises(bn.IndexOutOfRange):
             run(*attempt)
-
-
-VIEWS = {
-    "sum of a slice of a transpose": lambda x: x.T[:2].sum(axis=0),
-    "reshape of a transpose": lambda x: x.T.reshape(2, -1),
-    "slice of a reversal": lambda x: x[::-1, ::-1][1:, ::2] + 1,
-    "argmax of a reversal": lambda x: x[::-1].argmax(axis=0),
-    "product of overlapping slices": lambda x: x[1:] * x[:-1],
-    "matmul of offset views": lambda x: x[1:, 1:3].T @ x[:-1, ::3],
-    "cast of a column": lambda x: x[:, 2].astype("int16"),
-}
 
 
 @everywhere
@@ -229,14 +209,175 @@ def test_gradients_undo_broadcasting_and_count_repeats(n, run):
 
 
 @everywhere
+@pytest.mark.parametrize("n", [3, 5, 64, 513])
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_average_pooling_with_a_partial_last_window(dtype, run):
+def test_average_pooling_with_a_partial_last_window(dtype, n, run):
     def pool(x):
-        return F.avg_pool2d(x.reshape(1, 1, 1, 5), (1, 2), ceil_mode=True).ravel()
+        return F.avg_pool1d(x[None], 2, 2, ceil_mode=True)[0]
 
-    x = np.arange(1, 6).astype(dtype)
-    assert_equal(run(pool, x), [1.5, 3.5, 5], dtype)
-    assert_equal(run(bn.grad(lambda x: pool(x).sum()), x), [0.5, 0.5, 0.5, 0.5, 1], dtype)
+    x = np.resize(np.arange(1.0, 6), n)
+    means = [x[i : i + 2].mean() for i in range(0, n, 2)]
+    shares = [0.5] * (n - n % 2) + [1] * (n % 2)
+    assert_equal(run(pool, x.astype(dtype)), means, dtype)
+    assert_equal(run(bn.grad(lambda x: pool(x).sum()), x.astype(dtype)), shares, dtype)
+
+
+@everywhere
+@at_each_size
+def test_sorting_puts_nan_last(n, run):
+    x = np.resize(floats([1, nan, 2, 0, -nan, inf, -0.0, -inf]), n + 1)
+    order = np.argsort(x, kind="stable")
+    assert_equal(run(bn.argsort, x), order)
+    assert_equal(run(bn.sort, x), x[order], signed_zeros=True)
+    assert_equal(run(lambda x: bn.sort(x, descending=True), x), x[order][::-1])
+    assert_equal(run(lambda x: bn.topk(x, 1)[0], x), floats([nan]))
+    assert_equal(run(bn.searchsorted, x[order], x), np.searchsorted(x[order], x))
+
+
+@everywhere
+@at_each_size
+def test_nan_stays_in_running_totals_from_where_it_enters(n, run):
+    x = ones(n)
+    x[n // 2] = nan
+    assert_equal(run(bn.cumulative_sum, x), np.cumsum(x))
+    assert_equal(run(bn.cumulative_prod, x), np.cumprod(x))
+
+
+@everywhere
+@at_each_size
+def test_large_integers_are_sorted_and_accumulated_exactly(n, run):
+    x = 2**53 + np.arange(n)[::-1]
+    assert_equal(run(bn.sort, x), x[::-1])
+    assert_equal(run(bn.cumulative_sum, x), np.cumsum(x))
+    assert_equal(run(bn.cumulative_sum, np.full(n, 255, "u1")), 255 * np.arange(1, n + 1), "u8")
+    assert_equal(run(bn.argsort, np.resize(ints([2**63, 1], "u8"), n))[0], 1, INT64)
+
+
+@everywhere
+@at_each_size
+def test_ordering_and_accumulating_nothing(n, run):
+    for function in (bn.sort, lambda x: bn.cumulative_sum(x, axis=1)):
+        assert_equal(run(function, ones(n, 0)), ones(n, 0))
+        assert_equal(run(function, ones(0, n)), ones(0, n))
+    assert_equal(run(bn.searchsorted, ones(0), ones(n)), np.zeros(n, INT64))
+
+
+@everywhere
+@at_each_size
+@pytest.mark.parametrize("extra", [0, 1, 2])
+def test_the_gradient_of_a_transposed_convolution_with_output_padding(extra, n, run):
+    def spread(x):
+        return F.conv_transpose1d(x, floats([[[1, 2]]]), stride=3, output_padding=extra)
+
+    expected = floats([1, 2, 0] * (n - 1) + [1, 2] + [0] * extra)
+    assert_equal(run(spread, ones(1, 1, n)), expected[None, None])
+    assert_equal(run(bn.grad(lambda x: spread(x).sum()), ones(1, 1, n)), 3 * ones(1, 1, n))
+
+
+@everywhere
+@at_each_size
+def test_gradients_at_zeros_and_ties(n, run):
+    x = ones(n)
+    x[1] = 0
+    through_zero = run(bn.grad(lambda x: bn.cumulative_prod(x).sum()), x)
+    assert_equal(through_zero, floats([1, n - 1] + [0] * (n - 2)))
+    ranks = np.arange(n, dtype=FLOAT32)
+    assert_equal(run(bn.grad(lambda x: (bn.sort(x) * ranks).sum()), ones(n)), ranks)
+    assert_equal(run(bn.grad(lambda x: bn.hypot(x, x).sum()), 0 * x), 0 * x)
+
+
+@eager_and_jit
+@at_each_size
+def test_batch_norm_moves_its_statistics_once_for_each_gradient(n, transform, device):
+    norm, mean, var = bn.nn.BatchNorm1d(2), np.zeros(2), np.ones(2)
+    step = transform(lambda x: bn.value_and_grad(lambda norm: (norm(x) ** 3).sum())(norm))
+    for calls in (1, 2, 3):
+        x = ordinary(rng_for(n, calls), (n, 2), FLOAT32)
+        step(x)
+        mean = 0.9 * mean + 0.1 * x.mean(0, FLOAT64)
+        var = 0.9 * var + 0.1 * x.var(0, FLOAT64, ddof=1)
+        assert_close(norm.running_mean, mean, FLOAT32, 16, floor=0.3)
+        assert_close(norm.running_var, var, FLOAT32, 16)
+        assert norm.num_batches_tracked.item() == calls
+
+
+def trainer(n, transform, optimizer, **settings):
+    """A linear model, its optimizer, and a step that lowers the square of its one output."""
+    model = bn.nn.Linear(n, 1, bias=False)
+    model.weight.assign(1)
+    opt = optimizer(model, **settings)
+
+    def step(x):
+        loss, grads = bn.value_and_grad(lambda model: (model(x) ** 2).sum())(model)
+        opt.update(grads)
+        return loss
+
+    return model, opt, transform(step)
+
+
+@eager_and_jit
+@at_each_size
+def test_adam_goes_on_from_a_file_as_if_unbroken(n, transform, device, tmp_path):
+    first, second = between(1, 2)(rng_for(n), (2, n), FLOAT32)
+    model, opt, step = trainer(n, transform, bn.optim.Adam, lr=0.25)
+    step(first)
+    bn.save(tmp_path / "run", {"model": model, "opt": opt})
+    step(second)
+
+    fresh, fresh_opt, step = trainer(n, transform, bn.optim.Adam, lr=0.25)
+    saved = bn.load(tmp_path / "run")
+    fresh.load_state_dict(saved["model"])
+    fresh_opt.load_state_dict(saved["opt"])
+    step(second)
+    assert_equal(fresh.weight, model.weight.numpy())
+    assert (fresh.weight < 0.7).all()
+
+
+@eager_and_jit
+@at_each_size
+def test_ten_losses_are_ten_values_and_the_schedule_moves(n, transform, device):
+    schedule = bn.optim.cosine(0.05 / n, steps=10)
+    _, _, step = trainer(n, transform, bn.optim.SGD, lr=schedule)
+    losses = [step(ones(n)) for _ in range(10)]
+    shrinking = 1 - 0.05 * (1 + np.cos(np.pi * np.arange(9) / 10))
+    for loss, output in zip(losses, np.cumprod([n, *shrinking]), strict=True):
+        # A sum of n weights, each rounded a few times in every step, and then squared.
+        assert_close(loss, output**2, FLOAT32, 2 * (n + 40))
+
+
+@eager_and_jit
+@at_each_size
+def test_a_float_argument_that_changes(n, transform, device):
+    scale = transform(lambda x, factor: x * factor)
+    for factor in (2.0, 0.5, 2.0, 0.0, -0.0, nan):
+        assert_equal(scale(bn.ones(n), factor), factor * ones(n), signed_zeros=True)
+
+
+@eager_and_jit
+@at_each_size
+def test_one_method_on_two_models_whose_modes_change(n, transform, device):
+    class Gain(bn.nn.Module):
+        def __init__(self, gain):
+            self.gain, self.dropout = bn.nn.Parameter(bn.full(n, gain)), bn.nn.Dropout(1.0)
+
+        @transform
+        def forward(self, x):
+            return self.dropout(x) + self.gain
+
+    models = {gain: Gain(gain) for gain in (2.0, -3.0)}
+    for gain, training in [(2, True), (-3, True), (2, False), (-3, False), (2, True), (2, False)]:
+        models[gain].train(training)
+        assert_equal(models[gain](bn.ones(n)), (gain + (not training)) * ones(n))
+
+
+@eager_and_jit
+@at_each_size
+def test_dropout_draws_a_new_mask_for_each_call(n, transform, device):
+    bn.random.seed(0)
+    drop = transform(bn.nn.Dropout(0.5))
+    masks = [drop(bn.ones((n, 32))) for _ in range(10)]
+    assert len({mask.tobytes() for mask in masks}) == 10
+    assert np.unique(masks).tolist() == [0, 2]
 
 
 @eager_and_jit
@@ -279,40 +420,6 @@ def test_eight_threads_get_serial_results(n, transform, device):
         assert_equal(result, x)
 
 
-FORKING = """
-import os, signal, threading
-import burnish as bn
-
-bn.set_num_threads(2)
-x = bn.ones((600, 600), device="cpu")
-work = lambda x: ((x * 2 + 1) @ x).max()
-compiled = bn.jit(work)
-
-def check():
-    return work(x).item() == compiled(x).item() == 1800
-
-def keep_busy():
-    while not done.is_set():
-        work(x)
-
-assert check()
-done = threading.Event()
-busy = threading.Thread(target=keep_busy, daemon=True)
-if {busy}:
-    busy.start()
-for _ in range(5):
-    child = os.fork()
-    if child == 0:
-        signal.alarm(60)
-        os._exit(0 if check() else 1)
-    assert os.waitpid(child, 0)[1] == 0
-done.set()
-if {busy}:
-    busy.join()
-assert check()
-"""
-
-
 if hasattr(os, "fork"):
 
     @pytest.mark.parametrize("busy", [False, True], ids=["idle", "while another thread computes"])
@@ -320,13 +427,6 @@ if hasattr(os, "fork"):
         command = [sys.executable, "-c", FORKING.format(busy=busy)]
         finished = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
         assert finished.returncode == 0, finished.stderr
-
-
-TOO_LARGE = {
-    "creation": lambda x: bn.ones(2**50) + x[0],
-    "broadcasting": lambda x: bn.broadcast_to(x[:, None], (2**18, 2**16, 1)) + x,
-    "a product": lambda x: bn.broadcast_to(x[0], (2**25, 1)) @ bn.broadcast_to(x[0], (1, 2**25)),
-}
 
 
 @everywhere

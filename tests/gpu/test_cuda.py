@@ -63,7 +63,7 @@ def test_nvrtc_compiles_the_kernels_of_every_op(simulated):
 
         for op in TABLE:
             call = max(op.calls, key=lambda call: sum(np.prod(x.shape) for x in call.operands))
-            for dtype in op.dtypes:
+            for dtype in map(call.operand_dtype, op.dtypes):
                 op.bind(call, dtype)(*call.draw(rng_for(), dtype))
         print(_core.counters()["compiled"])
     """

@@ -37,7 +37,7 @@ def test_a_gpu_describes_itself(gpu):
 
 def test_every_bit_survives_the_trip(gpu):
     for dtype in set(DTYPES) & {np.dtype(d.name) for d in bn.device_info()["dtypes"]}:
-        raw = rng_for(dtype).integers(2 if dtype == BOOL else 256, size=37 * 8, dtype=np.uint8)
+        raw = rng_for(dtype).integers(2 if dtype == BOOL else 256, size=37 * 16, dtype=np.uint8)
         x = on_cpu(raw.view(dtype)).to(gpu)
         for part in (np.s_[:], np.s_[1:], np.s_[3:6], np.s_[-1:], np.s_[:0]):
             with noting(dtype, part):

@@ -46,7 +46,7 @@ class Problem:
         self.arrays = call.draw(self.rng, dtype)
         self.inputs = [np.array(part) for a in self.arrays for part in parts(a, a.dtype)]
         shape = np.shape(self.oracle(*map(widen, self.inputs)))
-        result = next(d for d in one_each(op.result_dtype(call, dtype), 1) if d in INEXACT)
+        result = next(d for d in one_each(op.result_dtype(call, dtype)) if d in INEXACT)
         self.cotangent = cast(self.rng.standard_normal(shape), real_part(result))
 
     def mode(self, run):
@@ -66,8 +66,12 @@ class Problem:
         found = [part for pair in zip(results, dtypes, strict=True) for part in parts(*pair)]
         return found[0] if len(found) == 1 else xp.concat([xp.reshape(x, (-1,)) for x in found])
 
+    def _admissible(self, inputs):
+        """The nearest symmetric matrix, if a step has led away from one."""
+        return [(x + x.mT) / 2 for x in inputs] if self.op.symmetric else inputs
+
     def oracle(self, *inputs):
-        dtype = widest(self.dtype)
+        dtype, inputs = widest(self.dtype), self._admissible(inputs)
         operands = self._operands(map(np.asarray, inputs), lambda *two: from_parts(*two, dtype))
         return self._joined(np, self.op.expect(self.call, operands, dtype))
 
@@ -81,7 +85,8 @@ class Problem:
         return list(pull_back(cotangent))
 
     def in_float64(self, cotangent, *inputs):
-        results = eagerly(self.gradients, *(cast(a, FLOAT64) for a in (cotangent, *inputs)))
+        cotangent, *inputs = (cast(a, FLOAT64) for a in (cotangent, *inputs))
+        results = eagerly(self.gradients, cotangent, *self._admissible(inputs))
         return [result.numpy() for result in results]
 
 
@@ -91,7 +96,7 @@ def differentiable_calls(op, dtype=FLOAT64):
         for call in op.calls
         if any(operand.dtype is TESTED for operand in call.operands)
         and call.operand_dtype(dtype) == dtype
-        and FLOAT64 in map(real_part, one_each(op.result_dtype(call, dtype), 1))
+        and FLOAT64 in map(real_part, one_each(op.result_dtype(call, dtype)))
     ]
 
 
@@ -105,6 +110,7 @@ def differentiable_in(dtype):
         op
         for op in TABLE
         if op.differentiable and dtype in op.dtypes and differentiable_calls(op, dtype)
+        if op.complex_gradients or dtype not in COMPLEXES
     ]
 
 

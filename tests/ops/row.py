@@ -12,9 +12,11 @@ import burnish as bn
 from ops.arrays import (
     BOOL,
     COMPLEX64,
+    COMPLEX128,
     COMPLEXES,
     DTYPES,
     FLOAT32,
+    FLOAT64,
     HALVES,
     INEXACT,
     INT64,
@@ -103,11 +105,15 @@ class Call:
 
 @dataclass(frozen=True)
 class Bad:
-    """A call that must raise `error`, with each of `mentions` in its message."""
+    """A call that must raise `error`, with each of `mentions` in its message.
+
+    `blames` is a second name that the error may carry as its `op`.
+    """
 
     error: type
     call: Call
     mentions: Sequence[str] = ()
+    blames: str | None = None
 
 
 def same(dtype):
@@ -120,6 +126,10 @@ def floating(dtype):
 
 def real_floating(dtype):
     return real_part(floating(dtype))
+
+
+def complex_floating(dtype):
+    return COMPLEX128 if real_part(dtype) == FLOAT64 else COMPLEX64
 
 
 def arithmetic(dtype):
@@ -141,9 +151,13 @@ def several(result):
     return list(result) if isinstance(result, tuple | list) else [result]
 
 
-def one_each(value, count):
-    """A field that may be a tuple, with an entry for each of `count` results."""
-    return list(value) if isinstance(value, tuple) else [value] * count
+def one_each(value, count=None):
+    """A field that may be a tuple, with an entry for each result that an op can give."""
+    return (
+        list(value[:count])
+        if isinstance(value, tuple)
+        else [value] * (1 if count is None else count)
+    )
 
 
 def of_result(result, *args, **kwargs):
@@ -179,11 +193,15 @@ class Op:
     scale: takes one result of the oracle and the arguments, and gives what errors are relative to.
     sums: whether it adds up many terms. It then gets the log2(n) epsilons of a pairwise sum.
     differentiable: whether its gradient is the oracle's slope.
+    complex_gradients: whether it also has one with respect to the parts of complex operands.
     signed_zeros: whether the sign of an exact zero is specified.
     defined_for: for an elementwise op, masks the special values that it must take.
     initialises: false if the result's values are unspecified.
+    widens: false if the oracle needs the operands in their own dtype.
     observe: for results that are not unique, such as eigenvectors. It takes NumPy or Burnish and
         the op's result, and gives the results to compare and to differentiate in their place.
+    symmetric: whether it reads one triangle of a symmetric matrix, and has a symmetric gradient.
+    spelling: for a method, or an op that writes to its argument, a function that gives its result.
     """
 
     name: str
@@ -198,23 +216,29 @@ class Op:
     scale: Callable = of_result
     sums: bool = False
     differentiable: bool = True
+    complex_gradients: bool = True
     signed_zeros: bool = True
     defined_for: Callable | None = None
     initialises: bool = True
+    widens: bool = True
     observe: Callable = lambda xp, result: result
+    symmetric: bool = False
+    spelling: Callable | None = None
 
     def __str__(self):
         return self.name
 
     @property
     def function(self):
+        if self.spelling:
+            return self.spelling
         path = self.name.split(".")
         return functools.reduce(getattr, path, bn if path[0] in bn.__all__ else bn.nn.functional)
 
     @property
     def error_name(self):
         """The `op` of its errors."""
-        return self.name.rpartition(".")[2]
+        return self.name.partition(".")[0] if self.spelling else self.name.rpartition(".")[2]
 
     @property
     def usual_dtype(self):
@@ -249,7 +273,7 @@ class Op:
                 array.astype(real_part(results[0])) if operand.dtype is TESTED else array
                 for array, operand in zip(arrays, call.operands, strict=True)
             ]
-        arrays = [widen(array) for array in arrays]
+        arrays = [widen(array) for array in arrays] if self.widens else arrays
         expected = self.expect(call, arrays, dtype)
         for i, triple in enumerate(zip(tensors, expected, results, strict=True)):
             with noting(f"result {i}"), np.errstate(all="ignore"):

@@ -30,8 +30,9 @@ def assert_still_works(op):
 def test_listed_bad_inputs(op, bad):
     arrays = bad.call.draw(rng_for(op.name), op.usual_dtype)
     for run in modes_of(bad.call):
-        with noting(bad.call, run.__name__), raises(bad.error, op.error_name, bad.mentions):
+        with noting(bad.call, run.__name__), raises(bad.error, None, bad.mentions) as caught:
             run(op.bind(bad.call, op.usual_dtype), *arrays)
+        assert caught.value.op in (op.error_name, bad.blames or op.error_name), caught.value
         assert_still_works(op)
 
 
@@ -64,7 +65,9 @@ def test_freed_operands_are_refused(op):
     for position in range(len(arrays)):
         tensors = [bn.asarray(array) for array in arrays]
         tensors[position].free()
-        with noting(call, position), raises(bn.ArgumentError, op.error_name, ["freed"]):
+        # A spelling may touch its first operand before the op does.
+        name = None if op.spelling and position == 0 else op.error_name
+        with noting(call, position), raises(bn.ArgumentError, name, ["freed"]):
             op.bind(call, op.usual_dtype)(*tensors)
     assert_still_works(op)
 
@@ -106,4 +109,6 @@ def test_extreme_integer_arguments_never_panic(op):
             changed = Call(*args, **kwargs)
             with noting(changed), contextlib.suppress(*typed):
                 op.bind(changed, op.usual_dtype)(*arrays)
+                # A GPU reports a bad index late.
+                bn.synchronize()
     assert_still_works(op)

@@ -80,6 +80,46 @@ def test_random_convolutions(channels):
         check_op("conv2d", shapes, options, **variation(rng))
 
 
+def per_axis(rng, rank, low, high):
+    return tuple(rng.integers(low, high + 1, rank).tolist())
+
+
+def random_geometry(rng, rank):
+    """The channels in and out of one group, the window, and the options."""
+    options = {
+        "stride": per_axis(rng, rank, 1, pick(rng, [1, 3])),
+        "padding": per_axis(rng, rank, 0, 2),
+        "dilation": per_axis(rng, rank, 1, pick(rng, [1, 2])),
+        "groups": pick(rng, [1, 1, 2, 3]),
+    }
+    inputs, outputs = (pick(rng, CHANNELS[: 12 - 2 * rank]) for _ in range(2))
+    return inputs, outputs, per_axis(rng, rank, 1, 4), options
+
+
+@pytest.mark.parametrize("rank", [1, 3])
+def test_random_convolutions_of_other_ranks(rank):
+    rng = rng_for("conv", rank)
+    for _ in some(range(60), 5):
+        inputs, outputs, kernel, options = random_geometry(rng, rank)
+        groups = options["groups"]
+        image = image_shape(rng, inputs * groups, kernel, options["dilation"], options["padding"])
+        shapes = [image, (outputs * groups, inputs, *kernel), (outputs * groups,)]
+        check_op(f"conv{rank}d", shapes[: pick(rng, [2, 3])], options, **variation(rng))
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_random_transposed_convolutions(rank):
+    rng = rng_for("conv_transpose", rank)
+    for _ in some(range(60), 5):
+        inputs, outputs, kernel, options = random_geometry(rng, rank)
+        stride, padding, dilation, groups = options.values()
+        options["output_padding"] = tuple(rng.integers(np.maximum(stride, dilation)).tolist())
+        size = [2 * p + pick(rng, [1, 2, 9 // rank]) for p in padding]
+        image = (*pick(rng, [(), (1,), (3,)]), inputs * groups, *size)
+        shapes = [image, (inputs * groups, outputs, *kernel), (outputs * groups,)]
+        check_op(f"conv_transpose{rank}d", shapes[: pick(rng, [2, 3])], options, **variation(rng))
+
+
 CONVOLUTIONS = {
     "first layer": ((16, 1, 28, 28), (32, 1, 3, 3), {"padding": 1}),
     "second layer": ((9, 32, 14, 14), (64, 32, 3, 3), {"padding": 1}),

@@ -7,7 +7,18 @@ import numpy as np
 import pytest
 
 import burnish as bn
-from ops.arrays import FLOAT32, FLOAT64, FLOATS, INT64, NUMBERS, cast, rng_for, whole
+from ops.arrays import (
+    COMPLEX128,
+    COMPLEXES,
+    FLOAT32,
+    FLOAT64,
+    INEXACT,
+    INT64,
+    NUMBERS,
+    cast,
+    rng_for,
+    whole,
+)
 from ops.compare import assert_equal, noting
 from ops.layouts import LAYOUTS, contiguous, lay_out, transposed
 from ops.modes import in_both_modes
@@ -49,9 +60,10 @@ def check_product(left, right, dtype, layouts=(contiguous, contiguous)):
     rng = rng_for(left, right)
     a, x = lay_out(layouts[0], ENTRIES(rng, left, dtype))
     b, y = lay_out(layouts[1], ENTRIES(rng, right, dtype))
-    exact = cast(a, FLOAT64) @ cast(b, FLOAT64)
+    wide = COMPLEX128 if dtype in COMPLEXES else FLOAT64
+    exact = cast(a, wide) @ cast(b, wide)
     with noting(left, right, dtype, [layout.__name__ for layout in layouts]):
-        assert_equal(x @ y, exact if dtype in FLOATS else cast(exact, INT64), dtype)
+        assert_equal(x @ y, exact if dtype in INEXACT else cast(exact, INT64), dtype)
 
 
 @pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64], ids=str)

@@ -111,7 +111,7 @@ def test_a_batch_of_no_examples(op):
                 eagerly(bn.vmap(op.bind(call, dtype)), *(a[None][:0] for a in arrays))
             )
             dtypes = one_each(op.result_dtype(call, dtype), len(results))
-            expected = op.expect(call, [widen(array) for array in arrays], dtype)
+            expected = op.expect(call, [widen(a) for a in arrays] if op.widens else arrays, dtype)
             for result, exact, result_dtype in zip(results, expected, dtypes, strict=True):
                 read(result, (0, *exact.shape), result_dtype)
 

@@ -153,7 +153,9 @@ def check(program, nest):
     for x, expected in problem(program, nest):
         got = ours(bn.asarray(x)).numpy()
         bound = 2e-5 * np.abs(expected).max()
-        np.testing.assert_allclose(got, expected, rtol=0, atol=bound, err_msg=str(nest), strict=True)
+        np.testing.assert_allclose(
+            got, expected, rtol=0, atol=bound, err_msg=str(nest), strict=True
+        )
 
 
 @pytest.mark.parametrize("program", DIFFERENTIABLE)

@@ -56,7 +56,7 @@ def own_copies(tree: Any) -> Any:
 
 
 def per_leaf(op: str, spec: Any, tree: Any, is_leaf: Callable[[Any], bool]) -> list[Any]:
-    """Return an entry of `spec` for each leaf of `tree`. One entry may stand for a whole subtree."""
+    """Return an entry of `spec` for each leaf of `tree`. One entry may stand for a subtree."""
     if is_leaf(spec):
         return [spec] * len(_tree.flatten(tree)[0])
     parts = _tree.split(tree)

@@ -175,10 +175,10 @@ impl<T: Float> Panel<'_, T> {
     /// A column of an operand that has a row for each query, and `rest` in the spare lanes.
     unsafe fn lanes<E: Copy>(&self, role: Role, column: usize, rest: E) -> [E; QUERIES] {
         let matrix = self.matrix::<E>(role, self.rows.start).expect("it is an input");
-        // SAFETY: these are rows of the operand.
-        let read =
-            |row| if row < self.rows.len() { unsafe { *matrix.at(row, column) } } else { rest };
-        std::array::from_fn(read)
+        std::array::from_fn(|row| {
+            // SAFETY: these are rows of the operand.
+            if row < self.rows.len() { unsafe { *matrix.at(row, column) } } else { rest }
+        })
     }
 
     /// Calls `f` with each tile's keys, once its scores are in place.

@@ -2,7 +2,24 @@
 
 import pytest
 
-from ops.table import binary, creation, layers, linear_algebra, reductions, shapes, unary
+from ops.table import (
+    arranging,
+    binary,
+    convolutions,
+    creation,
+    decompositions,
+    fourier,
+    layers,
+    linear_algebra,
+    ordering,
+    products,
+    reductions,
+    shapes,
+    statistics,
+    unary,
+    windows,
+    writes,
+)
 
 ELEMENTWISE = [*unary.ROWS, *binary.ROWS]
 TABLE = [
@@ -11,7 +28,16 @@ TABLE = [
     *reductions.ROWS,
     *shapes.ROWS,
     *linear_algebra.ROWS,
+    *decompositions.ROWS,
+    *fourier.ROWS,
+    *windows.ROWS,
     *layers.ROWS,
+    *convolutions.ROWS,
+    *arranging.ROWS,
+    *ordering.ROWS,
+    *products.ROWS,
+    *statistics.ROWS,
+    *writes.ROWS,
 ]
 BY_NAME = {op.name: op for op in TABLE}
 

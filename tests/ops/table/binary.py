@@ -5,17 +5,19 @@ import numpy as np
 import burnish as bn
 from ops.arrays import (
     BOOL,
+    COMPLEX128,
     FLOATS,
     INEXACT,
     INTEGERS,
     NUMBERS,
     REALS,
     between,
+    from_parts,
     nonzero,
     ordinary,
     whole,
 )
-from ops.row import Bad, Call, Op, X, arithmetic, boolean, floating
+from ops.row import Bad, Call, Op, X, arithmetic, boolean, complex_floating, floating
 
 SHAPES = [
     ((), ()),
@@ -38,11 +40,11 @@ TIES = whole(-2, 2)
 BITS = (BOOL, *INTEGERS)
 
 
-def binary(name, oracle, left=ordinary, right=ordinary, bad=(), **fields):
-    def call(first, second):
-        return Call(X(*first, values=left), X(*second, values=right))
+def binary(name, oracle, left=ordinary, right=ordinary, bad=(), options=(), **fields):
+    def call(first, second, **option):
+        return Call(X(*first, values=left), X(*second, values=right), **option)
 
-    calls = [call(*pair) for pair in SHAPES]
+    calls = [call(*pair) for pair in SHAPES] + [call((19,), (19,), **o) for o in options]
     return Op(name, oracle, calls, [*MISMATCHES, *bad], lambda n: call((n,), (n,)), **fields)
 
 
@@ -61,6 +63,20 @@ def exponents(rng, shape, dtype):
 def of_power(result, x, y):
     """A complex power is `exp(y log x)`, which turns the error of that product into its own."""
     return np.abs(result) * (1 + np.abs(y * np.log(x)) if np.iscomplexobj(result) else 1)
+
+
+def of_logaddexp(result, x, y):
+    """A negative larger operand cancels against the logarithm that is added to it."""
+    return np.abs(result) + np.abs(np.maximum(x, y))
+
+
+def nextafter(x, y):
+    """C gives `y` for two zeros, as NumPy does in every dtype but float16."""
+    return np.where(x == y, y, np.nextafter(x, y))
+
+
+def of_reals(name, oracle, **fields):
+    return binary(name, oracle, nonzero, nonzero, dtypes=REALS, **{"result": floating, **fields})
 
 
 def mask(*shape):
@@ -99,11 +115,18 @@ ROWS = [
         scale=of_power,
         defined_for=lambda x, y: (y >= 0) | (y.dtype in FLOATS),
     ),
+    of_reals("atan2", np.arctan2, ulps=4),
+    of_reals("hypot", np.hypot, ulps=2),
+    of_reals("logaddexp", np.logaddexp, ulps=4, scale=of_logaddexp),
+    of_reals("copysign", np.copysign),
+    of_reals("nextafter", nextafter, widens=False),
+    of_reals("complex", lambda x, y: from_parts(x, y, COMPLEX128), result=complex_floating),
     binary("maximum", np.maximum, dtypes=REALS, signed_zeros=False),
     binary("minimum", np.minimum, dtypes=REALS, signed_zeros=False),
     *map(predicate, ["equal", "not_equal"]),
     *(predicate(name, dtypes=REALS) for name in ["less", "less_equal", "greater", "greater_equal"]),
     *map(predicate, ["logical_and", "logical_or", "logical_xor"]),
+    predicate("isclose", options=[{"rtol": 0.5}, {"rtol": 0, "atol": 1.5}]),
     binary("bitwise_and", np.bitwise_and, dtypes=BITS),
     binary("bitwise_or", np.bitwise_or, dtypes=BITS),
     binary("bitwise_xor", np.bitwise_xor, dtypes=BITS),

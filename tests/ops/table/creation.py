@@ -9,6 +9,7 @@ from ops.arrays import (
     COMPLEX128,
     FLOAT32,
     FLOAT64,
+    FLOATS,
     INT32,
     INT64,
     INTEGERS,
@@ -42,6 +43,16 @@ def filled_like(name, *rest, **fields):
 
 def arange(*args, dtype=None):
     return np.arange(*args)
+
+
+def bitcast(x, dtype):
+    if dtype.itemsize < x.itemsize:
+        return np.array(x)[..., None].view(dtype)
+    return (
+        np.array(x, order="C")
+        .view(dtype)
+        .reshape(x.shape[: x.ndim - (dtype.itemsize > x.itemsize)])
+    )
 
 
 ROWS = [
@@ -124,6 +135,25 @@ ROWS = [
             Bad(bn.ShapeError, Call(BYTES, INT32, count=17), ["17"]),
             Bad(bn.ArgumentError, Call(BYTES, INT32, offset=68), ["68"]),
         ],
+    ),
+    Op(
+        "bitcast",
+        bitcast,
+        [
+            *(Call(x, INT8) for x in (X(3, 4), X(), X(0))),
+            Call(X(5), TESTED),
+            Call(X(5, dtype=FLOAT32), INT32),
+            Call(X(3, 4, dtype=INT8), INT32),
+            Call(X(2, dtype=FLOAT32, values=between(1, 2)), FLOAT64),
+        ],
+        [
+            Bad(bn.ShapeError, Call(X(3), FLOAT64), ["(3,)"]),
+            Bad(bn.DTypeError, Call(X(3), BOOL), ["bool"]),
+        ],
+        sized=lambda n: Call(X(n), INT8),
+        dtypes=INTEGERS + FLOATS,
+        differentiable=False,
+        widens=False,
     ),
     Op(
         "astype",

@@ -89,7 +89,7 @@ def windows():
     ]
 
 
-IMAGE, FILTERS = X(1, 4, 5, 5), X(6, 4, 3, 3)
+IMAGE = X(1, 4, 5, 5)
 
 ROWS = [
     weighted_sum(
@@ -111,32 +111,6 @@ ROWS = [
             Bad(bn.DTypeError, Call(X(3, 4), X(5, 4), X(5, dtype=FLOAT64))),
         ],
         sized=lambda n: Call(X(n // 9 + 1, 6), X(9, 6), X(9)),
-    ),
-    weighted_sum(
-        "conv2d",
-        [
-            Call(X(2, 3, 5, 6), X(4, 3, 3, 3), X(4)),
-            Call(X(2, 4, 4), X(3, 2, 1, 1)),
-            Call(X(1, 2, 7, 6), X(3, 2, 3, 2), X(3), stride=(2, 1), padding=(1, 2)),
-            Call(X(1, 2, 7, 7), X(2, 2, 3, 3), dilation=2, padding="same"),
-            Call(X(2, 4, 4, 4), X(6, 2, 2, 2), X(6), groups=2, padding="valid"),
-            Call(X(0, 2, 4, 4), X(3, 2, 3, 3), X(3)),
-        ],
-        [
-            Bad(bn.ShapeError, Call(X(1, 3, 5, 5), FILTERS), ["3", "4"]),
-            Bad(bn.ShapeError, Call(X(5, 5), FILTERS), ["(5, 5)"]),
-            Bad(bn.ShapeError, Call(IMAGE, X(6, 4, 3))),
-            Bad(bn.ShapeError, Call(IMAGE, FILTERS, X(4))),
-            Bad(bn.ShapeError, Call(IMAGE, FILTERS, dilation=3)),
-            Bad(bn.ShapeError, Call(IMAGE, X(5, 2, 3, 3), groups=2)),
-            Bad(bn.ArgumentError, Call(IMAGE, FILTERS, stride=0)),
-            Bad(bn.ArgumentError, Call(IMAGE, FILTERS, dilation=0)),
-            Bad(bn.ArgumentError, Call(IMAGE, FILTERS, groups=0)),
-            Bad(bn.ArgumentError, Call(IMAGE, FILTERS, padding=-1)),
-            Bad(bn.ArgumentError, Call(IMAGE, FILTERS, padding="full"), ["full"]),
-            Bad(bn.ArgumentError, Call(IMAGE, FILTERS, padding="same", stride=2)),
-            Bad(bn.DTypeError, Call(X(1, 4, 5, 5, dtype=FLOAT64), FILTERS), ["float64"]),
-        ],
     ),
     weighted_sum(
         "avg_pool2d",
