@@ -55,7 +55,7 @@ def at(method, write, **fields):
 
 
 def of_addends(result, x, *rest):
-    """As in `np.add.at`, terms are added one by one, and each addition rounds by half an epsilon."""
+    """As in `np.add.at`, terms are added one by one, each with a rounding of half an epsilon."""
     total, count = np.abs(x), np.zeros(x.shape)
     np.add.at(total, rest[:-1], np.abs(rest[-1]))
     np.add.at(count, rest[:-1], 1)
