@@ -15,6 +15,9 @@ const ADDED: [DType; 4] = [DType::F32, DType::F64, DType::U32, DType::U64];
 pub struct Abilities {
     /// Whether float arithmetic follows IEEE 754, and the elementary functions are accurate.
     pub exact_floats: bool,
+    /// Whether it may load in a turn after a loop's last. Lavapipe runs that turn with every thread
+    /// masked, and ignores the mask where all threads have one address.
+    pub overruns_loops: bool,
     pub tf32: bool,
     pub wide_addresses: bool,
     /// Whether to use 64-bit offsets even where 32 bits would do.
@@ -30,7 +33,7 @@ pub struct Abilities {
 }
 
 impl Abilities {
-    pub fn new(kind: DeviceKind, properties: &DeviceProperties) -> Abilities {
+    pub fn new(kind: DeviceKind, software: bool, properties: &DeviceProperties) -> Abilities {
         // So that the paths of lesser devices, and of huge tensors, can be tested anywhere.
         let limits = std::env::var("BURNISH_GPU_LIMITS").unwrap_or_default();
         let limited = |name| limits.split(',').any(|limit| limit == name);
@@ -43,6 +46,7 @@ impl Abilities {
         let cores = properties.hardware.num_streaming_multiprocessors.unwrap_or(ASSUMED_CORES);
         Abilities {
             exact_floats: kind == DeviceKind::Cuda,
+            overruns_loops: software,
             tf32: matrices.any(|matrix| matrix.a_type == ElemType::Float(FloatKind::TF32)),
             wide_addresses: properties.supports_address(AddressType::U64),
             always_wide: limited("wide"),

@@ -96,7 +96,7 @@ fn blank_record() -> Bytes {
 impl Gpu {
     pub fn new(device: Device, adapter: &'static Adapter, started: Started) -> Found<Gpu> {
         let Started { client, memory, largest_buffer, batches_work, store, compiler } = started;
-        let abilities = Abilities::new(device.kind, client.properties());
+        let abilities = Abilities::new(device.kind, adapter.software, client.properties());
         if !abilities.is_sufficient {
             return Err("its driver has no 8-bit storage; a newer driver may".into());
         }

@@ -35,7 +35,6 @@ pub enum Function {
     Sqrt,
     Floor,
     Ceil,
-    Trunc,
     Exp,
     Expm1,
     Log,
@@ -255,7 +254,8 @@ pub fn when(condition: Var, body: impl FnOnce()) {
 
 /// Runs `body` on `0..count`. What it computes leaves it only through memory.
 pub fn repeat(count: Var, body: impl FnOnce(Var)) {
-    body(emit(Instruction::For(count.id), count.dtype));
+    let turn = emit(Instruction::For(count.id), count.dtype);
+    body(if abilities().overruns_loops { turn.min(count - 1) } else { turn });
     statement(Instruction::End);
 }
 
