@@ -147,6 +147,14 @@ def test_casts_between_every_two_dtypes(source, run):
             check_cast(result, values, target)
 
 
+@pytest.mark.parametrize("name", ["trunc", "floor", "ceil", "round"])
+@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64], ids=str)
+def test_rounding_beside_every_power_of_two(name, dtype):
+    sizes = 2.0 ** np.arange(66)[:, None] + np.arange(-6, 7) / 4
+    values = np.stack([sizes, -sizes]).astype(dtype)
+    assert_equal(getattr(bn, name)(values), getattr(np, name)(values), signed_zeros=True)
+
+
 @in_both_modes
 @pytest.mark.parametrize("half", FLOATS[:2], ids=str)
 def test_every_half_converts_exactly_and_ties_round_to_even(half, run):

@@ -299,7 +299,6 @@ fn function(scope: &Scope, function: Function, dtype: DType, x: Value) -> Value 
         Function::Sqrt => add!(scope, math::SqrtOp, x),
         Function::Floor => add!(scope, math::FloorOp, x),
         Function::Ceil => add!(scope, math::CeilOp, x),
-        Function::Trunc => add!(scope, math::TruncOp, x),
         Function::Exp => add!(scope, math::ExpOp, x),
         Function::Expm1 => add!(scope, math::Expm1Op, x),
         Function::Log => add!(scope, math::LogOp, x),

@@ -94,7 +94,7 @@ pub fn unary(op: UnaryOp, x: Var, dtype: DType) -> Var {
         UnaryOp::Relu => x.max(0),
         UnaryOp::Floor => math::integral(Function::Floor, x),
         UnaryOp::Ceil => math::integral(Function::Ceil, x),
-        UnaryOp::Trunc => math::integral(Function::Trunc, x),
+        UnaryOp::Trunc => math::trunc(x),
         UnaryOp::Round => math::round(x),
         UnaryOp::Sqrt => settle(math::sqrt(x)),
         UnaryOp::Exp => settle(math::exp(x)),

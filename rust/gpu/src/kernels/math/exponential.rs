@@ -124,7 +124,7 @@ pub fn pow(x: Var, y: Var) -> Var {
     if abilities().exact_floats {
         return x.pow(y);
     }
-    let is_integer = |v: Var| v.apply(Function::Trunc).eq(v) | !is_finite(v);
+    let is_integer = |v: Var| v.apply(Function::Floor).eq(v) | !is_finite(v);
     let (log_head, log_rest) = precise_log(x);
     let (y_head, (low, high)) = (head(y), exp_range(x));
     let exact = settle(y_head * log_head);

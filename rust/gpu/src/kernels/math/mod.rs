@@ -103,9 +103,14 @@ pub fn sqrt(x: Var) -> Var {
     choose(is_negative(x), x.like(f64::NAN), choose(is_finite(x) & !is_zero(x), root, x))
 }
 
-/// `Floor`, `Ceil` or `Trunc`.
+/// `Floor` or `Ceil`.
 pub fn integral(function: Function, x: Var) -> Var {
     choose(is_finite(x), copysign(x.apply(function), x), x)
+}
+
+/// Lavapipe's own leaves a float64 above 2^24 as it is, on a CPU without AVX-512.
+pub fn trunc(x: Var) -> Var {
+    copysign(integral(Function::Floor, abs(x)), x)
 }
 
 /// Halves go to the even neighbour.
