@@ -58,13 +58,20 @@ def test_the_tests_of_a_gpu_pass(simulated):
 
 def test_nvrtc_compiles_the_kernels_of_every_op(simulated):
     script = """
+        import warnings
+        from contextlib import suppress
         from ops.arrays import rng_for
         from ops.table import TABLE
 
+        warnings.filterwarnings("ignore", ".* runs on the CPU")
         for op in TABLE:
             call = max(op.calls, key=lambda call: sum(np.prod(x.shape) for x in call.operands))
+            # No kernel runs, so an op that reads values back may refuse what it finds.
+            reads = not call.traceable or op.name.startswith("linalg.")
+            refusals = (bn.ArgumentError, bn.OutOfMemory) if reads else ()
             for dtype in map(call.operand_dtype, op.dtypes):
-                op.bind(call, dtype)(*call.draw(rng_for(), dtype))
+                with suppress(*refusals):
+                    op.bind(call, dtype)(*call.draw(rng_for(), dtype))
         print(_core.counters()["compiled"])
     """
     assert int(run(script, simulated(run=0, real_nvrtc=NVRTC))) > 600
