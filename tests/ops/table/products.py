@@ -21,8 +21,15 @@ def triangle(name):
     return Op(name, getattr(np, name), calls, [bad_shape(X(3))], lambda n: Call(X(7, n // 7)))
 
 
-def summed(name, calls, bad, sized, **fields):
-    oracle = getattr(np, name)
+def dot(a, b):
+    """BLAS adds terms in order, and so errs by more than a pairwise sum may."""
+    if a.ndim == b.ndim == 1:
+        return np.sum(a * b, dtype=np.result_type(a, b))
+    return np.dot(a, b)
+
+
+def summed(name, calls, bad, sized, oracle=None, **fields):
+    oracle = oracle or getattr(np, name)
     fields |= {"ulps": 1, "complex_ulps": 2, "scale": of_terms(oracle), "sums": True}
     return Op(name, oracle, calls, bad, sized, **fields)
 
@@ -91,6 +98,7 @@ ROWS = [
         ],
         [bad_shape(X(2, 3), X(4, 5), mentions=["(2, 3)", "(4, 5)"]), bad_shape(X(3), X(1))],
         lambda n: Call(X(n), X(n)),
+        oracle=dot,
     ),
     Op(
         "outer",

@@ -142,11 +142,14 @@ pub(crate) fn lower(
         Prim::Reduce(ReduceOp::Prod, axes) => {
             return (0..x.rank()).filter(|&axis| axes.contains(axis)).try_fold(x.clone(), product);
         }
+        // Summed as pairs, the terms would be added in order, which rounds more than a row's sum.
+        Prim::Reduce(ReduceOp::Sum, axes) => {
+            return Z::new(part(x, 0)?.total(axes), part(x, 1)?.total(axes)).value();
+        }
         // These do the same to both parts.
         Prim::Cast
         | Prim::Unary(U::Neg | U::Round)
         | Prim::Binary(B::Add | B::Sub)
-        | Prim::Reduce(ReduceOp::Sum, _)
         | Prim::Cumulative(ReduceOp::Sum, _)
         | Prim::Select
         | Prim::View(_)
