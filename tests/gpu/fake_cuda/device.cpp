@@ -10,12 +10,11 @@ static auto& devices = *new std::map<int, Context>;
 static thread_local Context* bound;
 
 static int device_count() { return setting("FAKE_CUDA_DEVICES", 1); }
-size_t arch() { return setting("FAKE_CUDA_ARCH", 90); }
 size_t capacity() { return setting("FAKE_CUDA_MEMORY", 1 << 30); }
 
 size_t shared_limit() {
-    if (arch() == 90 || arch() / 10 == 10) return MAX_SHARED;
-    return (arch() == 80 ? 163 : arch() < 80 ? 64 : 99) << 10;
+    if (arch() == 90 || arch() / 10 == 10 || arch() / 10 == 11) return MAX_SHARED;
+    return (arch() == 80 || arch() == 87 ? 163 : arch() < 80 ? 64 : 99) << 10;
 }
 
 static Context* device(int index) {

@@ -1,31 +1,13 @@
 // The driver's state. None of it has a destructor, since other threads may still call at exit.
 #pragma once
-#include <functional>
+#include <map>
 #include <mutex>
 #include <set>
-#include <vector>
 
-#include "host.h"
-
-#define ERRORS(X) \
-    X(INVALID_VALUE, 1) X(OUT_OF_MEMORY, 2) X(NOT_INITIALIZED, 3) X(NO_DEVICE, 100) \
-    X(INVALID_DEVICE, 101) X(INVALID_IMAGE, 200) X(INVALID_CONTEXT, 201) \
-    X(NO_BINARY_FOR_GPU, 209) X(INVALID_HANDLE, 400) X(ILLEGAL_STATE, 401) X(NOT_FOUND, 500) \
-    X(ILLEGAL_ADDRESS, 700) X(LAUNCH_OUT_OF_RESOURCES, 701) X(LAUNCH_TIMEOUT, 702) \
-    X(LAUNCH_FAILED, 719) X(NOT_SUPPORTED, 801) X(STREAM_CAPTURE_UNSUPPORTED, 900) \
-    X(STREAM_CAPTURE_INVALIDATED, 901) X(STREAM_CAPTURE_ISOLATION, 905) X(CAPTURED_EVENT, 907) \
-    X(STREAM_CAPTURE_WRONG_THREAD, 908) X(UNKNOWN, 999)
-
-#define X(name, code) name = code,
-enum Result : int { SUCCESS, ERRORS(X) };
-#undef X
-
-#define API extern "C" __attribute__((visibility("default"))) Result
+#include "work.h"
 
 constexpr unsigned MAX_THREADS = 1024, PLAIN_SHARED = 48 << 10, MAX_SHARED = 227 << 10;
 constexpr sim::Dim MAX_BLOCK = {1024, 1024, 64}, MAX_GRID = {0x7fffffff, 65535, 65535};
-// A NaN in every float type, so that an unwritten value spreads even through a product with zero.
-constexpr int UNWRITTEN = 0xff;
 
 inline void require(bool condition, Result otherwise) {
     if (!condition) throw otherwise;
@@ -48,14 +30,14 @@ template <class T> T* valid(T* handle) {
 struct Context : Handle<Context> {
     size_t used = 0, held = 0;
     Result fault = SUCCESS;
-    struct Stream* default_stream = nullptr;
+    Stream* default_stream = nullptr;
     Context* healthy() { return fault ? throw fault : this; }
 };
 
 // `simulator.py` lists the same fields.
 struct Counters {
     size_t launches, graph_launches, captures, modules, live_bytes, pinned_bytes, live_graphs,
-        errors;
+        errors, uploaded_bytes, overlapped_bytes, library_kernels, tile_products[sim::FACTORS];
 };
 
 inline std::mutex lock;
@@ -74,14 +56,13 @@ template <class F> Result call(F body, bool needs_init = true) {
         body();
         return SUCCESS;
     } catch (Result error) {
-        counters.errors++;
+        counters.errors += error != NOT_READY;
         return error;
     }
 }
 
 // device.cpp
 Context* current();
-size_t arch();
 size_t capacity();
 size_t shared_limit();
 
@@ -89,11 +70,26 @@ size_t shared_limit();
 char* map_guarded(size_t size);
 bool on_device(const Context* context, const char* start, size_t size);
 
+// queue.cpp
+struct Queue;
+// A point in the order of work: how many tasks of each queue come before it.
+using Position = std::map<Queue*, size_t>;
+Queue* new_queue(Context* context);
+Position end_of(const Queue* queue);
+void order_after(Queue* queue, const Position& position);
+void enqueue(Queue* queue, Work work);
+bool reached(const Position& position);
+void reach(const Position& position);
+void drain(const Context* context);  // Every context, if it is null.
+bool runs_beside_kernels(Queue* queue);
+bool will_be_written(const char* start, size_t size);
+void violation(Context* context, const std::string& problem);
+
 // stream.cpp
-enum NodeType { KERNEL_NODE = 0, COPY_NODE = 1, ALLOC_NODE = 10, FREE_NODE = 11 };
 bool capturing(Stream* stream);
 void forbid_during_capture();
-void submit(Stream* stream, NodeType type, std::function<void()> work);
+Queue* queue_of(Stream* stream);
+void submit(Stream* stream, Work work);
 
 // launch.cpp
 bool launch_is_lost();

@@ -16,4 +16,6 @@ inline size_t setting(const char* name, size_t otherwise) {
     return value.empty() ? otherwise : std::stoull(value);
 }
 
+inline size_t arch() { return setting("FAKE_CUDA_ARCH", 90); }
+
 inline std::string temporary_name() { return text_setting("TMPDIR", "/tmp") + "/fake-cuda-XXXXXX"; }

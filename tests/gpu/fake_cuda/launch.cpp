@@ -82,10 +82,8 @@ static void run(Module* kernel, sim::Dim grid, sim::Dim block, size_t shared, Ar
         if (!kernel->entry->parameters[i].pointer) continue;
         char* pointer = *static_cast<char**>(arguments[i]);
         if (!pointer || on_device(kernel->context, pointer, 0)) continue;
-        fprintf(stderr, "fake CUDA: argument %zu of %s is not live memory of its device\n", i,
-                kernel->name.c_str());
-        kernel->context->fault = ILLEGAL_ADDRESS;
-        return;
+        return violation(kernel->context, "argument " + std::to_string(i) + " of " + kernel->name +
+                                              " is not live memory of its device");
     }
     run_grid(kernel->name.c_str(), *kernel->entry, kernel->image.waits, grid, block, shared,
              arguments.data());
@@ -102,13 +100,19 @@ API cuLaunchKernel(Module* kernel, unsigned gx, unsigned gy, unsigned gz, unsign
         bool captured = capturing(stream);
         if (launch_is_lost()) return;
         Arguments values;
+        Work work = {KERNEL_NODE, "the kernel " + kernel->name, {}, {}};
         for (size_t i = 0; kernel->entry && i < kernel->entry->count; i++) {
             require(arguments && arguments[i], INVALID_VALUE);
-            values.emplace_back(arguments[i], arguments[i] + kernel->entry->parameters[i].size);
+            const sim::Parameter& parameter = kernel->entry->parameters[i];
+            values.emplace_back(arguments[i], arguments[i] + parameter.size);
+            // How far the kernel reaches from a pointer is not known, so its first byte stands in.
+            char* start = parameter.pointer ? *reinterpret_cast<char**>(arguments[i]) : nullptr;
+            if (start) work.accesses.push_back({start, 1, parameter.writable});
         }
-        submit(stream, KERNEL_NODE, [=, values = std::move(values)]() mutable {
+        work.run = [=, values = std::move(values)]() mutable {
             if (kernel->entry) run(kernel, grid, block, shared, values);
-        });
+        };
+        submit(stream, std::move(work));
         counters.launches += !captured;
     });
 }

@@ -2,7 +2,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <map>
+#include <string_view>
 
 #include "driver.h"
 
@@ -69,24 +69,44 @@ API cuMemAlloc_v2(char** out, size_t size) {
     return call([&] { forbid_during_capture(), *out = allocate(current(), size); });
 }
 
+// Freeing waits for the device, as NVIDIA's driver does.
 API cuMemFree_v2(char* start) {
-    return call([&] { forbid_during_capture(), release(current(), start); });
+    return call([&] { forbid_during_capture(), drain(current()), release(current(), start); });
 }
 
-API cuMemAllocHost_v2(char** out, size_t size) {
-    return call([&] { current(), forbid_during_capture(), *out = allocate(nullptr, size); });
+API cuMemHostAlloc(char** out, size_t size, unsigned flags) {
+    constexpr unsigned ALL_FLAGS = 7;
+    return call([&] {
+        current(), require(flags <= ALL_FLAGS, INVALID_VALUE), forbid_during_capture();
+        *out = allocate(nullptr, size);
+    });
 }
+
+API cuMemAllocHost_v2(char** out, size_t size) { return cuMemHostAlloc(out, size, 0); }
 
 API cuMemFreeHost(char* start) {
-    return call([&] { current(), forbid_during_capture(), release(nullptr, start); });
+    return call([&] {
+        current(), forbid_during_capture(), drain(nullptr);
+        release(nullptr, start);
+    });
 }
 
 API cuMemAllocAsync(char** out, size_t size, Stream* stream) {
-    return call([&] { submit(stream, ALLOC_NODE, [] {}), *out = allocate(current(), size); });
+    return call([&] {
+        // What the stream has been told to free counts as free.
+        if (size > available(current())) reach(end_of(queue_of(stream)));
+        submit(stream, {ALLOC_NODE, "an allocation", {}, [] {}});
+        *out = allocate(current(), size);
+    });
 }
 
 API cuMemFreeAsync(char* start, Stream* stream) {
-    return call([&] { submit(stream, FREE_NODE, [=] { release(current(), start); }); });
+    return call([&] {
+        auto found = allocations.find(start);
+        require(found != allocations.end() && found->second.owner == current(), INVALID_VALUE);
+        auto run = [start, context = current()] { release(context, start); };
+        submit(stream, {FREE_NODE, "a release", {{start, found->second.size, true}}, run});
+    });
 }
 
 enum MemoryType { HOST = 1, DEVICE = 2 };
@@ -105,25 +125,62 @@ struct Copy {
     Side from, to;
     size_t width, height;
 
-    void check() const {
+    size_t span(const Side& side) const { return (height - 1) * side.pitch + width; }
+    std::string_view source() const { return {from.row(0), span(from)}; }
+
+    static bool is_pageable(const Side& side) {
+        return side.type == HOST && !on_device(nullptr, side.row(0), 1);
+    }
+
+    void check(const Context* context) const {
         for (const Side& side : {from, to}) {
-            size_t span = (height - 1) * side.pitch + width;
             require(side.x + width <= side.pitch && side.row(0), INVALID_VALUE);
-            require(side.type == HOST || on_device(current(), side.row(0), span), INVALID_VALUE);
+            const Context* owner = side.type == HOST ? nullptr : context;
+            require(is_pageable(side) || on_device(owner, side.row(0), span(side)), INVALID_VALUE);
         }
+    }
+
+    void run(const Context* context, const char* source) const {
+        check(context);  // A graph can outlive the memory.
+        for (size_t i = 0; i < height; i++) memmove(to.row(i), source + i * from.pitch, width);
     }
 };
 
+// The driver takes pageable memory before the call returns, and reads pinned memory at any time
+// until the copy is known to be done.
+static void plan_upload(const Copy& copy, Context* context, Queue* queue, Work& work) {
+    size_t bytes = copy.width * copy.height;
+    counters.uploaded_bytes += bytes;
+    if (copy.is_pageable(copy.from)) {
+        work.run = [=, taken = std::string(copy.source())] { copy.run(context, taken.data()); };
+        return;
+    }
+    if (runs_beside_kernels(queue)) counters.overlapped_bytes += bytes;
+    if (will_be_written(copy.source().data(), copy.source().size())) return;
+    std::hash<std::string_view> hash;
+    work.run = [=, before = hash(copy.source())] {
+        copy.run(context, copy.from.row(0));
+        if (hash(copy.source()) != before)
+            violation(context, "the host changed pinned memory that a copy had yet to read");
+    };
+}
+
 API cuMemcpy2DAsync_v2(const Copy* request, Stream* stream) {
     return call([&, copy = *request] {
-        current();
+        Context* context = current();
         if (copy.width == 0 || copy.height == 0) return;
-        copy.check();
-        submit(stream, COPY_NODE, [copy] {
-            copy.check();  // A graph can outlive the memory.
-            for (size_t i = 0; i < copy.height; i++)
-                memmove(copy.to.row(i), copy.from.row(i), copy.width);
-        });
+        copy.check(context);
+        auto place = [](const Side& side) { return side.type == HOST ? "host" : "device"; };
+        std::string name = std::string("a copy from ") + place(copy.from) + " to " + place(copy.to);
+        Work work = {COPY_NODE, name, {}, [=] { copy.run(context, copy.from.row(0)); }};
+        for (const Side* side : {&copy.from, &copy.to})
+            if (!copy.is_pageable(*side))
+                work.accesses.push_back({side->row(0), copy.span(*side), side == &copy.to});
+        if (capturing(stream)) return submit(stream, std::move(work));
+        Queue* queue = queue_of(stream);
+        if (copy.from.type == HOST) plan_upload(copy, context, queue, work);
+        submit(stream, std::move(work));
+        if (copy.is_pageable(copy.to)) reach(end_of(queue)), context->healthy();
     });
 }
 

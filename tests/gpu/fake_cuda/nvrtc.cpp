@@ -85,7 +85,8 @@ static bool succeeds(Strings command, const path& log) {
     return status == 0;
 }
 
-static string compile_for_host(const string& source, const string& name, const Strings& includes) {
+static string compile_for_host(const string& source, const string& name, const Strings& includes,
+                               unsigned arch) {
     Dl_info self;
     dladdr(reinterpret_cast<void*>(compile_for_host), &self);
     path prelude = path(self.dli_fname).parent_path() / "../include/prelude.h";
@@ -103,7 +104,8 @@ static string compile_for_host(const string& source, const string& name, const S
         "-fsanitize=bounds-strict",  // Otherwise GCC skips an array that ends a struct.
 #endif
         "-fno-sanitize=float-cast-overflow,vptr", "-fsanitize-undefined-trap-on-error",
-        "-include", prelude, input, "-o", output, "-lm",
+        "-D__CUDA_ARCH__=" + std::to_string(10 * arch), "-include", prelude, input,
+        "-o", output, "-lm",
     };
     for (const string& include : includes) command.push_back("-I" + include);
     bool compiled = succeeds(command, log);
@@ -166,7 +168,8 @@ static string compile(const string& source, const Strings& options) {
         compile_with_real(real, source, others);
     if (kernel.empty()) throw Failure{COMPILATION, "the source has no extern \"C\" kernel"};
 
-    string object = setting("FAKE_CUDA_RUN", 1) ? compile_for_host(source, name, includes) : "";
+    bool runs = setting("FAKE_CUDA_RUN", 1);
+    string object = runs ? compile_for_host(source, name, includes, image.arch) : "";
     memcpy(image.magic, image.MAGIC, sizeof image.magic);
     image.max_threads = kernel[2].empty() ? -1 : std::stoi(kernel[2]);
     image.waits = !split(source, "__sync|wmma").empty();

@@ -1,5 +1,6 @@
-// Streams, events, capture and graphs. Work runs as it is submitted, unless it is captured.
+// Streams, events, capture and graphs.
 #include <chrono>
+#include <memory>
 #include <thread>
 #include <utility>
 
@@ -8,23 +9,25 @@
 using Clock = std::chrono::steady_clock;
 enum CaptureMode { GLOBAL, THREAD_LOCAL, RELAXED };
 
-struct Node {
-    NodeType type;
-    std::function<void()> work;
-};
+constexpr unsigned NON_BLOCKING = 1, NO_TIMING = 2;
+// Work that is only ever polled has to end some time.
+constexpr size_t PATIENCE = 1000;
 
 struct Graph : Handle<Graph> {
     Context* context = current();
-    std::vector<Node> nodes;
+    std::vector<Work> nodes;
 };
 
 struct Executable : Handle<Executable> {
     Context* context;
-    std::vector<Node> nodes;
+    std::shared_ptr<std::vector<Work>> nodes;  // A launch may outlive the handle.
 };
 
 struct Stream : Handle<Stream> {
     Context* context = current();
+    Queue* queue = new_queue(context);
+    bool blocking = true;
+    size_t polls = 0;
     Graph* capture = nullptr;
     CaptureMode mode;
     std::thread::id capturer;
@@ -37,7 +40,10 @@ struct Stream : Handle<Stream> {
 struct Event : Handle<Event> {
     Context* context = current();
     Stream* captured_on = nullptr;
-    Clock::time_point time;
+    bool timed = true;
+    Position position;
+    size_t polls = 0;
+    std::shared_ptr<Clock::time_point> time;
 };
 
 static thread_local CaptureMode thread_mode = GLOBAL;
@@ -69,30 +75,88 @@ void forbid_during_capture() {
     }
 }
 
-void submit(Stream* stream, NodeType type, std::function<void()> work) {
-    stream = in_context(stream);
-    if (!stream->capture) return work();
-    require(!stream->invalidated, STREAM_CAPTURE_INVALIDATED);
-    stream->capture->nodes.push_back({type, std::move(work)});
+// The default stream and the blocking streams wait for each other.
+Queue* queue_of(Stream* stream) {
+    stream = resolve(stream);
+    Stream* fallback = stream->context->default_stream;
+    for (auto handle : Stream::live) {
+        auto other = static_cast<Stream*>(handle);
+        bool both_block = stream->blocking && other->blocking && other->context == stream->context;
+        if (both_block && (stream == fallback || other == fallback))
+            order_after(stream->queue, end_of(other->queue));
+    }
+    return stream->queue;
 }
 
-API cuStreamCreate(Stream** out, unsigned) { return call([&] { *out = new Stream; }); }
-API cuStreamCreateWithPriority(Stream** out, unsigned, int) { return cuStreamCreate(out, 0); }
+void submit(Stream* stream, Work work) {
+    stream = in_context(stream);
+    if (!stream->capture) return enqueue(queue_of(stream), std::move(work));
+    require(!stream->invalidated, STREAM_CAPTURE_INVALIDATED);
+    stream->capture->nodes.push_back(std::move(work));
+}
+
+static void await(Context* context, const Position& position) {
+    forbid_during_capture();
+    reach(position);
+    context->healthy();
+}
+
+static void poll(Context* context, const Position& position, size_t& polls) {
+    forbid_during_capture();
+    require(reached(position) || ++polls >= PATIENCE, NOT_READY);
+    polls = 0;
+    await(context, position);
+}
+
+API cuStreamCreate(Stream** out, unsigned flags) {
+    return call([&] {
+        require(flags <= NON_BLOCKING, INVALID_VALUE);
+        (*out = new Stream)->blocking = flags != NON_BLOCKING;
+    });
+}
+
+API cuStreamCreateWithPriority(Stream** out, unsigned flags, int) {
+    return cuStreamCreate(out, flags);
+}
+
 API cuStreamDestroy_v2(Stream* stream) { return call([&] { delete valid(stream); }); }
-API cuCtxSynchronize() { return call([] { current(), forbid_during_capture(); }); }
+
+API cuCtxSynchronize() {
+    return call([] { current(), forbid_during_capture(), drain(current()), current(); });
+}
 
 API cuCtxGetStreamPriorityRange(int* least, int* greatest) {
     return call([&] { current(), *least = 0, *greatest = -5; });
 }
 
+static Stream* outside_capture(Stream* stream) {
+    stream = resolve(stream);
+    if (stream->capture) stream->spoil(STREAM_CAPTURE_UNSUPPORTED);
+    return stream;
+}
+
 API cuStreamSynchronize(Stream* stream) {
     return call([&] {
-        if (resolve(stream)->capture) stream->spoil(STREAM_CAPTURE_UNSUPPORTED);
-        forbid_during_capture();
+        stream = outside_capture(stream);
+        await(stream->context, end_of(queue_of(stream)));
     });
 }
 
-API cuEventCreate(Event** out, unsigned) { return call([&] { *out = new Event; }); }
+API cuStreamQuery(Stream* stream) {
+    return call([&] {
+        stream = outside_capture(stream);
+        poll(stream->context, end_of(queue_of(stream)), stream->polls);
+    });
+}
+
+API cuStreamIsCapturing(Stream* stream, int* out) {
+    return call([&] { stream = resolve(stream), *out = !!stream->capture + stream->invalidated; });
+}
+
+API cuEventCreate(Event** out, unsigned flags) {
+    return call([&] { (*out = new Event)->timed = !(flags & NO_TIMING); });
+}
+
 API cuEventDestroy_v2(Event* event) { return call([&] { delete valid(event); }); }
 
 API cuEventRecord(Event* event, Stream* stream) {
@@ -101,27 +165,41 @@ API cuEventRecord(Event* event, Stream* stream) {
         require(valid(event)->context == stream->context, INVALID_HANDLE);
         require(!stream->invalidated, STREAM_CAPTURE_INVALIDATED);
         event->captured_on = stream->capture ? stream : nullptr;
-        event->time = Clock::now();
+        if (stream->capture) return;
+        auto time = event->time = std::make_shared<Clock::time_point>();
+        enqueue(queue_of(stream), {EVENT_NODE, "an event", {}, [time] { *time = Clock::now(); }});
+        event->position = end_of(stream->queue);
+        event->polls = 0;
     });
 }
 
 // An event knows its context, so the waiting thread needs none.
+static Event* outside_capture(Event* event) {
+    valid(event)->context->healthy();
+    Stream* stream = event->captured_on;
+    if (Stream::live.count(stream) && stream->capture) stream->spoil(CAPTURED_EVENT);
+    require(!stream, CAPTURED_EVENT);
+    return event;
+}
+
 API cuEventSynchronize(Event* event) {
+    return call([&] { outside_capture(event), await(event->context, event->position); });
+}
+
+API cuEventQuery(Event* event) {
     return call([&] {
-        valid(event)->context->healthy();
-        Stream* stream = event->captured_on;
-        if (Stream::live.count(stream) && stream->capture) stream->spoil(CAPTURED_EVENT);
-        require(!stream, CAPTURED_EVENT);
-        forbid_during_capture();
+        outside_capture(event);
+        poll(event->context, event->position, event->polls);
     });
 }
 
-API cuEventQuery(Event* event) { return cuEventSynchronize(event); }
-
 API cuEventElapsedTime_v2(float* out, Event* start, Event* end) {
     return call([&] {
-        auto elapsed = valid(end)->time - valid(start)->time;
-        *out = std::chrono::duration<float, std::milli>(elapsed).count();
+        for (Event* event : {start, end}) {
+            require(valid(event)->timed && event->time, INVALID_HANDLE);
+            require(reached(event->position), NOT_READY);
+        }
+        *out = std::chrono::duration<float, std::milli>(*end->time - *start->time).count();
     });
 }
 
@@ -131,6 +209,7 @@ API cuStreamWaitEvent(Stream* stream, Event* event, unsigned) {
         if (valid(event)->captured_on == stream) return;
         if (stream->capture) stream->spoil(STREAM_CAPTURE_ISOLATION);
         require(!event->captured_on, NOT_SUPPORTED);  // A card would spread the capture.
+        order_after(stream->queue, event->position);
     });
 }
 
@@ -164,7 +243,7 @@ API cuStreamEndCapture(Stream* stream, Graph** out) {
     });
 }
 
-API cuGraphGetNodes(Graph* graph, Node** out, size_t* count) {
+API cuGraphGetNodes(Graph* graph, Work** out, size_t* count) {
     return call([&] {
         size_t size = valid(graph)->nodes.size();
         *count = out ? std::min(*count, size) : size;
@@ -172,13 +251,14 @@ API cuGraphGetNodes(Graph* graph, Node** out, size_t* count) {
     });
 }
 
-API cuGraphNodeGetType(Node* node, NodeType* out) { return call([&] { *out = node->type; }); }
+API cuGraphNodeGetType(Work* node, NodeType* out) { return call([&] { *out = node->type; }); }
 API cuGraphDestroy(Graph* graph) { return call([&] { delete valid(graph); }); }
 
 API cuGraphInstantiateWithFlags(Executable** out, Graph* graph, unsigned long long) {
     return call([&] {
         current(), valid(graph);
-        *out = new Executable{{}, graph->context, graph->nodes};
+        auto nodes = std::make_shared<std::vector<Work>>(graph->nodes);
+        *out = new Executable{{}, graph->context, nodes};
         counters.live_graphs++;
     });
 }
@@ -197,7 +277,15 @@ API cuGraphLaunch(Executable* graph, Stream* stream) {
         if (capturing(stream)) stream->spoil(STREAM_CAPTURE_UNSUPPORTED);
         if (launch_is_lost()) return;
         counters.graph_launches++;
-        for (const Node& node : graph->nodes)
-            if (!graph->context->fault) node.work();
+        Work work = {COPY_NODE, "a graph", {}, {}};
+        for (const Work& node : *graph->nodes) {
+            if (node.type == KERNEL_NODE) work.type = KERNEL_NODE;
+            work.accesses.insert(work.accesses.end(), node.accesses.begin(), node.accesses.end());
+        }
+        work.run = [context = graph->context, nodes = graph->nodes] {
+            for (const Work& node : *nodes)
+                if (!context->fault) node.run();
+        };
+        submit(stream, std::move(work));
     });
 }

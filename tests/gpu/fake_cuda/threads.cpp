@@ -51,6 +51,11 @@ static void yield(Wait scope, size_t tag) {
     if (!_setjmp(fiber->state)) _longjmp(scheduler, 1);
 }
 
+static void fail(const char* problem) {
+    report(problem);
+    abort();
+}
+
 static void serve() {
     for (;;) {
         kernel->run(&thread, kernel_arguments);
@@ -77,9 +82,8 @@ static void resume(Fiber& next) {
 }
 
 static void require_together(const Fiber& one, const Fiber& other) {
-    if (one.stop == other.stop) return;
-    report("a barrier or matrix operation that not all threads reach alike");
-    abort();
+    if (one.stop != other.stop)
+        fail("a barrier or matrix operation that not all threads reach alike");
 }
 
 // A warp runs on until it needs the others, which gives a missing barrier its best chance to show.
@@ -112,7 +116,7 @@ void run_grid(const char* name, const sim::Entry& entry, bool waits, sim::Dim gr
               size_t shared, void** arguments) {
     static char* shared_end = map_guarded(MAX_SHARED) + MAX_SHARED;
     shared = (shared + 31) / 32 * 32;  // Matrix loads need this alignment.
-    thread = {{}, {}, block, grid, shared_end - shared, false, yield};
+    thread = {{}, {}, block, grid, shared_end - shared, false, yield, fail, counters.tile_products};
     kernel_name = name, kernel = &entry, kernel_arguments = arguments;
     size_t count = 0;
     each(block, [&](sim::Dim index) { fibers[count++].index = index; });

@@ -11,17 +11,22 @@ struct Dim {
 
 enum class Wait { Exit, Block, Warp };
 
+// What tensor cores multiply.
+enum Factor { TF32, FLOAT16, BFLOAT16, FACTORS };
+
 // The running thread's view of its launch.
 struct Thread {
     Dim index, block, block_dim, grid_dim;
     char* shared;
     bool leads_warp;  // It runs before the rest of its warp.
     void (*wait)(Wait scope, size_t tag);  // All threads in the scope must give the same tag.
+    void (*fail)(const char* problem);
+    size_t* tile_products;  // A count for each `Factor`.
 };
 
 struct Parameter {
     size_t size;
-    bool pointer;
+    bool pointer, writable;
 };
 
 // Exported by each compiled kernel as `sim_entry`.

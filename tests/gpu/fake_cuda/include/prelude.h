@@ -26,16 +26,26 @@ static const Thread* self;
 
 template <class T> constexpr bool is_pointer = false;
 template <class T> constexpr bool is_pointer<T*> = true;
+template <class T> constexpr bool is_writable = is_pointer<T>;
+template <class T> constexpr bool is_writable<const T*> = false;
+
+// Each parameter lies at a multiple of its alignment, and the gaps count towards the limit.
+template <class... A> constexpr size_t parameter_bytes() {
+    size_t sizes[] = {sizeof(A)..., 0}, alignments[] = {alignof(A)..., 1}, end = 0;
+    for (size_t i = 0; i < sizeof...(A); i++)
+        end = (end + alignments[i] - 1) / alignments[i] * alignments[i] + sizes[i];
+    return end;
+}
 
 template <auto kernel> struct Trampoline;
 template <class... A, void (*kernel)(A...)> struct Trampoline<kernel> {
-    static_assert((sizeof(A) + ... + 0) <= 32764, "the parameters are too large for a launch");
+    static_assert(parameter_bytes<A...>() <= 32764, "the parameters are too large for a launch");
     Trampoline(const A&... values) { kernel(values...); }
     static void run(const Thread* thread, void** arguments) {
         self = thread;
         Trampoline{*static_cast<A*>(*arguments++)...};  // Only braces evaluate left to right.
     }
-    static constexpr Parameter parameters[] = {{sizeof(A), is_pointer<A>}..., {}};
+    static constexpr Parameter parameters[] = {{sizeof(A), is_pointer<A>, is_writable<A>}..., {}};
     static constexpr Entry entry = {run, sizeof...(A), parameters};
 };
 
