@@ -8,11 +8,13 @@ from dataclasses import asdict, dataclass
 import burnish as bn
 import ours
 from burnish import _core
+from report import Report, show_seconds
 from timing import compare, in_new_process
 from workloads import CNN
 
+NAME = "first-call"
 # The most seconds that are wanted, by kind of device.
-TARGETS = {"cold": {"cuda": 20}, "warm": {"cuda": 3}}
+TARGETS = {"cold": {"cuda": 5}, "warm": {"cuda": 1}}
 # Drivers keep compiled kernels too, which would make a cold start look better than it is.
 _CACHES = (
     "BURNISH_CACHE_DIR",
@@ -41,6 +43,20 @@ def measure(device: bn.Device) -> dict[str, FirstCall]:
     for result in results.values():
         compare(result.loss, expected, CNN.dtype)
     return results
+
+
+def table(device: bn.Device, report: Report) -> None:
+    kernels = "Kernels compiled", "Read from disk"
+    report.table("Kernel cache", "Set-up", "First call of `cnn`", *kernels, "Target")
+    with report.attempt(NAME):
+        for cache, result in measure(device).items():
+            verdict = ""
+            if limit := TARGETS[cache].get(device.kind):
+                verdict = report.verdict(
+                    f"{NAME} ({cache})", f"under {limit} s", result.call < limit
+                )
+            times = show_seconds(result.set_up), show_seconds(result.call)
+            report.row(cache, *times, result.compiled, result.from_disk, verdict)
 
 
 def _here() -> FirstCall:

@@ -18,7 +18,8 @@ import burnish as bn
 import ours
 from burnish import nn, optim
 from timing import Mismatch, Side, compare, take_turns
-from workloads import Step, workloads
+from work import Step
+from workloads import workloads
 
 # The most that `fit` is wanted to cost, as a multiple of the bare loop's time.
 TARGET = 1.1
@@ -46,8 +47,8 @@ def measure(name: str, device: bn.Device, rounds: int) -> Result:
     """Time one of `LENGTHS`, after checking that both sides learn the same weights."""
     work = next(each.work for each in workloads(device.kind) if each.name == name)
     assert isinstance(work, Step)
-    (batches, epochs), (size, *shape) = LENGTHS[name], work.shape
-    data = tuple(replace(work, shape=(batches * size, *shape)).arrays())
+    batches, epochs = LENGTHS[name]
+    data = tuple(replace(work, batch=batches * work.batch).arrays())
     memory: list[int] = []
 
     def note_memory(run: bn.train.Run, logs: dict[str, float]) -> None:
@@ -78,7 +79,7 @@ def _bare(work: Step, data: tuple[Any, ...], epochs: int) -> Side:
         return loss
 
     def train() -> nn.Module:
-        loader = bn.data.Loader(data, work.shape[0], shuffle=True, seed=0)
+        loader = bn.data.Loader(data, work.batch, shuffle=True, seed=0)
         for _ in range(epochs):
             for x, y in loader:
                 step(x, y)
@@ -92,7 +93,7 @@ def _fit(work: Step, data: tuple[Any, ...], epochs: int, callbacks: list[Any]) -
     opt = optim.Adam(model, lr=work.lr)
 
     def train() -> nn.Module:
-        options = {"batch_size": work.shape[0], "seed": 0, "callbacks": callbacks, "verbose": False}
+        options = {"batch_size": work.batch, "seed": 0, "callbacks": callbacks, "verbose": False}
         bn.train.fit(model, data, loss="cross_entropy", optimizer=opt, epochs=epochs, **options)
         return model
 

@@ -23,6 +23,10 @@ class Mismatch(Exception):
     """Two sides did not compute the same numbers."""
 
 
+class Absent(Exception):
+    """A side cannot run here, for the reason that is given."""
+
+
 class Crashed(Exception):
     """A new process failed."""
 
@@ -74,7 +78,9 @@ def take_turns(sides: Sequence[Side], rounds: int) -> list[list[float]]:
     for _ in range(rounds):
         for side, count, own in zip(sides, calls, times, strict=True):
             time.sleep(SETTLE_SECONDS)
-            side.time(1)
+            # This wakes the threads and fills the caches, which a long call does not notice.
+            if count > 1:
+                side.time(1)
             own.append(side.time(count))
     return times
 

@@ -9,8 +9,10 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import burnish as bn
+from report import Report
 from timing import compare, in_new_process
 
+NAME = "checkpoint"
 LAYERS, LAYERS_PER_BLOCK, WIDTH, BATCH = 32, 4, 256, 8192
 MODES = ("eager", "jit")
 # The least that `checkpoint` is wanted to divide the peak by.
@@ -34,6 +36,19 @@ def measure(device: bn.Device, mode: str) -> tuple[Peak, Peak]:
     )
     compare(checkpointed.norms, plain.norms, "float32")
     return plain, checkpointed
+
+
+def table(device: bn.Device, report: Report) -> None:
+    peaks = f"Peak of a {LAYERS}-layer gradient", "With `checkpoint`"
+    report.table("Workload", *peaks, "Ratio", "Target")
+    for mode in MODES:
+        name = f"{NAME} ({mode})"
+        with report.attempt(name):
+            plain, checkpointed = (peak.bytes for peak in measure(device, mode))
+            ratio = plain / checkpointed
+            sizes = (f"{size / 2**20:.0f} MiB" for size in (plain, checkpointed))
+            verdict = report.verdict(name, str(TARGET), ratio >= TARGET)
+            report.row(f"`{name}`", *sizes, f"{ratio:.2f}", verdict)
 
 
 def _block(weights: list[bn.Tensor], x: bn.Tensor) -> bn.Tensor:

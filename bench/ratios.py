@@ -1,0 +1,116 @@
+"""The table of each workload's time beside its peers'."""
+
+import gc
+import statistics
+import sys
+from dataclasses import dataclass
+
+import burnish as bn
+import ours
+import peers
+from report import Report, show_seconds
+from timing import Absent, Mismatch, Side, compare, take_turns
+from workloads import MEASURED, Goal, Peer, Workload
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """The quartiles of a peer's time divided by ours."""
+
+    workload: Workload
+    peer: Peer
+    low: float
+    median: float
+    high: float
+    target: float | None
+
+
+@dataclass(frozen=True)
+class Times:
+    """The seconds that a call took in each round, and why any side could not run."""
+
+    ours: list[float]
+    theirs: dict[Peer, list[float]]
+    absent: dict[Peer, str]
+
+
+def measure(workload: Workload, device: bn.Device, rounds: int) -> Times:
+    """Time all the sides in the same rounds, after comparing their results."""
+    work, our_side = workload.work, ours.side(workload.work, device)
+    sides: dict[Peer, Side] = {}
+    absent: dict[Peer, str] = {}
+    for peer in (peer for goal in workload.goals for peer in goal.peers):
+        try:
+            sides[peer] = peers.side(peer, work, device)
+        except Absent as reason:
+            absent[peer] = str(reason)
+    # For a training step, the later losses also show that the sides made the same updates.
+    for _ in range(4):
+        result = our_side.result()
+        for peer, side in sides.items():
+            try:
+                compare(result, side.result(), work.dtype)
+            except Mismatch as error:
+                raise Mismatch(f"beside {peer}, {error}") from None
+    our_times, *their_times = take_turns([our_side, *sides.values()], rounds)
+    return Times(our_times, dict(zip(sides, their_times, strict=True)), absent)
+
+
+def table(
+    chosen: list[Workload], device: bn.Device, rounds: int, report: Report
+) -> tuple[dict[str, float], list[Ratio]]:
+    """Print the table. Return our median time for each workload that ran, and the ratios."""
+    report.table("Workload", "Peer", "Burnish", "Peer's time", "Ratio", "Quartiles", "Target")
+    seconds, ratios = {}, []
+    for workload in chosen:
+        with report.attempt(workload.name):
+            try:
+                times = measure(workload, device, rounds)
+            except Absent as reason:
+                times = Times([], {}, {p: str(reason) for g in workload.goals for p in g.peers})
+            else:
+                seconds[workload.name] = statistics.median(times.ours)
+            for goal in workload.goals:
+                ratios += _rows(workload, goal, times, report)
+        _release_memory(device)
+    return seconds, ratios
+
+
+def _rows(workload: Workload, goal: Goal, times: Times, report: Report) -> list[Ratio]:
+    """Print a row for each peer. The target is on that of the fastest, or of one that is absent."""
+    quartiles = {
+        peer: statistics.quantiles(
+            [b / a for a, b in zip(times.ours, own, strict=True)], n=4, method="inclusive"
+        )
+        for peer, own in times.theirs.items()
+    }
+    # An absent peer might have been the fastest, so the target cannot be met without it.
+    judge = min(goal.peers, key=lambda peer: quartiles[peer][1] if peer in quartiles else -1)
+    our_time = show_seconds(statistics.median(times.ours)) if times.ours else "absent"
+    ratios = []
+    for peer in goal.peers:
+        target, label = goal.target if peer is judge else None, str(peer)
+        if peer in quartiles:
+            low, median, high = quartiles[peer]
+            ratios.append(Ratio(workload, peer, low, median, high, target))
+            their_time = show_seconds(statistics.median(times.theirs[peer]))
+            cells = their_time, f"{median:.2f}", f"{low:.2f} to {high:.2f}"
+            met = target is not None and median >= target
+            label += " (the faster)" * (peer is judge and len(goal.peers) > 1)
+        else:
+            cells, met = (f"absent: {times.absent[peer]}", "", ""), False
+        verdict = ""
+        if target is not None:
+            text = "measured" if target == MEASURED else f"{target:g}"
+            verdict = report.verdict(f"{workload.name} ({peer})", text, met)
+        report.row(f"`{workload.name}`", label, our_time, *cells, verdict)
+    return ratios
+
+
+def _release_memory(device: bn.Device) -> None:
+    """What one library keeps for reuse on a card, the next workload's other sides may need."""
+    if device.kind != "cpu":
+        gc.collect()
+        bn.empty_cache()
+        if torch_peer := sys.modules.get("torch_peer"):
+            torch_peer.release_memory()
