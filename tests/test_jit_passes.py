@@ -60,16 +60,16 @@ def test_bias_and_relu_are_a_matmul_epilogue(batch):
     assert plan == ["matmul+bias+relu"]
 
 
-def test_a_bias_along_the_rows_is_no_epilogue():
+def test_a_bias_along_the_rows_is_not_taken_for_one_along_the_columns():
     plan = check(*[lambda x, b: x @ x + b] * 2, normal(4, 4), normal(4, 1))
-    assert plan == ["matmul", "fused[add]"]
+    assert plan == ["matmul+fused[add]"]
 
 
 def test_a_product_that_is_also_read_unchanged_keeps_its_value():
     plan = check(
         lambda x: bn.relu(x @ x) - x @ x, lambda x: np.maximum(x @ x, 0) - x @ x, normal(4, 4)
     )
-    assert plan == ["matmul", "fused[relu sub]"]
+    assert plan == ["matmul+fused[relu sub]"]
 
 
 def test_a_convolution_chain_stays_channels_last():
@@ -77,8 +77,7 @@ def test_a_convolution_chain_stays_channels_last():
         return F.conv2d(F.max_pool2d(bn.tanh(F.conv2d(x, w)), 2), w)
 
     assert kernels(chain, normal(2, 3, 12, 12), normal(3, 3, 3, 3)) == [
-        "conv",
-        "fused[tanh]",
+        "conv+fused[tanh]",
         "max_pool",
         "conv",
     ]

@@ -17,26 +17,6 @@ pytestmark = pytest.mark.nvrtc
 DRIVER = "from gpu import simulator; driver = simulator.Driver()\n"
 
 
-@pytest.fixture(scope="session")
-def simulated(tmp_path_factory):
-    """Makes the environment of a process with a simulated card."""
-    folder = tmp_path_factory.mktemp("cuda")
-
-    def environment(**settings):
-        # Kernels from the cache would not reach NVIDIA's compiler, nor the dump.
-        is_real = "real_nvrtc" in settings
-        kernels = tmp_path_factory.mktemp("kernels") if is_real else folder / "kernels"
-        return simulator.build(folder, **settings) | {
-            # The simulated NVRTC comes before NVIDIA's.
-            "PYTHONPATH": os.pathsep.join([str(folder), *sys.path]),
-            "BURNISH_CACHE_DIR": str(kernels),
-            "BURNISH_DEVICE": "",
-            "BURNISH_TEST_REQUIRE": "cuda",
-        }
-
-    return environment
-
-
 def test_the_tests_of_a_gpu_pass(simulated):
     tests = [
         "gpu/test_devices.py",

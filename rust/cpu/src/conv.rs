@@ -8,7 +8,7 @@ use burnish_ir::{
     Result, Scalar, Step, StepOp, Strides, Window,
 };
 
-use crate::product::{Geometry, Offsets, Pointers, Product};
+use crate::product::{Finish, Geometry, Offsets, Pointers, Producer, Product};
 use crate::program::Launch;
 use crate::simd::Real;
 use crate::{fused, memory};
@@ -53,9 +53,13 @@ impl<T: Real> Plan<T> {
     }
 }
 
-impl<T: Real> Launch for Plan<T> {
-    unsafe fn run(&self, inputs: &[Arg], outputs: &[Arg]) -> Result<()> {
-        let mut pointers = Pointers::new(inputs, &outputs[0], self.bias_offset);
+impl<T: Real> Producer for Plan<T> {
+    fn has_blocks(&self, pitch: usize) -> bool {
+        self.clear.is_none() && matches!(&self.products[..], [only] if only.has_blocks(pitch))
+    }
+
+    unsafe fn produce(&self, inputs: &[Arg], output: &Arg, finish: Option<Finish>) -> Result<()> {
+        let mut pointers = Pointers::new(inputs, output, self.bias_offset);
         let buffer;
         // SAFETY: the plans and geometries come from the layouts that the caller's buffers cover,
         // and from that of the padded buffer, whose margins hold every tap.
@@ -67,8 +71,8 @@ impl<T: Real> Launch for Plan<T> {
                 padding.interior.run(&inputs[..1], &padded)?;
                 pointers.a = memory::address(&padded[0], 0);
             }
-            self.clear.iter().try_for_each(|clear| clear.run(&[], outputs))?;
-            self.products.iter().try_for_each(|product| product.run(pointers))
+            self.clear.iter().try_for_each(|clear| clear.run(&[], &[*output]))?;
+            self.products.iter().try_for_each(|product| product.run(pointers, finish))
         }
     }
 }

@@ -7,6 +7,7 @@ mod attention;
 mod conv;
 mod copy;
 mod cumulative;
+mod followed;
 mod fork;
 mod fused;
 mod loops;

@@ -1,10 +1,11 @@
 //! Running tasks one after another.
 
-use burnish_ir::{Arg, Buffer, DType, Executable, Op, Operand, Result, Task, Use};
+use burnish_ir::{Arg, Buffer, DType, Executable, Layout, Op, Operand, Result, Task, Use};
 use smallvec::SmallVec;
 
+use crate::product::{Matmul, Producer};
 use crate::softmax_tile::Float;
-use crate::{attention, conv, cumulative, fused, memory, pool, product, scatter, sort};
+use crate::{attention, conv, cumulative, followed, fused, memory, pool, scatter, sort};
 
 /// An [`Op`] made ready for operands of fixed dtypes and layouts.
 pub trait Launch: Send + Sync {
@@ -61,11 +62,20 @@ impl Executable for Program {
     }
 }
 
+pub fn operands(uses: &[Use]) -> Vec<Operand> {
+    uses.iter().map(|used| used.operand.clone()).collect()
+}
+
 fn prepare(task: &Task) -> Box<dyn Launch> {
-    let operands = |uses: &[Use]| uses.iter().map(|used| used.operand.clone()).collect::<Vec<_>>();
     let (inputs, outputs) = (operands(&task.inputs), operands(&task.outputs));
     match &task.op {
         Op::Fused(kernel) => Box::new(fused::Plan::new(kernel, &inputs, &outputs)),
+        Op::Maps(_) => Box::new(fused::Many::new(task)),
+        Op::Matmul(..) | Op::Conv(..) => Box::new(producer(&task.op, &inputs, &outputs[0])),
+        Op::Followed(how) => {
+            let product = producer(&how.product, &inputs[..how.factors], &how.result);
+            Box::new(followed::Plan::new(how, product, &inputs, &outputs))
+        }
         Op::Scatter(how) => scatter::plan(*how, &inputs, &outputs[0]),
         Op::Cumulative(op, axis) => cumulative::plan(*op, *axis, &inputs[0], &outputs[0]),
         Op::ArgSort => sort::plan(&inputs[0], &outputs[0]),
@@ -74,15 +84,32 @@ fn prepare(task: &Task) -> Box<dyn Launch> {
     }
 }
 
-/// Prepares one of the kernels that exist for float32 and float64.
+fn producer(op: &Op, inputs: &[Operand], output: &Operand) -> Box<dyn Producer> {
+    fn typed<T: Float>(op: &Op, inputs: &[Operand], out: &Layout) -> Box<dyn Producer> {
+        match op {
+            Op::Matmul(_, epilogue) => Box::new(Matmul::<T>::new(inputs, out, *epilogue)),
+            Op::Conv(kind, conv, epilogue) => {
+                Box::new(conv::Plan::<T>::new(*kind, conv, inputs, out, *epilogue))
+            }
+            _ => unreachable!("{op:?} is no product"),
+        }
+    }
+    let typed = if output.dtype == DType::F32 { typed::<f32> } else { typed::<f64> };
+    typed(op, inputs, &output.layout)
+}
+
+impl Launch for Box<dyn Producer> {
+    unsafe fn run(&self, inputs: &[Arg], outputs: &[Arg]) -> Result<()> {
+        // SAFETY: the contract is the same.
+        unsafe { self.produce(inputs, &outputs[0], None) }
+    }
+}
+
+/// Prepares one of the other kernels that exist for float32 and float64.
 fn prepare_real<T: Float>(op: &Op, inputs: &[Operand], outputs: &[Operand]) -> Box<dyn Launch> {
     assert_eq!(outputs[0].dtype, T::DTYPE);
     let out = &outputs[0].layout;
     match op {
-        Op::Matmul(_, epilogue) => Box::new(product::Matmul::<T>::new(inputs, out, *epilogue)),
-        Op::Conv(kind, conv, epilogue) => {
-            Box::new(conv::Plan::<T>::new(*kind, conv, inputs, out, *epilogue))
-        }
         Op::Pool(kind, window) => Box::new(pool::Plan::<T>::new(*kind, window, inputs, out)),
         Op::Attention(how, parts) => {
             Box::new(attention::Plan::<T>::new(*how, parts, inputs, outputs))

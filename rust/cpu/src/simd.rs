@@ -165,6 +165,8 @@ pub trait Real: Pod + Send + Sync + PartialOrd + std::ops::AddAssign + From<f32>
     fn add<S: Isa>(simd: S, a: Self::Vector<S>, b: Self::Vector<S>) -> Self::Vector<S>;
     /// `a * b + c`.
     fn mul_add<S: Isa>(simd: S, abc: [Self::Vector<S>; 3]) -> Self::Vector<S>;
+    /// The sum of the lanes.
+    fn total<S: Isa>(simd: S, a: Self::Vector<S>) -> Self;
     /// `if a < b { x } else { y }`.
     fn if_less<S: Isa>(simd: S, abxy: [Self::Vector<S>; 4]) -> Self::Vector<S>;
     /// `if a == b { x } else { y }`.
@@ -189,7 +191,7 @@ pub const fn lanes<T: Real, S: Isa>() -> usize {
 
 macro_rules! real {
     ($t:ty, $dtype:ident, $vector:ident, $splat:ident, $add:ident, $mul:ident, $mul_add:ident,
-     $less:ident, $equal:ident, $select:ident, $load:ident, $store:ident) => {
+     $less:ident, $equal:ident, $select:ident, $load:ident, $store:ident, $total:ident) => {
         impl Real for $t {
             const DTYPE: DType = DType::$dtype;
             type Vector<S: Isa> = S::$vector;
@@ -207,6 +209,11 @@ macro_rules! real {
             #[inline(always)]
             fn mul_add<S: Isa>(simd: S, [a, b, c]: [S::$vector; 3]) -> S::$vector {
                 if S::FMA { simd.$mul_add(a, b, c) } else { simd.$add(simd.$mul(a, b), c) }
+            }
+
+            #[inline(always)]
+            fn total<S: Isa>(simd: S, a: S::$vector) -> $t {
+                simd.$total(a)
             }
 
             #[inline(always)]
@@ -248,7 +255,7 @@ macro_rules! real {
 
 #[rustfmt::skip]
 real!(f32, F32, f32s, splat_f32s, add_f32s, mul_f32s, mul_add_f32s,
-    less_than_f32s, equal_f32s, select_f32s, partial_load_f32s, partial_store_f32s);
+    less_than_f32s, equal_f32s, select_f32s, partial_load_f32s, partial_store_f32s, reduce_sum_f32s);
 #[rustfmt::skip]
 real!(f64, F64, f64s, splat_f64s, add_f64s, mul_f64s, mul_add_f64s,
-    less_than_f64s, equal_f64s, select_f64s, partial_load_f64s, partial_store_f64s);
+    less_than_f64s, equal_f64s, select_f64s, partial_load_f64s, partial_store_f64s, reduce_sum_f64s);

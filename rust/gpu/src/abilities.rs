@@ -1,14 +1,16 @@
 //! What a device can do, as far as kernels depend on it.
 
-use burnish_ir::{DType, DeviceKind};
+use burnish_ir::{DType, DeviceKind, Precision};
 use cubecl_core::ir::features::{AtomicUsage, TypeUsage};
-use cubecl_core::ir::{AddressType, DeviceProperties, ElemType, FloatKind, Type};
+use cubecl_core::ir::{AddressType, DeviceProperties, Type};
 
-use crate::code::element;
+use crate::code::{Narrow, TensorCore, element};
 
 /// Vulkan and Metal do not say how many cores they have. This is for a large card.
 const ASSUMED_CORES: u32 = 64;
 const GROUPS_PER_CORE: u32 = 8;
+/// The most buffers that a kernel is given anywhere. More would take long to compile.
+const MAX_BUFFERS: usize = 1024;
 const ADDED: [DType; 4] = [DType::F32, DType::F64, DType::U32, DType::U64];
 
 #[derive(Clone, Copy, Debug)]
@@ -18,7 +20,9 @@ pub struct Abilities {
     /// Whether it may load in a turn after a loop's last. Lavapipe runs that turn with every thread
     /// masked, and ignores the mask where all threads have one address.
     pub overruns_loops: bool,
-    pub tf32: bool,
+    /// For each of `Narrow::ALL`.
+    tensor_cores: [Option<TensorCore>; 3],
+    pub max_buffers: usize,
     pub wide_addresses: bool,
     /// Whether to use 64-bit offsets even where 32 bits would do.
     pub always_wide: bool,
@@ -42,12 +46,29 @@ impl Abilities {
             let usage = properties.atomic_type_usage(Type::atomic(element(dtype)));
             usage.contains(AtomicUsage::Add) && !limited("no-atomics")
         };
-        let mut matrices = properties.features.matmul.cmma.iter();
-        let cores = properties.hardware.num_streaming_multiprocessors.unwrap_or(ASSUMED_CORES);
+        let hardware = &properties.hardware;
+        // Work is dealt out to warps when a kernel is written, so their size has to be known then.
+        let is_usable =
+            hardware.plane_size_min == hardware.plane_size_max && !limited("no-tensor-cores");
+        let tensor_core = |factors: Narrow| {
+            let types = [factors.element(), factors.element(), element(DType::F32)];
+            let offered = properties.features.matmul.cmma.iter();
+            let offered =
+                offered.filter(|it| is_usable && [it.a_type, it.b_type, it.cd_type] == types);
+            let threads = hardware.plane_size_max as usize;
+            let cores = offered.filter(|it| it.m == it.n);
+            let cores = cores
+                .filter_map(|it| TensorCore::new(factors, it.m as usize, it.k as usize, threads));
+            cores.max_by_key(|core| (core.side, core.depth))
+        };
+        let cores = hardware.num_streaming_multiprocessors.unwrap_or(ASSUMED_CORES);
         Abilities {
             exact_floats: kind == DeviceKind::Cuda,
             overruns_loops: software,
-            tf32: matrices.any(|matrix| matrix.a_type == ElemType::Float(FloatKind::TF32)),
+            tensor_cores: Narrow::ALL.map(tensor_core),
+            max_buffers: (hardware.max_bindings as usize)
+                .saturating_sub(4)
+                .clamp(crate::MAX_OPERANDS, MAX_BUFFERS),
             wide_addresses: properties.supports_address(AddressType::U64),
             always_wide: limited("wide"),
             groups: (cores * GROUPS_PER_CORE) as usize,
@@ -60,6 +81,22 @@ impl Abilities {
 
     pub fn supports(self, dtype: DType) -> bool {
         (self.shorts || dtype.size() != 2) && (self.doubles || dtype.real() != DType::F64)
+    }
+
+    /// The tensor cores that may multiply factors of these dtypes, if there are any.
+    pub fn tensor_core(
+        self,
+        mut factors: impl Iterator<Item = DType>,
+        precision: Precision,
+    ) -> Option<TensorCore> {
+        let first = factors.next()?;
+        let narrow = match (first, factors.all(|dtype| dtype == first)) {
+            (DType::F16, true) => Narrow::F16,
+            (DType::BF16, true) => Narrow::BF16,
+            (DType::F32, true) if precision == Precision::Tf32 => Narrow::Tf32,
+            _ => return None,
+        };
+        self.tensor_cores[narrow as usize]
     }
 
     pub fn adds_atomically(self, dtype: DType) -> bool {

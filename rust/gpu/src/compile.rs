@@ -50,10 +50,10 @@ impl Kernels {
     }
 
     /// Loads each kernel that the device does not have yet.
-    pub fn load(&self, gpu: &Gpu, calls: &[Call]) -> Result<()> {
+    pub fn load<'a>(&self, gpu: &Gpu, calls: impl Iterator<Item = &'a Call>) -> Result<()> {
         let mut missing: Vec<&Call> = {
             let loaded = self.loaded.lock();
-            calls.iter().filter(|call| !loaded.contains(&call.variant.key)).collect()
+            calls.filter(|call| !loaded.contains(&call.variant.key)).collect()
         };
         let mut seen = FxHashSet::default();
         missing.retain(|call| seen.insert(&call.variant.key));

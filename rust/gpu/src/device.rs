@@ -23,6 +23,7 @@ use crate::faults;
 use crate::graph::Graphs;
 use crate::launch::Call;
 use crate::memory::{ALIGNMENT, Block, Memory, Pool};
+use crate::native::Native;
 
 pub const FORKED: &str = "the parent of this forked process has used it; use \"cpu\" here, or \
     start processes with multiprocessing's \"spawn\" method";
@@ -41,6 +42,7 @@ pub struct Started {
     /// Where CubeCL keeps this device's compiled kernels, if it does.
     pub store: Option<Namespace>,
     pub compiler: Option<Box<dyn Compiler>>,
+    pub native: Option<Box<dyn Native>>,
 }
 
 #[derive(Default)]
@@ -51,6 +53,8 @@ pub struct Counters {
     pub launches: AtomicUsize,
     pub captures: AtomicUsize,
     pub replays: AtomicUsize,
+    /// Also in graphs.
+    pub library_calls: AtomicUsize,
 }
 
 pub struct Gpu {
@@ -61,6 +65,7 @@ pub struct Gpu {
     pub batches_work: bool,
     pub pool: Pool,
     pub kernels: Kernels,
+    pub native: Option<Box<dyn Native>>,
     pub graphs: Graphs,
     pub counters: Counters,
     /// The record of [`faults`], and whether a kernel may have written it since it was last read.
@@ -95,7 +100,8 @@ fn blank_record() -> Bytes {
 
 impl Gpu {
     pub fn new(device: Device, adapter: &'static Adapter, started: Started) -> Found<Gpu> {
-        let Started { client, memory, largest_buffer, batches_work, store, compiler } = started;
+        let Started { client, memory, largest_buffer, batches_work, store, compiler, native } =
+            started;
         let abilities = Abilities::new(device.kind, adapter.software, client.properties());
         if !abilities.is_sufficient {
             return Err("its driver has no 8-bit storage; a newer driver may".into());
@@ -112,6 +118,7 @@ impl Gpu {
             batches_work,
             pool: Pool::default(),
             kernels: Kernels::new(store, compiler, client.properties().checksum()),
+            native,
             graphs: Graphs::default(),
             counters: Counters::default(),
             faults,
@@ -245,6 +252,7 @@ impl Gpu {
         self.submit(|client| {
             self.graphs.clear();
             self.pool.clear();
+            self.native.iter().for_each(|native| native.release());
             client.memory_cleanup()
         })?;
         self.wait()
@@ -293,6 +301,10 @@ impl Backend for Gpu {
         crate::MAX_OPERANDS
     }
 
+    fn takes_halves(&self) -> bool {
+        true
+    }
+
     fn allocate(&'static self, bytes: usize) -> Result<Buffer> {
         Ok(self.pool.take(self, bytes, false)?)
     }
@@ -304,9 +316,12 @@ impl Backend for Gpu {
                 self.wait()?;
             }
             let handle = memory.block.part(index * PIECE, piece.len());
-            let piece = Bytes::from_bytes_vec(piece.to_vec());
             self.launch(|client| {
-                client.write(&handle, piece);
+                let native =
+                    self.native.as_ref().map(|native| native.upload(client, &handle, piece));
+                if native.transpose()? != Some(true) {
+                    client.write(&handle, Bytes::from_bytes_vec(piece.to_vec()));
+                }
                 client.check([&handle])
             })?;
         }
@@ -347,9 +362,10 @@ impl Backend for Gpu {
     }
 
     fn counters(&self) -> Vec<(&'static str, usize)> {
-        let Counters { compiled, from_disk, launches, captures, replays } = &self.counters;
-        let names = ["compiled", "from_disk", "launches", "captures", "replays"];
-        let counts = [compiled, from_disk, launches, captures, replays];
+        let Counters { compiled, from_disk, launches, captures, replays, library_calls } =
+            &self.counters;
+        let names = ["compiled", "from_disk", "launches", "captures", "replays", "library_calls"];
+        let counts = [compiled, from_disk, launches, captures, replays, library_calls];
         names.into_iter().zip(counts.map(|count| count.load(Relaxed))).collect()
     }
 }

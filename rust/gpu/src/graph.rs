@@ -15,12 +15,13 @@ use cubecl_core::prelude::Client;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use crate::code::{Kernel, Source};
+use crate::code::Source;
 use crate::device::{Gpu, Outcome};
 use crate::executable::{Program, overlay};
 use crate::kernels::{self, Run};
-use crate::launch::{Call, Place};
+use crate::launch::{Call, Launch, Place, Step};
 use crate::memory::Memory;
+use crate::native::Pin;
 
 /// With fewer kernels, a graph and its copies save no launch.
 const MIN_KERNELS: usize = 4;
@@ -84,13 +85,14 @@ impl Graphs {
 
 struct Captured {
     graph: Graph,
+    _pins: Mutex<Vec<Pin>>,
     /// Where each slot has to be, unless it has a stand-in.
     addresses: Vec<Address>,
     /// Scratch memory and stand-ins.
     own: Vec<Option<Arc<Memory>>>,
     /// The copies in and out. Slot `2 n` is the program's slot `n`, and `2 n + 1` its stand-in.
-    before: Vec<Kernel>,
-    after: Vec<Kernel>,
+    before: Vec<Step>,
+    after: Vec<Step>,
 }
 
 /// How a program uses a slot that its caller gives, and where that has been.
@@ -132,17 +134,13 @@ impl Drop for Recorder {
 }
 
 impl Recorder {
-    pub fn new(
-        gpu: &'static Gpu,
-        kernels: &[Kernel],
-        scratch: &[Option<usize>],
-    ) -> Option<Recorder> {
+    pub fn new(gpu: &'static Gpu, kernels: &[Step], scratch: &[Option<usize>]) -> Option<Recorder> {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         if kernels.len() < MIN_KERNELS {
             return None;
         }
         let mut slots = vec![Slot::default(); scratch.len()];
-        for binding in kernels.iter().flat_map(|kernel| &kernel.bindings) {
+        for binding in kernels.iter().flat_map(Step::bindings) {
             if let Source::Slot(slot) = binding.source
                 && scratch[slot].is_none()
             {
@@ -185,16 +183,16 @@ impl Recorder {
             _ => unreachable!("copies use only slots"),
         };
         let copies = captured.before.iter().chain(&captured.after);
-        let copies: Vec<Call> = copies.map(|kernel| Call::new(kernel, find)).collect();
-        self.gpu.kernels.load(self.gpu, &copies)?;
+        let copies: Vec<Launch> = copies.map(|step| step.bind(find)).collect();
+        self.gpu.kernels.load(self.gpu, copies.iter().filter_map(Launch::call))?;
         let (before, after) = copies.split_at(captured.before.len());
         self.gpu.counters.launches.fetch_add(copies.len(), Relaxed);
         self.gpu.counters.replays.fetch_add(1, Relaxed);
         program.issue(|client| {
-            before.iter().try_for_each(|call| call.launch(client))?;
+            Launch::queue(before, client)?;
             // SAFETY: each block that it uses is its own, or one that the caller has just given.
             unsafe { captured.graph.replay()? };
-            after.iter().try_for_each(|call| call.launch(client))
+            Launch::queue(after, client).map(drop)
         })?;
         Ok(true)
     }
@@ -240,13 +238,14 @@ impl Recorder {
             Some(own) => record(gpu, &program.calls(&overlay(own, given))?)?,
             None => None,
         };
-        let Some((graph, own)) = graph.zip(own) else {
+        let Some(((graph, pins), own)) = graph.zip(own) else {
             self.failures += 1;
             return Ok(None);
         };
         let address = |slot: &Slot| slot.last.filter(|_| !slot.is_restless());
         let captured = Arc::new(Captured {
             graph,
+            _pins: Mutex::new(pins),
             addresses: self.slots.iter().map(address).collect(),
             own,
             before: kernels::copies(gpu.abilities, &before),
@@ -260,15 +259,15 @@ impl Recorder {
 
 /// Captures `calls`. That can fail through no fault of ours: on CUDA, another library's thread may
 /// allocate meanwhile.
-fn record(gpu: &Gpu, calls: &[Call]) -> Result<Option<Graph>> {
-    let buffers = || calls.iter().flat_map(|call| &call.buffers);
+fn record(gpu: &Gpu, calls: &[Launch]) -> Result<Option<(Graph, Vec<Pin>)>> {
+    let buffers = || calls.iter().filter_map(Launch::call).flat_map(|call| &call.buffers);
     let blank = Call::new(&kernels::blank(gpu.abilities), |_| (&gpu.faults, 0));
-    let attempt = |client: &Client| -> Outcome<Graph> {
+    let attempt = |client: &Client| -> Outcome<_> {
         client.graph_prepare()?;
         client.start_capture()?;
-        let launched = calls.iter().try_for_each(|call| call.launch(client));
+        let launched = Launch::queue(calls, client);
         let graph = client.stop_capture();
-        launched.and(graph)
+        launched.and_then(|pins| Ok((graph?, pins)))
     };
     let graph = gpu.submit_alone(|client| {
         client.check(buffers().map(|(handle, _)| handle))?;
@@ -277,7 +276,7 @@ fn record(gpu: &Gpu, calls: &[Call]) -> Result<Option<Graph>> {
     if graph.is_none() {
         // CubeCL has marked as unwritten what the graph was to write, though nothing ran and the
         // state there is whole. A launch that could write there lifts the mark.
-        gpu.kernels.load(gpu, std::slice::from_ref(&blank))?;
+        gpu.kernels.load(gpu, [&blank].into_iter())?;
         let mut written = buffers().filter(|(_, written)| *written);
         gpu.launch(|client| written.try_for_each(|(handle, _)| blank.idle(handle).launch(client)))?;
     }

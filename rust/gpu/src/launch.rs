@@ -1,19 +1,96 @@
-//! A kernel bound to memory.
+//! Our kernels and the vendor's routines, bound to memory.
+
+use std::sync::Arc;
 
 use cubecl_core::InfoBuilder;
 use cubecl_core::prelude::{Client, CubeCount};
 use cubecl_core::server::{Handle, KernelArguments, MetadataBindingInfo};
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use crate::code::{GRID_WIDTH, Kernel, Source, Variant};
+use crate::code::{Binding, GRID_WIDTH, Kernel, Source, Variant};
 use crate::device::Outcome;
 use crate::memory::{ALIGNMENT, Block};
+use crate::native::{OPERAND_ALIGNMENT, Pin, Routine};
 
 /// A block of at least this size is bound from near the operand, so that offsets stay small.
 const HUGE: usize = 1 << 30;
 
 /// A block, and an offset in elements that adds to those of the operands in it.
 pub type Place<'a> = (&'a Block, isize);
+
+pub enum Step {
+    Kernel(Kernel),
+    Library(LibraryStep),
+}
+
+pub struct LibraryStep {
+    pub routine: Arc<dyn Routine>,
+    pub bindings: Vec<Binding>,
+}
+
+impl Step {
+    pub fn bindings(&self) -> &[Binding] {
+        match self {
+            Step::Kernel(Kernel { bindings, .. }) | Step::Library(LibraryStep { bindings, .. }) => {
+                bindings
+            }
+        }
+    }
+
+    /// The groups of one of our own kernels.
+    pub fn groups(&self) -> usize {
+        if let Step::Kernel(kernel) = self { kernel.groups } else { 0 }
+    }
+
+    pub fn bind<'a>(&self, find: impl Fn(Source) -> Place<'a>) -> Launch {
+        match self {
+            Step::Kernel(kernel) => Launch::Kernel(Call::new(kernel, find)),
+            Step::Library(LibraryStep { routine, bindings }) => {
+                let buffer = |binding: &Binding| {
+                    let place @ (block, offset) = find(binding.source);
+                    check_bounds(binding, place);
+                    let start = (offset + binding.offset) as usize * binding.element_size;
+                    assert!(start.is_multiple_of(OPERAND_ALIGNMENT));
+                    block.handle.clone().offset_start(start as u64)
+                };
+                Launch::Library(routine.clone(), bindings.iter().map(buffer).collect())
+            }
+        }
+    }
+}
+
+fn check_bounds(binding: &Binding, (block, offset): Place) {
+    let (lowest, end) = (offset + binding.span.0, offset + binding.span.1);
+    assert!(lowest >= 0 && end as usize * binding.element_size <= block.size);
+}
+
+#[allow(clippy::large_enum_variant, reason = "nearly all are kernels")]
+pub enum Launch {
+    Kernel(Call),
+    Library(Arc<dyn Routine>, Vec<Handle>),
+}
+
+impl Launch {
+    pub fn call(&self) -> Option<&Call> {
+        if let Launch::Kernel(call) = self { Some(call) } else { None }
+    }
+
+    /// Queues them all. A graph that has captured them has to keep what this gives.
+    pub fn queue(launches: &[Launch], client: &Client) -> Outcome<Vec<Pin>> {
+        let mut pins = Vec::new();
+        for launch in launches {
+            match launch {
+                Launch::Kernel(call) => call.launch(client)?,
+                // SAFETY: `bind` has checked the buffers against the step's operands.
+                Launch::Library(routine, buffers) => {
+                    pins.extend(unsafe { routine.launch(client, buffers)? })
+                }
+            }
+        }
+        Ok(pins)
+    }
+}
 
 pub struct Call {
     pub variant: Variant,
@@ -28,10 +105,19 @@ impl Call {
         let places: SmallVec<[Place; 8]> = kernel.bindings.iter().map(|b| find(b.source)).collect();
         let (mut aliases, mut buffers) = (SmallVec::new(), SmallVec::new());
         let mut parameters = kernel.parameters.clone();
+        // For each block: its first binding, the lowest element of any, and whether any writes.
+        let mut uses = FxHashMap::default();
+        for (index, (binding, (block, offset))) in kernel.bindings.iter().zip(&places).enumerate() {
+            let (_, lowest, written) = uses.entry(block.id).or_insert((index, isize::MAX, false));
+            (*lowest, *written) =
+                ((*lowest).min(offset + binding.span.0), *written | binding.written);
+        }
         for (index, (binding, &(block, offset))) in kernel.bindings.iter().zip(&places).enumerate()
         {
-            let (lowest, end) = (offset + binding.span.0, offset + binding.span.1);
-            assert!(lowest >= 0 && end as usize * binding.element_size <= block.size);
+            check_bounds(binding, (block, offset));
+            // Bindings of a block that is written share one pointer.
+            let (earliest, shared_lowest, written) = uses[&block.id];
+            let lowest = if written { shared_lowest } else { offset + binding.span.0 };
             let skipped = match block.size >= HUGE {
                 true => lowest as usize * binding.element_size / ALIGNMENT * ALIGNMENT,
                 false => 0,
@@ -42,11 +128,9 @@ impl Call {
                 parameters[binding.parameter + 1] = (first >> 32) as u32;
             }
 
-            let mut same = (0..places.len()).filter(|&other| places[other].0.id == block.id);
-            let written = same.clone().any(|other| kernel.bindings[other].written);
-            match same.next().filter(|&earliest| written && earliest < index) {
-                Some(earliest) => aliases.push((index as u8, earliest as u8)),
-                None => buffers.push((block.handle.clone().offset_start(skipped as u64), written)),
+            match written && earliest < index {
+                true => aliases.push((index as u16, earliest as u16)),
+                false => buffers.push((block.handle.clone().offset_start(skipped as u64), written)),
             }
         }
         Call { variant: Variant::new(kernel, aliases), buffers, parameters, groups: kernel.groups }

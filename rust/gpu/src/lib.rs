@@ -21,6 +21,7 @@ mod graph;
 mod kernels;
 mod launch;
 mod memory;
+mod native;
 #[cfg(any(feature = "vulkan", feature = "metal"))]
 mod wgpu;
 

@@ -97,6 +97,7 @@ fn start(device: &WgpuDevice) -> Found<Started> {
         batches_work: true,
         store,
         compiler: None,
+        native: None,
         client,
     })
 }

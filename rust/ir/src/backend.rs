@@ -5,10 +5,7 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use crate::{
-    Attention, AttentionPart, BinaryOp, Conv, ConvKind, DType, Fused, Layout, PoolKind, Precision,
-    ReduceOp, Result, Scalar, Scatter, StepOp, UnaryOp, Window,
-};
+use crate::{BinaryOp, DType, Result, Scalar, Task, UnaryOp};
 
 /// Untyped memory on a device.
 pub trait Storage: Any + Send + Sync {
@@ -24,70 +21,11 @@ pub trait Storage: Any + Send + Sync {
 /// Shared memory. It is written only while there is one reference to it.
 pub type Buffer = Arc<dyn Storage>;
 
-/// How a launch sees one of its buffers.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Operand {
-    pub dtype: DType,
-    pub layout: Layout,
-}
-
 /// A buffer at run time. `offset`, in elements, adds to that of the operand's layout.
 #[derive(Clone, Copy)]
 pub struct Arg<'a> {
     pub buffer: &'a Buffer,
     pub offset: isize,
-}
-
-/// Work done on a product before it is stored.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Epilogue {
-    /// Adds a third input: a contiguous vector along the columns, or the output channels.
-    pub bias: bool,
-    pub relu: bool,
-}
-
-/// One launch. Inputs may have any layout unless stated. Only a fused kernel computes with halves.
-#[derive(Clone, Debug)]
-pub enum Op {
-    /// A kernel without reductions may write over an input that it reads with the same layout.
-    Fused(Fused),
-    /// `(index, values)`, written into the output, which already holds the starting values.
-    Scatter(Scatter),
-    /// Along an axis. Input and output are contiguous.
-    Cumulative(ReduceOp, usize),
-    /// Input and output are contiguous.
-    ArgSort,
-    /// The output is contiguous.
-    Matmul(Precision, Epilogue),
-    /// The output is channels-last; for a weight gradient, it is `(in, window.., out)` in memory.
-    Conv(ConvKind, Arc<Conv>, Epilogue),
-    /// Inputs and output are channels-last.
-    Pool(PoolKind, Arc<Window>),
-    /// With an output for each of these parts, whose rows are contiguous.
-    Attention(Attention, Vec<AttentionPart>),
-}
-
-/// An operand in one of a program's slots of memory.
-#[derive(Clone)]
-pub struct Use {
-    pub slot: usize,
-    pub operand: Operand,
-}
-
-/// One step of a program.
-#[derive(Clone)]
-pub struct Task {
-    pub op: Op,
-    pub inputs: Vec<Use>,
-    pub outputs: Vec<Use>,
-}
-
-impl Task {
-    /// Whether it only moves its input, with the same strides, and so has nothing to do in place.
-    pub fn is_plain_copy(&self) -> bool {
-        let Op::Fused(kernel) = &self.op else { return false };
-        matches!(kernel.steps[..], [step] if step.op == StepOp::Load(0))
-    }
 }
 
 /// Tasks made ready to run.
@@ -97,7 +35,7 @@ pub trait Executable: Send + Sync {
     /// # Safety
     /// `args` has an entry for each slot, with a buffer of this backend unless the slot is scratch
     /// or unused. Each covers its operands. Nothing else reads or writes an output meanwhile, and
-    /// no output overlaps an input of its task unless the [`Op`] allows that.
+    /// no output overlaps an input of its task unless its [`Op`](crate::Op) allows that.
     unsafe fn run(&self, args: &[Option<Arg>]) -> Result<()>;
 }
 
@@ -149,6 +87,11 @@ pub trait Backend: Send + Sync {
 
     /// The most inputs and outputs that a fused kernel may have.
     fn max_operands(&self) -> usize;
+
+    /// Whether products and attention may have operands and results of a half dtype.
+    fn takes_halves(&self) -> bool {
+        false
+    }
 
     /// Memory whose contents are initialised but arbitrary.
     fn allocate(&'static self, bytes: usize) -> Result<Buffer>;

@@ -75,6 +75,22 @@ impl StepOp {
         };
         steps.into_iter().take(count)
     }
+
+    /// The same step, reading `renumber` of each step that this one reads.
+    pub fn with_operands(self, renumber: impl Fn(usize) -> usize) -> StepOp {
+        match self {
+            Self::Load(_) | Self::Scalar(_) | Self::Index(_) => self,
+            Self::Gather { input, axis, index, rule } => {
+                Self::Gather { input, axis, index: renumber(index), rule }
+            }
+            Self::Unary(op, a) => Self::Unary(op, renumber(a)),
+            Self::Binary(op, a, b) => Self::Binary(op, renumber(a), renumber(b)),
+            Self::Select(c, a, b) => Self::Select(renumber(c), renumber(a), renumber(b)),
+            Self::Cast(a) => Self::Cast(renumber(a)),
+            Self::Reduce(op, a) => Self::Reduce(op, renumber(a)),
+            Self::Spread(a) => Self::Spread(renumber(a)),
+        }
+    }
 }
 
 impl Fused {
@@ -86,6 +102,12 @@ impl Fused {
             steps.push(step(StepOp::Cast(0), to));
         }
         Fused { outputs: vec![steps.len() - 1], steps, ..Fused::empty(shape, Axes::default()) }
+    }
+
+    /// How many inputs it has. Each is read by one step.
+    pub fn inputs(&self) -> usize {
+        let reads = |step: &&Step| matches!(step.op, StepOp::Load(_) | StepOp::Gather { .. });
+        self.steps.iter().filter(reads).count()
     }
 
     /// Whether a bad index or exponent can make it fail.

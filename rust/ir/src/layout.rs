@@ -125,6 +125,27 @@ impl Layout {
         order
     }
 
+    /// The axis along which neighbours lie closest, if there is more than one element.
+    pub fn innermost(&self) -> Option<usize> {
+        let moving = self.axes().enumerate().filter(|&(_, (size, stride))| size > 1 && stride != 0);
+        moving.min_by_key(|&(_, (_, stride))| stride.unsigned_abs()).map(|(axis, _)| axis)
+    }
+
+    /// This layout, of the shape of `from`, in the shape of `to`. Those two are dense, and pair up
+    /// their positions by where they lie in memory.
+    pub fn restated(&self, from: &Layout, to: &Layout) -> Option<Layout> {
+        let (order, target) = (from.order(), to.order());
+        let sorted = |layout: &Layout, order: &Dims| -> Dims {
+            order.iter().map(|&axis| layout.shape[axis]).collect()
+        };
+        let walked = self.view(&View::Permute(order.clone()), &sorted(self, &order))?;
+        let mut strides: Strides = smallvec![0; target.len()];
+        for (&axis, stride) in target.iter().zip(walked.reshaped_strides(&sorted(to, &target))?) {
+            strides[axis] = stride;
+        }
+        Some(Layout { shape: to.shape.clone(), strides, offset: self.offset })
+    }
+
     /// Whether the two walk memory alike. The stride of an axis of size 1 never matters.
     pub fn same_strides(&self, other: &Layout) -> bool {
         self.shape == other.shape

@@ -10,10 +10,11 @@ mod kernel;
 mod layout;
 mod prim;
 mod scalar;
+mod task;
 
 pub use backend::{
-    Arg, Backend, Buffer, DenseArg, DenseOp, DeviceInfo, Epilogue, Executable, MemoryStats, Op,
-    Operand, Processor, Storage, Task, Use,
+    Arg, Backend, Buffer, DenseArg, DenseOp, DeviceInfo, Executable, MemoryStats, Processor,
+    Storage,
 };
 pub use device::{Device, DeviceKind};
 pub use dtype::{DType, Kind};
@@ -26,3 +27,4 @@ pub use prim::{
     ReduceOp, Region, Scatter, UnaryOp, View, Window,
 };
 pub use scalar::{Number, Scalar, f16_from_f64};
+pub use task::{Epilogue, Followed, Op, Operand, Task, Use};

@@ -1,12 +1,16 @@
 //! How much a task computes and moves.
 
-use burnish_ir::{AttentionPart, ConvKind, Op, StepOp, Task, Use};
+use burnish_ir::{AttentionPart, ConvKind, Fused, Op, StepOp, Task, Use};
 
 /// Twice the multiply-adds of a product. For attention, it counts every pair of query and key.
 pub(super) fn flops(task: &Task) -> usize {
-    let (out, input) = (&task.outputs[0].operand.layout, |i: usize| &task.inputs[i].operand.layout);
+    let (op, out) = match &task.op {
+        Op::Followed(followed) => (&followed.product, &followed.result.layout),
+        op => (op, &task.outputs[0].operand.layout),
+    };
+    let input = |i: usize| &task.inputs[i].operand.layout;
     let last = |i: usize| input(i).shape.last().copied().unwrap_or(1);
-    let (results, depth) = match &task.op {
+    let (results, depth) = match op {
         Op::Matmul(..) => (out.numel(), last(0)),
         Op::Conv(kind, ..) => {
             let (y, w) = match kind {
@@ -51,8 +55,15 @@ pub(super) fn bytes(task: &Task) -> usize {
 pub(super) fn work(task: &Task) -> usize {
     let out = task.outputs[0].operand.layout.numel();
     match &task.op {
-        Op::Fused(kernel) => {
-            kernel.shape.iter().product::<usize>().saturating_mul(kernel.steps.len().div_ceil(4))
+        Op::Fused(_) | Op::Maps(_) => {
+            let work = |kernel: &Fused| {
+                kernel
+                    .shape
+                    .iter()
+                    .product::<usize>()
+                    .saturating_mul(kernel.steps.len().div_ceil(4))
+            };
+            task.kernels().map(|(kernel, ..)| work(kernel)).fold(0, usize::saturating_add)
         }
         Op::ArgSort => out.saturating_mul(32),
         _ => out.max(task.inputs[0].operand.layout.numel()).max(flops(task) / 16),

@@ -1,10 +1,11 @@
-//! Moving a bias and a ReLU into the matmul or convolution before them.
+//! Moving a bias, a ReLU and a cast to a half into the matmul or convolution before them.
 
-use burnish_ir::{BinaryOp, ConvKind, Epilogue, Prim, Result, UnaryOp, View};
+use burnish_ir::{BinaryOp, ConvKind, DType, Epilogue, Prim, Result, UnaryOp, View};
 
+use super::halves::{is_half, is_product};
 use crate::graph::{Graph, Node, NodeOp};
 
-pub(super) fn absorb(graph: Graph) -> Result<Graph> {
+pub(super) fn absorb(graph: Graph, takes_halves: bool) -> Result<Graph> {
     // Whether each operand of each node is read by that node alone, also through a reshape.
     let counts = graph.use_counts();
     let sole = |&input: &usize| counts[input] == 1 && counts[behind_reshape(&graph, input)] == 1;
@@ -12,7 +13,11 @@ pub(super) fn absorb(graph: Graph) -> Result<Graph> {
         graph.nodes.iter().map(|node| node.inputs.iter().map(sole).collect()).collect();
     graph.rebuild(|graph, index, node| {
         let mut candidates = (0..node.inputs.len()).filter(|&position| sole[index][position]);
-        let Some(product) = candidates.find_map(|position| absorbed(graph, &node, position)) else {
+        let absorb = |position| match node.prim() {
+            Some(Prim::Cast) if takes_halves && is_half(&node) => rounded(graph, &node),
+            _ => absorbed(graph, &node, position),
+        };
+        let Some(product) = candidates.find_map(absorb) else {
             return Ok(graph.push(node));
         };
         let reshaped = product.shape != node.shape;
@@ -27,6 +32,13 @@ fn behind_reshape(graph: &Graph, index: usize) -> usize {
     if node.prim() == Some(&Prim::View(View::Reshape)) { node.inputs[0] } else { index }
 }
 
+/// The product that `cast` reads, with a result of its dtype.
+fn rounded(graph: &Graph, cast: &Node) -> Option<Node> {
+    let product = &graph.nodes[behind_reshape(graph, cast.inputs[0])];
+    (is_product(product) && product.dtype == DType::F32)
+        .then(|| Node { dtype: cast.dtype, ..product.clone() })
+}
+
 /// The product at operand `position` of `node`, with `node` as its epilogue.
 fn absorbed(graph: &Graph, node: &Node, position: usize) -> Option<Node> {
     let mut product = graph.nodes[behind_reshape(graph, node.inputs[position])].clone();
@@ -39,7 +51,7 @@ fn absorbed(graph: &Graph, node: &Node, position: usize) -> Option<Node> {
     };
     match node.prim()? {
         Prim::Unary(UnaryOp::Relu) => epilogue.relu = true,
-        Prim::Binary(BinaryOp::Add) if epilogue == Epilogue::default() => {
+        Prim::Binary(BinaryOp::Add) if epilogue == Epilogue::default() && !is_half(node) => {
             let axis = match prim {
                 Prim::Matmul(_) if product.shape.last() == node.shape.last() => {
                     node.shape.len() - 1

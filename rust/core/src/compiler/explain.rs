@@ -3,7 +3,7 @@
 use std::fmt;
 
 use burnish_ir::{
-    ConvKind, Device, Epilogue, Op, Operand, PoolKind, Precision, StepOp, Task, Tuple, Use,
+    ConvKind, Device, Epilogue, Fused, Op, Operand, PoolKind, Precision, StepOp, Task, Tuple, Use,
 };
 
 use super::memory::Slot;
@@ -57,7 +57,12 @@ pub(super) fn kernel(task: &Task, device: Device) -> Kernel {
         |uses: &[Use]| uses.iter().map(|it| describe(&it.operand)).collect::<Vec<_>>().join(", ");
     Kernel {
         name: name(&task.op),
-        operands: format!("{} -> {}", list(&task.inputs), list(&task.outputs)),
+        operands: match task.op {
+            Op::Maps(_) => {
+                format!("{} inputs -> {} outputs", task.inputs.len(), task.outputs.len())
+            }
+            _ => format!("{} -> {}", list(&task.inputs), list(&task.outputs)),
+        },
         device,
         bytes: cost::bytes(task),
         flops: cost::flops(task),
@@ -100,21 +105,34 @@ fn name(op: &Op) -> String {
         Op::Attention(_, parts) if parts[0].is_gradient() => "attention_grad".into(),
         Op::Attention(..) => "attention".into(),
         Op::ArgSort => "argsort".into(),
-        Op::Fused(kernel) => {
-            let steps = kernel.steps.iter().filter_map(|step| match step.op {
-                StepOp::Load(_) | StepOp::Scalar(_) | StepOp::Index(_) | StepOp::Spread(_) => None,
-                StepOp::Gather { .. } => Some("gather".into()),
-                StepOp::Unary(op, _) => Some(format!("{op:?}")),
-                StepOp::Binary(op, ..) => Some(format!("{op:?}")),
-                StepOp::Select(..) => Some("where".into()),
-                StepOp::Cast(_) => Some("cast".into()),
-                StepOp::Reduce(op, _) => Some(format!("reduce_{op:?}")),
-            });
-            match steps.collect::<Vec<_>>().join(" ").to_lowercase() {
-                steps if !steps.is_empty() => format!("fused[{steps}]"),
-                _ if kernel.scalars.is_empty() => "copy".into(),
-                _ => "fill".into(),
-            }
+        Op::Fused(kernel) => fused_name(kernel),
+        Op::Followed(followed) => {
+            format!("{}+{}", name(&followed.product), fused_name(&followed.tail))
         }
+        Op::Maps(kernels) => {
+            let names: Vec<String> = kernels.iter().map(fused_name).collect();
+            let mut distinct: Vec<&String> = names.iter().collect();
+            distinct.sort_unstable();
+            let counted =
+                distinct.chunk_by(PartialEq::eq).map(|run| format!("{} x {}", run.len(), run[0]));
+            format!("together[{}]", counted.collect::<Vec<_>>().join(", "))
+        }
+    }
+}
+
+fn fused_name(kernel: &Fused) -> String {
+    let steps = kernel.steps.iter().filter_map(|step| match step.op {
+        StepOp::Load(_) | StepOp::Scalar(_) | StepOp::Index(_) | StepOp::Spread(_) => None,
+        StepOp::Gather { .. } => Some("gather".into()),
+        StepOp::Unary(op, _) => Some(format!("{op:?}")),
+        StepOp::Binary(op, ..) => Some(format!("{op:?}")),
+        StepOp::Select(..) => Some("where".into()),
+        StepOp::Cast(_) => Some("cast".into()),
+        StepOp::Reduce(op, _) => Some(format!("reduce_{op:?}")),
+    });
+    match steps.collect::<Vec<_>>().join(" ").to_lowercase() {
+        steps if !steps.is_empty() => format!("fused[{steps}]"),
+        _ if kernel.scalars.is_empty() => "copy".into(),
+        _ => "fill".into(),
     }
 }

@@ -20,7 +20,7 @@ const ROOM_FOR_OPERANDS: usize = 16;
 /// The most large results of matmuls and the like that a kernel may read. They are all alive at
 /// once, and a sum over a long loop would otherwise keep every term.
 const MAX_HELD: usize = 3;
-const LARGE: usize = 1 << 14;
+pub(super) const LARGE: usize = 1 << 14;
 
 /// What a kernel loops over.
 #[derive(Clone, PartialEq)]

@@ -44,7 +44,7 @@ impl From<Use> for Place {
 
 pub(super) fn lower(graph: &Graph, units: &[Unit], targets: &[Target]) -> Plan {
     let slots = (0..graph.inputs.len()).map(Slot::Input).collect();
-    let plan = Plan { slots, steps: Vec::new(), outputs: Vec::new() };
+    let plan = Plan { slots, steps: Vec::new(), outputs: Vec::new(), pieced: Vec::new() };
     let mut lowering =
         Lowering { graph, places: vec![None; graph.nodes.len()], copies: Default::default(), plan };
 
@@ -305,6 +305,7 @@ impl Lowering<'_> {
         let whole = Region::along(rank, 0, 0);
         let (op, inputs) = match prim {
             Prim::Concat { axis } => {
+                self.plan.pieced.push(output.slot);
                 let mut start = 0;
                 for &input in &node.inputs {
                     self.copy_to_region(input, &output, &Region::along(rank, *axis, start));

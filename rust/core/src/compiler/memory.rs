@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use burnish_ir::{Buffer, Dims, Op, Operand, Scalar, StepOp, Task, Use};
+use burnish_ir::{Buffer, Dims, Fused, Op, Operand, Scalar, StepOp, Task, Use};
+use rustc_hash::FxHashMap;
 
 /// Below this size, a value stays in the cache anyway, and writing in place only adds a copy.
 const WORTH_IN_PLACE: usize = 256 << 10;
@@ -13,6 +14,26 @@ pub(super) struct Plan {
     pub slots: Vec<Slot>,
     pub steps: Vec<Task>,
     pub outputs: Vec<Output>,
+    /// The slots that are written in pieces that do not overlap, in order. [`share`] outdates it.
+    pub pieced: Vec<usize>,
+}
+
+impl Plan {
+    /// The input whose next value a slot is.
+    pub fn state(&self, slot: usize) -> Option<usize> {
+        if let Slot::Temporary { state, .. } = self.slots[slot] { state } else { None }
+    }
+
+    pub fn is_pieced(&self, slot: usize) -> bool {
+        self.pieced.binary_search(&slot).is_ok()
+    }
+
+    /// For each slot, whether one of `steps` writes over what another has put there.
+    pub fn written_over(&self, steps: &[Task]) -> Vec<bool> {
+        let mut writes = vec![0; self.slots.len()];
+        steps.iter().flat_map(|step| &step.outputs).for_each(|output| writes[output.slot] += 1);
+        writes.into_iter().enumerate().map(|(slot, n)| n > 1 && !self.is_pieced(slot)).collect()
+    }
 }
 
 pub(super) enum Slot {
@@ -33,17 +54,16 @@ pub(super) enum Output {
 
 /// Whether it can fail: by a bad index or exponent, or by needing memory of its own.
 fn can_fail(step: &Task) -> bool {
-    !matches!(&step.op, Op::Fused(kernel) if !kernel.can_fail())
+    !matches!(step.op, Op::Fused(_) | Op::Maps(_)) || step.kernels().any(|it| it.0.can_fail())
 }
 
 /// Whether `output` may lie over `slot`: each element is read only where it is then written.
-fn can_overwrite(step: &Task, slot: usize, output: &Use) -> bool {
-    let Op::Fused(kernel) = &step.op else { return false };
+fn can_overwrite(kernel: &Fused, inputs: &[Use], slot: usize, output: &Use) -> bool {
     let gathers = |input| {
         kernel.steps.iter().any(|s| matches!(s.op, StepOp::Gather { input: i, .. } if i == input))
     };
     let (out, mut reads) =
-        (&output.operand, step.inputs.iter().enumerate().filter(|(_, read)| read.slot == slot));
+        (&output.operand, inputs.iter().enumerate().filter(|(_, read)| read.slot == slot));
     let lines_up = |read: &Operand| {
         read.dtype.size() == out.dtype.size()
             && read.layout.same_strides(&out.layout)
@@ -51,7 +71,10 @@ fn can_overwrite(step: &Task, slot: usize, output: &Use) -> bool {
     };
     // A later pass over the elements would read what an earlier one has replaced.
     let one_pass = !kernel.steps.iter().any(|s| matches!(s.op, StepOp::Spread(_)));
+    // A copy among several outputs is read only as it is stored, perhaps after another.
+    let copies = |&step: &usize| matches!(kernel.steps[step].op, StepOp::Load(_));
     one_pass
+        && (kernel.outputs.len() == 1 || !kernel.outputs.iter().any(copies))
         && out.layout.shape == kernel.shape
         && reads.all(|(input, read)| lines_up(&read.operand) && !gathers(input))
 }
@@ -93,7 +116,21 @@ pub(super) fn share(mut plan: Plan) -> Plan {
             .map(|read| read.slot)
             .filter(|&s| last_use[s] == at && temporaries[s].is_some());
         let mut dying: BTreeSet<usize> = dying.collect();
+        // Of several kernels in a launch, one may write only over what no other reads.
+        let mut reads = FxHashMap::<usize, usize>::default();
+        step.inputs.iter().for_each(|read| *reads.entry(read.slot).or_default() += 1);
+        let mut makers = step.kernels().flat_map(|(kernel, inputs, outputs)| {
+            std::iter::repeat_n((kernel, inputs), outputs.len())
+        });
         for output in &step.outputs {
+            let maker = makers.next();
+            let own_inputs = maker.map_or(&[][..], |(_, inputs)| inputs);
+            let can_overwrite = |slot: usize| {
+                let own_reads = own_inputs.iter().filter(|read| read.slot == slot).count();
+                own_reads == reads.get(&slot).copied().unwrap_or(0)
+                    && maker
+                        .is_some_and(|(kernel, _)| can_overwrite(kernel, own_inputs, slot, output))
+            };
             let Some((bytes, state)) =
                 temporaries[output.slot].filter(|_| renumbered[output.slot] == usize::MAX)
             else {
@@ -104,16 +141,14 @@ pub(super) fn share(mut plan: Plan) -> Plan {
             let most = if is_result { bytes + bytes / 8 } else { usize::MAX };
             let fills = output.operand.layout.numel() * output.operand.dtype.size() == bytes;
             let donor = state.filter(|&input| {
-                fills
-                    && at >= safe_from
-                    && last_use[input] <= at
-                    && can_overwrite(step, input, output)
+                fills && at >= safe_from && last_use[input] <= at && can_overwrite(input)
             });
-            let overwritten = dying.iter().copied().find(|&slot| {
+            let overwritten = own_inputs.iter().map(|read| read.slot).find(|&slot| {
                 fills
+                    && dying.contains(&slot)
                     && (bytes >= WORTH_IN_PLACE || step.is_plain_copy())
                     && size_of(&shared[renumbered[slot]]) <= most
-                    && can_overwrite(step, slot, output)
+                    && can_overwrite(slot)
             });
             let fitting = free.range((bytes, 0)..=(most, usize::MAX)).next();
             let spare = fitting.or_else(|| free.range(..(bytes, 0)).next_back()).copied();

@@ -1,6 +1,6 @@
 //! From a graph to a program.
 //!
-//! The passes run in the order of [`compile`] and [`build`]. Layouts need no pass of their own: a
+//! The passes run in the order of [`compile`], [`plan`] and [`build`]. Layouts need no pass of their own: a
 //! view is only strides, which every kernel takes, and a fused kernel's output keeps its inputs'
 //! memory order. So a transpose folds into a matmul, and a chain of convolutions stays
 //! channels-last.
@@ -10,17 +10,23 @@ mod cost;
 mod epilogue;
 mod explain;
 mod fuse;
+mod halves;
 mod kernel;
 mod lower;
 mod memory;
+mod merge;
 mod pipeline;
 mod program;
+mod recompute;
 mod simplify;
 mod stages;
+mod together;
 mod unpool;
+mod weld;
 
 use burnish_ir::{Device, Layout, Result};
 
+use self::memory::Plan;
 pub(crate) use self::pipeline::Pipeline;
 pub(crate) use self::program::{Program, prepare};
 pub(crate) use self::simplify::remove_dead;
@@ -49,13 +55,28 @@ pub(crate) fn compile(graph: Graph, targets: &[Target]) -> Result<Pipeline> {
 /// Compiles one eager operation. Folding runs eager operations, so this must not fold.
 pub(crate) fn compile_eager(graph: Graph, target: Target, device: Device) -> Result<Program> {
     let targets = vec![target; graph.outputs.len()];
-    build(simplify::remove_dead(simplify::simplify(graph, false)?)?, &targets, device)
+    let graph = simplify::remove_dead(simplify::simplify(graph, false)?)?;
+    // Kernels stay apart, since a GPU would compile each new combination of them.
+    let inputs = graph.inputs.clone();
+    Program::new(plan(graph, &targets, device)?, inputs, device)
 }
 
 /// Compiles a graph that has no dead code, and whose nodes are all on `device`.
 fn build(graph: Graph, targets: &[Target], device: Device) -> Result<Program> {
-    let graph = simplify::remove_dead(epilogue::absorb(graph)?)?;
-    let units = fuse::schedule(&graph, device::backend(device)?.max_operands());
-    let plan = lower::lower(&graph, &units, targets);
-    Program::new(plan, graph.inputs, device)
+    let inputs = graph.inputs.clone();
+    Program::new(together::gather(plan(graph, targets, device)?), inputs, device)
+}
+
+fn plan(graph: Graph, targets: &[Target], device: Device) -> Result<Plan> {
+    let backend = device::backend(device)?;
+    let (takes_halves, max_operands) = (backend.takes_halves(), backend.max_operands());
+    let mut graph = simplify::remove_dead(epilogue::absorb(graph, takes_halves)?)?;
+    if takes_halves && graph.nodes.iter().any(halves::is_half) {
+        graph = simplify::remove_dead(halves::narrow(graph)?)?;
+    }
+    let mut units = fuse::schedule(&graph, max_operands);
+    if let Some(repeated) = recompute::repeat(&graph, &units)? {
+        (units, graph) = (fuse::schedule(&repeated, max_operands), repeated);
+    }
+    Ok(weld::weld(lower::lower(&graph, &units, targets), max_operands))
 }

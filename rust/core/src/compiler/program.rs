@@ -34,14 +34,19 @@ pub(crate) fn prepare(
     scratch: &[Option<usize>],
 ) -> Result<Box<dyn Executable>> {
     for Task { op, inputs, outputs } in &mut tasks {
-        if let Op::Fused(kernel) = op
-            && kernel.shape.is_empty()
-        {
+        let kernels = match op {
+            Op::Fused(kernel) => std::slice::from_mut(kernel),
+            Op::Maps(kernels) => kernels,
+            _ => continue,
+        };
+        let mut layouts: Vec<_> =
+            inputs.iter_mut().chain(outputs).map(|it| &mut it.operand.layout).collect();
+        for kernel in kernels.iter_mut().filter(|kernel| kernel.shape.is_empty()) {
             kernel.shape = Dims::from_slice(&[1]);
-            let operands = inputs.iter_mut().chain(outputs).map(|used| &mut used.operand.layout);
-            for layout in operands.chain(&mut kernel.indices) {
-                *layout = Layout { offset: layout.offset, ..Layout::contiguous(&[1]) };
-            }
+            layouts.extend(&mut kernel.indices);
+        }
+        for layout in layouts.into_iter().filter(|layout| layout.shape.is_empty()) {
+            *layout = Layout { offset: layout.offset, ..Layout::contiguous(&[1]) };
         }
     }
     device::backend(device)?.prepare(&tasks, scratch)

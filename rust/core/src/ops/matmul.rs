@@ -56,10 +56,13 @@ pub(super) fn batch(precision: Precision, b: &Operands) -> Result<Value> {
 
 /// NumPy's `matmul`: batch axes broadcast, and a vector counts as a row or a column.
 pub fn matmul(a: &Value, b: &Value) -> Result<Value> {
-    if precision::current().autocast.is_some() && a.dtype.promote(b.dtype).widened() == DType::F32 {
-        return as_given(&precision::factor(a)?, &precision::factor(b)?);
+    let (dtype, precisions) = (a.dtype.promote(b.dtype), precision::current());
+    if dtype.widened() != DType::F32 || (dtype == DType::F32 && precisions.autocast.is_none()) {
+        return as_given(a, b);
     }
-    as_given(a, b)
+    // As one program, it can read halves as they are.
+    let factors = [&precision::factor(a)?, &precision::factor(b)?];
+    fused("half_matmul", &[precisions.matmul as u64], &factors, |v| as_given(&v[0], &v[1]))
 }
 
 /// [`matmul`] without `autocast`.

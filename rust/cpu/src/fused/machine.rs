@@ -98,6 +98,16 @@ impl<'a> Machine<'a> {
         Ok(())
     }
 
+    /// Runs one tile of a kernel with a [loose](super::Tiling::loose) tiling.
+    pub unsafe fn run_tile(&mut self, [row, column]: [usize; 2], sides: [usize; 2]) -> Result<()> {
+        for (offset, [down, across]) in self.block.offsets.iter_mut().zip(&self.plan.tiling.strides)
+        {
+            *offset = row as isize * down + column as isize * across;
+        }
+        // SAFETY: the caller's contract.
+        unsafe { self.execute(&self.plan.code.stages[0].elements, sides) }
+    }
+
     pub unsafe fn run_rows(&mut self, stage: &Stage) -> Result<()> {
         // SAFETY: the caller's contract. A row stream has no stride along the chunks.
         unsafe { self.execute(&stage.rows, [1, self.rows()]) }

@@ -8,7 +8,9 @@ mod code;
 mod homes;
 mod instruction;
 mod machine;
+mod many;
 mod prefetch;
+mod rectangles;
 mod tiling;
 
 use std::sync::OnceLock;
@@ -18,6 +20,8 @@ use smallvec::SmallVec;
 
 use self::code::Code;
 use self::machine::{Bases, Machine};
+pub use self::many::Many;
+pub use self::rectangles::Rectangles;
 use self::tiling::Tiling;
 use crate::loops::{self, LoopArgs, Operands};
 use crate::memory;
@@ -41,7 +45,15 @@ pub struct Plan {
 
 impl Plan {
     pub fn new(kernel: &Fused, inputs: &[Operand], outputs: &[Operand]) -> Plan {
-        let tiling = Tiling::new(kernel, inputs, outputs);
+        Plan::with_tiling(kernel, inputs, outputs, Tiling::new(kernel, inputs, outputs))
+    }
+
+    fn with_tiling(
+        kernel: &Fused,
+        inputs: &[Operand],
+        outputs: &[Operand],
+        tiling: Tiling,
+    ) -> Plan {
         let code = Code::new(kernel, inputs, &tiling);
         let widen = |x: &Scalar| Scalar::new(x.number(), x.dtype().widened()).bits();
         Plan {
@@ -50,6 +62,17 @@ impl Plan {
             operands: [inputs, outputs].concat(),
             tiling,
             code,
+        }
+    }
+
+    fn bases(&self, inputs: &[Arg], outputs: &[Arg]) -> Bases {
+        let args = inputs.iter().chain(outputs).zip(&self.operands);
+        let memory = args.map(|(arg, operand)| memory::operand_address(arg, operand));
+        let scalars = self.scalars.iter().map(|word| std::ptr::from_ref(word).cast_mut().cast());
+        let shares = |a: &Arg, b: &Arg| Buffer::ptr_eq(a.buffer, b.buffer);
+        Bases {
+            addresses: memory.chain(scalars).collect(),
+            in_place: outputs.iter().any(|out| inputs.iter().any(|input| shares(input, out))),
         }
     }
 
@@ -82,15 +105,7 @@ impl Plan {
 
 impl Launch for Plan {
     unsafe fn run(&self, inputs: &[Arg], outputs: &[Arg]) -> Result<()> {
-        let args = inputs.iter().chain(outputs).zip(&self.operands);
-        let memory = args.map(|(arg, operand)| memory::operand_address(arg, operand));
-        let scalars = self.scalars.iter().map(|word| std::ptr::from_ref(word).cast_mut().cast());
-        let shares = |a: &Arg, b: &Arg| Buffer::ptr_eq(a.buffer, b.buffer);
-        let bases = Shared::new(Bases {
-            addresses: memory.chain(scalars).collect(),
-            in_place: outputs.iter().any(|out| inputs.iter().any(|input| shares(input, out))),
-        });
-
+        let bases = Shared::new(self.bases(inputs, outputs));
         let (blocks, chunks) = (self.tiling.kept.len(), self.tiling.reduced.len());
         let segments = (self.work / blocks / WORK_PER_SEGMENT).min(chunks).min(MAX_SEGMENTS);
         if blocks < FEW_BLOCKS && segments > 1 {

@@ -122,6 +122,19 @@ impl Tiling {
         tiling
     }
 
+    /// For a map over a matrix, whose caller places the tiles. Each has at most `width` elements.
+    pub fn loose(kernel: &Fused, inputs: &[Operand], outputs: &[Operand]) -> Tiling {
+        let strides = |layout: &Layout| [layout.strides[0], layout.strides[1]];
+        Tiling {
+            height: 1,
+            width: capacity(kernel),
+            strides: stream_layouts(kernel, inputs, outputs).iter().map(strides).collect(),
+            kept: Grid::default(),
+            reduced: Grid::default(),
+            ..Tiling::new(kernel, inputs, outputs)
+        }
+    }
+
     /// How far a stream usually moves from one tile to the next, if there is more than one.
     pub fn step(&self, stream: usize) -> Option<isize> {
         let axes = self.kept.0.iter().chain(&self.reduced.0);
@@ -165,8 +178,7 @@ fn even_piece(size: usize, limit: usize, unit: usize) -> usize {
     size.div_ceil(size.div_ceil(limit)).next_multiple_of(unit).min(limit).min(size)
 }
 
-/// The axes longer than 1, outermost first, with neighbours merged.
-fn ordered_axes(kernel: &Fused, inputs: &[Operand], outputs: &[Operand]) -> Vec<Axis> {
+fn stream_layouts(kernel: &Fused, inputs: &[Operand], outputs: &[Operand]) -> Vec<Layout> {
     let still = Layout::splat(&kernel.shape);
     let mut layouts: Vec<Layout> = inputs.iter().chain(outputs).map(|o| o.layout.clone()).collect();
     layouts.extend(kernel.scalars.iter().map(|_| still.clone()));
@@ -177,7 +189,12 @@ fn ordered_axes(kernel: &Fused, inputs: &[Operand], outputs: &[Operand]) -> Vec<
             layouts[input].strides[axis] = 0;
         }
     }
+    layouts
+}
 
+/// The axes longer than 1, outermost first, with neighbours merged.
+fn ordered_axes(kernel: &Fused, inputs: &[Operand], outputs: &[Operand]) -> Vec<Axis> {
+    let (layouts, still) = (stream_layouts(kernel, inputs, outputs), Layout::splat(&kernel.shape));
     let (read, written) = layouts[..inputs.len() + outputs.len()].split_at(inputs.len());
     let leader = written.iter().chain(read).find(|l| l.shape == kernel.shape && !l.is_broadcast());
     let order: Dims = leader.unwrap_or(&still).order();

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::dots::Dots;
 use super::tile::{self, Kernels, Tile};
 use super::{Geometry, Offsets, Pointers};
 use crate::copy::{Copier, CopyArgs, copier};
@@ -33,10 +34,22 @@ pub struct Block<'a, T> {
     pub rows: Range<usize>,
     pub columns: Range<usize>,
     pub depth: Range<usize>,
+    /// Takes each finished part: its offset from `c`, and its rows and columns.
+    pub finish: Option<&'a dyn Fn(isize, [usize; 2])>,
+}
+
+impl<T> Block<'_, T> {
+    pub fn finish(&self, rows: Range<usize>) {
+        if let Some(finish) = self.finish {
+            let first = self.c_rows.at(rows.start) + self.columns.start as isize;
+            finish(first, [rows.len(), self.columns.len()]);
+        }
+    }
 }
 
 pub struct Blocking<T> {
     kernels: Kernels<T>,
+    dots: Option<Dots<T>>,
     copy: Copier,
     /// The strides of `a`, if its rows are copied before use.
     copied_strides: Option<(isize, isize)>,
@@ -68,6 +81,7 @@ impl<T: Real> Blocking<T> {
         let depth = depth.div_ceil(depth.div_ceil(deepest));
         Blocking {
             kernels: tile::kernels(),
+            dots: Dots::new(g),
             copy: copier(size_of::<T>()),
             copied_strides,
             lanes,
@@ -102,6 +116,10 @@ impl<T: Real> Blocking<T> {
     /// # Safety
     /// The pointers cover the geometry, and nothing else touches the block's part of `c`.
     pub unsafe fn run(&self, g: &Geometry, block: &Block<T>) {
+        if let Some(dots) = &self.dots {
+            // SAFETY: the caller's contract.
+            return unsafe { dots.run(g, block) };
+        }
         let Pointers { a, b, c, bias } = block.pointers;
         let panels = block.columns.len().div_ceil(self.panel);
         let packed_len = panels * self.panel * self.depth;
@@ -189,6 +207,9 @@ impl<T: Real> Blocking<T> {
                         (tile.b, column) = (tile.b.wrapping_add(panel_stride), column + self.panel);
                     }
                     row += height;
+                }
+                if last {
+                    block.finish(group..group + count);
                 }
             }
         }

@@ -5,17 +5,21 @@
 //! is packed, a block at a time, into panels that stay in the L2 cache.
 
 mod block;
+mod channels;
+mod dots;
+mod matmul;
 mod offsets;
 mod small;
 mod tile;
 
-use burnish_ir::{Arg, Epilogue, Layout, Operand, Result};
+use burnish_ir::{Arg, Result};
 
 use self::block::Blocking;
+use self::channels::Channels;
+pub use self::matmul::Matmul;
 pub use self::offsets::Offsets;
 pub use self::small::{Matrix, Small};
 use crate::memory;
-use crate::program::Launch;
 use crate::simd::Real;
 use crate::threads::{self, Shared};
 
@@ -63,9 +67,25 @@ impl<T> Pointers<T> {
     }
 }
 
+/// Takes a finished block of a result: the offset of its first element, and its rows and columns.
+pub type Finish<'a> = &'a (dyn Fn(usize, [usize; 2]) + Sync);
+
+/// A matmul or a convolution.
+pub trait Producer: Send + Sync {
+    /// Whether it makes its result in blocks, whose rows are `pitch` apart.
+    fn has_blocks(&self, pitch: usize) -> bool;
+
+    /// `finish` is given only if it has blocks.
+    ///
+    /// # Safety
+    /// That of `Launch::run`.
+    unsafe fn produce(&self, inputs: &[Arg], output: &Arg, finish: Option<Finish>) -> Result<()>;
+}
+
 pub struct Product<T> {
     geometry: Geometry,
     blocking: Blocking<T>,
+    channels: Option<Channels<T>>,
     relu: bool,
     slices: usize,
 }
@@ -76,13 +96,24 @@ impl<T: Real> Product<T> {
         let slices = (geometry.a_depth.len() / SLICE_DEPTH).min(MAX_PARTIALS / results);
         // A power of two shares out evenly among the usual numbers of threads.
         let slices = 1 << slices.clamp(1, MAX_SLICES).ilog2();
-        Product { blocking: Blocking::new(&geometry, slices), geometry, relu, slices }
+        let (blocking, channels) = (Blocking::new(&geometry, slices), Channels::new(&geometry));
+        Product { blocking, channels, geometry, relu, slices }
+    }
+
+    pub fn has_blocks(&self, pitch: usize) -> bool {
+        let rows = &self.geometry.c_rows;
+        let is_even = rows.len() == 1 || rows.stride() == Some(pitch as isize);
+        is_even && self.slices == 1 && self.channels.is_none()
     }
 
     /// # Safety
     /// The pointers cover the geometry, and nothing else touches `c`.
-    pub unsafe fn run(&self, pointers: Pointers<T>) -> Result<()> {
+    pub unsafe fn run(&self, pointers: Pointers<T>, finish: Option<Finish>) -> Result<()> {
         let g = &self.geometry;
+        if let Some(channels) = &self.channels {
+            // SAFETY: the caller's contract.
+            return unsafe { channels.run(g, pointers, self.slices, self.relu) };
+        }
         let (batches, rows, depth) = (g.batches[2].len(), g.c_rows.len(), g.a_depth.len());
         let results = batches * rows * g.columns;
         let partials = match self.slices {
@@ -113,7 +144,11 @@ impl<T: Real> Product<T> {
                     bias.wrapping_add(batch * g.bias_batch),
                 ),
             };
+            let finish = finish.map(|finish| {
+                move |first: isize, sides| finish((start(2) + first) as usize, sides)
+            });
             let block = block::Block {
+                finish: finish.as_ref().map(|finish| finish as _),
                 pointers: Pointers { a, b, c, bias },
                 c_rows,
                 relu: self.relu && partials.is_none(),
@@ -163,41 +198,5 @@ impl<T: Real> Product<T> {
         };
         let tasks = threads::task_count(lines, 2 * self.slices * lines * columns);
         threads::for_each(tasks, &|task| threads::share(lines, tasks, task).for_each(add_line));
-    }
-}
-
-pub struct Matmul<T> {
-    product: Product<T>,
-    bias_offset: isize,
-}
-
-impl<T: Real> Matmul<T> {
-    pub fn new(inputs: &[Operand], c: &Layout, epilogue: Epilogue) -> Self {
-        let (a, b) = (&inputs[0].layout, &inputs[1].layout);
-        let (row, column) = (c.shape.len() - 2, c.shape.len() - 1);
-        // Batches that share `b` are just more rows, which saves packing it again for each.
-        let shares_b = b.axes().take(row).all(|(size, stride)| size == 1 || stride == 0);
-        let batch_axes = if shares_b { 0 } else { row };
-        let rows = |layout: &Layout| layout.axes().take(column).skip(batch_axes).collect();
-        let geometry = Geometry {
-            starts: [a.offset, b.offset, c.offset],
-            batches: [a, b, c].map(|layout| layout.axes().take(batch_axes).collect()),
-            a_rows: rows(a),
-            a_depth: Offsets::line(a.shape[column], a.strides[column]),
-            b_depth: Offsets::line(b.shape[row], b.strides[row]),
-            b_column: b.strides[column],
-            c_rows: rows(c),
-            columns: c.shape[column],
-            bias_batch: 0,
-        };
-        let bias_offset = inputs.get(2).map_or(0, |bias| bias.layout.offset);
-        Matmul { product: Product::new(geometry, epilogue.relu), bias_offset }
-    }
-}
-
-impl<T: Real> Launch for Matmul<T> {
-    unsafe fn run(&self, inputs: &[Arg], outputs: &[Arg]) -> Result<()> {
-        // SAFETY: the geometry comes from the layouts that the caller's buffers cover.
-        unsafe { self.product.run(Pointers::new(inputs, &outputs[0], self.bias_offset)) }
     }
 }

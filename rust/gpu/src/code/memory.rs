@@ -3,7 +3,7 @@
 use burnish_ir::{DType, Layout};
 
 use super::var::Term;
-use super::{Binding, Id, Instruction, Place, Source, Var, emit, offset, statement, with};
+use super::{Binding, Instruction, Narrow, Place, Source, Var, emit, offset, statement, with};
 
 /// A thread's own variable.
 #[derive(Clone, Copy)]
@@ -30,12 +30,13 @@ impl Local {
 pub struct Shared(Var);
 
 impl Shared {
-    /// With `tf32`, it rounds the float32 that it is given to what tensor cores take.
-    pub fn new(dtype: DType, len: usize, tf32: bool) -> Shared {
-        Shared(emit(Instruction::Shared { len, tf32 }, dtype))
+    /// A `narrow` one is read only by tensor cores. It rounds the float32 that it is given, and
+    /// takes a uint16 as the bits of a half.
+    pub fn new(dtype: DType, len: usize, narrow: Option<Narrow>) -> Shared {
+        Shared(emit(Instruction::Shared { len, narrow }, dtype))
     }
 
-    fn at(self, index: Var) -> Place {
+    pub(super) fn at(self, index: Var) -> Place {
         Place::Shared(self.0.id, index.id)
     }
 
@@ -70,14 +71,7 @@ impl Buffer {
     fn declare(source: Source, element: DType, atomic: bool, layout: &Layout) -> Buffer {
         let index = with(|draft| {
             draft.code.buffers.push((element, atomic));
-            draft.bindings.push(Binding {
-                source,
-                written: false,
-                element_size: element.size(),
-                offset: layout.offset,
-                span: layout.span(),
-                parameter: draft.parameters.len(),
-            });
+            draft.bindings.push(Binding::new(source, element, layout, draft.parameters.len()));
             draft.bindings.len() - 1
         });
         Buffer { index, element, first: offset(0) }
@@ -108,42 +102,5 @@ impl Buffer {
     /// Returns what was there.
     pub fn swap(self, index: Var, value: Var) -> Var {
         emit(Instruction::AtomicSwap(self.at(index, true), value.of(self.element).id), self.element)
-    }
-}
-
-/// Which factor of a product.
-#[derive(Clone, Copy, Debug, Hash, PartialEq)]
-pub enum Side {
-    Left,
-    Right,
-}
-
-/// A piece of a matrix that 32 threads hold for a tensor core: 16 by 16 of a result, or 16 by a
-/// depth of 8 of a factor.
-#[derive(Clone, Copy)]
-pub struct Fragment(Id);
-
-impl Fragment {
-    pub const THREADS: usize = 32;
-    pub const SIDE: usize = 16;
-    pub const DEPTH: usize = 8;
-
-    pub fn zeros() -> Fragment {
-        Fragment(emit(Instruction::Accumulator, DType::F32).id)
-    }
-
-    /// From memory in which each step of depth is `stride` further.
-    pub fn factor(side: Side, from: Shared, index: Var, stride: usize) -> Fragment {
-        let stride = stride.of(DType::U32).id;
-        Fragment(emit(Instruction::Factor(side, from.at(index), stride), DType::F32).id)
-    }
-
-    pub fn accumulate(self, left: Fragment, right: Fragment) {
-        statement(Instruction::Accumulate(self.0, left.0, right.0));
-    }
-
-    /// To memory in which each row is `stride` further.
-    pub fn unload(self, to: Shared, index: Var, stride: usize) {
-        statement(Instruction::Unload(self.0, to.at(index), stride.of(DType::U32).id));
     }
 }

@@ -4,6 +4,7 @@
 //! an instruction. Sizes and scalars become parameters, so one compiled kernel serves every shape.
 //! The instructions themselves identify the kernel, so no cache key can miss a setting.
 
+mod cores;
 mod memory;
 mod translate;
 mod var;
@@ -11,10 +12,11 @@ mod var;
 use std::cell::RefCell;
 use std::sync::Arc;
 
-use burnish_ir::{DType, Scalar};
+use burnish_ir::{DType, Layout, Scalar};
 use cubecl_common::hash::StableHasher;
 
-pub use self::memory::{Buffer, Fragment, Local, Shared, Side};
+pub use self::cores::{Fragment, Narrow, Side, TensorCore};
+pub use self::memory::{Buffer, Local, Shared};
 pub use self::translate::{Variant, VariantKey, element};
 pub use self::var::{Term, Var, constant, fma, select};
 use crate::abilities::Abilities;
@@ -89,7 +91,7 @@ enum Instruction {
     Local,
     Shared {
         len: usize,
-        tf32: bool,
+        narrow: Option<Narrow>,
     },
     Load(Place),
     Store(Place, Id),
@@ -103,9 +105,9 @@ enum Instruction {
     For(Id),
     End,
     /// A tensor core's accumulator, at first zero.
-    Accumulator,
+    Accumulator(TensorCore),
     /// A tensor core's operand, from a place and a stride.
-    Factor(Side, Place, Id),
+    Factor(TensorCore, Side, Place, Id),
     /// The accumulator and two factors.
     Accumulate(Id, Id, Id),
     /// The accumulator, a place and a stride.
@@ -143,6 +145,13 @@ pub struct Binding {
     pub span: (isize, isize),
     /// The parameter that takes the first element's offset, once the buffer's own is known.
     pub parameter: usize,
+}
+
+impl Binding {
+    pub fn new(source: Source, dtype: DType, layout: &Layout, parameter: usize) -> Binding {
+        let (element_size, offset, span) = (dtype.size(), layout.offset, layout.span());
+        Binding { source, written: false, element_size, offset, span, parameter }
+    }
 }
 
 /// Code, and everything that a launch of it needs but the buffers.

@@ -26,9 +26,7 @@ use cubecl_core::prelude::{
 };
 use smallvec::SmallVec;
 
-use super::{Code, Function, Id, Instruction, Operator, Place, Side, THREADS};
-
-const TF32: ElemType = ElemType::Float(FloatKind::TF32);
+use super::{Code, Function, Id, Instruction, Narrow, Operator, Place, Side, THREADS, TensorCore};
 
 /// Code for one way in which its buffers coincide. CUDA assumes that no two pointers overlap, so a
 /// kernel that works in place has to use one pointer for both roles.
@@ -42,13 +40,13 @@ pub struct Variant {
 pub struct VariantKey {
     pub hash: u128,
     /// Pairs of a buffer and the earlier one that it is.
-    pub aliases: SmallVec<[(u8, u8); 4]>,
+    pub aliases: SmallVec<[(u16, u16); 4]>,
 }
 
 impl Variant {
     pub const ENTRY_POINT: &str = "burnish";
 
-    pub fn new(kernel: &super::Kernel, aliases: SmallVec<[(u8, u8); 4]>) -> Variant {
+    pub fn new(kernel: &super::Kernel, aliases: SmallVec<[(u16, u16); 4]>) -> Variant {
         Variant { code: kernel.code.clone(), key: VariantKey { hash: kernel.hash, aliases } }
     }
 
@@ -181,8 +179,8 @@ impl Translation<'_> {
                     self.block(root, &scope.child(body));
                     scope.register(&op);
                 }
-                Instruction::Shared { len, tf32 } => {
-                    let ty = if tf32 { TF32 } else { element(dtype) }.to_type(root.ctx());
+                Instruction::Shared { len, narrow } => {
+                    let ty = narrow.map_or(element(dtype), Narrow::element).to_type(root.ctx());
                     let array = ArrayType::get(root.ctx(), ty, len);
                     // Tensor cores need 32 bytes, and wide loads 16.
                     self.values.push(Some(root.create_shared(array, Some(32))));
@@ -234,10 +232,14 @@ impl Translation<'_> {
             Instruction::Store(place, x) => {
                 let mut value = v(x);
                 if let Place::Shared(array, _) = place
-                    && let Instruction::Shared { tf32: true, .. } =
+                    && let Instruction::Shared { narrow: Some(narrow), .. } =
                         self.code.instructions[array as usize].0
                 {
-                    value = cast_value(scope, value, TF32.to_type(scope.ctx()));
+                    let ty = narrow.element().to_type(scope.ctx());
+                    value = match self.code.instructions[x as usize].1 {
+                        DType::U16 => reinterpret_value(scope, value, ty),
+                        _ => cast_value(scope, value, ty),
+                    };
                 }
                 let pointer = self.pointer(scope, place);
                 scope.register(&StoreOp::new(scope.ctx_mut(), pointer, value));
@@ -252,27 +254,28 @@ impl Translation<'_> {
     }
 
     fn tensor_core(&self, scope: &Scope, instruction: Instruction) -> Option<Value> {
-        let declare = |role, element: ElemType, layout| {
-            let (ctx, shape) = (scope.ctx(), (16, 16, 8).into());
+        let declare = |core: TensorCore, role, element: ElemType, layout| {
+            let (ctx, shape) = (scope.ctx(), (core.side, core.side, core.depth).into());
             let ty =
                 MatrixType::get(ctx, role, shape, element.to_type(ctx), layout, MatrixScope::Plane);
             scope.create_local_mut(ty, None)
         };
         let v = |id| self.value(id);
         match instruction {
-            Instruction::Accumulator => {
+            Instruction::Accumulator(core) => {
                 let role = MatrixIdent::Accumulator;
-                let sums = declare(role, element(DType::F32), MatrixLayout::Undefined);
+                let sums = declare(core, role, element(DType::F32), MatrixLayout::Undefined);
                 let zero = literal(scope, Number::Float(0.0), DType::F32);
                 scope.register(&matrix::FillOp::new(scope.ctx_mut(), sums, zero));
                 return Some(sums);
             }
-            Instruction::Factor(side, place, stride) => {
+            Instruction::Factor(core, side, place, stride) => {
                 let (role, layout) = match side {
                     Side::Left => (MatrixIdent::A, MatrixLayout::ColMajor),
                     Side::Right => (MatrixIdent::B, MatrixLayout::RowMajor),
                 };
-                let (factor, from) = (declare(role, TF32, layout), self.pointer(scope, place));
+                let factor = declare(core, role, core.factors.element(), layout);
+                let from = self.pointer(scope, place);
                 let load = matrix::LoadOp::new(scope.ctx_mut(), factor, from, v(stride), layout);
                 scope.register(&load);
                 return Some(factor);

@@ -4,7 +4,11 @@
 //! than that NVRTC refuses. So we make machine code, on many threads, and put it where CubeCL looks
 //! for kernels that it has compiled before.
 
+mod cublaslt;
+mod cudnn;
+mod native;
 mod nvrtc;
+mod upload;
 
 use std::ffi::c_char;
 
@@ -94,6 +98,7 @@ fn start(index: usize, compiler: CudaCompiler) -> Found<Started> {
              burnish-vulkan"
         ));
     }
+    let native = native::Cuda::load()?;
     let client = CudaRuntime::client(&CudaDevice { index });
     let memory = client.properties().memory.max_memory().expect("CubeCL asks the driver");
     Ok(Started {
@@ -103,6 +108,7 @@ fn start(index: usize, compiler: CudaCompiler) -> Found<Started> {
         batches_work: false,
         store: Some(compiler.store()),
         compiler: Some(Box::new(compiler)),
+        native: Some(Box::new(native)),
     })
 }
 

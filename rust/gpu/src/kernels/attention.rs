@@ -10,7 +10,8 @@ use burnish_ir::{
 
 use super::elementwise::{binary, combine, decode, identity, scalar, unary};
 use super::math::{choose, is_zero};
-use super::tiles::{Grid, Lines, Matrix, SIDE, Tiles};
+use super::sums::{Grid, SIDE, fills_cores};
+use super::tiles::{Lines, Matrix, Tiles};
 use super::walk::{Divisor, Walk};
 use super::{Array, Plan};
 use crate::code::{Buffer, Local, Term, Var, offset, repeat, select, size, when, word};
@@ -61,7 +62,7 @@ pub fn plan(plan: &mut Plan, how: Attention, parts: &[Part], inputs: &[Array], o
         heads.push(group, own().map(|(stride, count)| if count == 1 { 0 } else { stride }));
         let job = Job {
             how,
-            dtype: inputs[QUERY].dtype,
+            dtype: inputs[QUERY].dtype.widened(),
             mask: (inputs.len() > given).then_some(given),
             results: parts.into_iter().zip(inputs.len()..).collect(),
             arrays,
@@ -80,7 +81,7 @@ impl Job<'_> {
     }
 
     fn plan(&self, plan: &mut Plan) {
-        // These fit in 32 KB of shared memory.
+        // These fit in 32 KB of shared memory, or with tensor cores in 48.
         let most = 16 / self.dtype.size();
         let fitting = |len: usize, most: usize| len.div_ceil(SIDE).next_power_of_two().min(most);
         let widest = self.results.iter().map(|&(_, at)| self.width(at)).fold(1, usize::max);
@@ -88,16 +89,21 @@ impl Job<'_> {
         let columns = fitting(widest, 2 * most);
         let counts =
             [widest.div_ceil(SIDE * columns), self.lens[self.owner].div_ceil(SIDE * block[0])];
+        let is_gradient = self.results[0].0.is_gradient();
+        let factors = [QUERY, KEY, VALUE].into_iter().chain(is_gradient.then_some(COTANGENT));
+        let core =
+            plan.abilities.tensor_core(factors.map(|at| self.arrays[at].dtype), self.how.precision);
+        let core = core.filter(|_| fills_cores(block) && fills_cores([block[0], columns]));
         let heads = self.heads.len() / if self.owner == KEY { self.group } else { 1 };
         let reach = self.arrays.iter().map(|array| array.reach()).fold(0, usize::max);
         plan.kernel("attention", heads * counts[0] * counts[1], reach, |group, thread| {
             let (rest, chunk) = Divisor::new(counts[0]).divide(group);
             let (head, tile) = Divisor::new(counts[1]).divide(rest);
-            let tiles = Tiles::new(self.dtype, block, columns, thread);
+            let tiles = Tiles::new(self.dtype, block, columns, thread, core);
             let buffers = self.arrays.iter().map(|array| array.buffer()).collect();
             let (first, column) = (tile * (SIDE * block[0]), chunk * (SIDE * columns));
             let work = Work { job: self, tiles, buffers, first, column };
-            if self.results[0].0.is_gradient() { work.backward(head) } else { work.forward(head) }
+            if is_gradient { work.backward(head) } else { work.forward(head) }
         });
     }
 }

@@ -3,7 +3,7 @@
 //! The left factor is the operand that the window slides over. Its positions depend on both a row
 //! and the depth, and fall outside it where there is padding.
 
-use burnish_ir::{Conv, ConvKind, Window};
+use burnish_ir::{Conv, ConvKind, Layout, Window};
 
 use super::Array;
 use super::product::{Bound, LEFT, Product, RESULT, RIGHT, STREAMS};
@@ -13,10 +13,10 @@ pub fn product<'a>(
     kind: ConvKind,
     conv: &Conv,
     inputs: &'a [Array],
-    result: &'a Array,
+    result: &Layout,
 ) -> Product<'a> {
     let Window { size, stride, dilation, padding } = &conv.window;
-    let layouts = [&inputs[0].layout, &inputs[1].layout, &result.layout];
+    let layouts = [&inputs[0].layout, &inputs[1].layout, result];
     // Which stream is the input, which the weight, and which the output.
     let (x, w, y) = match kind {
         ConvKind::Forward => (LEFT, RIGHT, RESULT),
@@ -26,11 +26,10 @@ pub fn product<'a>(
     let transposed = kind == ConvKind::InputGrad;
     let (ins, outs) = (layouts[w].shape[1], layouts[w].shape[0] / conv.groups);
     let streams = STREAMS + size.len();
-    // One step along an axis of each of some streams. Each output channel has the next bias.
+    // One step along an axis of each of some streams.
     let step = |moves: &[(usize, usize)]| {
         let mut strides = vec![0; streams];
         moves.iter().for_each(|&(stream, axis)| strides[stream] = layouts[stream].strides[axis]);
-        strides[super::product::BIAS] = isize::from(moves.contains(&(y, 1)));
         strides
     };
     let (in_channel, out_channel) = (step(&[(x, 1), (w, 1)]), step(&[(y, 1), (w, 0)]));
@@ -75,13 +74,11 @@ pub fn product<'a>(
     };
     Product {
         inputs,
-        result,
         batches: Walk::new(streams).with(conv.groups, group),
         rows,
         columns: Walk::new(streams).with(columns.0, columns.1.clone()),
         depth,
         bounds,
         reach,
-        bias_axis: 1,
     }
 }

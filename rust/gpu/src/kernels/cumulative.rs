@@ -33,7 +33,7 @@ pub fn plan(plan: &mut Plan, op: ReduceOp, axis: usize, input: &Array, out: &Arr
             let position = part * THREADS + thread;
             let at = line * size(len) + position.min(size(len - 1));
             let mut total = input.buffer().load(at).bitcast(dtype);
-            let shared = Shared::new(dtype, THREADS, false);
+            let shared = Shared::new(dtype, THREADS, None);
             for distance in (0..THREADS.ilog2()).map(|round| 1usize << round) {
                 shared.store(thread, total);
                 barrier();

@@ -4,7 +4,10 @@ mod attention;
 mod convolution;
 mod cumulative;
 mod elementwise;
+mod ending;
 mod fused;
+mod library;
+mod maps;
 mod math;
 mod pool;
 mod product;
@@ -12,13 +15,18 @@ mod reduction;
 mod scatter;
 mod sort;
 mod steps;
+mod sums;
 mod tiles;
 mod walk;
 
-use burnish_ir::{DType, Layout, Op, Task, Use};
+use burnish_ir::{DType, Fused, Layout, Op, Operand, Task, Use};
 
+use self::ending::Ending;
+use self::steps::Steps;
 use crate::abilities::Abilities;
-use crate::code::{Buffer, Kernel, Source, THREADS, Var, kernel, size, when};
+use crate::code::{Binding, Buffer, Kernel, Source, THREADS, Var, kernel, size, when};
+use crate::device::Gpu;
+use crate::launch::Step;
 
 /// An operand, and where it is.
 #[derive(Clone)]
@@ -33,6 +41,10 @@ impl Array {
         Buffer::new(self.source, self.dtype, &self.layout)
     }
 
+    fn binding(&self, written: bool) -> Binding {
+        Binding { written, ..Binding::new(self.source, self.dtype, &self.layout, 0) }
+    }
+
     /// The greatest count or offset that walking it takes.
     fn reach(&self) -> usize {
         let (low, high) = self.layout.span();
@@ -43,7 +55,9 @@ impl Array {
 /// The kernels of some tasks, in order.
 pub struct Plan {
     abilities: Abilities,
-    pub kernels: Vec<Kernel>,
+    /// The device whose vendor's libraries may be used.
+    library_device: Option<&'static Gpu>,
+    pub steps: Vec<Step>,
     /// The bytes of each [`Source::Scratch`].
     pub scratch: Vec<usize>,
     /// How many of those the current task has taken.
@@ -51,8 +65,8 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn new(abilities: Abilities) -> Plan {
-        Plan { abilities, kernels: Vec::new(), scratch: Vec::new(), taken: 0 }
+    pub fn new(abilities: Abilities, library_device: Option<&'static Gpu>) -> Plan {
+        Plan { abilities, library_device, steps: Vec::new(), scratch: Vec::new(), taken: 0 }
     }
 
     pub fn add(&mut self, task: &Task) {
@@ -68,21 +82,62 @@ impl Plan {
         self.taken = 0;
         match &task.op {
             Op::Fused(kernel) => fused::plan(self, kernel, &inputs, &outputs),
-            Op::Matmul(precision, epilogue) => {
-                product::matmul(&inputs, &outputs[0]).plan(self, *precision, epilogue.relu);
+            Op::Maps(_) => {
+                let (mut inputs, mut outputs) = (&inputs[..], &outputs[..]);
+                let parts = task.kernels().map(|(fused, reads, writes)| {
+                    let steps = Steps {
+                        fused,
+                        inputs: &inputs[..reads.len()],
+                        outputs: &outputs[..writes.len()],
+                    };
+                    (inputs, outputs) = (&inputs[reads.len()..], &outputs[writes.len()..]);
+                    steps
+                });
+                maps::plan(self, parts.collect());
             }
-            Op::Conv(kind, conv, epilogue) => {
-                convolution::product(*kind, conv, &inputs, &outputs[0]).plan(
-                    self,
-                    conv.precision,
-                    epilogue.relu,
-                )
+            Op::Matmul(..) | Op::Conv(..) => {
+                self.product(&task.op, &inputs, &task.outputs[0].operand, None, &outputs);
+            }
+            Op::Followed(how) => {
+                let (factors, others) = inputs.split_at(how.factors);
+                self.product(
+                    &how.product,
+                    factors,
+                    &how.result,
+                    Some((&how.tail, others)),
+                    &outputs,
+                );
             }
             Op::Pool(kind, window) => pool::plan(self, *kind, window, &inputs, &outputs[0]),
             Op::Attention(how, parts) => attention::plan(self, *how, parts, &inputs, &outputs),
             Op::Scatter(how) => scatter::plan(self, *how, &inputs, &outputs[0]),
             Op::Cumulative(op, axis) => cumulative::plan(self, *op, *axis, &inputs[0], &outputs[0]),
             Op::ArgSort => sort::plan(self, &inputs[0], &outputs[0]),
+        }
+    }
+
+    fn product(
+        &mut self,
+        op: &Op,
+        inputs: &[Array],
+        result: &Operand,
+        tail: Option<(&Fused, &[Array])>,
+        outputs: &[Array],
+    ) {
+        let (factors, layout) = (&inputs[..2], &result.layout);
+        let (product, precision, epilogue, axis) = match op {
+            Op::Matmul(precision, epilogue) => {
+                (product::matmul(factors, layout), *precision, epilogue, layout.shape.len() - 1)
+            }
+            Op::Conv(kind, conv, epilogue) => {
+                (convolution::product(*kind, conv, factors, layout), conv.precision, epilogue, 1)
+            }
+            _ => unreachable!("{op:?} is no product"),
+        };
+        let bias = inputs.get(2).map(|bias| (bias, axis));
+        let ending = Ending { result, bias, relu: epilogue.relu, tail, outputs };
+        if library::plan(self, op, factors, ending).is_none() {
+            product.plan(self, precision, &ending);
         }
     }
 
@@ -102,7 +157,7 @@ impl Plan {
         reach: usize,
         f: impl FnOnce(Var, Var),
     ) {
-        self.kernels.push(kernel(name, self.abilities, groups, reach, f));
+        self.steps.push(Step::Kernel(kernel(name, self.abilities, groups, reach, f)));
     }
 
     /// Adds a kernel with a thread for each of `0..count`.
@@ -123,8 +178,8 @@ pub struct Run {
 }
 
 /// Kernels that make the copies, many in each, since a launch costs more than a small copy.
-pub fn copies(abilities: Abilities, runs: &[Run]) -> Vec<Kernel> {
-    let mut plan = Plan::new(abilities);
+pub fn copies(abilities: Abilities, runs: &[Run]) -> Vec<Step> {
+    let mut plan = Plan::new(abilities, None);
     for runs in runs.chunks(crate::MAX_OPERANDS / 2) {
         let longest = runs.iter().map(|run| run.len).max().expect("a chunk is not empty");
         plan.for_each("copies", longest, longest, |index| {
@@ -136,7 +191,7 @@ pub fn copies(abilities: Abilities, runs: &[Run]) -> Vec<Kernel> {
             }
         });
     }
-    plan.kernels
+    plan.steps
 }
 
 /// A kernel that only writes to slot 0. Launched with no work, it changes nothing.

@@ -252,7 +252,7 @@ impl<'a> Thread<'a> {
         }
         let word = pack(value).dtype;
         let shared = *self.shared[usize::from(word == DType::U64)]
-            .get_or_insert_with(|| Shared::new(word, THREADS, false));
+            .get_or_insert_with(|| Shared::new(word, THREADS, None));
         let pace = if along_rows { 1 } else { THREADS / lanes };
         let gather = |first: Var, count: usize, pace: usize| {
             let values = (0..count).map(|at| reduction.unpack(shared.load(first + at * pace)));

@@ -39,6 +39,11 @@ impl<'a> Steps<'a> {
 
     /// Over the reduced axes, or over the others.
     pub fn walk(self, reduced: bool) -> Walk {
+        self.walk_along(self.leader(), reduced)
+    }
+
+    /// The same, in the order in which `stream` lies in memory.
+    pub fn walk_along(self, stream: usize, reduced: bool) -> Walk {
         let mut walk = Walk::new(self.layouts().count());
         let gathered: Vec<_> = (0..self.layouts().count()).map(|at| self.gathered(at)).collect();
         for (axis, &size) in self.fused.shape.iter().enumerate() {
@@ -50,7 +55,7 @@ impl<'a> Steps<'a> {
                 walk.push(size, self.layouts().zip(&gathered).map(stride));
             }
         }
-        walk.in_order_of(self.leader())
+        walk.in_order_of(stream)
     }
 
     pub fn reach(self) -> usize {
@@ -61,14 +66,21 @@ impl<'a> Steps<'a> {
 
     /// Declares the buffers in the kernel that is being written.
     pub fn bind(self) -> Bound<'a> {
-        let buffers = self.inputs.iter().chain(self.outputs).map(Array::buffer).collect();
+        self.bind_some(|_| true)
+    }
+
+    /// Declares only those of some streams.
+    pub fn bind_some(self, is_used: impl Fn(usize) -> bool) -> Bound<'a> {
+        let arrays = self.inputs.iter().chain(self.outputs).enumerate();
+        let buffers =
+            arrays.map(|(stream, array)| is_used(stream).then(|| array.buffer())).collect();
         Bound { steps: self, buffers, reporter: self.fused.can_fail().then(Reporter::new) }
     }
 }
 
 pub struct Bound<'a> {
     steps: Steps<'a>,
-    buffers: Vec<Buffer>,
+    buffers: Vec<Option<Buffer>>,
     reporter: Option<Reporter>,
 }
 
@@ -79,14 +91,14 @@ pub struct Point {
     pub offsets: Vec<Var>,
     pub valid: Var,
     pub values: Vec<Option<Var>>,
-    /// The stored bits of each load.
-    loaded: Vec<Option<Var>>,
+    /// A step's bits in memory, where those are known.
+    pub bits: Vec<Option<Var>>,
 }
 
 impl Bound<'_> {
     pub fn point(&self, offsets: Vec<Var>, valid: Var) -> Point {
         let unknown = vec![None; self.steps.fused.steps.len()];
-        Point { offsets, valid, values: unknown.clone(), loaded: unknown }
+        Point { offsets, valid, values: unknown.clone(), bits: unknown }
     }
 
     /// The value of `step`. `rows` has those of the steps that are spread.
@@ -99,8 +111,8 @@ impl Bound<'_> {
         let mut operand = |step| self.value(step, at, rows);
         let value = match op {
             StepOp::Load(input) => {
-                let bits = self.buffers[input].load(at.offsets[input]);
-                at.loaded[step] = Some(bits);
+                let bits = self.buffer(input).load(at.offsets[input]);
+                at.bits[step] = Some(bits);
                 elementwise::decode(bits, dtype)
             }
             StepOp::Scalar(index) => elementwise::scalar(fused.scalars[index]),
@@ -113,7 +125,7 @@ impl Bound<'_> {
                 let len = layout.shape[axis];
                 let (position, found) = self.reporter().locate(rule, index, len, at.valid);
                 let address = at.offsets[input] + position * offset(layout.strides[axis]);
-                let bits = self.buffers[input].load(address);
+                let bits = self.buffer(input).load(address);
                 elementwise::decode(select(found, bits, 0), dtype)
             }
             StepOp::Unary(op, x) => elementwise::unary(op, operand(x), dtype),
@@ -137,6 +149,10 @@ impl Bound<'_> {
         value
     }
 
+    fn buffer(&self, stream: usize) -> Buffer {
+        self.buffers[stream].expect("the stream is bound")
+    }
+
     fn reporter(&self) -> &Reporter {
         self.reporter.as_ref().expect("the kernel can fail")
     }
@@ -148,12 +164,19 @@ impl Bound<'_> {
         outputs.filter(move |&(_, step)| fused.steps[step].level == level)
     }
 
+    /// Works out the bits to store for a step whose value is known, so that several stores share them.
+    pub fn encode(&self, step: usize, at: &mut Point) {
+        let (value, dtype) =
+            (at.values[step].expect("it is known"), self.steps.fused.steps[step].dtype);
+        at.bits[step].get_or_insert_with(|| elementwise::encode(value, dtype));
+    }
+
     /// Stores an output whose value is known at `at`. A copy keeps every bit.
     pub fn store(&self, output: usize, at: &Point) {
         let (step, stream) = (self.steps.fused.outputs[output], self.steps.inputs.len() + output);
         let value = at.values[step].expect("worked out before any store");
         let encoded = || elementwise::encode(value, self.steps.outputs[output].dtype);
-        self.buffers[stream].store(at.offsets[stream], at.loaded[step].unwrap_or_else(encoded));
+        self.buffer(stream).store(at.offsets[stream], at.bits[step].unwrap_or_else(encoded));
     }
 }
 

@@ -5,15 +5,9 @@
 
 use burnish_ir::{DType, ReduceOp};
 
-use super::elementwise::combine;
-use crate::code::{Buffer, Local, Shared, Term, Var, barrier, fma, repeat, select, when};
-
-/// The side of the square of threads, and the depth of a slice in shared memory.
-pub const SIDE: usize = 16;
-/// Spreads a slice's columns over the banks of shared memory, and keeps its rows aligned.
-const PADDING: usize = 4;
-
-pub type Grid<T> = Vec<Vec<T>>;
+use super::elementwise::{combine, decode, encode};
+use super::sums::{Grid, SIDE, Slice, Sums, places};
+use crate::code::{Buffer, Local, TensorCore, Term, Var, barrier, repeat, select, when};
 
 pub struct Matrix {
     pub buffer: Buffer,
@@ -41,28 +35,7 @@ impl Matrix {
     }
 
     pub fn get(&self, row: Var, column: Var, valid: Var) -> Var {
-        self.bits(row, column, valid & column.lt(self.width)).bitcast(self.dtype)
-    }
-}
-
-/// Shared memory with a row for each step of depth.
-struct Slice {
-    memory: Shared,
-    stride: usize,
-}
-
-impl Slice {
-    fn new(dtype: DType, depth: usize, block: usize) -> Slice {
-        let stride = SIDE * block + PADDING;
-        Slice { memory: Shared::new(dtype, depth * stride, false), stride }
-    }
-
-    fn put(&self, depth: Var, place: Var, value: Var) {
-        self.memory.store(depth * self.stride + place, value);
-    }
-
-    fn row(&self, depth: Var, places: &[Var]) -> Vec<Var> {
-        places.iter().map(|&place| self.memory.load(depth * self.stride + place)).collect()
+        decode(self.bits(row, column, valid & column.lt(self.width)), self.dtype)
     }
 }
 
@@ -72,29 +45,43 @@ pub struct Tiles {
     /// Where those lie in the tile, and where its columns of a result do.
     pub places: [Vec<Var>; 3],
     dtype: DType,
+    thread: Var,
     /// The thread's row and column in the square.
     seat: [Var; 2],
+    core: Option<TensorCore>,
+    /// Slices, whose depth is the side of the square.
     left: Slice,
     right: Slice,
     weights: Slice,
+    /// Where threads pass values to each other.
+    exchange: Slice,
 }
 
 impl Tiles {
-    pub fn new(dtype: DType, block: [usize; 2], columns: usize, thread: Var) -> Tiles {
-        let seat = [thread / SIDE, thread % SIDE];
-        // Runs of up to four are each one wide load.
-        let places = |(seat, count): (Var, usize)| {
-            let run = count.min(4);
-            (0..count).map(|at| seat * run + (at / run * run * SIDE + at % run)).collect()
-        };
+    pub fn new(
+        dtype: DType,
+        block: [usize; 2],
+        columns: usize,
+        thread: Var,
+        core: Option<TensorCore>,
+    ) -> Tiles {
+        let (seat, left) =
+            ([thread / SIDE, thread % SIDE], Slice::new(dtype, SIDE, block[0], core));
         Tiles {
             block,
-            places: [(seat[0], block[0]), (seat[1], block[1]), (seat[1], columns)].map(places),
+            places: [
+                places(seat[0], block[0]),
+                places(seat[1], block[1]),
+                places(seat[1], columns),
+            ],
             dtype,
+            thread,
             seat,
-            left: Slice::new(dtype, SIDE, block[0]),
-            right: Slice::new(dtype, SIDE, block[1].max(columns)),
-            weights: Slice::new(dtype, SIDE * block[1], block[0]),
+            core,
+            left,
+            right: Slice::new(dtype, SIDE, block[1].max(columns), core),
+            weights: Slice::new(dtype, SIDE * block[1], block[0], core),
+            exchange: if core.is_some() { Slice::band() } else { left },
         }
     }
 
@@ -103,32 +90,38 @@ impl Tiles {
         (0..self.block[0]).map(|_| Local::new(value)).collect()
     }
 
-    fn zeros(&self, columns: usize) -> Grid<Local> {
-        let zero = 0.0.of(self.dtype);
-        (0..self.block[0]).map(|_| (0..columns).map(|_| Local::new(zero)).collect()).collect()
-    }
-
     /// The thread's block of a result, at first zero.
     pub fn sums(&self) -> Grid<Local> {
-        self.zeros(self.places[2].len())
+        let zero = 0.0.of(self.dtype);
+        self.places[0]
+            .iter()
+            .map(|_| self.places[2].iter().map(|_| Local::new(zero)).collect())
+            .collect()
     }
 
-    /// Adds the product of `left`, from `start` on, and the right slice.
-    fn multiply(&self, sums: &Grid<Local>, left: &Slice, start: Var, columns: &[Var]) {
-        barrier();
-        repeat(start.like(SIDE), |depth| {
-            let right = self.right.row(depth, columns);
-            for (sums, a) in sums.iter().zip(left.row(start + depth, &self.places[0])) {
-                sums.iter().zip(&right).for_each(|(sum, &b)| sum.set(fma(a, b, sum.get())));
-            }
+    /// A product of the own lines and `columns` for each thread. For each of `turns`, `fill` puts the
+    /// right slice in place, and gives the left one and its first row.
+    fn multiply(
+        &self,
+        columns: usize,
+        turns: Var,
+        fill: impl FnOnce(Var) -> (Slice, Var),
+    ) -> Grid<Var> {
+        let cores = self.core.map(|core| (core, self.exchange));
+        let sums = Sums::new(self.dtype, [self.block[0], columns], self.thread, cores);
+        repeat(turns, |turn| {
+            let (left, start) = fill(turn);
+            barrier();
+            sums.accumulate([left, self.right], start, SIDE);
+            barrier();
         });
-        barrier();
+        sums.values()
     }
 
     /// The dot product of each own line of one matrix with each other line of another.
     pub fn products(&self, factors: [(&Matrix, Lines); 2]) -> Grid<Var> {
-        let (sums, [row, depth]) = (self.zeros(self.block[1]), self.seat);
-        repeat((factors[0].0.width + (SIDE - 1)) / SIDE, |turn| {
+        let [row, depth] = self.seat;
+        self.multiply(self.block[1], (factors[0].0.width + (SIDE - 1)) / SIDE, |turn| {
             for (side, (matrix, lines)) in factors.into_iter().enumerate() {
                 for place in (0..self.block[side]).map(|at| row + at * SIDE) {
                     let line = lines.first + place;
@@ -136,9 +129,8 @@ impl Tiles {
                     [&self.left, &self.right][side].put(depth, place, value);
                 }
             }
-            self.multiply(&sums, &self.left, turn.like(0), &self.places[1]);
-        });
-        sums.iter().map(|row| row.iter().map(|sum| sum.get()).collect()).collect()
+            (self.left, turn.like(0))
+        })
     }
 
     /// `sums += weights @ factor[lines, column..]`.
@@ -156,24 +148,27 @@ impl Tiles {
                 .for_each(|(&x, &other)| self.weights.put(other, own, x));
         }
         let [depth, first] = self.seat;
-        repeat(depth.like(self.block[1]), |turn| {
+        let terms = self.multiply(self.places[2].len(), depth.like(self.block[1]), |turn| {
             let line = lines.first + turn * SIDE + depth;
             for place in (0..self.places[2].len()).map(|at| first + at * SIDE) {
                 self.right.put(depth, place, factor.get(line, column + place, line.lt(lines.end)));
             }
-            self.multiply(sums, &self.weights, turn * SIDE, &self.places[2]);
+            (self.weights, turn * SIDE)
         });
+        for (sum, term) in sums.iter().flatten().zip(terms.into_iter().flatten()) {
+            sum.set(sum.get() + term);
+        }
     }
 
     /// For each own line, the reduction of what its threads give.
     pub fn gather(&self, op: ReduceOp, values: impl Iterator<Item = Var>) -> Vec<Var> {
-        values.zip(&self.places[0]).for_each(|(x, &own)| self.left.put(self.seat[1], own, x));
+        values.zip(&self.places[0]).for_each(|(x, &own)| self.exchange.put(self.seat[1], own, x));
         barrier();
         let zero = self.seat[0].like(0);
         let totals: Vec<_> =
-            self.left.row(zero, &self.places[0]).into_iter().map(Local::new).collect();
+            self.exchange.row(zero, &self.places[0]).into_iter().map(Local::new).collect();
         repeat(zero.like(SIDE - 1), |turn| {
-            for (total, x) in totals.iter().zip(self.left.row(turn + 1, &self.places[0])) {
+            for (total, x) in totals.iter().zip(self.exchange.row(turn + 1, &self.places[0])) {
                 total.set(combine(op, total.get(), x, self.dtype));
             }
         });
@@ -187,7 +182,7 @@ impl Tiles {
             for (j, &place) in self.places[2].iter().enumerate() {
                 let (row, column, value) = (lines.first + own, column + place, f(i, j));
                 let valid = row.lt(lines.end) & column.lt(to.width);
-                when(valid, || to.buffer.store(to.at(row, column), value.bits()));
+                when(valid, || to.buffer.store(to.at(row, column), encode(value, to.dtype)));
             }
         }
     }

@@ -79,6 +79,11 @@ impl Walk {
         self.axes.iter().map(|axis| axis.0).product()
     }
 
+    /// The stride of `stream`, if it is the same throughout.
+    pub fn stride(&self, stream: usize) -> Option<isize> {
+        (self.axes.len() <= 1).then(|| self.axes.first().map_or(0, |axis| axis.1[stream]))
+    }
+
     /// How far `stream` moves from one index to the next.
     pub fn pace(&self, stream: usize) -> usize {
         self.axes.last().map_or(usize::MAX, |axis| distance(axis.1[stream]))

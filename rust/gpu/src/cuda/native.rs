@@ -1,0 +1,180 @@
+//! Calling NVIDIA's driver and libraries ourselves, on CubeCL's stream and memory.
+
+use std::fmt::Debug;
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+
+use cubecl_common::device_handle::DeviceHandle;
+use cubecl_core::prelude::Client;
+use cubecl_core::server::{Handle, ServerError};
+use cubecl_cuda::CudaRuntime;
+use cubecl_environment::backtrace::BackTrace;
+use cubecl_environment::stream::StreamId;
+use cubecl_server::runtime::Runtime;
+use cubecl_server::stream::WriteScoped;
+use cudarc::driver::sys::CUstream;
+use parking_lot::Mutex;
+
+use super::upload::Stages;
+use super::{cublaslt, cudnn};
+use crate::device::Outcome;
+use crate::discovery::{Found, NVIDIA_FOLDERS};
+use crate::native::{Native, Pin, Problem, Routine};
+
+type Server = <CudaRuntime as Runtime>::Server;
+
+const VARIABLE: &str = "BURNISH_CUDA_LIBRARIES";
+/// Each library's name in that variable, its file on Linux and on Windows, and its pip package.
+const LIBRARIES: [(&str, [&str; 2], &str); 2] = [
+    ("cublaslt", ["libcublasLt.so.13", "cublasLt64_13.dll"], "nvidia-cublas>=13,<14"),
+    ("cudnn", ["libcudnn.so.9", "cudnn64_9.dll"], "nvidia-cudnn-cu13>=9,<10"),
+];
+
+/// A pointer that one of NVIDIA's libraries has given out.
+#[derive(Clone, Copy)]
+pub struct Raw<T>(pub T);
+
+// SAFETY: those libraries' objects may be used from any thread, one at a time, and ours are used
+// only on the device's.
+unsafe impl<T> Send for Raw<*mut T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Raw<*mut T> {}
+
+/// Such a pointer, and the function that destroys it.
+pub struct Owned<T>(pub Raw<*mut T>, fn(*mut T));
+
+impl<T> Owned<T> {
+    /// `create` fills in the pointer, and says whether that worked.
+    pub fn new(
+        create: impl FnOnce(*mut *mut T) -> Option<()>,
+        destroy: fn(*mut T),
+    ) -> Option<Self> {
+        let mut pointer = std::ptr::null_mut();
+        create(&mut pointer).map(|()| Owned(Raw(pointer), destroy))
+    }
+
+    pub fn get(&self) -> *mut T {
+        self.0.0
+    }
+}
+
+impl<T> Drop for Owned<T> {
+    fn drop(&mut self) {
+        self.1(self.get());
+    }
+}
+
+pub fn failure(what: &str, error: impl Debug) -> ServerError {
+    ServerError::Generic {
+        reason: format!("{what} failed with {error:?}"),
+        backtrace: BackTrace::capture(),
+    }
+}
+
+/// The address of each buffer, which holds while the pins are kept. This also makes the device's
+/// context current.
+pub fn addresses(client: &Client, buffers: &[Handle]) -> Outcome<(Vec<u64>, Vec<Pin>)> {
+    let find = |handle: &Handle| {
+        let resource = client.get_resource::<Server>(handle.clone())?;
+        Ok((resource.resource().ptr, Box::new(resource) as Pin))
+    };
+    buffers.iter().map(find).collect()
+}
+
+pub struct Cuda {
+    /// For each of `LIBRARIES`.
+    is_used: [bool; 2],
+    stream: OnceLock<Raw<CUstream>>,
+    cublaslt: OnceLock<Option<cublaslt::Library>>,
+    cudnn: OnceLock<Option<cudnn::Library>>,
+    stages: Mutex<Stages>,
+}
+
+impl Cuda {
+    pub fn load() -> Found<Cuda> {
+        let mut is_used = [false; 2];
+        let names = std::env::var(VARIABLE).unwrap_or_default();
+        for name in names.split(',').map(str::trim).filter(|name| !name.is_empty()) {
+            let Some(at) = LIBRARIES.iter().position(|known| known.0.eq_ignore_ascii_case(name))
+            else {
+                return Err(format!("{VARIABLE} names {name:?}; it takes cublaslt and cudnn"));
+            };
+            let (name, files, package) = LIBRARIES[at];
+            open(files[usize::from(cfg!(windows))]).map_err(|cause| {
+                format!("{VARIABLE} names {name}, which failed to load ({cause}); run pip install \"{package}\"")
+            })?;
+            is_used[at] = true;
+        }
+        let (stream, cublaslt, cudnn, stages) = Default::default();
+        Ok(Cuda { is_used, stream, cublaslt, cudnn, stages })
+    }
+
+    /// CubeCL's one stream. The device's context is current from here on.
+    fn stream(&self, client: &Client) -> Outcome<Raw<CUstream>> {
+        if self.stream.get().is_none() {
+            addresses(client, &[client.empty(1)])?;
+            let found =
+                DeviceHandle::<Server>::new(client.service_id().device).submit_blocking(|server| {
+                    server
+                        .write_streams()
+                        .try_stream_mut(&StreamId::current())
+                        .map(|stream| Raw(stream.sys))
+                });
+            let stream =
+                found.ok().flatten().ok_or_else(|| failure("finding the stream", "nothing"))?;
+            self.stream.get_or_init(|| stream);
+        }
+        Ok(*self.stream.get().expect("set above"))
+    }
+}
+
+/// Loads a library for good. The bindings ask for it by bare name, which then finds this copy.
+fn open(file: &str) -> Found<()> {
+    let pip = NVIDIA_FOLDERS.get().into_iter().flatten();
+    let roots = pip.flat_map(|root| [root.clone(), root.with_file_name("cudnn")]);
+    let roots = roots.chain(std::env::var_os("CUDA_PATH").map(PathBuf::from));
+    let mut paths = roots.flat_map(|root| {
+        ["lib", "lib64", "bin", "bin/x86_64", "bin/x64"].map(|at| root.join(at).join(file))
+    });
+    let path = paths.find(|path| path.is_file()).unwrap_or_else(|| file.into());
+    // SAFETY: it is NVIDIA's library, which the user has asked for.
+    let library = unsafe { libloading::Library::new(path) };
+    library
+        .map(std::mem::forget)
+        .map_err(|error| std::error::Error::source(&error).unwrap_or(&error).to_string())
+}
+
+impl Native for Cuda {
+    fn offers(&self, problem: &Problem) -> bool {
+        self.is_used[usize::from(matches!(problem, Problem::Conv(_)))]
+    }
+
+    fn prepare(&self, client: &Client, problem: &Problem) -> Option<Arc<dyn Routine>> {
+        let stream = self.stream(client).ok()?;
+        match problem {
+            Problem::Matmul(problem) => self
+                .cublaslt
+                .get_or_init(|| cublaslt::Library::new(stream))
+                .as_ref()?
+                .prepare(problem),
+            Problem::Conv(problem) => {
+                self.cudnn.get_or_init(|| cudnn::Library::new(stream)).as_ref()?.prepare(problem)
+            }
+        }
+    }
+
+    fn upload(&self, client: &Client, to: &Handle, bytes: &[u8]) -> Outcome<bool> {
+        if bytes.len() < Stages::WORTHWHILE {
+            return Ok(false);
+        }
+        let (stream, (to, _pins)) =
+            (self.stream(client)?, addresses(client, std::slice::from_ref(to))?);
+        // SAFETY: the buffer is as long as `bytes`, and all other work on it is on this stream.
+        unsafe { self.stages.lock().upload(stream.0, to[0], bytes) }
+            .map_err(|error| failure("an upload", error.0))
+    }
+
+    fn release(&self) {
+        self.stages.lock().clear();
+    }
+}
