@@ -17,8 +17,9 @@ use crate::memory::Scratch;
 /// Where each input, output and scalar starts in one run.
 pub struct Bases {
     pub addresses: SmallVec<[*mut u8; 12]>,
-    /// Whether an output lies over an input. Results then reach memory only by their stores.
-    pub in_place: bool,
+    /// For each input and output, whether it is an output that lies over an input. A result then
+    /// reaches it only by its store.
+    pub in_place: SmallVec<[bool; 12]>,
 }
 
 #[derive(Clone, Copy)]
@@ -186,7 +187,9 @@ impl<'a> Machine<'a> {
     #[inline(always)]
     fn target(&mut self, register: Reg, sides: [usize; 2]) -> *mut u8 {
         let at = match &self.plan.code.registers[register].output {
-            Some(out) if !self.bases.in_place && is_run(out.strides, sides) => self.address(out),
+            Some(out) if !self.bases.in_place[out.stream] && is_run(out.strides, sides) => {
+                self.address(out)
+            }
             _ => self.home(register),
         };
         self.slots[register].at = at;

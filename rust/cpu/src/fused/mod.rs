@@ -69,10 +69,10 @@ impl Plan {
         let args = inputs.iter().chain(outputs).zip(&self.operands);
         let memory = args.map(|(arg, operand)| memory::operand_address(arg, operand));
         let scalars = self.scalars.iter().map(|word| std::ptr::from_ref(word).cast_mut().cast());
-        let shares = |a: &Arg, b: &Arg| Buffer::ptr_eq(a.buffer, b.buffer);
+        let covers = |out: &Arg| inputs.iter().any(|it| Buffer::ptr_eq(it.buffer, out.buffer));
         Bases {
             addresses: memory.chain(scalars).collect(),
-            in_place: outputs.iter().any(|out| inputs.iter().any(|input| shares(input, out))),
+            in_place: inputs.iter().map(|_| false).chain(outputs.iter().map(covers)).collect(),
         }
     }
 

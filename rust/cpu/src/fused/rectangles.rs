@@ -7,6 +7,9 @@ use super::machine::Machine;
 use super::tiling::Tiling;
 use crate::threads::Shared;
 
+/// From this length, a row is enough work for each of the interpreter's steps.
+const LONG_ROW: usize = 192;
+
 pub struct Rectangles(Plan);
 
 impl Rectangles {
@@ -41,9 +44,12 @@ impl Rectangles {
         outputs: &[Arg],
     ) -> impl Fn([usize; 2], [usize; 2]) + Sync {
         let (plan, bases) = (&self.0, Shared::new(self.0.bases(inputs, outputs)));
+        let width = plan.operands[0].layout.shape[1];
         move |[top, left], [rows, columns]| {
             let (mut machine, capacity) = (Machine::new(plan, bases.get(), 0), plan.tiling.width);
-            let height = (capacity / columns).max(1);
+            // Several rows that are not whole have to be copied into a tile, and one need not be.
+            let is_long = columns >= LONG_ROW && columns < width;
+            let height = if is_long { 1 } else { (capacity / columns).max(1) };
             for row in (0..rows).step_by(height) {
                 for column in (0..columns).step_by(capacity) {
                     let sides = [height.min(rows - row), capacity.min(columns - column)];

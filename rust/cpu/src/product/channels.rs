@@ -49,7 +49,8 @@ impl<T: Real> Channels<T> {
     /// The depth is cut into `slices`, whose results are added up in order.
     ///
     /// # Safety
-    /// The pointers cover the geometry, and nothing else touches `c`.
+    /// The pointers cover the geometry, any bias has a number for each product, and nothing else
+    /// touches `c`.
     pub unsafe fn run(
         &self,
         g: &Geometry,

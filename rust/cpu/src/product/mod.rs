@@ -110,7 +110,8 @@ impl<T: Real> Product<T> {
     /// The pointers cover the geometry, and nothing else touches `c`.
     pub unsafe fn run(&self, pointers: Pointers<T>, finish: Option<Finish>) -> Result<()> {
         let g = &self.geometry;
-        if let Some(channels) = &self.channels {
+        let has_own_biases = pointers.bias.is_null() || g.bias_batch == 1;
+        if let Some(channels) = self.channels.as_ref().filter(|_| has_own_biases) {
             // SAFETY: the caller's contract.
             return unsafe { channels.run(g, pointers, self.slices, self.relu) };
         }

@@ -89,9 +89,11 @@ impl<T: Real, const ROWS: usize, const VECTORS: usize> Routine for Kernel<T, ROW
             unsafe {
                 let mut a = [tile.a; ROWS];
                 unroll!(i < ROWS => a[i] = tile.a.wrapping_offset(*tile.a_rows.add(i)));
-                if tile.accumulate {
-                    unroll!(i < ROWS => simd::prefetch(tile.c.offset(*tile.c_rows.add(i)).cast()));
-                }
+                unroll!(i < ROWS => {
+                    let c = tile.c.offset(*tile.c_rows.add(i)).cast::<u8>();
+                    let bytes = size_of::<[T::Vector<S>; VECTORS]>();
+                    (0..bytes).step_by(64).for_each(|at| simd::prefetch(c.wrapping_add(at)));
+                });
                 let (mut b, mut offsets) = (tile.b, from_raw_parts(tile.a_depth, tile.depth));
                 // The loop is short of instruction slots, and here every address is a constant away.
                 let width = VECTORS * lanes::<T, S>();
