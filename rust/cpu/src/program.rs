@@ -3,9 +3,10 @@
 use burnish_ir::{Arg, Buffer, DType, Executable, Layout, Op, Operand, Result, Task, Use};
 use smallvec::SmallVec;
 
+use crate::journal::Journal;
 use crate::product::{Matmul, Producer};
 use crate::softmax_tile::Float;
-use crate::{attention, conv, cumulative, followed, fused, memory, pool, scatter, sort};
+use crate::{attention, conv, cumulative, followed, fused, memory, pool, quantized, scatter, sort};
 
 /// An [`Op`] made ready for operands of fixed dtypes and layouts.
 pub trait Launch: Send + Sync {
@@ -13,6 +14,14 @@ pub trait Launch: Send + Sync {
     /// Each buffer belongs to this backend and covers its operand. Nothing else reads or writes
     /// an output meanwhile, and no output overlaps an input unless its [`Op`] allows that.
     unsafe fn run(&self, inputs: &[Arg], outputs: &[Arg]) -> Result<()>;
+
+    /// Notes what [`Self::run`] would write over, if it may be in place before a step that fails.
+    ///
+    /// # Safety
+    /// That of `run`, until the journal is dropped.
+    unsafe fn note(&self, _inputs: &[Arg], _outputs: &[Arg], _journal: &mut Journal) -> Result<()> {
+        Ok(())
+    }
 }
 
 struct Step {
@@ -50,14 +59,24 @@ impl Executable for Program {
             let own = own[slot].as_ref().map(|buffer| Arg { buffer, offset: 0 });
             own.or(args[slot]).expect("a slot that is used has a buffer")
         };
+        // The latest slot that has taken over the memory of an input.
+        let (mut journal, mut donated) = (Journal::default(), None);
         for step in &self.steps {
             let reads: SmallVec<[Arg; 12]> = step.inputs.iter().map(arg).collect();
             let writes: SmallVec<[Arg; 4]> = step.outputs.iter().map(arg).collect();
-            if !(step.is_plain_copy && Buffer::ptr_eq(reads[0].buffer, writes[0].buffer)) {
-                // SAFETY: the caller's contract, and each scratch buffer is as large as its slot.
-                unsafe { step.launch.run(&reads, &writes)? };
+            if step.is_plain_copy && Buffer::ptr_eq(reads[0].buffer, writes[0].buffer) {
+                donated = Some(step.outputs[0]).filter(|&slot| slot != step.inputs[0]).or(donated);
+                continue;
+            }
+            // SAFETY: the caller's contract, and each scratch buffer is as large as its slot.
+            unsafe {
+                if donated == Some(step.outputs[0]) {
+                    step.launch.note(&reads, &writes, &mut journal)?;
+                }
+                step.launch.run(&reads, &writes)?;
             }
         }
+        journal.commit();
         Ok(())
     }
 }
@@ -75,6 +94,12 @@ fn prepare(task: &Task) -> Box<dyn Launch> {
         Op::Followed(how) => {
             let product = producer(&how.product, &inputs[..how.factors], &how.result);
             Box::new(followed::Plan::new(how, product, &inputs, &outputs))
+        }
+        Op::QuantizedMatmul(scheme) => {
+            Box::new(quantized::Matmul::new(*scheme, &inputs, &outputs[0]))
+        }
+        Op::Dequantize(scheme) => {
+            Box::new(quantized::Dequantize::new(*scheme, &inputs[0], &outputs[0]))
         }
         Op::Scatter(how) => scatter::plan(*how, &inputs, &outputs[0]),
         Op::Cumulative(op, axis) => cumulative::plan(*op, *axis, &inputs[0], &outputs[0]),

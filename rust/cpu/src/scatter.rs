@@ -4,6 +4,7 @@ use std::marker::PhantomData;
 
 use burnish_ir::{Arg, DType, IndexRule, Layout, Operand, Result, Scatter};
 
+use crate::journal::Journal;
 use crate::memory;
 use crate::product::Offsets;
 use crate::program::Launch;
@@ -57,6 +58,30 @@ impl<T: Copy + 'static, F: Fn(T, T) -> T + Send + Sync + 'static> Plan<T, F> {
 
 impl<T: Copy, F: Fn(T, T) -> T + Send + Sync> Launch for Plan<T, F> {
     unsafe fn run(&self, inputs: &[Arg], outputs: &[Arg]) -> Result<()> {
+        let write = |out: *mut T, values: *const T, len: usize| {
+            // SAFETY: the caller's contract, and `visit` gives runs of the operands.
+            (0..len)
+                .for_each(|i| unsafe { *out.add(i) = (self.combine)(*out.add(i), *values.add(i)) });
+        };
+        // SAFETY: the caller's contract.
+        unsafe { self.visit(inputs, outputs, write) }
+    }
+
+    unsafe fn note(&self, inputs: &[Arg], outputs: &[Arg], journal: &mut Journal) -> Result<()> {
+        // SAFETY: the caller's contract, and `visit` gives runs of the output.
+        unsafe { self.visit(inputs, outputs, |out, _, len| journal.keep(out, len)) }
+    }
+}
+
+impl<T, F> Plan<T, F> {
+    /// Calls `f` with each run of the output, the run of values that goes there, and their length.
+    #[inline(always)]
+    unsafe fn visit(
+        &self,
+        inputs: &[Arg],
+        outputs: &[Arg],
+        mut f: impl FnMut(*mut T, *const T, usize),
+    ) -> Result<()> {
         let ((size, stride), rule) = (self.axis, self.rule);
         let locate = |index| match rule.locate(index, size) {
             Some(position) => Ok(position as isize * stride),
@@ -70,15 +95,13 @@ impl<T: Copy, F: Fn(T, T) -> T + Send + Sync> Launch for Plan<T, F> {
             let out = memory::address::<T>(&outputs[0], starts[2]);
             // SAFETY: the caller's contract, and each index is checked before it is used.
             unsafe {
-                let write = |out: *mut T, value: *mut T| *out = (self.combine)(*out, *value);
                 if steps == [0, 1, 1] {
-                    let out = out.offset(locate(*indices)?);
-                    (0..self.line).for_each(|i| write(out.add(i), values.add(i)));
+                    f(out.offset(locate(*indices)?), values, self.line);
                     continue;
                 }
                 for i in 0..self.line as isize {
                     let position = locate(*indices.offset(i * steps[0]))?;
-                    write(out.offset(position + i * steps[2]), values.offset(i * steps[1]));
+                    f(out.offset(position + i * steps[2]), values.offset(i * steps[1]), 1);
                 }
             }
         }

@@ -22,6 +22,8 @@ pub struct Abilities {
     pub overruns_loops: bool,
     /// For each of `Narrow::ALL`.
     tensor_cores: [Option<TensorCore>; 3],
+    /// Whether a group may have 48 KB of shared memory. Every device gives it 32.
+    pub is_roomy: bool,
     pub max_buffers: usize,
     pub wide_addresses: bool,
     /// Whether to use 64-bit offsets even where 32 bits would do.
@@ -50,6 +52,7 @@ impl Abilities {
         // Work is dealt out to warps when a kernel is written, so their size has to be known then.
         let is_usable =
             hardware.plane_size_min == hardware.plane_size_max && !limited("no-tensor-cores");
+        let is_roomy = hardware.max_shared_memory_size >= 48 << 10;
         let tensor_core = |factors: Narrow| {
             let types = [factors.element(), factors.element(), element(DType::F32)];
             let offered = properties.features.matmul.cmma.iter();
@@ -59,13 +62,16 @@ impl Abilities {
             let cores = offered.filter(|it| it.m == it.n);
             let cores = cores
                 .filter_map(|it| TensorCore::new(factors, it.m as usize, it.k as usize, threads));
-            cores.max_by_key(|core| (core.side, core.depth))
+            cores
+                .max_by_key(|core| (core.side, core.depth))
+                .filter(|_| is_roomy || factors != Narrow::Tf32)
         };
         let cores = hardware.num_streaming_multiprocessors.unwrap_or(ASSUMED_CORES);
         Abilities {
             exact_floats: kind == DeviceKind::Cuda,
             overruns_loops: software,
             tensor_cores: Narrow::ALL.map(tensor_core),
+            is_roomy,
             max_buffers: (hardware.max_bindings as usize)
                 .saturating_sub(4)
                 .clamp(crate::MAX_OPERANDS, MAX_BUFFERS),

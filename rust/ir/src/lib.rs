@@ -10,6 +10,7 @@ mod kernel;
 mod layout;
 mod prim;
 mod scalar;
+mod scheme;
 mod task;
 
 pub use backend::{
@@ -27,4 +28,5 @@ pub use prim::{
     ReduceOp, Region, Scatter, UnaryOp, View, Window,
 };
 pub use scalar::{Number, Scalar, f16_from_f64};
+pub use scheme::Scheme;
 pub use task::{Epilogue, Followed, Op, Operand, Task, Use};

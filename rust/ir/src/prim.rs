@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use crate::{Axes, DType, Dims, Error, Number, Scalar, Strides, error};
+use crate::{Axes, DType, Dims, Error, Number, Scalar, Scheme, Strides, error};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Prim {
@@ -40,6 +40,10 @@ pub enum Prim {
     },
     /// `(batch.., m, k)` by `(batch.., k, n)`, on floats.
     Matmul(Precision),
+    /// Float32 of `(m, k)` by the transpose of `n` rows of blocks, each of `k` values.
+    QuantizedMatmul(Scheme),
+    /// From bytes along the last axis to float32.
+    Dequantize(Scheme),
     Conv(ConvKind, Arc<Conv>),
     Pool(PoolKind, Arc<Window>),
     /// One result of attention. Those with the same operands are made in one launch.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::{
     Attention, AttentionPart, Conv, ConvKind, DType, Fused, Layout, PoolKind, Precision, ReduceOp,
-    Scatter, StepOp, Window,
+    Scatter, Scheme, StepOp, Window,
 };
 
 /// How a launch sees one of its buffers.
@@ -41,6 +41,10 @@ pub enum Op {
     /// The output is channels-last; for a weight gradient, it is `(in, window.., out)` in memory.
     Conv(ConvKind, Arc<Conv>, Epilogue),
     Followed(Box<Followed>),
+    /// Inputs and output are contiguous. The weight may be of a half dtype on any backend.
+    QuantizedMatmul(Scheme),
+    /// Input and output are contiguous.
+    Dequantize(Scheme),
     /// Inputs and output are channels-last.
     Pool(PoolKind, Arc<Window>),
     /// With an output for each of these parts, whose rows are contiguous.

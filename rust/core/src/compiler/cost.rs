@@ -11,7 +11,7 @@ pub(super) fn flops(task: &Task) -> usize {
     let input = |i: usize| &task.inputs[i].operand.layout;
     let last = |i: usize| input(i).shape.last().copied().unwrap_or(1);
     let (results, depth) = match op {
-        Op::Matmul(..) => (out.numel(), last(0)),
+        Op::Matmul(..) | Op::QuantizedMatmul(_) => (out.numel(), last(0)),
         Op::Conv(kind, ..) => {
             let (y, w) = match kind {
                 ConvKind::Forward => (out, input(1)),

@@ -104,6 +104,8 @@ fn name(op: &Op) -> String {
         Op::Cumulative(op, _) => format!("cumulative_{op:?}").to_lowercase(),
         Op::Attention(_, parts) if parts[0].is_gradient() => "attention_grad".into(),
         Op::Attention(..) => "attention".into(),
+        Op::QuantizedMatmul(scheme) => format!("matmul_{}", scheme.name()),
+        Op::Dequantize(scheme) => format!("dequantize_{}", scheme.name()),
         Op::ArgSort => "argsort".into(),
         Op::Fused(kernel) => fused_name(kernel),
         Op::Followed(followed) => {

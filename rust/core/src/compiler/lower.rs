@@ -211,6 +211,14 @@ impl Lowering<'_> {
         copy
     }
 
+    fn contiguous(&mut self, nodes: &[usize]) -> Vec<Use> {
+        let graph = self.graph;
+        nodes
+            .iter()
+            .map(|&x| self.stored_as(x, Layout::contiguous(&graph.nodes[x].shape)))
+            .collect()
+    }
+
     fn copy(&mut self, from: Place, to: Use) {
         let mut builder = KernelBuilder::new(&Space {
             shape: to.operand.layout.shape.clone(),
@@ -285,7 +293,11 @@ impl Lowering<'_> {
         };
         let (shape, rank) = (&node.shape, node.shape.len());
         let layout = match prim {
-            Prim::Matmul(_) | Prim::Cumulative(..) | Prim::ArgSort => Layout::contiguous(shape),
+            Prim::Matmul(_)
+            | Prim::QuantizedMatmul(_)
+            | Prim::Dequantize(_)
+            | Prim::Cumulative(..)
+            | Prim::ArgSort => Layout::contiguous(shape),
             // Against the weight this is one plain transpose, which an update reads quickly.
             Prim::Conv(ConvKind::WeightGrad, _) => Layout::dense(shape, (1..rank).chain([0])),
             Prim::Conv(..) | Prim::Pool(..) => Layout::channels_last(shape),
@@ -321,13 +333,14 @@ impl Lowering<'_> {
                 self.copy_to_region(node.inputs[0], &output, &whole);
                 (Op::Scatter(how), node.inputs[1..].iter().map(|&x| self.stored(x)).collect())
             }
-            &Prim::Cumulative(op, axis) => (
-                Op::Cumulative(op, axis),
-                vec![self.stored_as(node.inputs[0], Layout::contiguous(shape))],
-            ),
-            Prim::ArgSort => {
-                (Op::ArgSort, vec![self.stored_as(node.inputs[0], Layout::contiguous(shape))])
+            &Prim::Cumulative(op, axis) => {
+                (Op::Cumulative(op, axis), self.contiguous(&node.inputs))
             }
+            Prim::ArgSort => (Op::ArgSort, self.contiguous(&node.inputs)),
+            &Prim::QuantizedMatmul(scheme) => {
+                (Op::QuantizedMatmul(scheme), self.contiguous(&node.inputs))
+            }
+            &Prim::Dequantize(scheme) => (Op::Dequantize(scheme), self.contiguous(&node.inputs)),
             Prim::Pool(kind, window) => {
                 let graph = self.graph;
                 let stored =
@@ -337,11 +350,7 @@ impl Lowering<'_> {
             _ => {
                 let mut inputs: Vec<Use> =
                     node.inputs[..2].iter().map(|&x| self.stored(x)).collect();
-                if let Some(&bias) = node.inputs.get(2) {
-                    inputs.push(
-                        self.stored_as(bias, Layout::contiguous(&self.graph.nodes[bias].shape)),
-                    );
-                }
+                inputs.extend(self.contiguous(&node.inputs[2..]));
                 match prim {
                     Prim::Conv(kind, conv) => (Op::Conv(*kind, conv.clone(), epilogue), inputs),
                     Prim::Matmul(precision) => (Op::Matmul(*precision, epilogue), inputs),

@@ -93,6 +93,10 @@ pub(super) fn share(mut plan: Plan) -> Plan {
     // State is written in place only once nothing can fail, so that an error changes nothing.
     let safe_from = plan.steps.iter().rposition(can_fail).map_or(0, |at| at + 1);
 
+    // But a scatter may be, since the CPU can take that back, and a GPU goes on after a bad index.
+    let scatters = plan.steps.iter().filter(|step| matches!(step.op, Op::Scatter(_)));
+    let scattered: BTreeSet<usize> = scatters.map(|step| step.outputs[0].slot).collect();
+
     let mut shared: Vec<Slot> = Vec::new();
     let mut renumbered = vec![usize::MAX; plan.slots.len()];
     let mut temporaries = vec![None; plan.slots.len()];
@@ -141,7 +145,13 @@ pub(super) fn share(mut plan: Plan) -> Plan {
             let most = if is_result { bytes + bytes / 8 } else { usize::MAX };
             let fills = output.operand.layout.numel() * output.operand.dtype.size() == bytes;
             let donor = state.filter(|&input| {
-                fills && at >= safe_from && last_use[input] <= at && can_overwrite(input)
+                let is_scattered = scattered.contains(&output.slot)
+                    && step.is_plain_copy()
+                    && step.inputs[0].slot == input;
+                fills
+                    && (at >= safe_from || is_scattered)
+                    && last_use[input] <= at
+                    && can_overwrite(input)
             });
             let overwritten = own_inputs.iter().map(|read| read.slot).find(|&slot| {
                 fills

@@ -143,12 +143,32 @@ impl Program {
         if self.singly.get().is_none() {
             let _ = self.singly.set(self.plan.steps.iter().map(alone).collect::<Result<_>>()?);
         }
+        // A task on its own cannot take back an earlier one's scatter into state.
+        let scatters = self.plan.steps.iter().filter(|task| matches!(task.op, Op::Scatter(_)));
+        let states = scatters
+            .map(|task| task.outputs[0].slot)
+            .filter(|&slot| self.plan.state(slot).is_some());
+        let backup = |slot: usize| {
+            let buffer = args[slot]?.buffer;
+            // SAFETY: these are the buffer's own bytes, and no task is running.
+            buffer.host().map(|start| {
+                (start, unsafe { std::slice::from_raw_parts(start, buffer.bytes()) }.to_vec())
+            })
+        };
+        let backups: Vec<_> = states.filter_map(backup).collect();
+        let restore = |_: &_| {
+            // SAFETY: the caller's contract lets the tasks write these buffers.
+            backups
+                .iter()
+                .for_each(|(start, bytes)| unsafe { start.copy_from(bytes.as_ptr(), bytes.len()) });
+        };
         for (task, executable) in self.plan.steps.iter().zip(self.singly.get().expect("set above"))
         {
             let args: Vec<_> = slots(task).into_iter().map(|slot| args[slot]).collect();
             // SAFETY: the caller's contract.
             let run = || unsafe { executable.run(&args) };
-            profile::timed(self.device, || explain::kernel(task, self.device), run)?;
+            profile::timed(self.device, || explain::kernel(task, self.device), run)
+                .inspect_err(restore)?;
         }
         Ok(())
     }

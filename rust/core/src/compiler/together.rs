@@ -8,6 +8,8 @@ use super::memory::{Plan, Slot};
 /// A kernel of more elements takes longer than its launch, and may as well have its own. Updates
 /// of state are exempt, since they need no memory that others could have reused.
 const SMALL: usize = 1 << 18;
+/// Keeping this many bytes alive for longer costs nothing to speak of.
+const TRIFLE: usize = 4 << 10;
 
 pub(super) fn gather(mut plan: Plan) -> Plan {
     let steps = std::mem::take(&mut plan.steps);
@@ -30,7 +32,7 @@ pub(super) fn gather(mut plan: Plan) -> Plan {
         is_map(task)
             && is_update(task)
             && task.outputs.iter().all(|output| !read.contains(&output.slot))
-            && held.max().unwrap_or(0) <= written.sum::<usize>().max(SMALL)
+            && held.max().unwrap_or(0) <= written.sum::<usize>().max(TRIFLE)
     };
     let (late, early): (Vec<Task>, Vec<Task>) = steps.into_iter().partition(can_wait);
 

@@ -20,6 +20,7 @@ mod matmul;
 mod norm;
 mod pool;
 mod promote;
+mod quantized;
 pub mod random;
 mod reduce;
 mod shape;
@@ -51,6 +52,7 @@ pub use self::norm::normalize;
 pub use self::pool::{PoolOptions, avg_pool, max_pool};
 pub(crate) use self::promote::common_shape;
 pub use self::promote::{Term, promote, storable};
+pub use self::quantized::{dequantize, quantized_linear};
 pub use self::reduce::*;
 pub use self::shape::*;
 pub use self::sort::{argsort, searchsorted, sort};
@@ -91,10 +93,16 @@ pub(crate) fn pull_back(
         Prim::Scatter(how) => gather::scatter_derivative(*how, d, input).map(Some),
         Prim::Cumulative(op, axis) => cumulative::derivative(*op, *axis, d).map(Some),
         Prim::Matmul(precision) => matmul::derivative(*precision, d, input).map(Some),
+        Prim::QuantizedMatmul(scheme) => quantized::derivative(*scheme, d, input).map(Some),
         Prim::Transfer => d.cotangent.to_device(d.inputs[0].device).map(Some),
         Prim::Conv(kind, conv) => conv::derivative(*kind, conv, d, input).map(Some),
         Prim::Pool(kind, window) => pool::derivative(*kind, window, d, input),
-        Prim::Fill(_) | Prim::Iota | Prim::ArgSort | Prim::Concat { .. } | Prim::Attention(..) => {
+        Prim::Fill(_)
+        | Prim::Iota
+        | Prim::ArgSort
+        | Prim::Dequantize(_)
+        | Prim::Concat { .. }
+        | Prim::Attention(..) => {
             unreachable!("{prim:?} has no rule by input")
         }
     };
@@ -106,6 +114,7 @@ pub(crate) fn batch(prim: &Prim, b: &Operands) -> Result<Value> {
     match prim {
         Prim::Gather { axis, rule } if !b.batched[0] => gather::batch_indices(*axis, *rule, b),
         Prim::Matmul(precision) => matmul::batch(*precision, b),
+        Prim::QuantizedMatmul(scheme) => quantized::batch(*scheme, b),
         Prim::Conv(kind, conv) => conv::batch(*kind, conv, b),
         Prim::Pool(kind, window) => pool::batch(*kind, window, b),
         // The rest work alike along any axis that they do not name.

@@ -81,18 +81,19 @@ impl Job<'_> {
     }
 
     fn plan(&self, plan: &mut Plan) {
-        // These fit in 32 KB of shared memory, or with tensor cores in 48.
+        // These fit in 32 KB of shared memory, or with tensor cores and the most columns in 48.
         let most = 16 / self.dtype.size();
         let fitting = |len: usize, most: usize| len.div_ceil(SIDE).next_power_of_two().min(most);
         let widest = self.results.iter().map(|&(_, at)| self.width(at)).fold(1, usize::max);
         let block = [self.owner, 1 - self.owner].map(|side| fitting(self.lens[side], most));
-        let columns = fitting(widest, 2 * most);
-        let counts =
-            [widest.div_ceil(SIDE * columns), self.lens[self.owner].div_ceil(SIDE * block[0])];
         let is_gradient = self.results[0].0.is_gradient();
         let factors = [QUERY, KEY, VALUE].into_iter().chain(is_gradient.then_some(COTANGENT));
         let core =
             plan.abilities.tensor_core(factors.map(|at| self.arrays[at].dtype), self.how.precision);
+        let is_cramped = core.is_some() && !plan.abilities.is_roomy;
+        let columns = fitting(widest, if is_cramped { most } else { 2 * most });
+        let counts =
+            [widest.div_ceil(SIDE * columns), self.lens[self.owner].div_ceil(SIDE * block[0])];
         let core = core.filter(|_| fills_cores(block) && fills_cores([block[0], columns]));
         let heads = self.heads.len() / if self.owner == KEY { self.group } else { 1 };
         let reach = self.arrays.iter().map(|array| array.reach()).fold(0, usize::max);

@@ -74,6 +74,7 @@ pub fn product<'a>(
     };
     Product {
         inputs,
+        packed: None,
         batches: Walk::new(streams).with(conv.groups, group),
         rows,
         columns: Walk::new(streams).with(columns.0, columns.1.clone()),

@@ -11,6 +11,7 @@ mod maps;
 mod math;
 mod pool;
 mod product;
+mod quantized;
 mod reduction;
 mod scatter;
 mod sort;
@@ -108,6 +109,8 @@ impl Plan {
                     &outputs,
                 );
             }
+            Op::QuantizedMatmul(scheme) => quantized::matmul(self, *scheme, &inputs, &outputs),
+            Op::Dequantize(scheme) => quantized::dequantize(self, *scheme, &inputs[0], &outputs[0]),
             Op::Pool(kind, window) => pool::plan(self, *kind, window, &inputs, &outputs[0]),
             Op::Attention(how, parts) => attention::plan(self, *how, parts, &inputs, &outputs),
             Op::Scatter(how) => scatter::plan(self, *how, &inputs, &outputs[0]),

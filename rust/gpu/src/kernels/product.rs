@@ -5,19 +5,19 @@
 //! each thread keeps a block of sums in registers. If there are too few tiles to fill the device,
 //! the depth is cut into parts, which a second kernel adds up.
 
-use burnish_ir::{DType, Layout, Precision};
+use burnish_ir::{DType, Layout, Precision, Scheme};
 
 use super::elementwise::decode;
 use super::ending::Ending;
 use super::steps::clamp;
 use super::sums::{SIDE, Slice, Sums, fills_cores};
 use super::walk::{Divisor, Walk};
-use super::{Array, Plan};
+use super::{Array, Plan, quantized};
 use crate::code::{
     Buffer, Local, Narrow, THREADS, TensorCore, Var, barrier, offset, repeat, select, size, when,
 };
 
-/// The depth of the slices in shared memory. Tensor cores take twice as many halves.
+/// The depth of the slices in shared memory. Tensor cores may take twice as many halves.
 const DEPTH: usize = 16;
 /// Bounds on the depth of a part. The upper one bounds rounding error and a thread's running time.
 const PART_DEPTHS: (usize, usize) = (128, 8192);
@@ -39,6 +39,8 @@ pub struct Bound {
 
 pub struct Product<'a> {
     pub inputs: &'a [Array],
+    /// The blocks that hold the right factor, which then only says where in them its values are.
+    pub packed: Option<(Scheme, &'a Array)>,
     pub batches: Walk,
     pub rows: Walk,
     pub columns: Walk,
@@ -55,6 +57,7 @@ pub fn matmul<'a>(inputs: &'a [Array], c: &Layout) -> Product<'a> {
     let walk = |size, strides: [isize; STREAMS]| Walk::new(STREAMS).with(size, strides);
     Product {
         inputs,
+        packed: None,
         batches: (0..row).fold(Walk::new(STREAMS), batch),
         rows: walk(c.shape[row], [a.strides[row], 0, c.strides[row]]),
         columns: walk(c.shape[column], [0, b.strides[column], c.strides[column]]),
@@ -118,8 +121,8 @@ impl Product<'_> {
         let core =
             plan.abilities.tensor_core(self.inputs.iter().map(|input| input.dtype), precision);
         let core = core.filter(|_| fills_cores(block));
-        let depth =
-            if core.is_some_and(|core| core.factors != Narrow::Tf32) { 2 * DEPTH } else { DEPTH };
+        let has_halves = core.is_some_and(|core| core.factors != Narrow::Tf32);
+        let depth = if has_halves && plan.abilities.is_roomy { 2 * DEPTH } else { DEPTH };
 
         let slices = self.depth.len().div_ceil(depth);
         let parts = (wanted / count(block)).min(self.depth.len() / PART_DEPTHS.0).max(1);
@@ -230,7 +233,11 @@ impl<'a> Factor<'a> {
         Factor {
             product,
             side,
-            buffer: array.buffer(),
+            buffer: product
+                .packed
+                .filter(|_| side == RIGHT)
+                .map_or(array, |packed| packed.1)
+                .buffer(),
             slice: Slice::new(held, tiling.depth, tiling.block[side], tiling.core),
             is_verbatim,
             shares: (0..width * tiling.depth / THREADS).map(share).collect(),
@@ -254,6 +261,13 @@ impl<'a> Factor<'a> {
                     valid = valid & between.eq(0);
                 }
                 at = at + position * offset(bound.stride);
+            }
+            if let Some((scheme, _)) = self.product.packed.filter(|_| self.side == RIGHT) {
+                return select(
+                    valid,
+                    quantized::value(self.buffer, scheme, select(valid, at, 0)),
+                    0.0,
+                );
             }
             let bits = select(valid, self.buffer.load(select(valid, at, 0)), 0);
             if self.is_verbatim { bits } else { decode(bits, inputs[self.side].dtype) }

@@ -167,9 +167,30 @@ fn attention(
     })
 }
 
+/// `linear`, for a weight whose rows are blocks of `scheme`.
+#[pyfunction]
+#[pyo3(signature = (x, blocks, scheme, bias = None))]
+fn quantized_linear(
+    x: &Object,
+    blocks: &Object,
+    scheme: &str,
+    bias: Option<&Object>,
+) -> PyResult<PyTensor> {
+    make("linear", || {
+        let (x, blocks, bias) = operands(x, blocks, bias)?;
+        Ok(ops::quantized_linear(&x, &blocks, scheme.parse()?, bias.as_ref())?)
+    })
+}
+
+/// The float32 values of the blocks along the last axis.
+#[pyfunction]
+fn dequantize(blocks: &Object, scheme: &str) -> PyResult<PyTensor> {
+    make("dequantize", || Ok(ops::dequantize(&value(blocks)?, scheme.parse()?)?))
+}
+
 pub fn register(m: &Bound<'_, PyModule>) -> PyResult<()> {
     crate::export!(m: matmul linear softmax log_softmax cross_entropy
-        mse_loss
+        mse_loss quantized_linear dequantize
         gelu silu normalize attention);
     Ok(())
 }

@@ -3,10 +3,13 @@
 //! A tile has a row for each key and a lane for each query, so that the softmax of many queries
 //! is plain vector arithmetic. The products go through the ordinary kernel.
 
+mod single;
+
 use std::ops::Range;
 
 use burnish_ir::{Arg, Attention, AttentionPart as Part, DType, Layout, Operand, Result};
 
+use self::single::Single;
 use crate::memory::{self, Scratch};
 use crate::product::{Matrix, Offsets, Small};
 use crate::program::Launch;
@@ -57,6 +60,7 @@ pub struct Plan<T> {
     slopes: Option<Small<T>>,
     /// The product that adds to each of the results, by [`Part`].
     sums: [Option<Small<T>>; 5],
+    single: Option<Single<T>>,
 }
 
 impl<T: Float> Plan<T> {
@@ -94,7 +98,12 @@ impl<T: Float> Plan<T> {
         let of_keys = |width, x, sum| small([QUERIES, KEYS, width], by_query, strides(x), sum);
         let of_queries = |width, x, sum| small([KEYS, QUERIES, width], by_key, strides(x), sum);
         let tile = |width, x, y| small([KEYS, width, QUERIES], strides(x), turned(y), by_key);
+        let is_single =
+            !parts[0].is_gradient() && query.shape[head_axis + 1] <= single::MAX_QUERIES;
+        let given =
+            [Role::Query, Role::Key, Role::Value].map(|role| strides(role).expect("it is given"));
         Plan {
+            single: is_single.then(|| Single::new(how.scale(), [key_width, value_width], given)),
             heads: query.shape[..=head_axis].iter().product(),
             group,
             queries: query.shape[head_axis + 1],
@@ -141,7 +150,13 @@ impl<T: Float> Launch for Plan<T> {
                 let panel = Panel { plan: self, bases: bases.get(), head, rows, scores };
                 // SAFETY: the caller's contract. No two tasks write the same rows of a result.
                 unsafe {
-                    if is_backward { panel.backward(item % together == 0) } else { panel.forward() }
+                    match &self.single {
+                        Some(single) => {
+                            panel.rows.clone().for_each(|row| single.forward(&panel, row))
+                        }
+                        None if is_backward => panel.backward(item % together == 0),
+                        None => panel.forward(),
+                    }
                 }
             }
         });
