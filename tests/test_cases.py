@@ -198,6 +198,19 @@ def test_views(name, n, run):
 
 
 @everywhere
+@pytest.mark.parametrize("n", [3, 48, 64, 513])
+def test_a_quantized_linear_whose_block_may_not_divide_its_inputs(n, run):
+    x, weight = ordinary(rng_for(n), (2, 5, n), FLOAT32)
+    plain = bn.nn.Linear(n, 5, bias=False)
+    plain.weight.assign(weight)
+    small = bn.quantize(plain, "q8_0").to(run(lambda x: x, x).device)
+    # A weight is off by half of a step of its block, and by the rounding of a float16.
+    error = (0 if n % 32 else abs(weight).max() / 254) + 2.0**-11 * abs(weight)
+    bound = abs(x) @ (error + n * epsilon(FLOAT32) * abs(weight)).T
+    assert_within(run(small, x), x.astype(FLOAT64) @ weight.T, FLOAT32, bound)
+
+
+@everywhere
 @at_each_size
 def test_gradients_undo_broadcasting_and_count_repeats(n, run):
     left, right = run(bn.grad(lambda x, y: (x + y).sum(), argnums=(0, 1)), ones(2, 1), ones(1, n))

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
+import math
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from types import SimpleNamespace
@@ -63,7 +65,9 @@ def _observe(model: Module, example: object) -> dict[int, list[str]]:
     # The transforms import `Module`, which imports this file.
     from burnish._transforms.gradients import vjp
 
-    like = next(iter(model.parameters().values()), None)
+    # With every weight quantized, a layer's empty buffer still has the dtype and the device.
+    floats = (vars(module)["_floats"] for module in model.modules() if any(_packed(module)))
+    like = next(itertools.chain(model.parameters().values(), floats), None)
     leaves, structure = _tree.flatten(example if type(example) is tuple else (example,))
     arguments = _tree.unflatten(structure, [_as_input(leaf, like) for leaf in leaves])
 
@@ -148,7 +152,7 @@ def _first_few(texts: list[str], separator: str) -> str:
 
 def _count_own(module: Module, path: str, first_names: dict[int, str]) -> tuple[str, str]:
     """Return the size of the module's own parameters that are new to the table, and remarks."""
-    new, remarks = [], []
+    new, remarks, packed = [], [], 0
     for key, leaf in _names.named_leaves(vars(module)):
         if isinstance(leaf, Parameter):
             name = _names.join(path, key)
@@ -158,7 +162,27 @@ def _count_own(module: Module, path: str, first_names: dict[int, str]) -> tuple[
                 remarks.append(f"{key} is {first}")
     if frozen := _size(p for p in new if not p._trainable):
         remarks.insert(0, "frozen" if frozen == _size(new) else f"{frozen:,} frozen")
-    return f"{_size(new):,}" if new else "", "; ".join(remarks)
+    for key, blocks, scheme, size in _packed(module):
+        name = _names.join(path, key)
+        if (first := first_names.setdefault(id(blocks), name)) == name:
+            packed += size
+            remarks.append(f"{key} in {scheme}, {_bytes([blocks]):,} bytes")
+        else:
+            remarks.append(f"{key} is {first}")
+    return f"{_size(new) + packed:,}" if new or packed else "", "; ".join(remarks)
+
+
+def _packed(module: Module) -> Iterator[tuple[str, Tensor, str | None, int]]:
+    """Yield the name, buffer, scheme and size of each of the module's own quantized weights."""
+    # The layers import `Module`, which imports this file.
+    from burnish.nn._quantized import layout_of, scheme_of, stored
+
+    for key, blocks in stored(module).items():
+        yield key, blocks, scheme_of(module, key), math.prod(layout_of(module, key)[0])
+
+
+def _bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.size * tensor.dtype.itemsize for tensor in tensors)
 
 
 def _size(tensors: Iterable[Tensor]) -> int:
@@ -176,8 +200,19 @@ def _table(rows: list[tuple[str, str, str, str, str]]) -> list[str]:
 
 def _totals(model: Module) -> list[str]:
     parameters = model.parameters().values()
+    packed = {id(each[1]): each for module in model.modules() for each in _packed(module)}
     total, trainable = _size(parameters), _size(p for p in parameters if p._trainable)
-    lines = [f"Parameters: {total:,} ({trainable:,} trainable, {total - trainable:,} frozen)"]
-    if buffers := model.buffers():
-        lines.append(f"Buffers: {_size(buffers.values()):,}")
+    kinds = f"{trainable:,} trainable, {total - trainable:,} frozen"
+    if quantized := sum(size for *_, size in packed.values()):
+        kinds += f", {quantized:,} quantized"
+    lines = [f"Parameters: {total + quantized:,} ({kinds})"]
+    if packed:
+        sizes: Counter[str | None] = Counter()
+        for _, blocks, scheme, _ in packed.values():
+            sizes[scheme] += _bytes([blocks])
+        parts = [f"{size:,} in {scheme}" for scheme, size in sizes.most_common()]
+        parts.append(f"{_bytes(parameters):,} not quantized")
+        lines.append(f"Bytes: {sizes.total() + _bytes(parameters):,} ({', '.join(parts)})")
+    if buffers := _size(each for each in model.buffers().values() if id(each) not in packed):
+        lines.append(f"Buffers: {buffers:,}")
     return lines

@@ -1,0 +1,159 @@
+"""Finding the weights of a model that can be packed, and putting packed ones in their place."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, TypeVar
+
+from burnish import _core, _names
+from burnish._arguments import listed
+from burnish._core import DType, Tensor
+from burnish._errors import ArgumentError, FormatError, ShapeError, TraceError
+from burnish._quantize.encoding import encode
+from burnish._quantize.packed import BLOCKS, HALVES, Packed, as_matrix
+from burnish.nn import _quantized
+from burnish.nn._attention import MultiheadAttention
+from burnish.nn._convolutions import _Convolution
+from burnish.nn._layers import Embedding, Linear
+from burnish.nn._module import Module
+from burnish.nn._parameter import Parameter
+from burnish.nn._recurrent import _Recurrent
+
+if TYPE_CHECKING:
+    from burnish._core import _DTypeLike
+
+_M = TypeVar("_M", bound=Module)
+
+_SCHEMES = ("q8_0", "q4_0", "q4_k", *HALVES)
+# What a scheme gives way to when its block does not divide the rows.
+_FALLBACKS = {"q4_k": "q5_0", "q5_0": "float16", "q4_0": "float16", "q8_0": "float16"}
+# Tables that llama.cpp also leaves alone: they are small, and an error in them reaches every token.
+_KEPT = ("wpe", "position_embeddings", "token_type_embeddings")
+
+
+def quantize(model: _M, scheme: str | _DTypeLike) -> _M:
+    """Return a copy of `model` whose weights take less memory, and are not trained.
+
+    `scheme` is `"q8_0"`, `"q4_0"` or `"q4_k"`, which are GGUF's, or `"float16"` or `"bfloat16"`.
+    It applies to the weights of linear, embedding, convolution, attention and recurrent layers.
+    Where a block does not divide the rows, `q4_k` falls back to `q5_0`, and any block scheme to
+    `float16`; `summary` shows each weight's. The copy takes and gives the dtypes that `model` does.
+
+    >>> small = bn.quantize(nn.Linear(64, 8), "q8_0")
+    >>> {name: (x.dtype.name, x.shape) for name, x in small.state_dict().items()}
+    {'bias': ('float32', (8,)), 'weight_q8_0': ('uint8', (8, 68))}
+    >>> small(bn.ones((2, 64))).shape
+    (2, 8)
+    """
+    op = "quantize"
+    if not isinstance(model, Module):
+        raise TypeError(f"{op}: model must be an nn.Module, got {type(model).__name__}")
+    wanted = scheme.name if isinstance(scheme, DType) else scheme
+    if not isinstance(wanted, str):
+        raise TypeError(f"{op}: scheme must be a str, got {type(scheme).__name__}")
+    if wanted.lower() not in _SCHEMES:
+        reason = f"scheme must be one of {listed(_SCHEMES)}, got {wanted!r}"
+        raise ArgumentError(op, reason, {"scheme": wanted})
+    if _core.in_transform():
+        raise TraceError(op, "it reads the weights' values, so call it outside jit and grad")
+
+    copy = model.clone()
+    for places in _weights(copy):
+        name, (layer, key) = next(iter(places.items()))
+        if isinstance(layer, Embedding) and name.removesuffix(".weight").split(".")[-1] in _KEPT:
+            continue
+        weight = getattr(layer, key)
+        fitting = _fitting(wanted.lower(), as_matrix(weight.shape)[1])
+        if weight.size and fitting != _quantized.scheme_of(layer, key):
+            _replace(places, Packed(encode(name, weight, fitting), fitting, weight.shape))
+    return copy
+
+
+def pack_layers(model: Module, weights: Mapping[str, Packed]) -> None:
+    """Put `weights` in place of the parameters of those names, on the parameters' devices.
+
+    One name of a tied parameter is enough. The parameters' values are never read.
+    """
+    left = dict(weights)
+    for places in _weights(model):
+        given = [(name, left.pop(name)) for name in places if name in left]
+        if not given:
+            continue
+        name, packed = given[0]
+        shape = _quantized.layout_of(*places[name])[0]
+        if packed.shape not in (shape, as_matrix(shape)):
+            reason = f"expected shape {shape} for {name!r}, got {packed.shape}"
+            raise ShapeError("load", reason, {"name": name, "expected": shape, "got": packed.shape})
+        for other, twin in given[1:]:
+            if not _same(packed, twin):
+                reason = f"{name!r} and {other!r} are one tied weight, but their values differ"
+                raise FormatError("load", reason, {"names": [name, other]})
+        _replace(places, Packed(packed.blocks, packed.scheme, shape))
+    if left:
+        reason = f"expected floats for {listed(left)}, which no layer here can hold as blocks"
+        raise FormatError("load", reason, {"names": list(left)})
+
+
+def packed_state(state: Mapping[str, Tensor]) -> dict[str, Tensor | Packed]:
+    """Return a state dict with each entry such as `weight_q8_0` as a `Packed` named `weight`."""
+    result: dict[str, Tensor | Packed] = {}
+    for key, value in state.items():
+        scheme = next((s for s in (*BLOCKS, *HALVES) if key.endswith(f"_{s}")), None)
+        name = key if scheme is None else key.removesuffix(f"_{scheme}")
+        if name in result:
+            reason = f"{name!r} is there in two forms; remove one of them"
+            raise FormatError("load", reason, {"name": name})
+        result[name] = value if scheme is None else _packed(key, value, scheme)
+    return result
+
+
+def _packed(key: str, value: Tensor, scheme: str) -> Packed | Tensor:
+    if scheme in HALVES and value.ndim == 2 and value.dtype.kind == "f":
+        # `to` may have given it another dtype since it was named.
+        if value.dtype.name not in HALVES:
+            value = value.astype(_core.as_dtype(scheme))
+        return Packed(value, value.dtype.name, value.shape)
+    if scheme in BLOCKS and value.ndim == 2 and value.dtype == _core.uint8:
+        length, size = BLOCKS[scheme]
+        if value.shape[1] % size == 0:
+            return Packed(value, scheme, (value.shape[0], value.shape[1] // size * length))
+    reason = f"expected rows of {scheme} for {key!r}, got {value.dtype.name} of {value.shape}"
+    raise FormatError("load", reason, {"name": key, "shape": value.shape})
+
+
+def _same(a: Packed, b: Packed) -> bool:
+    if (a.scheme, a.blocks.shape) != (b.scheme, b.blocks.shape):
+        return False
+    return a.blocks is b.blocks or a.blocks.tobytes() == b.blocks.tobytes()
+
+
+def _fitting(scheme: str, columns: int) -> str:
+    while scheme in BLOCKS and columns % BLOCKS[scheme][0]:
+        scheme = _FALLBACKS[scheme]
+    return scheme
+
+
+def _can_pack(layer: Module, key: str) -> bool:
+    if isinstance(layer, Linear | Embedding | _Convolution):
+        return key == "weight"
+    if isinstance(layer, MultiheadAttention):
+        return key.endswith("_proj_weight")
+    return isinstance(layer, _Recurrent) and key.startswith(("weight_ih", "weight_hh", "weight_hr"))
+
+
+def _weights(model: Module) -> Iterator[dict[str, tuple[Module, str]]]:
+    """Yield each weight that can be packed, as the layer and attribute of each of its names."""
+    found: dict[int, dict[str, tuple[Module, str]]] = {}
+    for path, layer in model._walk():
+        own = [(k, x) for k, x in _names.named_leaves(vars(layer)) if isinstance(x, Parameter)]
+        for key, handle in [*own, *_quantized.stored(layer).items()]:
+            found.setdefault(id(handle), {})[_names.join(path, key)] = layer, key
+    # Packing a weight that some other kind of module also holds would break the tie.
+    return (each for each in found.values() if all(_can_pack(*place) for place in each.values()))
+
+
+def _replace(places: dict[str, tuple[Module, str]], packed: Packed) -> None:
+    device = _quantized.layout_of(*next(iter(places.values())))[2]
+    blocks = Tensor(packed.blocks.to(device))
+    for layer, key in places.values():
+        _quantized.hold(layer, key, blocks, packed.scheme)

@@ -1,0 +1,189 @@
+"""From a GGUF file to a model whose weights are the file's own pages."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from burnish import _core
+from burnish._arguments import listed
+from burnish._core import Tensor
+from burnish._errors import ShapeError
+from burnish._quantize.packed import HALVES, Packed
+from burnish.models import _gpt2, _llama
+from burnish.models._gguf import names
+from burnish.models._gguf.names import PREFIX, ROLES
+from burnish.models._gguf.reader import File
+from burnish.models._load import assemble
+from burnish.models._tokenizer import Tokenizer
+from burnish.train._common import import_extra
+
+if TYPE_CHECKING:
+    from burnish._core import _DeviceLike, _DTypeLike
+    from burnish.nn import Module
+
+_ARCHITECTURES = ("gpt2", "llama", "qwen2")
+# A file has room for few stop tokens, so llama.cpp also knows these by their text.
+_STOPS = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>")
+
+
+def load(
+    path: str, *, dtype: _DTypeLike | None = None, device: _DeviceLike | None = None
+) -> Module:
+    """Return the model in a file. Half weights stay packed, unless `dtype` asks for floats."""
+    file = File(path)
+    architecture = file.setting("general.architecture", str, "")
+    if file.setting("split.count", int, 1) > 1:
+        raise file.error("is one part of several; join them with llama-gguf-split --merge")
+    if architecture not in _ARCHITECTURES:
+        raise file.error(
+            f"has the architecture {architecture!r}, and Burnish reads {listed(_ARCHITECTURES)}",
+            architecture=architecture,
+        )
+    is_gpt2 = architecture == "gpt2"
+    options = _gpt2_options(file) if is_gpt2 else _llama_options(file, architecture)
+    options |= {
+        "model_type": architecture,
+        "vocab_size": _shape(file, names.EMBEDDING)[0],
+        "tie_word_embeddings": names.HEAD not in file.entries,
+    }
+    places = names.places((_gpt2 if is_gpt2 else _llama).read_config(options))
+    if options["tie_word_embeddings"]:
+        del places[names.HEAD]
+    _check(file, places, {names.ROPE_FACTORS} if "rope_factors" in options else set())
+
+    tokenizer, options["eos_token_id"] = _tokenizer(file, options["vocab_size"])
+    weights = {place.name: _weight(file, name, dtype is None) for name, place in places.items()}
+    return assemble(
+        options, weights, dtype=dtype, device=device, tokenizer=tokenizer, transposed=False
+    )
+
+
+def _shape(file: File, name: str) -> tuple[int, ...]:
+    if name not in file.entries:
+        raise file.error(f"lacks the tensor {name!r}; convert the model again", missing=[name])
+    return file.entries[name].shape
+
+
+def _layers(file: File, architecture: str) -> int:
+    layers = file.positive(f"{architecture}.block_count", int)
+    if layers > len(file.entries):
+        reason = f"is damaged: it claims {layers:,} layers, and has {len(file.entries)} tensors"
+        raise file.error(reason, layers=layers)
+    return layers
+
+
+def _gpt2_options(file: File) -> dict[str, Any]:
+    return {
+        "n_layer": _layers(file, "gpt2"),
+        "n_positions": file.positive("gpt2.context_length", int),
+        "n_embd": file.positive("gpt2.embedding_length", int),
+        "n_inner": file.positive("gpt2.feed_forward_length", int),
+        "n_head": file.positive("gpt2.attention.head_count", int),
+        "layer_norm_epsilon": file.positive("gpt2.attention.layer_norm_epsilon", float),
+    }
+
+
+def _llama_options(file: File, architecture: str) -> dict[str, Any]:
+    def size(key: str, default: int | None = None) -> int:
+        return file.positive(f"{architecture}.{key}", int, default)
+
+    def only(key: str, *implemented: Any) -> Any:
+        key = f"{architecture}.{key}"
+        value = file.setting(key, type(implemented[0]), implemented[0])
+        if value not in implemented:
+            reason = f"sets {key} to {value!r}, and Burnish implements only {listed(implemented)}"
+            raise file.error(reason, option=key, value=value)
+        return value
+
+    width, heads, context = map(
+        size, ["embedding_length", "attention.head_count", "context_length"]
+    )
+    head_width = size("attention.key_length", width // heads)
+    only("attention.value_length", head_width)
+    only("rope.dimension_count", head_width)
+    only("rope.scaling.attn_factor", 1.0)
+    only("attention.causal", True)
+    only("expert_count", 0)
+    if file.setting(f"{architecture}.attention.sliding_window", int, 0) < context:
+        only("attention.sliding_window", 0)
+    options = {
+        "num_hidden_layers": _layers(file, architecture),
+        "max_position_embeddings": context,
+        "hidden_size": width,
+        "intermediate_size": size("feed_forward_length"),
+        "num_attention_heads": heads,
+        "num_key_value_heads": size("attention.head_count_kv", heads),
+        "head_dim": head_width,
+        "rms_norm_eps": file.positive(f"{architecture}.attention.layer_norm_rms_epsilon", float),
+        "rope_theta": file.positive(f"{architecture}.rope.freq_base", float, 10000.0),
+        "rope_interleaved": architecture == "llama",
+        "attention_bias": "blk.0.attn_q.bias" in file.entries,
+        "mlp_bias": "blk.0.ffn_up.bias" in file.entries,
+    }
+    if only("rope.scaling.type", "linear", "none") == "linear":
+        older = file.setting(f"{architecture}.rope.scale_linear", float, 0.0)
+        if factor := file.setting(f"{architecture}.rope.scaling.factor", float, older):
+            options["rope_scaling"] = {"rope_type": "linear", "factor": factor}
+    if names.ROPE_FACTORS in file.entries:
+        _check_shape(file, names.ROPE_FACTORS, (head_width // 2,))
+        options["rope_factors"] = _floats(file.tensor(names.ROPE_FACTORS)).tolist()
+    return options
+
+
+def _check_shape(file: File, name: str, expected: tuple[int, ...]) -> None:
+    if (shape := _shape(file, name)) != expected:
+        raise ShapeError(
+            "load",
+            f"expected shape {expected} for {name!r}, as the metadata of {file.path} imply, got "
+            f"{shape}; convert the model again",
+            {"path": file.path, "name": name, "expected": expected, "got": shape},
+        )
+
+
+def _check(file: File, places: dict[str, names.Place], others: set[str]) -> None:
+    """Check that the tensors are those that the metadata imply, before a model of them is made."""
+    for name, place in places.items():
+        _check_shape(file, name, place.shape)
+    if extra := [name for name in file.entries if name not in places and name not in others]:
+        reason = f"has the tensors {listed(extra)}, for which Burnish's model has no use"
+        raise file.error(reason, unexpected=extra)
+
+
+def _floats(weight: Tensor | Packed) -> Tensor:
+    return weight.unpacked() if isinstance(weight, Packed) else weight.astype(_core.float32)
+
+
+def _weight(file: File, name: str, packs_halves: bool) -> Tensor | Packed:
+    weight, (kind, shape, _) = file.tensor(name), file.entries[name]
+    if len(shape) == 1:
+        return _floats(weight)
+    if isinstance(weight, Tensor) and kind in HALVES and packs_halves:
+        return Packed(weight, kind, shape)
+    return weight
+
+
+def _tokenizer(file: File, size: int) -> tuple[Tokenizer | None, list[int]]:
+    """Return the tokenizer, if the file has one, and the tokens that end a text."""
+    ids = {}
+    for role in (*ROLES, "eot", "eom"):
+        # llama.cpp ignores an id outside the vocabulary, which some files have for "none".
+        if 0 <= (token := file.setting(f"{PREFIX}{role}_token_id", int, -1)) < size:
+            ids[role] = token
+    stops = [ids[role] for role in ("eos", "eot", "eom") if role in ids]
+    if file.setting(f"{PREFIX}model", str, "none") in ("none", "no_vocab"):
+        return None, stops
+
+    import_extra("load", "tokenizers", "models")
+    from burnish.models._gguf import vocabulary
+
+    tokens = file.strings(f"{PREFIX}tokens")
+    if len(tokens) != size:
+        raise file.error(f"is damaged: it has {len(tokens):,} tokens, and embeds {size:,}")
+    backend = vocabulary.read(file, tokens, ids)
+    stops += [i for i, token in backend.get_added_tokens_decoder().items() if str(token) in _STOPS]
+    tokenizer = Tokenizer(
+        backend,
+        chat_template=file.setting("tokenizer.chat_template", str, "") or None,
+        special_tokens={ours: tokens[ids[role]] for role, ours in ROLES.items() if role in ids},
+    )
+    return tokenizer, list(dict.fromkeys(stops))

@@ -1,0 +1,228 @@
+"""Between a `tokenizers.Tokenizer` and the metadata that describe one in a GGUF file."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import tokenizers
+from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers, processors
+
+from burnish._arguments import listed
+from burnish._errors import ArgumentError
+from burnish.models._gguf.names import PREFIX
+from burnish.models._gguf.reader import File
+
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
+# SentencePiece's sign for a space.
+_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+
+
+class _Splitting(NamedTuple):
+    """How a byte-level tokenizer cuts text into words, which a file gives only as a name."""
+
+    # With none, the pattern is GPT-2's.
+    pattern: str | None = None
+    single_digits: bool = False
+    # Whether a word that is in the vocabulary is taken as it is, whatever the merges say.
+    whole_words: bool = False
+    composes: bool = False
+
+
+def _pattern(digits: str) -> str:
+    return (
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
+        + digits
+        + r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+
+
+# Of several names for one way, the first is the one that is written.
+_SPLITTINGS = {
+    "gpt-2": _Splitting(),
+    **dict.fromkeys(["smollm", "starcoder"], _Splitting(single_digits=True)),
+    **dict.fromkeys(
+        ["llama-bpe", "llama3", "llama-v3"], _Splitting(_pattern(r"\p{N}{1,3}"), whole_words=True)
+    ),
+    **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], _Splitting(_pattern(r"\p{N}"), composes=True)),
+}
+
+
+def read(file: File, tokens: list[str], ids: dict[str, int]) -> tokenizers.Tokenizer:
+    """Return the tokenizer of `file`. `ids` has its special tokens, such as `"bos"`."""
+    kind = file.setting(f"{PREFIX}model", str)
+    types = np.full(len(tokens), _NORMAL)
+    if f"{PREFIX}token_type" in file.metadata:
+        types = file.numbers(f"{PREFIX}token_type", len(tokens))
+    vocabulary = {token: i for i, token in enumerate(tokens)}
+    if kind == "gpt2":
+        splitting = _splitting_of(file)
+        backend, adds_bos = _byte_level(file, vocabulary, splitting), splitting.whole_words
+    elif kind == "llama":
+        unknown = ids.get("unknown", int(np.argmax(types == _UNKNOWN)))
+        backend, adds_bos = _sentencepiece(file, vocabulary, types, tokens[unknown]), True
+    else:
+        reason = f"has a tokenizer of the kind {kind!r}, and Burnish reads 'gpt2' and 'llama'"
+        raise file.error(reason, tokenizer=kind)
+
+    for kinds, special in [((_UNKNOWN, _CONTROL), True), ((_USER_DEFINED,), False)]:
+        added = [tokens[i] for i in np.flatnonzero(np.isin(types, kinds))]
+        backend.add_tokens([AddedToken(t, special=special, normalized=False) for t in added])
+    ends = {
+        end: ids[end]
+        for end, default in [("bos", adds_bos), ("eos", False)]
+        if file.setting(f"{PREFIX}add_{end}_token", bool, default) and end in ids
+    }
+    if ends:
+        backend.post_processor = processors.TemplateProcessing(
+            single=["bos"] * ("bos" in ends) + ["$A"] + ["eos"] * ("eos" in ends),
+            special_tokens=[{"id": e, "ids": [i], "tokens": [tokens[i]]} for e, i in ends.items()],
+        )
+    return backend
+
+
+def _splitting_of(file: File) -> _Splitting:
+    # Files from before the key existed say nothing, and only for GPT-2 is a guess safe.
+    is_gpt2 = file.metadata["general.architecture"] == "gpt2"
+    name = file.setting(f"{PREFIX}pre", str, "gpt-2" if is_gpt2 else None)
+    if name not in _SPLITTINGS:
+        raise file.error(
+            f"has the pre-tokenizer {name!r}, and Burnish knows {listed(_SPLITTINGS)}; load the "
+            "checkpoint that it was converted from",
+            pre_tokenizer=name,
+        )
+    return _SPLITTINGS[name]
+
+
+def _pre_tokenizer(splitting: _Splitting) -> Any:
+    steps: list[Any] = []
+    if splitting.single_digits:
+        steps.append(pre_tokenizers.Digits(individual_digits=True))
+    if splitting.pattern:
+        steps.append(pre_tokenizers.Split(Regex(splitting.pattern), "isolated"))
+    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not splitting.pattern))
+    return pre_tokenizers.Sequence(steps)
+
+
+def _byte_level(
+    file: File, vocabulary: dict[str, int], splitting: _Splitting
+) -> tokenizers.Tokenizer:
+    merges = []
+    for merge in file.strings(f"{PREFIX}merges"):
+        left, _, right = merge.partition(" ")
+        if not (left in vocabulary and right in vocabulary and left + right in vocabulary):
+            raise file.error(f"is damaged: the merge {merge[:80]!r} is not in its vocabulary")
+        merges.append((left, right))
+    model = tokenizers.models.BPE(vocabulary, merges, ignore_merges=splitting.whole_words)
+    backend = tokenizers.Tokenizer(model)
+    if splitting.composes:
+        backend.normalizer = normalizers.NFC()
+    backend.pre_tokenizer = _pre_tokenizer(splitting)
+    backend.decoder = decoders.ByteLevel()
+    return backend
+
+
+def _sentencepiece(
+    file: File, vocabulary: dict[str, int], types: Any, unknown: str
+) -> tokenizers.Tokenizer:
+    """SentencePiece joins the two neighbours that make the piece with the best score."""
+    scores = file.numbers(f"{PREFIX}scores", len(types)).tolist()
+    normal = (types == _NORMAL).tolist()
+    pieces = sorted((p for p, i in vocabulary.items() if normal[i]), key=vocabulary.__getitem__)
+    pieces.sort(key=lambda piece: -scores[vocabulary[piece]])
+    lengths = {len(piece) for piece in vocabulary}
+    merges = [
+        (piece[:cut], piece[cut:])
+        for piece in pieces
+        # Of two ways to make a piece, such as a run of spaces, the leftmost has the longer start.
+        for cut in range(len(piece) - 1, 0, -1)
+        if cut in lengths and piece[:cut] in vocabulary and piece[cut:] in vocabulary
+    ]
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE(
+            vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True
+        )
+    )
+    before: list[Any] = [normalizers.Replace(" ", _SPACE)]
+    after: list[Any] = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if file.setting(f"{PREFIX}add_space_prefix", bool, True):
+        before.insert(0, normalizers.Prepend(_SPACE))
+        after.append(decoders.Strip(" ", 1, 0))
+    backend.normalizer, backend.decoder = normalizers.Sequence(before), decoders.Sequence(after)
+    return backend
+
+
+def describe(backend: tokenizers.Tokenizer, size: int) -> dict[str, Any]:
+    """Return the metadata of a tokenizer for a model of `size` tokens, without the keys' prefix."""
+    parts = json.loads(backend.to_str())
+    model = parts["model"]
+    if model["type"] != "BPE" or model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
+        raise _unwritable(f"a {model['type']} model of this kind")
+    known = {i: (token, _NORMAL) for token, i in model["vocab"].items()}
+    for added in parts["added_tokens"]:
+        known[added["id"]] = added["content"], _CONTROL if added["special"] else _USER_DEFINED
+    if max(known, default=0) >= size:
+        raise _unwritable(f"ids up to {max(known)} for a model of {size} tokens")
+    listing = [known.get(i, (f"[PAD{i}]", _UNUSED)) for i in range(size)]
+    tokens, types = [token for token, _ in listing], np.array([t for _, t in listing], np.int32)
+    merges = [m.split(" ") if isinstance(m, str) else m for m in model["merges"]]
+
+    if model["byte_fallback"]:
+        result = _describe_sentencepiece(parts, tokens, types, merges)
+    else:
+        result = {"model": "gpt2", "pre": _name_of(parts), "merges": [*map(" ".join, merges)]}
+    # What surrounds an ordinary text shows which ends are added.
+    added = backend.encode("a").special_tokens_mask or [0]
+    ends = {"add_bos_token": bool(added[0]), "add_eos_token": bool(added[-1])}
+    return {**result, "tokens": tokens, "token_type": types, **ends}
+
+
+def _unwritable(what: str) -> ArgumentError:
+    reason = f"GGUF cannot describe this tokenizer, which has {what}; save to a folder instead"
+    return ArgumentError("save", reason)
+
+
+def _steps(part: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
+    """Yield the steps of a normalizer or pre-tokenizer, less what only affects offsets."""
+    if part and part["type"] == "Sequence":
+        for inner in part.get("normalizers") or part.get("pretokenizers") or ():
+            yield from _steps(inner)
+    elif part:
+        yield {key: value for key, value in part.items() if key != "trim_offsets"}
+
+
+def _name_of(parts: dict[str, Any]) -> str:
+    steps, normalizing = list(_steps(parts["pre_tokenizer"])), list(_steps(parts["normalizer"]))
+    for name, splitting in _SPLITTINGS.items():
+        if (
+            steps == list(_steps(json.loads(_pre_tokenizer(splitting).__getstate__())))
+            and normalizing in ([], [{"type": "NFC"}] * splitting.composes)
+            and parts["model"]["ignore_merges"] == splitting.whole_words
+        ):
+            return name
+    raise _unwritable(f"the steps {normalizing + steps}")
+
+
+def _describe_sentencepiece(
+    parts: dict[str, Any], tokens: list[str], types: Any, merges: list[list[str]]
+) -> dict[str, Any]:
+    prefixes = False
+    for step in [*_steps(parts["normalizer"]), *_steps(parts["pre_tokenizer"])]:
+        if step == {"type": "Prepend", "prepend": _SPACE}:
+            prefixes = True
+        elif step["type"] == "Metaspace" and step["replacement"] == _SPACE:
+            prefixes |= step["prepend_scheme"] != "never"
+        elif step != {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}:
+            raise _unwritable(f"the step {step}")
+    for i, token in enumerate(tokens):
+        if re.fullmatch("<0x[0-9A-F]{2}>", token):
+            types[i] = _BYTE
+        elif token == parts["model"]["unk_token"]:
+            types[i] = _UNKNOWN
+    # A piece scores by the first merge that makes it.
+    ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
+    scores = np.array([-ranks.get(token, len(merges)) for token in tokens], np.float32)
+    return {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": prefixes}
