@@ -4,6 +4,8 @@
 from burnish import _runtime  # noqa: F401
 
 # isort: split
+import typing as _typing
+
 from burnish import data, fft, linalg, nn, optim, random, train, tree
 from burnish._array import methods as _methods  # noqa: F401
 from burnish._array.bits import bitcast, bitwise_count
@@ -263,6 +265,24 @@ from burnish._transforms.custom import custom_vjp
 from burnish._transforms.gradients import grad, value_and_grad, vjp
 from burnish._transforms.jacobians import hessian, jacfwd, jacrev, jvp
 
+if _typing.TYPE_CHECKING:
+    from burnish import models
+    from burnish._quantize import quantize
+else:
+    # Few programs need these two, so they are imported at first use.
+    def __getattr__(name):
+        import importlib
+
+        if name == "models":
+            return importlib.import_module("burnish.models")
+        if name == "quantize":
+            return importlib.import_module("burnish._quantize").quantize
+        raise AttributeError(f"module 'burnish' has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})
+
+
 __all__ = [
     "ArgumentError",
     "BurnishError",
@@ -441,6 +461,7 @@ __all__ = [
     "min",
     "minimum",
     "mod",
+    "models",
     "moveaxis",
     "multiply",
     "nan",
@@ -468,6 +489,7 @@ __all__ = [
     "put",
     "put_along_axis",
     "quantile",
+    "quantize",
     "random",
     "ravel",
     "real",

@@ -43,6 +43,7 @@ from burnish.nn._layers import (
     Unflatten,
     Upsample,
 )
+from burnish.nn._lora import add_lora, merge_lora
 from burnish.nn._losses import (
     BCELoss,
     BCEWithLogitsLoss,
@@ -159,6 +160,8 @@ __all__ = [
     "TransformerEncoderLayer",
     "Unflatten",
     "Upsample",
+    "add_lora",
     "functional",
     "init",
+    "merge_lora",
 ]

@@ -12,6 +12,7 @@ from burnish._errors import ArgumentError, DTypeError, ShapeError
 from burnish.nn import functional
 from burnish.nn._common import Maker, check_floats, check_shapes, settings
 from burnish.nn._layers import Linear
+from burnish.nn._lora import like_weight
 from burnish.nn._module import Module
 from burnish.nn._parameter import Parameter
 from burnish.nn.functional._attention import rope_settings
@@ -90,7 +91,7 @@ class MultiheadAttention(Module):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        given = [tensor(x, self.out_proj.weight.device) for x in (query, key, value)]
+        given = [tensor(x, like_weight(self.out_proj).device) for x in (query, key, value)]
         self._check(*given)
         is_batched = given[0].ndim == 3
         q, k, v = (self._batch_first(x) for x in self._projected(given))
@@ -126,7 +127,7 @@ class MultiheadAttention(Module):
 
     def _check(self, q: Tensor, k: Tensor, v: Tensor) -> None:
         for x in (q, k, v):
-            check_floats(x, weight=self.out_proj.weight)
+            check_floats(x, weight=like_weight(self.out_proj))
         widths, axis = (self.embed_dim, self.kdim, self.vdim), 0 if self.batch_first else 1
         if not (
             q.ndim in (2, 3)

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import math
 import numbers
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 from burnish import _arguments, _core, random
@@ -86,24 +89,47 @@ def settings(layer: object, *names: str) -> str:
     return ", ".join(f"{name}={getattr(layer, name)!r}" for name in names)
 
 
+_blank_dtype: ContextVar[DType | None] = ContextVar("blank_dtype", default=None)
+
+
+@contextmanager
+def blank_parameters(dtype: DType) -> Iterator[None]:
+    """Give new layers parameters of `dtype` that take no memory and no draws, for loading into."""
+    token = _blank_dtype.set(dtype)
+    try:
+        yield
+    finally:
+        _blank_dtype.reset(token)
+
+
 class Maker:
     """Makes the parameters of one layer, in the dtype and on the device that it was given."""
 
     def __init__(self, op: str, device: _DeviceLike | None, dtype: _DTypeLike | None) -> None:
-        self.device = device
-        self.dtype: DType = _core.float32 if dtype is None else _core.as_dtype(dtype)
+        self.device, self.is_blank = device, _blank_dtype.get() is not None
+        default = _blank_dtype.get() or _core.float32
+        self.dtype: DType = default if dtype is None else _core.as_dtype(dtype)
         if self.dtype.kind != "f":
             reason = f"dtype must be a float type, got {self.dtype.name}"
             raise DTypeError(op, reason, {"dtype": self.dtype})
 
+    def buffer(self, shape: tuple[int, ...], value: float) -> Tensor:
+        if self.is_blank:
+            return _core.broadcast_to(_core.full((), value, self.dtype, device=self.device), shape)
+        return _core.full(shape, value, self.dtype, device=self.device)
+
     def full(self, shape: tuple[int, ...], value: float) -> Parameter:
-        return Parameter(_core.full(shape, value, self.dtype, device=self.device))
+        return Parameter(self.buffer(shape, value))
 
     def normal(self, shape: tuple[int, ...], std: float) -> Parameter:
+        if self.is_blank:
+            return self.full(shape, 0.0)
         return Parameter(random.normal(shape, scale=std, dtype=self.dtype, device=self.device))
 
     def uniform(self, shape: tuple[int, ...], fan: float) -> Parameter:
         """Draw evenly from within 1 / sqrt(fan) of zero, which is PyTorch's usual default."""
+        if self.is_blank:
+            return self.full(shape, 0.0)
         bound = 1 / math.sqrt(fan) if fan else 0.0
         values = random.uniform(shape, low=-bound, high=bound, dtype=self.dtype, device=self.device)
         return Parameter(values)

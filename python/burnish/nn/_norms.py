@@ -49,8 +49,8 @@ class _BatchNorm(Module):
         self.weight = make.full(shape, 1.0) if affine else None
         self.bias = make.full(shape, 0.0) if affine else None
         for name, start in (
-            ("running_mean", _core.zeros(shape, make.dtype, device=device)),
-            ("running_var", _core.ones(shape, make.dtype, device=device)),
+            ("running_mean", make.buffer(shape, 0.0)),
+            ("running_var", make.buffer(shape, 1.0)),
             ("num_batches_tracked", _core.zeros((), _core.int64, device=device)),
         ):
             self.register_buffer(name, start if track_running_stats else None)

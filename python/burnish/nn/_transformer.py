@@ -14,6 +14,7 @@ from burnish.nn._attention import MultiheadAttention
 from burnish.nn._common import Maker, check_option
 from burnish.nn._containers import ModuleList, checked
 from burnish.nn._layers import Dropout, Linear
+from burnish.nn._lora import like_weight
 from burnish.nn._module import Module
 from burnish.nn._norms import LayerNorm
 
@@ -117,7 +118,7 @@ class TransformerEncoderLayer(_TransformerLayer):
         src_key_padding_mask: _TensorLike | None = None,
         is_causal: bool = False,
     ) -> Tensor:
-        x = tensor(src, self.linear1.weight.device)
+        x = tensor(src, like_weight(self.linear1).device)
         attend = _attending(self.self_attn, None, src_mask, src_key_padding_mask, is_causal)
         x = self._residual(x, attend, self.norm1, self.dropout1)
         return self._residual(x, self._feed_forward, self.norm2, self.dropout2)
@@ -144,7 +145,7 @@ class TransformerDecoderLayer(_TransformerLayer):
         tgt_is_causal: bool = False,
         memory_is_causal: bool = False,
     ) -> Tensor:
-        x, memory = (tensor(given, self.linear1.weight.device) for given in (tgt, memory))
+        x, memory = (tensor(given, like_weight(self.linear1).device) for given in (tgt, memory))
         attend = _attending(self.self_attn, None, tgt_mask, tgt_key_padding_mask, tgt_is_causal)
         recall = _attending(
             self.multihead_attn, memory, memory_mask, memory_key_padding_mask, memory_is_causal

@@ -1,0 +1,199 @@
+"""BERT: an encoder with learned positions and layer norms after each part."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import burnish as bn
+from burnish import Tensor, nn
+from burnish.models._config import Config, Reader
+from burnish.models._language import join_heads, positions, split_heads
+
+if TYPE_CHECKING:
+    from burnish._core import _TensorLike
+    from burnish.models._tokenizer import Tokenizer
+
+# What the classifier of each architecture scores. The heads of pretraining are left behind.
+_HEADS = {
+    "BertModel": None,
+    "BertForMaskedLM": None,
+    "BertForPreTraining": None,
+    "BertForSequenceClassification": "texts",
+    "BertForTokenClassification": "tokens",
+}
+
+
+@dataclass(frozen=True)
+class BERTConfig(Config):
+    vocabulary: int
+    context: int
+    token_types: int
+    width: int
+    inner_width: int
+    layers: int
+    heads: int
+    eps: float
+    activation: str
+    dropout: float
+    attention_dropout: float
+    classifier_dropout: float
+    classifies: str | None
+    classes: int
+
+
+def read_config(options: Mapping[str, Any]) -> BERTConfig:
+    read = Reader("BERT", options)
+    read.one_of("position_embedding_type", "absolute")
+    read.refuse("is_decoder", "add_cross_attention", "pruned_heads")
+    width, dropout = read.size("hidden_size", 768), read.probability("hidden_dropout_prob", 0.1)
+    return BERTConfig(
+        read.text(),
+        vocabulary=read.size("vocab_size", 30522),
+        context=read.size("max_position_embeddings", 512),
+        token_types=read.size("type_vocab_size", 2),
+        width=width,
+        inner_width=read.size("intermediate_size", 3072),
+        layers=read.size("num_hidden_layers", 12),
+        heads=read.divisor("num_attention_heads", 12, of=width),
+        eps=read.number("layer_norm_eps", 1e-12),
+        activation=read.one_of("hidden_act", "gelu", "gelu_new", "gelu_pytorch_tanh", "relu"),
+        dropout=dropout,
+        attention_dropout=read.probability("attention_probs_dropout_prob", 0.1),
+        classifier_dropout=read.probability("classifier_dropout", dropout),
+        classifies=_HEADS[read.architecture(*_HEADS)],
+        classes=read.classes(),
+    )
+
+
+class Embeddings(nn.Module):
+    def __init__(self, config: BERTConfig) -> None:
+        super().__init__()
+        self.context = config.context
+        self.word_embeddings = nn.Embedding(config.vocabulary, config.width)
+        self.position_embeddings = nn.Embedding(config.context, config.width)
+        self.token_type_embeddings = nn.Embedding(config.token_types, config.width)
+        self.LayerNorm = nn.LayerNorm(config.width, config.eps)
+        self.drop = nn.Dropout(config.dropout)
+
+    def forward(self, tokens: _TensorLike, types: _TensorLike | None) -> Any:
+        x = self.word_embeddings(tokens)
+        places = positions("BERT", x, self.context)
+        types = bn.zeros_like(places) if types is None else _per_token("token_type_ids", types, x)
+        x = x + self.token_type_embeddings(types) + self.position_embeddings(places)
+        return self.drop(self.LayerNorm(x))
+
+
+class SelfAttention(nn.Module):
+    def __init__(self, config: BERTConfig) -> None:
+        super().__init__()
+        self.head_width, self.dropout = config.width // config.heads, config.attention_dropout
+        self.query = nn.Linear(config.width, config.width)
+        self.key = nn.Linear(config.width, config.width)
+        self.value = nn.Linear(config.width, config.width)
+
+    def forward(self, x: Tensor, visible: Tensor | None) -> Tensor:
+        projections = (self.query, self.key, self.value)
+        q, k, v = (split_heads(project(x), self.head_width) for project in projections)
+        dropout = self.dropout if self.training else 0.0
+        return join_heads(nn.functional.scaled_dot_product_attention(q, k, v, visible, dropout))
+
+
+class AddAndNorm(nn.Module):
+    def __init__(self, config: BERTConfig, features: int) -> None:
+        super().__init__()
+        self.dense = nn.Linear(features, config.width)
+        self.drop = nn.Dropout(config.dropout)
+        self.LayerNorm = nn.LayerNorm(config.width, config.eps)
+
+    def forward(self, x: Tensor, residual: Tensor) -> Any:
+        return self.LayerNorm(residual + self.drop(self.dense(x)))
+
+
+class Block(nn.Module):
+    def __init__(self, config: BERTConfig) -> None:
+        super().__init__()
+        gelu = nn.GELU("none" if config.activation == "gelu" else "tanh")
+        activation = nn.ReLU() if config.activation == "relu" else gelu
+        self.attention = {"self": SelfAttention(config), "output": AddAndNorm(config, config.width)}
+        self.intermediate = nn.Sequential(
+            {"dense": nn.Linear(config.width, config.inner_width), "activation": activation}
+        )
+        self.output = AddAndNorm(config, config.inner_width)
+
+    def forward(self, x: Tensor, visible: Tensor | None) -> Any:
+        x = self.attention["output"](self.attention["self"](x, visible), x)
+        return self.output(self.intermediate(x), x)
+
+
+class BERT(nn.Module):
+    """BERT of any size, from a Hugging Face config. `bn.models.load` gives a pretrained one.
+
+    A call takes token ids of (batch, length), and optionally an `attention_mask`, which is 0 at
+    padding, and `token_type_ids`. While `classifier` is `None` it returns `features`. With one it
+    returns logits: (batch, classes), or (batch, length, classes) if the checkpoint tags tokens.
+
+    >>> sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
+    >>> model = bn.models.BERT({"vocab_size": 50, "num_hidden_layers": 1, **sizes})
+    >>> model([[3, 1, 4]]).shape
+    (1, 3, 16)
+    >>> model.classifier = nn.Linear(16, 5)
+    >>> model([[3, 1, 4]]).shape
+    (1, 5)
+    """
+
+    tokenizer: Tokenizer | None = None
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.config = settings = read_config({"model_type": "bert", **config})
+        self.embeddings = Embeddings(settings)
+        self.encoder = {"layer": [Block(settings) for _ in range(settings.layers)]}
+        self.pooler: nn.Module | None = nn.Sequential(
+            {"dense": nn.Linear(settings.width, settings.width), "activation": nn.Tanh()}
+        )
+        self.drop = nn.Dropout(settings.classifier_dropout)
+        self.classifier: nn.Module | None = (
+            nn.Linear(settings.width, settings.classes) if settings.classifies else None
+        )
+
+    def forward(
+        self,
+        tokens: _TensorLike,
+        attention_mask: _TensorLike | None = None,
+        token_type_ids: _TensorLike | None = None,
+    ) -> Any:
+        x = self.features(tokens, attention_mask, token_type_ids)
+        if self.classifier is None:
+            return x
+        return self.classifier(self.drop(x if self.config.classifies == "tokens" else self.pool(x)))
+
+    def features(
+        self,
+        tokens: _TensorLike,
+        attention_mask: _TensorLike | None = None,
+        token_type_ids: _TensorLike | None = None,
+    ) -> Tensor:
+        """Return the last layer's state for each token, of (batch, length, width)."""
+        x: Tensor = self.embeddings(tokens, token_type_ids)
+        visible = None
+        if attention_mask is not None:
+            visible = (_per_token("attention_mask", attention_mask, x) != 0)[..., None, None, :]
+        for block in self.encoder["layer"]:
+            x = block(x, visible)
+        return x
+
+    def pool(self, features: Tensor) -> Tensor:
+        """Return the first token's features, through the pooler if the checkpoint has one."""
+        first: Tensor = features[..., 0, :]
+        return first if self.pooler is None else self.pooler(first)
+
+
+def _per_token(name: str, given: _TensorLike, x: Tensor) -> Tensor:
+    """Return `given`, which must have one entry for each of the embedded tokens `x`."""
+    values = given if isinstance(given, Tensor) else bn.asarray(given, device=x.device)
+    if values.shape != x.shape[:-1]:
+        reason = f"expected {name} of the tokens' shape {x.shape[:-1]}, got {values.shape}"
+        raise bn.ShapeError("BERT", reason, {"expected": x.shape[:-1], "got": values.shape})
+    return values

@@ -1,0 +1,71 @@
+"""What the language models share: their methods, and attention with or without a cache."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import burnish as bn
+from burnish import Tensor, nn
+from burnish.models import _generate
+from burnish.models._config import LanguageConfig
+
+if TYPE_CHECKING:
+    from burnish._core import _TensorLike
+    from burnish.models._cache import Cache
+
+
+class LanguageModel(_generate.LanguageModel):
+    """A model that scores the next token at each position."""
+
+    config: LanguageConfig
+    lm_head: nn.Linear
+
+    def forward(self, tokens: _TensorLike, cache: Cache | None = None) -> Tensor:
+        """Return logits of (batch, length, vocabulary) for token ids of (batch, length)."""
+        return self.logits(self.features(tokens, cache))
+
+    def features(self, tokens: _TensorLike, cache: Cache | None = None) -> Tensor:
+        """Return the hidden states after the last norm, of (batch, length, width)."""
+        raise NotImplementedError
+
+    def logits(self, features: Tensor) -> Tensor:
+        """Return a score for each token of the vocabulary, given what `features` returned."""
+        scores: Tensor = self.lm_head(features)
+        return scores
+
+
+def positions(op: str, x: Tensor, context: int, cache: Cache | None = None) -> Tensor:
+    """Return where each of the embedded tokens `x` lies in its text."""
+    if x.ndim not in (2, 3):
+        reason = f"expected token ids of (batch, length) or (length,), got shape {x.shape[:-1]}"
+        raise bn.ShapeError(op, reason, {"shape": x.shape[:-1]})
+    if (length := x.shape[-2]) > context:
+        raise bn.ShapeError(
+            op,
+            f"expected at most {context} tokens, the model's context length, got {length}; "
+            "shorten or split the text",
+            {"context": context, "length": length},
+        )
+    return bn.arange(length, device=x.device) if cache is None else cache.positions(length)
+
+
+def split_heads(x: Tensor, width: int) -> Tensor:
+    """From (batch, length, heads * width) to (batch, heads, length, width)."""
+    return x.reshape(*x.shape[:-1], x.shape[-1] // width, width).swapaxes(-3, -2)
+
+
+def join_heads(x: Tensor) -> Tensor:
+    """Undo `split_heads`."""
+    *batch, heads, length, width = x.shape
+    return x.swapaxes(-3, -2).reshape(*batch, length, heads * width)
+
+
+def attend(
+    layer: int, q: Tensor, k: Tensor, v: Tensor, cache: Cache | None, dropout: float
+) -> Tensor:
+    """Let each query see the keys up to its own, those in the cache included."""
+    if cache is not None:
+        return cache.attend(layer, q, k, v)
+    return nn.functional.scaled_dot_product_attention(
+        q, k, v, dropout_p=dropout, is_causal=True, enable_gqa=True
+    )

@@ -1,0 +1,168 @@
+"""Low-rank adapters: training a small correction to each linear layer, and folding it in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from burnish import _arguments, _core, _names
+from burnish._arguments import listed
+from burnish._array.common import cast, tensor, widened
+from burnish._core import Tensor
+from burnish._errors import ArgumentError, TraceError
+from burnish.nn import functional
+from burnish.nn._common import Maker, settings
+from burnish.nn._layers import Linear
+from burnish.nn._module import Module
+from burnish.nn._parameter import Parameter
+from burnish.nn._quantized import layout_of, stored
+
+if TYPE_CHECKING:
+    from burnish._core import _TensorLike
+
+_M = TypeVar("_M", bound=Module)
+
+
+class LoRA(Module):
+    """`base(x) + scale * x @ lora_a.T @ lora_b.T`, in the place of the linear layer `base`."""
+
+    def __init__(self, base: Linear, rank: int, scale: float, dropout: float) -> None:
+        super().__init__()
+        self.training, self.base = base.training, base
+        self.rank, self.scale, self.dropout = rank, scale, dropout
+        (outputs, inputs), dtype, device = layout_of(base)
+        # Half floats would round small updates away.
+        make = Maker("add_lora", device, _core.result_type(dtype, _core.float32))
+        self.lora_a = make.uniform((rank, inputs), inputs)
+        self.lora_b = make.full((outputs, rank), 0.0)
+
+    def forward(self, input: _TensorLike) -> Tensor:
+        x = tensor(input, self.lora_a.device)
+        y: Tensor = self.base(x)
+        x = functional.dropout(cast(x, self.lora_a.dtype), self.dropout, self.training)
+        narrow = functional.linear(x, self.lora_a) * self.scale
+        return y + cast(functional.linear(narrow, self.lora_b), y.dtype)
+
+    def merged(self) -> Linear:
+        # A new parameter, since the old one may be tied to a layer that has no adapter.
+        dtype, change = layout_of(self.base)[1], widened(self.lora_b) @ widened(self.lora_a)
+        weight = Parameter(cast(widened(self.base.weight) + self.scale * change, dtype))
+        weight._trainable = not self.base._frozen
+        self.base.weight = weight
+        return self.base
+
+    def extra_repr(self) -> str:
+        return settings(self, "rank", "scale", "dropout")
+
+
+def like_weight(layer: Any) -> Tensor:
+    """Return a tensor with the dtype and device of a linear layer that may be adapted or packed."""
+    layer = layer.base if isinstance(layer, LoRA) else layer
+    like: Tensor = layer._floats if stored(layer) else layer.weight
+    return like
+
+
+def add_lora(
+    model: _M,
+    rank: int = 8,
+    *,
+    alpha: float | None = None,
+    dropout: float = 0.0,
+    targets: str | Iterable[str] | None = None,
+) -> _M:
+    """Freeze `model` and give its linear layers trainable adapters, in place; return `model`.
+
+    An adapter adds `alpha / rank * x @ lora_a.T @ lora_b.T`, which starts as zero; `alpha` defaults
+    to `rank`. `targets` are the ends of the layers' dotted names, such as `"q_proj"` or
+    `"layers.0.*"`. By default they are all layers, quantized ones too, but for one named `lm_head`.
+
+    >>> model = nn.add_lora(nn.Sequential(nn.Linear(64, 64), nn.ReLU()), rank=2)
+    >>> grads = bn.grad(lambda m: m(bn.ones(64)).sum())(model)
+    >>> {name: grad.shape for name, grad in grads.items()}
+    {'0.lora_a': (2, 64), '0.lora_b': (64, 2)}
+    """
+    op = "add_lora"
+    _check_model(op, model)
+    rank = _arguments.integer(op, "rank", rank, low=1)
+    scale = 1.0 if alpha is None else _arguments.real(op, "alpha", alpha) / rank
+    dropout = _arguments.real(op, "dropout", dropout, below=1)
+    modules = dict(model._walk())
+    if any(isinstance(module, LoRA) for module in modules.values()):
+        raise ArgumentError(op, "the model has adapters already; fold them in with nn.merge_lora")
+    layers = {name: each for name, each in modules.items() if name and isinstance(each, Linear)}
+    chosen = _chosen(op, list(layers), [targets] if isinstance(targets, str) else targets)
+    distinct = _names.distinct({name: layers[name] for name in chosen}).values()
+    adapters = {id(layer): LoRA(layer, rank, scale, dropout) for layer in distinct}
+    model.freeze()
+    _replace(model, lambda module: adapters.get(id(module), module))
+    return model
+
+
+def merge_lora(model: _M) -> _M:
+    """Fold each adapter into its layer's weight, in place, and return `model`, which stays frozen.
+
+    A quantized layer that had an adapter becomes a float one; `bn.quantize` shrinks it again.
+
+    >>> model = nn.add_lora(nn.Sequential(nn.Linear(4, 4, bias=False)))
+    >>> list(model.parameters()), list(nn.merge_lora(model).parameters())
+    (['0.lora_a', '0.lora_b', '0.base.weight'], ['0.weight'])
+    """
+    op = "merge_lora"
+    _check_model(op, model)
+    adapters = [each for name, each in model.named_modules() if name and isinstance(each, LoRA)]
+    if not adapters:
+        raise ArgumentError(op, "the model holds no adapters; pass the one that add_lora was given")
+    layers = {id(adapter): adapter.merged() for adapter in adapters}
+    _replace(model, lambda module: layers.get(id(module), module))
+    return model
+
+
+def _check_model(op: str, model: object) -> None:
+    if not isinstance(model, Module):
+        raise TypeError(f"{op}: model must be an nn.Module, got {type(model).__name__}")
+    if _core.in_transform():
+        raise TraceError(op, "it replaces layers, so call it outside jit and grad")
+
+
+def _chosen(op: str, names: list[str], targets: Iterable[str] | None) -> list[str]:
+    def matching(target: str) -> list[str]:
+        if not isinstance(target, str):
+            raise TypeError(f"{op}: a target must be a str, got {type(target).__name__}")
+        if found := [name for name in names if fnmatchcase(f".{name}", f"*.{target}")]:
+            return found
+        ends = listed(dict.fromkeys(name.rpartition(".")[2] for name in names), 12)
+        reason = f"no linear layer's name ends in {target!r}; the names end in {ends}"
+        raise ArgumentError(op, reason, {"target": target})
+
+    if not names:
+        remedy = "put a lone layer in nn.Sequential"
+        raise ArgumentError(op, f"expected a model with linear layers inside, got none; {remedy}")
+    if targets is None:
+        return [name for name in names if name.rpartition(".")[2] != "lm_head"] or names
+    if not (wanted := {name for target in targets for name in matching(target)}):
+        raise ArgumentError(op, "expected at least one target; leave targets out to adapt all")
+    return [name for name in names if name in wanted]
+
+
+def _replace(model: Module, swap: Callable[[Module], Module]) -> None:
+    """Put `swap(module)` wherever `model` holds a module, in lists, tuples and dicts too."""
+    seen: set[int] = set()
+
+    def swapped(value: Any) -> Any:
+        if isinstance(value, Module):
+            return swap(value)
+        if isinstance(value, tuple):
+            items = [swapped(item) for item in value]
+            if any(new is not old for new, old in zip(items, value, strict=True)):
+                return getattr(type(value), "_make", tuple)(items)
+        elif isinstance(value, dict | list) and id(value) not in seen:
+            seen.add(id(value))
+            for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
+                if (new := swapped(item)) is not item:
+                    value[key] = new
+        return value
+
+    for module in list(model.modules()):
+        if not isinstance(module, LoRA):
+            swapped(vars(module))
