@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from burnish import _core
+from burnish._core import Tensor
 from burnish._errors import TraceError
 from burnish._trace import Call, Trace
 
@@ -68,12 +69,38 @@ class Jitted(Generic[_P, _R]):
         """
         if _core.in_transform():
             raise TraceError("explain", "call it outside jit and grad, where there is a plan")
+        return self._find(Call(args, kwargs))[1].explain()
+
+    def _bind(self, /, *args: _P.args, **kwargs: _P.kwargs) -> Callable[[list[Tensor]], _R]:
+        """Check the guards on Python objects once, for a loop in which none of them changes.
+
+        The result takes new tensors for those among these arguments, as one list in their order.
+        The core still checks every tensor on each call. Traces made here count for no warning.
+        """
         call = Call(args, kwargs)
+
+        def checked(inputs: list[Tensor]) -> _R:
+            args, kwargs = call.with_inputs(inputs)
+            return self(*args, **kwargs)
+
+        if _core.in_transform() or os.environ.get("BURNISH_JIT") == "0":
+            return checked
+        trace, program = self._find(call)
+        trace.last_used = next(_clock)
+
+        def direct(inputs: list[Tensor]) -> _R:
+            outcome = program.call(inputs)
+            return trace.result(outcome) if isinstance(outcome, list) else checked(inputs)
+
+        return checked if trace.single_use else direct
+
+    def _find(self, call: Call) -> "tuple[Trace, _core.Compiled]":
+        """Return a trace that fits `call`, a new one if need be, without running it."""
         for trace in self._traces.get(call.signature, ()):
             program = trace.check(call)
             if not isinstance(program, str) and program.mismatch(call.inputs) is None:
-                return program.explain()
-        return self._add_trace(call)[1].explain()
+                return trace, program
+        return self._add_trace(call)
 
     def _add_trace(self, call: Call) -> "tuple[Trace, _core.Compiled]":
         new = Trace(call.signature)

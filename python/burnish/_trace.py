@@ -48,6 +48,13 @@ class Call:
         )
         return function(*args, **kwargs or {})
 
+    def with_inputs(self, inputs: list[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Return the arguments of the same call with other tensors."""
+        fresh = iter(inputs)
+        leaves = [next(fresh) if type(x) is Tensor else x for x in self._leaves]
+        args, kwargs = _tree.unflatten(self._structure, leaves)
+        return args, kwargs or {}
+
     def run_traced(self, function: Callable[..., _R], stand_ins: list[Tensor]) -> _R:
         """Call `function` with copies of the containers, which hold `stand_ins` for the inputs."""
         by_id = dict(zip(map(id, self.inputs), stand_ins, strict=True))

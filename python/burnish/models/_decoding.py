@@ -1,0 +1,108 @@
+"""Running a language model over a batch of sequences that grow, through one compiled function."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from burnish import _core
+from burnish._core import Tensor
+from burnish._errors import ArgumentError
+from burnish._jit import jit
+from burnish.models._cache import Cache
+from burnish.train._common import in_mode
+
+# Lengths are rounded up, so that few traces serve all calls. Room in the cache costs no time, so it
+# goes to a power of two. Padding does, so a prompt's last chunk goes only to the next of these.
+MIN_CAPACITY = 256
+CHUNKS = (1, 16, 32, 64, 96, 128, 192, 256)
+# A large batch reads shorter chunks, to bound the activations.
+MAX_CHUNK_TOKENS = 2048
+
+# Held while a model's modes are changed, and while they are checked against a trace.
+_modes = threading.RLock()
+
+
+@jit
+def advance(
+    model: Any, capacity: int, stores: list[Tensor], tokens: Tensor, starts: Tensor, lasts: Tensor
+) -> Tensor:
+    """Read (batch, length) `tokens`, and return the float32 logits at each row's index in `lasts`.
+
+    The cache is passed, so a trace holds none, and serves any number of sequences at once.
+    """
+    with _modes:
+        training = any(module.training for module in model.modules())
+        with in_mode(model, training=False) if training else nullcontext():
+            features = model.features(tokens, Cache(stores, starts, capacity))
+            batch, length, width = features.shape
+            if length > 1:
+                rows = lasts + np.arange(batch, dtype=np.int64) * length
+                features = features.reshape(-1, width)[rows][:, None]
+            logits: Tensor = model.logits(features)
+    return logits[:, 0].astype(_core.float32)
+
+
+class Decoder:
+    """The cache of `batch` sequences, each of which stays shorter than `longest` tokens."""
+
+    def __init__(self, op: str, model: Any, batch: int, longest: int) -> None:
+        config = model.config
+        self._model = model
+        self._capacity = min(max(1 << (longest - 1).bit_length(), MIN_CAPACITY), config.context)
+        example = _activation_like(op, model)
+        self._device = example.device
+        shape = (batch * config.kv_heads * self._capacity, config.head_width)
+        self._stores = [
+            _core.zeros(shape, example.dtype, device=self._device) for _ in range(2 * config.layers)
+        ]
+        self._lengths = np.zeros(batch, np.int64)
+        self._programs: dict[int, Callable[[list[Tensor]], Tensor]] = {}
+
+    def read(self, rows: Sequence[Sequence[int]]) -> list[npt.NDArray[np.float32]]:
+        """Add tokens to each sequence. Return the logits after each, unless it got none."""
+        longest = max(map(len, rows))
+        if longest == 1:
+            return list(self._run(rows, 1))
+        chunk = max(n for n in CHUNKS if n <= max(MAX_CHUNK_TOKENS // len(rows), CHUNKS[1]))
+        found: dict[int, npt.NDArray[np.float32]] = {}
+        for first in range(0, longest, chunk):
+            parts = [row[first : first + chunk] for row in rows]
+            left = min(longest - first, chunk)
+            logits = self._run(parts, min(n for n in CHUNKS if n >= left))
+            found |= {i: logits[i] for i, part in enumerate(parts) if part or not first}
+        return list(found.values())
+
+    def _run(self, parts: Sequence[Sequence[int]], length: int) -> npt.NDArray[np.float32]:
+        tokens = np.zeros((len(parts), length), np.int64)
+        lasts = np.zeros(len(parts), np.int64)
+        starts = self._lengths.copy()
+        for i, part in enumerate(parts):
+            if part:
+                tokens[i, : len(part)], lasts[i] = part, len(part) - 1
+                self._lengths[i] += len(part)
+        inputs = [_core.asarray(x, device=self._device) for x in (tokens, starts, lasts)]
+        if length not in self._programs:
+            with _modes:
+                bound = advance._bind(self._model, self._capacity, self._stores, *inputs)
+            self._programs[length] = bound
+        logits = self._programs[length](self._stores + inputs)
+        return np.asarray(logits if self._device.kind == "cpu" else logits.to("cpu"))
+
+
+def _activation_like(op: str, model: Any) -> Tensor:
+    """Return a tensor with the activations' dtype and device: a norm's weight, if there is one."""
+    found = None
+    for _, tensor in model._tensors(unsaved=False):
+        if tensor.dtype.kind == "f":
+            found = tensor
+            if tensor.ndim == 1:
+                break
+    if found is None:
+        raise ArgumentError(op, f"expected a model with float weights, got {type(model).__name__}")
+    return found  # type: ignore[no-any-return]
