@@ -70,8 +70,11 @@ def test_blocks_are_those_that_gguf_makes(scheme, stored):
 @pytest.mark.parametrize("scheme, dtype", [("float16", FLOAT16), (bn.bfloat16, BFLOAT16)])
 def test_halves_are_the_weights_rounded(scheme, dtype):
     weight = normal(5, 7)
-    (halves,) = bn.quantize(linear(weight), scheme).state_dict().values()
-    assert_equal(halves, weight, dtype)
+    layer = nn.Linear(5, 7, bias=False)
+    layer.weight = nn.Parameter(bn.asarray(weight).T)
+    (halves,) = bn.quantize(layer, scheme).state_dict().values()
+    assert_equal(halves, weight.T, dtype)
+    assert np.asarray(halves).flags.c_contiguous
 
 
 def test_q4_k_of_flat_and_one_sided_weights():

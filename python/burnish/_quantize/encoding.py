@@ -28,7 +28,8 @@ def encode(name: str, weight: Tensor, scheme: str) -> Tensor:
     """Return `weight` as the `blocks` of a `Packed`. Errors call it `name`."""
     rows, columns = as_matrix(weight.shape)
     if scheme in HALVES:
-        halves = weight.reshape(rows, columns).astype(_core.as_dtype(scheme))
+        # Flattening lays out a transposed weight row by row, as the kernels want it.
+        halves = weight.astype(_core.as_dtype(scheme)).reshape(-1).reshape(rows, columns)
         if not _core.isfinite(halves).all():
             raise _unfit(name, weight, scheme)
         return halves
@@ -67,7 +68,8 @@ def _inverse(x: _Array) -> _Array:
 def _nibbles(levels: _Array, run: int) -> _Array:
     """Pair each `run` of 4-bit levels, as low halves of bytes, with the next, as high halves."""
     pairs = levels.reshape(len(levels), -1, 2, run)
-    return (pairs[:, :, 0] | pairs[:, :, 1] << 4).reshape(len(levels), -1)
+    packed: _Array = pairs[:, :, 0] | pairs[:, :, 1] << 4
+    return packed.reshape(len(levels), -1)
 
 
 def _q8_0(x: _Array) -> list[_Array]:

@@ -105,7 +105,7 @@ class QuantizedEmbedding(Quantized, Embedding):
 
 
 @functools.cache
-def _quantized_class(plain: type[Module]) -> type[Quantized]:
+def _quantized_class(plain: type) -> type[Quantized]:
     base: type[Quantized] = Quantized
     for special in (QuantizedLinear, QuantizedEmbedding):
         if plain is special._plain:
@@ -117,7 +117,7 @@ def _quantized_class(plain: type[Module]) -> type[Quantized]:
     return type(f"Quantized{plain.__name__}", (plain, base), members)
 
 
-def _blank(plain: type[Module]) -> Quantized:
+def _blank(plain: type) -> Quantized:
     """Return an empty layer for `pickle` to fill. Stored pickles name this function."""
     return object.__new__(_quantized_class(plain))
 
@@ -152,7 +152,8 @@ def hold(layer: Module, key: str, blocks: Tensor, scheme: str) -> None:
         delattr(layer, key)
     if not isinstance(layer, Quantized):
         layer.register_buffer("_floats", _core.zeros(0, dtype, device=device), persistent=False)
-        layer.__class__ = _quantized_class(type(layer))
+        plain: type = type(layer)
+        layer.__class__ = _quantized_class(plain)
     layer.register_buffer(f"{key}_{scheme}", blocks)
     layer._packed = {**vars(layer).get("_packed", {}), key: (scheme, shape)}
 

@@ -106,7 +106,7 @@ def _llama_options(file: File, architecture: str) -> dict[str, Any]:
     only("expert_count", 0)
     if file.setting(f"{architecture}.attention.sliding_window", int, 0) < context:
         only("attention.sliding_window", 0)
-    options = {
+    options: dict[str, Any] = {
         "num_hidden_layers": _layers(file, architecture),
         "max_position_embeddings": context,
         "hidden_size": width,
