@@ -8,6 +8,7 @@ import torch
 
 import burnish as bn
 from burnish.nn.functional import scaled_dot_product_attention as attend
+from plans import Plan
 
 # Heads, shared heads, queries, keys, and the widths of a key and a value. Tiles have 16 to 64
 # queries, 16 to 256 keys and 16 to 128 columns.
@@ -129,6 +130,47 @@ def test_a_score_that_is_not_finite_spoils_just_the_queries_that_see_it(device, 
     spoilt = np.zeros(y.shape, bool)
     spoilt[0, 1, 40:] = True
     np.testing.assert_array_equal(np.isnan(y), spoilt)
+
+
+def assert_close_in_float16(got, wanted):
+    for ours, theirs in zip(got, wanted, strict=True):
+        assert ours.dtype == bn.float16
+        # The weights, the output and the scores' gradients are rounded, and then the result.
+        allowed = 2 * 2.0**-10 * np.abs(theirs).max()
+        np.testing.assert_allclose(ours.numpy(), theirs, rtol=0, atol=allowed)
+
+
+def test_float16_with_tiles_that_fill_tensor_cores(device):
+    sizes = (2, 1, 67, 35, 17, 19)
+    arrays, (options, seen) = draw(sizes, "float16"), causal_case(sizes)
+    wanted, length = expected(arrays, seen), options["kv_lengths"][1]
+    arrays[1][1, :, length:], arrays[2][1, :, length:] = np.inf, np.nan
+    assert_close_in_float16(bn.jit(with_gradients)(*arrays, **options), wanted)
+
+
+def test_float16_with_the_widest_tiles(device):
+    arrays = draw((1, 1, 35, 70, 24, 130), "float16")
+    wanted = expected(arrays, np.ones((35, 70), bool))
+    assert_close_in_float16([attend(*arrays[:3])], wanted[:1])
+
+
+def test_gradients_are_written_straight_into_a_packed_projection(device):
+    def pack(parts):
+        return np.concatenate([x.swapaxes(1, 2).reshape(2, 13, -1) for x in parts], axis=2)
+
+    def gradient(packed, g):
+        def attend_packed(x):
+            parts = x[..., :20], x[..., 20:30], x[..., 30:]
+            heads = (part.reshape(2, 13, -1, 5).swapaxes(1, 2) for part in parts)
+            return attend(*heads, enable_gqa=True)
+
+        return bn.vjp(attend_packed, packed)[1](g)
+
+    arrays = draw((4, 2, 13, 13, 5, 5))
+    inputs, wanted = (pack(arrays[:3]), arrays[3]), expected(arrays, np.ones((13, 13), bool))
+    assert_close(bn.jit(gradient)(*inputs), [pack(wanted[1:])])
+    last = Plan(gradient, *inputs).launches[-1]
+    assert (last.kind, len({write.place for write in last.writes})) == ("attention_grad", 1)
 
 
 def test_second_derivatives_and_the_gradient_of_a_mask():

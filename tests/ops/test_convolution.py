@@ -9,12 +9,13 @@ import numpy as np
 import pytest
 
 import burnish as bn
-from ops.arrays import FLOAT32, FLOAT64, HALVES, rng_for, whole
+from ops.arrays import FLOAT32, FLOAT64, HALVES, cast, rng_for, whole
 from ops.compare import assert_close, assert_equal, noting
 from ops.layouts import LAYOUTS, channels_last, contiguous, lay_out
-from ops.modes import MODES, in_both_modes
-from ops.pytorch import burnish_vjp, functional, torch_vjp
+from ops.modes import MODES, compiled, in_both_modes
+from ops.pytorch import burnish_vjp, functional, on_arrays, torch_vjp
 from ops.sampling import some
+from plans import Plan
 
 ENTRIES = whole(-2, 2)
 CHANNELS = [1, 2, 3, 5, 8, 15, 16, 17, 32, 33, 48, 65, 70]
@@ -144,6 +145,75 @@ CONVOLUTIONS = {
 def test_kinds_of_convolution(name, run):
     image, weight, options = CONVOLUTIONS[name]
     check_op("conv2d", [image, weight, weight[:1]], options, run)
+
+
+# The image, the window and the options. The CPU puts channels in a vector's lanes, takes 4
+# positions and 64 taps at a time, and slices the weight's gradient from 2048 positions on.
+DEPTHWISE = [
+    ((1, 2, 3, 3), (3, 3), {}),
+    ((2, 16, 5, 7), (3, 3), {"padding": 1}),
+    ((3, 17, 9, 8), (3, 2), {"stride": 2, "padding": (1, 0)}),
+    ((1, 35, 11, 13), (2, 3), {"stride": (3, 1), "dilation": 2}),
+    ((2, 7, 9, 10), (8, 8), {}),
+    ((2, 9, 9, 10), (9, 9), {"padding": 4}),
+    ((2, 5, 4, 4), (1, 1), {}),
+    ((1, 19, 23, 89), (3, 3), {"padding": 1}),
+    ((3, 19, 37, 39), (3, 3), {"padding": 1}),
+]
+
+
+def test_depthwise_convolutions():
+    rng = rng_for("depthwise")
+    for image, window, options in some(DEPTHWISE, 1):
+        channels = image[1]
+
+        def layer(f, x, weight, bias, options=options | {"groups": channels}):
+            return f.relu(f.conv2d(x, weight, bias, **options))
+
+        shapes = [image, (channels, 1, *window), (channels,)]
+        for layout in some([contiguous, channels_last, pick(rng, LAYOUTS[3:])], 1):
+            check(layer, shapes, compiled, pick(rng, [FLOAT32, FLOAT64]), layout)
+
+
+@pytest.mark.parametrize(("channels", "groups"), [(19, 1), (18, 3), (19, 19)])
+def test_a_tail_and_special_values_after_a_convolution(channels, groups):
+    def block(f, x, weight, bias):
+        return f.conv2d(x, weight, bias, padding=1, groups=groups) * bias[:, None, None] - x
+
+    shapes = [(2, channels, 13, 11), (channels, channels // groups, 3, 3), (channels,)]
+    arrays = [ENTRIES(rng_for(shape), shape, FLOAT32) for shape in shapes]
+    arrays[0][0, -1, 0, 0], arrays[0][1, 0, -1, -1] = np.nan, np.inf
+    exact = on_arrays(functools.partial(block, functional))(*(cast(x, FLOAT64) for x in arrays))
+    ours = functools.partial(block, bn.nn.functional)
+    for layout in some([contiguous, channels_last], 1):
+        tensors = [lay_out(layout, array)[1] for array in arrays]
+        assert Plan(ours, *tensors).kinds == ["conv+bias+fused"]
+        assert_equal(compiled(ours, *tensors), exact, FLOAT32)
+
+
+def test_tails_after_both_gradients():
+    """A weight's gradient lies in memory with the filters innermost, and may be a single row."""
+    weights = [((5, 1, 1, 1), 1), ((6, 1, 1, 1), 2), ((5, 5, 3, 3), 1), ((19, 3, 2, 3), 1)]
+    for weight, groups in some(weights, 1):
+        rng, shapes = rng_for(weight), [(2, weight[1] * groups, 5, 4), weight]
+        x, w = (ENTRIES(rng, shape, FLOAT32) for shape in shapes)
+        cotangent, (_, dx, dw) = torch_vjp(
+            functools.partial(functional.conv2d, groups=groups),
+            (x, w),
+            functools.partial(ENTRIES, rng, dtype=FLOAT32),
+        )
+
+        def decayed(x, w, cotangent, groups=groups):
+            convolve = functools.partial(bn.nn.functional.conv2d, groups=groups)
+            dx, dw = bn.vjp(convolve, x, w)[1](cotangent)
+            return dx * 2 + x[::-1], dw * 2 + w[::-1]
+
+        with noting(weight, groups):
+            kinds = Plan(decayed, x, w, cotangent).kinds
+            assert sorted(kinds) == ["conv_input_grad+fused", "conv_weight_grad+fused"]
+            results = compiled(decayed, x, w, cotangent)
+            assert_equal(results[0], dx * 2 + x[::-1], FLOAT32)
+            assert_equal(results[1], dw * 2 + w[::-1], FLOAT32)
 
 
 @in_both_modes

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import burnish as bn
+import test_jit_joins
 from ops import test_convolution, test_matmul, test_reductions, test_values
 from ops.modes import compiled
 from ops.table import BY_NAME
@@ -22,6 +23,11 @@ REPRESENTATIVE = [
     "test_reductions.py::test_large_sums_count_each_element_once",
     "test_matmul.py::test_every_pair_of_edge_sizes",
     "test_matmul.py::test_a_bias_and_an_activation_after_a_product",
+    "test_matmul.py::test_skinny_products_and_their_endings",
+    "test_matmul.py::test_a_batch_of_single_columns_shares_one_bias",
+    "test_convolution.py::test_depthwise_convolutions",
+    "test_convolution.py::test_a_tail_and_special_values_after_a_convolution",
+    "test_convolution.py::test_tails_after_both_gradients",
     "test_convolution.py::test_random_convolutions",
     "test_convolution.py::test_random_pooling",
     "test_convolution.py::test_chains_of_layers",
@@ -78,3 +84,8 @@ def test_other_thread_counts(threads):
         test_matmul.test_large_and_lopsided_products(*sizes)
     for name in ("first layer", "second layer", "depthwise", "one large image"):
         test_convolution.test_kinds_of_convolution(name, compiled)
+    test_matmul.test_skinny_products_and_their_endings("shared among threads")
+    test_convolution.test_depthwise_convolutions()
+    test_convolution.test_a_tail_and_special_values_after_a_convolution(19, 1)
+    test_jit_joins.test_updates_of_any_size_are_one_launch_in_place(snapshots=False)
+    test_jit_joins.test_more_maps_than_a_kernel_has_operands()

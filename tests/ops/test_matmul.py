@@ -20,12 +20,13 @@ from ops.arrays import (
     whole,
 )
 from ops.compare import assert_equal, noting
-from ops.layouts import LAYOUTS, contiguous, lay_out, transposed
-from ops.modes import in_both_modes
+from ops.layouts import LAYOUTS, contiguous, cropped, lay_out, transposed
+from ops.modes import compiled, in_both_modes
 from ops.pytorch import burnish_vjp, functional, torch_vjp
 from ops.row import Call, X
 from ops.sampling import cases, some
 from ops.table import BY_NAME
+from plans import Plan
 
 ENTRIES = whole(-3, 3)
 EDGES = [1, 2, 3, 5, 6, 7, 8, 12, 13, 15, 16, 17, 24, 31, 32, 33, 47, 48, 49, 63, 64, 65, 97]
@@ -137,3 +138,100 @@ def test_a_bias_and_an_activation_after_a_product(m, n, k, run):
         return lambda x, weight, bias: namespace.relu(namespace.linear(x, weight, bias))
 
     check_with_gradients(run, layer(bn.nn.functional), layer(functional), [(m, k), (n, k), (n,)])
+
+
+def check_endings(left, right, dtype, layouts):
+    """A product alone, with a bias and a ReLU, and with a tail. Each factor has a special value."""
+    rng = rng_for(left, right)
+    a, b = ENTRIES(rng, left, dtype), ENTRIES(rng, right, dtype)
+    if min(left[-2], right[-1]) > 1:
+        a.flat[-1], b.flat[0] = np.nan, np.inf
+    (a, x), (b, y) = lay_out(layouts[0], a), lay_out(layouts[1], b)
+    with np.errstate(invalid="ignore"):
+        exact = np.einsum("...ik,...kj->...ij", cast(a, FLOAT64), cast(b, FLOAT64))
+    bias, offset_bias = lay_out(cropped, ENTRIES(rng, right[-1:], dtype))
+    skip = ENTRIES(rng, exact.shape, dtype)
+    endings = [
+        ("matmul", lambda z, bias, skip: [z], [exact]),
+        ("matmul+bias+relu", lambda z, bias, skip: [bn.relu(z + bias)], [(exact + bias).clip(0)]),
+        ("matmul+fused", lambda z, bias, skip: [2 * z - skip, z], [2 * exact - skip, exact]),
+    ]
+    for kind, ending, expected in some(endings, 1):
+
+        def function(x, y, *others, ending=ending):
+            return ending(x @ y, *others)
+
+        with noting(left, right, dtype, [layout.__name__ for layout in layouts], kind):
+            assert Plan(function, x, y, offset_bias, skip).kinds == [kind]
+            results = compiled(function, x, y, offset_bias, skip)
+            for result, array in zip(results, expected, strict=True):
+                assert_equal(result, array, dtype)
+
+
+def rows_apart(array):
+    """Contiguous along the first axis, with gaps."""
+    base, view = cropped(array.T)
+    return base, lambda xp, base: view(xp, base).T
+
+
+# Each lies on one side of a limit of the CPU's kernels: rows, columns, depth, and the layouts.
+SKINNY = {
+    "dot products": [
+        (m, n, k, layouts)
+        for m, n in [
+            (1, 1),
+            (1, 37),
+            (2, 4),
+            (7, 5),
+            (8, 131),
+            (9, 131),
+            (131, 3),
+            (37, 8),
+            (37, 9),
+        ]
+        for k, layouts in [
+            (47, (contiguous, transposed)),
+            (48, (contiguous, transposed)),
+            (77, (cropped, rows_apart)),
+        ]
+    ],
+    "a small batch": [
+        (m, n, k, (layout, rows_apart))
+        for m, n, k in [(9, 17, 128), (9, 18, 127), (9, 18, 128), (96, 193, 131), (97, 195, 131)]
+        for layout in (contiguous, transposed, cropped)
+    ],
+    "few columns": [
+        (m, n, k, (rows_apart, layout))
+        for m, n, k in [
+            (16, 1, 16),
+            (63, 4, 17),
+            (64, 4, 15),
+            (64, 4, 16),
+            (131, 3, 70),
+            (83, 5, 17),
+        ]
+        for layout in (contiguous, transposed)
+    ],
+    "shared among threads": [
+        (3, 1301, 301, (contiguous, transposed)),
+        (1301, 5, 301, (contiguous, transposed)),
+        (5, 7, 4099, (contiguous, transposed)),
+        (17, 35, 2051, (contiguous, transposed)),
+        (301, 203, 33, (contiguous, contiguous)),
+        (13, 4099, 9, (contiguous, contiguous)),
+        (101, 35, 1031, (transposed, contiguous)),
+    ],
+}
+
+
+@pytest.mark.parametrize("name", SKINNY)
+def test_skinny_products_and_their_endings(name):
+    for (m, n, k, layouts), dtype in cases(SKINNY[name], [FLOAT32, FLOAT64], keep=2):
+        check_endings((m, k), (k, n), dtype, layouts)
+
+
+@pytest.mark.parametrize("depth", [1, 3, 70])
+def test_a_batch_of_single_columns_shares_one_bias(depth):
+    """With the batch innermost, this looks like a depthwise convolution, whose bias differs."""
+    for rows in some([1, 5], 1):
+        check_endings((37, rows, depth), (37, depth, 1), FLOAT32, (transposed, contiguous))
