@@ -5,11 +5,14 @@
 It needs llama.cpp's programs, on PATH or in build/llama/bin:
 
     micromamba create -p build/llama -c conda-forge llama.cpp
+
+That build may use no AVX, so each file's rows start with what it does use. `--llama` takes another.
 """
 
 import argparse
 import json
 import os
+import re
 import shutil
 import statistics
 import subprocess
@@ -41,15 +44,15 @@ TOLERANCE = 0.15
 TOOLS = Path(__file__).parents[1] / "build/llama/bin"
 
 
-def llama(program: str, *arguments: object) -> str:
-    """Run one of llama.cpp's programs, and return what it prints."""
-    path = shutil.which(program, path=TOOLS) or shutil.which(program)
+def llama(program: str, *arguments: object) -> subprocess.CompletedProcess[str]:
+    """Run one of llama.cpp's programs."""
+    path = shutil.which(program)
     if path is None:
         raise Absent(f"{program} is not installed")
     child = subprocess.run([path, *map(str, arguments)], capture_output=True, errors="replace")
     if child.returncode:
         raise Crashed(f"{program} ended with status {child.returncode}: {child.stderr[-300:]}")
-    return child.stdout
+    return child
 
 
 def placed(device: bn.Device, threads: int) -> tuple[object, ...]:
@@ -67,15 +70,18 @@ def make_file(name: str, scheme: str, folder: Path) -> Path:
     return file
 
 
-def check(model: Any, file: Path, device: bn.Device, threads: int) -> None:
-    """Raise unless llama.cpp scores a text as we do, and would go on as our decoding did."""
-    *tokens, chosen = (start := model.tokenizer.encode(TEXT)) + model.generate(
-        start, max_new_tokens=8, stop_tokens=[]
-    )
+def check(model: Any, file: Path, device: bn.Device, threads: int) -> str:
+    """Raise unless llama.cpp scores a text as we do, and would go on as our decoding did.
+
+    Return the features that it says it was built with.
+    """
+    start = model.tokenizer.encode(TEXT)
+    *tokens, chosen = start + model.generate(start, max_new_tokens=8, stop_tokens=[])
     with tempfile.TemporaryDirectory() as folder:
         text = model.tokenizer.decode(tokens)
         saving = "--save-logits", "--logits-output-dir", folder
-        llama("llama-debug", "-m", file, "-p", text, "-c", 512, *placed(device, threads), *saving)
+        options = "-p", text, "-c", 512, *placed(device, threads), *saving
+        log = llama("llama-debug", "-m", file, *options).stderr
         stem = Path(folder) / f"llamacpp-{file.stem}"
         read = np.fromfile(f"{stem}-tokens.bin", np.int32).tolist()
         theirs = np.fromfile(f"{stem}.bin", np.float32)
@@ -87,6 +93,7 @@ def check(model: Any, file: Path, device: bn.Device, threads: int) -> None:
         raise Mismatch(f"the logits differ by {error:.3g}, and {allowed:.3g} is allowed")
     if not theirs[chosen] >= theirs.max() - 3 * allowed:
         raise Mismatch(f"we decode token {chosen}, and llama.cpp {theirs.argmax()}")
+    return " ".join(re.findall(r"(\w+) = 1 \|", log.partition("system_info")[2]))
 
 
 def our_rate(model: Any, length: int, new: int) -> float:
@@ -103,7 +110,7 @@ def our_rate(model: Any, length: int, new: int) -> float:
 def their_rate(file: Path, flags: tuple[object, ...], device: bn.Device, threads: int) -> float:
     """`llama-bench` loads the model and warms up outside the time that it reports."""
     options = *flags, *placed(device, threads), "-r", 1, "-o", "json"
-    (result,) = json.loads(llama("llama-bench", "-m", file, *options))
+    (result,) = json.loads(llama("llama-bench", "-m", file, *options).stdout)
     if device.kind != "cpu" and not result["gpu_info"]:
         raise Absent("this build of llama.cpp finds no GPU")
     return float(result["avg_ts"])
@@ -123,7 +130,7 @@ def footprint(file: str, threads: int) -> dict[str, int]:
 
 def speed_rows(report: Report, file: Path, device: bn.Device, threads: int, rounds: int) -> None:
     model = bn.models.load(file, device=device)
-    check(model, file, device, threads)
+    report.row(f"`{file.stem}`", "", f"built with {check(model, file, device, threads)}")
     for task, (length, new, flags, target) in TASKS.items():
         ours, theirs = [], []
         for _ in range(rounds):
@@ -163,6 +170,7 @@ def main() -> int:
     add("--threads", type=int, default=cores)
     add("--rounds", type=int, default=5)
     add("--folder", type=Path, help="keeps the GGUF files for the next run")
+    add("--llama", type=Path, default=TOOLS, help="a folder of its programs, searched before PATH")
     add("--strict", action="store_true", help="exit with 1 if a target is missed")
     add("--footprint", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -170,6 +178,7 @@ def main() -> int:
         print(json.dumps(footprint(options.footprint, options.threads)))
         return 0
 
+    os.environ["PATH"] = f"{options.llama}{os.pathsep}{os.environ['PATH']}"
     bn.set_num_threads(options.threads)
     device, report, files = bn.Device(options.device), Report(), []
     print(f"{bn.device_info(device)['name']}, {options.threads} threads, {options.rounds} rounds")

@@ -53,9 +53,15 @@ def greedy(model, prompt, count):
     """The new tokens that `transformers` gives, with no stop token."""
     tokens = torch.tensor([prompt])
     mask = torch.ones_like(tokens)
-    result = model.generate(
-        tokens, attention_mask=mask, max_new_tokens=count, do_sample=False, eos_token_id=-1
-    )
+    # PyTorch's threads spin, which is very slow on cores that other tests are using.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        result = model.generate(
+            tokens, attention_mask=mask, max_new_tokens=count, do_sample=False, eos_token_id=None
+        )
+    finally:
+        torch.set_num_threads(threads)
     return result[0, len(prompt) :].tolist()
 
 

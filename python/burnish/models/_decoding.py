@@ -17,9 +17,8 @@ from burnish._jit import jit
 from burnish.models._cache import Cache
 from burnish.train._common import in_mode
 
-# Lengths are rounded up, so that few traces serve all calls. Room in the cache costs no time, so it
-# goes to a power of two. Padding does, so a prompt's last chunk goes only to the next of these.
-MIN_CAPACITY = 256
+# The cache's length and a prompt's last chunk are rounded up, so that few traces serve all calls.
+CAPACITY_STEP = 256
 CHUNKS = (1, 16, 32, 64, 96, 128, 192, 256)
 # A large batch reads shorter chunks, to bound the activations.
 MAX_CHUNK_TOKENS = 2048
@@ -54,21 +53,21 @@ class Decoder:
     def __init__(self, op: str, model: Any, batch: int, longest: int) -> None:
         config = model.config
         self._model = model
-        self._capacity = min(max(1 << (longest - 1).bit_length(), MIN_CAPACITY), config.context)
+        self._capacity = min(longest + -longest % CAPACITY_STEP, config.context)
         example = _activation_like(op, model)
-        self._device = example.device
+        self._device, self._on_host = example.device, example.device.kind == "cpu"
         shape = (batch * config.kv_heads * self._capacity, config.head_width)
         self._stores = [
             _core.zeros(shape, example.dtype, device=self._device) for _ in range(2 * config.layers)
         ]
-        self._lengths = np.zeros(batch, np.int64)
+        self._lengths = [0] * batch
         self._programs: dict[int, Callable[[list[Tensor]], Tensor]] = {}
 
-    def read(self, rows: Sequence[Sequence[int]]) -> list[npt.NDArray[np.float32]]:
+    def read(self, rows: Sequence[Sequence[int]]) -> npt.NDArray[np.float32]:
         """Add tokens to each sequence. Return the logits after each, unless it got none."""
         longest = max(map(len, rows))
         if longest == 1:
-            return list(self._run(rows, 1))
+            return self._run(rows, 1)
         chunk = max(n for n in CHUNKS if n <= max(MAX_CHUNK_TOKENS // len(rows), CHUNKS[1]))
         found: dict[int, npt.NDArray[np.float32]] = {}
         for first in range(0, longest, chunk):
@@ -76,23 +75,23 @@ class Decoder:
             left = min(longest - first, chunk)
             logits = self._run(parts, min(n for n in CHUNKS if n >= left))
             found |= {i: logits[i] for i, part in enumerate(parts) if part or not first}
-        return list(found.values())
+        return np.stack(list(found.values()))
 
     def _run(self, parts: Sequence[Sequence[int]], length: int) -> npt.NDArray[np.float32]:
-        tokens = np.zeros((len(parts), length), np.int64)
-        lasts = np.zeros(len(parts), np.int64)
-        starts = self._lengths.copy()
-        for i, part in enumerate(parts):
-            if part:
-                tokens[i, : len(part)], lasts[i] = part, len(part) - 1
-                self._lengths[i] += len(part)
-        inputs = [_core.asarray(x, device=self._device) for x in (tokens, starts, lasts)]
+        # Lists are quicker here: the weights have pushed NumPy out of the processor's caches.
+        tokens = [[*part] + [0] * (length - len(part)) for part in parts]
+        lasts = [max(len(part) - 1, 0) for part in parts]
+        starts = self._lengths
+        self._lengths = [start + len(part) for start, part in zip(starts, parts, strict=True)]
+        inputs = [
+            _core.asarray(x, _core.int64, device=self._device) for x in (tokens, starts, lasts)
+        ]
         if length not in self._programs:
             with _modes:
                 bound = advance._bind(self._model, self._capacity, self._stores, *inputs)
             self._programs[length] = bound
         logits = self._programs[length](self._stores + inputs)
-        return np.asarray(logits if self._device.kind == "cpu" else logits.to("cpu"))
+        return np.asarray(logits if self._on_host else logits.to("cpu"))
 
 
 def _activation_like(op: str, model: Any) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -133,7 +133,7 @@ class Generation:
         if _core.in_transform():
             raise TraceError(op, "call it outside jit and grad; it compiles its own steps")
         self._op = op
-        self._model: Any = model
+        self._model = cast(Any, model)
         most = _arguments.integer(op, "max_new_tokens", max_new_tokens, low=0)
         self.batched = _is_batch(prompt)
         self.prompts = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -53,7 +54,7 @@ class Sampler:
         """Return the next token of prompt number `row`."""
         best = int(logits.argmax())
         # NaN counts as the largest.
-        if not np.isfinite(top := logits[best]):
+        if not math.isfinite(top := logits.item(best)):
             reason = f"expected finite logits, got {top}; check the weights, or try float32"
             raise ArgumentError(self._op, reason)
         if not self._temperature:
