@@ -14,7 +14,13 @@ _PART = r"\w[\w.-]*"
 _NAME = re.compile(
     rf"((?:{_PART}/)?{_PART})(?<!\.gguf)|({_PART}/{_PART})/((?:{_PART}/)*[^/]+\.gguf)"
 )
-_TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
+_OPTIONAL = (
+    GENERATION,
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+)
 
 
 def locate(name: str, revision: str | None, *, may_download: bool) -> str:
@@ -38,24 +44,18 @@ class _Repository:
         self.hub = import_extra(_OP, "huggingface_hub", "models")
         self.errors = import_extra(_OP, "huggingface_hub.errors", "models")
         self.name, self.revision = name, revision
-        # Whether the weights were fetched before, and whether the hub has since failed to answer.
-        self.is_cached = self.is_offline = False
 
     def fetch(self, file: str) -> str | None:
         """Return where the cache has a file, or `None` if the repository lacks it."""
         try:
-            options = {"revision": self.revision, "local_files_only": self.is_offline}
-            return str(self.hub.hf_hub_download(self.name, file, **options))
+            return str(self.hub.hf_hub_download(self.name, file, revision=self.revision))
         except self.errors.LocalEntryNotFoundError as error:
             # A mirror may say that a file is absent by the status alone.
             if getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404:
                 return None
-            if not self.is_cached:
-                why = f"{file} is not in the cache, and cannot be fetched"
-                remedy = "check the name, the network and HF_HUB_OFFLINE"
-                raise self.error(f"{why} ({error.__cause__ or 'offline'}); {remedy}") from error
-            self.is_offline = True
-            return None
+            why = f"{file} is not in the cache, and cannot be fetched"
+            remedy = "check the name, the network and HF_HUB_OFFLINE"
+            raise self.error(f"{why} ({error.__cause__ or 'offline'}); {remedy}") from error
         except self.errors.EntryNotFoundError:
             return None
         except self.errors.GatedRepoError as error:
@@ -70,9 +70,21 @@ class _Repository:
 
     def require(self, file: str, remedy: str = "check the name") -> str:
         if (path := self.fetch(file)) is None:
-            where = "the cache, and the hub cannot be reached" if self.is_offline else self.name
-            raise self.error(f"there is no {file} in {where}; {remedy}")
+            raise self.error(f"it has no {file}; {remedy}")
         return path
+
+    def is_known(self, file: str) -> bool:
+        """Tell whether the cache has a file, or has noted that the repository lacks it."""
+        return self.hub.try_to_load_from_cache(self.name, file, revision=self.revision) is not None
+
+    def offers(self, file: str) -> bool:
+        """Tell whether the hub can be reached and has a file. Unlike `fetch`, it tries once."""
+        try:
+            url = self.hub.hf_hub_url(self.name, file, revision=self.revision)
+            self.hub.get_hf_file_metadata(url)
+        except Exception:  # As in `fetch`.
+            return False
+        return True
 
     def error(self, why: str) -> FileError:
         reason = f"{self.name} is not on disk, and cannot be had from the Hugging Face hub: {why}"
@@ -88,21 +100,17 @@ def _fetch_folder(repository: _Repository) -> str:
     # and lets the cache answer by itself.
     repository.revision = os.path.basename(folder)
     cached = [file for file in (WEIGHTS, INDEX) if os.path.exists(os.path.join(folder, file))]
-    repository.is_cached = bool(cached)
     if has_text:
         import_extra(_OP, "tokenizers", "models")
-        for file in (GENERATION, *_TOKENIZER, "chat_template.jinja"):
-            repository.fetch(file)
+        for file in _OPTIONAL:
+            # A cached model loads without a network, and then these are left as they are.
+            if not repository.is_known(file) and (not cached or repository.offers(file)):
+                repository.fetch(file)
     for file in cached or (WEIGHTS, INDEX):
         if path := repository.fetch(file):
             for shard in _folder.shards(path) if file == INDEX else ():
-                repository.require(shard, "fetch the model again")
+                repository.require(shard, "choose another revision")
             return folder
-    for file in PICKLES:
-        url = repository.hub.hf_hub_url(repository.name, file, revision=repository.revision)
-        try:
-            repository.hub.get_hf_file_metadata(url)
-        except Exception:  # The error below says enough.
-            continue
+    for file in filter(repository.offers, PICKLES):
         raise _folder.pickle_error(f"{repository.name}/{file}")
     raise repository.error(f"it has neither {WEIGHTS} nor {INDEX}; {remedy}")

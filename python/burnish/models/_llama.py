@@ -40,9 +40,10 @@ def read_config(options: Mapping[str, Any]) -> LlamaConfig:
     read.one_of("hidden_act", "silu", "swish")
     context = read.size("max_position_embeddings", context)
     is_windowed = kind == "mistral" or read.flag("use_sliding_window", False)
-    if is_windowed and options.get("sliding_window", 4096) is not None:  # noqa: SIM102
-        if read.size("sliding_window", 4096) < context:
-            raise read.unsupported("sliding_window", f"null, or at least the context of {context}")
+    # Here null means no window, and only an absent key has the default.
+    is_windowed &= options.get("sliding_window", 4096) is not None
+    if is_windowed and read.size("sliding_window", 4096) < context:
+        raise read.unsupported("sliding_window", f"null, or at least the context of {context}")
 
     width, heads = read.size("hidden_size", 4096), read.size("num_attention_heads", 32)
     head_width = read.size("head_dim", width // heads)

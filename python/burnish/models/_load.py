@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from burnish import _core
-from burnish._arguments import listed
 from burnish._core import Device, DType, Tensor
 from burnish._devices import use_device
 from burnish._errors import DTypeError, FormatError, ShapeError, TraceError
@@ -37,8 +36,8 @@ def load(
     """Return a pretrained `GPT2`, `Llama`, `BERT` or `ResNet`, in evaluation mode.
 
     The source is a folder, a GGUF file, or a name on the Hugging Face hub: `owner/model`, or
-    `owner/model/file.gguf`, at the branch, tag or commit `revision`. Floats become `dtype`, by
-    default float32, and quantized weights stay so. No code from the source is run.
+    `owner/model/file.gguf`, at the branch, tag or commit `revision`. The model computes in
+    `dtype`, by default float32; quantized weights stay so. No code from the source is run.
 
     >>> config = {"vocab_size": 50, "n_embd": 16, "n_head": 2, "n_layer": 1}
     >>> bn.models.save("tiny", bn.models.GPT2(config))
@@ -121,7 +120,9 @@ def checked(
             reason = f"{sources[name]!r} and {source!r} are the same weight; remove one of the two"
             raise FormatError(_OP, reason, {"names": [sources[name], source]})
     if isinstance(model, BERT) and not any(name.startswith("pooler.") for name in sources):
-        model.pooler = model.pooler if model.config.classifies == "texts" else None
+        # Only a classifier that was trained on the pooler's output cannot do without it.
+        is_needed = model.config.classifies == "texts" and config.get("add_pooling_layer", True)
+        model.pooler = model.pooler if is_needed else None
     handles = model._saved(_OP)
     _check_names(handles, sources)
 
@@ -175,7 +176,7 @@ def _check_weight(name: str, value: Tensor | Packed, shape: tuple[int, ...], lik
         )
     if isinstance(value, Tensor) and (value.dtype.kind == "f") != (like.dtype.kind == "f"):
         expected = "floats" if like.dtype.kind == "f" else "integers"
-        reason = f"expected {expected} for {listed([name])}, got {value.dtype.name}"
+        reason = f"expected {expected} for {name!r}, got {value.dtype.name}"
         raise DTypeError(_OP, f"{reason}; load a float checkpoint, or a GGUF file", {"name": name})
 
 

@@ -11,6 +11,7 @@ from burnish._errors import ArgumentError, BurnishError
 from burnish._quantize import packed_state
 from burnish._serialize import _write_atomically, as_path
 from burnish.models._bert import BERT
+from burnish.models._config import LanguageConfig
 from burnish.models._families import Model, family_of
 from burnish.models._folder import CONFIG, VERSION, VERSION_KEY, WEIGHTS
 from burnish.models._gpt2 import GPT2
@@ -83,7 +84,11 @@ def _checkpoint(model: Model) -> tuple[dict[str, Any], dict[str, Tensor]]:
 
     if isinstance(model, GPT2 | Llama):
         config["tie_word_embeddings"] = not any(name.startswith("lm_head.") for name in tensors)
+        if config.pop("rope_interleaved", False):
+            turned = [name for name in tensors if ".q_proj." in name or ".k_proj." in name]
+            tensors |= {name: _pairs_apart(tensors[name], model.config) for name in turned}
     elif isinstance(model, BERT):
+        config["add_pooling_layer"] = model.pooler is not None
         task = "Token" if model.config.classifies == "tokens" else "Sequence"
         has_head = _describe_head(config, model.classifier)
         config["architectures"] = [f"BertFor{task}Classification" if has_head else "BertModel"]
@@ -95,6 +100,13 @@ def _checkpoint(model: Model) -> tuple[dict[str, Any], dict[str, Tensor]]:
         if isinstance(model.classifier, nn.Linear):
             tensors = {n.replace("classifier.", "classifier.1."): x for n, x in tensors.items()}
     return config, tensors
+
+
+def _pairs_apart(rows: Tensor, config: LanguageConfig) -> Tensor:
+    """Reorder each head's rows from GGUF's adjacent pairs to Hugging Face's two halves."""
+    return (
+        rows.reshape(-1, config.head_width // 2, 2, rows[0].size).swapaxes(1, 2).reshape(rows.shape)
+    )
 
 
 def _describe_head(config: dict[str, Any], head: nn.Module | None) -> bool:
