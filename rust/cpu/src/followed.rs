@@ -1,6 +1,6 @@
 //! A product and the fused kernel after it, which takes each block while that is in the cache.
 
-use burnish_ir::{Arg, Followed, Op, Operand, Result, StepOp};
+use burnish_ir::{Arg, ConvKind, Followed, Op, Operand, Result, StepOp};
 use smallvec::SmallVec;
 
 use crate::product::{Finish, Producer};
@@ -28,7 +28,11 @@ impl Plan {
         let Followed { factors, result, tail, .. } = how;
         let inputs = [std::slice::from_ref(result), &inputs[*factors..]].concat();
         let shape = &result.layout.shape;
-        let width = shape[if let Op::Conv(..) = how.product { 1 } else { shape.len() - 1 }];
+        let width = match how.product {
+            Op::Conv(ConvKind::WeightGrad, ..) => shape[0],
+            Op::Conv(..) => shape[1],
+            _ => shape[shape.len() - 1],
+        };
         // An output that is the product itself is copied from its home after others are stored.
         let is_product = |output: &usize| tail.steps[tail.outputs[*output]].op == StepOp::Load(0);
         let is_kept = (0..outputs.len()).any(|output| is_product(&output));

@@ -142,7 +142,8 @@ pub(super) fn share(mut plan: Plan) -> Plan {
             };
             // A value may live long, so it must not hold on to a much larger buffer. A result does.
             let is_result = last_use[output.slot] == usize::MAX;
-            let most = if is_result { bytes + bytes / 8 } else { bytes.saturating_mul(16).max(4096) };
+            let most =
+                if is_result { bytes + bytes / 8 } else { bytes.saturating_mul(16).max(4096) };
             let fills = output.operand.layout.numel() * output.operand.dtype.size() == bytes;
             let donor = state.filter(|&input| {
                 let is_scattered = scattered.contains(&output.slot)

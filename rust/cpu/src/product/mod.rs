@@ -103,7 +103,7 @@ impl<T: Real> Product<T> {
     pub fn has_blocks(&self, pitch: usize) -> bool {
         let rows = &self.geometry.c_rows;
         let is_even = rows.len() == 1 || rows.stride() == Some(pitch as isize);
-        is_even && self.slices == 1 && self.channels.is_none()
+        is_even && self.geometry.columns <= pitch && self.slices == 1 && self.channels.is_none()
     }
 
     /// # Safety
