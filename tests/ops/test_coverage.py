@@ -30,6 +30,8 @@ NOT_OPS = {
     "jit",
     "value_and_grad",
     "vjp",
+    # Works on modules, and has its own tests
+    "quantize",
     # Devices and set-up
     "autocast",
     "default_device",

@@ -104,9 +104,10 @@ class Rotation:
         rates = [config.rope_base ** (-i / pairs) / f for i, f in enumerate(config.rope_factors)]
         # (a, b) becomes (a, b) * cos + (b, a) * (-sin, sin), and the sign can go into the angle.
         self.axis = -1 if config.rope_interleaved else -2
-        signed = bn.asarray([[-rate for rate in rates], rates], wide, device=places.device)
-        signed = signed.T if config.rope_interleaved else signed
-        angles = places.astype(wide)[..., None, :, None, None] * signed
+        sides = [[-rate for rate in rates], rates]
+        signed = list(zip(*sides, strict=True)) if config.rope_interleaved else sides
+        steps = places.astype(wide)[..., None, :, None, None]
+        angles = steps * bn.asarray(signed, wide, device=places.device)
         self.cos, self.sin = bn.cos(angles), bn.sin(angles)
 
     def __call__(self, x: Tensor) -> Tensor:

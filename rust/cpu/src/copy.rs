@@ -36,8 +36,8 @@ impl<T: Copy> Routine for Rectangle<T> {
     #[inline(always)]
     unsafe fn run<S: Isa>(_: S, args: &CopyArgs) {
         let CopyArgs { mut to_strides, mut from_strides, mut height, mut width, .. } = *args;
-        // Let the inner loop run along the destination.
-        if width == 1 || (height > 1 && to_strides[0] == 1) {
+        // Let the inner loop run along the destination, unless it would be too short to get going.
+        if width == 1 || (width <= 4 && height >= 16) || (height > 1 && to_strides[0] == 1) {
             to_strides.reverse();
             from_strides.reverse();
             (height, width) = (width, height);

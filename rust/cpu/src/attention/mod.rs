@@ -140,7 +140,9 @@ impl<T: Float> Launch for Plan<T> {
         let together = if is_backward { self.group * panels } else { 1 };
         let items = self.heads * panels / together;
         let pairs = (self.heads * self.queries).saturating_mul(self.keys);
-        let tasks = threads::task_count(items, pairs.saturating_mul(8 + self.key_width / 2));
+        // A single query has no others to share the time that it takes to fetch a key.
+        let each = (8 + self.key_width / 2) * if self.single.is_some() { 4 } else { 1 };
+        let tasks = threads::task_count(items, pairs.saturating_mul(each));
         threads::for_each(tasks, &|task| {
             let mut scratch = Scratch::new(2 * KEYS * size_of::<Row<T>>());
             let (scores, items) = (scratch.start().cast(), threads::share(items, tasks, task));

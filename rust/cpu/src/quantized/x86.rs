@@ -32,6 +32,9 @@ macro_rules! kernel {
         #[target_feature(enable = $features)]
         pub unsafe fn $name(&Rows { blocks, rows, depth, x, sums }: &Rows) {
             let (size, count) = (Scheme::$scheme.block().1, depth / 32);
+            for at in (0..PREFETCH_DISTANCE.min(rows * count * size)).step_by(64) {
+                simd::prefetch(blocks.wrapping_add(at));
+            }
             for first in (0..rows).step_by(ROWS) {
                 // SAFETY: the contract of `Rows`. A row past the last is the last again.
                 unsafe {
