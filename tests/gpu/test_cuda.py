@@ -1,6 +1,5 @@
 """The CUDA backend with no card: on a simulated driver, and with NVIDIA's compiler."""
 
-import os
 import shutil
 import subprocess
 import sys

@@ -31,6 +31,9 @@ REPRESENTATIVE = [
     "test_convolution.py::test_random_convolutions",
     "test_convolution.py::test_random_pooling",
     "test_convolution.py::test_chains_of_layers",
+    "../test_attention.py::test_ragged_sizes",
+    "../test_attention_few_queries.py",
+    "../quantize/test_kernels.py",
 ]
 ON_THE_CPU = ["-m", "not (cuda or vulkan or metal)", *REPRESENTATIVE]
 

@@ -23,6 +23,7 @@ mod simd;
 mod softmax_tile;
 mod sort;
 mod threads;
+mod widening;
 
 use burnish_ir::{
     Backend, Buffer, DType, DenseArg, DenseOp, DeviceInfo, Executable, MemoryStats, Processor,

@@ -10,6 +10,8 @@ use burnish_ir::DType;
 use bytemuck::Pod;
 use pulp::{Simd, WithSimd};
 
+use crate::widening::Widening;
+
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub enum Level {
     /// What every CPU of the architecture has: SSE2 or NEON.
@@ -42,7 +44,9 @@ pub fn level() -> Level {
 
 fn detect() -> Level {
     #[cfg(target_arch = "x86_64")]
-    if pulp::x86::V4::is_available() {
+    if !is_x86_feature_detected!("f16c") {
+        return Level::Baseline;
+    } else if pulp::x86::V4::is_available() {
         return Level::Avx512;
     } else if pulp::x86::V3::is_available() {
         return Level::Avx2;
@@ -51,7 +55,7 @@ fn detect() -> Level {
 }
 
 /// An instruction set.
-pub trait Isa: Simd {
+pub trait Isa: Widening {
     /// Whether a fused multiply-add is one instruction.
     const FMA: bool = true;
     const REGISTERS: usize = 32;

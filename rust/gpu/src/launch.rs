@@ -82,8 +82,8 @@ impl Launch {
         for launch in launches {
             match launch {
                 Launch::Kernel(call) => call.launch(client)?,
-                // SAFETY: `bind` has checked the buffers against the step's operands.
                 Launch::Library(routine, buffers) => {
+                    // SAFETY: `bind` has checked the buffers against the step's operands.
                     pins.extend(unsafe { routine.launch(client, buffers)? })
                 }
             }

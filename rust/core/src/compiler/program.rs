@@ -150,10 +150,10 @@ impl Program {
             .filter(|&slot| self.plan.state(slot).is_some());
         let backup = |slot: usize| {
             let buffer = args[slot]?.buffer;
+            let start = buffer.host()?;
             // SAFETY: these are the buffer's own bytes, and no task is running.
-            buffer.host().map(|start| {
-                (start, unsafe { std::slice::from_raw_parts(start, buffer.bytes()) }.to_vec())
-            })
+            let bytes = unsafe { std::slice::from_raw_parts(start, buffer.bytes()) };
+            Some((start, bytes.to_vec()))
         };
         let backups: Vec<_> = states.filter_map(backup).collect();
         let restore = |_: &_| {

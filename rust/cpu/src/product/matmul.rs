@@ -57,7 +57,9 @@ fn geometry(a: &Layout, b: &Layout, c: &Layout) -> Geometry {
 /// read where it lies and not packed, and for a few columns that would leave most lanes empty.
 fn transposed(g: &Geometry) -> Option<Geometry> {
     let (rows, depth, down) = (g.c_rows.len(), g.a_depth.len(), g.a_rows.stride()?);
-    let saves_packing = g.b_column != 1 && rows <= 96 && 2 * rows <= g.columns && depth >= 128;
+    // The rows become lanes, and the more there are, the fewer may be left empty.
+    let is_small = rows <= 32 || (rows <= 96 && rows.next_multiple_of(16) <= rows + rows / 6);
+    let saves_packing = g.b_column != 1 && is_small && 2 * rows <= g.columns && depth >= 128;
     let fills_lanes = down == 1 && g.columns <= 4 && rows >= 16 * g.columns && depth >= 16;
     let is_faster = g.batches[2].len() == 1 && !dots::suit(g) && (saves_packing || fills_lanes);
     is_faster.then(|| Geometry {

@@ -1,13 +1,14 @@
-//! From the blocks of each [`Scheme`] to float32, in loops that the compiler vectorises.
+//! From the blocks of each [`Scheme`] to float32, a vector at a time.
 
-use std::array::from_fn;
 use std::marker::PhantomData;
-use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use burnish_ir::Scheme;
 
-use crate::simd::{self, Entry, Isa, Real, Routine};
+use crate::simd::{self, Entry, Isa, Real, Routine, lanes};
+use crate::widening::{by_lane, from_float16};
 
+/// In bytes. The hardware's own prefetching stops at each page.
+pub const PREFETCH_DISTANCE: usize = 4096;
 const RUN: usize = 32;
 
 /// `blocks` holds `len` values, and `values` has room for them.
@@ -43,60 +44,101 @@ trait Format {
     /// The values and the bytes of a block. For halves, that is a run of them.
     const BLOCK: (usize, usize);
 
-    /// The values of one run of a block.
-    fn run(block: &[u8], run: usize) -> [f32; RUN];
+    /// The vector that begins at value `i` of one run of a block.
+    fn vector<S: Isa>(block: Block<S>, run: usize, i: usize) -> S::f32s;
 }
 
-/// The float16 with these bits. It has no branch, and no subnormal operand, which would be slow.
-#[inline(always)]
-fn widen(bits: u16) -> f32 {
-    let (size, sign) = (u32::from(bits & 0x7FFF), u32::from(bits & 0x8000) << 16);
-    let normal = (size << 13) + if size < 0x7C00 { 112 << 23 } else { 224 << 23 };
-    let subnormal = (size as i32 as f32 * (1.0 / (1 << 24) as f32)).to_bits();
-    f32::from_bits(sign | if size < 0x400 { subnormal } else { normal })
+/// A whole block, which is readable. Each format reads only within it.
+#[derive(Clone, Copy)]
+struct Block<S> {
+    simd: S,
+    start: *const u8,
 }
 
-#[inline(always)]
-fn bytes<const N: usize>(block: &[u8], at: usize) -> [u8; N] {
-    *block[at..].first_chunk().expect("the block has them")
-}
-
-#[inline(always)]
-fn half(block: &[u8], at: usize) -> f32 {
-    widen(u16::from_le_bytes(bytes(block, at)))
-}
-
-/// A run from the nibbles at `at`, with `fifth` bits above them.
-#[inline(always)]
-fn nibbles(block: &[u8], at: usize, fifth: u32, f: impl Fn(i32) -> f32) -> [f32; RUN] {
-    let (packed, mut values) = (bytes::<16>(block, at), [0.0; RUN]);
-    for i in 0..16 {
-        let top = |place: usize| if fifth & 1 << place != 0 { 16 } else { 0 };
-        values[i] = f(i32::from(packed[i]) & 15 | top(i));
-        values[16 + i] = f(i32::from(packed[i]) >> 4 | top(16 + i));
+impl<S: Isa> Block<S> {
+    #[inline(always)]
+    fn read<T>(self, at: usize) -> T {
+        // SAFETY: the contract of `Block`, and `T` is an integer.
+        unsafe { self.start.add(at).cast::<T>().read_unaligned() }
     }
-    values
-}
 
-/// A run of `Q4K` or `Q5K`, whose nibbles are at `at`.
-#[inline(always)]
-fn scaled_run(block: &[u8], run: usize, at: usize, fifth: [u8; RUN]) -> [f32; RUN] {
-    let six = bytes::<12>(block, 4);
-    // The last four runs have their low bits in the last bytes, and their top ones in the others.
-    let (scale, minimum) = match run {
-        ..4 => (six[run] & 63, six[run + 4] & 63),
-        _ => (six[run + 4] & 15 | six[run - 4] >> 6 << 4, six[run + 4] >> 4 | six[run] >> 6 << 4),
-    };
-    let (scale, minimum) = (half(block, 0) * f32::from(scale), half(block, 2) * f32::from(minimum));
-    let packed = bytes::<RUN>(block, at + run / 2 * RUN);
-    from_fn(|i| {
-        let q = i32::from(packed[i]) >> (run % 2 * 4) & 15 | (i32::from(fifth[i]) >> run & 1) << 4;
-        scale * q as f32 - minimum
-    })
+    #[inline(always)]
+    fn half(self, at: usize) -> f32 {
+        from_float16(self.read(at))
+    }
+
+    #[inline(always)]
+    fn splat(self, n: usize) -> S::u32s {
+        self.simd.splat_u32s(n as u32)
+    }
+
+    /// The `width` bits from bit `lowest` on, of each byte from `at` on.
+    #[inline(always)]
+    fn field(self, at: usize, lowest: usize, width: usize) -> S::u32s {
+        // SAFETY: the contract of `Block`.
+        let bytes = unsafe { self.simd.load_bytes(self.start.add(at)) };
+        self.simd.and_u32s(
+            self.simd.wrapping_dyn_shr_u32s(bytes, self.splat(lowest)),
+            self.splat((1 << width) - 1),
+        )
+    }
+
+    #[inline(always)]
+    fn above_nibble(self, low: S::u32s, high: S::u32s) -> S::u32s {
+        self.simd.or_u32s(low, self.simd.wrapping_dyn_shl_u32s(high, self.splat(4)))
+    }
+
+    /// From the sixteen bytes of nibbles at `at`.
+    #[inline(always)]
+    fn nibbles(self, at: usize, i: usize) -> S::u32s {
+        self.field(at + i % 16, i / 16 * 4, 4)
+    }
+
+    /// The same, with the word of fifth bits that is before them.
+    #[inline(always)]
+    fn five_bits(self, at: usize, i: usize) -> S::u32s {
+        let (simd, places) = (self.simd, by_lane(|lane| (i + lane) as u32));
+        let fifth = simd.wrapping_dyn_shr_u32s(simd.splat_u32s(self.read(at - 4)), places);
+        self.above_nibble(self.nibbles(at, i), simd.and_u32s(fifth, self.splat(1)))
+    }
+
+    /// `scale * (q - middle)`.
+    #[inline(always)]
+    fn centred(self, scale: f32, q: S::u32s, middle: f32) -> S::f32s {
+        let simd = self.simd;
+        simd.mul_f32s(
+            simd.splat_f32s(scale),
+            simd.sub_f32s(simd.to_floats(q), simd.splat_f32s(middle)),
+        )
+    }
+
+    /// `scale * q + lowest`. The product is exact, so fusing it changes nothing.
+    #[inline(always)]
+    fn raised(self, scale: f32, q: S::u32s, lowest: f32) -> S::f32s {
+        let simd = self.simd;
+        <f32 as Real>::mul_add(
+            simd,
+            [simd.splat_f32s(scale), simd.to_floats(q), simd.splat_f32s(lowest)],
+        )
+    }
+
+    /// `q` with the scale and the minimum of a run of `Q4K` or `Q5K`.
+    #[inline(always)]
+    fn scaled(self, run: usize, q: S::u32s) -> S::f32s {
+        let six = |at: usize| self.read::<u8>(4 + at);
+        // The last four runs have their low bits in the last bytes, and their top ones in the others.
+        let (scale, minimum) = match run {
+            ..4 => (six(run) & 63, six(run + 4) & 63),
+            _ => {
+                (six(run + 4) & 15 | six(run - 4) >> 6 << 4, six(run + 4) >> 4 | six(run) >> 6 << 4)
+            }
+        };
+        self.raised(self.half(0) * f32::from(scale), q, -(self.half(2) * f32::from(minimum)))
+    }
 }
 
 macro_rules! formats {
-    ($($name:ident: |$block:ident, $run:pat_param| $values:expr,)+) => {$(
+    ($($name:ident: |$block:ident, $run:pat_param, $i:ident| $values:expr,)+) => {$(
         struct $name;
 
         impl Format for $name {
@@ -106,7 +148,7 @@ macro_rules! formats {
             };
 
             #[inline(always)]
-            fn run($block: &[u8], $run: usize) -> [f32; RUN] {
+            fn vector<S: Isa>($block: Block<S>, $run: usize, $i: usize) -> S::f32s {
                 $values
             }
         }
@@ -114,71 +156,69 @@ macro_rules! formats {
 }
 
 formats! {
-    Q8_0: |block, _| {
-        let (d, packed) = (half(block, 0), bytes::<RUN>(block, 2));
-        from_fn(|i| d * f32::from(packed[i] as i8))
+    Q8_0: |b, _, i| b.centred(b.half(0), b.simd.xor_u32s(b.field(2 + i, 0, 8), b.splat(128)), 128.0),
+    Q4_0: |b, _, i| b.centred(b.half(0), b.nibbles(2, i), 8.0),
+    Q4_1: |b, _, i| b.raised(b.half(0), b.nibbles(4, i), b.half(2)),
+    Q5_0: |b, _, i| b.centred(b.half(0), b.five_bits(6, i), 16.0),
+    Q5_1: |b, _, i| b.raised(b.half(0), b.five_bits(8, i), b.half(2)),
+    Q4K: |b, run, i| b.scaled(run, b.field(16 + run / 2 * RUN + i, run % 2 * 4, 4)),
+    Q5K: |b, run, i| {
+        let low = b.field(48 + run / 2 * RUN + i, run % 2 * 4, 4);
+        b.scaled(run, b.above_nibble(low, b.field(16 + i, run, 1)))
     },
-    Q4_0: |block, _| {
-        let d = half(block, 0);
-        nibbles(block, 2, 0, |q| d * (q - 8) as f32)
+    Q6K: |b, run, i| {
+        let (side, place) = (run / 4, run % 4);
+        let low = b.field(64 * side + place % 2 * RUN + i, place / 2 * 4, 4);
+        let high = b.field(128 + RUN * side + i, 2 * place, 2);
+        let scale = b.half(208) * f32::from(b.read::<i8>(192 + 2 * run + i / 16));
+        b.centred(scale, b.above_nibble(low, high), 32.0)
     },
-    Q4_1: |block, _| {
-        let (d, m) = (half(block, 0), half(block, 2));
-        nibbles(block, 4, 0, |q| d * q as f32 + m)
-    },
-    Q5_0: |block, _| {
-        let d = half(block, 0);
-        nibbles(block, 6, u32::from_le_bytes(bytes(block, 2)), |q| d * (q - 16) as f32)
-    },
-    Q5_1: |block, _| {
-        let (d, m) = (half(block, 0), half(block, 2));
-        nibbles(block, 8, u32::from_le_bytes(bytes(block, 4)), |q| d * q as f32 + m)
-    },
-    Q4K: |block, run| scaled_run(block, run, 16, [0; RUN]),
-    Q5K: |block, run| scaled_run(block, run, 48, bytes(block, 16)),
-    Q6K: |block, run| {
-        let (side, place, d) = (run / 4, run % 4, half(block, 208));
-        let low = bytes::<RUN>(block, 64 * side + place % 2 * RUN);
-        let high = bytes::<RUN>(block, 128 + RUN * side);
-        let scales = bytes::<2>(block, 192 + 2 * run).map(|scale| d * f32::from(scale as i8));
-        from_fn(|i| {
-            let q = i32::from(low[i]) >> (place / 2 * 4) & 15 | (i32::from(high[i]) >> (2 * place) & 3) << 4;
-            scales[i / 16] * (q - 32) as f32
-        })
-    },
-    F16: |block, _| {
-        let halves: [u16; RUN] = bytemuck::pod_read_unaligned(&block[..2 * RUN]);
-        from_fn(|i| widen(halves[i]))
-    },
-    BF16: |block, _| {
-        let halves: [u16; RUN] = bytemuck::pod_read_unaligned(&block[..2 * RUN]);
-        from_fn(|i| f32::from_bits(u32::from(halves[i]) << 16))
+    // SAFETY: the contract of `Block`.
+    F16: |b, _, i| unsafe { b.simd.load_float16(b.start.add(2 * i)) },
+    BF16: |b, _, i| {
+        // SAFETY: the contract of `Block`.
+        let bits = unsafe { b.simd.load_shorts(b.start.add(2 * i)) };
+        bytemuck::cast(b.simd.wrapping_dyn_shl_u32s(bits, b.splat(16)))
     },
 }
 
-/// Calls `f` with where each run of a row of `len` values starts, its values, and how many of those
-/// are real. The rest are zero.
+/// Calls `f` for each vector of a row of `len` values: with its number among any four in a row,
+/// where it starts, its values, and how many are left in the row. Any beyond those are zero.
 #[inline(always)]
-unsafe fn each_run<F: Format>(
+unsafe fn each_vector<F: Format, S: Isa>(
+    simd: S,
     blocks: *const u8,
     len: usize,
-    mut f: impl FnMut(usize, [f32; RUN], usize),
+    mut f: impl FnMut(usize, usize, S::f32s, usize),
 ) {
-    let (values, size) = F::BLOCK;
-    // SAFETY: the caller vouches for the row.
-    let row = unsafe { from_raw_parts(blocks, len * size / values) };
-    let whole = row.chunks_exact(size);
-    let rest = whole.remainder();
-    for (number, block) in whole.enumerate() {
-        for run in 0..values / RUN {
-            f(number * values + run * RUN, F::run(block, run), RUN);
+    let ((values, size), lanes) = (F::BLOCK, lanes::<f32, S>());
+    for number in 0..len / values {
+        let block = Block { simd, start: blocks.wrapping_add(number * size) };
+        (0..size)
+            .step_by(64)
+            .for_each(|at| simd::prefetch(block.start.wrapping_add(PREFETCH_DISTANCE + at)));
+        // Written out, so that each run's shifts and offsets are constants.
+        macro_rules! runs {
+            ($($run:literal)+) => {$(
+                if $run < values / RUN {
+                    for vector in 0..RUN / lanes {
+                        let at = $run * RUN + vector * lanes;
+                        f(at / lanes % 4, number * values + at, F::vector(block, $run, vector * lanes), lanes);
+                    }
+                }
+            )+};
         }
+        runs!(0 1 2 3 4 5 6 7);
     }
     // Only a row of halves can end inside a run.
-    if const { F::BLOCK.1 == 2 * RUN } && !rest.is_empty() {
-        let mut padded = [0; 2 * RUN];
-        padded[..rest.len()].copy_from_slice(rest);
-        f(len / RUN * RUN, F::run(&padded, 0), len % RUN);
+    let (done, rest) = (len / values * values, len % values);
+    if const { F::BLOCK.1 == 2 * RUN } && rest > 0 {
+        let mut padded = [0u8; 2 * RUN];
+        // SAFETY: the caller vouches for the row.
+        unsafe { blocks.add(2 * done).copy_to_nonoverlapping(padded.as_mut_ptr(), 2 * rest) };
+        for i in (0..rest).step_by(lanes) {
+            f(0, done + i, F::vector(Block { simd, start: padded.as_ptr() }, 0, i), rest - i);
+        }
     }
 }
 
@@ -188,15 +228,16 @@ impl<F: Format> Routine for Decode<F> {
     type Args = Row;
 
     #[inline(always)]
-    unsafe fn run<S: Isa>(_: S, &Row { blocks, values, len }: &Row) {
+    unsafe fn run<S: Isa>(simd: S, &Row { blocks, values, len }: &Row) {
         // SAFETY: the contract of `Row`.
         unsafe {
-            each_run::<F>(
+            each_vector::<F, S>(
+                simd,
                 blocks,
                 len,
                 #[inline(always)]
-                |start, run, count| {
-                    from_raw_parts_mut(values.add(start), count).copy_from_slice(&run[..count]);
+                |_, at, vector, left| {
+                    f32::store(simd, values.add(at), left, vector);
                 },
             );
         }
@@ -210,30 +251,25 @@ impl<F: Format> Routine for Dot<F> {
 
     #[inline(always)]
     unsafe fn run<S: Isa>(simd: S, &Rows { blocks, rows, depth, x, sums }: &Rows) {
-        let lanes = simd::lanes::<f32, S>();
         for row in 0..rows {
-            // One for each vector of a run, which has at least four lanes.
-            let mut totals = [f32::splat(simd, 0.0); RUN / 4];
+            let mut totals = [simd.splat_f32s(0.0); 4];
             // SAFETY: the contract of `Rows`.
             unsafe {
                 let blocks = blocks.add(row * (depth * F::BLOCK.1 / F::BLOCK.0));
-                each_run::<F>(
+                each_vector::<F, S>(
+                    simd,
                     blocks,
                     depth,
                     #[inline(always)]
-                    |start, run, count| {
-                        for (total, at) in totals.iter_mut().zip((0..count).step_by(lanes)) {
-                            let weights = f32::load(simd, run.as_ptr().add(at), lanes);
-                            let inputs = f32::load(simd, x.add(start + at), count - at);
-                            *total = <f32 as Real>::mul_add(simd, [weights, inputs, *total]);
-                        }
+                    |turn, at, weights, left| {
+                        let inputs = f32::load(simd, x.add(at), left);
+                        totals[turn] =
+                            <f32 as Real>::mul_add(simd, [weights, inputs, totals[turn]]);
                     },
                 );
-                let mut total = totals[0];
-                for &other in &totals[1..RUN / lanes] {
-                    total = <f32 as Real>::add(simd, total, other);
-                }
-                *sums.add(row) = f32::total(simd, total);
+                let [a, b, c, d] = totals;
+                *sums.add(row) =
+                    f32::total(simd, simd.add_f32s(simd.add_f32s(a, b), simd.add_f32s(c, d)));
             }
         }
     }

@@ -20,6 +20,7 @@ const FEW_ROWS: usize = 3;
 const PANEL: usize = 64;
 const DEPTH: usize = 768;
 
+#[inline]
 fn bytes(scheme: Scheme, values: usize) -> usize {
     let (each, size) = scheme.block();
     values / each * size * scheme.dtype().size()
@@ -90,7 +91,7 @@ impl Matmul {
     pub fn new(scheme: Scheme, inputs: &[Operand], output: &Operand) -> Self {
         let (decode, dot) = blocks::kernels(scheme);
         #[cfg(target_arch = "x86_64")]
-        let dot = x86::dot(scheme).unwrap_or(dot);
+        let dot = x86::dot(scheme, inputs[0].layout.shape[1]).unwrap_or(dot);
         let sizes @ [rows, depth, columns] =
             [output.layout.shape[0], inputs[0].layout.shape[1], output.layout.shape[1]];
         let panel = [rows, depth.min(DEPTH), columns.min(PANEL)];

@@ -6,35 +6,32 @@ use std::arch::x86_64::*;
 
 use burnish_ir::Scheme;
 
-use super::blocks::Rows;
+use super::blocks::{PREFETCH_DISTANCE, Rows};
+use super::bytes;
 use crate::simd::{self, Entry, Level};
 
-/// How far ahead of their use blocks are fetched, in bytes. The hardware stops at each page.
-const PREFETCH_DISTANCE: usize = 4096;
 /// Rows that go together share the loads of `x`, and hide each other's latency.
 const ROWS: usize = 4;
 
-pub fn dot(scheme: Scheme) -> Option<Entry<Rows>> {
+pub fn dot(scheme: Scheme, depth: usize) -> Option<Entry<Rows>> {
     match (simd::level(), scheme) {
-        _ if !is_x86_feature_detected!("f16c") => None,
         (Level::Avx512, Scheme::Q8_0) => Some(avx512::q8_0),
         (Level::Avx512, Scheme::Q4_0) => Some(avx512::q4_0),
         (Level::Avx2, Scheme::Q8_0) => Some(avx2::q8_0),
         (Level::Avx2, Scheme::Q4_0) => Some(avx2::q4_0),
+        // The portable kernel cannot inline this level's conversion.
+        (Level::Avx2, Scheme::F16) if depth.is_multiple_of(32) => Some(avx2::float16),
         _ => None,
     }
 }
 
-/// Defines a kernel, given how a block adds to a row's sums. It needs the contract of [`Rows`], and
+/// Defines a kernel, given how a block of 32 values adds to a row's sums. It needs the contract of [`Rows`], and
 /// a CPU with the features.
 macro_rules! kernel {
     ($name:ident, $features:literal, $scheme:ident, $vectors:literal, |$block:ident, $x:ident, $sum:ident| $add:expr) => {
         #[target_feature(enable = $features)]
         pub unsafe fn $name(&Rows { blocks, rows, depth, x, sums }: &Rows) {
-            let (size, count) = (Scheme::$scheme.block().1, depth / 32);
-            for at in (0..PREFETCH_DISTANCE.min(rows * count * size)).step_by(64) {
-                simd::prefetch(blocks.wrapping_add(at));
-            }
+            let (size, count) = (bytes(Scheme::$scheme, 32), depth / 32);
             for first in (0..rows).step_by(ROWS) {
                 // SAFETY: the contract of `Rows`. A row past the last is the last again.
                 unsafe {
@@ -117,6 +114,12 @@ mod avx2 {
     kernel!(q8_0, "avx2,fma,f16c", Q8_0, 4, |block, x, sum| {
         let q = |at: usize| _mm256_cvtepi8_epi32(_mm_loadl_epi64(block.add(at).cast()));
         add_block(sum, block.cast::<i16>().read_unaligned(), [q(2), q(10), q(18), q(26)], x)
+    });
+
+    kernel!(float16, "avx2,fma,f16c", F16, 4, |block, x, sum| {
+        let w = |at: usize| _mm256_cvtph_ps(_mm_loadu_si128(block.add(16 * at).cast()));
+        let dot = _mm256_fmadd_ps(w(1), x[1], _mm256_mul_ps(w(0), x[0]));
+        _mm256_add_ps(sum, _mm256_fmadd_ps(w(3), x[3], _mm256_fmadd_ps(w(2), x[2], dot)))
     });
 
     // With its top bit flipped a nibble is signed, and two shifts extend it.
