@@ -14,7 +14,16 @@ from nn.twins import assert_close, assert_twins, dtypes, flat, rng, to_torch, tw
 from ops.sampling import cases
 
 # These have tests of their own.
-NOT_LAYERS = {"Module", "ModuleDict", "ModuleList", "Parameter", "functional", "init"}
+NOT_LAYERS = {
+    "Module",
+    "ModuleDict",
+    "ModuleList",
+    "Parameter",
+    "functional",
+    "init",
+    "add_lora",
+    "merge_lora",
+}
 # The losses on an empty batch are in test_losses.py. This softmax is over the first axis.
 UNBATCHED = {name for name in LAYERS if name.endswith(("Loss", "Softmax"))}
 
