@@ -196,3 +196,9 @@ def test_a_template_may_refuse_the_messages():
 def test_a_broken_or_runaway_template_raises(template, message):
     with pytest.raises(bn.FormatError, match=f"chat template failed.*{message}"):
         render(template)
+
+
+def test_a_release_of_tokenizers_with_another_interface_is_named(monkeypatch):
+    monkeypatch.setattr("tokenizers.__version__", "1.0.1")
+    with pytest.raises(bn.MissingExtra, match=r"1\.0\.1.*tokenizers<1"):
+        bn.models.Tokenizer(Tokenizer(models.BPE()))

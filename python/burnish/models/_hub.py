@@ -6,6 +6,7 @@ import re
 from burnish._errors import ArgumentError, FileError
 from burnish.models import _folder
 from burnish.models._folder import CONFIG, GENERATION, INDEX, PICKLES, WEIGHTS
+from burnish.models._tokenizer import import_tokenizers
 from burnish.train._common import import_extra
 
 _OP = "load"
@@ -101,7 +102,7 @@ def _fetch_folder(repository: _Repository) -> str:
     repository.revision = os.path.basename(folder)
     cached = [file for file in (WEIGHTS, INDEX) if os.path.exists(os.path.join(folder, file))]
     if has_text:
-        import_extra(_OP, "tokenizers", "models")
+        import_tokenizers(_OP)
         for file in _OPTIONAL:
             # A cached model loads without a network, and then these are left as they are.
             if not repository.is_known(file) and (not cached or repository.offers(file)):

@@ -18,6 +18,7 @@ from burnish._errors import (
     FileError,
     FormatError,
     IndexOutOfRange,
+    MissingExtra,
     ShapeError,
 )
 from burnish._watch import Watched
@@ -27,6 +28,15 @@ if TYPE_CHECKING:
     from burnish._core import _DeviceLike
 
 _ROLES = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
+
+
+def import_tokenizers(op: str) -> Any:
+    """Import the package, unless it is from release 1.0 on, which has another interface."""
+    tokenizers = import_extra(op, "tokenizers", "models")
+    if not tokenizers.__version__.startswith("0."):
+        reason = f"expected a release of tokenizers before 1.0, got {tokenizers.__version__}"
+        raise MissingExtra(op, f"{reason}; run pip install 'tokenizers<1'", {"extra": "models"})
+    return tokenizers
 
 
 class Tokenizer(Watched):
@@ -53,7 +63,7 @@ class Tokenizer(Watched):
         chat_template: str | None = None,
         special_tokens: Mapping[str, str] | None = None,
     ) -> None:
-        if not isinstance(backend, import_extra("Tokenizer", "tokenizers", "models").Tokenizer):
+        if not isinstance(backend, import_tokenizers("Tokenizer").Tokenizer):
             got = type(backend).__name__
             raise TypeError(f"Tokenizer: backend must be a tokenizers.Tokenizer, got {got}")
         if backend.padding or backend.truncation:
@@ -74,7 +84,7 @@ class Tokenizer(Watched):
         file = folder / "tokenizer.json"
         if (text := _read(op, file)) is None:
             return None
-        tokenizers = import_extra(op, "tokenizers", "models")
+        tokenizers = import_tokenizers(op)
         try:
             backend = tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # It raises nothing narrower.

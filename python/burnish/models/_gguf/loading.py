@@ -14,8 +14,7 @@ from burnish.models._gguf import names
 from burnish.models._gguf.names import PREFIX, ROLES
 from burnish.models._gguf.reader import File
 from burnish.models._load import assemble
-from burnish.models._tokenizer import Tokenizer
-from burnish.train._common import import_extra
+from burnish.models._tokenizer import Tokenizer, import_tokenizers
 
 if TYPE_CHECKING:
     from burnish._core import _DeviceLike, _DTypeLike
@@ -173,7 +172,7 @@ def _tokenizer(file: File, size: int) -> tuple[Tokenizer | None, list[int]]:
     if file.setting(f"{PREFIX}model", str, "none") in ("none", "no_vocab"):
         return None, stops
 
-    import_extra("load", "tokenizers", "models")
+    import_tokenizers("load")
     from burnish.models._gguf import vocabulary
 
     tokens = file.strings(f"{PREFIX}tokens")
