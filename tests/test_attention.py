@@ -81,16 +81,20 @@ def test_float64(device):
     assert_close(with_gradients(*map(bn.asarray, arrays), **options), expected(arrays, seen))
 
 
+def check_mask(arrays, seen, kind, rng):
+    bias = rng.standard_normal(seen.shape).astype(np.float32) * (kind == "float")
+    mask = seen if kind == "bool" else np.where(seen, bias, np.float32(-np.inf))
+    got = with_gradients(*map(bn.asarray, arrays), attn_mask=mask)
+    assert_close(got, expected(arrays, seen, bias))
+
+
 @pytest.mark.parametrize("kind", ["bool", "float"])
 def test_masks(device, kind):
     arrays, rng = draw(SIZES[3]), np.random.default_rng(0)
     seen = rng.random((2, 1, 67, 530)) < 0.5
     # No key at all, and none in the first tiles.
     seen[:, :, 5], seen[:, :, 6, :300] = False, False
-    bias = rng.standard_normal(seen.shape).astype(np.float32) * (kind == "float")
-    mask = seen if kind == "bool" else np.where(seen, bias, np.float32(-np.inf))
-    got = with_gradients(*map(bn.asarray, arrays), attn_mask=mask)
-    assert_close(got, expected(arrays, seen, bias))
+    check_mask(arrays, seen, kind, rng)
 
 
 def test_a_huge_finite_mask_over_a_whole_row_leaves_it_uniform(device):

@@ -5,7 +5,7 @@ import pytest
 
 import burnish as bn
 from burnish.nn.functional import scaled_dot_product_attention as attend
-from test_attention import assert_close, causal_case, draw, expected, with_gradients
+from test_attention import assert_close, causal_case, check_mask, draw, expected, with_gradients
 
 LONG = (6, 2, 3, 1100, 64, 48)
 
@@ -35,10 +35,7 @@ def test_masks(kind):
     seen = rng.random((2, 1, 3, 1100)) < 0.5
     # No key at all, and none among the first that are taken together.
     seen[:, :, 0], seen[:, :, 1, :600] = False, False
-    bias = rng.standard_normal(seen.shape).astype(np.float32) * (kind == "float")
-    mask = seen if kind == "bool" else np.where(seen, bias, np.float32(-np.inf))
-    got = with_gradients(*map(bn.asarray, arrays), attn_mask=mask)
-    assert_close(got, expected(arrays, seen, bias))
+    check_mask(arrays, seen, kind, rng)
 
 
 def test_any_strides():

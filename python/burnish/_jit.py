@@ -25,6 +25,10 @@ TRACES_BEFORE_WARNING = 10
 _clock = itertools.count()
 
 
+def _runs_as_written() -> bool:
+    return _core.in_transform() or os.environ.get("BURNISH_JIT") == "0"
+
+
 class Jitted(Generic[_P, _R]):
     """A compiled function, as `jit` returns it."""
 
@@ -41,7 +45,7 @@ class Jitted(Generic[_P, _R]):
 
     def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         call = Call(args, kwargs)
-        if _core.in_transform() or os.environ.get("BURNISH_JIT") == "0":
+        if _runs_as_written():
             return call.run(self._function)
         cause = None
         for trace in self._traces.get(call.signature, ()):
@@ -83,7 +87,7 @@ class Jitted(Generic[_P, _R]):
             args, kwargs = call.with_inputs(inputs)
             return self(*args, **kwargs)
 
-        if _core.in_transform() or os.environ.get("BURNISH_JIT") == "0":
+        if _runs_as_written():
             return checked
         trace, program = self._find(call)
         trace.last_used = next(_clock)

@@ -4,7 +4,6 @@ Tensors are stored under their dotted paths, so any safetensors reader can use t
 and the other values are JSON in the file's metadata. `docs/files.md` specifies the format.
 """
 
-import contextlib
 import math
 import os
 import stat
@@ -17,6 +16,7 @@ from burnish import _core, _names
 from burnish._arguments import listed
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, DTypeError, FileError, FormatError
+from burnish._files import replacing
 from burnish.nn._module import Module
 from burnish.optim._optimizer import Optimizer
 
@@ -191,18 +191,9 @@ def _write_atomically(path: str, tensors: dict[str, Tensor], metadata: dict[str,
     if path.endswith(os.sep) or (old is not None and not stat.S_ISREG(old.st_mode)):
         raise FileError("save", f"cannot write {path}: not a regular file", {"path": path})
 
-    # A rename is atomic only within one file system, so the new file starts beside the old.
-    temporary = os.path.join(os.path.dirname(target), f".burnish-{os.urandom(8).hex()}.tmp")
-    try:
-        with open(temporary, "xb") as file:
-            if old is not None:
-                os.chmod(temporary, stat.S_IMODE(old.st_mode))
-            _core.write_safetensors(temporary, tensors, metadata)
-            os.fsync(file.fileno())
-        os.replace(temporary, target)
-    except FileError as error:
-        details = {**error.details, "path": path}
-        raise FileError("save", error.reason.replace(temporary, path), details) from None
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(temporary)
+    with replacing(target, old) as file:
+        try:
+            _core.write_safetensors(file.name, tensors, metadata)
+        except FileError as error:
+            details = {**error.details, "path": path}
+            raise FileError("save", error.reason.replace(file.name, path), details) from None

@@ -8,6 +8,7 @@ from typing import Any
 from burnish._arguments import listed
 from burnish._core import Tensor
 from burnish._errors import FileError, FormatError
+from burnish._files import unreadable
 from burnish._quantize import Packed, packed_state
 from burnish.models import _safetensors
 from burnish.models._config import Reader
@@ -77,7 +78,7 @@ def refuse_other_files(path: str) -> None:
         with open(path, "rb") as file:
             start = file.read(4)
     except OSError as error:
-        raise _unreadable(path, error) from error
+        raise unreadable(_OP, path, error) from error
     if start == b"GGUF":
         return
     if start.startswith((b"PK\3\4", b"\x80\x02")) or path.endswith(_PICKLE_ENDINGS):
@@ -101,7 +102,7 @@ def _refuse_folder(folder: str, lacking: str) -> Any:
     try:
         files = sorted(os.listdir(folder))
     except OSError as error:
-        raise _unreadable(folder, error) from error
+        raise unreadable(_OP, folder, error) from error
     pickles = [file for file in files if file.endswith(_PICKLE_ENDINGS)]
     if pickles and WEIGHTS not in files and INDEX not in files:
         raise pickle_error(os.path.join(folder, pickles[0]))
@@ -115,17 +116,12 @@ def _read_json(path: str) -> dict[str, Any]:
         with open(path, "rb") as file:
             content = json.load(file)
     except OSError as error:
-        raise _unreadable(path, error) from error
+        raise unreadable(_OP, path, error) from error
     except (ValueError, RecursionError) as error:
         raise _damaged(path, f"it is not JSON: {error}") from error
     if not isinstance(content, dict):
         raise _damaged(path, f"expected a JSON object, got a {type(content).__name__}")
     return content
-
-
-def _unreadable(path: str, error: OSError) -> FileError:
-    details = {"path": path, "errno": error.errno}
-    return FileError(_OP, f"cannot read {path}: {error.strerror}", details)
 
 
 def _damaged(path: str, why: str) -> FormatError:

@@ -21,6 +21,7 @@ from burnish._errors import (
     MissingExtra,
     ShapeError,
 )
+from burnish._files import unreadable
 from burnish._watch import Watched
 from burnish.train._common import PathLike, as_path, import_extra, writing
 
@@ -261,8 +262,7 @@ def _read(op: str, file: Path) -> str | None:
     except UnicodeDecodeError as error:
         raise _damaged(op, file, error) from error
     except OSError as error:
-        details = {"path": str(file), "errno": error.errno}
-        raise FileError(op, f"cannot read {file}: {error.strerror}", details) from error
+        raise unreadable(op, str(file), error) from error
 
 
 def _settings(op: str, file: Path) -> dict[str, str]:

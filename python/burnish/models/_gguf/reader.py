@@ -15,7 +15,8 @@ import numpy.typing as npt
 from burnish import _core
 from burnish._arguments import listed
 from burnish._core import Tensor
-from burnish._errors import FileError, FormatError
+from burnish._errors import FormatError
+from burnish._files import unreadable
 from burnish._quantize.packed import BLOCKS, Packed
 from burnish.models._gguf import layout
 
@@ -116,9 +117,7 @@ class File:
                 if start == layout.MAGIC:
                     return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         except OSError as error:
-            details = {"path": self.path, "errno": error.errno}
-            reason = f"cannot read {self.path}: {error.strerror}"
-            raise FileError("load", reason, details) from error
+            raise unreadable("load", self.path, error) from error
         raise self.error(
             f"is not a GGUF file: it should start with {layout.MAGIC!r}, got {start!r}"
         )

@@ -14,6 +14,7 @@ import numpy as np
 from burnish import _core
 from burnish._core import Tensor
 from burnish._errors import BurnishError, FileError
+from burnish._files import replacing
 from burnish.models._gguf import layout
 
 _NUMBER_CODES = {np.dtype(code): kind for kind, code in layout.NUMBERS.items()}
@@ -74,28 +75,16 @@ def _write_aligned(file: BinaryIO, data: bytes | memoryview) -> None:
 
 @contextlib.contextmanager
 def _replacing(path: str) -> Iterator[BinaryIO]:
-    """Give a new file, which takes the place of `path` once it is whole.
-
-    A model that is mapped from the old file keeps working, since that file is never changed.
-    """
+    """Give a new file, which takes the place of `path` once it is whole."""
     target = os.path.realpath(path)
-    temporary = os.path.join(os.path.dirname(target), f".burnish-{os.urandom(8).hex()}.tmp")
     try:
         old = os.stat(target) if os.path.exists(target) else None
         if old is not None and not stat.S_ISREG(old.st_mode):
             raise OSError(None, "not a regular file")
-        with open(temporary, "xb") as file:
-            if old is not None:
-                os.chmod(temporary, stat.S_IMODE(old.st_mode))
+        with replacing(target, old) as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, target)
     except BurnishError:
         raise
     except OSError as error:
         details = {"path": path, "errno": error.errno}
         raise FileError("save", f"cannot write {path}: {error.strerror}", details) from error
-    finally:
-        with contextlib.suppress(OSError):
-            os.unlink(temporary)
