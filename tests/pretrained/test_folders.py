@@ -328,4 +328,4 @@ except bn.MissingExtra as error:
 """
     command = [sys.executable, "-c", code, copy_of("llama")]
     result = subprocess.run(command, capture_output=True, text=True)
-    assert "huggingface_hub" in result.stdout and "burnish[models]" in result.stdout, result.stderr
+    assert "huggingface_hub" in result.stdout and "[models]" in result.stdout, result.stderr

@@ -4,10 +4,10 @@ import os
 import re
 
 from burnish._errors import ArgumentError, FileError
+from burnish._extras import import_extra
 from burnish.models import _folder
 from burnish.models._folder import CONFIG, GENERATION, INDEX, PICKLES, WEIGHTS
 from burnish.models._tokenizer import import_tokenizers
-from burnish.train._common import import_extra
 
 _OP = "load"
 _PART = r"\w[\w.-]*"

@@ -21,9 +21,10 @@ from burnish._errors import (
     MissingExtra,
     ShapeError,
 )
+from burnish._extras import import_extra
 from burnish._files import unreadable
 from burnish._watch import Watched
-from burnish.train._common import PathLike, as_path, import_extra, writing
+from burnish.train._common import PathLike, as_path, writing
 
 if TYPE_CHECKING:
     from burnish._core import _DeviceLike

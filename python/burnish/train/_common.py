@@ -1,14 +1,12 @@
-"""What the parts of training share: naming errors, folders, extras, and a model's modes."""
+"""What the parts of training share: naming errors, folders, and a model's modes."""
 
-import importlib
 import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
-from burnish._errors import BurnishError, FileError, MissingExtra
+from burnish._errors import BurnishError, FileError
 from burnish.nn._module import Module
 
 PathLike = str | os.PathLike[str]
@@ -66,15 +64,6 @@ def sweep(path: Path, idle_seconds: float = 0) -> None:
         with suppress(OSError):
             if not idle_seconds or time.time() - leftover.stat().st_mtime > idle_seconds:
                 leftover.unlink()
-
-
-def import_extra(op: str, module: str, extra: str) -> Any:
-    """Import a module that one of Burnish's extras installs."""
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        reason = f"cannot import {module} ({error}); run pip install 'burnish[{extra}]'"
-        raise MissingExtra(op, reason, {"extra": extra}) from error
 
 
 @contextmanager

@@ -6,7 +6,8 @@ from typing import Any
 
 from burnish._arguments import listed
 from burnish._errors import ArgumentError
-from burnish.train._common import PathLike, as_path, import_extra, writing
+from burnish._extras import import_extra
+from burnish.train._common import PathLike, as_path, writing
 
 _PANELS_IN_A_ROW = 3
 
@@ -46,7 +47,7 @@ class History(Mapping[str, list[float]]):
         """Draw each number against the epoch, training beside validation, and return the figure.
 
         With a `path`, such as `"run.png"`, it is saved there. Without, it stays open in pyplot, for
-        a notebook or `pyplot.show()`. This needs matplotlib: `pip install 'burnish[plot]'`.
+        a notebook or `pyplot.show()`. This needs matplotlib.
 
         >>> model, data = nn.Linear(1, 1), (np.ones((4, 1)), np.ones(4))
         >>> opt = optim.SGD(model)

@@ -10,8 +10,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from burnish._extras import import_extra
 from burnish.train._callbacks import Callback, Run
-from burnish.train._common import PathLike, as_path, import_extra, prepare, writing
+from burnish.train._common import PathLike, as_path, prepare, writing
 
 
 class _Log(Callback):
@@ -77,7 +78,7 @@ def _as_text(name: str) -> str:
 class TensorBoardLog(_Log):
     """Keep the history as TensorBoard scalars in `folder`. A new run replaces it.
 
-    This needs the package tensorboard: `pip install 'burnish[tensorboard]'`.
+    This needs the package `tensorboard`.
 
     >>> import os
     >>> model, data = nn.Linear(1, 1), (np.ones((4, 1)), np.ones(4))
