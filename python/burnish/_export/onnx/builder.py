@@ -1,0 +1,238 @@
+"""An ONNX graph while it is built: values of known type, and the operators that make them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from burnish._export.onnx import dtypes, folding
+from burnish._export.onnx.dtypes import CODES, HALVES, Array
+from burnish._export.onnx.sizes import BATCH, Shape, Size, common
+
+Type: TypeAlias = tuple[str, Shape]
+Operand: TypeAlias = "Value | float"
+
+_PREDICATES = ("Equal", "Less", "LessOrEqual", "IsNaN", "IsInf")
+
+# Integers that ONNX Runtime has no kernel for, and the type that carries them there and back.
+_NARROW = dict.fromkeys(("int8", "int16", "uint16"), "int32") | {"uint32": "int64"}
+_CARRIERS = {"Max": _NARROW, "Min": _NARROW, "Where": _NARROW | {"uint64": "int64"}}
+
+
+@dataclass(eq=False)
+class Step:
+    """An operator. An input that is `None` is an optional one, left out."""
+
+    op: str
+    inputs: Sequence[Value | None]
+    attributes: dict[str, Any]
+    outputs: list[Value] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Scope:
+    """The main graph or a subgraph, whose steps may read the values of those around it."""
+
+    inputs: list[Value] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+    # Only the main graph's outputs have names that matter.
+    output_names: list[str] = field(default_factory=list)
+    # The steps' results by what they compute, so that nothing is computed twice.
+    made: dict[object, Value] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor of the graph. Its operators are ONNX's, so `/` of integers rounds towards zero."""
+
+    builder: Builder
+    dtype: str
+    shape: Shape
+    step: Step | None = None
+    # Its elements, if they are known now.
+    array: Array | None = None
+    name: str = ""
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def type(self) -> Type:
+        return self.dtype, self.shape
+
+    def operands(self, op: str) -> list[Value]:
+        """Return the inputs of its step if that is an `op`, and otherwise none."""
+        if self.step is None or self.step.op != op:
+            return []
+        return [x for x in self.step.inputs if x is not None]
+
+    def is_all(self, number: float) -> bool:
+        """Whether every element is known to be `number`."""
+        if self.array is None:
+            return False
+        return bool((dtypes.numbers(self.array, self.dtype) == number).all())
+
+    def apply(self, op: str, *others: Operand, **attributes: Any) -> Value:
+        """Return an elementwise operator of it and of `others`, which have its dtype."""
+        work = _CARRIERS.get(op, {}).get(self.dtype, dtypes.widened(self.dtype))
+        inputs = [self.like(x).cast(work) for x in (self, *others)]
+        shape = common(*(x.shape for x in inputs))
+        if op in _PREDICATES:
+            return self.builder.add(op, inputs, "bool", shape, **attributes)
+        return self.builder.add(op, inputs, work, shape, **attributes).cast(self.dtype)
+
+    def like(self, x: Operand) -> Value:
+        """Return `x`, with this value's dtype if it is a number."""
+        return x if isinstance(x, Value) else self.builder.constant(x, self.dtype)
+
+    def cast(self, dtype: str) -> Value:
+        if dtype == self.dtype:
+            return self
+        if "float32" not in (dtype, self.dtype) and (dtype in HALVES or self.dtype in HALVES):
+            return self.cast("float32").cast(dtype)
+        return self.builder.add("Cast", [self], dtype, self.shape, to=CODES[dtype])
+
+    def select(self, yes: Operand, no: Operand) -> Value:
+        """Return `yes` where this is true, and `no` elsewhere. One of them is no bare number."""
+        typed = next(x for x in (yes, no) if isinstance(x, Value))
+        yes, no = typed.like(yes), typed.like(no)
+        shape = common(self.shape, yes.shape, no.shape)
+        for truth, chosen in ((True, yes), (False, no)):
+            if self.is_all(truth) and chosen.shape == shape:
+                return chosen
+        if typed.dtype == "bool":
+            return (self & yes) | (~self & no)
+        work = _CARRIERS["Where"].get(typed.dtype, dtypes.widened(typed.dtype))
+        inputs = [self, yes.cast(work), no.cast(work)]
+        return self.builder.add("Where", inputs, work, shape).cast(typed.dtype)
+
+    def equals(self, other: Operand) -> Value:
+        return self.apply("Equal", other)
+
+    def _bitwise(self, op: str, *others: Operand) -> Value:
+        return self.apply(op if self.dtype == "bool" else f"Bitwise{op}", *others)
+
+    def __add__(self, other: Operand) -> Value:
+        return self.apply("Add", other)
+
+    def __sub__(self, other: Operand) -> Value:
+        return self.apply("Sub", other)
+
+    def __mul__(self, other: Operand) -> Value:
+        return self.apply("Mul", other)
+
+    def __truediv__(self, other: Operand) -> Value:
+        return self.apply("Div", other)
+
+    def __rtruediv__(self, other: float) -> Value:
+        return self.like(other) / self
+
+    def __neg__(self) -> Value:
+        return self.like(0) - self if self.dtype.startswith("uint") else self.apply("Neg")
+
+    def __abs__(self) -> Value:
+        return self.apply("Abs")
+
+    def __lt__(self, other: Operand) -> Value:
+        return self.apply("Less", other)
+
+    def __le__(self, other: Operand) -> Value:
+        return self.apply("LessOrEqual", other)
+
+    def __gt__(self, other: Operand) -> Value:
+        return self.like(other) < self
+
+    def __ge__(self, other: Operand) -> Value:
+        return self.like(other) <= self
+
+    def __and__(self, other: Operand) -> Value:
+        return self._bitwise("And", other)
+
+    def __or__(self, other: Operand) -> Value:
+        return self._bitwise("Or", other)
+
+    def __xor__(self, other: Operand) -> Value:
+        return self._bitwise("Xor", other)
+
+    def __invert__(self) -> Value:
+        return self._bitwise("Not")
+
+
+class Builder:
+    """Adds steps to the innermost open scope. Those that nothing comes to read are not written."""
+
+    def __init__(self) -> None:
+        self.main = Scope()
+        self._open = [self.main]
+
+    def constant(self, values: Any, dtype: str = "int64") -> Value:
+        array = dtypes.stored(values, dtype)
+        key = (dtype, array.shape, array.tobytes())
+        return self.main.made.setdefault(key, Value(self, dtype, array.shape, array=array))
+
+    def add(
+        self, op: str, inputs: Sequence[Value], dtype: str, shape: Shape, **attributes: Any
+    ) -> Value:
+        """Return the one result of an operator."""
+        key = (op, *inputs, *sorted(attributes.items()))
+        for scope in self._open:
+            if key in scope.made:
+                return scope.made[key]
+        array = folding.fold(op, inputs, dtype, shape, attributes)
+        step = Step(op, inputs, attributes)
+        value = Value(self, dtype, shape, step, array)
+        if array is not None and (name := next((x.name for x in inputs if x.name), "")):
+            value.name = f"{name}.T" if op == "Transpose" else name
+        scope = self._open[-1] if array is None else self.main
+        step.outputs.append(value)
+        scope.steps.append(step)
+        scope.made[key] = value
+        return value
+
+    def add_many(
+        self, op: str, inputs: Sequence[Value | None], types: Sequence[Type], **attributes: Any
+    ) -> list[Value]:
+        """Return the results of an operator that has several, or that lacks an optional input."""
+        step = Step(op, inputs, attributes)
+        step.outputs = [Value(self, *each, step) for each in types]
+        self._open[-1].steps.append(step)
+        return list(step.outputs)
+
+    def subgraph(self, types: Sequence[Type], define: Callable[..., Sequence[Value]]) -> Scope:
+        """Return the graph of what `define` makes of inputs of `types`."""
+        scope = Scope([Value(self, *each) for each in types])
+        self._open.append(scope)
+        scope.outputs = list(define(*scope.inputs))
+        self._open.pop()
+        return scope
+
+    def batch(self) -> Value:
+        """Return the batch size, as an int64 vector of one."""
+        x = next(x for x in self.main.inputs if BATCH in x.shape)
+        axis = x.shape.index(BATCH)
+        return self.add("Shape", [x], "int64", (1,), start=axis, end=axis + 1)
+
+    def polynomial(self, terms: Sequence[float], dtype: str = "int64") -> Value:
+        """Return `terms[0] + terms[1] n + ..` for a batch of `n`, as a vector of one."""
+        batch, total = self.batch().cast(dtype), self.constant([terms[-1]], dtype)
+        for term in reversed(terms[:-1]):
+            total = batch if total.is_all(1) else total * batch
+            total = total + term if term else total
+        return total
+
+    def sizes(self, sizes: Sequence[Size]) -> Value:
+        """Return `sizes` as an int64 vector."""
+        if all(isinstance(size, int) for size in sizes):
+            return self.constant(np.array(sizes, np.int64))
+        parts = [
+            self.constant([size]) if isinstance(size, int) else self.polynomial(size.terms)
+            for size in sizes
+        ]
+        if len(parts) == 1:
+            return parts[0]
+        return self.add("Concat", parts, "int64", (len(parts),), axis=0)

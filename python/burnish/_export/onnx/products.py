@@ -1,0 +1,56 @@
+"""Matrix products, and the Fourier transform."""
+
+from __future__ import annotations
+
+from burnish._export.onnx import dtypes, views
+from burnish._export.onnx.builder import Value
+from burnish._export.onnx.sizes import common, product
+from burnish._export.onnx.source import Node, refusal
+
+
+def multiply(a: Value, b: Value) -> Value:
+    """Return the product of two stacks of matrices, which broadcast."""
+    shape = (*common(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+    stack = views.unreshaped(a)
+    if a.rank == b.rank == 2 and stack.rank > 2 and stack.shape[-1] == a.shape[-1]:
+        # The core made one tall matrix of a stack, and the next reshape cancels this one.
+        return views.reshape(multiply(stack, b), shape)
+    if a.rank == b.rank == 2 and (weight := b.operands("Transpose")):
+        return a.builder.add("Gemm", [a, *weight], a.dtype, shape, transB=1)
+    return a.builder.add("MatMul", [a, b], a.dtype, shape)
+
+
+def matmul(node: Node, *inputs: Value) -> Value:
+    rank = len(node.shape)
+    a, b = (
+        views.expand_axes(x, source.shape, [rank - 2, rank - 1]).cast(dtypes.widened(x.dtype))
+        for x, source in zip(inputs, node.inputs, strict=True)
+    )
+    return multiply(a, b).cast(node.dtype)
+
+
+def _values(node: Node, blocks: Value) -> Value:
+    if node["scheme"] not in dtypes.HALVES:
+        what = f"a weight in {node['scheme']} blocks"
+        raise refusal(node.op, what, "export the model before it is quantized")
+    return blocks.cast("float32")
+
+
+def dequantize(node: Node, blocks: Value) -> Value:
+    return _values(node, blocks)
+
+
+def quantized_matmul(node: Node, *inputs: Value) -> Value:
+    x, blocks = views.whole(node, inputs)
+    return multiply(x, views.swap_last(_values(node, blocks)))
+
+
+def fourier(node: Node, *inputs: Value) -> list[Value]:
+    """In float64, since ONNX Runtime's float32 keeps only four digits at a length such as 1000."""
+    (x,) = views.whole(node, inputs)
+    b, length = x.builder, x.shape[-2]
+    rows = views.reshape(x.cast("float64"), (product(x.shape[:-2]), length, 2))
+    (y,) = b.add_many("DFT", [rows, None, b.constant(1)], [rows.type], inverse=int(node["inverse"]))
+    if node["inverse"]:
+        y = y * views.scalar(b, length).cast(y.dtype)
+    return [views.reshape(y, x.shape).cast(x.dtype)]

@@ -1,0 +1,174 @@
+"""Rearranging elements.
+
+A node's value is *compact*: it has any shape that broadcasts to the node's. So a fill is a scalar,
+a broadcast is nothing, and only an operator that needs every element has it expanded.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from burnish._export.onnx.builder import Builder, Value
+from burnish._export.onnx.sizes import Shape, Size, is_negative, product, ranked, resized
+from burnish._export.onnx.source import Node
+
+_BEFORE_THE_FIRST = int(np.iinfo(np.int64).min)
+
+
+def unreshaped(x: Value) -> Value:
+    """Return what `x` is a reshape of, or else `x`."""
+    return next(iter(x.operands("Reshape")), x)
+
+
+def reshape(x: Value, shape: Shape) -> Value:
+    if x.shape == shape:
+        return x
+    x, b = unreshaped(x), x.builder
+    if x.shape == shape:
+        return x
+    free = [axis for axis, size in enumerate(shape) if not isinstance(size, int)]
+    if len(free) > 1 or 0 in shape:
+        return b.add("Reshape", [x, b.sizes(shape)], x.dtype, shape, allowzero=1)
+    target = shape
+    for axis in free:
+        # 0 copies the input's size, which lets a runtime see that it is the same.
+        target = resized(shape, axis, 0 if x.shape[axis : axis + 1] == (shape[axis],) else -1)
+    return b.add("Reshape", [x, b.sizes(target)], x.dtype, shape)
+
+
+def with_rank(x: Value, rank: int) -> Value:
+    return reshape(x, ranked(x.shape, rank))
+
+
+def along(term: Value, y: Value, axis: int) -> Value | None:
+    """Return `term` as a vector, if it has one element for each place on that axis of `y`."""
+    size = y.shape[axis]
+    fits = ranked(term.shape, y.rank) == resized((1,) * y.rank, axis, size)
+    return reshape(term, (size,)) if fits else None
+
+
+def expand(x: Value, shape: Shape) -> Value:
+    """Return all the elements of a compact value."""
+    own = ranked(x.shape, len(shape))
+    if own == shape:
+        return reshape(x, shape)
+    work = x.cast("float32") if x.dtype == "bfloat16" else x
+    grown = [size if size != had else 1 for size, had in zip(shape, own, strict=True)]
+    return x.builder.add("Expand", [work, x.builder.sizes(grown)], work.dtype, shape).cast(x.dtype)
+
+
+def expand_axes(x: Value, shape: Shape, axes: Sequence[int]) -> Value:
+    """Return a compact value with the rank of `shape`, and with its sizes on `axes`."""
+    own = ranked(x.shape, len(shape))
+    return expand(x, tuple((shape if axis in axes else own)[axis] for axis in range(len(shape))))
+
+
+def transpose(x: Value, axes: Sequence[int]) -> Value:
+    shape = tuple(x.shape[axis] for axis in axes)
+    moved = [axis for axis in axes if x.shape[axis] != 1]
+    if moved == sorted(moved):
+        return reshape(x, shape)
+    if x.step is not None and x.step.op == "Transpose":
+        earlier = x.step.attributes["perm"]
+        return transpose(x.operands("Transpose")[0], [earlier[axis] for axis in axes])
+    return x.builder.add("Transpose", [x], x.dtype, shape, perm=tuple(axes))
+
+
+def swap_last(x: Value) -> Value:
+    return transpose(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2])
+
+
+def scalar(b: Builder, size: Size) -> Value:
+    return b.constant(size) if isinstance(size, int) else reshape(b.sizes([size]), ())
+
+
+def positions(b: Builder, count: Size, start: Size = 0, step: Size = 1) -> Value:
+    """Return `start, start + step, ..` as an int64 vector."""
+    bounds = [scalar(b, size) for size in (start, start + count * step, step)]
+    return b.add("Range", bounds, "int64", (count,))
+
+
+def narrow(x: Value, axis: int, start: Size, count: Size, step: Size = 1) -> Value:
+    """Return `count` elements along `axis`."""
+    b, shape, end = x.builder, resized(x.shape, axis, count), start + count * step
+    if (start, count, step) == (0, x.shape[axis], 1):
+        return x
+    if is_negative(step) and not (isinstance(start, int) and isinstance(end, int)):
+        # Slice would count an end that some batch makes negative from the back.
+        return b.add("Gather", [x, positions(b, count, start, step)], x.dtype, shape, axis=axis)
+    if isinstance(end, int) and end < 0:
+        end = _BEFORE_THE_FIRST
+    bounds = [b.sizes([size]) for size in (start, end, axis, step)]
+    return b.add("Slice", [x, *bounds], x.dtype, shape)
+
+
+def concat(parts: Sequence[Value], axis: int) -> Value:
+    parts = [x for x in parts if x.shape[axis] != 0] or parts[:1]
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    shape = resized(first.shape, axis, sum(x.shape[axis] for x in parts))
+    return first.builder.add("Concat", parts, first.dtype, shape, axis=axis)
+
+
+def pad(x: Value, axis: int, before: int, after: int, number: float) -> Value:
+    """Pad by joining, since ONNX Runtime merges a Pad of zeros into a MaxPool after it."""
+
+    def end(count: int) -> list[Value]:
+        return [expand(x.like(number), resized(x.shape, axis, count))] if count else []
+
+    return concat([*end(before), x, *end(after)], axis)
+
+
+def whole(node: Node, inputs: Sequence[Value]) -> list[Value]:
+    """Return the first inputs of `node` with all their elements."""
+    return [expand(x, source.shape) for x, source in zip(inputs, node.inputs, strict=False)]
+
+
+def reshape_rule(node: Node, x: Value) -> Value:
+    before = node.inputs[0].shape
+    if product(x.shape) == 1:
+        return reshape(x, ())
+    if [size for size in before if size != 1] != [size for size in node.shape if size != 1]:
+        return reshape(expand(x, before), node.shape)
+    # Only axes of size 1 come and go, so it can stay compact.
+    pairs = zip(ranked(x.shape, len(before)), before, strict=True)
+    own = iter([size for size, full in pairs if full != 1])
+    return reshape(x, tuple(1 if size == 1 else next(own) for size in node.shape))
+
+
+def permute_rule(node: Node, x: Value) -> Value:
+    return transpose(with_rank(x, len(node.shape)), node["axes"])
+
+
+def slice_rule(node: Node, x: Value) -> Value:
+    x = with_rank(x, len(node.shape))
+    for axis, span in enumerate(zip(node["starts"], node.shape, node["steps"], strict=True)):
+        x = x if x.shape[axis] == 1 else narrow(x, axis, *span)
+    return x
+
+
+def concat_rule(node: Node, *parts: Value) -> Value:
+    return concat(whole(node, parts), node["axis"])
+
+
+def update_rule(node: Node, *inputs: Value) -> Value:
+    x, values = whole(node, inputs)
+
+    def updated(x: Value, axis: int) -> Value:
+        """Return `x`, which has the region's sizes before `axis`, with the region replaced."""
+        if axis == x.rank:
+            return values
+        start, count, step = node["starts"][axis], values.shape[axis], node["steps"][axis]
+        inner = updated(narrow(x, axis, start, count, step), axis + 1)
+        if step == 1:
+            end = start + count
+            rest = narrow(x, axis, end, x.shape[axis] - end)
+            return concat([narrow(x, axis, 0, start), inner, rest], axis)
+        places = positions(x.builder, count, start, step)
+        index = expand(reshape(places, resized((1,) * x.rank, axis, count)), inner.shape)
+        return x.builder.add("ScatterElements", [x, index, inner], *x.type, axis=axis)
+
+    return updated(x, 0)
