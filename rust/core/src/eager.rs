@@ -51,6 +51,14 @@ pub(crate) fn run_long<R: Send>(work: usize, f: impl FnOnce() -> R + Send) -> R 
     result.expect("the hook calls its function")
 }
 
+/// Runs `wait` through the hook, even inside a long call.
+pub(crate) fn yielding(mut wait: impl FnMut() + Send) {
+    match HOOK.get() {
+        Some(hook) => hook(&mut wait),
+        None => wait(),
+    }
+}
+
 #[derive(Default)]
 struct Programs {
     /// Each with a bit for each result that is complex.

@@ -18,6 +18,7 @@ pub mod jit;
 pub mod ops;
 pub mod precision;
 pub mod profile;
+pub mod program;
 pub mod routine;
 mod scope;
 mod tensor;

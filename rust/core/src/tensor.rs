@@ -1,6 +1,7 @@
 //! Handles: the only thing in Burnish that changes.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use burnish_ir::{Error, Result, Tuple, bail, error};
 use parking_lot::{Mutex, MutexGuard};
@@ -10,6 +11,14 @@ use crate::ops::{self, Index, Term};
 use crate::scope::{self, Context};
 use crate::value::Data;
 use crate::{Value, batch, device, eager, in_place};
+
+static WAITERS_YIELD: AtomicBool = AtomicBool::new(false);
+
+/// From now on, a replay may call the host language while it holds handles' locks. So a thread that
+/// waits for one has to let the host's other threads run.
+pub(crate) fn let_waiters_yield() {
+    WAITERS_YIELD.store(true, Relaxed);
+}
 
 /// A handle on a [`Value`]. Clones are the same handle.
 #[derive(Clone)]
@@ -65,7 +74,15 @@ impl Tensor {
     }
 
     pub(crate) fn lock(&self) -> MutexGuard<'_, Option<Value>> {
-        self.0.value.lock()
+        loop {
+            match self.0.value.try_lock() {
+                Some(guard) => return guard,
+                None if WAITERS_YIELD.load(Relaxed) => {
+                    eager::yielding(|| drop(self.0.value.lock()))
+                }
+                None => return self.0.value.lock(),
+            }
+        }
     }
 
     /// The value outside any scope.

@@ -6,10 +6,11 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use burnish_ir::{DType, Error, Result, bail, error};
-use safetensors::tensor::Metadata;
+use burnish_ir::{DType, Device, Error, Result, bail, error};
+use safetensors::tensor::{Metadata, TensorInfo};
 use safetensors::{Dtype, SafeTensorError, View};
 
+use crate::value::check_shape;
 use crate::{Host, Value, device, eager};
 
 /// The format's own limit.
@@ -55,7 +56,7 @@ impl View for &Host {
     }
 }
 
-fn file_error(verb: &str, path: &Path, cause: &std::io::Error) -> Error {
+pub(crate) fn file_error(verb: &str, path: &Path, cause: &std::io::Error) -> Error {
     let error = error!(
         File,
         "cannot {verb} {}: {cause}",
@@ -91,19 +92,52 @@ pub fn write(path: &Path, tensors: &[(String, Value)], metadata: TextMap) -> Res
     )
 }
 
+/// The header and the data of a file of real tensors, for a caller that writes more around them.
+pub(crate) fn laid_out(
+    tensors: &[(String, Value)],
+    metadata: TextMap,
+) -> Result<(Vec<u8>, Vec<Host>)> {
+    let (mut hosts, mut listed, mut end) = (Vec::new(), Vec::new(), 0);
+    for (name, value) in tensors {
+        let (host, start) = (value.to_contiguous_host()?, end);
+        end += (&host).data_len();
+        let (dtype, shape) = (View::dtype(&&host), value.shape().to_vec());
+        listed.push((name.clone(), TensorInfo { dtype, shape, data_offsets: (start, end) }));
+        hosts.push(host);
+    }
+    let header = Metadata::new(Some(metadata), listed).expect("the offsets follow from the sizes");
+    let header = serde_json::to_vec(&header).expect("it is plain data");
+    if header.len() as u64 > MAX_HEADER {
+        bail!(Argument, "the header takes {} bytes, and may take {MAX_HEADER}", header.len());
+    }
+    Ok(([&(header.len() as u64).to_le_bytes(), &header[..]].concat(), hosts))
+}
+
 /// The tensors, in the file's order, and the metadata.
 pub fn read(path: &Path) -> Result<(Vec<(String, Value)>, TextMap)> {
+    let unreadable = |cause: std::io::Error| file_error("read", path, &cause);
+    let file = File::open(path).map_err(unreadable)?;
+    let size = file.metadata().map_err(unreadable)?.len();
+    read_from(file, size, path, "safetensors", device::home_for)
+}
+
+/// As [`read`], for the `size` bytes that are left of a file of some `kind`.
+pub(crate) fn read_from(
+    mut file: impl Read + Send,
+    size: u64,
+    path: &Path,
+    kind: &str,
+    home: fn(DType) -> Result<Device>,
+) -> Result<(Vec<(String, Value)>, TextMap)> {
     let unreadable = |cause: std::io::Error| file_error("read", path, &cause);
     let damaged = |why: String| {
         error!(
             Format,
-            "{} is not a whole safetensors file: {why}",
+            "{} is not a whole {kind} file: {why}",
             path.display();
             path = path.display().to_string()
         )
     };
-    let mut file = File::open(path).map_err(unreadable)?;
-    let size = file.metadata().map_err(unreadable)?.len();
     let mut start = Vec::new();
     file.by_ref().take(8).read_to_end(&mut start).map_err(unreadable)?;
     let Ok(header_len) = start[..].try_into().map(u64::from_le_bytes) else {
@@ -144,7 +178,9 @@ pub fn read(path: &Path) -> Result<(Vec<(String, Value)>, TextMap)> {
                 info.dtype
             );
         };
-        let value = Value::from_fill(&info.shape, dtype, device::home_for(dtype)?, |bytes| {
+        check_shape(&info.shape)
+            .map_err(|cause| damaged(format!("tensor {name:?}: {}", cause.reason())))?;
+        let value = Value::from_fill(&info.shape, dtype, home(dtype)?, |bytes| {
             file.read_exact(bytes).map_err(unreadable)
         })?;
         tensors.push((name, value));

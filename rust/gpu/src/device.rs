@@ -345,6 +345,22 @@ impl Backend for Gpu {
         Ok(Box::new(Program::new(self, tasks, scratch)?))
     }
 
+    fn on_cuda_stream(
+        &self,
+        buffers: &[Buffer],
+        f: &mut (dyn FnMut(usize, &[u64]) + Send),
+    ) -> Result<()> {
+        let Some(native) = &self.native else {
+            return Err(error!(Device, "expected a CUDA device"));
+        };
+        let handles: Vec<_> =
+            buffers.iter().map(|it| Memory::of(it).block.handle.clone()).collect();
+        self.launch(|client| {
+            client.check(&handles)?;
+            native.expose(client, &handles, f)
+        })
+    }
+
     fn synchronize(&self) -> Result<()> {
         if self.may_have_faults.load(Relaxed) {
             self.read(Vec::new())?;

@@ -25,6 +25,14 @@ pub trait Native: Send + Sync {
     /// Queues a copy of `bytes` that does not wait for the kernels before it, or returns false.
     fn upload(&self, client: &Client, to: &Handle, bytes: &[u8]) -> Outcome<bool>;
 
+    /// Calls `f` with the stream and the address of each buffer.
+    fn expose(
+        &self,
+        client: &Client,
+        buffers: &[Handle],
+        f: &mut dyn FnMut(usize, &[u64]),
+    ) -> Outcome<()>;
+
     /// Frees the memory that uploads pass through.
     fn release(&self);
 }

@@ -124,6 +124,16 @@ pub trait Backend: Send + Sync {
         Ok(None)
     }
 
+    /// Calls `f` with the device's CUDA stream and the address of each buffer, on the thread that
+    /// has its context, and after all earlier work has been queued there.
+    fn on_cuda_stream(
+        &self,
+        _buffers: &[Buffer],
+        _f: &mut (dyn FnMut(usize, &[u64]) + Send),
+    ) -> Result<()> {
+        crate::bail!(Device, "expected a CUDA device")
+    }
+
     fn synchronize(&self) -> Result<()>;
 
     fn memory_stats(&self) -> Result<MemoryStats>;

@@ -12,6 +12,7 @@ mod functions;
 mod gil;
 mod interrupt;
 mod profile;
+mod programs;
 mod routines;
 mod tensor;
 mod transforms;
@@ -39,6 +40,7 @@ fn _core(m: &Bound<'_, PyModule>) -> PyResult<()> {
     dlpack::register(m)?;
     files::register(m)?;
     profile::register(m)?;
+    programs::register(m)?;
     // PyO3 lists every name there. `burnish/__init__.py` chooses the public ones.
     m.delattr("__all__")
 }

@@ -1,10 +1,10 @@
-//! What the Python side of `vmap`, the loops, `checkpoint` and `custom_vjp` calls. Each function
+//! What the Python side of `vmap`, the loops, `checkpoint`, `custom_vjp` and the collectives calls. Each function
 //! here and each callback takes and gives flat lists of tensors.
 
 use std::sync::Arc;
 
 use burnish_core::routine::{self, Forward, Rule};
-use burnish_core::{Result, Value, batch};
+use burnish_core::{Result, Value, batch, device};
 use pyo3::prelude::*;
 
 use crate::arguments::{Int, Object, Site, value, values};
@@ -155,7 +155,34 @@ fn custom(primal: Py<PyAny>, forward: Py<PyAny>, args: &Object) -> PyResult<Vec<
     })
 }
 
+/// `function` takes `inputs` and gives tensors of the types of `like`, now or at each replay.
+#[pyfunction]
+#[pyo3(signature = (name, function, inputs, like, /))]
+fn host_call(
+    name: String,
+    function: Py<PyAny>,
+    inputs: &Object,
+    like: &Object,
+) -> PyResult<Vec<PyTensor>> {
+    entry("distributed", || {
+        let function = move |args: &[Value]| Python::attach(|py| call(function.bind(py), args));
+        Ok(tensors(routine::host_call(name, Box::new(function), &listed(inputs)?, &listed(like)?)?))
+    })
+}
+
+/// `function` takes the stream, and the addresses of `inputs` and of the results, which it fills.
+#[pyfunction]
+#[pyo3(signature = (function, inputs, like, /))]
+fn on_cuda_stream(function: Py<PyAny>, inputs: &Object, like: &Object) -> PyResult<Vec<PyTensor>> {
+    entry("distributed", || {
+        let queue = |stream: usize, reads: &[u64], writes: &[u64]| {
+            guest(|py| Ok(function.call1(py, (stream, reads, writes)).map(drop)?))
+        };
+        Ok(tensors(device::on_cuda_stream(&listed(inputs)?, &listed(like)?, queue)?))
+    })
+}
+
 pub fn register(m: &Bound<'_, PyModule>) -> PyResult<()> {
-    crate::export!(m: vmap scan cond while_loop checkpoint custom);
+    crate::export!(m: vmap scan cond while_loop checkpoint custom host_call on_cuda_stream);
     Ok(())
 }

@@ -18,7 +18,10 @@ pub fn tensors(values: impl IntoIterator<Item = Value>) -> Vec<PyTensor> {
 }
 
 /// Calls `function` with a list of tensors. It returns a list of results, and anything else.
-fn call_flat<'py>(function: &Object<'py>, args: &[Tensor]) -> Outcome<(Vec<Value>, Object<'py>)> {
+pub fn call_flat<'py>(
+    function: &Object<'py>,
+    args: &[Tensor],
+) -> Outcome<(Vec<Value>, Object<'py>)> {
     let args: Vec<PyTensor> = args.iter().cloned().map(PyTensor).collect();
     let (results, extra): (Object, Object) = function.call1((args,))?.extract()?;
     Ok((values(&results, Site(None))?, extra))

@@ -1,6 +1,7 @@
 //! Which devices exist, and which one is the default.
 
 mod gpus;
+mod stream;
 
 use std::cell::Cell;
 
@@ -8,6 +9,7 @@ use burnish_ir::{Backend, DType, Device, DeviceKind, Kind, Result, bail, error};
 use parking_lot::RwLock;
 
 pub use self::gpus::{kernel_cache, set_nvidia_folders};
+pub use self::stream::on_cuda_stream;
 use crate::eager;
 
 /// Far above any machine's cores, and low enough that a typing slip cannot exhaust the system.

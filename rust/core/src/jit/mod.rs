@@ -9,6 +9,7 @@ mod trace;
 
 use burnish_ir::Layout;
 
+use self::replay::Settings;
 pub use self::replay::{Compiled, Outcome};
 pub(crate) use self::trace::Trace;
 use crate::graph::Graph;
@@ -28,17 +29,34 @@ fn in_trace<R>(trace: Trace, f: impl FnOnce() -> R) -> (R, Trace) {
     (result, *context.trace.expect("only this function ends a trace"))
 }
 
-/// Traces and compiles `function`, which gets a stand-in for each of `args` and returns its
-/// results.
-pub fn compile<T, E: From<Error>>(
+/// Traces `function`, which gets a stand-in for each of `args` and returns its results.
+pub(crate) fn trace<T, E: From<Error>>(
     args: &[Tensor],
     function: impl FnOnce(&[Tensor]) -> Result<(Vec<Value>, T), E>,
-) -> Result<(Compiled, T), E> {
+) -> Result<(Trace, Vec<Value>, T), E> {
     let mut trace = Trace::new();
     let stand_ins = args.iter().map(|arg| trace.argument(arg)).collect::<Result<Vec<_>, _>>()?;
     let (result, trace) = in_trace(trace, || function(&stand_ins));
     let (results, extra) = result?;
-    Ok((Compiled::new(trace, &results)?, extra))
+    Ok((trace, results, extra))
+}
+
+/// Traces and compiles `function`.
+pub fn compile<T, E: From<Error>>(
+    args: &[Tensor],
+    function: impl FnOnce(&[Tensor]) -> Result<(Vec<Value>, T), E>,
+) -> Result<(Compiled, T), E> {
+    let (trace, results, extra) = trace(args, function)?;
+    Ok((Compiled::new(trace, &results, Some(Settings::current()))?, extra))
+}
+
+/// As [`compile`], for a function that neither the default device nor the precision affects.
+pub(crate) fn compile_in_any_context(
+    args: &[Tensor],
+    function: impl FnOnce(&[Tensor]) -> crate::Result<Vec<Value>>,
+) -> crate::Result<Compiled> {
+    let (trace, results, ()) = trace(args, |args| function(args).map(|results| (results, ())))?;
+    Compiled::new(trace, &results, None)
 }
 
 /// The graph of `define`, with a contiguous input of the type of each of `types`.

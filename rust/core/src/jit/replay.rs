@@ -17,9 +17,29 @@ pub struct Compiled {
     arguments: Vec<usize>,
     /// Whether each result is complex. The other outputs are for the written bindings, in order.
     results: Vec<bool>,
+    /// `None` if it does not depend on them.
+    settings: Option<Settings>,
+}
+
+/// What a thread can set that changes a trace.
+pub(super) struct Settings {
     /// `None` if `BURNISH_DEVICE` names one that is missing.
     default_device: Option<Device>,
     precision: Precisions,
+}
+
+impl Settings {
+    pub fn current() -> Settings {
+        Settings { default_device: device::default().ok(), precision: precision::current() }
+    }
+
+    fn mismatch(&self) -> Option<&'static str> {
+        let now = Settings::current();
+        if now.default_device != self.default_device {
+            return Some("the default device changed");
+        }
+        (now.precision != self.precision).then_some("the precision or autocast changed")
+    }
 }
 
 /// A handle that the program reads or writes, and what it was like when traced.
@@ -45,7 +65,11 @@ pub enum Outcome {
 }
 
 impl Compiled {
-    pub(super) fn new(mut trace: Trace, results: &[Value]) -> Result<Compiled> {
+    pub(super) fn new(
+        mut trace: Trace,
+        results: &[Value],
+        settings: Option<Settings>,
+    ) -> Result<Compiled> {
         let mut targets = vec![Target::Any; results.len()];
         let mut outputs = results.to_vec();
         let mut bindings = Vec::new();
@@ -71,7 +95,6 @@ impl Compiled {
         trace.graph.outputs =
             outputs.iter().map(|value| trace.node(value)).collect::<Result<_>>()?;
 
-        let default_device = device::default().ok();
         let needs_tape =
             results.iter().any(autodiff::awaits_backward) || bindings.iter().any(|b| b.tracked);
         let program =
@@ -81,8 +104,7 @@ impl Compiled {
             bindings,
             arguments: trace.arguments,
             results: results.iter().map(|result| result.dtype.is_complex()).collect(),
-            default_device,
-            precision: precision::current(),
+            settings,
         })
     }
 
@@ -98,11 +120,8 @@ impl Compiled {
     }
 
     fn guarded(&self, args: &[Tensor], run: bool) -> Result<Outcome> {
-        if device::default().ok() != self.default_device {
-            return Ok(Outcome::Miss("the default device changed".into()));
-        }
-        if precision::current() != self.precision {
-            return Ok(Outcome::Miss("the precision or autocast changed".into()));
+        if let Some(reason) = self.settings.as_ref().and_then(Settings::mismatch) {
+            return Ok(Outcome::Miss(reason.into()));
         }
         let Some(handles) = self.resolve(args) else {
             return Ok(Outcome::Miss("a different set of its tensors are one and the same".into()));

@@ -92,7 +92,8 @@ pub fn conv(
             );
         }
         let shape =
-            [&[x.shape()[0], outputs], &output_sizes(x, &conv.window, &after, false)?[..]].concat();
+            [&[x.shape()[0], outputs], &output_sizes(x.shape(), &conv.window, &after, false)?[..]]
+                .concat();
         // A backend may pad the input, or in the other direction the output, by the window's reach.
         let padded = (0..axes).map(|d| 2 * (x.shape()[2 + d] + conv.window.padding[d] + after[d]));
         check_shape(

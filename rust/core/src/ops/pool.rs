@@ -13,7 +13,7 @@ use crate::batch::Operands;
 use crate::dispatch::{apply, fused};
 
 /// A window's taps are numbered in float32, which counts exactly up to here.
-const MAX_TAPS: usize = 1 << 24;
+pub(crate) const MAX_TAPS: usize = 1 << 24;
 
 /// Each list has one number, or one for each spatial axis.
 pub struct PoolOptions<'a> {
@@ -54,7 +54,8 @@ fn pooling(
     }
     batched(x, axes, |x| {
         let shape =
-            [&x.shape()[..2], &output_sizes(x, &window, padding, options.ceil_mode)?].concat();
+            [&x.shape()[..2], &output_sizes(x.shape(), &window, padding, options.ceil_mode)?]
+                .concat();
         let settings = settings(&window, &[options.ceil_mode.into()]);
         fused(name, &settings, &[x], |v| define(&v[0].widen()?, &window, &shape)?.cast(dtype))
     })

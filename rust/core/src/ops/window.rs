@@ -5,7 +5,7 @@ use burnish_ir::{Dims, Result, Tuple, Window, bail};
 use crate::Value;
 
 /// Far beyond any real window, and small enough that offsets cannot overflow.
-const MAX_SETTING: i64 = 1 << 20;
+pub(crate) const MAX_SETTING: i64 = 1 << 20;
 
 /// A setting given once or for each of `axes` spatial axes, none below `least`.
 pub(super) fn per_axis(name: &str, given: &[i64], axes: usize, least: i64) -> Result<Dims> {
@@ -46,23 +46,23 @@ pub(super) fn batched(
 
 /// The output's spatial sizes, with `after` as the padding at the far end. With `ceil`, a last
 /// window that hangs over the end counts, unless it would start in the padding.
-pub(super) fn output_sizes(
-    x: &Value,
+pub(crate) fn output_sizes(
+    shape: &[usize],
     window: &Window,
     after: &[usize],
     ceil: bool,
 ) -> Result<Dims> {
     let size = |d: usize| {
-        let (input, stride) = (x.shape()[2 + d], window.stride[d]);
+        let (input, stride) = (shape[2 + d], window.stride[d]);
         let reach = window.size[d].saturating_sub(1) * window.dilation[d] + 1;
         let padded = input + window.padding[d] + after[d] + if ceil { stride - 1 } else { 0 };
         if input == 0 || window.size[d] == 0 || padded < reach {
             bail!(
                 Shape,
                 "a window of {} with dilation {} does not fit an input of {} with padding {}",
-                Tuple(&window.size), Tuple(&window.dilation), Tuple(&x.shape()[2..]),
+                Tuple(&window.size), Tuple(&window.dilation), Tuple(&shape[2..]),
                 Tuple(&window.padding);
-                shape = x.shape(), window = &window.size
+                shape = shape, window = &window.size
             );
         }
         let steps = (padded - reach) / stride;

@@ -109,6 +109,11 @@ impl Body {
         })
     }
 
+    /// Its graph, without what only a transform needs.
+    pub fn flattened(&self) -> Result<Graph> {
+        jit::trace_types(&self.inputs, |inputs| self.apply(inputs))
+    }
+
     fn compiled(&self) -> Result<&Pipeline> {
         if let Some(pipeline) = self.compiled.get() {
             return Ok(pipeline);
@@ -119,8 +124,7 @@ impl Body {
             None => Target::Any,
         };
         let targets: Vec<Target> = self.outputs.iter().enumerate().map(target).collect();
-        let graph = jit::trace_types(&self.inputs, |inputs| self.apply(inputs))?;
-        let pipeline = compiler::compile(graph, &targets)?;
+        let pipeline = compiler::compile(self.flattened()?, &targets)?;
         Ok(self.compiled.get_or_init(|| pipeline))
     }
 

@@ -5,7 +5,7 @@ use std::fmt;
 use burnish_ir::Result;
 
 use super::tracer::Tracer;
-use super::{Body, Call, Routine, in_places};
+use super::{Body, Call, Outline, Routine, in_places};
 use crate::Value;
 use crate::autodiff::{self, Joint};
 
@@ -18,6 +18,14 @@ struct Checkpoint {
 
 pub fn checkpoint(f: impl FnOnce() -> Result<Vec<Value>>) -> Result<Vec<Value>> {
     traced(&[], &[], false, |_| f())
+}
+
+/// `f` of `given`, as a stage of its own.
+pub(crate) fn apart(
+    given: &[Value],
+    f: impl FnOnce(&[Value]) -> Result<Vec<Value>>,
+) -> Result<Vec<Value>> {
+    traced(given, &[], true, f)
 }
 
 fn traced(
@@ -33,6 +41,10 @@ fn traced(
 }
 
 impl Routine for Checkpoint {
+    fn outline(&self) -> Outline {
+        Outline::Body
+    }
+
     fn run(&self, mut inputs: Vec<Value>, _: &[Value]) -> Result<Vec<Value>> {
         self.body.run(&mut inputs)
     }
@@ -67,7 +79,7 @@ impl Joint for Checkpoint {
     ) -> Result<Vec<Option<Value>>> {
         let pull =
             |inputs: &[Value]| autodiff::pull(inputs, wanted, cotangents, |x| self.body.apply(x));
-        Ok(in_places(wanted, traced(inputs, &[], true, pull)?))
+        Ok(in_places(wanted, apart(inputs, pull)?))
     }
 }
 

@@ -5,7 +5,7 @@ use std::fmt;
 use burnish_ir::{DType, IndexRule, Result, Tuple, bail};
 
 use super::tracer::{Tracer, check_types};
-use super::{Body, Call, Routine, in_places, typed};
+use super::{Body, Call, Outline, Routine, in_places, typed};
 use crate::Value;
 use crate::autodiff::{self, Joint};
 use crate::ops::{self, Over};
@@ -85,6 +85,10 @@ pub(super) fn merge(active: &Value, a: &Value, b: &Value) -> Result<Value> {
 }
 
 impl Routine for Cond {
+    fn outline(&self) -> Outline {
+        Outline::Cond
+    }
+
     fn run(&self, mut inputs: Vec<Value>, _: &[Value]) -> Result<Vec<Value>> {
         self.0[usize::from(inputs[0].item()?.is_zero())].run(&mut inputs[1..])
     }

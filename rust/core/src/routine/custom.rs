@@ -6,7 +6,7 @@ use std::sync::Arc;
 use burnish_ir::{Result, bail};
 
 use super::tracer::Tracer;
-use super::{Body, Call, Routine};
+use super::{Body, Call, Outline, Routine};
 use crate::autodiff::{self, Joint};
 use crate::{Value, batch, ops, scope};
 
@@ -192,6 +192,10 @@ impl Rule for Recorded {
 struct Kept(Arc<Recorded>);
 
 impl Routine for Kept {
+    fn outline(&self) -> Outline {
+        Outline::Body
+    }
+
     fn instead(&self, inputs: &[Value], is_recorded: bool) -> Result<Option<Vec<Value>>> {
         let is_batched = inputs.iter().any(|input| batch::level_of(input).is_some());
         (is_recorded || is_batched).then(|| custom(self.0.clone(), inputs)).transpose()

@@ -4,7 +4,7 @@ use std::fmt;
 
 use burnish_ir::{DType, Device, Result, Tuple, bail};
 
-use super::{Call, Routine, typed};
+use super::{Call, Outline, Routine, typed};
 use crate::Value;
 use crate::autodiff::Joint;
 use crate::host::Blank;
@@ -28,6 +28,10 @@ fn transform(pairs: &Value, inverse: bool) -> Result<Value> {
 }
 
 impl Routine for Fourier {
+    fn outline(&self) -> Outline {
+        Outline::Fourier { inverse: self.inverse }
+    }
+
     fn run(&self, inputs: Vec<Value>, results: &[Value]) -> Result<Vec<Value>> {
         let pairs = &inputs[0];
         if pairs.numel() == 0 {

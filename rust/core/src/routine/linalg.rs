@@ -5,7 +5,7 @@ use std::fmt;
 use burnish_ir::{DType, Device, Error, Result, Tuple, bail, error};
 use burnish_linalg::{Failure, Job, Kind};
 
-use super::{Call, Routine, linalg_derivatives, widened};
+use super::{Call, Outline, Routine, linalg_derivatives, widened};
 use crate::autodiff::Joint;
 use crate::host::Blank;
 use crate::value::check_shape;
@@ -128,6 +128,10 @@ impl Linalg {
 }
 
 impl Routine for Linalg {
+    fn outline(&self) -> Outline {
+        Outline::Linalg { kind: self.kind, complex: self.complex }
+    }
+
     fn run(&self, inputs: Vec<Value>, results: &[Value]) -> Result<Vec<Value>> {
         let shape = &inputs[0].shape()[..inputs[0].rank() - usize::from(self.complex)];
         let (stack, &[rows, columns]) = shape.split_last_chunk().expect("it has two axes");

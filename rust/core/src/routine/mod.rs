@@ -1,7 +1,7 @@
 //! Routines: operations with several results that the core itself carries out, between kernels.
 //!
 //! They are the loops and branches, which hold traced functions as *bodies*, and the calls of
-//! linear algebra and Fourier transforms on the host. Like a primitive, each has a derivative and a
+//! linear algebra, Fourier transforms and the host language. Like a primitive, each has a derivative and a
 //! batching rule, written in our own operations. They see only real values.
 
 mod body;
@@ -9,6 +9,7 @@ mod checkpoint;
 mod cond;
 mod custom;
 mod fourier;
+mod host;
 mod linalg;
 mod linalg_derivatives;
 mod scan;
@@ -23,18 +24,45 @@ use burnish_ir::{Device, Result};
 pub use burnish_linalg::Kind as Decomposition;
 
 use self::body::Body;
+pub(crate) use self::checkpoint::apart;
 pub use self::checkpoint::checkpoint;
 pub use self::cond::cond;
 pub use self::custom::{Backward, Forward, Rule, custom};
 pub use self::fourier::fourier;
+pub use self::host::host_call;
 pub use self::linalg::decompose;
 pub use self::scan::scan;
 pub use self::while_loop::while_loop;
 use crate::autodiff::{self, Joint, in_places};
+use crate::graph::Graph;
 use crate::profile::{self, Kernel};
 use crate::{Value, batch, eager, scope};
 
+/// What a routine is, apart from its bodies, for a file to store.
+pub(crate) enum Outline {
+    Scan {
+        carries: usize,
+        sequences: usize,
+        length: usize,
+        reverse: bool,
+    },
+    While,
+    Cond,
+    /// It only runs its body.
+    Body,
+    Fourier {
+        inverse: bool,
+    },
+    Linalg {
+        kind: Decomposition,
+        complex: bool,
+    },
+    Host,
+}
+
 trait Routine: Joint + fmt::Display {
+    fn outline(&self) -> Outline;
+
     /// Carries it out, on inputs that are in memory or are splats.
     fn run(&self, inputs: Vec<Value>, results: &[Value]) -> Result<Vec<Value>>;
 
@@ -126,6 +154,15 @@ impl Call {
         let bytes = inputs.iter().chain(&*self.results).map(|x| x.numel() * x.dtype.size()).sum();
         let kernel = || Kernel::plain(&self.to_string(), operands, Device::CPU, bytes);
         profile::timed(Device::CPU, kernel, || self.routine.run(inputs, &self.results))
+    }
+
+    pub fn outline(&self) -> Outline {
+        self.routine.outline()
+    }
+
+    /// The graph of one of its bodies, as it is compiled.
+    pub fn body(&self, at: usize) -> Result<Graph> {
+        self.routine.bodies()[at].flattened()
     }
 
     pub fn retained_bytes(&self) -> usize {

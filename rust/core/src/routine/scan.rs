@@ -8,7 +8,7 @@ use burnish_ir::{
 };
 
 use super::tracer::{Tracer, check_types};
-use super::{Body, Call, Routine, typed, widened};
+use super::{Body, Call, Outline, Routine, typed, widened};
 use crate::autodiff::{self, Joint};
 use crate::interrupt::Watch;
 use crate::value::{Data, check_shape};
@@ -125,6 +125,11 @@ impl Stack {
 }
 
 impl Routine for Scan {
+    fn outline(&self) -> Outline {
+        let Turns { carries, sequences, length, reverse } = self.turns;
+        Outline::Scan { carries, sequences, length, reverse }
+    }
+
     fn run(&self, mut inputs: Vec<Value>, results: &[Value]) -> Result<Vec<Value>> {
         let Turns { carries, length, reverse, .. } = self.turns;
         let stacks = results[carries..].iter().map(Stack::new).collect::<Result<Vec<_>>>()?;

@@ -7,7 +7,7 @@ use burnish_ir::{Result, bail};
 
 use super::cond::{any, merge, only_active, predicate};
 use super::tracer::{Tracer, check_types};
-use super::{Body, Call, Routine, widened};
+use super::{Body, Call, Outline, Routine, widened};
 use crate::Value;
 use crate::autodiff::Joint;
 use crate::interrupt::Watch;
@@ -53,6 +53,10 @@ impl While {
 }
 
 impl Routine for While {
+    fn outline(&self) -> Outline {
+        Outline::While
+    }
+
     fn run(&self, mut inputs: Vec<Value>, results: &[Value]) -> Result<Vec<Value>> {
         let mut watch = Watch::after(Duration::ZERO);
         while !inputs[0].item()?.is_zero() {

@@ -174,6 +174,17 @@ impl Native for Cuda {
             .map_err(|error| failure("an upload", error.0))
     }
 
+    fn expose(
+        &self,
+        client: &Client,
+        buffers: &[Handle],
+        f: &mut dyn FnMut(usize, &[u64]),
+    ) -> Outcome<()> {
+        let (stream, (addresses, _pins)) = (self.stream(client)?, addresses(client, buffers)?);
+        f(stream.0.expose_provenance(), &addresses);
+        Ok(())
+    }
+
     fn release(&self) {
         self.stages.lock().clear();
     }
