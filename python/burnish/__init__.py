@@ -266,15 +266,18 @@ from burnish._transforms.gradients import grad, value_and_grad, vjp
 from burnish._transforms.jacobians import hessian, jacfwd, jacrev, jvp
 
 if _typing.TYPE_CHECKING:
-    from burnish import models
+    from burnish import distributed, models, serve
+    from burnish._export import Program, export, load_program
     from burnish._quantize import quantize
 else:
-    # Few programs need these two, so they are imported at first use.
+    # Few programs need these, so they are imported at first use.
     def __getattr__(name):
         import importlib
 
-        if name == "models":
-            return importlib.import_module("burnish.models")
+        if name in ("distributed", "models", "serve"):
+            return importlib.import_module(f"burnish.{name}")
+        if name in ("Program", "export", "load_program"):
+            return getattr(importlib.import_module("burnish._export"), name)
         if name == "quantize":
             return importlib.import_module("burnish._quantize").quantize
         raise AttributeError(f"module 'burnish' has no attribute {name!r}")
@@ -297,6 +300,7 @@ __all__ = [
     "MissingExtra",
     "OutOfMemory",
     "Overloaded",
+    "Program",
     "ShapeError",
     "Tensor",
     "TraceError",
@@ -381,6 +385,7 @@ __all__ = [
     "diag",
     "diagonal",
     "diff",
+    "distributed",
     "divide",
     "dot",
     "dynamic_slice",
@@ -398,6 +403,7 @@ __all__ = [
     "exp2",
     "expand_dims",
     "expm1",
+    "export",
     "eye",
     "fft",
     "finfo",
@@ -440,6 +446,7 @@ __all__ = [
     "linalg",
     "linspace",
     "load",
+    "load_program",
     "log",
     "log1p",
     "log2",
@@ -506,6 +513,7 @@ __all__ = [
     "save",
     "scan",
     "searchsorted",
+    "serve",
     "set_default_device",
     "set_num_threads",
     "sigmoid",

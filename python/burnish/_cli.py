@@ -11,21 +11,30 @@ from burnish import _core
 from burnish._errors import BurnishError
 from burnish._smoke import smoke_test
 from burnish._summary import summary
+from burnish.serve import _command as serving
 
 _SMOKE_TEST = "check values, a gradient and a compiled training step"
 _GENERATE = "continue a prompt with a language model, or answer it if the model has a chat template"
+_INSPECT = "check a .burnish program, and describe it"
+_SERVE = "answer requests for a .burnish program over HTTP, in the Open Inference Protocol"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run `burnish`, and return its exit status."""
-    description = "Inspect a Burnish installation, or run a language model."
+    description = "Inspect a Burnish installation or a program, serve one, or run a language model."
     parser = argparse.ArgumentParser(prog="burnish", description=description)
     parser.add_argument("--version", action="version", version=f"Burnish {_core.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="print versions, devices and missing backends")
     _add_device(commands.add_parser("smoke-test", help=_SMOKE_TEST, description=_SMOKE_TEST))
     _add_generate(commands.add_parser("generate", help=_GENERATE, description=_GENERATE))
+    _add_inspect(commands.add_parser("inspect", help=_INSPECT, description=_INSPECT))
+    serving.add_arguments(commands.add_parser("serve", help=_SERVE, description=_SERVE))
     arguments = parser.parse_args(argv)
+    if arguments.command == "inspect":
+        return _run_inspect(arguments)
+    if arguments.command == "serve":
+        return serving.run(arguments)
     if arguments.command == "generate":
         return _run_generate(arguments)
     if arguments.command == "smoke-test":
@@ -50,6 +59,22 @@ def _run_smoke_test(device: str | None) -> int:
         print(smoke_test(device))
     except BurnishError as error:
         print(f"FAILED: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _add_inspect(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="what bn.export wrote")
+    parser.add_argument("--tensors", action="store_true", help="also list each tensor")
+
+
+def _run_inspect(arguments: argparse.Namespace) -> int:
+    from burnish._export.inspection import describe
+
+    try:
+        print(describe(arguments.file, tensors=arguments.tensors))
+    except BurnishError as error:
+        print(f"error: {error}", file=sys.stderr)
         return 1
     return 0
 

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
 from burnish._errors import FileError
@@ -34,3 +34,24 @@ def replacing(target: str, old: os.stat_result | None) -> Iterator[BinaryIO]:
     finally:
         with contextlib.suppress(OSError):
             os.unlink(temporary)
+
+
+def write_atomically(op: str, path: str, write: Callable[[str], None]) -> None:
+    """Have the core `write` a new file by its name, and put that in the place of `path`."""
+    try:
+        # Writing through a link replaces the file that it points to, as `open` would.
+        target = os.path.realpath(path)
+        old = os.stat(target) if os.path.exists(target) else None
+        if path.endswith(os.sep) or (old is not None and not stat.S_ISREG(old.st_mode)):
+            raise FileError(op, f"cannot write {path}: not a regular file", {"path": path})
+        with replacing(target, old) as file:
+            try:
+                write(file.name)
+            except FileError as error:
+                details = {**error.details, "path": path}
+                raise FileError(op, error.reason.replace(file.name, path), details) from None
+    except FileError:
+        raise
+    except OSError as error:
+        details = {"path": path, "errno": error.errno}
+        raise FileError(op, f"cannot write {path}: {error.strerror}", details) from error

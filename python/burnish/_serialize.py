@@ -6,7 +6,6 @@ and the other values are JSON in the file's metadata. `docs/files.md` specifies 
 
 import math
 import os
-import stat
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,7 +15,7 @@ from burnish import _core, _names
 from burnish._arguments import listed
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, DTypeError, FileError, FormatError
-from burnish._files import replacing
+from burnish._files import write_atomically
 from burnish.nn._module import Module
 from burnish.optim._optimizer import Optimizer
 
@@ -51,14 +50,8 @@ def save(path: str | os.PathLike[str], model_or_dict: Module | Mapping[Any, Any]
         )
     tensors: dict[str, Tensor] = {}
     tree = json.dumps(_encode(model_or_dict, "", tensors, 0), separators=(",", ":"))
-    try:
-        _write_atomically(path, tensors, {_VERSION_KEY: str(_VERSION), _TREE_KEY: tree})
-    except FileError:
-        raise
-    except OSError as error:
-        raise FileError(
-            "save", f"cannot write {path}: {error.strerror}", {"path": path, "errno": error.errno}
-        ) from error
+    metadata = {_VERSION_KEY: str(_VERSION), _TREE_KEY: tree}
+    write_atomically("save", path, lambda new: _core.write_safetensors(new, tensors, metadata))
 
 
 def load(path: str | os.PathLike[str]) -> dict[Any, Any]:
@@ -182,18 +175,3 @@ def _decode(node: object, tensors: dict[str, Tensor]) -> object:
 
 def _is_pair(pair: object) -> bool:
     return isinstance(pair, list) and len(pair) == 2 and isinstance(pair[0], str | int)
-
-
-def _write_atomically(path: str, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
-    # Writing through a link replaces the file that it points to, as `open` would.
-    target = os.path.realpath(path)
-    old = os.stat(target) if os.path.exists(target) else None
-    if path.endswith(os.sep) or (old is not None and not stat.S_ISREG(old.st_mode)):
-        raise FileError("save", f"cannot write {path}: not a regular file", {"path": path})
-
-    with replacing(target, old) as file:
-        try:
-            _core.write_safetensors(file.name, tensors, metadata)
-        except FileError as error:
-            details = {**error.details, "path": path}
-            raise FileError("save", error.reason.replace(file.name, path), details) from None

@@ -8,8 +8,9 @@ from typing import Any
 from burnish import _core, _names, nn
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, BurnishError
+from burnish._files import write_atomically
 from burnish._quantize import packed_state
-from burnish._serialize import _write_atomically, as_path
+from burnish._serialize import as_path
 from burnish.models._bert import BERT
 from burnish.models._config import LanguageConfig
 from burnish.models._families import Model, family_of
@@ -66,7 +67,10 @@ def save(path: str | os.PathLike[str], model: nn.Module) -> None:
     with writing(_OP, folder):
         folder.mkdir(parents=True, exist_ok=True)
         # A new file takes the old one's place, so a model that maps the old one is unharmed.
-        _write_atomically(str(folder / WEIGHTS), tensors, {"format": "pt", VERSION_KEY: VERSION})
+        metadata = {"format": "pt", VERSION_KEY: VERSION}
+        write_atomically(
+            _OP, str(folder / WEIGHTS), lambda new: _core.write_safetensors(new, tensors, metadata)
+        )
         (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n", "utf-8")
     if (tokenizer := getattr(model, "tokenizer", None)) is not None:
         tokenizer.save(folder)

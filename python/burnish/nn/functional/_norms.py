@@ -166,7 +166,9 @@ def batch_norm(
     y = _core.normalize(x, axes, _reshaped(scale, each), _reshaped(shift, each), eps, True)
     if mean is not None and var is not None and count:
         seen = widened(_core.stop_gradient(x))
-        unbiased = seen.var(axes) * (count / (count - 1))
+        biased = seen.var(axes)
+        # `export` can state `count - 1` for any batch size, and not a ratio of two counts.
+        unbiased = biased + biased / (count - 1)
         for running, value in ((mean, seen.mean(axes)), (var, unbiased)):
             moved = (1 - momentum) * widened(running) + momentum * value
             running.assign(cast(moved, running.dtype))

@@ -1,0 +1,88 @@
+"""What an exported program calls its inputs, its outputs and its tensors."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from burnish import _names, _tree
+from burnish._core import Tensor
+from burnish._errors import ArgumentError
+from burnish._watch import Watched
+from burnish.nn._module import Module
+from burnish.optim._optimizer import Optimizer
+
+
+def leaf_names(structure: _tree.Structure, name: str) -> Iterator[str]:
+    """Yield the dotted path of each leaf of a tree that is called `name`."""
+    if structure is None:
+        yield name
+        return
+    keys = structure.keys or getattr(structure.kind, "_fields", range(len(structure.children)))
+    for key, child in zip(keys, structure.children, strict=True):
+        yield from leaf_names(child, _names.join(name, key))
+
+
+def of_arguments(function: Callable[..., Any], args: tuple[Any, ...]) -> list[str]:
+    """Name each leaf of `args` after the parameter that takes it."""
+    names = []
+    try:
+        signature = inspect.signature(
+            function.forward if isinstance(function, Module) else function
+        )
+    except ValueError:
+        pass
+    else:
+        parameters = signature.parameters.values()
+        names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    names += [f"input_{at}" for at in range(len(names), len(args))]
+    trees = zip(args, names, strict=False)
+    return [leaf for arg, name in trees for leaf in leaf_names(_tree.flatten(arg)[1], name)]
+
+
+def of_result(structure: _tree.Structure, count: int) -> tuple[list[str], str]:
+    """Return the name of each leaf of a result, and how a program gives them back."""
+    if structure is None:
+        return ["output"], "tensor"
+    if issubclass(structure.kind, dict) or dataclasses.is_dataclass(structure.kind):
+        return list(leaf_names(structure, "")), "dict"
+    if hasattr(structure.kind, "_fields"):
+        return list(leaf_names(structure, "")), "tuple"
+    return [f"output_{at}" for at in range(count)], "tuple"
+
+
+def chosen(argument: str, given: Sequence[str] | None, defaults: list[str]) -> list[str]:
+    """Return the names that the user gave as `argument`, or else `defaults`."""
+    names = defaults if given is None else [given] if isinstance(given, str) else list(given)
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(f"export: {argument} must be strings, got {names!r}")
+    if len(names) != len(defaults):
+        reason = f"expected {argument} to name the {len(defaults)} tensors {defaults}, got {names}"
+        raise ArgumentError("export", reason, {"argument": argument})
+    if len(set(names)) < len(names) or not all(name and name.isprintable() for name in names):
+        reason = f"expected {argument} to be distinct, printable and not empty, got {names}"
+        raise ArgumentError("export", reason, {"argument": argument})
+    return names
+
+
+def of_tensors(used: list[Watched]) -> list[tuple[Tensor, str]]:
+    """Name the handles of the modules, optimizers and generators that a trace has used.
+
+    Those of a lone model are named as in its `state_dict`.
+    """
+    modules = [each for each in used if isinstance(each, Module)]
+    inner = {id(child) for each in modules for name, child in each._walk() if name}
+    models = [each for each in modules if id(each) not in inner] or modules[:1]
+    optimizers = [each for each in used if isinstance(each, Optimizer)]
+    others = [each for each in used if not isinstance(each, Module | Optimizer)]
+
+    named = []
+    for at, model in enumerate(models):
+        prefix = f"model_{at}" if models[1:] else ""
+        named += [(x, _names.join(prefix, name)) for name, x in model._tensors(unsaved=True)]
+    for kind, owners in (("optimizer", optimizers), ("random", others)):
+        for at, owner in enumerate(owners):
+            attributes = {key.lstrip("_"): value for key, value in vars(owner).items()}
+            leaves = _names.named_leaves({f"{kind}_{at}" if owners[1:] else kind: attributes})
+            named += [(x, name) for name, x in leaves if isinstance(x, Tensor)]
+    return named
