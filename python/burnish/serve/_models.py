@@ -1,0 +1,221 @@
+"""A function, a module and a program, behind one way of calling them."""
+
+import os
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from burnish import _core, _tree
+from burnish._core import Device, DType, Tensor
+from burnish._devices import use_device
+from burnish._errors import DTypeError, ShapeError
+from burnish._export.program import Program
+from burnish._jit import Jitted, jit
+from burnish.nn._module import Module
+from burnish.train._common import in_mode
+
+# For each argument of a call: its keyword, or its position if it has none.
+Names = tuple[int | str, ...]
+
+
+class Outputs(NamedTuple):
+    """What a call returned, with its tensors on the CPU."""
+
+    leaves: list[Tensor]
+    structure: _tree.Structure
+
+
+class _Locks:
+    """What the batchers of one process take turns at."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.modes = threading.RLock()
+        self.gpu = threading.RLock()
+
+
+_locks = _Locks()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_locks.reset)
+
+
+class Model:
+    """A function of a batch, which is called as it is."""
+
+    # Why its rows are known not to be independent, if they are.
+    obstacle: str | None = None
+
+    def __init__(self, function: Callable[..., Any], device: Device) -> None:
+        self._function, self.device = function, device
+
+    def run(self, names: Names, inputs: list[Tensor]) -> Outputs:
+        """Call the model, and wait for its results and for any error that the device has kept."""
+        with self._turn(), use_device(self.device):
+            try:
+                # New handles, since the model may assign to them and these may have to run again.
+                given = list(zip(names, (x.to(self.device).copy() for x in inputs), strict=True))
+                args = [x for name, x in given if isinstance(name, int)]
+                kwargs = {name: x for name, x in given if isinstance(name, str)}
+                leaves, structure = _tree.flatten(self._select(inputs)(*args, **kwargs))
+                self._check(leaves, inputs)
+                return Outputs([_core.asarray(x, device="cpu") for x in leaves], structure)
+            finally:
+                # Left on the device, an error would be raised for the next batch.
+                _core.synchronize(self.device)
+
+    def as_batch(self, name: int | str, example: object) -> Tensor:
+        """Return a copy of one argument of an example, as a batch of one."""
+        return _copy(example, self._dtype(name))[None]
+
+    def as_example(self, outputs: Outputs) -> Any:
+        """Return the result for a batch of one without its batch axis."""
+        return _tree.unflatten(outputs.structure, [_only_row(x) for x in outputs.leaves])
+
+    def _dtype(self, name: int | str) -> DType | None:
+        return None
+
+    def _select(self, inputs: list[Tensor]) -> Callable[..., Any]:
+        return self._function
+
+    def _turn(self) -> AbstractContextManager[object]:
+        # A function may itself wait for another batcher, so it holds no lock.
+        return nullcontext()
+
+    def _check(self, leaves: list[Any], inputs: list[Tensor]) -> None:
+        for leaf in leaves:
+            if not isinstance(leaf, Tensor | np.ndarray):
+                reason = f"expected the model to return tensors, got {type(leaf).__name__}"
+                raise DTypeError("Batcher", f"{reason}; return one with a row for each example")
+        check_rows(leaves, len(inputs[0]))
+
+
+class _Compiled(Model):
+    def _turn(self) -> AbstractContextManager[object]:
+        # A GPU gives a bad index's error to whichever thread reads next.
+        return nullcontext() if self.device.kind == "cpu" else _locks.gpu
+
+
+class ModuleModel(_Compiled):
+    """A module, which is compiled in evaluation mode."""
+
+    def __init__(self, module: Module) -> None:
+        def forward(*args: Tensor, **kwargs: Tensor) -> Any:
+            # This runs only while tracing, so a replay leaves the modes alone.
+            with _locks.modes:
+                if any(each.training for each in module.modules()):
+                    with in_mode(module, training=False):
+                        return module(*args, **kwargs)
+            return module(*args, **kwargs)
+
+        parameters = list(module.parameters().values())
+        tensors = [*parameters, *module.buffers().values()]
+        super().__init__(forward, tensors[0].device if tensors else _core.default_device())
+        dtypes = {p.dtype for p in parameters}
+        self._floats = dtypes.pop() if len(dtypes) == 1 else _core.float32
+        # One for each size of batch, so that `jit` warns only of many shapes of example.
+        self._jitted: dict[int, Jitted[..., Any]] = {}
+
+    def _dtype(self, name: int | str) -> DType | None:
+        return self._floats
+
+    def _select(self, inputs: list[Tensor]) -> Callable[..., Any]:
+        rows = len(inputs[0])
+        if rows not in self._jitted:
+            self._jitted[rows] = jit(self._function)
+        return self._jitted[rows]
+
+
+class ProgramModel(_Compiled):
+    """An exported program, which says what it takes and gives."""
+
+    def __init__(self, program: Program) -> None:
+        super().__init__(program, program.device)
+        self.program, self.obstacle = program, _obstacle(program)
+        self._inputs = {
+            key: spec
+            for position, (name, spec) in enumerate(program.inputs.items())
+            for key in (position, name)
+        }
+
+    def as_batch(self, name: int | str, example: object) -> Tensor:
+        if name not in self._inputs:
+            # The program names the mistake.
+            return _copy(example, None)
+        dtype, shape = self._inputs[name]
+        if dtype.kind in "iuf" and _is_plain(example) and _copy(example, None).dtype.kind == "i":
+            copy = _core.asarray(example, dtype, device="cpu")
+        else:
+            copy = _copy(example, dtype if dtype.kind == "f" else None)
+        return copy[None] if shape[:1] == (None,) else copy
+
+    def as_example(self, outputs: Outputs) -> Any:
+        leaves = [
+            _only_row(x) if shape[:1] == (None,) and len(x) == 1 else x
+            for x, (_, shape) in zip(outputs.leaves, self.program.outputs.values(), strict=True)
+        ]
+        return _tree.unflatten(outputs.structure, leaves)
+
+    def _check(self, leaves: list[Any], inputs: list[Tensor]) -> None:
+        pass
+
+
+def wrap(model: object) -> Model:
+    """Return the `Model` for what `Batcher` was given."""
+    if isinstance(model, Program):
+        return ProgramModel(model)
+    if isinstance(model, Module):
+        return ModuleModel(model)
+    if not callable(model):
+        got = type(model).__name__
+        raise TypeError(f"Batcher: model must be a module, a function or a Program, got {got}")
+    return Model(model, _core.default_device())
+
+
+def check_rows(outputs: list[Tensor], rows: int) -> None:
+    """Raise unless each output has a row for each row of the batch."""
+    for x in outputs:
+        if x.shape[:1] != (rows,):
+            raise ShapeError(
+                "Batcher",
+                f"expected an output with the batch's {rows} rows on its first axis, got shape "
+                f"{x.shape}; submit one example with no batch axis, and return a row for each",
+                {"shape": x.shape, "rows": rows},
+            )
+
+
+def _obstacle(program: Program) -> str | None:
+    if program.writes:
+        return "the program writes state"
+    if not any(None in spec.shape for spec in program.inputs.values()):
+        return "the program has a fixed batch"
+    for kind, specs in (("input", program.inputs), ("output", program.outputs)):
+        for name, (_, shape) in specs.items():
+            if shape[:1] != (None,) or None in shape[1:]:
+                return f"the {kind} {name!r} does not have the batch on axis 0 alone"
+    return None
+
+
+def _only_row(x: Tensor) -> Tensor:
+    """Return it in memory of its own. A view would keep its whole batch for as long as it lives."""
+    return _core.frombuffer(x.tobytes(), x.dtype, device="cpu").reshape(x.shape[1:])
+
+
+def _is_plain(example: object) -> bool:
+    """Whether it is Python's own numbers, which have no dtype."""
+    return isinstance(example, int | float | list | tuple)
+
+
+def _copy(example: object, floats: DType | None) -> Tensor:
+    """Copy a tensor where it is, or host data to the CPU with its doubles as `floats`."""
+    if isinstance(example, Tensor):
+        return _core.asarray(_core.stop_gradient(example), copy=True)
+    copy = _core.asarray(example, device="cpu", copy=True)
+    is_double = copy.dtype == _core.float64 or (copy.dtype.kind == "f" and _is_plain(example))
+    if floats is not None and is_double and copy.dtype != floats:
+        return _core.asarray(example, floats, device="cpu", copy=True)
+    return copy

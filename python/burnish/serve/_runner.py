@@ -1,0 +1,127 @@
+"""Running requests as one batch, and giving each its own rows or its own error."""
+
+import logging
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+from burnish import _core
+from burnish._core import Tensor
+from burnish.serve import _independence
+from burnish.serve._models import Model, Names, Outputs, ProgramModel, check_rows
+
+log = logging.getLogger("burnish.serve")
+
+# How many kinds of request are remembered as tested. One that is forgotten is tested again.
+_KINDS_KEPT = 1024
+
+
+class Request:
+    """The arguments of one call, which have `rows` rows. Only those of one `kind` can be joined."""
+
+    __slots__ = ("inputs", "kind", "names", "rows")
+
+    def __init__(self, names: Names, inputs: list[Tensor], rows: int) -> None:
+        self.names, self.inputs, self.rows = names, inputs, rows
+        self.kind: Hashable = (names, *[(x.dtype, x.shape[1:], x.device) for x in inputs])
+
+
+class Runner:
+    """Runs batches for one thread. `observe` is told how many rows each one had, before padding."""
+
+    def __init__(
+        self, model: Model, max_batch_size: int, observe: Callable[[int], Any] = lambda rows: None
+    ) -> None:
+        self._model, self._observe = model, observe
+        # What a kind's test showed: "alike" if it passed on equal rows, which proves less.
+        self._tested: dict[Hashable, str] = {}
+        self._size = max_batch_size
+        if max_batch_size > 1 and isinstance(model, ProgramModel):
+            obstacle = model.obstacle or _independence.rehearse(model, max_batch_size)
+            if obstacle:
+                log.warning("requests will run one by one: %s", obstacle)
+                self._size = 1
+
+    def capacity(self, kind: Hashable) -> int:
+        """Return how many rows a batch may have. With 1, each request runs alone and as it came."""
+        return 1 if self._tested.get(kind) == "dependent" else self._size
+
+    def run(self, batch: list[Request]) -> Iterator[Outputs | BaseException]:
+        """Yield the outcome of each request, in order. They are all of one kind."""
+        outcomes: list[Outputs] | list[BaseException] | None
+        try:
+            outcomes = self._attempt(batch)
+        except BaseException as error:
+            outcomes = [error] if len(batch) == 1 else None
+        # This is outside the handler, so that no error has another request's as its context.
+        if outcomes is None:
+            half = len(batch) // 2
+            yield from self.run(batch[:half])
+            yield from self.run(batch[half:])
+        else:
+            yield from outcomes
+
+    def _attempt(self, batch: list[Request]) -> list[Outputs] | None:
+        """Return each request's results, or `None` if several have to be run apart."""
+        first, rows = batch[0], sum(request.rows for request in batch)
+        if rows > 1 and self.capacity(first.kind) > 1 and (merged := self._merged(batch, rows)):
+            self._observe(rows)
+            return list(_split(merged, batch))
+        if len(batch) > 1:
+            return None
+        outputs = self._model.run(first.names, first.inputs)
+        self._observe(rows)
+        return [outputs]
+
+    def _merged(self, batch: list[Request], rows: int) -> Outputs | None:
+        """Run all the rows, in several pieces if a single request has more than a batch holds."""
+        columns = [_join(column) for column in zip(*(each.inputs for each in batch), strict=True)]
+        pieces = []
+        for start in range(0, rows, self._size):
+            count = min(self._size, rows - start)
+            size = min(1 << (count - 1).bit_length(), self._size)
+            # Zeros may be no valid input, so the padding repeats a real row.
+            inputs = [_padded(x[start : start + count], size) for x in columns]
+            outputs = self._model.run(batch[0].names, inputs)
+            check_rows(outputs.leaves, size)
+            if size > 1 and not self._is_independent(batch[0], inputs, outputs):
+                return None
+            pieces.append([x[:count] for x in outputs.leaves])
+        return Outputs([_join(parts) for parts in zip(*pieces, strict=True)], outputs.structure)
+
+    def _is_independent(self, request: Request, inputs: list[Tensor], outputs: Outputs) -> bool:
+        """Test the first batch of each kind against its rows alone."""
+        known = self._tested.get(request.kind)
+        if known == "independent":
+            return True
+        alike = _independence.unlike_first(inputs) is None
+        if alike and known == "alike":
+            return True
+        verdict = _independence.agrees(self._model, request.names, inputs, outputs)
+        if verdict is None:
+            return False
+        if len(self._tested) == _KINDS_KEPT:
+            self._tested = {}
+        if verdict:
+            self._tested[request.kind] = "alike" if alike else "independent"
+        else:
+            self._tested[request.kind] = "dependent"
+            shapes = ", ".join(str(x.shape[1:]) for x in inputs)
+            reason = _independence.DEPENDENT
+            log.warning("requests with rows of shape %s will run one by one: %s", shapes, reason)
+        return verdict
+
+
+def _join(parts: tuple[Tensor, ...]) -> Tensor:
+    return parts[0] if len(parts) == 1 else _core.concat(parts)
+
+
+def _padded(x: Tensor, size: int) -> Tensor:
+    return _join((x, *[x[-1:]] * (size - len(x))))
+
+
+def _split(outputs: Outputs, batch: list[Request]) -> Iterator[Outputs]:
+    start = 0
+    for request in batch:
+        own = [x[start : start + request.rows] for x in outputs.leaves]
+        yield Outputs(own, outputs.structure)
+        start += request.rows

@@ -1,0 +1,148 @@
+"""Requests are merged and padded only where that cannot change an answer."""
+
+import numpy as np
+import pytest
+
+import burnish as bn
+from burnish import nn
+from burnish.serve import Batcher
+
+from .common import FOR_EVER, Recorded, assert_close, program, results, rows
+
+# Each is written once, for NumPy as the oracle and for Burnish.
+DEPENDENT = {
+    "mean": lambda xp, x: x - x.mean(axis=0),
+    "maximum": lambda xp, x: x / xp.abs(x).max(),
+    "running sum": lambda xp, x: xp.cumulative_sum(x, axis=0),
+    "order": lambda xp, x: xp.flip(x, axis=0),
+    "position": lambda xp, x: x + xp.cumulative_sum(xp.ones_like(x), axis=0),
+    "size": lambda xp, x: x / xp.ones_like(x).sum(axis=0),
+    "faint": lambda xp, x: x + 1e-4 * x.mean(axis=0),
+    "bools": lambda xp, x: x > x.mean(axis=0),
+}
+
+
+def assert_each_as_if_alone(model, oracle, x):
+    with Batcher(model, 4, FOR_EVER) as batcher:
+        futures = [batcher.submit(row) for row in x]
+    assert_close(np.stack(results(futures)), np.concatenate([oracle(row[None]) for row in x]))
+
+
+@pytest.mark.parametrize("exports", [False, True])
+@pytest.mark.parametrize("name", DEPENDENT)
+def test_rows_that_affect_each_other_run_alone(name, exports, tmp_path, caplog):
+    def model(x):
+        return DEPENDENT[name](bn, x)
+
+    if exports:
+        model = program(tmp_path, model, rows(3))
+        Batcher(model).close()
+        assert "one by one: rows that run together" in caplog.text
+        caplog.clear()
+    assert_each_as_if_alone(model, lambda x: DEPENDENT[name](np, x), rows(11))
+    assert [record.message.count("one by one") for record in caplog.records] == [1]
+
+
+def test_a_norm_without_running_statistics_is_noticed():
+    def oracle(x):
+        return (x - x.mean(axis=(0, 2), keepdims=True)) / np.sqrt(x.var((0, 2), keepdims=True) + 1)
+
+    model = nn.BatchNorm1d(2, eps=1.0, track_running_stats=False)
+    assert_each_as_if_alone(model, oracle, rows(16).reshape(8, 2, 4))
+
+
+def test_equal_rows_prove_nothing_about_later_ones_but_are_still_batched():
+    model = Recorded(lambda x: x - x.mean(axis=0))
+    x = np.concatenate([np.ones((12, 4), np.float32), rows(4)])
+    assert_each_as_if_alone(model, np.zeros_like, x)
+    assert model.sizes()[:8] == [4, 1, 4, 1, 4, 4, 4, 4]
+
+
+def test_rows_of_nan_prove_nothing():
+    x = rows(8)
+    x[[0, 3]] = np.nan
+    assert_each_as_if_alone(lambda x: x - x.mean(axis=0), lambda x: x * 0, x)
+
+
+def test_each_shape_is_tested_for_itself():
+    with Batcher(lambda x: nn.functional.softmax(x, -1), 4, FOR_EVER) as batcher:
+        results([batcher.submit(x) for x in rows(4)])
+        assert [y.item() for y in results([batcher.submit(i / 2) for i in range(4)])] == [1] * 4
+
+
+def test_what_seeded_inputs_miss_is_caught_on_real_ones(tmp_path):
+    model = program(tmp_path, lambda x: bn.where(x.max() > 1e4, -x, x), rows(2))
+    x = rows(4)
+    x[1, 0] = 1e5
+    assert_each_as_if_alone(model, lambda x: -x if x.max() > 1e4 else x, x)
+
+
+def test_a_program_for_positive_inputs_is_still_tested(tmp_path, caplog):
+    Batcher(program(tmp_path, lambda x: bn.log(x).sum(axis=1), rows(2))).close()
+    assert not caplog.records
+    Batcher(program(tmp_path, lambda x: bn.log(x).sum(axis=1) - bn.log(x).sum(), rows(2))).close()
+    assert "rows that run together" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("model", "example", "reason"),
+    [
+        (lambda x: bn.sqrt(-1 - x * x), rows(2), "no finite result"),
+        (lambda i: bn.arange(3.0)[i - 1000], np.full(2, 1000), "refused seeded inputs"),
+        (lambda x: x.reshape(-1), rows(2), "one row for each row"),
+        (lambda x: x.sum(axis=0), rows(2), "does not have the batch on axis 0"),
+        (lambda x: x.T, rows(2), "does not have the batch on axis 0"),
+        (lambda x: x @ x.T, rows(2), "does not have the batch on axis 0"),
+    ],
+)
+def test_a_program_that_cannot_be_merged_says_why(model, example, reason, tmp_path, caplog):
+    Batcher(program(tmp_path, model, example)).close()
+    assert "one by one" in caplog.text and reason in caplog.text
+
+
+def test_a_program_that_writes_state_runs_once_for_each_request_in_order(tmp_path, caplog):
+    total = bn.zeros((), bn.int64)
+
+    def add(x):
+        total.assign(10 * total + x.sum())
+        return x * 0 + total
+
+    with Batcher(program(tmp_path, add, np.array([0, 0])), 4, FOR_EVER) as batcher:
+        got = results([batcher.submit(i) for i in (1, 2, 3, 4, 5)])
+    assert [y.item() for y in got] == [1, 12, 123, 1234, 12345]
+    assert "writes state" in caplog.text
+
+
+def test_a_fixed_batch_and_an_input_without_one_are_given_whole(tmp_path):
+    x = rows(3)
+    with Batcher(program(tmp_path, bn.negative, x, dynamic_batch=False), 4, FOR_EVER) as batcher:
+        assert_close(results([batcher.submit(x)])[0], -x)
+    with Batcher(program(tmp_path, bn.multiply, x, np.float32(2)), 4, FOR_EVER) as batcher:
+        got = results([batcher.submit(row, float(i)) for i, row in enumerate(x)])
+    assert_close(np.stack(got), x * np.arange(3)[:, None])
+
+
+def test_with_batches_of_one_a_function_sees_each_example_once():
+    model = Recorded(bn.negative)
+    with Batcher(model, 1, FOR_EVER) as batcher:
+        results([batcher.submit(i) for i in range(5)])
+    assert [batch.tolist() for batch in model.batches] == [[i] for i in range(5)]
+
+
+@pytest.mark.parametrize("variant", ["float32", "bfloat16", "q8_0", "conv", "attention"])
+def test_rounding_is_not_taken_for_dependence(variant, device, tmp_path, caplog):
+    bn.random.seed(0)
+    model = nn.Sequential(*(m for _ in range(3) for m in (nn.Linear(256, 256), nn.GELU())))
+    x = bn.random.normal((8, 256))
+    if variant == "bfloat16":
+        model, x = model.to(bn.bfloat16), x.astype(bn.bfloat16)
+    elif variant == "q8_0":
+        model = bn.quantize(model, "q8_0")
+    elif variant == "conv":
+        model = nn.Sequential(nn.Conv2d(4, 8, 3), nn.BatchNorm2d(8), nn.Conv2d(8, 8, 3))
+        x = x.reshape(8, 4, 8, 8)
+    elif variant == "attention":
+        model, x = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True), x.reshape(8, 8, 32)
+    with Batcher(program(tmp_path, model, x[:2]), 8, FOR_EVER) as batcher:
+        results([batcher.submit(row) for row in x])
+    assert not caplog.records
