@@ -1,0 +1,20 @@
+"""The error for a request that the server will not run."""
+
+import reprlib
+
+_repr = reprlib.Repr()
+_repr.maxstring = _repr.maxlong = _repr.maxother = 60
+_repr.maxlist, _repr.maxlevel = 8, 2
+
+
+class Refusal(Exception):
+    """What is wrong with a request, and the HTTP status that says so."""
+
+    def __init__(self, reason: str, status: int = 400) -> None:
+        super().__init__(reason)
+        self.status = status
+
+
+def quoted(value: object) -> str:
+    """Show a value from a request: cut short, and with control characters escaped."""
+    return _repr.repr(value)

@@ -1,0 +1,61 @@
+"""Listening on a port, until a signal says to finish."""
+
+import signal
+import socket
+
+import uvicorn
+
+from burnish._errors import ArgumentError
+from burnish.serve._app import Service
+
+# How long stopping may take, since a client that never reads its answer would hold it up for ever.
+STOP_SECONDS = 120
+# Longer than the minute for which proxies commonly keep an idle connection.
+IDLE_SECONDS = 75
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, service: Service) -> None:
+        config = uvicorn.Config(
+            service.app(),
+            interface="asgi3",
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=IDLE_SECONDS,
+            timeout_graceful_shutdown=STOP_SECONDS,
+        )
+        super().__init__(config)
+        self._service = service
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._service.scheduler.hurry()
+        await super().shutdown(sockets)
+
+
+def serve(service: Service, name: str, host: str, port: int) -> None:
+    """Print the address, and answer requests until SIGTERM or Ctrl-C."""
+    server = _Server(service)
+    # uvicorn takes these over only once it runs, and then raises the signal again as it ends.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+    with _listen(host, port) as listener:
+        address, port = listener.getsockname()[:2]
+        address = f"[{address}]" if ":" in address else address
+        print(f"Serving {name!a} at http://{address}:{port}", flush=True)
+        server.run([listener])
+    service.scheduler.close()
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family)
+    except (OSError, TypeError) as error:
+        reason = f"cannot listen on {host!r}, port {port}: {error}; choose another --host or --port"
+        raise ArgumentError("serve", reason, {"host": host, "port": port}) from error
+    # Only for a socket that names TCP does asyncio turn off Nagle's delay, of 40 ms an answer.
+    return socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP, listener.detach())
