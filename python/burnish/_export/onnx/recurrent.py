@@ -59,8 +59,11 @@ def recognise(
     length, rows = node["length"], len(cell.order) * size
     on_input = _linear(("reshape", ("matmul", "x", "weight")), sequence, outer, rows)
     on_state = _linear(("matmul", "x", "weight"), turn.nodes["from state"], inner, rows)
-    if not on_input or not on_state or on_state[0] is not turn.nodes["h"]:
+    if not on_input or not on_state or not turn.fits("h", on_state[0]):
         return None
+    for index, given in enumerate(turn.nodes[name] for name in (*cell.states, "from input")):
+        if given.op != "input" or given["index"] != index:
+            return None
     x = outer[on_input[0]]
     if x.shape != (length * batch, on_input[1].shape[1]) or on_state[1].shape[1] != size:
         return None
@@ -110,9 +113,6 @@ def _turn(cell: _Cell, node: Node, values: Mapping[Node, Value]) -> Match | None
             cut = (gate["starts"], gate["steps"], gate.shape, gate.inputs[0].shape)
             if cut != ((0, place * size), (1, 1), first.shape, (batch, len(names) * size)):
                 return None
-    for index, given in enumerate(match.nodes[name] for name in (*cell.states, "from input")):
-        if given.op != "input" or given["index"] != index:
-            return None
     return match
 
 

@@ -97,7 +97,9 @@ def narrow(x: Value, axis: int, start: Size, count: Size, step: Size = 1) -> Val
         return x
     if is_negative(step) and not (isinstance(start, int) and isinstance(end, int)):
         # Slice would count an end that some batch makes negative from the back.
-        return b.add("Gather", [x, positions(b, count, start, step)], x.dtype, shape, axis=axis)
+        whole_axis = [b.sizes([size]) for size in (-1, _BEFORE_THE_FIRST, axis, -1)]
+        flipped = b.add("Slice", [x, *whole_axis], *x.type)
+        return narrow(flipped, axis, x.shape[axis] - 1 - start, count, step * -1)
     if isinstance(end, int) and end < 0:
         end = _BEFORE_THE_FIRST
     bounds = [b.sizes([size]) for size in (start, end, axis, step)]
