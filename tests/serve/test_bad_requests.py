@@ -43,7 +43,6 @@ def start_upload(connection, length, part=b"", **headers):
         (TEXT[:-1], "not valid JSON"),
         (b"\xff\xfe", "not valid JSON"),
         (b"1" * 5000, "not valid JSON"),
-        (b"[" * 50_000, "nested too deeply"),
         (b"[]", "a JSON object, got []"),
         ({}, "'x' is missing"),
         ({"inputs": {}}, "expected inputs to be a list"),
@@ -138,6 +137,14 @@ def test_a_wrong_route(server, method, path, status, text):
 @pytest.mark.parametrize("count", [101, 2**64])
 def test_too_many_rows_are_a_413(server, count):
     server.post(message(X, shape=[count, 4])).assert_error(413, "at most 100 rows")
+
+
+def test_lists_are_bounded_in_number_and_in_depth(server, mlp_program):
+    server.post(GOOD | {"extra": [[]] * 5000}).assert_error(413, "lists and objects")
+    roomy, x = Protocol("model", mlp_program, 10**6), rows(5000)
+    assert roomy.decode(json.dumps(message(x, data=x.tolist())).encode(), None).rows == 5000
+    with pytest.raises(Refusal, match="nested too deeply"):
+        roomy.decode(b"[" * 10**6, None)
 
 
 def test_outputs_that_would_be_too_large_are_a_413(tmp_path):

@@ -20,6 +20,8 @@ JSON_LENGTH = "Inference-Header-Content-Length"
 
 # Parameters of other extensions that change what an answer means, so they cannot be ignored.
 _UNSUPPORTED = ("classification", "sequence_id", "shared_memory_region")
+# The lists and objects that a request may have besides those of its tensors.
+_SPARE_CONTAINERS = 4096
 _KINDS = {dict: "an object", list: "a list", str: "a string", bool: "a boolean", int: "an integer"}
 
 
@@ -44,6 +46,10 @@ class Protocol:
             if dtype not in DATATYPES:
                 reason = f"{key!r} is {dtype.name}, which the protocol has no datatype for"
                 raise DTypeError("serve", f"{reason}; export real and imaginary parts instead")
+        self._max_containers = _SPARE_CONTAINERS + 3 * len(self._outputs)
+        for _, shape in self._inputs.values():
+            sizes = [max_rows if size is None else size for size in shape]
+            self._max_containers += 4 + sum(math.prod(sizes[:axis]) for axis in range(len(sizes)))
 
     def metadata(self) -> dict[str, Any]:
         """Return the model's metadata."""
@@ -67,7 +73,7 @@ class Protocol:
     def decode(self, body: bytes, json_length: str | None) -> Inference:
         """Read an inference request. Nothing is allocated for a shape that the data lacks."""
         offset = len(body) if json_length is None else _json_length(json_length, len(body))
-        message, where = _parse(body[:offset]), "the request"
+        message, where = _parse(body[:offset], self._max_containers), "the request"
         all_binary = _field(where, _parameters(where, message), "binary_data_output", bool)
         tensors: dict[str, Tensor] = {}
         rows: int | None = None
@@ -169,7 +175,11 @@ def dumps(message: object) -> bytes:
     return _encoder.encode(message).encode()
 
 
-def _parse(text: bytes) -> dict[str, Any]:
+def _parse(text: bytes, max_containers: int) -> dict[str, Any]:
+    # Once parsed, an empty list takes over 40 times its two bytes.
+    if (count := text.count(b"[") + text.count(b"{")) > max_containers:
+        reason = f"expected at most {max_containers} lists and objects in the JSON, got {count}"
+        raise Refusal(f"{reason}; send fewer rows at a time, or flat data", 413)
     try:
         message = _decoder.decode(text.decode())
     except RecursionError:
