@@ -199,9 +199,10 @@ def test_a_program_takes_names_and_python_integers(tmp_path):
         got = results([batcher.submit(b=i, a=[i, 5]) for i in range(2)])
         with pytest.raises(bn.DTypeError):
             batcher.submit([2**40, 0], 1)
-        truncated = batcher.submit([1.5, 0], 1)
+        truncated, misnamed = batcher.submit([1.5, 0], 1), batcher.submit([1, 0], c=1)
     assert [(y["a"].tolist(), y["b"].item()) for y in got] == [([0, -5], 0), ([-1, -5], 0.5)]
     assert isinstance(truncated.exception(0), bn.DTypeError)
+    assert "'c'" in str(misnamed.exception(0))
 
 
 @pytest.mark.parametrize("bad", [{0}, {7}, {2, 3, 5}])

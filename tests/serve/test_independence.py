@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import burnish as bn
-from burnish import nn
+from burnish import _core, nn
 from burnish.serve import Batcher
 
 from .common import FOR_EVER, Recorded, assert_close, program, results, rows
@@ -122,11 +122,18 @@ def test_a_fixed_batch_and_an_input_without_one_are_given_whole(tmp_path):
     assert_close(np.stack(got), x * np.arange(3)[:, None])
 
 
-def test_with_batches_of_one_a_function_sees_each_example_once():
-    model = Recorded(bn.negative)
+def test_with_batches_of_one_a_function_sees_each_example_once_in_order():
+    model, examples = Recorded(bn.negative), [0, [1], 2, [3], 4]
     with Batcher(model, 1, FOR_EVER) as batcher:
-        results([batcher.submit(i) for i in range(5)])
-    assert [batch.tolist() for batch in model.batches] == [[i] for i in range(5)]
+        results([batcher.submit(x) for x in examples])
+    assert [batch.tolist() for batch in model.batches] == [[x] for x in examples]
+
+
+def test_a_result_near_zero_is_judged_by_the_scale_of_its_batch(caplog):
+    # As if another size of batch summed in another order.
+    with Batcher(lambda x: x + 1e-7 * len(x), 2, FOR_EVER) as batcher:
+        results([batcher.submit(x) for x in (0.0, 1.0)])
+    assert not caplog.records
 
 
 @pytest.mark.parametrize("variant", ["float32", "bfloat16", "q8_0", "conv", "attention"])
@@ -135,6 +142,8 @@ def test_rounding_is_not_taken_for_dependence(variant, device, tmp_path, caplog)
     model = nn.Sequential(*(m for _ in range(3) for m in (nn.Linear(256, 256), nn.GELU())))
     x = bn.random.normal((8, 256))
     if variant == "bfloat16":
+        if not _core.supports(device, bn.bfloat16):
+            pytest.skip(f"{device} has no bfloat16")
         model, x = model.to(bn.bfloat16), x.astype(bn.bfloat16)
     elif variant == "q8_0":
         model = bn.quantize(model, "q8_0")

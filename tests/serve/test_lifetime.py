@@ -131,7 +131,8 @@ def test_exiting_finishes_what_was_accepted_and_needs_no_extra():
         import sys
         sys.modules.update(dict.fromkeys(["prometheus_client", "starlette", "uvicorn"]))
         import burnish as bn
-        batcher = bn.serve.Batcher(bn.negative, 32, 1e9)
+        inner = bn.serve.Batcher(bn.negative, 32, 1e9)
+        batcher = bn.serve.Batcher(lambda x: inner.submit(x).result(), 32, 1e9)
         batcher.submit(4).add_done_callback(lambda future: print(future.result().item()))
     """
     assert python(script) == ["-4"]

@@ -47,7 +47,8 @@ class Batcher:
         self._model = _models.wrap(model)
         runner = Runner(self._model, size)
         self._scheduler = Scheduler(op, runner, wait, bound, self._model.as_example)
-        weakref.finalize(self, self._scheduler.stop)
+        # At exit the schedulers close themselves, in an order that suits one that uses another.
+        weakref.finalize(self, self._scheduler.stop).atexit = False
 
     def submit(self, /, *inputs: object, **named: object) -> Answer:
         """Queue one example, and return a `concurrent.futures.Future`, which can also be awaited.

@@ -35,11 +35,14 @@ def agrees(model: Model, names: Names, inputs: list[Tensor], together: Outputs) 
     """
     size = len(inputs[0])
     sampled = [0, unlike_first(inputs) or size - 1]
+    tolerances = [_tolerance(x) for x in together.leaves]
     for row in sampled:
         own = [x[row : row + 1] for x in inputs]
         got = [x[row : row + 1] for x in together.leaves]
         alone = model.run(names, own)
-        if alone.structure != together.structure or not all(map(_close, got, alone.leaves)):
+        if alone.structure != together.structure:
+            return False
+        if not all(map(_close, got, alone.leaves, tolerances)):
             return False
         # In the same place of a batch of the same size, the CPU rounds alike. So here even a
         # dependence that is smaller than the tolerance shows.
@@ -105,10 +108,14 @@ def _same(a: Tensor, b: Tensor) -> bool:
     return a.dtype == b.dtype and np.array_equal(_wide(a), _wide(b), equal_nan=True)
 
 
-def _close(a: Tensor, b: Tensor) -> bool:
+def _close(a: Tensor, b: Tensor, tolerance: float) -> bool:
     if (a.dtype, a.shape) != (b.dtype, b.shape) or a.dtype.kind not in "fc":
         return _same(a, b)
-    got, expected = _wide(a), _wide(b)
-    largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-    share = _HALF_TOLERANCE if a.dtype.itemsize == 2 else _TOLERANCE
-    return np.allclose(got, expected, rtol=0, atol=share * largest, equal_nan=True)
+    return np.allclose(_wide(a), _wide(b), rtol=0, atol=tolerance, equal_nan=True)
+
+
+def _tolerance(output: Tensor) -> float:
+    """It follows the whole batch, since one row may be a single sum that nearly cancels."""
+    values = _wide(output)
+    share = _HALF_TOLERANCE if output.dtype.itemsize == 2 else _TOLERANCE
+    return share * float(np.abs(values[np.isfinite(values)]).max(initial=0))

@@ -23,9 +23,6 @@ class _Group:
         self.arrivals: dict[Answer, float] = {}
         self.rows = 0
 
-    def since(self) -> float:
-        return next(iter(self.arrivals.values()))
-
 
 class Scheduler:
     """Gathers requests by size and by waiting time. An answer is `finish` of its outputs."""
@@ -42,7 +39,7 @@ class Scheduler:
         self._wait, self._bound = max_wait_ms / 1000, max_queue_size
         self._closed = False
         self._reset()
-        _schedulers.add(self)
+        _schedulers[self] = None
 
     def _reset(self) -> None:
         self._changed = threading.Condition()
@@ -94,8 +91,7 @@ class Scheduler:
     def close(self) -> None:
         """Stop, and wait for the thread, unless this is a callback on that very thread."""
         self.stop()
-        if self._thread not in (None, threading.current_thread()):
-            assert self._thread is not None
+        if self._thread is not None and self._thread is not threading.current_thread():
             self._thread.join()
 
     def _is_urgent(self) -> bool:
@@ -134,12 +130,13 @@ class Scheduler:
                 if not self._groups:
                     self._changed.wait()
                     continue
-                kinds = sorted(self._groups, key=lambda kind: self._groups[kind].since())
-                left = self._groups[kinds[0]].since() + self._wait - time.monotonic()
+                answer, oldest = next(iter(self._requests.items()))
+                left = self._groups[oldest.kind].arrivals[answer] + self._wait - time.monotonic()
                 # An overdue request goes before a full batch, so a rare shape is never starved.
-                due = kinds if left <= 0 or self._is_urgent() else filter(self._is_full, kinds)
-                for kind in due:
-                    return self._take(kind)
+                if left <= 0 or self._is_urgent() or self._is_full(oldest.kind):
+                    return self._take(oldest.kind)
+                if full := list(filter(self._is_full, self._groups)):
+                    return self._take(full[0])
                 self._changed.wait(min(left, threading.TIMEOUT_MAX))
         return None
 
@@ -170,13 +167,18 @@ class Scheduler:
                     answer.set_exception(error)
 
 
-_schedulers: weakref.WeakSet[Scheduler] = weakref.WeakSet()
+# Oldest first.
+_schedulers: weakref.WeakKeyDictionary[Scheduler, None] = weakref.WeakKeyDictionary()
 
 
 @atexit.register
 def _close_all() -> None:
     # The threads are daemons, since Python waits for any other before it calls this.
-    for scheduler in list(_schedulers):
+    schedulers = list(_schedulers)
+    for scheduler in schedulers:
+        scheduler.hurry()
+    # A batcher's function may submit to one that was made before it.
+    for scheduler in reversed(schedulers):
         scheduler.close()
 
 
