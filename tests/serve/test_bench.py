@@ -1,0 +1,41 @@
+"""The benchmark of serving runs, and notices an answer that went to the wrong request."""
+
+import importlib.util
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+
+@pytest.fixture
+def bench(monkeypatch):
+    monkeypatch.syspath_prepend(folder := Path(__file__).parents[2] / "bench")
+    # The name `serve` is this package's.
+    spec = importlib.util.spec_from_file_location("serve_bench", folder / "serve.py")
+    spec.loader.exec_module(bench := importlib.util.module_from_spec(spec))
+    monkeypatch.setattr(bench, "WIDTHS", (8, 8))
+    monkeypatch.setattr(sys, "argv", ["serve.py", "--rounds", "1", "--requests", "200", "--strict"])
+    return bench
+
+
+def test_it_reports_each_load_and_a_missed_target(bench, monkeypatch, capsys):
+    monkeypatch.setattr(bench, "TARGET", 1e9)
+    assert bench.main() == 1
+    shown = capsys.readouterr().out
+    assert shown.count(" ms |") == 6 and "missed" in shown and "200 requests" in shown
+
+
+def test_swapped_answers_from_the_batcher_fail_it(bench, monkeypatch, capsys):
+    from burnish.serve import _runner
+
+    split = _runner._split
+    monkeypatch.setattr(_runner, "_split", lambda *args: reversed(list(split(*args))))
+    assert bench.main() == 1 and "Mismatch" in capsys.readouterr().err
+
+
+def test_one_answer_over_http_for_another_row_fails_it(bench, monkeypatch):
+    request = bench.request
+    monkeypatch.setattr(bench, "request", lambda i, row: request(i, np.roll(row, i == 17)))
+    with pytest.raises(bench.Mismatch):
+        bench.measure_server(bench.bn.Device("cpu"), 50)
