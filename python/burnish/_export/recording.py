@@ -12,10 +12,9 @@ from burnish import _core, _tree, _watch
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, ShapeError, TraceError
 from burnish._export import naming
-from burnish._files import write_atomically
 from burnish._serialize import as_path
 from burnish.nn._module import Module
-from burnish.train._common import in_mode
+from burnish.train._common import blamed, in_mode
 
 _OP = "export"
 # Three of these fix a formula in the batch size, and the last and the example's own test it.
@@ -79,7 +78,8 @@ def export(
 
         onnx.write(json.loads(program.description()), dict(program.snapshot()), path)
     else:
-        write_atomically(_OP, path, program.write)
+        with blamed(_OP):
+            program.save(path)
 
 
 def _batched(dynamic_batch: bool | Sequence[str], examples: dict[str, Tensor]) -> list[bool]:

@@ -76,6 +76,10 @@ impl Programs {
     }
 }
 
+pub(crate) fn forget_programs() {
+    PROGRAMS.take();
+}
+
 #[derive(PartialEq, Eq, Hash)]
 struct Key {
     work: Work,

@@ -31,7 +31,7 @@ use burnish_ir::{
 };
 
 pub use memory::borrow;
-pub use threads::{set_thread_count, thread_count};
+pub use threads::{set_thread_count, stop_threads, thread_count};
 
 pub struct Cpu;
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering::*};
 use std::sync::{Arc, Mutex, PoisonError};
-use std::thread::{self, Thread};
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
@@ -30,6 +30,11 @@ pub fn thread_count() -> usize {
 
 pub fn set_thread_count(count: usize) {
     COUNT.store(count, Relaxed);
+}
+
+/// Ends the workers, once any job is done. The next job starts others.
+pub fn stop_threads() {
+    *WORKERS.lock() = Workers::default();
 }
 
 /// The `index`th of `parts` near-equal ranges that cover `0..total`.
@@ -128,7 +133,7 @@ struct Board {
 #[derive(Default)]
 struct Workers {
     board: Arc<Board>,
-    threads: Vec<Thread>,
+    threads: Vec<JoinHandle<()>>,
     wanted: usize,
 }
 
@@ -139,7 +144,7 @@ impl Workers {
         let spawn = |index| {
             let board = board.clone();
             let builder = thread::Builder::new().name(format!("burnish-{index}"));
-            builder.spawn(move || board.serve(index)).ok().map(|handle| handle.thread().clone())
+            builder.spawn(move || board.serve(index)).ok()
         };
         Workers { threads: (1..wanted).map_while(spawn).collect(), board, wanted }
     }
@@ -149,7 +154,7 @@ impl Workers {
         board.job.store(std::ptr::from_ref(job).cast_mut().cast(), SeqCst);
         board.posted.fetch_add(1, SeqCst);
         let tasks = job.queues.last().map_or(0, |queue| queue.end);
-        self.threads.iter().take(tasks - 1).for_each(Thread::unpark);
+        self.threads.iter().take(tasks - 1).for_each(|handle| handle.thread().unpark());
         job.work(0);
         // Every task is claimed now, so nobody waits for a worker that is still waking.
         board.job.store(std::ptr::null_mut(), SeqCst);
@@ -161,7 +166,8 @@ impl Drop for Workers {
     fn drop(&mut self) {
         self.board.stop.store(true, SeqCst);
         self.board.posted.fetch_add(1, SeqCst);
-        self.threads.iter().for_each(Thread::unpark);
+        self.threads.iter().for_each(|handle| handle.thread().unpark());
+        self.threads.drain(..).for_each(|handle| drop(handle.join()));
     }
 }
 

@@ -107,9 +107,8 @@ impl Program {
         entry("program", || Ok(tensors(self.0.run(&values(inputs, Site(Some(self.0.device())))?)?)))
     }
 
-    /// Writes over `path`, not atomically.
-    fn write(&self, path: PathBuf) -> PyResult<()> {
-        entry("save", || Ok(self.0.write(&path)?))
+    fn save(&self, path: PathBuf) -> PyResult<()> {
+        entry("save", || Ok(self.0.save(&path)?))
     }
 }
 

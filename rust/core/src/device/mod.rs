@@ -102,6 +102,13 @@ pub fn empty_cache() {
     eager::run_long(usize::MAX, || started().into_iter().for_each(Backend::empty_cache));
 }
 
+/// As [`empty_cache`], and also ends the CPU's threads and forgets this thread's eager programs.
+pub fn release_resources() {
+    burnish_cpu::stop_threads();
+    eager::forget_programs();
+    empty_cache();
+}
+
 /// This thread's default device.
 pub fn default() -> Result<Device> {
     if let Some(device) = OVERRIDE.get().or_else(|| *DEFAULT.read()) {

@@ -1,13 +1,13 @@
 //! Going through a file's graph at one batch size, under a trace, and checking each node.
 
-use std::sync::{Arc, LazyLock};
+use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use burnish_ir::{
     Attention, Conv, DType, Device, Dims, Error, IndexRule, Precision, Prim, Region, Result,
     Scatter, View, bail, error,
 };
 use parking_lot::Mutex;
-use rustc_hash::FxHashSet;
 
 use super::check;
 use super::schema::{self, Check, Graph, Node, Op, Size, shape_at};
@@ -227,7 +227,7 @@ fn rule(check: &Check) -> IndexRule {
 
 /// `text` for as long as the process lives, unless files have brought too much of it.
 fn kept(text: &str) -> Option<&'static str> {
-    static TEXTS: LazyLock<Mutex<FxHashSet<&'static str>>> = LazyLock::new(Mutex::default);
+    static TEXTS: Mutex<BTreeSet<&'static str>> = Mutex::new(BTreeSet::new());
     let mut texts = TEXTS.lock();
     let is_plain = text.len() <= MAX_TEXT_BYTES && !text.contains(char::is_control);
     if is_plain && texts.len() < MAX_TEXTS && !texts.contains(text) {

@@ -1,6 +1,7 @@
 //! A program's bytes: a signature, a version, a checksum, and then a safetensors file.
 
-use std::fs::File;
+use std::fs::{self, File};
+use std::hash::{BuildHasher, RandomState};
 use std::io::{self, BufWriter, Read, Write};
 use std::path::Path;
 
@@ -26,21 +27,20 @@ impl<R: Read> Read for Summed<R> {
 }
 
 impl Program {
-    /// Writes over `path`, with the tensors as they are now. For an atomic save, write beside the
-    /// target and rename.
-    pub fn write(&self, path: &Path) -> Result<()> {
+    /// Writes it atomically, with its tensors as they are now.
+    pub fn save(&self, path: &Path) -> Result<()> {
         let metadata = TextMap::from([(KEY.into(), self.description())]);
         let (header, hosts) = weights::laid_out(&self.tensors()?, metadata)?;
         eager::run_long(usize::MAX, || {
             let data = hosts.iter().map(|host| host.bytes().expect("it is contiguous"));
-            let (parts, mut sum) = ([&header[..]].into_iter().chain(data), Hasher::new());
+            let (mut parts, mut sum) = ([&header[..]].into_iter().chain(data), Hasher::new());
             parts.clone().for_each(|part| sum.update(part));
             let front =
                 [&SIGNATURE[..], &VERSION.to_le_bytes(), &sum.finalize().to_le_bytes()].concat();
-            let mut file = BufWriter::new(File::create(path)?);
-            file.write_all(&front)?;
-            parts.clone().try_for_each(|part| file.write_all(part))?;
-            file.into_inner()?.sync_all()
+            replace(path, |file| {
+                file.write_all(&front)?;
+                parts.try_for_each(|part| file.write_all(part))
+            })
         })
         .map_err(|cause| file_error("write", path, &cause))
     }
@@ -99,6 +99,26 @@ impl Program {
     }
 }
 
+/// Puts a new file in the place of `path`, or of what it links to, once `write` has filled it.
+fn replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()> {
+    let target = fs::canonicalize(path).unwrap_or_else(|_| path.into());
+    let old = fs::metadata(&target).ok();
+    if old.as_ref().is_some_and(|old| !old.is_file()) {
+        return Err(io::Error::other("not a regular file"));
+    }
+    // A rename is atomic only within one file system, so the new file starts beside the old.
+    let new =
+        target.with_file_name(format!(".burnish-{:016x}.tmp", RandomState::new().hash_one(0)));
+    let mut file = BufWriter::new(File::create_new(&new)?);
+    let finish = || {
+        old.iter().try_for_each(|old| fs::set_permissions(&new, old.permissions()))?;
+        write(&mut file)?;
+        file.into_inner()?.sync_all()?;
+        fs::rename(&new, &target)
+    };
+    finish().inspect_err(|_| drop(fs::remove_file(&new)))
+}
+
 /// What a file that begins with `front` is instead.
 fn guess(front: &[u8]) -> &'static str {
     match front {
@@ -119,7 +139,7 @@ fn check_tensor((name, value): &(String, Value)) -> Result<()> {
         DType::Bool => value.to_contiguous_host()?.bytes().into_iter().flatten().all(|&x| x <= 1),
         dtype => !dtype.is_complex(),
     };
-    if !is_valid {
+    if !is_valid || name.contains('\0') {
         bail!(Format, "the tensor {name:?} holds what no program does");
     }
     Ok(())

@@ -128,6 +128,16 @@ impl Program {
         }
     }
 
+    /// Gives one of its tensors a value of the same shape and dtype, from any device.
+    pub fn assign(&self, name: &str, value: &Value) -> Result<()> {
+        let (handle, dtype) = (self.tensor(name)?, value.dtype);
+        let old = handle.get()?;
+        if old.dtype != dtype {
+            bail!(DType, "expected {} for {name:?}, got {dtype}", old.dtype; expected = old.dtype, got = dtype);
+        }
+        handle.assign((&value.to_device(old.device)?).into())
+    }
+
     /// All its tensors, as they are between two calls.
     pub fn tensors(&self) -> Result<Vec<(String, Value)>> {
         eager::run_long(usize::MAX, || {
