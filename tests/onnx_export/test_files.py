@@ -101,6 +101,7 @@ REFUSED = {
     "writing state .*running_mean": lambda: called(nn.BatchNorm1d(32)),
     "linalg": lambda: lambda x: bn.cond(x.sum() > 0, solved, bn.matrix_transpose, x),
     "q8_0": lambda: bn.quantize(nn.Sequential(nn.Linear(32, 32)), "q8_0"),
+    "depends on the batch": lambda: bn.vmap(lambda x: nn.functional.conv1d(x[None], x[None, None])),
     "complex": lambda: bn.fft.fft,
     "conv in float64": lambda: (
         lambda x: nn.functional.conv1d(x[:, None].astype(bn.float64), np.ones((1, 1, 2)))

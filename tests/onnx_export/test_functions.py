@@ -59,6 +59,11 @@ def written_softmax(x, first, second):
     return odds * (1 / odds.sum(second, keepdims=True))
 
 
+def softmax_of_column(column, shape):
+    odds = bn.exp(column - bn.broadcast_to(column, shape).max(1, keepdims=True))
+    return odds * (1 / bn.broadcast_to(odds, shape).sum(1, keepdims=True))
+
+
 # Functions of (batch, 6).
 OF_ROWS = {
     "itself": lambda x: (x, x, bn.arange(3), bn.ones_like(x)),
@@ -80,6 +85,9 @@ OF_ROWS = {
     "positions": lambda x: (x.argmax(0), x.argmin(1), x.argmax()),
     "running": lambda x: (bn.cumulative_sum(x, axis=0), bn.cumulative_prod(x, axis=0), x.prod(1)),
     "counts": lambda x: ((x > 0).sum(), indices(x, 9).sum(0), F.one_hot(indices(x, 3), 3)),
+    "totals of nothing": lambda x: [
+        f(indices(x, 2)[1:].reshape(-1) + 1) for f in (bn.sum, bn.prod)
+    ],
     "trigonometry": lambda x: (bn.sin(x), bn.cos(x), bn.atan2(x, x[:, ::-1]), bn.logsumexp(x, 0)),
     "fourier": lambda x: (abs(bn.fft.fft(x)), bn.fft.irfft(bn.fft.rfft(x) * 2j)),
     "scan over the batch": lambda x: bn.scan(lambda c, row: (c * 0.5 + row, c.sum()), x[0], x),
@@ -95,6 +103,7 @@ OF_ROWS = {
     "a norm with other terms": lambda x: (written_norm(x) * x, written_norm(x) * x[0] + x[:, :1]),
     "almost a softmax": lambda x: (written_softmax(x, 0, 1), written_softmax(x, (0, 1), (0, 1))),
     "softmax of a broadcast": lambda x: F.softmax(bn.broadcast_to(x[:, :1], x.shape), -1),
+    "softmax of one column": lambda x: softmax_of_column(x[:, :1], x.shape),
     "almost a clip": lambda x: bn.where(x <= 1, 1, bn.where(x >= -1, -1, x)),
 }
 # Functions of (batch, 4, 7, 6).
@@ -129,6 +138,15 @@ def test_a_function_of_rows(name, tmp_path):
 @pytest.mark.parametrize("name", OF_IMAGES)
 def test_a_function_of_images(name, tmp_path):
     check_batches(OF_IMAGES[name], normal((4, 7, 6)), tmp_path)
+
+
+def test_float64_keeps_its_digits(tmp_path):
+    def function(x):
+        attended = F.scaled_dot_product_attention(x, x, x, scale=0.9)
+        smooth = F.layer_norm(x, 7, eps=0.1), F.gelu(x), F.softmax(x, 0), x.mean(0)
+        return attended, *smooth, bn.real(bn.fft.ifft(x))
+
+    check_batches(function, normal((3, 7), dtype=np.float64), tmp_path)
 
 
 @pytest.mark.parametrize("shared", [4, 2, 1])

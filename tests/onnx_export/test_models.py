@@ -115,3 +115,48 @@ def test_a_batch_norm_after_a_convolution(kind, groups, tmp_path):
     model = randomised(nn.Sequential(kind(4, 4, 3, groups=groups), nn.BatchNorm2d(4)))
     operators = check_batches(model, normal((4, 5, 5)), tmp_path).operators
     assert operators.total() == (3 if (kind, groups) == (nn.ConvTranspose2d, 2) else 1)
+
+
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("name", ["LSTM", "GRU"])
+def test_a_recurrent_layer_is_the_operator_of_that_name(name, bias, tmp_path):
+    layer = getattr(nn, name)(3, 50, 2, bias, batch_first=True, bidirectional=True)
+    operators = check_batches(layer, normal((6, 3)), tmp_path).operators
+    assert (operators[name], operators["Scan"], operators["Gather"]) == (4, 0, 0)
+
+
+@pytest.mark.parametrize("name", ["LSTM", "GRU"])
+def test_a_nan_reaches_the_later_steps_of_its_own_example(name, tmp_path):
+    layer = getattr(nn, name)(3, 5, batch_first=True, bidirectional=True)
+
+    def function(x, h):
+        h = h.swapaxes(0, 1)
+        return layer(x, (h, h) if name == "LSTM" else h)
+
+    def draw(size):
+        x, h = normal((6, 3), (2, 5))(size)
+        x[0, 2, 1], h[2:3, 1, 4] = np.nan, np.nan
+        return [x, h]
+
+    exported = check_batches(function, draw, tmp_path)
+    assert exported.operators[name] == 2
+    assert np.isnan(exported(*draw(7))[0]).sum() == (4 + 3 + 6) * 5
+
+
+@pytest.mark.parametrize("change", ["none", "gates", "state", "output"])
+def test_a_scan_that_is_almost_an_lstm(change, tmp_path):
+    on_input, on_state = nn.Linear(3, 20), nn.Linear(5, 20)
+
+    def turn(state, row):
+        h, c = state
+        gates = bn.split(row + on_state(c if change == "state" else h), 4, -1)
+        admit, forget, new, show = gates[::-1] if change == "gates" else gates
+        c = bn.sigmoid(forget) * c + bn.sigmoid(admit) * bn.tanh(new)
+        h = bn.sigmoid(show) * bn.tanh(c)
+        return (h, c), c if change == "output" else h
+
+    def function(x):
+        return bn.scan(turn, (bn.zeros((x.shape[0], 5)),) * 2, on_input(x.swapaxes(0, 1)))
+
+    operators = check_batches(function, normal((6, 3)), tmp_path).operators
+    assert operators["LSTM"] == (change == "none")

@@ -13,8 +13,9 @@ from burnish._export.onnx.source import Node
 def absorb(node: Node, y: Value, term: Value) -> Value | None:
     """Return the binary `node` of `y` and `term` as the operator that made `y`, if it can be."""
     source = node.inputs[0]
-    is_shared = source.uses > 1 or (source.op == "reshape" and source.inputs[0].uses > 1)
-    if is_shared or y.shape != node.shape:
+    # Otherwise it would be computed twice, or in every turn of a loop.
+    chain = [source, *source.inputs] if source.op == "reshape" else [source]
+    if any(each.uses > 1 or each.op == "input" for each in chain) or y.shape != node.shape:
         return None
     if y.step is not None and y.step.op in ("Conv", "ConvTranspose"):
         return _into_convolution(node.name, y, term)
@@ -25,7 +26,7 @@ def absorb(node: Node, y: Value, term: Value) -> Value | None:
 
 def _into_convolution(function: str, y: Value, term: Value) -> Value | None:
     assert y.step is not None
-    op, keys, vector = y.step.op, y.step.attributes, views.along(term, y, 1)
+    op, keys, vector = y.step.op, y.step.attributes, views.along(term, y.shape, 1)
     x, weight, *bias = y.operands(op)
     if vector is None or vector.array is None or not np.isfinite(vector.array).all():
         return None
@@ -46,7 +47,7 @@ def _into_product(y: Value, term: Value) -> Value | None:
     factors = product.operands("Gemm") or product.operands("MatMul")
     if len(factors) != 2 or product.shape[-1:] != y.shape[-1:]:
         return None
-    if (bias := views.along(term, y, y.rank - 1)) is None:
+    if (bias := views.along(term, y.shape, y.rank - 1)) is None:
         return None
     if not product.operands("Gemm"):
         # Runtimes look for a plain vector there.

@@ -53,17 +53,20 @@ class Match:
         """Return the one number that a name stands for, if it does."""
         return self._number(self.nodes[name])
 
-    def rows(self) -> tuple[Value, tuple[int, ...]] | None:
-        """Return all of `x` and the axes, if every reduction is of that shape and over those."""
+    def rows(self, reduced: bool = False) -> tuple[Value, tuple[int, ...]] | None:
+        """Return all of `x` and the axes, if every reduction is of that shape and over those.
+
+        The formula's result must have that shape too, or if it is `reduced`, the reductions'.
+        """
         kinds = {(node.inputs[0].shape, node["axes"]) for node in self._reductions}
         shape, axes = kinds.pop()
-        if kinds or self.root.shape not in (shape, self._reductions[0].shape):
+        if kinds or self.root.shape != (self._reductions[0].shape if reduced else shape):
             return None
         return views.expand(self["x"], shape), axes
 
-    def averaged(self) -> tuple[Value, tuple[int, ...]] | None:
+    def averaged(self, reduced: bool = False) -> tuple[Value, tuple[int, ...]] | None:
         """Return what `rows` does, if `count` is the length of a row."""
-        found = self.rows()
+        found = self.rows(reduced)
         if found and self.number("count") == product(found[0].shape[axis] for axis in found[1]):
             return found
         return None
@@ -80,7 +83,7 @@ def _softmax(op: str) -> Callable[[Match], Value | None]:
 
 
 def _mean(match: Match) -> Value | None:
-    if not (found := match.averaged()):
+    if not (found := match.averaged(reduced=True)):
         return None
     x, axes = found
     if x.rank == 4 and axes == (2, 3):
@@ -111,7 +114,7 @@ def _rms_norm(match: Match) -> Value | None:
     if not found or eps is None:
         return None
     x, axes = found
-    weight = views.along(match["weight"], x, x.rank - 1)
+    weight = views.along(match["weight"], x.shape, x.rank - 1)
     if axes != (x.rank - 1,) or weight is None:
         return None
     inputs = [x.apply("Pow", 2), x.builder.sizes([-1])]
@@ -135,12 +138,12 @@ def _leaky_relu(match: Match) -> Value | None:
 
 def _position(op: str) -> Callable[[Match], Value | None]:
     def make(match: Match) -> Value | None:
-        found, places = match.rows(), match["places"]
+        found, places = match.rows(reduced=True), match["places"]
         if not found or len(found[1]) != 1 or found[0].dtype != "float32" or places.array is None:
             return None
         x, (axis,) = found
         counts_up = np.array_equal(places.array.ravel(), np.arange(places.array.size))
-        if not counts_up or views.along(places, x, axis) is None:
+        if not counts_up or views.along(places, x.shape, axis) is None:
             return None
         is_nan, result = x.apply("IsNaN"), ("int64", match.root.shape)
         first_nan = x.builder.add("ArgMax", [is_nan.cast("uint8")], *result, axis=axis)

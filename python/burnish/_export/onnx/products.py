@@ -47,10 +47,13 @@ def quantized_matmul(node: Node, *inputs: Value) -> Value:
 
 def fourier(node: Node, *inputs: Value) -> list[Value]:
     """In float64, since ONNX Runtime's float32 keeps only four digits at a length such as 1000."""
+
+    def swapped(pairs: Value) -> Value:
+        # Swapping the parts before and after reverses the direction. DFT's own inverse would
+        # divide by the length, and ONNX Runtime does that in float32.
+        return views.narrow(pairs, 2, 1, 2, -1) if node["inverse"] else pairs
+
     (x,) = views.whole(node, inputs)
-    b, length = x.builder, x.shape[-2]
-    rows = views.reshape(x.cast("float64"), (product(x.shape[:-2]), length, 2))
-    (y,) = b.add_many("DFT", [rows, None, b.constant(1)], [rows.type], inverse=int(node["inverse"]))
-    if node["inverse"]:
-        y = y * views.scalar(b, length).cast(y.dtype)
-    return [views.reshape(y, x.shape).cast(x.dtype)]
+    rows = swapped(views.reshape(x, (product(x.shape[:-2]), *x.shape[-2:]))).cast("float64")
+    (y,) = x.builder.add_many("DFT", [rows, None, x.builder.constant(1)], [rows.type])
+    return [views.reshape(swapped(y.cast(x.dtype)), x.shape)]

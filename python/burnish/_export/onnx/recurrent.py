@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from burnish._export.onnx import views
+from burnish._export.onnx import reductions, views
 from burnish._export.onnx.builder import Value
 from burnish._export.onnx.patterns import Match, Pattern
 from burnish._export.onnx.source import Node
@@ -67,31 +67,47 @@ def recognise(
     x = outer[on_input[0]]
     if x.shape != (length * batch, on_input[1].shape[1]) or on_state[1].shape[1] != size:
         return None
+    states = [outer[each] for each in node.inputs[: node["carries"]]]
+    x = views.reshape(x, (length, batch, x.shape[1]))
+    return _operator(cell, node, x, states, [*on_input[1:], *on_state[1:]])
 
-    b = x.builder
+
+def _operator(
+    cell: _Cell, node: Node, x: Value, states: list[Value], weights: list[Value]
+) -> list[Value]:
+    """`weights` are the weight and the bias for the input, and then those for the state."""
+    b, (length, batch, _), (rows, size) = x.builder, x.shape, weights[2].shape
+    assert isinstance(rows, int) and isinstance(size, int)
     places = b.constant(np.arange(rows).reshape(-1, size)[list(cell.order)].reshape(1, rows))
     w, w_bias, r, r_bias = (
-        b.add("Gather", [each, places], each.dtype, (1, *each.shape), axis=0)
-        for each in (*on_input[1:], *on_state[1:])
+        b.add("Gather", [each, places], each.dtype, (1, *each.shape), axis=0) for each in weights
     )
-    states = views.whole(node, [outer[each] for each in node.inputs[: node["carries"]]])
-    inputs = [
-        views.reshape(x, (length, batch, x.shape[1])),
-        w,
-        r,
-        views.concat([w_bias, r_bias], 1),
-    ]
-    starts = [views.reshape(state, (1, batch, size)) for state in states]
+    starts = [views.reshape(each, (1, batch, size)) for each in views.whole(node, states)]
     outputs, *ends = b.add_many(
         cell.op,
-        [*inputs, None, *starts],
+        [x, w, r, views.concat([w_bias, r_bias], 1), None, *starts],
         [(x.dtype, (length, 1, batch, size)), *(start.type for start in starts)],
         hidden_size=size,
         direction="reverse" if node["reverse"] else "forward",
         **cell.attributes,
     )
-    ends = [views.reshape(end, (batch, size)) for end in ends]
-    return [*ends, views.reshape(outputs, (length, batch, size))]
+
+    # ONNX Runtime's kernels turn a NaN into a number. It has to reach every later step instead.
+    spoiled = _nans(x)
+    for state in states:
+        if state.array is None or np.isnan(state.array).any():
+            spoiled = spoiled + _nans(views.with_rank(state, 2))
+    so_far = b.add("CumSum", [spoiled, b.constant(0)], *spoiled.type, reverse=int(node["reverse"]))
+    ends = [
+        views.reshape(end + reductions.over("ReduceSum", spoiled, [0]), (batch, size))
+        for end in ends
+    ]
+    return [*ends, views.reshape(outputs, (length, batch, size)) + so_far]
+
+
+def _nans(x: Value) -> Value:
+    """Return NaN for each row that has one, and 0 for the others."""
+    return reductions.over("ReduceSum", x.apply("IsNaN").select(x, 0), [x.rank - 1])
 
 
 def _turn(cell: _Cell, node: Node, values: Mapping[Node, Value]) -> Match | None:
@@ -119,17 +135,21 @@ def _turn(cell: _Cell, node: Node, values: Mapping[Node, Value]) -> Match | None
 def _linear(
     product: Pattern, y: Node, values: Mapping[Node, Value], rows: int
 ) -> tuple[Node, Value, Value] | None:
-    """Return the input, the weight and the bias of the layer that made `y`, if they are known."""
+    """Return the input, the weight and the bias of the layer that made `y`, if they are finite."""
     for pattern in (("add", product, "bias"), product):
         if (match := Match(y, values)).fits(pattern, y):
             break
     else:
         return None
     weight, bias = match["weight"], None
-    if weight.array is None or weight.shape[1:] != (rows,) or y.shape[-1] != rows:
+    if not _is_finite(weight) or weight.shape[1:] != (rows,) or y.shape[-1] != rows:
         return None
     if "bias" not in match.nodes:
         bias = views.expand(weight.like(0), (rows,))
-    elif match["bias"].array is not None:
-        bias = views.along(match["bias"], weight, 1)
+    elif _is_finite(match["bias"]):
+        bias = views.along(match["bias"], y.shape, len(y.shape) - 1)
     return None if bias is None else (match.nodes["x"], views.swap_last(weight), bias)
+
+
+def _is_finite(x: Value) -> bool:
+    return x.array is not None and bool(np.isfinite(x.array).all())

@@ -42,11 +42,10 @@ def with_rank(x: Value, rank: int) -> Value:
     return reshape(x, ranked(x.shape, rank))
 
 
-def along(term: Value, y: Value, axis: int) -> Value | None:
-    """Return `term` as a vector, if it has one element for each place on that axis of `y`."""
-    size = y.shape[axis]
-    fits = ranked(term.shape, y.rank) == resized((1,) * y.rank, axis, size)
-    return reshape(term, (size,)) if fits else None
+def along(term: Value, shape: Shape, axis: int) -> Value | None:
+    """Return `term` as a vector, if it has one element for each place on that axis of `shape`."""
+    fits = ranked(term.shape, len(shape)) == resized((1,) * len(shape), axis, shape[axis])
+    return reshape(term, (shape[axis],)) if fits else None
 
 
 def expand(x: Value, shape: Shape) -> Value:
