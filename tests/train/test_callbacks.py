@@ -226,9 +226,9 @@ def test_a_missing_extra_is_named(monkeypatch, tmp_path):
     history = fit(mlp())
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
     monkeypatch.setitem(sys.modules, "tensorboard.compat.proto.event_pb2", None)
-    with pytest.raises(bn.MissingExtra, match=r"burnish\[plot\]"):
+    with pytest.raises(bn.MissingExtra, match=r"pip install matplotlib.*\[plot\]"):
         history.plot()
-    with pytest.raises(bn.MissingExtra, match=r"burnish\[tensorboard\]"):
+    with pytest.raises(bn.MissingExtra, match=r"pip install tensorboard.*\[tensorboard\]"):
         TensorBoardLog(tmp_path)
 
 

@@ -297,7 +297,7 @@ def test_the_batch_size_and_metrics_may_change_between_epochs(tmp_path):
         (lambda path: path.write_bytes(b""), "cannot resume"),
         (lambda path: bn.save(path, mlp()), "not a checkpoint of fit"),
         (lambda path: bn.save(path, bn.load(path) | {"step": None}), "no valid 'step'"),
-        (lambda path: bn.save(path, {"version": 2}), "upgrade Burnish"),
+        (lambda path: bn.save(path, {"version": 3}), "upgrade Burnish"),
     ],
 )
 def test_a_file_that_cannot_be_resumed_is_never_overwritten(spoil, message, tmp_path):

@@ -29,6 +29,8 @@ class _Position:
 
     key: int
     batches: int = 0
+    # The rows before this one were handed over in batches of another size.
+    first_row: int = 0
 
 
 class Loader:
@@ -143,6 +145,19 @@ class Loader:
         self._position = None if key is None else _Position(key, state_dict["batches"])
         self._resumes = True
 
+    def _skip_to(self, row: int) -> None:
+        """Carry on from this row of the epoch under way, which may lie within a batch."""
+        assert self._position is not None
+        batches = row // self._batch_size if row < self._examples else len(self)
+        self._position = _Position(self._position.key, batches, row)
+
+    def _own(self, rows: Rows | range) -> Rows | range:
+        """Return the rows of a batch that this process reads."""
+        return rows
+
+    def _batch_seed(self, index: int, key: int) -> int:
+        return _mixed([index, key])
+
     def _layout(self) -> dict[str, int]:
         """What decides, with an epoch's key, which rows are in which batch."""
         return {
@@ -202,11 +217,13 @@ class Loader:
         indices = range(start.batches, len(self))
 
         def make(index: int, stop: threading.Event | None = None) -> Any:
-            rows = order[index * size : (index + 1) * size]
+            rows = self._own(order[max(index * size, start.first_row) : (index + 1) * size])
+            if not len(rows):
+                return None
             if not isinstance(source, Samples):
                 return source.batch(rows, double, device)
             # On the global stream, what a sample draws would depend on the threads' timing.
-            with _workers.own_stream(_mixed([index, start.key])):
+            with _workers.own_stream(self._batch_seed(index, start.key)):
                 return source.batch(_workers.until(stop, rows), double, device)
 
         if not self._workers:

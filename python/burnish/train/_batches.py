@@ -17,6 +17,7 @@ from burnish.data._loader import Loader
 from burnish.nn import Embedding
 from burnish.nn._module import Module
 from burnish.train._common import blamed
+from burnish.train._team import ALONE
 
 _ELEMENTS_AT_ONCE = 2**22
 
@@ -27,6 +28,8 @@ class Batches:
     A batch comes out of the loader as it is. `pair` and `inputs` then take it apart inside the
     compiled step, where that costs nothing.
     """
+
+    team = ALONE
 
     def __init__(self, op: str, name: str, data: Any, model: object, **options: Any) -> None:
         if not isinstance(model, Module):
@@ -57,7 +60,7 @@ class Batches:
             raise TypeError(f"{op}: {name} must be arrays, a dataset or a loader, got {got}")
         # Only Burnish's own loader can say where it is within an epoch.
         self.loader = self._source if isinstance(self._source, Loader) else None
-        self.count = _length(self._source)
+        self.count = self._count()
         if self.count == 0:
             raise self._empty()
 
@@ -85,8 +88,13 @@ class Batches:
         assert self.loader is not None
         rows, size = self.loader._examples, self.loader.batch_size
         chosen = range((rows - 1) % size + 1 if last else min(rows, size))
+        own = range(len(self.loader._own(chosen))) or chosen[:2]
         with same_random_stream():
-            return self.loader._source.batch(chosen, self._double, self.loader._device)
+            return self.loader._source.batch(own, self._double, self.loader._device)
+
+    def rows_in(self, batch: Any) -> int:
+        """Return the rows of the step that has just been given `batch`."""
+        return count_rows(batch)
 
     def arrays(self) -> list[npt.NDArray[Any] | Tensor]:
         """Return the whole arrays that batches are cut from, if there are any."""
@@ -134,17 +142,27 @@ class Batches:
 
         return tree.map(place, part)
 
-    def _foreign(self) -> Generator[Any, None, None]:
+    def _count(self) -> int | None:
+        try:
+            return len(self._source) if isinstance(self._source, Sized) else None
+        except TypeError:
+            # PyTorch's loader has `__len__` even over a dataset that has none.
+            return None
+
+    def _converted(self, batch: Any) -> Any:
         def convert(leaf: object) -> object:
             if not hasattr(leaf, "__array__"):
                 return leaf
             array = as_array(self.op, f"a batch of {self.name}", leaf)
             return _core.asarray(array, self._double if array.dtype.name == "float64" else None)
 
+        return tree.map(convert, batch)
+
+    def _foreign(self) -> Generator[Any, None, None]:
         is_empty = True
         for batch in self._source:
             is_empty = False
-            yield tree.map(convert, batch)
+            yield self._converted(batch)
         if is_empty:
             raise self._empty()
 
@@ -161,14 +179,6 @@ def _numbered(node: object, arrays: list[Any]) -> Any:
         return {key: _numbered(item, arrays) for key, item in node.items()}
     arrays.append(node)
     return len(arrays) - 1
-
-
-def _length(batches: object) -> int | None:
-    try:
-        return len(batches) if isinstance(batches, Sized) else None
-    except TypeError:
-        # PyTorch's loader has `__len__` even over a dataset that has none.
-        return None
 
 
 def call(model: Module, inputs: Any) -> Any:

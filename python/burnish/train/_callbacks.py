@@ -13,6 +13,7 @@ from burnish.optim._optimizer import Optimizer
 from burnish.train._common import PathLike, as_path, blamed, prepare, sweep
 from burnish.train._history import History
 from burnish.train._metrics import Mode
+from burnish.train._team import ALONE
 
 # Other programs may be saving in a folder that `KeepBest` writes to.
 _ABANDONED_SECONDS = 3600
@@ -43,6 +44,7 @@ class Run:
         # What each epoch records, with which way is better, and whether a callback may add more.
         self._modes: dict[str, Mode | None] = {}
         self._may_log_more = False
+        self._team = ALONE
 
     def stop(self) -> None:
         """End the run with this epoch, which is cut short if it has batches left.
@@ -176,6 +178,9 @@ class _Monitor(Callback):
     def _improved(self, run: Run, logs: dict[str, float]) -> bool:
         self._require(logs)
         value = logs[self._monitor]
+        if self._monitor not in run._modes:
+            # A number that a callback adds may differ from rank to rank.
+            value = run._team.collect(f"is in {self._op}", value)[0]
         sign = 1 if (self._mode or run._modes[self._monitor]) == "max" else -1
         if math.isfinite(value) and (
             self.best is None or sign * (value - self.best) > self._min_delta
@@ -300,10 +305,11 @@ class KeepBest(_Monitor):
 
     def on_start(self, run: Run) -> None:
         super().on_start(run)
-        prepare(self._op, self._path)
-        sweep(self._path, _ABANDONED_SECONDS)
+        if run._team.rank == 0:
+            prepare(self._op, self._path)
+            sweep(self._path, _ABANDONED_SECONDS)
 
     def on_epoch_end(self, run: Run, logs: dict[str, float]) -> None:
-        if self._improved(run, logs):
+        if self._improved(run, logs) and run._team.rank == 0:
             with blamed(self._op):
                 save(self._path, run.model)

@@ -19,7 +19,8 @@ from burnish.train._common import blamed, prepare, sweep
 from burnish.train._step import Step
 
 _FILE = "checkpoint.safetensors"
-_VERSION = 1
+# One process still writes version 1. Several add their own states, which makes version 2.
+VERSION = 2
 _DIFFERENCES_SHOWN = 12
 
 _ENTRIES: dict[str, Any] = {
@@ -46,8 +47,7 @@ class Checkpoint:
         loss: object,
     ) -> None:
         self.path = folder / _FILE
-        prepare("fit", self.path)
-        sweep(self.path)
+        run._team.on_first("is preparing the checkpoint's folder", self._prepare)
         self._run, self._step, self._loader, self._loss = run, step, batches.loader, loss
         self._callbacks = dict(_keyed(callbacks))
         self._first_lr = self._lr()
@@ -58,11 +58,66 @@ class Checkpoint:
 
     def save(self, position: dict[str, Any] | None) -> None:
         """Replace the file, atomically. `position` is the loader's state."""
+        state = self._state(position)
+        with blamed("fit"):
+            self._run._team.on_first("is saving the checkpoint", lambda: save(self.path, state))
+        self.saved_step = self._run.step
+
+    def resume(self) -> None:
+        """Load the run that the folder holds, if any. One that does not fit changes nothing."""
+        run = self._run
+        state = run._team.on_first("is reading the checkpoint", self._read)
+        if state is None:
+            return
+        rows_done = self._regroup(state)
+        if differences := list(self._differences(state)):
+            more = len(differences) - _DIFFERENCES_SHOWN
+            raise FormatError(
+                "fit",
+                f"{self.path} is of another run: {'; '.join(differences[:_DIFFERENCES_SHOWN])}"
+                f"{f'; and {more} more' * (more > 0)}. Set the run up as before, or choose "
+                "another folder",
+                {"path": str(self.path), "differences": differences},
+            )
+        given_lr, state = self._lr(), self._own(state)
+        with blamed("fit", f"in {self.path}, "):
+            run.optimizer.load_state_dict(state["optimizer"])
+            run.model.load_state_dict(state["model"])
+            for name, handle in self._others().items():
+                handle.assign(state["others"][name].to(handle.device))
+            self._step.load_state_dict(state["sums"], state["step"])
+            random.set_state(state["random"])
+            if self._loader is not None and state["loader"] is not None:
+                self._loader.load_state_dict(state["loader"])
+        if self._loader is not None and rows_done:
+            self._loader._skip_to(rows_done)
+            state["batch"] = max(self._loader.state_dict()["batches"], 1)
+        self._set_flags(state["flags"])
+        run.epoch, run.step, run._stopped = state["epoch"], state["step"], state["stopped"]
+        run._batch, run._gathered = state["batch"], state["gathered"]
+        run.history._rows, self._first_lr = state["history"], state["first_lr"]
+        self.saved_step = run.step
+        for key, callback in self._callbacks.items():
+            if key in state["callbacks"]:
+                callback.load_state_dict(state["callbacks"][key])
+        if given_lr not in (self._first_lr, self._lr()):
+            warnings.warn(
+                f"fit: the optimizer has lr={given_lr}, but the run resumes with its checkpoint's "
+                f"lr={self._lr()}; to change that, set run.optimizer.lr in a callback's on_start",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+
+    def _prepare(self) -> None:
+        prepare("fit", self.path)
+        sweep(self.path)
+
+    def _state(self, position: dict[str, Any] | None) -> dict[str, Any]:
         run = self._run
         flags = {key: getattr(*place) for key, place in self._flags().items()}
         states = {key: callback.state_dict() for key, callback in self._callbacks.items()}
-        state = {
-            "version": _VERSION,
+        return {
+            "version": 1,
             "epoch": run.epoch,
             "step": run.step,
             "batch": run._batch,
@@ -81,59 +136,33 @@ class Checkpoint:
             "loader": position,
             "callbacks": {key: state for key, state in states.items() if state},
         }
-        with blamed("fit"):
-            save(self.path, state)
-        self.saved_step = run.step
 
-    def resume(self) -> None:
-        """Load the run that the folder holds, if any. One that does not fit changes nothing."""
+    def _own(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Return the state as this process takes it up."""
+        return state
+
+    def _regroup(self, state: dict[str, Any]) -> int:
+        """Fit the loader's state to another number of ranks, and return the rows that are done."""
+        position, ranks = state["loader"] or {}, len(state.get("ranks", [None]))
+        counts = [position.get(name) for name in ("key", "batches", "batch_size")]
+        is_within = all(type(count) is int for count in counts)
+        if self._loader is None or ranks == self._run._team.size or not is_within:
+            return 0
+        state["loader"] = position | {"batches": 0, "batch_size": self._loader.batch_size}
+        return int(position["batches"] * position["batch_size"])
+
+    def _read(self) -> dict[str, Any] | None:
         if not os.path.lexists(self.path):
-            return
-        state, run = self._read(), self._run
-        if differences := list(self._differences(state)):
-            more = len(differences) - _DIFFERENCES_SHOWN
-            raise FormatError(
-                "fit",
-                f"{self.path} is of another run: {'; '.join(differences[:_DIFFERENCES_SHOWN])}"
-                f"{f'; and {more} more' * (more > 0)}. Set the run up as before, or choose "
-                "another folder",
-                {"path": str(self.path), "differences": differences},
-            )
-        given_lr = self._lr()
-        with blamed("fit", f"in {self.path}, "):
-            run.optimizer.load_state_dict(state["optimizer"])
-            run.model.load_state_dict(state["model"])
-            for name, handle in self._others().items():
-                handle.assign(state["others"][name].to(handle.device))
-            self._step.load_state_dict(state["sums"], state["step"])
-            random.set_state(state["random"])
-            if self._loader is not None and state["loader"] is not None:
-                self._loader.load_state_dict(state["loader"])
-        self._set_flags(state["flags"])
-        run.epoch, run.step, run._stopped = state["epoch"], state["step"], state["stopped"]
-        run._batch, run._gathered = state["batch"], state["gathered"]
-        run.history._rows, self._first_lr = state["history"], state["first_lr"]
-        self.saved_step = run.step
-        for key, callback in self._callbacks.items():
-            if key in state["callbacks"]:
-                callback.load_state_dict(state["callbacks"][key])
-        if given_lr not in (self._first_lr, self._lr()):
-            warnings.warn(
-                f"fit: the optimizer has lr={given_lr}, but the run resumes with its checkpoint's "
-                f"lr={self._lr()}; to change that, set run.optimizer.lr in a callback's on_start",
-                RuntimeWarning,
-                stacklevel=4,
-            )
-
-    def _read(self) -> dict[str, Any]:
+            return None
         # On the CPU, so that the device need not hold the model twice.
         with use_device("cpu"), blamed("fit", "cannot resume: "):
             state = load(self.path)
         version, details = state.get("version"), {"path": str(self.path)}
-        if isinstance(version, int) and version > _VERSION:
-            reason = f"{self.path} has version {version}, and this release reads version {_VERSION}"
+        if isinstance(version, int) and version > VERSION:
+            reason = f"{self.path} has version {version}, and this release reads up to {VERSION}"
             raise FormatError("fit", f"{reason}; upgrade Burnish", details | {"version": version})
-        for key, kind in {"version": int, **_ENTRIES}.items():
+        entries = {"version": int, **_ENTRIES, **({"ranks": list} if version == 2 else {})}
+        for key, kind in entries.items():
             if key not in state or not isinstance(state[key], kind):
                 reason = f"{self.path} is not a checkpoint of fit, since it has no valid {key!r}"
                 raise FormatError("fit", f"{reason}; move it, or choose another folder", details)
@@ -158,17 +187,7 @@ class Checkpoint:
             yield f"the data {error.reason.partition(';')[0]}"
 
     def _others(self) -> dict[str, Tensor]:
-        """Return the live state that the model's own state dict leaves out."""
-        model = self._run.model
-        own = {id(tensor) for tensor in model._saved("fit").values()}
-        found = {f"optimizer.{name}": p for name, p in self._run.optimizer._params.items()}
-        if isinstance(self._loss, Module):
-            found |= {f"loss.{name}": p for name, p in self._loss.parameters().items()}
-        for path, module in model._walk():
-            for name, leaf in _names.named_leaves(vars(module)):
-                if isinstance(leaf, random.Generator):
-                    found[f"generator.{_names.join(path, name)}"] = leaf._state
-        return {name: tensor for name, tensor in found.items() if id(tensor) not in own}
+        return other_parameters(self._run, self._loss) | generators(self._run.model)
 
     def _layers(self) -> dict[str, str]:
         """Name Burnish's own layers, since a ReLU and a Tanh have no weights to tell them by."""
@@ -199,6 +218,25 @@ class Checkpoint:
     def _lr(self) -> str:
         optimizer = self._run.optimizer
         return repr(optimizer.lr) if optimizer._custom_schedule is None else "a function"
+
+
+def other_parameters(run: Run, loss: object) -> dict[str, Tensor]:
+    """Return the live parameters that the model's own state dict leaves out."""
+    own = {id(tensor) for tensor in run.model._saved("fit").values()}
+    found = {f"optimizer.{name}": p for name, p in run.optimizer._params.items()}
+    if isinstance(loss, Module):
+        found |= {f"loss.{name}": p for name, p in loss.parameters().items()}
+    return {name: tensor for name, tensor in found.items() if id(tensor) not in own}
+
+
+def generators(model: Module) -> dict[str, Tensor]:
+    """Return the live states of the generators that are attributes of the model."""
+    return {
+        f"generator.{_names.join(path, name)}": leaf._state
+        for path, module in model._walk()
+        for name, leaf in _names.named_leaves(vars(module))
+        if isinstance(leaf, random.Generator)
+    }
 
 
 def _keyed(callbacks: list[Callback]) -> Iterator[tuple[str, Callback]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from burnish import _arguments, _core, _devices, random
 from burnish._errors import ArgumentError, TraceError
@@ -12,7 +12,7 @@ from burnish.nn._module import Module
 from burnish.nn._parameter import Parameter
 from burnish.optim._optimizer import Optimizer
 from burnish.optim._selection import is_trainable
-from burnish.train import _callbacks, _metrics
+from burnish.train import _callbacks, _metrics, _team
 from burnish.train._batches import Batches, same_random_stream
 from burnish.train._callbacks import Callback, Run
 from burnish.train._checkpoint import Checkpoint
@@ -64,6 +64,9 @@ def fit(
     steps or else ten minutes. If it holds a run, that is resumed, and `epochs` includes its epochs.
     A loss that is not finite raises `Diverged`.
 
+    After `bn.distributed.init`, every rank makes this call with the same data, and trains on its
+    own part of it. `batch_size` is then for each rank.
+
     >>> x = np.linspace(-1, 1, 64).reshape(-1, 1)
     >>> model = nn.Linear(1, 1)
     >>> options = dict(loss="mse", optimizer=optim.SGD(model, lr=0.5), epochs=20, verbose=False)
@@ -88,21 +91,23 @@ def fit(
     )
     objective, measures = Loss(_OP, loss), _metrics.resolve(_OP, metrics)
     hooks = _callbacks.resolve(callbacks)
-    batches = _batches("data", data, model, batch_size=size, shuffle=shuffle, seed=seed)
+    parts = _parts()
+    batches = parts.batches("data", data, model, batch_size=size, shuffle=shuffle, seed=seed)
     _check_optimizer(model, optimizer)
 
     run = Run(model, optimizer, _arguments.integer(_OP, "epochs", epochs, low=0))
     run._modes = {"loss": "min", **{name: metric.mode for name, metric in measures.items()}}
     run._may_log_more = any(map(_callbacks.is_users, hooks))
+    run._team = batches.team
     evaluation = None
     if validation is not None:
-        held_out = _batches("validation", validation, model, batch_size=size)
+        held_out = parts.batches("validation", validation, model, batch_size=size)
         scores = Scores(model, held_out, objective, measures)
         evaluation = Evaluation(model, held_out, scores, settings.autocast, compile)
         run._modes |= {f"val_{name}": mode for name, mode in run._modes.items()}
     scores = Scores(model, batches, objective, measures)
-    step = Step(model, optimizer, scores, settings, batches.device)
-    progress = Progress(run, batches.count, verbose)
+    step = parts.step(model, optimizer, scores, settings, batches.device)
+    progress = Progress(run, batches.count, verbose and run._team.rank == 0)
 
     with ExitStack() as stack:
         stack.enter_context(batches.opened())
@@ -111,20 +116,38 @@ def fit(
             stack.enter_context(same_random_stream())
             with blamed(_OP):
                 random.seed(seed)
-        store = None if folder is None else Checkpoint(folder, run, step, batches, hooks, loss)
-        Loop(
-            run, step, batches, evaluation, hooks, store, checkpoint_every, progress, compile
+        store = None
+        if folder is not None:
+            store = parts.checkpoint(folder, run, step, batches, hooks, loss)
+        parts.loop(
+            run, step, batches, evaluation, hooks, store, checkpoint_every, progress, compile, loss
         ).train()
     return run.history
 
 
-def _batches(name: str, data: Any, model: Module, **options: Any) -> Batches:
-    if isinstance(data, Iterator):
-        raise TypeError(
-            f"{_OP}: {name} is read once for each epoch, and a {type(data).__name__} can be read "
-            "only once; pass arrays, a dataset, or an object whose __iter__ starts again"
-        )
-    return Batches(_OP, name, data, model, **options)
+class _Parts(NamedTuple):
+    """The classes that a run is made of."""
+
+    source: type[Batches] = Batches
+    step: type[Step] = Step
+    checkpoint: type[Checkpoint] = Checkpoint
+    loop: type[Loop] = Loop
+
+    def batches(self, name: str, data: Any, model: Module, **options: Any) -> Batches:
+        if isinstance(data, Iterator):
+            raise TypeError(
+                f"{_OP}: {name} is read once for each epoch, and a {type(data).__name__} can be "
+                "read only once; pass arrays, a dataset, or an object whose __iter__ starts again"
+            )
+        return self.source(_OP, name, data, model, **options)
+
+
+def _parts() -> _Parts:
+    if not _team.has_others():
+        return _Parts()
+    from burnish.train import _ranks
+
+    return _Parts(_ranks.Shards, _ranks.SharedStep, _ranks.SharedCheckpoint, _ranks.SharedLoop)
 
 
 def _limit(name: str, value: float | None) -> float | None:

@@ -48,7 +48,9 @@ class Evaluation:
         self._scores.reset()
         with in_mode(self._model, training=False):
             for batch in batches:
-                self._score(batch)
+                # A rank may have no part in a short batch.
+                if batch is not None or self.batches.team.size == 1:
+                    self._score(batch)
         return self._scores.results()
 
 

@@ -25,12 +25,14 @@ class _Log(Callback):
         self._written = 0
 
     def on_start(self, run: Run) -> None:
-        prepare(self._op, self._path)
-        self._names, self._written = [], 0
-        self._catch_up(run)
+        if run._team.rank == 0:
+            prepare(self._op, self._path)
+            self._names, self._written = [], 0
+            self._catch_up(run)
 
     def on_epoch_end(self, run: Run, logs: dict[str, float]) -> None:
-        self._catch_up(run)
+        if run._team.rank == 0:
+            self._catch_up(run)
 
     def _catch_up(self, run: Run) -> None:
         rows = run.history._rows

@@ -60,6 +60,8 @@ class Loop:
     checkpoint_every: int | None
     progress: Progress
     compile: bool
+    # As it was given. It may be a module with parameters.
+    loss: object
 
     def __post_init__(self) -> None:
         self.compile = self.compile and os.environ.get("BURNISH_JIT") != "0"
@@ -83,6 +85,7 @@ class Loop:
                 self.progress.say(f"Resumed {self.checkpoint.path} at {where}")
         for callback in self.callbacks:
             callback.on_start(run)
+        self._agree_to_stop()
         with closing(self.progress), self._interrupts.held() if self.checkpoint else nullcontext():
             while len(run.history._rows) < run.epochs and (run._within_epoch or not run._stopped):
                 self._epoch()
@@ -117,6 +120,7 @@ class Loop:
             run.epoch += 1
             for callback in self.callbacks:
                 callback.on_epoch_start(run)
+            self._agree_to_stop()
         self.progress.start_epoch()
         with closing(self.batches.epoch()) as batches:
             self._note_position()
@@ -130,6 +134,7 @@ class Loop:
             run.epoch -= 1
             return
 
+        self._end_steps()
         trained_at, logs = time.monotonic(), self.step.scores.results()
         if self.validation is not None:
             logs |= {f"val_{k}": value for k, value in self._undoably(self._validate).items()}
@@ -140,6 +145,7 @@ class Loop:
         for callback in self.callbacks:
             callback.on_epoch_end(run, logs)
             _make_floats(logs)
+        self._end_callbacks(logs)
         self._note_position()
         if self._position is not None:
             # An epoch that was cut short is over too.
@@ -164,18 +170,34 @@ class Loop:
             if accumulate > 1 and not run._gathered:
                 self._update()
             self._note_position()
-            self.progress.count(count_rows(batch))
+            self.progress.count(self.batches.rows_in(batch))
             for callback in self.callbacks:
                 callback.on_step_end(run, loss)
+            self._end_step()
 
-            now = time.monotonic()
-            if now - self._looked >= LOOK_SECONDS:
-                self._check()
-                if self.progress.verbose:
-                    self.progress.show(self.step.scores.loss())
-            every = self.checkpoint_every
-            if run.step % every == 0 if every else now - self._saved >= SAVE_SECONDS:
-                self._save()
+    def _end_step(self) -> None:
+        look, save = self._due()
+        if look:
+            self._check()
+            if self.progress.verbose:
+                self.progress.show(self.step.scores.loss())
+        if save:
+            self._save()
+
+    def _due(self) -> tuple[bool, bool]:
+        """Tell whether it is time to look at the device, and to save."""
+        now, every = time.monotonic(), self.checkpoint_every
+        save = self.run.step % every == 0 if every else now - self._saved >= SAVE_SECONDS
+        return now - self._looked >= LOOK_SECONDS, save
+
+    def _agree_to_stop(self) -> None:
+        """With several ranks, stop all if a callback has stopped any."""
+
+    def _end_steps(self) -> None:
+        """With several ranks, make their models the same before validation."""
+
+    def _end_callbacks(self, logs: dict[str, float]) -> None:
+        """With several ranks, settle what the callbacks have done at the end of an epoch."""
 
     def _validate(self) -> dict[str, float]:
         """Score the validation data, in the same order each time, without affecting training."""

@@ -1,8 +1,10 @@
 """The loss and the metrics of one pass over some data, summed on the device."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from burnish import _core
 from burnish._core import Tensor
@@ -11,7 +13,7 @@ from burnish.nn._module import Module
 from burnish.train import _metrics
 from burnish.train._batches import Batches, call, count_rows
 from burnish.train._losses import Loss
-from burnish.train._metrics import Metric, Sums
+from burnish.train._metrics import Metric, Sums, Totals
 from burnish.train._targets import Targets
 
 
@@ -49,15 +51,18 @@ class Scores:
             self._add(name, metric.sums(output, target, rows, self._targets))
 
     def loss(self) -> float:
-        """Return the mean loss so far. This waits for the device."""
-        return _metrics.mean(self._read("loss"), self._targets)
+        """Return the mean loss so far. This waits for the device, and for every rank."""
+        return _metrics.mean(self._pooled(["loss"])["loss"], self._targets)
 
     def results(self) -> dict[str, float]:
-        """Return the loss and each metric so far. This waits for the device."""
-        found = {
-            name: m.result(self._read(name), self._targets) for name, m in self._metrics.items()
-        }
-        return {"loss": self.loss(), **found}
+        """Return the loss and each metric so far. This waits for the device, and for every rank."""
+        totals = self._pooled(["loss", *self._metrics])
+        found = {name: m.result(totals[name], self._targets) for name, m in self._metrics.items()}
+        return {"loss": _metrics.mean(totals["loss"], self._targets), **found}
+
+    def weight(self) -> float:
+        """Return the number or weight of the terms in this rank's loss so far."""
+        return float(self._totals["loss"]["count"]) if self._totals else 0.0
 
     def reset(self) -> None:
         """Begin another pass."""
@@ -87,5 +92,20 @@ class Scores:
                 value = _core.stop_gradient(value).to(self._device).astype(_core.float64)
             totals[key].assign(totals[key] + value)
 
-    def _read(self, name: str) -> _metrics.Totals:
-        return {key: total.tolist() for key, total in self._totals[name].items()}
+    def _pooled(self, names: list[str]) -> dict[str, Totals]:
+        own = {
+            name: {key: total.tolist() for key, total in self._totals.get(name, {}).items()}
+            for name in names
+        }
+        return added(self._batches.team.collect(f"is scoring {self._batches.name}", own))
+
+
+def added(ranks: Iterable[Mapping[str, Mapping[str, Any]]]) -> dict[str, Totals]:
+    """Add up the ranks' totals. A rank that has had no batch has none."""
+    found: dict[str, Totals] = {}
+    for own in ranks:
+        for name, totals in own.items():
+            sums = found.setdefault(name, {})
+            for key, total in totals.items():
+                sums[key] = np.add(sums.get(key, 0), total).tolist()
+    return found

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 from burnish import _core
 from burnish._array.common import widened
@@ -84,35 +84,19 @@ class Step:
 
     def learn(self, batch: Any) -> Tensor:
         """Differentiate a batch's loss, count its scores, and return the loss."""
-
-        def scaled_loss(_: Gradients) -> tuple[Tensor, Any]:
-            with autocast(self.settings.autocast):
-                loss, rest = self.scores.forward(batch)
-            factor = 1 if self._scale is None else self._scale.value.to(loss.device)
-            return loss * factor, (loss, rest)
-
-        saved = self._model._saved("fit").values()
-        buffers = [(each, each.copy()) for each in saved if not isinstance(each, Parameter)]
-        (_, (loss, rest)), grads = value_and_grad(scaled_loss, has_aux=True)(self._trained())
-        self.scores.add(loss, *rest)
-
-        self._steps.assign(self._steps + (self._fault == 0).astype(_core.int64))
-        self._require("loss", _core.isfinite(loss))
-        for buffer, before in buffers:
-            buffer.assign(_core.where((self._fault == 0).to(buffer.device), buffer, before))
-
-        weight = _core.asarray(rest[0], _core.float32, device=self._device)
+        buffers = self._buffers()
+        loss, terms, grads = self._differentiate(batch)
+        self._count(loss, buffers)
+        weight = _core.asarray(terms, _core.float32, device=self._device)
         if self.settings.accumulate == 1:
             self._apply(grads, weight)
         else:
             self._gather(grads, weight)
-        return cast(Tensor, loss)
+        return loss
 
     def update(self) -> None:
         """Apply the mean of the gathered gradients, as if their batches had been one."""
-        divisor = _core.where(self._weight > 0, self._weight, 1)
-        totals = {name: self._total(name) for name in self._trained()}
-        self._apply({name: g / divisor.to(g.device) for name, g in totals.items()}, self._weight)
+        self._apply_sum({name: self._total(name) for name in self._trained()}, self._weight)
         for total in (self._weight, *self._gathered.values()):
             total.assign(0)
 
@@ -142,13 +126,39 @@ class Step:
             handle.assign(value.to(handle.device))
         self._steps.assign(steps)
 
+    def _buffers(self) -> list[tuple[Tensor, Tensor]]:
+        """Return each buffer with a snapshot of it."""
+        saved = self._model._saved("fit").values()
+        return [(each, each.copy()) for each in saved if not isinstance(each, Parameter)]
+
+    def _differentiate(self, batch: Any) -> tuple[Tensor, Tensor | int, Gradients]:
+        """Count a batch's scores, and return its loss, its weight and its scaled gradients."""
+
+        def scaled_loss(_: Gradients) -> tuple[Tensor, Any]:
+            with autocast(self.settings.autocast):
+                loss, rest = self.scores.forward(batch)
+            factor = 1 if self._scale is None else self._scale.value.to(loss.device)
+            return loss * factor, (loss, rest)
+
+        (_, (loss, rest)), grads = value_and_grad(scaled_loss, has_aux=True)(self._trained())
+        self.scores.add(loss, *rest)
+        return loss, rest[0], grads
+
+    def _count(self, loss: Tensor, buffers: list[tuple[Tensor, Tensor]]) -> None:
+        """Count a step. If its loss or an earlier one is not finite, put the buffers back."""
+        self._steps.assign(self._steps + (self._fault == 0).astype(_core.int64))
+        self._require("loss", _core.isfinite(loss))
+        for buffer, before in buffers:
+            buffer.assign(_core.where((self._fault == 0).to(buffer.device), buffer, before))
+
     def _trained(self) -> Gradients:
         return {name: p for name, p in self._optimizer._params.items() if is_trainable(p)}
 
     def _total(self, name: str) -> Tensor:
         if name not in self._gathered:
+            parameter = self._optimizer._params[name]
             # A tensor made inside a trace would be reset by every call.
-            self._gathered[name] = _core.untraced(partial(_zeros, self._optimizer._params[name]))
+            self._gathered[name] = _core.untraced(partial(zero_gradient, parameter))
         return self._gathered[name]
 
     def _gather(self, grads: Gradients, weight: Tensor) -> None:
@@ -160,6 +170,10 @@ class Step:
     def _require(self, what: str, condition: Tensor) -> None:
         is_first = (self._fault == 0) & ~condition.to(self._device)
         self._fault.assign(_core.where(is_first, _FAULTS.index(what), self._fault))
+
+    def _apply_sum(self, totals: Gradients, weight: Tensor) -> None:
+        divisor = _core.where(weight > 0, weight, 1)
+        self._apply({name: g / divisor.to(g.device) for name, g in totals.items()}, weight)
 
     def _apply(self, grads: Gradients, weight: Tensor) -> None:
         if self._scale is not None:
@@ -175,6 +189,7 @@ class Step:
         self._optimizer._update(grads, is_finite & (self._fault == 0) & (weight > 0))
 
 
-def _zeros(parameter: Tensor) -> Tensor:
+def zero_gradient(parameter: Tensor) -> Tensor:
+    """Return zeros for a parameter, in the dtype that its gradients are added in."""
     dtype = _core.result_type(parameter.dtype, _core.float32)
     return _core.zeros(parameter.shape, dtype, device=parameter.device)

@@ -1,0 +1,1 @@
+"""Several ranks, under a real `mpirun`."""
