@@ -1,9 +1,13 @@
 #!/usr/bin/env bash
-# Builds the wheel `burnish`, and the runtime wheel for one kind of GPU, into dist/.
-# It needs Python and Rust, and keeps to what macOS's bash 3.2 and Git Bash have.
+# Builds the wheel `burnish`, and the runtime wheel for one kind of GPU, into dist/; or, through
+# rust/capi/build.sh, the C library. It needs Rust, and Python for the wheels, and keeps to what
+# macOS's bash 3.2 and Git Bash have.
 set -euo pipefail
 
-USAGE="usage: ./build.sh [cpu|cuda|vulkan|metal]"
+KINDS="[cpu|cuda|vulkan|metal]"
+USAGE="usage: ./build.sh $KINDS      the wheels
+       ./build.sh c $KINDS    the C library
+       ./build.sh ios|android                  the C library for phones, on their CPUs"
 MAX_BYTES=30000000
 # The first driver that supports CUDA 13.
 MIN_DRIVER=580
@@ -28,7 +32,7 @@ choose_kind() {
     else
         kind=cpu why="no GPU was found"
     fi
-    echo "Building for $kind, since $why. To choose: ${USAGE#usage: }"
+    echo "Building for $kind, since $why. To choose: $command $KINDS"
 }
 
 find_python() {
@@ -68,6 +72,11 @@ build_wheel() {
     (cd "$1" && maturin build --strip --interpreter "$python" --out "$dist")
 }
 
+product=wheels command=./build.sh
+case "$#:${1:-}" in
+    *:c) product=c command="./build.sh c" && shift ;;
+    1:ios | 1:android) product=$1 && set -- cpu ;;
+esac
 case "$#:${1:-}" in
     0:) choose_kind ;;
     1:cpu | 1:cuda | 1:vulkan | 1:metal) kind=$1 ;;
@@ -75,9 +84,9 @@ case "$#:${1:-}" in
     *) fail "$USAGE" ;;
 esac
 case "$kind:$(uname)" in
-    cuda:Darwin) fail "macOS has no CUDA; use ./build.sh metal" ;;
+    cuda:Darwin) fail "macOS has no CUDA; use $command metal" ;;
     metal:Darwin) ;;
-    metal:*) fail "metal needs macOS; use ./build.sh vulkan" ;;
+    metal:*) fail "metal needs macOS; use $command vulkan" ;;
 esac
 command -v cargo >/dev/null || fail "found no cargo; install Rust with rustup"
 if [ -n "${RUSTFLAGS+set}${CARGO_ENCODED_RUSTFLAGS+set}" ]; then
@@ -86,12 +95,13 @@ if [ -n "${RUSTFLAGS+set}${CARGO_ENCODED_RUSTFLAGS+set}" ]; then
 fi
 
 # The builds run in two folders, so paths from the caller are made absolute first.
-find_python
+[ "$product" != wheels ] || find_python
 case ${CARGO_TARGET_DIR:-/} in
     /* | ?:*) ;;
     *) export CARGO_TARGET_DIR=$PWD/$CARGO_TARGET_DIR ;;
 esac
 cd "$(dirname "$0")"
+[ "$product" = wheels ] || exec "$BASH" rust/capi/build.sh "$product" "$kind"
 dist=$PWD/dist
 find_maturin
 

@@ -8,6 +8,7 @@ import pytest
 
 import burnish as bn
 from burnish import _core
+from capi import tools as capi
 from machine import DEVICES, GPU_KINDS, GPUS, lack
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
@@ -21,7 +22,7 @@ os.environ["RUST_LIB_BACKTRACE"] = "0"
 
 def pytest_sessionstart():
     for marker in filter(None, os.environ.get("BURNISH_TEST_REQUIRE", "").split(",")):
-        if reason := lack(marker):
+        if reason := capi.lack() if marker == "capi" else lack(marker):
             raise pytest.UsageError(f"the {marker} tests are required, and cannot run: {reason}")
 
 
@@ -29,6 +30,9 @@ def pytest_runtest_setup(item):
     for marker in (*GPU_KINDS, "nvrtc"):
         if item.get_closest_marker(marker) and (reason := lack(marker)):
             pytest.skip(f"no {marker}: {reason}")
+    for mark in item.iter_markers("capi"):
+        if reason := capi.lack(mark.args):
+            pytest.skip(f"no capi: {reason}")
 
 
 def _default(device, monkeypatch):
