@@ -5,7 +5,8 @@
 // the caller's to free. A handle is a number that is never used twice, so one that is null, freed
 // or of the wrong kind gives BN_ERROR_HANDLE. Any other pointer must be NULL, which is an error
 // unless stated, or valid for the size that comes with it. Text is UTF-8 with a zero at the end.
-// A device is a name such as "cpu", "cuda:0", "vulkan:0" or "metal:0", or NULL for the best one.
+// A device is a name such as "cpu", "cuda:0", "vulkan:0" or "metal:0", or NULL for the one that the
+// variable BURNISH_DEVICE names, and otherwise the best.
 // Any thread may call any function with any handle.
 
 #ifndef BURNISH_H
@@ -30,13 +31,13 @@ typedef struct bn_tensor bn_tensor;
 // `BN_OK`, or one of the `BN_ERROR_` codes.
 typedef int32_t bn_status;
 
-// One of the codes from `BN_NEGATIVE` to `BN_ISFINITE`.
+// One of the codes from `BN_NEGATIVE` to `BN_ISFINITE`. Rounding takes halves to the even side.
 typedef int32_t bn_unary_op;
 
-// One of the codes from `BN_ADD` to `BN_BITWISE_XOR`.
+// One of the codes from `BN_ADD` to `BN_BITWISE_XOR`. A remainder has the divisor's sign.
 typedef int32_t bn_binary_op;
 
-// One of the codes from `BN_SUM` to `BN_LOGSUMEXP`.
+// One of the codes from `BN_SUM` to `BN_LOGSUMEXP`. A variance divides by the count itself.
 typedef int32_t bn_reduce_op;
 
 // One of the codes from `BN_BOOL` to `BN_COMPLEX128`. Elements are in the machine's byte order. A
@@ -234,11 +235,12 @@ bn_status bn_synchronize(const char *device);
 bn_status bn_set_num_threads(int32_t count);
 
 // Ends the CPU's worker threads, and frees the memory that is kept for reuse, as an app might when
-// it goes to the background. Handles stay valid, and later calls start again what they need.
+// it goes to the background. Handles stay valid, and later calls start again what they need. Each
+// other thread keeps its plans for operations, up to 16 MB, until it ends.
 bn_status bn_release_resources(void);
 
 // Why the last call that failed on this thread did so, or "". The text lasts until the next one
-// fails.
+// fails, as freeing NULL does, so read it before cleaning up.
 const char *bn_last_error(void);
 
 // The library's version, such as "0.1.0".

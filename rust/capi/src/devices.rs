@@ -43,7 +43,8 @@ pub extern "C" fn bn_set_num_threads(count: i32) -> bn_status {
 }
 
 /// Ends the CPU's worker threads, and frees the memory that is kept for reuse, as an app might when
-/// it goes to the background. Handles stay valid, and later calls start again what they need.
+/// it goes to the background. Handles stay valid, and later calls start again what they need. Each
+/// other thread keeps its plans for operations, up to 16 MB, until it ends.
 #[unsafe(no_mangle)]
 pub extern "C" fn bn_release_resources() -> bn_status {
     entry("bn_release_resources", || {

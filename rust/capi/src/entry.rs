@@ -75,7 +75,7 @@ pub fn entry(name: &str, f: impl FnOnce() -> Outcome<()>) -> bn_status {
 }
 
 /// Why the last call that failed on this thread did so, or "". The text lasts until the next one
-/// fails.
+/// fails, as freeing NULL does, so read it before cleaning up.
 #[unsafe(no_mangle)]
 pub extern "C" fn bn_last_error() -> *const c_char {
     LAST_ERROR.try_with(|last| last.borrow().as_ptr()).unwrap_or(c"".as_ptr())

@@ -6,7 +6,7 @@ use crate::arguments::{self, bn_dtype, dtype_of, making, tensors, unknown};
 use crate::entry::bn_status;
 use crate::handles::{TENSORS, bn_tensor};
 
-/// One of the codes from `BN_NEGATIVE` to `BN_ISFINITE`.
+/// One of the codes from `BN_NEGATIVE` to `BN_ISFINITE`. Rounding takes halves to the even side.
 pub type bn_unary_op = i32;
 
 pub const BN_NEGATIVE: bn_unary_op = 100;
@@ -32,7 +32,7 @@ pub const BN_LOGICAL_NOT: bn_unary_op = 119;
 pub const BN_ISNAN: bn_unary_op = 120;
 pub const BN_ISFINITE: bn_unary_op = 121;
 
-/// One of the codes from `BN_ADD` to `BN_BITWISE_XOR`.
+/// One of the codes from `BN_ADD` to `BN_BITWISE_XOR`. A remainder has the divisor's sign.
 pub type bn_binary_op = i32;
 
 pub const BN_ADD: bn_binary_op = 200;
@@ -56,7 +56,7 @@ pub const BN_BITWISE_AND: bn_binary_op = 217;
 pub const BN_BITWISE_OR: bn_binary_op = 218;
 pub const BN_BITWISE_XOR: bn_binary_op = 219;
 
-/// One of the codes from `BN_SUM` to `BN_LOGSUMEXP`.
+/// One of the codes from `BN_SUM` to `BN_LOGSUMEXP`. A variance divides by the count itself.
 pub type bn_reduce_op = i32;
 
 pub const BN_SUM: bn_reduce_op = 300;

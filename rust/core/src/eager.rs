@@ -51,6 +51,13 @@ pub(crate) fn run_long<R: Send>(work: usize, f: impl FnOnce() -> R + Send) -> R 
     result.expect("the hook calls its function")
 }
 
+/// Runs the host language's own code from inside a long call. Its calls go through the hook anew.
+pub(crate) fn calling_back<R>(f: impl FnOnce() -> R) -> R {
+    let was_inside = IN_LONG_CALL.replace(false);
+    let _reset = scope::OnExit(|| IN_LONG_CALL.set(was_inside));
+    f()
+}
+
 /// Runs `wait` through the hook, even inside a long call.
 pub(crate) fn yielding(mut wait: impl FnMut() + Send) {
     match HOOK.get() {

@@ -1,5 +1,6 @@
 //! Releasing the GIL for long calls, and keeping `fork` out of them.
 
+use std::cell::Cell;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use pyo3::prelude::*;
@@ -8,19 +9,46 @@ use pyo3::prelude::*;
 /// another thread runs Python.
 static DETACHED: AtomicUsize = AtomicUsize::new(0);
 
-struct Counted;
+thread_local! {
+    static IS_COUNTED: Cell<bool> = const { Cell::new(false) };
+}
 
-impl Drop for Counted {
-    fn drop(&mut self) {
-        DETACHED.fetch_sub(1, SeqCst);
+/// It counts this thread, or not, until it is dropped.
+struct Counting(bool);
+
+impl Counting {
+    fn new(is_counted: bool) -> Counting {
+        Counting(Counting::set(is_counted))
+    }
+
+    fn set(is_counted: bool) -> bool {
+        let was = IS_COUNTED.replace(is_counted);
+        DETACHED.fetch_add(usize::from(is_counted).wrapping_sub(was.into()), SeqCst);
+        was
     }
 }
 
-fn without_gil(work: &mut (dyn FnMut() + Send)) {
-    DETACHED.fetch_add(1, SeqCst);
+impl Drop for Counting {
+    fn drop(&mut self) {
+        Counting::set(self.0);
+    }
+}
+
+/// Takes the GIL, perhaps from inside a long call. A thread that forks holds the GIL while it waits
+/// for such calls, so this one stops counting.
+pub fn with_gil<R>(f: impl FnOnce(Python) -> R) -> R {
+    let uncounted = Counting::new(false);
     Python::attach(|py| {
+        let _until_the_end = uncounted;
+        f(py)
+    })
+}
+
+fn without_gil(work: &mut (dyn FnMut() + Send)) {
+    with_gil(|py| {
+        let counted = Counting::new(true);
         py.detach(|| {
-            let _counted = Counted;
+            let _until_the_end = counted;
             work();
         });
     });

@@ -9,6 +9,7 @@ use pyo3::prelude::*;
 
 use crate::arguments::{Int, Object, Site, value, values};
 use crate::entry::{Outcome, entry};
+use crate::gil::with_gil;
 use crate::tensor::PyTensor;
 use crate::transforms::tensors;
 
@@ -165,7 +166,7 @@ fn host_call(
     like: &Object,
 ) -> PyResult<Vec<PyTensor>> {
     entry("distributed", || {
-        let function = move |args: &[Value]| Python::attach(|py| call(function.bind(py), args));
+        let function = move |args: &[Value]| with_gil(|py| call(function.bind(py), args));
         Ok(tensors(routine::host_call(name, Box::new(function), &listed(inputs)?, &listed(like)?)?))
     })
 }

@@ -6,7 +6,7 @@ use burnish_ir::{Result, bail};
 
 use super::{Call, Outline, Routine, typed};
 use crate::autodiff::Joint;
-use crate::{Value, scope, tensor};
+use crate::{Value, eager, scope, tensor};
 
 type Function = Box<dyn Fn(&[Value]) -> Result<Vec<Value>> + Send + Sync>;
 
@@ -35,7 +35,7 @@ pub fn host_call(
 
 impl Routine for Host {
     fn run(&self, inputs: Vec<Value>, results: &[Value]) -> Result<Vec<Value>> {
-        let given = scope::untraced(|| (self.function)(&inputs))?;
+        let given = scope::untraced(|| eager::calling_back(|| (self.function)(&inputs)))?;
         let fits = |(y, like): (&Value, &Value)| y.same_type(like) && !y.is_traced();
         if given.len() != results.len() || !given.iter().zip(results).all(fits) {
             bail!(Internal, "{} has given results of other types than it should", self.name);
