@@ -110,6 +110,7 @@ OF_ROWS = {
 OF_IMAGES = {
     "pooling after zeros": lambda x: F.max_pool2d(F.pad(-abs(x), (1, 1, 1, 1)), 3),
     "pooling past the end": lambda x: F.max_pool2d(x, 2, 3, 1, 4, ceil_mode=True),
+    "pooling of 16 channels": lambda x: F.avg_pool2d(bn.tile(x, (1, 4, 1, 1)), 2, 2, 0, True),
     "averages past the end": lambda x: F.avg_pool2d(x, 4, 3, 1, ceil_mode=True),
     "long output padding": lambda x: F.conv_transpose2d(x, WEIGHT[:4], None, 1, 0, 2, dilation=3),
     "gradient of max pooling": slope(

@@ -90,6 +90,17 @@ def test_a_model_of_halves_keeps_them_in_the_file(dtype, tmp_path):
     assert (tmp_path / "model.onnx").stat().st_size < 2.1 * weights
 
 
+@pytest.mark.parametrize("scheme", ["float16", "bfloat16"])
+def test_weights_that_are_packed_as_halves(scheme, tmp_path):
+    model = bn.quantize(randomised(bn.models.GPT2(GPT2)), scheme)
+    check_batches(model, tokens, tmp_path, program=True)
+
+
+def test_a_model_with_lora(tmp_path):
+    model = randomised(nn.add_lora(nn.Sequential(nn.Linear(6, 5), nn.Tanh()), rank=2))
+    check_batches(model, normal((3, 6)), tmp_path, program=True)
+
+
 def test_a_tied_weight_is_stored_once(tmp_path):
     model = randomised(bn.models.GPT2({**GPT2, "vocab_size": 999, "n_layer": 1}))
     stored = check_batches(model, tokens, tmp_path).graph.initializer

@@ -69,11 +69,6 @@ class _Attention:
         mixed = self.by_head(multiply(self.grouped(self.chances()), self.value))
         return self.sees_any.select(mixed, 0)
 
-    def statistics(self) -> Value:
-        peak = self.sees_any.select(reductions.over("ReduceMax", self.scores, [self.last]), 0)
-        total = reductions.over("ReduceSum", (self.scores - peak).apply("Exp"), [self.last])
-        return views.concat([peak, self.sees_any.select(1 / total, 0)], self.last)
-
     def gradient(self, part: str, cotangent: Value, overlaps: Value) -> Value:
         chances = self.grouped(self.sees_any.select(self.chances(), 0))
         cotangent = self.grouped(cotangent)
@@ -87,10 +82,11 @@ class _Attention:
 
 
 def attention(node: Node, *inputs: Value) -> Value:
-    part, whole = node["part"], views.whole(node, inputs)
+    part = node["part"]
+    if part == "statistics":
+        # Only the gradients take these, and ours work the probabilities out again instead.
+        return inputs[0].like(math.nan)
     # The limits and the mask stay compact.
-    masks = inputs[7:] if part.endswith("_grad") else inputs[4:]
+    whole, masks = views.whole(node, inputs), inputs[4:] if part == "output" else inputs[7:]
     shared = _Attention(node, whole[:3], inputs[3], masks[0] if masks else None)
-    if part.endswith("_grad"):
-        return shared.gradient(part, whole[4], whole[6])
-    return shared.output() if part == "output" else shared.statistics()
+    return shared.output() if part == "output" else shared.gradient(part, whole[4], whole[6])
