@@ -4,13 +4,14 @@ import json
 import os
 import shutil
 import subprocess
+import time
 from contextlib import ExitStack
 
 import pytest
 
 import burnish as bn
 from distributed import scenarios
-from distributed.launch import MPIRUN, left, mpirun, program, run, succeeded
+from distributed.launch import MPIRUN, TIMEOUT, left, mpirun, program, run, succeeded
 
 # A range that is kept for tests, on a link that leads nowhere else.
 ADDRESSES = "192.0.2.1", "192.0.2.2"
@@ -45,6 +46,11 @@ class Hosts:
             ip("-n", name, "address", "add", f"{address}/24", "dev", "eth0")
             for link in ("lo", "eth0"):
                 ip("-n", name, "link", "set", link, "up")
+        # The kernel may take a second to mark a card as running, and until then MPI ignores it.
+        deadline = time.monotonic() + TIMEOUT
+        while any(self._card(name)["operstate"] != "UP" for name in self._names):
+            assert time.monotonic() < deadline, "the virtual cards did not come up"
+            time.sleep(0.05)
         self._shell = folder / "remote-shell"
         self._shell.write_text(REMOTE_SHELL.format(ip=IP, prefix=prefix))
         self._shell.chmod(0o755)
@@ -58,8 +64,10 @@ class Hosts:
         return run([*inside, MPIRUN, *launcher, *hosts, *command], **tcp)
 
     def bytes_sent(self):
-        [link] = json.loads(ip("-n", self._names[1], "-json", "-stats", "link", "show", "eth0"))
-        return link["stats64"]["tx"]["bytes"]
+        return self._card(self._names[1])["stats64"]["tx"]["bytes"]
+
+    def _card(self, name):
+        return json.loads(ip("-n", name, "-json", "-stats", "link", "show", "eth0"))[0]
 
 
 @pytest.fixture
@@ -79,6 +87,7 @@ def hosts(tmp_path):
 def killed_and_resumed(start, folder):
     killed = start(2, program("killable", folder, 10))
     assert killed.returncode and "was not killed" not in killed.stdout, killed.stdout
+    assert (folder / "checkpoint.safetensors").exists(), killed.stdout
     assert bn.load(folder / "checkpoint.safetensors")["step"] == 9, killed.stdout
     succeeded(start(2, program("killable", folder)))
     first, second = results = left(folder, 2)

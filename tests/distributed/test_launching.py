@@ -57,6 +57,12 @@ def test_the_users_own_mpi_is_accepted_and_left_alone():
     assert succeeded(mpirun(2, python(script))).count("barrier: MPI has ended") == 2
 
 
+def test_mpi_that_mpi4py_was_told_not_to_start():
+    script = "bn.distributed.init(); print('sum', bn.distributed.all_reduce(2, 'sum').item())"
+    shown = succeeded(mpirun(2, python(script), MPI4PY_RC_INITIALIZE=0))
+    assert shown.count("sum") == shown.count("4") == 2
+
+
 INIT = """
 try:
     bn.distributed.init()

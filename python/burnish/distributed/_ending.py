@@ -4,6 +4,7 @@ import atexit
 import signal
 import sys
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from types import TracebackType
@@ -24,8 +25,13 @@ def abort_on_exception(mpi: Any, link: Link) -> None:
             earlier(kind, error, trace)
             return
         try:
-            print(f"Rank {link.rank} of {link.size} failed, which ends the job.", file=sys.stderr)
-            earlier(kind, error, trace)
+            text = f"Rank {link.rank} of {link.size} failed, which ends the job.\n"
+            if earlier is sys.__excepthook__:
+                # In one piece, or the ranks' tracebacks would mingle.
+                sys.stderr.write(text + "".join(traceback.format_exception(error)))
+            else:
+                sys.stderr.write(text)
+                earlier(kind, error, trace)
         finally:
             _abort(mpi, 128 + signal.SIGINT if issubclass(kind, KeyboardInterrupt) else 1)
 

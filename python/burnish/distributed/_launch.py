@@ -1,11 +1,13 @@
 """Starting MPI under a launcher, and a rank's share of its host."""
 
+import atexit
 import os
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from fractions import Fraction
+from itertools import takewhile
 from typing import Any
 
 from burnish import _core
@@ -56,7 +58,9 @@ def start_mpi(seconds: float) -> Any:
         if mpi.Is_finalized():
             raise DeviceError("init", "MPI has been finalized, and cannot start again")
         if not mpi.Is_initialized():
+            # The user has turned off mpi4py's own start, and with it its end.
             mpi.Init_thread()
+            atexit.register(lambda: mpi.Is_finalized() or mpi.Finalize())
     if mpi.COMM_WORLD.Get_size() == 1 and (variable := several_tasks()):
         library = " ".join(mpi.Get_library_version().splitlines()[0].split())
         raise DeviceError(
@@ -101,10 +105,20 @@ def thread_share(threads: int, own: frozenset[int], on_host: Sequence[frozenset[
 
 def take_card(local_rank: int) -> None:
     """Move the default device to this rank's card, unless the user has chosen a certain one."""
-    default = _core.default_device()
-    if default.kind == "cpu" or ":" in os.environ.get("BURNISH_DEVICE", ""):
+    named = os.environ.get("BURNISH_DEVICE", "")
+    if named == "cpu" or ":" in named:
         return
-    alike = (device for device in _core.devices() if device.kind == default.kind)
-    cards = [device for device in alike if not _core.device_info(device)["software"]]
-    if cards and default == cards[0]:
-        _core.set_default_device(cards[local_rank % len(cards)])
+    # GPUs in software come after the CPU.
+    hardware = list(takewhile(lambda device: device.kind != "cpu", _core.devices()))
+    cards = [device for device in hardware if device.kind == (named or hardware[0].kind)]
+    if not cards:
+        return
+    own = cards[local_rank % len(cards)]
+    # Finding the first default would otherwise give every rank a context on the first card.
+    os.environ["BURNISH_DEVICE"] = str(own)
+    try:
+        default = _core.default_device()
+    finally:
+        os.environ["BURNISH_DEVICE"] = named
+    if default == cards[0]:
+        _core.set_default_device(own)

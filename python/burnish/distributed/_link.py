@@ -29,6 +29,8 @@ PIECE_BYTES = 16 << 20
 GATHERED_BYTES = 32 << 10
 # How long a rank polls at full speed for a late one, before it leaves its core to others.
 SPIN_SECONDS = 0.02
+# The pause between polls while the rank's own thread is computing, and needs the cores.
+NAP_SECONDS = 0.0003
 
 _FOLDS: dict[str, np.ufunc] = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 _give_way: Callable[[], None] = getattr(os, "sched_yield", lambda: time.sleep(0))
@@ -49,6 +51,7 @@ class Link:
         may_thread = mpi.Query_thread() >= mpi.THREAD_SERIALIZED
         self._thread = ThreadPoolExecutor(1, "burnish-collectives") if may_thread else None
         self._latest: Future[Any] | None = None
+        self._is_computing = False
         self._scratch = np.empty(0, np.uint8)
         # A request that was given up. MPI may still write to its buffers, which this keeps alive.
         self._abandoned: Any = None
@@ -66,6 +69,7 @@ class Link:
             done: Future[_T] = Future()
             done.set_result(self.run(job))
             return done
+        self._is_computing = True
         self._latest = future = self._thread.submit(self._locked, job)
         return future
 
@@ -75,6 +79,7 @@ class Link:
             raise DeviceError(
                 "distributed", "a forked process is not a rank; call it in the parent"
             )
+        self._is_computing = False
         if self._latest is not None:
             wait([self._latest])
             self._latest = None
@@ -211,6 +216,8 @@ class Link:
                 )
             if may_sleep and waited > SPIN_SECONDS:
                 time.sleep(min(waited / 100, 0.005))
+            elif self._is_computing:
+                time.sleep(NAP_SECONDS)
             else:
                 _give_way()
         self._abandoned = None

@@ -29,7 +29,10 @@ def trained(batch_size):
 with bn.use_device("cpu"):
     alone = trained(4)
 
-if USES_NCCL:
+if not USES_NCCL:
+    # A default that has already been found has to move too.
+    bn.default_device()
+else:
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FAKE_NCCL_FAILING_RANK", "1")
         with pytest.raises(bn.DeviceError, match=r"on rank 1, ncclCommInitRank .*Duplicate GPU"):

@@ -187,6 +187,8 @@ def check_loops_and_branches():
     xs, once = bn.arange(3.0) * RANK, 3 * sum(range(SIZE))
     for run in (program, bn.jit(program)):
         assert [run(xs, bn.asarray(flag)).item() for flag in (False, True)] == [once, once * SIZE]
+    doubled = bn.while_loop(lambda x: x < 20, lambda x: dist.all_reduce(x, "sum"), bn.ones(()))
+    assert doubled.item() == {2: 32, 3: 27, 4: 64}[SIZE]
     with pytest.raises(bn.TraceError, match="all_reduce"):
         bn.grad(lambda x: dist.all_reduce(x).sum())(xs)
     with pytest.raises(bn.TraceError, match="all_gather"):

@@ -4,15 +4,15 @@ import os
 import sys
 import threading
 
-import burnish as bn
-from burnish import distributed as dist
-from train.common import At, fit, mlp
-
 how, is_failing = sys.argv[1], os.environ["PMI_RANK"] == "1"
 forever = threading.Event().wait
+assert not (how == "before_init" and is_failing), "before init"
+
+import burnish as bn  # noqa: E402
+from burnish import distributed as dist  # noqa: E402
+from train.common import At, fit, mlp  # noqa: E402
 
 if how == "before_init":
-    assert not is_failing, "before init"
     dist.init(start_timeout=1)
 if how == "finalizes":
     from mpi4py import MPI

@@ -112,8 +112,10 @@ class Shards(Batches):
             yield own[0] if own else None
 
     def _checksum(self, batches: list[Any]) -> int:
-        arrays = (leaf for leaf in tree.leaves(batches) if hasattr(leaf, "__array__"))
-        return checksum(as_array(self.op, f"a batch of {self.name}", x) for x in arrays)
+        leaves, what = tree.leaves(batches), f"a batch of {self.name}"
+        arrays = (as_array(self.op, what, leaf) for leaf in leaves if hasattr(leaf, "__array__"))
+        plain = repr([leaf for leaf in leaves if isinstance(leaf, str | bytes | int | float)])
+        return checksum(chain(arrays, [plain]))
 
 
 def _stored(dataset: object) -> list[Array]:

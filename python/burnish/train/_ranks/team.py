@@ -60,7 +60,7 @@ def _note(doing: str) -> Note:
 
 
 def checksum(arrays: Iterable[Any]) -> int:
-    """Return a number that differs, all but surely, if a bit of these tensors or arrays does."""
+    """Return a number that differs, all but surely, if a bit of these arrays or texts does."""
     total = 0
     for x in arrays:
         total = zlib.crc32((x if isinstance(x, Tensor) else np.asarray(x)).tobytes(), total)
