@@ -18,14 +18,14 @@ BENCH := $(VENV)/.group-bench$(if $(CUDA),-cuda)
 # This follows the other groups, so that it completes the CUDA release that PyTorch has pinned.
 INSTALL_NVRTC := $(if $(CUDA),$(INSTALL) --group cuda)
 
-.PHONY: demo test bench lint format build core check-gpu check-gpu-setup
+.PHONY: demo test bench lint format build core capi header check-gpu check-gpu-setup
 .PRECIOUS: $(VENV)/.group-%
 
 demo: core $(VENV)/.group-demo
 	$(INSTALL_NVRTC)
 	$(RUN) examples/mnist.py
 
-test: core $(VENV)/.group-test
+test: core capi $(VENV)/.group-test
 	$(INSTALL_NVRTC)
 	$(RUN) -m pytest -q -n auto
 
@@ -59,10 +59,21 @@ core: $(VENV)/.group-build
 	@echo "Building the Rust core. The first time, this takes some minutes."
 	$(INSTALL) --no-build-isolation --editable . $(BUILD_ARGS)
 
+# The C library for the tests. With the same features, it shares the core's build.
+capi:
+	cargo build --release --locked --package burnish-capi $(if $(FEATURES),--features "$(FEATURES)")
+	mkdir -p build/capi/lib build/capi/include
+	ln -sf "$(abspath $(or $(CARGO_TARGET_DIR),target))"/release/libburnish.* build/capi/lib
+	cp rust/capi/include/burnish.h build/capi/include
+
+header:
+	cbindgen --quiet --config rust/capi/cbindgen.toml --output rust/capi/include/burnish.h \
+		rust/capi/src/lib.rs
+
 check-gpu:
 	VENV="$(VENV)" PYTHON="$(PYTHON)" .ci/check-gpu $(STAGES)
 
-check-gpu-setup: core $(VENV)/.group-test $(BENCH)
+check-gpu-setup: core capi $(VENV)/.group-test $(BENCH)
 	$(INSTALL_NVRTC)
 
 $(VENV)/.group-%: pyproject.toml | $(VENV)/.ready

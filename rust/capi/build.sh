@@ -69,7 +69,8 @@ build_ios() {
     local parts=$stage/parts module=$stage/parts/include/CBurnish
     mkdir -p "$module"
     cp $HEADER "$module"
-    printf 'module CBurnish {\n    header "burnish.h"\n    export *\n}\n' >"$module/module.modulemap"
+    printf 'module CBurnish {\n    header "burnish.h"\n    export *\n}\n' \
+        >"$module/module.modulemap"
     lipo -create "$target_dir"/{aarch64-apple-ios-sim,x86_64-apple-ios}/release/libburnish.a \
         -output "$parts/libburnish.a"
     xcodebuild -create-xcframework \
@@ -82,7 +83,8 @@ build_ios() {
 
 # Takes Rust's name for the architecture.
 android_linker() {
-    local ndk=${ANDROID_NDK_HOME:-${ANDROID_NDK_ROOT:-}} name=$1-linux-android$ANDROID_API-clang path
+    local ndk=${ANDROID_NDK_HOME:-${ANDROID_NDK_ROOT:-}}
+    local path name=$1-linux-android$ANDROID_API-clang
     [ -n "$ndk" ] || fail "found no Android NDK; install one, and name it in ANDROID_NDK_HOME"
     # Only an NDK for Windows has the first of these.
     for path in "$ndk"/toolchains/llvm/prebuilt/*/bin/"$name"{.cmd,}; do

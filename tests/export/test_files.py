@@ -119,6 +119,14 @@ FORGED = {
         [X, (F32, [1, 1, 2])],
         node("conv", [0, 1], F32, [1, 1, 2], kind="forward", window=WINDOW, groups=1, tf32=False),
     ),
+    "endless planning": (
+        [(F32, [1, 1, 1, 1]), (F32, [1, 1, 2**15, 2**15])],
+        node(
+            *("conv", [0, 1], F32, [1, 1, 2**15, 2**15]),
+            window=dict(size=[2**15] * 2, stride=[2**15] * 2, dilation=[1, 1], padding=[0, 0]),
+            **{"kind": "input_grad", "groups": 1, "tf32": False},
+        ),
+    ),
     "a later node": ([V4], node("cast", [1], *V4)),
     "a missing tensor": ([], node("tensor", [], *V4, name="nowhere")),
     "a fraction in an integer": ([], node("fill", [], I64, [4], value=0.5)),

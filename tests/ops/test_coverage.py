@@ -51,7 +51,9 @@ NOT_OPS = {
     "benchmark",
     "profile",
     # Files
+    "export",
     "load",
+    "load_program",
     "save",
     # No tensor comes out. They are in tests/test_array_api.py and test_promotion.py.
     "__array_namespace_info__",

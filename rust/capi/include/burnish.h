@@ -329,7 +329,8 @@ bn_status bn_program_tensor(const bn_program *program, size_t index, bn_port *ou
 
 // Runs it on a tensor for each input, in order and from any device, and writes a new handle for
 // each output. It compiles at the first call with each batch size. Runs of a program that writes
-// state take turns. After an error, the state is as it was and `outputs` is untouched.
+// state take turns. After an error, the state is as it was and `outputs` is untouched. But a
+// GPU reports a bad index only at the next read, and may have written the state by then.
 bn_status bn_program_run(bn_program *program,
                          bn_tensor *const *inputs,
                          size_t input_count,

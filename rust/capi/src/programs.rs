@@ -154,7 +154,8 @@ pub unsafe extern "C" fn bn_program_tensor(
 
 /// Runs it on a tensor for each input, in order and from any device, and writes a new handle for
 /// each output. It compiles at the first call with each batch size. Runs of a program that writes
-/// state take turns. After an error, the state is as it was and `outputs` is untouched.
+/// state take turns. After an error, the state is as it was and `outputs` is untouched. But a
+/// GPU reports a bad index only at the next read, and may have written the state by then.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn bn_program_run(
     program: *mut bn_program,

@@ -133,7 +133,7 @@ pub extern "C" fn bn_tensor_free(x: *mut bn_tensor) -> bn_status {
 
 /// `value` as an integer if it is one and `dtype` is no float, so that it is checked to fit.
 fn number(value: f64, dtype: DType) -> Number {
-    let is_whole = dtype.kind() < Kind::Float && value.fract() == 0.0;
+    let is_whole = dtype.kind() < Kind::Float && value.fract() == 0.0 && value.abs() < 2e19;
     if is_whole { Number::Int(value as i128) } else { Number::Float(value) }
 }
 

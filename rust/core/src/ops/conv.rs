@@ -201,7 +201,24 @@ fn convolve(
     b: &Value,
     shape: &[usize],
 ) -> Result<Value> {
+    check_phases(kind, &conv.window)?;
     apply(Prim::Conv(kind, conv.clone()), &[a, b], shape, a.dtype)
+}
+
+/// The CPU plans a product for each position within a stride that some tap reaches.
+pub(crate) fn check_phases(kind: ConvKind, window: &Window) -> Result<()> {
+    const MAX_PHASES: usize = 1 << 16;
+    let each = window.size.iter().zip(&window.stride).map(|(size, stride)| *size.min(stride));
+    if kind == ConvKind::InputGrad && each.fold(1, usize::saturating_mul) > MAX_PHASES {
+        bail!(
+            Argument,
+            "in a transposed convolution or an input's gradient, a window and its stride may share \
+             at most {MAX_PHASES} positions, got {} and {}",
+            Tuple(&window.size),
+            Tuple(&window.stride)
+        );
+    }
+    Ok(())
 }
 
 /// Each kind is the derivative of `sum(g * forward(x, w))` by one of `g`, `x` and `w`. So an

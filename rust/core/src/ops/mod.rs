@@ -38,6 +38,7 @@ pub use self::attention::{Attention, attention};
 pub use self::binary::*;
 pub use self::bits::*;
 pub use self::complex::{complex, conj, imag, real};
+pub(crate) use self::conv::check_phases;
 pub use self::conv::{ConvOptions, Padding, conv, conv_transpose};
 pub use self::creation::*;
 pub use self::cumulative::{cumulative_prod, cumulative_sum};

@@ -9,7 +9,7 @@ use burnish_ir::{
 };
 
 use crate::Value;
-use crate::ops::{MAX_SETTING, MAX_TAPS, output_sizes};
+use crate::ops::{MAX_SETTING, MAX_TAPS, check_phases, output_sizes};
 use crate::routine::Decomposition;
 use crate::value::check_shape;
 
@@ -120,7 +120,10 @@ fn holds(prim: &Prim, inputs: &[Value], shape: &[usize], dtype: DType) -> Option
                 ConvKind::InputGrad => [shape, b.shape(), a.shape()],
                 ConvKind::WeightGrad => [a.shape(), shape, b.shape()],
             };
-            is_wide_float && all_alike && convolves(conv, x, w, y)
+            is_wide_float
+                && all_alike
+                && convolves(conv, x, w, y)
+                && check_phases(*kind, &conv.window).is_ok()
         }
         (Prim::Pool(kind, window), _) => {
             let (large, small) = match (kind, inputs) {
