@@ -74,7 +74,7 @@ build_wheel() {
 
 product=wheels command=./build.sh
 case "$#:${1:-}" in
-    *:c) product=c command="./build.sh c" && shift ;;
+    [12]:c) product=c command="./build.sh c" && shift ;;
     1:ios | 1:android) product=$1 && set -- cpu ;;
 esac
 case "$#:${1:-}" in
