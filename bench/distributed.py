@@ -117,10 +117,12 @@ def of_link(scale: float) -> dict[str, float]:
         ends = [(call(), time.perf_counter())[1] for _ in range(max(round(calls * scale), 2) + 1)]
         return statistics.median(b - a for a, b in itertools.pairwise(ends))
 
-    x = bn.ones(1 << 19)
+    # Several tensors, since copying them into a bucket is part of the cost.
+    tree = [bn.asarray(np.ones(1 << 17, np.float32)) for _ in range(4)]
     latency = seconds(bn.jit(bn.distributed.barrier), 500)
-    whole = seconds(partial(bn.jit(bn.distributed.all_reduce), x), 50)
-    return {"latency": latency, "bandwidth": sent(x.nbytes, bn.distributed.world_size()) / whole}
+    whole = seconds(partial(bn.jit(bn.distributed.all_reduce), tree), 50)
+    size = sum(x.nbytes for x in tree)
+    return {"latency": latency, "bandwidth": sent(size, bn.distributed.world_size()) / whole}
 
 
 def sent(size: int, ranks: int) -> float:
