@@ -16,6 +16,7 @@ from export.files import node, of_nodes, pack, sealed, unpack
 from ops.compare import raises
 
 TESTS = Path(__file__).parents[1]
+FORMAT = (TESTS.parent / "docs" / "program-format.md").read_text("utf-8")
 N, F32, I64 = {"batch": [0, 1]}, "float32", "int64"
 CHECK = {"wraps": False, "name": "take", "refusal": None}
 WINDOW = {"size": [3], "stride": [1], "dilation": [1], "padding": [0]}
@@ -58,6 +59,18 @@ def test_a_file_that_follows_the_documentation_runs(load):
     )
     program = load(pack(description, {"w": np.array([[1], [10]], np.float32)}))
     assert program([[2, 1]] * 4).tolist() == [[3.0]] * 4
+
+
+@pytest.mark.parametrize(("op", "count"), [("unary", 1), ("binary", 2)])
+def test_each_documented_function_is_read(load, op, count):
+    (row,) = [line for line in FORMAT.splitlines() if line.startswith(f"| `{op}` |")]
+    names = " ".join(row.split("|")[3].split("`")[1::2]).split()
+    assert len(names) > 15
+    for name in names:
+        dtype = "uint64" if name in ("not", "and", "or", "xor", "shl", "shr", "philox") else F32
+        result = "bool" if name in ("eq", "ne", "lt", "le") else dtype
+        made = node(op, [0] * count, result, [1], function=name)
+        assert load(pack(of_nodes([(dtype, [1])], made), {}))([1]).dtype.name == result
 
 
 def test_any_changed_bit_and_any_cut_is_refused(load, good):
@@ -173,7 +186,7 @@ def test_a_huge_result_costs_nothing_to_load_and_raises_when_run(load):
 
 
 def test_the_fuzzer_starts_from_every_operation(tmp_path):
-    table = (TESTS.parent / "docs" / "program-format.md").read_text("utf-8").split("## Graphs")[1]
+    table = FORMAT.split("## Graphs")[1]
     cells = [line.split("|")[1] for line in table.splitlines() if line.startswith("| `")]
     documented = {name.strip("` ") for cell in cells for name in cell.split(",")} - {"op", "while"}
     trees = [description for description, _ in mutations.seeds(tmp_path)]

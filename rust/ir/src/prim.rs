@@ -1,9 +1,12 @@
 //! The primitives: the only operations that graphs, gradients and backends know.
 //!
 //! A primitive comes with its result's shape and dtype, which `core` has worked out and checked.
-//! Operands are already promoted and broadcast.
+//! Operands are already promoted and broadcast. Program files hold the names of the variants that
+//! are serialized, so those never change.
 
 use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
 
 use crate::{Axes, DType, Dims, Error, Number, Scalar, Scheme, Strides, error};
 
@@ -68,7 +71,8 @@ pub enum Precision {
     Tf32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum UnaryOp {
     Neg,
     Abs,
@@ -93,7 +97,8 @@ pub enum UnaryOp {
     Round,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum BinaryOp {
     Add,
     Sub,
@@ -144,7 +149,8 @@ impl BinaryOp {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum ReduceOp {
     Sum,
     Prod,
@@ -245,7 +251,8 @@ pub struct Conv {
 
 /// Convolution is linear in `x`, `w` and the cotangent `g`, so these three are closed under
 /// differentiation. `w` is `(out channels, in channels / groups, window..)`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum ConvKind {
     /// `(x, w)` to the output.
     Forward,
@@ -275,7 +282,8 @@ impl Attention {
 
 /// After the limits, a gradient also takes the output's cotangent, the statistics, and each
 /// query's *overlap*: the dot product of its output and its cotangent.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum AttentionPart {
     Output,
     /// For each query, `(a, b)` such that a probability is `exp(score - a) * b`. One logarithm of
@@ -293,7 +301,8 @@ impl AttentionPart {
 }
 
 /// Two pairs of transposes. Padding never wins a maximum and adds nothing to a sum.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum PoolKind {
     /// `(v, x)`: `v` where each window of `x` has its first maximum. Max-pooling is `(x, x)`.
     Pick,

@@ -140,7 +140,7 @@ pub(super) fn share(mut plan: Plan) -> Plan {
             else {
                 continue;
             };
-            // A value may live long, so it must not hold on to a much larger buffer. A result does.
+            // A result outlives the run, so its buffer has to fit closely. Other values may waste more.
             let is_result = last_use[output.slot] == usize::MAX;
             let most =
                 if is_result { bytes + bytes / 8 } else { bytes.saturating_mul(16).max(4096) };

@@ -72,13 +72,13 @@ pub(super) enum Op {
     Tensor { name: String },
     Fill { value: Fill },
     Iota,
-    Unary { #[serde(with = "UnaryName")] function: UnaryOp },
-    Binary { #[serde(with = "BinaryName")] function: BinaryOp },
+    Unary { function: UnaryOp },
+    Binary { function: BinaryOp },
     Select,
     Cast,
     Bitcast,
-    Reduce { #[serde(with = "ReduceName")] function: ReduceOp, axes: Vec<usize> },
-    Cumulative { #[serde(with = "ReduceName")] function: ReduceOp, axis: usize },
+    Reduce { function: ReduceOp, axes: Vec<usize> },
+    Cumulative { function: ReduceOp, axis: usize },
     Argsort,
     Reshape,
     Broadcast,
@@ -91,9 +91,9 @@ pub(super) enum Op {
     Matmul { tf32: bool },
     Dequantize { #[serde(with = "scheme_name")] scheme: Scheme },
     QuantizedMatmul { #[serde(with = "scheme_name")] scheme: Scheme },
-    Conv { #[serde(with = "ConvName")] kind: ConvKind, window: Window, groups: Size, tf32: bool },
-    Pool { #[serde(with = "PoolName")] kind: PoolKind, window: Window },
-    Attention { #[serde(with = "PartName")] part: AttentionPart, scale: f64, tf32: bool },
+    Conv { kind: ConvKind, window: Window, groups: Size, tf32: bool },
+    Pool { kind: PoolKind, window: Window },
+    Attention { part: AttentionPart, scale: f64, tf32: bool },
 
     Scan { body: Graph, carries: usize, sequences: usize, length: Size, reverse: bool },
     While { body: Graph },
@@ -243,23 +243,19 @@ macro_rules! by_name {
 by_name!(dtype_name, burnish_ir::DType, burnish_ir::DType::from_name);
 by_name!(scheme_name, burnish_ir::Scheme, |name: &str| name.parse().ok());
 
-/// Spells out the variants of an enum of the core's, so that renaming one cannot change the format.
-macro_rules! names {
-    ($name:ident for $remote:literal: $($variants:tt)+) => {
-        #[derive(Serialize, Deserialize)]
-        #[serde(remote = $remote, rename_all = "snake_case")]
-        enum $name { $($variants)+ }
-    };
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Kind", rename_all = "snake_case")]
+enum RoutineName {
+    Cholesky,
+    Solve,
+    SolveTriangular { upper: bool, unit: bool },
+    Det,
+    LogDet,
+    Cofactors,
+    CofactorSlope,
+    Qr { complete: bool },
+    Eigh { vectors: bool },
+    Eig,
+    SingularValues,
+    Svd { full: bool },
 }
-
-names!(UnaryName for "UnaryOp": Neg, Abs, Sign, Not, Relu, Sqrt, Exp, Expm1, Log, Log1p, Sin, Cos,
-    Tanh, Erf, Sigmoid, Floor, Ceil, Trunc, Round);
-names!(BinaryName for "BinaryOp": Add, Sub, Mul, Div, FloorDiv, Rem, Pow, Max, Min, And, Or, Xor,
-    Shl, Shr, Eq, Ne, Lt, Le, Philox);
-names!(ReduceName for "ReduceOp": Sum, Prod, Max, Min);
-names!(ConvName for "ConvKind": Forward, InputGrad, WeightGrad);
-names!(PoolName for "PoolKind": Pick, Unpick, Sum, Unsum);
-names!(PartName for "AttentionPart": Output, Statistics, QueryGrad, KeyGrad, ValueGrad);
-names!(RoutineName for "Kind": Cholesky, Solve, SolveTriangular { upper: bool, unit: bool }, Det,
-    LogDet, Cofactors, CofactorSlope, Qr { complete: bool }, Eigh { vectors: bool }, Eig,
-    SingularValues, Svd { full: bool });
