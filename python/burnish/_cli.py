@@ -19,8 +19,7 @@ _INSPECT = "check a .burnish program, and describe it"
 _SERVE = "answer requests for a .burnish program over HTTP, in the Open Inference Protocol"
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Run `burnish`, and return its exit status."""
+def _parser() -> argparse.ArgumentParser:
     description = "Inspect a Burnish installation or a program, serve one, or run a language model."
     parser = argparse.ArgumentParser(prog="burnish", description=description)
     parser.add_argument("--version", action="version", version=f"Burnish {_core.__version__}")
@@ -30,7 +29,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     _add_generate(commands.add_parser("generate", help=_GENERATE, description=_GENERATE))
     _add_inspect(commands.add_parser("inspect", help=_INSPECT, description=_INSPECT))
     serving.add_arguments(commands.add_parser("serve", help=_SERVE, description=_SERVE))
-    arguments = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run `burnish`, and return its exit status."""
+    arguments = _parser().parse_args(argv)
     if arguments.command == "inspect":
         return _run_inspect(arguments)
     if arguments.command == "serve":

@@ -23,11 +23,7 @@ class Neighbours(Builder):
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.fixed_axes = None
-        super().__init__(None, "float32", exact=True, limit=2**23)
-        self.extents = self.pick(EXTENTS)
-
-    def below(self, n):
-        return self.random.randrange(n)
+        super().__init__(self.random.randrange, "float32", True, 2**23, EXTENTS)
 
     def axes(self, value):
         return self.fixed_axes or super().axes(value)

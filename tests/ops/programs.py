@@ -81,18 +81,15 @@ def replaced(shape, axis, *extents):
 class Builder:
     """Holds the lines so far. Each of its steps takes a value and adds lines that use it."""
 
-    def __init__(self, draw, dtype, exact, limit):
-        self.draw, self.dtype, self.exact, self.limit = draw, dtype, exact, limit
+    def __init__(self, below, dtype, exact, limit, extents):
+        self.below, self.dtype, self.exact, self.limit = below, dtype, exact, limit
         self.floats = dtype.startswith("float")
-        self.extents = self.pick(EXTENTS)
+        self.extents = self.pick(extents)
         self.lines, self.values, self.leaves = [], [], []
 
     def pick(self, options):
         options = list(options)
         return options[self.below(len(options))]
-
-    def below(self, n):
-        return self.draw(st.integers(0, n - 1))
 
     def extent(self, others):
         """A length that keeps a tensor in size, given the product of its other lengths."""
@@ -223,7 +220,8 @@ class Builder:
     # Views
 
     def permute(self, a):
-        axes = tuple(self.draw(st.permutations(range(a.rank)[::-1])))
+        left = list(range(a.rank)[::-1])
+        axes = tuple(left.pop(self.below(len(left))) for _ in range(a.rank))
         return self.emit(f"xp.permute_dims({a}, {axes})", [a.shape[i] for i in axes], a.bound)
 
     def flip(self, a):
@@ -382,11 +380,15 @@ def steps_of(builder, writes):
 
 
 @st.composite
-def programs(draw, dtype, *, exact=True, writes=False, limit=None):
-    """Programs in one dtype. With `writes` they assign to their leaves."""
+def programs(draw, dtype, **options):
+    return build(lambda n: draw(st.integers(0, n - 1)), dtype, **options)
+
+
+def build(below, dtype, *, exact=True, writes=False, limit=None, extents=EXTENTS):
+    """A program in one dtype, by the choices of `below(n)`. With `writes` it assigns to leaves."""
     if limit is None:
         limit = 32 if not exact else 2**23 if dtype.startswith("float") else math.inf
-    builder = Builder(draw, dtype, exact, limit)
+    builder = Builder(below, dtype, exact, limit, extents)
     for _ in range(1 + builder.below(2)):
         builder.any_leaf()
     for_scalars, for_arrays = steps_of(builder, writes)

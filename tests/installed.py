@@ -1,0 +1,122 @@
+"""What `.ci/check-installs` runs in each clean environment: `main`, an extra's name, or `all`.
+
+It imports nothing but Burnish and NumPy. With `main`, each extra's feature has to be missing.
+"""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+import urllib.request
+from pathlib import Path
+
+import numpy as np
+
+import burnish as bn
+from burnish import nn, optim
+
+COMMAND = Path(sys.executable).with_name("burnish")
+X = np.random.default_rng(0).standard_normal((256, 4), np.float32)
+Y = (X[:, 0] > X[:, 1]).astype(np.int64)
+
+
+def fit(**options):
+    bn.random.seed(0)
+    model = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 2))
+    options |= {"loss": "cross_entropy", "optimizer": optim.Adam(model, lr=0.02), "verbose": False}
+    return model, bn.train.fit(model, (X, Y), epochs=10, **options)
+
+
+def main():
+    model, _ = fit(checkpoint="run")
+    bn.save("model.safetensors", model)
+    model.load_state_dict(bn.load("model.safetensors"))
+    bn.export(model, X[:2], "model.burnish")
+    assert (bn.load_program("model.burnish")(X).numpy().argmax(1) == Y).mean() > 0.95
+    with bn.serve.Batcher(model) as batcher:
+        np.testing.assert_allclose(batcher.submit(X[0]).result(), model(X)[0], atol=1e-5)
+    for words in (["info"], ["smoke-test"], ["inspect", "model.burnish"]):
+        subprocess.run([COMMAND, *words], check=True, stdout=subprocess.DEVNULL)
+
+
+def bfloat16():
+    assert bn.asarray([1.5], bn.bfloat16).numpy().dtype.name == "bfloat16"
+
+
+def distributed():
+    bn.distributed.init()
+    assert bn.distributed.all_reduce(bn.ones(2), "sum").tolist() == [1, 1]
+
+
+def models():
+    model = bn.models.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    assert "Paris" in model.generate(question, max_new_tokens=12)
+
+
+def onnx():
+    bn.export(nn.Linear(4, 2), X, "model.onnx")
+    assert b"weight" in Path("model.onnx").read_bytes()
+
+
+def plot():
+    fit()[1].plot("history.png")
+    assert Path("history.png").read_bytes().startswith(b"\x89PNG")
+
+
+def serve():
+    bn.export(bn.negative, X, "minus.burnish", input_names=["x"])
+    command = [COMMAND, "serve", "minus.burnish", "--port", "0"]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as server:
+        try:
+            line = server.stdout.readline()
+            if "pip install" in line:
+                raise bn.MissingExtra("serve", line)
+            address = next(word for word in line.split() if word.startswith("http://"))
+            x = {"name": "x", "shape": [1, 4], "datatype": "FP32", "data": [1, 2, 3, 4]}
+            body = json.dumps({"inputs": [x]}).encode()
+            with urllib.request.urlopen(f"{address}/v2/models/minus/infer", body, 30) as reply:
+                assert json.load(reply)["outputs"][0]["data"] == [-1, -2, -3, -4]
+        finally:
+            server.terminate()
+
+
+def tensorboard():
+    fit(callbacks=[bn.train.TensorBoardLog("logs")])
+    assert os.listdir("logs")
+
+
+EXTRAS = {
+    bfloat16: "ml_dtypes",
+    distributed: "mpi4py",
+    models: "huggingface_hub",
+    onnx: "onnx",
+    plot: "matplotlib",
+    serve: "starlette",
+    tensorboard: "tensorboard",
+}
+
+
+def run(job):
+    main()
+    for feature, package in EXTRAS.items():
+        if job in (feature.__name__, "all"):
+            feature()
+        elif job == "main":
+            try:
+                feature()
+            except bn.MissingExtra as error:
+                assert package in str(error).split("pip install")[1], error
+            else:
+                raise AssertionError(f"{feature.__name__} works without {package}")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        run(sys.argv[1])
+    print(f"passed on Python {platform.python_version()} with NumPy {np.__version__}")
