@@ -18,7 +18,7 @@ BENCH := $(VENV)/.group-bench$(if $(CUDA),-cuda)
 # This follows the other groups, so that it completes the CUDA release that PyTorch has pinned.
 INSTALL_NVRTC := $(if $(CUDA),$(INSTALL) --group cuda)
 
-.PHONY: demo test bench lint format build core capi header check-gpu check-gpu-setup
+.PHONY: demo test bench docs lint format build core capi header check-gpu check-gpu-setup
 .PRECIOUS: $(VENV)/.group-%
 
 demo: core $(VENV)/.group-demo
@@ -33,6 +33,10 @@ bench: core $(BENCH)
 	$(INSTALL_NVRTC)
 	$(RUN) bench/run.py --device $(DEVICE)
 	$(RUN) bench/fit.py --device $(DEVICE)
+
+# The reference is read from the package, so this needs a build.
+docs: core $(VENV)/.group-docs
+	$(RUN) -m mkdocs build --strict
 
 # Some code exists only in a build with no GPU, so clippy always sees that build too.
 lint: core $(VENV)/.group-lint
