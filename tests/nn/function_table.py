@@ -110,6 +110,17 @@ FUNCTIONS = {
         Call(X(4, 3, 2, 5), *running(3), X(3), X(3)),
         Call(X(1, 3), *running(3), None, X(3)),
     ],
+    "instance_norm": [
+        Call(X(2, 3, 5)),
+        Call(X(4, 3, 2, 5), *running(3), X(3), X(3), True, 0.3, 0.1),
+        Call(X(4, 3, 1), *running(3), X(3), None, False),
+    ],
+    "cosine_similarity": [
+        Call(X(3, 5), X(3, 5)),
+        Call(X(3, 1, 5), X(4, 5), -1),
+        Call(X(1, 4), X(3, 4), 0),
+        Call(exactly([[0.0, 0.0], [0.0, 3.0]]), X(2, 2, scale=100), eps=0.5),
+    ],
     "normalize": [
         *(Call(X(3, 5), p) for p in (2.0, 1.0, 3.0, np.inf)),
         *(Call(exactly([[0.0, 0.0], [0.0, 3.0]]), p, eps=0.5) for p in (2.0, 1.0, 0.5)),

@@ -52,7 +52,8 @@ def test_an_argument_has_the_place_and_the_default_that_it_has_in_pytorch(name):
         wanted = list(inspect.signature(theirs).parameters.values())
     assert_alike(inspect.signature(ours).parameters.values(), wanted)
     calls = [inspect.signature(kind.forward).parameters.values() for kind in (ours, theirs)]
-    assert_alike(*(list(call)[2:] for call in calls))
+    # `lengths` stands for PyTorch's packing.
+    assert_alike(*([p for p in call if p.name != "lengths"][2:] for call in calls))
 
 
 @pytest.mark.parametrize("name", [n for n in nn.functional.__all__ if n not in ("rope", "swiglu")])

@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
+import torch
+from torch.nn.utils import rnn
 
 import burnish as bn
 from burnish import nn
 from nn.layer_table import Made
-from nn.twins import Call, X, assert_close, assert_twins, flat, rng, to_torch, twin_layers
+from nn.twins import Call, Drawn, X, assert_close, assert_twins, flat, rng, to_torch, twin_layers
 
 kinds = pytest.mark.parametrize("name", ["LSTM", "GRU"])
 
@@ -58,3 +60,63 @@ def test_a_compiled_call_sees_new_weights(name):
     compiled(x)
     layer.load_state_dict(ours.state_dict())
     assert_close(compiled(x)[0], theirs(to_torch(x))[0])
+
+
+def packing(layer):
+    """Make PyTorch's `layer` take `lengths`, by packing its input and padding its output."""
+    plain, first = layer.forward, layer.batch_first
+
+    def forward(x, hx=None, *, lengths):
+        output, state = plain(rnn.pack_padded_sequence(x, lengths, first, False), hx)
+        return rnn.pad_packed_sequence(output, first, total_length=x.shape[first])[0], state
+
+    layer.forward = forward
+    return layer
+
+
+@kinds
+@pytest.mark.parametrize("steps", [1, 6])
+def test_lengths_give_what_packing_gives(name, steps, device):
+    lengths = Drawn(lambda rng: rng.integers(1, steps + 1, 7))
+    state = (X(4, 7, 5), X(4, 7, 5)) if name == "LSTM" else X(4, 7, 5)
+    for build, arguments in (
+        (Made(name, 3, 5), [X(steps, 7, 3)]),
+        (Made(name, 3, 5, 2, batch_first=True, bidirectional=True), [X(7, steps, 3), state]),
+    ):
+        ours, theirs = twin_layers(build)
+        assert_twins(ours, packing(theirs), Call(*arguments, lengths=lengths))
+
+
+@kinds
+def test_padding_may_hold_anything(name):
+    ours, theirs = twin_layers(Made(name, 3, 5, bidirectional=True))
+    x = rng().normal(size=(6, 3)).astype(np.float32)
+    x[4:] = np.nan
+    grads = bn.grad(lambda layer: layer(x, lengths=4)[0].sum())(ours)
+    slopes = torch.autograd.grad(theirs(to_torch(x[:4]))[0].sum(), [*theirs.parameters()])
+    for grad, slope in zip(grads.values(), slopes, strict=True):
+        assert_close(grad, slope)
+
+
+@kinds
+def test_a_length_of_zero_hands_the_state_back(name):
+    layer, x = getattr(nn, name)(3, 5), bn.ones((4, 2, 3))
+    _, state = layer(x)
+    output, after = layer(x, state, lengths=np.uint8([0, 0]))
+    assert not output.any()
+    assert [x.tolist() for x in flat(after)] == [x.tolist() for x in flat(state)]
+
+
+@kinds
+@pytest.mark.parametrize(
+    ("lengths", "error", "text"),
+    [
+        ([4, 5], bn.ArgumentError, r"lengths must be in \[0, 4\]"),
+        ([-1, 2], bn.ArgumentError, r"lengths must be in \[0, 4\]"),
+        ([1, 2, 3], bn.ShapeError, r"expected lengths of shape \(2,\), got \(3,\)"),
+        ([1.0, 2.0], bn.DTypeError, ".*lengths"),
+    ],
+)
+def test_bad_lengths(name, lengths, error, text):
+    with pytest.raises(error, match=f"{name}: {text}"):
+        getattr(nn, name)(3, 5)(bn.ones((4, 2, 3)), lengths=lengths)

@@ -39,7 +39,7 @@ def batch_axes(name, layer, arrays):
         axes = [x.shape.index(3) if 3 in x.shape else None for x in arrays]
         is_tied = any(axis is None and x.ndim == 3 for axis, x in zip(axes, arrays, strict=True))
         return None if axes[0] is None or is_tied else axes
-    least = int(name[-2]) + 2 if name.startswith("Conv") else 2
+    least = int(name[-2]) + 2 if name.startswith(("Conv", "Instance")) else 2
     return [0] * len(arrays) if arrays[0].ndim >= least else None
 
 

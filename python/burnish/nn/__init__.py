@@ -1,6 +1,8 @@
 """Modules and layers, with PyTorch's arguments, weight names and layouts."""
 
-from burnish.nn import functional, init
+import typing as _typing
+
+from burnish.nn import _hints, functional, init
 from burnish.nn._activations import (
     ELU,
     GELU,
@@ -56,7 +58,17 @@ from burnish.nn._losses import (
     SmoothL1Loss,
 )
 from burnish.nn._module import Module
-from burnish.nn._norms import BatchNorm1d, BatchNorm2d, BatchNorm3d, GroupNorm, LayerNorm, RMSNorm
+from burnish.nn._norms import (
+    BatchNorm1d,
+    BatchNorm2d,
+    BatchNorm3d,
+    GroupNorm,
+    InstanceNorm1d,
+    InstanceNorm2d,
+    InstanceNorm3d,
+    LayerNorm,
+    RMSNorm,
+)
 from burnish.nn._parameter import Parameter
 from burnish.nn._pooling import (
     AdaptiveAvgPool1d,
@@ -121,6 +133,9 @@ __all__ = [
     "Hardtanh",
     "HuberLoss",
     "Identity",
+    "InstanceNorm1d",
+    "InstanceNorm2d",
+    "InstanceNorm3d",
     "KLDivLoss",
     "L1Loss",
     "LSTMCell",
@@ -165,3 +180,8 @@ __all__ = [
     "init",
     "merge_lora",
 ]
+
+if not _typing.TYPE_CHECKING:
+
+    def __getattr__(name):
+        raise _hints.absent(f"module {__name__!r}", name, _hints.NN)

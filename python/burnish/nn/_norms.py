@@ -18,7 +18,9 @@ if TYPE_CHECKING:
     from burnish._core import _DeviceLike, _DTypeLike, _TensorLike
 
 
-class _BatchNorm(Module):
+class _ChannelNorm(Module):
+    """A scale, a shift and running statistics for each channel, any of which may be absent."""
+
     # The axes after the channels, by the rank of each input that the layer takes.
     _layouts: ClassVar[dict[int, str]]
 
@@ -69,6 +71,12 @@ class _BatchNorm(Module):
             if buffer is not None:
                 buffer.assign(_core.full_like(buffer, start))
 
+    def extra_repr(self) -> str:
+        shown = settings(self, "eps", "momentum", "affine", "track_running_stats")
+        return f"{self.num_features}, {shown}"
+
+
+class _BatchNorm(_ChannelNorm):
     def forward(self, input: _TensorLike) -> Tensor:
         mean, var, batches = self.running_mean, self.running_var, self.num_batches_tracked
         x = tensor(input, device_of(self.weight, mean))
@@ -86,10 +94,6 @@ class _BatchNorm(Module):
         y = functional.batch_norm(x, mean, var, self.weight, self.bias, True, step, self.eps)
         batches.assign(batches + 1)
         return y
-
-    def extra_repr(self) -> str:
-        shown = settings(self, "eps", "momentum", "affine", "track_running_stats")
-        return f"{self.num_features}, {shown}"
 
 
 class BatchNorm1d(_BatchNorm):
@@ -120,6 +124,68 @@ class BatchNorm3d(_BatchNorm):
     """As `BatchNorm1d`, for (N, C, D, H, W).
 
     >>> nn.BatchNorm3d(3)(bn.ones((2, 3, 4, 4, 4))).shape
+    (2, 3, 4, 4, 4)
+    """
+
+    _layouts: ClassVar = {5: ", depth, height, width"}
+
+
+class _InstanceNorm(_ChannelNorm):
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+        device: _DeviceLike | None = None,
+        dtype: _DTypeLike | None = None,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
+
+    def forward(self, input: _TensorLike) -> Tensor:
+        mean, var = self.running_mean, self.running_var
+        x = tensor(input, device_of(self.weight, mean))
+        [(rank, rest)] = self._layouts.items()
+        if x.ndim not in (rank - 1, rank) or x.shape[1 - rank] != self.num_features:
+            one = f"{self.num_features}{rest}"
+            reason = f"expected an input of (batch, {one}) or ({one}), got shape {x.shape}"
+            raise ShapeError(type(self).__name__, reason, {"input": x.shape})
+        is_fixed = mean is not None and (self._frozen or not self.training)
+        batch, step = x if x.ndim == rank else x[None], self.momentum or 0.0
+        y = functional.instance_norm(
+            batch, mean, var, self.weight, self.bias, not is_fixed, step, self.eps
+        )
+        return y if x.ndim == rank else y[0]
+
+
+class InstanceNorm1d(_InstanceNorm):
+    """Standardise each channel of each example of (N, C, L) or (C, L).
+
+    By default it has no weights, and does the same in both modes. With `track_running_stats` it
+    keeps running statistics, and uses them in evaluation mode and when frozen.
+
+    >>> nn.InstanceNorm1d(2, eps=0)(bn.asarray([[1.0, 3.0], [8.0, 0.0]])).tolist()
+    [[-1.0, 1.0], [1.0, -1.0]]
+    """
+
+    _layouts: ClassVar = {3: ", length"}
+
+
+class InstanceNorm2d(_InstanceNorm):
+    """As `InstanceNorm1d`, for (N, C, H, W) or (C, H, W).
+
+    >>> list(nn.InstanceNorm2d(3, affine=True).state_dict())
+    ['weight', 'bias']
+    """
+
+    _layouts: ClassVar = {4: ", height, width"}
+
+
+class InstanceNorm3d(_InstanceNorm):
+    """As `InstanceNorm1d`, for (N, C, D, H, W) or (C, D, H, W).
+
+    >>> nn.InstanceNorm3d(3)(bn.ones((2, 3, 4, 4, 4))).shape
     (2, 3, 4, 4, 4)
     """
 

@@ -6,7 +6,15 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from burnish import _arguments, _core
-from burnish._array.common import cast, named, tensor, widened
+from burnish._array.common import (
+    cast,
+    check_integers,
+    index_tensor,
+    named,
+    require,
+    tensor,
+    widened,
+)
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, ShapeError
 from burnish._transforms.control import scan
@@ -40,6 +48,17 @@ def _gru(from_input: Tensor, from_state: Tensor, state: _State) -> _State:
     return (new + _core.sigmoid(keep_x + keep_h) * (state[0] - new),)
 
 
+def _is_present(lengths: _TensorLike, x: Tensor) -> Tensor:
+    """Return which steps of `x`, whose first axis is time, are not padding, as (L, .., 1)."""
+    ends, steps = index_tensor(lengths, x.device), x.shape[0]
+    check_integers(ends, "lengths")
+    check_shapes(x.shape[1:-1], lengths=ends)
+    ends = cast(ends, _core.int64)
+    ends = ends + require((ends >= 0) & (ends <= steps), f"lengths must be in [0, {steps}]")
+    times = _core.arange(steps, device=x.device).reshape((steps,) + (1,) * (x.ndim - 1))
+    return times < ends[..., None]
+
+
 class _Recurrent(Module):
     """A state is `(h,)` or `(h, c)`. The weights of one cell share a suffix, such as `_l0`."""
 
@@ -51,9 +70,9 @@ class _Recurrent(Module):
         self.input_size = _arguments.integer(op, "input_size", input_size, low=1)
         self.hidden_size = _arguments.integer(op, "hidden_size", hidden_size, low=1)
         self.bias = bias
-        self.proj_size = _arguments.integer(op, "proj_size", proj_size, low=0)
+        self._proj_size = _arguments.integer(op, "proj_size", proj_size, low=0)
         limit = self.hidden_size if self._is_lstm else 1
-        if self.proj_size >= limit:
+        if self._proj_size >= limit:
             expected = f"below hidden_size, {limit}" if self._is_lstm else "0 except in an LSTM"
             reason = f"proj_size must be {expected}, got {proj_size}"
             raise ArgumentError(op, reason, {"proj_size": proj_size})
@@ -62,12 +81,12 @@ class _Recurrent(Module):
         rows = (4 if self._is_lstm else 3) * self.hidden_size
         shapes: dict[str, tuple[int, ...] | None] = {
             "weight_ih": (rows, inputs),
-            "weight_hh": (rows, self.proj_size or self.hidden_size),
+            "weight_hh": (rows, self._proj_size or self.hidden_size),
             "bias_ih": (rows,) if self.bias else None,
             "bias_hh": (rows,) if self.bias else None,
         }
-        if self.proj_size:
-            shapes["weight_hr"] = (self.proj_size, self.hidden_size)
+        if self._proj_size:
+            shapes["weight_hr"] = (self._proj_size, self.hidden_size)
         for name, shape in shapes.items():
             setattr(self, name + suffix, shape and make.uniform(shape, self.hidden_size))
 
@@ -80,7 +99,7 @@ class _Recurrent(Module):
         from_state, dtype = self._linear(state[0], "hh", suffix), state[0].dtype
         rule = _lstm if self._is_lstm else _gru
         h, *rest = rule(widened(from_input), widened(from_state), state)
-        if self.proj_size:
+        if self._proj_size:
             h = self._linear(cast(h, dtype), "hr", suffix)
         return tuple(cast(part, dtype) for part in (h, *rest))
 
@@ -95,7 +114,7 @@ class _Recurrent(Module):
 
     def _start(self, hx: Any, axes: tuple[int, ...], weight: Tensor) -> _State:
         """Return the given state, or zeros. Under `autocast` too, it has the weights' dtype."""
-        shapes = {"h": (*axes, self.proj_size or self.hidden_size)}
+        shapes = {"h": (*axes, self._proj_size or self.hidden_size)}
         if self._is_lstm:
             shapes["c"] = (*axes, self.hidden_size)
         if hx is None:
@@ -165,14 +184,23 @@ class _Layers(_Recurrent):
                 self._draw(make, suffix, inputs)
             inputs = (self.proj_size or self.hidden_size) * len(self._suffixes(layer))
 
+    @property
+    def proj_size(self) -> int:
+        return self._proj_size
+
     def _suffixes(self, layer: int) -> list[str]:
         return [f"_l{layer}", f"_l{layer}_reverse"] if self.bidirectional else [f"_l{layer}"]
 
-    def _run(self, input: _TensorLike, hx: object) -> tuple[Tensor, _State]:
+    def _run(
+        self, input: _TensorLike, hx: object, lengths: _TensorLike | None
+    ) -> tuple[Tensor, _State]:
         batched = "batch, length, " if self.batch_first else "length, batch, "
         x = self._read(input, self.weight_ih_l0, {3: batched, 2: "length, "})
         is_swapped = self.batch_first and x.ndim == 3
         x = x.swapaxes(0, 1) if is_swapped else x
+        present = None if lengths is None else _is_present(lengths, x)
+        # A NaN in the padding would reach the weights' gradients.
+        x = x if present is None else _core.where(present, x, 0)
         cells = self.num_layers * len(self._suffixes(0))
         start = self._start(hx, (cells, *x.shape[1:-1]), self.weight_ih_l0)
         ends: list[_State] = []
@@ -180,21 +208,31 @@ class _Layers(_Recurrent):
             x = functional.dropout(x, self.dropout, self.training and layer > 0)
             outputs = []
             for suffix in self._suffixes(layer):
-                end, output = self._sweep(x, tuple(part[len(ends)] for part in start), suffix)
+                own_start = tuple(part[len(ends)] for part in start)
+                end, output = self._sweep(x, present, own_start, suffix)
                 ends.append(end)
                 outputs.append(output)
             x = _core.concat(outputs, -1) if self.bidirectional else outputs[0]
         state = tuple(_core.stack(parts) for parts in zip(*ends, strict=True))
         return x.swapaxes(0, 1) if is_swapped else x, state
 
-    def _sweep(self, x: Tensor, start: _State, suffix: str) -> tuple[_State, Tensor]:
-        def turn(state: _State, from_input: Tensor) -> tuple[_State, Tensor]:
-            state = self._step(from_input, state, suffix)
-            return state, state[0]
+    def _sweep(
+        self, x: Tensor, present: Tensor | None, start: _State, suffix: str
+    ) -> tuple[_State, Tensor]:
+        def turn(state: _State, given: list[Tensor]) -> tuple[_State, Tensor]:
+            new = self._step(given[0], state, suffix)
+            if present is None:
+                return new, new[0]
+            kept = tuple(_core.where(given[1], *pair) for pair in zip(new, state, strict=True))
+            return kept, _core.where(given[1], new[0], 0)
 
         # One product gives the input's share of every step.
-        from_inputs = self._linear(x, "ih", suffix)
-        return scan(turn, start, from_inputs, reverse=suffix.endswith("reverse"))
+        steps = [self._linear(x, "ih", suffix), *([] if present is None else [present])]
+        if x.shape[0] == 1:
+            # A decoder calls with one step at a time, which is not worth tracing a loop for.
+            end, output = turn(start, [each[0] for each in steps])
+            return end, output[None]
+        return scan(turn, start, steps, reverse=suffix.endswith("reverse"))
 
     def extra_repr(self) -> str:
         defaults = {
@@ -249,6 +287,9 @@ class LSTM(_Layers):
     A call takes the first state `(h, c)`, by default zeros. It returns the last layer's `h` at each
     step, and the last state. A state has a first axis of `num_layers` times the directions.
 
+    `lengths`, one for each sequence, stands for PyTorch's packing: the steps from there on are
+    padding, which may hold anything, leaves the state alone and gives outputs of zero.
+
     >>> output, (h, c) = nn.LSTM(3, 5, bidirectional=True)(bn.ones((7, 4, 3)))
     >>> output.shape, h.shape
     ((7, 4, 10), (2, 4, 5))
@@ -258,9 +299,13 @@ class LSTM(_Layers):
 
     @named("LSTM")
     def forward(
-        self, input: _TensorLike, hx: Sequence[_TensorLike] | None = None
+        self,
+        input: _TensorLike,
+        hx: Sequence[_TensorLike] | None = None,
+        *,
+        lengths: _TensorLike | None = None,
     ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        output, (h, c) = self._run(input, hx)
+        output, (h, c) = self._run(input, hx, lengths)
         return output, (h, c)
 
 
@@ -275,6 +320,12 @@ class GRU(_Layers):
     _is_lstm = False
 
     @named("GRU")
-    def forward(self, input: _TensorLike, hx: _TensorLike | None = None) -> tuple[Tensor, Tensor]:
-        output, (h,) = self._run(input, hx)
+    def forward(
+        self,
+        input: _TensorLike,
+        hx: _TensorLike | None = None,
+        *,
+        lengths: _TensorLike | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        output, (h,) = self._run(input, hx, lengths)
         return output, h

@@ -59,7 +59,15 @@ from burnish.nn.functional._losses import (
     nll_loss,
     smooth_l1_loss,
 )
-from burnish.nn.functional._norms import batch_norm, group_norm, layer_norm, normalize, rms_norm
+from burnish.nn.functional._norms import (
+    batch_norm,
+    cosine_similarity,
+    group_norm,
+    instance_norm,
+    layer_norm,
+    normalize,
+    rms_norm,
+)
 from burnish.nn.functional._resizing import interpolate, pad
 
 __all__ = [
@@ -81,6 +89,7 @@ __all__ = [
     "conv_transpose1d",
     "conv_transpose2d",
     "conv_transpose3d",
+    "cosine_similarity",
     "cross_entropy",
     "dropout",
     "dropout2d",
@@ -93,6 +102,7 @@ __all__ = [
     "hardswish",
     "hardtanh",
     "huber_loss",
+    "instance_norm",
     "interpolate",
     "kl_div",
     "l1_loss",

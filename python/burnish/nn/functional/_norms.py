@@ -7,7 +7,17 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from burnish import _arguments, _core
-from burnish._array.common import axis_indices, cast, check_rank, operation, tensor, widened
+from burnish._array.common import (
+    axis_index,
+    axis_indices,
+    cast,
+    check_rank,
+    operation,
+    tensor,
+    tensors,
+    widened,
+)
+from burnish._array.shapes import broadcast_shapes
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, ShapeError
 from burnish.nn._common import check_floats, check_shapes, narrowed, number, operands
@@ -167,11 +177,58 @@ def batch_norm(
     if mean is not None and var is not None and count:
         seen = widened(_core.stop_gradient(x))
         biased = seen.var(axes)
+        _move(mean, seen.mean(axes), momentum)
         # `export` can state `count - 1` for any batch size, and not a ratio of two counts.
-        unbiased = biased + biased / (count - 1)
-        for running, value in ((mean, seen.mean(axes)), (var, unbiased)):
-            moved = (1 - momentum) * widened(running) + momentum * value
-            running.assign(cast(moved, running.dtype))
+        _move(var, biased + biased / (count - 1), momentum)
+    return y
+
+
+def _move(running: Tensor, value: Tensor, momentum: float | Tensor) -> None:
+    running.assign(cast((1 - momentum) * widened(running) + momentum * value, running.dtype))
+
+
+@operation
+def instance_norm(
+    input: _TensorLike,
+    running_mean: _TensorLike | None = None,
+    running_var: _TensorLike | None = None,
+    weight: _TensorLike | None = None,
+    bias: _TensorLike | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Standardise each channel of each example of `(batch, channels, ..)`; then scale and shift.
+
+    Running statistics, if given, move by `momentum` towards the average of the examples' own.
+    Without `use_input_stats` they are used instead, and left as they are.
+
+    >>> nn.functional.instance_norm([[[1.0, 3.0]], [[8.0, 0.0]]], eps=0).tolist()
+    [[[-1.0, 1.0]], [[1.0, -1.0]]]
+    """
+    eps = _arguments.real("instance_norm", "eps", eps)
+    momentum = _arguments.real("instance_norm", "momentum", momentum, at_most=1)
+    x, (mean, var, scale, shift) = operands(input, running_mean, running_var, weight, bias)
+    check_floats(x, weight=scale, bias=shift, running_mean=mean, running_var=var)
+    check_rank(x, 3, name="an input")
+    check_shapes(x.shape[1:2], weight=scale, bias=shift, running_mean=mean, running_var=var)
+    if (mean is None) != (var is None) or (mean is None and not use_input_stats):
+        raise ArgumentError(
+            "", "expected both running_mean and running_var, or neither and use_input_stats=True"
+        )
+    if not use_input_stats:
+        return batch_norm(x, mean, var, scale, shift, eps=eps)
+    if math.prod(x.shape[2:]) == 1:
+        reason = f"expected more than one value in each channel of an example, got shape {x.shape}"
+        raise ShapeError("", reason, {"input": x.shape})
+    if mean is not running_mean or var is not running_var:
+        raise TypeError("instance_norm: it assigns to the running statistics; pass tensors")
+    axes, each = tuple(range(2, x.ndim)), (x.shape[1],) + (1,) * (x.ndim - 2)
+    y = _core.normalize(x, axes, _reshaped(scale, each), _reshaped(shift, each), eps, True)
+    if mean is not None and var is not None and x.size:
+        seen = widened(_core.stop_gradient(x))
+        _move(mean, seen.mean((0, *axes)), momentum)
+        _move(var, seen.var(axes, ddof=1).mean(0), momentum)
     return y
 
 
@@ -196,6 +253,31 @@ def normalize(input: _TensorLike, p: float = 2.0, dim: _Ints = 1, eps: float = 1
         total = _power(abs(wide), p).sum(axes, keepdims=True)
         norm = _power(total, 1 / p)
     return narrowed(wide / _core.maximum(norm, eps), x.dtype)
+
+
+@operation
+def cosine_similarity(x1: _TensorLike, x2: _TensorLike, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    """Return the cosine of the angle between vectors along `dim`. The two inputs broadcast.
+
+    A length below `eps` counts as `eps`.
+
+    >>> nn.functional.cosine_similarity([[2.0, 0.0]], [[-3.0, 0.0], [0.0, 1.0]]).tolist()
+    [-1.0, 0.0]
+    """
+    eps = _arguments.real("cosine_similarity", "eps", eps)
+    a, b = tensors(x1, x2)
+    check_floats(a)
+    check_floats(b)
+    shape = broadcast_shapes(a.shape, b.shape)
+    axis = axis_index(dim, len(shape))
+
+    def unit(x: Tensor) -> Tensor:
+        # Only `axis` is spread first, so that all pairs of n vectors take n lengths.
+        own = (1,) * (len(shape) - x.ndim) + x.shape
+        spread = _core.broadcast_to(widened(x), (*own[:axis], shape[axis], *own[axis + 1 :]))
+        return normalize(spread, dim=axis, eps=eps)
+
+    return narrowed((unit(a) * unit(b)).sum(axis), _core.result_type(a, b))
 
 
 def _power(x: Tensor, p: float) -> Tensor:
