@@ -170,3 +170,12 @@ def test_modes_reach_every_module_through_its_own_train_method():
 def test_bad_arguments(make, error, text):
     with pytest.raises(error, match=text):
         make()
+
+
+def test_children_and_buffers_have_the_names_that_they_have_in_pytorch():
+    def names(n):
+        shared = n.BatchNorm1d(2)
+        model = n.Sequential(shared, n.Sequential(n.BatchNorm1d(2)), shared, n.ReLU())
+        return [list(dict(pairs)) for pairs in (model.named_children(), model.named_buffers())]
+
+    assert names(nn) == names(torch.nn)

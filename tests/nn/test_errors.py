@@ -24,6 +24,7 @@ def attend(*inputs, **options):
 
 
 ARGUMENTS = [
+    (lambda: F.instance_norm(x(2, 3, 4), use_input_stats=False), "instance_norm: expected both"),
     (lambda: nn.Linear(-1, 2), "Linear: in_features must be at least 0, got -1"),
     (lambda: nn.Conv2d(3, 4, 3, groups=2), "Conv2d: groups must divide"),
     (lambda: nn.Conv2d(3, 4, 3, stride=0), "Conv2d: stride"),
@@ -80,6 +81,9 @@ ARGUMENTS = [
     (lambda: init.uniform_(x(2), 1, 0), "uniform_: .*a .* b"),
 ]
 SHAPES = [
+    (lambda: nn.InstanceNorm2d(3)(x(2, 4, 5, 5)), r"InstanceNorm2d: .*or \(3, height, width\)"),
+    (lambda: F.instance_norm(x(2, 3, 1)), "instance_norm: expected more than one value"),
+    (lambda: F.cosine_similarity(x(2, 3), x(2, 4)), r"cosine_similarity: .*\(2, 4\)"),
     (lambda: nn.Linear(3, 2)(x(2, 4)), r"linear: .*\(2, 4\)"),
     (lambda: nn.Flatten()(x(3)), r"Flatten: .*\(3,\)"),
     (lambda: nn.Flatten(2, 1)(x(1, 2, 3)), "Flatten: axes 2 to 1"),
@@ -148,6 +152,8 @@ DTYPES = [
     (lambda: init.normal_(ints(2)), "normal_: expected floats"),
 ]
 CALLS = [
+    (lambda: nn.Sequential(bn.tanh), "Sequential: expected a Module, got a function; use its"),
+    (lambda: F.instance_norm(x(2, 1, 3), [0.0], [1.0]), "instance_norm: .*pass tensors"),
     (lambda: nn.Linear(2.0, 2), "Linear: in_features must be an int"),
     (lambda: nn.Sequential(nn.ReLU), "Sequential: .*call it"),
     (lambda: nn.Sequential([nn.ReLU()]), r"Sequential\(\*layers\)"),

@@ -20,6 +20,8 @@ def checked(op: str, layer: object) -> Module:
         got = f"the class {layer.__name__}; call it to make a layer"
     elif op == "Sequential" and isinstance(layer, list | tuple):
         got = f"a {type(layer).__name__}; write Sequential(*layers)"
+    elif callable(layer):
+        got = "a function; use its layer, such as nn.Tanh(), or call it in a module's forward"
     else:
         got = type(layer).__name__
     raise TypeError(f"{op}: expected a Module, got {got}")

@@ -44,7 +44,7 @@ class LoRA(Module):
         narrow = functional.linear(x, self.lora_a) * self.scale
         return y + cast(functional.linear(narrow, self.lora_b), y.dtype)
 
-    def merged(self) -> Linear:
+    def _merged(self) -> Linear:
         # A new parameter, since the old one may be tied to a layer that has no adapter.
         dtype, change = layout_of(self.base)[1], widened(self.lora_b) @ widened(self.lora_a)
         weight = Parameter(cast(widened(self.base.weight) + self.scale * change, dtype))
@@ -113,7 +113,7 @@ def merge_lora(model: _M) -> _M:
     adapters = [each for name, each in model.named_modules() if name and isinstance(each, LoRA)]
     if not adapters:
         raise ArgumentError(op, "the model holds no adapters; pass the one that add_lora was given")
-    layers = {id(adapter): adapter.merged() for adapter in adapters}
+    layers = {id(adapter): adapter._merged() for adapter in adapters}
     _replace(model, lambda module: layers.get(id(module), module))
     return model
 

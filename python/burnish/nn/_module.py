@@ -14,7 +14,7 @@ from burnish._core import Tensor
 from burnish._errors import ArgumentError, DTypeError
 from burnish._jit import Jitted
 from burnish._watch import Watched
-from burnish.nn import _summary
+from burnish.nn import _hints, _summary
 from burnish.nn._loading import IncompatibleKeys, load_into
 from burnish.nn._parameter import Parameter
 
@@ -26,7 +26,7 @@ class Module(Watched):
     """A layer or a model: subclass it, set attributes and write `forward`.
 
     Attributes that are parameters or modules are found, also inside lists, tuples and dicts, so
-    there is no `ModuleList`. Calling `super().__init__()` is optional.
+    a `ModuleList` is seldom needed. Calling `super().__init__()` is optional.
 
     >>> class Residual(nn.Module):
     ...     def __init__(self, width):
@@ -57,6 +57,14 @@ class Module(Watched):
         if (calls := _summary.observer.calls) is not None:
             _summary.note(calls, self, output)
         return output
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            if name in _hints.MODULE:
+                raise _hints.absent(f"{type(self).__name__!r} object", name, _hints.MODULE)
+            # Looking again keeps the error of a property that failed inside.
+            return object.__getattribute__(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         # `layer.weight = layer.weight * 2` would silently take the weight out of training.
@@ -102,6 +110,14 @@ class Module(Watched):
         tensors = _names.distinct(_names.by_name("buffers", self._tensors(unsaved=True)))
         return {name: each for name, each in tensors.items() if not isinstance(each, Parameter)}
 
+    def named_buffers(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield the items of `buffers()`.
+
+        >>> [name for name, _ in nn.BatchNorm1d(2).named_buffers()]
+        ['running_mean', 'running_var', 'num_batches_tracked']
+        """
+        return iter(self.buffers().items())
+
     def named_modules(self) -> Iterator[tuple[str, Module]]:
         """Yield this module, named `""`, and each one inside it, once and with its dotted name.
 
@@ -118,13 +134,21 @@ class Module(Watched):
         """
         return (module for _, module in Module.named_modules(self))
 
+    def named_children(self) -> Iterator[tuple[str, Module]]:
+        """Yield the modules directly inside this one, each once and with its name.
+
+        >>> list(nn.Sequential({"squash": nn.Tanh()}).named_children())
+        [('squash', Tanh())]
+        """
+        return iter(_names.distinct(dict(self._children())).items())
+
     def children(self) -> Iterator[Module]:
-        """Yield the modules directly inside this one, each once.
+        """Yield the modules of `named_children`.
 
         >>> list(nn.Sequential(nn.Sequential(), nn.ReLU()).children())
         [Sequential(), ReLU()]
         """
-        return iter(_names.distinct(dict(self._children())).values())
+        return (module for _, module in Module.named_children(self))
 
     def apply(self, fn: Callable[[Module], object]) -> Self:
         """Call `fn` once on each module, inner ones first, and return this module.

@@ -1,9 +1,10 @@
 """The tensors that a module learns."""
 
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from burnish._core import Tensor
 from burnish._errors import DTypeError
+from burnish.nn import _hints
 
 
 class Parameter(Tensor):
@@ -36,8 +37,14 @@ class Parameter(Tensor):
         return self
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "requires_grad":
-            raise AttributeError(
-                "Parameter: requires_grad cannot be set; call freeze() or unfreeze() on its module"
-            )
+        # `p.data = value` would otherwise make an attribute, and leave the weight as it was.
+        if name in _hints.PARAMETER:
+            raise AttributeError(f"Parameter: {name} cannot be set; {_hints.PARAMETER[name]}")
         super().__setattr__(name, value)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            if name not in _hints.PARAMETER and hasattr(Tensor, "__getattr__"):
+                return super().__getattr__(name)
+            raise _hints.absent("'Parameter' object", name, _hints.PARAMETER)

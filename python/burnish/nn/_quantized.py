@@ -46,7 +46,7 @@ class Quantized(Module):
 
         def __getattr__(self, name):
             if name not in vars(self).get("_packed", ()):
-                raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+                return super().__getattr__(name)
             return self._unpacked(self._blocks(name), name).reshape(self._packed[name][1])
 
     def __setattr__(self, name: str, value: Any) -> None:

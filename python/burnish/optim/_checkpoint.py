@@ -39,7 +39,7 @@ def encode(checkpoint: Checkpoint, slot_names: tuple[str, ...]) -> dict[str, Any
     return {
         "version": _VERSION,
         "step": step,
-        "lr": {lr.kind: _schedules.arguments(lr)} if isinstance(lr, Curve) else lr,
+        "lr": {lr._kind: _schedules.arguments(lr)} if isinstance(lr, Curve) else lr,
         "lr_scale": lr_scale,
         "state": state,
     }

@@ -1,15 +1,17 @@
 """What all optimizers share: state held in tensor handles, and an all-or-nothing update."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from burnish import _arguments, _core, _names
 from burnish._core import Device, DType, Tensor
 from burnish._devices import double_device
 from burnish._errors import ShapeError
 from burnish._watch import Watched
+from burnish.nn import _hints
 from burnish.optim import _checkpoint, _schedules, _selection
 from burnish.optim._schedules import Curve, Schedule
 
@@ -210,7 +212,20 @@ class Optimizer(Watched, ABC):
                 f"{type(self).__name__}: lr must be a number or a schedule, got a Tensor; "
                 "set a number outside the compiled step, which does not retrace it"
             )
+        # Binding a setting would make an attribute that no rule reads.
+        if name != "lr" and not name.startswith("_") and name in _settings_of(type(self)):
+            raise AttributeError(
+                f"{type(self).__name__}: {name} cannot be set, as only lr can; make a new "
+                "optimizer, and load this one's state_dict() into it"
+            )
         super().__setattr__(name, value)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            if name in _hints.OPTIMIZER:
+                raise _hints.absent(f"{type(self).__name__!r} object", name, _hints.OPTIMIZER)
+            return object.__getattribute__(self, name)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({len(self._params)} tensors, lr={self.lr!r})"
@@ -274,6 +289,12 @@ class Optimizer(Watched, ABC):
             return tuple(_new_slot(param) for _ in self._slot_names)
         dtype, device = _place(param)
         return tuple(_core.asarray(slot, dtype, device=device) for slot in old)
+
+
+def _settings_of(kind: type) -> set[str]:
+    """Return the arguments of a built-in rule. A subclass may keep its own as attributes."""
+    is_built_in = kind.__module__.startswith("burnish.")
+    return set(inspect.signature(kind).parameters) if is_built_in else set()
 
 
 def _working_dtype(param: Tensor) -> DType:

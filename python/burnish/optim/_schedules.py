@@ -29,13 +29,13 @@ class Curve:
     An optimizer holds its numbers in a tensor, so one compiled step serves every curve.
     """
 
-    kind: str
-    lr: float
-    end: float
-    gamma: float = 1.0
-    steps: int = 1
-    step_size: int = 1
-    warmup_steps: int = 0
+    _kind: str
+    _lr: float
+    _end: float
+    _gamma: float = 1.0
+    _steps: int = 1
+    _step_size: int = 1
+    _warmup_steps: int = 0
 
     @overload
     def __call__(self, step: Tensor) -> Tensor: ...
@@ -53,7 +53,7 @@ class Curve:
 
     def __repr__(self) -> str:
         shown = ", ".join(f"{name}={value}" for name, value in arguments(self).items())
-        return f"{self.kind}({shown})"
+        return f"{self._kind}({shown})"
 
 
 def cosine(lr: float, steps: int, *, end: float = 0.0, warmup_steps: int = 0) -> Curve:
@@ -68,8 +68,8 @@ def cosine(lr: float, steps: int, *, end: float = 0.0, warmup_steps: int = 0) ->
     """
     schedule = replace(
         _flat("cosine", lr, warmup_steps),
-        steps=_count("cosine", "steps", steps, low=1),
-        end=_arguments.real("cosine", "end", end),
+        _steps=_count("cosine", "steps", steps, low=1),
+        _end=_arguments.real("cosine", "end", end),
     )
     if warmup_steps >= steps:
         raise ArgumentError(
@@ -91,8 +91,8 @@ def step_decay(lr: float, step_size: int, gamma: float = 0.1, *, warmup_steps: i
     """
     return replace(
         _flat("step_decay", lr, warmup_steps),
-        step_size=_count("step_decay", "step_size", step_size, low=1),
-        gamma=_arguments.real("step_decay", "gamma", gamma),
+        _step_size=_count("step_decay", "step_size", step_size, low=1),
+        _gamma=_arguments.real("step_decay", "gamma", gamma),
     )
 
 
@@ -106,7 +106,7 @@ def exponential(lr: float, gamma: float, *, warmup_steps: int = 0) -> Curve:
     [0.0, 0.5, 1.0, 0.5, 0.25]
     """
     gamma = _arguments.real("exponential", "gamma", gamma)
-    return replace(_flat("exponential", lr, warmup_steps), gamma=gamma)
+    return replace(_flat("exponential", lr, warmup_steps), _gamma=gamma)
 
 
 BY_NAME: dict[str, Callable[..., Curve]] = {
@@ -116,7 +116,7 @@ BY_NAME: dict[str, Callable[..., Curve]] = {
 
 def _flat(kind: str, lr: float, warmup_steps: int) -> Curve:
     lr = _arguments.real(kind, "lr", lr)
-    return Curve(kind, lr, lr, warmup_steps=_count(kind, "warmup_steps", warmup_steps, low=0))
+    return Curve(kind, lr, lr, _warmup_steps=_count(kind, "warmup_steps", warmup_steps, low=0))
 
 
 def _count(op: str, name: str, value: int, *, low: int) -> int:
@@ -127,14 +127,14 @@ def _count(op: str, name: str, value: int, *, low: int) -> int:
 
 
 def arguments(curve: Curve) -> dict[str, Any]:
-    """Return what `BY_NAME[curve.kind]` makes `curve` from."""
-    return {name: getattr(curve, name) for name in _ARGUMENTS[curve.kind]}
+    """Return what `BY_NAME[curve._kind]` makes `curve` from."""
+    return {name: getattr(curve, f"_{name}") for name in _ARGUMENTS[curve._kind]}
 
 
 def scaled(lr: float | Curve, factor: float) -> float | Curve:
     """Return the rate that is `factor` times `lr` at every step."""
     if isinstance(lr, Curve):
-        return replace(lr, lr=lr.lr * factor, end=lr.end * factor)
+        return replace(lr, _lr=lr._lr * factor, _end=lr._end * factor)
     return lr * factor
 
 

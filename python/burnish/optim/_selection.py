@@ -11,6 +11,7 @@ from burnish._core import Tensor
 from burnish._errors import ArgumentError, DTypeError, ShapeError
 from burnish._grads import Grads
 from burnish.nn._module import Module
+from burnish.optim._schedules import Curve
 
 _SETTINGS = ("lr_scale", "weight_decay")
 
@@ -22,6 +23,10 @@ def is_trainable(tensor: Tensor) -> bool:
 
 def find_parameters(op: str, source: object) -> dict[str, Tensor]:
     """Name the tensors of a module, or of containers of modules and tensors, tied ones included."""
+    if isinstance(source, int | float | Curve):
+        raise TypeError(
+            f"{op}: expected modules or tensors, got a learning rate; write {op}(model, lr=...)"
+        )
     found = _names.by_name(op, _tensors_in(op, source))
     if not found:
         raise ArgumentError(op, f"found no parameters to train in the {type(source).__name__}")
@@ -119,11 +124,10 @@ def match_gradients(grads: object, params: dict[str, Tensor]) -> dict[str, Tenso
     by_name = {n: leaf for n, leaf in leaves if leaf is not None and not isinstance(leaf, Grads)}
 
     if unknown := [name for name in by_name if name not in params]:
-        raise ArgumentError(
-            "update",
-            f"got gradients named {listed(unknown)}, but the parameters are {listed(params)}",
-            {"unexpected": unknown},
-        )
+        reason = f"got gradients named {listed(unknown)}, but the parameters are {listed(params)}"
+        if isinstance(grads, tuple) and len(grads) == 2 and by_handle:
+            reason += "; value_and_grad and has_aux give a pair, so pass only its gradients"
+        raise ArgumentError("update", reason, {"unexpected": unknown})
     holders: dict[int, list[Grads]] = {}
     for each in by_handle:
         for key, name in each._names.items():
