@@ -146,3 +146,10 @@ def test_padding_whose_size_overflows_is_refused():
 def test_pooling_a_view_too_large_to_copy_is_refused():
     with raises(bn.OutOfMemory):
         bn.nn.functional.max_pool2d(bn.broadcast_to(bn.ones(1), (1, 1, 2**45)), 1)
+
+
+def test_a_name_from_pytorch_gets_its_replacement():
+    with pytest.raises(AttributeError, match=r"no attribute 'cat'; use bn\.concat"):
+        bn.cat  # noqa: B018
+    with pytest.raises(AttributeError, match=r"no attribute 'dog'$"):
+        bn.dog  # noqa: B018

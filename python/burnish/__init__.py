@@ -280,7 +280,7 @@ else:
             return getattr(importlib.import_module("burnish._export"), name)
         if name == "quantize":
             return importlib.import_module("burnish._quantize").quantize
-        raise AttributeError(f"module 'burnish' has no attribute {name!r}")
+        raise importlib.import_module("burnish._hints").absent(name)
 
     def __dir__():
         return sorted({*globals(), *__all__})
