@@ -111,12 +111,14 @@ def test_a_length_of_zero_hands_the_state_back(name):
 @pytest.mark.parametrize(
     ("lengths", "error", "text"),
     [
-        ([4, 5], bn.ArgumentError, r"lengths must be in \[0, 4\]"),
-        ([-1, 2], bn.ArgumentError, r"lengths must be in \[0, 4\]"),
+        ([4, 5], bn.ArgumentError, "lengths must lie between 0 and"),
+        ([-1, 2], bn.ArgumentError, "lengths must lie between 0 and"),
         ([1, 2, 3], bn.ShapeError, r"expected lengths of shape \(2,\), got \(3,\)"),
         ([1.0, 2.0], bn.DTypeError, ".*lengths"),
     ],
 )
 def test_bad_lengths(name, lengths, error, text):
-    with pytest.raises(error, match=f"{name}: {text}"):
-        getattr(nn, name)(3, 5)(bn.ones((4, 2, 3)), lengths=lengths)
+    layer = getattr(nn, name)(3, 5)
+    for call in (layer, bn.jit(layer)):
+        with pytest.raises(error, match=f"{name}: {text}"):
+            call(bn.ones((4, 2, 3)), lengths=bn.asarray(lengths))

@@ -95,7 +95,8 @@ def test_bad_arguments(clip, grads, limit, error, text):
 
 @clips
 def test_a_bad_tensor_as_the_limit(clip):
-    with pytest.raises(bn.ArgumentError, match="at least 0"):
-        clip([bn.ones(2)], bn.asarray(-1.0))
+    for call in (clip, bn.jit(clip)):
+        with pytest.raises(bn.ArgumentError, match="at least 0"):
+            call([bn.ones(2)], bn.asarray(-1.0))
     with pytest.raises(bn.ShapeError, match="one number"):
         clip([bn.ones(2)], bn.ones(2))

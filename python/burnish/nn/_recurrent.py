@@ -11,7 +11,6 @@ from burnish._array.common import (
     check_integers,
     index_tensor,
     named,
-    require,
     tensor,
     widened,
 )
@@ -48,13 +47,14 @@ def _gru(from_input: Tensor, from_state: Tensor, state: _State) -> _State:
     return (new + _core.sigmoid(keep_x + keep_h) * (state[0] - new),)
 
 
-def _is_present(lengths: _TensorLike, x: Tensor) -> Tensor:
+def _is_present(op: str, lengths: _TensorLike, x: Tensor) -> Tensor:
     """Return which steps of `x`, whose first axis is time, are not padding, as (L, .., 1)."""
     ends, steps = index_tensor(lengths, x.device), x.shape[0]
     check_integers(ends, "lengths")
     check_shapes(x.shape[1:-1], lengths=ends)
     ends = cast(ends, _core.int64)
-    ends = ends + require((ends >= 0) & (ends <= steps), f"lengths must be in [0, {steps}]")
+    reason = "lengths must lie between 0 and the input's number of steps"
+    ends = ends + _core.require(op, (ends >= 0) & (ends <= steps), reason)
     times = _core.arange(steps, device=x.device).reshape((steps,) + (1,) * (x.ndim - 1))
     return times < ends[..., None]
 
@@ -198,7 +198,7 @@ class _Layers(_Recurrent):
         x = self._read(input, self.weight_ih_l0, {3: batched, 2: "length, "})
         is_swapped = self.batch_first and x.ndim == 3
         x = x.swapaxes(0, 1) if is_swapped else x
-        present = None if lengths is None else _is_present(lengths, x)
+        present = None if lengths is None else _is_present(type(self).__name__, lengths, x)
         # A NaN in the padding would reach the weights' gradients.
         x = x if present is None else _core.where(present, x, 0)
         cells = self.num_layers * len(self._suffixes(0))

@@ -4,7 +4,7 @@ import math
 from typing import Any, TypeVar
 
 from burnish import _arguments, _core, _tree
-from burnish._array.common import operation, require, tensor, widened
+from burnish._array.common import operation, tensor, widened
 from burnish._core import Tensor
 from burnish._errors import DTypeError, ShapeError
 
@@ -82,7 +82,7 @@ def _limit(op: str, name: str, value: Any) -> float | Tensor:
         reason = f"{name} must be one number, got shape {value.shape}"
         raise ShapeError(op, reason, {"shape": value.shape})
     # A negative limit would turn the gradients round.
-    return value + require(value >= 0, f"{name} must be at least 0")
+    return value + _core.require(op, value >= 0, f"{name} must be at least 0")
 
 
 def _beside(number: float | Tensor, like: Tensor) -> float | Tensor:
