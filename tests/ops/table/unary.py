@@ -122,6 +122,8 @@ ROWS = [
     transcendental("asinh", np.arcsinh),
     transcendental("acosh", np.arccosh, between(1.1, 9)),
     transcendental("atanh", np.arctanh, WITHIN_ONE),
+    unary("deg2rad", np.deg2rad, result=floating, ulps=2, dtypes=REALS),
+    unary("rad2deg", np.rad2deg, result=floating, ulps=2, dtypes=REALS),
     transcendental("log2", np.log2, POSITIVE),
     transcendental("log10", np.log10, POSITIVE),
     transcendental("cbrt", np.cbrt, nonzero, dtypes=REALS),

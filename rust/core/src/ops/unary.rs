@@ -1,6 +1,6 @@
 //! Elementwise functions of one tensor.
 
-use std::f64::consts::FRAC_2_SQRT_PI;
+use std::f64::consts::{FRAC_2_SQRT_PI, PI};
 
 use burnish_ir::{DType, Kind, Prim, Result, UnaryOp, bail};
 
@@ -106,6 +106,21 @@ pub fn reciprocal(x: &Value) -> Result<Value> {
 
 pub fn rsqrt(x: &Value) -> Result<Value> {
     fused("rsqrt", &[], &[x], |v| reciprocal(&sqrt(&v[0].widen()?)?)?.cast(x.dtype.or_float()))
+}
+
+pub fn deg2rad(x: &Value) -> Result<Value> {
+    in_other_units("deg2rad", x, PI / 180.0)
+}
+
+pub fn rad2deg(x: &Value) -> Result<Value> {
+    in_other_units("rad2deg", x, 180.0 / PI)
+}
+
+fn in_other_units(name: &'static str, angle: &Value, factor: f64) -> Result<Value> {
+    if angle.dtype.is_complex() {
+        bail!(DType, "expected real angles, got {}", angle.dtype; got = angle.dtype);
+    }
+    fused(name, &[], &[angle], |v| v[0].widen()?.mul(factor)?.cast(angle.dtype.or_float()))
 }
 
 pub fn logical_not(x: &Value) -> Result<Value> {

@@ -80,6 +80,8 @@ table! {
     asinh: "The inverse hyperbolic sine.", "[0.0]" => "[0.0]";
     acosh: "The inverse hyperbolic cosine.", "[1.0]" => "[0.0]";
     atanh: "The inverse hyperbolic tangent.", "[0.0, 1.0]" => "[0.0, inf]";
+    deg2rad: "Degrees as radians.", "np.float64([180])" => "[3.141592653589793]";
+    rad2deg: "Radians as degrees.", "np.float64([np.pi])" => "[180.0]";
     log2: "The logarithm to base 2.", "[8.0]" => "[3.0]";
     log10: "The logarithm to base 10.", "[1000.0]" => "[3.0]";
     cbrt: "The real cube root.", "[-8.0]" => "[-2.0]";
