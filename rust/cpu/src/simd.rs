@@ -102,6 +102,9 @@ pub fn registers() -> (usize, usize) {
     }
 }
 
+/// How many bytes ahead to ask for a stream. The hardware's own prefetching stops at each page.
+pub const PAGE_AHEAD: usize = 4096;
+
 /// Asks for the cache line at `address`, which need not be valid.
 #[inline(always)]
 pub fn prefetch(address: *const u8) {

@@ -17,9 +17,6 @@ pub struct FoldArgs {
     pub width: usize,
 }
 
-/// In bytes. The hardware's own prefetching starts afresh at each page.
-const PREFETCH_DISTANCE: usize = 4096;
-
 pub type Fold = Entry<FoldArgs>;
 
 /// Float32 sums pass from tile to tile in float64, so their error does not grow with length.
@@ -159,7 +156,7 @@ fn fold_chunks<C: Combine, const N: usize>(
 ) -> [C::Item; N] {
     for chunk in chunks {
         if const { size_of::<[C::Item; N]>() >= 256 } {
-            let ahead = chunk.as_ptr().cast::<u8>().wrapping_add(PREFETCH_DISTANCE);
+            let ahead = chunk.as_ptr().cast::<u8>().wrapping_add(simd::PAGE_AHEAD);
             (0..size_of_val(chunk))
                 .step_by(64)
                 .for_each(|at| simd::prefetch(ahead.wrapping_add(at)));

@@ -7,8 +7,6 @@ use burnish_ir::Scheme;
 use crate::simd::{self, Entry, Isa, Real, Routine, lanes};
 use crate::widening::{by_lane, from_float16};
 
-/// In bytes. The hardware's own prefetching stops at each page.
-pub const PREFETCH_DISTANCE: usize = 4096;
 const RUN: usize = 32;
 
 /// `blocks` holds `len` values, and `values` has room for them.
@@ -196,7 +194,7 @@ unsafe fn each_vector<F: Format, S: Isa>(
         let block = Block { simd, start: blocks.wrapping_add(number * size) };
         (0..size)
             .step_by(64)
-            .for_each(|at| simd::prefetch(block.start.wrapping_add(PREFETCH_DISTANCE + at)));
+            .for_each(|at| simd::prefetch(block.start.wrapping_add(simd::PAGE_AHEAD + at)));
         // Written out, so that each run's shifts and offsets are constants.
         macro_rules! runs {
             ($($run:literal)+) => {$(

@@ -6,7 +6,7 @@ use std::arch::x86_64::*;
 
 use burnish_ir::Scheme;
 
-use super::blocks::{PREFETCH_DISTANCE, Rows};
+use super::blocks::Rows;
 use super::bytes;
 use crate::simd::{self, Entry, Level};
 
@@ -40,7 +40,7 @@ macro_rules! kernel {
                     });
                     let mut totals = [zero(); ROWS];
                     let mut ahead =
-                        starts[0].wrapping_add((ROWS * count * size).max(PREFETCH_DISTANCE));
+                        starts[0].wrapping_add((ROWS * count * size).max(simd::PAGE_AHEAD));
                     for number in 0..count {
                         for line in 0..(ROWS * size).div_ceil(64) {
                             simd::prefetch(ahead.wrapping_add(64 * line));
