@@ -153,3 +153,23 @@ def test_a_name_from_pytorch_gets_its_replacement():
         bn.cat  # noqa: B018
     with pytest.raises(AttributeError, match=r"no attribute 'dog'$"):
         bn.dog  # noqa: B018
+
+
+@pytest.mark.parametrize("given", ["", b"ab", {0: 1}, {0}])
+def test_a_container_with_no_integers_in_order_is_no_shape_and_no_axes(given):
+    for call in (bn.ones, lambda axis: bn.ones((2, 2)).sum(axis=axis)):
+        with pytest.raises(TypeError, match="an integer or a sequence"):
+            call(given)
+
+
+@pytest.mark.parametrize("method", ["numpy", "tolist"])
+def test_a_copy_of_a_huge_view_is_out_of_memory(method):
+    with pytest.raises(bn.OutOfMemory, match=method):
+        getattr(bn.broadcast_to(bn.ones(1), 2**55), method)()
+
+
+def test_a_misplaced_axis_is_named():
+    with pytest.raises(bn.ShapeError, match=r"input \(8, 28, 28\) has 8 on axis 0"):
+        bn.nn.Conv2d(1, 2, 3)(bn.ones((8, 28, 28)))
+    with pytest.raises(bn.ShapeError, match="the classes lie on axis 1"):
+        bn.nn.functional.cross_entropy(bn.ones((2, 5, 7)), bn.zeros((2, 5), bn.int64))

@@ -1,6 +1,8 @@
 """DLPack both ways, with NumPy, PyTorch and JAX."""
 
 import gc
+import subprocess
+import sys
 import weakref
 
 import jax
@@ -245,3 +247,17 @@ def test_a_traced_tensor_cannot_go_out():
     for transform in (bn.jit, bn.grad, bn.vmap):
         with raises(bn.TraceError):
             transform(np.from_dlpack)(bn.ones(2))
+
+
+@pytest.mark.parametrize(
+    "link", ["bn.asarray(np.asarray(x), copy=False)", "bn.from_dlpack(np.from_dlpack(x))"]
+)
+def test_a_long_chain_of_borrows_is_freed_without_a_deep_stack(link):
+    script = (
+        "import numpy as np, burnish as bn\n"
+        "x = bn.ones(2)\n"
+        f"for _ in range(100_000): x = {link}\n"
+        "del x\n"
+        "print(bn.memory_stats()['in_use'])"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], timeout=120).strip() == b"0"

@@ -4,7 +4,10 @@ use burnish_core::ops::{Index, Term};
 use burnish_core::{DType, Device, Number, Value, bail, device, error};
 use pyo3::exceptions::{PyOverflowError, PyTypeError};
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyComplex, PyFloat, PyInt, PyList, PySlice, PyTuple};
+use pyo3::types::{
+    PyBool, PyBytes, PyComplex, PyDict, PyFloat, PyFrozenSet, PyInt, PyList, PySet, PySlice,
+    PyString, PyTuple,
+};
 use smallvec::{SmallVec, smallvec};
 
 use crate::arrays;
@@ -53,6 +56,18 @@ impl FromPyObject<'_, '_> for Ints {
     fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Ints> {
         if object.is_instance_of::<PyInt>() || attempt(object.py(), object.len())?.is_none() {
             return Ok(Ints::one(object.extract::<Int>()?.0));
+        }
+        // These have a length, but no integers in an order.
+        if object.is_instance_of::<PyString>()
+            || object.is_instance_of::<PyBytes>()
+            || object.is_instance_of::<PyDict>()
+            || object.is_instance_of::<PySet>()
+            || object.is_instance_of::<PyFrozenSet>()
+        {
+            let got = object.get_type().name()?;
+            return Err(PyTypeError::new_err(format!(
+                "expected an integer or a sequence of them, got {got}"
+            )));
         }
         // No operation takes more than this, so the check that follows fails all the same.
         let items = object.try_iter()?.take(4 * burnish_core::MAX_RANK);

@@ -12,6 +12,7 @@ use pyo3::types::{PyDict, PyFloat, PyInt, PyTuple, PyType};
 use crate::arguments::{Object, Site, is_sequence, number, values};
 use crate::dtypes;
 use crate::entry::{Failure, Outcome};
+use crate::release::Owner;
 use crate::tensor::PyTensor;
 
 pub fn numpy(py: Python<'_>) -> PyResult<&Bound<'_, PyModule>> {
@@ -134,7 +135,7 @@ fn through_numpy<'py>(object: &Object<'py>, dtype: Option<DType>) -> Outcome<Obj
 
 /// An array's memory, and the reference that keeps it alive.
 struct Lent {
-    _array: Py<PyAny>,
+    _array: Owner,
     start: usize,
     len: usize,
 }
@@ -194,7 +195,7 @@ fn from_array(
     let lent = Lent {
         start: (first + low * size) as usize,
         len: ((high - low) * size) as usize,
-        _array: plain.unbind(),
+        _array: Owner::new(plain.unbind()),
     };
     if !borrow && wanted == dtype && dtype != DType::Bool && layout.is_contiguous() {
         return Ok(Value::from_bytes(lent.as_ref(), &layout.shape, dtype, device)?);

@@ -8,6 +8,7 @@ use pyo3::prelude::*;
 
 use crate::arguments::{Object, wrong_type};
 use crate::entry::{Failure, Outcome};
+use crate::release::Owner;
 use crate::tensor::reading::check_exportable;
 use crate::tensor::{PyTensor, make};
 
@@ -215,25 +216,30 @@ impl PyTensor {
 }
 
 /// Another library's memory, which is handed back when this is dropped.
-struct Borrowed<M: Managed> {
-    managed: *mut M,
+struct Borrowed {
+    _lender: Owner,
     bytes: (*const u8, usize),
 }
 
-// SAFETY: the memory is only read, and the protocol lets any thread call the deleter.
-unsafe impl<M: Managed> Send for Borrowed<M> {}
+// SAFETY: the memory is only read.
+unsafe impl Send for Borrowed {}
 
-impl<M: Managed> AsRef<[u8]> for Borrowed<M> {
+impl AsRef<[u8]> for Borrowed {
     fn as_ref(&self) -> &[u8] {
         // SAFETY: the lender vouches for the range that its shape and strides cover.
         unsafe { std::slice::from_raw_parts(self.bytes.0, self.bytes.1) }
     }
 }
 
-impl<M: Managed> Drop for Borrowed<M> {
+struct Lender<M: Managed>(*mut M);
+
+// SAFETY: the protocol lets any thread call the deleter.
+unsafe impl<M: Managed> Send for Lender<M> {}
+
+impl<M: Managed> Drop for Lender<M> {
     fn drop(&mut self) {
         // SAFETY: the capsule has been renamed, so only this calls the deleter.
-        unsafe { (*self.managed).deleter().inspect(|delete| delete(self.managed)) };
+        unsafe { (*self.0).deleter().inspect(|delete| delete(self.0)) };
     }
 }
 
@@ -277,7 +283,10 @@ fn take<M: Managed>(capsule: &Object) -> Outcome<Option<Value>> {
     layout.offset = -low;
     // SAFETY: the name is static. From here on the memory is ours to hand back.
     unsafe { ffi::PyCapsule_SetName(raw, used) };
-    let borrowed = Borrowed { managed, bytes: (first, ((high - low) * size) as usize) };
+    let borrowed = Borrowed {
+        _lender: Owner::new(Lender(managed)),
+        bytes: (first, ((high - low) * size) as usize),
+    };
     Ok(Some(Value::borrow(borrowed, layout, dtype)?))
 }
 

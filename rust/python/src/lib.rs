@@ -13,6 +13,7 @@ mod gil;
 mod interrupt;
 mod profile;
 mod programs;
+mod release;
 mod routines;
 mod tensor;
 mod transforms;

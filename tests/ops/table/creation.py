@@ -86,6 +86,7 @@ ROWS = [
             Call(2**53, 2**53 + 5).giving(INT64),
             Call(1, 2, 0.125).giving(FLOAT32),
             Call(4.0).giving(FLOAT32),
+            *(Call(2, 5, step).giving(FLOAT32) for step in (np.inf, -np.inf)),
         ],
         [
             Bad(bn.ArgumentError, Call(0, 5, 0), ["step"]),

@@ -67,6 +67,35 @@ fn describe(
     Ok((Arc::new(Conv { window, groups, precision }), after))
 }
 
+/// Checks that `weight` splits into `groups`, and that an `x` of a valid rank has `channels`.
+fn check_channels(
+    x: &Value,
+    axes: usize,
+    weight: &Value,
+    groups: usize,
+    channels: usize,
+) -> Result<()> {
+    let of_weight = Tuple(weight.shape());
+    if !weight.shape()[0].is_multiple_of(groups) {
+        bail!(
+            Shape,
+            "expected a weight whose first size is a multiple of the {groups} groups, got {of_weight}";
+            weight = weight.shape(), groups = groups
+        );
+    }
+    match x.rank().checked_sub(axes + 1) {
+        Some(axis @ (0 | 1)) if x.shape()[axis] != channels => bail!(
+            Shape,
+            "a weight of {of_weight}{} takes {channels} input channels, and the input {} has {} on \
+             axis {axis}; its axes are {}channels and then {axes} spatial ones",
+            if groups > 1 { format!(" in {groups} groups") } else { String::new() },
+            Tuple(x.shape()), x.shape()[axis], ["the ", "the batch, the "][axis];
+            input = x.shape(), weight = weight.shape(), groups = groups
+        ),
+        _ => Ok(()),
+    }
+}
+
 /// PyTorch's convolution, which is a cross-correlation, over `axes` spatial axes.
 pub fn conv(
     axes: usize,
@@ -80,17 +109,9 @@ pub fn conv(
     let (conv, after) = describe(axes, weight, "(out, in / groups)", options)?;
     let Conv { groups, precision, .. } = *conv;
     check_bias(bias, weight.shape()[0])?;
+    check_channels(x, axes, weight, groups, weight.shape()[1].saturating_mul(groups))?;
     batched(x, axes, |x| {
         let (channels, outputs) = (x.shape()[1], weight.shape()[0]);
-        if weight.shape()[1].checked_mul(groups) != Some(channels) || outputs % groups != 0 {
-            bail!(
-                Shape,
-                "a weight of {} in {groups} group(s) takes {} input channels and makes a multiple \
-                 of {groups}; the input {} has {channels}",
-                Tuple(weight.shape()), weight.shape()[1].saturating_mul(groups), Tuple(x.shape());
-                input = x.shape(), weight = weight.shape(), groups = groups
-            );
-        }
         let shape =
             [&[x.shape()[0], outputs], &output_sizes(x.shape(), &conv.window, &after, false)?[..]]
                 .concat();
@@ -135,17 +156,9 @@ pub fn conv_transpose(
             Tuple(&extra)
         );
     }
+    check_channels(x, axes, weight, *groups, weight.shape()[0])?;
     batched(x, axes, |x| {
         let channels = x.shape()[1];
-        if weight.shape()[0] != channels || channels % groups != 0 {
-            bail!(
-                Shape,
-                "a weight of {} in {groups} group(s) takes {} input channels, which must be a \
-                 multiple of {groups}; the input {} has {channels}",
-                Tuple(weight.shape()), weight.shape()[0], Tuple(x.shape());
-                input = x.shape(), weight = weight.shape(), groups = *groups
-            );
-        }
         let (mut shape, mut padded) =
             (vec![x.shape()[0], outputs], vec![x.shape()[0], outputs.max(channels)]);
         for d in 0..axes {

@@ -75,8 +75,14 @@ pub fn arange(
                 if dtype.real().is_float() { DType::F64 } else { DType::I64 },
             )
         }
-        None => (estimate as usize, DType::F64),
+        // The quotient may underflow to 0, and the start still lie before the stop.
+        None => {
+            let has_start = (stop.to_f64() - start.to_f64()) * step.to_f64().signum() > 0.0;
+            ((estimate as usize).max(has_start.into()), DType::F64)
+        }
     };
+    // An infinite step times 0 would be NaN.
+    let step = if len == 1 { Number::Int(0) } else { step };
     check_shape(&[len])?;
     if let Some(((start, _), step)) = integers.filter(|_| len > 0 && dtype.kind() == Kind::Int) {
         for end in [start, start.saturating_add(step.saturating_mul(len as i128 - 1))] {

@@ -113,10 +113,18 @@ pub fn cross_entropy(
         );
     }
     if target.shape() != if target.dtype.is_float() { logits.shape() } else { &examples } {
+        let remedy = match logits.rank() > 2
+            && *target.shape() == logits.shape()[..logits.rank() - 1]
+        {
+            true => {
+                "; the classes lie on axis 1, so pass bn.moveaxis(logits, -1, 1), or flatten both"
+            }
+            false => "",
+        };
         bail!(
             Shape,
             "for logits of {}, expected integer targets of {} or float probabilities of {0}, got \
-             {target}",
+             {target}{remedy}",
             Tuple(logits.shape()), Tuple(&examples);
             input = logits.shape(), target = target.shape()
         );

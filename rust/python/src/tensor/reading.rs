@@ -1,12 +1,13 @@
 //! The ways out of a tensor: NumPy, Python numbers, bytes, text, copies and pickles.
 
-use burnish_core::{DType, Device, Kind, Number, Tuple, Value, autodiff, bail, device};
+use burnish_core::{DType, Device, Kind, Number, Tuple, Value, autodiff, bail, device, error};
 use pyo3::IntoPyObjectExt;
+use pyo3::exceptions::PyMemoryError;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyBytes, PyComplex, PyDict, PyInt, PyTuple, PyType};
 
 use super::PyTensor;
-use crate::arguments::Object;
+use crate::arguments::{Int, Object};
 use crate::arrays::{export, numpy};
 use crate::entry::{Outcome, entry};
 
@@ -78,7 +79,7 @@ impl PyTensor {
     /// >>> bn.arange(3).numpy()
     /// array([0, 1, 2])
     fn numpy<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
-        self.read("numpy", |x| Ok(export(py, x)?.call_method0("copy")?))
+        self.read("numpy", |x| copied(&export(py, x)?, "copy", x))
     }
 
     /// The only element, as a Python number.
@@ -88,7 +89,7 @@ impl PyTensor {
 
     /// The elements as nested lists of Python numbers.
     fn tolist<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
-        self.read("tolist", |x| Ok(printable(py, x)?.call_method0("tolist")?))
+        self.read("tolist", |x| copied(&printable(py, x)?, "tolist", x))
     }
 
     /// The elements' bytes, in row-major order.
@@ -235,9 +236,10 @@ impl PyTensor {
 /// Rebuilds a pickled tensor. Stored pickles name this function, so its name stays.
 #[pyfunction]
 #[pyo3(signature = (version, *arguments))]
-fn unpickle<'py>(version: u32, arguments: &Bound<'py, PyTuple>) -> PyResult<Object<'py>> {
+fn unpickle<'py>(version: Int, arguments: &Bound<'py, PyTuple>) -> PyResult<Object<'py>> {
     entry("unpickle", || {
-        if version != PICKLE_VERSION {
+        let Int(version) = version;
+        if version != i64::from(PICKLE_VERSION) {
             bail!(
                 Format,
                 "this pickle has version {version}, and this Burnish reads {PICKLE_VERSION}; \
@@ -250,11 +252,23 @@ fn unpickle<'py>(version: u32, arguments: &Bound<'py, PyTuple>) -> PyResult<Obje
             Vec<usize>,
             Object,
             bool,
-        ) = arguments.extract()?;
+        ) = arguments
+            .extract()
+            .map_err(|cause: PyErr| error!(Format, "this tensor's pickle is damaged: {cause}"))?;
         let dtype = crate::dtypes::dtype(&dtype)?;
         let value = Value::from_bytes(data.as_bytes(), &shape, dtype, device::home_for(dtype)?)?;
         Ok(instance(&class, value, requires_grad)?)
     })
+}
+
+/// What NumPy's `method` makes of an array that shows `x`, which may be a huge broadcast view.
+fn copied<'py>(array: &Object<'py>, method: &str, x: &Value) -> Outcome<Object<'py>> {
+    match array.call_method0(method) {
+        Err(cause) if cause.is_instance_of::<PyMemoryError>(array.py()) => {
+            bail!(OutOfMemory, "a copy of {x} does not fit in the host's memory"; shape = x.shape())
+        }
+        result => Ok(result?),
+    }
 }
 
 pub fn register(m: &Bound<'_, PyModule>) -> PyResult<()> {
