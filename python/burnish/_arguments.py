@@ -7,23 +7,35 @@ from collections.abc import Iterable
 from burnish._errors import ArgumentError
 
 
-def integer(op: str, name: str, value: object, *, low: int | None = None) -> int:
-    """Return `value` as an `int`, which must be at least `low`."""
+def integer(
+    op: str, name: str, value: object, *, low: int | None = None, high: int = 2**64 - 1
+) -> int:
+    """Return `value` as an `int`, which must be at least `low` and at most `high`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{op}: {name} must be an int, got {type(value).__name__}")
     result = int(value)
     if low is not None and result < low:
         raise ArgumentError(op, f"{name} must be at least {low}, got {result}", {name: result})
+    if result > high:
+        raise ArgumentError(op, f"{name} must be at most {high}, got {result}", {name: result})
     return result
+
+
+def as_float(op: str, name: str, value: object) -> float:
+    """Return a real number as a `float`. An `int` beyond every float counts as infinite."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{op}: {name} must be a number, got {type(value).__name__}")
+    try:
+        return float(value)
+    except OverflowError:
+        return -math.inf if value < 0 else math.inf
 
 
 def real(
     op: str, name: str, value: object, *, at_most: float = math.inf, below: float = math.inf
 ) -> float:
     """Return `value` as a `float`, which must be finite, not negative and within the bound."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{op}: {name} must be a number, got {type(value).__name__}")
-    result = float(value)
+    result = as_float(op, name, value)
     if not (0 <= result <= at_most and result < below):
         bound = f"{at_most:g}]" if at_most < below else f"{below:g})"
         raise ArgumentError(op, f"{name} must be in [0, {bound}, got {result}", {name: result})

@@ -9,6 +9,15 @@ from typing import BinaryIO
 from burnish._errors import FileError
 
 
+def file_name(op: str, path: str | os.PathLike[str]) -> str:
+    """Return `path` as text, which the system must be able to take as a name."""
+    text = os.fsdecode(path)
+    with contextlib.suppress(UnicodeEncodeError):
+        if os.fsencode(text) and "\0" not in text:
+            return text
+    raise FileError(op, f"{text!r} is not a file name", {"path": text})
+
+
 def unreadable(op: str, path: str, error: OSError) -> FileError:
     """Return the error for a file that the system would not read."""
     details = {"path": path, "errno": error.errno}

@@ -14,8 +14,8 @@ import numpy as np
 from burnish import _core, _names
 from burnish._arguments import listed
 from burnish._core import Tensor
-from burnish._errors import ArgumentError, DTypeError, FileError, FormatError
-from burnish._files import write_atomically
+from burnish._errors import ArgumentError, DTypeError, FormatError
+from burnish._files import file_name, write_atomically
 from burnish.nn._module import Module
 from burnish.optim._optimizer import Optimizer
 
@@ -95,10 +95,7 @@ def load(path: str | os.PathLike[str]) -> dict[Any, Any]:
 def as_path(op: str, path: object) -> str:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"{op}: the first argument must be a path, got {type(path).__name__}")
-    text = os.fsdecode(path)
-    if not text or "\0" in text:
-        raise FileError(op, f"{text!r} is not a file name", {"path": text})
-    return text
+    return file_name(op, path)
 
 
 def _encode(value: object, name: str, tensors: dict[str, Tensor], depth: int) -> object:

@@ -11,7 +11,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from burnish import _core, _fourier
-from burnish._array.common import axis_index, integers, natural, operation, tensor
+from burnish._array.common import axis_index, integers, natural, operation, scalar, tensor
 from burnish._array.shapes import roll
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, DTypeError
@@ -160,7 +160,7 @@ def _frequencies(steps: Tensor, n: int, d: float, dtype: _DTypeLike | None) -> T
     dtype = _core.float32 if dtype is None else _core.as_dtype(dtype)
     if dtype.kind != "f":
         raise DTypeError("", f"expected a real float dtype, got {dtype.name}", {"dtype": dtype})
-    if d == 0:
+    if (d := scalar("fftfreq", "d", d)) == 0:
         raise ArgumentError("", "expected a spacing d other than 0, got 0", {"d": d})
     return (steps.astype(_core.result_type(dtype, _core.float32)) / (n * d)).astype(dtype)
 

@@ -17,7 +17,7 @@ from burnish import _arguments, _core
 from burnish._array.common import cast, check_rank, natural, operation, widened
 from burnish._array.dtypes import iinfo
 from burnish._core import DType, Tensor
-from burnish._errors import ArgumentError, DTypeError, ShapeError
+from burnish._errors import DTypeError, ShapeError
 from burnish._watch import Watched
 
 if TYPE_CHECKING:
@@ -41,8 +41,6 @@ def _first_state(op: str, seed: int | None) -> Tensor:
     if seed is None:
         seed = int.from_bytes(os.urandom(8))
     key = _arguments.integer(op, "seed", seed, low=0)
-    if key >= 2**64:
-        raise ArgumentError(op, f"seed must be below 2**64, got {key}", {"seed": key})
     return _core.asarray(np.array([key, 0], np.uint64), device="cpu")
 
 

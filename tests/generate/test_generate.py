@@ -69,7 +69,7 @@ def test_stop_tokens_end_only_their_own_row(llama):
     prompts = [ids(5), ids(6)]
     first, second = (llama.expected(prompt, 8) for prompt in prompts)
     at = next(i for i in range(2, 7) if first[i] not in first[:i] + second)
-    name = llama.ours.tokenizer.backend.id_to_token(first[at])
+    name = llama.ours.tokenizer._backend.id_to_token(first[at])
     for stop in (first[at], name):
         got = llama.ours.generate(prompts, max_new_tokens=8, stop_tokens=[stop])
         assert got == [first[:at], second]
@@ -78,7 +78,7 @@ def test_stop_tokens_end_only_their_own_row(llama):
 def test_text_streams_in_whole_characters(llama):
     model, prompts = llama.ours, ["naïve", "€"]
     tokens = [llama.expected(model.tokenizer.encode(prompt), 80) for prompt in prompts]
-    expected = [model.tokenizer.backend.decode(each) for each in tokens]
+    expected = [model.tokenizer._backend.decode(each) for each in tokens]
     assert any(ord(c) > 127 and c != "\ufffd" for c in expected[0] + expected[1])
     assert model.generate(prompts, max_new_tokens=80) == expected
     assert model.generate(np.array(prompts), max_new_tokens=80) == expected

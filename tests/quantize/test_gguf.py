@@ -62,7 +62,7 @@ def test_a_tokenizer_comes_back(name, path):
     assert ours.encode(tiny.TEXT) == original.encode(tiny.TEXT)
     assert ours.decode(ours.encode(tiny.TEXT[:70] + "</s>")) == tiny.TEXT[:70]
     assert ours.render_chat([{"role": "user", "content": "hi"}]) == "<s>hi<|end|>"
-    assert loaded.config.stop_tokens == tuple(map(ours.backend.token_to_id, ["</s>", "<|end|>"]))
+    assert loaded.config.stop_tokens == tuple(map(ours._backend.token_to_id, ["</s>", "<|end|>"]))
 
 
 def test_a_model_without_a_tokenizer(path):
@@ -250,7 +250,7 @@ def test_what_cannot_be_written_leaves_the_old_file(path, monkeypatch):
     path.write_bytes(b"old")
     adapted, headed, lowering, plain = (tiny.model("llama", layers=1) for _ in range(4))
     adapted.extra, headed.lm_head = nn.Linear(2, 2), nn.Linear(64, 3, bias=False)
-    lowering.tokenizer.backend.normalizer = normalizers.Lowercase()
+    lowering.tokenizer._backend.normalizer = normalizers.Lowercase()
     for model, mention in [(adapted, "extra.weight"), (headed, "(3, 64)"), (lowering, "Lowercase")]:
         with raises((bn.ArgumentError, bn.ShapeError), "save", [mention]):
             bn.models.save(path, model)

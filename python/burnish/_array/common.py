@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, SupportsIndex, Ty
 import numpy as np
 
 from burnish import _core
+from burnish._arguments import as_float
 from burnish._core import Device, DType, Tensor
 from burnish._errors import (
     ArgumentError,
@@ -18,7 +19,6 @@ from burnish._errors import (
     BurnishError,
     DeviceError,
     DTypeError,
-    IndexOutOfRange,
     ShapeError,
 )
 
@@ -29,6 +29,8 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 NUMBERS = (bool, int, float, complex, np.generic)
+# Iterating over these would give axes or sizes that nobody meant.
+_NO_SEQUENCES = (str, bytes, dict, set, frozenset)
 
 
 def named(op: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
@@ -156,6 +158,8 @@ def axis_index(axis: SupportsIndex, ndim: int) -> int:
 
 def integers(given: _Ints) -> tuple[int, ...]:
     """Return one integer, or a sequence of them, as a tuple."""
+    if isinstance(given, _NO_SEQUENCES):
+        raise TypeError(f"expected an int or a sequence of ints, got {type(given).__name__}")
     if isinstance(given, Iterable) and getattr(given, "ndim", 1) > 0:
         return tuple(operator.index(item) for item in given)
     return (operator.index(given),)  # type: ignore[arg-type]
@@ -180,6 +184,11 @@ def natural(name: str, value: SupportsIndex, low: int = 0) -> int:
     return number
 
 
+def scalar(op: str, name: str, value: object) -> float:
+    """Return a real number, which may come as an array of one element, as a `float`."""
+    return as_float(op, name, value if isinstance(value, NUMBERS) else tensor(value).item())
+
+
 def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
     """Refuse a `value` that is none of `choices`."""
     if not isinstance(value, str) or value not in choices:
@@ -201,19 +210,6 @@ def check_integers(x: Tensor, name: str) -> None:
     if x.dtype.kind not in "iu":
         reason = f"expected integers as {name}, got {x.dtype}; convert them with astype"
         raise DTypeError("", reason, {"got": x.dtype})
-
-
-def require(condition: Tensor, reason: str) -> Tensor:
-    """Return int64 zeros like `condition`, which must hold everywhere, without reading it.
-
-    The check is an index, so on a GPU or under `jit` it raises `IndexOutOfRange` at the next read.
-    Add the zeros to a result, or `jit` drops the check.
-    """
-    zero = _core.zeros(1, _core.int64, device=condition.device)
-    try:
-        return _core.take(zero, (~condition).astype(_core.int64))
-    except IndexOutOfRange:
-        raise ArgumentError("", reason) from None
 
 
 def along(axis: int, key: object) -> tuple[object, ...]:

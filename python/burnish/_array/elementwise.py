@@ -95,7 +95,7 @@ def nan_to_num(
 
     def mend(part: Tensor) -> Tensor:
         bounded = _core.where(part == math.inf, high, _core.where(part == -math.inf, low, part))
-        return _core.where(_core.isnan(part), nan, bounded)
+        return _core.where(_core.isnan(part), nan, bounded).astype(part.dtype, copy=False)
 
     return _core.complex(mend(x.real), mend(x.imag)) if x.dtype.kind == "c" else mend(x)
 

@@ -17,7 +17,7 @@ from burnish._array.common import (
     tensor,
 )
 from burnish._core import Tensor
-from burnish._errors import ArgumentError, ShapeError
+from burnish._errors import ArgumentError, DTypeError, ShapeError
 
 if TYPE_CHECKING:
     from burnish._core import _TensorLike
@@ -56,6 +56,8 @@ def _sources(places: Tensor, size: int, mode: _Mode) -> Tensor:
 def _constant(x: Tensor, shape: tuple[int, ...], value: Any) -> Tensor:
     if isinstance(value, int) or (isinstance(value, np.generic) and value.dtype.kind in "iu"):
         fill = _core.asarray(value, x.dtype, device=x.device)
+    elif isinstance(value, float | np.floating) and x.dtype.kind in "iu" and not np.isfinite(value):
+        raise DTypeError("", f"cannot pad {x.dtype.name} with {value}; convert it to floats first")
     else:
         fill = beside(value, x).astype(x.dtype)
     return _core.broadcast_to(fill, shape)

@@ -18,7 +18,9 @@ def leaf_names(structure: _tree.Structure, name: str) -> Iterator[str]:
     if structure is None:
         yield name
         return
-    keys = structure.keys or getattr(structure.kind, "_fields", range(len(structure.children)))
+    keys = (
+        structure.keys or getattr(structure.kind, "_fields", None) or range(len(structure.children))
+    )
     for key, child in zip(keys, structure.children, strict=True):
         yield from leaf_names(child, _names.join(name, key))
 

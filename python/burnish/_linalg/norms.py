@@ -7,6 +7,7 @@ import numbers
 from typing import TYPE_CHECKING, Literal
 
 from burnish import _core
+from burnish._arguments import as_float
 from burnish._array.common import (
     axis_indices,
     cast,
@@ -68,9 +69,8 @@ def _power_mean(sizes: Tensor, axes: Axes, p: float) -> Tensor:
 
 
 def _of_vectors(x: Tensor, axes: Axes, ord: object) -> Tensor:
-    if not isinstance(ord, numbers.Real) or math.isnan(ord):
+    if not isinstance(ord, numbers.Real) or math.isnan(p := as_float("norm", "ord", ord)):
         raise ArgumentError("", f"ord must be a number for vectors, got {ord!r}", {"ord": ord})
-    p = float(ord)
     if p == 2:
         return _euclidean(x, axes)
     if p == 0:

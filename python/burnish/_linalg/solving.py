@@ -11,6 +11,7 @@ from burnish._array.common import (
     inexact,
     operation,
     promoted,
+    scalar,
     tensors,
     widened,
 )
@@ -202,7 +203,7 @@ def lstsq(
     check_rank(a, 2, 2, "a matrix")
     check_rank(b, 1, 2, "a right-hand side")
     matrix, sides = (widened(on_cpu("svd", x)) for x in (a, _columns(a, b)))
-    if rcond is not None and rcond < 0:
+    if rcond is not None and scalar("lstsq", "rcond", rcond) < 0:
         rcond = _epsilon(matrix)
     inverse, s, kept = _pseudo_inverse(matrix, rcond)
     x = inverse @ sides

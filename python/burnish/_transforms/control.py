@@ -1,15 +1,35 @@
 """`scan`, `cond`, `while_loop` and `checkpoint`, each of which traces its function."""
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from burnish import _arguments, _core, _tree
 from burnish._core import Tensor
-from burnish._errors import ArgumentError
+from burnish._errors import ArgumentError, TraceError
 from burnish._transforms.leaves import NUMBERS, Template, check_callable, own_copies, split
 
 _R = TypeVar("_R")
+
+# The core recurses once for each level, and this many fit in a thread's stack of 512 KB.
+_MAX_NESTING = 32
+_nesting = threading.local()
+
+
+def _nested(op: str, trace: Callable[[], _R]) -> _R:
+    depth = getattr(_nesting, "depth", 0)
+    if depth == _MAX_NESTING:
+        raise TraceError(
+            op,
+            f"expected scan, cond, while_loop and checkpoint to nest at most {_MAX_NESTING} deep, "
+            "got more; a function that calls itself through one never ends its trace; use a loop",
+        )
+    try:
+        _nesting.depth = depth + 1
+        return trace()
+    finally:
+        _nesting.depth = depth
 
 
 class _Retrace(Exception):
@@ -56,7 +76,7 @@ class _Agreement:
     def settle(self, attempt: Callable[[], _R]) -> _R:
         while True:
             try:
-                return attempt()
+                return _nested(self._op, attempt)
             except _Retrace:
                 self._first = None
 
@@ -163,7 +183,7 @@ def checkpoint(f: Callable[..., _R]) -> Callable[..., _R]:
             tensors, template = split(f(*own_args, **own_kwargs))
             return tensors
 
-        results = _core.checkpoint(flat)
+        results = _nested("checkpoint", lambda: _core.checkpoint(flat))
         return template.fill(results)
 
     return checkpointed

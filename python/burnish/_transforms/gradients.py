@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -91,7 +92,7 @@ def record_at(
 ) -> Recording:
     """Record a call of `f`, whose primals are the arguments at `argnums`."""
     positions = tuple(argnums) if isinstance(argnums, Sequence) else (argnums,)
-    chosen = [p % len(args) for p in positions if -len(args) <= p < len(args)]
+    chosen = [p % len(args) for p in map(operator.index, positions) if -len(args) <= p < len(args)]
     if len(set(chosen)) != len(positions):
         reason = f"argnums={argnums} must name distinct ones of {len(args)} positional arguments"
         raise ArgumentError(op, reason, {"argnums": argnums})

@@ -132,7 +132,7 @@ def _from_host(array: Array, device: _core.Device | None) -> Tensor:
 
 def _padding(value: float, steps: Tensor) -> Tensor:
     kind = steps.dtype.kind
-    if (kind in "iu" and not float(value).is_integer()) or (kind == "b" and value not in (0, 1)):
+    if (kind in "iu" and value % 1 != 0) or (kind == "b" and value not in (0, 1)):
         reason = f"cannot pad {steps.dtype.name} with {value}; convert the sequences first"
         raise DTypeError("", reason, {"dtype": steps.dtype, "padding_value": value})
     return _core.full((1, *steps.shape[1:]), value, steps.dtype, device=steps.device)

@@ -186,7 +186,7 @@ class BERT(nn.Module):
 
     def pool(self, features: Tensor) -> Tensor:
         """Return the first token's features, through the pooler if the checkpoint has one."""
-        first: Tensor = features[..., 0, :]
+        first = bn.asarray(features)[..., 0, :]
         return first if self.pooler is None else self.pooler(first)
 
 

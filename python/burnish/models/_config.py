@@ -1,7 +1,6 @@
 """Reading a Hugging Face `config.json`: checked values, and refusing what is not implemented."""
 
 import json
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -50,7 +49,7 @@ class Reader:
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
         if not _is_positive(value):
-            raise self.error(key, "a positive number")
+            raise self.error(key, "a positive number in float32's range")
         return float(value)
 
     def numbers(self, key: str, count: int) -> tuple[float, ...]:
@@ -123,7 +122,8 @@ def _is_size(value: object) -> bool:
 
 
 def _is_positive(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < math.inf
+    """Whether `value` is above 0 and in float32's range, so that ratios of a few stay finite."""
+    return isinstance(value, int | float) and not isinstance(value, bool) and 1e-45 <= value < 1e39
 
 
 @dataclass(frozen=True)

@@ -216,7 +216,7 @@ class Generation:
 
     def _one_token(self, text: str) -> int:
         tokenizer = self._tokenizer()
-        if (token := tokenizer.backend.token_to_id(text)) is not None:
+        if (token := tokenizer._backend.token_to_id(text)) is not None:
             return int(token)
         ids = tokenizer.encode(text, add_special_tokens=False)
         if len(ids) != 1:

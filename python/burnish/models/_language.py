@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 import burnish as bn
 from burnish import Tensor, nn
 from burnish.models import _generate
+from burnish.models._cache import Cache
 from burnish.models._config import LanguageConfig
 
 if TYPE_CHECKING:
     from burnish._core import _TensorLike
-    from burnish.models._cache import Cache
 
 
 class LanguageModel(_generate.LanguageModel):
@@ -46,7 +46,12 @@ def positions(op: str, x: Tensor, context: int, cache: Cache | None = None) -> T
             "shorten or split the text",
             {"context": context, "length": length},
         )
-    return bn.arange(length, device=x.device) if cache is None else cache.positions(length)
+    if cache is None:
+        return bn.arange(length, device=x.device)
+    if not isinstance(cache, Cache):
+        got = type(cache).__name__
+        raise TypeError(f"{op}: expected only tokens, got a {got} too; it takes no attention mask")
+    return cache.positions(length)
 
 
 def split_heads(x: Tensor, width: int) -> Tensor:

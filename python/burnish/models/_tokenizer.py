@@ -68,11 +68,17 @@ class Tokenizer(Watched):
         if not isinstance(backend, import_tokenizers("Tokenizer").Tokenizer):
             got = type(backend).__name__
             raise TypeError(f"Tokenizer: backend must be a tokenizers.Tokenizer, got {got}")
+        if not isinstance(chat_template, str | None):
+            got = type(chat_template).__name__
+            raise TypeError(f"Tokenizer: chat_template must be a str, got {got}")
+        if not isinstance(special_tokens, Mapping | None):
+            got = type(special_tokens).__name__
+            raise TypeError(f"Tokenizer: special_tokens must be a dict of texts, got {got}")
         if backend.padding or backend.truncation:
             backend = copy.deepcopy(backend)
             backend.no_padding()
             backend.no_truncation()
-        self.backend = backend
+        self._backend = backend
         self.chat_template = chat_template
         self.special_tokens = dict(special_tokens or {})
 
@@ -106,7 +112,7 @@ class Tokenizer(Watched):
         settings = {"tokenizer_class": "PreTrainedTokenizerFast", **self.special_tokens}
         with writing(op, path):
             path.mkdir(parents=True, exist_ok=True)
-            (path / "tokenizer.json").write_text(self.backend.to_str(), "utf-8")
+            (path / "tokenizer.json").write_text(self._backend.to_str(), "utf-8")
             (path / "tokenizer_config.json").write_text(json.dumps(settings, indent=2), "utf-8")
             if self.chat_template is None:
                 (path / "chat_template.jinja").unlink(missing_ok=True)
@@ -116,7 +122,7 @@ class Tokenizer(Watched):
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Return the ids of `text`, by default inside the markers that the model expects."""
         _check_text("encode", text)
-        return list(self.backend.encode(text, add_special_tokens=add_special_tokens).ids)
+        return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def encode_batch(
         self,
@@ -134,18 +140,18 @@ class Tokenizer(Watched):
             raise TypeError(f"{op}: expected several texts, got one str; pass [text]")
         room = None
         if max_length is not None:
-            markers = self.backend.num_special_tokens_to_add(False)
+            markers = self._backend.num_special_tokens_to_add(False)
             room = _arguments.integer(op, "max_length", max_length, low=markers + 1) - markers
         rows = []
         for text in texts:
             _check_text(op, text)
-            encoding = self.backend.encode(text, add_special_tokens=False)
+            encoding = self._backend.encode(text, add_special_tokens=False)
             if room is not None:
                 encoding.truncate(room)
-            rows.append(self.backend.post_process(encoding).ids)
+            rows.append(self._backend.post_process(encoding).ids)
         lengths = np.array([len(row) for row in rows], np.int64)
         mask = np.arange(lengths.max(initial=0)) < lengths[:, None]
-        pad = self.backend.token_to_id(self.special_tokens.get("pad_token", "")) or 0
+        pad = self._backend.token_to_id(self.special_tokens.get("pad_token", "")) or 0
         tokens = np.full(mask.shape, pad, np.int64)
         tokens[mask] = [token for row in rows for token in row]
         return _core.asarray(tokens, device=device), _core.asarray(mask, device=device)
@@ -155,10 +161,10 @@ class Tokenizer(Watched):
     ) -> str:
         """Return the text of one sequence of ids."""
         ids = token_ids("decode", tokens, 2**32)
-        if unknown := [i for i in ids if self.backend.id_to_token(i) is None]:
+        if unknown := [i for i in ids if self._backend.id_to_token(i) is None]:
             reason = f"the tokenizer has no token {unknown[0]}; are the ids from another model?"
             raise IndexOutOfRange("decode", reason, {"index": unknown[0]})
-        return str(self.backend.decode(ids, skip_special_tokens=skip_special_tokens))
+        return str(self._backend.decode(ids, skip_special_tokens=skip_special_tokens))
 
     def render_chat(
         self,
@@ -190,7 +196,7 @@ class Tokenizer(Watched):
 
     def __repr__(self) -> str:
         chat = "" if self.chat_template is None else ", with a chat template"
-        return f"Tokenizer({self.backend.get_vocab_size()} tokens{chat})"
+        return f"Tokenizer({self._backend.get_vocab_size()} tokens{chat})"
 
 
 class TextStream:
@@ -201,7 +207,7 @@ class TextStream:
     """
 
     def __init__(self, tokenizer: Tokenizer, after: Sequence[int] = ()) -> None:
-        self._decode = tokenizer.backend.decode
+        self._decode = tokenizer._backend.decode
         self._held: list[int] = []
         self._before: list[int] = []
         for token in reversed(after[-8:]):

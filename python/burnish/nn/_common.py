@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -70,13 +69,16 @@ def sides(op: str, name: str, value: object, axes: int, *, low: int) -> tuple[in
     return tuple(_arguments.integer(op, name, side, low=low) for side in given)
 
 
+def layer_count(op: str, value: object) -> int:
+    """Return `num_layers`. The bound stops a mistake before its layers fill the memory."""
+    return _arguments.integer(op, "num_layers", value, low=1, high=2**16)
+
+
 def number(op: str, name: str, value: object) -> float:
     """Return `value` as a `float`, of either sign but not NaN."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{op}: {name} must be a number, got {type(value).__name__}")
-    if math.isnan(value):
+    if math.isnan(result := _arguments.as_float(op, name, value)):
         raise ArgumentError(op, f"{name} must be a number, got nan", {name: value})
-    return float(value)
+    return result
 
 
 def check_option(op: str, name: str, value: object, choices: tuple[str, ...]) -> None:

@@ -122,7 +122,7 @@ class ModuleList(Container):
         [Tanh(), ReLU()]
         """
         layers = list(self)
-        layers.insert(index, module)
+        layers.insert(max(-len(layers), min(operator.index(index), len(layers))), module)
         self._replace(layers)
 
     def _position(self, index: int | slice) -> Any:
@@ -205,5 +205,8 @@ class ModuleDict(Container):
         >>> list(heads)
         ['a', 'b']
         """
-        for name, module in dict(modules).items():
+        pairs = list(modules.items() if isinstance(modules, Mapping | ModuleDict) else modules)
+        if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+            raise TypeError("ModuleDict: expected a dict of modules, or pairs of (name, module)")
+        for name, module in pairs:
             self[name] = module

@@ -18,7 +18,7 @@ from burnish._core import Tensor
 from burnish._errors import ArgumentError, ShapeError
 from burnish._transforms.control import scan
 from burnish.nn import functional
-from burnish.nn._common import Maker, check_floats, check_shapes, settings
+from burnish.nn._common import Maker, check_floats, check_shapes, layer_count, settings
 from burnish.nn._module import Module
 
 if TYPE_CHECKING:
@@ -174,7 +174,7 @@ class _Layers(_Recurrent):
     ) -> None:
         super().__init__(input_size, hidden_size, bias, proj_size)
         op = type(self).__name__
-        self.num_layers = _arguments.integer(op, "num_layers", num_layers, low=1)
+        self.num_layers = layer_count(op, num_layers)
         self.batch_first = batch_first
         self.dropout = _arguments.real(op, "dropout", dropout, at_most=1)
         self.bidirectional = bidirectional

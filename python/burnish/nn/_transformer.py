@@ -11,7 +11,7 @@ from burnish._array.common import named, tensor
 from burnish._core import Tensor
 from burnish.nn import functional, init
 from burnish.nn._attention import MultiheadAttention
-from burnish.nn._common import Maker, check_option
+from burnish.nn._common import Maker, check_option, layer_count
 from burnish.nn._containers import ModuleList, checked
 from burnish.nn._layers import Dropout, Linear
 from burnish.nn._lora import like_weight
@@ -159,7 +159,7 @@ class _Stack(Module):
     def __init__(self, layer: Module, num_layers: int, norm: Module | None) -> None:
         super().__init__()
         op = type(self).__name__
-        self.num_layers = _arguments.integer(op, "num_layers", num_layers, low=1)
+        self.num_layers = layer_count(op, num_layers)
         self.layers = ModuleList(checked(op, layer).clone() for _ in range(self.num_layers))
         self.norm = norm
 

@@ -72,6 +72,13 @@ def _initialiser(function: _F) -> _F:
     return run  # type: ignore[return-value]
 
 
+def _stream(generator: object) -> Any:
+    if not isinstance(generator, random.Generator | None):
+        got = type(generator).__name__
+        raise TypeError(f"generator must be a bn.random.Generator or None, got {got}")
+    return generator or random
+
+
 def _drawn_as(tensor: Tensor) -> DType:
     check_floats(tensor)
     return _core.result_type(tensor, _core.float32)
@@ -157,7 +164,7 @@ def uniform_(
     """
     if number("uniform_", "a", a) > number("uniform_", "b", b):
         raise ArgumentError("", f"a must not be above b, got {a} and {b}", {"a": a, "b": b})
-    dtype, draw = _drawn_as(tensor), (generator or random).uniform
+    dtype, draw = _drawn_as(tensor), _stream(generator).uniform
     return _assigned(tensor, draw(tensor.shape, low=a, high=b, dtype=dtype, device=tensor.device))
 
 
@@ -171,7 +178,7 @@ def normal_(
     0.02
     """
     mean, std = number("normal_", "mean", mean), _arguments.real("normal_", "std", std)
-    dtype, draw = _drawn_as(tensor), (generator or random).normal
+    dtype, draw = _drawn_as(tensor), _stream(generator).normal
     values = draw(tensor.shape, loc=mean, scale=std, dtype=dtype, device=tensor.device)
     return _assigned(tensor, values)
 

@@ -10,6 +10,7 @@ from burnish._errors import ArgumentError
 from burnish._serialize import save
 from burnish.nn._module import Module
 from burnish.optim._optimizer import Optimizer
+from burnish.train import _layouts
 from burnish.train._common import PathLike, as_path, blamed, prepare, sweep
 from burnish.train._history import History
 from burnish.train._metrics import Mode
@@ -136,7 +137,7 @@ class _Monitor(Callback):
         self._op = type(self).__name__
         if not isinstance(monitor, str):
             raise TypeError(f"{self._op}: monitor must be a name, got {type(monitor).__name__}")
-        if mode not in ("min", "max", None):
+        if not isinstance(mode, str | None) or mode not in ("min", "max", None):
             reason = f"mode must be 'min', 'max' or None, got {mode!r}"
             raise ArgumentError(self._op, reason, {"mode": mode})
         self._monitor, self._mode = monitor, mode
@@ -158,6 +159,8 @@ class _Monitor(Callback):
         return {"monitor": self._monitor, **state}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        best = {"best": float | int | Tensor | None, "best_epoch": int | None}
+        _layouts.check(self._op, state_dict, {"monitor": str, "waited": int, **best})
         self._reset()
         # The best of another number would mean nothing.
         if state_dict["monitor"] == self._monitor:
@@ -234,6 +237,7 @@ class EarlyStopping(_Monitor):
         return {**super().state_dict(), "weights": self._weights}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        _layouts.check(self._op, state_dict, {"weights": (type(None), {str: Tensor})})
         super().load_state_dict(state_dict)
         if self.best is not None:
             self._weights = state_dict["weights"]

@@ -16,6 +16,7 @@ from burnish.nn._module import Module
 from burnish.train._batches import Batches
 from burnish.train._callbacks import Callback, Run
 from burnish.train._common import blamed, prepare, sweep
+from burnish.train._layouts import fits
 from burnish.train._step import Step
 
 _FILE = "checkpoint.safetensors"
@@ -25,10 +26,17 @@ _DIFFERENCES_SHOWN = 12
 
 _ENTRIES: dict[str, Any] = {
     **dict.fromkeys(("epoch", "step", "batch", "gathered"), int),
-    **dict.fromkeys(("model", "others", "layers", "flags", "optimizer", "sums", "callbacks"), dict),
+    **dict.fromkeys(("model", "others", "layers", "flags", "optimizer"), dict),
     **dict.fromkeys(("optimizer_type", "first_lr"), str),
     "stopped": bool,
-    "history": list,
+    "history": [{str: int | float}],
+    "sums": {
+        "scores": {str: {str: Tensor}},
+        "gradients": {str: Tensor},
+        "weight": Tensor,
+        "loss_scale": (type(None), {"value": Tensor, "streak": Tensor}),
+    },
+    "callbacks": dict,
     "random": Tensor,
     "loader": dict | None,
 }
@@ -163,7 +171,7 @@ class Checkpoint:
             raise FormatError("fit", f"{reason}; upgrade Burnish", details | {"version": version})
         entries = {"version": int, **_ENTRIES, **({"ranks": list} if version == 2 else {})}
         for key, kind in entries.items():
-            if key not in state or not isinstance(state[key], kind):
+            if not fits(state, {key: kind}):
                 reason = f"{self.path} is not a checkpoint of fit, since it has no valid {key!r}"
                 raise FormatError("fit", f"{reason}; move it, or choose another folder", details)
         return state
@@ -175,6 +183,8 @@ class Checkpoint:
         yield from _compared(state["layers"], self._layers(), "layer ")
         if (kind := type(run.optimizer).__name__) != state["optimizer_type"]:
             yield f"the optimizer is {state['optimizer_type']} there and {kind} here"
+        for name in state["sums"]["gradients"].keys() - run.optimizer._params.keys():
+            yield f"{name!r} has a gradient there, and is not trained here"
         if state["gathered"] >= self._step.settings.accumulate:
             yield f"{state['gathered']} batches await an update there, and accumulate is too small"
         if self._loader is None or state["loader"] is None:

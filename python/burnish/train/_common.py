@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from burnish._errors import BurnishError, FileError
+from burnish._files import file_name
 from burnish.nn._module import Module
 
 PathLike = str | os.PathLike[str]
@@ -37,10 +38,7 @@ def as_path(op: str, name: str, value: object) -> Path:
     """Return an absolute path, so that a later change of directory does not move the file."""
     if not isinstance(value, str | os.PathLike):
         raise TypeError(f"{op}: {name} must be a path, got {type(value).__name__}")
-    text = os.fsdecode(value)
-    if not text or "\0" in text:
-        raise FileError(op, f"{text!r} is not a file name", {"path": text})
-    return Path(text).expanduser().absolute()
+    return Path(file_name(op, value)).expanduser().absolute()
 
 
 def prepare(op: str, path: Path) -> None:

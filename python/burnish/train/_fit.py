@@ -151,7 +151,7 @@ def _parts() -> _Parts:
 
 
 def _limit(name: str, value: float | None) -> float | None:
-    if value is None or value == float("inf"):
+    if value is None or _arguments.as_float(_OP, name, value) == float("inf"):
         return None
     if _arguments.real(_OP, name, value) == 0:
         reason = f"{name} must be above 0, or nothing is learned; None turns clipping off"

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish._extras import import_extra
+from burnish.train import _layouts
 from burnish.train._callbacks import Callback, Run
 from burnish.train._common import PathLike, as_path, prepare, writing
 
@@ -105,6 +106,7 @@ class TensorBoardLog(_Log):
         return {"times": self._times}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        _layouts.check("TensorBoardLog", state_dict, {"times": [float]})
         self._times = list(state_dict["times"])
 
     def on_start(self, run: Run) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from burnish import _core
 from burnish._core import Tensor
 from burnish._devices import double_device
+from burnish._errors import ShapeError
 from burnish.nn._module import Module
 from burnish.train import _metrics
 from burnish.train._batches import Batches, call, count_rows
@@ -83,11 +84,15 @@ class Scores:
     def _add(self, name: str, sums: Sums) -> None:
         totals = self._totals.setdefault(name, {})
         for key, value in sums.items():
+            shape = getattr(value, "shape", ())
             if key not in totals:
                 # A tensor made inside a trace would be reset by every call.
-                shape = getattr(value, "shape", ())
                 zeros = partial(_core.zeros, shape, _core.float64, device=self._device)
                 totals[key] = _core.untraced(zeros)
+            elif (earlier := totals[key].shape) != shape:
+                reason = f"expected sums of shape {earlier} for {name!r}, as before, got {shape}"
+                remedy = "the outputs have changed width, or the checkpoint is damaged"
+                raise ShapeError(self._batches.op, f"{reason}; {remedy}", {"name": name})
             if isinstance(value, Tensor):
                 value = _core.stop_gradient(value).to(self._device).astype(_core.float64)
             totals[key].assign(totals[key] + value)

@@ -84,10 +84,10 @@ def _tokenizer(model: GPT2 | Llama) -> dict[str, Any]:
         # This imports `tokenizers`, which a model without a tokenizer does not need.
         from burnish.models._gguf import vocabulary
 
-        described = vocabulary.describe(tokenizer.backend, size)
+        described = vocabulary.describe(tokenizer._backend, size)
         for role, ours in names.ROLES.items():
             if ours in tokenizer.special_tokens:
-                ids[role] = tokenizer.backend.token_to_id(tokenizer.special_tokens[ours])
+                ids[role] = tokenizer._backend.token_to_id(tokenizer.special_tokens[ours])
         if tokenizer.chat_template:
             template = {"tokenizer.chat_template": tokenizer.chat_template}
     stops = dict.fromkeys([ids.pop("eos", None), *model.config.stop_tokens])

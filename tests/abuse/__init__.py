@@ -1,0 +1,1 @@
+"""Wrong arguments, damaged files and outsized graphs, tried under caps on memory and time."""
