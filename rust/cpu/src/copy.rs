@@ -92,6 +92,9 @@ impl<T: Copy> Routine for Rectangle<T> {
 /// Copies in whole cache lines, the last of which may overlap the one before. Runs are short, and
 /// a call to `memcpy` for each would cost more than the copy. They are also too far apart for the
 /// hardware to follow, so each asks for the run that lies `ahead` elements on.
+///
+/// # Safety
+/// `to` and `from` each cover `len` elements, and do not overlap.
 #[inline(always)]
 unsafe fn copy_run<T>(to: *mut T, from: *const T, len: usize, ahead: isize) {
     type Line = [u64; 8];
@@ -112,6 +115,9 @@ unsafe fn copy_run<T>(to: *mut T, from: *const T, len: usize, ahead: isize) {
 }
 
 /// Transposes 8 x 8 words.
+///
+/// # Safety
+/// The CPU has AVX. Each pointer covers 8 rows of 8 words, its stride apart.
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]
 unsafe fn transpose_block(to: *mut f32, to_row: isize, from: *const f32, from_row: isize) {

@@ -162,6 +162,9 @@ impl<T: Real, const MAX: bool, const TRANSPOSED: bool> Routine for Kernel<T, MAX
 
 impl<T: Real, const MAX: bool, const TRANSPOSED: bool> Kernel<T, MAX, TRANSPOSED> {
     /// One window, for `count` channels from `channel`.
+    ///
+    /// # Safety
+    /// The contract of [`Line`]. `columns` and the channels lie inside the image and `small`.
     #[inline(always)]
     unsafe fn window<S: Isa>(
         simd: S,

@@ -75,6 +75,9 @@ impl<T: Copy, F: Fn(T, T) -> T + Send + Sync> Launch for Plan<T, F> {
 
 impl<T, F> Plan<T, F> {
     /// Calls `f` with each run of the output, the run of values that goes there, and their length.
+    ///
+    /// # Safety
+    /// As [`Launch::run`].
     #[inline(always)]
     unsafe fn visit(
         &self,

@@ -145,6 +145,8 @@ pub fn select<R: Routine>() -> Entry<R::Args> {
     enter::<R, Baseline>
 }
 
+/// # Safety
+/// The CPU has the instructions of `S`, and `args` meets the routine's contract.
 unsafe fn enter<R: Routine, S: Isa>(args: &R::Args) {
     struct Call<'a, R: Routine, S>(S, &'a R::Args);
 

@@ -79,12 +79,18 @@ impl<T: Float> Softmax<T> {
     }
 
     /// Turns products into scores.
+    ///
+    /// # Safety
+    /// The tile's pointers cover a row for each of its keys.
     pub unsafe fn prepare(&self, tile: &TileArgs<T>) {
         // SAFETY: the caller's contract. This step takes no rows.
         unsafe { self.steps[0](&(tile, self.scale, std::ptr::null_mut())) }
     }
 
     /// Turns scores into odds against the new peaks, and gives the factor for earlier odds.
+    ///
+    /// # Safety
+    /// The tile's pointers cover a row for each of its keys.
     pub unsafe fn advance(
         &self,
         tile: &TileArgs<T>,
@@ -99,6 +105,9 @@ impl<T: Float> Softmax<T> {
     }
 
     /// Turns scores into probabilities, given each query's two statistics and its overlap.
+    ///
+    /// # Safety
+    /// The tile's pointers cover a row for each of its keys.
     pub unsafe fn differentiate(&self, tile: &TileArgs<T>, given: &[Row<T>; 3]) {
         // SAFETY: the caller's contract.
         unsafe { self.steps[2](&(tile, self.scale, &mut { *given })) }

@@ -118,10 +118,14 @@ struct Loan<M> {
 }
 
 fn lend<M: Managed>(py: Python<'_>, host: Host, flags: u64) -> PyResult<Object<'_>> {
+    /// # Safety
+    /// `managed` is the start of a boxed `Loan`, which is not used again.
     unsafe extern "C" fn delete<M>(managed: *mut M) {
         // SAFETY: it was boxed below, and the protocol calls this once.
         drop(unsafe { Box::from_raw(managed.cast::<Loan<M>>()) });
     }
+    /// # Safety
+    /// `capsule` was made below, and Python is destroying it.
     unsafe extern "C" fn delete_if_untaken<M: Managed>(capsule: *mut ffi::PyObject) {
         // SAFETY: under its first name, the capsule still owns the loan.
         unsafe {

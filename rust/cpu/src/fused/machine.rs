@@ -41,6 +41,9 @@ pub struct Machine<'a> {
 }
 
 /// Fills the dense tile at `to`.
+///
+/// # Safety
+/// `from` covers a tile of `sides` at `strides`, and `to` has room for it.
 #[inline(always)]
 unsafe fn fetch(
     copy: Copier,
@@ -55,6 +58,8 @@ unsafe fn fetch(
     unsafe { copy(&CopyArgs { to, to_strides, from, from_strides: strides, height, width }) }
 }
 
+/// Its `unsafe` functions have the contract of `Launch::run` for the operands at its bases, and no
+/// two machines may run the same tile at once.
 impl<'a> Machine<'a> {
     pub fn new(plan: &'a Plan, bases: &'a Bases, block: usize) -> Self {
         let streams = plan.tiling.strides.len();
@@ -304,6 +309,8 @@ struct Source {
 }
 
 impl Source {
+    /// # Safety
+    /// `out` has room for an element for each index, and the source covers the tile.
     unsafe fn gather<T: Copy>(&self, out: *mut T, indices: &[i64], width: usize) -> Result<()> {
         let (Source { strides: [down, across], rule, .. }, (size, stride)) = (self, self.axis);
         for (row, indices) in indices.chunks_exact(width).enumerate() {

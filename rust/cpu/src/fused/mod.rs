@@ -77,6 +77,9 @@ impl Plan {
     }
 
     /// Runs one block, with each pass shared among the threads.
+    ///
+    /// # Safety
+    /// As [`Launch::run`], for the operands at `bases`. `block` is one of the tiling's.
     unsafe fn run_split(&self, bases: &Bases, block: usize, segments: usize) -> Result<()> {
         let chunks = self.tiling.reduced.len();
         let mut machine = Machine::new(self, bases, block);

@@ -32,11 +32,16 @@ pub fn cast(from: DType, to: DType) -> Loop {
 }
 
 /// The `half` crate chooses the CPU's conversion instructions by itself.
+///
+/// # Safety
+/// The contract of [`LoopArgs`], from float16 to float32.
 unsafe fn widen_f16(args: &LoopArgs) {
     // SAFETY: the contract of `LoopArgs`.
     unsafe { args.input::<f16>(0).convert_to_f32_slice(args.output()) }
 }
 
+/// # Safety
+/// The contract of [`LoopArgs`], from float32 to float16.
 unsafe fn narrow_f16(args: &LoopArgs) {
     // SAFETY: the contract of `LoopArgs`.
     unsafe { args.output::<f16>().convert_from_f32_slice(args.input(0)) }

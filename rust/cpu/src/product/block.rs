@@ -216,6 +216,9 @@ impl<T: Real> Blocking<T> {
     }
 
     /// Copies `columns` of the rows `depth` of `b` into panels, each padded to whole vectors.
+    ///
+    /// # Safety
+    /// `b` covers those rows and columns, and `to` has room for as many whole panels.
     unsafe fn pack(
         &self,
         g: &Geometry,
@@ -249,6 +252,9 @@ impl<T: Real> Blocking<T> {
     }
 
     /// Copies a rectangle into contiguous rows that are `pitch` apart.
+    ///
+    /// # Safety
+    /// Each pointer covers its rectangle, and the two do not overlap.
     unsafe fn copy_rows(
         &self,
         to: *mut T,

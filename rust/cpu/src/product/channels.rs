@@ -110,6 +110,8 @@ impl<T: Real> Channels<T> {
         Ok(())
     }
 
+    /// # Safety
+    /// The pointers cover these rows and depths, and no other task writes the rows.
     unsafe fn run_block(
         &self,
         g: &Geometry,
@@ -157,6 +159,9 @@ struct Kernel<T>(PhantomData<T>);
 
 impl<T: Real> Kernel<T> {
     /// Up to a vector of channels from `at` on, of which `left` remain.
+    ///
+    /// # Safety
+    /// The contract of [`Tile`], which has `at + left` channels.
     #[inline(always)]
     unsafe fn vector<S: Isa>(simd: S, tile: &Tile<T>, at: usize, left: usize) {
         let zero = T::splat(simd, 0.0.into());

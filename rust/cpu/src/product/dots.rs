@@ -70,6 +70,8 @@ impl<T: Real> Dots<T> {
     }
 }
 
+/// # Safety
+/// The element lies in the block, and no other task writes it.
 unsafe fn store<T: Real>(block: &Block<T>, row: usize, column: usize, mut sum: T) {
     let (c, bias) = (block.pointers.c, block.pointers.bias);
     // SAFETY: the caller vouches for the element, and the bias has one for each column.
@@ -89,6 +91,9 @@ struct Kernel<T, const COUNT: usize>(PhantomData<T>);
 
 impl<T: Real, const COUNT: usize> Kernel<T, COUNT> {
     /// Adds the products of up to a vector of elements from `at` on, of which `left` remain.
+    ///
+    /// # Safety
+    /// The contract of [`Lines`], each of which has `at + left` elements.
     #[inline(always)]
     unsafe fn step<S: Isa>(
         simd: S,

@@ -172,6 +172,8 @@ impl<T: Real> Product<T> {
         Ok(())
     }
 
+    /// # Safety
+    /// `partials` holds a dense result for each slice, and the pointers cover the geometry.
     unsafe fn add_slices(&self, partials: *const T, pointers: Pointers<T>) {
         let g = &self.geometry;
         let (rows, columns) = (g.c_rows.len(), g.columns);

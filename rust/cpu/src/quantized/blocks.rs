@@ -182,6 +182,9 @@ formats! {
 
 /// Calls `f` for each vector of a row of `len` values: with its number among any four in a row,
 /// where it starts, its values, and how many are left in the row. Any beyond those are zero.
+///
+/// # Safety
+/// `blocks` covers the bytes of `len` values in the format.
 #[inline(always)]
 unsafe fn each_vector<F: Format, S: Isa>(
     simd: S,

@@ -107,6 +107,9 @@ impl Matmul {
     }
 
     /// Streams the weight through once, in groups of rows that stay in the first-level cache.
+    ///
+    /// # Safety
+    /// The pointers cover dense operands of `self.sizes`, and nothing else uses the result.
     unsafe fn run_few(&self, pointers: Pointers) {
         let ([rows, depth, columns], shared) = (self.sizes, Shared::new(pointers));
         let groups = columns.div_ceil(4);
@@ -139,6 +142,8 @@ impl Matmul {
         });
     }
 
+    /// # Safety
+    /// The pointers cover dense operands of `self.sizes`, and nothing else uses the result.
     unsafe fn run_many(&self, pointers: Pointers) {
         let ([rows, depth, columns], shared) = (self.sizes, Shared::new(pointers));
         // Tasks share out each panel's rows of the result, so that few panels still go round evenly.

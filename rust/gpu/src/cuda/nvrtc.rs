@@ -69,6 +69,8 @@ impl Nvrtc {
         Ok(Box::leak(Box::new(nvrtc)))
     }
 
+    /// # Safety
+    /// `folder` holds NVIDIA's own libraries, whose initialisers this runs.
     unsafe fn open(folder: &Path, includes: [PathBuf; 2]) -> Result<Nvrtc, libloading::Error> {
         // SAFETY: the caller's contract. The libraries are never unloaded.
         unsafe {
