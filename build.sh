@@ -68,8 +68,11 @@ write_runtime_project() {
     fill_in runtimes/__init__.py.in >"build/$kind/burnish_$kind/__init__.py"
 }
 
+# Takes the project's folder and its kind.
 build_wheel() {
+    "$BASH" notices.sh burnish-python "$2" >"$1/LICENSE-crates.txt"
     (cd "$1" && maturin build --strip --interpreter "$python" --out "$dist")
+    rm "$1/LICENSE-crates.txt"
 }
 
 product=wheels command=./build.sh
@@ -106,11 +109,11 @@ dist=$PWD/dist
 find_maturin
 
 rm -f dist/burnish{,_cuda,_vulkan,_metal}-*.whl
-build_wheel .
+build_wheel . cpu
 wheels=("$dist"/burnish-*.whl)
 if [ "$kind" != cpu ]; then
     write_runtime_project
-    build_wheel "build/$kind"
+    build_wheel "build/$kind" "$kind"
     wheels+=("$dist/burnish_$kind"-*.whl)
 fi
 

@@ -209,6 +209,7 @@ if "--version" in sys.argv:
 assert "RUSTFLAGS" not in os.environ
 project = tomllib.loads(Path("pyproject.toml").read_text())
 assert Path(project["tool"]["maturin"]["manifest-path"]).is_file()
+print("licences of", Path("LICENSE-crates.txt").read_text(), end="")
 print("target", os.environ.get("CARGO_TARGET_DIR"))
 out = Path(sys.argv[sys.argv.index("--out") + 1])
 out.mkdir(exist_ok=True)
@@ -225,6 +226,7 @@ def checkout(tmp_path):
     (folder / "rust" / "python").mkdir(parents=True)
     for name in ("build.sh", "Cargo.toml", "LICENSE", "pyproject.toml", "rust/python/Cargo.toml"):
         shutil.copy(ROOT / name, folder / name)
+    (folder / "notices.sh").write_text('echo "$@"')
     return folder
 
 
@@ -254,6 +256,7 @@ def test_build_makes_a_runtime_pinned_to_cargos_version(checkout, kind):
     result = build(checkout, kind, system="Darwin" if kind == "metal" else "Linux")
     assert result.returncode == 0, result.stderr
     assert f"dist/burnish_{kind}-new.whl" in result.stdout.split("pip install")[1]
+    assert all(f"licences of burnish-python {each}\n" in result.stdout for each in ("cpu", kind))
     folder = checkout / "build" / kind
     settings = tomllib.loads((folder / "pyproject.toml").read_text())
     pin, *others = settings["project"]["dependencies"]

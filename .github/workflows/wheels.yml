@@ -11,6 +11,7 @@ on:
       - .github/workflows/wheels.yml
       - Cargo.*
       - build.sh
+      - notices.sh
       - pyproject.toml
       - python/**
       - runtimes/**

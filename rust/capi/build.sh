@@ -10,6 +10,8 @@ target_dir=${CARGO_TARGET_DIR:-$PWD/target}
 stage=build/dist-$product
 HEADER=rust/capi/include/burnish.h
 ANDROID_API=24
+# Rust's names of the systems that are built for, if not this one.
+targets=
 
 fail() {
     echo "build.sh: $*" >&2
@@ -23,7 +25,7 @@ compile() {
 
 need_targets() {
     local target missing=
-    for target in "$@"; do
+    for target in $targets; do
         [ -d "$(rustc --print target-libdir --target "$target")" ] || missing="$missing $target"
     done
     [ -z "$missing" ] || fail "Rust lacks a target; run: rustup target add$missing"
@@ -53,15 +55,16 @@ build_c() {
 }
 
 build_ios() {
-    local sdk target targets=(aarch64-apple-ios aarch64-apple-ios-sim x86_64-apple-ios)
+    local sdk target
+    targets="aarch64-apple-ios aarch64-apple-ios-sim x86_64-apple-ios"
     [ "$(uname)" = Darwin ] || fail "ios needs macOS, with Xcode"
     for sdk in iphoneos iphonesimulator; do
         xcrun --sdk $sdk --show-sdk-path >/dev/null 2>&1 ||
             fail "found no $sdk SDK; install Xcode, and choose it with xcode-select --switch"
     done
-    need_targets "${targets[@]}"
+    need_targets
     export IPHONEOS_DEPLOYMENT_TARGET=${IPHONEOS_DEPLOYMENT_TARGET:-13.0}
-    for target in "${targets[@]}"; do
+    for target in $targets; do
         compile --target "$target" --crate-type staticlib
     done
 
@@ -98,7 +101,8 @@ build_android() {
     CARGO_TARGET_AARCH64_LINUX_ANDROID_LINKER=$(android_linker aarch64)
     CARGO_TARGET_X86_64_LINUX_ANDROID_LINKER=$(android_linker x86_64)
     export CARGO_TARGET_AARCH64_LINUX_ANDROID_LINKER CARGO_TARGET_X86_64_LINUX_ANDROID_LINKER
-    need_targets aarch64-linux-android x86_64-linux-android
+    targets="aarch64-linux-android x86_64-linux-android"
+    need_targets
     for pair in aarch64:arm64-v8a x86_64:x86_64; do
         target=${pair%:*}-linux-android
         # A library that is aligned for 16 KB pages loads with 4 KB pages too.
@@ -115,6 +119,8 @@ build_android() {
 rm -rf "$stage"
 mkdir -p "$stage" dist
 "build_$product"
+# shellcheck disable=SC2086  # Each target is a word.
+"$BASH" notices.sh burnish-capi "$kind" $targets >"$stage/LICENSE-crates.txt"
 rm -rf "dist/$product"
 mv "$stage" "dist/$product"
 

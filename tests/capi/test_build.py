@@ -57,6 +57,7 @@ class Checkout:
         (self.root / HEADER.relative_to(ROOT)).parent.mkdir(parents=True)
         for name in ("build.sh", "Cargo.toml", "rust/capi/build.sh", HEADER.relative_to(ROOT)):
             shutil.copy(ROOT / name, self.root / name)
+        (self.root / "notices.sh").write_text('echo "$@"')
         self.linkers = self.ndk / "toolchains/llvm/prebuilt/linux-x86_64/bin"
         self.linkers.mkdir(parents=True)
         for target in ANDROID.values():
@@ -121,7 +122,8 @@ def test_c_gathers_the_header_and_the_systems_libraries(checkout, system, kind, 
     result = checkout.build("c", kind, system=system)
     assert result.returncode == 0, result.stderr
     libraries = [f"c/lib/{name}" for name in libraries.split()]
-    assert checkout.files() == {"c/include/burnish.h", *libraries}
+    assert checkout.files() == {"c/include/burnish.h", "c/LICENSE-crates.txt", *libraries}
+    assert (checkout.dist / "c/LICENSE-crates.txt").read_text() == f"burnish-capi {kind}\n"
     assert (checkout.dist / "c/include/burnish.h").read_bytes() == HEADER.read_bytes()
     [facts] = checkout.facts(libraries[1])
     assert facts["features"] == ["" if kind == "cpu" else kind]
@@ -152,7 +154,9 @@ def test_ios_has_a_slice_for_devices_and_one_for_both_simulators(checkout):
     assert result.returncode == 0, result.stderr
     slices = [f"ios/CBurnish.xcframework/{at}" for at in range(2)]
     parts = ["libburnish.a", "Headers/CBurnish/burnish.h", "Headers/CBurnish/module.modulemap"]
-    assert checkout.files() == {f"{folder}/{part}" for folder in slices for part in parts}
+    files = {f"{folder}/{part}" for folder in slices for part in parts}
+    assert checkout.files() == {*files, "ios/LICENSE-crates.txt"}
+    assert (checkout.dist / "ios/LICENSE-crates.txt").read_text().split()[2:] == IOS
     targets = [[each["target"] for each in checkout.facts(f"{it}/{parts[0]}")] for it in slices]
     assert targets == [IOS[:1], IOS[1:]]
     words = (checkout.dist / slices[0] / parts[2]).read_text().split()
@@ -164,7 +168,11 @@ def test_android_links_each_abi_with_the_ndk_for_large_pages(checkout, variable)
     result = checkout.build("android", **{"ANDROID_NDK_HOME": "", variable: str(checkout.ndk)})
     assert result.returncode == 0, result.stderr
     libraries = {f"android/jniLibs/{abi}/libburnish.so": target for abi, target in ANDROID.items()}
-    assert checkout.files() == {"android/include/burnish.h", *libraries}
+    assert checkout.files() == {
+        "android/include/burnish.h",
+        "android/LICENSE-crates.txt",
+        *libraries,
+    }
     for library, target in libraries.items():
         [facts] = checkout.facts(library)
         assert (facts["target"], facts["features"]) == (target, [])
