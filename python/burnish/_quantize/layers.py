@@ -85,7 +85,7 @@ def pack_layers(model: Module, weights: Mapping[str, Packed]) -> None:
             reason = f"expected shape {shape} for {name!r}, got {packed.shape}"
             raise ShapeError("load", reason, {"name": name, "expected": shape, "got": packed.shape})
         for other, twin in given[1:]:
-            if not _same(packed, twin):
+            if not packed.equals(twin):
                 reason = f"{name!r} and {other!r} are one tied weight, but their values differ"
                 raise FormatError("load", reason, {"names": [name, other]})
         _replace(places, Packed(packed.blocks, packed.scheme, shape))
@@ -119,12 +119,6 @@ def _packed(key: str, value: Tensor, scheme: str) -> Packed | Tensor:
             return Packed(value, scheme, (value.shape[0], value.shape[1] // size * length))
     reason = f"expected rows of {scheme} for {key!r}, got {value.dtype.name} of {value.shape}"
     raise FormatError("load", reason, {"name": key, "shape": value.shape})
-
-
-def _same(a: Packed, b: Packed) -> bool:
-    if (a.scheme, a.blocks.shape) != (b.scheme, b.blocks.shape):
-        return False
-    return a.blocks is b.blocks or a.blocks.tobytes() == b.blocks.tobytes()
 
 
 def _fitting(scheme: str, columns: int) -> str:

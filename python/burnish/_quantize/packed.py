@@ -37,6 +37,12 @@ class Packed:
             return self.blocks.astype(_core.float32).reshape(self.shape)
         return _core.dequantize(self.blocks, self.scheme).reshape(self.shape)
 
+    def equals(self, other: "Packed") -> bool:
+        """Tell whether both hold the same bits."""
+        if (self.scheme, self.blocks.shape) != (other.scheme, other.blocks.shape):
+            return False
+        return self.blocks is other.blocks or self.blocks.tobytes() == other.blocks.tobytes()
+
 
 def as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:
     """Return the rows and columns that a weight of `shape` is packed as."""

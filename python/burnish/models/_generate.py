@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from burnish import _arguments, _core
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, ShapeError, TraceError
 from burnish.models._decoding import Decoder
+from burnish.models._language import LanguageModel
 from burnish.models._sampling import Sampler
 from burnish.models._tokenizer import TextStream, Tokenizer, token_ids
 from burnish.nn._module import Module
@@ -81,23 +82,6 @@ def stream(
     return run.pieces() if run.batched else (piece for _, piece in run.pieces())
 
 
-class LanguageModel(Module):
-    """The base of models that predict the next token, which gives them `generate` and `stream`.
-
-    A subclass has `features(tokens, cache=None)`, `logits(features)` and a `config`.
-    """
-
-    tokenizer: Tokenizer | None = None
-
-    def generate(self, prompt: _Prompt, **options: Any) -> Any:
-        """Return what follows `prompt`. The options are those of `bn.models.generate`."""
-        return generate(self, prompt, **options)
-
-    def stream(self, prompt: _Prompt, **options: Any) -> Iterator[Any]:
-        """Yield what follows `prompt` as it is made. The options are those of `generate`."""
-        return stream(self, prompt, **options)
-
-
 @dataclass
 class _Row:
     """A prompt, with what turns its new tokens into text if it came as text."""
@@ -133,7 +117,7 @@ class Generation:
         if _core.in_transform():
             raise TraceError(op, "call it outside jit and grad; it compiles its own steps")
         self._op = op
-        self._model = cast(Any, model)
+        self._model = model
         most = _arguments.integer(op, "max_new_tokens", max_new_tokens, low=0)
         self.batched = _is_batch(prompt)
         self.prompts = []
@@ -178,7 +162,7 @@ class Generation:
         if (tokenizer := self._model.tokenizer) is None:
             reason = "text needs a tokenizer, and the model has none; pass token ids, or set"
             raise ArgumentError(self._op, f"{reason} `model.tokenizer`")
-        return tokenizer  # type: ignore[no-any-return]
+        return tokenizer
 
     def _row(self, prompt: Any) -> _Row:
         op, config, text = self._op, self._model.config, None

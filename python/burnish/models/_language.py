@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 import burnish as bn
 from burnish import Tensor, nn
-from burnish.models import _generate
 from burnish.models._cache import Cache
 from burnish.models._config import LanguageConfig
+from burnish.models._tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from burnish._core import _TensorLike
+    from burnish.models._generate import _Prompt
 
 
-class LanguageModel(_generate.LanguageModel):
+class LanguageModel(nn.Module):
     """A model that scores the next token at each position."""
 
     config: LanguageConfig
     lm_head: nn.Linear
+    tokenizer: Tokenizer | None = None
 
     def forward(self, tokens: _TensorLike, cache: Cache | None = None) -> Tensor:
         """Return logits of (batch, length, vocabulary) for token ids of (batch, length)."""
@@ -32,6 +35,14 @@ class LanguageModel(_generate.LanguageModel):
         """Return a score for each token of the vocabulary, given what `features` returned."""
         scores: Tensor = self.lm_head(features)
         return scores
+
+    def generate(self, prompt: _Prompt, **options: Any) -> Any:
+        """Return what follows `prompt`. The options are those of `bn.models.generate`."""
+        return bn.models.generate(self, prompt, **options)
+
+    def stream(self, prompt: _Prompt, **options: Any) -> Iterator[Any]:
+        """Yield what follows `prompt` as it is made. The options are those of `generate`."""
+        return bn.models.stream(self, prompt, **options)
 
 
 def positions(op: str, x: Tensor, context: int, cache: Cache | None = None) -> Tensor:

@@ -182,5 +182,5 @@ def _check_weight(name: str, value: Tensor | Packed, shape: tuple[int, ...], lik
 
 def _are_equal(a: Tensor | Packed, b: Tensor | Packed) -> bool:
     if isinstance(a, Packed) and isinstance(b, Packed):
-        return a.scheme == b.scheme and _are_equal(a.blocks, b.blocks)
+        return a.equals(b)
     return isinstance(a, Tensor) and isinstance(b, Tensor) and bool((a == b).all())
