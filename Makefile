@@ -7,7 +7,11 @@ FEATURES =
 DEVICE = cpu
 # The stages that `make check-gpu` runs; all by default.
 STAGES =
+# More arguments for pytest, as in `make test PYTEST_ARGS=--cov`.
+PYTEST_ARGS =
 
+# Packages are installed without bytecode, which each process of the tests would then compile anew.
+unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 RUN := $(VENV)/bin/python
 INSTALL := $(RUN) -m pip install --quiet --no-compile
@@ -27,7 +31,7 @@ demo: core $(VENV)/.group-demo
 
 test: core capi $(VENV)/.group-test
 	$(INSTALL_NVRTC)
-	$(RUN) -m pytest -q -n auto
+	$(RUN) -m pytest -q -n auto $(PYTEST_ARGS)
 
 bench: core $(BENCH)
 	$(INSTALL_NVRTC)

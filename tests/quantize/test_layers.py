@@ -209,6 +209,8 @@ def test_gradients_pass_through_and_leave_out_the_weights():
         assert_close(grad, expected[name].numpy(), FLOAT32, 256)
 
 
+# While it is traced, Python 3.11 keeps a reference to the object whose method it calls.
+@pytest.mark.no_cover
 def test_binding_a_parameter_makes_a_layer_float_again():
     layer = bn.quantize(nn.Linear(32, 2), "q8_0")
     weight = dequantized(layer.weight_q8_0, "q8_0")
