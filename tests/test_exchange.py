@@ -255,9 +255,10 @@ def test_a_traced_tensor_cannot_go_out():
 def test_a_long_chain_of_borrows_is_freed_without_a_deep_stack(link):
     script = (
         "import numpy as np, burnish as bn\n"
-        "x = bn.ones(2)\n"
+        "before = bn.memory_stats()['in_use']\n"
+        "x = bn.arange(2) + 1\n"
         f"for _ in range(100_000): x = {link}\n"
         "del x\n"
-        "print(bn.memory_stats()['in_use'])"
+        "print(bn.memory_stats()['in_use'] - before)"
     )
     assert subprocess.check_output([sys.executable, "-c", script], timeout=120).strip() == b"0"

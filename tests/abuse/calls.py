@@ -170,6 +170,7 @@ def cases():
             if seen[key] > 1 and "<" not in name:
                 continue
             spoilers = [s for s in spoilers_for(value) if not is_exempt(name, slot, value, s)]
-            for spoiler in spoilers if IS_LONG else rng_for(name, slot).sample(spoilers, 4):
+            rng_for(name, slot).shuffle(spoilers)
+            for spoiler in spoilers if IS_LONG else spoilers[:4]:
                 label = f"{name} [{example.sites[site]}] {slot}={spoiler}"
                 yield label, functools.partial(example.spoil, site, slot, spoiler)

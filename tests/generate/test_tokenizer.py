@@ -96,7 +96,7 @@ def test_bad_arguments(folder, monkeypatch):
     with pytest.raises(bn.ArgumentError, match="message 1"):
         tokenizer.render_chat([MESSAGES[0], {"role": "user", "text": "a"}])
     monkeypatch.setitem(sys.modules, "jinja2", None)
-    with pytest.raises(bn.MissingExtra, match=r"jinja2.*burnish\[models\]"):
+    with pytest.raises(bn.MissingExtra, match=r"pip install .*jinja2.*\[models\]"):
         tokenizer.render_chat(MESSAGES)
 
 

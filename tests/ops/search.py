@@ -50,6 +50,8 @@ def check(number):
 
 
 def main(first, count):
+    # The programs are small, and several searches can then run side by side.
+    bn.set_num_threads(1)
     failures = 0
     for number in range(first, first + count):
         try:

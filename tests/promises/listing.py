@@ -12,12 +12,18 @@ import tomllib
 from pathlib import Path
 
 import burnish as bn
-from burnish import _cli, _jit
+from burnish import _cli, _jit, _profile, _timing
 
 ROOT = Path(__file__).parents[2]
 PINNED = Path(__file__).with_name("public.txt")
 # Functions give these, though no public name does.
-RETURNED = {"jit(...)": _jit.Jitted}
+RETURNED = {
+    "jit(...)": _jit.Jitted,
+    "benchmark(...)": _timing.Timing,
+    "profile()": _profile.Profile,
+    "profile().kernels[i]": _profile.Kernel,
+    "Tensor.at[i]": type(bn.zeros(1).at[0]),
+}
 BOOKKEEPING = {
     *("__module__", "__doc__", "__dict__", "__weakref__", "__slots__", "__annotations__"),
     *("__init__", "__new__", "__orig_bases__", "__parameters__", "__abstractmethods__"),

@@ -183,7 +183,9 @@ class Checkpoint:
         yield from _compared(state["layers"], self._layers(), "layer ")
         if (kind := type(run.optimizer).__name__) != state["optimizer_type"]:
             yield f"the optimizer is {state['optimizer_type']} there and {kind} here"
-        for name in state["sums"]["gradients"].keys() - run.optimizer._params.keys():
+        # One that only the saved model has is named above.
+        known = run.optimizer._params.keys() | (state["model"].keys() - tensors.keys())
+        for name in sorted(state["sums"]["gradients"].keys() - known):
             yield f"{name!r} has a gradient there, and is not trained here"
         if state["gathered"] >= self._step.settings.accumulate:
             yield f"{state['gathered']} batches await an update there, and accumulate is too small"
