@@ -363,6 +363,20 @@ def test_weights_can_be_replaced_after_compiling(exported):
     close(program(x), x @ weight.T + bias)
 
 
+def test_filters_are_rearranged_once_and_keep_their_values(exported, tmp_path):
+    program, x = exported(nn.Conv2d(3, 4, 2, bias=False), floats(1, 3, 2, 2)), floats(5, 3, 2, 2)
+    for _ in range(2):
+        weight = floats(4, 3, 2, 2)
+        program.load_state_dict({"weight": weight})
+        close(program(x)[..., 0, 0], np.einsum("nchw,ochw->no", x, weight))
+        with bn.profile() as report:
+            program(x)
+        [reader] = [kernel for kernel in report.kernels if "(4, 3, 2, 2)" in kernel.operands]
+        assert reader.name == "conv" and "(4, 3, 2, 2) channels-last" in reader.operands
+        program.save(tmp_path / "again.burnish")
+        close(bn.load_program(tmp_path / "again.burnish").state_dict()["weight"], weight, 0)
+
+
 def test_results_outlive_later_calls_and_inputs_are_left_alone(exported):
     total = bn.zeros(3)
 

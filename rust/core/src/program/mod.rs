@@ -12,7 +12,7 @@ mod schema;
 
 use std::sync::Arc;
 
-use burnish_ir::{Device, Error, Result, Tuple, bail, error};
+use burnish_ir::{Device, Error, Layout, Result, Tuple, bail, error};
 use parking_lot::Mutex;
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -33,6 +33,8 @@ pub struct Program {
     /// In the order of their handles' ids.
     tensors: Vec<(String, Tensor)>,
     places: FxHashMap<String, usize>,
+    /// The places of the convolutions' weights on the CPU that no call writes.
+    filters: Vec<usize>,
     device: Device,
     /// By batch size, with the latest in use last.
     compiled: Mutex<Vec<(usize, Arc<Compiled>)>>,
@@ -46,14 +48,16 @@ impl Program {
         device: Device,
     ) -> Result<Program> {
         scope::untraced(|| {
-            let places =
+            let places: FxHashMap<_, _> =
                 tensors.iter().zip(0..).map(|((name, _), at)| (name.clone(), at)).collect();
             let handle = |(name, value): (String, Value)| {
                 Ok((name, Tensor::new(value.to_device(home(device, value.dtype)?)?)))
             };
             let tensors = tensors.into_iter().map(handle).collect::<Result<_>>()?;
-            let program =
-                Program { description, tensors, places, device, compiled: Mutex::default() };
+            let filters = description.filters().filter(|_| device == Device::CPU);
+            let filters = filters.filter_map(|name| places.get(name).copied()).collect();
+            let compiled = Mutex::default();
+            let program = Program { description, tensors, places, filters, device, compiled };
             program.check().map_err(|error| error!(Format, "{}", error.reason()))?;
             Ok(program)
         })
@@ -265,6 +269,26 @@ impl Program {
         Ok(new)
     }
 
+    /// Stores the filters channels-last, as a convolution reads them. Gathering them in each call
+    /// would take as long as the arithmetic of a small batch.
+    fn arrange_filters(&self) -> Result<()> {
+        let mut replaced = Vec::new();
+        eager::run_long(0, || {
+            for &at in &self.filters {
+                let mut guard = self.tensors[at].1.lock();
+                let value = guard.as_ref().ok_or_else(tensor::freed)?;
+                // The graph that names it may be one that no batch size runs, and so unchecked.
+                if value.rank() > 2
+                    && let Some(arranged) =
+                        eager::fit(value, &Layout::channels_last(value.shape()))?
+                {
+                    replaced.push(guard.replace(arranged));
+                }
+            }
+            Ok(())
+        })
+    }
+
     /// Runs it, on inputs from any device. An error leaves its state as it was.
     pub fn run(&self, inputs: &[Value]) -> Result<Vec<Value>> {
         let batch = self.batch_of(inputs)?;
@@ -282,6 +306,7 @@ impl Program {
             return self.apply(batch, &moved).map_err(|error| unsuited(batch, error));
         }
         scope::untraced(|| {
+            self.arrange_filters()?;
             let args: Vec<Tensor> = moved.into_iter().map(Tensor::new).collect();
             match self.compiled(batch)?.call(&args)? {
                 Outcome::Done(results) => Ok(results),

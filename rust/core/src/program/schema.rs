@@ -7,6 +7,7 @@ use burnish_ir::{
     Scheme, UnaryOp, bail, error,
 };
 use burnish_linalg::Kind;
+use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 
 use crate::value::check_shape;
@@ -19,6 +20,20 @@ pub(super) struct Description {
     pub writes: Vec<String>,
     pub graph: Graph,
     pub single: Single,
+}
+
+impl Description {
+    /// The names of the tensors that are convolutions' weights, and that no call writes.
+    pub fn filters(&self) -> impl Iterator<Item = &str> {
+        let (nodes, written) = (&self.graph.nodes, FxHashSet::from_iter(&self.writes));
+        let is_conv = |node: &&Node| matches!(node.op, Op::Conv { kind: ConvKind::Forward, .. });
+        nodes.iter().filter(is_conv).filter_map(move |conv| {
+            match &nodes.get(*conv.inputs.get(1)?)?.op {
+                Op::Tensor { name } if !written.contains(name) => Some(name.as_str()),
+                _ => None,
+            }
+        })
+    }
 }
 
 /// An input or an output.
