@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import sys
 from pathlib import Path
 
 import gguf
@@ -209,8 +210,6 @@ def test_gradients_pass_through_and_leave_out_the_weights():
         assert_close(grad, expected[name].numpy(), FLOAT32, 256)
 
 
-# While it is traced, Python 3.11 keeps a reference to the object whose method it calls.
-@pytest.mark.no_cover
 def test_binding_a_parameter_makes_a_layer_float_again():
     layer = bn.quantize(nn.Linear(32, 2), "q8_0")
     weight = dequantized(layer.weight_q8_0, "q8_0")
@@ -218,8 +217,14 @@ def test_binding_a_parameter_makes_a_layer_float_again():
         layer.weight = layer.weight * 2
     with pytest.raises(bn.BurnishError):
         layer.weight[0] = 0
-    with pytest.raises(bn.BurnishError):
-        layer.weight.assign(0)
+    # While it is traced, as for coverage, Python 3.11 holds on to the object whose method it calls.
+    tracer = sys.gettrace()
+    sys.settrace(None)
+    try:
+        with pytest.raises(bn.BurnishError):
+            layer.weight.assign(0)
+    finally:
+        sys.settrace(tracer)
     layer.weight = nn.Parameter(layer.weight)
     assert type(copy.deepcopy(layer)) is nn.Linear and not layer.buffers()
     assert_equal(layer.parameters()["weight"], weight)
