@@ -1,8 +1,10 @@
 """Time `fit` on several single-threaded ranks against one, beside PyTorch's DDP on Gloo.
 
 Every rank has the workload's batch, and all train on the same data from the same weights. The link
-is timed too, and the cost model of docs/distributed.md predicts each step from that. The exit
-status is 1 if the two libraries learn different weights, or with `--strict` if a target is missed.
+is timed too, and the cost model of docs/distributed.md predicts each step from that. The ceiling is
+the speed-up of ranks that exchange no gradients, and only wait for one another after each step. The
+exit status is 1 if the two libraries learn different weights, or with `--strict` if a target is
+missed.
 """
 
 import argparse
@@ -72,7 +74,25 @@ def by_burnish(name: str, epochs: int, scale: float) -> dict[str, Any]:
         callbacks=[lambda run, logs: ends.append(time.perf_counter())],
         verbose=False,
     )
-    return outcome(ends, steps, start, [p.numpy() for p in model.parameters().values()])
+    trained = [p.numpy() for p in model.parameters().values()]
+    return outcome(ends, steps, start, trained) | {"apart": apart(work, epochs, steps)}
+
+
+def apart(work: Step, epochs: int, steps: int) -> list[float]:
+    """Return the seconds of a step in each epoch, when each rank trains a model of its own."""
+    device = bn.default_device()
+    train, batch, ends = ours.step(work, device), ours.inputs(work, device), []
+
+    @bn.jit
+    def step(x: bn.Tensor, y: bn.Tensor) -> None:
+        train(x, y)
+        bn.distributed.barrier()
+
+    for _ in range(epochs + 1):
+        for _ in range(steps):
+            step(*batch)
+        ends.append(time.perf_counter())
+    return [(b - a) / steps for a, b in itertools.pairwise(ends)]
 
 
 def by_pytorch(name: str, epochs: int, scale: float) -> dict[str, Any]:
@@ -193,17 +213,18 @@ def report(rounds: dict[tuple[str, int], list[Any]], ranks: int) -> bool:
         f"{ranks} ranks",
         "Predicted",
         "Speed-up",
+        "Ceiling",
     )
     print(f"\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+
+    def medians(library: str, name: str, key: str) -> list[float]:
+        sides = (rounds[library, count] for count in (1, ranks))
+        return [statistics.median(s for each in side for s in each[name][key]) for side in sides]
+
     is_met = True
     for library in dict.fromkeys(library for library, _ in rounds):
         for name, first in rounds[library, 1][0].items():
-            alone, together = (
-                statistics.median(
-                    s for each in rounds[library, count] for s in each[name]["seconds"]
-                )
-                for count in (1, ranks)
-            )
+            alone, together = medians(library, name, "seconds")
             speed_up, is_ours = ranks * alone / together, library == "burnish"
             misses = (is_ours, name, ranks) == (True, "cnn", 2) and speed_up < TARGET
             is_met &= not misses
@@ -215,6 +236,7 @@ def report(rounds: dict[tuple[str, int], list[Any]], ranks: int) -> bool:
                 *(f"{seconds * 1e3:.3g} ms" for seconds in (alone, together)),
                 f"{expected * 1e3:.3g} ms" * is_ours,
                 f"{speed_up:.2f}" + f", below {TARGET}" * misses,
+                f"{ranks * np.divide(*medians(library, name, 'apart')):.2f}" if is_ours else "",
             ]
             print(f"| {' | '.join(cells)} |")
     print(f"\nL = {link['latency'] * 1e6:.3g} µs, B = {link['bandwidth'] / 1e9:.3g} GB/s")
