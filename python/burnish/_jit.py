@@ -4,7 +4,6 @@ import functools
 import itertools
 import os
 import sys
-import threading
 import warnings
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, ParamSpec, TypeVar, overload
@@ -12,6 +11,7 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 from burnish import _core
 from burnish._core import Tensor
 from burnish._errors import TraceError
+from burnish._locks import lock
 from burnish._trace import Call, Trace
 
 _P = ParamSpec("_P")
@@ -39,7 +39,6 @@ class Jitted(Generic[_P, _R]):
         self._function = function
         # Replaced whole and never changed, so calls read it without the lock.
         self._traces: dict[Hashable, list[Trace]] = {}
-        self._lock = threading.Lock()
         self._misses = 0
         self._last_miss: dict[str, tuple[Hashable, str]] = {}
 
@@ -110,7 +109,7 @@ class Jitted(Generic[_P, _R]):
         new = Trace(call.signature)
         program = new.record(self._function, call)
         new.last_used = next(_clock)
-        with self._lock:
+        with lock("traces"):
             usable = [t for group in ([new], *self._traces.values()) for t in group if t.kept]
             traces: dict[Hashable, list[Trace]] = {}
             total = 0

@@ -1,5 +1,6 @@
 """Noticing which modules, optimizers and generators a trace uses, so that `jit` can guard them."""
 
+import os
 import threading
 import weakref
 from collections.abc import Hashable, Iterator
@@ -9,6 +10,7 @@ from typing import Any
 from burnish import _core, _tree
 from burnish._errors import TraceError
 from burnish._fingerprint import fingerprint
+from burnish._locks import lock
 
 
 class Watched:
@@ -81,7 +83,15 @@ class Guard:
 
 # By thread, for each that is recording: its guards, by the id of their object.
 _guards: dict[int, dict[int, Guard]] = {}
-_lock = threading.Lock()
+
+
+def _forget_other_threads() -> None:
+    for thread in _guards.keys() - {threading.get_ident()}:
+        del _guards[thread]
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_other_threads)
 
 
 def _note(watched: Watched) -> None:
@@ -106,12 +116,12 @@ def recording() -> Iterator[dict[int, Guard]]:
     """
     thread = threading.get_ident()
     try:
-        with _lock:
+        with lock("guards"):
             _guards[thread] = {}
             Watched.__getattribute__ = _noting_getattribute  # type: ignore[method-assign,assignment]
         yield _guards[thread]
     finally:
-        with _lock:
+        with lock("guards"):
             _guards.pop(thread, None)
             if not _guards and "__getattribute__" in vars(Watched):
                 del Watched.__getattribute__

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from burnish import _core
@@ -58,12 +57,16 @@ class _Groups:
             differs &= ~(_core.isnan(keys[1:]) & _core.isnan(keys[:-1]))
         first = _core.ones(min(self.size, 1), _core.bool, device=x.device)
         self.is_start = _core.concat([first, differs.any(1)])
+        self._starts: Tensor | None = None
 
-    @cached_property
+    # On Python 3.11, `cached_property` holds one lock for all threads, which `fork` would inherit.
+    @property
     def starts(self) -> Tensor:
-        return _core.nonzero(self.is_start)[0]
+        if self._starts is None:
+            self._starts = _core.nonzero(self.is_start)[0]
+        return self._starts
 
-    @cached_property
+    @property
     def indices(self) -> Tensor:
         return self.order[self.starts]
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -14,6 +13,7 @@ from burnish import _core
 from burnish._core import Tensor
 from burnish._errors import ArgumentError
 from burnish._jit import jit
+from burnish._locks import lock
 from burnish.models._cache import Cache
 from burnish.train._common import in_mode
 
@@ -23,8 +23,8 @@ CHUNKS = (1, 16, 32, 64, 96, 128, 192, 256)
 # A large batch reads shorter chunks, to bound the activations.
 MAX_CHUNK_TOKENS = 2048
 
-# Held while a model's modes are changed, and while they are checked against a trace.
-_modes = threading.RLock()
+# The lock that is held while a model's modes are changed, or checked against a trace.
+_MODES = "a decoder's modes"
 
 
 @jit
@@ -35,7 +35,7 @@ def advance(
 
     The cache is passed, so a trace holds none, and serves any number of sequences at once.
     """
-    with _modes:
+    with lock(_MODES):
         training = any(module.training for module in model.modules())
         with in_mode(model, training=False) if training else nullcontext():
             features = model.features(tokens, Cache(stores, starts, capacity))
@@ -87,7 +87,7 @@ class Decoder:
             _core.asarray(x, _core.int64, device=self._device) for x in (tokens, starts, lasts)
         ]
         if length not in self._programs:
-            with _modes:
+            with lock(_MODES):
                 bound = advance._bind(self._model, self._capacity, self._stores, *inputs)
             self._programs[length] = bound
         logits = self._programs[length](self._stores + inputs)

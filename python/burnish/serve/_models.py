@@ -1,7 +1,5 @@
 """A function, a module and a program, behind one way of calling them."""
 
-import os
-import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
@@ -14,6 +12,7 @@ from burnish._devices import use_device
 from burnish._errors import DTypeError, ShapeError
 from burnish._export.program import Program
 from burnish._jit import Jitted, jit
+from burnish._locks import lock
 from burnish.nn._module import Module
 from burnish.train._common import in_mode
 
@@ -26,22 +25,6 @@ class Outputs(NamedTuple):
 
     leaves: list[Tensor]
     structure: _tree.Structure
-
-
-class _Locks:
-    """What the batchers of one process take turns at."""
-
-    def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
-        self.modes = threading.RLock()
-        self.gpu = threading.RLock()
-
-
-_locks = _Locks()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_locks.reset)
 
 
 class Model:
@@ -97,7 +80,7 @@ class Model:
 class _Compiled(Model):
     def _turn(self) -> AbstractContextManager[object]:
         # A GPU gives a bad index's error to whichever thread reads next.
-        return nullcontext() if self.device.kind == "cpu" else _locks.gpu
+        return nullcontext() if self.device.kind == "cpu" else lock("a batcher's GPU")
 
 
 class ModuleModel(_Compiled):
@@ -106,7 +89,7 @@ class ModuleModel(_Compiled):
     def __init__(self, module: Module) -> None:
         def forward(*args: Tensor, **kwargs: Tensor) -> Any:
             # This runs only while tracing, so a replay leaves the modes alone.
-            with _locks.modes:
+            with lock("a batcher's modes"):
                 if any(each.training for each in module.modules()):
                     with in_mode(module, training=False):
                         return module(*args, **kwargs)
