@@ -26,6 +26,12 @@ REFUSED = {
     "a rate beyond floats": (bn.ArgumentError, "lr", lambda: optim.cosine(HUGE, 2)),
     "too many layers": (bn.ArgumentError, "65536", lambda: nn.GRU(1, 1, 2**16 + 1)),
     "an array as a number": (bn.ShapeError, "fftfreq", lambda: bn.fft.fftfreq(2, d=X)),
+    "an array as a choice": (
+        bn.ArgumentError,
+        "reduction",
+        lambda: nn.functional.nll_loss(X, [0, 1], reduction=X),
+    ),
+    "an array as a filler": (TypeError, "value", lambda: nn.functional.pad(X, (1, 1), value=X)),
     "a path without bytes": (bn.FileError, "file name", lambda: bn.load("\ud800")),
     "a log without bytes": (bn.FileError, "file name", lambda: bn.train.CSVLog("\ud800")),
     "NaN in integers": (bn.DTypeError, "nan", lambda: bn.pad([1], 1, constant_values=math.nan)),

@@ -190,6 +190,7 @@ def nll_loss(
     >>> nn.functional.nll_loss([[-1.0, -2.0], [-3.0, -4.0]], [1, 0]).item()
     2.5
     """
+    check_choice("reduction", reduction, REDUCTIONS)
     ignore_index = _arguments.integer("nll_loss", "ignore_index", ignore_index)
     x, labels = tensors(input, target)
     _, (weights,) = operands(x, weight)

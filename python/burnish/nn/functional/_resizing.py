@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -54,6 +55,8 @@ def pad(
     if len(amounts) % 2 or len(amounts) > 2 * x.ndim:
         reason = f"expected two amounts for each of at most {x.ndim} axes, got {tuple(amounts)}"
         raise ArgumentError("", reason, {"pad": tuple(amounts), "shape": x.shape})
+    if not isinstance(value, numbers.Number | None):
+        raise TypeError(f"pad: value must be a number, got {type(value).__name__}")
     if value and mode != "constant":
         reason = f"only mode 'constant' takes a value, got {value} with {mode!r}"
         raise ArgumentError("", reason, {"mode": mode, "value": value})
