@@ -89,7 +89,7 @@ pub fn to_numpy(py: Python<'_>, dtype: DType) -> Outcome<Bound<'_, PyAny>> {
     match attempt(py, py.import("ml_dtypes"))? {
         Some(module) => Ok(numpy(py)?.call_method1("dtype", (module.getattr(dtype.name())?,))?),
         None => {
-            let reason = "NumPy has no bfloat16: install the package ml_dtypes, or \
+            let reason = "NumPy has no bfloat16: run pip install ml_dtypes, or \
                 convert with astype(bn.float32)";
             let error =
                 py.import("burnish._errors")?.getattr("MissingExtra")?.call1(("numpy", reason))?;
