@@ -161,3 +161,10 @@ print(*sorted({name.split(".")[0] for name in set(sys.modules) - before} - sys.s
 """
     result = python("-c", script)
     assert result.stdout.split() == ["burnish", "numpy"], result.stderr
+
+
+@pytest.mark.parametrize("name", ["data", "distributed", "fft", "models", "serve", "train"])
+def test_a_subpackage_is_imported_at_its_first_use(name):
+    loaded = f"'burnish.{name}' in sys.modules"
+    result = python("-c", f"import sys, burnish; print({loaded}, burnish.{name}.__name__)")
+    assert result.stdout.split() == ["False", f"burnish.{name}"], result.stderr

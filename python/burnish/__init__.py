@@ -6,7 +6,7 @@ from burnish import _runtime  # noqa: F401
 # isort: split
 import typing as _typing
 
-from burnish import data, fft, linalg, nn, optim, random, train, tree
+from burnish import linalg, nn, optim, random, tree
 from burnish._array import methods as _methods  # noqa: F401
 from burnish._array.bits import bitcast, bitwise_count
 from burnish._array.creation import linspace, meshgrid
@@ -268,15 +268,15 @@ from burnish._transforms.gradients import grad, value_and_grad, vjp
 from burnish._transforms.jacobians import hessian, jacfwd, jacrev, jvp
 
 if _typing.TYPE_CHECKING:
-    from burnish import distributed, models, serve
+    from burnish import data, distributed, fft, models, serve, train
     from burnish._export import Program, export, load_program
     from burnish._quantize import quantize
 else:
-    # Few programs need these, so they are imported at first use.
+    # These are imported at first use, which keeps `import burnish` quick.
     def __getattr__(name):
         import importlib
 
-        if name in ("distributed", "models", "serve"):
+        if name in ("data", "distributed", "fft", "models", "serve", "train"):
             return importlib.import_module(f"burnish.{name}")
         if name in ("Program", "export", "load_program"):
             return getattr(importlib.import_module("burnish._export"), name)

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
 from burnish import _core
 from burnish._core import Tensor
@@ -14,7 +13,7 @@ from burnish._jit import jit
 from burnish._transforms.gradients import grad, value_and_grad
 from burnish.optim import SGD
 
-_Array = npt.NDArray[Any]
+_Array = np.ndarray[Any, Any]
 # Each check yields what it computed, the device's answer, and NumPy's.
 _Results = Iterator[tuple[str, Tensor, Any]]
 

@@ -19,7 +19,6 @@ from burnish._core import Tensor
 from burnish._errors import BurnishError, TraceError
 from burnish._jit import Jitted
 from burnish._watch import Watched
-from burnish.data import _frames
 from burnish.nn._parameter import Parameter
 
 if TYPE_CHECKING:
@@ -88,6 +87,8 @@ def _observe(model: Module, example: object) -> dict[int, list[str]]:
 
 def _as_input(leaf: object, like: Tensor | None) -> object:
     """Put host data on the model's device, with its floats in the model's dtype."""
+    from burnish.data import _frames
+
     if _frames.is_frame(leaf) or _frames.is_series(leaf):
         leaf = _frames.to_array("summary", "the example", leaf)
     if not isinstance(leaf, np.ndarray):

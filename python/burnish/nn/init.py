@@ -10,7 +10,6 @@ import functools
 import math
 import sys
 from collections.abc import Callable
-from statistics import NormalDist
 from typing import Any, Literal, TypeVar
 
 from burnish import _arguments, _core, linalg, random
@@ -204,9 +203,10 @@ def trunc_normal_(
     # Evenly drawn values of erf, mapped back. At -1 and 1 that would give infinities.
     dtype = _drawn_as(tensor)
     edge = 1 - 2.0 ** (-24 if dtype == _core.float32 else -53)
-    low, high = (max(-edge, min(2 * NormalDist(mean, std).cdf(x) - 1, edge)) for x in (a, b))
+    width = std * math.sqrt(2)
+    low, high = (max(-edge, min(math.erf((x - mean) / width), edge)) for x in (a, b))
     levels = uniform_(_core.zeros_like(tensor, dtype), low, high, generator)
-    return _assigned(tensor, _core.clip(_core.erfinv(levels) * (std * math.sqrt(2)) + mean, a, b))
+    return _assigned(tensor, _core.clip(_core.erfinv(levels) * width + mean, a, b))
 
 
 def _xavier_std(op: str, tensor: Tensor, gain: float) -> float:
