@@ -20,6 +20,9 @@ pub struct Abilities {
     /// Whether it may load in a turn after a loop's last. Lavapipe runs that turn with every thread
     /// masked, and ignores the mask where all threads have one address.
     pub overruns_loops: bool,
+    /// Whether a conversion may take its operand for signed, or unsigned, because another use of
+    /// the same bits does. CubeCL's SPIR-V has one value for both, and keeps the latest type.
+    pub mixes_signs: bool,
     /// For each of `Narrow::ALL`.
     tensor_cores: [Option<TensorCore>; 3],
     /// Whether a group may have 48 KB of shared memory. Every device gives it 32.
@@ -70,6 +73,7 @@ impl Abilities {
         Abilities {
             exact_floats: kind == DeviceKind::Cuda,
             overruns_loops: software,
+            mixes_signs: kind == DeviceKind::Vulkan,
             tensor_cores: Narrow::ALL.map(tensor_core),
             is_roomy,
             max_buffers: (hardware.max_bindings as usize)

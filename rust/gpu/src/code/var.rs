@@ -74,7 +74,20 @@ impl Var {
             _ if dtype == self.dtype => self,
             _ if self.dtype == DType::Bool => select(self, 1.of(dtype), 0),
             Instruction::Constant(value) => constant(Scalar::new(value.number(), dtype)),
-            _ => emit(Instruction::Convert(self.id), dtype),
+            _ => emit(Instruction::Convert(self.with_own_sign(dtype).id), dtype),
+        }
+    }
+
+    /// A copy that has no other use, if a conversion to `dtype` could mistake this one's sign.
+    fn with_own_sign(self, dtype: DType) -> Var {
+        let has_twin = !self.dtype.is_float() && self.dtype.size() >= 4;
+        let reads_sign = dtype.is_float() || dtype.size() > self.dtype.size();
+        let zero = with(|draft| draft.hidden_zero.filter(|_| draft.abilities.mixes_signs));
+        match zero {
+            Some(zero) if has_twin && reads_sign => {
+                self | emit(Instruction::Convert(zero.id), self.dtype)
+            }
+            _ => self,
         }
     }
 
