@@ -58,6 +58,7 @@ class _Groups:
         first = _core.ones(min(self.size, 1), _core.bool, device=x.device)
         self.is_start = _core.concat([first, differs.any(1)])
         self._starts: Tensor | None = None
+        self._indices: Tensor | None = None
 
     # On Python 3.11, `cached_property` holds one lock for all threads, which `fork` would inherit.
     @property
@@ -68,7 +69,9 @@ class _Groups:
 
     @property
     def indices(self) -> Tensor:
-        return self.order[self.starts]
+        if self._indices is None:
+            self._indices = self.order[self.starts]
+        return self._indices
 
     def values(self) -> Tensor:
         return self.x[self.indices]
