@@ -52,10 +52,14 @@ def data_of(name: str, scale: float, ranks: int) -> tuple[Step, list[Any], int]:
     return work, replace(work, batch=steps * ranks * work.batch).arrays(), steps
 
 
+def per_step(ends: list[float], steps: int) -> list[float]:
+    """Return the seconds of a step in each epoch but the first, which compiles."""
+    return [(b - a) / steps for a, b in itertools.pairwise(ends)]
+
+
 def outcome(ends: list[float], steps: int, start: list[Any], end: list[Any]) -> dict[str, Any]:
-    """The first epoch, which compiles, is not timed."""
     moved = np.sqrt(sum(np.square(b - a).sum() for a, b in zip(start, end, strict=True)))
-    seconds = [(b - a) / steps for a, b in itertools.pairwise(ends)]
+    seconds = per_step(ends, steps)
     return {"seconds": seconds, "moved": float(moved), "bytes": sum(x.nbytes for x in start)}
 
 
@@ -92,7 +96,7 @@ def apart(work: Step, epochs: int, steps: int) -> list[float]:
         for _ in range(steps):
             step(*batch)
         ends.append(time.perf_counter())
-    return [(b - a) / steps for a, b in itertools.pairwise(ends)]
+    return per_step(ends, steps)
 
 
 def by_pytorch(name: str, epochs: int, scale: float) -> dict[str, Any]:
