@@ -262,7 +262,8 @@ from burnish._smoke import smoke_test
 from burnish._summary import summary
 from burnish._timing import benchmark
 from burnish._transforms.batching import vmap
-from burnish._transforms.control import checkpoint, cond, scan, while_loop
+from burnish._transforms.checkpoint import checkpoint
+from burnish._transforms.control import cond, scan, while_loop
 from burnish._transforms.custom import custom_vjp
 from burnish._transforms.gradients import grad, value_and_grad, vjp
 from burnish._transforms.jacobians import hessian, jacfwd, jacrev, jvp

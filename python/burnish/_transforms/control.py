@@ -1,6 +1,5 @@
-"""`scan`, `cond`, `while_loop` and `checkpoint`, each of which traces its function."""
+"""`scan`, `cond` and `while_loop`, each of which traces its function."""
 
-import functools
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -8,7 +7,7 @@ from typing import Any, TypeVar
 from burnish import _arguments, _core, _tree
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, TraceError
-from burnish._transforms.leaves import NUMBERS, Template, check_callable, own_copies, split
+from burnish._transforms.leaves import NUMBERS, check_callable, own_copies
 
 _R = TypeVar("_R")
 
@@ -17,7 +16,7 @@ _MAX_NESTING = 32
 _nesting = threading.local()
 
 
-def _nested(op: str, trace: Callable[[], _R]) -> _R:
+def nested(op: str, trace: Callable[[], _R]) -> _R:
     depth = getattr(_nesting, "depth", 0)
     if depth == _MAX_NESTING:
         raise TraceError(
@@ -76,7 +75,7 @@ class _Agreement:
     def settle(self, attempt: Callable[[], _R]) -> _R:
         while True:
             try:
-                return _nested(self._op, attempt)
+                return nested(self._op, attempt)
             except _Retrace:
                 self._first = None
 
@@ -160,30 +159,3 @@ def while_loop(
 
     last = carry.settle(lambda: _core.while_loop(test, step, carry.flatten(init_val)))
     return carry.unflatten(last)
-
-
-def checkpoint(f: Callable[..., _R]) -> Callable[..., _R]:
-    """Make a function that keeps only its inputs for a gradient, and computes the rest again.
-
-    The second run draws the same random numbers, and does not repeat assignments. `f` is traced,
-    so it cannot branch on its tensors' values. It may be a module.
-
-    >>> bn.grad(bn.checkpoint(lambda x: bn.sin(bn.sin(x))))(0.0).item()
-    1.0
-    """
-    check_callable("checkpoint", f)
-
-    @functools.wraps(f, updated=())
-    def checkpointed(*args: Any, **kwargs: Any) -> Any:
-        template = Template(None)
-
-        def flat(_: list[Tensor]) -> list[Any]:
-            nonlocal template
-            own_args, own_kwargs = own_copies((args, kwargs))
-            tensors, template = split(f(*own_args, **own_kwargs))
-            return tensors
-
-        results = _nested("checkpoint", lambda: _core.checkpoint(flat))
-        return template.fill(results)
-
-    return checkpointed

@@ -1,0 +1,39 @@
+"""`checkpoint`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from burnish import _core
+from burnish._core import Tensor
+from burnish._transforms.control import nested
+from burnish._transforms.leaves import Template, check_callable, own_copies, split
+
+_R = TypeVar("_R")
+
+
+def checkpoint(f: Callable[..., _R]) -> Callable[..., _R]:
+    """Make a function that keeps only its inputs for a gradient, and computes the rest again.
+
+    The second run draws the same random numbers, and does not repeat assignments. `f` is traced,
+    so it cannot branch on its tensors' values. It may be a module.
+
+    >>> bn.grad(bn.checkpoint(lambda x: bn.sin(bn.sin(x))))(0.0).item()
+    1.0
+    """
+    check_callable("checkpoint", f)
+
+    @functools.wraps(f, updated=())
+    def checkpointed(*args: Any, **kwargs: Any) -> Any:
+        template = Template(None)
+
+        def flat(_: list[Tensor]) -> list[Any]:
+            nonlocal template
+            own_args, own_kwargs = own_copies((args, kwargs))
+            tensors, template = split(f(*own_args, **own_kwargs))
+            return tensors
+
+        results = nested("checkpoint", lambda: _core.checkpoint(flat))
+        return template.fill(results)
+
+    return checkpointed
