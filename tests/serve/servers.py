@@ -17,7 +17,7 @@ from burnish.serve import _app, _server
 from .common import PATIENCE
 
 INFER = "/v2/models/model/infer"
-LIMITS = _app.Limits(8, 0, 64, 100, 2**16)
+LIMITS = _app.Limits(8, 0, 64, 100, 2**16, 256)
 
 
 class Reply(NamedTuple):
@@ -104,7 +104,7 @@ def serving(program, token=None, **limits):
     server = _server._Server(service)
     with _server._listen("127.0.0.1", 0) as listener:
         client = Client(listener.getsockname()[1])
-        client.service = service
+        client.service, client.server_state = service, server.server_state
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:

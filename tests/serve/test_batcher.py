@@ -89,14 +89,14 @@ def test_a_module_is_compiled_for_a_few_sizes_only():
             traced.append(len(x))
             return 2 * x
 
-    with Batcher(Double(), 12, FOR_EVER) as batcher:
+    with Batcher(Double(), 12, FOR_EVER, independent_rows=True) as batcher:
         for count in range(1, 13):
             # The scheduler's lock keeps its thread away until all of these are waiting.
             with batcher._scheduler._changed:
                 batcher._scheduler.hurry()
                 futures = [batcher.submit(i) for i in range(count)]
             assert [y.item() for y in results(futures)] == list(range(0, 2 * count, 2))
-    assert traced == [1, 2, 4, 8, 12]
+    assert set(traced) == {1, 2, 4, 8, 12}
 
 
 def test_shapes_and_dtypes_are_batched_apart():
@@ -131,7 +131,7 @@ def test_several_inputs_and_structured_outputs():
     def model(a, b, *, scale):
         return Output(a - b, {"scaled": (np.asarray(a * scale),)})
 
-    with Batcher(model, 4, FOR_EVER) as batcher:
+    with Batcher(model, 4, FOR_EVER, independent_rows=True) as batcher:
         got = results([batcher.submit(i, scale=10, b=2 * i) for i in range(4)])
     expected = [Output(-i, {"scaled": (10 * i,)}) for i in range(4)]
     assert [bn.tree.map(lambda y: y.item(), each) for each in got] == expected
@@ -247,7 +247,7 @@ def test_the_models_own_exception_reaches_its_caller_unchanged(kind):
             raise error
         return -x
 
-    with Batcher(model, 4, FOR_EVER) as batcher:
+    with Batcher(model, 4, FOR_EVER, independent_rows=True) as batcher:
         futures = [batcher.submit(i) for i in range(8)]
         assert futures.pop(2).exception(PATIENCE) is error
         assert [y.item() for y in results(futures)] == [0, -1, -3, -4, -5, -6, -7]

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
@@ -23,8 +23,10 @@ ORACLE = mlp()[1]
 
 
 @contextmanager
-def launched(file, *flags, **variables):
+def launched(file, *flags, max_files=None, **variables):
     command = [sys.executable, "-m", "burnish", "serve", file, "--port", "0", *map(str, flags)]
+    if max_files:
+        command = ["sh", "-c", f'ulimit -n {max_files} && exec "$@"', "sh", *command]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, env=os.environ | variables, **pipes) as process:
         watchdog = threading.Timer(PATIENCE, process.kill)
@@ -75,6 +77,24 @@ def test_a_signal_right_after_the_address_ends_it_cleanly(mlp_file, number):
         process.send_signal(number)
         assert process.communicate(timeout=PATIENCE) == ("", "")
     assert process.returncode == 0
+
+
+@pytest.mark.skipif(os.name != "posix", reason="it limits the open files")
+def test_more_clients_than_files_and_bad_requests_leave_it_serving_with_a_short_log(mlp_file):
+    with launched(mlp_file, max_files=80) as (process, server), ExitStack() as stack:
+        address = "127.0.0.1", server.port
+        for _ in range(30):
+            with socket.create_connection(address, PATIENCE) as client:
+                client.sendall(b"no request\r\n\r\n")
+                assert client.recv(12) == b"HTTP/1.1 400"
+        for _ in range(85):
+            stack.enter_context(socket.create_connection(address, PATIENCE))
+        x = rows(1)
+        assert_close(server.post(message(x)).json()["outputs"][0]["data"], ORACLE(x[0]))
+        process.terminate()
+        _, log = process.communicate(timeout=PATIENCE)
+    assert log.count("Invalid HTTP request") == 5 and "connections are in use" in log
+    assert len(log.splitlines()) <= 10
 
 
 def test_the_name_is_the_stem_and_the_limits_are_the_flags(mlp_file, tmp_path):

@@ -55,7 +55,7 @@ def test_equal_rows_prove_nothing_about_later_ones_but_are_still_batched():
     model = Recorded(lambda x: x - x.mean(axis=0))
     x = np.concatenate([np.ones((12, 4), np.float32), rows(4)])
     assert_each_as_if_alone(model, np.zeros_like, x)
-    assert model.sizes()[:8] == [4, 1, 4, 1, 4, 4, 4, 4]
+    assert model.sizes()[:9] == [1, 4, 1, 4, 1, 4, 4, 4, 4]
 
 
 def test_rows_of_nan_prove_nothing():
@@ -111,6 +111,67 @@ def test_a_program_that_writes_state_runs_once_for_each_request_in_order(tmp_pat
         got = results([batcher.submit(i) for i in (1, 2, 3, 4, 5)])
     assert [y.item() for y in got] == [1, 12, 123, 1234, 12345]
     assert "writes state" in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["module", "function", "compiled"])
+def test_a_model_that_writes_state_sees_each_example_once_in_order(kind, caplog):
+    class Digits(nn.Module):
+        def forward(self, x):
+            self.total.assign(10 * self.total + x.sum())
+            return x
+
+    module = Digits()
+    module.register_buffer("total", bn.zeros((), bn.int64))
+    model = {"module": module, "function": module.forward, "compiled": bn.jit(module)}[kind]
+    with Batcher(model, 4, FOR_EVER) as batcher:
+        futures = [batcher.submit(i) for i in range(1, 8)]
+    assert [y.item() for y in results(futures)] == list(range(1, 8))
+    assert module.total.item() == 1234567
+    assert [record.message.count("writes state") for record in caplog.records] == [1]
+
+
+def test_a_function_that_draws_gets_the_numbers_of_plain_calls():
+    def noisy(x):
+        return x + bn.random.uniform(x.shape)
+
+    bn.random.seed(0)
+    expected = [noisy(bn.asarray(x[None]))[0] for x in rows(7)]
+    bn.random.seed(0)
+    with Batcher(noisy, 4, FOR_EVER) as batcher:
+        futures = [batcher.submit(x) for x in rows(7)]
+    assert_close(np.stack(results(futures)), np.stack(expected))
+
+
+def test_a_function_that_cannot_be_traced_is_not_merged(caplog):
+    def limited(x):
+        x = np.asarray(x)
+        return x / max(abs(x).max() / 1000, 1)
+
+    # No test of the first rows could show that a later one matters.
+    x = rows(8)
+    x[6, 0] = 5000
+    assert_each_as_if_alone(limited, limited, x)
+    assert [record.message.count("independent_rows=True") for record in caplog.records] == [1]
+
+
+def test_with_independent_rows_it_gets_each_batch_once(caplog):
+    model = Recorded(lambda x: -np.asarray(x))
+    with Batcher(model, 4, FOR_EVER, independent_rows=True) as batcher:
+        futures = [batcher.submit(x) for x in rows(8)]
+    assert_close(np.stack(results(futures)), -rows(8))
+    assert (model.sizes(), caplog.records) == ([4, 4], [])
+
+
+def test_what_a_function_makes_at_its_first_call_survives_the_trace(caplog):
+    made = {}
+
+    def model(x):
+        if len(x) not in made:
+            made[len(x)] = bn.ones_like(x) * 2
+        return x * made[len(x)]
+
+    assert_each_as_if_alone(model, lambda x: 2 * x, rows(9))
+    assert not caplog.records
 
 
 def test_a_fixed_batch_and_an_input_without_one_are_given_whole(tmp_path):

@@ -1,5 +1,6 @@
 """The routes of the server: who may call them, and the status that each error gets."""
 
+import asyncio
 import hashlib
 import hmac
 import time
@@ -28,7 +29,7 @@ from burnish.serve import _bodies, _runner
 from burnish.serve._metrics import Metrics
 from burnish.serve._models import ProgramModel
 from burnish.serve._protocol import JSON_LENGTH, Inference, Protocol, dumps
-from burnish.serve._refusal import Refusal, quoted
+from burnish.serve._refusal import CLIENT_LEFT, Refusal, quoted
 from burnish.serve._scheduler import Scheduler
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
@@ -43,19 +44,20 @@ class Limits:
     max_queue_size: int
     max_rows: int
     max_body_bytes: int
+    max_connections: int
 
 
 class Service:
     """One program behind the Open Inference Protocol."""
 
     def __init__(self, name: str, program: Program, limits: Limits, token: str | None) -> None:
+        self.limits = limits
         self._protocol = Protocol(name, program, limits.max_rows)
-        self._max_bytes = limits.max_body_bytes
         self._budget = _bodies.Budget(_bodies.BODIES_HELD * limits.max_body_bytes)
         self._token = None if token is None else _digest(token)
         self._metrics = metrics = Metrics()
         model = ProgramModel(program)
-        runner = _runner.Runner(model, limits.max_batch_size, metrics.batch_rows.observe)
+        runner = _runner.Runner(model, limits.max_batch_size, observe=metrics.batch_rows.observe)
         self.scheduler = Scheduler(
             "serve", runner, limits.max_wait_ms, limits.max_queue_size, lambda out: out.leaves
         )
@@ -109,7 +111,7 @@ class Service:
             self._admit(request)
             self.scheduler.check_room()
             with self._budget.account() as charge:
-                response = await self._answer(await self._read(request, charge))
+                response = await self._answer(request, await self._read(request, charge))
             self._metrics.seconds.observe(time.perf_counter() - start)
         except Exception as error:
             response = await _on_error(request, error)
@@ -117,22 +119,34 @@ class Service:
         return response
 
     async def _read(self, request: Request, charge: _bodies.Charge) -> Inference:
-        body = await _bodies.read(request, self._max_bytes, charge)
+        limit = self.limits.max_body_bytes
+        body = await _bodies.read(request, limit, charge)
         inference = self._protocol.decode(body, request.headers.get(JSON_LENGTH))
         size = self._protocol.output_bytes(inference.rows)
-        if inference.rows > 1 and size > self._max_bytes:
+        if inference.rows > 1 and size > limit:
             raise Refusal(
                 f"the outputs for {inference.rows} rows would have {size} bytes, and the limit is "
-                f"{self._max_bytes}; send fewer rows at a time, or raise --max-body-mb",
+                f"{limit}; send fewer rows at a time, or raise --max-body-mb",
                 413,
             )
         charge(size + sum(x.nbytes for x in inference.inputs))
         return inference
 
-    async def _answer(self, inference: Inference) -> Response:
+    async def _answer(self, request: Request, inference: Inference) -> Response:
         names = tuple(range(len(inference.inputs)))
-        answer = self.scheduler.submit(_runner.Request(names, inference.inputs, inference.rows))
-        body, json_length = self._protocol.encode(inference, await answer)
+        work = _runner.Request(names, inference.inputs, inference.rows)
+        answer = self.scheduler.submit(work)
+        waits = asyncio.ensure_future(answer), asyncio.create_task(_bodies.departure(request))
+        try:
+            done, _ = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            # A request that waits leaves the queue, and one that runs in pieces stops at the next.
+            work.is_abandoned = True
+            for each in (answer, *waits):
+                each.cancel()
+        if waits[0] not in done:
+            raise Refusal("the client left before its answer", CLIENT_LEFT)
+        body, json_length = self._protocol.encode(inference, waits[0].result())
         if json_length is None:
             return Response(body, media_type="application/json")
         return Response(body, 200, {JSON_LENGTH: str(json_length)}, "application/octet-stream")

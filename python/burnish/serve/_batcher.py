@@ -20,9 +20,9 @@ class Batcher:
     and dtype, or its oldest has waited `max_wait_ms`. At most `max_queue_size` examples wait.
 
     Batches are padded to a power of two with copies of a row, and one that fails is split until
-    the bad example fails alone. So the model may see an example more than once; if it has side
-    effects, pass `max_batch_size=1`. A model whose rows turn out to affect each other gets its
-    examples one by one, and a warning is logged.
+    the bad example fails alone. A model that writes state, that cannot be traced, or whose rows
+    turn out to affect each other gets its examples one by one, and a warning is logged.
+    `independent_rows=True` vouches for a function or a module, which is then always given batches.
 
     >>> with bn.serve.Batcher(nn.Linear(3, 2), max_batch_size=8) as batcher:
     ...     futures = [batcher.submit(np.full(3, i / 10)) for i in range(20)]
@@ -39,13 +39,14 @@ class Batcher:
         max_wait_ms: float = 50,
         *,
         max_queue_size: int = 1024,
+        independent_rows: bool = False,
     ) -> None:
         op = "Batcher"
         size = _arguments.integer(op, "max_batch_size", max_batch_size, low=1)
         wait = _arguments.real(op, "max_wait_ms", max_wait_ms)
         bound = _arguments.integer(op, "max_queue_size", max_queue_size, low=1)
         self._model = _models.wrap(model)
-        runner = Runner(self._model, size)
+        runner = Runner(self._model, size, independent_rows=independent_rows)
         self._scheduler = Scheduler(op, runner, wait, bound, self._model.as_example)
         # At exit the schedulers close themselves, in an order that suits one that uses another.
         weakref.finalize(self, self._scheduler.stop).atexit = False

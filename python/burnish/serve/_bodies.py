@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from burnish._errors import Overloaded
-from burnish.serve._refusal import Refusal, quoted
+from burnish.serve._refusal import CLIENT_LEFT, Refusal, quoted
 
 # How many of the largest bodies the requests in progress may amount to, with their tensors.
 BODIES_HELD = 16
@@ -67,12 +67,18 @@ async def read(request: Request, limit: int, charge: Charge) -> bytes:
     except TimeoutError:
         raise Refusal(f"the body did not arrive within {READ_SECONDS} seconds", 408) from None
     except ClientDisconnect:
-        raise Refusal("the client left before the end of the body") from None
+        raise Refusal("the client left before the end of the body", CLIENT_LEFT) from None
     if encoding == "identity":
         return bytes(body)
     inflated = _inflate(body, encoding, limit)
     charge(len(inflated))
     return inflated
+
+
+async def departure(request: Request) -> None:
+    """Return once the client has left. The body must have been read."""
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
 
 
 def _inflate(body: bytearray, encoding: str, limit: int) -> bytes:

@@ -11,6 +11,7 @@ from burnish import _arguments
 from burnish._errors import ArgumentError, BurnishError
 from burnish._extras import import_extra
 from burnish._files import unreadable
+from burnish.serve._logs import RateLimit
 
 _OP = "serve"
 _TOKEN_VARIABLE = "BURNISH_SERVE_TOKEN"
@@ -35,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     number("--max-queue-size", int, 1024, "the requests that may wait")
     number("--max-rows", int, 1024, "the rows in one request")
     number("--max-body-mb", float, 32, "the MiB in one request's body, and in its outputs")
+    number("--max-connections", int, 2048, "the connections that may be open")
     token = parser.add_mutually_exclusive_group().add_argument
     token("--token", help=f"require this bearer token; {_TOKEN_VARIABLE} keeps it out of ps")
     token("--token-file", metavar="PATH", help="require the bearer token in this file")
@@ -42,7 +44,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Serve until a signal comes, and return the exit status."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    handler = logging.StreamHandler()
+    handler.addFilter(RateLimit())
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", handlers=[handler])
     try:
         _serve(arguments)
     except BurnishError as error:
@@ -72,6 +76,7 @@ def _serve(arguments: argparse.Namespace) -> None:
         _arguments.integer(_OP, "--max-queue-size", arguments.max_queue_size, low=1),
         _arguments.integer(_OP, "--max-rows", arguments.max_rows, low=1),
         int(megabytes * 2**20),
+        _arguments.integer(_OP, "--max-connections", arguments.max_connections, low=1),
     )
     token, name = _token(arguments), Path(arguments.file).stem
     program = load_program(arguments.file, device=arguments.device)

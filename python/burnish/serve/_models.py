@@ -41,15 +41,33 @@ class Model:
         with self._turn(), use_device(self.device):
             try:
                 # New handles, since the model may assign to them and these may have to run again.
-                given = list(zip(names, (x.to(self.device).copy() for x in inputs), strict=True))
-                args = [x for name, x in given if isinstance(name, int)]
-                kwargs = {name: x for name, x in given if isinstance(name, str)}
-                leaves, structure = _tree.flatten(self._select(inputs)(*args, **kwargs))
+                copies = [x.to(self.device).copy() for x in inputs]
+                leaves, structure = _call(self._select(inputs), names, copies)
                 self._check(leaves, inputs)
                 return Outputs([_core.asarray(x, device="cpu") for x in leaves], structure)
             finally:
                 # Left on the device, an error would be raised for the next batch.
                 _core.synchronize(self.device)
+
+    def trace(self, names: Names, inputs: list[Tensor]) -> str | None:
+        """Trace the model, which changes no tensor, and return why it must not run twice, if so."""
+
+        def traced(stand_ins: list[Tensor]) -> tuple[list[Tensor], list[str]]:
+            leaves, _ = _call(self._function, names, [x.copy() for x in stand_ins])
+            return [_core.asarray(x) for x in leaves], [f"output_{i}" for i in range(len(leaves))]
+
+        recorder = _core.Recorder()
+        try:
+            with use_device(self.device):
+                outputs = recorder.trace(1, [x.to(self.device) for x in inputs], traced)
+            program = recorder.finish([f"input_{name}" for name in names], outputs, "tuple", [])
+        # It has just run on these inputs, so any error comes of their being traced.
+        except BaseException as error:
+            return (
+                f"the model cannot be traced ({type(error).__name__}: {error}); if no row affects "
+                "another and it has no side effects, pass independent_rows=True"
+            )
+        return "the model writes state, or draws random numbers" if program.writes() else None
 
     def as_batch(self, name: int | str, example: object) -> Tensor:
         """Return a copy of one argument of an example, as a batch of one."""
@@ -169,6 +187,15 @@ def check_rows(outputs: list[Tensor], rows: int) -> None:
                 f"{x.shape}; submit one example with no batch axis, and return a row for each",
                 {"shape": x.shape, "rows": rows},
             )
+
+
+def _call(
+    function: Callable[..., Any], names: Names, inputs: list[Tensor]
+) -> tuple[list[Any], _tree.Structure]:
+    given = list(zip(names, inputs, strict=True))
+    args = [x for name, x in given if isinstance(name, int)]
+    kwargs = {name: x for name, x in given if isinstance(name, str)}
+    return _tree.flatten(function(*args, **kwargs))
 
 
 def _obstacle(program: Program) -> str | None:

@@ -2,6 +2,9 @@
 
 import reprlib
 
+# nginx's status for a request whose client has left. Only the metrics see it.
+CLIENT_LEFT = 499
+
 _repr = reprlib.Repr()
 _repr.maxstring = _repr.maxlong = _repr.maxother = 60
 _repr.maxlist, _repr.maxlevel = 8, 2

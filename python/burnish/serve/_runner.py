@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import CancelledError
+from enum import Enum, auto
 from typing import Any
 
 from burnish import _core
@@ -18,35 +20,69 @@ _KINDS_KEPT = 1024
 class Request:
     """The arguments of one call, which have `rows` rows. Only those of one `kind` can be joined."""
 
-    __slots__ = ("inputs", "kind", "names", "rows")
+    __slots__ = ("inputs", "is_abandoned", "kind", "names", "rows")
 
     def __init__(self, names: Names, inputs: list[Tensor], rows: int) -> None:
         self.names, self.inputs, self.rows = names, inputs, rows
         self.kind: Hashable = (names, *[(x.dtype, x.shape[1:], x.device) for x in inputs])
+        self.is_abandoned = False
+
+
+class _Finding(Enum):
+    """What is known of the model for one kind of request."""
+
+    NOTHING = auto()
+    STATELESS = auto()
+    # The test of independence passed, but on equal rows, which proves less.
+    ALIKE = auto()
+    INDEPENDENT = auto()
+    UNMERGEABLE = auto()
 
 
 class Runner:
-    """Runs batches for one thread. `observe` is told how many rows each one had, before padding."""
+    """Runs batches for one thread. `observe` is told how many rows each one had, before padding.
+
+    With `independent_rows`, the model is neither traced nor tested before its requests are merged.
+    """
 
     def __init__(
-        self, model: Model, max_batch_size: int, observe: Callable[[int], Any] = lambda rows: None
+        self,
+        model: Model,
+        max_batch_size: int,
+        *,
+        independent_rows: bool = False,
+        observe: Callable[[int], Any] = lambda rows: None,
     ) -> None:
         self._model, self._observe = model, observe
-        # What a kind's test showed: "alike" if it passed on equal rows, which proves less.
-        self._tested: dict[Hashable, str] = {}
         self._size = max_batch_size
+        self._found: dict[Hashable, _Finding] = {}
+        self._presumed = _Finding.INDEPENDENT if independent_rows else _Finding.NOTHING
         if max_batch_size > 1 and isinstance(model, ProgramModel):
-            obstacle = model.obstacle or _independence.rehearse(model, max_batch_size)
+            obstacle = model.obstacle
+            if not independent_rows:
+                self._presumed = _Finding.STATELESS
+                obstacle = obstacle or _independence.rehearse(model, max_batch_size)
             if obstacle:
                 log.warning("requests will run one by one: %s", obstacle)
                 self._size = 1
 
     def capacity(self, kind: Hashable) -> int:
         """Return how many rows a batch may have. With 1, each request runs alone and as it came."""
-        return 1 if self._tested.get(kind) == "dependent" else self._size
+        return 1 if self._finding(kind) is _Finding.UNMERGEABLE else self._size
 
     def run(self, batch: list[Request]) -> Iterator[Outputs | BaseException]:
         """Yield the outcome of each request, in order. They are all of one kind."""
+        # Nothing runs twice, or padded, until a trace has shown that the model writes no state.
+        while len(batch) > 1 and self._finding(batch[0].kind) is _Finding.NOTHING:
+            first, *batch = batch
+            (outcome,) = self.run([first])
+            yield outcome
+            if isinstance(outcome, Outputs):
+                # What the model makes at its first use of these shapes now exists, and is real.
+                obstacle = self._model.trace(first.names, first.inputs)
+                self._note(
+                    first, _Finding.UNMERGEABLE if obstacle else _Finding.STATELESS, obstacle
+                )
         outcomes: list[Outputs] | list[BaseException] | None
         try:
             outcomes = self._attempt(batch)
@@ -59,6 +95,17 @@ class Runner:
             yield from self.run(batch[half:])
         else:
             yield from outcomes
+
+    def _finding(self, kind: Hashable) -> _Finding:
+        return self._found.get(kind, self._presumed)
+
+    def _note(self, request: Request, finding: _Finding, obstacle: str | None = None) -> None:
+        if len(self._found) == _KINDS_KEPT:
+            self._found = {}
+        self._found[request.kind] = finding
+        if obstacle:
+            shapes = ", ".join(str(x.shape[1:]) for x in request.inputs)
+            log.warning("requests with rows of shape %s will run one by one: %s", shapes, obstacle)
 
     def _attempt(self, batch: list[Request]) -> list[Outputs] | None:
         """Return each request's results, or `None` if several have to be run apart."""
@@ -77,6 +124,8 @@ class Runner:
         columns = [_join(column) for column in zip(*(each.inputs for each in batch), strict=True)]
         pieces = []
         for start in range(0, rows, self._size):
+            if all(request.is_abandoned for request in batch):
+                raise CancelledError
             count = min(self._size, rows - start)
             size = min(1 << (count - 1).bit_length(), self._size)
             # Zeros may be no valid input, so the padding repeats a real row.
@@ -90,24 +139,19 @@ class Runner:
 
     def _is_independent(self, request: Request, inputs: list[Tensor], outputs: Outputs) -> bool:
         """Test the first batch of each kind against its rows alone."""
-        known = self._tested.get(request.kind)
-        if known == "independent":
+        known = self._finding(request.kind)
+        if known is _Finding.INDEPENDENT:
             return True
         alike = _independence.unlike_first(inputs) is None
-        if alike and known == "alike":
+        if alike and known is _Finding.ALIKE:
             return True
         verdict = _independence.agrees(self._model, request.names, inputs, outputs)
         if verdict is None:
             return False
-        if len(self._tested) == _KINDS_KEPT:
-            self._tested = {}
         if verdict:
-            self._tested[request.kind] = "alike" if alike else "independent"
+            self._note(request, _Finding.ALIKE if alike else _Finding.INDEPENDENT)
         else:
-            self._tested[request.kind] = "dependent"
-            shapes = ", ".join(str(x.shape[1:]) for x in inputs)
-            reason = _independence.DEPENDENT
-            log.warning("requests with rows of shape %s will run one by one: %s", shapes, reason)
+            self._note(request, _Finding.UNMERGEABLE, _independence.DEPENDENT)
         return verdict
 
 

@@ -1,5 +1,6 @@
 """Listening on a port, until a signal says to finish."""
 
+import asyncio
 import signal
 import socket
 
@@ -7,17 +8,17 @@ import uvicorn
 
 from burnish._errors import ArgumentError
 from burnish.serve._app import Service
+from burnish.serve._connections import IDLE_SECONDS, Connections
 
 # How long stopping may take, since a client that never reads its answer would hold it up for ever.
 STOP_SECONDS = 120
-# Longer than the minute for which proxies commonly keep an idle connection.
-IDLE_SECONDS = 75
 
 
 class _Server(uvicorn.Server):
     def __init__(self, service: Service) -> None:
+        self._connections = Connections(service.limits.max_connections)
         config = uvicorn.Config(
-            service.app(),
+            self._connections.taking_turns(service.app()),
             interface="asgi3",
             lifespan="off",
             ws="none",
@@ -31,8 +32,20 @@ class _Server(uvicorn.Server):
         super().__init__(config)
         self._service = service
 
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        # uvicorn gets no socket, since it would accept until the process ran out of files.
+        await super().startup([])
+        assert sockets is not None
+        (listener,) = sockets
+        listener.setblocking(False)
+        listener.listen(self.config.backlog)
+        settings = {"config": self.config, "server_state": self.server_state, "app_state": {}}
+        self._accepting = asyncio.create_task(self._connections.accept(listener, **settings))
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._service.scheduler.hurry()
+        self._accepting.cancel()
+        await asyncio.wait([self._accepting])
         await super().shutdown(sockets)
 
 
