@@ -3,9 +3,12 @@
 import json
 import math
 import os
+import signal
 import stat
 import subprocess
 import sys
+import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +18,7 @@ import safetensors.torch
 import torch
 
 import burnish as bn
-from burnish import nn, optim
+from burnish import _files, nn, optim
 
 FORMATS = Path(__file__).parent / "formats"
 DTYPES = ["bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
@@ -117,7 +120,8 @@ def test_version_1_still_opens():
 @pytest.mark.parametrize(
     ("version", "tree", "text"),
     [
-        ("2", '{"dict":[["x",{"tensor":"x"}]]}', "version 2.*upgrade"),
+        ("3", '{"dict":[["x",{"tensor":"x"}]]}', "version 3.*upgrade"),
+        ("2", '{"dict":[["x",{"tensor":"x"}]]}', "checksum does not match"),
         ("1", '{"dict":[["x",{"tensor":"y"}]]}', "lacks the tensor 'y'"),
         ("1", '{"dict":[]}', "leaves out the tensors 'x'"),
         ("1", '{"dict":[["x"]]}', "unknown entry"),
@@ -143,6 +147,73 @@ def test_a_file_cut_at_any_length_is_refused(path):
         with pytest.raises(bn.FormatError, match=path.name) as caught:
             bn.load(path)
         assert caught.value.op == "load"
+
+
+def test_no_changed_byte_goes_unnoticed(path):
+    value = {"w": bn.ones(3, bn.bfloat16), "ids": bn.arange(2), "epoch": 3}
+    bn.save(path, value)
+    whole = path.read_bytes()
+    for place in range(len(whole)):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+        with pytest.raises(bn.FormatError):
+            bn.load(path)
+
+
+def test_the_checksum_is_as_the_manual_specifies(path):
+    arrays = {"b": np.arange(2**20 + 6, dtype=np.int32).reshape(2, -1).T, "a": np.array(0.5)}
+    bn.save(path, arrays)
+    with safetensors.safe_open(path, "numpy") as file:
+        metadata = file.metadata()
+    summed = f"burnish.tree\0{metadata['burnish.tree']}\0burnish.version\0002\0".encode()
+    summed += b"a\0float64\0\0" + arrays["a"].tobytes()
+    summed += b"b\0int32\0" + b"524291,2\0" + arrays["b"].tobytes()
+    assert metadata["burnish.checksum"] == f"crc32:{zlib.crc32(summed):08x}"
+
+
+def test_the_next_save_clears_what_a_killed_one_left_and_no_live_ones_work(path):
+    script = """
+import os, signal, sys
+import burnish as bn
+os.replace = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+bn.save(sys.argv[1], {"lost": bn.ones(2)})
+"""
+    with _files.replacing(str(path.with_name("live")), None) as live:
+        killed = subprocess.run([sys.executable, "-c", script, path.with_name("other")])
+        assert (killed.returncode, len(os.listdir(path.parent))) == (-signal.SIGKILL, 2)
+        bn.save(path, {})
+        live.write(b"whole")
+    assert sorted(os.listdir(path.parent)) == [path.name, "live"]
+    assert path.with_name("live").read_bytes() == b"whole"
+
+
+def test_another_hosts_work_is_cleared_only_once_it_is_idle(path):
+    busy, idle = (path.with_name(f".burnish-00000000-{number}.tmp") for number in "12")
+    for folder in (busy, idle):
+        folder.mkdir()
+        (folder / "file").touch()
+    for each in (busy, idle, idle / "file"):
+        os.utime(each, (0, 0))
+    bn.save(path, {})
+    assert set(path.parent.iterdir()) == {busy, path}
+
+
+def test_threads_that_save_into_one_folder_lose_nothing(tmp_path):
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda i: bn.save(tmp_path / str(i), {"i": i}), range(100)))
+    assert {file.name: bn.load(file)["i"] for file in tmp_path.iterdir()} == {
+        str(i): i for i in range(100)
+    }
+
+
+def test_saves_into_a_large_folder_do_not_each_list_it(path, monkeypatch):
+    monkeypatch.setattr(_files, "_NAMES_FOR_EACH_SAVE", 10)
+    for number in range(90):
+        path.with_name(str(number)).touch()
+    listed, listdir = [], os.listdir
+    monkeypatch.setattr(os, "listdir", lambda folder: listed.append(folder) or listdir(folder))
+    for _ in range(20):
+        bn.save(path, {})
+    assert len(listed) == 2
 
 
 def test_a_pytorch_pickle_is_refused(path):

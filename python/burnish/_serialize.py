@@ -11,15 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from burnish import _core, _names
+from burnish import _core, _names, _safetensors
 from burnish._arguments import listed
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, DTypeError, FormatError
-from burnish._files import file_name, write_atomically
+from burnish._files import file_name
 from burnish.nn._module import Module
 from burnish.optim._optimizer import Optimizer
 
-_VERSION = 1
+# Version 1 has no checksum.
+_VERSION = 2
 _VERSION_KEY = "burnish.version"
 _TREE_KEY = "burnish.tree"
 # Well within what Python can recurse over, so that whatever is saved can be loaded.
@@ -51,13 +52,14 @@ def save(path: str | os.PathLike[str], model_or_dict: Module | Mapping[Any, Any]
     tensors: dict[str, Tensor] = {}
     tree = json.dumps(_encode(model_or_dict, "", tensors, 0), separators=(",", ":"))
     metadata = {_VERSION_KEY: str(_VERSION), _TREE_KEY: tree}
-    write_atomically("save", path, lambda new: _core.write_safetensors(new, tensors, metadata))
+    _safetensors.write("save", path, tensors, metadata)
 
 
 def load(path: str | os.PathLike[str]) -> dict[Any, Any]:
     """Read a file written by `save`, or any safetensors file, as a dict. No code is run.
 
     Arrays come back as tensors, on the default device. Pass a model's dict to `load_state_dict`.
+    A file whose checksum does not match raises `FormatError`.
 
     >>> import tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -69,16 +71,17 @@ def load(path: str | os.PathLike[str]) -> dict[Any, Any]:
 
     path = as_path("load", path)
     tensors, metadata = _core.read_safetensors(path)
-    if _VERSION_KEY not in metadata:
-        return tensors
-    version = metadata[_VERSION_KEY]
-    if version != str(_VERSION):
+    version = metadata.get(_VERSION_KEY)
+    if version not in (None, "1", str(_VERSION)):
         raise FormatError(
             "load",
-            f"{path} has format version {version}, and this release reads version {_VERSION}; "
+            f"{path} has format version {version}, and this release reads up to {_VERSION}; "
             "upgrade Burnish",
             {"path": path, "version": version},
         )
+    _safetensors.verify("load", path, tensors, metadata, required=version == str(_VERSION))
+    if version is None:
+        return tensors
     try:
         result = _decode(json.loads(metadata.get(_TREE_KEY, "null")), tensors)
         if not isinstance(result, dict):

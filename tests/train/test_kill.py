@@ -37,7 +37,7 @@ def test_twenty_kills_change_no_bit(tmp_path):
     for step, kind in zip(steps, kinds, strict=True):
         result = start(killed, step, kind, rng.uniform(0, 0.003))
         assert result.returncode == -signal.SIGKILL, result.stderr
-        # A kill inside a save leaves its file, and the next run takes that away.
+        # A kill inside a save leaves its folder, and the next run takes that away.
         assert (kind != "step") <= len(list(killed.glob("*.tmp"))) <= 1
         resumed_at |= {line for line in result.stdout.splitlines() if "Resumed" in line}
     assert len(resumed_at) >= 5

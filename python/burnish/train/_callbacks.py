@@ -11,13 +11,10 @@ from burnish._serialize import save
 from burnish.nn._module import Module
 from burnish.optim._optimizer import Optimizer
 from burnish.train import _layouts
-from burnish.train._common import PathLike, as_path, blamed, prepare, sweep
+from burnish.train._common import PathLike, as_path, blamed, prepare
 from burnish.train._history import History
 from burnish.train._metrics import Mode
 from burnish.train._team import ALONE
-
-# Other programs may be saving in a folder that `KeepBest` writes to.
-_ABANDONED_SECONDS = 3600
 
 
 class Run:
@@ -311,7 +308,6 @@ class KeepBest(_Monitor):
         super().on_start(run)
         if run._team.rank == 0:
             prepare(self._op, self._path)
-            sweep(self._path, _ABANDONED_SECONDS)
 
     def on_epoch_end(self, run: Run, logs: dict[str, float]) -> None:
         if self._improved(run, logs) and run._team.rank == 0:

@@ -15,7 +15,7 @@ from burnish._serialize import load, save
 from burnish.nn._module import Module
 from burnish.train._batches import Batches
 from burnish.train._callbacks import Callback, Run
-from burnish.train._common import blamed, prepare, sweep
+from burnish.train._common import blamed, prepare
 from burnish.train._layouts import fits
 from burnish.train._step import Step
 
@@ -118,7 +118,6 @@ class Checkpoint:
 
     def _prepare(self) -> None:
         prepare("fit", self.path)
-        sweep(self.path)
 
     def _state(self, position: dict[str, Any] | None) -> dict[str, Any]:
         run = self._run

@@ -1,9 +1,8 @@
 """What the parts of training share: naming errors, folders, and a model's modes."""
 
 import os
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from burnish._errors import BurnishError, FileError
@@ -54,14 +53,6 @@ def prepare(op: str, path: Path) -> None:
     with writing(op, path):
         path.parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path.parent).close()
-
-
-def sweep(path: Path, idle_seconds: float = 0) -> None:
-    """Delete the temporary files that killed saves have left beside `path`."""
-    for leftover in path.resolve().parent.glob(".burnish-*.tmp"):
-        with suppress(OSError):
-            if not idle_seconds or time.time() - leftover.stat().st_mtime > idle_seconds:
-                leftover.unlink()
 
 
 @contextmanager
