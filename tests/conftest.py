@@ -27,7 +27,7 @@ def pytest_sessionstart():
 
 
 def pytest_runtest_setup(item):
-    for marker in (*GPU_KINDS, "nvrtc"):
+    for marker in (*GPU_KINDS, "lavapipe", "nvrtc"):
         if item.get_closest_marker(marker) and (reason := lack(marker)):
             pytest.skip(f"no {marker}: {reason}")
     for mark in item.iter_markers("capi"):

@@ -1,5 +1,7 @@
 """What this machine can test, as parameters that carry the marker of their kind of device."""
 
+import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -13,6 +15,13 @@ NVRTC = next(
     (file for entry in sys.path for file in Path(entry).glob("nvidia/cu13/lib/libnvrtc.so.13")),
     None,
 )
+# The conda prefix that holds lavapipe, if `VK_DRIVER_FILES` names its manifest there.
+LAVAPIPE = Path(os.environ.get("VK_DRIVER_FILES", "").partition("share/vulkan/icd.d/lvp_icd")[0])
+_LAVAPIPE_FILES = {
+    "mesa-lavapipe": "lib/libvulkan_lvp.so",
+    "libvulkan-headers": "include/vulkan/vulkan.h",
+    "vulkan-validation-layers": "lib/libVkLayer_khronos_validation.so",
+}
 
 # Cards of one kind run the same code, so the best of each stands for the rest.
 _BEST = {device.kind: device for device in reversed(bn.devices())}
@@ -32,6 +41,11 @@ GPUS = [
 
 def lack(marker):
     """Why tests with this marker cannot run here, or None if they can."""
+    if marker == "lavapipe":
+        for package, file in _LAVAPIPE_FILES.items():
+            if not (LAVAPIPE / file).exists():
+                return f"VK_DRIVER_FILES names no lavapipe beside conda-forge's {package}"
+        return lack("vulkan") if shutil.which("cc") else "cc is not installed"
     if marker != "nvrtc":
         return (
             None if marker in _BEST else _core.missing_backends().get(marker, "it does not start")
