@@ -1,0 +1,164 @@
+"""Snapshots: objects, what was read from each, and the words for where that was."""
+
+import gc
+import operator
+import threading
+import weakref
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from itertools import chain
+from typing import Any, Literal
+
+import numpy as np
+
+from burnish._guards.atoms import same
+from burnish._guards.layouts import of_class
+
+# The reads of `_core.Checks`.
+How = Literal["self", "type", "attribute", "key", "items", "elements", "call"]
+# What to read from, if not from the object: its `vars`, or what a function makes of it.
+Via = Callable[[Any], Any] | None
+
+ABSENT: Any = type("Absent", (), {})()
+
+
+def real_vars(target: Any) -> Any:
+    if issubclass(type(target), type):
+        return of_class(target, "__dict__")
+    return object.__getattribute__(target, "__dict__")
+
+
+def thread_vars(local: threading.local) -> Any:
+    return threading.local.__getattribute__(local, "__dict__")
+
+
+def pairs(mapping: dict[Any, Any]) -> list[Any]:
+    ordered = issubclass(type(mapping), OrderedDict)
+    return list(chain.from_iterable((OrderedDict if ordered else dict).items(mapping)))
+
+
+def members(collection: Any) -> list[Any]:
+    base: Any = next(each for each in (set, frozenset, deque) if issubclass(type(collection), each))
+    return list(base.__iter__(collection))
+
+
+def held(holder: object) -> list[Any]:
+    """Return what an immutable native object refers to."""
+    return [each for each in gc.get_referents(holder) if each is not type(holder)]
+
+
+closure = operator.attrgetter("__closure__")
+
+
+def contents(array: np.ndarray[Any, Any]) -> tuple[Any, ...]:
+    return array.dtype.str, array.shape, array.strides, array.tobytes()
+
+
+def slot_reader(owner: type, name: str) -> Callable[[Any], Any]:
+    # A class can hold a model through the closures of its methods.
+    weak = weakref.ref(owner)
+    return lambda target: real_vars(weak())[name].__get__(target)
+
+
+def _perform(target: Any, via: Via, how: How, key: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """Return the keys, if it is a dict that is read, and the values."""
+    if via is not None:
+        target = via(target)
+    if how == "items":
+        items = tuple(dict.items(target) if issubclass(type(target), dict) else target.items())
+        return tuple(zip(*items, strict=True)) or ((), ())  # type: ignore[return-value]
+    if how == "elements":
+        return (), tuple((list if issubclass(type(target), list) else tuple).__iter__(target))
+    if how == "type":
+        return (), (type(target),)
+    if how == "key":
+        return (), (dict.get(target, key, ABSENT),)
+    if how == "self":
+        return (), (target,)
+    try:
+        return (), (getattr(target, key) if how == "attribute" else key(target),)
+    except (AttributeError, LookupError, ValueError):
+        return (), (ABSENT,)
+
+
+class Read:
+    """Values as they were first seen. Those that code can get at are followed, and guarded."""
+
+    __slots__ = ("followed", "how", "key", "keys", "name", "values", "via")
+
+    def __init__(self, target: Any, via: Via, how: How, key: Any, name: str | None) -> None:
+        self.via, self.how, self.key, self.name = via, how, key, name
+        self.keys, self.values = _perform(target, via, how, key)
+        self.followed = [False] * len(self.values)
+
+    def difference(self, target: Any) -> tuple[Any, Any] | None:
+        """Return the key and the present value of something that has changed, if anything has."""
+        keys, values = _perform(target, self.via, self.how, self.key)
+        now, then = keys + values, self.keys + self.values
+        if len(now) == len(then) and (
+            all(map(operator.is_, now, then)) or all(map(same, now, then))
+        ):
+            return None
+        if self.how != "items":
+            return (self.name, values[0] if values else ABSENT) if all(self.followed) else None
+        new = dict(zip(keys, values, strict=True))
+        for key, value, is_followed in zip(self.keys, self.values, self.followed, strict=True):
+            # What no code could get at, another thread has changed.
+            if key not in new or (is_followed and not same(value, new[key])):
+                return key, new.get(key, ABSENT)
+        if len(keys) == len(self.keys) and all(map(same, keys, self.keys)):
+            return None
+        old = set(self.keys)
+        key = next((key for key in keys if key not in old), None)
+        return key, new.get(key, ABSENT)
+
+
+class Node:
+    """An object that the traced code can get at."""
+
+    __slots__ = ("hold", "is_foreign", "is_named", "origin", "reads", "role", "target")
+
+    def __init__(self, target: Any, origin: "Origin", is_foreign: bool) -> None:
+        self.target, self.origin = target, origin
+        # Whether it was found in a library's own state.
+        self.is_foreign = is_foreign
+        # Whether any code may use it. If not, only Burnish's search for parameters passes it.
+        self.is_named = False
+        # How a guard knows it again: as this very object, the same but held strongly, or by its
+        # type and parts alone.
+        self.hold: Literal["identity", "strong", "value"] = "identity"
+        self.role: Literal["object", "globals", "modules"] = "object"
+        self.reads: dict[Any, Read] = {}
+
+    def read(self, how: How, key: Any = None, via: Via = None, name: str | None = None) -> Read:
+        """Take a snapshot, unless there is one. With a `name`, it is one of that attribute."""
+        found = self.reads.get(index := (how, name or key, via))
+        if found is None:
+            found = self.reads[index] = Read(self.target, via, how, key, name)
+        return found
+
+
+# Words, or the node and the read that an object was first found by, with its key there.
+Origin = str | tuple[Node, Read, Any]
+
+
+def describe(origin: Origin) -> str:
+    """Name a place, such as "an item of the attribute Net.history"."""
+    prefix = ""
+    while not isinstance(origin, str):
+        node, read, key = origin
+        target, is_class = node.target, issubclass(type(node.target), type)
+        if node.role != "object":
+            return f"{prefix}the {'global' if node.role == 'globals' else 'module'} {read.key}"
+        if read.name or read.via is real_vars or read.via is thread_vars:
+            owner = of_class(target if is_class else type(target), "__name__")
+            owner = target.__name__ if type(target) is type(describe) else owner
+            if (name := read.name or key) is None:
+                return f"{prefix}an attribute of {owner}"
+            return f"{prefix}the attribute {owner}.{name}"
+        if read.how == "type":
+            prefix = prefix or "the class of "
+        elif read.how in ("items", "elements") or read.key is contents:
+            prefix = prefix or "an item of "
+        origin = node.origin
+    return prefix + origin
