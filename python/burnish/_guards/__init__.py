@@ -2,8 +2,8 @@
 
 A `Watch` learns from the profiler which code runs (`watch.py`) and what that code names
 (`bytecode.py`). Before the code executes, it snapshots all that those names can lead to
-(`reach.py`). A snapshot that differs after the run is an effect, and an object that is on no list
-(`known.py`) may keep state. With neither, the snapshots become guards (`checks.py`).
+(`scopes.py`, `objects.py`). A snapshot that differs after the run is an effect, and an object that
+is on no list (`known.py`) may keep state. With neither, the snapshots become guards (`checks.py`).
 """
 
 from burnish._guards.atoms import atom_key

@@ -3,6 +3,7 @@
 import dis
 import functools
 import re
+from collections.abc import Iterator
 from types import CodeType
 from typing import NamedTuple
 
@@ -10,10 +11,6 @@ _GLOBALS = frozenset(
     {"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
 )
 _ATTRIBUTES = frozenset({"LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "DELETE_ATTR"})
-_ONE_VALUE = frozenset(
-    {"LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_FAST_CHECK", "LOAD_DEREF", "LOAD_GLOBAL"}
-    | {"LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT"}
-)
 _PADDING = frozenset({"EXTENDED_ARG", "PRECALL", "NOP"})
 
 # These reach attributes by strings.
@@ -30,8 +27,8 @@ class Names(NamedTuple):
     chains: tuple[tuple[str, ...], ...]
     # The builtins, such as `getattr`, whose every use here is accounted for.
     harmless: frozenset[str]
-    # The first arguments of those among them that compute a name, as in `vars(self.config)`.
-    subjects: tuple[tuple[str, ...], ...]
+    # Those among them that compute a name, each with its first argument, as in `vars(self.config)`.
+    subjects: tuple[tuple[str, tuple[str, ...]], ...]
     # Each imported module's name, and the number of dots before it.
     imports: tuple[tuple[str, int], ...]
     # Whether it can reach attributes that it does not spell.
@@ -51,7 +48,7 @@ def spelled(code: CodeType) -> frozenset[str]:
 
 @functools.lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> Names:
-    steps = [each for each in dis.get_instructions(code) if each.opname not in _PADDING]
+    steps = list(_steps(code))
     attributes: set[str] = set()
     chains: dict[tuple[str, ...], None] = {}
     harmless = set(_BY_NAME) | ({"hash"} if code.co_name == "__hash__" else set())
@@ -67,12 +64,11 @@ def names_in(code: CodeType) -> Names:
                     break
             chains[tuple(each.argval for each in steps[at:end])] = None
             if name in _BY_NAME:
-                # Only a global that is about to be called takes a second place on the stack.
-                is_called = step.opname == "LOAD_GLOBAL" and _growth(step) == 2
-                if is_called and (constant := _constant_name(steps, at + 1)):
-                    attributes.add(constant)
-                elif is_called and (subject := _subject(steps, at + 1)):
-                    subjects.append(subject)
+                given = _arguments(steps, at)
+                if given[1:] and [each.opname for each in given[1]] == ["LOAD_CONST"]:
+                    attributes.add(str(given[1][0].argval))
+                elif given and (subject := _dotted(given[0])):
+                    subjects.append((name, subject))
                 else:
                     harmless.discard(name)
         elif step.opname == "IMPORT_NAME":
@@ -97,38 +93,38 @@ def names_in(code: CodeType) -> Names:
     )
 
 
-def _constant_name(steps: list[dis.Instruction], at: int) -> str | None:
-    """Return the name in arguments such as `(self.config, "name", None)`, which start at `at`."""
-    starts = []
-    while steps[at].opname in _ONE_VALUE:
-        starts.append(at)
-        at += 1
-        while steps[at].opname == "LOAD_ATTR":
-            at += 1
-    if steps[at].opname != "CALL" or steps[at].arg != len(starts) or len(starts) < 2:
-        return None
-    name = steps[starts[1]]
-    is_constant = name.opname == "LOAD_CONST" and steps[starts[1] + 1].opname != "LOAD_ATTR"
-    return name.argval if is_constant and type(name.argval) is str else None
-
-
-def _subject(steps: list[dis.Instruction], at: int) -> tuple[str, ...] | None:
-    """Return the first of the arguments that start at `at`, if it is a dotted name."""
-    first, at = steps[at], at + 1
-    if not first.opname.startswith(("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL")):
-        return None
-    # One instruction can load two variables.
-    names, above = ([first.argval], 0) if type(first.argval) is str else ([first.argval[0]], 1)
-    while not above and steps[at].opname == "LOAD_ATTR" and _growth(steps[at]) == 0:
-        names.append(steps[at].argval)
-        at += 1
-    # The value has to stay on the stack, below the other arguments, until the call takes them all.
-    for step in steps[at:]:
-        if step.opname == "CALL" and step.arg == above + 1:
-            return tuple(names)
-        if step.opcode in dis.hasjrel or (above := above + _growth(step)) < 1:
+def _arguments(steps: list[dis.Instruction], at: int) -> list[list[dis.Instruction]]:
+    """Return the instructions of each argument of the global at `at`, if it is plainly called."""
+    # Only a global that is about to be called takes a second place on the stack.
+    if steps[at].opname != "LOAD_GLOBAL" or _growth(steps[at]) != 2:
+        return []
+    # An argument ends at the last instruction that leaves the stack at its height.
+    height, ends = 0, {0: at}
+    for place, step in enumerate(steps[at + 1 :], at + 1):
+        if step.opname == "CALL" and step.arg == height and ends.keys() >= set(range(height + 1)):
+            return [steps[ends[each] + 1 : ends[each + 1] + 1] for each in range(height)]
+        height += _growth(step)
+        if height < 1 or step.opcode in dis.hasjrel:
             break
-    return None
+        ends[height] = place
+    return []
+
+
+def _dotted(steps: list[dis.Instruction]) -> tuple[str, ...] | None:
+    """Return the parts of an expression such as `self.config`."""
+    is_variable = steps[0].opname.startswith(("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL"))
+    is_dotted = is_variable and all(each.opname == "LOAD_ATTR" for each in steps[1:])
+    return tuple(each.argval for each in steps) if is_dotted else None
+
+
+def _steps(code: CodeType) -> Iterator[dis.Instruction]:
+    for step in dis.get_instructions(code):
+        if step.opname.count("LOAD_FAST") == 2:
+            # One instruction loads two variables.
+            single = step._replace(opname="LOAD_FAST", opcode=dis.opmap["LOAD_FAST"], arg=0)
+            yield from (single._replace(argval=name) for name in step.argval)
+        elif step.opname not in _PADDING:
+            yield step
 
 
 def _growth(step: dis.Instruction) -> int:

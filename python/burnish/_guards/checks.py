@@ -115,20 +115,24 @@ class Plan:
 
     def _read(self, node: Node, slot: int, read: Read) -> None:
         is_single = read.how not in ("items", "elements")
-        if is_single and not read.followed[0]:
+        if is_single and not read.uses[0]:
             return
         origin = (node, read, None)
         if read.via is not None:
             how, key = ("vars", None) if read.via is real_vars else ("call", read.via)
             slot = self._fetch(how, slot, key, origin)
-        keys = read.keys or (None,) * len(read.values)
-        tests = [
-            self._expect(value, (node, read, key)) if is_followed else _ANY
-            for key, value, is_followed in zip(keys, read.values, read.followed, strict=True)
-        ]
+        tests = [self._expect_at(node, read, at) for at in range(len(read.values))]
         if read.via is real_vars and (reference := self._met.get(id(node.target))):
             self.owners[len(self.checks)] = reference, describe(origin).rpartition(" ")[2]
         self._emit(read.how, slot, read.keys if read.how == "items" else read.key, tests, origin)
+
+    def _expect_at(self, node: Node, read: Read, at: int) -> _Expectation:
+        if not read.uses[at]:
+            return _ANY
+        value, origin = read.values[at], (node, read, read.keys[at] if read.keys else None)
+        if read.is_loose(at):
+            return self._by("type", None, ("is", type(value), -1), origin)
+        return self._expect(value, origin)
 
     def _expect(self, value: Any, origin: Origin) -> _Expectation:
         node = self._nodes.get(id(value))

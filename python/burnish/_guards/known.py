@@ -47,6 +47,25 @@ OWN_STATE = {
 # Attributes of Burnish's objects that serve only to check the data, once, and never shape a graph.
 OWN_CHECKS = {"Targets": ("whole", "_checked")}
 
+# The search for parameters, all of whose reading the snapshots of modules cover.
+SEARCH = "burnish._names"
+# The only attributes that matter, of classes whose others are caches or belong to printing.
+ONLY = {
+    ("logging", "Logger"): ("name", "level", "disabled"),
+    ("dataclasses", "Field"): (),
+    ("pathlib", "PurePath"): (),
+    ("pathlib._local", "PurePath"): (),
+}
+OF_COMPILED = ("_function", "_jitted", "_instance", "__wrapped__", "__self__")
+# What these hold depends on the garbage collector.
+WEAK_CONTAINERS = frozenset(
+    {
+        ("weakref", "WeakKeyDictionary"),
+        ("weakref", "WeakValueDictionary"),
+        ("_weakrefset", "WeakSet"),
+    }
+)
+
 # Functions of trusted modules that read or change the state of the process.
 _STATEFUL_FUNCTIONS = _words(
     """import_module reload seterr seterrcall geterr set_printoptions setbufsize fromfile
@@ -83,7 +102,8 @@ REFLECTIVE = (getattr, hasattr, setattr, delattr, vars, dir)
 REFLECTIVE_CLASSES = (operator.attrgetter, operator.methodcaller)
 # Attributes that native code reads from the objects that it is given.
 NATIVE_NAMES = _words(
-    "__array_interface__ __array_priority__ __array_struct__ _trainable dtype items keys shape"
+    """__array__ __array_interface__ __array_priority__ __array_struct__ __dlpack__ _trainable dtype
+    items keys shape"""
 )
 # With these, code can use a random generator's state and leave it as it was.
 RESEEDING_NAMES = _words(
@@ -122,6 +142,18 @@ def is_installed(module: object) -> bool:
     found = sys.modules.get(module) if type(module) is str else None
     file = vars(found).get("__file__") if type(found) is types.ModuleType else None
     return package_of(module) in sys.stdlib_module_names or "-packages" in str(file)
+
+
+def is_record(module: str, name: str) -> bool:
+    """Return whether the search for parameters enters the instances of a class."""
+    package = package_of(module)
+    is_opaque = package in sys.stdlib_module_names or package in (
+        "burnish",
+        "numpy",
+        "pandas",
+        "torch",
+    )
+    return not is_opaque or name.endswith("Namespace") or package == "collections"
 
 
 def is_stateful(module: object, name: str) -> bool:

@@ -59,10 +59,11 @@ class Layout(NamedTuple):
     # The names of Burnish's classes among those.
     own: frozenset[str]
     is_module: bool
-    is_dataclass: bool
     is_compiled: bool
-    # Whether it is one of Burnish's callables, which may wrap a module.
-    is_wrapper: bool
+    is_callable: bool
+    # Whether the search for parameters looks at all its attributes.
+    is_record: bool
+    unguarded: frozenset[str]
 
 
 def layout_of(cls: type, natives: dict[int, bool]) -> Layout:
@@ -95,7 +96,10 @@ def layout_of(cls: type, natives: dict[int, bool]) -> Layout:
         lineage=lineage,
         own=frozenset(own),
         is_module="Module" in own,
-        is_dataclass=has("__dataclass_fields__"),
         is_compiled=bool(own) and has("_is_compiled"),
-        is_wrapper=bool(own) and has("__call__"),
+        is_callable=any("__call__" in of_class(each, "__dict__") for each in order),
+        is_record="Module" in own
+        or has("__dataclass_fields__")
+        or known.is_record(module_of(cls), of_class(cls, "__name__")),
+        unguarded=frozenset(name for each in own for name in known.OWN_CHECKS.get(each, ())),
     )

@@ -11,13 +11,18 @@ from typing import Any, Literal
 
 import numpy as np
 
-from burnish._guards.atoms import same
+from burnish._guards.atoms import PLAIN, is_plain, same
 from burnish._guards.layouts import of_class
 
 # The reads of `_core.Checks`.
 How = Literal["self", "type", "attribute", "key", "items", "elements", "call"]
 # What to read from, if not from the object: its `vars`, or what a function makes of it.
 Via = Callable[[Any], Any] | None
+
+# The ways in which a value is used, as bits. Any code may do anything with one that is named.
+# Burnish's search for parameters looks inside one that is searched, but does nothing else with it.
+# Of one that is compared, only the identity matters, or an atom's value.
+NAMED, SEARCHED, COMPARED = 1, 2, 4
 
 ABSENT: Any = type("Absent", (), {})()
 
@@ -38,8 +43,18 @@ def pairs(mapping: dict[Any, Any]) -> list[Any]:
 
 
 def members(collection: Any) -> list[Any]:
-    base: Any = next(each for each in (set, frozenset, deque) if issubclass(type(collection), each))
-    return list(base.__iter__(collection))
+    if type(collection) is np.ndarray:
+        return list(collection.flat)
+    bases = (each for each in (set, frozenset, deque, list) if issubclass(type(collection), each))
+    return list(next(bases, type(collection)).__iter__(collection))  # type: ignore[attr-defined]
+
+
+def holds_only_atoms(collection: Any) -> bool:
+    is_dict = issubclass(type(collection), dict)
+    items = (
+        chain(dict.keys(collection), dict.values(collection)) if is_dict else members(collection)
+    )
+    return PLAIN.issuperset(map(type, items))
 
 
 def held(holder: object) -> list[Any]:
@@ -52,6 +67,10 @@ closure = operator.attrgetter("__closure__")
 
 def contents(array: np.ndarray[Any, Any]) -> tuple[Any, ...]:
     return array.dtype.str, array.shape, array.strides, array.tobytes()
+
+
+def attribute_reader(name: str) -> Callable[[Any], Any]:
+    return lambda target: object.__getattribute__(target, name)
 
 
 def slot_reader(owner: type, name: str) -> Callable[[Any], Any]:
@@ -82,14 +101,19 @@ def _perform(target: Any, via: Via, how: How, key: Any) -> tuple[tuple[Any, ...]
 
 
 class Read:
-    """Values as they were first seen. Those that code can get at are followed, and guarded."""
+    """Values as they were first seen. Those that have a use are followed, and guarded."""
 
-    __slots__ = ("followed", "how", "key", "keys", "name", "values", "via")
+    __slots__ = ("how", "key", "keys", "name", "uses", "values", "via")
 
     def __init__(self, target: Any, via: Via, how: How, key: Any, name: str | None) -> None:
         self.via, self.how, self.key, self.name = via, how, key, name
         self.keys, self.values = _perform(target, via, how, key)
-        self.followed = [False] * len(self.values)
+        self.uses = [0] * len(self.values)
+
+    def is_loose(self, at: int) -> bool:
+        """Return whether a value only has to stay an atom, which holds no parameter."""
+        value = self.values[at]
+        return self.uses[at] == SEARCHED and type(value) is not tuple and is_plain(value)
 
     def difference(self, target: Any) -> tuple[Any, Any] | None:
         """Return the key and the present value of something that has changed, if anything has."""
@@ -100,11 +124,12 @@ class Read:
         ):
             return None
         if self.how != "items":
-            return (self.name, values[0] if values else ABSENT) if all(self.followed) else None
+            return (self.name, values[0] if values else ABSENT) if all(self.uses) else None
         new = dict(zip(keys, values, strict=True))
-        for key, value, is_followed in zip(self.keys, self.values, self.followed, strict=True):
+        for at, (key, value) in enumerate(zip(self.keys, self.values, strict=True)):
             # What no code could get at, another thread has changed.
-            if key not in new or (is_followed and not same(value, new[key])):
+            is_used = self.uses[at] and not self.is_loose(at)
+            if key not in new or (is_used and not same(value, new[key])):
                 return key, new.get(key, ABSENT)
         if len(keys) == len(self.keys) and all(map(same, keys, self.keys)):
             return None
@@ -116,14 +141,13 @@ class Read:
 class Node:
     """An object that the traced code can get at."""
 
-    __slots__ = ("hold", "is_foreign", "is_named", "origin", "reads", "role", "target")
+    __slots__ = ("hold", "is_foreign", "origin", "reads", "role", "target", "use")
 
     def __init__(self, target: Any, origin: "Origin", is_foreign: bool) -> None:
         self.target, self.origin = target, origin
         # Whether it was found in a library's own state.
         self.is_foreign = is_foreign
-        # Whether any code may use it. If not, only Burnish's search for parameters passes it.
-        self.is_named = False
+        self.use = 0
         # How a guard knows it again: as this very object, the same but held strongly, or by its
         # type and parts alone.
         self.hold: Literal["identity", "strong", "value"] = "identity"

@@ -5,17 +5,17 @@ import sys
 import types
 from typing import Any
 
-from burnish._guards import bytecode, known
+from burnish._guards import bytecode, known, objects
 from burnish._guards.layouts import of_class
 from burnish._guards.reach import Reach
-from burnish._guards.reads import ABSENT, Node, real_vars
+from burnish._guards.reads import ABSENT, COMPARED, NAMED, Node, real_vars
 
 
 class Scopes:
     """Feeds a `Reach` with what each new code object can get at."""
 
-    def __init__(self, reach: Reach, *, is_proving: bool) -> None:
-        self._reach, self._is_proving = reach, is_proving
+    def __init__(self, reach: Reach) -> None:
+        self._reach = reach
         # By the id of each dict of globals, of which only single keys are read.
         self.namespaces: dict[int, Node] = {}
         # Objects that a module's `__getattr__` gives, and that no dict holds.
@@ -23,18 +23,19 @@ class Scopes:
         # The attributes that untrusted code names.
         self._untrusted_names: set[str] = set()
         # By the id of a code object: what it is going to read computed attributes of.
-        self.subjects: dict[int, tuple[tuple[str, ...], ...]] = {}
-        self._looked_up: dict[int, set[str]] = {}
+        self.subjects: dict[int, list[tuple[str, ...]]] = {}
 
     def enter(self, frame: types.FrameType, module: str, trust: known.Trust) -> None:
         """Snapshot all that the code of `frame` may use, before it starts."""
         code = frame.f_code
-        self._reach.run(code)
+        objects.start(self._reach, code)
         if trust == "none":
             self._enter_untrusted(frame, module)
-        else:
+        elif module != known.SEARCH:
             self._reach.name(bytecode.spelled(code))
-            if trust == "burnish" and self._is_proving:
+            if "getattr" in code.co_names and (trust == "burnish" or module == "dataclasses"):
+                self._enter_reflective(code)
+            if trust == "burnish" and self._reach.is_proving:
                 self._enter_burnish(code, frame.f_globals, module)
         self.settle()
 
@@ -50,9 +51,9 @@ class Scopes:
         self.settle()
 
     def settle(self) -> None:
-        self._reach.settle()
-        while any([self._search(node) for node in self._reach.loose_modules]):
-            self._reach.settle()
+        objects.settle(self._reach)
+        while any([self._search(node) for node in [*self._reach.loose_modules]]):
+            objects.settle(self._reach)
 
     def _enter_untrusted(self, frame: types.FrameType, module: str) -> None:
         reach, names = self._reach, bytecode.names_in(frame.f_code)
@@ -61,10 +62,10 @@ class Scopes:
             return
         reach.name(names.attributes)
         if names.subjects:
-            self.subjects[id(frame.f_code)] = names.subjects
+            self.subjects[id(frame.f_code)] = [subject for _, subject in names.subjects]
         self._untrusted_names |= names.attributes
         if names.computes_names or names.attributes & known.REFLECTIVE_NAMES:
-            reach.name_all()
+            reach.open_all()
         for name in sorted(names.attributes & known.ESCAPES):
             reach.doubt(f"it uses {name}, which cannot be followed")
         for first, *rest in names.chains:
@@ -82,7 +83,15 @@ class Scopes:
             full = f"{package}.{name}".rstrip(".") if level else name
             # `import a.b` gives `a`, and `from a.b import c` looks in `a.b`.
             for each in {full, known.package_of(full)}:
-                self._look_up(sys.modules, each, is_named=True)
+                self._look_up(sys.modules, each, NAMED)
+
+    def _enter_reflective(self, code: types.CodeType) -> None:
+        """Note where trusted code reads by a computed name. It uses `vars` only to search."""
+        names = bytecode.names_in(code)
+        if "getattr" not in names.harmless:
+            self._reach.open_all()
+        elif subjects := [subject for name, subject in names.subjects if name == "getattr"]:
+            self.subjects[id(code)] = subjects
 
     def _enter_burnish(self, code: types.CodeType, namespace: dict[str, Any], module: str) -> None:
         found = [(module, namespace)]
@@ -95,9 +104,9 @@ class Scopes:
             is_public = owner != module and owner.startswith("burnish.") and "._" not in owner
             for name in code.co_names if state or is_public else ():
                 if name in state or (is_public and callable(members.get(name))):
-                    self._look_up(members, name, is_named=state.get(name, False))
+                    self._look_up(members, name, NAMED if state.get(name) else COMPARED)
 
-    def _look_up(self, namespace: dict[str, Any], name: str, *, is_named: bool = False) -> Any:
+    def _look_up(self, namespace: dict[str, Any], name: str, use: int = COMPARED) -> Any:
         """Guard one entry, and return what it first held."""
         node = self.namespaces.get(id(namespace))
         if node is None:
@@ -105,7 +114,7 @@ class Scopes:
             node = self.namespaces[id(namespace)] = Node(namespace, "globals", is_foreign)
             node.role = "modules" if namespace is sys.modules else "globals"
         read = node.read("key", name)
-        self._reach.follow(node, read, is_named=is_named)
+        self._reach.follow(node, read, use=use)
         return read.values[0]
 
     def _follow_chain(self, namespace: dict[str, Any], chain: list[str]) -> None:
@@ -121,8 +130,8 @@ class Scopes:
                 self.constants.append(value)
             goes_on = at + 1 < len(chain) and chain[at + 1] not in known.REFLECTIVE_NAMES
             if type(value) is not types.ModuleType or not goes_on:
-                self._look_up(namespace, name, is_named=True)
-                self._reach.add(value, f"the global {name}", True)
+                self._look_up(namespace, name, NAMED)
+                self._reach.add(value, f"the global {name}")
                 return
             namespace = vars(value)
 
@@ -132,7 +141,7 @@ class Scopes:
             return ABSENT
         module = known.module_name(namespace)
         if known.trust_in(module) == "none":
-            self._look_up(namespace, "__getattr__", is_named=True)
+            self._look_up(namespace, "__getattr__", NAMED)
             return ABSENT
         if name not in namespace.get("__all__", ()):
             return ABSENT
@@ -150,22 +159,22 @@ class Scopes:
         package = known.package_of(module)
         is_library = package in sys.stdlib_module_names or known.trust_in(module) != "none"
         names = self._untrusted_names if is_library else self._reach.names
-        done = self._looked_up.setdefault(id(node), set())
+        done = self._reach.loose_modules[node]
         if self._reach.is_open(node.target) and "" not in done:
             done.add("")
             if package not in known.OPEN_MODULES:
                 self._reach.doubt(f"it may read any attribute of the module {module}")
                 if module in ("random", "numpy.random"):
                     # Any of their functions leads to the generator, whose draws are then seen.
-                    self._look_up(namespace, "random", is_named=True)
+                    self._look_up(namespace, "random", NAMED)
             else:
                 for name in [name for name in namespace if not name.startswith("_")]:
                     is_class = isinstance(namespace[name], type)
-                    self._look_up(namespace, name, is_named=is_class)
+                    self._look_up(namespace, name, NAMED if is_class else COMPARED)
             return True
         new = names - done
         done |= new
-        for name in new:
+        for name in sorted(new):
             self._follow_chain(namespace, [name])
         return bool(new)
 

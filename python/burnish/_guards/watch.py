@@ -44,9 +44,9 @@ class Watch:
         # Why a replay would not be safe, and the same if the run certainly had an effect.
         self.unproved: str | None = None if is_proving else "no proof was asked for"
         self.impure: str | None = None
-        self._roots, self._is_proving = [function, *leaves], is_proving
+        self._roots = [function, *leaves]
         self._reach = Reach(is_proving=is_proving)
-        self._scopes = Scopes(self._reach, is_proving=is_proving)
+        self._scopes = Scopes(self._reach)
         self._plan: Plan | None = None
         self._hook: _Hook | None = None
         self._previous: Any = None
@@ -125,9 +125,9 @@ class Watch:
 
     def _add_roots(self) -> None:
         # Methods can be put on `Tensor`, whose instances come from anywhere.
-        self._reach.add(Tensor, "Tensor", True)
+        self._reach.add(Tensor, "Tensor")
         for at, root in enumerate(self._roots):
-            self._reach.add(root, "an argument" if at else "the function", True)
+            self._reach.add(root, "an argument" if at else "the function")
         self._scopes.settle()
 
     def _conclude(self) -> None:
