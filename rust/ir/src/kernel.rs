@@ -27,7 +27,7 @@ pub enum Level {
     Row,
 }
 
-/// A step of a half dtype may keep float32 precision, unless it is a `Cast`.
+/// A backend may keep a step of a half dtype in float32 precision, unless it is a `Cast`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Step {
     pub op: StepOp,
@@ -117,6 +117,30 @@ impl Fused {
             StepOp::Binary(op, ..) => op.can_fail(step.dtype),
             _ => false,
         })
+    }
+
+    /// Rounds each computed half before another step reads it. All of its readers then see what
+    /// is stored, and what a kernel for each operation would give.
+    pub fn round_halves(&mut self) {
+        use {BinaryOp as B, ReduceOp as R, UnaryOp as U};
+        let is_inexact = |step: &Step| match step.op {
+            _ if step.dtype == step.dtype.widened() => false,
+            StepOp::Unary(op, _) => !matches!(op, U::Neg | U::Abs | U::Sign | U::Relu),
+            StepOp::Binary(op, ..) => !matches!(op, B::Max | B::Min),
+            StepOp::Reduce(op, _) => !matches!(op, R::Max | R::Min),
+            _ => false,
+        };
+        let mut is_read = vec![false; self.steps.len()];
+        self.steps.iter().flat_map(|step| step.op.operands()).for_each(|at| is_read[at] = true);
+        let mut places = Vec::with_capacity(self.steps.len());
+        for (step, is_read) in std::mem::take(&mut self.steps).into_iter().zip(is_read) {
+            self.steps.push(Step { op: step.op.with_operands(|at| places[at]), ..step });
+            if is_read && is_inexact(&step) {
+                self.steps.push(Step { op: StepOp::Cast(self.steps.len() - 1), ..step });
+            }
+            places.push(self.steps.len() - 1);
+        }
+        self.outputs.iter_mut().for_each(|output| *output = places[*output]);
     }
 
     /// A kernel with no steps yet.

@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 
-use burnish_ir::{Arg, Buffer, DType, Device, Dims, Executable, Layout, Op, Result, Task};
+use burnish_ir::{Arg, Buffer, DType, Device, Dims, Executable, Fused, Layout, Op, Result, Task};
 use smallvec::SmallVec;
 
 use super::memory::{self, Output, Plan, Slot};
@@ -37,8 +37,13 @@ pub(crate) fn prepare(
         let kernels = match op {
             Op::Fused(kernel) => std::slice::from_mut(kernel),
             Op::Maps(kernels) => kernels,
+            Op::Followed(followed) => {
+                followed.tail.round_halves();
+                continue;
+            }
             _ => continue,
         };
+        kernels.iter_mut().for_each(Fused::round_halves);
         let mut layouts: Vec<_> =
             inputs.iter_mut().chain(outputs).map(|it| &mut it.operand.layout).collect();
         for kernel in kernels.iter_mut().filter(|kernel| kernel.shape.is_empty()) {
