@@ -109,7 +109,9 @@ pub fn atan2(y: Term, x: Term) -> Result<Value> {
             y.signbit().select(-&angle, angle)
         },
         slopes: |[y, x], _| {
+            // As for `hypot`, the slope at the origin is 0.
             let radius = x.hypot(&y);
+            let radius = radius.eq(0.0).select(1.0, &radius);
             [&x / &radius / &radius, -&y / &radius / &radius]
         },
     };

@@ -6,7 +6,7 @@ use burnish_ir::{Axes, Error, IndexRule, Result, Tuple, bail};
 
 use super::gather::{as_indices, gather, take_axis};
 use super::promote::layer_dtype;
-use super::reduce::{log_total_exp, peak};
+use super::reduce::peak;
 use super::{Term, unary};
 use crate::dispatch::fused;
 use crate::{Value, precision};
@@ -146,37 +146,46 @@ pub fn cross_entropy(
         |v| {
             let (x, target) = (v[0].widen()?, &v[1]);
             let weight = v.get(2).map(|weight| weight.cast(x.dtype)).transpose()?;
+            let uniform = smoothing / classes as f64;
+            let (target, counted) = if target.dtype.is_float() {
+                let shares = target.cast(x.dtype)?.mul(1.0 - smoothing)?.add(uniform)?;
+                let counted = unary::abs(&shares.stop_gradient())?.total(axes)?.ne(0.0)?;
+                (shares, counted)
+            } else {
+                let target = as_indices(target)?.unsqueeze(axis)?;
+                let counted = target.ne(i128::from(ignore_index))?;
+                (counted.select(&target, 0)?, counted)
+            };
+            // A row that does not count may be all minus infinity, and must not give NaN.
             let peak = peak(&x, axes)?;
+            let peak = peak.eq(f64::NEG_INFINITY)?.select(0.0, &peak)?;
             let shifted = x.sub(&peak)?;
-            let log_total = log_total_exp(&shifted, axes)?;
-            // -sum(shares * weight * log_softmax(x)).
-            let expected = |shares: Term| {
-                let terms = log_total.sub(&shifted)?.mul(shares)?;
+            let total = unary::exp(&shifted)?.total(axes)?;
+            let log_total = unary::log(&counted.or(&total.ne(0.0)?)?.select(&total, 1.0)?)?;
+            // -sum(shares * weight * log_softmax(x)), without the classes that are `absent`.
+            let expected = |shares: Term, absent: &Value| {
+                let is_void = absent.and(&x.eq(f64::NEG_INFINITY)?)?;
+                let terms = is_void.select(0.0, &log_total.sub(&shifted)?)?.mul(shares)?;
                 weight
                     .iter()
                     .try_fold(terms, |terms, w| terms.mul(&w.along(x.rank(), axis)?))?
                     .total(axes)
             };
-            let uniform = smoothing / classes as f64;
             if target.dtype.is_float() {
-                let shares = target.cast(x.dtype)?.mul(1.0 - smoothing)?.add(uniform)?;
-                return reduction
-                    .apply(&expected((&shares).into())?.reshape(&examples)?, None)?
-                    .cast(dtype);
+                let losses = expected((&target).into(), &target.eq(0.0)?)?;
+                return reduction.apply(&losses.reshape(&examples)?, None)?.cast(dtype);
             }
 
             let rule = IndexRule::new("cross_entropy", false);
-            let target = as_indices(target)?.unsqueeze(axis)?;
-            let counted = target.ne(i128::from(ignore_index))?;
-            let target = counted.select(&target, 0)?;
             let weights = match &weight {
                 Some(weight) => take_axis(weight, &target, 0, rule)?,
                 None => super::full_like(&log_total, 1.0),
             };
-            let mut losses =
-                log_total.sub(&gather(&x, &target, axis, rule)?.sub(&peak)?)?.mul(&weights)?;
+            let picked = counted.select(&gather(&x, &target, axis, rule)?.sub(&peak)?, 0.0)?;
+            let mut losses = log_total.sub(&picked)?.mul(&weights)?;
             if smoothing > 0.0 {
-                losses = losses.mul(1.0 - smoothing)?.add(&expected(uniform.into())?)?;
+                let smoothed = expected(uniform.into(), &counted.eq(0)?)?;
+                losses = losses.mul(1.0 - smoothing)?.add(&smoothed)?;
             }
             let (losses, weights) = (counted.select(&losses, 0.0)?, counted.select(&weights, 0.0)?);
             reduction.apply(&losses.reshape(&examples)?, Some(&weights))?.cast(dtype)

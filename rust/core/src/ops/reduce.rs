@@ -225,7 +225,7 @@ pub(super) fn peak(x: &Value, axes: Axes) -> Result<Value> {
 }
 
 /// `log(sum(exp(x)))`, for `x` that has had its peak subtracted.
-pub(super) fn log_total_exp(x: &Value, axes: Axes) -> Result<Value> {
+fn log_total_exp(x: &Value, axes: Axes) -> Result<Value> {
     unary::log(&unary::exp(x)?.total(axes)?)
 }
 
