@@ -18,13 +18,6 @@ class Watched:
 
     _is_watched = True
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if _core.is_tracing():
-            _note(self)
-            if _holds_traced(value):
-                raise _binding_error(self, name)
-        super().__setattr__(name, value)
-
 
 def _holds_traced(value: object) -> bool:
     leaves = _tree.flatten(value)[0]

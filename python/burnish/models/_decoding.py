@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -23,7 +23,7 @@ CHUNKS = (1, 16, 32, 64, 96, 128, 192, 256)
 # A large batch reads shorter chunks, to bound the activations.
 MAX_CHUNK_TOKENS = 2048
 
-# The lock that is held while a model's modes are changed, or checked against a trace.
+# The lock that is held while a model's modes are changed.
 _MODES = "a decoder's modes"
 
 
@@ -61,7 +61,6 @@ class Decoder:
             _core.zeros(shape, example.dtype, device=self._device) for _ in range(2 * config.layers)
         ]
         self._lengths = [0] * batch
-        self._programs: dict[int, Callable[[list[Tensor]], Tensor]] = {}
 
     def read(self, rows: Sequence[Sequence[int]]) -> npt.NDArray[np.float32]:
         """Add tokens to each sequence. Return the logits after each, unless it got none."""
@@ -86,11 +85,7 @@ class Decoder:
         inputs = [
             _core.asarray(x, _core.int64, device=self._device) for x in (tokens, starts, lasts)
         ]
-        if length not in self._programs:
-            with lock(_MODES):
-                bound = advance._bind(self._model, self._capacity, self._stores, *inputs)
-            self._programs[length] = bound
-        logits = self._programs[length](self._stores + inputs)
+        logits = advance(self._model, self._capacity, self._stores, *inputs)
         return np.asarray(logits if self._on_host else logits.to("cpu"))
 
 

@@ -68,10 +68,7 @@ class Module(Watched):
 
     def __setattr__(self, name: str, value: Any) -> None:
         # `layer.weight = layer.weight * 2` would silently take the weight out of training.
-        # A traced value is left to `Watched`, which refuses it with its own error.
-        plain = isinstance(value, np.ndarray) or (
-            type(value) is Tensor and not _core.is_traced(value)
-        )
+        plain = isinstance(value, np.ndarray) or type(value) is Tensor
         if plain and isinstance(vars(self).get(name), Parameter):
             raise TypeError(
                 f"{type(self).__name__}.{name} is a Parameter, and a plain {type(value).__name__} "

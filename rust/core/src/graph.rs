@@ -4,6 +4,7 @@ use burnish_ir::{DType, Device, Dims, Epilogue, Layout, Prim, Result};
 use smallvec::SmallVec;
 
 use crate::Value;
+use crate::dispatch::apply_on;
 use crate::routine::Call;
 
 #[derive(Clone, Default)]
@@ -79,6 +80,36 @@ impl Graph {
         let reads = self.nodes.iter().flat_map(|node| &node.inputs);
         reads.chain(&self.outputs).for_each(|&node| counts[node] += 1);
         counts
+    }
+
+    /// Goes through its operations on `inputs`, as the traced function itself would.
+    pub fn apply(&self, inputs: &[Value]) -> Result<Vec<Value>> {
+        let mut values: Vec<Vec<Value>> = Vec::with_capacity(self.nodes.len());
+        let mut uses = self.use_counts();
+        for node in &self.nodes {
+            let operands = || node.inputs.iter().map(|&input| &values[input][0]);
+            let results = match &node.op {
+                NodeOp::Input(at) => vec![inputs[*at].clone()],
+                NodeOp::Constant(at) => vec![self.constants[*at].clone()],
+                &NodeOp::Prim(Prim::Fill(x)) => vec![Value::splat(x, &node.shape, node.device)],
+                NodeOp::Prim(prim) => {
+                    let operands: Vec<_> = operands().collect();
+                    vec![apply_on(prim.clone(), &operands, &node.shape, node.dtype, node.device)?]
+                }
+                NodeOp::Stop => vec![values[node.inputs[0]][0].stop_gradient()],
+                NodeOp::Result(at) => vec![values[node.inputs[0]][*at].clone()],
+                NodeOp::Call(call) => call.apply(&operands().cloned().collect::<Vec<_>>())?,
+                NodeOp::Product(..) => unreachable!("only the compiler makes these"),
+            };
+            values.push(results);
+            for &input in &node.inputs {
+                uses[input] -= 1;
+                if uses[input] == 0 {
+                    values[input].clear();
+                }
+            }
+        }
+        Ok(self.outputs.iter().map(|&output| values[output][0].clone()).collect())
     }
 
     /// Builds a new graph. `rewrite` gets it so far, each node's old index, and the node with its

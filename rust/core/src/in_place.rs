@@ -1,10 +1,12 @@
 //! Writing into memory that no other value can see.
 
-use burnish_ir::{Arg, Buffer, Fused, Op, Operand, Result, Task, Use};
+use std::sync::Arc;
 
-use crate::ops::{Destination, Write};
+use burnish_ir::{Arg, Buffer, Fused, Op, Operand, Region, Result, Task, Use};
+
+use crate::ops::{self, Destination, Write};
 use crate::value::Data;
-use crate::{Value, compiler, eager};
+use crate::{Value, compiler, eager, scope};
 
 /// `value` in memory, with any strides.
 fn stored(value: &Value) -> Result<Value> {
@@ -17,6 +19,19 @@ fn stored(value: &Value) -> Result<Value> {
 fn buffer(value: &Value) -> &Buffer {
     let Data::Buffer(buffer) = &value.data else { unreachable!("it has been stored") };
     buffer
+}
+
+/// Whether operations on `value` run at once, with nothing to record.
+pub(crate) fn suits(value: &Value) -> bool {
+    value.is_plain() && !scope::is_tracing()
+}
+
+/// `x` with `new` in `region`, in the memory of `x` if nothing else can see that.
+pub(crate) fn update(x: Value, new: &Value, region: Arc<Region>) -> Result<Value> {
+    if suits(&x) && suits(new) && write(&x, &Write::to_region((*region).clone(), new.clone()))? {
+        return Ok(x);
+    }
+    ops::update(&x, new, region)
 }
 
 /// Carries out `write` on the memory of `whole`, if nothing else can see that. The caller holds

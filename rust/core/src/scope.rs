@@ -2,14 +2,16 @@
 //! it. The body of a loop or a branch is traced in a context of its own, which links to the outer.
 
 use std::cell::RefCell;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use burnish_ir::{Error, error};
 use rustc_hash::FxHashMap;
 
-use crate::Value;
+use crate::autodiff::Node;
 use crate::batch::Level;
 use crate::jit::Trace;
+use crate::{Tensor, Value};
 
 #[derive(Default)]
 pub(crate) struct Context {
@@ -22,13 +24,27 @@ pub(crate) struct Context {
     pub in_backward: bool,
     /// For a body, the context that its routine is called in.
     pub outer: Option<Box<Context>>,
+    /// The last tape of another thread whose values it has read, or 0.
+    pub foreign_tape: u64,
 }
 
 /// One call of `grad` or `vjp`.
+#[derive(Default)]
 pub(crate) struct GradientScope {
     pub id: u64,
-    /// What this thread reads from each watched handle, by its id. Other threads are unaffected.
-    pub watched: FxHashMap<u64, Value>,
+    /// The parameters, by their handles' ids.
+    pub watched: FxHashMap<u64, Watched>,
+    /// Each argument, and the handle that the function has in its place.
+    pub renamed: Vec<[Tensor; 2]>,
+    /// The older handles that have been given a history, by their ids.
+    pub written: FxHashMap<u64, Tensor>,
+}
+
+pub(crate) struct Watched {
+    /// Where the tape begins.
+    pub source: Arc<Node>,
+    /// What this thread reads from the handle. Other threads are unaffected.
+    pub current: Value,
 }
 
 thread_local! {
@@ -54,6 +70,28 @@ impl Context {
         let scopes =
             tape.map(|scope| scope.id).into_iter().chain(level.map(|level| level.lanes.id));
         trace.or(scopes.min()).unwrap_or(0)
+    }
+
+    /// Whether `tape` is that of one of its calls of `grad`.
+    pub fn has(&self, tape: u64) -> bool {
+        self.gradients.iter().any(|scope| scope.id == tape)
+    }
+
+    /// The other handles that are `handle` to the program, since `grad` renames its arguments.
+    pub fn twins(&self, handle: &Tensor) -> Vec<Tensor> {
+        let contexts = || std::iter::successors(Some(self), |context| context.outer.as_deref());
+        let (mut twins, mut done) = (Vec::<Tensor>::new(), 0);
+        while done <= twins.len() {
+            let id = done.checked_sub(1).map_or(handle, |at| &twins[at]).id();
+            done += 1;
+            let pairs = contexts().flat_map(|it| &it.gradients).flat_map(|scope| &scope.renamed);
+            for name in pairs.filter(|pair| pair.iter().any(|name| name.id() == id)).flatten() {
+                if [handle].into_iter().chain(&twins).all(|known| known.id() != name.id()) {
+                    twins.push(name.clone());
+                }
+            }
+        }
+        twins
     }
 
     /// In a body, a value from outside becomes one of its inputs, and this gives the stand-in.
@@ -143,8 +181,8 @@ pub(crate) fn unreadable(trace: u64) -> Error {
 pub(crate) fn escaped() -> Error {
     error!(
         Trace,
-        "this tensor was made while jit, scan, cond, while_loop or checkpoint traced a function, \
-         and has escaped from it; return it from that function, or store it with `assign` in a \
-         tensor made outside"
+        "this tensor has no values: it has escaped from a function that scan, cond, while_loop or \
+         export traced, or from a compiled call that failed or is running on another thread; return \
+         it from that function, or store it with `assign` in a tensor made outside"
     )
 }

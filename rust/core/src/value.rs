@@ -100,6 +100,25 @@ impl Value {
         Value::new(self.data.clone(), self.dtype, self.layout.clone(), self.device)
     }
 
+    /// Its type and its history, with zeros for any elements that it has in memory or in a trace.
+    pub(crate) fn without_elements(&self) -> Value {
+        match &self.data {
+            Data::Buffer(_) | Data::Traced { .. } => Value {
+                history: self.history.clone(),
+                ..Value::zeros(self.shape(), self.dtype, self.device)
+            },
+            Data::Complex(pair) => pair.without_elements().dressed(true),
+            Data::Splat(_) | Data::Batched { .. } => self.clone(),
+        }
+    }
+
+    pub(crate) fn real_form_mut(&mut self) -> &mut Value {
+        match self {
+            Value { data: Data::Complex(pair), .. } => pair,
+            _ => self,
+        }
+    }
+
     /// Itself or, if it is complex, the real value that holds its parts on a last axis of 2.
     pub(crate) fn real_form(&self) -> &Value {
         if let Data::Complex(pair) = &self.data { pair } else { self }
@@ -130,6 +149,23 @@ impl Value {
 
     pub(crate) fn operand(&self) -> Operand {
         Operand { dtype: self.dtype, layout: self.layout.clone() }
+    }
+
+    /// Whether it is `other`, apart from their histories.
+    pub fn is(&self, other: &Value) -> bool {
+        (self.dtype, self.device, &self.layout) == (other.dtype, other.device, &other.layout)
+            && match (&self.data, &other.data) {
+                (Data::Buffer(a), Data::Buffer(b)) => Arc::ptr_eq(a, b),
+                (Data::Splat(a), Data::Splat(b)) => a == b,
+                (Data::Traced { trace, node, .. }, Data::Traced { trace: t, node: n, .. }) => {
+                    (trace, node) == (t, n)
+                }
+                (Data::Batched { level, all }, Data::Batched { level: l, all: other }) => {
+                    level == l && all.is(other)
+                }
+                (Data::Complex(a), Data::Complex(b)) => a.is(b),
+                _ => false,
+            }
     }
 
     pub(crate) fn same_type(&self, other: &Value) -> bool {

@@ -104,16 +104,34 @@ pub enum Operand {
 
 /// Where an operation's arrays, lists and numbers go: to the device of its tensors, if it has any.
 #[derive(Clone, Copy)]
-pub struct Site(pub Option<Device>);
+pub struct Site {
+    pub device: Option<Device>,
+    /// Whether one of its tensors has 64-bit floats, beside which a list keeps its digits.
+    pub is_wide: bool,
+}
 
 impl Site {
+    pub const DEFAULT: Site = Site { device: None, is_wide: false };
+
+    pub fn at(device: impl Into<Option<Device>>) -> Site {
+        Site { device: device.into(), is_wide: false }
+    }
+
+    pub fn beside(x: &Value) -> Site {
+        Site { device: Some(x.device()), is_wide: x.dtype().real() == DType::F64 }
+    }
+
     pub fn of<'a, 'py: 'a>(arguments: impl IntoIterator<Item = &'a Object<'py>>) -> Site {
-        let tensor = arguments.into_iter().find_map(|object| object.cast::<PyTensor>().ok());
-        tensor.map_or(Site(None), |tensor| tensor.get().site())
+        let tensors = arguments.into_iter().filter_map(|object| object.cast::<PyTensor>().ok());
+        tensors.map(|tensor| tensor.get().site()).fold(Site::DEFAULT, Site::or)
+    }
+
+    pub fn or(self, other: Site) -> Site {
+        Site { device: self.device.or(other.device), is_wide: self.is_wide || other.is_wide }
     }
 
     pub fn device(self) -> Outcome<Device> {
-        Ok(self.0.map_or_else(device::default, Ok)?)
+        Ok(self.device.map_or_else(device::default, Ok)?)
     }
 
     /// A tensor-like argument, where a number stands for a tensor of its own.
@@ -159,14 +177,14 @@ impl Operand {
     /// An operand that will be stored in `target`. Host data is converted before it is moved, since
     /// the device may lack its dtype.
     pub fn for_storing(object: &Object, target: &PyTensor) -> Outcome<Operand> {
-        let (target, cpu) = (target.0.get()?, Site(Some(Device::CPU)));
+        let (target, cpu) = (target.0.get()?, Site::at(Device::CPU));
         // Python's floats keep their digits in a wider tensor.
         if is_sequence(object) && target.dtype().real() == DType::F64 {
             return Ok(Operand::Value(arrays::import(
                 object,
                 Some(target.dtype()),
                 None,
-                Site(Some(target.device())),
+                Site::at(target.device()),
             )?));
         }
         if target.device() == Device::CPU || !(is_sequence(object) || arrays::is_array(object)?) {
@@ -198,13 +216,13 @@ pub fn is_sequence(object: &Object) -> bool {
 
 /// An operation's only tensor-like argument.
 pub fn value(object: &Object) -> Outcome<Value> {
-    Site(None).value(object)
+    Site::DEFAULT.value(object)
 }
 
 /// Each item of a sequence of tensors.
 pub fn values(objects: &Object, fallback: Site) -> Outcome<Vec<Value>> {
     let objects = objects.try_iter()?.collect::<PyResult<Vec<_>>>()?;
-    let site = Site(Site::of(&objects).0.or(fallback.0));
+    let site = Site::of(&objects).or(fallback);
     objects.iter().map(|object| site.value(object)).collect()
 }
 

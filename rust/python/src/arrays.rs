@@ -39,7 +39,7 @@ pub fn import(
 ) -> Outcome<Value> {
     let borrow = copy == Some(false);
     // Borrowed memory is the host's, whatever the default device is.
-    let device = if borrow { site.0.unwrap_or(Device::CPU) } else { site.device()? };
+    let device = if borrow { site.device.unwrap_or(Device::CPU) } else { site.device()? };
     if borrow && device != Device::CPU {
         bail!(Argument, "copy=False cannot borrow host memory on {device}; leave out `copy`");
     }
@@ -59,22 +59,28 @@ pub fn import(
         )?);
     }
     if !is_sequence(object) {
-        return from_array(&through_numpy(object, None)?, dtype, borrow, device);
+        let mut array = through_numpy(object, None)?;
+        // A frame with columns of several types has no dtype but the one that is asked for.
+        if dtype.is_some() && array.getattr("dtype")?.getattr("hasobject")?.is_truthy()? {
+            let via = dtype.map(|dtype| if dtype == DType::BF16 { DType::F32 } else { dtype });
+            array = through_numpy(object, via)?;
+        }
+        return from_array(&array, dtype, borrow, device);
     }
 
     let mut leaves = Leaves::default();
     leaves.visit(object, 0)?;
     if let Some(home) = leaves.device {
         // Stacked by our own operation, so that gradients flow and `jit` can trace it.
-        let stacked = ops::stack(&values(object, Site(Some(home)))?, 0)?;
+        let stacked = ops::stack(&values(object, Site::at(home))?, 0)?;
         return Ok(stacked
             .cast(dtype.unwrap_or(stacked.dtype()))?
-            .to_device(site.0.unwrap_or(home))?);
+            .to_device(site.device.unwrap_or(home))?);
     }
     let array = through_numpy(object, dtype.filter(|&dtype| dtype != DType::BF16))?;
     let default = match dtypes::from_numpy(&array.getattr("dtype")?)?.0 {
-        DType::F64 if !leaves.arrays => DType::F32,
-        DType::C128 if !leaves.arrays => DType::C64,
+        DType::F64 if !leaves.arrays && !site.is_wide => DType::F32,
+        DType::C128 if !leaves.arrays && !site.is_wide => DType::C64,
         own => own,
     };
     from_array(&array, dtype.or(Some(default)), false, device)

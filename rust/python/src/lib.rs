@@ -3,6 +3,7 @@
 
 mod arguments;
 mod arrays;
+mod checks;
 mod devices;
 mod dlpack;
 mod dtypes;
@@ -11,6 +12,7 @@ mod files;
 mod functions;
 mod gil;
 mod interrupt;
+mod jit;
 mod profile;
 mod programs;
 mod release;
@@ -37,6 +39,8 @@ fn _core(m: &Bound<'_, PyModule>) -> PyResult<()> {
     tensor::register(m)?;
     functions::register(m)?;
     transforms::register(m)?;
+    jit::register(m)?;
+    checks::register(m)?;
     routines::register(m)?;
     dlpack::register(m)?;
     files::register(m)?;

@@ -35,7 +35,7 @@ impl Recorder {
         function: &Object<'py>,
     ) -> PyResult<Object<'py>> {
         entry("export", || {
-            self.0.trace(batch, &values(like, Site(None))?, |args| call_flat(function, args))
+            self.0.trace(batch, &values(like, Site::DEFAULT)?, |args| call_flat(function, args))
         })
     }
 
@@ -104,7 +104,7 @@ impl Program {
     }
 
     fn run(&self, inputs: &Object) -> PyResult<Vec<PyTensor>> {
-        entry("program", || Ok(tensors(self.0.run(&values(inputs, Site(Some(self.0.device())))?)?)))
+        entry("program", || Ok(tensors(self.0.run(&values(inputs, Site::at(self.0.device()))?)?)))
     }
 
     fn save(&self, path: PathBuf) -> PyResult<()> {

@@ -23,7 +23,7 @@ fn handles(values: &[Value]) -> Vec<PyTensor> {
 }
 
 fn listed(objects: &Object) -> Outcome<Vec<Value>> {
-    values(objects, Site(None))
+    values(objects, Site::DEFAULT)
 }
 
 /// Python has checked that it is not negative.
@@ -131,7 +131,7 @@ impl Rule for UserRule {
                     let read = |(gradient, &device): (&Option<Object>, _)| {
                         gradient
                             .as_ref()
-                            .map(|gradient| Site(Some(device)).value(gradient))
+                            .map(|gradient| Site::at(device).value(gradient))
                             .transpose()
                     };
                     gradients.iter().zip(&devices).map(read).collect()

@@ -1,15 +1,14 @@
-//! What the Python side of `jit` and `grad` calls. These see flat lists of tensors, not trees.
+//! What the Python side of `grad` calls. These see flat lists of tensors, not trees.
 
 use burnish_core::autodiff::{self, Primal};
 use burnish_core::{Tensor, Value, jit};
-use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 
 use crate::arguments::{Object, Operand, Site, values};
 use crate::entry::{Outcome, entry};
 use crate::tensor::PyTensor;
 
-fn handles(tensors: &[Bound<'_, PyTensor>]) -> Vec<Tensor> {
+pub fn handles(tensors: &[Bound<'_, PyTensor>]) -> Vec<Tensor> {
     tensors.iter().map(|tensor| tensor.get().0.clone()).collect()
 }
 
@@ -24,51 +23,7 @@ pub fn call_flat<'py>(
 ) -> Outcome<(Vec<Value>, Object<'py>)> {
     let args: Vec<PyTensor> = args.iter().cloned().map(PyTensor).collect();
     let (results, extra): (Object, Object) = function.call1((args,))?.extract()?;
-    Ok((values(&results, Site(None))?, extra))
-}
-
-/// One trace of a function, compiled.
-#[pyclass(frozen, module = "burnish._core")]
-struct Compiled(jit::Compiled);
-
-#[pymethods]
-impl Compiled {
-    /// The results; or the reason, if a guard fails; or None, if the function has to run eagerly.
-    fn call<'py>(&self, py: Python<'py>, args: Vec<Bound<'py, PyTensor>>) -> PyResult<Object<'py>> {
-        entry("jit", || {
-            Ok(match self.0.call(&handles(&args))? {
-                jit::Outcome::Done(results) => tensors(results).into_bound_py_any(py)?,
-                jit::Outcome::Miss(reason) => reason.into_bound_py_any(py)?,
-                jit::Outcome::RunEagerly => py.None().into_bound(py),
-            })
-        })
-    }
-
-    /// The reason that a guard would fail, or None.
-    fn mismatch(&self, args: Vec<Bound<'_, PyTensor>>) -> PyResult<Option<String>> {
-        entry("jit", || Ok(self.0.mismatch(&handles(&args))?))
-    }
-
-    fn explain(&self) -> PyResult<String> {
-        entry("explain", || Ok(self.0.explain()))
-    }
-
-    #[getter]
-    fn nbytes(&self) -> usize {
-        self.0.bytes()
-    }
-}
-
-/// Traces and compiles `function`. Returns the program, and the function's second result.
-#[pyfunction]
-fn compile<'py>(
-    function: &Object<'py>,
-    args: Vec<Bound<'py, PyTensor>>,
-) -> PyResult<(Compiled, Object<'py>)> {
-    entry("jit", || {
-        let (compiled, extra) = jit::compile(&handles(&args), |args| call_flat(function, args))?;
-        Ok((Compiled(compiled), extra))
-    })
+    Ok((values(&results, Site::DEFAULT)?, extra))
 }
 
 /// A recorded function, ready to be differentiated.
@@ -85,9 +40,14 @@ impl Pullback {
     fn call(&self, cotangents: &Object) -> PyResult<Vec<PyTensor>> {
         entry("vjp", || {
             let given = cotangents.try_iter()?.zip(self.0.outputs());
-            let given = given.map(|(given, output)| Site(Some(output.device())).value(&given?));
+            let given = given.map(|(given, output)| Site::at(output.device()).value(&given?));
             Ok(tensors(self.0.call(&given.collect::<Outcome<Vec<_>>>()?)?))
         })
+    }
+
+    /// Whether the outputs were computed from each primal. It has to come before `gradient`.
+    fn reached(&self) -> Vec<bool> {
+        self.0.reached()
     }
 
     /// The gradients of the one scalar output.
@@ -150,6 +110,23 @@ fn assign_all(handles: Vec<Bound<'_, PyTensor>>, values: Vec<Object>) -> PyResul
     })
 }
 
+/// A copy of each handle, all of one instant.
+#[pyfunction]
+#[pyo3(signature = (handles, /))]
+fn copy_all(handles: Vec<Bound<'_, PyTensor>>) -> PyResult<Vec<PyTensor>> {
+    entry("copy", || {
+        let values = Tensor::get_all(&self::handles(&handles))?;
+        values.iter().map(|value| Ok(value.owned()?.into())).collect()
+    })
+}
+
+/// Whether two handles hold the very same value. It reads no element.
+#[pyfunction]
+#[pyo3(signature = (a, b, /))]
+fn same_value(a: &PyTensor, b: &PyTensor) -> bool {
+    a.0.get().is_ok_and(|a| b.0.get().is_ok_and(|b| a.is(&b)))
+}
+
 /// Calls `function` outside any trace or gradient scope of this thread.
 #[pyfunction]
 #[pyo3(signature = (function, /))]
@@ -177,9 +154,8 @@ fn is_traced(x: &PyTensor) -> bool {
 }
 
 pub fn register(m: &Bound<'_, PyModule>) -> PyResult<()> {
-    m.add_class::<Compiled>()?;
     m.add_class::<Pullback>()?;
-    crate::export!(m: compile record release gradient_key rebind assign_all untraced is_tracing
+    crate::export!(m: record release gradient_key rebind assign_all copy_all same_value untraced is_tracing
         in_transform is_traced);
     Ok(())
 }

@@ -4,18 +4,23 @@
 //! each open call of `grad`, and [`BACKWARD`] for `requires_grad`. Walking one tape runs ordinary
 //! operations, which the other open tapes record. So transforms nest, and trace, with no more code.
 
+mod sum;
 mod tape;
+mod threads;
 mod walk;
 
 use std::sync::Arc;
 
 use burnish_ir::{Result, Tuple, bail};
 
+use self::sum::Sum;
 use self::tape::Tapes;
 pub(crate) use self::tape::{
-    BACKWARD, Joint, Node, is_transpose, record, record_joint, recording_tapes, restrict,
+    BACKWARD, Joint, Node, is_transpose, or_from, record, record_joint, recording_tapes, restrict,
 };
-use crate::scope::{self, GradientScope, OnExit};
+pub(crate) use self::threads::Crossing;
+pub(crate) use self::walk::ancestors;
+use crate::scope::{self, GradientScope, OnExit, Watched};
 use crate::value::Data;
 use crate::{Tensor, Value, ops};
 
@@ -66,14 +71,18 @@ pub(crate) fn leaf(value: &Value) -> Result<Arc<Node>> {
     if scope::in_body() || matches!(value.data, Data::Batched { .. }) {
         bail!(Trace, "`backward` does not work inside this transform; use bn.grad there");
     }
-    let value = scope::with(|context| restrict(context, value.clone(), |tape| tape != BACKWARD));
-    Ok(source(&value, BACKWARD))
+    Ok(source(&without_backward(value.clone()), BACKWARD))
+}
+
+/// `value` as a constant to `backward`. Open calls of `grad` still see through it.
+pub fn without_backward(value: Value) -> Value {
+    scope::with(|context| restrict(context, value, |tape| tape != BACKWARD))
 }
 
 /// A node at which `tape` begins, and which the other open tapes pass through.
 fn source(value: &Value, tape: u64) -> Arc<Node> {
     let mut tapes: Tapes = scope::with(|context| tape::open_tapes(context, value));
-    let input = (!tapes.is_empty()).then(|| value.clone());
+    let input = (!tapes.is_empty()).then(|| value.without_elements());
     tapes.push(tape);
     Node::identity(tapes, input)
 }
@@ -81,7 +90,7 @@ fn source(value: &Value, tape: u64) -> Arc<Node> {
 /// Something to differentiate with respect to.
 pub enum Primal {
     /// A function's argument. The function gets a new handle, so that another path to the same
-    /// tensor counts as a constant.
+    /// tensor counts as a constant. A write to either handle reaches both.
     Argument(Tensor),
     /// A handle that the function reaches by itself, such as a module's parameter.
     Parameter(Tensor),
@@ -113,38 +122,56 @@ pub fn vjp<T, E: From<crate::Error>>(
     let mut sources: Vec<_> =
         tracked.iter().map(|value| (node(value), ops::zeros_like(value))).collect();
 
-    let mut open = GradientScope { id: tape, watched: Default::default() };
+    let mut open = GradientScope { id: tape, ..Default::default() };
+    let mut watchers = Vec::new();
     for ((primal, value), source) in primals.iter().zip(&tracked).zip(&mut sources) {
         if let Primal::Parameter(handle) = primal {
+            let watch = || {
+                watchers.push((handle, handle.crossing().watch(tape)));
+                Watched { source: node(value), current: value.clone() }
+            };
             // A parameter that two primals share has one gradient, which both report.
-            source.0 = node(open.watched.entry(handle.id()).or_insert_with(|| value.clone()));
+            source.0 = open.watched.entry(handle.id()).or_insert_with(watch).source.clone();
         }
     }
     scope::with(|context| context.gradients.push(open));
-    let close = OnExit(|| drop(scope::with(|context| context.gradients.pop())));
-    let handle = |(primal, value): (&Primal, &Value)| match primal {
-        Primal::Argument(_) => Tensor::new(value.clone()),
+    threads::open(tape);
+    let close = OnExit(|| {
+        threads::close(tape);
+        watchers.iter().for_each(|&(handle, before)| _ = handle.crossing().watch(before));
+        let closed = scope::with(|context| context.gradients.pop()).expect("pushed above");
+        closed.written.values().for_each(Tensor::settle);
+    });
+    let handle = |(primal, value): (&Primal, Value)| match primal {
+        Primal::Argument(outer) => {
+            let inner = Tensor::new(value);
+            let pair = [outer.clone(), inner.clone()];
+            scope::with(|it| it.gradients.last_mut().expect("pushed above").renamed.push(pair));
+            inner
+        }
         Primal::Parameter(handle) => handle.clone(),
     };
-    let handles: Vec<Tensor> = primals.iter().zip(&tracked).map(handle).collect();
+    let handles: Vec<Tensor> = primals.iter().zip(tracked).map(handle).collect();
     let (outputs, extra) = function(&handles)?;
     drop(close);
     outputs.iter().try_for_each(refuse_complex)?;
-
-    // What the function assigned to an argument reaches the caller, as it would without `grad`.
-    for ((primal, inner), (source, _)) in primals.iter().zip(&handles).zip(&sources) {
-        if let (Primal::Argument(outer), Ok(value)) = (primal, inner.stored())
-            && !value.history.as_ref().is_some_and(|node| Arc::ptr_eq(node, source))
-        {
-            outer.set(value)?;
-        }
-    }
     Ok((Pullback { tape, sources, outputs }, extra))
 }
 
 /// The gradient by each `wanted` one of `inputs` of what `f` makes of them, for those `cotangents`
 /// that are given.
 pub(crate) fn pull(
+    inputs: &[Value],
+    wanted: &[bool],
+    cotangents: &[Option<Value>],
+    f: impl FnOnce(&[Value]) -> Result<Vec<Value>>,
+) -> Result<Vec<Value>> {
+    pull_onto(&[], inputs, wanted, cotangents, f)
+}
+
+/// As [`pull`], with the last gradients added to `sums`, whose dtypes they keep.
+pub(crate) fn pull_onto(
+    sums: &[Value],
     inputs: &[Value],
     wanted: &[bool],
     cotangents: &[Option<Value>],
@@ -161,7 +188,7 @@ pub(crate) fn pull(
         let outputs = f(&inputs)?.into_iter().zip(cotangents);
         Result::Ok((outputs.filter_map(|(y, given)| given.as_ref().map(|_| y)).collect(), ()))
     })?;
-    pullback.call(&cotangents.iter().flatten().cloned().collect::<Vec<_>>())
+    pullback.call_onto(sums, &cotangents.iter().flatten().cloned().collect::<Vec<_>>())
 }
 
 /// `gradients`, one for each input that is `wanted`, in those inputs' places.
@@ -183,8 +210,18 @@ impl Pullback {
         &self.outputs
     }
 
+    /// Whether the outputs were computed from each primal. [`Self::gradient`] forgets that.
+    pub fn reached(&self) -> Vec<bool> {
+        let nodes = ancestors(self.tape, &self.outputs, 0);
+        self.sources.iter().map(|(node, _)| nodes.contains_key(&node.id)).collect()
+    }
+
     /// The gradient of each primal, given a cotangent for each output.
     pub fn call(&self, cotangents: &[Value]) -> Result<Vec<Value>> {
+        self.call_onto(&[], cotangents)
+    }
+
+    fn call_onto(&self, sums: &[Value], cotangents: &[Value]) -> Result<Vec<Value>> {
         let mut seeds = Vec::new();
         for (output, cotangent) in self.outputs.iter().zip(cotangents) {
             if output.shape() != cotangent.shape() {
@@ -198,7 +235,11 @@ impl Pullback {
             refuse_complex(cotangent)?;
             seeds.push((output, cotangent.cast(output.dtype)?));
         }
-        let found = walk::walk(self.tape, seeds)?;
+        let start = |((node, zero), sum): (&(Arc<Node>, Value), &Value)| {
+            (node.clone(), Sum::new(zero, Some(sum.clone())))
+        };
+        let starts = self.sources.iter().rev().zip(sums.iter().rev()).map(start).collect();
+        let found = walk::walk(self.tape, seeds, starts)?;
         let gradient =
             |(node, zero): &(Arc<Node>, Value)| found.get(&node.id).unwrap_or(zero).clone();
         Ok(self.sources.iter().map(gradient).collect())
@@ -240,7 +281,8 @@ pub fn backward(loss: &Value) -> Result<Vec<(u64, Value)>> {
     let seed = unit_cotangent(loss)?;
     let was_paused = scope::with(|context| std::mem::replace(&mut context.in_backward, true));
     let _resume = OnExit(|| scope::with(|context| context.in_backward = was_paused));
-    let mut gradients: Vec<_> = walk::walk(BACKWARD, vec![(loss, seed)])?.into_iter().collect();
+    let found = walk::walk(BACKWARD, vec![(loss, seed)], Vec::new())?;
+    let mut gradients: Vec<_> = found.into_iter().collect();
     gradients.sort_by_key(|&(key, _)| key);
     // Only now, so that a failure above leaves the tape whole.
     walk::consume(BACKWARD, loss);

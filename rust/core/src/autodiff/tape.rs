@@ -30,8 +30,10 @@ pub(super) struct Step {
 
 #[derive(Clone)]
 pub(super) enum Kind {
-    /// It passes on its input, if it has any.
+    /// It passes on the first of its inputs that is on the tape, if one is.
     Identity,
+    /// Another thread has computed it from values on the tape, and recorded nothing.
+    Cut,
     /// A primitive, and its result.
     Prim(Prim, Value),
     /// An operation with several results, and those results.
@@ -51,6 +53,11 @@ pub(crate) trait Joint: Send + Sync {
         cotangents: &[Option<Value>],
         wanted: &[bool],
     ) -> Result<Vec<Option<Value>>>;
+
+    /// What it has saved besides its inputs and outputs.
+    fn residuals(&self) -> Option<&Mutex<Vec<Value>>> {
+        None
+    }
 }
 
 impl Node {
@@ -72,6 +79,23 @@ impl Node {
 
     pub(super) fn is_consumed(&self) -> bool {
         self.step.lock().is_none()
+    }
+
+    /// Calls `f` on each value that it has saved for its derivative.
+    pub fn for_each_saved(&self, mut f: impl FnMut(&mut Value)) {
+        let mut step = self.step.lock();
+        let Some(Step { kind, inputs }) = step.as_mut() else { return };
+        inputs.iter_mut().for_each(&mut f);
+        match kind {
+            Kind::Prim(_, output) => f(output),
+            Kind::Joint(joint, outputs) => {
+                Arc::make_mut(outputs).iter_mut().for_each(&mut f);
+                if let Some(residuals) = joint.residuals() {
+                    residuals.lock().iter_mut().for_each(f);
+                }
+            }
+            Kind::Identity | Kind::Cut | Kind::Part(_) => {}
+        }
     }
 }
 
@@ -106,7 +130,7 @@ pub(crate) fn is_transpose(value: &Value) -> bool {
 pub(super) fn open_tapes(context: &Context, value: &Value) -> Tapes {
     let is_open = |&tape: &u64| match tape {
         BACKWARD => !context.in_backward,
-        _ => context.gradients.iter().any(|scope| scope.id == tape),
+        _ => context.has(tape),
     };
     value.history.iter().flat_map(|node| node.tapes.iter().copied()).filter(is_open).collect()
 }
@@ -145,7 +169,15 @@ pub(crate) fn record(prim: Prim, inputs: &[&Value], output: Value) -> Value {
     if tapes.is_empty() {
         return output;
     }
-    let node = Node::new(tapes, Kind::Prim(prim, output.clone()), saved(inputs));
+    let (mut inputs, mut result) = (saved(inputs), output.clone());
+    // These only move elements, so their derivatives need none, bar the indices. Keeping them would
+    // keep every version of a tensor that a loop writes to.
+    if matches!(prim, Prim::View(_) | Prim::Update(_) | Prim::Gather { .. } | Prim::Scatter(_)) {
+        for value in inputs.iter_mut().chain([&mut result]).filter(|it| it.dtype.is_float()) {
+            *value = value.without_elements();
+        }
+    }
+    let node = Node::new(tapes, Kind::Prim(prim, result), inputs);
     Value { history: Some(node), ..output }
 }
 
@@ -178,6 +210,32 @@ pub(super) fn parts(joint: &Arc<Node>, outputs: &[Value]) -> Vec<Value> {
     outputs.iter().enumerate().map(part).collect()
 }
 
+/// `value` with a history on `tape` that no gradient can pass.
+pub(super) fn cut(tape: u64, value: Value) -> Value {
+    Value { history: Some(Node::new([tape][..].into(), Kind::Cut, Vec::new())), ..value }
+}
+
+/// `value`, whose gradient goes to one of `sources` on each of their tapes that it is not on.
+pub(crate) fn or_from(context: &Context, value: Value, sources: &[(u64, &Arc<Node>)]) -> Value {
+    if sources.is_empty() {
+        return value;
+    }
+    let mut tapes = open_tapes(context, &value);
+    let missing: Vec<_> = sources.iter().filter(|(tape, _)| !tapes.contains(tape)).collect();
+    let history = match missing[..] {
+        [] => return value,
+        [&(BACKWARD, leaf)] if tapes.is_empty() => leaf.clone(),
+        _ => {
+            tapes.extend(missing.iter().map(|(tape, _)| *tape));
+            let own = value.without_elements();
+            let through = |node: &Arc<Node>| Value { history: Some(node.clone()), ..own.clone() };
+            let others: Vec<Value> = missing.iter().map(|(_, node)| through(node)).collect();
+            Node::new(sorted(tapes), Kind::Identity, [vec![own], others].concat())
+        }
+    };
+    Value { history: Some(history), ..value }
+}
+
 /// `value` on only those open tapes that `keeps` accepts.
 pub(crate) fn restrict(context: &mut Context, value: Value, keeps: impl Fn(u64) -> bool) -> Value {
     context.adopt(value).map_real_form(|value| {
@@ -188,7 +246,7 @@ pub(crate) fn restrict(context: &mut Context, value: Value, keeps: impl Fn(u64) 
         } else if kept == open {
             value
         } else {
-            Value { history: Some(Node::identity(kept, Some(value.clone()))), ..value }
+            Value { history: Some(Node::identity(kept, Some(value.without_elements()))), ..value }
         }
     })
 }

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use burnish_ir::{Result, bail};
+use burnish_ir::{Prim, Result, Scatter, View, bail};
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
+use super::sum::Sum;
 use super::tape::{self, Kind, Node, Step};
 use crate::Value;
 use crate::ops::{self, Derivative};
@@ -16,7 +17,7 @@ fn node_on(value: &Value, tape: u64) -> Option<&Arc<Node>> {
 }
 
 /// The cotangent so far of each result of a node.
-type Sums = SmallVec<[Option<Value>; 1]>;
+type Sums = SmallVec<[Option<Sum>; 1]>;
 
 struct Pending {
     tape: u64,
@@ -24,23 +25,29 @@ struct Pending {
 }
 
 impl Pending {
-    /// Adds to the cotangent of one result of the node of `value`, if that is on the tape.
-    fn add(&mut self, value: &Value, result: usize, cotangent: Value) -> Result<()> {
-        let Some(node) = node_on(value, self.tape) else { return Ok(()) };
+    /// The sum for one result of the node of `value`, if that is on the tape.
+    fn sum(&mut self, value: &Value, result: usize) -> Option<&mut Sum> {
+        let node = node_on(value, self.tape)?;
         let (_, sums) = self.by_id.entry(node.id).or_insert_with(|| (node.clone(), Sums::new()));
-        sums.resize(sums.len().max(result + 1), None);
-        sums[result] = Some(match &sums[result] {
-            Some(sum) => sum.add(&cotangent)?,
-            None => cotangent,
-        });
-        Ok(())
+        sums.resize_with(sums.len().max(result + 1), || None);
+        Some(sums[result].get_or_insert_with(|| Sum::new(value, None)))
+    }
+
+    fn add(&mut self, value: &Value, result: usize, cotangent: Value) -> Result<()> {
+        self.sum(value, result).map_or(Ok(()), |sum| sum.add(cotangent))
     }
 }
 
 /// Carries each seed's cotangent back along `tape`, and gives the sums at the nodes where it
-/// begins.
-pub(super) fn walk(tape: u64, seeds: Vec<(&Value, Value)>) -> Result<FxHashMap<u64, Value>> {
-    let mut pending = Pending { tape, by_id: BTreeMap::new() };
+/// begins. A sum that has one of `starts` is not rounded to 16 bits.
+pub(super) fn walk(
+    tape: u64,
+    seeds: Vec<(&Value, Value)>,
+    starts: Vec<(Arc<Node>, Sum)>,
+) -> Result<FxHashMap<u64, Value>> {
+    let started: FxHashSet<u64> = starts.iter().map(|(node, _)| node.id).collect();
+    let entry = |(node, sum): (Arc<Node>, Sum)| (node.id, (node, Sums::from_buf([Some(sum)])));
+    let mut pending = Pending { tape, by_id: starts.into_iter().map(entry).collect() };
     for (output, cotangent) in seeds {
         pending.add(output, 0, cotangent)?;
     }
@@ -56,26 +63,57 @@ pub(super) fn walk(tape: u64, seeds: Vec<(&Value, Value)>) -> Result<FxHashMap<u
             );
         };
         let wanted: Vec<bool> = inputs.iter().map(|input| node_on(input, tape).is_some()).collect();
+        let is_started = |input| node_on(input, tape).is_some_and(|it| started.contains(&it.id));
         let mut only = || sums[0].take().expect("a node with one result is reached through it");
         let gradients = match kind {
-            Kind::Identity if wanted.is_empty() || !wanted[0] => {
-                found.insert(id, only());
+            Kind::Identity => {
+                match wanted.iter().position(|&wanted| wanted) {
+                    Some(at) => pending.add(&inputs[at], 0, only().finish()?)?,
+                    None if started.contains(&id) => _ = found.insert(id, only().unrounded()?),
+                    None => _ = found.insert(id, only().finish()?),
+                }
                 continue;
             }
-            Kind::Identity => vec![Some(only())],
+            Kind::Cut => bail!(
+                Trace,
+                "the gradient cannot follow a tensor that another thread computed from what is \
+                 being differentiated; do that work on this thread, or say that it is a constant \
+                 with bn.stop_gradient"
+            ),
             Kind::Part(index) => {
-                let cotangent = only();
+                let cotangent = only().finish()?;
                 pending.add(&inputs[0], index, cotangent.clone())?;
                 vec![None, Some(cotangent)]
             }
+            Kind::Prim(Prim::View(View::Slice(region)), output)
+                if ops::is_small_part(&output, &inputs[0]) =>
+            {
+                let cotangent = only().finish()?;
+                if let Some(sum) = pending.sum(&inputs[0], 0) {
+                    sum.add_in(region, cotangent);
+                }
+                continue;
+            }
+            // A loop's sum is updated in place, at the cost of the rows that a turn has read.
+            Kind::Prim(Prim::Gather { axis, rule }, _) if is_started(&inputs[0]) => {
+                let sum = pending.sum(&inputs[0], 0).expect("it is on the tape");
+                sum.add_at(Scatter { axis, rule, adds: true }, &inputs[1], &only().finish()?)?;
+                continue;
+            }
+            Kind::Prim(Prim::Update(region), _) => {
+                ops::update_derivative(&region, only().finish()?, &inputs[1], &wanted)?
+            }
             Kind::Prim(prim, output) => {
-                let output = Value { history: Some(node), ..output };
-                let d = Derivative { inputs: &inputs, output: &output, cotangent: &only() };
+                let (output, cotangent) =
+                    (Value { history: Some(node), ..output }, only().finish()?);
+                let d = Derivative { inputs: &inputs, output: &output, cotangent: &cotangent };
                 ops::pull_back(&prim, &d, &wanted)?
             }
             Kind::Joint(joint, outputs) => {
-                sums.resize(outputs.len(), None);
-                joint.pull_back(&inputs, &tape::parts(&node, &outputs), &sums, &wanted)?
+                sums.resize_with(outputs.len(), || None);
+                let cotangents = sums.into_iter().map(|sum| sum.map(Sum::finish).transpose());
+                let cotangents = cotangents.collect::<Result<Vec<_>>>()?;
+                joint.pull_back(&inputs, &tape::parts(&node, &outputs), &cotangents, &wanted)?
             }
         };
         for (input, gradient) in inputs.iter().zip(gradients) {
@@ -88,15 +126,28 @@ pub(super) fn walk(tape: u64, seeds: Vec<(&Value, Value)>) -> Result<FxHashMap<u
     Ok(found)
 }
 
+/// The nodes on `tape` that `values` were computed from, of those made after `since`.
+pub(crate) fn ancestors<'a>(
+    tape: u64,
+    values: impl IntoIterator<Item = &'a Value>,
+    since: u64,
+) -> FxHashMap<u64, Arc<Node>> {
+    let own = values.into_iter().filter_map(|value| node_on(value.real_form(), tape));
+    let (mut pending, mut found) = (own.cloned().collect::<Vec<_>>(), FxHashMap::default());
+    while let Some(node) = pending.pop() {
+        if node.id > since && found.insert(node.id, node.clone()).is_none() {
+            let step = node.step.lock();
+            let inputs = step.iter().flat_map(|step| &step.inputs);
+            pending.extend(inputs.filter_map(|input| node_on(input, tape)).cloned());
+        }
+    }
+    found
+}
+
 /// Frees what `loss` was computed from, bar the leaves and what another tape is on.
 pub(super) fn consume(tape: u64, loss: &Value) {
-    let mut pending: Vec<Arc<Node>> = node_on(loss, tape).into_iter().cloned().collect();
-    let mut seen = FxHashSet::default();
-    while let Some(node) = pending.pop() {
+    for node in ancestors(tape, [loss], 0).into_values() {
         let mut step = node.step.lock();
-        let inputs = step.iter().flat_map(|step| &step.inputs);
-        let parents = inputs.filter_map(|input| node_on(input, tape));
-        pending.extend(parents.filter(|parent| seen.insert(parent.id)).cloned());
         let computes = step.as_ref().is_some_and(|step| !matches!(step.kind, Kind::Identity));
         if node.tapes[..] == [tape] && computes {
             *step = None;

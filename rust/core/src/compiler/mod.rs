@@ -24,7 +24,7 @@ mod together;
 mod unpool;
 mod weld;
 
-use burnish_ir::{Device, Layout, Result};
+use burnish_ir::{Device, Layout, Result, bail};
 
 use self::memory::Plan;
 pub(crate) use self::pipeline::Pipeline;
@@ -34,7 +34,7 @@ use crate::device;
 use crate::graph::Graph;
 
 /// Where an output has to end up.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub(crate) enum Target {
     /// Anywhere, even as a view of an input.
     Any,
@@ -44,8 +44,30 @@ pub(crate) enum Target {
     State(usize),
 }
 
+/// About the most that the passes take for a node, and that lowering then takes for a kernel.
+const BYTES_PER_NODE: usize = 1 << 10;
+const BYTES_PER_KERNEL: usize = 4 << 10;
+
+/// Raises unless the heap has `bytes` for each of `count` operations. A failed allocation would end
+/// the process, so a large job asks for all of its memory first, and gives it back untouched.
+pub(crate) fn reserve(count: usize, bytes: usize) -> Result<()> {
+    let (needed, mut trial) = (count.saturating_mul(bytes), Vec::<u8>::new());
+    if needed >= 1 << 20 && trial.try_reserve_exact(needed).is_err() {
+        bail!(
+            OutOfMemory,
+            "compiling {count} operations takes about {} MB more than the process can get; Python \
+             loops unroll, so use bn.scan, or compile the body of the loop and call it repeatedly",
+            needed >> 20;
+            bytes = needed
+        );
+    }
+    std::hint::black_box(trial);
+    Ok(())
+}
+
 /// Compiles a traced function, working out now whatever does not depend on its inputs.
 pub(crate) fn compile(graph: Graph, targets: &[Target]) -> Result<Pipeline> {
+    reserve(graph.nodes.len(), BYTES_PER_NODE)?;
     let graph = simplify::simplify(simplify::remove_dead(graph)?, true)?;
     let graph = unpool::hoist(assemble::assemble(simplify::remove_dead(graph)?)?)?;
     let graph = simplify::simplify(simplify::remove_dead(graph)?, false)?;
@@ -78,5 +100,6 @@ fn plan(graph: Graph, targets: &[Target], device: Device) -> Result<Plan> {
     if let Some(repeated) = recompute::repeat(&graph, &units)? {
         (units, graph) = (fuse::schedule(&repeated, max_operands), repeated);
     }
+    reserve(units.len(), BYTES_PER_KERNEL)?;
     Ok(weld::weld(lower::lower(&graph, &units, targets), max_operands))
 }

@@ -1,17 +1,27 @@
-//! Tracing a function once and replaying it.
+//! Tracing a function, and running its graph.
 //!
 //! A trace notes every handle from outside that the function reads or assigns. Those are the
-//! program's inputs and its extra outputs, and tracing itself changes none of them.
+//! program's inputs and its extra outputs, and tracing itself changes none of them. A trace
+//! is either kept and replayed, or serves one call and finds its program by its structure.
 
 mod capture;
+mod programs;
+mod recording;
 mod replay;
+mod structure;
+mod survivors;
 mod trace;
+
+use std::sync::Arc;
 
 use burnish_ir::Layout;
 
-use self::replay::Settings;
+use self::programs::Runner;
+pub use self::programs::{Programs, Urgency};
+pub use self::recording::{Recording, record};
 pub use self::replay::{Compiled, Outcome};
 pub(crate) use self::trace::Trace;
+use crate::compiler;
 use crate::graph::Graph;
 use crate::scope::{self, Context};
 use crate::value::Data;
@@ -23,40 +33,38 @@ pub fn in_transform() -> bool {
     scope::with(|context| context.root() != 0)
 }
 
+/// Whether the trace under way has assigned to `handle`, which is older than it.
+pub fn is_assigned(handle: &Tensor) -> bool {
+    let state = |trace: &Trace| trace.find(handle).is_some_and(|state| state.written);
+    scope::with(|context| context.trace.as_deref().is_some_and(state))
+}
+
 fn in_trace<R>(trace: Trace, f: impl FnOnce() -> R) -> (R, Trace) {
     let context = Context { trace: Some(Box::new(trace)), ..Context::default() };
     let (result, context) = scope::in_context(context, f);
     (result, *context.trace.expect("only this function ends a trace"))
 }
 
-/// Traces `function`, which gets a stand-in for each of `args` and returns its results.
+/// Traces `function`, which gets `args` and returns its results. Nothing else may hold `args`.
 pub(crate) fn trace<T, E: From<Error>>(
     args: &[Tensor],
     function: impl FnOnce(&[Tensor]) -> Result<(Vec<Value>, T), E>,
 ) -> Result<(Trace, Vec<Value>, T), E> {
-    let mut trace = Trace::new();
-    let stand_ins = args.iter().map(|arg| trace.argument(arg)).collect::<Result<Vec<_>, _>>()?;
-    let (result, trace) = in_trace(trace, || function(&stand_ins));
+    let (result, trace) = in_trace(Trace::with_arguments(args)?, || function(args));
     let (results, extra) = result?;
     Ok((trace, results, extra))
 }
 
-/// Traces and compiles `function`.
-pub fn compile<T, E: From<Error>>(
-    args: &[Tensor],
-    function: impl FnOnce(&[Tensor]) -> Result<(Vec<Value>, T), E>,
-) -> Result<(Compiled, T), E> {
-    let (trace, results, extra) = trace(args, function)?;
-    Ok((Compiled::new(trace, &results, Some(Settings::current()))?, extra))
-}
-
-/// As [`compile`], for a function that neither the default device nor the precision affects.
-pub(crate) fn compile_in_any_context(
+/// Traces and compiles a function that neither the default device nor the precision affects.
+pub(crate) fn compile(
     args: &[Tensor],
     function: impl FnOnce(&[Tensor]) -> crate::Result<Vec<Value>>,
 ) -> crate::Result<Compiled> {
     let (trace, results, ()) = trace(args, |args| function(args).map(|results| (results, ())))?;
-    Compiled::new(trace, &results, None)
+    trace.compile(&results, &[], None, |graph, targets| {
+        let pipeline = Arc::new(compiler::compile(graph, &targets)?);
+        Ok(Runner::Compiled { pipeline, literals: Vec::new() })
+    })
 }
 
 /// The graph of `define`, with a contiguous input of the type of each of `types`.

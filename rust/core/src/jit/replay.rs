@@ -1,24 +1,32 @@
 //! A compiled function: its guards on tensors, and the replay.
 
-use burnish_ir::{Buffer, DType, Device, Result, Tuple};
+use burnish_ir::{Buffer, DType, Device, Dims, Result, Tuple};
 
-use super::Trace;
-use crate::compiler::{self, Pipeline, Target};
+use super::programs::Runner;
+use super::trace::State;
+use crate::compiler::Pipeline;
 use crate::precision::{self, Precisions};
 use crate::value::Data;
 use crate::{Tensor, Value, autodiff, device, eager, scope, tensor};
 
 pub struct Compiled {
-    /// `None` if `backward` outside the function has to see its operations.
-    program: Option<Pipeline>,
-    /// One for each of the program's inputs.
+    runner: Runner,
+    /// One for each of the graph's inputs. Its last outputs are for the written ones, in order.
     bindings: Vec<Binding>,
     /// The binding of each argument.
     arguments: Vec<usize>,
-    /// Whether each result is complex. The other outputs are for the written bindings, in order.
-    results: Vec<bool>,
+    results: Vec<Returned>,
     /// `None` if it does not depend on them.
     settings: Option<Settings>,
+}
+
+pub(super) enum Returned {
+    Output {
+        at: usize,
+        complex: bool,
+    },
+    /// It depends on no input.
+    Known(Value),
 }
 
 /// What a thread can set that changes a trace.
@@ -33,7 +41,7 @@ impl Settings {
         Settings { default_device: device::default().ok(), precision: precision::current() }
     }
 
-    fn mismatch(&self) -> Option<&'static str> {
+    pub fn mismatch(&self) -> Option<&'static str> {
         let now = Settings::current();
         if now.default_device != self.default_device {
             return Some("the default device changed");
@@ -48,7 +56,7 @@ struct Binding {
     argument: Option<usize>,
     /// The handle, if the function reaches it by itself.
     captured: Option<Tensor>,
-    shape: Vec<usize>,
+    shape: Dims,
     dtype: DType,
     device: Device,
     leaf: bool,
@@ -58,54 +66,45 @@ struct Binding {
 
 pub enum Outcome {
     Done(Vec<Value>),
-    /// The guards hold, but the function has to run as plain code.
-    RunEagerly,
     /// A guard failed, for this reason.
     Miss(String),
 }
 
 impl Compiled {
+    /// `pinned` tells, for each argument, whether it has to be the same handle in every call.
     pub(super) fn new(
-        mut trace: Trace,
-        results: &[Value],
+        runner: Runner,
+        states: Vec<State>,
+        arguments: Vec<usize>,
+        pinned: &[bool],
+        results: Vec<Returned>,
         settings: Option<Settings>,
-    ) -> Result<Compiled> {
-        let mut targets = vec![Target::Any; results.len()];
-        let mut outputs = results.to_vec();
-        let mut bindings = Vec::new();
-        for (index, state) in trace.states.iter().enumerate() {
-            if state.written {
-                targets.push(Target::State(index));
-                outputs.push(state.current.clone());
-            }
-            bindings.push(Binding {
-                argument: None,
-                captured: state.captured.then(|| state.handle.clone()),
-                shape: state.current.shape().to_vec(),
-                dtype: state.current.dtype,
-                device: state.current.device,
-                leaf: state.handle.is_leaf(),
-                tracked: state.tracked,
-                written: state.written,
-            });
-        }
-        for (position, &index) in trace.arguments.iter().enumerate() {
+    ) -> Compiled {
+        let binding = |State { handle, current, tracked, written, .. }| Binding {
+            argument: None,
+            leaf: handle.is_leaf(),
+            captured: Some(handle),
+            shape: current.layout.shape,
+            dtype: current.dtype,
+            device: current.device,
+            tracked,
+            written,
+        };
+        let mut bindings: Vec<Binding> = states.into_iter().map(binding).collect();
+        for (position, &index) in arguments.iter().enumerate() {
             bindings[index].argument.get_or_insert(position);
+            bindings[index].captured.take_if(|_| pinned.get(position) != Some(&true));
         }
-        trace.graph.outputs =
-            outputs.iter().map(|value| trace.node(value)).collect::<Result<_>>()?;
+        Compiled { runner, bindings, arguments, results, settings }
+    }
 
-        let needs_tape =
-            results.iter().any(autodiff::awaits_backward) || bindings.iter().any(|b| b.tracked);
-        let program =
-            (!needs_tape).then(|| compiler::compile(trace.graph, &targets)).transpose()?;
-        Ok(Compiled {
-            program,
-            bindings,
-            arguments: trace.arguments,
-            results: results.iter().map(|result| result.dtype.is_complex()).collect(),
-            settings,
-        })
+    /// Whether it runs as a program, and not one operation at a time.
+    pub fn is_compiled(&self) -> bool {
+        self.pipeline().is_some()
+    }
+
+    fn pipeline(&self) -> Option<&Pipeline> {
+        if let Runner::Compiled { pipeline, .. } = &self.runner { Some(pipeline) } else { None }
     }
 
     /// Checks the guards and, if they hold, runs the program and assigns the state that it writes.
@@ -126,8 +125,8 @@ impl Compiled {
         let Some(handles) = self.resolve(args) else {
             return Ok(Outcome::Miss("a different set of its tensors are one and the same".into()));
         };
-        let program = self.program.as_ref().filter(|_| run);
-        eager::run_long(program.map_or(0, Pipeline::work), || {
+        let work = if run { self.pipeline().map_or(usize::MAX, Pipeline::work) } else { 0 };
+        eager::run_long(work, || {
             // Every replay locks in the order of the ids, so two never wait for each other.
             let mut guards: Vec<_> =
                 handles.iter().map(|&(index, handle)| (index, handle, handle.lock())).collect();
@@ -138,22 +137,14 @@ impl Compiled {
                     return Ok(Outcome::Miss(reason));
                 }
             }
-            let Some(program) = program else { return Ok(Outcome::RunEagerly) };
+            if !run {
+                return Ok(Outcome::Done(Vec::new()));
+            }
 
-            // A clone of a value that is only read keeps the program from writing over its buffer.
             let (mut prepared, mut written) = (Vec::with_capacity(guards.len()), Vec::new());
             for (index, handle, guard) in guards {
                 let value = guard.as_ref().expect("checked above").real_form();
-                let layout = program.layout(index);
-                // Borrowed memory may change, and a copy of it may have been optimised away.
-                let usable = |buffer: &Buffer| buffer.is_owned() || !program.passes_through(index);
-                let fits = matches!(&value.data, Data::Buffer(buffer) if usable(buffer))
-                    && value.layout.same_strides(layout);
-                prepared.push(match (fits || value.numel() == 0, self.bindings[index].written) {
-                    (false, _) => Some(eager::copy(value, value.dtype, layout)?),
-                    (true, false) => Some(value.stop_gradient()),
-                    (true, true) => None,
-                });
+                prepared.push(self.prepare(index, value)?);
                 if self.bindings[index].written {
                     written.push((index, handle, guard));
                 }
@@ -162,15 +153,42 @@ impl Compiled {
             for (index, _, guard) in &written {
                 inputs[*index] = inputs[*index].or(guard.as_ref().map(Value::real_form));
             }
-            let mut outputs = program.run(&inputs.into_iter().flatten().collect::<Vec<_>>())?;
-            for ((index, handle, mut guard), value) in
-                written.into_iter().zip(outputs.drain(self.results.len()..))
-            {
+            let inputs = inputs.into_iter().flatten();
+            let mut outputs = match &self.runner {
+                Runner::Compiled { pipeline, literals } => {
+                    pipeline.run(&inputs.chain(literals).collect::<Vec<_>>())?
+                }
+                Runner::Eager(graph) => {
+                    let outputs = graph.apply(&inputs.cloned().collect::<Vec<_>>())?;
+                    outputs.iter().map(Value::owned).collect::<Result<_>>()?
+                }
+            };
+            let next = outputs.drain(outputs.len() - written.len()..);
+            for ((index, handle, mut guard), value) in written.into_iter().zip(next) {
                 let value = Value { history: handle.leaf().cloned(), ..value };
                 *guard = Some(value.dressed(self.bindings[index].dtype.is_complex()));
             }
-            let results = outputs.into_iter().zip(&self.results);
-            Ok(Outcome::Done(results.map(|(value, &complex)| value.dressed(complex)).collect()))
+            let result = |result: &Returned| match result {
+                &Returned::Output { at, complex } => outputs[at].clone().dressed(complex),
+                Returned::Known(value) => value.clone(),
+            };
+            Ok(Outcome::Done(self.results.iter().map(result).collect()))
+        })
+    }
+
+    /// What the runner takes for a binding that holds `value`, unless it may write over `value`.
+    fn prepare(&self, index: usize, value: &Value) -> Result<Option<Value>> {
+        let Some(program) = self.pipeline() else { return Ok(Some(value.stop_gradient())) };
+        let layout = program.layout(index);
+        // Borrowed memory may change, and a copy of it may have been optimised away.
+        let usable = |buffer: &Buffer| buffer.is_owned() || !program.passes_through(index);
+        let fits = matches!(&value.data, Data::Buffer(buffer) if usable(buffer))
+            && value.layout.same_strides(layout);
+        Ok(match (fits || value.numel() == 0, self.bindings[index].written) {
+            (false, _) => Some(eager::copy(value, value.dtype, layout)?),
+            // A clone keeps the program from writing over its buffer.
+            (true, false) => Some(value.stop_gradient()),
+            (true, true) => None,
         })
     }
 
@@ -197,17 +215,21 @@ impl Compiled {
 
     /// The memory that keeping this costs.
     pub fn bytes(&self) -> usize {
-        self.program.as_ref().map_or(0, Pipeline::retained_bytes)
+        let literals = match &self.runner {
+            Runner::Compiled { literals, .. } => &literals[..],
+            Runner::Eager(_) => &[],
+        };
+        let known = self.results.iter().filter_map(|result| match result {
+            Returned::Known(value) if !value.layout.is_broadcast() => Some(value),
+            _ => None,
+        });
+        literals.iter().chain(known).map(|x| x.numel() * x.dtype.size()).sum::<usize>()
+            + self.pipeline().map_or(0, Pipeline::retained_bytes)
     }
 
     pub fn explain(&self) -> String {
-        let Some(program) = &self.program else {
-            return "not compiled: a tensor that records for `backward` enters or leaves the \
-                function, so it runs eagerly; call `backward` inside it, or use \
-                bn.value_and_grad"
-                .into();
-        };
-        let captured = self.bindings.iter().filter(|binding| binding.captured.is_some()).count();
+        let program = self.pipeline().map_or("not compiled yet".into(), Pipeline::to_string);
+        let captured = self.bindings.iter().filter(|binding| binding.argument.is_none()).count();
         let written = self.bindings.iter().filter(|binding| binding.written).count();
         let (arguments, results) = (self.arguments.len(), self.results.len());
         format!(
@@ -222,11 +244,15 @@ impl Binding {
         if value.is_traced() {
             return Err(scope::escaped());
         }
+        if self.written {
+            handle.check_writable()?;
+        }
+        scope::with(|context| handle.crossing().note_read(context, value));
         let name = || {
             self.argument.map_or("a captured tensor".into(), |at| format!("tensor argument {at}"))
         };
         let records = (handle.is_leaf(), !handle.is_leaf() && autodiff::awaits_backward(value));
-        Ok(if (value.dtype, value.shape()) != (self.dtype, &self.shape) {
+        Ok(if (value.dtype, value.shape()) != (self.dtype, &self.shape[..]) {
             Some(format!("{} changed from {}{} to {value}", name(), self.dtype, Tuple(&self.shape)))
         } else if value.device != self.device {
             Some(format!("{} moved from {} to {}", name(), self.device, value.device))

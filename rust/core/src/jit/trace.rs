@@ -8,12 +8,16 @@ use super::capture::Captures;
 use crate::graph::{Graph, Node, NodeOp};
 use crate::routine::Call;
 use crate::scope::{self, Context};
+use crate::tensor::WeakTensor;
 use crate::value::Data;
-use crate::{Tensor, Value, autodiff, batch};
+use crate::{Tensor, Value, autodiff, batch, compiler};
 
 /// A step of a large model has tens of thousands of operations. Past this, it is a runaway loop.
 const MAX_NODES: usize = 2_000_000;
+/// Memory is set aside for this many nodes at a time.
+const STRETCH: usize = 4096;
 
+#[derive(Default)]
 pub(crate) struct Trace {
     pub id: u64,
     pub graph: Graph,
@@ -21,19 +25,22 @@ pub(crate) struct Trace {
     pub states: Vec<State>,
     /// The state of each argument.
     pub(super) arguments: Vec<usize>,
-    /// By handle id: its state, and whether the handle is an argument's stand-in.
-    known: FxHashMap<u64, (usize, bool)>,
+    /// The state of each handle, by its id.
+    known: FxHashMap<u64, usize>,
+    /// The handles that have been made in it.
+    pub made: Vec<WeakTensor>,
+    /// How many nodes there is known to be memory for.
+    room: usize,
+    /// Whether it has run into a limit, so that its graph should not be run.
+    pub is_exhausted: bool,
     /// Only a body has these.
     pub(super) captures: Option<Captures>,
 }
 
 /// A handle from outside the trace.
+#[derive(Clone)]
 pub(crate) struct State {
     pub handle: Tensor,
-    /// What the function is given in its place, if it is an argument.
-    stand_in: Option<Tensor>,
-    /// Whether the function reached it other than as an argument.
-    pub captured: bool,
     /// Whether it came with history that `backward` may want.
     pub tracked: bool,
     pub written: bool,
@@ -46,8 +53,25 @@ pub(crate) struct State {
 
 impl Trace {
     pub(super) fn new() -> Trace {
-        let (graph, states, arguments, known, captures) = Default::default();
-        Trace { id: scope::next_id(), graph, states, arguments, known, captures }
+        Trace { id: scope::next_id(), room: STRETCH, ..Trace::default() }
+    }
+
+    /// A trace whose first states are those of `args`.
+    pub(super) fn with_arguments(args: &[Tensor]) -> Result<Trace> {
+        let mut trace = Trace::new();
+        trace.arguments = args.iter().map(|arg| trace.state(arg, None)).collect::<Result<_>>()?;
+        Ok(trace)
+    }
+
+    /// Its graph and its states.
+    pub(super) fn duplicate(&self) -> Trace {
+        let (graph, states) = (self.graph.clone(), self.states.clone());
+        Trace { id: self.id, graph, states, ..Trace::default() }
+    }
+
+    /// The handles that have been made in it and are still alive.
+    pub fn live_handles(&self) -> Vec<Tensor> {
+        self.made.iter().filter_map(WeakTensor::upgrade).collect()
     }
 
     fn push(&mut self, node: Node) -> Value {
@@ -114,14 +138,22 @@ impl Trace {
         Ok(call.results.iter().enumerate().map(result).collect())
     }
 
-    fn check_size(&self) -> Result<()> {
-        if self.graph.nodes.len() >= MAX_NODES {
+    fn check_size(&mut self) -> Result<()> {
+        let len = self.graph.nodes.len();
+        if len < self.room {
+            return Ok(());
+        }
+        self.is_exhausted = true;
+        if len >= MAX_NODES {
             bail!(
                 Trace,
                 "the traced function has more than {MAX_NODES} operations; Python loops unroll, \
                  so use bn.scan, or compile the body of the loop and call it repeatedly"
             );
         }
+        // The list of nodes doubles as it grows, and handles and the tape take more besides.
+        compiler::reserve(len, 3 * size_of::<Node>())?;
+        (self.room, self.is_exhausted) = ((len + STRETCH).min(MAX_NODES), false);
         Ok(())
     }
 
@@ -155,8 +187,8 @@ impl Trace {
         }))
     }
 
-    /// The index of a handle's state, and whether the handle is a stand-in.
-    fn state(&mut self, handle: &Tensor, outer: Option<&mut Context>) -> Result<(usize, bool)> {
+    /// The index of a handle's state.
+    fn state(&mut self, handle: &Tensor, outer: Option<&mut Context>) -> Result<usize> {
         if let Some(&known) = self.known.get(&handle.id()) {
             return Ok(known);
         }
@@ -167,34 +199,24 @@ impl Trace {
         };
         self.states.push(State {
             handle: handle.clone(),
-            stand_in: None,
-            captured: false,
             tracked: !handle.is_leaf() && autodiff::awaits_backward(&current),
             written: false,
             is_counter: false,
             input: (input, current.clone()),
             current,
         });
-        self.known.insert(handle.id(), (self.states.len() - 1, false));
-        Ok((self.states.len() - 1, false))
-    }
-
-    /// A stand-in for an argument. If the function got the handle itself, nobody could tell whether
-    /// it used the argument or a closure that happens to hold the same tensor in this call.
-    pub(super) fn argument(&mut self, handle: &Tensor) -> Result<Tensor> {
-        let (index, _) = self.state(handle, None)?;
-        self.arguments.push(index);
-        let State { stand_in, current, .. } = &mut self.states[index];
-        let stand_in = stand_in
-            .get_or_insert_with(|| Tensor::with_leaf(current.clone(), handle.leaf().cloned()));
-        self.known.insert(stand_in.id(), (index, true));
-        Ok(stand_in.clone())
+        self.known.insert(handle.id(), self.states.len() - 1);
+        Ok(self.states.len() - 1)
     }
 
     /// The state of a handle that the function reads or assigns. A body gives its `outer` context.
     pub fn touch(&mut self, handle: &Tensor, outer: Option<&mut Context>) -> Result<&mut State> {
-        let (index, is_stand_in) = self.state(handle, outer)?;
-        self.states[index].captured |= !is_stand_in;
+        let index = self.state(handle, outer)?;
         Ok(&mut self.states[index])
+    }
+
+    /// The state of a handle, if the function has touched it.
+    pub fn find(&self, handle: &Tensor) -> Option<&State> {
+        self.known.get(&handle.id()).map(|&index| &self.states[index])
     }
 }

@@ -53,6 +53,10 @@ impl Selection {
 }
 
 impl Write {
+    pub fn to_region(region: Region, values: Value) -> Write {
+        Write { destination: Destination::Region(region), values, adds: false }
+    }
+
     pub fn new(x: &Value, indices: &[Index], new: Term, adds: bool) -> Result<Write> {
         let mut arrays = indices
             .iter()
@@ -83,7 +87,7 @@ impl Write {
             values = mask.select(&values, &selection.view(x)?)?;
         }
         let values = values.reshape(&selection.sizes)?;
-        Ok(Write { destination: Destination::Region(selection.region), values, adds })
+        Ok(Write::to_region(selection.region, values))
     }
 
     pub fn applied_to(&self, x: &Value) -> Result<Value> {

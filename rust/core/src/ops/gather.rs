@@ -63,7 +63,7 @@ pub(super) fn locate(indices: &Value, size: usize, rule: IndexRule) -> Result<(V
 }
 
 /// `x` with `values` of its dtype written at `indices` of their shape.
-pub(super) fn scatter(how: Scatter, x: &Value, indices: &Value, values: &Value) -> Result<Value> {
+pub(crate) fn scatter(how: Scatter, x: &Value, indices: &Value, values: &Value) -> Result<Value> {
     let work = match x.dtype.kind() {
         Kind::Bool | Kind::Int if how.adds && x.dtype.size() < 4 => DType::I32,
         _ if how.adds => x.dtype.widened(),
@@ -90,6 +90,7 @@ pub(super) fn scatter_derivative(how: Scatter, d: &Derivative, input: usize) -> 
     match (how.adds, input) {
         (true, 0) => Ok(g.clone()),
         (true, _) => read(g),
+        (false, 2) if indices.shape()[how.axis] == 1 => read(g),
         (false, 0) => scatter(how, g, indices, &zeros_like(&d.inputs[2])),
         // Only the value that stays has any effect.
         (false, _) => {

@@ -44,8 +44,8 @@ pub use self::creation::*;
 pub use self::cumulative::{cumulative_prod, cumulative_sum};
 pub use self::elementary::*;
 pub(crate) use self::expr::Expr;
-pub(crate) use self::gather::take_axis;
 pub use self::gather::{lookup, require, take, take_along_axis};
+pub(crate) use self::gather::{scatter, take_axis};
 pub use self::indexing::{Index, index, nonzero};
 pub use self::loss::*;
 pub use self::matmul::{linear, matmul};
@@ -91,7 +91,6 @@ pub(crate) fn pull_back(
         Prim::Select => binary::select_derivative(d, input).map(Some),
         Prim::Reduce(op, axes) => reduce::derivative(*op, *axes, d).map(Some),
         Prim::View(view) => shape::view_derivative(view, d),
-        Prim::Update(region) => shape::update_derivative(region, d, input).map(Some),
         Prim::Gather { axis, rule } => gather::derivative(*axis, *rule, d).map(Some),
         Prim::Scatter(how) => gather::scatter_derivative(*how, d, input).map(Some),
         Prim::Cumulative(op, axis) => cumulative::derivative(*op, *axis, d).map(Some),
@@ -104,6 +103,7 @@ pub(crate) fn pull_back(
         | Prim::Iota
         | Prim::ArgSort
         | Prim::Dequantize(_)
+        | Prim::Update(_)
         | Prim::Concat { .. }
         | Prim::Attention(..) => {
             unreachable!("{prim:?} has no rule by input")

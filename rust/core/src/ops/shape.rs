@@ -6,9 +6,9 @@ use burnish_ir::{Axes, Dims, Prim, ReduceOp, Region, Result, Scatter, Tuple, Vie
 
 use super::promote::promote;
 use super::{Derivative, zeros_like};
-use crate::Value;
 use crate::dispatch::apply;
 use crate::value::{MAX_RANK, check_shape};
+use crate::{Value, in_place};
 
 /// An axis of a tensor of `rank`, where negative numbers count from the end.
 pub(super) fn axis_of(axis: i64, rank: usize) -> Result<usize> {
@@ -190,17 +190,27 @@ pub(crate) fn update(x: &Value, new: &Value, region: impl Into<Arc<Region>>) -> 
     apply(Prim::Update(region.into()), &[x, new], x.shape(), x.dtype)
 }
 
-pub(super) fn update_derivative(
+/// Whether handling `part` alone is much cheaper than handling `whole`.
+pub(crate) fn is_small_part(part: &Value, whole: &Value) -> bool {
+    (1..=whole.numel() / 8).contains(&part.numel())
+}
+
+/// It takes the cotangent `g`, whose memory it may then write over.
+pub(crate) fn update_derivative(
     region: &Arc<Region>,
-    d: &Derivative,
-    input: usize,
-) -> Result<Value> {
-    let (new, g) = (&d.inputs[1], d.cotangent);
-    if input == 0 {
-        update(g, &zeros_like(new), region.clone())
-    } else {
-        g.slice(region.clone(), new.shape())
-    }
+    g: Value,
+    new: &Value,
+    wanted: &[bool],
+) -> Result<Vec<Option<Value>>> {
+    let by_new = || match g.slice(region.clone(), new.shape())? {
+        part if wanted[0] && in_place::suits(&part) && is_small_part(&part, &g) => {
+            part.copy_as(part.dtype)
+        }
+        part => Ok(part),
+    };
+    let by_new = wanted[1].then(by_new).transpose()?;
+    let by_old = wanted[0].then(|| in_place::update(g, &zeros_like(new), region.clone()));
+    Ok(vec![by_old.transpose()?, by_new])
 }
 
 /// One size may be -1, which stands for what the others leave.

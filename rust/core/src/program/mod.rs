@@ -255,7 +255,7 @@ impl Program {
         }
         let new = eager::run_long(usize::MAX, || {
             let args: Vec<Tensor> = self.input_types(batch)?.into_iter().map(Tensor::new).collect();
-            jit::compile_in_any_context(&args, |args| {
+            jit::compile(&args, |args| {
                 let inputs = args.iter().map(Tensor::get).collect::<Result<Vec<_>>>()?;
                 self.apply(batch, &inputs).map_err(|error| unsuited(batch, error))
             })
@@ -310,7 +310,9 @@ impl Program {
             let args: Vec<Tensor> = moved.into_iter().map(Tensor::new).collect();
             match self.compiled(batch)?.call(&args)? {
                 Outcome::Done(results) => Ok(results),
-                _ => unreachable!("the inputs have been checked, and the tensors keep their types"),
+                Outcome::Miss(_) => {
+                    unreachable!("the inputs have been checked, and the tensors keep their types")
+                }
             }
         })
     }

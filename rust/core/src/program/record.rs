@@ -82,7 +82,7 @@ impl Sources for OfTrace<'_> {
 }
 
 impl Recorder {
-    /// Traces `function` on stand-ins of the types of `like`, which make a batch of `batch`.
+    /// Traces `function` on tensors of the types of `like`, which make a batch of `batch`.
     pub fn trace<T, E: From<Error>>(
         &mut self,
         batch: usize,

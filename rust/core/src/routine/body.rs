@@ -3,18 +3,18 @@
 use std::fmt;
 use std::sync::OnceLock;
 
-use burnish_ir::{Layout, Prim, Result};
+use burnish_ir::{Layout, Prim, Result, View};
 
+use super::Call;
 use crate::compiler::{self, Pipeline, Target};
-use crate::dispatch::apply_on;
-use crate::graph::{Graph, NodeOp};
+use crate::graph::{Graph, Node, NodeOp};
 use crate::{Value, batch, eager, jit};
 
 /// About what a node takes, in the graph and once compiled.
 const BYTES_PER_NODE: usize = 1 << 10;
 
 pub(super) struct Body {
-    graph: Graph,
+    pub graph: Graph,
     /// Zeros of the types of its inputs and outputs.
     pub inputs: Vec<Value>,
     pub outputs: Vec<Value>,
@@ -41,55 +41,84 @@ impl Body {
 
     /// Goes through its operations on `inputs`, as the function itself would.
     pub fn apply(&self, inputs: &[Value]) -> Result<Vec<Value>> {
-        let mut values: Vec<Vec<Value>> = Vec::with_capacity(self.graph.nodes.len());
-        for node in &self.graph.nodes {
-            let operands = || node.inputs.iter().map(|&input| &values[input][0]);
-            let value = match &node.op {
-                NodeOp::Input(at) => inputs[*at].clone(),
-                NodeOp::Prim(Prim::Fill(scalar)) => Value::splat(*scalar, &node.shape, node.device),
-                NodeOp::Prim(prim) => {
-                    let operands: Vec<_> = operands().collect();
-                    apply_on(prim.clone(), &operands, &node.shape, node.dtype, node.device)?
-                }
-                NodeOp::Stop => values[node.inputs[0]][0].stop_gradient(),
-                NodeOp::Result(at) => values[node.inputs[0]][*at].clone(),
-                NodeOp::Call(call) => {
-                    values.push(call.apply(&operands().cloned().collect::<Vec<_>>())?);
-                    continue;
-                }
-                NodeOp::Constant(_) | NodeOp::Product(..) => unreachable!("a body has none"),
-            };
-            values.push(vec![value]);
-        }
-        Ok(self.graph.outputs.iter().map(|&output| values[output][0].clone()).collect())
+        self.graph.apply(inputs)
     }
 
     /// Which outputs differ between examples, if the `batched` inputs do.
     pub fn spread(&self, batched: &[bool]) -> Vec<bool> {
+        self.propagate(batched, Call::spread, |_| true)
+    }
+
+    /// For a loop's body: which inputs differ between examples in some turn.
+    pub fn spread_over_turns(&self, batched: &[bool]) -> Vec<bool> {
+        self.over_turns(batched, Body::spread)
+    }
+
+    /// Which outputs, in some turn, a gradient can pass through to one of the `tracked` inputs.
+    pub fn flows(&self, tracked: &[bool]) -> Vec<bool> {
+        fn once(body: &Body, tracked: &[bool]) -> Vec<bool> {
+            let passes = |node: &Node| node.dtype.is_float() && node.op != NodeOp::Stop;
+            body.propagate(tracked, Call::flows, passes)
+        }
+        let mut tracked = self.over_turns(tracked, once);
+        let outputs = once(self, &tracked);
+        // A loop may have no turns.
+        tracked.truncate(self.carried.unwrap_or(0));
+        tracked.extend_from_slice(&outputs[tracked.len()..]);
+        tracked
+    }
+
+    /// The flags of the outputs, where a node that `passes` has one if any of its operands does.
+    fn propagate(
+        &self,
+        inputs: &[bool],
+        through: fn(&Call, &[bool]) -> Vec<bool>,
+        passes: fn(&Node) -> bool,
+    ) -> Vec<bool> {
         let mut flags: Vec<Vec<bool>> = Vec::with_capacity(self.graph.nodes.len());
         for node in &self.graph.nodes {
             let mut operands = node.inputs.iter().map(|&input| flags[input][0]);
             flags.push(match &node.op {
-                NodeOp::Input(at) => vec![batched[*at]],
+                NodeOp::Input(at) => vec![inputs[*at]],
                 NodeOp::Result(at) => vec![flags[node.inputs[0]][*at]],
-                NodeOp::Call(call) => call.spread(&operands.collect::<Vec<_>>()),
-                _ => vec![operands.any(|flag| flag)],
+                NodeOp::Call(call) => through(call, &operands.collect::<Vec<_>>()),
+                _ => vec![passes(node) && operands.any(|flag| flag)],
             });
         }
         self.graph.outputs.iter().map(|&output| flags[output][0]).collect()
     }
 
-    /// For a loop's body: which inputs differ between examples in some turn.
-    pub fn spread_over_turns(&self, batched: &[bool]) -> Vec<bool> {
-        let mut flags = batched.to_vec();
-        loop {
-            let outputs = self.spread(&flags);
-            let newly = (0..self.carried.unwrap_or(0)).filter(|&at| outputs[at] && !flags[at]);
-            match newly.collect::<Vec<_>>() {
-                newly if newly.is_empty() => return flags,
+    /// The inputs that have a flag in some turn, if `turn` gives those of one turn's outputs.
+    fn over_turns(&self, first: &[bool], turn: fn(&Body, &[bool]) -> Vec<bool>) -> Vec<bool> {
+        let mut flags = first.to_vec();
+        while let Some(carried) = self.carried {
+            let outputs = turn(self, &flags);
+            match (0..carried).filter(|&at| outputs[at] && !flags[at]).collect::<Vec<_>>() {
+                newly if newly.is_empty() => break,
                 newly => newly.into_iter().for_each(|at| flags[at] = true),
             }
         }
+        flags
+    }
+
+    /// For each input, whether a derivative may need its elements. It needs none of a tensor that
+    /// is only written to and passed on.
+    pub fn reads(&self) -> Vec<bool> {
+        let (mut is_read, mut inputs) =
+            (vec![false; self.graph.nodes.len()], vec![false; self.inputs.len()]);
+        for (index, node) in self.graph.nodes.iter().enumerate().rev() {
+            let only_moves = matches!(
+                node.prim(),
+                Some(Prim::Update(_) | Prim::Scatter(_) | Prim::View(View::Reshape))
+            );
+            for (position, &input) in node.inputs.iter().enumerate() {
+                is_read[input] |= is_read[index] || !only_moves || position > 0;
+            }
+            if let NodeOp::Input(at) = node.op {
+                inputs[at] |= is_read[index];
+            }
+        }
+        inputs
     }
 
     /// [`Self::apply`] for `size` examples. The outputs that are `whole` come as whole batches.
@@ -141,7 +170,7 @@ impl Body {
     }
 
     pub fn retained_bytes(&self) -> usize {
-        let of_node = |node: &crate::graph::Node| match &node.op {
+        let of_node = |node: &Node| match &node.op {
             NodeOp::Call(call) => call.retained_bytes(),
             _ => BYTES_PER_NODE,
         };

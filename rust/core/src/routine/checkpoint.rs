@@ -1,13 +1,14 @@
 //! `checkpoint`: a function that keeps only its inputs, and runs again for its gradient.
 
 use std::fmt;
+use std::sync::Arc;
 
 use burnish_ir::Result;
 
 use super::tracer::Tracer;
 use super::{Body, Call, Outline, Routine, in_places};
-use crate::Value;
 use crate::autodiff::{self, Joint};
+use crate::{Value, scope};
 
 struct Checkpoint {
     body: Body,
@@ -17,7 +18,14 @@ struct Checkpoint {
 }
 
 pub fn checkpoint(f: impl FnOnce() -> Result<Vec<Value>>) -> Result<Vec<Value>> {
-    traced(&[], &[], false, |_| f())
+    let mut tracer = Tracer::new(&[]).branch(|_| f())?;
+    let (count, survivors) = (tracer.results(0).len(), tracer.keep_survivors());
+    let mut results = call(tracer, &[], &[], false)?;
+    for (handle, value) in survivors.iter().zip(results.split_off(count)) {
+        scope::with(|context| handle.enter(context));
+        handle.set(value)?;
+    }
+    Ok(results)
 }
 
 /// `f` of `given`, as a stage of its own.
@@ -34,7 +42,11 @@ fn traced(
     apart: bool,
     f: impl FnOnce(&[Value]) -> Result<Vec<Value>>,
 ) -> Result<Vec<Value>> {
-    Tracer::new(given).branch(f)?.finish(None, counters)?.call(&[], given, |[body]| {
+    call(Tracer::new(given).branch(f)?, given, counters, apart)
+}
+
+fn call(tracer: Tracer, given: &[Value], counters: &[usize], apart: bool) -> Result<Vec<Value>> {
+    tracer.finish(None, counters)?.call(&[], given, |[body]| {
         let results = body.outputs.clone();
         Call::new(Checkpoint { body, apart }, results)
     })
@@ -66,6 +78,10 @@ impl Routine for Checkpoint {
 
     fn bodies(&self) -> &[Body] {
         std::slice::from_ref(&self.body)
+    }
+
+    fn with_bodies(&self, bodies: Vec<Body>) -> Arc<dyn Routine> {
+        Arc::new(Checkpoint { body: super::only(bodies), ..*self })
     }
 }
 

@@ -1,6 +1,7 @@
 //! `cond`: one of two functions, chosen by a value.
 
 use std::fmt;
+use std::sync::Arc;
 
 use burnish_ir::{DType, IndexRule, Result, Tuple, bail};
 
@@ -130,6 +131,10 @@ impl Routine for Cond {
 
     fn bodies(&self) -> &[Body] {
         &self.0
+    }
+
+    fn with_bodies(&self, bodies: Vec<Body>) -> Arc<dyn Routine> {
+        Arc::new(Cond(bodies.try_into().unwrap_or_else(|_| unreachable!("it has two bodies"))))
     }
 }
 

@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use burnish_ir::{Result, bail};
+use parking_lot::Mutex;
 
 use super::tracer::Tracer;
 use super::{Body, Call, Outline, Routine};
@@ -70,7 +71,7 @@ fn differentiate(rule: &dyn Rule, args: &[Value], tape: u64) -> Result<Vec<Value
     if outputs.iter().any(|y| batch::level_of(y) > Some(tape) || autodiff::is_on(y, |t| t > tape)) {
         return Err(closes_over());
     }
-    let derivative = Arc::new(Derivative { residuals, backward });
+    let derivative = Arc::new(Derivative { residuals: residuals.into(), backward });
     Ok(autodiff::record_joint(&[tape], derivative, &args.iter().collect::<Vec<_>>(), outputs))
 }
 
@@ -83,7 +84,7 @@ fn closes_over() -> burnish_ir::Error {
 }
 
 struct Derivative {
-    residuals: Vec<Value>,
+    residuals: Mutex<Vec<Value>>,
     backward: Backward,
 }
 
@@ -99,13 +100,18 @@ impl Joint for Derivative {
             given.clone().unwrap_or_else(|| ops::zeros_like(y))
         };
         let cotangents: Vec<Value> = cotangents.iter().zip(outputs).map(filled).collect();
-        let gradients = (self.backward)(&self.residuals, &cotangents, wanted)?;
+        let residuals = self.residuals.lock().clone();
+        let gradients = (self.backward)(&residuals, &cotangents, wanted)?;
         let checked = |(at, gradient): (usize, Option<Value>)| match gradient.filter(|_| wanted[at])
         {
             Some(gradient) => check_gradient(at, &inputs[at], &gradient).map(Some),
             None => Ok(None),
         };
         gradients.into_iter().enumerate().map(checked).collect()
+    }
+
+    fn residuals(&self) -> Option<&Mutex<Vec<Value>>> {
+        Some(&self.residuals)
     }
 }
 
@@ -209,12 +215,24 @@ impl Routine for Kept {
         unreachable!("`instead` takes batched inputs")
     }
 
+    fn is_transparent(&self) -> bool {
+        false
+    }
+
     fn inlined(&self) -> Option<&Body> {
         Some(&self.0.body)
     }
 
     fn bodies(&self) -> &[Body] {
         std::slice::from_ref(&self.0.body)
+    }
+
+    fn with_bodies(&self, bodies: Vec<Body>) -> Arc<dyn Routine> {
+        Arc::new(Kept(Arc::new(Recorded {
+            rule: self.0.rule.clone(),
+            body: super::only(bodies),
+            ..*self.0
+        })))
     }
 }
 

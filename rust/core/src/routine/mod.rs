@@ -34,11 +34,12 @@ pub use self::linalg::decompose;
 pub use self::scan::scan;
 pub use self::while_loop::while_loop;
 use crate::autodiff::{self, Joint, in_places};
-use crate::graph::Graph;
+use crate::graph::{Graph, NodeOp};
 use crate::profile::{self, Kernel};
 use crate::{Value, batch, eager, scope};
 
 /// What a routine is, apart from its bodies, for a file to store.
+#[derive(PartialEq)]
 pub(crate) enum Outline {
     Scan {
         carries: usize,
@@ -84,8 +85,19 @@ trait Routine: Joint + fmt::Display {
         None
     }
 
+    /// Their inputs are its last ones, and their outputs match its results.
     fn bodies(&self) -> &[Body] {
         &[]
+    }
+
+    /// The same routine with other bodies, which may have more inputs at their end.
+    fn with_bodies(&self, _bodies: Vec<Body>) -> Arc<dyn Routine> {
+        unreachable!("{self} has no bodies")
+    }
+
+    /// Whether its gradient is that of its bodies.
+    fn is_transparent(&self) -> bool {
+        !self.bodies().is_empty()
     }
 }
 
@@ -102,7 +114,7 @@ impl Call {
     }
 
     /// What `dispatch::apply` is for a primitive.
-    fn apply(&self, inputs: &[Value]) -> Result<Vec<Value>> {
+    pub fn apply(&self, inputs: &[Value]) -> Result<Vec<Value>> {
         let inputs = scope::adopt(inputs);
         let references: Vec<&Value> = inputs.iter().collect();
         let tapes = autodiff::recording_tapes(&references);
@@ -117,7 +129,28 @@ impl Call {
             }
             None => self.evaluate(inputs.iter().map(Value::detached).collect())?,
         };
-        Ok(autodiff::record_joint(&tapes, self.routine.clone(), &references, outputs))
+        if tapes.is_empty() {
+            return Ok(outputs);
+        }
+        // A result that no gradient can pass, such as a running mean, must not hold the tape.
+        let flows = self.flows(&inputs.iter().map(autodiff::is_tracked).collect::<Vec<_>>());
+        let recorded =
+            autodiff::record_joint(&tapes, self.routine.clone(), &references, outputs.clone());
+        let choose = |((recorded, plain), flows)| if flows { recorded } else { plain };
+        Ok(recorded.into_iter().zip(outputs).zip(flows).map(choose).collect())
+    }
+
+    /// Which results a gradient may pass through to one of the `tracked` inputs.
+    fn flows(&self, tracked: &[bool]) -> Vec<bool> {
+        if !self.routine.is_transparent() {
+            return vec![tracked.contains(&true); self.results.len()];
+        }
+        let mut flows = vec![false; self.results.len()];
+        for body in self.routine.bodies() {
+            let own = body.flows(&tracked[tracked.len() - body.inputs.len()..]);
+            flows.iter_mut().zip(own).for_each(|(flows, own)| *flows |= own);
+        }
+        flows
     }
 
     fn evaluate(&self, inputs: Vec<Value>) -> Result<Vec<Value>> {
@@ -165,6 +198,34 @@ impl Call {
         self.routine.bodies()[at].flattened()
     }
 
+    /// The graphs of its bodies, as they were traced.
+    pub fn graphs(&self) -> impl Iterator<Item = &Graph> {
+        self.routine.bodies().iter().map(|body| &body.graph)
+    }
+
+    /// The same call with further inputs of `types`. `rewrite` gets each body's index and graph, and
+    /// the number that the first new input has there.
+    pub fn with_inputs(
+        &self,
+        types: &[Value],
+        rewrite: impl Fn(usize, &Graph, usize) -> Result<Graph>,
+    ) -> Result<Call> {
+        let remade = |(index, body): (usize, &Body)| {
+            let graph = rewrite(index, &body.graph, body.inputs.len())?;
+            let inputs = [&body.inputs, types].concat();
+            Ok(Body::new(graph, inputs, body.counters.clone(), body.carried))
+        };
+        let bodies = self.routine.bodies().iter().enumerate().map(remade).collect::<Result<_>>()?;
+        Ok(Call { routine: self.routine.with_bodies(bodies), results: self.results.clone() })
+    }
+
+    /// Whether it, or a call in its bodies, goes back into the host language.
+    pub fn calls_host(&self) -> bool {
+        let mut nodes = self.graphs().flat_map(|graph| &graph.nodes);
+        self.outline() == Outline::Host
+            || nodes.any(|node| matches!(&node.op, NodeOp::Call(call) if call.calls_host()))
+    }
+
     pub fn retained_bytes(&self) -> usize {
         self.routine.bodies().iter().map(Body::retained_bytes).sum()
     }
@@ -189,6 +250,10 @@ impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.routine)
     }
+}
+
+fn only(bodies: Vec<Body>) -> Body {
+    bodies.into_iter().next().expect("it has one body")
 }
 
 /// Zeros of the type of `value`, with another shape.

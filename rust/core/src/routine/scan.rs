@@ -1,6 +1,7 @@
 //! `scan`: a function applied along an axis, which carries values from turn to turn.
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use burnish_ir::{
@@ -188,8 +189,14 @@ impl Routine for Scan {
         if self.saves || !is_recorded {
             return Ok(None);
         }
-        let saving =
-            |given: &[Value]| Ok([&self.body.apply(given)?, &given[..self.turns.carries]].concat());
+        // A number stands for a carry that is only written to, whose every version would be kept.
+        let reads = self.body.reads();
+        let saving = |given: &[Value]| {
+            let saved =
+                |(x, &is_read): (&Value, _)| if is_read { x.clone() } else { typed(x, &[]) };
+            let saved = given[..self.turns.carries].iter().zip(&reads).map(saved);
+            Ok(self.body.apply(given)?.into_iter().chain(saved).collect())
+        };
         let mut results = self.turns.traced(inputs, &self.body.counters, true, saving)?;
         results.truncate(self.body.outputs.len());
         Ok(Some(results))
@@ -197,6 +204,10 @@ impl Routine for Scan {
 
     fn bodies(&self) -> &[Body] {
         std::slice::from_ref(&self.body)
+    }
+
+    fn with_bodies(&self, bodies: Vec<Body>) -> Arc<dyn Routine> {
+        Arc::new(Scan { body: super::only(bodies), ..*self })
     }
 }
 
@@ -220,7 +231,9 @@ impl Joint for Scan {
             |&at: &usize| cotangents[at].clone().unwrap_or_else(|| ops::zeros_like(&outputs[at]));
 
         let mut given: Vec<Value> = floats.iter().map(cotangent).collect();
-        given.extend(summed.iter().map(|&at| ops::zeros_like(&inputs[at])));
+        // Sums of 16-bit floats are kept in float32, where small terms still count.
+        let wide_zeros = |x: &Value| Value::zeros(x.shape(), x.dtype.widened(), x.device);
+        given.extend(summed.iter().map(|&at| wide_zeros(&inputs[at])));
         let turns = Turns {
             carries: given.len(),
             sequences: seeded.len() + sequences.end,
@@ -234,7 +247,12 @@ impl Joint for Scan {
         let results = turns.traced(&given, &[], false, |given| {
             let (carried, rest) = given.split_at(floats.len());
             let (sums, rest) = rest.split_at(summed.len());
-            let (seeds, inputs) = rest.split_at(seeded.len());
+            let (seeds, saved) = rest.split_at(seeded.len());
+            let restored = |(saved, like): (&Value, &Value)| match saved.same_type(like) {
+                true => saved.clone(),
+                false => like.clone(),
+            };
+            let inputs: Vec<Value> = saved.iter().zip(&self.body.inputs).map(restored).collect();
             let mut cotangents = vec![None; outputs.len()];
             for (&at, cotangent) in floats.iter().zip(carried).chain(seeded.iter().zip(seeds)) {
                 cotangents[at] = Some(cotangent.clone());
@@ -242,15 +260,15 @@ impl Joint for Scan {
             let is_wanted =
                 |at: usize| if at < carries { inputs[at].dtype.is_float() } else { wanted[at] };
             let wanted: Vec<bool> = (0..inputs.len()).map(is_wanted).collect();
-            let gradients = autodiff::pull(inputs, &wanted, &cotangents, |x| self.body.apply(x))?;
+            let turn = |inputs: &[Value]| self.body.apply(inputs);
+            let gradients = autodiff::pull_onto(sums, &inputs, &wanted, &cotangents, turn)?;
             let (carried, rest) = gradients.split_at(floats.len());
-            let (slices, terms) = rest.split_at(sliced.len());
-            let sums = sums.iter().zip(terms).map(|(sum, term)| sum.add(term));
-            Ok([carried, &sums.collect::<Result<Vec<_>>>()?, slices].concat())
+            let (slices, sums) = rest.split_at(sliced.len());
+            Ok([carried, sums, slices].concat())
         })?;
         let mut gradients = vec![None; inputs.len()];
         for (&at, gradient) in floats.iter().chain(&summed).chain(&sliced).zip(results) {
-            gradients[at] = Some(gradient);
+            gradients[at] = Some(gradient.cast(inputs[at].dtype)?);
         }
         Ok(gradients)
     }

@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use super::{Body, Call, typed};
 use crate::graph::{Graph, NodeOp};
 use crate::jit::Trace;
-use crate::{Tensor, Value, compiler, scope};
+use crate::{Tensor, Value, batch, compiler, scope};
 
 pub(super) struct Tracer {
     trace: Trace,
@@ -57,6 +57,17 @@ impl Tracer {
         Ok(self)
     }
 
+    /// Adds to the results of its only function the tensors that this has made and stored outside
+    /// itself, and gives their handles.
+    pub fn keep_survivors(&mut self) -> Vec<Tensor> {
+        let mut survivors = self.trace.live_handles();
+        survivors.retain(|handle| {
+            let own = handle.stored().ok().filter(|value| batch::level_of(value).is_none());
+            own.map(|value| self.branches[0].results.push(value)).is_some()
+        });
+        survivors
+    }
+
     /// What the function `branch` returned, which serves only for its types.
     pub fn results(&self, branch: usize) -> &[Value] {
         &self.branches[branch].results
@@ -76,9 +87,8 @@ impl Tracer {
         let written: Vec<usize> = (0..trace.states.len()).filter(is_written).collect();
         let mut outputs = Vec::new();
         for Branch { results, written: last } in &branches {
-            let next = |&index: &usize| {
-                last.get(&index).unwrap_or(&trace.states[index].input.1).stop_gradient()
-            };
+            let next =
+                |index: &usize| last.get(index).unwrap_or(&trace.states[*index].input.1).clone();
             let next: Vec<Value> = written.iter().map(next).collect();
             let all = results[..front].iter().chain(&next).chain(&results[front..]);
             outputs.push(all.map(|value| trace.node(value)).collect::<Result<Vec<_>>>()?);
@@ -156,7 +166,7 @@ impl<const N: usize> Closed<N> {
         for ((handle, old, is_counter), new) in
             state.iter().zip(outputs.drain(front..front + state.len()))
         {
-            handle.set(new.stop_gradient().dressed(old.dtype.is_complex()))?;
+            handle.set(new.dressed(old.dtype.is_complex()))?;
             if *is_counter {
                 handle.mark_as_counter()?;
             }

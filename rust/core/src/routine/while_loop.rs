@@ -1,6 +1,7 @@
 //! `while_loop`: a function applied for as long as a condition holds.
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use burnish_ir::{Result, bail};
@@ -95,6 +96,10 @@ impl Routine for While {
 
     fn bodies(&self) -> &[Body] {
         std::slice::from_ref(&self.0)
+    }
+
+    fn with_bodies(&self, bodies: Vec<Body>) -> Arc<dyn Routine> {
+        Arc::new(While(super::only(bodies)))
     }
 }
 

@@ -30,12 +30,13 @@ fn asarray<'py>(
     requires_grad: bool,
 ) -> PyResult<Bound<'py, PyTensor>> {
     entry("asarray", || {
-        let (dtype, site) = (optional_dtype(dtype)?, Site(device.map(existing).transpose()?));
+        let (dtype, site) = (optional_dtype(dtype)?, Site::at(device.map(existing).transpose()?));
         let tensor = match obj.cast::<PyTensor>() {
             Ok(tensor) => {
                 let value = tensor.get().0.get()?;
                 let (own, home) = (value.dtype(), value.device());
-                if let Some(device) = site.0.filter(|&device| device != home && copy == Some(false))
+                if let Some(device) =
+                    site.device.filter(|&device| device != home && copy == Some(false))
                 {
                     bail!(Argument, "copy=False cannot move a tensor from {home} to {device}");
                 }
@@ -194,7 +195,7 @@ fn full(
     device: Option<&Object>,
 ) -> PyResult<PyTensor> {
     make("full", || {
-        let fill = Operand::new(fill_value, Site(Some(Device::CPU)))?;
+        let fill = Operand::new(fill_value, Site::at(Device::CPU))?;
         filled(&shape, fill.term(), fill.term().dtype(), dtype, device)
     })
 }
@@ -212,7 +213,7 @@ fn full_like(
     device: Option<&Object>,
 ) -> PyResult<PyTensor> {
     make("full_like", || {
-        filled_like(x, Operand::new(fill_value, Site(Some(Device::CPU)))?.term(), dtype, device)
+        filled_like(x, Operand::new(fill_value, Site::at(Device::CPU))?.term(), dtype, device)
     })
 }
 

@@ -177,7 +177,7 @@ fn astype<'py>(
     device: Option<&Object>,
 ) -> PyResult<Bound<'py, PyTensor>> {
     entry("astype", || {
-        let (dtype, site) = (dtypes::dtype(dtype)?, Site(device.map(existing).transpose()?));
+        let (dtype, site) = (dtypes::dtype(dtype)?, Site::at(device.map(existing).transpose()?));
         match x.cast::<PyTensor>() {
             Ok(tensor) => converted(tensor, dtype, site, copy),
             Err(_) => Ok(Bound::new(x.py(), PyTensor::from(site.value(x)?.cast(dtype)?))?),

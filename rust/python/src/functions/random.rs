@@ -29,7 +29,7 @@ macro_rules! draws {
             device: Option<&Object>,
         ) -> PyResult<PyTensor> {
             make(stringify!($op), || {
-                let site = Site(device.map(existing).transpose()?.or(Site::of([$($parameter),+]).0));
+                let site = Site::at(device.map(existing).transpose()?).or(Site::of([$($parameter),+]));
                 let draw = Draw {
                     state: &state.0,
                     shape: &ops::shape_of(&shape)?,

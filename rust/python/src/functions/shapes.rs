@@ -108,7 +108,7 @@ fn flip(x: &Object, axis: Option<Ints>) -> PyResult<PyTensor> {
 #[pyfunction]
 #[pyo3(signature = (arrays, /, axis = Some(Int(0))), text_signature = "(arrays, /, axis=0)")]
 fn concat(arrays: &Object, axis: Option<Int>) -> PyResult<PyTensor> {
-    make("concat", || Ok(ops::concat(&values(arrays, Site(None))?, axis.map(|axis| axis.0))?))
+    make("concat", || Ok(ops::concat(&values(arrays, Site::DEFAULT)?, axis.map(|axis| axis.0))?))
 }
 
 /// Tensors of one shape joined along a new axis.
@@ -118,7 +118,7 @@ fn concat(arrays: &Object, axis: Option<Int>) -> PyResult<PyTensor> {
 #[pyfunction]
 #[pyo3(signature = (arrays, /, axis = Int(0)), text_signature = "(arrays, /, axis=0)")]
 fn stack(arrays: &Object, axis: Int) -> PyResult<PyTensor> {
-    make("stack", || Ok(ops::stack(&values(arrays, Site(None))?, axis.0)?))
+    make("stack", || Ok(ops::stack(&values(arrays, Site::DEFAULT)?, axis.0)?))
 }
 
 /// The entries of `axis` at `indices`, whose axes take its place; by default, of the flattened

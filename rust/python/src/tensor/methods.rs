@@ -105,7 +105,7 @@ impl PyTensor {
         dtype: &Object,
         copy: bool,
     ) -> PyResult<Bound<'py, Self>> {
-        entry("astype", || converted(slf, self::dtype(dtype)?, Site(None), copy))
+        entry("astype", || converted(slf, self::dtype(dtype)?, Site::DEFAULT, copy))
     }
 
     #[pyo3(signature = (*shape))]

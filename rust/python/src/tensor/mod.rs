@@ -41,7 +41,7 @@ pub fn make(op: &'static str, f: impl FnOnce() -> Outcome<Value>) -> PyResult<Py
 impl PyTensor {
     /// A tensor that has been freed has none, and fails when it is read.
     pub fn site(&self) -> Site {
-        Site(self.0.get().ok().map(|value| value.device()))
+        self.0.get().map_or(Site::DEFAULT, |value| Site::beside(&value))
     }
 
     /// Runs `f` on the value, as the public operation `op`.
@@ -89,7 +89,7 @@ pub fn converted<'py>(
     copy: bool,
 ) -> Outcome<Bound<'py, PyTensor>> {
     let value = x.get().0.get()?;
-    let target = site.0.unwrap_or(value.device());
+    let target = site.device.unwrap_or(value.device());
     if (value.dtype(), value.device()) == (dtype, target) && !copy {
         return Ok(x.clone());
     }
@@ -109,11 +109,11 @@ impl PyTensor {
         entry("Tensor", || {
             let mut value = match data.cast::<PyTensor>() {
                 Ok(tensor) => tensor.get().0.get()?,
-                Err(_) => crate::arrays::import(data, None, None, Site(None))?,
+                Err(_) => crate::arrays::import(data, None, None, Site::DEFAULT)?,
             };
-            // A parameter starts a history of its own.
+            // `backward` does not know parameters. `grad` sees through one, as through any copy.
             if !class.is(class.py().get_type::<PyTensor>()) {
-                value = value.stop_gradient();
+                value = autodiff::without_backward(value);
             }
             Ok(PyTensor(if requires_grad {
                 Tensor::requiring_grad(value)?
@@ -223,9 +223,9 @@ impl PyTensor {
             let names_dtype = || Outcome::Ok(attempt(slf.py(), dtypes::dtype(target))?.is_some());
             let is_name = target.is_instance_of::<PyString>();
             if target.is_instance_of::<PyDevice>() || (is_name && !names_dtype()?) {
-                return converted(slf, x.dtype(), Site(Some(existing(target)?)), false);
+                return converted(slf, x.dtype(), Site::at(existing(target)?), false);
             }
-            converted(slf, dtypes::dtype(target)?, Site(None), false)
+            converted(slf, dtypes::dtype(target)?, Site::DEFAULT, false)
         })
     }
 

@@ -4,7 +4,7 @@
 #![allow(unsafe_op_in_unsafe_fn)]
 
 use burnish_core::ops::{self, Index, Term};
-use burnish_core::{Value, bail};
+use burnish_core::{Tensor, Value, bail};
 use pyo3::IntoPyObjectExt;
 use pyo3::basic::CompareOp;
 use pyo3::prelude::*;
@@ -32,7 +32,7 @@ impl PyTensor {
     ) -> PyResult<Object<'py>> {
         let py = other.py();
         self.read(op, |x| {
-            let Some(other) = Operand::try_from(other, Site(Some(x.device())))? else {
+            let Some(other) = Operand::try_from(other, Site::beside(x))? else {
                 return Ok(py.NotImplemented().into_bound(py));
             };
             let result =
@@ -159,7 +159,7 @@ impl PyTensor {
     }
 
     fn __getitem__(&self, key: &Object) -> PyResult<PyTensor> {
-        self.read("index", |x| Ok(ops::index(x, &indices(key, Site(Some(x.device())))?)?.into()))
+        make("index", || Ok(self.0.index(&indices(key, self.site())?)?))
     }
 
     fn __setitem__(slf: &Bound<'_, Self>, key: &Object, value: &Object) -> PyResult<()> {
@@ -198,7 +198,8 @@ impl Rows {
 
     fn __next__(&mut self) -> PyResult<Option<PyTensor>> {
         let row = |position| {
-            make("iter", || Ok(ops::index(&self.value, &[Index::Int(position as i64)])?))
+            let row = || ops::index(&self.value, &[Index::Int(position as i64)]);
+            entry("iter", || Ok(PyTensor(Tensor::row(row()?))))
         };
         self.positions.next().map(row).transpose()
     }

@@ -30,13 +30,13 @@ fn real(x: &Value) -> Outcome<&Value> {
     Ok(x)
 }
 
-/// Another library's array would be a constant to `grad`.
+/// Another library's array, or a Python number, would be a constant to `grad`.
 pub fn check_exportable(x: &Value, to: &str) -> Outcome<()> {
     if autodiff::is_differentiated(x) {
         bail!(
             Trace,
             "{to} would cut this tensor's gradient in silence; use Burnish's functions, or say that \
-             it is a constant with bn.stop_gradient(x) or x.numpy()"
+             it is a constant with bn.stop_gradient(x), x.item() or x.numpy()"
         );
     }
     Ok(())
@@ -140,11 +140,17 @@ impl PyTensor {
     }
 
     fn __float__(&self) -> PyResult<f64> {
-        self.read("float", |x| Ok(real(x)?.item()?.to_f64()))
+        self.read("float", |x| {
+            let number = real(x)?.item()?.to_f64();
+            check_exportable(x, "`float` or `math`").map(|()| number)
+        })
     }
 
     fn __complex__<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
-        self.read("complex", |x| Ok(py.get_type::<PyComplex>().call1((item(py, x)?,))?))
+        self.read("complex", |x| {
+            let number = py.get_type::<PyComplex>().call1((item(py, x)?,))?;
+            check_exportable(x, "`complex` or `cmath`").map(|()| number)
+        })
     }
 
     fn __index__<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {

@@ -1,0 +1,101 @@
+"""The function `jit`, and what it returns."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, Generic, ParamSpec, TypeVar, overload
+
+from burnish import _core
+from burnish._errors import TraceError
+from burnish._jit.cache import Cache
+from burnish._jit.call import Call
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+class Jitted(Generic[_P, _R]):
+    """A compiled function, as `jit` returns it."""
+
+    _is_compiled = True
+
+    def __init__(self, function: Callable[_P, _R]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+        self._cache = Cache()
+
+    def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+        call = Call(args, kwargs)
+        try:
+            # Inside a transform, its operations have to join the outer trace or tape.
+            if _core.in_transform() or os.environ.get("BURNISH_JIT") == "0":
+                return self._function(*call.args, **call.kwargs)
+            return self._run(call)
+        finally:
+            call.write_back()
+
+    def _run(self, call: Call) -> _R:
+        return self._cache.run(self._function, call)  # type: ignore[no-any-return]
+
+    def explain(self, /, *args: _P.args, **kwargs: _P.kwargs) -> str:
+        """Return, as text, whether a call with these arguments runs its Python, and its plan.
+
+        It changes no tensor, but it may run the function's Python once.
+
+        >>> print(bn.jit(lambda x: bn.exp(x) + 1).explain(bn.ones(4)).splitlines()[-1].strip())
+        1. fused[exp add]: in0 float32(4,) -> buf1 float32(4,)
+        """
+        if _core.in_transform():
+            raise TraceError("explain", "call it outside jit and grad, where there is a plan")
+        return self._cache.explain(self._function, Call(args, kwargs))
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> "Jitted[_P, _R]": ...
+    @overload
+    def __get__(self, instance: object, owner: type | None = None) -> "_Method[_R]": ...
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else _Method(self, instance)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        # A decorated function has replaced its original under its name, so it is pickled by name.
+        name = getattr(self, "__qualname__", "")
+        found: Any = sys.modules.get(self.__module__)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        return name if found is self else (jit, (self._function,))
+
+
+class _Method(Generic[_R]):
+    """A compiled method, bound to its instance."""
+
+    _is_compiled = True
+
+    def __init__(self, jitted: Jitted[..., _R], instance: object) -> None:
+        self._jitted, self._instance = jitted, instance
+        self.__self__ = instance
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> _R:
+        return self._jitted(self._instance, *args, **kwargs)
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> str:
+        return self._jitted.explain(self._instance, *args, **kwargs)
+
+
+def jit(f: Callable[_P, _R]) -> Jitted[_P, _R]:
+    """Compile a function. A call has the result and the effects of `f`, printing aside, or raises.
+
+    Tensors that `f` reaches by itself, such as parameters and optimizer state, are read and
+    assigned on every call. Where nothing else that `f` reads has changed, its Python is skipped.
+    `BURNISH_JIT=0` turns compilation off.
+
+    >>> total = bn.zeros(())
+    >>> @bn.jit
+    ... def add(x):
+    ...     total.assign(total + x.sum())
+    >>> add(bn.ones(3)), add(bn.ones(3)), total.item()
+    (None, None, 6.0)
+    """
+    if not callable(f):
+        raise TypeError(f"jit expected a function, got {type(f).__name__}")
+    return Jitted(f)
