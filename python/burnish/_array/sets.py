@@ -6,7 +6,8 @@ import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from burnish import _core
-from burnish._array.common import axis_index, beside, device_of, operation, promoted, tensor
+from burnish._array import exact
+from burnish._array.common import axis_index, operation, promoted, tensor
 from burnish._core import Tensor
 
 if TYPE_CHECKING:
@@ -164,19 +165,31 @@ def unique(
 
 @operation
 def isin(x1: _TensorLike, x2: _TensorLike, /, *, invert: bool = False) -> Tensor:
-    """Where an element of `x1` equals any of `x2`, or with `invert` none.
+    """Where an element of `x1` equals any of `x2`, or with `invert` none. Dtypes may differ.
 
     >>> bn.isin([1, 2, 3], [3, 1]).tolist()
     [True, False, True]
     """
-    x1 = tensor(x1, device_of(x1, x2))
-    x1, x2 = promoted(x1, beside(x2, x1).ravel())
+    x1, x2 = exact.operands(x1, x2)
+    if x1.dtype.kind == "c" and x2.dtype.kind in "iu":
+        found = isin(x1.real, x2) & (x1.imag == 0)
+    elif x2.dtype.kind == "c" and x1.dtype.kind in "iu":
+        found = isin(x1, _core.where(x2.imag == 0, x2.real, math.nan))
+    elif exact.promotes_exactly(x1.dtype, x2.dtype):
+        found = _is_among(*promoted(x1, x2.ravel()))
+    else:
+        near, is_below, is_above = exact.nearest(x1, x2.dtype)
+        found = _is_among(near, x2.ravel()) & ~(is_below | is_above)
+    return ~found if invert else found
+
+
+def _is_among(x1: Tensor, x2: Tensor) -> Tensor:
     if x2.size == 0:
-        return _core.full(x1.shape, bool(invert), device=x1.device)
+        return _core.full(x1.shape, False, device=x1.device)
     if x1.dtype.kind == "c":
         # Complex numbers have no order to search by, but the numbers of their groups do.
         numbers = _Groups(_core.concat([x1.ravel(), x2])).inverse()
         x1, x2 = numbers[: x1.size].reshape(x1.shape), numbers[x1.size :]
     x2 = _core.sort(x2, 0, False)
     nearest = x2.take(_core.searchsorted(x2[:-1], x1, False))
-    return nearest != x1 if invert else nearest == x1
+    return nearest == x1

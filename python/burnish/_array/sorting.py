@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from burnish import _core
+from burnish._array import exact
 from burnish._array.common import (
     along,
     axis_index,
-    beside,
     cast,
     check_choice,
     check_rank,
@@ -105,13 +105,15 @@ def searchsorted(
 ) -> Tensor:
     """Where each of `x2` would go in the ascending vector `x1`: before its equals, or after them.
 
-    `sorter` gives the indices that put `x1` in order, if it is not.
+    `sorter` gives the indices that put `x1` in order, if it is not. Integers and floats are
+    compared exactly, whatever their dtypes.
 
     >>> bn.searchsorted([1, 2, 2, 4], [2, 3]).tolist()
     [1, 3]
     """
     check_choice("side", side, ("left", "right"))
-    x1 = tensor(x1, device_of(x1, x2, sorter))
+    device = device_of(x1, x2, sorter)
+    x1, x2 = (x.to(device or x.device) for x in exact.operands(x1, x2))
     check_rank(x1, 1, 1, "sorted values")
     if sorter is not None:
         sorter = index_tensor(sorter, x1.device)
@@ -119,7 +121,11 @@ def searchsorted(
             reason = f"expected a sorter of shape {x1.shape}, got {sorter.shape}"
             raise ShapeError("", reason, {"shape": x1.shape, "sorter": sorter.shape})
         x1 = _core.lookup("searchsorted", x1, sorter)
-    return _core.searchsorted(x1, beside(x2, x1), side == "right")
+    if exact.promotes_exactly(x1.dtype, x2.dtype):
+        return _core.searchsorted(x1, x2, side == "right")
+    near, is_below, is_above = exact.nearest(x2, x1.dtype)
+    before, after = (_core.searchsorted(x1, near, right) for right in (False, True))
+    return _core.where(~is_below if side == "right" else is_above, after, before)
 
 
 @operation
