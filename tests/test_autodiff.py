@@ -171,10 +171,10 @@ class TestState:
         model, seen = nn.Linear(1, 1), []
 
         def f(model):
-            other = threading.Thread(target=lambda: seen.append(model.weight.requires_grad))
+            other = threading.Thread(target=lambda: seen.append((model.weight * 2).requires_grad))
             other.start()
             other.join()
-            seen.append(model.weight.requires_grad)
+            seen.append((model.weight * 2).requires_grad)
             return model.weight.sum()
 
         bn.grad(f)(model)

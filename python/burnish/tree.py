@@ -20,9 +20,9 @@ def leaves(tree: Any) -> list[Any]:
 def map(f: Callable[..., Any], tree: Any, *rest: Any) -> Any:
     """Return `tree` with each leaf replaced by `f` of it and of its match in each of `rest`.
 
+    An entry of a `Grads` stays unreached if it is so in each tree of gradients.
+
     >>> bn.tree.map(lambda a, b: a + b, {"x": 1, "y": (2,)}, {"y": (20,), "x": 10})
     {'x': 11, 'y': (22,)}
     """
-    own, structure = _tree.flatten(tree)
-    others = [_tree.leaves_like(structure, other, "tree.map") for other in rest]
-    return _tree.unflatten(structure, [f(*row) for row in zip(own, *others, strict=True)])
+    return _tree.map_leaves("tree.map", f, tree, rest)

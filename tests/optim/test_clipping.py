@@ -100,3 +100,19 @@ def test_a_bad_tensor_as_the_limit(clip):
             call([bn.ones(2)], bn.asarray(-1.0))
     with pytest.raises(bn.ShapeError, match="one number"):
         clip([bn.ones(2)], bn.ones(2))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, bn.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize(
+    ("dtype", "unit"), [("float32", 2.0**63), ("bfloat16", 2.0**125), ("float64", 2.0**1000)]
+)
+def test_a_norm_whose_square_overflows(wrap, dtype, unit):
+    grads = {"a": bn.asarray([3 * unit, 1e-3], dtype), "b": bn.asarray([-4 * unit], dtype)}
+    assert wrap(optim.global_norm)(grads).item() == 5 * unit
+    clipped = wrap(optim.clip_by_global_norm)(grads, 10.0)
+    assert [clipped["a"][0].item(), clipped["b"].item()] == pytest.approx([6, -8], rel=1e-6)
+
+
+def test_clipping_by_a_norm_that_itself_overflows():
+    clipped = optim.clip_by_global_norm(bn.full(16, 2.0**127), 1024.0)
+    assert clipped.tolist() == [256] * 16

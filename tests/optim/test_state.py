@@ -66,10 +66,10 @@ def test_a_file_of_each_version_resumes_as_pytorch_goes_on(version, lr):
     assert_allclose(w.numpy(), theirs.detach(), rtol=1e-6)
 
 
-def test_the_layout_is_still_that_of_version_2():
+def test_only_the_version_of_a_float32_state_differs_from_version_2():
     saved, opt = bn.load(FORMATS / "optimizer-v2.safetensors"), optim.Adam({"w": bn.zeros(2)})
     opt.load_state_dict(saved)
-    assert plain(opt.state_dict()) == plain(saved)
+    assert plain(opt.state_dict()) == plain(saved) | {"version": 3}
 
 
 def test_a_schedule_of_ones_own_goes_on_from_the_loaded_step():
@@ -114,7 +114,7 @@ def test_loading_rewinds_the_step_the_rate_and_the_slots(wrap):
     ("change", "error", "text"),
     [
         (lambda s: s.pop("step"), bn.FormatError, "missing 'step'"),
-        (lambda s: s.update(version=3), bn.FormatError, "got 3; upgrade Burnish"),
+        (lambda s: s.update(version=4), bn.FormatError, "got 4; upgrade Burnish"),
         (lambda s: s.update(lr_scale=-1), bn.FormatError, "lr_scale"),
         (lambda s: s.update(step=-1), bn.FormatError, "-1"),
         (lambda s: s.update(lr={"linear": {}}), bn.FormatError, "linear"),

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import opcode
 import operator
 import sys
 from collections.abc import Callable, Iterable
+from types import FrameType
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, SupportsIndex, TypeVar
 
 import numpy as np
@@ -57,6 +59,15 @@ def operation(function: Callable[P, R]) -> Callable[P, R]:
 
 # The count for an argument that nothing else refers to differs between versions of Python.
 _UNSHARED = (lambda x: sys.getrefcount(x))(object())
+
+
+def is_lost(x: object, caller: FrameType) -> bool:
+    """Whether `caller` keeps neither the result of its call nor its unshared argument `x`."""
+    following = caller.f_code.co_code[caller.f_lasti + 2 :: 2]
+    if next(code for code in following if code != opcode.opmap["CACHE"]) != opcode.opmap["POP_TOP"]:
+        return False
+    # From Python 3.14, passing a local variable does not count as a reference.
+    return id(x) not in map(id, caller.f_locals.values())
 
 
 def in_place(

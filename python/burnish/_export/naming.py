@@ -1,6 +1,7 @@
 """What an exported program calls its inputs, its outputs and its tensors."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -15,14 +16,7 @@ from burnish.optim._optimizer import Optimizer
 
 def leaf_names(structure: _tree.Structure, name: str) -> Iterator[str]:
     """Yield the dotted path of each leaf of a tree that is called `name`."""
-    if structure is None:
-        yield name
-        return
-    keys = (
-        structure.keys or getattr(structure.kind, "_fields", None) or range(len(structure.children))
-    )
-    for key, child in zip(keys, structure.children, strict=True):
-        yield from leaf_names(child, _names.join(name, key))
+    return (functools.reduce(_names.join, path, name) for path in _tree.paths(structure))
 
 
 def of_arguments(function: Callable[..., Any], args: tuple[Any, ...]) -> list[str]:

@@ -139,7 +139,7 @@ def _weights(model: Module) -> Iterator[dict[str, tuple[Module, str]]]:
     """Yield each weight that can be packed, as the layer and attribute of each of its names."""
     found: dict[int, dict[str, tuple[Module, str]]] = {}
     for path, layer in model._walk():
-        own = [(k, x) for k, x in _names.named_leaves(vars(layer)) if isinstance(x, Parameter)]
+        own = [(k, x) for k, x, _ in _names.walk(vars(layer)) if isinstance(x, Parameter)]
         for key, handle in [*own, *_quantized.stored(layer).items()]:
             found.setdefault(id(handle), {})[_names.join(path, key)] = layer, key
     # Packing a weight that some other kind of module also holds would break the tie.

@@ -1,6 +1,5 @@
 """`vmap`."""
 
-import functools
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +8,7 @@ from burnish import _arguments, _core, _tree
 from burnish._core import Tensor
 from burnish._errors import ArgumentError
 from burnish._transforms.leaves import ARRAYS, check_callable, per_leaf
+from burnish._transforms.transformed import Transformed
 
 
 def _axes(name: str, spec: Any, tree: Any) -> list[int | None]:
@@ -33,8 +33,7 @@ def vmap(
     check_callable("vmap", f)
     size = None if axis_size is None else _arguments.integer("vmap", "axis_size", axis_size, low=0)
 
-    @functools.wraps(f, updated=())
-    def batched(*args: Any, **kwargs: Any) -> Any:
+    def batched(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if isinstance(in_axes, tuple | list) and len(in_axes) != len(args):
             reason = f"in_axes has {len(in_axes)} entries for {len(args)} positional arguments"
             raise ArgumentError("vmap", reason, {"in_axes": in_axes})
@@ -58,4 +57,4 @@ def vmap(
         results = _core.vmap(flat, [leaves[place] for place in mapped], [*mapped.values()], size)
         return _tree.unflatten(shape, results)
 
-    return batched
+    return Transformed(batched, vmap, f, in_axes=in_axes, out_axes=out_axes, axis_size=axis_size)

@@ -1,6 +1,5 @@
 """`checkpoint`."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -8,6 +7,7 @@ from burnish import _core
 from burnish._core import Tensor
 from burnish._transforms.control import nested
 from burnish._transforms.leaves import Template, check_callable, own_copies, split
+from burnish._transforms.transformed import Transformed
 
 _R = TypeVar("_R")
 
@@ -23,17 +23,16 @@ def checkpoint(f: Callable[..., _R]) -> Callable[..., _R]:
     """
     check_callable("checkpoint", f)
 
-    @functools.wraps(f, updated=())
-    def checkpointed(*args: Any, **kwargs: Any) -> Any:
+    def checkpointed(f: Callable[..., _R], /, *args: Any, **kwargs: Any) -> Any:
         template = Template(None)
 
         def flat(_: list[Tensor]) -> list[Any]:
             nonlocal template
             own_args, own_kwargs = own_copies((args, kwargs))
-            tensors, template = split(f(*own_args, **own_kwargs))
+            tensors, template = split(f(*own_args, **own_kwargs), flags=True)
             return tensors
 
         results = nested("checkpoint", lambda: _core.checkpoint(flat))
         return template.fill(results)
 
-    return checkpointed
+    return Transformed(checkpointed, checkpoint, f)

@@ -32,7 +32,7 @@ def nested(op: str, trace: Callable[[], _R]) -> _R:
 
 
 class _Retrace(Exception):
-    """A number has turned out to stand for a tensor of another dtype."""
+    """A number stands for a tensor of another dtype, or a gradient is not always reached."""
 
 
 class _Agreement:
@@ -43,14 +43,21 @@ class _Agreement:
         self._hints: dict[int, dict[str, Any]] = {}
         self._first: list[tuple[Any, Tensor]] | None = None
         self.structure: _tree.Structure = None
+        # A structure whose notes on gradients, such as which are reached, suit all the trees.
+        self._notes: _tree.Structure = None
 
     def flatten(self, tree: Any) -> list[Tensor]:
         if self._first is None:
-            leaves, self.structure = _tree.flatten(tree)
+            self.structure = _tree.covering(_tree.flatten(tree, flags=True)[1], self._notes)
+            leaves = _tree.leaves_like(self.structure, tree, self._op)
             tensors = [_core.asarray(x, **self._hints.get(i, {})) for i, x in enumerate(leaves)]
             self._first = list(zip(leaves, tensors, strict=True))
             return tensors
         leaves = _tree.leaves_like(self.structure, tree, self._op)
+        notes = _tree.covering(self.structure, _tree.flatten(tree, flags=True)[1])
+        if notes != self.structure:
+            self._notes, self._hints = notes, {}
+            raise _Retrace
         return [self._match(i, leaf, *self._first[i]) for i, leaf in enumerate(leaves)]
 
     def _match(self, place: int, leaf: Any, first: Any, like: Tensor) -> Tensor:
@@ -108,11 +115,11 @@ def scan(
         if not isinstance(result, tuple | list) or len(result) != 2:
             reason = f"the function must return a pair (carry, y), got {type(result).__name__}"
             raise ArgumentError("scan", reason)
-        ys, y_structure = _tree.flatten(result[1])
+        ys, y_structure = _tree.flatten(result[1], flags=True)
         return [*carry.flatten(result[0]), *ys]
 
     results = carry.settle(lambda: _core.scan(turn, carry.flatten(init), sequences, turns, reverse))
-    count = len(_tree.flatten(init)[0])
+    count = len(_tree.leaves_like(carry.structure, init, "scan"))
     return carry.unflatten(results[:count]), _tree.unflatten(y_structure, results[count:])
 
 

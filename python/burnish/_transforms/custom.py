@@ -9,6 +9,7 @@ from typing import Any
 from burnish import _arguments, _core, _tree
 from burnish._core import Tensor
 from burnish._errors import ArgumentError
+from burnish._transforms import linearity
 from burnish._transforms.leaves import ARRAYS, NUMBERS, check_callable, per_leaf, split
 
 _OP = "custom_vjp"
@@ -18,7 +19,8 @@ class custom_vjp:
     """A function with a derivative of its own, which `defvjp` gives.
 
     The arguments at `nondiff_argnums` may be anything, and get no gradient. The others are trees of
-    tensors and numbers. The rule also serves `jvp`, which transposes it.
+    tensors and numbers. The rule also serves `jvp`, which transposes it, and raises unless it is
+    linear in its cotangent.
 
     >>> @bn.custom_vjp
     ... def rounded(x):
@@ -52,7 +54,7 @@ class custom_vjp:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._rules is None:
             raise ArgumentError(_OP, "the function has no derivative yet; call its defvjp first")
-        if kwargs or inspect.isfunction(self._fun):
+        if kwargs or inspect.isfunction(inspect.unwrap(self._fun)):
             bound = inspect.signature(self._fun).bind(*args, **kwargs)
             bound.apply_defaults()
             if bound.kwargs:
@@ -111,6 +113,9 @@ class _Call:
         residuals, saved = split(pair[1])
 
         def backward(residuals: list[Tensor], cotangents: list[Tensor]) -> list[Any]:
+            return linearity.pulled(functools.partial(rule, residuals), cotangents)
+
+        def rule(residuals: list[Tensor], cotangents: list[Tensor]) -> list[Any]:
             cotangent = _tree.unflatten(self._output[0], cotangents)
             given = self._bwd(*self._fixed.values(), saved.fill(residuals), cotangent)
             like = self._template.fill(self._template.places)

@@ -3,18 +3,47 @@
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from burnish import _core, _tree
 from burnish._core import Tensor
-from burnish._errors import ArgumentError, DTypeError
-from burnish._grads import linked
-from burnish.nn._module import Module
+from burnish._errors import ArgumentError, DTypeError, TraceError
+from burnish._grads import Grads, Notes, linked
+from burnish._transforms.transformed import Transformed
 
+_T = TypeVar("_T")
 _NUMERIC = (Tensor, np.ndarray, np.generic, int, float, complex)
+
+
+class _Open(threading.local):
+    # How many functions this thread is recording, one inside another.
+    recordings = 0
+
+
+_open = _Open()
+
+
+def _is_parameter(leaf: object) -> bool:
+    return hasattr(leaf, "_trainable")
+
+
+def _of_gradients(structure: _tree.Structure, leaves: Iterator[Any]) -> _tree.Structure:
+    """Return the gradients' structure, in which a dict of parameters is a `Grads` too."""
+    if structure is None:
+        next(leaves)
+        return None
+    if structure.kind in (dict, Grads) and not any(structure.children):
+        own = [next(leaves) for _ in structure.children]
+        if structure.kind is Grads:
+            return structure._replace(extra=structure.extra._replace(unreached=()))
+        if any(map(_is_parameter, own)) and not any(map(_tree.is_member, own)):
+            return structure._replace(kind=Grads, extra=Notes(()))
+        return structure
+    return structure._replace(children=tuple(_of_gradients(c, leaves) for c in structure.children))
 
 
 class Recording:
@@ -22,15 +51,18 @@ class Recording:
 
     def __init__(self, op: str, f: Callable[..., Any], primals: Any, has_aux: bool) -> None:
         leaves, self._structure = _tree.flatten(primals)
+        self._result_structure = _of_gradients(self._structure, iter(leaves))
         # Each leaf is one tensor, or a module with its trainable parameters by name.
-        self._parameters = [_trainable(x) if isinstance(x, Module) else None for x in leaves]
+        self._parameters = [
+            x._trainable_parameters() if _tree.is_member(x) else None for x in leaves
+        ]
         handles: list[tuple[Tensor, bool]] = []
         for leaf, parameters in zip(leaves, self._parameters, strict=True):
             if parameters is not None:
                 handles += [(parameter, True) for parameter in parameters.values()]
             elif isinstance(leaf, _NUMERIC):
                 # A parameter passed by itself is also used through its module, so it stays itself.
-                handles.append((_core.asarray(leaf), hasattr(leaf, "_trainable")))
+                handles.append((_core.asarray(leaf), _is_parameter(leaf)))
             else:
                 raise DTypeError(
                     op, f"expected float tensors or modules, got {type(leaf).__name__}"
@@ -38,9 +70,7 @@ class Recording:
 
         def flat(tracked: list[Tensor]) -> tuple[list[Any], tuple[_tree.Structure, Any]]:
             groups = zip(leaves, self._groups(tracked), strict=True)
-            inner = [
-                x if isinstance(x, Module) or hasattr(x, "_trainable") else g[0] for x, g in groups
-            ]
+            inner = [x if _tree.is_member(x) or _is_parameter(x) else g[0] for x, g in groups]
             result, aux = f(*_tree.unflatten(self._structure, inner)), None
             if has_aux:
                 if not isinstance(result, tuple | list) or len(result) != 2:
@@ -50,20 +80,44 @@ class Recording:
             outputs, structure = _tree.flatten(result)
             return outputs, (structure, aux)
 
-        self.pullback, (self.output_structure, aux) = _core.record(flat, handles)
+        self._are_parameters = [is_parameter for _, is_parameter in handles]
+        try:
+            _open.recordings += 1
+            self.pullback, (self.output_structure, aux) = _core.record(flat, handles)
+        finally:
+            _open.recordings -= 1
         self.output = _tree.unflatten(self.output_structure, self.pullback.outputs())
-        aux_leaves, aux_structure = _tree.flatten(aux)
+        aux_leaves, aux_structure = _tree.flatten(aux, flags=True)
         released = [_core.release(x) if type(x) is Tensor else x for x in aux_leaves]
         self.aux = _tree.unflatten(aux_structure, released)
 
-    def _groups(self, tensors: list[Tensor]) -> list[list[Tensor]]:
-        """Deal out one tensor for each handle to the leaves."""
-        remaining = iter(tensors)
+    def _groups(self, items: Sequence[_T]) -> list[list[_T]]:
+        """Deal out one item for each handle to the leaves."""
+        remaining = iter(items)
         counts = [1 if parameters is None else len(parameters) for parameters in self._parameters]
         return [list(itertools.islice(remaining, count)) for count in counts]
 
-    def gradients(self, flat: list[Tensor]) -> Any:
-        """Arrange one gradient for each handle as the primals were."""
+    def reached(self) -> list[bool]:
+        return getattr(self.pullback, "reached", lambda: [True] * len(self._are_parameters))()
+
+    def scalar_gradients(self) -> Any:
+        """Return the gradients of the one scalar output, and free the recording."""
+        if not any(self._are_parameters):
+            return self.gradients(self.pullback.gradient())
+        reached = self.reached()
+        flat = self.pullback.gradient()
+        # An inner gradient may well be of a constant, as a linear function's second one is.
+        if not any(reached) and not _open.recordings:
+            raise TraceError(
+                "grad",
+                f"the result depends on none of the {sum(self._are_parameters)} trainable "
+                "parameters; run the model that is passed inside the function, on this thread, "
+                "and keep its output a tensor, with no item(), numpy() or stop_gradient",
+            )
+        return self.gradients(flat, reached)
+
+    def gradients(self, flat: list[Tensor], reached: list[bool] | None = None) -> Any:
+        """Arrange one gradient for each handle as the primals were, marking those not `reached`."""
         leaves: list[Any] = []
         # A parameter that two modules share has one gradient, and optimizers tell so by identity.
         shared: dict[int, Tensor] = {}
@@ -75,11 +129,16 @@ class Recording:
                 own = [shared.setdefault(k, g) for k, g in zip(keys, group, strict=True)]
                 names = zip(keys, parameters, strict=True)
                 leaves.append(linked(zip(parameters, own, strict=True), names))
-        return _tree.unflatten(self._structure, leaves)
-
-
-def _trainable(module: Module) -> dict[str, Tensor]:
-    return {name: p for name, p in module.parameters().items() if p._trainable}
+        tree = _tree.unflatten(self._result_structure, leaves)
+        if reached is not None and not all(reached):
+            places = _tree.places(self._result_structure, tree, "grad")
+            for place, group in zip(places, self._groups(reached), strict=True):
+                if isinstance(place.leaf, Grads):
+                    for name, each in zip(place.leaf, group, strict=True):
+                        place.leaf._mark(name, each)
+                else:
+                    place.mark(group[0])
+        return tree
 
 
 def record_at(
@@ -104,6 +163,23 @@ def record_at(
     return Recording(op, of_chosen, tuple(args[p] for p in chosen), has_aux)
 
 
+def _check_differentiable(f: object) -> None:
+    if not callable(f):
+        raise TypeError(f"expected a function to differentiate, got {type(f).__name__}")
+
+
+def _value_and_gradient(
+    argnums: int | Sequence[int], has_aux: bool, f: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> tuple[Any, Any]:
+    recording = record_at("grad", f, argnums, has_aux, args, kwargs)
+    if recording.output_structure is not None:
+        got = recording.output_structure.kind.__name__
+        raise ArgumentError("grad", f"expected one scalar, got {got}; for more, set has_aux=True")
+    gradients = recording.scalar_gradients()
+    value = (recording.output, recording.aux) if has_aux else recording.output
+    return value, gradients if isinstance(argnums, Sequence) else gradients[0]
+
+
 def value_and_grad(
     f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable[..., tuple[Any, Any]]:
@@ -116,22 +192,9 @@ def value_and_grad(
     >>> value.item(), gradient.tolist()
     (5.0, [2.0, 4.0])
     """
-    if not callable(f):
-        raise TypeError(f"expected a function to differentiate, got {type(f).__name__}")
-
-    @functools.wraps(f, updated=())
-    def with_gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        recording = record_at("grad", f, argnums, has_aux, args, kwargs)
-        if recording.output_structure is not None:
-            got = recording.output_structure.kind.__name__
-            raise ArgumentError(
-                "grad", f"expected one scalar, got {got}; for more, set has_aux=True"
-            )
-        gradients = recording.gradients(recording.pullback.gradient())
-        value = (recording.output, recording.aux) if has_aux else recording.output
-        return value, gradients if isinstance(argnums, Sequence) else gradients[0]
-
-    return with_gradient
+    _check_differentiable(f)
+    run = functools.partial(_value_and_gradient, argnums, has_aux)
+    return Transformed(run, value_and_grad, f, argnums=argnums, has_aux=has_aux)
 
 
 def grad(
@@ -142,14 +205,13 @@ def grad(
     >>> bn.grad(bn.grad(lambda x: x**3))(2.0).item()
     12.0
     """
-    with_value = value_and_grad(f, argnums, has_aux)
+    _check_differentiable(f)
 
-    @functools.wraps(f, updated=())
-    def gradient(*args: Any, **kwargs: Any) -> Any:
-        value, gradients = with_value(*args, **kwargs)
+    def gradient(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        value, gradients = _value_and_gradient(argnums, has_aux, f, *args, **kwargs)
         return (gradients, value[1]) if has_aux else gradients
 
-    return gradient
+    return Transformed(gradient, grad, f, argnums=argnums, has_aux=has_aux)
 
 
 def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
@@ -163,9 +225,10 @@ def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[An
     [3.0, 6.0]
     """
     recording = Recording("vjp", f, primals, has_aux)
+    reached = recording.reached()
 
     def pull(cotangent: Any) -> Any:
         cotangents = _tree.leaves_like(recording.output_structure, cotangent, "vjp")
-        return recording.gradients(recording.pullback.call(cotangents))
+        return recording.gradients(recording.pullback.call(cotangents), reached)
 
     return (recording.output, pull, recording.aux) if has_aux else (recording.output, pull)

@@ -1,15 +1,16 @@
 """`jvp` and whole Jacobians. Forward mode is the transpose of reverse mode."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from burnish import _core, _tree
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, DTypeError, ShapeError
+from burnish._transforms import linearity
 from burnish._transforms.batching import vmap
 from burnish._transforms.gradients import Recording, record_at
 from burnish._transforms.leaves import check_callable
+from burnish._transforms.transformed import Transformed
 
 _Linear = Callable[[list[Tensor]], list[Tensor]]
 
@@ -30,7 +31,8 @@ def _pushforward(recording: Recording) -> tuple[_Linear, list[Tensor]]:
         return [*(dict(enumerate(zeros)) | dict(zip(floats, tensors, strict=True))).values()]
 
     def pull(cotangents: list[Tensor]) -> tuple[list[Tensor], None]:
-        return recording.pullback.call(in_places(cotangents)), None
+        with linearity.transposing():
+            return recording.pullback.call(in_places(cotangents)), None
 
     transposed, _ = _core.record(pull, [(zeros[i], False) for i in floats])
     return lambda tangents: in_places(transposed.call(tangents)), transposed.outputs()
@@ -81,12 +83,15 @@ def _columns(linear: _Linear, likes: list[Tensor], at: int, axis: int) -> list[T
 
 
 def _jacobian(
-    op: str, f: Callable[..., Any], argnums: int | Sequence[int], has_aux: bool
+    transform: Callable[..., Any],
+    f: Callable[..., Any],
+    argnums: int | Sequence[int],
+    has_aux: bool,
 ) -> Callable[..., Any]:
+    op = transform.__name__
     check_callable(op, f)
 
-    @functools.wraps(f, updated=())
-    def jacobian(*args: Any, **kwargs: Any) -> Any:
+    def jacobian(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         recording = record_at(op, f, argnums, has_aux, args, kwargs)
         outputs = recording.pullback.outputs()
         if not outputs:
@@ -106,7 +111,7 @@ def _jacobian(
         result = _tree.unflatten(recording.output_structure, trees)
         return (result, recording.aux) if has_aux else result
 
-    return jacobian
+    return Transformed(jacobian, transform, f, argnums=argnums, has_aux=has_aux)
 
 
 def jacrev(
@@ -119,7 +124,7 @@ def jacrev(
     >>> bn.jacrev(lambda x: x * x[0])(bn.asarray([2.0, 3.0])).tolist()
     [[4.0, 0.0], [3.0, 2.0]]
     """
-    return _jacobian("jacrev", f, argnums, has_aux)
+    return _jacobian(jacrev, f, argnums, has_aux)
 
 
 def jacfwd(
@@ -130,7 +135,7 @@ def jacfwd(
     >>> bn.jacfwd(lambda t: t * bn.asarray([1.0, 2.0]))(5.0).tolist()
     [1.0, 2.0]
     """
-    return _jacobian("jacfwd", f, argnums, has_aux)
+    return _jacobian(jacfwd, f, argnums, has_aux)
 
 
 def hessian(

@@ -21,8 +21,8 @@ def check_callable(op: str, *functions: object) -> None:
 class Template:
     """A tree without its tensors and arrays. Its other leaves stay as they are."""
 
-    def __init__(self, tree: Any) -> None:
-        leaves, self.structure = _tree.flatten(tree)
+    def __init__(self, tree: Any, flags: bool = False) -> None:
+        leaves, self.structure = _tree.flatten(tree, flags=flags)
         self.places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, ARRAYS)]
         self._rest = [None if isinstance(leaf, ARRAYS) else leaf for leaf in leaves]
 
@@ -38,13 +38,14 @@ class Template:
         return _tree.unflatten(self.structure, leaves)
 
 
-def split(tree: Any) -> tuple[list[Any], Template]:
-    return [x for x in _tree.flatten(tree)[0] if isinstance(x, ARRAYS)], Template(tree)
+def split(tree: Any, *, flags: bool = False) -> tuple[list[Any], Template]:
+    template = Template(tree, flags)
+    return template.take(tree, "tree"), template
 
 
 def own_copies(tree: Any) -> Any:
     """Give a traced function handles of its own, so that `x += 1` there keeps its gradient."""
-    leaves, structure = _tree.flatten(tree)
+    leaves, structure = _tree.flatten(tree, flags=True)
     device = next((x.device for x in leaves if isinstance(x, Tensor)), None)
 
     def copy(x: Any) -> Any:

@@ -1,14 +1,13 @@
 """The collectives on trees: checking them, and taking them apart into tensors that can travel."""
 
+import functools
 import numbers
-from collections.abc import Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from burnish import _arguments, _core, _names, _tree
 from burnish._array.common import cast, check_choice, named, tensor, widened
 from burnish._core import DType, Tensor
 from burnish._errors import ArgumentError, DTypeError
-from burnish._grads import Grads
 from burnish.distributed import _buckets, _world
 from burnish.distributed._notes import Facts, Note, TensorType
 
@@ -42,16 +41,17 @@ def all_gather(tree: _T) -> _T:
     >>> bn.distributed.all_gather({"x": bn.ones((4, 3))})["x"].shape
     (1, 4, 3)
     """
-    leaves, structure, facts = _taken_apart("all_gather", tree)
-    gathered = _exchange("all_gather", "is in all_gather", "gather", facts, leaves)
-    return _tree.unflatten(structure, gathered)  # type: ignore[no-any-return]
+    parts = _Parts("all_gather", tree)
+    gathered = parts.exchange("is in all_gather", "gather", parts.leaves)
+    return parts.rebuilt(gathered)  # type: ignore[no-any-return]
 
 
 def all_reduce(tree: _T, op: str = "mean") -> _T:
     """Return the tree with each leaf's `"mean"`, `"sum"`, `"min"` or `"max"` over the ranks.
 
     Every rank gets the same bits, in the dtype that `bn.mean` or `bn.sum` would give. Halves are
-    added as float32. Under `jit`, gradients travel while the rest of the backward pass runs.
+    added as float32. Under `jit`, gradients travel while the rest of the backward pass runs. A
+    gradient stays unreached only if it is so on every rank.
 
     >>> bn.distributed.all_reduce({"rows": 32, "loss": bn.asarray(0.5)}, "sum")["rows"].item()
     32
@@ -62,23 +62,23 @@ def all_reduce(tree: _T, op: str = "mean") -> _T:
 
 def broadcast_as(op: str, doing: str, tree: _T, root: int) -> _T:
     """Do `broadcast` as a part of the call `op`."""
-    leaves, structure, facts = _taken_apart(op, tree)
-    received = _exchange(op, doing, "broadcast", facts, leaves, root)
-    return _tree.unflatten(structure, received)  # type: ignore[no-any-return]
+    parts = _Parts(op, tree)
+    received = parts.exchange(doing, "broadcast", parts.leaves, root)
+    return parts.rebuilt(received)  # type: ignore[no-any-return]
 
 
 def reduce_as(op: str, doing: str, tree: _T, how: str) -> _T:
     """Do `all_reduce` as a part of the call `op`."""
-    leaves, structure, facts = _taken_apart(op, tree)
-    dtypes = [_reduced_dtype(op, x.dtype, how) for x in leaves]
-    terms = [cast(x, dtype) for x, dtype in zip(leaves, dtypes, strict=True)]
+    parts = _Parts(op, tree)
+    dtypes = [_reduced_dtype(op, x.dtype, how) for x in parts.leaves]
+    terms = [cast(x, dtype) for x, dtype in zip(parts.leaves, dtypes, strict=True)]
     terms = [widened(x) if x.dtype.kind == "f" else x for x in terms]
-    totals = _exchange(op, doing, "sum" if how == "mean" else how, facts, terms)
+    totals = parts.exchange(doing, "sum" if how == "mean" else how, terms)
     if how == "mean":
         size = _world.place(op).size
         totals = [_divided(total, size) for total in totals]
-    results = (cast(total, dtype) for total, dtype in zip(totals, dtypes, strict=True))
-    return _tree.unflatten(structure, results)  # type: ignore[no-any-return]
+    results = [cast(total, dtype) for total, dtype in zip(totals, dtypes, strict=True)]
+    return parts.rebuilt(results)  # type: ignore[no-any-return]
 
 
 def _divided(x: Tensor, count: int) -> Tensor:
@@ -117,12 +117,54 @@ def _exchange(
     ]
 
 
+class _Parts:
+    """A tree as tensors that can travel, and whether each gradient among them is reached."""
+
+    def __init__(self, op: str, tree: object) -> None:
+        self._op = op
+        self.leaves, self._structure, self._facts = _taken_apart(op, tree)
+        self._places = list(_tree.places(self._structure, tree, op))
+        self._reached = [place.reached() for place in self._places]
+
+    def exchange(self, doing: str, kind: str, terms: list[Tensor], root: int = 0) -> list[Tensor]:
+        floats = [x for x in terms if x.dtype.kind == "f"]
+        # Another rank may pass a `Grads` where this one passes a plain dict.
+        if not (floats and _has_dict(self._structure)) or _world.place(self._op).size == 1:
+            return _exchange(self._op, doing, kind, self._facts, terms, root)
+        # With the dtype and device of a leaf, the flags share its bucket.
+        dtype, device = floats[-1].dtype, floats[-1].device
+        if any(isinstance(each, Tensor) for each in self._reached):
+            own = _core.stack([_core.asarray(each, dtype, device=device) for each in self._reached])
+        else:
+            own = _core.asarray(self._reached, dtype, device=device)
+        sent = [*terms, -own if kind == "min" else own]
+        *results, flags = _exchange(self._op, doing, kind, self._facts, sent, root)
+        for at, place in enumerate(self._places):
+            if place.grads is not None and (self._reached[at] is not True or kind == "broadcast"):
+                self._reached[at] = flags[..., at].any()
+        return results
+
+    def rebuilt(self, results: list[Tensor]) -> Any:
+        tree = _tree.unflatten(self._structure, results)
+        places = _tree.places(self._structure, tree, self._op)
+        for place, reached in zip(places, self._reached, strict=True):
+            place.mark(reached)
+        return tree
+
+
+def _has_dict(structure: _tree.Structure) -> bool:
+    if structure is None:
+        return False
+    return issubclass(structure.kind, dict) or any(map(_has_dict, structure.children))
+
+
 def _taken_apart(op: str, tree: object) -> tuple[list[Tensor], _tree.Structure, Facts]:
     """Return a tree's leaves as tensors, its structure, and what each leaf is by name."""
     given, structure = _tree.flatten(tree)
     leaves: list[Tensor] = []
     facts: dict[str, TensorType] = {}
-    for path, leaf in zip(_paths(structure, ""), given, strict=True):
+    for keys, leaf in zip(_tree.paths(structure), given, strict=True):
+        path = functools.reduce(_names.join, keys, "")
         name = repr(path) if path else "the tensor"
         if not (hasattr(leaf, "__array__") or isinstance(leaf, numbers.Number)):
             hint = "; pass its state_dict()" * hasattr(leaf, "state_dict")
@@ -133,15 +175,3 @@ def _taken_apart(op: str, tree: object) -> tuple[list[Tensor], _tree.Structure, 
             name += " again"
         facts[name] = TensorType.of(leaves[-1])
     return leaves, structure, facts
-
-
-def _paths(structure: _tree.Structure, prefix: str) -> Iterator[str]:
-    if structure is None:
-        yield prefix
-        return
-    # The keys of a result of `backward` are numbers of handles, which differ from rank to rank.
-    handles = structure.extra if structure.kind is Grads else ()
-    unnamed = {key for key, name in handles if key == name}
-    for position, child in enumerate(structure.children):
-        key = position if structure.keys is None else structure.keys[position]
-        yield from _paths(child, _names.join(prefix, position if key in unnamed else key))

@@ -6,16 +6,21 @@ import operator
 from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from typing import Any, Self, overload
 
+from burnish import _names
 from burnish._errors import ArgumentError, IndexOutOfRange
 from burnish.nn._module import Module
 
 _Named = Mapping[str, Module] | Iterable[tuple[str, Module]]
 
 
+def _wraps_module(layer: object) -> bool:
+    return callable(layer) and any(isinstance(held.item, Module) for held in _names.walk(layer))
+
+
 def checked(op: str, layer: object) -> Module:
-    """Return `layer`, which must be a module."""
-    if isinstance(layer, Module):
-        return layer
+    """Return `layer`, which must be a module, or one under a transform."""
+    if isinstance(layer, Module) or _wraps_module(layer):
+        return layer  # type: ignore[return-value]
     if isinstance(layer, type):
         got = f"the class {layer.__name__}; call it to make a layer"
     elif op == "Sequential" and isinstance(layer, list | tuple):
@@ -30,11 +35,28 @@ def checked(op: str, layer: object) -> Module:
 class Container(Module):
     """A module whose layers are its attributes, in the order in which they were set."""
 
+    # The names of the layers that are no modules themselves, such as `bn.checkpoint(layer)`.
+    _wrapped: frozenset[str] = frozenset()
+
     def __len__(self) -> int:
         return len(self._layers())
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_function = callable(value) and not isinstance(value, Module)
+        if is_function and isinstance(vars(self).get(name), Module):
+            self._wrapped |= {name}
+        elif not is_function and name in self._wrapped:
+            self._wrapped -= {name}
+        super().__setattr__(name, value)
+
     def _layers(self) -> dict[str, Module]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, Module)}
+        wrapped = self._wrapped
+        return {k: x for k, x in vars(self).items() if isinstance(x, Module) or k in wrapped}
+
+    def _put(self, name: str, layer: Module) -> None:
+        setattr(self, name, layer)
+        if not isinstance(layer, Module):
+            self._wrapped |= {name}
 
     def _name_at(self, index: int) -> str:
         names, index = list(self._layers()), operator.index(index)
@@ -50,7 +72,7 @@ class Container(Module):
         op = type(self).__name__
         if hasattr(self, name):
             raise ArgumentError(op, f"the name {name!r} is taken; choose another", {"name": name})
-        setattr(self, name, checked(op, layer))
+        self._put(name, checked(op, layer))
 
 
 class ModuleList(Container):
@@ -133,7 +155,7 @@ class ModuleList(Container):
         for name in list(self._layers())[len(layers) :]:
             delattr(self, name)
         for position, layer in enumerate(layers):
-            setattr(self, str(position), layer)
+            self._put(str(position), layer)
 
 
 class ModuleDict(Container):

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from burnish import _core
 from burnish._arguments import listed
-from burnish._core import Tensor
-from burnish._errors import DTypeError, FormatError, ShapeError
+from burnish._core import DType, Tensor
+from burnish._errors import DTypeError, FormatError, ShapeError, TraceError
 
 _OP = "load_state_dict"
 
@@ -45,7 +45,7 @@ def load_into(
             continue
         value = conform(name, state[name], handle)
         first_name, first = chosen.setdefault(id(handle), (name, value))
-        if first is not value and first.tobytes() != value.tobytes():
+        if first is not value and not _same(first, value):
             raise FormatError(
                 _OP,
                 f"{first_name!r} and {name!r} are one tied tensor, but their values differ; "
@@ -56,6 +56,10 @@ def load_into(
         [handles[name] for name, _ in chosen.values()], [value for _, value in chosen.values()]
     )
     return keys
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    return _core.same_value(a, b) or a.tobytes() == b.tobytes()
 
 
 def describe_keys(keys: IncompatibleKeys) -> str:
@@ -87,4 +91,30 @@ def conform(name: str, value: Any, like: Tensor) -> Tensor:
             "convert it with astype if that is intended",
             {"name": name, "expected": like.dtype, "got": tensor.dtype},
         )
-    return _core.asarray(tensor, like.dtype, device=like.device)
+    if _core.supports(like.device, tensor.dtype):
+        tensor = tensor.to(like.device)
+    return converted(_OP, name, tensor, like.dtype).to(like.device)
+
+
+def converted(op: str, name: str, value: Tensor, dtype: DType) -> Tensor:
+    """Return the entry `name` as `dtype`, whose range must hold each of its finite numbers."""
+    result = _core.asarray(value, dtype)
+    if dtype.kind == "c" or _core.result_type(value.dtype, dtype) == dtype:
+        return result
+    if dtype.kind == "f":
+        fits = ~(_core.isinf(result) & _core.isfinite(value)).any()
+    else:
+        fits = ((result.astype(value.dtype) == value) & ((result < 0) == (value < 0))).all()
+    try:
+        if fits:
+            return result
+    except TraceError:
+        zero = _core.require(op, fits, "a value is beyond the range of its new dtype")
+        return result - zero.astype(dtype)
+    largest = _core.where(_core.isfinite(value), abs(value), 0).max().item()
+    raise DTypeError(
+        op,
+        f"{name!r} holds values of up to {largest:g}, beyond the range of {dtype.name}; use a "
+        "dtype of a wider range" + ", such as bfloat16" * (dtype == _core.float16),
+        {"name": name, "dtype": dtype},
+    )

@@ -12,10 +12,10 @@ import numpy as np
 from burnish import _core, _names
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, DTypeError
-from burnish._jit import Jitted
 from burnish._watch import Watched
-from burnish.nn import _hints, _summary
-from burnish.nn._loading import IncompatibleKeys, load_into
+from burnish.nn import _closures, _hints, _summary
+from burnish.nn._loading import IncompatibleKeys, converted, load_into
+from burnish.nn._members import Members
 from burnish.nn._parameter import Parameter
 
 if TYPE_CHECKING:
@@ -25,8 +25,9 @@ if TYPE_CHECKING:
 class Module(Watched):
     """A layer or a model: subclass it, set attributes and write `forward`.
 
-    Attributes that are parameters or modules are found, also inside lists, tuples and dicts, so
-    a `ModuleList` is seldom needed. Calling `super().__init__()` is optional.
+    Attributes that are parameters or modules are found, also inside containers, transforms,
+    functions and other objects, so a `ModuleList` is seldom needed. Calling `super().__init__()`
+    is optional.
 
     >>> class Residual(nn.Module):
     ...     def __init__(self, width):
@@ -39,6 +40,7 @@ class Module(Watched):
     """
 
     training: bool = True
+    _is_tree_leaf = True
     # Layers with running statistics leave them alone while this is set.
     _frozen: bool = False
     # The attributes that are buffers, and whether each is saved.
@@ -157,11 +159,12 @@ class Module(Watched):
         [0.0]
         """
         seen: dict[int, Module] = {}
+        members = Members(self)
 
         def visit(module: Module) -> None:
             if id(module) not in seen:
                 seen[id(module)] = module
-                for _, child in module._children():
+                for _, child in members.children(module):
                     visit(child)
                 fn(module)
 
@@ -205,7 +208,8 @@ class Module(Watched):
         >>> list(nn.Sequential(nn.ReLU(), nn.Linear(3, 2)).state_dict())
         ['1.weight', '1.bias']
         """
-        return {name: handle.copy() for name, handle in self._saved("state_dict").items()}
+        handles = self._saved("state_dict")
+        return dict(zip(handles, _core.copy_all(list(handles.values())), strict=True))
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True
@@ -295,11 +299,15 @@ class Module(Watched):
             raise DTypeError(
                 "to", f"expected a device or a float dtype, got {dtype.name}", {"dtype": dtype}
             )
-        handles = _names.distinct(_names.by_name("to", self._tensors(unsaved=True))).values()
+        handles = _names.distinct(_names.by_name("to", self._tensors(unsaved=True)))
         is_device = _core.zeros((), _core.bool, device="cpu").to(target).dtype.kind == "b"
-        moving = [handle for handle in handles if is_device or handle.dtype.kind == "f"]
         # Converting everything first leaves the module whole if memory runs out.
-        for handle, value in [(handle, handle.to(target)) for handle in moving]:
+        moved = [
+            (handle, handle.to(target) if is_device else converted("to", name, handle, dtype))
+            for name, handle in handles.items()
+            if is_device or handle.dtype.kind == "f"
+        ]
+        for handle, value in moved:
             _core.rebind(handle, value)
         return self
 
@@ -312,6 +320,12 @@ class Module(Watched):
         (False, True)
         """
         return copy.deepcopy(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        # What `deepcopy` does without this method, which follows a subclass's `__getstate__`.
+        twin: Self = copy._reconstruct(self, memo, *self.__reduce_ex__(4))  # type: ignore[attr-defined]
+        _closures.rebind(vars(self), vars(twin), memo)
+        return twin
 
     def summary(self, example: object) -> str:
         """Return a table of each module's output shape and own parameters, and their totals.
@@ -341,45 +355,39 @@ class Module(Watched):
         return ""
 
     def __repr__(self) -> str:
-        return self._describe(())
+        return self._describe(Members(self), ())
 
-    def _describe(self, above: tuple[int, ...]) -> str:
+    def _describe(self, members: Members, above: tuple[int, ...]) -> str:
         name, settings = type(self).__name__, self.extra_repr()
         if id(self) in above:
             return f"{name}(...)"
-        lines = [
-            f"({key}): {child._describe((*above, id(self)))}" for key, child in self._children()
-        ]
+        children, above = members.children(self), (*above, id(self))
+        lines = [f"({key}): {child._describe(members, above)}" for key, child in children]
         if not lines:
             return f"{name}({settings})"
         body = "\n".join([settings, *lines] if settings else lines)
         return f"{name}(\n  " + body.replace("\n", "\n  ") + "\n)"
 
     def _children(self) -> list[tuple[str, Module]]:
-        # `self.block = bn.jit(block)` keeps the block in the model.
-        leaves = (
-            (name, leaf._function if isinstance(leaf, Jitted) else leaf)
-            for name, leaf in _names.named_leaves(vars(self))
-        )
-        return [(name, leaf) for name, leaf in leaves if isinstance(leaf, Module)]
+        return Members(self).children(self)
 
-    def _walk(self, name: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Module]]:
-        """Yield this module and those inside it. A reference back to a parent is not followed."""
-        if id(self) not in above:
-            yield name, self
-            for key, child in self._children():
-                yield from child._walk(_names.join(name, key), (*above, id(self)))
+    def _walk(self) -> list[tuple[str, Module]]:
+        """Return this module and those inside it, under each of their names."""
+        return Members(self).modules()
 
     def _tensors(self, *, unsaved: bool) -> Iterator[tuple[str, Tensor]]:
         """Yield each module's parameters and then its buffers, which is PyTorch's order."""
-        for prefix, module in self._walk():
+        members = Members(self)
+        for prefix, module in members.modules():
+            for name, parameter in members.parameters(module):
+                yield _names.join(prefix, name), parameter
             attributes = vars(module)
-            for name, leaf in _names.named_leaves(attributes):
-                if isinstance(leaf, Parameter):
-                    yield _names.join(prefix, name), leaf
             for name, saved in module._buffers.items():
                 if (saved or unsaved) and isinstance(attributes.get(name), Tensor):
                     yield _names.join(prefix, name), attributes[name]
+
+    def _trainable_parameters(self) -> dict[str, Tensor]:
+        return {name: p for name, p in self.parameters().items() if p._trainable}
 
     def _saved(self, op: str) -> dict[str, Tensor]:
         return _names.by_name(op, self._tensors(unsaved=False))

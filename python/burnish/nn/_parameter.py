@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, Self
 
+from burnish import _core
 from burnish._core import Tensor
 from burnish._errors import DTypeError
 from burnish.nn import _hints
@@ -10,8 +11,7 @@ from burnish.nn import _hints
 class Parameter(Tensor):
     """A float tensor that a module finds among its attributes, and that an optimizer trains.
 
-    It is a new handle on the value of `data`, so training leaves `data` as it was. There is no
-    `requires_grad` flag to set: see `Module.freeze`.
+    It is a new handle on the value of `data`, so training leaves `data` as it was.
 
     >>> layer = nn.Module()
     >>> layer.scale = nn.Parameter(bn.ones(3))
@@ -36,6 +36,15 @@ class Parameter(Tensor):
         self._trainable = True
         return self
 
+    @property
+    def requires_grad(self) -> bool:
+        """Whether it is trainable, which `Module.freeze` changes. It records nothing by itself.
+
+        >>> nn.Linear(2, 1).weight.requires_grad, nn.Linear(2, 1).freeze().weight.requires_grad
+        (True, False)
+        """
+        return self._trainable
+
     def __setattr__(self, name: str, value: Any) -> None:
         # `p.data = value` would otherwise make an attribute, and leave the weight as it was.
         if name in _hints.PARAMETER:
@@ -48,3 +57,20 @@ class Parameter(Tensor):
             if name not in _hints.PARAMETER and hasattr(Tensor, "__getattr__"):
                 return super().__getattr__(name)
             raise _hints.absent("'Parameter' object", name, _hints.PARAMETER)
+
+
+def is_recorded(x: Tensor) -> bool:
+    """Whether operations on `x` are being recorded, which a `Parameter` does not itself say."""
+    return Tensor.requires_grad.__get__(x)  # type: ignore[attr-defined,no-any-return]
+
+
+def unrecorded(handle: Tensor, value: Tensor) -> Tensor:
+    """Return `value` for a write to `handle` that gradients do not see, as under `torch.no_grad`.
+
+    None flows to what `value` was computed from, and later uses of `handle` count towards its own.
+    """
+    value = _core.stop_gradient(value)
+    if not is_recorded(handle):
+        return value
+    finite = _core.where(_core.isfinite(handle), handle, 0)
+    return value - (_core.stop_gradient(finite) - finite)

@@ -9,7 +9,7 @@ import threading
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from types import SimpleNamespace
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,9 +17,8 @@ import numpy as np
 from burnish import _core, _names, _tree, random
 from burnish._core import Tensor
 from burnish._errors import BurnishError, TraceError
-from burnish._jit import Jitted
-from burnish._watch import Watched
-from burnish.nn._parameter import Parameter
+from burnish._transforms.gradients import vjp
+from burnish.nn._members import Members
 
 if TYPE_CHECKING:
     from burnish.nn._module import Module
@@ -50,20 +49,18 @@ def summarize(model: Module, example: object) -> str:
     calls = _observe(model, example)
     rows = [("Module", "Type", "Output shape", "Parameters", "")]
     first_names: dict[int, str] = {}
-    for path, module in model._walk():
+    members = Members(model)
+    for path, module in members.modules():
         name = path or "(model)"
         if (first := first_names.setdefault(id(module), name)) != name:
             rows.append((name, type(module).__name__, "", "", f"the same as {first}"))
         else:
-            counted = _count_own(module, path, first_names)
+            counted = _count_own(members, module, path, first_names)
             rows.append((name, type(module).__name__, _outputs(calls.get(id(module))), *counted))
     return "\n".join([*_table(rows), *_totals(model)])
 
 
 def _observe(model: Module, example: object) -> dict[int, list[str]]:
-    # The transforms import `Module`, which imports this file.
-    from burnish._transforms.gradients import vjp
-
     # With every weight quantized, a layer's empty buffer still has the dtype and the device.
     floats = (vars(module)["_floats"] for module in model.modules() if any(_packed(module)))
     like = next(itertools.chain(model.parameters().values(), floats), None)
@@ -75,7 +72,7 @@ def _observe(model: Module, example: object) -> dict[int, list[str]]:
         return unused
 
     calls: dict[int, list[str]] = {}
-    with _undone([model, arguments, random._stream()]):
+    with _undone([list(model.modules()), arguments, random._stream()]):
         outer, observer.calls = observer.calls, calls
         try:
             # Within a transform, a compiled part runs as Python, so the modules in it are seen.
@@ -100,33 +97,31 @@ def _as_input(leaf: object, like: Tensor | None) -> object:
 @contextmanager
 def _undone(root: object) -> Iterator[None]:
     """Afterwards, put back every tensor, attribute and item that can be reached from `root`."""
-    seen: set[int] = set()
+    seen: dict[int, object] = {}
     waiting = [root]
     with ExitStack() as undo:
         while waiting:
-            item = waiting.pop()
-            if id(item) in seen:
-                continue
-            seen.add(id(item))
-            if isinstance(item, Tensor):
-                # A freed tensor has no value to keep.
-                with suppress(BurnishError):
-                    undo.callback(_put_back, item, item.copy())
-            elif isinstance(item, dict | set | list | deque):
-                undo.callback(_refill, item, item.copy())
-                waiting += item.values() if isinstance(item, dict) else item
-            elif isinstance(item, tuple):
-                waiting += item
-            elif isinstance(item, Jitted):
-                waiting.append(item._function)
-            elif _keeps_state(item):
-                waiting.append(vars(item))
+            # What a hook or a callback has gathered is the caller's to keep.
+            for _, item, _ in _names.walk(waiting.pop(), stop=(FunctionType, MethodType)):
+                if id(item) in seen:
+                    continue
+                seen[id(item)] = item
+                if isinstance(item, Tensor):
+                    # A freed tensor has no value to keep.
+                    with suppress(BurnishError):
+                        undo.callback(_put_back, item, item.copy())
+                elif isinstance(item, dict | set | list | deque):
+                    undo.callback(_refill, item, item.copy())
+                elif _keeps_state(item):
+                    waiting.append(vars(item))
         yield
 
 
 def _keeps_state(item: object) -> bool:
-    is_record = isinstance(item, Watched | SimpleNamespace) or dataclasses.is_dataclass(type(item))
-    return is_record and hasattr(item, "__dict__")
+    is_record = isinstance(item, random.Generator | SimpleNamespace) or dataclasses.is_dataclass(
+        type(item)
+    )
+    return (is_record or _tree.is_sealed(type(item))) and hasattr(item, "__dict__")
 
 
 def _put_back(handle: Tensor, saved: Tensor) -> None:
@@ -151,16 +146,17 @@ def _first_few(texts: list[str], separator: str) -> str:
     return separator.join(texts[:_SHAPES_SHOWN] + ["..."] * (len(texts) > _SHAPES_SHOWN))
 
 
-def _count_own(module: Module, path: str, first_names: dict[int, str]) -> tuple[str, str]:
+def _count_own(
+    members: Members, module: Module, path: str, first_names: dict[int, str]
+) -> tuple[str, str]:
     """Return the size of the module's own parameters that are new to the table, and remarks."""
     new, remarks, packed = [], [], 0
-    for key, leaf in _names.named_leaves(vars(module)):
-        if isinstance(leaf, Parameter):
-            name = _names.join(path, key)
-            if (first := first_names.setdefault(id(leaf), name)) == name:
-                new.append(leaf)
-            else:
-                remarks.append(f"{key} is {first}")
+    for key, leaf in members.parameters(module):
+        name = _names.join(path, key)
+        if (first := first_names.setdefault(id(leaf), name)) == name:
+            new.append(leaf)
+        else:
+            remarks.append(f"{key} is {first}")
     if frozen := _size(p for p in new if not p._trainable):
         remarks.insert(0, "frozen" if frozen == _size(new) else f"{frozen:,} frozen")
     for key, blocks, scheme, size in _packed(module):

@@ -5,7 +5,6 @@ A weight is `(out, in, window..)`, so its fan-in is `in * window` and its fan-ou
 
 from __future__ import annotations
 
-import dis
 import functools
 import math
 import sys
@@ -13,10 +12,11 @@ from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
 from burnish import _arguments, _core, linalg, random
-from burnish._array.common import _UNSHARED, cast, check_choice, check_rank, operation
+from burnish._array.common import _UNSHARED, cast, check_choice, check_rank, is_lost, operation
 from burnish._core import DType, Tensor
 from burnish._errors import ArgumentError
 from burnish.nn._common import check_floats, number
+from burnish.nn._parameter import unrecorded
 
 __all__ = [
     "calculate_gain",
@@ -56,16 +56,12 @@ def _initialiser(function: _F) -> _F:
     def run(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{op}: expected a tensor to assign to, got {type(tensor).__name__}")
-        caller, is_temporary = sys._getframe(1), sys.getrefcount(tensor) <= _UNSHARED
-        # From Python 3.14, passing a local variable does not count as a reference.
-        if is_temporary and id(tensor) not in map(id, caller.f_locals.values()):
-            steps = dis.get_instructions(caller.f_code)
-            if next(step for step in steps if step.offset > caller.f_lasti).opname == "POP_TOP":
-                raise ArgumentError(
-                    op,
-                    "this write would vanish: a slice or a transpose is a new tensor, not a window "
-                    f"on the old one; store the result, as in x[a:b] = nn.init.{op}(x[a:b], ..)",
-                )
+        if sys.getrefcount(tensor) <= _UNSHARED and is_lost(tensor, sys._getframe(1)):
+            raise ArgumentError(
+                op,
+                "this write would vanish: a slice or a transpose is a new tensor, not a window "
+                f"on the old one; store the result, as in x[a:b] = nn.init.{op}(x[a:b], ..)",
+            )
         return fill(tensor, *args, **kwargs)
 
     return run  # type: ignore[return-value]
@@ -84,7 +80,7 @@ def _drawn_as(tensor: Tensor) -> DType:
 
 
 def _assigned(tensor: _T, value: Tensor) -> _T:
-    tensor.assign(cast(value, tensor.dtype))
+    tensor.assign(unrecorded(tensor, cast(value, tensor.dtype)))
     return tensor
 
 

@@ -1,17 +1,20 @@
 """The layout of an optimizer's state dict.
 
-    {"version": 2, "step": 3, "lr": 0.001, "lr_scale": 1.0,
+    {"version": 3, "step": 3, "lr": 0.001, "lr_scale": 1.0,
      "state": {"weight": {"step": 3, "exp_avg": ...}}}
 
 "lr" is a number, a schedule as in `{"cosine": arguments}`, or `None` for a function that cannot be
 saved. "lr_scale" multiplies it. Every parameter has an entry in "state"; one that has always been
-frozen has no slots in it. Version 1 has neither "version" nor "lr_scale".
+frozen has no slots in it. That of a 16-bit parameter also has "master", its float32 copy.
+
+Version 2 has no "master", which then starts from the parameter. Version 1 has neither "version"
+nor "lr_scale" either.
 """
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
-from burnish import _arguments
+from burnish import _arguments, _core
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, FormatError
 from burnish.nn._loading import IncompatibleKeys, conform, describe_keys
@@ -19,7 +22,8 @@ from burnish.optim import _schedules
 from burnish.optim._schedules import Curve
 
 _OP = "load_state_dict"
-_VERSION = 2
+_VERSION = 3
+_MASTER = "master"
 
 
 class Checkpoint(NamedTuple):
@@ -35,7 +39,7 @@ def encode(checkpoint: Checkpoint, slot_names: tuple[str, ...]) -> dict[str, Any
     step, lr, lr_scale, counts, slots = checkpoint
     state: dict[str, dict[str, Any]] = {name: {"step": count} for name, count in counts.items()}
     for name, tensors in slots.items():
-        state[name].update(zip(slot_names, tensors, strict=True))
+        state[name].update(zip((*slot_names, _MASTER), tensors, strict=False))
     return {
         "version": _VERSION,
         "step": step,
@@ -54,9 +58,9 @@ def decode(
     if not isinstance(state_dict, Mapping):
         raise TypeError(f"{_OP}: expected a dict, got {type(state_dict).__name__}")
     if "version" not in state_dict:
-        state_dict = {"version": _VERSION, "lr_scale": 1.0, **state_dict}
-    if (version := state_dict["version"]) != _VERSION:
-        reason = f"expected version {_VERSION} of an optimizer's state, got {version!r}"
+        state_dict = {"version": 2, "lr_scale": 1.0, **state_dict}
+    if (version := state_dict["version"]) not in (2, _VERSION):
+        reason = f"expected at most version {_VERSION} of an optimizer's state, got {version!r}"
         raise FormatError(_OP, f"{reason}; upgrade Burnish", {"version": version})
     _expect_keys("the state dict", state_dict, ("version", "step", "lr", "lr_scale", "state"))
     _expect_keys("'state'", state_dict["state"], blanks)
@@ -66,9 +70,12 @@ def decode(
         if isinstance(entry, Mapping) and set(entry) == {"step"} and entry["step"] == 0:
             counts[name] = 0
             continue
-        _expect_keys(f"the state of {name!r}", entry, ("step", *slot_names))
+        keys = (*slot_names, *[_MASTER] * (isinstance(entry, Mapping) and _MASTER in entry))
+        _expect_keys(f"the state of {name!r}", entry, ("step", *keys))
         counts[name] = _count(f"{name}.step", entry["step"])
-        slots[name] = tuple(conform(f"{name}.{key}", entry[key], blank()) for key in slot_names)
+        slots[name] = tuple(
+            _core.stop_gradient(conform(f"{name}.{key}", entry[key], blank())) for key in keys
+        )
     step, lr = _count("step", state_dict["step"]), _rate(state_dict["lr"])
     return Checkpoint(step, lr, _scale(state_dict["lr_scale"]), counts, slots)
 

@@ -4,7 +4,7 @@ import math
 from typing import Any, TypeVar
 
 from burnish import _arguments, _core, _tree
-from burnish._array.common import operation, tensor, widened
+from burnish._array.common import cast, operation, tensor, widened
 from burnish._core import Tensor
 from burnish._errors import DTypeError, ShapeError
 
@@ -15,10 +15,13 @@ _T = TypeVar("_T")
 def global_norm(grads: object) -> Tensor:
     """Return the L2 norm of all the gradients taken as one vector, in at least float32.
 
+    A parameter that several modules share counts once.
+
     >>> optim.global_norm({"a": bn.asarray([3.0]), "b": bn.asarray([4.0])}).item()
     5.0
     """
-    return _norm(_gradients("global_norm", grads)[0])
+    norm, unit = _norm(_gradients("global_norm", grads))
+    return norm * unit
 
 
 @operation
@@ -32,11 +35,14 @@ def clip_by_global_norm(grads: _T, max_norm: float | Tensor) -> _T:
     [3.0, 4.0]
     """
     limit = _limit("clip_by_global_norm", "max_norm", max_norm)
-    leaves, structure = _gradients("clip_by_global_norm", grads)
-    norm = _norm(leaves)
-    factor = _core.minimum(_beside(limit, norm) / (norm + 1e-6), 1)
-    scaled = [(widened(g) * _beside(factor, widened(g))).astype(g.dtype) for g in leaves]
-    return _tree.unflatten(structure, scaled)  # type: ignore[no-any-return]
+    norm, unit = _norm(_gradients("clip_by_global_norm", grads))
+    factor = _core.minimum(_beside(limit, norm) / unit / (norm + 1e-6 / unit), 1)
+
+    def scaled(leaf: object) -> Tensor:
+        g = tensor(leaf)
+        return (widened(g) * _beside(factor, widened(g))).astype(g.dtype)
+
+    return _tree.map_leaves("clip_by_global_norm", scaled, grads)  # type: ignore[no-any-return]
 
 
 @operation
@@ -47,31 +53,58 @@ def clip_by_value(grads: _T, clip_value: float | Tensor) -> _T:
     [-1.0, 0.5, 1.0]
     """
     limit = _limit("clip_by_value", "clip_value", clip_value)
-    leaves, structure = _gradients("clip_by_value", grads)
-    clipped = [_core.clip(g, -_beside(limit, g), _beside(limit, g)) for g in leaves]
-    return _tree.unflatten(structure, clipped)  # type: ignore[no-any-return]
+    _gradients("clip_by_value", grads)
+
+    def clipped(leaf: object) -> Tensor:
+        g = tensor(leaf)
+        return _core.clip(g, -_beside(limit, g), _beside(limit, g))
+
+    return _tree.map_leaves("clip_by_value", clipped, grads)  # type: ignore[no-any-return]
 
 
-def _norm(leaves: list[Tensor]) -> Tensor:
-    if not leaves:
-        return _core.zeros(())
-    total, *rest = (_core.square(widened(g)).sum() for g in leaves)
+def sum_of_squares(grads: object) -> Tensor:
+    """Return the square of `global_norm`, which may overflow, and costs less."""
+    return _total([_core.square(widened(g)).sum() for g in _gradients("fit", grads)])
+
+
+def _norm(leaves: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """Return the norm as a product of two numbers, neither of which overflows.
+
+    One pass sums the squares twice: as they are, and in a unit so large that none overflows.
+    Scaling by the largest element would take a second pass, and some devices have no float64.
+    """
+    leaves = [widened(g) for g in leaves]
+    total = _total([_core.square(g).sum() for g in leaves])
+    # The shift keeps small squares from being subnormal, which is slow. Beside a sum that has
+    # overflowed it is far below rounding.
+    unit, shift = (2.0**560, 2.0**60) if total.dtype == _core.float64 else (2.0**80, 2.0**20)
+    small = [(cast(g, total.dtype) + shift) * (1 / unit) for g in leaves]
+    large = _total([_core.square(g).sum() for g in small])
+    overflows = _core.isinf(total)
+    norm = _core.sqrt(_core.where(overflows, large, total))
+    return norm, _core.where(overflows, unit, _core.ones_like(norm))
+
+
+def _total(parts: list[Tensor]) -> Tensor:
+    total, *rest = parts or [_core.zeros(())]
     for part in rest:
         total = total + part.to(total.device)
-    return _core.sqrt(total)
+    return total
 
 
-def _gradients(op: str, grads: object) -> tuple[list[Tensor], _tree.Structure]:
-    leaves, structure = _tree.flatten(grads)
-    for leaf in leaves:
-        if not (hasattr(leaf, "__array__") or isinstance(leaf, int | float)):
+def _gradients(op: str, grads: object) -> list[Tensor]:
+    """Check the gradients, and return each that is reached, once."""
+    found = []
+    for place in _tree.places(_tree.flatten(grads)[1], grads, op):
+        if not (hasattr(leaf := place.leaf, "__array__") or isinstance(leaf, int | float)):
             raise TypeError(f"{op}: expected gradients from bn.grad, got {type(leaf).__name__}")
-    tensors = [tensor(leaf) for leaf in leaves]
-    for g in tensors:
+        g, reached = tensor(leaf), place.reached()
         if g.dtype.kind != "f":
             reason = f"expected float gradients, got {g.dtype.name}"
             raise DTypeError(op, reason, {"dtype": g.dtype})
-    return tensors, structure
+        if reached is not False and not place.is_repeat:
+            found.append(g if reached is True else _core.where(reached.to(g.device), g, 0))
+    return found
 
 
 def _limit(op: str, name: str, value: Any) -> float | Tensor:

@@ -1,9 +1,11 @@
 """What all optimizers share: state held in tensor handles, and an all-or-nothing update."""
 
 import inspect
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from burnish import _arguments, _core, _names
@@ -12,6 +14,8 @@ from burnish._devices import double_device
 from burnish._errors import ShapeError
 from burnish._watch import Watched
 from burnish.nn import _hints
+from burnish.nn._module import Module
+from burnish.nn._parameter import unrecorded
 from burnish.optim import _checkpoint, _schedules, _selection
 from burnish.optim._schedules import Curve, Schedule
 
@@ -29,6 +33,11 @@ class Optimizer(Watched, ABC):
     True
     """
 
+    # A module that holds an optimizer does not hold its parameters by that.
+    _is_tree_leaf = True
+    # The modules that it was given, which may gain parameters later. A pickle leaves them out.
+    _modules: Mapping[str, Module] = MappingProxyType({})
+
     def __init__(
         self,
         params: object,
@@ -40,6 +49,7 @@ class Optimizer(Watched, ABC):
         op = type(self).__name__
         named = _selection.find_parameters(op, params)
         self._params = _names.distinct(named)
+        self._modules = _selection.modules_in(params)
         self._weight_decay = _arguments.real(op, "weight_decay", weight_decay)
         self._groups = _selection.resolve_groups(op, groups, named)
         self._slot_names = slot_names
@@ -105,7 +115,8 @@ class Optimizer(Watched, ABC):
         """Take one step, assigning to every trainable parameter or, on error, to none.
 
         A `bn.Grads` is matched by parameter and may cover more than this optimizer trains. Other
-        gradients are matched by exact name. A trainable parameter with no gradient raises.
+        gradients are matched by exact name. A parameter that the loss did not reach stays still,
+        with its slots, and a trainable one with no entry at all raises.
 
         >>> w = bn.asarray([1.0, 2.0])
         >>> optim.SGD({"w": w}, lr=0.5).update({"w": bn.ones(2)})
@@ -116,7 +127,9 @@ class Optimizer(Watched, ABC):
 
     def _update(self, grads: object, only_if: Tensor | None) -> None:
         """Do `update`, but keep every old value if the bool scalar `only_if` is false."""
-        matched = _selection.match_gradients(grads, self._params)
+        matched, flags, others = _selection.match_gradients(grads, self._params)
+        if others:
+            self._check_modules("update")
         self._prepare(list(matched))
         settings = [self._groups.get(name, {}) for name in self._params]
         decays = [each.get("weight_decay", self._weight_decay) for each in settings]
@@ -124,6 +137,10 @@ class Optimizer(Watched, ABC):
         rates = self._current_rate() * self._scale * scales
         moved = [int(name in matched) for name in self._params]
         counts = self._counts + _core.asarray(moved, device=self._counts.device)
+        if flags:
+            always = _core.ones((), _core.bool, device=counts.device)
+            reached = [flags.get(name, always).to(counts.device) for name in self._params]
+            counts = _core.where(_core.stack(reached), counts, self._counts)
 
         # The scalars of all parameters are worked out together, as short vectors, which leaves
         # only the arithmetic on elements for each parameter's own kernel.
@@ -139,21 +156,23 @@ class Optimizer(Watched, ABC):
             if name not in matched:
                 continue
             dtype, slots = _working_dtype(param), self._slots[name]
+            has_master = _has_master(param)
             new_param, new_slots = self._apply(
-                _core.stop_gradient(param).astype(dtype),
+                _exact(param, slots[-1])
+                if has_master
+                else _core.stop_gradient(param).astype(dtype),
                 _core.stop_gradient(matched[name]).astype(dtype),
-                slots,
+                slots[: len(self._slot_names)],
                 [column[index] for column in cast[dtype, param.device]],
                 decays[index],
             )
-            handles += [param, *slots]
-            values += [new_param.astype(param.dtype), *new_slots]
+            own = [param, *slots]
+            new = [new_param.astype(param.dtype), *new_slots, *[new_param] * has_master]
+            handles += own
+            new = _chosen(flags[name], new, own) if name in flags else new
+            values += [unrecorded(param, new[0]), *new[1:]]
         if only_if is not None:
-            flags = {device: only_if.to(device) for device in {each.device for each in handles}}
-            values = [
-                _core.where(flags[old.device], new, _core.stop_gradient(old))
-                for old, new in zip(handles, values, strict=True)
-            ]
+            values = _chosen(only_if, values, handles)
         _core.assign_all(handles, values)
 
     def state_dict(self) -> dict[str, Any]:
@@ -165,14 +184,23 @@ class Optimizer(Watched, ABC):
         >>> state["step"], state["lr"], list(state["state"]["bias"])
         (0, 0.01, ['step', 'exp_avg', 'exp_avg_sq'])
         """
+        self._prepare(list(self._slots))
         is_own = self._custom_schedule is None
+        held = {name: (self._params[name], *own) for name, own in self._slots.items()}
+        handles = [self._step, self._rate, self._counts, *itertools.chain(*held.values())]
+        step, rate, counts, *rest = _core.copy_all(handles)
+        copies = iter(rest)
+        slots = {}
+        for name, handles_of_one in held.items():
+            param, *own = itertools.islice(copies, len(handles_of_one))
+            slots[name] = (*own[:-1], _exact(param, own[-1])) if _has_master(param) else tuple(own)
         return _checkpoint.encode(
             _checkpoint.Checkpoint(
-                step=self._step.item(),
-                lr=_schedules.unpack(self._rate.tolist()) if is_own else None,
+                step=step.item(),
+                lr=_schedules.unpack(rate.tolist()) if is_own else None,
                 lr_scale=self._lr_scale,
-                counts=dict(zip(self._params, self._counts.tolist(), strict=True)),
-                slots={name: tuple(s.copy() for s in own) for name, own in self._slots.items()},
+                counts=dict(zip(self._params, counts.tolist(), strict=True)),
+                slots=slots,
             ),
             self._slot_names,
         )
@@ -199,7 +227,7 @@ class Optimizer(Watched, ABC):
         ]
         for name, slots in self._slots.items():
             handles += slots
-            values += saved.slots.get(name) or [blanks[name]() for _ in slots]
+            values += self._fitted_slots(self._params[name], saved.slots.get(name))
         _core.assign_all(handles, values)
         if saved.lr is not None:
             self.lr = saved.lr
@@ -219,6 +247,9 @@ class Optimizer(Watched, ABC):
                 "optimizer, and load this one's state_dict() into it"
             )
         super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_modules"}
 
     if not TYPE_CHECKING:
 
@@ -248,6 +279,17 @@ class Optimizer(Watched, ABC):
     ) -> tuple[Tensor, Sequence[Tensor]]:
         """Return the new values of one parameter and its slots, writing nothing."""
 
+    def _check_modules(self, op: str) -> None:
+        """Refuse to go on if a module that this was given has gained trainable parameters."""
+        own = set(map(id, self._params.values()))
+        newcomers = [
+            _names.join(prefix, name)
+            for prefix, module in self._modules.items()
+            for name, parameter in module._trainable_parameters().items()
+            if id(parameter) not in own
+        ]
+        _selection.refuse_newcomers(op, newcomers)
+
     def _floats(self, numbers: Sequence[float]) -> Tensor:
         return _core.asarray(numbers, self._rate.dtype, device=self._rate.device)
 
@@ -263,7 +305,7 @@ class Optimizer(Watched, ABC):
                 f"the schedule must return one number, got shape {rate.shape}",
                 {"shape": rate.shape},
             )
-        return rate
+        return _core.stop_gradient(rate)
 
     def _home(self) -> Device:
         """Where the counts and rates live."""
@@ -280,15 +322,28 @@ class Optimizer(Watched, ABC):
             _core.untraced(partial(self._move_home, home))
         for name in names:
             param, slots = self._params[name], self._slots.get(name)
-            if slots is None or any((slot.dtype, slot.device) != _place(param) for slot in slots):
+            wanted = [_place(param)] * (len(self._slot_names) + _has_master(param))
+            if slots is None or [(slot.dtype, slot.device) for slot in slots] != wanted:
                 # Slots made inside a trace would be reset by every call.
                 self._slots[name] = _core.untraced(partial(self._fitted_slots, param, slots))
 
     def _fitted_slots(self, param: Tensor, old: tuple[Tensor, ...] | None) -> tuple[Tensor, ...]:
-        if old is None:
-            return tuple(_new_slot(param) for _ in self._slot_names)
-        dtype, device = _place(param)
-        return tuple(_core.asarray(slot, dtype, device=device) for slot in old)
+        """Return the rule's slots for `param`, and after them its master copy if it needs one."""
+        (dtype, device), count = _place(param), len(self._slot_names)
+        slots = [_new_slot(param) for _ in range(count)] if old is None else list(old)
+        if not _has_master(param):
+            del slots[count:]
+        elif len(slots) == count:
+            slots.append(_new_slot(param))
+        return tuple(_core.asarray(slot, dtype, device=device) for slot in slots)
+
+
+def _chosen(condition: Tensor, values: list[Tensor], handles: list[Tensor]) -> list[Tensor]:
+    """Return `values` if the bool scalar `condition` holds, and otherwise those of `handles`."""
+    flags = {device: condition.to(device) for device in {each.device for each in handles}}
+    return [
+        _core.where(flags[old.device], new, old) for old, new in zip(handles, values, strict=True)
+    ]
 
 
 def _settings_of(kind: type) -> set[str]:
@@ -300,6 +355,17 @@ def _settings_of(kind: type) -> set[str]:
 def _working_dtype(param: Tensor) -> DType:
     """Half precision cannot hold a squared gradient, so slots and arithmetic use float32."""
     return _core.float64 if param.dtype == _core.float64 else _core.float32
+
+
+def _has_master(param: Tensor) -> bool:
+    """A 16-bit float would round a small update away, so updates add up in a float32 copy."""
+    return param.dtype.itemsize == 2
+
+
+def _exact(param: Tensor, master: Tensor) -> Tensor:
+    """Return the master copy where it rounds to the parameter. Elsewhere that was assigned to."""
+    param = _core.stop_gradient(param)
+    return _core.where(master.astype(param.dtype) == param, master, param.astype(master.dtype))
 
 
 def _place(param: Tensor) -> tuple[DType, Device]:

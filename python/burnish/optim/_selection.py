@@ -1,7 +1,7 @@
 """Which tensors an optimizer trains, which group each is in, and which gradient is whose."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from burnish._arguments import listed
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, DTypeError, ShapeError
 from burnish._grads import Grads
+from burnish._tree import Place
 from burnish.nn._module import Module
 from burnish.optim._schedules import Curve
 
@@ -115,13 +116,46 @@ def _members(op: str, selector: object, named: dict[str, Tensor]) -> Iterator[Te
             )
 
 
-def match_gradients(grads: object, params: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Return the gradient of each trainable parameter: by handle from a `Grads`, else by name."""
+def modules_in(source: object) -> dict[str, Module]:
+    """Return the modules among an optimizer's `params`, by name."""
+    leaves = _names.named_leaves(source)
+    return {name: leaf for name, leaf in leaves if isinstance(leaf, Module)}
+
+
+def refuse_newcomers(op: str, names: list[str]) -> None:
+    """Raise if a model has gained these trainable parameters since its optimizer was made."""
+    if names:
+        raise ArgumentError(
+            op,
+            f"the model has gained {listed(names)} since the optimizer was made, which would never "
+            "be trained; make the optimizer after changing the model, or freeze them",
+            {"names": names},
+        )
+
+
+class Matched(NamedTuple):
+    gradients: dict[str, Tensor]
+    # For those of them that the loss may not have reached, whether it has.
+    flags: dict[str, Tensor]
+    # The keys of the handles that a `Grads` has gradients for, and the optimizer lacks.
+    others: set[int]
+
+
+def match_gradients(grads: object, params: dict[str, Tensor]) -> Matched:
+    """Find each trainable parameter's gradient, if reached: by handle in a `Grads`, or by name."""
     if not isinstance(grads, dict | list | tuple | Tensor | np.ndarray):
         raise TypeError(f"update: expected gradients from bn.grad, got {type(grads).__name__}")
     leaves = list(_names.named_leaves(_as_container(grads), stop=(Grads,)))
-    by_handle = [leaf for _, leaf in leaves if isinstance(leaf, Grads)]
-    by_name = {n: leaf for n, leaf in leaves if leaf is not None and not isinstance(leaf, Grads)}
+    by_handle: list[Grads] = []
+    by_name: dict[str, Place] = {}
+    for path, leaf in leaves:
+        if not isinstance(leaf, Grads):
+            by_name[path] = Place(leaf)
+        elif leaf._names:
+            by_handle.append(leaf)
+        else:
+            by_name |= {_names.join(path, k): Place(g, leaf, k) for k, g in leaf.items()}
+    by_name = {name: place for name, place in by_name.items() if place.leaf is not None}
 
     if unknown := [name for name in by_name if name not in params]:
         reason = f"got gradients named {listed(unknown)}, but the parameters are {listed(params)}"
@@ -133,25 +167,37 @@ def match_gradients(grads: object, params: dict[str, Tensor]) -> dict[str, Tenso
         for key, name in each._names.items():
             if name in each:
                 holders.setdefault(key, []).append(each)
-    found = {}
+    found, missing = {}, []
     for name, p in params.items():
+        own = holders.pop(_core.gradient_key(p), ())
         if is_trainable(p):
-            given = [each[p] for each in holders.get(_core.gradient_key(p), ())]
-            if any(other is not given[0] for other in given):
+            given = [Place(each[p], each, each._name(p)) for each in own]
+            if any(other.leaf is not given[0].leaf for other in given):
                 raise ArgumentError(
                     "update",
                     f"got {len(given)} gradients for {name!r}; add them up with bn.tree.map",
                     {"name": name},
                 )
-            found[name] = given[0] if given else by_name.get(name)
-    if missing := [name for name, grad in found.items() if grad is None]:
+            place = given[0] if given else by_name.get(name)
+            if place is None or place.leaf is None:
+                missing.append(name)
+            else:
+                found[name] = place
+    if missing:
         raise ArgumentError(
             "update",
             f"no gradient for {listed(missing)}; differentiate the model that this optimizer "
             "was given, and freeze what should not be trained",
             {"missing": missing},
         )
-    return {name: _checked(name, grad, params[name]) for name, grad in found.items()}
+    matched = Matched({}, {}, set(holders))
+    for name, place in found.items():
+        gradient, reached = _checked(name, place.leaf, params[name]), place.reached()
+        if reached is not False:
+            matched.gradients[name] = gradient
+        if isinstance(reached, Tensor):
+            matched.flags[name] = reached
+    return matched
 
 
 def _checked(name: str, grad: object, param: Tensor) -> Tensor:

@@ -245,7 +245,7 @@ def generators(model: Module) -> dict[str, Tensor]:
     return {
         f"generator.{_names.join(path, name)}": leaf._state
         for path, module in model._walk()
-        for name, leaf in _names.named_leaves(vars(module))
+        for name, leaf, _ in _names.walk(vars(module))
         if isinstance(leaf, random.Generator)
     }
 

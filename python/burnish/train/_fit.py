@@ -11,7 +11,7 @@ from burnish._errors import ArgumentError, TraceError
 from burnish.nn._module import Module
 from burnish.nn._parameter import Parameter
 from burnish.optim._optimizer import Optimizer
-from burnish.optim._selection import is_trainable
+from burnish.optim._selection import is_trainable, refuse_newcomers
 from burnish.train import _callbacks, _metrics, _team
 from burnish.train._batches import Batches, same_random_stream
 from burnish.train._callbacks import Callback, Run
@@ -176,6 +176,12 @@ def _check_optimizer(model: Module, optimizer: object) -> None:
     if not any(id(parameter) in own for parameter in optimizer._params.values()):
         reason = "the optimizer holds none of this model's parameters; make it from this model"
         raise ArgumentError(_OP, reason)
+    optimizer._check_modules(_OP)
+    # An optimizer that was given `parameters()` knows only the names that they had.
+    held = {id(parameter) for parameter in optimizer._params.values()}
+    gone = {name for name, parameter in optimizer._params.items() if id(parameter) not in own}
+    current = model._trainable_parameters().items()
+    refuse_newcomers(_OP, [name for name, p in current if name in gone and id(p) not in held])
     if plain := [name for name, p in optimizer._params.items() if not isinstance(p, Parameter)]:
         reason = f"the optimizer holds plain tensors, {_arguments.listed(plain)}"
         raise ArgumentError(_OP, f"{reason}; make each an nn.Parameter", {"names": plain})

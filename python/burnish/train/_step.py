@@ -5,19 +5,18 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from burnish import _core
+from burnish import _core, tree
 from burnish._array.common import widened
 from burnish._core import Device, DType, Tensor
 from burnish._devices import autocast
+from burnish._grads import Grads
 from burnish._transforms.gradients import value_and_grad
 from burnish.nn._module import Module
 from burnish.nn._parameter import Parameter
-from burnish.optim._clipping import clip_by_global_norm, clip_by_value, global_norm
+from burnish.optim._clipping import clip_by_global_norm, clip_by_value, global_norm, sum_of_squares
 from burnish.optim._optimizer import Optimizer
 from burnish.optim._selection import is_trainable
 from burnish.train._scores import Scores
-
-Gradients = dict[str, Tensor]
 
 # What can stop being finite. The device holds a position in this.
 _FAULTS = (None, "loss", "gradient")
@@ -79,7 +78,9 @@ class Step:
         self._steps = _core.zeros((), _core.int64, device=device)
         self._fault = _core.zeros((), _core.int64, device=device)
         # The weighted sum of the gradients since the last update, and the sum of their weights.
-        self._gathered: Gradients = {}
+        self._gathered: dict[str, Tensor] = {}
+        # For each parameter of the optimizer, whether the loss of any of those batches reached it.
+        self._reached = _core.zeros(len(optimizer._params), _core.bool, device=device)
         self._weight = _core.zeros((), _core.float32, device=device)
 
     def learn(self, batch: Any) -> Tensor:
@@ -96,7 +97,12 @@ class Step:
 
     def update(self) -> None:
         """Apply the mean of the gathered gradients, as if their batches had been one."""
-        self._apply_sum({name: self._total(name) for name in self._trained()}, self._weight)
+        totals = Grads({name: self._total(name) for name in self._trained()})
+        for index, name in enumerate(self._optimizer._params):
+            if name in totals:
+                totals._mark(name, self._reached[index])
+        self._apply_sum(totals, self._weight)
+        self._reached.assign(False)
         for total in (self._weight, *self._gathered.values()):
             total.assign(0)
 
@@ -108,10 +114,13 @@ class Step:
     def state_dict(self, *, gathering: bool) -> dict[str, Any]:
         """Return what steps carry over, which has gradients only if some await an update."""
         scale = self._scale and {"value": self._scale.value, "streak": self._scale.streak}
+        flags = zip(self._optimizer._params, self._reached.tolist(), strict=True)
         return {
             "scores": self.scores.state_dict(),
             "loss_scale": scale,
-            "gradients": self._gathered if gathering else {},
+            "gradients": {
+                name: self._total(name) for name, reached in flags if reached and gathering
+            },
             "weight": self._weight,
         }
 
@@ -120,6 +129,8 @@ class Step:
         self.scores.load_state_dict(state["scores"])
         values = [(self._weight, state["weight"])]
         values += [(self._total(name), grad) for name, grad in state["gradients"].items()]
+        reached = [name in state["gradients"] for name in self._optimizer._params]
+        values.append((self._reached, _core.asarray(reached)))
         if self._scale is not None and (scale := state["loss_scale"]) is not None:
             values += [(self._scale.value, scale["value"]), (self._scale.streak, scale["streak"])]
         for handle, value in values:
@@ -131,10 +142,10 @@ class Step:
         saved = self._model._saved("fit").values()
         return [(each, each.copy()) for each in saved if not isinstance(each, Parameter)]
 
-    def _differentiate(self, batch: Any) -> tuple[Tensor, Tensor | int, Gradients]:
+    def _differentiate(self, batch: Any) -> tuple[Tensor, Tensor | int, Grads]:
         """Count a batch's scores, and return its loss, its weight and its scaled gradients."""
 
-        def scaled_loss(_: Gradients) -> tuple[Tensor, Any]:
+        def scaled_loss(_: object) -> tuple[Tensor, Any]:
             with autocast(self.settings.autocast):
                 loss, rest = self.scores.forward(batch)
             factor = 1 if self._scale is None else self._scale.value.to(loss.device)
@@ -151,7 +162,7 @@ class Step:
         for buffer, before in buffers:
             buffer.assign(_core.where((self._fault == 0).to(buffer.device), buffer, before))
 
-    def _trained(self) -> Gradients:
+    def _trained(self) -> dict[str, Tensor]:
         return {name: p for name, p in self._optimizer._params.items() if is_trainable(p)}
 
     def _total(self, name: str) -> Tensor:
@@ -161,8 +172,11 @@ class Step:
             self._gathered[name] = _core.untraced(partial(zero_gradient, parameter))
         return self._gathered[name]
 
-    def _gather(self, grads: Gradients, weight: Tensor) -> None:
+    def _gather(self, grads: Grads, weight: Tensor) -> None:
         self._weight.assign(self._weight + weight)
+        reached = grads.keys() - grads.unreached
+        flags = [name in reached for name in self._optimizer._params]
+        self._reached.assign(self._reached | _core.asarray(flags, device=self._device))
         for name, grad in grads.items():
             total = self._total(name)
             total.assign(total + widened(grad) * weight.to(grad.device))
@@ -171,14 +185,17 @@ class Step:
         is_first = (self._fault == 0) & ~condition.to(self._device)
         self._fault.assign(_core.where(is_first, _FAULTS.index(what), self._fault))
 
-    def _apply_sum(self, totals: Gradients, weight: Tensor) -> None:
+    def _apply_sum(self, totals: Grads, weight: Tensor) -> None:
         divisor = _core.where(weight > 0, weight, 1)
-        self._apply({name: g / divisor.to(g.device) for name, g in totals.items()}, weight)
+        self._apply(tree.map(lambda g: g / divisor.to(g.device), totals), weight)
 
-    def _apply(self, grads: Gradients, weight: Tensor) -> None:
-        if self._scale is not None:
-            grads = {n: widened(g) / self._scale.value.to(g.device) for n, g in grads.items()}
-        is_finite = _core.isfinite(global_norm(grads)).to(self._device)
+    def _apply(self, grads: Grads, weight: Tensor) -> None:
+        if (scale := self._scale) is not None:
+            grads = tree.map(lambda g: widened(g) / scale.value.to(g.device), grads)
+        # Unless it is clipped, a gradient whose square overflows would spoil an optimizer's slots.
+        is_clipped = self.settings.clip_norm is not None or self.settings.clip_value is not None
+        size = global_norm(grads) if is_clipped else sum_of_squares(grads)
+        is_finite = _core.isfinite(size).to(self._device)
         self._require(
             "gradient", is_finite if self._scale is None else self._scale.adapt(is_finite)
         )

@@ -184,7 +184,8 @@ def batch_norm(
 
 
 def _move(running: Tensor, value: Tensor, momentum: float | Tensor) -> None:
-    running.assign(cast((1 - momentum) * widened(running) + momentum * value, running.dtype))
+    moved = (1 - momentum) * widened(running) + momentum * value
+    running.assign(_core.stop_gradient(cast(moved, running.dtype)))
 
 
 @operation

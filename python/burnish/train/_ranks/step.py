@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from burnish import _core
+from burnish import _core, tree
 from burnish._array.common import widened
 from burnish._core import Tensor
+from burnish._grads import Grads
 from burnish.distributed._collectives import reduce_as
-from burnish.train._step import Gradients, Step, zero_gradient
+from burnish.train._step import Step, zero_gradient
 
 
 class SharedStep(Step):
@@ -22,7 +23,9 @@ class SharedStep(Step):
         dtype = _core.result_type(_core.float32, *(p.dtype for p in trained.values()))
         own = loss = _core.zeros((), dtype, device=self._device)
         if batch is None:
-            grads = {name: zero_gradient(p) for name, p in trained.items()}
+            grads = Grads({name: zero_gradient(p) for name, p in trained.items()})
+            for name in grads:
+                grads._mark(name, False)
         else:
             loss, terms, grads = self._differentiate(batch)
             own = _core.asarray(terms, dtype, device=self._device)
@@ -30,7 +33,7 @@ class SharedStep(Step):
 
         sent: dict[str, Any] = {"loss": loss * own, "weight": own}
         if self.settings.accumulate == 1:
-            sent["gradients"] = {name: _weighted(grad, own) for name, grad in grads.items()}
+            sent["gradients"] = tree.map(lambda grad: _weighted(grad, own), grads)
         sums = reduce_as("fit", "is in a training step", sent, "sum")
         loss = sums["loss"] / _core.where(sums["weight"] > 0, sums["weight"], 1)
         self._count(loss, buffers)
@@ -40,7 +43,7 @@ class SharedStep(Step):
             self._gather(grads, own.astype(_core.float32))
         return loss  # type: ignore[no-any-return]
 
-    def _apply_sum(self, totals: Gradients, weight: Tensor) -> None:
+    def _apply_sum(self, totals: Grads, weight: Tensor) -> None:
         own: dict[str, Any] = {"weight": weight, "gradients": totals}
         sums = reduce_as("fit", "is in an update", own, "sum")
         super()._apply_sum(sums["gradients"], sums["weight"])
