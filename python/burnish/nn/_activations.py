@@ -1,4 +1,4 @@
-"""The activations as modules. `inplace` is accepted, and the input is never changed."""
+"""The activations as modules. With `inplace`, one assigns its result to its input."""
 
 from __future__ import annotations
 
@@ -18,8 +18,12 @@ if TYPE_CHECKING:
 
 
 class _Activation(Module):
+    # Stored pickles may lack the attribute.
+    inplace = False
+
     def __init__(self, inplace: bool = False) -> None:
         super().__init__()
+        self.inplace = bool(inplace)
 
 
 class ReLU(_Activation):
@@ -30,7 +34,7 @@ class ReLU(_Activation):
     """
 
     def forward(self, input: _TensorLike) -> Tensor:
-        return functional.relu(input)
+        return functional.relu(input, self.inplace)
 
 
 class ReLU6(_Activation):
@@ -41,7 +45,7 @@ class ReLU6(_Activation):
     """
 
     def forward(self, input: _TensorLike) -> Tensor:
-        return functional.relu6(input)
+        return functional.relu6(input, self.inplace)
 
 
 class Sigmoid(Module):
@@ -85,7 +89,7 @@ class SiLU(_Activation):
     """
 
     def forward(self, input: _TensorLike) -> Tensor:
-        return functional.silu(input)
+        return functional.silu(input, self.inplace)
 
 
 class Mish(_Activation):
@@ -96,7 +100,7 @@ class Mish(_Activation):
     """
 
     def forward(self, input: _TensorLike) -> Tensor:
-        return functional.mish(input)
+        return functional.mish(input, self.inplace)
 
 
 class SELU(_Activation):
@@ -107,7 +111,7 @@ class SELU(_Activation):
     """
 
     def forward(self, input: _TensorLike) -> Tensor:
-        return functional.selu(input)
+        return functional.selu(input, self.inplace)
 
 
 class Hardsigmoid(_Activation):
@@ -118,7 +122,7 @@ class Hardsigmoid(_Activation):
     """
 
     def forward(self, input: _TensorLike) -> Tensor:
-        return functional.hardsigmoid(input)
+        return functional.hardsigmoid(input, self.inplace)
 
 
 class Hardswish(_Activation):
@@ -129,10 +133,10 @@ class Hardswish(_Activation):
     """
 
     def forward(self, input: _TensorLike) -> Tensor:
-        return functional.hardswish(input)
+        return functional.hardswish(input, self.inplace)
 
 
-class LeakyReLU(Module):
+class LeakyReLU(_Activation):
     """`x` where it is positive, and `negative_slope * x` elsewhere.
 
     >>> nn.LeakyReLU(0.25)(bn.asarray([-2.0, 2.0])).tolist()
@@ -140,11 +144,11 @@ class LeakyReLU(Module):
     """
 
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
-        super().__init__()
+        super().__init__(inplace)
         self.negative_slope = number("LeakyReLU", "negative_slope", negative_slope)
 
     def forward(self, input: _TensorLike) -> Tensor:
-        return functional.leaky_relu(input, self.negative_slope)
+        return functional.leaky_relu(input, self.negative_slope, self.inplace)
 
     def extra_repr(self) -> str:
         return settings(self, "negative_slope")
@@ -176,7 +180,7 @@ class PReLU(Module):
         return settings(self, "num_parameters")
 
 
-class ELU(Module):
+class ELU(_Activation):
     """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere.
 
     >>> nn.ELU()(bn.asarray([-100.0, 2.0])).tolist()
@@ -184,11 +188,11 @@ class ELU(Module):
     """
 
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
-        super().__init__()
+        super().__init__(inplace)
         self.alpha = number("ELU", "alpha", alpha)
 
     def forward(self, input: _TensorLike) -> Tensor:
-        return functional.elu(input, self.alpha)
+        return functional.elu(input, self.alpha, self.inplace)
 
     def extra_repr(self) -> str:
         return settings(self, "alpha")
@@ -232,7 +236,7 @@ class Softplus(Module):
         return settings(self, "beta", "threshold")
 
 
-class Hardtanh(Module):
+class Hardtanh(_Activation):
     """`x`, held between `min_val` and `max_val`.
 
     >>> nn.Hardtanh()(bn.asarray([-3.0, 0.5])).tolist()
@@ -240,11 +244,11 @@ class Hardtanh(Module):
     """
 
     def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
-        super().__init__()
+        super().__init__(inplace)
         self.min_val, self.max_val = bounds("Hardtanh", min_val, max_val)
 
     def forward(self, input: _TensorLike) -> Tensor:
-        return functional.hardtanh(input, self.min_val, self.max_val)
+        return functional.hardtanh(input, self.min_val, self.max_val, self.inplace)
 
     def extra_repr(self) -> str:
         return settings(self, "min_val", "max_val")

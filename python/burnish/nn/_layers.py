@@ -211,9 +211,13 @@ class Upsample(Module):
 
 
 class _Dropout(Module):
+    # Stored pickles may lack the attribute.
+    inplace = False
+
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         super().__init__()
         self.p = _arguments.real(type(self).__name__, "p", p, at_most=1)
+        self.inplace = bool(inplace)
 
     def extra_repr(self) -> str:
         return settings(self, "p")
@@ -222,14 +226,14 @@ class _Dropout(Module):
 class Dropout(_Dropout):
     """In training mode, zero each element with probability `p` and scale the rest to match.
 
-    `inplace` is accepted for code written for PyTorch; the input is never changed.
+    With `inplace`, it assigns the result to its input.
 
     >>> sorted(set(nn.Dropout(0.5)(bn.ones(1000)).tolist()))
     [0.0, 2.0]
     """
 
     def forward(self, input: _TensorLike) -> Tensor:
-        return functional.dropout(input, self.p, self.training)
+        return functional.dropout(input, self.p, self.training, self.inplace)
 
 
 class Dropout2d(_Dropout):
@@ -240,4 +244,4 @@ class Dropout2d(_Dropout):
     """
 
     def forward(self, input: _TensorLike) -> Tensor:
-        return functional.dropout2d(input, self.p, self.training)
+        return functional.dropout2d(input, self.p, self.training, self.inplace)

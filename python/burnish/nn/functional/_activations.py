@@ -20,6 +20,7 @@ from burnish._array.common import (
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, DTypeError, ShapeError
 from burnish.nn._common import check_floats, check_shapes, number
+from burnish.nn.functional._inplace import takes_inplace
 
 if TYPE_CHECKING:
     from burnish._core import _TensorLike
@@ -42,8 +43,9 @@ def _elu(x: Tensor, alpha: float) -> Tensor:
     return _core.where(x > 0, x, alpha * _core.expm1(_core.where(x > 0, 0.0, x)))
 
 
+@takes_inplace
 def relu(input: _TensorLike, inplace: bool = False) -> Tensor:
-    """`max(x, 0)`. Here and elsewhere `inplace` is accepted, and the input is never changed.
+    """`max(x, 0)`. Here and elsewhere, `inplace` assigns the result to `input` and returns that.
 
     >>> nn.functional.relu([-1.0, 2.0]).tolist()
     [0.0, 2.0]
@@ -51,7 +53,7 @@ def relu(input: _TensorLike, inplace: bool = False) -> Tensor:
     return _core.relu(input)
 
 
-@operation
+@takes_inplace
 def relu6(input: _TensorLike, inplace: bool = False) -> Tensor:
     """`min(max(x, 0), 6)`.
 
@@ -61,7 +63,7 @@ def relu6(input: _TensorLike, inplace: bool = False) -> Tensor:
     return _apply(lambda x: _clamp(x, 0.0, 6.0), input)
 
 
-@operation
+@takes_inplace
 def leaky_relu(input: _TensorLike, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """`x` where it is positive, and `negative_slope * x` elsewhere.
 
@@ -91,7 +93,7 @@ def prelu(input: _TensorLike, weight: _TensorLike) -> Tensor:
     return cast(_core.where(x > 0, x, slopes * x), x.dtype)
 
 
-@operation
+@takes_inplace
 def elu(input: _TensorLike, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere.
 
@@ -102,7 +104,7 @@ def elu(input: _TensorLike, alpha: float = 1.0, inplace: bool = False) -> Tensor
     return _apply(lambda x: _elu(x, alpha), input)
 
 
-@operation
+@takes_inplace
 def selu(input: _TensorLike, inplace: bool = False) -> Tensor:
     """`elu`, scaled so that it keeps a mean of 0 and a variance of 1.
 
@@ -123,6 +125,7 @@ def gelu(input: _TensorLike, approximate: Literal["none", "tanh"] = "none") -> T
     return _core.gelu(input, approximate == "tanh")
 
 
+@takes_inplace
 def silu(input: _TensorLike, inplace: bool = False) -> Tensor:
     """`x * sigmoid(x)`.
 
@@ -132,7 +135,7 @@ def silu(input: _TensorLike, inplace: bool = False) -> Tensor:
     return _core.silu(input)
 
 
-@operation
+@takes_inplace
 def mish(input: _TensorLike, inplace: bool = False) -> Tensor:
     """`x * tanh(softplus(x))`.
 
@@ -188,7 +191,7 @@ def logsigmoid(input: _TensorLike) -> Tensor:
     return _apply(lambda x: -_core.logaddexp(-x, 0.0), input)
 
 
-@operation
+@takes_inplace
 def hardtanh(
     input: _TensorLike, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
 ) -> Tensor:
@@ -210,7 +213,7 @@ def bounds(op: str, min_val: float, max_val: float) -> tuple[float, float]:
     return low, high
 
 
-@operation
+@takes_inplace
 def hardsigmoid(input: _TensorLike, inplace: bool = False) -> Tensor:
     """`relu6(x + 3) / 6`.
 
@@ -220,7 +223,7 @@ def hardsigmoid(input: _TensorLike, inplace: bool = False) -> Tensor:
     return _apply(lambda x: _clamp(x + 3, 0.0, 6.0) / 6, input)
 
 
-@operation
+@takes_inplace
 def hardswish(input: _TensorLike, inplace: bool = False) -> Tensor:
     """`x * hardsigmoid(x)`.
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from burnish import _arguments, random
-from burnish._array.common import check_rank, operation, tensor
+from burnish._array.common import check_rank, tensor
 from burnish._core import Tensor
 from burnish.nn._common import check_floats
+from burnish.nn.functional._inplace import takes_inplace
 
 if TYPE_CHECKING:
     from burnish._core import _TensorLike
@@ -22,7 +23,7 @@ def _dropped(x: Tensor, p: float, shape: tuple[int, ...]) -> Tensor:
     return x * keep * (1 / (1 - p))
 
 
-@operation
+@takes_inplace
 def dropout(
     input: _TensorLike, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Tensor:
@@ -37,7 +38,7 @@ def dropout(
     return _dropped(x, p, x.shape) if training and p else x
 
 
-@operation
+@takes_inplace
 def dropout2d(
     input: _TensorLike, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Tensor:
