@@ -115,3 +115,68 @@ class Interrupting:
 def test_an_interrupt_while_reading_an_argument_is_not_swallowed(call):
     with pytest.raises(KeyboardInterrupt):
         call(bn.ones(2), Interrupting())
+
+
+FORKED_DRAWS = """
+import multiprocessing, os
+import burnish as bn
+
+def children(draw, count=2):
+    found = []
+    for _ in range(count):
+        reader, writer = multiprocessing.Pipe()
+        if not os.fork():
+            writer.send(draw(()).item())
+            os._exit(0)
+        found.append(reader.recv())
+        os.wait()
+    return found
+
+def seeded():
+    bn.random.seed(0)
+    return [*children(bn.random.normal, 3), bn.random.normal(()).item()]
+
+first, seven = seeded(), bn.random.Generator(7)
+print(len(set(first)), first == seeded(), first[-1] == bn.random.Generator(0).normal(()).item())
+print(len(set(children(bn.random.Generator().normal))), len(set(children(seven.normal))))
+"""
+
+
+def run(script):
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, timeout=60
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.split()
+
+
+def test_each_forked_child_draws_its_own_numbers_which_a_seed_fixes():
+    assert run(FORKED_DRAWS) == ["4", "True", "True", "2", "1"]
+
+
+FORK_DURING_AN_EPOCH = """
+import os, signal, threading
+import burnish as bn
+
+class Waiting(bn.nn.Identity):
+    def forward(self, x):
+        if not self.training and os.getpid() == parent:
+            began.set(), done.wait()
+        return x
+
+parent, model, began, done = os.getpid(), Waiting(), threading.Event(), threading.Event()
+threading.Thread(target=lambda: bn.train.predict(model, bn.ones(1), compile=False)).start()
+began.wait()
+batches = iter(bn.data.Loader(list(range(20)), 2, num_workers=2))
+next(batches)
+if not (child := os.fork()):
+    signal.alarm(30)
+    print(bn.concat(list(batches)).tolist() == list(range(2, 20)), model.training, flush=True)
+    os._exit(0)
+done.set()
+print(os.waitpid(child, 0)[1], len(list(batches)))
+"""
+
+
+def test_a_child_carries_on_with_an_epoch_and_is_free_of_other_threads_modes():
+    assert run(FORK_DURING_AN_EPOCH) == ["True", "True", "0", "9"]

@@ -117,6 +117,13 @@ def test_version_1_still_opens():
     assert spelled(bn.load(FORMATS / "version1.safetensors")) == spelled(expected)
 
 
+def test_version_2_still_opens():
+    model, saved = nn.Linear(2, 2), bn.load(FORMATS / "version2.safetensors")
+    model.load_state_dict(saved["model"])
+    assert (saved["epoch"], model.weight.tolist()) == (7, [[1.5, -2], [0, 3]])
+    assert bn.train.schema(model) == (["age", "plan"], {"plan": ["pro", "basic"]}, ["no", "yes"])
+
+
 @pytest.mark.parametrize(
     ("version", "tree", "text"),
     [

@@ -16,6 +16,7 @@ from burnish._arguments import listed
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, DTypeError, FormatError
 from burnish._files import file_name
+from burnish._state_dict import schemas_of, with_schemas
 from burnish.nn._module import Module
 from burnish.optim._optimizer import Optimizer
 
@@ -41,9 +42,13 @@ def save(path: str | os.PathLike[str], model_or_dict: Module | Mapping[Any, Any]
     >>> list(run["model"]), run["epoch"]
     (['weight', 'bias'], 3)
     """
+    write(as_path("save", path), model_or_dict)
+
+
+def write(path: str, model_or_dict: object, notes: Mapping[str, str] | None = None) -> str:
+    """Do `save`, with `notes` among the file's metadata, and return its checksum."""
     import json
 
-    path = as_path("save", path)
     if not isinstance(model_or_dict, Module | Optimizer | Mapping):
         raise TypeError(
             f"save: expected a module or a dict, got {type(model_or_dict).__name__}; "
@@ -51,8 +56,8 @@ def save(path: str | os.PathLike[str], model_or_dict: Module | Mapping[Any, Any]
         )
     tensors: dict[str, Tensor] = {}
     tree = json.dumps(_encode(model_or_dict, "", tensors, 0), separators=(",", ":"))
-    metadata = {_VERSION_KEY: str(_VERSION), _TREE_KEY: tree}
-    _safetensors.write("save", path, tensors, metadata)
+    metadata = {_VERSION_KEY: str(_VERSION), _TREE_KEY: tree, **(notes or {})}
+    return _safetensors.write("save", path, tensors, metadata)
 
 
 def load(path: str | os.PathLike[str]) -> dict[Any, Any]:
@@ -127,7 +132,8 @@ def _encode(value: object, name: str, tensors: dict[str, Tensor], depth: int) ->
         return _encode(item, _names.join(name, key), tensors, depth + 1)
 
     if isinstance(value, Mapping):
-        return {"dict": [[_key(key, name), inner(key, item)] for key, item in value.items()]}
+        node = {"dict": [[_key(key, name), inner(key, item)] for key, item in value.items()]}
+        return {**node, "schemas": schemas} if (schemas := schemas_of(value)) else node
     if isinstance(value, list | tuple):
         kind = "list" if isinstance(value, list) else "tuple"
         return {kind: [inner(i, item) for i, item in enumerate(value)]}
@@ -168,8 +174,10 @@ def _decode(node: object, tensors: dict[str, Tensor]) -> object:
             return [_decode(item, tensors) for item in items]
         case {"tuple": list(items)}:
             return tuple(_decode(item, tensors) for item in items)
-        case {"dict": list(pairs)} if all(map(_is_pair, pairs)):
-            return {key: _decode(item, tensors) for key, item in pairs}
+        case {"dict": list(pairs), **rest} if all(map(_is_pair, pairs)):
+            schemas = rest.get("schemas", {})
+            if isinstance(schemas, dict) and all(isinstance(x, str) for x in schemas.values()):
+                return with_schemas({key: _decode(item, tensors) for key, item in pairs}, schemas)
     raise ValueError(f"unknown entry {str(node)[:60]}")
 
 

@@ -13,6 +13,7 @@ from burnish import _core
 from burnish._core import Tensor
 from burnish._errors import ArgumentError
 from burnish._grads import Grads, Notes, Reached, either, linked
+from burnish._state_dict import StateDict
 
 MAX_DEPTH = 100
 
@@ -54,6 +55,8 @@ def split(node: Any) -> tuple[tuple[Any, ...] | None, Any, Iterable[Any]] | None
         return tuple(node), None, node.values()
     if kind is defaultdict:
         return tuple(node), node.default_factory, node.values()
+    if kind is StateDict:
+        return tuple(node), tuple(node.schemas.items()), node.values()
     if kind is Grads:
         return tuple(node), Notes(tuple(node._names.items())), node.values()
     if node is None:
@@ -114,6 +117,8 @@ def _unflatten(
         if gradients is not None:
             grads._restore(extra, children[len(keys) :], gradients)
         return grads
+    if kind is StateDict:
+        return StateDict(items, dict(extra))
     if issubclass(kind, dict):
         return kind(extra, items) if kind is defaultdict else kind(items)
     # A dataclass's constructor may check or convert its fields, which here can be anything.

@@ -9,6 +9,9 @@ from __future__ import annotations
 import numbers
 import os
 import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -56,7 +59,8 @@ def _index_dtype(dtype: _DTypeLike | None, count: int) -> DType:
 class Generator(Watched):
     """A stream of random numbers of its own, with the functions of `bn.random` as methods.
 
-    `seed` is an int in [0, 2**64); `None` takes one from the operating system.
+    `seed` is an int in [0, 2**64); `None` takes one from the operating system, and gives each
+    forked child other numbers.
 
     >>> a, b = bn.random.Generator(7), bn.random.Generator(7)
     >>> a.normal(3).tolist() == b.normal(3).tolist()
@@ -65,10 +69,13 @@ class Generator(Watched):
 
     def __init__(self, seed: int | None = None) -> None:
         self._state = _first_state("Generator", seed)
+        if seed is None and not _core.is_tracing():
+            _forks[self] = 0
 
     def seed(self, n: int | None = None) -> None:
         """Restart this stream, as `bn.random.seed` does the global one."""
         self._state.assign(_first_state("seed", n))
+        self._restart_forks()
 
     def get_state(self) -> Tensor:
         """Return a snapshot of this stream's position, as `bn.random.get_state` does."""
@@ -91,6 +98,12 @@ class Generator(Watched):
                 {"dtype": state.dtype},
             )
         self._state.assign(state)
+        self._restart_forks()
+
+    def _restart_forks(self) -> None:
+        """The same state has to give the same children again."""
+        if not _core.is_tracing() and self in _forks:
+            _forks[self] = 0
 
     def spawn(self, n: int) -> list[Generator]:
         """Return `n` independent generators, seeded by one draw from this one.
@@ -195,10 +208,12 @@ class Generator(Watched):
 
 
 class _Local(threading.local):
-    # Replaces the global stream on a Loader's worker, whose draws must not depend on timing.
+    # Replaces the global stream where draws must not depend on other threads, as in a seeded `fit`.
     generator: Generator | None = None
 
 
+# The streams that part ways at a fork, and how often each has since it was last seeded.
+_forks: weakref.WeakKeyDictionary[Generator, int] = weakref.WeakKeyDictionary()
 _global, _local = Generator(), _Local()
 
 
@@ -206,10 +221,45 @@ def _stream() -> Generator:
     return _local.generator or _global
 
 
+@contextmanager
+def _using(generator: Generator) -> Iterator[None]:
+    """Make `generator` the stream behind `bn.random`, for this thread and this block."""
+    outer, _local.generator = _local.generator, generator
+    try:
+        yield
+    finally:
+        _local.generator = outer
+
+
+def _branched(state: Tensor, number: int) -> Tensor:
+    """Return the start of a stream that is independent of `state`, and of its other branches."""
+    [key] = np.random.SeedSequence([number, *state.tolist()]).generate_state(1, np.uint64)
+    return _first_state("", int(key))
+
+
+def _count_fork() -> None:
+    for reference in _forks.keyrefs():
+        if (generator := reference()) is not None:
+            _forks[generator] += 1
+
+
+def _part_from_parent() -> None:
+    """Without this, every worker of a PyTorch loader would draw the same numbers in every epoch."""
+    for generator, number in list(_forks.items()):
+        generator.set_state(_branched(generator._state, number))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_count_fork, after_in_child=lambda: _core.untraced(_part_from_parent)
+    )
+
+
 def seed(n: int | None = None) -> None:
     """Restart the global stream, which also feeds weight initialisation, dropout and shuffling.
 
-    `n` is an int in [0, 2**64); `None` takes one from the operating system.
+    `n` is an int in [0, 2**64); `None` takes one from the operating system. Each forked child
+    gets a stream of its own, which follows from this one.
 
     >>> bn.random.seed(3)
     >>> bn.random.uniform(2).tolist() == bn.random.Generator(3).uniform(2).tolist()

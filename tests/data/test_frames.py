@@ -88,9 +88,22 @@ def test_each_kind_of_column(series, dtype, expected):
     assert_array_equal(batch.numpy(), expected)
 
 
-def test_a_polars_categorical_is_numbered_in_sorted_order_with_a_warning():
-    with pytest.warns(UserWarning, match="column 'pet' of data.*pl.Enum"):
-        assert whole(pl.Series("pet", ["dog", "cat"], pl.Categorical)).tolist() == [1, 0]
+def test_a_polars_categorical_has_no_numbers_of_its_own():
+    with pytest.raises(bn.DTypeError, match=r"column 'pet' of data.*pl\.Enum"):
+        whole(pl.Series("pet", ["dog", "cat"], pl.Categorical))
+
+
+@pytest.mark.parametrize("categories", [[30, 10, 20], [0.5, 1.5, 2.5], [0, 1, 2]])
+def test_one_hot_has_a_column_for_each_numbered_category(categories):
+    labels = pd.Series(pd.Categorical([categories[1], categories[0]], categories))
+    assert_array_equal(bn.data.one_hot(labels).numpy(), pd.get_dummies(labels))
+
+
+@pytest.mark.parametrize("use", [Loader, bn.data.split])
+def test_the_same_index_in_another_order_is_refused(use):
+    frame = pd.DataFrame({"x": [3.0, 1, 2, 4, 5], "y": range(5)})
+    with pytest.raises(bn.ArgumentError, match=r"data\[0\] and data\[1\] have the same index"):
+        use((frame.sort_values("x"), frame["y"]))
 
 
 @pytest.mark.filterwarnings("error")

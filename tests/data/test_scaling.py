@@ -52,6 +52,32 @@ def test_saved_statistics_scale_other_data_as_the_first(method, tmp_path):
 
 
 @by_column
+@pytest.mark.parametrize("library", [pd, pl])
+def test_saved_statistics_match_a_frames_columns_by_name(method, library, tmp_path):
+    columns = dict(zip("abc", WINE.T, strict=False))
+    bn.save(tmp_path / "stats", {"scaling": stats(library.DataFrame(columns))})
+    saved, expected = bn.load(tmp_path / "stats")["scaling"], SCALERS[method]().fit(WINE[:, :3])
+    other = library.DataFrame({"id": ["x"] * 178, **dict(reversed(columns.items()))})
+    assert_rounded(normalize(other, method, stats=saved), expected.transform(WINE[:, :3]))
+    with pytest.raises(bn.ArgumentError, match=r"^normalize: data lacks the column 'b'"):
+        normalize(other[["a", "id", "c"]], method, stats=saved)
+
+
+def test_statistics_number_categories_as_the_first_frame_did():
+    found = stats(pd.DataFrame({"size": pd.Categorical(["s", "l"], ["s", "m", "l"])}))
+    for request in (pd.DataFrame({"size": ["m"]}, dtype="category"), pl.DataFrame({"size": ["m"]})):
+        assert normalize(request, "minmax", stats=found).item() == 0.5
+    with pytest.raises(bn.ArgumentError, match="unseen category 'xl'"):
+        normalize(pd.DataFrame({"size": ["xl"]}), stats=found)
+
+
+def test_statistics_from_pandas_are_matched_by_name():
+    frame = pd.DataFrame(WINE[:, :3], columns=list("abc"))
+    scaled = normalize(frame[list("cab")], stats={"mean": frame.mean(), "std": frame.std(ddof=0)})
+    assert_rounded(scaled, StandardScaler().fit_transform(WINE[:, [2, 0, 1]]))
+
+
+@by_column
 def test_a_nan_is_skipped_and_stays(method):
     x = WINE.copy()
     x[::7, 2] = x[1::3, 5] = np.nan

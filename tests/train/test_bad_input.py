@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 import burnish as bn
 from burnish import nn, optim
@@ -25,7 +26,7 @@ BAD_DATA = [
     ((X[:0], Y[:0]), bn.ShapeError, "empty"),
     (bn.data.Loader((X, Y), 64, drop_last=True), bn.ShapeError, "empty; with drop_last"),
     ((pd.DataFrame(X).assign(town="Oslo"), Y), bn.DTypeError, "column 'town'"),
-    ((X, Y.astype(str)), bn.DTypeError, "must hold real numbers"),
+    ((X.astype(str), Y), bn.DTypeError, "must hold real numbers"),
     ((X, changed(Y, 47, 3)), bn.IndexOutOfRange, "from 0 to 2.* row 47 of .* has 3"),
     ((X, changed(Y, 47, -1)), bn.IndexOutOfRange, "row 47 of .* has -1"),
     (bn.data.Loader((X, bn.asarray(changed(Y, 47, 3))), 8), bn.IndexOutOfRange, "row 47"),
@@ -79,6 +80,9 @@ def test_bad_data_is_refused_before_the_first_step(data, error, message, where):
         ({"checkpoint": f"{__file__}/a/b"}, bn.FileError, "cannot write"),
         ({"checkpoint_every": 5}, bn.ArgumentError, "needs a folder"),
         ({"callbacks": [bn.train.EarlyStopping]}, TypeError, "got the class EarlyStopping"),
+        ({"resume": True}, bn.ArgumentError, "'same' or 'changed'"),
+        ({"class_axis": 2}, bn.ShapeError, "class_axis=2 is no axis"),
+        ({"threshold": np.nan}, bn.ArgumentError, "threshold must be finite"),
         ({"validation": 0.2}, TypeError, "validation must be arrays"),
         ({"data": iter([(X, Y)])}, TypeError, "only once"),
     ],
@@ -142,6 +146,39 @@ def test_predict_refuses_outputs_that_would_not_line_up_with_the_rows():
     for empty in (X[:0], iter([])):
         with pytest.raises(bn.ShapeError, match=r"^predict: .*empty"):
             bn.train.predict(mlp(), empty)
+
+
+def torch_loader(**options):
+    return torch.utils.data.DataLoader(torch.arange(6.0), **options)
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(torch.arange(6.0))
+
+
+@pytest.mark.parametrize(
+    "loader",
+    [
+        torch_loader(shuffle=True),
+        torch_loader(batch_size=4, drop_last=True),
+        torch_loader(sampler=[0, 2, 1, 3, 4, 5]),
+        torch_loader(batch_sampler=[[0, 5], [1, 2, 3, 4]]),
+        torch_loader(sampler=torch.utils.data.WeightedRandomSampler([1.0] * 6, 1)),
+        torch_loader(num_workers=1, in_order=False),
+        torch.utils.data.DataLoader(Stream(), num_workers=2),
+    ],
+)
+def test_predict_refuses_a_pytorch_loader_that_reorders_or_drops_rows(loader):
+    with pytest.raises(bn.ArgumentError, match="line up"):
+        bn.train.predict(nn.Identity(), loader)
+
+
+def test_predict_takes_a_pytorch_loader_that_keeps_the_order():
+    loaders = [torch_loader(batch_size=4), torch_loader(batch_size=3, drop_last=True)]
+    loaders += [torch_loader(batch_sampler=[[0], [1, 2, 3, 4, 5]])]
+    for loader in (*loaders, torch.utils.data.DataLoader(Stream(), 4)):
+        assert bn.train.predict(nn.Identity(), loader).tolist() == [0, 1, 2, 3, 4, 5]
 
 
 def test_the_users_exception_arrives_unchanged():

@@ -11,6 +11,7 @@ import polars as pl
 import pytest
 import torch
 from matplotlib import image, pyplot
+from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 import burnish as bn
@@ -88,7 +89,7 @@ def test_early_stopping_ends_with_the_best_weights_and_buffers(
 ):
     stop = EarlyStopping("score", patience=2, **options)
     keep = KeepBest(tmp_path / "new" / "best.safetensors", "score", **options)
-    # The second run shows that neither remembers the first.
+    # The second run shows that neither remembers the first, and that a tie goes to the later.
     for seed in (0, 1):
         (model, opt), script = stateful(seed), Script(*scores)
         history = fit(model, optimizer=opt, epochs=5, callbacks=[script, stop, keep])
@@ -97,6 +98,54 @@ def test_early_stopping_ends_with_the_best_weights_and_buffers(
         other, _ = stateful(9)
         other.load_state_dict(bn.load(tmp_path / "new" / "best.safetensors"))
         assert bits(other) == bits(model)
+
+
+def test_keep_best_replaces_only_a_worse_model_of_an_earlier_run(tmp_path):
+    def train(*scores):
+        script, keep = Script(*scores), KeepBest(tmp_path / "best", "score", mode="min")
+        fit(mlp(), callbacks=[script, keep])
+        kept = mlp()
+        kept.load_state_dict(bn.load(tmp_path / "best"))
+        return script.states, bits(kept)
+
+    first, kept = train(3, 2)
+    assert kept == first[1] == train(4, 2.5)[1]
+    third, kept = train(1, 1.5)
+    assert kept == third[0]
+
+
+@pytest.mark.parametrize(
+    ("monitor", "options", "message"),
+    [
+        ("loss", {}, "monitor is val_loss there and loss here"),
+        ("val_loss", {"validation": classes(seed=1)}, r"validation\[0\] is"),
+        ("val_loss", {"loss": "nll"}, "the loss is cross_entropy there and nll_loss here"),
+    ],
+)
+def test_keep_best_refuses_a_file_whose_score_means_something_else(
+    monitor, options, message, tmp_path
+):
+    fit(mlp(), validation=classes(), callbacks=[KeepBest(tmp_path / "best")])
+    before, callbacks = (
+        (tmp_path / "best").read_bytes(),
+        [KeepBest(tmp_path / "best", monitor), At(1)],
+    )
+    with pytest.raises(bn.FormatError, match=f"^KeepBest: cannot tell .*{message}"):
+        fit(mlp(), callbacks=callbacks, **{"validation": classes()} | options)
+    assert (tmp_path / "best").read_bytes() == before
+
+
+def test_keep_best_refuses_a_file_with_no_score_unless_it_resumes_the_run_that_wrote_it(tmp_path):
+    def train(**options):
+        script, keep = Script(2, 1), KeepBest(tmp_path / "best", "score", mode="min")
+        fit(mlp(), callbacks=[script, keep], **options)
+
+    train(epochs=1, checkpoint=tmp_path)
+    bn.save(tmp_path / "best", {"unscored": 1})
+    with pytest.raises(bn.FormatError, match="notes no score"):
+        train()
+    train(checkpoint=tmp_path)
+    assert "0.weight" in bn.load(tmp_path / "best")
 
 
 def test_early_stopping_can_keep_the_last_weights():
@@ -177,6 +226,16 @@ def test_logs_have_each_epoch_once_after_a_resume(tmp_path):
         assert table.to_dict(as_series=False) == {"epoch": [1, 2, 3, 4], **history}
         expected = [(e + 1, k, pytest.approx(history[k][e])) for e in range(4) for k in history]
         assert events(tmp_path / "board") == expected
+
+
+@pytest.mark.parametrize("reader", [event_accumulator, plugin_event_accumulator])
+def test_a_running_tensorboard_shows_each_new_run_alone(reader, tmp_path):
+    running = reader.EventAccumulator(str(tmp_path))
+    for epochs in (3, 4, 2):
+        fit(mlp(), epochs=epochs, callbacks=[TensorBoardLog(tmp_path)])
+        running.Reload()
+        shown = (running.Scalars if reader is event_accumulator else running.Tensors)("loss")
+        assert [event.step for event in shown] == list(range(1, epochs + 1))
 
 
 def test_names_stay_text_in_the_csv_and_a_late_one_gets_a_column(tmp_path):

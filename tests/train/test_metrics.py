@@ -11,15 +11,16 @@ from sklearn import metrics as sk
 import burnish as bn
 from burnish import nn
 
-from .common import bits, classes, fit, mlp, stateful
+from .common import At, bits, classes, fit, mlp, stateful
+from .test_fit import Rows
 
 F = torch.nn.functional
 OF_CLASSES = ["accuracy", "precision", "recall", "f1"]
 
 
-def scored(output, target, loss, metrics, size=16):
+def scored(output, target, loss, metrics, size=16, **options):
     return bn.train.evaluate(
-        nn.Identity(), (output, target), loss=loss, metrics=metrics, batch_size=size
+        nn.Identity(), (output, target), loss=loss, metrics=metrics, batch_size=size, **options
     )
 
 
@@ -68,7 +69,6 @@ BINARY = {
     "a probability": (expit, "binary_cross_entropy"),
     "a regression": (lambda z: z + 0.5, "mse"),
     "a logit for the user's loss": (lambda z: z, own_loss),
-    "a probability for the user's loss": (expit, own_loss),
 }
 
 
@@ -85,6 +85,83 @@ def test_two_classes_score_the_positive_one(form, dtype):
     check(found, sklearn_scores(labels, z > 0, "binary"))
 
 
+@pytest.mark.parametrize("threshold", [0, 0.5, 0.8])
+def test_outputs_from_0_to_1_for_the_users_loss_need_a_threshold(threshold):
+    rng = np.random.default_rng(0)
+    output, labels = rng.uniform(size=40), rng.integers(2, size=40)
+    with pytest.raises(bn.ArgumentError, match=r"lies in \[0, 1\].*threshold=0.5"):
+        scored(output, labels, own_loss, ["accuracy"])
+    found = scored(output, labels, own_loss, OF_CLASSES, threshold=threshold)
+    check(found, sklearn_scores(labels, output > threshold, "binary"))
+
+
+def test_a_final_sigmoid_shows_that_outputs_are_probabilities():
+    z, labels = np.array([-1.0, -2, 3]), np.array([0, 1, 1])
+    found = bn.train.evaluate(nn.Sequential(nn.Sigmoid()), (z, labels), loss=own_loss, metrics="f1")
+    check(found, {"f1": sk.f1_score(labels, z > 0)})
+
+
+def test_logits_that_training_has_shown_are_logits_in_validation():
+    model, labels = nn.Linear(1, 1, bias=False), np.ones(2)
+    model.weight.assign(1)
+    options = {"optimizer": bn.optim.SGD(model, lr=0), "loss": own_loss, "metrics": "accuracy"}
+    history = fit(model, ([[-3.0], [3]], labels), validation=([[0.1], [0.4]], labels), **options)
+    assert (history["accuracy"], history["val_accuracy"]) == ([0.5, 0.5], [1, 1])
+
+
+def test_outputs_that_no_metric_can_read_do_not_cost_a_long_epoch():
+    class Squashed(nn.Linear):
+        def forward(self, x):
+            return bn.sigmoid(super().forward(x * 0) - 5)
+
+    options = {"loss": own_loss, "metrics": "accuracy", "batch_size": 1, "callbacks": At(101)}
+    with pytest.raises(bn.ArgumentError, match="threshold"):
+        fit(Squashed(1, 1), (np.ones((200, 1)), np.ones(200)), **options)
+
+
+@pytest.mark.parametrize(
+    ("output", "target", "loss"),
+    [
+        ([[np.nan, 0], [1, 0]], [0, 0], "cross_entropy"),
+        ([[-np.inf, -np.inf], [1, 0]], [0, 0], "nll"),
+        ([[0, np.nan], [1, 0]], [[0.0, 1], [1, 0]], "cross_entropy"),
+        ([np.nan, 2], [0, 1], "binary_cross_entropy_with_logits"),
+    ],
+)
+def test_an_output_that_is_nan_makes_each_metric_nan(output, target, loss):
+    names = [*OF_CLASSES, *["top2"] * (np.ndim(output) > 1)]
+    found = scored(np.array(output), np.array(target), loss, names)
+    assert np.isnan([found[name] for name in names]).all()
+
+
+def test_a_nan_in_an_ignored_row_does_not_count():
+    found = scored(np.array([[np.nan, 0], [1, 0]]), np.array([-100, 0]), "nll", ["accuracy"])
+    assert found["accuracy"] == 1
+
+
+def test_losses_and_metrics_that_are_modules_are_evaluated_in_evaluation_mode():
+    class Dropping(nn.Dropout):
+        def forward(self, output, target):
+            return super().forward(abs(output - target)).mean()
+
+    (x, _), loss, metric = classes(), Dropping(), Dropping()
+    found = scored(x, 0 * x, loss, {"again": metric})
+    assert found == pytest.approx({"loss": abs(x).mean(), "again": abs(x).mean()})
+    assert loss.training and metric.training
+
+
+def test_a_teacher_in_the_loss_stays_in_evaluation_mode_during_training():
+    class Distilling(nn.Module):
+        def __init__(self):
+            self.teacher = nn.Dropout().eval()
+
+        def forward(self, output, target):
+            return 0 * output.sum() + 2 * self.training + self.teacher.training
+
+    history = fit(mlp(), loss=Distilling(), validation=classes())
+    assert (history["loss"], history["val_loss"]) == ([2, 2], [0, 0])
+
+
 def test_several_labels_in_a_row(device):
     rng = np.random.default_rng(0)
     logits = rng.normal(size=(32, 3))
@@ -93,6 +170,8 @@ def test_several_labels_in_a_row(device):
     check(found, sklearn_scores(labels, logits > 0, "macro"))
     with pytest.raises(bn.ArgumentError, match="several labels in a row"):
         scored(logits, labels, own_loss, ["accuracy"])
+    found = scored(logits, labels, own_loss, OF_CLASSES, threshold=0)
+    check(found, sklearn_scores(labels, logits > 0, "macro"))
 
 
 @pytest.mark.parametrize("axis", [1, 2])
@@ -107,13 +186,42 @@ def test_sequences_count_each_label_that_is_not_ignored(axis):
     assert found["loss"] == pytest.approx(sk.log_loss(labels, softmax(logits, 1)), rel=1e-6)
 
 
-@pytest.mark.parametrize(("loss", "axis"), [("cross_entropy", 2), (nn.CrossEntropyLoss(), 1)])
-def test_an_output_whose_classes_could_be_on_either_axis_warns(loss, axis):
+@pytest.mark.parametrize("axis", [1, -1])
+@pytest.mark.parametrize("loss", ["cross_entropy", nn.CrossEntropyLoss(), own_loss])
+def test_an_output_whose_classes_could_be_on_either_axis_needs_to_be_told(loss, axis):
     rng = np.random.default_rng(0)
     logits, labels = rng.normal(size=(9, 4, 4)), rng.integers(4, size=(9, 4))
-    with pytest.warns(RuntimeWarning, match=f"axis {axis} is taken"):
-        found = scored(logits, labels, loss, ["accuracy"])
+    with pytest.raises(bn.ShapeError, match="axis 1 or 2; pass class_axis"):
+        scored(logits, labels, loss, ["accuracy"])
+    found = scored(logits, labels, loss, ["accuracy"], class_axis=axis)
     check(found, {"accuracy": np.mean(logits.argmax(axis) == labels)})
+
+
+def test_a_batch_as_long_as_the_classes_are_many_is_read_as_those_before_it():
+    rng = np.random.default_rng(0)
+    outputs = [rng.normal(size=(2, length, 4)) for length in (3, 4)]
+    batches = iter([(output, output.argmax(2)) for output in outputs])
+    found = bn.train.evaluate(nn.Identity(), batches, loss="cross_entropy", metrics="accuracy")
+    assert found["accuracy"] == 1
+
+
+@pytest.mark.parametrize("form", [lambda *both: both, Rows], ids=["arrays", "dataset"])
+@pytest.mark.parametrize("shape", [(9, 6, 4), (9, 4, 4), (9, 1, 4), (9, 2, 5, 4)])
+@pytest.mark.parametrize("axis", [1, -1])
+def test_one_hot_sequences_have_their_classes_where_they_add_up_to_1(form, shape, axis):
+    rng = np.random.default_rng(0)
+    logits, labels = rng.normal(size=shape), rng.integers(4, size=shape[:-1])
+    data = form(*(np.moveaxis(x, -1, axis) for x in (logits, np.eye(4)[labels])))
+    found = bn.train.evaluate(nn.Identity(), data, loss="cross_entropy", metrics="accuracy")
+    expected = sk.log_loss(labels.ravel(), softmax(logits, -1).reshape(-1, 4), labels=range(4))
+    assert found == pytest.approx(
+        {"loss": expected, "accuracy": np.mean(logits.argmax(-1) == labels)}
+    )
+
+
+def test_targets_that_add_up_to_1_along_both_axes_are_refused():
+    with pytest.raises(bn.ShapeError, match="pass class_axis"):
+        scored(np.ones((2, 3, 3)), np.stack([np.eye(3)] * 2), "cross_entropy", [])
 
 
 def test_every_metric_leaves_out_what_the_loss_ignores():
@@ -221,6 +329,21 @@ def test_predict_takes_and_gives_several_tensors():
     for x in ((a, b), {"b": b, "a": a}, bn.data.Loader((a, b), 8), pieces):
         found = bn.tree.map(bn.Tensor.tolist, bn.train.predict(Both(), x))
         assert found == {"sum": list(a + b), "pair": (list(a), list(a * b))}
+
+
+def test_predict_keeps_no_more_of_a_batch_than_its_output():
+    class First(nn.Linear):
+        def forward(self, x):
+            return bn.tanh(super().forward(x))[:, 0]
+
+    def batches():
+        for _ in range(10):
+            yield bn.ones((8, 100, 1))
+            used.append(bn.memory_stats()["in_use"])
+
+    used = []
+    outputs = bn.train.predict(First(1, 64), batches())
+    assert used[-1] - used[1] <= outputs.nbytes
 
 
 def test_a_model_that_reads_its_values_runs_uncompiled():

@@ -1,8 +1,11 @@
 """A run that is resumed ends with the bits of one that never stopped."""
 
 import os
+import random
 import shutil
 import signal
+import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
@@ -21,7 +24,7 @@ from .test_fit import Rows
 pytestmark = pytest.mark.usefixtures("interruptible")
 
 FILE = "checkpoint.safetensors"
-VERSION_1 = Path(__file__).parents[1] / "formats" / "checkpoint-v1.safetensors"
+FORMATS = Path(__file__).parents[1] / "formats"
 
 
 def run(folder, *callbacks, seed_of_model=0, data=classes, held_out=classes, **options):
@@ -160,6 +163,49 @@ def test_what_callbacks_and_losses_and_generators_hold_is_resumed(tmp_path):
     assert train(tmp_path) == train(None)
 
 
+def test_a_losss_tensors_and_annealed_values_are_resumed(tmp_path):
+    class Centered(nn.Module):
+        def __init__(self):
+            self.register_buffer("center", bn.random.normal(3))
+            self.total, self.heat, self.noise = bn.zeros(()), 1.0, bn.random.Generator(1)
+
+        def forward(self, output, target):
+            self.center.assign(0.9 * self.center + 0.1 * bn.stop_gradient(output).mean(0))
+            self.total.assign(self.total + self.noise.uniform(()))
+            return nn.functional.cross_entropy((output - self.center) * self.heat, target)
+
+    def train(folder, *more, seed=0):
+        (model, opt), inner = stateful(seed), Centered()
+
+        def anneal(run, logs):
+            inner.heat, model[3].p = inner.heat / 2, model[3].p / 2
+
+        options = {"optimizer": opt, "epochs": 3, "callbacks": [anneal, *more]}
+        fit(model, loss=lambda a, b: 2 * inner(a, b), checkpoint=folder, **options)
+        return bits(model, inner), inner.total.item(), inner.heat
+
+    for seed, step in enumerate((9, 16)):
+        with pytest.raises(Crash):
+            train(tmp_path, At(step), seed=seed)
+    assert train(tmp_path, seed=2) == train(None)
+
+
+def test_the_generators_of_python_numpy_and_pytorch_are_resumed(tmp_path):
+    class Jittered(Rows):
+        def __getitem__(self, row):
+            x, y = super().__getitem__(row)
+            return x + random.random() * np.random.normal(size=4), y
+
+    def seeded(folder, *more):
+        random.seed(0), np.random.seed(0), torch.manual_seed(0)
+        loader = torch.utils.data.DataLoader(Jittered(*classes()), 8, shuffle=True)
+        return run(folder, *more, data=lambda: loader)
+
+    with pytest.raises(Crash):
+        seeded(tmp_path, At(16))
+    assert seeded(tmp_path) == seeded(None)
+
+
 def test_what_the_script_unfreezes_between_two_calls_is_trained(tmp_path):
     model = mlp()
     opt, before = optim.Adam(model), bits(model[0].freeze())
@@ -167,14 +213,6 @@ def test_what_the_script_unfreezes_between_two_calls_is_trained(tmp_path):
     assert bits(model[0].unfreeze()) == before
     fit(model, optimizer=opt, epochs=2, checkpoint=tmp_path)
     assert bits(model[0]) != before
-
-
-def test_a_changed_rate_is_not_ignored_in_silence(tmp_path):
-    fit(mlp(), epochs=1, checkpoint=tmp_path)
-    model = mlp()
-    with pytest.warns(RuntimeWarning, match=r"lr=0\.5, but .* lr=0\.1") as caught:
-        history = fit(model, optimizer=optim.SGD(model, lr=0.5), checkpoint=tmp_path)
-    assert history["lr"] == [0.1, 0.1] and Path(caught[0].filename).name == "common.py"
 
 
 def ctrl_c(run=None):
@@ -235,6 +273,39 @@ def test_a_second_ctrl_c_stops_at_once_and_keeps_the_last_checkpoint(tmp_path):
     assert run(tmp_path, seed_of_model=1) == run(None)
 
 
+TERMINATED = """
+import os, signal, sys
+from train.common import At, fit, stateful
+
+def terminate(run):
+    if not (worker := os.fork()):
+        signal.raise_signal(signal.SIGTERM)
+        os._exit(0)
+    print(os.waitpid(worker, 0)[1])
+    for _ in range(2):
+        signal.raise_signal(signal.SIGTERM)
+
+model, opt = stateful()
+try:
+    fit(model, optimizer=opt, callbacks=[At(9, terminate), At(10)], checkpoint=sys.argv[1])
+except KeyboardInterrupt:
+    pass
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no fork")
+def test_sigterm_saves_the_step_and_ends_the_process_and_a_forked_worker_at_once(tmp_path):
+    command = [sys.executable, "-c", TERMINATED, tmp_path]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (-signal.SIGTERM, "15\n"), done.stderr
+    assert os.listdir(tmp_path) == [FILE] and bn.load(tmp_path / FILE)["step"] == 9
+    results = []
+    for folder in (tmp_path, None):
+        model, opt = stateful()
+        results.append((fit(model, optimizer=opt, checkpoint=folder), bits(model, opt)))
+    assert results[0] == results[1] and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+
+
 def test_the_users_own_handler_stays_in_charge(tmp_path):
     seen = []
     previous = signal.signal(signal.SIGINT, lambda *_: seen.append(1))
@@ -266,22 +337,13 @@ def test_another_models_checkpoint_lists_the_differences_and_changes_nothing(tmp
         "'2.weight' is float32(3, 8) there and float32(5, 8) here",
         "'2.bias' is float32(3,) there and float32(5,) here",
         "'3.weight' is absent there and float32(1,) here",
+        "1 batches await an update there, and accumulate is too small",
         "layer '1' is Tanh there and ReLU here",
         "layer '3' is absent there and PReLU here",
         "the optimizer is SGD there and Adam here",
-        "1 batches await an update there, and accumulate is too small",
         "the data cannot resume within an epoch, since batch_size was 8 and is 10",
     ]
     assert bits(model, opt) == before and (tmp_path / FILE).read_bytes() == saved
-
-
-def test_an_optimizer_with_other_slots_changes_nothing(tmp_path):
-    fit(mlp(), checkpoint=tmp_path)
-    model = mlp()
-    before = bits(model)
-    with pytest.raises(bn.FormatError, match=r"^fit: in .*momentum_buffer"):
-        fit(model, optimizer=optim.SGD(model, momentum=0.9), checkpoint=tmp_path)
-    assert bits(model) == before
 
 
 def test_the_batch_size_and_metrics_may_change_between_epochs(tmp_path):
@@ -294,10 +356,11 @@ def test_the_batch_size_and_metrics_may_change_between_epochs(tmp_path):
     ("spoil", "message"),
     [
         (lambda path: path.write_bytes(path.read_bytes()[:-5]), "cannot resume"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-1] + b"?"), "checksum"),
         (lambda path: path.write_bytes(b""), "cannot resume"),
         (lambda path: bn.save(path, mlp()), "not a checkpoint of fit"),
         (lambda path: bn.save(path, bn.load(path) | {"step": None}), "no valid 'step'"),
-        (lambda path: bn.save(path, {"version": 3}), "upgrade Burnish"),
+        (lambda path: bn.save(path, {"version": 4}), "upgrade Burnish"),
     ],
 )
 def test_a_file_that_cannot_be_resumed_is_never_overwritten(spoil, message, tmp_path):
@@ -346,8 +409,10 @@ def version_1_run(folder, *callbacks):
     return [*history.values(), *(value.tolist() for value in model.state_dict().values())]
 
 
-def test_a_file_of_version_1_resumes(tmp_path):
-    """The file is of `version_1_run`, after step 8: within an epoch, and within a group."""
-    shutil.copy(VERSION_1, tmp_path / FILE)
+@pytest.mark.parametrize("version", [1, 3])
+def test_a_stored_file_resumes(version, tmp_path):
+    """Each is of `version_1_run`, after step 8: within an epoch, and within a group."""
+    shutil.copy(FORMATS / f"checkpoint-v{version}.safetensors", tmp_path / FILE)
+    assert bn.load(tmp_path / FILE)["version"] == version
     resumed = version_1_run(tmp_path, At(8))
     assert bn.tree.leaves(resumed) == pytest.approx(bn.tree.leaves(version_1_run(None)), rel=1e-4)

@@ -24,19 +24,24 @@ def one_hot(
 ) -> Tensor:
     """Give integer labels a new last axis that is 1 at the label and 0 elsewhere, as float32.
 
-    `num_classes` defaults to the number of categories of a categorical series, and otherwise to
-    the largest label plus one, which `jit` cannot know. A label outside the classes raises.
+    Without `num_classes`, a categorical series gets a column for each of its categories. For other
+    labels it is the largest plus one, which `jit` cannot know. A label outside the classes raises.
 
     >>> bn.data.one_hot([2, 0]).tolist()
     [[0.0, 0.0, 1.0], [1.0, 0.0, 0.0]]
     """
     array = as_array("", "labels", labels)
+    if num_classes is None and (categories := _frames.categories(labels)):
+        num_classes = len(categories)
+        if not isinstance(categories[0], str):
+            order = np.argsort(categories)
+            array = order[np.searchsorted(categories, array, sorter=order)]
     if array.dtype.kind not in "biu" and array.size:
         reason = f"expected integer labels, got {array.dtype.name}; convert them with astype"
         raise DTypeError("", reason, {"dtype": array.dtype})
     indices = _core.asarray(array, _core.int64)
-    if num_classes is None:
-        num_classes = 2 if array.dtype.kind == "b" else _frames.count_categories(labels)
+    if num_classes is None and array.dtype.kind == "b":
+        num_classes = 2
     if num_classes is None:
         if not indices.size or _core.is_traced(indices):
             why = "traced labels" if indices.size else "empty labels"

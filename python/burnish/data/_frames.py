@@ -1,16 +1,16 @@
-"""Reading pandas and Polars frames and series by position, without importing either library."""
+"""Reading pandas and Polars frames and series, without importing either library."""
 
 import decimal
+import itertools
 import numbers
 import sys
-import warnings
-from collections.abc import Iterator
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-from burnish._errors import DTypeError, ShapeError
+from burnish._errors import ArgumentError, DTypeError, ShapeError
 
 _Host = npt.NDArray[Any]
 
@@ -33,18 +33,33 @@ def is_series(value: object) -> bool:
 
 def to_array(op: str, what: str, value: Any) -> _Host:
     """Return a series as a vector, or a frame as a matrix in the dtype that holds every column."""
-    if not is_frame(value):
-        name = getattr(value, "name", None)
-        return _column(op, what if name in (None, "") else _label(name, what), value)
-    columns = []
-    for name, series in _columns(value):
-        columns.append(_column(op, _label(name, what), series))
-        if columns[-1].ndim > 1:
-            reason = f"{_label(name, what)} holds a list in each row; pass it apart, as a series"
-            raise ShapeError(op, reason, {"column": name})
-    if not columns:
+    arrays = [(name, column(op, label(name, what), series)) for name, series in columns(value)]
+    return stacked(op, what, arrays) if is_frame(value) else arrays[0][1]
+
+
+def stacked(op: str, what: str, arrays: list[tuple[str | None, _Host]]) -> _Host:
+    """Return a frame's columns, which have been read one by one, as a matrix."""
+    if not arrays:
         raise ShapeError(op, f"expected at least one column in {what}, got none")
-    return np.stack(columns, axis=1)
+    for name, array in arrays:
+        if array.ndim > 1:
+            reason = f"{label(name, what)} holds a list in each row; pass it apart, as a series"
+            raise ShapeError(op, reason, {"column": name})
+    return np.stack([array for _, array in arrays], axis=1)
+
+
+def refuse_misaligned(op: str, named: Mapping[str, Any]) -> None:
+    """Raise if pandas would pair the rows in another way than their positions do."""
+    indexes = {
+        what: x.index for what, x in named.items() if _is(x, "pandas", "DataFrame", "Series")
+    }
+    for (first, a), (second, b) in itertools.pairwise(indexes.items()):
+        if len(a) == len(b) and not a.equals(b) and a.is_unique and a.isin(b).all():
+            raise ArgumentError(
+                op,
+                f"{first} and {second} have the same index in different orders; to pair their rows "
+                "by it, use b.loc[a.index], and to pair them as they are, reset_index(drop=True)",
+            )
 
 
 def from_object_array(op: str, what: str, array: _Host) -> _Host:
@@ -67,14 +82,53 @@ def take(value: Any, rows: npt.NDArray[np.int64]) -> Any:
     return (_as_enum(value) if _is(value.dtype, "polars", "Categorical") else value)[rows]
 
 
-def count_categories(value: Any) -> int | None:
-    """Return how many categories a series lists, if it is read as their numbers."""
-    if not is_series(value) or _is(value.dtype, "polars", "Categorical"):
+def categories(series: Any) -> list[Any] | None:
+    """Return the categories of a categorical series, in its order: as numbers, or else as text."""
+    if not is_series(series):
         return None
-    categories = getattr(value.dtype, "categories", None)
-    if categories is None or np.asarray(categories).dtype.kind in "biuf":
+    if _is(series.dtype, "polars", "Categorical"):
+        series = _as_enum(series)
+    if (listed := getattr(series.dtype, "categories", None)) is None:
         return None
-    return len(categories)
+    values = to_list(listed)
+    return values if np.asarray(listed).dtype.kind in "biuf" else [str(value) for value in values]
+
+
+def is_text(value: Any) -> bool:
+    """Tell whether a series, an array or a list holds text, going by its first value."""
+    if _is(value, "polars", "Series"):
+        return _is(value.dtype, "polars", "String")
+    if is_series(value):
+        return value.dtype.kind in "OU" and isinstance(next(iter(value.dropna()), None), str)
+    if isinstance(value, np.ndarray) and value.ndim:
+        return value.dtype.kind in "OUT" and value.size > 0 and isinstance(value.item(0), str)
+    return isinstance(value, list) and bool(value) and isinstance(value[0], str)
+
+
+def factorized(value: Any) -> tuple[npt.NDArray[np.int64], list[str]]:
+    """Return the distinct values as text, and each row's position among them, or -1 if missing."""
+    if _is(value, "polars", "Series"):
+        if _is(value.dtype, "polars", "String", "Categorical", "Enum"):
+            value = _as_enum(value)
+            codes = value.to_physical().cast(int).fill_null(-1).to_numpy()
+            return codes, to_list(value.dtype.categories)
+    elif is_series(value) and (value.dtype.name == "category" or is_text(value)):
+        codes, values = value.factorize()
+        return np.asarray(codes, np.int64), [str(each) for each in values]
+    items = to_list(value) if is_series(value) else np.asarray(value, object).ravel().tolist()
+    absent = is_missing(value) if is_series(value) else [not isinstance(x, str) for x in items]
+    places: dict[str, int] = {}
+    pairs = zip(items, absent, strict=True)
+    found = [-1 if lacks else places.setdefault(str(item), len(places)) for item, lacks in pairs]
+    shape = value.shape if isinstance(value, np.ndarray) else -1
+    return np.array(found, np.int64).reshape(shape), list(places)
+
+
+def as_row(value: Any) -> Any:
+    """Return what a frame's `mean` and the like give as a frame of one row, or else `None`."""
+    if _is(value, "pandas", "Series") and not _is(value.index, "pandas", "RangeIndex"):
+        return value.to_frame().T
+    return value if is_frame(value) and len(value) == 1 else None
 
 
 def to_list(series: Any) -> list[Any]:
@@ -87,18 +141,23 @@ def is_missing(series: Any) -> _Host:
     return np.asarray(series.is_null() if _is(series, "polars", "Series") else series.isna())
 
 
-def _label(name: object, what: str) -> str:
-    return f"column {name!r} of {what}"
+def label(name: str | None, what: str) -> str:
+    """Name a column for a message."""
+    return what if name is None else f"column {name!r} of {what}"
 
 
-def _columns(frame: Any) -> Iterator[tuple[Any, Any]]:
-    if _is(frame, "polars", "DataFrame"):
-        yield from ((series.name, series) for series in frame.get_columns())
-    else:
-        yield from frame.items()
+def columns(value: Any) -> list[tuple[str | None, Any]]:
+    """Return a frame's columns with their names as text, or anything else as its one column."""
+    if _is(value, "polars", "DataFrame"):
+        return [(series.name, series) for series in value.get_columns()]
+    if is_frame(value):
+        return [(str(name), series) for name, series in value.items()]
+    name = getattr(value, "name", None)
+    return [(None if name in (None, "") else str(name), value)]
 
 
-def _column(op: str, what: str, series: Any) -> _Host:
+def column(op: str, what: str, series: Any) -> _Host:
+    """Return a series as numbers. Categories of text are numbered as the series lists them."""
     if _is(series, "polars", "Series"):
         return _from_polars(op, what, series)
     return _from_pandas(op, what, sys.modules["pandas"].Series(series, copy=False))
@@ -110,9 +169,9 @@ def _from_pandas(op: str, what: str, series: Any) -> _Host:
         return np.asarray(series)
     missing = is_missing(series)
     if dtype.name == "category":
-        _refuse_missing(op, what, "categories", missing)
-        codes, categories = np.asarray(series.cat.codes, np.int64), np.asarray(dtype.categories)
-        return categories[codes] if categories.dtype.kind in "biuf" else codes
+        refuse_missing(op, what, "categories", missing)
+        codes, listed = np.asarray(series.cat.codes, np.int64), np.asarray(dtype.categories)
+        return listed[codes] if listed.dtype.kind in "biuf" else codes
     if dtype.kind == "O":
         return _from_objects(op, what, series.tolist(), missing)
     if dtype.kind not in "biuf":
@@ -120,27 +179,25 @@ def _from_pandas(op: str, what: str, series: Any) -> _Host:
     plain = getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", None))
     if dtype.kind == "f":
         return np.asarray(series.to_numpy(plain, na_value=np.nan))
-    _refuse_missing(op, what, "bools" if dtype.kind == "b" else "integers", missing)
+    refuse_missing(op, what, "bools" if dtype.kind == "b" else "integers", missing)
     return np.asarray(series.to_numpy(plain))
 
 
 def _from_polars(op: str, what: str, series: Any) -> _Host:
     dtype, missing = series.dtype, is_missing(series)
     if _is(dtype, "polars", "Categorical", "Enum"):
-        _refuse_missing(op, what, "categories", missing)
+        refuse_missing(op, what, "categories", missing)
         if _is(dtype, "polars", "Categorical"):
-            warnings.warn(
-                f"{op}: {what} is a Categorical, which lists no categories of its own, so its "
-                "values are numbered in sorted order, and other rows may get other numbers; "
-                "cast it to a pl.Enum to fix them",
-                stacklevel=2,
+            raise DTypeError(
+                op,
+                f"{what} is a Categorical, which lists no categories of its own, so other rows "
+                "would number them differently; cast it to a pl.Enum",
             )
-            series = _as_enum(series)
         return np.asarray(series.to_physical().to_numpy(), np.int64)
     if dtype.is_float():
         return np.asarray(series.to_numpy())
     if _is(dtype, "polars", "Boolean") or dtype.is_integer():
-        _refuse_missing(op, what, "integers" if dtype.is_integer() else "bools", missing)
+        refuse_missing(op, what, "integers" if dtype.is_integer() else "bools", missing)
         if not _is(dtype, "polars", "Int128", "UInt128"):
             return np.asarray(series.to_numpy())
     elif not _is(dtype, "polars", "Decimal", "List", "Array", "Object"):
@@ -166,7 +223,7 @@ def _from_objects(op: str, what: str, items: list[Any], missing: _Host) -> _Host
         floats = np.full(len(items), np.nan)
         floats[~missing] = present
         return floats
-    _refuse_missing(op, what, "lists" if nested else "integers", missing)
+    refuse_missing(op, what, "lists" if nested else "integers", missing)
     try:
         array = np.array(present)
     except ValueError as error:
@@ -177,7 +234,8 @@ def _from_objects(op: str, what: str, items: list[Any], missing: _Host) -> _Host
     return array
 
 
-def _refuse_missing(op: str, what: str, kind: str, missing: _Host) -> None:
+def refuse_missing(op: str, what: str, kind: str, missing: _Host) -> None:
+    """Raise if a value is missing where no NaN can stand for it."""
     if missing.any():
         count, first = int(missing.sum()), int(missing.argmax())
         raise DTypeError(

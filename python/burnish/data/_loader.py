@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -13,9 +13,9 @@ import numpy as np
 from burnish import _arguments, _core, random
 from burnish._devices import use_device
 from burnish._errors import FormatError
-from burnish.data import _workers
-from burnish.data._arrays import Array, Rows
-from burnish.data._sources import Samples, source_of
+from burnish.data import _frames, _workers
+from burnish.data._arrays import Rows, parts
+from burnish.data._sources import Columns, Samples, source_of
 
 if TYPE_CHECKING:
     from burnish._core import _DeviceLike
@@ -72,8 +72,10 @@ class Loader:
         self._workers = _arguments.integer("Loader", "num_workers", num_workers, low=0)
         self._device = None if device is None else _core.Device(device)
         self._source = source_of(data, collate_fn)
-        # What float64 becomes.
-        self._float = _core.float32
+        # What a model with a schema reads again, by its own columns and categories.
+        self._tables = (data, collate_fn) if _has_tables(data) else None
+        # By thread, the source that `_reading` has put in its place, and what float64 becomes.
+        self._readers: dict[int, tuple[Columns | Samples, _core.DType]] = {}
         self._epochs_begun = 0
         self._position: _Position | None = None
         self._resumes = False
@@ -88,9 +90,18 @@ class Loader:
         """The number of rows that one epoch hands over."""
         return min(len(self._source), len(self) * self._batch_size)
 
-    def _arrays(self) -> tuple[Array, ...] | None:
-        """Return the whole arrays that batches are cut from, or None if they come from samples."""
-        return None if isinstance(self._source, Samples) else tuple(self._source.arrays)
+    @contextmanager
+    def _reading(self, source: Columns | Samples, double: _core.DType) -> Iterator[None]:
+        """Inside, this thread's batches come from `source`, with `double` in place of float64."""
+        thread = threading.get_ident()
+        outer, self._readers[thread] = self._readers.get(thread), (source, double)
+        try:
+            yield
+        finally:
+            if outer is None:
+                self._readers.pop(thread, None)
+            else:
+                self._readers[thread] = outer
 
     def __len__(self) -> int:
         full, rest = divmod(len(self._source), self._batch_size)
@@ -210,7 +221,8 @@ class Loader:
             self._position = None
 
     def _batches(self, start: _Position) -> Generator[Any, None, None]:
-        source, size, double, device = self._source, self._batch_size, self._float, self._device
+        source, double = self._readers.get(threading.get_ident(), (self._source, _core.float32))
+        size, device = self._batch_size, self._device
         order: Rows | range = range(len(source))
         if self._shuffle:
             order = np.random.default_rng(start.key).permutation(len(source))
@@ -235,6 +247,10 @@ class Loader:
                 return make(index, stop)
 
         return _workers.in_order(work, indices, self._workers)
+
+
+def _has_tables(data: object) -> bool:
+    return any(_frames.is_frame(x) or _frames.is_series(x) for x in parts(data).values())
 
 
 def _mixed(numbers: list[int]) -> int:

@@ -12,12 +12,16 @@ from burnish import _core
 from burnish._array.common import axis_indices, check_choice, operation
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, DTypeError, ShapeError
+from burnish._state_dict import schemas_of, with_schemas
+from burnish.data import _frames, _schema
 from burnish.data._arrays import as_array
+from burnish.data._schema import Table
 
 if TYPE_CHECKING:
     from burnish._core import _Ints
 
 _NEEDED = {"standard": ("mean", "std"), "minmax": ("min", "max")}
+_SLOT, _OWNER = "input.0", "stats was computed on"
 
 
 @operation
@@ -25,15 +29,20 @@ def stats(data: Any, *, axis: _Ints | None = 0) -> dict[str, Tensor]:
     """Return the `"count"`, `"mean"`, `"std"`, `"min"` and `"max"` of each column, NaNs apart.
 
     `axis` names the axes that are reduced, or is `None` for all. `"std"` divides by the count, and
-    is exactly 0 for a constant column. The dict suits `normalize(stats=)` and `bn.save`.
+    is exactly 0 for a constant column. The dict suits `normalize(stats=)` and `bn.save`, and
+    remembers a frame's columns and categories.
 
     >>> found = bn.data.stats([[1, 10], [3, 10]])
     >>> found["mean"].tolist(), found["std"].tolist()
     ([2.0, 10.0], [1.0, 0.0])
     """
-    x = _floats(data)
+    table = _table_of(data)
+    x = _floats(data, table)
     axes = axis_indices(axis, x.ndim)
-    return {name: value.squeeze(axes) for name, value in _measure(x, axes).items()}
+    found = {name: value.squeeze(axes) for name, value in _measure(x, axes).items()}
+    if table is None or (1 in axes if table.is_frame else table.columns[0].categories is None):
+        return found
+    return with_schemas(found, {"": _schema.dumps({_SLOT: table})})
 
 
 @operation
@@ -47,8 +56,9 @@ def normalize(
     """Scale each column to mean 0 and deviation 1, or to [0, 1], or each row to length 1.
 
     `axis` names the axes that are reduced: by default the first, or for `"l2"` the last. Pass
-    the training data's `stats` to scale other data as it was. A constant column becomes 0. A NaN
-    and a row of zeros stay as they are. The result is float32, unless `data` is a float64 tensor.
+    the training data's `stats` to scale other data as it was; a frame's columns and categories are
+    matched with theirs. A constant column becomes 0. A NaN and a row of zeros stay as they are. The
+    result is float32, unless `data` is a float64 tensor.
 
     >>> train = np.array([[0.0, 5.0], [4.0, 5.0]])
     >>> bn.data.normalize(train).tolist()
@@ -60,24 +70,31 @@ def normalize(
     if isinstance(axis, str):
         check_choice("axis", axis, ("auto",))
         axis = -1 if method == "l2" else 0
-    x = _floats(data)
+    if (table := _table_of(data)) is not None:
+        table = _schema.loads("", schemas_of(stats).get("")).get(_SLOT, table)
+    x = _floats(data, table)
     axes = axis_indices(axis, x.ndim)
     if method == "l2":
         if stats is not None:
             raise ArgumentError("", "'l2' scales each row by its own length, so leave out stats")
         scaled = _unit_length(x, axes)
     else:
-        found = _measure(x, axes) if stats is None else _given(stats, _NEEDED[method], x, axes)
-        offset, scale = (found[name] for name in _NEEDED[method])
+        names = _NEEDED[method]
+        found = _measure(x, axes) if stats is None else _given(stats, names, x, axes, table)
+        offset, scale = (found[name] for name in names)
         scaled = (x - offset) / _nonzero(scale - offset if method == "minmax" else scale)
     if isinstance(data, Tensor):
         return scaled.astype(_core.float64 if data.dtype == _core.float64 else _core.float32)
     return _core.asarray(scaled, _core.float32, device=_core.default_device())
 
 
-def _floats(data: object) -> Tensor:
+def _table_of(data: object) -> Table | None:
+    return Table.of(data) if _frames.is_frame(data) or _frames.is_series(data) else None
+
+
+def _floats(data: object, table: Table | None) -> Tensor:
     """Return `data` as floats. Host data stays on the CPU, in float64 if it needs the digits."""
-    array = as_array("", "data", data)
+    array = table.encode("", "data", data, owner=_OWNER) if table else as_array("", "data", data)
     x = array if isinstance(array, Tensor) else _core.asarray(array, device="cpu")
     if x.dtype.kind == "c":
         raise DTypeError("", f"expected real numbers, got {x.dtype.name}", {"dtype": x.dtype})
@@ -123,7 +140,11 @@ def _nonzero(divisor: Tensor) -> Tensor:
 
 
 def _given(
-    stats: Mapping[str, Any], names: tuple[str, ...], x: Tensor, axes: tuple[int, ...]
+    stats: Mapping[str, Any],
+    names: tuple[str, ...],
+    x: Tensor,
+    axes: tuple[int, ...],
+    table: Table | None,
 ) -> dict[str, Tensor]:
     """Return the caller's statistics as `_measure` would."""
     if not isinstance(stats, Mapping):
@@ -134,7 +155,11 @@ def _given(
     for name in names:
         if name not in stats:
             raise ArgumentError("", f"stats lacks {name!r}; pass what bn.data.stats returned")
-        value = _core.asarray(as_array("", name, stats[name]), x.dtype, device=x.device)
+        given = stats[name]
+        if table and table.is_frame and axes == (0,) and (row := _frames.as_row(given)) is not None:
+            numeric = Table(tuple(c._replace(categories=None) for c in table.columns), True)
+            given = numeric.encode("", f"stats[{name!r}]", row, owner="data has")[0]
+        value = _core.asarray(as_array("", name, given), x.dtype, device=x.device)
         if value.shape not in (expected, ()):
             raise ShapeError(
                 "",

@@ -60,10 +60,10 @@ class Samples:
 
     def __init__(self, dataset: Any, collate_fn: Collate | None) -> None:
         count_rows("Loader", {"data": dataset})
-        self._dataset, self._collate = dataset, collate_fn or collate
+        self.dataset, self._collate = dataset, collate_fn or collate
 
     def __len__(self) -> int:
-        return len(self._dataset)
+        return len(self.dataset)
 
     def batch(self, rows: Iterable[int], double: DType, device: Device | None) -> Any:
         """Return these rows as `Columns.batch` does."""
@@ -74,10 +74,10 @@ class Samples:
             dtype = double if leaf.dtype.name == "float64" else None
             return _core.asarray(leaf, dtype, device=device)
 
-        return tree.map(place, self._collate([self._dataset[int(row)] for row in rows]))
+        return tree.map(place, self._collate([self.dataset[int(row)] for row in rows]))
 
 
-class _Zipped:
+class Zipped:
     """Arrays of equal length as a dataset for a `collate_fn`, which may take text or lists."""
 
     def __init__(self, data: object) -> None:
@@ -107,8 +107,9 @@ def _by_position(what: str, item: Any) -> Any:
 def source_of(data: Any, collate_fn: Collate | None) -> Columns | Samples:
     """Choose how to read `data`, and refuse what can be seen to be wrong with it."""
     refuse_nesting("Loader", data)
+    _frames.refuse_misaligned("Loader", parts(data))
     if isinstance(data, tuple) or hasattr(data, "__array__"):
-        return Samples(_Zipped(data), collate_fn) if collate_fn else Columns(data)
+        return Samples(Zipped(data), collate_fn) if collate_fn else Columns(data)
     if not is_dataset(data):
         raise TypeError(
             "Loader: data must be a tuple of arrays, or a dataset with __len__ and __getitem__ "

@@ -42,6 +42,7 @@ def split(
         got = type(data).__name__
         raise TypeError(f"{_OP}: data must be an array, a dataset or a tuple of them, got {got}")
     refuse_nesting(_OP, data)
+    _frames.refuse_misaligned(_OP, {**parts(data), "stratify": stratify})
     total = count_rows(_OP, parts(data))
     counts = _counts(sizes, total)
     seed = None if seed is None else _arguments.integer(_OP, "seed", seed, low=0)

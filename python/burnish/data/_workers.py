@@ -1,9 +1,10 @@
 """Making batches on other threads, a bounded number ahead, and handing them over in order."""
 
 import itertools
+import os
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -32,11 +33,10 @@ def own_stream(seed: int) -> Iterator[None]:
     except IndexError:
         generator = random.Generator()
     generator.seed(seed)
-    outer, random._local.generator = random._local.generator, generator
     try:
-        yield
+        with random._using(generator):
+            yield
     finally:
-        random._local.generator = outer
         _spare_generators.append(generator)
 
 
@@ -49,13 +49,22 @@ def until(stop: threading.Event | None, items: Iterable[Any]) -> Iterator[Any]:
 
 
 def in_order(
-    make: Callable[[int, threading.Event], Any], indices: Iterable[int], workers: int
+    make: Callable[[int, threading.Event], Any], indices: Sequence[int], workers: int
 ) -> Generator[Any, None, None]:
     """Yield `make(index, stop)` for each index. An exception is raised in its batch's turn."""
+    while indices:
+        # A forked child has none of the workers, so it starts its own for what is left.
+        indices = indices[(yield from _until_fork(make, indices, workers)) :]
+
+
+def _until_fork(
+    make: Callable[[int, threading.Event], Any], indices: Sequence[int], workers: int
+) -> Generator[Any, None, int]:
+    """Do `in_order` for as long as this is the same process, and return how many were yielded."""
     # It imports `logging`, which would slow `import burnish`.
     from concurrent import futures
 
-    stop, waiting = threading.Event(), iter(indices)
+    stop, waiting, process, done = threading.Event(), iter(indices), os.getpid(), 0
     pending: deque[futures.Future[Any]] = deque()
     pool = futures.ThreadPoolExecutor(workers, _NAME)
 
@@ -64,17 +73,22 @@ def in_order(
 
     try:
         order(AHEAD_PER_WORKER * workers)
-        while pending:
+        while pending and os.getpid() == process:
             # A wait with no end cannot be interrupted on Windows.
             while not pending[0].done():
                 futures.wait([pending[0]], 0.2)
             batch = pending.popleft().result()
             order(1)
             yield batch
+            done += 1
     finally:
-        stop.set()
-        pool.shutdown(wait=False, cancel_futures=True)
-        late = futures.wait([f for f in pending if not f.cancelled()], PATIENCE_SECONDS).not_done
-        # The collector may close an abandoned epoch on a worker, which cannot wait for itself.
-        if not late and not threading.current_thread().name.startswith(_NAME):
-            pool.shutdown()
+        # In a child, the pool's locks may be held by threads that are gone.
+        if os.getpid() == process:
+            stop.set()
+            pool.shutdown(wait=False, cancel_futures=True)
+            running = [future for future in pending if not future.cancelled()]
+            late = futures.wait(running, PATIENCE_SECONDS).not_done
+            # The collector may close an abandoned epoch on a worker, which cannot wait for itself.
+            if not late and not threading.current_thread().name.startswith(_NAME):
+                pool.shutdown()
+    return done

@@ -12,6 +12,7 @@ import numpy as np
 from burnish import _core, _names
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, DTypeError
+from burnish._state_dict import schemas_of, with_schemas
 from burnish._watch import Watched
 from burnish.nn import _closures, _hints, _summary
 from burnish.nn._loading import IncompatibleKeys, converted, load_into
@@ -45,6 +46,8 @@ class Module(Watched):
     _frozen: bool = False
     # The attributes that are buffers, and whether each is saved.
     _buffers: Mapping[str, bool] = MappingProxyType({})
+    # The columns, categories and labels that `fit` has seen, as JSON.
+    _schema: str | None = None
 
     def __init__(self) -> None:
         # With the flag always present, `eval()` then `train()` leads back to the first trace.
@@ -209,7 +212,8 @@ class Module(Watched):
         ['1.weight', '1.bias']
         """
         handles = self._saved("state_dict")
-        return dict(zip(handles, _core.copy_all(list(handles.values())), strict=True))
+        state = dict(zip(handles, _core.copy_all(list(handles.values())), strict=True))
+        return with_schemas(state, {path: m._schema for path, m in self._walk() if m._schema})
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True
@@ -225,7 +229,12 @@ class Module(Watched):
         >>> layer.bias.tolist()
         [0.5]
         """
-        return load_into(self._saved("load_state_dict"), state_dict, strict)
+        keys = load_into(self._saved("load_state_dict"), state_dict, strict)
+        if not keys.missing_keys and (schemas := schemas_of(state_dict)):
+            for path, module in self._walk():
+                if path in schemas:
+                    module._schema = schemas[path]
+        return keys
 
     def train(self, mode: bool = True) -> Self:
         """Set `training` on this module and all those inside it, and return this module.

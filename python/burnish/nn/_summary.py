@@ -84,10 +84,10 @@ def _observe(model: Module, example: object) -> dict[int, list[str]]:
 
 def _as_input(leaf: object, like: Tensor | None) -> object:
     """Put host data on the model's device, with its floats in the model's dtype."""
-    from burnish.data import _frames
+    from burnish.data import _frames, _schema
 
     if _frames.is_frame(leaf) or _frames.is_series(leaf):
-        leaf = _frames.to_array("summary", "the example", leaf)
+        leaf = _schema.Table.of(leaf).encode("summary", "the example", leaf, owner="it has")
     if not isinstance(leaf, np.ndarray):
         return leaf
     dtype = (_core.float32 if like is None else like.dtype) if leaf.dtype.kind == "f" else None

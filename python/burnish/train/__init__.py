@@ -6,6 +6,7 @@ from burnish.train._history import History
 from burnish.train._inference import evaluate, predict
 from burnish.train._logs import CSVLog, TensorBoardLog
 from burnish.train._loop import Diverged
+from burnish.train._tables import Schema, forget_schema, schema
 
 __all__ = [
     "CSVLog",
@@ -16,8 +17,11 @@ __all__ = [
     "KeepBest",
     "ReduceOnPlateau",
     "Run",
+    "Schema",
     "TensorBoardLog",
     "evaluate",
     "fit",
+    "forget_schema",
     "predict",
+    "schema",
 ]

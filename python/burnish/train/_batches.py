@@ -1,7 +1,8 @@
 """From what users pass as data to a model's arguments and a target."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -12,11 +13,13 @@ from burnish._core import Tensor
 from burnish._devices import use_device
 from burnish._errors import ArgumentError, ShapeError
 from burnish.data._arrays import as_array, is_dataset
-from burnish.data._frames import is_frame
+from burnish.data._frames import is_frame, is_series, refuse_misaligned
 from burnish.data._loader import Loader
+from burnish.data._sources import Columns, Samples, source_of
 from burnish.nn import Embedding
 from burnish.nn._module import Module
 from burnish.train._common import blamed
+from burnish.train._tables import Tables
 from burnish.train._team import ALONE
 
 _ELEMENTS_AT_ONCE = 2**22
@@ -31,10 +34,14 @@ class Batches:
 
     team = ALONE
 
-    def __init__(self, op: str, name: str, data: Any, model: object, **options: Any) -> None:
-        if not isinstance(model, Module):
-            raise TypeError(f"{op}: model must be an nn.Module, got {type(model).__name__}")
+    def __init__(
+        self, op: str, name: str, data: Any, model: Module, tables: Tables, **options: Any
+    ) -> None:
         self.op, self.name = op, name
+        self._encoded = partial(
+            tables.encoded, name, has_target=op != "predict", learns=(op, name) == ("fit", "data")
+        )
+        self._spare = random.Generator()
         parameters = list(model.parameters().values())
         self.device = parameters[0].device if parameters else _core.default_device()
         dtypes = {p.dtype for p in parameters if p.dtype.kind == "f"}
@@ -43,23 +50,34 @@ class Batches:
 
         # Where each of the loader's arrays belongs, if the data nests them.
         self._nesting: Any = None
-        self._source: Iterable[Any] = data
         # Which of them are frames whose integers, as inputs, are quantities and not indices.
         self._quantities: set[int] = set()
         if isinstance(data, tuple | Mapping) or is_frame(data):
+            given: list[Any] = []
             arrays: list[Any] = []
-            self._nesting = _numbered(data, arrays)
+            self._nesting = _numbered(data, given)
+            refuse_misaligned(op, {f"{name}[{i}]": item for i, item in enumerate(given)})
+            _numbered(self._encoded(data), arrays)
             data = tuple(arrays)
             if not any(isinstance(module, Embedding) for module in model.modules()):
-                self._quantities = {i for i, array in enumerate(arrays) if is_frame(array)}
+                self._quantities = {i for i, array in enumerate(given) if is_frame(array)}
+        elif is_series(data):
+            data = self._encoded(data)
+        self.iterable: Iterable[Any] = data
         if is_dataset(data):
             with blamed(op, "" if name in ("data", "x") else f"in {name}, "):
-                self._source = Loader(data, **options)
+                self.iterable = Loader(data, **options)
         elif not isinstance(data, Iterable) or isinstance(data, str | bytes):
             got = type(data).__name__
             raise TypeError(f"{op}: {name} must be arrays, a dataset or a loader, got {got}")
         # Only Burnish's own loader can say where it is within an epoch.
-        self.loader = self._source if isinstance(self._source, Loader) else None
+        self.loader = self.iterable if isinstance(self.iterable, Loader) else None
+        self.source: Columns | Samples | None = None if self.loader is None else self.loader._source
+        if isinstance(data, Loader) and data._tables is not None:
+            whole, collate_fn = data._tables
+            self.source = source_of(
+                self._encoded(whole, collated=collate_fn is not None), collate_fn
+            )
         self.count = self._count()
         if self.count == 0:
             raise self._empty()
@@ -67,15 +85,17 @@ class Batches:
     @contextmanager
     def opened(self) -> Iterator[None]:
         """Inside, batches arrive on the model's device, and float64 is kept if the model has it."""
-        with use_device(self.device):
-            if self.loader is None:
-                yield
-                return
-            before, self.loader._float = self.loader._float, self._double
-            try:
-                yield
-            finally:
-                self.loader._float = before
+        with use_device(self.device), ExitStack() as stack:
+            if self.loader is not None and self.source is not None:
+                stack.enter_context(self.loader._reading(self.source, self._double))
+            yield
+
+    @contextmanager
+    def undisturbing(self) -> Iterator[None]:
+        """Inside, this thread draws from a copy of `bn.random`, so the stream itself stays put."""
+        self._spare.set_state(random.get_state())
+        with random._using(self._spare):
+            yield
 
     def epoch(self) -> Generator[Any, None, None]:
         """Begin a pass, or carry on with the one whose state the loader was given."""
@@ -85,12 +105,12 @@ class Batches:
 
     def sample(self, *, last: bool = False) -> Any:
         """Return a batch of the size of the loader's first or last, and leave no trace of it."""
-        assert self.loader is not None
+        assert self.loader is not None and self.source is not None
         rows, size = self.loader._examples, self.loader.batch_size
         chosen = range((rows - 1) % size + 1 if last else min(rows, size))
         own = range(len(self.loader._own(chosen))) or chosen[:2]
-        with same_random_stream():
-            return self.loader._source.batch(own, self._double, self.loader._device)
+        with self.undisturbing():
+            return self.source.batch(own, self._double, self.loader._device)
 
     def rows_in(self, batch: Any) -> int:
         """Return the rows of the step that has just been given `batch`."""
@@ -98,7 +118,7 @@ class Batches:
 
     def arrays(self) -> list[npt.NDArray[Any] | Tensor]:
         """Return the whole arrays that batches are cut from, if there are any."""
-        return list((self.loader and self.loader._arrays()) or ())
+        return self.source.arrays if isinstance(self.source, Columns) else []
 
     def targets(self) -> npt.NDArray[Any] | None:
         """Return all the targets, if they are one array."""
@@ -144,7 +164,7 @@ class Batches:
 
     def _count(self) -> int | None:
         try:
-            return len(self._source) if isinstance(self._source, Sized) else None
+            return len(self.iterable) if isinstance(self.iterable, Sized) else None
         except TypeError:
             # PyTorch's loader has `__len__` even over a dataset that has none.
             return None
@@ -156,11 +176,11 @@ class Batches:
             array = as_array(self.op, f"a batch of {self.name}", leaf)
             return _core.asarray(array, self._double if array.dtype.name == "float64" else None)
 
-        return tree.map(convert, batch)
+        return tree.map(convert, self._encoded(batch))
 
     def _foreign(self) -> Generator[Any, None, None]:
         is_empty = True
-        for batch in self._source:
+        for batch in self.iterable:
             is_empty = False
             yield self._converted(batch)
         if is_empty:
@@ -203,13 +223,3 @@ def first_where(
             row, *rest = map(int, np.unravel_index(found.argmax(), found.shape))
             return start + row, *rest
     return None
-
-
-@contextmanager
-def same_random_stream() -> Iterator[None]:
-    """Afterwards, put the global stream back where it was."""
-    state = random.get_state()
-    try:
-        yield
-    finally:
-        random.set_state(state)

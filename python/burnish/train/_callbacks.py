@@ -1,20 +1,24 @@
 """What a callback sees and can do, and the callbacks that watch one number improve."""
 
+import json
 import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from burnish import _arguments
+from burnish import _arguments, _safetensors, _serialize
 from burnish._core import Tensor
-from burnish._errors import ArgumentError
-from burnish._serialize import save
+from burnish._errors import ArgumentError, FormatError
 from burnish.nn._module import Module
 from burnish.optim._optimizer import Optimizer
 from burnish.train import _layouts
-from burnish.train._common import PathLike, as_path, blamed, prepare
+from burnish.train._common import PathLike, as_path, blamed, prepare, writing
 from burnish.train._history import History
 from burnish.train._metrics import Mode
+from burnish.train._setup import Facts, Setup, differences
 from burnish.train._team import ALONE
+
+# The entry of a file's metadata in which `KeepBest` notes the score of the model in it.
+_SCORE_KEY = "burnish.score"
 
 
 class Run:
@@ -43,6 +47,7 @@ class Run:
         self._modes: dict[str, Mode | None] = {}
         self._may_log_more = False
         self._team = ALONE
+        self._setup: Setup | None = None
 
     def stop(self) -> None:
         """End the run with this epoch, which is cut short if it has batches left.
@@ -123,7 +128,7 @@ def is_users(callback: Callback) -> bool:
     return isinstance(callback, _Function) or not type(callback).__module__.startswith("burnish.")
 
 
-class _Monitor(Callback):
+class Monitor(Callback):
     """Keeps the best value of one number, and counts the epochs since."""
 
     best: float | None
@@ -175,13 +180,16 @@ class _Monitor(Callback):
             reason = f"monitor is {self._monitor!r}, but fit records {_arguments.listed(names, 20)}"
             raise ArgumentError(self._op, reason + hint, {"monitor": self._monitor})
 
+    def _sign(self, run: Run) -> int:
+        return 1 if (self._mode or run._modes[self._monitor]) == "max" else -1
+
     def _improved(self, run: Run, logs: dict[str, float]) -> bool:
         self._require(logs)
         value = logs[self._monitor]
         if self._monitor not in run._modes:
             # A number that a callback adds may differ from rank to rank.
             value = run._team.collect(f"is in {self._op}", value)[0]
-        sign = 1 if (self._mode or run._modes[self._monitor]) == "max" else -1
+        sign = self._sign(run)
         if math.isfinite(value) and (
             self.best is None or sign * (value - self.best) > self._min_delta
         ):
@@ -191,7 +199,7 @@ class _Monitor(Callback):
         return False
 
 
-class EarlyStopping(_Monitor):
+class EarlyStopping(Monitor):
     """Stop once `monitor` has gone `patience` epochs without improving by more than `min_delta`.
 
     With `restore_best`, the model ends with the weights and buffers of its best epoch, whether or
@@ -244,7 +252,7 @@ class EarlyStopping(_Monitor):
         self._weights = None
 
 
-class ReduceOnPlateau(_Monitor):
+class ReduceOnPlateau(Monitor):
     """Multiply the learning rate by `factor` after each `patience` epochs without improvement.
 
     It scales a schedule as well as a number, and takes the rate no lower than `min_lr`. The other
@@ -280,10 +288,12 @@ class ReduceOnPlateau(_Monitor):
                 run.optimizer._lr_scale *= max(self._factor, least)
 
 
-class KeepBest(_Monitor):
+class KeepBest(Monitor):
     """Save the model to the file `path`, as `bn.save` does, whenever `monitor` is at its best.
 
-    The other arguments are as in `EarlyStopping`.
+    The file notes its score, so a better model from an earlier run stays. One whose score cannot
+    be compared, being of other data or another loss, raises before the first step. The other
+    arguments are as in `EarlyStopping`.
 
     >>> keep = bn.train.KeepBest("best.safetensors", "loss")
     >>> model, data = nn.Linear(1, 1), (np.ones((4, 1)), np.ones(4))
@@ -303,13 +313,50 @@ class KeepBest(_Monitor):
     ) -> None:
         super().__init__(monitor, mode, min_delta)
         self._path = as_path(self._op, "path", path)
+        self._facts: Facts = {}
 
     def on_start(self, run: Run) -> None:
         super().on_start(run)
         if run._team.rank == 0:
             prepare(self._op, self._path)
+            self._facts = {"monitor": self._monitor, "mode": ("min", "max")[self._sign(run) > 0]}
+            if run._setup is not None and self._monitor in run._modes:
+                self._facts |= run._setup.behind(self._monitor)
+            self._stored(self.best is None)
 
     def on_epoch_end(self, run: Run, logs: dict[str, float]) -> None:
-        if self._improved(run, logs) and run._team.rank == 0:
+        is_first = self.best is None
+        if not self._improved(run, logs) or run._team.rank:
+            return
+        # The file is read each time, since other runs may be competing for it.
+        stored, score = self._stored(is_first), float(logs[self._monitor])
+        if stored is None or self._sign(run) * (score - stored) >= 0:
+            note = json.dumps({"value": score, "facts": self._facts})
             with blamed(self._op):
-                save(self._path, run.model)
+                _serialize.write(str(self._path), run.model, {_SCORE_KEY: note})
+
+    def _stored(self, is_first: bool) -> float | None:
+        """Return the score of the model in the file, if there is one to beat."""
+        with writing(self._op, self._path):
+            if not self._path.exists() or not self._path.stat().st_size:
+                return None
+            text = _safetensors.read_metadata(self._path).get(_SCORE_KEY, "null")
+        try:
+            note = json.loads(text)
+        except ValueError:
+            note = None
+        if _layouts.fits(note, {"value": float, "facts": {str: str}}):
+            if not (found := list(differences(note["facts"], self._facts).values())):
+                return float(note["value"])
+            why = "; ".join(found)
+        elif is_first:
+            why = "it notes no score"
+        else:
+            # The run has resumed, and this is the best that it saved before files had scores.
+            return None
+        raise FormatError(
+            self._op,
+            f"cannot tell whether {self._path} holds a better model, since {why}; delete it, or "
+            "choose another path",
+            {"path": str(self._path)},
+        )

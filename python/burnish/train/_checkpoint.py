@@ -1,130 +1,114 @@
 """The checkpoint: all that a run needs, in one file. `docs/training.md` has its format."""
 
-import os
-import warnings
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
+from functools import partial
 from typing import Any
 
-from burnish import _names, random
+from burnish import random
 from burnish._core import Tensor
-from burnish._devices import use_device
 from burnish._errors import BurnishError, FormatError
-from burnish._serialize import load, save
 from burnish.nn._module import Module
+from burnish.train import _host_random
+from burnish.train._attributes import generators
 from burnish.train._batches import Batches
-from burnish.train._callbacks import Callback, Run
-from burnish.train._common import blamed, prepare
-from burnish.train._layouts import fits
+from burnish.train._callbacks import Callback, Monitor, Run
+from burnish.train._common import blamed
+from burnish.train._setup import Setup, differences
 from burnish.train._step import Step
+from burnish.train._store import VERSION, Store
 
-_FILE = "checkpoint.safetensors"
-# One process still writes version 1. Several add their own states, which makes version 2.
-VERSION = 2
 _DIFFERENCES_SHOWN = 12
-
-_ENTRIES: dict[str, Any] = {
-    **dict.fromkeys(("epoch", "step", "batch", "gathered"), int),
-    **dict.fromkeys(("model", "others", "layers", "flags", "optimizer"), dict),
-    **dict.fromkeys(("optimizer_type", "first_lr"), str),
-    "stopped": bool,
-    "history": [{str: int | float}],
-    "sums": {
-        "scores": {str: {str: Tensor}},
-        "gradients": {str: Tensor},
-        "weight": Tensor,
-        "loss_scale": (type(None), {"value": Tensor, "streak": Tensor}),
-    },
-    "callbacks": dict,
-    "random": Tensor,
-    "loader": dict | None,
-}
+# The facts that a loss or a metric is a number of.
+_SCORED = ("data", "validation", "loss")
 
 
 class Checkpoint:
-    """Saves a run in a folder, and resumes it from there. `loss` may be a module with state."""
+    """Saves a run, and resumes it. `loss` may be a module with state.
+
+    With `allows_changes`, the saved run may have had other data, another loss or other settings.
+    """
 
     def __init__(
         self,
-        folder: Path,
+        store: Store,
         run: Run,
+        setup: Setup,
         step: Step,
         batches: Batches,
         callbacks: list[Callback],
         loss: object,
+        allows_changes: bool,
     ) -> None:
-        self.path = folder / _FILE
-        run._team.on_first("is preparing the checkpoint's folder", self._prepare)
-        self._run, self._step, self._loader, self._loss = run, step, batches.loader, loss
+        self.path, self._store, self._allows_changes = store.path, store, allows_changes
+        self._run, self._setup, self._step, self._loss = run, setup, step, loss
+        self._loader, self._device = batches.loader, batches.device
         self._callbacks = dict(_keyed(callbacks))
-        self._first_lr = self._lr()
-        # Only flags that callbacks have changed are saved. The rest are the script's to choose.
+        self._facts, self._pace, self._first_lr = setup.facts(), setup.pace(), self._lr()
+        # Only what the run has changed is saved as state. The rest is the script's to choose.
         self._first_flags = {key: getattr(*place) for key, place in self._flags().items()}
+        attributes = setup.attributes()
+        self._first_texts: dict[str, str | None] = {k: v.text for k, v in attributes.items()}
+        self._settings = {name: each.text for name, each in attributes.items() if each.is_setting}
+        self._first_host_random = _host_random.get_states()
         # The step that the file holds.
         self.saved_step: int | None = None
 
     def save(self, position: dict[str, Any] | None) -> None:
         """Replace the file, atomically. `position` is the loader's state."""
-        state = self._state(position)
-        with blamed("fit"):
-            self._run._team.on_first("is saving the checkpoint", lambda: save(self.path, state))
+        self._store.write(self._state(position))
         self.saved_step = self._run.step
 
     def resume(self) -> None:
         """Load the run that the folder holds, if any. One that does not fit changes nothing."""
-        run = self._run
-        state = run._team.on_first("is reading the checkpoint", self._read)
+        run, state = self._run, self._store.take()
         if state is None:
             return
         rows_done = self._regroup(state)
-        if differences := list(self._differences(state)):
-            more = len(differences) - _DIFFERENCES_SHOWN
-            raise FormatError(
-                "fit",
-                f"{self.path} is of another run: {'; '.join(differences[:_DIFFERENCES_SHOWN])}"
-                f"{f'; and {more} more' * (more > 0)}. Set the run up as before, or choose "
-                "another folder",
-                {"path": str(self.path), "differences": differences},
-            )
-        given_lr, state = self._lr(), self._own(state)
+        changes = run._team.on_first("is checking the checkpoint", partial(self._check, state))
+        if changes and state["loader"] is not None and self._loader is not None:
+            state["loader"] = state["loader"] | {"seed": self._loader._seed}
+            if self._misplaced(state):
+                # No row of the other data stands for the one that the epoch had come to.
+                state["loader"], rows_done = state["loader"] | {"key": None, "batches": 0}, 0
+        state = self._own(state)
         with blamed("fit", f"in {self.path}, "):
-            run.optimizer.load_state_dict(state["optimizer"])
+            self._load_optimizer(state, may_restart=any("optimizer" in name for name in changes))
             run.model.load_state_dict(state["model"])
             for name, handle in self._others().items():
-                handle.assign(state["others"][name].to(handle.device))
+                if name in state["others"]:
+                    handle.assign(state["others"][name].to(handle.device))
             self._step.load_state_dict(state["sums"], state["step"])
             random.set_state(state["random"])
+            _host_random.set_states(state["host_random"])
             if self._loader is not None and state["loader"] is not None:
                 self._loader.load_state_dict(state["loader"])
         if self._loader is not None and rows_done:
             self._loader._skip_to(rows_done)
             state["batch"] = max(self._loader.state_dict()["batches"], 1)
         self._set_flags(state["flags"])
-        run.epoch, run.step, run._stopped = state["epoch"], state["step"], state["stopped"]
+        self._set_attributes(state["changed"])
+        self._first_host_random |= dict.fromkeys(state["host_random"])
+        run.epoch, run.step = state["epoch"], state["step"]
         run._batch, run._gathered = state["batch"], state["gathered"]
-        run.history._rows, self._first_lr = state["history"], state["first_lr"]
+        run._stopped, run.history._rows = state["stopped"] and not changes, state["history"]
         self.saved_step = run.step
+        is_rescored = any(word in name for name in changes for word in _SCORED)
         for key, callback in self._callbacks.items():
-            if key in state["callbacks"]:
+            if is_rescored and isinstance(callback, Monitor):
+                # The best on other data, or by another loss, would mean nothing.
+                callback._reset()
+            elif key in state["callbacks"]:
                 callback.load_state_dict(state["callbacks"][key])
-        if given_lr not in (self._first_lr, self._lr()):
-            warnings.warn(
-                f"fit: the optimizer has lr={given_lr}, but the run resumes with its checkpoint's "
-                f"lr={self._lr()}; to change that, set run.optimizer.lr in a callback's on_start",
-                RuntimeWarning,
-                stacklevel=4,
-            )
-
-    def _prepare(self) -> None:
-        prepare("fit", self.path)
 
     def _state(self, position: dict[str, Any] | None) -> dict[str, Any]:
         run = self._run
         flags = {key: getattr(*place) for key, place in self._flags().items()}
         states = {key: callback.state_dict() for key, callback in self._callbacks.items()}
+        changed = self._changed()
+        settings = {name: text for name, text in self._settings.items() if name not in changed}
         return {
-            "version": 1,
+            "version": VERSION,
             "epoch": run.epoch,
             "step": run.step,
             "batch": run._batch,
@@ -135,14 +119,31 @@ class Checkpoint:
             "others": self._others(),
             "layers": self._layers(),
             "flags": {key: on for key, on in flags.items() if on != self._first_flags.get(key)},
+            "changed": changed,
+            "setup": self._facts | settings,
+            "pace": self._pace,
             "optimizer": run.optimizer,
             "optimizer_type": type(run.optimizer).__name__,
             "first_lr": self._first_lr,
+            "lr": self._lr(),
             "sums": self._step.state_dict(gathering=run._gathered > 0),
             "random": random.get_state(),
+            "host_random": self._host_random(),
             "loader": position,
             "callbacks": {key: state for key, state in states.items() if state},
+            "ranks": [],
         }
+
+    def _changed(self) -> dict[str, list[Any]]:
+        """Return each attribute that the run has changed, with its value if that can be saved."""
+        return {
+            name: [] if now.bind is None and not isinstance(now.value, Tensor) else [now.value]
+            for name, now in self._setup.attributes().items()
+            if self._first_texts.get(name, now.text) != now.text
+        }
+
+    def _host_random(self) -> dict[str, Any]:
+        return _host_random.moved_since(self._first_host_random)
 
     def _own(self, state: dict[str, Any]) -> dict[str, Any]:
         """Return the state as this process takes it up."""
@@ -150,7 +151,7 @@ class Checkpoint:
 
     def _regroup(self, state: dict[str, Any]) -> int:
         """Fit the loader's state to another number of ranks, and return the rows that are done."""
-        position, ranks = state["loader"] or {}, len(state.get("ranks", [None]))
+        position, ranks = state["loader"] or {}, len(state["ranks"]) or 1
         counts = [position.get(name) for name in ("key", "batches", "batch_size")]
         is_within = all(type(count) is int for count in counts)
         if self._loader is None or ranks == self._run._team.size or not is_within:
@@ -158,44 +159,87 @@ class Checkpoint:
         state["loader"] = position | {"batches": 0, "batch_size": self._loader.batch_size}
         return int(position["batches"] * position["batch_size"])
 
-    def _read(self) -> dict[str, Any] | None:
-        if not os.path.lexists(self.path):
-            return None
-        # On the CPU, so that the device need not hold the model twice.
-        with use_device("cpu"), blamed("fit", "cannot resume: "):
-            state = load(self.path)
-        version, details = state.get("version"), {"path": str(self.path)}
-        if isinstance(version, int) and version > VERSION:
-            reason = f"{self.path} has version {version}, and this release reads up to {VERSION}"
-            raise FormatError("fit", f"{reason}; upgrade Burnish", details | {"version": version})
-        entries = {"version": int, **_ENTRIES, **({"ranks": list} if version == 2 else {})}
-        for key, kind in entries.items():
-            if not fits(state, {key: kind}):
-                reason = f"{self.path} is not a checkpoint of fit, since it has no valid {key!r}"
-                raise FormatError("fit", f"{reason}; move it, or choose another folder", details)
-        return state
+    def _check(self, state: dict[str, Any]) -> list[str]:
+        """Raise if the saved run cannot be this one, and name what has been allowed to change."""
+        misfits, changes = list(self._misfits(state)), self._changes(state)
+        if not misfits and (self._allows_changes or not changes):
+            return list(changes)
+        found = [*misfits, *([] if self._allows_changes else changes.values())]
+        more = len(found) - _DIFFERENCES_SHOWN
+        remedy = "Set the run up as before, or choose another folder"
+        if not misfits:
+            remedy += ", or pass resume='changed' to train the saved model further"
+        if any("data" in name for name in changes) and "validation" in " ".join(changes):
+            remedy += ". A split needs a seed, or the run validates on rows that it has trained on"
+        raise FormatError(
+            "fit",
+            f"{self.path} is of another run: {'; '.join(found[:_DIFFERENCES_SHOWN])}"
+            f"{f'; and {more} more' * (more > 0)}. {remedy}",
+            {"path": str(self.path), "differences": found},
+        )
 
-    def _differences(self, state: dict[str, Any]) -> Iterator[str]:
-        run = self._run
-        tensors = run.model._saved("fit") | self._others()
-        yield from _compared(_shapes(state["model"] | state["others"]), _shapes(tensors))
-        yield from _compared(state["layers"], self._layers(), "layer ")
-        if (kind := type(run.optimizer).__name__) != state["optimizer_type"]:
-            yield f"the optimizer is {state['optimizer_type']} there and {kind} here"
+    def _misfits(self, state: dict[str, Any]) -> Iterator[str]:
+        """Say why the saved state cannot be loaded at all."""
+        run, others = self._run, self._others()
+        saved = state["others"]
+        if self._allows_changes:
+            # Another loss brings its own parameters.
+            saved = {name: x for name, x in saved.items() if name in others}
+            others = {name: others[name] for name in saved}
+        tensors = run.model._saved("fit") | others
+        yield from _compared(_shapes({**state["model"], **saved}), _shapes(tensors))
         # One that only the saved model has is named above.
         known = run.optimizer._params.keys() | (state["model"].keys() - tensors.keys())
         for name in sorted(state["sums"]["gradients"].keys() - known):
             yield f"{name!r} has a gradient there, and is not trained here"
         if state["gathered"] >= self._step.settings.accumulate:
             yield f"{state['gathered']} batches await an update there, and accumulate is too small"
+
+    def _changes(self, state: dict[str, Any]) -> dict[str, str]:
+        """Say how this call differs from the saved run's, by the name of each difference."""
+        run = self._run
+        found = {text: text for text in _compared(state["layers"], self._layers(), "layer ")}
+        if (kind := type(run.optimizer).__name__) != state["optimizer_type"]:
+            found["optimizer"] = f"the optimizer is {state['optimizer_type']} there and {kind} here"
+        if misplaced := self._misplaced(state):
+            found["position"] = misplaced
+        if found and not self._allows_changes:
+            # Every setting of a layer of another kind would be listed too.
+            return found | differences(state["setup"], self._facts)
+        found |= differences(state["setup"], self._facts | self._settings)
+        if state["lr"] is not None and self._first_lr not in (state["first_lr"], state["lr"]):
+            found["lr"] = f"lr is {state['first_lr']} there and {self._first_lr} here"
+        if state["stopped"] or len(state["history"]) >= run.epochs:
+            # With nothing left to train, the weights would be wholly those of the other settings.
+            found |= differences(state["pace"], self._pace)
+        return found
+
+    def _misplaced(self, state: dict[str, Any]) -> str | None:
+        """Say why the data cannot carry on from the saved position."""
         if self._loader is None or state["loader"] is None:
             if state["epoch"] > len(state["history"]):
-                yield "it is from within an epoch, which only a bn.data.Loader can resume"
-            return
+                return "it is from within an epoch, which only a bn.data.Loader can resume"
+            return None
         try:
             self._loader._check_state(state["loader"])
         except BurnishError as error:
-            yield f"the data {error.reason.partition(';')[0]}"
+            return f"the data {error.reason.partition(';')[0]}"
+        return None
+
+    def _load_optimizer(self, state: dict[str, Any], *, may_restart: bool) -> None:
+        """With `may_restart`, slots that do not fit start anew, and the schedule carries on."""
+        optimizer, given = self._run.optimizer, self._run.optimizer.lr
+        try:
+            optimizer.load_state_dict(state["optimizer"])
+        except FormatError:
+            if not may_restart:
+                raise
+            kept = {key: state["optimizer"].get(key) for key in ("step", "lr", "lr_scale")}
+            optimizer.load_state_dict(optimizer.state_dict() | kept)
+        if self._first_lr in (state["first_lr"], self._lr()):
+            self._first_lr = state["first_lr"]
+        else:
+            optimizer.lr = given
 
     def _others(self) -> dict[str, Tensor]:
         return other_parameters(self._run, self._loss) | generators(self._run.model)
@@ -220,6 +264,13 @@ class Checkpoint:
             }
         return flags
 
+    def _set_attributes(self, changed: dict[str, list[Any]]) -> None:
+        for name, attribute in self._setup.attributes().items():
+            if name in changed:
+                self._first_texts[name] = None
+                for value in changed[name]:
+                    attribute.restore(value, self._device)
+
     def _set_flags(self, saved: dict[str, bool]) -> None:
         for key, (owner, attribute) in self._flags().items():
             if key in saved:
@@ -238,16 +289,6 @@ def other_parameters(run: Run, loss: object) -> dict[str, Tensor]:
     if isinstance(loss, Module):
         found |= {f"loss.{name}": p for name, p in loss.parameters().items()}
     return {name: tensor for name, tensor in found.items() if id(tensor) not in own}
-
-
-def generators(model: Module) -> dict[str, Tensor]:
-    """Return the live states of the generators that are attributes of the model."""
-    return {
-        f"generator.{_names.join(path, name)}": leaf._state
-        for path, module in model._walk()
-        for name, leaf, _ in _names.walk(vars(module))
-        if isinstance(leaf, random.Generator)
-    }
 
 
 def _keyed(callbacks: list[Callback]) -> Iterator[tuple[str, Callback]]:

@@ -1,4 +1,4 @@
-"""What the parts of training share: naming errors, folders, and a model's modes."""
+"""What the parts of training share: naming errors, and folders."""
 
 import os
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ from pathlib import Path
 from burnish._errors import BurnishError, FileError
 from burnish._files import file_name
 from burnish.nn._module import Module
+from burnish.train._modes import in_mode as in_mode
 
 PathLike = str | os.PathLike[str]
 
@@ -33,6 +34,13 @@ def writing(op: str, path: Path) -> Iterator[None]:
         raise FileError(op, f"cannot write {path}: {error.strerror}", details) from error
 
 
+def require_module(op: str, model: object) -> Module:
+    """Return `model`, which has to be a module."""
+    if not isinstance(model, Module):
+        raise TypeError(f"{op}: model must be an nn.Module, got {type(model).__name__}")
+    return model
+
+
 def as_path(op: str, name: str, value: object) -> Path:
     """Return an absolute path, so that a later change of directory does not move the file."""
     if not isinstance(value, str | os.PathLike):
@@ -53,15 +61,3 @@ def prepare(op: str, path: Path) -> None:
     with writing(op, path):
         path.parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path.parent).close()
-
-
-@contextmanager
-def in_mode(model: Module, *, training: bool) -> Iterator[None]:
-    """Set the model's mode, and afterwards give each module in it the one that it had."""
-    before = [(module, module.training) for _, module in model._walk()]
-    try:
-        model.train(training)
-        yield
-    finally:
-        for module, mode in before:
-            module.training = mode

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from burnish import _arguments, _core, _devices, random
 from burnish._errors import ArgumentError, TraceError
@@ -13,17 +13,22 @@ from burnish.nn._parameter import Parameter
 from burnish.optim._optimizer import Optimizer
 from burnish.optim._selection import is_trainable, refuse_newcomers
 from burnish.train import _callbacks, _metrics, _team
-from burnish.train._batches import Batches, same_random_stream
+from burnish.train._batches import Batches
 from burnish.train._callbacks import Callback, Run
 from burnish.train._checkpoint import Checkpoint
-from burnish.train._common import PathLike, as_path, blamed, in_mode
+from burnish.train._common import PathLike, as_path, blamed, require_module
 from burnish.train._history import History
 from burnish.train._inference import Evaluation, Metrics
 from burnish.train._loop import Loop
 from burnish.train._losses import Function, Loss
+from burnish.train._modes import Mode
 from burnish.train._progress import Progress
 from burnish.train._scores import Scores
+from burnish.train._setup import Setup
 from burnish.train._step import Settings, Step
+from burnish.train._store import Store
+from burnish.train._tables import Tables
+from burnish.train._targets import Reading
 
 if TYPE_CHECKING:
     from burnish._core import _DTypeLike
@@ -52,6 +57,9 @@ def fit(
     seed: int | None = None,
     compile: bool = True,
     verbose: bool = True,
+    resume: Literal["same", "changed"] = "same",
+    class_axis: int | None = None,
+    threshold: float | None = None,
 ) -> History:
     """Train `model` with a compiled step, and return the numbers of each epoch.
 
@@ -60,9 +68,14 @@ def fit(
     mean. An update takes the mean gradient of `accumulate` batches. With `autocast=bn.float16` the
     loss is scaled. `seed` fixes the shuffling and dropout, and leaves `bn.random` as it was.
 
-    `checkpoint` is a folder. It is written after each epoch, on Ctrl-C, and each `checkpoint_every`
-    steps or else ten minutes. If it holds a run, that is resumed, and `epochs` includes its epochs.
-    A loss that is not finite raises `Diverged`.
+    The model keeps the columns and categories of frames, and labels that are text, as its `schema`.
+    Later tables are read by those. `class_axis` says where the output's classes are, if its shape
+    does not. For metrics, an output above `threshold` is a yes.
+
+    `checkpoint` is a folder. It is written after each epoch, on Ctrl-C and SIGTERM, and each
+    `checkpoint_every` steps or else ten minutes. If it holds this run, that is resumed, and
+    `epochs` includes its epochs. One with other data, another loss or other settings raises
+    `FormatError`, unless `resume` is `"changed"`. A loss that is not finite raises `Diverged`.
 
     After `bn.distributed.init`, every rank makes this call with the same data, and trains on its
     own part of it. `batch_size` is then for each rank.
@@ -83,6 +96,9 @@ def fit(
         checkpoint_every = _arguments.integer(_OP, "checkpoint_every", checkpoint_every, low=1)
         if folder is None:
             raise ArgumentError(_OP, "checkpoint_every needs a folder; pass one as checkpoint")
+    if not isinstance(resume, str) or resume not in ("same", "changed"):
+        reason = f"resume must be 'same' or 'changed', got {resume!r}"
+        raise ArgumentError(_OP, reason, {"resume": resume})
     settings = Settings(
         accumulate=_arguments.integer(_OP, "accumulate", accumulate, low=1),
         clip_norm=_limit("clip_norm", clip_norm),
@@ -90,37 +106,60 @@ def fit(
         autocast=_autocast_dtype(autocast),
     )
     objective, measures = Loss(_OP, loss), _metrics.resolve(_OP, metrics)
-    hooks = _callbacks.resolve(callbacks)
+    hooks, reading = _callbacks.resolve(callbacks), Reading(_OP, class_axis, threshold)
+    _check_optimizer(require_module(_OP, model), optimizer)
     parts = _parts()
-    batches = parts.batches("data", data, model, batch_size=size, shuffle=shuffle, seed=seed)
-    _check_optimizer(model, optimizer)
-
     run = Run(model, optimizer, _arguments.integer(_OP, "epochs", epochs, low=0))
     run._modes = {"loss": "min", **{name: metric.mode for name, metric in measures.items()}}
     run._may_log_more = any(map(_callbacks.is_users, hooks))
-    run._team = batches.team
-    evaluation = None
-    if validation is not None:
-        held_out = parts.batches("validation", validation, model, batch_size=size)
-        scores = Scores(model, held_out, objective, measures)
-        evaluation = Evaluation(model, held_out, scores, settings.autocast, compile)
-        run._modes |= {f"val_{name}": mode for name, mode in run._modes.items()}
-    scores = Scores(model, batches, objective, measures)
-    step = parts.step(model, optimizer, scores, settings, batches.device)
-    progress = Progress(run, batches.count, verbose and run._team.rank == 0)
+    run._team = parts.team
 
     with ExitStack() as stack:
+        store = None if folder is None else Store(folder, run._team)
+        if store is not None:
+            stack.enter_context(store.opened())
+        has_classes = objective.kind not in (None, "values")
+        saved = None if store is None else store.schema()
+        tables = Tables(_OP, model, saved=saved, text_labels=has_classes)
+        options = {"batch_size": size, "shuffle": shuffle, "seed": seed}
+        batches = parts.batches("data", data, model, tables, **options)
+        held_out = evaluation = None
+        if validation is not None:
+            held_out = parts.batches("validation", validation, model, tables, batch_size=size)
+            scores = Scores(model, held_out, objective, measures, reading)
+            evaluation = Evaluation(model, held_out, scores, settings.autocast, compile)
+            run._modes |= {f"val_{name}": mode for name, mode in run._modes.items()}
+        scores = Scores(model, batches, objective, measures, reading)
+        step = parts.step(model, optimizer, scores, settings, batches.device)
+        progress = Progress(run, batches.count, verbose and run._team.rank == 0)
+        arguments = {**vars(settings), "seed": seed, "class_axis": class_axis}
+        run._setup = setup = Setup(model, optimizer, objective, batches, held_out, arguments)
+
         stack.enter_context(batches.opened())
-        stack.enter_context(in_mode(model, training=True))
+        # A loss keeps its modes, since it may hold a teacher that has to stay in evaluation mode.
+        mode = stack.enter_context(Mode([model], training=True, kept=scores.modules()))
         if seed is not None:
-            stack.enter_context(same_random_stream())
-            with blamed(_OP):
-                random.seed(seed)
-        store = None
-        if folder is not None:
-            store = parts.checkpoint(folder, run, step, batches, hooks, loss)
+            # A stream of its own, which no other thread draws from.
+            stack.enter_context(random._using(random.Generator()))
+            random.seed(seed)
+        saver = None
+        if store is not None:
+            with mode.turn():
+                allows = resume == "changed"
+                saver = parts.checkpoint(store, run, setup, step, batches, hooks, loss, allows)
         parts.loop(
-            run, step, batches, evaluation, hooks, store, checkpoint_every, progress, compile, loss
+            run=run,
+            step=step,
+            batches=batches,
+            validation=evaluation,
+            callbacks=hooks,
+            checkpoint=saver,
+            checkpoint_every=checkpoint_every,
+            progress=progress,
+            compile=compile,
+            loss=loss,
+            mode=mode,
+            tables=tables,
         ).train()
     return run.history
 
@@ -132,14 +171,17 @@ class _Parts(NamedTuple):
     step: type[Step] = Step
     checkpoint: type[Checkpoint] = Checkpoint
     loop: type[Loop] = Loop
+    team: _team.Team = _team.ALONE
 
-    def batches(self, name: str, data: Any, model: Module, **options: Any) -> Batches:
+    def batches(
+        self, name: str, data: Any, model: Module, tables: Tables, **options: Any
+    ) -> Batches:
         if isinstance(data, Iterator):
             raise TypeError(
                 f"{_OP}: {name} is read once for each epoch, and a {type(data).__name__} can be "
                 "read only once; pass arrays, a dataset, or an object whose __iter__ starts again"
             )
-        return self.source(_OP, name, data, model, **options)
+        return self.source(_OP, name, data, model, tables, **options)
 
 
 def _parts() -> _Parts:
@@ -147,7 +189,9 @@ def _parts() -> _Parts:
         return _Parts()
     from burnish.train import _ranks
 
-    return _Parts(_ranks.Shards, _ranks.SharedStep, _ranks.SharedCheckpoint, _ranks.SharedLoop)
+    return _Parts(
+        _ranks.Shards, _ranks.SharedStep, _ranks.SharedCheckpoint, _ranks.SharedLoop, _ranks.Ranks()
+    )
 
 
 def _limit(name: str, value: float | None) -> float | None:

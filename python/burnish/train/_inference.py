@@ -10,11 +10,13 @@ from burnish._devices import autocast
 from burnish._errors import ArgumentError, ShapeError
 from burnish._jit import jit
 from burnish.nn._module import Module
-from burnish.train import _metrics
+from burnish.train import _foreign, _metrics
 from burnish.train._batches import Batches, call, count_rows
-from burnish.train._common import in_mode
 from burnish.train._losses import Function, Loss
+from burnish.train._modes import Mode
 from burnish.train._scores import Scores
+from burnish.train._tables import Tables
+from burnish.train._targets import Reading
 
 Metrics = Iterable[str | Function] | Mapping[str, str | Function]
 
@@ -36,22 +38,25 @@ class Evaluation:
     def run(self) -> dict[str, float]:
         """Return the loss and the metrics over all the data."""
         with self.batches.opened(), closing(self.batches.epoch()) as batches:
-            return self._over(batches)
+            self._over(batches)
+        return self._scores.results()
 
     def rehearse(self) -> None:
         """Score one batch, to raise now what would otherwise be raised after an epoch."""
         if self.batches.loader is not None:
             with self.batches.opened():
                 self._over([self.batches.sample()])
+            self._scores.check()
 
-    def _over(self, batches: Iterable[Any]) -> dict[str, float]:
+    def _over(self, batches: Iterable[Any]) -> None:
         self._scores.reset()
-        with in_mode(self._model, training=False):
+        with Mode([self._model, *self._scores.modules()], training=False) as mode:
             for batch in batches:
                 # A rank may have no part in a short batch.
                 if batch is not None or self.batches.team.size == 1:
-                    self._score(batch)
-        return self._scores.results()
+                    self._scores.meet(batch)
+                    with mode.turn():
+                        self._score(batch)
 
 
 def evaluate(
@@ -62,6 +67,8 @@ def evaluate(
     metrics: Metrics = (),
     batch_size: int = 32,
     compile: bool = True,
+    class_axis: int | None = None,
+    threshold: float | None = None,
 ) -> dict[str, float]:
     """Return `"loss"` and each metric over all of `data`, in evaluation mode.
 
@@ -74,8 +81,9 @@ def evaluate(
     """
     op = "evaluate"
     size = _arguments.integer(op, "batch_size", batch_size, low=1)
-    batches = Batches(op, "data", data, model, batch_size=size)
-    scores = Scores(model, batches, Loss(op, loss), _metrics.resolve(op, metrics))
+    batches = Batches(op, "data", data, model, Tables(op, model), batch_size=size)
+    reading = Reading(op, class_axis, threshold)
+    scores = Scores(model, batches, Loss(op, loss), _metrics.resolve(op, metrics), reading)
     return Evaluation(model, batches, scores, _core.autocast_dtype(), compile).run()
 
 
@@ -83,17 +91,21 @@ def predict(model: Module, x: Any, *, batch_size: int = 32, compile: bool = True
     """Return the model's output for every row of `x`, in evaluation mode.
 
     `x` is an array, a frame, a tuple or dict of several inputs, a dataset or a loader, without
-    targets. A model that returns a tuple or dict of tensors gives the same, each joined by rows.
+    targets. A frame is read by the columns and categories that the model was fitted on. A
+    model that returns a tuple or dict of tensors gives the same, each joined by rows.
 
     >>> bn.train.predict(nn.Linear(3, 2), np.ones((100, 3))).shape
     (100, 2)
     """
     op = "predict"
     size = _arguments.integer(op, "batch_size", batch_size, low=1)
-    batches = Batches(op, "x", x, model, batch_size=size)
-    if (loader := batches.loader) and (loader._shuffle or loader._examples < len(loader._source)):
-        reason = "the outputs would not line up with the rows; turn off shuffle and drop_last"
-        raise ArgumentError(op, reason)
+    batches = Batches(op, "x", x, model, Tables(op, model), batch_size=size)
+    if not _keeps_order(batches):
+        raise ArgumentError(
+            op,
+            "the outputs would not line up with the rows; pass a loader that gives them all in "
+            "order, with no shuffle or drop_last, or pass its dataset",
+        )
 
     def forward(batch: Any) -> Any:
         output, rows = call(model, batches.inputs(batch)), count_rows(batch)
@@ -105,12 +117,23 @@ def predict(model: Module, x: Any, *, batch_size: int = 32, compile: bool = True
                     f"expected an output with the batch's {rows} rows on its first axis, got "
                     f"{got}; return only such tensors, or call the model yourself",
                 )
-        return output
+        # A view, such as the first token's features, would keep all that it is a part of.
+        return tree.map(lambda x: x[_core.arange(rows, device=x.device)], output)
 
     run = jit(forward) if compile else forward
-    with batches.opened(), in_mode(model, training=False), closing(batches.epoch()) as epoch:
-        outputs = [run(batch) for batch in epoch]
+    outputs = []
+    with batches.opened(), Mode([model], training=False) as mode, closing(batches.epoch()) as epoch:
+        for batch in epoch:
+            with mode.turn():
+                outputs.append(run(batch))
     return tree.map(_joined, *outputs)
+
+
+def _keeps_order(batches: Batches) -> bool:
+    if (loader := batches.loader) is None:
+        return _foreign.keeps_order(batches.iterable)
+    is_resumed = loader._resumes and loader.state_dict()["batches"]
+    return not (loader._shuffle or loader._examples < len(loader._source) or is_resumed)
 
 
 def _joined(*parts: Tensor) -> Tensor:

@@ -5,8 +5,10 @@ of `fit` writes it anew from the history, and only then appends.
 """
 
 import csv
+import os
 import time
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,8 @@ from burnish._extras import import_extra
 from burnish.train import _layouts
 from burnish.train._callbacks import Callback, Run
 from burnish.train._common import PathLike, as_path, prepare, writing
+
+_EVENTS = "events.out.tfevents.burnish"
 
 
 class _Log(Callback):
@@ -79,7 +83,7 @@ def _as_text(name: str) -> str:
 
 
 class TensorBoardLog(_Log):
-    """Keep the history as TensorBoard scalars in `folder`. A new run replaces it.
+    """Keep the history as TensorBoard scalars in `folder`. A new run replaces it, also on screen.
 
     This needs the package `tensorboard`.
 
@@ -88,13 +92,11 @@ class TensorBoardLog(_Log):
     >>> options = dict(loss="mse", optimizer=optim.SGD(model), epochs=2, verbose=False)
     >>> _ = bn.train.fit(model, data, callbacks=[bn.train.TensorBoardLog("logs")], **options)
     >>> os.listdir("logs")
-    ['events.out.tfevents.burnish']
+    ['events.out.tfevents.burnish.000001']
     """
 
     def __init__(self, folder: PathLike) -> None:
-        super().__init__(
-            as_path("TensorBoardLog", "folder", folder) / "events.out.tfevents.burnish"
-        )
+        super().__init__(as_path("TensorBoardLog", "folder", folder) / _EVENTS)
         self._events, self._records = (
             import_extra(self._op, f"tensorboard.{module}", "tensorboard")
             for module in ("compat.proto.event_pb2", "summary.writer.record_writer")
@@ -116,7 +118,15 @@ class TensorBoardLog(_Log):
     def _write(self, rows: list[dict[str, float]], start: int) -> None:
         self._times += [time.time()] * (len(rows) - len(self._times))
         event = self._events.Event
-        events = [] if start else [event(wall_time=self._times[0], file_version="brain.Event:2")]
+        events, earlier = [], []
+        if not start:
+            # A running TensorBoard reads on where it left off, and then in files that sort later.
+            earlier = list(self._path.parent.glob(f"{_EVENTS}*"))
+            numbers = [int(file.suffix[1:]) for file in earlier if file.suffix[1:].isdecimal()]
+            self._path = self._path.with_name(f"{_EVENTS}.{max(numbers, default=0) + 1:06}")
+            begun = partial(event, wall_time=self._times[0])
+            # The start of a session makes it forget the steps that it has shown.
+            events = [begun(file_version="brain.Event:2"), begun(session_log={"status": "START"})]
         for index, row in enumerate(rows[start:], start):
             values = [{"tag": name, "simple_value": value} for name, value in row.items()]
             time_and_step = {"wall_time": self._times[index], "step": index + 1}
@@ -125,3 +135,6 @@ class TensorBoardLog(_Log):
             writer = self._records.RecordWriter(file)
             for each in events:
                 writer.write(each.SerializeToString())
+        for old in earlier:
+            # It would never get past a file that has been deleted under it.
+            os.truncate(old, 0)

@@ -13,13 +13,15 @@ import numpy as np
 from burnish import _core, random
 from burnish._errors import BurnishError
 from burnish._jit import Jitted, jit
-from burnish.train._batches import Batches, count_rows, first_where, same_random_stream
+from burnish.train._batches import Batches, count_rows, first_where
 from burnish.train._callbacks import Callback, Run
 from burnish.train._checkpoint import Checkpoint
 from burnish.train._inference import Evaluation
 from burnish.train._interrupts import Interrupts
+from burnish.train._modes import Mode
 from burnish.train._progress import Progress
 from burnish.train._step import Step
+from burnish.train._tables import Tables
 
 _T = TypeVar("_T")
 _END = object()
@@ -28,6 +30,8 @@ _END = object()
 LOOK_SECONDS = 0.25
 # The most that a long epoch loses, unless `checkpoint_every` says otherwise.
 SAVE_SECONDS = 600.0
+# The step after which a metric that cannot read the outputs says so, not to waste a long epoch.
+_METRICS_TRIED = 100
 
 
 class Diverged(BurnishError, FloatingPointError):
@@ -62,6 +66,8 @@ class Loop:
     compile: bool
     # As it was given. It may be a module with parameters.
     loss: object
+    mode: Mode
+    tables: Tables
 
     def __post_init__(self) -> None:
         self.compile = self.compile and os.environ.get("BURNISH_JIT") != "0"
@@ -75,14 +81,20 @@ class Loop:
     def train(self) -> None:
         """Run the epochs that are left."""
         run = self.run
-        self._rehearse()
+        with self.mode.turn():
+            self._rehearse()
+        if self.validation is not None:
+            with self.validation.batches.undisturbing():
+                self.validation.rehearse()
         if self.checkpoint is not None:
-            self.checkpoint.resume()
+            with self.mode.turn():
+                self.checkpoint.resume()
             if run.epoch:
                 where = (
                     f"step {run.step}, {'in' if run._within_epoch else 'after'} epoch {run.epoch}"
                 )
                 self.progress.say(f"Resumed {self.checkpoint.path} at {where}")
+        self.tables.attach()
         for callback in self.callbacks:
             callback.on_start(run)
         self._agree_to_stop()
@@ -95,13 +107,14 @@ class Loop:
             callback.on_end(run)
 
     def _rehearse(self) -> None:
-        """Raise now what the short last batch or the validation would raise after an epoch."""
+        """Raise now what the short last batch would raise after an epoch."""
         loader = self.batches.loader
         is_uneven = loader is not None and len(loader) > 1 and loader._examples % loader.batch_size
         if is_uneven and isinstance(self._learn, Jitted):
-            batch = self.batches.sample(last=True)
+            first, batch = self.batches.sample(), self.batches.sample(last=True)
+            self.step.scores.meet(first)
             # An error that every batch would raise should not be put down to the last.
-            self._learn.explain(self.batches.sample())
+            self._learn.explain(first)
             try:
                 self._learn.explain(batch)
             except BurnishError as error:
@@ -110,9 +123,6 @@ class Loop:
                     "batch_size, or pass a Loader with drop_last=True"
                 )
                 raise
-        if self.validation is not None:
-            with same_random_stream():
-                self.validation.rehearse()
 
     def _epoch(self) -> None:
         run = self.run
@@ -122,6 +132,11 @@ class Loop:
                 callback.on_epoch_start(run)
             self._agree_to_stop()
         self.progress.start_epoch()
+        if self.batches.loader is None:
+            # Workers that the loader forks branch off the stream. Moving it on makes their numbers
+            # follow from the saved state alone, and not from the forks of earlier epochs.
+            random.integers((), high=2, device="cpu")
+            random.set_state(random.get_state())
         with closing(self.batches.epoch()) as batches:
             self._note_position()
             self._steps(batches)
@@ -157,11 +172,13 @@ class Loop:
         run, accumulate = self.run, self.step.settings.accumulate
         fetch = partial(next, batches, _END)
         while not run._stopped and (batch := self._undoably(fetch)) is not _END:
+            self.step.scores.meet(batch)
             try:
-                loss = self._learn(batch)
+                with self.mode.turn():
+                    loss = self._learn(batch)
             except KeyboardInterrupt:
                 # The core leaves a long `scan` at the first Ctrl-C, and has then written nothing.
-                if self.compile and self._interrupts.count == 1:
+                if self.compile and self._interrupts.ctrl_c_count == 1:
                     self._save_interrupted()
                 raise
             run.step += 1
@@ -173,6 +190,9 @@ class Loop:
             self.progress.count(self.batches.rows_in(batch))
             for callback in self.callbacks:
                 callback.on_step_end(run, loss)
+            if run.step == _METRICS_TRIED:
+                self._check()
+                self.step.scores.results()
             self._end_step()
 
     def _end_step(self) -> None:
@@ -205,14 +225,14 @@ class Loop:
         loader = self.validation.batches.loader
         position = loader and loader.state_dict()
         try:
-            with same_random_stream():
+            with self.validation.batches.undisturbing():
                 return self.validation.run()
         finally:
             if loader and position:
                 loader.load_state_dict(position | {"key": None, "batches": 0})
 
     def _undoably(self, action: Callable[[], _T]) -> _T:
-        """Do what Ctrl-C may cut short. The run is then saved as it was just before."""
+        """Do what a signal may cut short. The run is then saved as it was just before."""
         if self.checkpoint is None:
             return action()
         stream = random.get_state()
@@ -240,7 +260,8 @@ class Loop:
         # An update can spoil the weights although its loss and gradient were finite.
         if any(_core.isnan(p).any() for p in self.step._trained().values()):
             raise self._diverged("a weight became NaN", run.step, is_intact=False)
-        self.checkpoint.save(self._position)
+        with self.mode.turn():
+            self.checkpoint.save(self._position)
         self._saved = time.monotonic()
 
     def _check(self) -> None:

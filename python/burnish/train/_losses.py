@@ -1,6 +1,7 @@
 """A loss by name, module or function, and how much each batch counts towards its mean."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -38,7 +39,6 @@ class Loss:
     """A function of `(output, target)`, with what Burnish knows of it if it is one of its own."""
 
     def __init__(self, op: str, given: object) -> None:
-        self.is_named = isinstance(given, str)
         if isinstance(given, str):
             if not is_name(given):
                 reason = f"loss must be a function or one of {listed(NAMES, 20)}, got {given!r}"
@@ -50,9 +50,9 @@ class Loss:
                 f"{op}: loss must be a name or a function of (output, target), got {got}"
             )
         self.function: Function = given
-        self._name, self.kind, self._options = _recognise(given)
-        self.ignore_index: int = self._options.get("ignore_index", IGNORED)
-        if (reduction := self._options.get("reduction", "mean")) not in ("mean", "batchmean"):
+        self.name, self.kind, self.options = _recognise(given)
+        self.ignore_index: int = self.options.get("ignore_index", IGNORED)
+        if (reduction := self.options.get("reduction", "mean")) not in ("mean", "batchmean"):
             raise ArgumentError(
                 op,
                 f"expected a loss that is a mean, so that it does not depend on the batch's size, "
@@ -66,27 +66,28 @@ class Loss:
         """Return a batch's mean loss, and the number or weight of the terms in that mean."""
         if self.kind is None:
             return mean_of(targets.op, "the loss", self.function(output, target)), rows
-        targets.require_tensors(self._name, output, target)
+        targets.require_tensors(self.name, output, target)
         if self.kind == "classes" and (output.shape != target.shape or output.ndim < 2):
             return self._of_labels(*targets.labelled(output, target), targets)
-        targets.require_same_shape(self._name, output, target)
-        terms = rows if self._options.get("reduction") == "batchmean" else target.size
+        targets.require_same_shape(self.name, output, target)
+        terms = rows if self.options.get("reduction") == "batchmean" else target.size
         if self.kind == "classes":
-            target, terms = target.astype(output.dtype), terms // output.shape[1]
+            output, target = targets.shared_out(output, target.astype(output.dtype))
+            terms = len(target)
         elif self.kind != "values":
             targets.check_binary()
-        with blamed(targets.op, f"in {self._name}, "):
+        with blamed(targets.op, f"in {self.name}, "):
             return self.function(output, target), terms
 
     def _of_labels(self, scores: Tensor, labels: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
         if targets.ignore_index != self.ignore_index:
             # As a metric, it leaves out what the loss leaves out.
             labels = _core.where(labels == targets.ignore_index, self.ignore_index, labels)
-        with blamed(targets.op, f"in {self._name}, "):
+        with blamed(targets.op, f"in {self.name}, "):
             mean = self.function(scores, labels)
         counted = labels != self.ignore_index
         shares = counted.astype(mean.dtype)
-        if (weight := self._options.get("weight")) is not None:
+        if (weight := self.options.get("weight")) is not None:
             weights = _core.asarray(weight, mean.dtype, device=mean.device)
             shares = shares * weights.take(_core.where(counted, labels, 0))
         total = shares.sum()
@@ -96,14 +97,14 @@ class Loss:
 
 def _recognise(function: object) -> tuple[str, Kind, dict[str, Any]]:
     """Return the name, kind and settings of a loss from `nn`."""
-    options: dict[str, Any] = {}
+    given: dict[str, Any] = {}
     if isinstance(function, functools.partial) and not function.args:
-        options, function = function.keywords, function.func
+        given, function = function.keywords, function.func
     for name, (module, kind) in _KNOWN.items():
-        if function is getattr(functional, name):
-            return name, kind, options
-        if type(function) is module:
-            return name, kind, vars(function)
+        if function is (plain := getattr(functional, name)) or type(function) is module:
+            given = given if function is plain else vars(function)
+            settings = list(inspect.signature(plain).parameters.values())[2:]
+            return name, kind, {each.name: given.get(each.name, each.default) for each in settings}
     return "", None, {}
 
 

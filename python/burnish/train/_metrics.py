@@ -24,6 +24,8 @@ class Metric(NamedTuple):
     result: Callable[[Totals, Targets], float]
     # Which way is better, if that is known.
     mode: Mode | None
+    # The user's own function, which may be a module with a mode.
+    function: object = None
 
 
 def resolve(op: str, metrics: Any) -> dict[str, Metric]:
@@ -58,13 +60,13 @@ def _metric(op: str, name: str, given: object) -> Metric:
         if not callable(given):
             got = type(given).__name__
             raise TypeError(f"{op}: a metric must be a name or a function, got {got}")
-        return Metric(functools.partial(_of_function, name, given), mean, None)
+        return Metric(functools.partial(_of_function, name, given), mean, None, given)
     if given == "accuracy":
-        return Metric(_accuracy_sums, _accuracy, "max")
+        return _of_classes(_accuracy_sums, _accuracy)
     if top := re.fullmatch(r"top_?([1-9][0-9]*)(_accuracy)?", given):
-        return Metric(functools.partial(_top_k_sums, int(top[1])), _accuracy, "max")
+        return _of_classes(functools.partial(_top_k_sums, int(top[1])), _accuracy)
     if given in _FORMULAS:
-        return Metric(_class_sums, functools.partial(_by_class, _FORMULAS[given]), "max")
+        return _of_classes(_class_sums, functools.partial(_by_class, _FORMULAS[given]))
     if given == "rmse":
         return _of_loss(op, "mse", lambda *arguments: math.sqrt(mean(*arguments)))
     if given == "mae" or _losses.is_name(given):
@@ -101,10 +103,14 @@ def _of_loss(op: str, name: str, result: Callable[[Totals, Targets], float]) -> 
     return Metric(lambda *batch: weighted(*loss(*batch)), result, "min")
 
 
+def _of_classes(sums: Callable[..., Sums], score: Callable[[Totals, int], float]) -> Metric:
+    return Metric(sums, functools.partial(_of_decisions, score), "max")
+
+
 class _Decisions(NamedTuple):
     """What the model chose, and what was right, as labels or as a yes or no in each column."""
 
-    # (readings, rows, columns). A yes or no is read both as a logit and as a probability.
+    # (readings, rows, columns). A yes or no is read by each threshold that may apply.
     guess: Tensor
     # (rows, columns), and (rows, 1).
     truth: Tensor
@@ -116,22 +122,34 @@ class _Decisions(NamedTuple):
 
 def _decide(output: Any, target: Any, targets: Targets) -> _Decisions:
     targets.require_tensors("a metric of classes", output, target)
-    has_one_column = output.shape == target.shape and output.shape[1:2] in ((), (1,))
-    if targets.kind not in ("logits", "probabilities") and not has_one_column:
+    if not _is_yes_or_no(output, target, targets):
         scores, labels, counted, sums = _labelled(output, target, targets)
         guess = scores.argmax(1)[None, :, None]
         return _Decisions(guess, labels[:, None], counted[:, None], scores.shape[1], sums)
+    targets.require_same_shape("a metric of yes or no", output, target)
     targets.check_binary()
     columns = output.shape[1] if output.ndim == 2 else 1
     scores, truth = (x.reshape(-1, columns).astype(_core.float32) for x in (output, target))
-    cuts = _core.asarray([0.0, 0.5], device=scores.device).reshape(2, 1, 1)
+    given = targets.reading.threshold
+    cuts = _core.asarray([0.0, 0.5] if given is None else [given] * 2, device=scores.device)
     counted = _core.ones((len(scores), 1), _core.bool, device=scores.device)
-    sums = {"count": scores.size, "strays": _outside_unit(truth), "logits": _outside_unit(scores)}
-    return _Decisions(scores > cuts, truth > 0.5, counted, None, sums)
+    sums = {
+        "count": scores.size,
+        "strays": (~((truth >= 0) & (truth <= 1))).sum(),
+        "logits": ((scores < 0) | (scores > 1)).sum(),
+        "nans": _core.isnan(scores).sum(),
+    }
+    return _Decisions(scores > cuts.reshape(2, 1, 1), truth > 0.5, counted, None, sums)
 
 
-def _outside_unit(x: Tensor) -> Tensor:
-    return (~((x >= 0) & (x <= 1))).sum()
+def _is_yes_or_no(output: Tensor, target: Tensor, targets: Targets) -> bool:
+    if targets.kind in ("logits", "probabilities", "classes"):
+        return targets.kind != "classes"
+    has_one_column = output.ndim < 2 or 1 in (output.shape[1], output.shape[-1])
+    is_told = targets.reading.threshold is not None
+    return output.shape == target.shape and (
+        is_told or (has_one_column and not targets.has_class_axis)
+    )
 
 
 def _labelled(
@@ -139,9 +157,7 @@ def _labelled(
 ) -> tuple[Tensor, Tensor, Tensor, Sums]:
     """Return the scores, the labels, which of them count, and the sums that every metric needs."""
     if output.shape == target.shape and output.ndim > 1:
-        scores, shares = (
-            _core.moveaxis(x, 1, -1).reshape(-1, output.shape[1]) for x in (output, target)
-        )
+        scores, shares = targets.shared_out(output, target)
         shares = shares.astype(_core.float32)
         labels, strays = shares.argmax(1), ~(abs(shares.sum(1) - 1) < 0.01)
         counted = labels >= 0
@@ -149,21 +165,41 @@ def _labelled(
         scores, labels = targets.labelled(output, target)
         counted = labels != targets.ignore_index
         strays = counted & ((labels < 0) | (labels >= scores.shape[1]))
-    return scores, labels, counted, {"count": counted.sum(), "strays": strays.sum()}
+    # No class is the highest in a row that has a NaN, or only -inf.
+    nans = counted & (_core.isnan(scores).any(1) | (scores == -math.inf).all(1))
+    sums: Sums = {"count": counted.sum(), "strays": strays.sum(), "nans": nans.sum()}
+    return scores, labels, counted, sums
 
 
-def _reading(totals: Totals, targets: Targets) -> int:
-    """Return which reading of the outputs is the right one: 0 for logits, -1 for probabilities."""
-    if totals["strays"]:
+def refuse_strays(totals: Totals, targets: Targets) -> None:
+    """Raise if a metric of classes has counted targets that are none."""
+    if totals.get("strays"):
         raise ArgumentError(
             targets.op,
             f"a metric of classes met {totals['strays']:.0f} targets in {targets.name} that are "
             "neither one of the model's classes nor probabilities that add up to 1; for several "
-            "labels in a row, use a binary cross-entropy by name or from nn",
+            "labels in a row, use a binary cross-entropy by name or from nn, or pass threshold",
             {"count": int(totals["strays"])},
         )
-    are_logits = targets.kind == "logits" or (targets.kind is None and totals.get("logits"))
-    return 0 if are_logits else -1
+
+
+def _of_decisions(score: Callable[[Totals, int], float], totals: Totals, targets: Targets) -> float:
+    """Score the right reading of the outputs: 0 for logits, and -1 for anything else."""
+    refuse_strays(totals, targets)
+    if totals.get("nans") or not totals["count"]:
+        return math.nan
+    reading = targets.reading
+    if targets.kind is None and reading.found_kind is None and totals.get("logits"):
+        reading.found_kind = "logits"
+    if kind := targets.kind or reading.found_kind:
+        return score(totals, 0 if kind == "logits" else -1)
+    if score(totals, 0) != score(totals, -1):
+        raise ArgumentError(
+            targets.op,
+            f"every output for {targets.name} lies in [0, 1], and the loss does not say whether "
+            "they are logits; pass threshold=0.5 for probabilities, or threshold=0 for logits",
+        )
+    return score(totals, 0)
 
 
 def _accuracy_sums(output: Any, target: Any, rows: int, targets: Targets) -> Sums:
@@ -183,9 +219,8 @@ def _top_k_sums(k: int, output: Any, target: Any, rows: int, targets: Targets) -
     return {**sums, "right": ((ahead < k) & counted).sum(keepdims=True)}
 
 
-def _accuracy(totals: Totals, targets: Targets) -> float:
-    right = totals["right"][_reading(totals, targets)]
-    return float(right / totals["count"]) if totals["count"] else math.nan
+def _accuracy(totals: Totals, reading: int) -> float:
+    return float(totals["right"][reading] / totals["count"])
 
 
 def _class_sums(output: Any, target: Any, rows: int, targets: Targets) -> Sums:
@@ -206,9 +241,8 @@ _FORMULAS: dict[str, Callable[[float, float], float]] = {
 }
 
 
-def _by_class(divisor: Callable[[float, float], float], totals: Totals, targets: Targets) -> float:
+def _by_class(divisor: Callable[[float, float], float], totals: Totals, reading: int) -> float:
     """Return the plain mean over the classes that were guessed or were right at least once."""
-    reading = _reading(totals, targets)
     counts = zip(totals["hits"][reading], totals["guessed"][reading], totals["actual"], strict=True)
     scores = [hits and hits / divisor(*both) for hits, *both in counts if any(both)]
     return math.fsum(scores) / len(scores) if scores else 0.0

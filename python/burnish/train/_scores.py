@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from burnish import _core
+from burnish import _core, nn
 from burnish._core import Tensor
 from burnish._devices import double_device
 from burnish._errors import ShapeError
@@ -15,14 +15,19 @@ from burnish.train import _metrics
 from burnish.train._batches import Batches, call, count_rows
 from burnish.train._losses import Loss
 from burnish.train._metrics import Metric, Sums, Totals
-from burnish.train._targets import Targets
+from burnish.train._targets import Reading, Targets
 
 
 class Scores:
     """Running totals, which a compiled function adds to and the host reads when it wants them."""
 
     def __init__(
-        self, model: Module, batches: Batches, loss: Loss, metrics: dict[str, Metric]
+        self,
+        model: Module,
+        batches: Batches,
+        loss: Loss,
+        metrics: dict[str, Metric],
+        reading: Reading,
     ) -> None:
         self._model, self._batches, self._loss, self._metrics = model, batches, loss, metrics
         self._targets = Targets(
@@ -31,11 +36,25 @@ class Scores:
             loss.kind,
             loss.ignore_index,
             batches.targets(),
-            as_pytorch=loss.kind == "classes" and not loss.is_named,
+            reading,
         )
+        if _ends_in_sigmoid(model):
+            reading.found_kind = "probabilities"
+        self._has_met = False
         # In float32, a count would stop growing at 2**24.
         self._device = double_device(batches.device)
         self._totals: dict[str, dict[str, Tensor]] = {}
+
+    def modules(self) -> list[Module]:
+        """Return the loss and the metrics that are modules, and so have modes."""
+        functions = [self._loss.function, *(metric.function for metric in self._metrics.values())]
+        return [function for function in functions if isinstance(function, Module)]
+
+    def meet(self, batch: Any) -> None:
+        """Learn what the first batch shows of the targets. Call it outside compiled code."""
+        if not self._has_met and batch is not None:
+            self._targets.meet(self._batches.pair(batch)[1])
+            self._has_met = True
 
     def forward(self, batch: Any) -> tuple[Tensor, tuple[Tensor | int, Any, Any, int]]:
         """Return a batch's loss, and the other arguments of `add`, of which its weight is first."""
@@ -60,6 +79,11 @@ class Scores:
         totals = self._pooled(["loss", *self._metrics])
         found = {name: m.result(totals[name], self._targets) for name, m in self._metrics.items()}
         return {"loss": _metrics.mean(totals["loss"], self._targets), **found}
+
+    def check(self) -> None:
+        """Raise if a metric has met targets that it cannot score, however the outputs are read."""
+        for totals in self._pooled(list(self._metrics)).values():
+            _metrics.refuse_strays(totals, self._targets)
 
     def weight(self) -> float:
         """Return the number or weight of the terms in this rank's loss so far."""
@@ -103,6 +127,12 @@ class Scores:
             for name in names
         }
         return added(self._batches.team.collect(f"is scoring {self._batches.name}", own))
+
+
+def _ends_in_sigmoid(model: Module) -> bool:
+    while type(model) is nn.Sequential and len(model):
+        model = model[-1]
+    return type(model) is nn.Sigmoid
 
 
 def added(ranks: Iterable[Mapping[str, Mapping[str, Any]]]) -> dict[str, Totals]:

@@ -1,15 +1,15 @@
 """Lining a model's output up with its target, and refusing labels that it cannot predict."""
 
-import warnings
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 import numpy.typing as npt
 
-from burnish import _core
+from burnish import _arguments, _core
 from burnish._core import Tensor
-from burnish._errors import DTypeError, IndexOutOfRange, ShapeError
+from burnish._errors import ArgumentError, DTypeError, IndexOutOfRange, ShapeError
+from burnish.data._sample import spread
 from burnish.train._batches import first_where
 
 # What a loss takes the output for: a score for each class; a yes or no for each element, as a logit
@@ -17,6 +17,25 @@ from burnish.train._batches import first_where
 Kind = Literal["classes", "logits", "probabilities", "values"] | None
 
 IGNORED = -100
+# How much of the targets is looked at, to see along which axis they are probabilities.
+_ROWS_SEEN, _VALUES_SEEN = 64, 2**22
+
+
+class Reading:
+    """How a model's outputs are read, by training and validation alike: as given, or as found."""
+
+    def __init__(self, op: str, class_axis: int | None, threshold: float | None) -> None:
+        if class_axis is not None:
+            class_axis = _arguments.integer(op, "class_axis", class_axis, low=-64, high=64)
+        if threshold is not None:
+            threshold = _arguments.as_float(op, "threshold", threshold)
+            if not np.isfinite(threshold):
+                raise ArgumentError(op, f"threshold must be finite, got {threshold}")
+        self.class_axis, self.threshold = class_axis, threshold
+        # The axis that the classes have turned out to be on, by the number of axes.
+        self.found_axes: dict[int, int] = {}
+        # What a yes or no has turned out to be, for a loss that does not say.
+        self.found_kind: Kind = None
 
 
 @dataclass
@@ -29,9 +48,23 @@ class Targets:
     ignore_index: int
     # All of them, so that a bad one in the last batch is found before the first step.
     whole: npt.NDArray[Any] | None
-    # A loss from `nn` has its classes on axis 1 wherever the shapes allow that.
-    as_pytorch: bool
+    reading: Reading
     _checked: set[int | None] = field(default_factory=set)
+    # The axes along which targets of three or more axes add up to 1.
+    _summing: list[int] = field(default_factory=list)
+
+    def meet(self, target: object) -> None:
+        """Look at a first batch's targets, while their values can still be read."""
+        if not isinstance(target, Tensor) or target.ndim < 3 or not target.size:
+            return
+        rows, size = target if self.whole is None else self.whole, target[0].size
+        sample = spread(rows, min(max(_VALUES_SEEN // size, 1), _ROWS_SEEN), size)
+        sample = sample.real.reshape(-1, *target.shape[1:])
+        sums = {axis: sample.sum(axis, dtype=np.float64) for axis in (1, target.ndim - 1)}
+        ones = {axis: abs(total - 1) < 0.01 for axis, total in sums.items()}
+        # Padding may be all zeros.
+        padded = [axis for axis in sums if (ones[axis] | (sums[axis] == 0)).all()]
+        self._summing = [axis for axis in sums if ones[axis].all()] or padded
 
     def reconciled(self, output: Any, target: Any) -> tuple[Any, Any]:
         """Drop a trailing axis of 1 that only one of the two has, and widen half precision."""
@@ -67,7 +100,7 @@ class Targets:
     def labelled(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         """Return scores of shape (rows, classes), and int64 labels of shape (rows,)."""
         target = _without_column(output, target)
-        axis = self._class_axis(output.shape, target.shape)
+        axis = self._labelled_axis(output.shape, target.shape)
         if target.dtype.kind not in "biu":
             reason = f"expected integer labels in {self.name}, got floats; convert them with astype"
             raise DTypeError(self.op, reason, {"dtype": target.dtype})
@@ -76,31 +109,63 @@ class Targets:
         scores = _core.moveaxis(output, axis, -1).reshape(-1, classes)
         return scores, target.reshape(-1).astype(_core.int64)
 
+    def shared_out(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """Return scores and targets of one shape, both as (rows, classes)."""
+        axes = self._axes(output.shape)
+        axis = self._chosen(output.shape, [a for a in axes if a in self._summing] or axes)
+        scores, shares = (
+            _core.moveaxis(x, axis, -1).reshape(-1, output.shape[axis]) for x in (output, target)
+        )
+        return scores, shares
+
     def check_binary(self) -> None:
         """Raise if a target is known to lie outside [0, 1]."""
         self._check(None)
 
-    def _class_axis(self, output: tuple[int, ...], target: tuple[int, ...]) -> int:
-        axes = sorted({1, len(output) - 1}) if len(output) > 1 else []
-        fitting = [axis for axis in axes if output[:axis] + output[axis + 1 :] == target]
+    @property
+    def has_class_axis(self) -> bool:
+        """Whether the caller has named the axis of the classes."""
+        return self.reading.class_axis is not None
+
+    def _axes(self, output: tuple[int, ...]) -> list[int]:
+        """Return the axes that may hold classes."""
+        if (given := self.reading.class_axis) is None:
+            return sorted({1, len(output) - 1}) if len(output) > 1 else []
+        if not 0 < (axis := given + len(output) * (given < 0)) < len(output):
+            reason = f"class_axis={given} is no axis after the rows of an output of shape {output}"
+            raise ShapeError(self.op, reason, {"class_axis": given, "output": output})
+        return [axis]
+
+    def _labelled_axis(self, output: tuple[int, ...], target: tuple[int, ...]) -> int:
+        fitting = [a for a in self._axes(output) if output[:a] + output[a + 1 :] == target]
         if not fitting:
+            axis = (
+                f"axis {self.reading.class_axis}" if self.has_class_axis else "second or last axis"
+            )
             raise ShapeError(
                 self.op,
-                "expected a score for each class, on the output's second or last axis, and a label "
-                f"for each of the rest, but a batch of {self.name} has outputs of shape {output} "
-                f"and targets of shape {target}",
+                f"expected a score for each class, on the output's {axis}, and a label for each of "
+                f"the rest, but a batch of {self.name} has outputs of shape {output} and targets "
+                f"of shape {target}",
                 {"output": output, "target": target},
             )
+        return self._chosen(output, fitting)
+
+    def _chosen(self, output: tuple[int, ...], fitting: list[int]) -> int:
+        """Return the one axis that fits. If two do, as a length may, go by earlier batches."""
+        found, ndim = self.reading.found_axes, len(output)
         if len(fitting) == 1:
+            if ndim > 2 and ndim not in found:
+                found[ndim] = fitting[0]
             return fitting[0]
-        axis = 2 if len(output) == 3 and not self.as_pytorch else 1
-        warnings.warn(
-            f"{self.op}: an output of shape {output} could have its classes on axis 1 or "
-            f"{fitting[1]}, and axis {axis} is taken; if that is wrong, swap them in the model",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-        return axis
+        if ndim not in found:
+            raise ShapeError(
+                self.op,
+                f"an output of shape {output} could have its classes on axis 1 or {ndim - 1}; pass "
+                "class_axis=1 for (rows, classes, ...), or class_axis=-1 for (rows, ..., classes)",
+                {"output": output},
+            )
+        return found[ndim]
 
     def _check(self, classes: int | None) -> None:
         if self.whole is None or classes in self._checked:

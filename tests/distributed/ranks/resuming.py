@@ -42,6 +42,14 @@ def check_a_resumed_run_has_the_same_bits():
     assert run(FOLDER / "interrupted", seed_of_model=3) == unbroken
 
 
+def check_a_job_has_its_folder_to_itself():
+    def intrude(run):
+        with pytest.raises(bn.FileError, match="another run is using"):
+            fit(mlp(), checkpoint=FOLDER / "locked")
+
+    fit(mlp(), checkpoint=FOLDER / "locked", callbacks=At(1, intrude))
+
+
 def check_a_save_waits_for_the_update():
     with pytest.raises(Crash):
         run(FOLDER / "groups", At(5), accumulate=3, checkpoint_every=2)

@@ -160,6 +160,10 @@ def check_every_rank_names_a_disagreement():
     batches = cut(classes(), 4)
     parted = Iterable(batches[:5] + batches[5 + differs :])
     refused(bn.ArgumentError, "but now they differ", None, parted)
+    # As a loader of PyTorch's that shuffles by another seed on each rank.
+    shuffled = Iterable(batches[RANK:] + batches[:RANK])
+    shuffled.dataset, shuffled.sampler = samples, range(len(samples))
+    refused(bn.ArgumentError, "each row would count once for each rank", None, shuffled)
     refused(bn.ShapeError, "is empty", None, Iterable([]))
     short = bn.data.Loader(classes(6), 4, drop_last=True)
     refused(bn.ShapeError, f"{SIZE} ranks need {4 * SIZE} rows", None, short)

@@ -39,14 +39,14 @@ class SharedLoop(Loop):
         settings = {
             **vars(self.step.settings),
             "epochs": self.run.epochs,
-            "loss": self.step.scores._loss._name or "a function",
+            "loss": self.step.scores._loss.name or "a function",
             "metrics": list(self.step.scores._metrics),
             "checkpoint_every": self.checkpoint_every,
         }
         return {name: str(value) for name, value in settings.items()}
 
     def _end_step(self) -> None:
-        run, flags = self.run, (self.run._stopped, self._interrupts.count > 0, *self._due())
+        run, flags = self.run, (self.run._stopped, self._interrupts.is_pending, *self._due())
         run._stopped, is_interrupted, look, save = self._team.any("has ended a step", *flags)
         if look:
             self._check()
@@ -66,7 +66,7 @@ class SharedLoop(Loop):
         super()._save()
 
     def _undoably(self, action: Callable[[], _T]) -> _T:
-        """Ctrl-C waits for the end of a step, where the ranks can save together."""
+        """A signal waits for the end of a step, where the ranks can save together."""
         return action()
 
     def _agree_to_stop(self) -> None:

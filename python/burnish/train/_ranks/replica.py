@@ -4,16 +4,15 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import numpy as np
-
 from burnish import _core, _names, random
 from burnish._array.common import cast, widened
 from burnish._core import Tensor
 from burnish.distributed._collectives import broadcast_as, reduce_as
 from burnish.distributed._notes import Facts, TensorType
 from burnish.optim._selection import is_trainable
+from burnish.train._attributes import generators
 from burnish.train._callbacks import Run
-from burnish.train._checkpoint import generators, other_parameters
+from burnish.train._checkpoint import other_parameters
 from burnish.train._ranks.team import Ranks, checksum
 
 
@@ -124,7 +123,4 @@ class Replica:
 
 def branched(state: Tensor, rank: int) -> Tensor:
     """Return the state of a rank's own stream. Rank 0 goes on as one process would."""
-    if rank == 0:
-        return state
-    [key] = np.random.SeedSequence([rank, *state.tolist()]).generate_state(1, np.uint64)
-    return random.Generator(int(key)).get_state()
+    return random._branched(state, rank) if rank else state

@@ -9,15 +9,18 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from burnish import _core, tree
+from burnish import tree
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, ShapeError
 from burnish.data._arrays import Array, as_array
+from burnish.data._sample import spread
 from burnish.data._shard import Shard
 from burnish.data._sources import Samples
 from burnish.data._split import Subset
 from burnish.distributed._notes import Facts
+from burnish.train import _foreign
 from burnish.train._batches import Batches, count_rows
+from burnish.train._data_facts import data_facts
 from burnish.train._ranks.team import Ranks, checksum
 
 # What the ranks compare: rows of an array or samples of a list, and values in each.
@@ -29,9 +32,9 @@ class Shards(Batches):
 
     team: Ranks
 
-    def __init__(self, op: str, name: str, data: Any, model: object, **options: Any) -> None:
-        self.team, self._rows = Ranks(), 0
-        super().__init__(op, name, data, model, **options)
+    def __init__(self, op: str, name: str, *arguments: Any, **options: Any) -> None:
+        self.team, self._rows, self._is_whole = Ranks(), 0, False
+        super().__init__(op, name, *arguments, **options)
         if self.loader is not None:
             agree = partial(self.team.share, f"is shuffling {name}")
             self.loader = Shard(self.loader, self.team.rank, self.team.size, agree)
@@ -68,9 +71,10 @@ class Shards(Batches):
     def require_same_rows(self) -> None:
         """Raise if the ranks plainly hold different data, as after a split with no seed."""
         if self.loader is None:
+            self._is_whole = self._has_every_row()
             return
-        source = self.loader._source
-        arrays = _stored(source._dataset) if isinstance(source, Samples) else self.arrays()
+        source = self.source
+        arrays = _stored(source.dataset) if isinstance(source, Samples) else self.arrays()
         first, *rest = self.team.collect(f"is checking {self.name}", list(map(_probe, arrays)))
         for rank, probes in enumerate(rest, 1):
             if len(probes) != len(first) or not all(map(_are_close, first, probes)):
@@ -82,18 +86,32 @@ class Shards(Batches):
                     {"ranks": [0, rank]},
                 )
 
+    def _has_every_row(self) -> bool:
+        """Tell whether another library's loader reads all of one dataset on each rank."""
+        own = data_facts(self) if _foreign.reads_every_row(self.iterable) else {}
+        first, *rest = self.team.collect(f"is checking {self.name}", own)
+        # Its size alone does not show that a dataset is the same.
+        return len(first) > 1 and all(other == first for other in rest)
+
     def _count(self) -> int | None:
         # How many steps another library's batches make is known only as they come.
         return None
 
     def _foreign(self) -> Generator[Any, None, None]:
         """If the ranks have the same batches, deal them out. Otherwise each has its own shard."""
-        team, doing, source = self.team, f"is reading {self.name}", iter(self._source)
+        team, doing, source = self.team, f"is reading {self.name}", iter(self.iterable)
         head = list(islice(source, 1))
         starts = set(team.collect(doing, self._checksum(head) if head else None))
         if starts == {None}:
             raise self._empty()
         is_dealt, source = len(starts) == 1, chain(head, source)
+        if self._is_whole and not is_dealt:
+            raise ArgumentError(
+                self.op,
+                f"{self.name} goes through the same dataset on every rank, in other orders or with "
+                "other random numbers, so each row would count once for each rank; pass its "
+                "dataset, or give it a DistributedSampler",
+            )
         while True:
             taken = list(islice(source, team.size if is_dealt else 1))
             own = [self._converted(b) for b in (taken[team.rank :][:1] if is_dealt else taken)]
@@ -130,13 +148,7 @@ def _stored(dataset: object) -> list[Array]:
 
 
 def _probe(array: Array) -> npt.NDArray[np.complex128]:
-    """Return a few values from all over an array, which may be larger than memory."""
-    rows = array[:: max(len(array) // _ROWS_PROBED, 1)]
-    if isinstance(rows, Tensor):
-        rows = rows.to("cpu")
-        rows = np.asarray(rows.astype(_core.float32) if rows.dtype == _core.bfloat16 else rows)
-    step = max(rows[0].size // _VALUES_PROBED, 1)
-    return np.stack([np.ravel(row)[::step] for row in rows]).astype(np.complex128)
+    return spread(array, _ROWS_PROBED, _VALUES_PROBED).astype(np.complex128)
 
 
 def _are_close(a: npt.NDArray[np.complex128], b: npt.NDArray[np.complex128]) -> bool:

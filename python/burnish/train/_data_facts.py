@@ -1,0 +1,88 @@
+"""Telling one set of data from another, by its sizes and a bounded sample."""
+
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from burnish import _names, random
+from burnish._core import Tensor
+from burnish._devices import use_device
+from burnish.data._sample import digest
+from burnish.data._sources import Samples, Zipped
+from burnish.data._split import Subset
+from burnish.train import _foreign, _host_random
+from burnish.train._batches import Batches
+
+# The samples to look at: where they are stored, and where a dataset's code has to make them.
+_STORED, _MADE = 256, 8
+# A field that comes out alike so many times is taken not to be augmented at random.
+_FETCHES = 3
+_FIELDS = 16
+
+
+def data_facts(batches: Batches) -> dict[str, str]:
+    """Return texts, by name, of which one differs if the data plainly does."""
+    name, source = batches.name, batches.source
+    if arrays := batches.arrays():
+        sums = {f"{name}[{position}]": digest(array) for position, array in enumerate(arrays)}
+        return {name: f"{len(arrays[0])} rows of {len(arrays)} arrays", **sums}
+    is_ours = isinstance(source, Samples)
+    dataset = (
+        source.dataset if isinstance(source, Samples) else _foreign.dataset_of(batches.iterable)
+    )
+    if dataset is None:
+        return {name: f"an iterable of {batches.count or 'some'} batches"}
+    facts = {name: f"a dataset of {len(dataset)} rows", **_sampled(name, dataset)}
+    # A split is told exactly by its rows: those of `bn.data.split`, or of PyTorch's kinds.
+    holders = [dataset] if is_ours else [dataset, getattr(batches.iterable, "sampler", None)]
+    for holder in holders:
+        rows = holder._rows if isinstance(holder, Subset) else getattr(holder, "indices", None)
+        if isinstance(rows, list | range | np.ndarray):
+            facts[f"the choice of rows for {name}"] = _described(np.sort(rows))
+    return facts
+
+
+def _sampled(name: str, dataset: Any) -> dict[str, str]:
+    is_stored = type(dataset) in (list, Zipped)
+    rows = range(0, len(dataset), -(-len(dataset) // (_STORED if is_stored else _MADE)) or 1)
+    before = _host_random.get_states()
+    try:
+        with use_device("cpu"), random._using(random.Generator(0)):
+            first, *rest = (_fields(dataset, rows) for _ in range(1 if is_stored else _FETCHES))
+    finally:
+        moved = _host_random.moved_since(before)
+        _host_random.set_states({key: state for key, state in before.items() if key in moved})
+    return {
+        f"a sample of {name}{f'[{field}]' * bool(field)}": f"of checksum {total:08x}"
+        for field, total in first.items()
+        if all(other.get(field) == total for other in rest)
+    }
+
+
+def _fields(dataset: Any, rows: range) -> dict[str, int]:
+    """Return a checksum of each field of these rows."""
+    totals: dict[str, int] = {}
+    for row in rows:
+        sample = dataset[row]
+        sample = dict(sample) if isinstance(sample, Mapping) else sample
+        for field, leaf in list(_names.named_leaves(sample, stop=(list,)))[:_FIELDS]:
+            text = _described(leaf).encode(errors="replace")
+            totals[field] = zlib.crc32(text, totals.get(field, 0))
+    return totals
+
+
+def _described(leaf: object) -> str:
+    if isinstance(leaf, Tensor):
+        return digest(leaf)
+    if isinstance(leaf, str | bytes):
+        return repr(leaf)
+    try:
+        array = np.asarray(leaf)
+    except (TypeError, ValueError, RuntimeError):
+        # Rows of unequal lengths, or another library's array on a GPU.
+        return type(leaf).__name__
+    if array.dtype.kind in "US":
+        return repr(array.tolist())
+    return digest(array) if array.dtype.kind in "biufc" else type(leaf).__name__

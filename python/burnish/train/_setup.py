@@ -1,0 +1,99 @@
+"""What makes a run the run that it is: its data, its loss and its settings."""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+from burnish.nn._module import Module
+from burnish.optim._optimizer import Optimizer
+from burnish.optim._selection import is_trainable
+from burnish.train._attributes import Attribute, Walk, text_of
+from burnish.train._batches import Batches
+from burnish.train._data_facts import data_facts
+from burnish.train._losses import Loss
+
+Facts = dict[str, str]
+
+
+class Setup:
+    """Describes a call of `fit`, only when asked. `arguments` are those that shape each update."""
+
+    def __init__(
+        self,
+        model: Module,
+        optimizer: Optimizer,
+        loss: Loss,
+        data: Batches,
+        validation: Batches | None,
+        arguments: Mapping[str, Any],
+    ) -> None:
+        self._model, self._optimizer, self._loss = model, optimizer, loss
+        self._data, self._validation, self._arguments = data, validation, arguments
+
+    def facts(self) -> Facts:
+        """Return what cannot change during the call."""
+        given = {name: value for name, value in self._arguments.items() if name != "accumulate"}
+        if (loader := self._data.loader) is not None:
+            given |= {"shuffle": loader._shuffle, "drop_last": loader._drop_last}
+            given["the seed of the order"] = loader._seed
+        texts = {name: str(value) for name, value in given.items()}
+        return self._trained_on | self._validated_on | texts
+
+    def pace(self) -> Facts:
+        """Return what a run may change from one epoch to the next, such as in a second phase."""
+        size = getattr(self._data.loader or self._data.iterable, "batch_size", None)
+        ranks = self._data.team.size
+        frozen = sum(not is_trainable(p) for p in self._optimizer._params.values())
+        return {
+            "batch_size" if ranks == 1 else f"the batch of {ranks} ranks": str(size),
+            "accumulate": str(self._arguments["accumulate"]),
+            "the number of frozen parameters": str(frozen),
+        }
+
+    def attributes(self) -> dict[str, Attribute]:
+        """Return the values in the model, the loss and the optimizer, as they are now."""
+        walk, loss = Walk(self._model), self._loss
+        if loss.kind is None:
+            walk.add("loss", loss.function)
+        else:
+            # A name, a partial and a module that mean the same are the same.
+            for name, value in loss.options.items():
+                walk.add(f"loss.{name}", value)
+        walk.add("the schedule", self._optimizer._custom_schedule)
+        texts = {"the loss": loss.name or "your own", **dict(_settings(self._optimizer))}
+        return walk.found | {name: Attribute(text) for name, text in texts.items()}
+
+    def behind(self, monitor: str) -> Facts:
+        """Return what two runs have to share, for their numbers of this name to be comparable."""
+        facts = self._validated_on if monitor.startswith("val_") else self._trained_on
+        if monitor.removeprefix("val_") != "loss":
+            return facts
+        # The values in a loss of the user's may be state, which differs from call to call.
+        starts = ("the loss", "the code of loss", *["loss."] * (self._loss.kind is not None))
+        return facts | {k: v.text for k, v in self.attributes().items() if k.startswith(starts)}
+
+    @cached_property
+    def _trained_on(self) -> Facts:
+        return data_facts(self._data)
+
+    @cached_property
+    def _validated_on(self) -> Facts:
+        return {} if self._validation is None else data_facts(self._validation)
+
+
+def _settings(optimizer: Optimizer) -> Iterator[tuple[str, str]]:
+    for name, value in vars(optimizer).items():
+        items = value if isinstance(value, tuple) else [value]
+        if all(isinstance(item, bool | int | float) for item in items):
+            yield f"optimizer.{name.lstrip('_')}", text_of(value)
+    for name in optimizer._params:
+        yield f"the group of {name!r}", str(dict(sorted(optimizer._groups.get(name, {}).items())))
+
+
+def differences(there: Mapping[str, str], here: Mapping[str, str]) -> dict[str, str]:
+    """Say how the facts that both have differ, by name. One that only one has proves nothing."""
+    return {
+        name: f"{name} is {there[name]} there and {text} here"
+        for name, text in here.items()
+        if there.get(name, text) != text
+    }

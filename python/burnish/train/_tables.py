@@ -1,0 +1,181 @@
+"""A model's schema: reading frames and text labels as they were read when it was fitted."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from burnish._arguments import listed
+from burnish._errors import ArgumentError, BurnishError
+from burnish.data import _frames, _schema
+from burnish.data._schema import Table
+from burnish.nn._module import Module
+from burnish.train._common import require_module
+
+_INPUT, _TARGET = "input", "target"
+_OWNER = "the model was fitted on"
+
+
+class Schema(NamedTuple):
+    """What `schema` returns: `columns`, `categories` by column, and the classes' `labels`."""
+
+    columns: list[str]
+    categories: dict[str, list[Any]]
+    labels: list[str] | None
+
+
+def schema(model: Module) -> Schema | None:
+    """Return the columns, categories and labels that `model` was fitted on, if it knows any.
+
+    Output `i` of a classifier is the score of `labels[i]`.
+
+    >>> model, pets = nn.Linear(1, 2), np.array(["dog", "cat"])
+    >>> options = dict(loss="cross_entropy", optimizer=optim.SGD(model), epochs=1, verbose=False)
+    >>> _ = bn.train.fit(model, (np.ones((2, 1)), pets), **options)
+    >>> bn.train.schema(model).labels
+    ['cat', 'dog']
+    """
+    if not (tables := _schema.loads("schema", require_module("schema", model)._schema)):
+        return None
+    inputs = [c for slot, t in tables.items() if slot.startswith(_INPUT) for c in t.columns]
+    named = {column.name: column.categories for column in inputs if column.name is not None}
+    target = tables[_TARGET].columns if _TARGET in tables else ()
+    labels = target[0].categories if len(target) == 1 else None
+    return Schema(
+        list(named),
+        {name: list(categories) for name, categories in named.items() if categories is not None},
+        list(labels) if labels and isinstance(labels[0], str) else None,
+    )
+
+
+def forget_schema(model: Module) -> None:
+    """Let the next `fit` take other columns or labels, as after replacing a first or last layer.
+
+    >>> model = nn.Linear(1, 2)
+    >>> bn.train.forget_schema(model)
+    >>> bn.train.schema(model) is None
+    True
+    """
+    for module in require_module("forget_schema", model).modules():
+        vars(module).pop("_schema", None)
+
+
+class Tables:
+    """The schema that one call reads all its data by. `saved` is that of a checkpoint.
+
+    With `text_labels`, a target of text that the schema lacks becomes classes.
+    """
+
+    def __init__(
+        self, op: str, model: object, *, saved: str | None = None, text_labels: bool = False
+    ) -> None:
+        self._op, self._model, self._text_labels = op, require_module(op, model), text_labels
+        self._tables = _schema.loads(op, saved or self._model._schema)
+        self._owner = "the checkpoint's model was fitted on" if saved else _OWNER
+        self._is_attached = False
+
+    def attach(self) -> None:
+        """Make this the model's schema, with whatever is learned from now on."""
+        self._is_attached = True
+        if self._tables:
+            self._model._schema = _schema.dumps(self._tables)
+
+    def encoded(
+        self, name: str, data: Any, *, has_target: bool, learns: bool, collated: bool = False
+    ) -> Any:
+        """Return data or a batch with arrays for its tables. It is `data` itself if it has none.
+
+        If it is to be `collated` by the user's function, only frames and categories are read.
+        """
+
+        def leaf(slot: str, what: str, value: Any) -> Any:
+            is_table = _frames.is_frame(value) or _frames.categories(value) is not None
+            if is_table or (not collated and (_frames.is_series(value) or _frames.is_text(value))):
+                return self._encoded(slot, what, value, learns)
+            return value
+
+        if not (has_target and isinstance(data, tuple | list) and len(data) > 1):
+            return self._inputs(name, data, leaf)
+        *inputs, target = data
+        if len(inputs) == 1:
+            inputs = [self._inputs(f"{name}[0]", inputs[0], leaf)]
+        else:
+            inputs = list(self._inputs(name, tuple(inputs), leaf))
+        parts = (*inputs, _mapped(_TARGET, f"{name}[{len(inputs)}]", target, leaf))
+        return data if all(a is b for a, b in zip(parts, data, strict=True)) else parts
+
+    def _inputs(self, what: str, inputs: Any, leaf: Callable[[str, str, Any], Any]) -> Any:
+        if isinstance(inputs, tuple | Mapping):
+            return _mapped(_INPUT, what, inputs, leaf)
+        return leaf(f"{_INPUT}.0", what, inputs)
+
+    def _encoded(self, slot: str, what: str, value: Any, learns: bool) -> Any:
+        is_target, slot = slot.startswith(_TARGET), self._by_position(slot)
+        table = self._tables.get(slot) or (None if is_target else self._of_a_part(value))
+        if table is not None:
+            try:
+                self._check_names(slot, what, value, table, learns)
+                array = table.encode(self._op, what, value, owner=self._owner, codes_too=is_target)
+            except BurnishError as error:
+                if learns and self._owner == _OWNER:
+                    error.add_note("To fit it on other tables, call bn.train.forget_schema(model).")
+                raise
+        else:
+            table = Table.of(value, text_too=learns and is_target and self._text_labels)
+            has_categories = any(column.categories for column in table.columns)
+            if not learns or not (
+                has_categories or table.is_frame or (table.names and not is_target)
+            ):
+                return value
+            array = table.encode(self._op, what, value, owner=self._owner)
+        if learns and slot not in self._tables:
+            self._tables[slot] = table
+            if self._is_attached:
+                self.attach()
+        return array
+
+    def _by_position(self, slot: str) -> str:
+        """Name an argument of `forward` alike, whether it is passed by position or by keyword."""
+        kind, *path = slot.split(".", 2)
+        if kind == _INPUT and not path[0].isdigit():
+            parameters = inspect.signature(self._model.forward).parameters.values()
+            names = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+            path[0] = str(names.index(path[0])) if path[0] in names else path[0]
+        return ".".join([kind, *path])
+
+    def _of_a_part(self, value: Any) -> Table | None:
+        """Return the table with just these columns, if a fitted model has been wrapped in this."""
+        names = {name for name, _ in _frames.columns(value)} if _frames.is_frame(value) else None
+        for module in self._model.modules() if names else ():
+            for slot, table in _schema.loads(self._op, module._schema).items():
+                if slot.startswith(_INPUT) and set(table.names) == names:
+                    return table
+        return None
+
+    def _check_names(self, slot: str, what: str, value: Any, table: Table, learns: bool) -> None:
+        own = set(table.names)
+        names = [name for name, _ in _frames.columns(value) if name not in own]
+        if _frames.is_frame(value):
+            if (
+                learns
+                and table.is_frame
+                and names
+                and own <= {n for n, _ in _frames.columns(value)}
+            ):
+                reason = f"{what} has the columns {listed(names)} besides those that {self._owner}"
+                raise ArgumentError(self._op, f"{reason}; drop them", {"others": names})
+        elif names and any(t.names == names for t in self._tables.values() if not t.is_frame):
+            reason = f"{what} is the column {names[0]!r}, which {self._owner} in another place"
+            raise ArgumentError(
+                self._op, f"{reason}; pass the series in that order", {"slot": slot}
+            )
+
+
+def _mapped(slot: str, what: str, node: Any, leaf: Callable[[str, str, Any], Any]) -> Any:
+    """Apply `leaf` inside tuples and dicts. One in which nothing changes stays the same object."""
+    if not isinstance(node, tuple | Mapping):
+        return leaf(slot, what, node)
+    items = dict(node if isinstance(node, Mapping) else enumerate(node))
+    new = {k: _mapped(f"{slot}.{k}", f"{what}[{k!r}]", item, leaf) for k, item in items.items()}
+    if all(new[key] is item for key, item in items.items()):
+        return node
+    return new if isinstance(node, Mapping) else tuple(new.values())

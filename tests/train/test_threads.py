@@ -1,0 +1,116 @@
+"""Calls on several threads do not disturb each other, even on one model."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import burnish as bn
+from burnish import nn
+from burnish.train import predict
+
+from .common import At, bits, classes, fit, stateful
+
+# A test waits this long only if it is about to fail.
+PATIENCE = 60
+X = classes()[0].astype(np.float32)
+
+
+def elsewhere(function, *arguments, **options):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function, *arguments, **options).result(PATIENCE)
+
+
+def test_a_predict_that_ends_first_leaves_the_other_in_evaluation_mode():
+    model, began, ended = nn.Dropout(), threading.Event(), threading.Event()
+
+    def later():
+        began.set()
+        assert ended.wait(PATIENCE)
+        yield X
+
+    def earlier():
+        second.append(pool.submit(predict, model, later()))
+        assert began.wait(PATIENCE)
+        yield X
+
+    with ThreadPoolExecutor(1) as pool:
+        second = []
+        first = predict(model, earlier())
+        ended.set()
+        assert first.tolist() == second[0].result().tolist() == X.tolist()
+    assert model.training
+
+
+@pytest.mark.parametrize("compile", [True, False])
+def test_predicting_beside_training_changes_neither(compile):
+    class Noting(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x) * self.training
+
+    def train(model, opt, callbacks=()):
+        fit(model, optimizer=opt, seed=0, epochs=4, compile=compile, callbacks=callbacks)
+        return bits(model, opt)
+
+    def serve():
+        while not done.is_set():
+            answers.append(predict(model, X, compile=compile).numpy())
+            answered.set()
+
+    (inner, opt), (twin, its_opt) = stateful(), stateful()
+    model, answers, answered, done = Noting(*inner), [], threading.Event(), threading.Event()
+
+    def wait(run, logs):
+        answered.clear()
+        assert answered.wait(PATIENCE)
+
+    with ThreadPoolExecutor(1) as pool:
+        server = pool.submit(serve)
+        try:
+            trained = train(model, opt, [wait])
+        finally:
+            done.set()
+        server.result()
+    assert trained == train(Noting(*twin), its_opt)
+    assert not np.any(answers) and all(module.training for module in model.modules())
+
+
+def test_a_mode_that_a_callback_has_set_outlasts_a_predict():
+    model, opt = stateful()
+    callbacks = [
+        At(1, lambda run: model[3].eval()),
+        At(2, lambda run: (predict(model, X), elsewhere(predict, model, X))),
+        At(2, lambda run: seen.extend(layer.training for layer in model)),
+    ]
+    seen = []
+    fit(model, optimizer=opt, callbacks=callbacks)
+    assert seen == [True, True, True, False, True]
+
+
+def test_a_seeded_fit_and_other_threads_keep_their_own_streams():
+    def train(*callbacks):
+        model, opt = pairs.pop()
+        fit(model, optimizer=opt, seed=1, validation=classes(), callbacks=callbacks)
+        return bits(model)
+
+    def intrude(run):
+        draws.append(elsewhere(bn.random.uniform, ()).item())
+        elsewhere(train)
+
+    pairs, draws = [stateful() for _ in range(3)], []
+    bn.random.seed(5)
+    assert train(At(3, intrude)) == train()
+    alone = bn.random.Generator(5)
+    assert [*draws, bn.random.uniform(()).item()] == [alone.uniform(()).item() for _ in range(2)]
+
+
+def test_validation_does_not_rewind_what_another_thread_has_drawn():
+    class Drawing:
+        def __iter__(self):
+            draws.append(elsewhere(bn.random.uniform, ()).item())
+            yield classes()
+
+    draws = []
+    fit(nn.Linear(4, 3), shuffle=False, validation=Drawing(), epochs=3)
+    assert len(set(draws)) == 3
