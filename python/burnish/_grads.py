@@ -16,10 +16,6 @@ from burnish._errors import TraceError
 Reached: TypeAlias = bool | Tensor
 
 
-vars(_core).setdefault("copy_all", lambda handles: [each.copy() for each in handles])
-vars(_core).setdefault("same_value", lambda a, b: a is b)
-
-
 class _Noted(threading.local):
     keys: set[int] | None = None
 
@@ -117,7 +113,7 @@ class Grads(dict[Any, Tensor]):
         >>> bn.grad(lambda m: m[0](bn.ones(2)).sum())(heads).unreached
         ['1.weight']
         """
-        return [name for name in self._marks if name in self and not self._reached(name)]
+        return [name for name in self if not self._reached(name)]
 
     def _mark(self, name: Hashable, reached: Reached) -> None:
         entry, reached = super().__getitem__(name), _settled(reached)
@@ -210,6 +206,24 @@ class Grads(dict[Any, Tensor]):
         twin = linked(copies, self._names.items())
         twin._marks.update(self._marks)
         return twin
+
+
+@contextmanager
+def marked_anew(marked: Sequence[tuple[Grads, list[Any]]]) -> Iterator[None]:
+    """Inside a trace, tie the marks on these names to the trace's inputs, as its signature does.
+
+    An older mark would be captured, and a replay would compare other gradients with its value.
+    """
+    before = [grads._marks for grads, _ in marked]
+    try:
+        for grads, names in marked:
+            grads._marks = {}
+            for name in names:
+                grads._mark(name, False)
+        yield
+    finally:
+        for (grads, _), marks in zip(marked, before, strict=True):
+            grads._marks = marks
 
 
 def linked(items: Iterable[tuple[Any, Tensor]], names: Iterable[tuple[int, Hashable]]) -> Grads:

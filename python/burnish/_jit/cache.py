@@ -71,8 +71,8 @@ class Cache:
         if is_due and self._proving.is_due():
             result = self._prove(function, call, (kind, numbers), objects)
         else:
-            recording, (result, has_snapshots) = _core.trace(
-                lambda: with_snapshots(function(*call.args, **call.kwargs)), call.inputs
+            recording, (result, has_snapshots) = call.trace(
+                lambda: with_snapshots(function(*call.args, **call.kwargs))
             )
             self._finish(recording, has_snapshots)
         if not self._has_warned and self.programs.compilations >= COMPILATIONS_BEFORE_WARNING:

@@ -1,17 +1,18 @@
 """The arguments of one call of a compiled function."""
 
 import operator
-from collections.abc import Hashable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 
-from burnish import _core, _tree
+from burnish import _core, _grads, _tree
 from burnish._core import Tensor
 from burnish._errors import TraceError
 from burnish._guards import atom_key
 
+_T = TypeVar("_T")
 _BUILT_IN = frozenset({tuple, list, dict, type(None)})
 
 
@@ -61,6 +62,17 @@ class Call:
             else:
                 keys.append((key,))
         return tuple(keys), tuple(numbers), objects
+
+    def trace(self, run: Callable[[], _T]) -> tuple[_core.Recording, _T]:
+        """Trace `run`, which calls the function with these arguments."""
+        held = containers((self.args, self.kwargs)) if self.structure else ()
+        marked = [(x, x.unreached) for x in held if type(x) is _grads.Grads and x._marks]
+
+        def traced() -> _T:
+            with _grads.marked_anew(marked):
+                return run()
+
+        return _core.trace(traced, self.inputs)
 
     def has_changed(self) -> bool:
         """Return whether the function has changed a container that it was passed."""

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import sys
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
@@ -10,6 +9,7 @@ from burnish import _core
 from burnish._errors import TraceError
 from burnish._jit.cache import Cache
 from burnish._jit.call import Call
+from burnish._transforms.transformed import global_name
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -58,12 +58,7 @@ class Jitted(Generic[_P, _R]):
         return self if instance is None else _Method(self, instance)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        # A decorated function has replaced its original under its name, so it is pickled by name.
-        name = getattr(self, "__qualname__", "")
-        found: Any = sys.modules.get(self.__module__)
-        for part in name.split("."):
-            found = getattr(found, part, None)
-        return name if found is self else (jit, (self._function,))
+        return global_name(self) or (jit, (self._function,))
 
 
 class _Method(Generic[_R]):

@@ -15,7 +15,7 @@ def with_snapshots(result: Any) -> tuple[Any, bool]:
 
     A later call assigns to it again, and a result has to survive that.
     """
-    leaves, structure = _tree.flatten(result)
+    leaves, structure = _tree.flatten(result, flags=True)
     copies = {id(x): x.copy() for x in leaves if type(x) is Tensor and _core.is_assigned(x)}
     if copies:
         result = _tree.unflatten(structure, [copies.get(id(x), x) for x in leaves])
@@ -32,11 +32,14 @@ class Proof:
         def traced() -> tuple[Any, bool]:
             with self.watch:
                 result = function(*args, **kwargs)
-            return with_snapshots(result)
+            result, has_snapshots = with_snapshots(result)
+            # Whether a gradient is reached can only be worked out while the trace is open.
+            self.leaves, self.structure = _tree.flatten(result, flags=True)
+            self._changes_arguments = call.has_changed()
+            return result, has_snapshots
 
         with _grads.noting_keys() as self.gradient_keys:
-            self.recording, (self.result, self.has_snapshots) = _core.trace(traced, call.inputs)
-        self.leaves, self.structure = _tree.flatten(self.result)
+            self.recording, (self.result, self.has_snapshots) = call.trace(traced)
         # A `Grads` that is returned names its tensors too.
         self.gradient_keys.update(_tree.gradient_keys(self.structure))
         made = (x for x in self.leaves if type(x) is Tensor and self.recording.has_made(x))
@@ -47,7 +50,7 @@ class Proof:
         call, reached = self.call, self.watch.reached
         if self.watch.unproved:
             return self.watch.unproved
-        if call.has_changed():
+        if self._changes_arguments:
             return "it changes a list, dict or dataclass that it is passed"
         known = {*map(id, self.made), *map(id, call.inputs)}
         named = [x for x in labels(self.structure) if not isinstance(x, type)]

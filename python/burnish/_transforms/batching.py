@@ -48,7 +48,11 @@ def vmap(
 
         def flat(examples: list[Tensor]) -> tuple[list[Any], list[int | None]]:
             nonlocal shape
-            given = dict(enumerate(leaves)) | dict(zip(mapped, examples, strict=True))
+            given = dict(enumerate(leaves))
+            handles: dict[tuple[int, int], Tensor] = {}
+            for (place, axis), example in zip(mapped.items(), examples, strict=True):
+                # One tensor under two names stays one handle.
+                given[place] = handles.setdefault((id(leaves[place]), axis), example)
             args, kwargs = _tree.unflatten(structure, given.values())
             result = f(*args, **kwargs)
             outputs, shape = _tree.flatten(result)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from burnish import _core
 from burnish._core import Tensor
 from burnish._transforms.control import nested
-from burnish._transforms.leaves import Template, check_callable, own_copies, split
+from burnish._transforms.leaves import Template, check_callable, split, with_tensors
 from burnish._transforms.transformed import Transformed
 
 _R = TypeVar("_R")
@@ -28,7 +28,7 @@ def checkpoint(f: Callable[..., _R]) -> Callable[..., _R]:
 
         def flat(_: list[Tensor]) -> list[Any]:
             nonlocal template
-            own_args, own_kwargs = own_copies((args, kwargs))
+            own_args, own_kwargs = with_tensors((args, kwargs))
             tensors, template = split(f(*own_args, **own_kwargs), flags=True)
             return tensors
 

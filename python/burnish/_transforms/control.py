@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from burnish import _arguments, _core, _tree
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, TraceError
-from burnish._transforms.leaves import NUMBERS, check_callable, own_copies
+from burnish._transforms.leaves import NUMBERS, check_callable, with_tensors
 
 _R = TypeVar("_R")
 
@@ -139,7 +139,7 @@ def cond(
     result = _Agreement("cond")
 
     def branch(f: Callable[..., Any]) -> Callable[[list[Tensor]], list[Tensor]]:
-        return lambda _: result.flatten(f(*own_copies(operands)))
+        return lambda _: result.flatten(f(*with_tensors(operands)))
 
     chosen = result.settle(lambda: _core.cond(pred, branch(true_fun), branch(false_fun)))
     return result.unflatten(chosen)

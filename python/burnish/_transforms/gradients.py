@@ -97,14 +97,11 @@ class Recording:
         counts = [1 if parameters is None else len(parameters) for parameters in self._parameters]
         return [list(itertools.islice(remaining, count)) for count in counts]
 
-    def reached(self) -> list[bool]:
-        return getattr(self.pullback, "reached", lambda: [True] * len(self._are_parameters))()
-
     def scalar_gradients(self) -> Any:
         """Return the gradients of the one scalar output, and free the recording."""
         if not any(self._are_parameters):
             return self.gradients(self.pullback.gradient())
-        reached = self.reached()
+        reached = self.pullback.reached()
         flat = self.pullback.gradient()
         # An inner gradient may well be of a constant, as a linear function's second one is.
         if not any(reached) and not _open.recordings:
@@ -225,7 +222,7 @@ def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[An
     [3.0, 6.0]
     """
     recording = Recording("vjp", f, primals, has_aux)
-    reached = recording.reached()
+    reached = recording.pullback.reached()
 
     def pull(cotangent: Any) -> Any:
         cotangents = _tree.leaves_like(recording.output_structure, cotangent, "vjp")

@@ -43,17 +43,12 @@ def split(tree: Any, *, flags: bool = False) -> tuple[list[Any], Template]:
     return template.take(tree, "tree"), template
 
 
-def own_copies(tree: Any) -> Any:
-    """Give a traced function handles of its own, so that `x += 1` there keeps its gradient."""
+def with_tensors(tree: Any) -> Any:
+    """Return arguments with tensors for their NumPy arrays, beside the first tensor if any."""
     leaves, structure = _tree.flatten(tree, flags=True)
     device = next((x.device for x in leaves if isinstance(x, Tensor)), None)
-
-    def copy(x: Any) -> Any:
-        if isinstance(x, np.ndarray):
-            return _core.asarray(x, device=device)
-        return x.copy() if type(x) is Tensor else x
-
-    return _tree.unflatten(structure, map(copy, leaves))
+    arrays = {id(x): _core.asarray(x, device=device) for x in leaves if isinstance(x, np.ndarray)}
+    return _tree.unflatten(structure, [arrays.get(id(x), x) for x in leaves]) if arrays else tree
 
 
 def per_leaf(op: str, spec: Any, tree: Any, is_leaf: Callable[[Any], bool]) -> list[Any]:

@@ -74,7 +74,6 @@ def conform(name: str, value: Any, like: Tensor) -> Tensor:
         raise FormatError(
             _OP, f"expected a tensor for {name!r}, got {type(value).__name__}", {"name": name}
         )
-    # It moves only once it is converted, since the device may lack its own dtype.
     tensor = value if isinstance(value, Tensor) else _core.asarray(value, device="cpu")
     if tensor.shape != like.shape:
         raise ShapeError(
@@ -91,6 +90,7 @@ def conform(name: str, value: Any, like: Tensor) -> Tensor:
             "convert it with astype if that is intended",
             {"name": name, "expected": like.dtype, "got": tensor.dtype},
         )
+    # A device that lacks the entry's own dtype gets it once it is converted.
     if _core.supports(like.device, tensor.dtype):
         tensor = tensor.to(like.device)
     return converted(_OP, name, tensor, like.dtype).to(like.device)

@@ -250,6 +250,25 @@ def check_every_rank_names_a_disagreement():
         refused(bn.ArgumentError, "'2' is float32", lambda: bn.jit(dist.all_reduce)(many))
 
 
+def check_a_gradient_is_unreached_only_if_it_is_on_every_rank():
+    heads = nn.ModuleList(nn.Linear(1, 1, bias=False) for _ in range(3))
+
+    def averaged(x):
+        # The second head is reached on the other ranks, with a gradient of zero.
+        return dist.all_reduce(bn.grad(lambda m: (RANK == 0) * m[min(RANK, 1)](x).sum())(heads))
+
+    compiled = bn.jit(averaged)
+    for run in (averaged, compiled, compiled, compiled):
+        grads = run(bn.ones(1))
+        assert grads.unreached == ["2.weight"]
+        assert grads["0.weight"].item() == pytest.approx(1 / SIZE)
+    own = bn.grad(lambda m: m[min(RANK, 1)](bn.ones(1)).sum())(heads)
+    assert dist.broadcast(own, 1).unreached == ["0.weight", "2.weight"]
+    assert dist.all_reduce(own, "min").unreached == dist.all_gather(own).unreached == ["2.weight"]
+    plain = dist.all_reduce(dict(own) if RANK else own)
+    assert RANK or plain.unreached == []
+
+
 def check_a_forked_child_is_no_rank():
     if (child := os.fork()) == 0:
         try:
