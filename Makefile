@@ -5,8 +5,8 @@ VENV ?= .venv
 FEATURES =
 # What `make bench` measures, as in `make bench FEATURES=cuda DEVICE=cuda`.
 DEVICE = cpu
-# The stages that `make check-gpu` runs; all by default.
-STAGES =
+# The wheels for `make card-kit`, if they are built already: burnish, burnish-cuda and burnish-vulkan.
+WHEELS =
 # More arguments for pytest, as in `make test PYTEST_ARGS=--cov`.
 PYTEST_ARGS =
 
@@ -22,7 +22,7 @@ BENCH := $(VENV)/.group-bench$(if $(CUDA),-cuda)
 # This follows the other groups, so that it completes the CUDA release that PyTorch has pinned.
 INSTALL_NVRTC := $(if $(CUDA),$(INSTALL) --group cuda)
 
-.PHONY: demo test bench docs lint format build core capi header check-gpu check-gpu-setup
+.PHONY: demo test bench docs lint format build core capi header card-kit card-kit-rehearsal
 .PRECIOUS: $(VENV)/.group-%
 
 demo: core $(VENV)/.group-demo
@@ -78,11 +78,12 @@ header:
 	cbindgen --quiet --config rust/capi/cbindgen.toml --output rust/capi/include/burnish.h \
 		rust/capi/src/lib.rs
 
-check-gpu:
-	VENV="$(VENV)" PYTHON="$(PYTHON)" .ci/check-gpu $(STAGES)
+card-kit: $(VENV)/.group-build
+	$(if $(WHEELS),,./build.sh cuda vulkan)
+	PYTHON="$(RUN)" kit/assemble.sh "$(or $(WHEELS),dist)" build/card-kit
 
-check-gpu-setup: core capi $(VENV)/.group-test $(BENCH)
-	$(INSTALL_NVRTC)
+card-kit-rehearsal: card-kit
+	kit/rehearse.sh build/card-kit
 
 $(VENV)/.group-%: pyproject.toml | $(VENV)/.ready
 	$(INSTALL) --group $*

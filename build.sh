@@ -6,6 +6,7 @@ set -euo pipefail
 
 KINDS="[cpu|cuda|vulkan|metal]"
 USAGE="usage: ./build.sh $KINDS      the wheels
+       ./build.sh cuda vulkan                  the wheels, with both runtimes
        ./build.sh c $KINDS    the C library
        ./build.sh ios|android                  the C library for phones, on their CPUs"
 MAX_BYTES=30000000
@@ -80,6 +81,8 @@ case "$#:${1:-}" in
     [12]:c) product=c command="./build.sh c" && shift ;;
     1:ios | 1:android) product=$1 && set -- cpu ;;
 esac
+second=
+[ "$product:$*" != "wheels:cuda vulkan" ] || { second=vulkan && set -- cuda; }
 case "$#:${1:-}" in
     0:) choose_kind ;;
     1:cpu | 1:cuda | 1:vulkan | 1:metal) kind=$1 ;;
@@ -111,11 +114,11 @@ find_maturin
 rm -f dist/burnish{,_cuda,_vulkan,_metal}-*.whl
 build_wheel . cpu
 wheels=("$dist"/burnish-*.whl)
-if [ "$kind" != cpu ]; then
+for kind in ${kind#cpu} $second; do
     write_runtime_project
     build_wheel "build/$kind" "$kind"
     wheels+=("$dist/burnish_$kind"-*.whl)
-fi
+done
 
 echo
 for wheel in "${wheels[@]}"; do

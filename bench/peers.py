@@ -2,6 +2,7 @@
 
 import os
 from functools import partial
+from importlib.util import find_spec
 
 import numpy as np
 
@@ -21,6 +22,8 @@ def side(peer: Peer, work: Work, device: bn.Device) -> Side:
     if peer is Peer.OWN_CUDA:
         return _own_cuda(work, device)
     if peer is Peer.JAX:
+        if not find_spec("jax"):
+            raise Absent("JAX is not installed")
         import jax_peer
 
         return jax_peer.side(work, device)
@@ -30,8 +33,8 @@ def side(peer: Peer, work: Work, device: bn.Device) -> Side:
 
 
 def _own_cuda(work: Work, device: bn.Device) -> Side:
-    if os.environ.get(LIBRARIES):
-        raise Absent(f"{LIBRARIES} is set, and the peer is the portable kernels")
+    if os.environ.get(LIBRARIES) != "none":
+        raise Absent(f"{LIBRARIES} is not none, and the peer is the portable kernels")
     cards = [each for each in bn.devices() if each.kind == "cuda"]
     names = [bn.device_info(card)["name"] for card in cards]
     return ours.side(work, cards[same_card(device, names)])

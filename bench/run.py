@@ -53,6 +53,9 @@ def _arguments() -> argparse.Namespace:
         parser.error(f"--plot must name an .svg file in a folder that exists, got {arguments.plot}")
     if arguments.plot and not importlib.util.find_spec("matplotlib"):
         parser.error("--plot needs matplotlib")
+    if arguments.device.startswith("vulkan"):
+        # The steps' peer is the same kernels on CUDA, which reads this as it starts.
+        os.environ.setdefault(LIBRARIES, "none")
     try:
         arguments.device = bn.Device(arguments.device)
     except bn.BurnishError as error:
@@ -71,7 +74,7 @@ def _arguments() -> argparse.Namespace:
 def _machine(device: bn.Device) -> str:
     info = bn.device_info(device)
     about = info["driver"] if "driver" in info else f"{info['simd']}, {info['threads']} threads"
-    libraries = f", vendor libraries: {os.environ.get(LIBRARIES) or 'none'}"
+    libraries = f", vendor libraries: {os.environ.get(LIBRARIES) or 'those installed'}"
     return f"{device}: {info['name']}, {about}{libraries * (device.kind == 'cuda')}"
 
 

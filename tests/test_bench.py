@@ -217,7 +217,7 @@ def test_vendor_libraries_are_named_and_are_no_peer_of_vulkan(bench, monkeypatch
     monkeypatch.setattr(bn, "device_info", lambda device: {"name": "A", "driver": "1"})
     cuda, vulkan = SimpleNamespace(kind="cuda"), SimpleNamespace(kind="vulkan")
     monkeypatch.delenv("BURNISH_CUDA_LIBRARIES", raising=False)
-    assert bench.run._machine(cuda).endswith("vendor libraries: none")
+    assert bench.run._machine(cuda).endswith("vendor libraries: those installed")
     monkeypatch.setenv("BURNISH_CUDA_LIBRARIES", "cublaslt,cudnn")
     assert bench.run._machine(cuda).endswith("vendor libraries: cublaslt,cudnn")
     with pytest.raises(bench.timing.Absent, match="portable"):

@@ -267,6 +267,13 @@ def test_build_makes_a_runtime_pinned_to_cargos_version(checkout, kind):
     assert f'__version__ = "{VERSION}"' in (folder / f"burnish_{kind}" / "__init__.py").read_text()
 
 
+def test_build_makes_two_runtimes_beside_one_wheel_of_burnish(checkout):
+    result = build(checkout, "cuda", "vulkan")
+    built = [line.split()[-1] for line in result.stdout.splitlines() if "licences of" in line]
+    assert built == ["cpu", "cuda", "vulkan"], result.stderr
+    assert len(os.listdir(checkout / "dist")) == 3
+
+
 def test_build_replaces_only_its_own_wheels(checkout):
     (checkout / "dist").mkdir()
     for name in ("burnish-old.whl", "burnish_cuda-old.whl", "burnish_plugin-1.whl"):

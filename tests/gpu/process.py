@@ -6,13 +6,15 @@ import sys
 import textwrap
 
 PRELUDE = "import os, numpy as np, pytest, burnish as bn; from burnish import _core, nn, optim\n"
+# From 3.12 on, Python warns of a fork beside threads, which is what some of the scripts test.
+FORK_WARNING = "ignore:This process:DeprecationWarning"
 
 
 def start(script, environment=os.environ, **variables):
     """A variable that is None is unset."""
     variables = {**environment, **variables}
     return subprocess.Popen(
-        [sys.executable, "-c", PRELUDE + textwrap.dedent(script)],
+        [sys.executable, "-W", FORK_WARNING, "-c", PRELUDE + textwrap.dedent(script)],
         env={name: str(value) for name, value in variables.items() if value is not None},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
