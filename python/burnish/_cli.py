@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 
 from burnish import _core
-from burnish._errors import BurnishError
+from burnish._errors import BurnishError, FormatError
 from burnish._smoke import smoke_test
 from burnish._summary import summary
 from burnish.serve import _command as serving
@@ -114,11 +114,19 @@ def _run_generate(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _read_prompt() -> str:
+    try:
+        return sys.stdin.read().removeprefix("\N{BYTE ORDER MARK}")
+    except UnicodeDecodeError as error:
+        reason = f"the prompt is not {error.encoding} at byte {error.start}; save it as UTF-8"
+        raise FormatError("generate", reason) from None
+
+
 def _generate(arguments: argparse.Namespace) -> None:
     from burnish import models, quantize
     from burnish.models._generate import Generation
 
-    prompt = sys.stdin.read() if arguments.prompt == "-" else arguments.prompt
+    prompt = _read_prompt() if arguments.prompt == "-" else arguments.prompt
     model = models.load(arguments.model, device=arguments.device)
     if arguments.quantize:
         model = quantize(model, arguments.quantize)

@@ -62,6 +62,12 @@ def test_the_flags(llama, folder, capsys, monkeypatch):
     assert run("hi", "--quantize", "q4_0") == shrunk != expected("<hi>")
     monkeypatch.setattr(sys, "stdin", io.StringIO("hi"))
     assert run("-") == expected("<hi>")
+    monkeypatch.setattr(
+        sys, "stdin", io.TextIOWrapper(io.BytesIO("hi".encode("utf-8-sig")), "utf-8")
+    )
+    assert run("-") == expected("<hi>")
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("é".encode("cp1252")), "utf-8"))
+    assert main(["generate", folder, "-"]) == 1 and "save it as UTF-8" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,7 @@ def test_stop_tokens_end_only_their_own_row(llama):
     prompts = [ids(5), ids(6)]
     first, second = (llama.expected(prompt, 8) for prompt in prompts)
     at = next(i for i in range(2, 7) if first[i] not in first[:i] + second)
-    name = llama.ours.tokenizer._backend.id_to_token(first[at])
+    name = llama.ours.tokenizer.backend.id_to_token(first[at])
     for stop in (first[at], name):
         got = llama.ours.generate(prompts, max_new_tokens=8, stop_tokens=[stop])
         assert got == [first[:at], second]
@@ -78,7 +78,7 @@ def test_stop_tokens_end_only_their_own_row(llama):
 def test_text_streams_in_whole_characters(llama):
     model, prompts = llama.ours, ["naïve", "€"]
     tokens = [llama.expected(model.tokenizer.encode(prompt), 80) for prompt in prompts]
-    expected = [model.tokenizer._backend.decode(each) for each in tokens]
+    expected = [model.tokenizer.backend.decode(each) for each in tokens]
     assert any(ord(c) > 127 and c != "\ufffd" for c in expected[0] + expected[1])
     assert model.generate(prompts, max_new_tokens=80) == expected
     assert model.generate(np.array(prompts), max_new_tokens=80) == expected
@@ -222,3 +222,18 @@ def test_models_that_cannot_generate(llama):
     model.lm_head.weight[3] = float("nan")
     with pytest.raises(bn.ArgumentError, match="finite logits, got nan"):
         model.generate([1])
+
+
+def test_the_padding_of_a_batch_is_not_continued(llama):
+    model, texts = llama.load(), ["ab", "abcde"]
+    expected = [llama.expected(model.tokenizer.encode(text), 4) for text in texts]
+    model.tokenizer.special_tokens = {"pad_token": "~"}
+    tokens, _ = model.tokenizer.encode_batch(texts)
+    on_the_left = np.stack([np.roll(tokens[0].numpy(), 3), tokens[1].numpy()])
+    for prompts in (tokens, tokens.tolist(), on_the_left):
+        assert model.generate(prompts, max_new_tokens=4) == expected
+    # These ids may also be part of a text.
+    for special in ({}, {"eos_token": "~"}):
+        model.tokenizer.special_tokens = special
+        with pytest.raises(bn.ArgumentError, match=r"may be padded.*pass the texts"):
+            model.generate(model.tokenizer.encode_batch(texts)[0])

@@ -125,6 +125,13 @@ def test_spaces_survive_a_decoder_that_strips_the_first():
             assert "".join(got) == text.replace("<s>", "")
 
 
+def test_a_stray_byte_does_not_spoil_the_character_before_it():
+    names = [f"<0x{byte:02X}>" for byte in "é€".encode()]
+    backend = Tokenizer(models.BPE({name: i for i, name in enumerate(names)}, []))
+    backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    assert "".join(pieces(bn.models.Tokenizer(backend), [0, 1, 2])) == "é\ufffd"
+
+
 TEMPLATE = """\
 {{- bos_token }}
 {% macro quoted(text, mark='"') %}{{ mark ~ text | trim ~ mark }}{{ caller() if caller }}{% endmacro %}
@@ -156,6 +163,28 @@ def test_a_template_renders_as_in_transformers(folder, options):
     theirs = transformers.AutoTokenizer.from_pretrained(folder)
     expected = theirs.apply_chat_template(MESSAGES, tokenize=False, **options)
     assert bn.models.Tokenizer.from_folder(folder).render_chat(MESSAGES, **options) == expected
+
+
+@pytest.mark.parametrize("as_files", [False, True])
+@pytest.mark.parametrize("options", [{}, {"tools": []}, {"chat_template": "rag"}])
+def test_named_templates_and_null_fields(folder, as_files, options):
+    named = {name: name + "{{ messages | tojson }}" for name in ("default", "tool_use", "rag")}
+    theirs = transformers.AutoTokenizer.from_pretrained(folder)
+    theirs.chat_template = named
+    (folder / "chat_template.jinja").unlink()
+    theirs.save_pretrained(folder, save_jinja_files=as_files)
+    messages = [{"role": "assistant", "content": None, "tool_calls": [], "reasoning": "hm"}]
+    expected = theirs.apply_chat_template(messages, tokenize=False, **options)
+    ours = bn.models.Tokenizer.from_folder(folder)
+    assert ours.render_chat(messages, **options) == expected
+    ours.model_max_length = 9
+    ours.save(folder / "again")
+    assert transformers.AutoTokenizer.from_pretrained(folder / "again").chat_template == named
+
+
+def test_a_rendered_chat_gets_no_second_set_of_markers():
+    tokenizer = bn.models.Tokenizer(words(), chat_template="[CLS]{{ messages[0].content }}")
+    assert tokenizer.encode(tokenizer.render_chat(MESSAGES[1:])) == [2, 4, 5]
 
 
 def render(template, messages=MESSAGES):

@@ -86,10 +86,9 @@ def test_interleaved_pairs_and_rope_factors_as_gguf_has_them(tmp_path):
         ours = bn.models.Llama(config | rope)
         ours.load_state_dict(weights)
         assert_close(ours(TOKENS), outputs(theirs, TOKENS)[0])
-
-    bn.models.save(tmp_path / "saved", ours)
-    saved = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "saved")
-    assert_close(ours(TOKENS), outputs(saved, TOKENS)[0])
+        bn.models.save(tmp_path / "saved", ours)
+        saved = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "saved")
+        assert_close(ours(TOKENS), outputs(saved, TOKENS)[0])
 
 
 @pytest.mark.parametrize("architecture", ["GPT2Model", "LlamaModel"])

@@ -151,7 +151,7 @@ def test_lora_over_quantized_weights(tmp_path):
             layer.weight = nn.Parameter(layer.weight)
     blocks = {name: x.tobytes() for name, x in nn.add_lora(small).buffers().items()}
     adapters = {name: x for name, x in small.state_dict().items() if "lora_" in name}
-    assert len(adapters) == 2 * 7 * 2
+    assert len(adapters) == 2 * 7 * 3
     nn.add_lora(unpacked).load_state_dict(adapters, strict=False)
 
     # The quantized product rounds its input to 8 bits, some fifteen times on the way.

@@ -123,11 +123,11 @@ def test_weights_are_mapped_and_the_file_is_never_written(dtype, tmp_path):
     file = tmp_path / "model.safetensors"
     content, before = file.read_bytes(), bn.memory_stats()["in_use"]
     bn.random.seed(0)
-    model = bn.models.load(tmp_path, dtype=dtype)
+    model = bn.models.load(tmp_path, dtype=dtype, mmap=True)
     assert bn.memory_stats()["in_use"] - before < len(content) / 20
     assert bn.random.uniform(()).item() == bn.random.Generator(0).uniform(()).item()
 
-    untouched, logits = bn.models.load(tmp_path, dtype=dtype), model(TOKENS).tobytes()
+    untouched, logits = bn.models.load(tmp_path, dtype=dtype, mmap=True), model(TOKENS).tobytes()
     options = {"loss": "cross_entropy", "epochs": 2, "verbose": False}
     bn.train.fit(model, (TOKENS, TOKENS), optimizer=bn.optim.SGD(model, lr=0.1), **options)
     edited = untouched.clone()
@@ -138,13 +138,31 @@ def test_weights_are_mapped_and_the_file_is_never_written(dtype, tmp_path):
     assert bn.models.load(tmp_path, dtype=dtype)(TOKENS).tobytes() == model(TOKENS).tobytes()
 
 
+def test_a_loaded_model_does_not_depend_on_its_file(copy_of, originals):
+    file = copy_of("llama") / "model.safetensors"
+    model = bn.models.load(file.parent)
+    with file.open("r+b") as opened:
+        opened.write(bytes(file.stat().st_size))
+    assert_close(model(TOKENS), outputs(originals[1]["llama"], TOKENS)[0])
+
+
+def test_a_flipped_bit_in_a_saved_weight_is_noticed(copy_of):
+    bn.models.save(folder := copy_of("llama"), bn.models.load(folder))
+    content = bytearray((folder / "model.safetensors").read_bytes())
+    content[-5] ^= 1
+    (folder / "model.safetensors").write_bytes(content)
+    with pytest.raises(bn.FormatError, match=r"model\.safetensors.*checksum"):
+        bn.models.load(folder)
+
+
 def test_a_file_whose_tensors_are_not_aligned(copy_of, originals):
     file = copy_of("llama") / "model.safetensors"
     content = file.read_bytes()
     length = int.from_bytes(content[:8], "little")
     header = content[8 : 8 + length] + b" "
     file.write_bytes(len(header).to_bytes(8, "little") + header + content[8 + length :])
-    assert_is(file.parent, originals[1]["llama"])
+    expected = outputs(originals[1]["llama"], TOKENS)[0]
+    assert_close(bn.models.load(file.parent, mmap=True)(TOKENS), expected)
 
 
 REFUSED = [
@@ -167,6 +185,13 @@ REFUSED = [
     ("llama", "rms_norm_eps", -1),
     ("llama", "tie_word_embeddings", "no"),
     ("llama", "eos_token_id", "</s>"),
+    ("llama", "is_causal", False),
+    ("llama", "per_layer_config", {"0": {"rms_norm_eps": 0.5}}),
+    ("llama", "transformers_weights", "other.safetensors"),
+    ("llama", "rope_parameters", {"full_attention": {"rope_theta": 5.0}}),
+    ("llama", "rope_parameters", {"rope_type": "longrope", "long_factor": [2.0] * 4}),
+    ("gpt2", "is_causal", False),
+    ("bert", "is_causal", True),
     ("mistral", "sliding_window", 63),
     ("gpt2", "activation_function", "relu"),
     ("gpt2", "scale_attn_weights", False),
@@ -191,10 +216,50 @@ def test_an_option_that_is_lacking_or_malformed_is_named(copy_of, kind, option, 
         bn.models.load(folder)
 
 
-def test_qwen2s_window_counts_once_it_is_switched_on(copy_of):
+@pytest.mark.parametrize(
+    "layers",
+    [{"layer_types": None, "max_window_layers": 1}, {"layer_types": ["sliding_attention"] * 2}],
+)
+def test_qwen2s_window_counts_once_a_layer_slides(copy_of, originals, layers):
     edit_config(folder := copy_of("qwen2"), sliding_window=8, use_sliding_window=True)
+    assert_is(folder, originals[1]["qwen2"])
+    edit_config(folder, **layers)
     with pytest.raises(bn.FormatError, match="sliding_window"):
         bn.models.load(folder)
+
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+TRAINED = "original_max_position_embeddings"
+WIDE = {"hidden_size": 64, "num_attention_heads": 32}
+
+
+@pytest.mark.parametrize(
+    ("kind", "built", "changes", "absent"),
+    [
+        ("llama", {}, {"rope_interleaved": True}, "eos_token_id"),
+        ("llama", {}, {"rope_parameters": LLAMA3}, None),
+        ("llama", {}, {"rope_parameters": LLAMA3 | {TRAINED: 8}, TRAINED: 40}, None),
+        ("mistral", WIDE | {"num_key_value_heads": 8}, {}, "num_key_value_heads"),
+        ("gpt2", {}, {"num_attention_heads": 2}, "eos_token_id"),
+    ],
+)
+def test_a_key_means_what_it_does_in_transformers(kind, built, changes, absent, tmp_path):
+    model = write(tmp_path, ARCHITECTURES[kind], **built)
+    (tmp_path / "generation_config.json").unlink()
+    config = json.loads((tmp_path / "config.json").read_text()) | changes
+    config.pop(absent, None)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    theirs = type(model).from_pretrained(tmp_path)
+    assert_is(tmp_path, theirs)
+    assert bn.models.load(tmp_path).config.stop_tokens == (theirs.config.eos_token_id,)
+
+
+@pytest.mark.parametrize(("kind", "pad"), [("llama", 3), ("llama", -1), ("bert", 0)])
+def test_the_padding_token_gets_no_gradient(kind, pad, tmp_path):
+    theirs, tokens = write(tmp_path, ARCHITECTURES[kind], pad_token_id=pad), [[0, 3, 49, 7]]
+    theirs(torch.tensor(tokens)).logits.sum().backward()
+    grads = bn.grad(lambda model: model(tokens).sum())(bn.models.load(tmp_path))
+    assert_close(next(iter(grads.values())), theirs.get_input_embeddings().weight.grad)
 
 
 def test_a_config_that_claims_too_much_allocates_nothing(copy_of):
@@ -291,6 +356,22 @@ def test_the_stored_format_of_version_1():
     assert model.lm_head(bn.ones(32)).tolist() == pytest.approx([184.5] * 2, rel=1e-2)
 
 
+@pytest.mark.parametrize(
+    ("name", "stop_tokens"),
+    [
+        ("model-v1-tokenizer", ()),
+        ("model-plain.gguf", (5,)),
+        ("model-record-v1.gguf", (5, 0, 1, 2)),
+    ],
+)
+def test_stored_models_with_a_tokenizer(name, stop_tokens):
+    model = bn.models.load(Path(__file__).parents[1] / "formats" / name)
+    assert model.model.embed_tokens([1]).tolist() == [[4, 5, 6, 7]]
+    assert (model.config.rope_factors, model.config.stop_tokens) == ((1, 4), stop_tokens)
+    assert model.tokenizer.encode("ab a<e>") == [4, 2, 3, 0, 5]
+    assert model.tokenizer.render_chat([{"role": "user", "content": "b"}]) == "b<e>"
+
+
 def test_a_later_format_is_refused(copy_of):
     bn.models.save(folder := copy_of("llama"), bn.models.load(folder))
     file = folder / "model.safetensors"
@@ -304,7 +385,7 @@ def test_save_refuses_what_load_could_not_read(copy_of, tmp_path):
     with pytest.raises(bn.FileError, match="cannot write"):
         bn.models.save(tmp_path / "llama" / "config.json", model)
     with pytest.raises(bn.ArgumentError, match="merge_lora"):
-        bn.models.save(tmp_path / "new", nn.add_lora(model.clone()))
+        bn.models.save(tmp_path / "new.gguf", nn.add_lora(model.clone()))
     model.lm_head = nn.Linear(32, 3, bias=False)
     with pytest.raises(bn.ArgumentError, match=r"bn\.save.*lm_head\.weight"):
         bn.models.save(tmp_path / "new", model)

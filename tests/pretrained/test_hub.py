@@ -1,12 +1,13 @@
 """Fetching by name, from a small hub that these tests serve themselves."""
 
 import hashlib
+import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
-from huggingface_hub import constants, hf_hub_download
+from huggingface_hub import constants, hf_api, hf_hub_download
 from tokenizers import Tokenizer, models
 
 import burnish as bn
@@ -21,7 +22,11 @@ class Handler(BaseHTTPRequestHandler):
         _, owner, name, _, revision, file = self.path.split("/", 5)
         self.server.requests.append((self.command, file))
         repository, content = self.server.root / owner / name, b""
-        if name == "gated":
+        if self.path.startswith("/api/"):
+            status, code, content = self.listing()
+        elif file in self.server.busy:
+            status, code = 429, ""
+        elif name == "gated":
             status, code = 403, "GatedRepo"
         elif not repository.is_dir():
             status, code = 404, "RepoNotFound"
@@ -42,6 +47,12 @@ class Handler(BaseHTTPRequestHandler):
 
     do_GET = do_HEAD
 
+    def listing(self):
+        files = sorted((self.server.folder / "additional_chat_templates").glob("*"))
+        entry = {"type": "file", "size": 1, "oid": "0"}
+        entries = [entry | {"path": f"{file.parent.name}/{file.name}"} for file in files]
+        return (200, "", json.dumps(entries).encode()) if files else (404, "EntryNotFound", b"")
+
     def log_message(self, *arguments):
         pass
 
@@ -51,7 +62,7 @@ def hub(tmp_path, monkeypatch):
     """Serves a sharded Llama as `owner/model`, among files that loading has no use for."""
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.root, server.requests, server.is_mirror = tmp_path / "served", [], False
-    server.waits = []
+    server.waits, server.busy = [], set()
     server.folder, server.model = server.root / "owner" / "model", build("LlamaForCausalLM")
     server.model.save_pretrained(server.folder, max_shard_size="60KB")
     Tokenizer(models.WordLevel({"?": 0}, unk_token="?")).save(str(server.folder / "tokenizer.json"))
@@ -63,6 +74,7 @@ def hub(tmp_path, monkeypatch):
     template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
     monkeypatch.setattr(constants, "ENDPOINT", address)
+    monkeypatch.setattr(hf_api.api, "endpoint", address)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
@@ -100,6 +112,45 @@ def test_a_tokenizer_is_fetched_though_the_weights_are_cached(hub):
     for file in hub.needed - {"tokenizer.json"}:
         hf_hub_download("owner/model", file)
     assert bn.models.load("owner/model").tokenizer.encode("?") == [0]
+
+
+@pytest.mark.parametrize("file", ["chat_template.jinja", "generation_config.json", "modules.json"])
+def test_a_file_that_cannot_be_fetched_is_not_taken_for_absent(hub, file):
+    for cached in hub.needed - {file}:
+        hf_hub_download("owner/model", cached)
+    hub.busy.add(file)
+    with pytest.raises(bn.FileError, match=f"{file}.*429"):
+        bn.models.load("owner/model")
+
+
+def test_offline_mode_takes_what_the_cache_has(hub, monkeypatch):
+    for file in hub.needed:
+        hf_hub_download("owner/model", file)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert bn.models.load("owner/model").tokenizer.encode("?") == [0]
+
+
+def test_all_that_a_save_writes_back_is_fetched(hub, tmp_path):
+    files = {
+        "modules.json": '[{"path": ""}, {"path": "1_Pooling", "type": "models.Pooling"}]',
+        "1_Pooling/config.json": "{}",
+        "chat_template.jinja": "a",
+        "additional_chat_templates/tool_use.jinja": "b",
+    }
+    for name, text in files.items():
+        (hub.folder / name).parent.mkdir(exist_ok=True)
+        (hub.folder / name).write_text(text)
+    bn.models.load("owner/model")
+    stop(hub)
+    bn.models.save(tmp_path / "saved", bn.models.load("owner/model"))
+    assert {name: (tmp_path / "saved" / name).read_text() for name in files} == files
+
+
+def test_an_adapter_brings_the_base_model_that_it_names(hub):
+    model = bn.nn.add_lora(bn.models.load("owner/model", revision="v1"), targets="v_proj")
+    model.model.layers[0].self_attn.v_proj.lora_b.assign(1)
+    bn.models.save_adapter(hub.root / "owner" / "adapter", model)
+    assert_close(bn.models.load("owner/adapter")(TOKENS), model(TOKENS))
 
 
 def test_a_revision_and_a_gguf_file(hub):

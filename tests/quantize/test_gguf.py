@@ -8,7 +8,7 @@ import tracemalloc
 import gguf
 import numpy as np
 import pytest
-from tokenizers import normalizers
+from tokenizers import AddedToken, normalizers, pre_tokenizers
 
 import burnish as bn
 from burnish import nn
@@ -39,7 +39,7 @@ def test_a_model_comes_back(name, scheme, path):
     model = tiny.model(name)
     model = bn.quantize(model, scheme) if scheme else model
     bn.models.save(path, model)
-    loaded = bn.models.load(path)
+    loaded = bn.models.load(path, mmap=True)
     assert type(loaded) is type(model) and not loaded.training
     assert set(loaded.state_dict()) == set(model.state_dict())
     assert len(loaded.parameters()) == len(model.parameters())
@@ -62,14 +62,62 @@ def test_a_tokenizer_comes_back(name, path):
     assert ours.encode(tiny.TEXT) == original.encode(tiny.TEXT)
     assert ours.decode(ours.encode(tiny.TEXT[:70] + "</s>")) == tiny.TEXT[:70]
     assert ours.render_chat([{"role": "user", "content": "hi"}]) == "<s>hi<|end|>"
-    assert loaded.config.stop_tokens == tuple(map(ours._backend.token_to_id, ["</s>", "<|end|>"]))
+    assert loaded.config.stop_tokens == model.config.stop_tokens == ()
+
+    # As another program writes it, the file has only GGUF's own keys.
+    tiny.rewrite(path, {"burnish.tokenizer": None})
+    plain = bn.models.load(path)
+    assert plain.tokenizer.encode(tiny.TEXT) == original.encode(tiny.TEXT)
+    assert plain.tokenizer.decode(original.encode(tiny.TEXT[:70])) == tiny.TEXT[:70]
+    assert plain.config.stop_tokens == tuple(map(ours.backend.token_to_id, ["</s>", "<|end|>"]))
 
 
-def test_a_model_without_a_tokenizer(path):
-    sizes = {"vocab_size": 9, "n_embd": 8, "n_head": 2, "n_layer": 1}
-    bn.models.save(path, bn.models.GPT2({**sizes, "eos_token_id": [3, 5]}))
+def test_what_ggufs_own_keys_cannot_hold_comes_back_too(path):
+    model = tiny.model("llama", layers=1)
+    original, backend = model.tokenizer, model.tokenizer.backend
+    backend.normalizer = None
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    backend.add_tokens([AddedToken("<mask>", lstrip=True), AddedToken("ame", single_word=True)])
+    original.special_tokens = {"mask_token": "<mask>", "eos_token": "</s>"}
+    original.named_templates, original.model_max_length = {"tool_use": "{{ mask_token }}"}, 99
+    bn.models.save(path, model)
+    ours, text = bn.models.load(path).tokenizer, tiny.TEXT + "a</s>b  <mask> ame name"
+    assert ours(text, "a") == original(text, "a") and ours.model_max_length == 99
+    assert ours.render_chat([{"role": "user", "content": ""}], tools=[]) == "<mask>"
+    fields = gguf.GGUFReader(path).fields
+    assert fields["tokenizer.ggml.bos_token_id"].contents() == backend.token_to_id("<s>")
+
+
+@pytest.mark.parametrize("has_tokenizer", [False, True])
+def test_any_number_of_stop_tokens(has_tokenizer, path):
+    sizes = {"vocab_size": tiny.VOCABULARY, "n_embd": 8, "n_head": 2, "n_layer": 1}
+    model = bn.models.GPT2({**sizes, "eos_token_id": [9, 3, 5, 7, 1]})
+    model.tokenizer = tiny.tokenizer("gpt-2") if has_tokenizer else None
+    bn.models.save(path, model)
     loaded = bn.models.load(path)
-    assert loaded.tokenizer is None and loaded.config.stop_tokens == (3, 5)
+    assert (loaded.tokenizer is not None, loaded.config.stop_tokens) == (
+        has_tokenizer,
+        (9, 3, 5, 7, 1),
+    )
+    # Another tool's edit comes before the record.
+    tiny.rewrite(path, {"tokenizer.ggml.eos_token_id": 11})
+    assert bn.models.load(path).config.stop_tokens[0] == 11
+
+
+def test_padding_with_an_ordinary_token_does_not_hide_it(whole, path):
+    path.write_bytes(whole)
+    tiny.rewrite(path, {"tokenizer.ggml.padding_token_id": 0})
+    bn.models.save(path.parent / "folder", bn.models.load(path))
+    assert bn.models.load(path.parent / "folder").tokenizer.decode([0]) == "!"
+
+
+def test_a_bias_that_a_file_lacks_is_zero(path):
+    model = tiny.model("biased", layers=1)
+    bn.models.save(path, model)
+    tiny.rewrite(path, tensors={"blk.0.attn_q.bias": None, "blk.0.ffn_down.bias": None})
+    model.model.layers[0].self_attn.q_proj.bias.assign(0)
+    model.model.layers[0].mlp.down_proj.bias.assign(0)
+    assert_close(bn.models.load(path)(TOKENS), model(TOKENS).numpy(), FLOAT32, 64)
 
 
 def test_a_file_goes_on_to_a_folder_and_a_device(whole, path, device):
@@ -94,21 +142,25 @@ def test_halves_stay_packed_unless_a_dtype_is_given(path):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="a mapped file cannot be written")
 @pytest.mark.parametrize("scheme", [None, "q8_0", "float16", "bfloat16"])
-def test_weights_are_the_pages_of_the_file(scheme, path):
+def test_only_mapped_weights_are_the_pages_of_the_file(scheme, path):
     model = tiny.model("llama", layers=1)
     bn.models.save(path, bn.quantize(model, scheme) if scheme else model)
-    loaded = bn.models.load(path)
+    loaded, copied = bn.models.load(path, mmap=True), bn.models.load(path)
     table = next(t for t in gguf.GGUFReader(path).tensors if t.name == "token_embd.weight")
-    assert loaded(TOKENS).any()
+    before = loaded(TOKENS).numpy()
+    assert before.any()
     with path.open("r+b") as file:
         file.seek(table.data_offset)
         file.write(bytes(table.n_bytes))
     assert not loaded(TOKENS).any()
+    assert_equal(copied(TOKENS), before)
+    with raises(bn.FormatError, "load", ["checksum"]):
+        bn.models.load(path)
 
 
 def test_training_leaves_the_file_alone(path):
     bn.models.save(path, tiny.model("llama", layers=1))
-    before, model = path.read_bytes(), bn.models.load(path)
+    before, model = path.read_bytes(), bn.models.load(path, mmap=True)
     start = model(TOKENS).numpy()
     bn.optim.SGD(model, lr=0.1).update(bn.grad(lambda m: m(TOKENS).mean())(model))
     assert (model(TOKENS) != start).any() and path.read_bytes() == before
@@ -250,7 +302,7 @@ def test_what_cannot_be_written_leaves_the_old_file(path, monkeypatch):
     path.write_bytes(b"old")
     adapted, headed, lowering, plain = (tiny.model("llama", layers=1) for _ in range(4))
     adapted.extra, headed.lm_head = nn.Linear(2, 2), nn.Linear(64, 3, bias=False)
-    lowering.tokenizer._backend.normalizer = normalizers.Lowercase()
+    lowering.tokenizer.backend.normalizer = normalizers.Lowercase()
     for model, mention in [(adapted, "extra.weight"), (headed, "(3, 64)"), (lowering, "Lowercase")]:
         with raises((bn.ArgumentError, bn.ShapeError), "save", [mention]):
             bn.models.save(path, model)

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -113,6 +114,20 @@ def test_other_names_of_pre_tokenizers(name, alias, tmp_path):
     bn.models.save(path, tiny.model(name, layers=1))
     tiny.rewrite(path, {"tokenizer.ggml.pre": alias, "tokenizer.ggml.add_bos_token": None})
     assert bn.models.load(path).tokenizer.encode(tiny.TEXT) == their_tokens(path, tiny.TEXT)
+
+
+def test_it_has_the_same_defaults_and_stop_tokens(tmp_path):
+    path, prefix = tmp_path / "tiny.gguf", "tokenizer.ggml."
+    bn.models.save(path, tiny.model("llama", layers=1))
+    tokens = gguf.GGUFReader(path).fields[prefix + "tokens"].contents()
+    tokens[-5:] = "<end_of_turn>", "<|file_sep|>", "<|fim_pad|>", "<|im_start|>", "<|im_end|>"
+    absent = {prefix + key: None for key in ("bos_token_id", "eos_token_id", "scores")}
+    tiny.rewrite(path, absent | {prefix + "tokens": tokens})
+    model, text = bn.models.load(path), "the name<|im_end|>"
+    assert model.tokenizer.encode(text) == their_tokens(path, text)
+    command = [find("llama-tokenize"), "-m", path, "-p", "a"]
+    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert set(model.config.stop_tokens) == set(map(int, re.findall(r"EOG token += (\d+)", log)))
 
 
 @pytest.mark.parametrize("prefix", [None, False])

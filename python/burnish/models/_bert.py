@@ -10,12 +10,13 @@ import burnish as bn
 from burnish import Tensor, nn
 from burnish.models._config import Config, Reader
 from burnish.models._language import join_heads, positions, split_heads
+from burnish.models._pretrained import Classifier
 
 if TYPE_CHECKING:
     from burnish._core import _TensorLike
     from burnish.models._tokenizer import Tokenizer
 
-# What the classifier of each architecture scores. The heads of pretraining are left behind.
+# What the classifier of each architecture scores. The heads of pretraining are not run.
 _HEADS = {
     "BertModel": None,
     "BertForMaskedLM": None,
@@ -46,7 +47,7 @@ class BERTConfig(Config):
 def read_config(options: Mapping[str, Any]) -> BERTConfig:
     read = Reader("BERT", options)
     read.one_of("position_embedding_type", "absolute")
-    read.refuse("is_decoder", "add_cross_attention", "pruned_heads")
+    read.refuse("is_decoder", "is_causal", "add_cross_attention", "pruned_heads")
     width, dropout = read.size("hidden_size", 768), read.probability("hidden_dropout_prob", 0.1)
     return BERTConfig(
         read.text(),
@@ -72,6 +73,7 @@ class Embeddings(nn.Module):
         super().__init__()
         self.context = config.context
         self.word_embeddings = nn.Embedding(config.vocabulary, config.width)
+        self.word_embeddings.padding_idx = Reader("BERT", config.source).padding(config.vocabulary)
         self.position_embeddings = nn.Embedding(config.context, config.width)
         self.token_type_embeddings = nn.Embedding(config.token_types, config.width)
         self.LayerNorm = nn.LayerNorm(config.width, config.eps)
@@ -127,7 +129,7 @@ class Block(nn.Module):
         return self.output(self.intermediate(x), x)
 
 
-class BERT(nn.Module):
+class BERT(Classifier):
     """BERT of any size, from a Hugging Face config. `bn.models.load` gives a pretrained one.
 
     A call takes token ids of (batch, length), and optionally an `attention_mask`, which is 0 at
@@ -143,6 +145,7 @@ class BERT(nn.Module):
     (1, 5)
     """
 
+    config: BERTConfig
     tokenizer: Tokenizer | None = None
 
     def __init__(self, config: Mapping[str, Any]) -> None:
@@ -154,7 +157,7 @@ class BERT(nn.Module):
             {"dense": nn.Linear(settings.width, settings.width), "activation": nn.Tanh()}
         )
         self.drop = nn.Dropout(settings.classifier_dropout)
-        self.classifier: nn.Module | None = (
+        self.classifier = (
             nn.Linear(settings.width, settings.classes) if settings.classifies else None
         )
 
@@ -188,6 +191,40 @@ class BERT(nn.Module):
         """Return the first token's features, through the pooler if the checkpoint has one."""
         first = bn.asarray(features)[..., 0, :]
         return first if self.pooler is None else self.pooler(first)
+
+    def _published_config(self) -> dict[str, Any]:
+        if self.classifier is not None:
+            task = "Token" if self.config.classifies == "tokens" else "Sequence"
+            architecture = f"BertFor{task}Classification"
+        elif self._origin.weights:
+            architecture = self.config.source.get("architectures", ["BertModel"])[0]
+        else:
+            architecture = "BertModel"
+        config = self._described(architecture)
+        config.pop("add_pooling_layer", None)
+        return config | ({"add_pooling_layer": False} if self._unpublishable() else {})
+
+    def _published_name(self, name: str) -> str:
+        if self.classifier is None:
+            return name
+        return self._head_name(name, "classifier") or f"bert.{name}"
+
+    def _published_weights(self) -> dict[str, Tensor]:
+        weights = super()._published_weights()
+        if self.classifier is None and self._origin.weights:
+            return {f"bert.{name}": x for name, x in weights.items()} | dict(self._origin.weights)
+        return weights
+
+    def _unpublishable(self) -> str | None:
+        is_pooled = self.classifier is not None and self.config.classifies != "tokens"
+        return "its classifier has no pooler" if is_pooled and self.pooler is None else None
+
+    def _fit_head(self, classes: int, per_token: bool | None) -> None:
+        if per_token is not None:
+            task = "Token" if per_token else "Sequence"
+            architectures = {"architectures": [f"BertFor{task}Classification"]}
+            self.config = read_config(self.config.source | architectures)
+        super()._fit_head(classes, per_token)
 
 
 def _per_token(name: str, given: _TensorLike, x: Tensor) -> Tensor:

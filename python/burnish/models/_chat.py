@@ -128,6 +128,15 @@ def _compiled(source: str) -> Any:
     return sandbox.from_string(rewrite(sandbox.parse(source)).set_environment(sandbox))
 
 
+def _normalized(message: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a message as templates expect it: no null field, and its reasoning by each name."""
+    fields = {key: value for key, value in message.items() if value is not None}
+    for key in ("reasoning_content", "thinking", "reasoning"):
+        if key in fields:
+            return {"thinking": fields[key], **fields, "reasoning_content": fields[key]}
+    return fields
+
+
 def render(
     op: str, source: str, messages: Sequence[Mapping[str, Any]], variables: dict[str, Any]
 ) -> str:
@@ -141,6 +150,7 @@ def render(
                 f"expected a dict with 'role' and 'content' as message {i}, got {message!r:.80}"
             )
             raise ArgumentError(op, reason, {"index": i})
+    messages = [_normalized(message) for message in messages]
     # Some templates go over all the messages, or copy all the text so far, for each message.
     size = len(repr((messages, variables))) + 4 * STEP * len(messages)
     meter = _Meter(FUEL + size * (64 + 4 * len(messages)))

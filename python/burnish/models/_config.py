@@ -79,6 +79,12 @@ class Reader:
             raise self.error(key, "a token id or a list of them")
         return values
 
+    def padding(self, vocabulary: int) -> int | None:
+        """Return the row of the embedding that gets no gradient, if there is one."""
+        token = self.get("pad_token_id")
+        is_row = type(token) is int and -vocabulary <= token < vocabulary
+        return int(token % vocabulary) if is_row else None
+
     def classes(self) -> int:
         """Return the number of outputs of a classification head."""
         return len(self.section("id2label").options) or self.size("num_labels", 2)
@@ -140,7 +146,7 @@ class Config:
 
     @property
     def labels(self) -> list[str]:
-        """The name of each class, if the checkpoint has a classification head that names them."""
+        """The name of each class, if the model has a classification head."""
         names = self.source.get("id2label") or {}
         return [names.get(str(index), f"LABEL_{index}") for index in range(len(names))]
 

@@ -2,18 +2,17 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from burnish.models import _bert, _gpt2, _llama, _resnet
 from burnish.models._config import Reader
-
-Model = _gpt2.GPT2 | _llama.Llama | _bert.BERT | _resnet.ResNet
+from burnish.models._pretrained import Pretrained
 
 
 @dataclass(frozen=True)
 class Family:
-    build: Callable[[Mapping[str, Any]], Model]
+    build: Callable[[Mapping[str, Any]], Pretrained]
     # The number of blocks that a config asks for.
     depth: Callable[[Mapping[str, Any]], int]
     # Patterns and their replacements, which turn a checkpoint's name into the model's.
@@ -22,6 +21,11 @@ class Family:
     ignored: str
     # The weights that checkpoints keep as (in, out).
     transposed: str = "(?!)"
+    # Those of the ignored weights that `save` writes back.
+    kept: str = "(?!)"
+    # What `transformers` takes for a key that a config lacks, where the model's class differs.
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    has_text: bool = True
 
     def own_name(self, name: str) -> str | None:
         for pattern, replacement in self.renames.items():
@@ -37,6 +41,7 @@ _LLAMA = Family(
     lambda config: _llama.read_config(config).layers,
     {r"^(?=embed_tokens\.|layers\.|norm\.)": "model."},
     ignored=r"\.rotary_emb\.inv_freq$",
+    defaults={"eos_token_id": 2},
 )
 
 FAMILIES = {
@@ -46,21 +51,30 @@ FAMILIES = {
         {r"^(?=wte\.|wpe\.|h\.|ln_f\.)": "transformer."},
         ignored=r"\.attn\.(masked_)?bias$",
         transposed=r"\.c_(attn|proj|fc)\.weight$",
+        defaults={"eos_token_id": 50256},
     ),
     "llama": _LLAMA,
-    "mistral": _LLAMA,
-    "qwen2": _LLAMA,
+    "mistral": replace(
+        _LLAMA, defaults={"eos_token_id": 2, "intermediate_size": 14336, "num_key_value_heads": 8}
+    ),
+    "qwen2": replace(
+        _LLAMA,
+        defaults={"vocab_size": 151936, "intermediate_size": 22016, "num_key_value_heads": 32},
+    ),
     "bert": Family(
         _bert.BERT,
         lambda config: _bert.read_config(config).layers,
         {r"^bert\.": "", r"\.gamma$": ".weight", r"\.beta$": ".bias"},
         ignored=r"^cls\.|^embeddings\.(position|token_type)_ids$",
+        kept=r"^cls\.",
+        defaults={"pad_token_id": 0},
     ),
     "resnet": Family(
         _resnet.ResNet,
         lambda config: sum(_resnet.read_config(config).depths),
         {r"^(?=embedder\.|encoder\.)": "resnet."},
         ignored="(?!)",
+        has_text=False,
     ),
 }
 
@@ -75,5 +89,6 @@ def family_of(config: Mapping[str, Any]) -> Family:
     if read.get("quantization_config"):
         remedy = "load the float checkpoint and call bn.quantize, or load a GGUF file"
         raise read.error("quantization_config", "unset", remedy)
+    read.refuse("per_layer_config")
     FAMILIES[kind].depth(config)
     return FAMILIES[kind]

@@ -124,6 +124,11 @@ class Generation:
         for i, each in enumerate(prompt if self.batched else [prompt]):
             with blamed(op, f"prompt {i}: " if self.batched else ""):
                 self.prompts.append(self._row(each))
+        if model.tokenizer is not None and all(each.text is None for each in self.prompts):
+            self._remove_padding(model.tokenizer, is_array=not isinstance(prompt, Sequence))
+        for i, each in enumerate(self.prompts):
+            with blamed(op, f"prompt {i}: " if self.batched else ""):
+                self._check_room(each.ids)
         context = self._model.config.context
         self._limits = [min(most, context - len(each.ids)) for each in self.prompts]
         self._stops = self._stop_ids(stop_tokens)
@@ -176,7 +181,10 @@ class Generation:
         elif isinstance(prompt, bytes) or not isinstance(prompt, Sequence | np.ndarray | Tensor):
             expected = "text, a list of chat messages, token ids, or a list of these"
             raise TypeError(f"{op}: the prompt must be {expected}, got {type(prompt).__name__}")
-        ids = token_ids(op, prompt, config.vocabulary)
+        return _Row(token_ids(op, prompt, config.vocabulary), text)
+
+    def _check_room(self, ids: list[int]) -> None:
+        op, config = self._op, self._model.config
         if not ids:
             raise ArgumentError(op, "expected a prompt of at least one token, got an empty one")
         if len(ids) >= config.context:
@@ -186,7 +194,34 @@ class Generation:
                 f"{config.context}, new tokens included; shorten the prompt",
                 {"length": len(ids), "context": config.context},
             )
-        return _Row(ids, text)
+
+    def _remove_padding(self, tokenizer: Tokenizer, *, is_array: bool) -> None:
+        """Take the padding off the rows of a matrix, or raise if it may as well be text."""
+        pad, rows = tokenizer._padding(), [each.ids for each in self.prompts]
+        roles = [
+            role
+            for role, text in tokenizer.special_tokens.items()
+            if tokenizer.backend.token_to_id(text) == pad
+        ]
+        if len(set(map(len, rows))) != 1 or not (roles or is_array):
+            return
+        for step in (-1, 1):
+            runs = [
+                next((n for n, i in enumerate(ids[::step]) if i != pad), len(ids)) for ids in rows
+            ]
+            # The longest text has no padding, so a run that every row has is none.
+            common = min(runs)
+            if not any(extras := [run - common for run in runs]):
+                continue
+            if roles != ["pad_token"] or pad in self._model.config.stop_tokens:
+                # Lists need no padding, and one such token may well begin or end a prompt.
+                if not is_array and max(extras) == 1:
+                    continue
+                reason = f"the rows of ids may be padded with {pad}, which is a token of texts too"
+                remedy = "pass the texts, or a list of each prompt's own ids"
+                raise ArgumentError(self._op, f"{reason}; {remedy}", {"padding": pad})
+            for ids, extra in zip(rows, extras, strict=True):
+                ids[:] = ids[::step][extra:][::step]
 
     def _stop_ids(self, given: Iterable[int | str] | None) -> frozenset[int]:
         op, config = self._op, self._model.config
@@ -200,7 +235,7 @@ class Generation:
 
     def _one_token(self, text: str) -> int:
         tokenizer = self._tokenizer()
-        if (token := tokenizer._backend.token_to_id(text)) is not None:
+        if (token := tokenizer.backend.token_to_id(text)) is not None:
             return int(token)
         ids = tokenizer.encode(text, add_special_tokens=False)
         if len(ids) != 1:

@@ -15,6 +15,14 @@ if TYPE_CHECKING:
     from burnish._core import _TensorLike
     from burnish.models._cache import Cache
 
+# In `transformers` these keys override GPT-2's own.
+_ALIASES = {
+    "hidden_size": "n_embd",
+    "max_position_embeddings": "n_positions",
+    "num_attention_heads": "n_head",
+    "num_hidden_layers": "n_layer",
+}
+
 
 @dataclass(frozen=True)
 class GPT2Config(LanguageConfig):
@@ -23,11 +31,13 @@ class GPT2Config(LanguageConfig):
 
 
 def read_config(options: Mapping[str, Any]) -> GPT2Config:
-    read = Reader("GPT2", options)
+    aliased = {own: options[alias] for alias, own in _ALIASES.items() if alias in options}
+    read = Reader("GPT2", {**options, **aliased})
     read.architecture("GPT2LMHeadModel", "GPT2Model")
     # These are three names for the approximation by tanh.
     read.one_of("activation_function", "gelu_new", "gelu_pytorch_tanh", "gelu_fast")
     read.one_of("scale_attn_weights", True)
+    read.one_of("is_causal", True)
     read.refuse("scale_attn_by_inverse_layer_idx", "add_cross_attention", "pruned_heads")
     width = read.size("n_embd", 768)
     heads = read.divisor("n_head", 12, of=width)
@@ -129,3 +139,6 @@ class GPT2(LanguageModel):
     def features(self, tokens: _TensorLike, cache: Cache | None = None) -> Tensor:
         states: Tensor = self.transformer(tokens, cache)
         return states
+
+    def _published_config(self) -> dict[str, Any]:
+        return self._described("GPT2LMHeadModel")

@@ -1,50 +1,57 @@
 """Finding a model on disk, or fetching from the Hugging Face hub just the files that it needs."""
 
+import contextlib
 import os
 import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple, NoReturn
 
 from burnish._errors import ArgumentError, FileError
 from burnish._extras import import_extra
-from burnish.models import _folder
-from burnish.models._folder import CONFIG, GENERATION, INDEX, PICKLES, WEIGHTS
+from burnish.models import _checkpoint, _layout
+from burnish.models._families import family_of
+from burnish.models._folder import Folder
+from burnish.models._layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, INDEX, PICKLES, WEIGHTS
 from burnish.models._tokenizer import import_tokenizers
 
-_OP = "load"
 _PART = r"\w[\w.-]*"
 # A repository, and perhaps a GGUF file in it.
 _NAME = re.compile(
     rf"((?:{_PART}/)?{_PART})(?<!\.gguf)|({_PART}/{_PART})/((?:{_PART}/)*[^/]+\.gguf)"
 )
-_OPTIONAL = (
-    GENERATION,
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-)
 
 
-def locate(name: str, revision: str | None, *, may_download: bool) -> str:
+class Source(NamedTuple):
+    """A folder or a file, with the name and the revision by which to find it again."""
+
+    path: str
+    name: str
+    revision: str | None
+
+
+def locate(op: str, name: str, revision: str | None, *, may_download: bool) -> Source:
     """Return the folder or file that `name` stands for. A path on disk comes first."""
     if not isinstance(revision, str | None):
-        raise TypeError(f"{_OP}: revision must be a str, got {type(revision).__name__}")
+        raise TypeError(f"{op}: revision must be a str, got {type(revision).__name__}")
     if os.path.exists(path := os.path.expanduser(name)):
         if revision is not None:
             reason = f"revision applies to a name on the hub, but {name} is on disk; leave it out"
-            raise ArgumentError(_OP, reason, {"revision": revision})
-        return path
+            raise ArgumentError(op, reason, {"revision": revision})
+        return Source(path, os.path.abspath(path), None)
     if not (may_download and (match := _NAME.fullmatch(name))):
         remedy = "a name on the hub is a str such as 'owner/model' or 'owner/model/file.gguf'"
-        raise FileError(_OP, f"there is no file or folder {name}; {remedy}", {"path": name})
-    repository = _Repository(match[1] or match[2], revision)
-    return repository.require(match[3]) if match[3] else _fetch_folder(repository)
+        raise FileError(op, f"there is no file or folder {name}; {remedy}", {"path": name})
+    repository = _Repository(op, match[1] or match[2], revision)
+    path = repository.require(match[3]) if match[3] else _fetch_folder(repository)
+    return Source(path, name, revision)
 
 
 class _Repository:
-    def __init__(self, name: str, revision: str | None) -> None:
-        self.hub = import_extra(_OP, "huggingface_hub", "models")
-        self.errors = import_extra(_OP, "huggingface_hub.errors", "models")
-        self.name, self.revision = name, revision
+    def __init__(self, op: str, name: str, revision: str | None) -> None:
+        self.hub = import_extra(op, "huggingface_hub", "models")
+        self.errors = import_extra(op, "huggingface_hub.errors", "models")
+        self.op, self.name, self.revision = op, name, revision
 
     def fetch(self, file: str) -> str | None:
         """Return where the cache has a file, or `None` if the repository lacks it."""
@@ -52,7 +59,7 @@ class _Repository:
             return str(self.hub.hf_hub_download(self.name, file, revision=self.revision))
         except self.errors.LocalEntryNotFoundError as error:
             # A mirror may say that a file is absent by the status alone.
-            if getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404:
+            if _is_not_found(error.__cause__):
                 return None
             why = f"{file} is not in the cache, and cannot be fetched"
             remedy = "check the name, the network and HF_HUB_OFFLINE"
@@ -74,12 +81,12 @@ class _Repository:
             raise self.error(f"it has no {file}; {remedy}")
         return path
 
-    def is_known(self, file: str) -> bool:
-        """Tell whether the cache has a file, or has noted that the repository lacks it."""
-        return self.hub.try_to_load_from_cache(self.name, file, revision=self.revision) is not None
+    def cached(self, file: str) -> object:
+        """Return a file's path in the cache, a note that the repository lacks it, or `None`."""
+        return self.hub.try_to_load_from_cache(self.name, file, revision=self.revision)
 
     def offers(self, file: str) -> bool:
-        """Tell whether the hub can be reached and has a file. Unlike `fetch`, it tries once."""
+        """Tell whether the hub can be reached and has a file, for the sake of a message."""
         try:
             url = self.hub.hf_hub_url(self.name, file, revision=self.revision)
             self.hub.get_hf_file_metadata(url)
@@ -87,31 +94,103 @@ class _Repository:
             return False
         return True
 
+    def listing(self, folder: str) -> list[str]:
+        """Return the files in a folder, which the repository may lack."""
+        try:
+            entries = self.hub.list_repo_tree(self.name, folder, revision=self.revision)
+            return [entry.path for entry in entries]
+        except Exception as error:  # As in `fetch`.
+            if _is_not_found(error):
+                return []
+            raise self.error(f"listing {folder} failed: {error}") from error
+
     def error(self, why: str) -> FileError:
         reason = f"{self.name} is not on disk, and cannot be had from the Hugging Face hub: {why}"
-        return FileError(_OP, reason, {"name": self.name})
+        return FileError(self.op, reason, {"name": self.name})
+
+
+def _is_not_found(error: BaseException | None) -> bool:
+    return getattr(getattr(error, "response", None), "status_code", None) == 404
+
+
+class _Snapshot:
+    """The cache's folder for one commit, and the files that a model may or may not have."""
+
+    def __init__(self, repository: _Repository, root: Path) -> None:
+        self.repository, self.root = repository, root
+        # The folder is named for its commit. Asking for that keeps the files of one revision
+        # together, and lets the cache answer by itself.
+        repository.revision = root.name
+        # The cache notes no absence that a mirror reports, nor any listing. These notes of what
+        # has been asked let a model load again without a network.
+        self._notes = root.parents[1] / ".no_exist" / root.name / ".burnish"
+
+    def folder(self) -> Folder:
+        return Folder(self.repository.op, self.root)
+
+    def has(self, file: str) -> bool:
+        """Fetch a file unless the repository lacks it. Not being able to tell raises."""
+        is_unknown = self.repository.cached(file) is None and self._may_ask(file)
+        if is_unknown and self.repository.fetch(file) is None:
+            self._note(file)
+        return (self.root / file).exists()
+
+    def fetch(self, files: Iterable[str]) -> None:
+        for file in files:
+            self.has(file)
+
+    def fetch_tokenizer(self) -> None:
+        import_tokenizers(self.repository.op)
+        self.fetch(_layout.TOKENIZER_FILES)
+        if not self.has(_layout.TOKENIZER):
+            self.fetch(_layout.VOCABULARIES)
+        if self.has(_layout.TEMPLATE) and self._may_ask(_layout.NAMED_TEMPLATES):
+            for file in self.repository.listing(_layout.NAMED_TEMPLATES):
+                if file.endswith(".jinja"):
+                    self.repository.require(file)
+            self._note(_layout.NAMED_TEMPLATES)
+
+    def _may_ask(self, name: str) -> bool:
+        return not (self.repository.hub.constants.HF_HUB_OFFLINE or (self._notes / name).exists())
+
+    def _note(self, name: str) -> None:
+        # A cache may be read-only.
+        with contextlib.suppress(OSError):
+            (self._notes / name).parent.mkdir(parents=True, exist_ok=True)
+            (self._notes / name).touch()
 
 
 def _fetch_folder(repository: _Repository) -> str:
     remedy = f"check the name, or for a GGUF file write '{repository.name}/FILE.gguf'"
-    folder = os.path.dirname(repository.require(CONFIG, remedy))
+    first, second = CONFIG, ADAPTER_CONFIG
+    # Without a network, only a file that is cached can be asked for.
+    if isinstance(repository.cached(second), str):
+        first, second = second, first
+    if (found := repository.fetch(first) or repository.fetch(second)) is None:
+        raise repository.error(f"it has no {CONFIG}; {remedy}")
+    snapshot = _Snapshot(repository, Path(found).parent)
+    has_model = snapshot.has(CONFIG)
     # Before the weights, so that a model that cannot be built costs no large download.
-    has_text = _folder.read_config(folder)["model_type"] != "resnet"
-    # The folder is named for its commit. Asking for that keeps the files of one revision together,
-    # and lets the cache answer by itself.
-    repository.revision = os.path.basename(folder)
-    cached = [file for file in (WEIGHTS, INDEX) if os.path.exists(os.path.join(folder, file))]
-    if has_text:
-        import_tokenizers(_OP)
-        for file in _OPTIONAL:
-            # A cached model loads without a network, and then these are left as they are.
-            if not repository.is_known(file) and (not cached or repository.offers(file)):
-                repository.fetch(file)
+    if not has_model or family_of(_checkpoint.read_config(snapshot.folder())).has_text:
+        snapshot.fetch_tokenizer()
+    if snapshot.has(ADAPTER_CONFIG) and not repository.fetch(ADAPTER_WEIGHTS):
+        _refuse(repository, [_layout.ADAPTER_PICKLE], f"it has no {ADAPTER_WEIGHTS}")
+    if not has_model:
+        return str(snapshot.root)
+
+    snapshot.fetch([_layout.GENERATION, _layout.IMAGE_PROCESSOR])
+    if snapshot.has(_layout.MODULES):
+        snapshot.fetch(_layout.sentence_files(snapshot.folder()))
+    cached = [file for file in (WEIGHTS, INDEX) if (snapshot.root / file).exists()]
     for file in cached or (WEIGHTS, INDEX):
-        if path := repository.fetch(file):
-            for shard in _folder.shards(path) if file == INDEX else ():
+        if repository.fetch(file):
+            for shard in _layout.shards(snapshot.folder()) if file == INDEX else ():
                 repository.require(shard, "choose another revision")
-            return folder
-    for file in filter(repository.offers, PICKLES):
-        raise _folder.pickle_error(f"{repository.name}/{file}")
-    raise repository.error(f"it has neither {WEIGHTS} nor {INDEX}; {remedy}")
+            return str(snapshot.root)
+    _refuse(repository, PICKLES, f"it has neither {WEIGHTS} nor {INDEX}; {remedy}")
+
+
+def _refuse(repository: _Repository, pickles: Iterable[str], why: str) -> NoReturn:
+    for file in filter(repository.offers, pickles):
+        raise _checkpoint.pickle_error(f"{repository.name}/{file}")
+    raise repository.error(why)

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import burnish as bn
-from burnish import Tensor, nn
+from burnish import Tensor, _names, nn
 from burnish.models._cache import Cache
 from burnish.models._config import LanguageConfig
+from burnish.models._pretrained import Pretrained
 from burnish.models._tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from burnish.models._generate import _Prompt
 
 
-class LanguageModel(nn.Module):
+class LanguageModel(Pretrained):
     """A model that scores the next token at each position."""
 
     config: LanguageConfig
@@ -43,6 +44,15 @@ class LanguageModel(nn.Module):
     def stream(self, prompt: _Prompt, **options: Any) -> Iterator[Any]:
         """Yield what follows `prompt` as it is made. The options are those of `generate`."""
         return bn.models.stream(self, prompt, **options)
+
+    def _described(self, architecture: str) -> dict[str, Any]:
+        config = self.config.source
+        tensors = _names.distinct(self._saved("save"))
+        config["tie_word_embeddings"] = not any(name.startswith("lm_head.") for name in tensors)
+        if not (config.get("architectures") and config["tie_word_embeddings"]):
+            config["architectures"] = [architecture]
+        # A reader would take its own default for a key that is absent.
+        return {"eos_token_id": None} | config
 
 
 def positions(op: str, x: Tensor, context: int, cache: Cache | None = None) -> Tensor:

@@ -38,10 +38,13 @@ def read_config(options: Mapping[str, Any]) -> LlamaConfig:
     name, context = _KINDS[kind]
     read.architecture(f"{name}ForCausalLM", f"{name}Model", "LLaMAForCausalLM")
     read.one_of("hidden_act", "silu", "swish")
-    context = read.size("max_position_embeddings", context)
-    is_windowed = kind == "mistral" or read.flag("use_sliding_window", False)
+    read.one_of("is_causal", True)
+    context, layers = (
+        read.size("max_position_embeddings", context),
+        read.size("num_hidden_layers", 32),
+    )
     # Here null means no window, and only an absent key has the default.
-    is_windowed &= options.get("sliding_window", 4096) is not None
+    is_windowed = _slides(read, kind, layers) and options.get("sliding_window", 4096) is not None
     if is_windowed and read.size("sliding_window", 4096) < context:
         raise read.unsupported("sliding_window", f"null, or at least the context of {context}")
 
@@ -49,7 +52,7 @@ def read_config(options: Mapping[str, Any]) -> LlamaConfig:
     head_width = read.size("head_dim", width // heads)
     if head_width % 2 or head_width > 2**16:
         raise read.error("head_dim", "even, and at most 65536")
-    base, factors = _read_rope(read, head_width // 2)
+    base, factors = _read_rope(read, head_width // 2, context)
     has_bias = kind == "llama" and read.flag("attention_bias", False)
     return LlamaConfig(
         read.text(),
@@ -57,7 +60,7 @@ def read_config(options: Mapping[str, Any]) -> LlamaConfig:
         context=context,
         width=width,
         inner_width=read.size("intermediate_size", 11008),
-        layers=read.size("num_hidden_layers", 32),
+        layers=layers,
         heads=heads,
         kv_heads=read.divisor("num_key_value_heads", heads, of=heads),
         head_width=head_width,
@@ -74,25 +77,47 @@ def read_config(options: Mapping[str, Any]) -> LlamaConfig:
     )
 
 
-def _read_rope(read: Reader, pairs: int) -> tuple[float, tuple[float, ...]]:
-    rope = read.section("rope_scaling" if read.get("rope_scaling") else "rope_parameters")
+def _slides(read: Reader, kind: str, layers: int) -> bool:
+    """Tell whether any layer attends within the config's window."""
+    if kind == "llama" or (kind == "qwen2" and not read.flag("use_sliding_window", False)):
+        return False
+    if (types := read.get("layer_types")) is not None:
+        return not (isinstance(types, list) and all(each == "full_attention" for each in types))
+    first = read.get("max_window_layers", 28) if kind == "qwen2" else 0
+    return not (isinstance(first, int) and first >= layers)
+
+
+def _read_rope(read: Reader, pairs: int, context: int) -> tuple[float, tuple[float, ...]]:
+    section = "rope_scaling" if read.get("rope_scaling") else "rope_parameters"
+    rope = read.section(section)
+    if any(isinstance(value, Mapping) for value in rope.options.values()):
+        raise read.unsupported(section, "the same for all layers")
     for place in (read, rope):
         place.one_of("partial_rotary_factor", 1)
     base = rope.number("rope_theta", read.number("rope_theta", 10000.0))
     key = "rope_type" if rope.get("rope_type") else "type"
-    scaling = rope.one_of(key, "default", "linear", "llama3")
+    scaling = rope.one_of(key, "default", "linear", "llama3", "longrope")
+    # As in `transformers`, the config's own value overrides that of the section.
+    trained = "original_max_position_embeddings"
+    original = read.size(trained, rope.size(trained, context))
+    given = read.numbers("rope_factors", pairs)
+    if scaling == "longrope":
+        # With one set of factors for all lengths, this is how GGUF scales.
+        if (given := rope.numbers("long_factor", pairs)) != rope.numbers("short_factor", pairs):
+            raise rope.unsupported("long_factor", "the same as short_factor")
+        if rope.get("attention_factor") != 1:
+            raise rope.unsupported("attention_factor", "1")
 
     def factor(pair: int) -> float:
         if scaling != "llama3":
             return rope.number("factor") if scaling == "linear" else 1.0
         # Pairs that turn often within the original context keep their speed, those that turn
         # seldom are slowed by the whole factor, and the rest lie between.
-        turns = rope.size("original_max_position_embeddings") * base ** (-pair / pairs) / math.tau
+        turns = original * base ** (-pair / pairs) / math.tau
         low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
         kept = 1.0 if turns >= high else 0.0 if turns <= low else (turns - low) / (high - low)
         return 1 / (kept + (1 - kept) / rope.number("factor"))
 
-    given = read.numbers("rope_factors", pairs)
     return base, tuple(each * factor(pair) for pair, each in enumerate(given))
 
 
@@ -163,6 +188,7 @@ class Body(nn.Module):
         super().__init__()
         self.config = config
         self.embed_tokens = nn.Embedding(config.vocabulary, config.width)
+        self.embed_tokens.padding_idx = Reader("Llama", config.source).padding(config.vocabulary)
         self.layers = [Block(config, index) for index in range(config.layers)]
         self.norm = nn.RMSNorm(config.width, config.eps)
 
@@ -198,3 +224,32 @@ class Llama(LanguageModel):
     def features(self, tokens: _TensorLike, cache: Cache | None = None) -> Tensor:
         states: Tensor = self.model(tokens, cache)
         return states
+
+    def _published_config(self) -> dict[str, Any]:
+        own = self.config
+        config = self._described(f"{_KINDS[own.source['model_type']][0]}ForCausalLM")
+        config |= {"vocab_size": own.vocabulary, "intermediate_size": own.inner_width}
+        config["num_key_value_heads"] = own.kv_heads
+        if own.rope_interleaved:
+            del config["rope_interleaved"]
+        if config.pop("rope_factors", None):
+            factors = list(own.rope_factors)
+            config.pop("rope_parameters", None)
+            config["rope_theta"] = own.rope_base
+            config["rope_scaling"] = {
+                "rope_type": "longrope",
+                "short_factor": factors,
+                "long_factor": factors,
+                "factor": 1.0,
+                "attention_factor": 1.0,
+                "original_max_position_embeddings": own.context,
+            }
+        return config
+
+    def _reordered(self, name: str, rows: Tensor, *, publishing: bool) -> Tensor:
+        if not (self.config.rope_interleaved and {"q_proj", "k_proj"} & {*name.split(".")}):
+            return rows
+        # GGUF keeps a head's features in adjacent pairs, and Hugging Face in two halves.
+        pairs = self.config.head_width // 2
+        grid = (pairs, 2) if publishing else (2, pairs)
+        return rows.reshape(-1, *grid, rows[0].size).swapaxes(1, 2).reshape(rows.shape)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -11,17 +12,19 @@ from burnish._core import Device, DType, Tensor
 from burnish._devices import use_device
 from burnish._errors import DTypeError, FormatError, ShapeError, TraceError
 from burnish._quantize import Packed, pack_layers
+from burnish._quantize.packed import HALVES
 from burnish._serialize import as_path
-from burnish.models import _folder, _hub
+from burnish.models import _checkpoint, _hub, _layout, _peft
 from burnish.models._bert import BERT
-from burnish.models._families import Model, family_of
-from burnish.models._resnet import ResNet
+from burnish.models._families import family_of
+from burnish.models._folder import Folder
+from burnish.models._pretrained import Origin, Pretrained, sample
+from burnish.models._tokenizer import Tokenizer
 from burnish.nn._common import Maker, blank_parameters
 from burnish.nn._loading import IncompatibleKeys, describe_keys
 
 if TYPE_CHECKING:
     from burnish._core import _DeviceLike, _DTypeLike
-    from burnish.models._tokenizer import Tokenizer
 
 _OP = "load"
 
@@ -32,12 +35,17 @@ def load(
     dtype: _DTypeLike | None = None,
     device: _DeviceLike | None = None,
     revision: str | None = None,
+    mmap: bool = False,
 ) -> Any:
     """Return a pretrained `GPT2`, `Llama`, `BERT` or `ResNet`, in evaluation mode.
 
     The source is a folder, a GGUF file, or a name on the Hugging Face hub: `owner/model`, or
     `owner/model/file.gguf`, at the branch, tag or commit `revision`. The model computes in
     `dtype`, by default float32; quantized weights stay so. No code from the source is run.
+    A PEFT adapter in the source is applied, to the base model that it names if it is alone there.
+
+    The weights are read into memory. With `mmap`, those that need no conversion are mapped from
+    their file, which then must not be written in place while the model lives.
 
     >>> config = {"vocab_size": 50, "n_embd": 16, "n_head": 2, "n_layer": 1}
     >>> bn.models.save("tiny", bn.models.GPT2(config))
@@ -50,20 +58,68 @@ def load(
         raise TraceError(_OP, "a model cannot be loaded under jit; load it outside the function")
     # Before any download.
     _placement(dtype, device)
-    path = _hub.locate(name, revision, may_download=isinstance(name_or_path, str))
-    if not os.path.isdir(path):
+    if not isinstance(mmap, bool):
+        raise TypeError(f"{_OP}: mmap must be a bool, got {type(mmap).__name__}")
+    options: dict[str, Any] = {"dtype": dtype, "device": device, "mapped": mmap}
+    source = _hub.locate(_OP, name, revision, may_download=isinstance(name_or_path, str))
+    folder = Folder(_OP, source.path)
+    if not (os.path.isdir(source.path) and folder.find(_layout.ADAPTER_CONFIG)):
+        return _load_base(source, folder, **options)
+
+    adapter = _peft.read(folder)
+    if folder.find(_layout.CONFIG):
+        model = _load_base(source, folder, **options)
+    else:
+        base = _hub.locate(_OP, *adapter.base(), may_download=True)
+        model = _load_base(base, Folder(_OP, base.path), **options)
+        if family_of(model.config.source).has_text and (own := Tokenizer._read(folder)):
+            model.tokenizer = own
+    adapter.apply(model)
+    return model
+
+
+def _load_base(
+    source: _hub.Source,
+    folder: Folder,
+    *,
+    dtype: _DTypeLike | None,
+    device: _DeviceLike | None,
+    mapped: bool,
+) -> Pretrained:
+    """Return the model in a GGUF file or a folder, without any adapter."""
+    if os.path.isdir(source.path):
+        model = _load_folder(folder, dtype, device, mapped)
+    else:
         from burnish.models import _gguf
 
-        _folder.refuse_other_files(path)
-        return _gguf.load(path, dtype=dtype, device=device)
-    config = _folder.read_config(path)
-    weights = _folder.read_weights(path)
-    tokenizer = None
-    if config["model_type"] != "resnet":
-        from burnish.models._tokenizer import Tokenizer
+        _checkpoint.refuse_other_files(source.path)
+        model = _gguf.load(source.path, dtype=dtype, device=device, mapped=mapped)
+    model._origin = dataclasses.replace(model._origin, name=source.name, revision=source.revision)
+    return model
 
-        tokenizer = Tokenizer.from_folder(path)
-    return assemble(config, weights, dtype=dtype, device=device, tokenizer=tokenizer)
+
+def _load_folder(
+    folder: Folder, dtype: _DTypeLike | None, device: _DeviceLike | None, mapped: bool
+) -> Pretrained:
+    config, weights, entries = checkpoint = _checkpoint.read(folder, mapped=mapped)
+    tokenizer = Tokenizer._read(folder) if family_of(config).has_text else None
+    stored = {
+        x.dtype.name for x in weights.values() if isinstance(x, Tensor) and x.dtype.kind == "f"
+    }
+    origin = Origin(
+        files=folder.read([_layout.GENERATION, _layout.IMAGE_PROCESSOR]),
+        sentence_files=folder.read(
+            _layout.sentence_files(folder) if folder.find(_layout.MODULES) else ()
+        ),
+        tokenizer_files={} if tokenizer else folder.read(_layout.tokenizer_files(folder)),
+        entries=entries,
+        weights=_checkpoint.unused_weights(checkpoint),
+        dtype=next((half for half in HALVES if stored == {half} and dtype is None), None),
+    )
+    folder.check_unchanged()
+    model = assemble(config, weights, dtype=dtype, device=device, tokenizer=tokenizer)
+    model._origin = dataclasses.replace(origin, samples=model._origin.samples)
+    return model
 
 
 def _placement(dtype: _DTypeLike | None, device: _DeviceLike | None) -> tuple[DType, Device]:
@@ -79,7 +135,7 @@ def assemble(
     device: _DeviceLike | None,
     tokenizer: Tokenizer | None,
     transposed: bool = True,
-) -> Model:
+) -> Pretrained:
     """Build the model of a Hugging Face config around `weights`, copying only to convert or move.
 
     With `transposed`, GPT-2's float projections are (in, out), as Hugging Face keeps them;
@@ -92,8 +148,10 @@ def assemble(
         if isinstance(value, Tensor):
             _core.rebind(handles[name], value.to(handles[name].dtype).to(device))
     pack_layers(model, {name: value for name, value in given.items() if isinstance(value, Packed)})
-    if not isinstance(model, ResNet):
+    if tokenizer is not None:
         model.tokenizer = tokenizer
+    floats = {name: value for name, value in given.items() if isinstance(value, Tensor)}
+    model._origin = Origin(samples="".join(sample(name, value) for name, value in floats.items()))
     return model.eval()
 
 
@@ -104,7 +162,7 @@ def checked(
     device: Device,
     *,
     transposed: bool,
-) -> tuple[Model, dict[str, Tensor | Packed]]:
+) -> tuple[Pretrained, dict[str, Tensor | Packed]]:
     """Return a model whose parameters take no memory, and one fitting weight for each of them."""
     family = family_of(config)
     if (depth := family.depth(config)) > len(weights):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import burnish as bn
 from burnish import Tensor, nn
 from burnish.models._config import Config, Reader
+from burnish.models._pretrained import Classifier
 
 if TYPE_CHECKING:
     from burnish._core import _TensorLike
@@ -100,7 +101,7 @@ def body(config: ResNetConfig) -> nn.Sequential:
     )
 
 
-class ResNet(nn.Module):
+class ResNet(Classifier):
     """ResNet of any depth, from a Hugging Face config. `bn.models.load` gives a pretrained one.
 
     A call takes normalised images of (batch, channels, height, width), and returns logits of
@@ -113,11 +114,13 @@ class ResNet(nn.Module):
     ((2, 5), (2, 16))
     """
 
+    config: ResNetConfig
+
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__()
         self.config = read_config({"model_type": "resnet", **config})
         self.resnet = body(self.config)
-        self.classifier: nn.Module | None = None
+        self.classifier = None
         if self.config.classes:
             head = nn.Linear(self.config.width, self.config.classes)
             self.classifier = nn.Sequential({"1": head})
@@ -129,3 +132,10 @@ class ResNet(nn.Module):
     def features(self, images: _TensorLike) -> Tensor:
         """Return the last stage's channels averaged over the image, of (batch, width)."""
         return bn.mean(self.resnet(images), (-2, -1))
+
+    def _published_config(self) -> dict[str, Any]:
+        has_head = self.classifier is not None
+        return self._described("ResNetForImageClassification" if has_head else "ResNetModel")
+
+    def _published_name(self, name: str) -> str:
+        return self._head_name(name, "classifier.1") or name

@@ -1,35 +1,33 @@
 """`save`: a model as a folder in Hugging Face's layout, or as a GGUF file."""
 
-import json
 import os
-from pathlib import Path
+from functools import partial
 from typing import Any
 
-from burnish import _core, _names, nn
+from burnish import _core, nn
 from burnish._core import Tensor
-from burnish._errors import ArgumentError, BurnishError
-from burnish._files import write_atomically
+from burnish._errors import BurnishError, TraceError
 from burnish._quantize import packed_state
+from burnish._quantize.packed import BLOCKS, HALVES
 from burnish._serialize import as_path
-from burnish.models._bert import BERT
-from burnish.models._config import LanguageConfig
-from burnish.models._families import Model, family_of
-from burnish.models._folder import CONFIG, VERSION, VERSION_KEY, WEIGHTS
-from burnish.models._gpt2 import GPT2
-from burnish.models._llama import Llama
+from burnish.models import _layout, _peft, _safetensors
+from burnish.models._checkpoint import HALVES_KEY, NOTICE, WEIGHTS_KEY
+from burnish.models._conformance import check_layers, undescribed
+from burnish.models._families import family_of
+from burnish.models._folder import Content, json_bytes, replace_files
 from burnish.models._load import checked
-from burnish.models._resnet import ResNet
-from burnish.nn._lora import LoRA
-from burnish.train._common import writing
+from burnish.models._pretrained import Pretrained
+from burnish.nn._lora import adapters_of, remove_adapters
 
 _OP = "save"
 
 
 def save(path: str | os.PathLike[str], model: nn.Module) -> None:
-    """Write a model of one of the four families, with its config and tokenizer, for `load`.
+    """Write a model of one of the four families, with all that came with it, for `load`.
 
     A path that ends in `.gguf` becomes a GGUF file, which suits `GPT2` and `Llama`. Any other
-    becomes a folder, which `transformers` reads too unless the model is quantized.
+    becomes a folder in Hugging Face's layout, with any LoRA adapters in PEFT's. A model that is
+    already there is replaced all at once, and other files in the folder stay.
 
     >>> model = bn.models.ResNet({"embedding_size": 8, "hidden_sizes": [16], "depths": [1]})
     >>> model.classifier = nn.Linear(16, 5)
@@ -38,87 +36,81 @@ def save(path: str | os.PathLike[str], model: nn.Module) -> None:
     (1, 5)
     """
     name = os.path.expanduser(as_path(_OP, path))
-    if not isinstance(model, Model):
+    if not isinstance(model, Pretrained):
         raise TypeError(
             f"{_OP}: expected a GPT2, Llama, BERT or ResNet, got {type(model).__name__}; "
             "save any other module with bn.save"
         )
-    if any(isinstance(module, LoRA) for module in model.modules()):
-        reason = "the model has LoRA adapters; fold them in with nn.merge_lora, or use bn.save"
-        raise ArgumentError(_OP, reason)
+    if _core.is_tracing():
+        raise TraceError(_OP, "a model cannot be saved under jit; save it outside the function")
     if name.lower().endswith(".gguf"):
         from burnish.models import _gguf
 
         _gguf.save(name, model)
         return
 
-    config, tensors = _checkpoint(model)
-    try:
-        cpu = _core.zeros(0, device="cpu").device
-        checked(config, packed_state(tensors), _core.float32, cpu, transposed=True)
-    except BurnishError as error:
-        raise ArgumentError(
-            _OP,
-            "the model's layers no longer follow from its config, so save it with bn.save. "
-            f"Loading it would fail: {error.reason.rpartition('; ')[0] or error.reason}",
-            error.details,
-        ) from error
-    folder = Path(name)
-    with writing(_OP, folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        # A new file takes the old one's place, so a model that maps the old one is unharmed.
-        metadata = {"format": "pt", VERSION_KEY: VERSION}
-        write_atomically(
-            _OP, str(folder / WEIGHTS), lambda new: _core.write_safetensors(new, tensors, metadata)
-        )
-        (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n", "utf-8")
-    if (tokenizer := getattr(model, "tokenizer", None)) is not None:
-        tokenizer.save(folder)
+    adapter: dict[str, Content] = {}
+    if adapters_of(model):
+        adapter = _peft.files(_OP, model)
+        model = remove_adapters(model.clone())
+    files = _files(model) | adapter
+    has_tokenizer = not files.keys().isdisjoint((*_layout.TOKENIZER_FILES, *_layout.VOCABULARIES))
+    replace_files(_OP, name, files, partial(_layout.model_files, brings_tokenizer=has_tokenizer))
 
 
-def _checkpoint(model: Model) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """Return the config and the tensors of a model as it now is, under Hugging Face's names."""
-    config = model.config.source
-    tensors = _names.distinct(model._saved(_OP))
-    family = family_of(config)
-    tensors = {name: x.mT if family.is_transposed(name) else x for name, x in tensors.items()}
+def _files(model: Pretrained) -> dict[str, Content]:
+    origin, config = model._origin, model._published_config()
+    tensors, halves = _weights(model, config)
     for key in ("torch_dtype", "transformers_version", "_name_or_path"):
         config.pop(key, None)
     config["dtype"] = next(x.dtype.name for x in tensors.values() if x.ndim == 1)
+    is_quantized = any(name.endswith(tuple(BLOCKS)) for name in tensors)
+    if why := "its weights are quantized" if is_quantized else model._unpublishable():
+        config[WEIGHTS_KEY] = NOTICE + why
 
-    if isinstance(model, GPT2 | Llama):
-        config["tie_word_embeddings"] = not any(name.startswith("lm_head.") for name in tensors)
-        if config.pop("rope_interleaved", False):
-            turned = [name for name in tensors if ".q_proj." in name or ".k_proj." in name]
-            tensors |= {name: _pairs_apart(tensors[name], model.config) for name in turned}
-    elif isinstance(model, BERT):
-        config["add_pooling_layer"] = model.pooler is not None
-        task = "Token" if model.config.classifies == "tokens" else "Sequence"
-        has_head = _describe_head(config, model.classifier)
-        config["architectures"] = [f"BertFor{task}Classification" if has_head else "BertModel"]
-        if has_head:
-            tensors = {n if "classifier." in n else f"bert.{n}": x for n, x in tensors.items()}
-    elif isinstance(model, ResNet):
-        has_head = _describe_head(config, model.classifier)
-        config["architectures"] = ["ResNetForImageClassification" if has_head else "ResNetModel"]
-        if isinstance(model.classifier, nn.Linear):
-            tensors = {n.replace("classifier.", "classifier.1."): x for n, x in tensors.items()}
-    return config, tensors
+    tokenizer = getattr(model, "tokenizer", None)
+    metadata = {HALVES_KEY: "\n".join(halves)} if halves else {}
+    return {
+        _layout.CONFIG: json_bytes(config | dict(origin.entries)),
+        _layout.WEIGHTS: _safetensors.writer(_OP, tensors, metadata),
+        **origin.files,
+        **origin.sentence_files,
+        **(origin.tokenizer_files if tokenizer is None else tokenizer._files_for(_OP, config)),
+    }
 
 
-def _pairs_apart(rows: Tensor, config: LanguageConfig) -> Tensor:
-    """Reorder each head's rows from GGUF's adjacent pairs to Hugging Face's two halves."""
-    return (
-        rows.reshape(-1, config.head_width // 2, 2, rows[0].size).swapaxes(1, 2).reshape(rows.shape)
-    )
+def _weights(model: Pretrained, config: dict[str, Any]) -> tuple[dict[str, Tensor], list[str]]:
+    """Return the tensors as they are stored, and the names of those that are packed as halves."""
+    family, published = family_of(config), model._published_weights()
+    try:
+        cpu = _core.zeros(0, device="cpu").device
+        blank, _ = checked(config, packed_state(published), _core.float32, cpu, transposed=False)
+    except BurnishError as error:
+        why = f"loading it would fail: {error.reason.rpartition('; ')[0] or error.reason}"
+        raise undescribed(why, error.details) from error
+    check_layers(model, blank)
+
+    shapes = {name: x.shape for name, x in blank._saved(_OP).items()}
+    tensors, halves = {}, []
+    for key, weight in published.items():
+        name, _, scheme = key.rpartition("_")
+        if scheme in HALVES:
+            weight = weight.reshape(shapes[family.own_name(name) or name])
+            halves += [name] * (weight.dtype.name in HALVES)
+        else:
+            name = key
+        tensors[name] = weight.mT if family.is_transposed(name) else weight
+    return tensors if halves else _narrowed(tensors, model._origin.dtype), halves
 
 
-def _describe_head(config: dict[str, Any], head: nn.Module | None) -> bool:
-    """Put the head's number of classes in `config`, and return whether there is a head."""
-    inside = () if head is None else head.modules()
-    layers = [each for each in inside if isinstance(each, nn.Linear)]
-    if layers and (classes := layers[-1].out_features) != len(config.get("id2label") or ()):
-        for key in ("label2id", "num_labels"):
-            config.pop(key, None)
-        config["id2label"] = {str(index): f"LABEL_{index}" for index in range(classes)}
-    return bool(layers)
+def _narrowed(tensors: dict[str, Tensor], half: str | None) -> dict[str, Tensor]:
+    """Give weights the half type that they were loaded from, if it still holds them all exactly."""
+    if half is None:
+        return tensors
+    narrow = {}
+    for name, weight in tensors.items():
+        is_wide = weight.dtype == _core.float32
+        narrow[name] = weight.astype(_core.as_dtype(half)) if is_wide else weight
+        if is_wide and not (narrow[name].astype(weight.dtype) == weight).all():
+            return tensors
+    return narrow

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import copy
-import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,20 +16,30 @@ from burnish._errors import (
     ArgumentError,
     DTypeError,
     FileError,
-    FormatError,
     IndexOutOfRange,
     MissingExtra,
     ShapeError,
 )
 from burnish._extras import import_extra
-from burnish._files import unreadable
 from burnish._watch import Watched
-from burnish.train._common import PathLike, as_path, writing
+from burnish.models import _layout
+from burnish.models._encoding import Encoding, Rendered, check_text, encode, padded
+from burnish.models._folder import Folder, replace_files
+from burnish.nn._common import check_option
+from burnish.train._common import PathLike, as_path
 
 if TYPE_CHECKING:
     from burnish._core import _DeviceLike
 
-_ROLES = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
+# The attributes of a tokenizer that are options of the same names in `transformers`.
+OPTIONS = (
+    "model_max_length",
+    "truncation_side",
+    "split_special_tokens",
+    "clean_up_tokenization_spaces",
+)
+# What `clean_up_tokenization_spaces` joins to the word before it, in this order.
+_CLITICS = (".", "?", "!", ",", "' ", "n't", "'m", "'s", "'ve", "'re")
 
 
 def import_tokenizers(op: str) -> Any:
@@ -58,6 +68,17 @@ class Tokenizer(Watched):
     ([[2, 0], [1, 2]], [[True, False], [True, True]])
     """
 
+    # The most tokens that the model takes, which is where `truncation=True` cuts.
+    model_max_length: int | None = None
+    truncation_side: str = "right"
+    split_special_tokens: bool = False
+    clean_up_tokenization_spaces: bool = False
+    # The chat templates beside `chat_template`, such as "tool_use".
+    named_templates: Mapping[str, str] = MappingProxyType({})
+    # The files that it was read from, and their settings.
+    _files: Mapping[str, bytes] = MappingProxyType({})
+    _settings: Mapping[str, Any] = MappingProxyType({})
+
     def __init__(
         self,
         backend: Any,
@@ -71,90 +92,202 @@ class Tokenizer(Watched):
         if not isinstance(chat_template, str | None):
             got = type(chat_template).__name__
             raise TypeError(f"Tokenizer: chat_template must be a str, got {got}")
-        if not isinstance(special_tokens, Mapping | None):
-            got = type(special_tokens).__name__
+        is_dict = isinstance(special_tokens, Mapping | None)
+        if not (is_dict and all(isinstance(x, str) for x in (special_tokens or {}).values())):
+            got = f"{special_tokens!r:.80}"
             raise TypeError(f"Tokenizer: special_tokens must be a dict of texts, got {got}")
-        if backend.padding or backend.truncation:
+        self.special_tokens = dict(special_tokens or {})
+        self.split_special_tokens = backend.encode_special_tokens
+        # As in `transformers`, a token that has a role is never split.
+        whole = {token.content for token in backend.get_added_tokens_decoder().values()}
+        named = [text for text in self.special_tokens.values() if text not in whole]
+        unmarked = [text for text in named if text and backend.token_to_id(text) is not None]
+        if backend.padding or backend.truncation or unmarked:
             backend = copy.deepcopy(backend)
             backend.no_padding()
             backend.no_truncation()
+            backend.add_special_tokens(unmarked)
         self._backend = backend
         self.chat_template = chat_template
-        self.special_tokens = dict(special_tokens or {})
+        self.named_templates = {}
+
+    @property
+    def backend(self) -> Any:
+        """The `tokenizers.Tokenizer`, which clones of a model share."""
+        return self._backend
 
     @classmethod
     def from_folder(cls, path: PathLike) -> Tokenizer | None:
-        """Read a folder in Hugging Face's layout. Return `None` if it has no `tokenizer.json`."""
+        """Read a folder as `AutoTokenizer` does.
+
+        Return `None` if it has no `tokenizer.json`, `vocab.txt`, or `vocab.json` with `merges.txt`.
+        """
         op = "Tokenizer.from_folder"
-        folder = as_path(op, "path", path)
-        if not folder.is_dir():
-            raise FileError(op, f"{folder} is not a folder", {"path": str(folder)})
-        file = folder / "tokenizer.json"
-        if (text := _read(op, file)) is None:
+        if not (root := as_path(op, "path", path)).is_dir():
+            raise FileError(op, f"{root} is not a folder", {"path": str(root)})
+        folder = Folder(op, root)
+        tokenizer = cls._read(folder)
+        folder.check_unchanged()
+        return tokenizer
+
+    @classmethod
+    def _read(cls, folder: Folder) -> Tokenizer | None:
+        if not any(map(folder.find, (_layout.TOKENIZER, _layout.WORDS, _layout.PIECES))):
             return None
-        tokenizers = import_tokenizers(op)
-        try:
-            backend = tokenizers.Tokenizer.from_str(text)
-        except Exception as error:  # It raises nothing narrower.
-            raise _damaged(op, file, error) from error
-        backend.no_padding()
-        backend.no_truncation()
-        settings = _settings(op, folder / "special_tokens_map.json")
-        settings |= _settings(op, folder / "tokenizer_config.json")
-        template = _read(op, folder / "chat_template.jinja") or settings.get("chat_template")
-        special = {role: settings[role] for role in _ROLES if role in settings}
-        return cls(backend, chat_template=template, special_tokens=special)
+        import_tokenizers(folder.op)
+        from burnish.models import _tokenizer_files
+
+        files, config = (
+            folder.read(_layout.tokenizer_files(folder)),
+            folder.json(_layout.CONFIG, dict),
+        )
+        if (stored := _tokenizer_files.read(folder.op, folder.root, files, config)) is None:
+            return None
+        tokenizer = cls(stored.backend, special_tokens=stored.special_tokens)
+        tokenizer._set_templates(stored.templates)
+        vars(tokenizer).update(stored.options, _files=files, _settings=stored.settings)
+        return tokenizer
 
     def save(self, folder: PathLike) -> None:
-        """Write the files that `from_folder` and `transformers` read."""
+        """Write the files that `from_folder` and `transformers` read, in place of any others'."""
         op = "Tokenizer.save"
-        path = as_path(op, "folder", folder)
-        settings = {"tokenizer_class": "PreTrainedTokenizerFast", **self.special_tokens}
-        with writing(op, path):
-            path.mkdir(parents=True, exist_ok=True)
-            (path / "tokenizer.json").write_text(self._backend.to_str(), "utf-8")
-            (path / "tokenizer_config.json").write_text(json.dumps(settings, indent=2), "utf-8")
-            if self.chat_template is None:
-                (path / "chat_template.jinja").unlink(missing_ok=True)
-            else:
-                (path / "chat_template.jinja").write_text(self.chat_template, "utf-8")
+        root = as_path(op, "folder", folder)
+        files = self._files_for(op, Folder(op, root).json(_layout.CONFIG, dict))
+        replace_files(op, root, files, _layout.tokenizer_files)
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """Return the ids of `text`, by default inside the markers that the model expects."""
-        _check_text("encode", text)
-        return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
+    def _files_for(self, op: str, config: Mapping[str, Any]) -> dict[str, bytes]:
+        """Return the files that describe this tokenizer in the folder of a model with `config`."""
+        from burnish.models._tokenizer_files import Stored, written
+
+        for role, text in self.special_tokens.items():
+            if text and self._backend.token_to_id(text) is None:
+                reason = f"the {role} {text!r} is not in the vocabulary"
+                raise ArgumentError(op, f"{reason}; add it with backend.add_special_tokens")
+        templates = self._templates()
+        for name in templates:
+            if not re.fullmatch(r"\w[\w. -]*", name):
+                raise ArgumentError(
+                    op, f"the chat template {name!r} needs a name that suits a file"
+                )
+        options = {name: getattr(self, name) for name in OPTIONS}
+        stored = Stored(
+            self._backend, self.special_tokens, templates, options, dict(self._settings)
+        )
+        return written(op, stored, self._files, config)
+
+    def _templates(self) -> dict[str, str]:
+        default = {} if self.chat_template is None else {"default": self.chat_template}
+        return {**self.named_templates, **default}
+
+    def _set_templates(self, templates: Mapping[str, str]) -> None:
+        self.named_templates = dict(templates)
+        self.chat_template = self.named_templates.pop("default", None)
+
+    def __call__(
+        self,
+        text: str | Iterable[str | tuple[str, str]],
+        text_pair: str | Iterable[str] | None = None,
+        *,
+        add_special_tokens: bool = True,
+        padding: bool | str = False,
+        truncation: bool | str | None = None,
+        max_length: int | None = None,
+        return_offsets_mapping: bool = False,
+    ) -> Encoding:
+        """Encode a text or a pair, or several of them, as a tokenizer of `transformers` does.
+
+        The result has lists of `input_ids`, `token_type_ids` and `attention_mask`, and on request
+        the `offset_mapping`: where each token starts and ends in its text. `padding` is on the
+        right. `truncation` cuts the longer text of a pair, or is `"only_first"` or `"only_second"`.
+
+        >>> from tokenizers import Tokenizer, models, pre_tokenizers
+        >>> backend = Tokenizer(models.WordLevel({"?": 0, "to": 1, "be": 2}, unk_token="?"))
+        >>> backend.pre_tokenizer = pre_tokenizers.Whitespace()
+        >>> pair = bn.models.Tokenizer(backend)("to be", "be", return_offsets_mapping=True)
+        >>> pair.input_ids, pair.token_type_ids, pair.offset_mapping
+        ([1, 2, 2], [0, 0, 1], [(0, 2), (3, 5), (0, 2)])
+        """
+        op = "Tokenizer"
+        is_single = isinstance(text, str)
+        items: list[Any] = [text] if is_single else list(text)
+        if text_pair is not None:
+            if isinstance(text_pair, str) != is_single:
+                raise TypeError(f"{op}: expected two texts, or two lists of texts")
+            seconds = [text_pair] if is_single else list(text_pair)
+            if len(seconds) != len(items):
+                reason = f"expected a text_pair for each of {len(items)} texts, got {len(seconds)}"
+                raise ArgumentError(op, reason)
+            items = list(zip(items, seconds, strict=True))
+        if isinstance(padding, str):
+            check_option(op, "padding", padding, ("longest",))
+        truncation = max_length is not None if truncation is None else truncation
+        limit = self.model_max_length if max_length is None else max_length
+        rows = self._rows(op, items, add_special_tokens, truncation, limit)
+        rows = padded(rows, self._padding()) if padding else rows
+        keys = ["input_ids", "token_type_ids", "attention_mask"]
+        keys += ["offset_mapping"] * bool(return_offsets_mapping)
+        return Encoding(
+            {key: rows[0][key] if is_single else [r[key] for r in rows] for key in keys}
+        )
+
+    def _rows(
+        self,
+        op: str,
+        items: Iterable[Any],
+        markers: bool,
+        truncation: bool | str,
+        limit: int | None,
+    ) -> list[Encoding]:
+        # The backend does not keep this setting through a copy or a pickle.
+        if self._backend.encode_special_tokens != self.split_special_tokens:
+            self._backend.encode_special_tokens = self.split_special_tokens
+        check_option(op, "truncation_side", side := self.truncation_side, ("right", "left"))
+        if isinstance(truncation, str):
+            check_option(
+                op, "truncation", truncation, ("longest_first", "only_first", "only_second")
+            )
+        return [encode(op, self._backend, item, markers, truncation, limit, side) for item in items]
+
+    def _padding(self) -> int:
+        """Return the id that pads a batch: that of the pad token, or else of the end of a text."""
+        texts = filter(None, map(self.special_tokens.get, ("pad_token", "eos_token")))
+        return next((i for i in map(self._backend.token_to_id, texts) if i is not None), 0)
+
+    def encode(
+        self, text: str, text_pair: str | None = None, *, add_special_tokens: bool = True
+    ) -> list[int]:
+        """Return the ids of a text or a pair, by default inside the model's markers."""
+        check_text("encode", text)
+        item = text if text_pair is None else (text, text_pair)
+        return list(self._rows("encode", [item], add_special_tokens, False, None)[0].input_ids)
 
     def encode_batch(
         self,
-        texts: Iterable[str],
+        texts: Iterable[str | tuple[str, str]],
         *,
         max_length: int | None = None,
         device: _DeviceLike | None = None,
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, ...]:
         """Return int64 ids padded on the right, and a bool mask that is false at the padding.
 
+        Pairs of texts also give the ids of the tokens' types, so `model(*batch)` suits both.
         `max_length` cuts longer texts short, and keeps their markers.
         """
         op = "encode_batch"
         if isinstance(texts, str):
             raise TypeError(f"{op}: expected several texts, got one str; pass [text]")
-        room = None
-        if max_length is not None:
-            markers = self._backend.num_special_tokens_to_add(False)
-            room = _arguments.integer(op, "max_length", max_length, low=markers + 1) - markers
-        rows = []
-        for text in texts:
-            _check_text(op, text)
-            encoding = self._backend.encode(text, add_special_tokens=False)
-            if room is not None:
-                encoding.truncate(room)
-            rows.append(self._backend.post_process(encoding).ids)
-        lengths = np.array([len(row) for row in rows], np.int64)
-        mask = np.arange(lengths.max(initial=0)) < lengths[:, None]
-        pad = self._backend.token_to_id(self.special_tokens.get("pad_token", "")) or 0
-        tokens = np.full(mask.shape, pad, np.int64)
-        tokens[mask] = [token for row in rows for token in row]
-        return _core.asarray(tokens, device=device), _core.asarray(mask, device=device)
+        items = list(texts)
+        rows = padded(
+            self._rows(op, items, True, max_length is not None, max_length), self._padding()
+        )
+        columns: dict[str, Any] = {"input_ids": np.int64, "attention_mask": np.bool_}
+        if not all(isinstance(item, str) for item in items):
+            columns["token_type_ids"] = np.int64
+        shape = len(rows), len(rows[0].input_ids) if rows else 0
+        return tuple(
+            _core.asarray(np.array([row[key] for row in rows], dtype).reshape(shape), device=device)
+            for key, dtype in columns.items()
+        )
 
     def decode(
         self, tokens: Sequence[int] | np.ndarray | Tensor, *, skip_special_tokens: bool = True
@@ -164,7 +297,10 @@ class Tokenizer(Watched):
         if unknown := [i for i in ids if self._backend.id_to_token(i) is None]:
             reason = f"the tokenizer has no token {unknown[0]}; are the ids from another model?"
             raise IndexOutOfRange("decode", reason, {"index": unknown[0]})
-        return str(self._backend.decode(ids, skip_special_tokens=skip_special_tokens))
+        text = str(self._backend.decode(ids, skip_special_tokens=skip_special_tokens))
+        for clitic in _CLITICS if self.clean_up_tokenization_spaces else ():
+            text = text.replace(f" {clitic}", clitic.rstrip())
+        return text
 
     def render_chat(
         self,
@@ -175,23 +311,31 @@ class Tokenizer(Watched):
     ) -> str:
         """Return `{"role": ..., "content": ...}` messages as the text that the model was tuned on.
 
-        The template runs in a sandbox, and also sees `variables`, such as `tools`. It writes the
-        model's markers itself, so encode the result with `add_special_tokens=False`.
+        The template runs in a sandbox, and also sees `variables`. Among them `tools` selects the
+        template named "tool_use", if there is one, and `chat_template` names or gives another. It
+        writes the model's markers itself, so encoding the result adds none.
         """
-        op = "render_chat"
-        if self.chat_template is None:
+        op, templates = "render_chat", self._templates()
+        uses_tools = variables.get("tools") is not None and "tool_use" in templates
+        chosen = variables.pop("chat_template", None)
+        template = templates.get(chosen or ("tool_use" if uses_tools else "default"), chosen)
+        if template is None and templates:
+            reason = f"no chat template is the default; pass one of {_arguments.listed(templates)}"
+            raise ArgumentError(op, f"{reason} as chat_template")
+        if template is None:
             reason = "this tokenizer has no chat template; pass plain text, or set `chat_template`"
             raise ArgumentError(op, reason)
         import_extra(op, "jinja2", "models")
         from burnish.models import _chat
 
         given = {**self.special_tokens, "add_generation_prompt": add_generation_prompt}
-        return _chat.render(op, self.chat_template, messages, given | variables)
+        return Rendered(_chat.render(op, template, messages, given | variables))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tokenizer:
         # A clone of a model shares the vocabulary, which is large and is never changed here.
         twin = copy.copy(self)
         twin.special_tokens = dict(self.special_tokens)
+        twin.named_templates = dict(self.named_templates)
         return twin
 
     def __repr__(self) -> str:
@@ -226,7 +370,10 @@ class TextStream:
 
     def rest(self) -> str:
         """Return the text of the tokens that are held back."""
-        return str(self._decode(self._before + self._held)[len(self._decode(self._before)) :])
+        before, text = self._decode(self._before), self._decode(self._before + self._held)
+        # One stray byte makes a decoder give up on the whole run of bytes, also those handed out.
+        is_spoiled = not text.startswith(before) and "\ufffd" in text[: len(before)]
+        return str(self._decode(self._held) if is_spoiled else text[len(before) :])
 
 
 def token_ids(op: str, tokens: Any, vocabulary: int) -> list[int]:
@@ -245,44 +392,3 @@ def token_ids(op: str, tokens: Any, vocabulary: int) -> list[int]:
         reason = f"expected token ids in [0, {vocabulary}), got {outside[0]}"
         raise IndexOutOfRange(op, reason, {"index": outside[0], "size": vocabulary})
     return list(ids.tolist())
-
-
-def _check_text(op: str, text: object) -> None:
-    if not isinstance(text, str):
-        raise TypeError(f"{op}: expected a str, got {type(text).__name__}")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        reason = f"expected Unicode text, got a lone surrogate at index {error.start}"
-        raise ArgumentError(op, f"{reason}; was it read in the wrong encoding?") from None
-
-
-def _damaged(op: str, file: Path, why: object) -> FormatError:
-    return FormatError(op, f"{file} is damaged: {why}; fetch it again", {"path": str(file)})
-
-
-def _read(op: str, file: Path) -> str | None:
-    try:
-        return file.read_text("utf-8")
-    except FileNotFoundError:
-        return None
-    except UnicodeDecodeError as error:
-        raise _damaged(op, file, error) from error
-    except OSError as error:
-        raise unreadable(op, str(file), error) from error
-
-
-def _settings(op: str, file: Path) -> dict[str, str]:
-    """Return the special tokens and the chat template that a JSON file names."""
-    text = _read(op, file)
-    try:
-        stored = {} if text is None else json.loads(text)
-        found = {key: stored.get(key) for key in (*_ROLES, "chat_template")}
-        if isinstance(templates := found["chat_template"], list):
-            found["chat_template"] = {t["name"]: t["template"] for t in templates}.get("default")
-        found = {k: v["content"] if isinstance(v, dict) else v for k, v in found.items()}
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        raise _damaged(op, file, repr(error)) from error
-    if wrong := [key for key, value in found.items() if not isinstance(value, str | None)]:
-        raise _damaged(op, file, f"expected text for {wrong[0]}, got {found[wrong[0]]!r}")
-    return {key: value for key, value in found.items() if value is not None}

@@ -28,6 +28,8 @@ def load_into(
             "pass what state_dict() or bn.load(path) returns"
         )
     given = {id(handle) for name, handle in handles.items() if name in state}
+    # Beside an adapter's factors its alpha is optional, and then stays the one that add_lora gave.
+    given |= {id(handle) for name, handle in handles.items() if _is_alpha(name, state)}
     keys = IncompatibleKeys(
         missing_keys=[name for name, handle in handles.items() if id(handle) not in given],
         unexpected_keys=[name for name in state if name not in handles],
@@ -38,6 +40,13 @@ def load_into(
             f"{describe_keys(keys)}; pass strict=False to load only the names that match",
             keys._asdict(),
         )
+    if adapters := [name for name in keys.unexpected_keys if ".lora_" in str(name)]:
+        remedy = "call nn.add_lora first, or for PEFT's files use bn.models.load_adapter"
+        reason = f"no layer takes the adapter weights {listed(adapters, 4)}; {remedy}"
+        raise FormatError(_OP, reason, keys._asdict())
+    if state and not given:
+        reason = f"no name matches, so nothing would be loaded: {describe_keys(keys)}"
+        raise FormatError(_OP, reason, keys._asdict())
 
     chosen: dict[int, tuple[str, Tensor]] = {}
     for name, handle in handles.items():
@@ -60,6 +69,10 @@ def load_into(
 
 def _same(a: Tensor, b: Tensor) -> bool:
     return _core.same_value(a, b) or a.tobytes() == b.tobytes()
+
+
+def _is_alpha(name: str, state: Mapping[str, Any]) -> bool:
+    return name.endswith(".lora_alpha") and f"{name.rpartition('.')[0]}.lora_a" in state
 
 
 def describe_keys(keys: IncompatibleKeys) -> str:

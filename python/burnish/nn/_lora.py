@@ -25,35 +25,73 @@ _M = TypeVar("_M", bound=Module)
 
 
 class LoRA(Module):
-    """`base(x) + scale * x @ lora_a.T @ lora_b.T`, in the place of the linear layer `base`."""
+    """`base(x) + alpha / rank * x @ lora_a.T @ lora_b.T`, in the place of the linear layer `base`.
 
-    def __init__(self, base: Linear, rank: int, scale: float, dropout: float) -> None:
+    Alpha is the buffer `lora_alpha`, so a state dict holds all that the correction depends on.
+    """
+
+    lora_alpha: Tensor
+
+    def __init__(
+        self,
+        base: Linear,
+        rank: int,
+        alpha: float,
+        dropout: float,
+        factors: tuple[Tensor, Tensor] | None = None,
+    ) -> None:
         super().__init__()
         self.training, self.base = base.training, base
-        self.rank, self.scale, self.dropout = rank, scale, dropout
+        self.rank, self.dropout = rank, dropout
         (outputs, inputs), dtype, device = layout_of(base)
         # Half floats would round small updates away.
         make = Maker("add_lora", device, _core.result_type(dtype, _core.float32))
-        self.lora_a = make.uniform((rank, inputs), inputs)
-        self.lora_b = make.full((outputs, rank), 0.0)
+        if factors is None:
+            self.lora_a = make.uniform((rank, inputs), inputs)
+            self.lora_b = make.full((outputs, rank), 0.0)
+        else:
+            self.lora_a, self.lora_b = (Parameter(x.astype(make.dtype).to(device)) for x in factors)
+        self.register_buffer("lora_alpha", make.buffer((), alpha))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        scale = state.pop("scale", None)
+        vars(self).update(state)
+        # A pickle may hold a plain `scale` in place of the buffer.
+        if scale is not None:
+            like = self.lora_a
+            alpha = _core.full((), scale * self.rank, like.dtype, device=like.device)
+            self.register_buffer("lora_alpha", alpha)
+
+    @property
+    def alpha(self) -> float:
+        return float(self.lora_alpha.item())
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+    @scale.setter
+    def scale(self, value: float) -> None:
+        self.lora_alpha.assign(value * self.rank)
 
     def forward(self, input: _TensorLike) -> Tensor:
         x = tensor(input, self.lora_a.device)
         y: Tensor = self.base(x)
         x = functional.dropout(cast(x, self.lora_a.dtype), self.dropout, self.training)
-        narrow = functional.linear(x, self.lora_a) * self.scale
+        narrow = functional.linear(x, self.lora_a) * (self.lora_alpha / self.rank)
         return y + cast(functional.linear(narrow, self.lora_b), y.dtype)
 
-    def _merged(self) -> Linear:
+    def _merge(self) -> None:
         # A new parameter, since the old one may be tied to a layer that has no adapter.
         dtype, change = layout_of(self.base)[1], widened(self.lora_b) @ widened(self.lora_a)
         weight = Parameter(cast(widened(self.base.weight) + self.scale * change, dtype))
         weight._trainable = not self.base._frozen
         self.base.weight = weight
-        return self.base
+        # The layer is no longer that of the checkpoint, which a later adapter must not name.
+        self.base._has_merged = True
 
     def extra_repr(self) -> str:
-        return settings(self, "rank", "scale", "dropout")
+        return settings(self, "rank", "alpha", "dropout")
 
 
 def like_weight(layer: Any) -> Tensor:
@@ -85,7 +123,7 @@ def add_lora(
     op = "add_lora"
     _check_model(op, model)
     rank = _arguments.integer(op, "rank", rank, low=1)
-    scale = 1.0 if alpha is None else _arguments.real(op, "alpha", alpha) / rank
+    alpha = rank if alpha is None else _arguments.real(op, "alpha", alpha)
     dropout = _arguments.real(op, "dropout", dropout, below=1)
     modules = dict(model._walk())
     if any(isinstance(module, LoRA) for module in modules.values()):
@@ -93,9 +131,8 @@ def add_lora(
     layers = {name: each for name, each in modules.items() if name and isinstance(each, Linear)}
     chosen = _chosen(op, list(layers), [targets] if isinstance(targets, str) else targets)
     distinct = _names.distinct({name: layers[name] for name in chosen}).values()
-    adapters = {id(layer): LoRA(layer, rank, scale, dropout) for layer in distinct}
-    model.freeze()
-    _replace(model, lambda module: adapters.get(id(module), module))
+    adapters = [LoRA(layer, rank, alpha, dropout) for layer in distinct]
+    attach_adapters(model.freeze(), adapters)
     return model
 
 
@@ -110,11 +147,27 @@ def merge_lora(model: _M) -> _M:
     """
     op = "merge_lora"
     _check_model(op, model)
-    adapters = [each for name, each in model.named_modules() if name and isinstance(each, LoRA)]
-    if not adapters:
+    if not (adapters := adapters_of(model)):
         raise ArgumentError(op, "the model holds no adapters; pass the one that add_lora was given")
-    layers = {id(adapter): adapter._merged() for adapter in adapters}
-    _replace(model, lambda module: layers.get(id(module), module))
+    for adapter in _names.distinct(adapters).values():
+        adapter._merge()
+    return remove_adapters(model)
+
+
+def adapters_of(model: Module) -> dict[str, LoRA]:
+    """Return the adapters inside `model`, under each of their names."""
+    return {name: each for name, each in model._walk() if name and isinstance(each, LoRA)}
+
+
+def attach_adapters(model: Module, adapters: Iterable[LoRA]) -> None:
+    """Put each adapter in the place of its layer."""
+    by_layer = {id(adapter.base): adapter for adapter in adapters}
+    _replace(model, lambda module: by_layer.get(id(module), module))
+
+
+def remove_adapters(model: _M) -> _M:
+    """Put each adapter's layer back in its place, and return `model`."""
+    _replace(model, lambda module: module.base if isinstance(module, LoRA) else module)
     return model
 
 

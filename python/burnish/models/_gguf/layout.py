@@ -6,6 +6,9 @@ from burnish._quantize.packed import BLOCKS
 
 MAGIC = b"GGUF"
 ALIGNMENT = 32
+# A saved file ends with this, and the CRC-32 of its tensors' section as a uint32. It is not in the
+# metadata, since tools that change the tensors copy those.
+CHECKSUM = b"BNCRC32\1"
 
 # The types of metadata: numbers, by their code for `struct` and NumPy, and the two others.
 NUMBERS = {

@@ -1,7 +1,8 @@
-"""From a GGUF file to a model whose weights are the file's own pages."""
+"""From a GGUF file to a model whose weights keep the file's schemes."""
 
 from __future__ import annotations
 
+import re
 from typing import TYPE_CHECKING, Any
 
 from burnish import _core
@@ -10,26 +11,22 @@ from burnish._core import Tensor
 from burnish._errors import ShapeError
 from burnish._quantize.packed import HALVES, Packed
 from burnish.models import _gpt2, _llama
-from burnish.models._gguf import names
-from burnish.models._gguf.names import PREFIX, ROLES
+from burnish.models._gguf import names, tokenizer
 from burnish.models._gguf.reader import File
 from burnish.models._load import assemble
-from burnish.models._tokenizer import Tokenizer, import_tokenizers
 
 if TYPE_CHECKING:
     from burnish._core import _DeviceLike, _DTypeLike
-    from burnish.nn import Module
+    from burnish.models._pretrained import Pretrained
 
 _ARCHITECTURES = ("gpt2", "llama", "qwen2")
-# A file has room for few stop tokens, so llama.cpp also knows these by their text.
-_STOPS = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>")
 
 
 def load(
-    path: str, *, dtype: _DTypeLike | None = None, device: _DeviceLike | None = None
-) -> Module:
+    path: str, *, dtype: _DTypeLike | None, device: _DeviceLike | None, mapped: bool
+) -> Pretrained:
     """Return the model in a file. Half weights stay packed, unless `dtype` asks for floats."""
-    file = File(path)
+    file = File(path, mapped=mapped)
     architecture = file.setting("general.architecture", str, "")
     if file.setting("split.count", int, 1) > 1:
         raise file.error("is one part of several; join them with llama-gguf-split --merge")
@@ -48,13 +45,17 @@ def load(
     places = names.places((_gpt2 if is_gpt2 else _llama).read_config(options))
     if options["tie_word_embeddings"]:
         del places[names.HEAD]
+    # In a Llama each bias is optional, where the config has one switch for several.
+    lacking = [n for n in places if n.endswith(".bias") and n not in file.entries]
+    zeros = dict(map(places.pop, lacking)) if architecture == "llama" else {}
     _check(file, places, {names.ROPE_FACTORS} if "rope_factors" in options else set())
 
-    tokenizer, options["eos_token_id"] = _tokenizer(file, options["vocab_size"])
+    text, options["eos_token_id"] = tokenizer.read(file, options["vocab_size"])
+    if not mapped:
+        file.check_data()
     weights = {place.name: _weight(file, name, dtype is None) for name, place in places.items()}
-    return assemble(
-        options, weights, dtype=dtype, device=device, tokenizer=tokenizer, transposed=False
-    )
+    weights |= {name: _core.zeros(shape, device="cpu") for name, shape in zeros.items()}
+    return assemble(options, weights, dtype=dtype, device=device, tokenizer=text, transposed=False)
 
 
 def _shape(file: File, name: str) -> tuple[int, ...]:
@@ -116,8 +117,8 @@ def _llama_options(file: File, architecture: str) -> dict[str, Any]:
         "rms_norm_eps": file.positive(f"{architecture}.attention.layer_norm_rms_epsilon", float),
         "rope_theta": file.positive(f"{architecture}.rope.freq_base", float, 10000.0),
         "rope_interleaved": architecture == "llama",
-        "attention_bias": "blk.0.attn_q.bias" in file.entries,
-        "mlp_bias": "blk.0.ffn_up.bias" in file.entries,
+        "attention_bias": any(re.search(r"\.attn_(q|k|v|output)\.bias$", n) for n in file.entries),
+        "mlp_bias": any(re.search(r"\.ffn_(gate|up|down)\.bias$", n) for n in file.entries),
     }
     if only("rope.scaling.type", "linear", "none") == "linear":
         older = file.setting(f"{architecture}.rope.scale_linear", float, 0.0)
@@ -159,30 +160,3 @@ def _weight(file: File, name: str, packs_halves: bool) -> Tensor | Packed:
     if isinstance(weight, Tensor) and kind in HALVES and packs_halves:
         return Packed(weight, kind, shape)
     return weight
-
-
-def _tokenizer(file: File, size: int) -> tuple[Tokenizer | None, list[int]]:
-    """Return the tokenizer, if the file has one, and the tokens that end a text."""
-    ids = {}
-    for role in (*ROLES, "eot", "eom"):
-        # llama.cpp ignores an id outside the vocabulary, which some files have for "none".
-        if 0 <= (token := file.setting(f"{PREFIX}{role}_token_id", int, -1)) < size:
-            ids[role] = token
-    stops = [ids[role] for role in ("eos", "eot", "eom") if role in ids]
-    if file.setting(f"{PREFIX}model", str, "none") in ("none", "no_vocab"):
-        return None, stops
-
-    import_tokenizers("load")
-    from burnish.models._gguf import vocabulary
-
-    tokens = file.strings(f"{PREFIX}tokens")
-    if len(tokens) != size:
-        raise file.error(f"is damaged: it has {len(tokens):,} tokens, and embeds {size:,}")
-    backend = vocabulary.read(file, tokens, ids)
-    stops += [i for i, token in backend.get_added_tokens_decoder().items() if str(token) in _STOPS]
-    tokenizer = Tokenizer(
-        backend,
-        chat_template=file.setting("tokenizer.chat_template", str, "") or None,
-        special_tokens={ours: tokens[ids[role]] for role, ours in ROLES.items() if role in ids},
-    )
-    return tokenizer, list(dict.fromkeys(stops))

@@ -1,4 +1,4 @@
-"""Reading a GGUF file: its header is checked against its size, and its tensors are only mapped."""
+"""Reading a GGUF file: its header is checked against its size before any tensor is touched."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import mmap
 import os
 import stat
 import struct
+import zlib
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -38,10 +39,10 @@ class Entry(NamedTuple):
 
 
 class File:
-    """An open GGUF file. The map lasts as long as any tensor that was taken from it."""
+    """An open GGUF file. Its tensors borrow its pages if it is `mapped`, and else copy them."""
 
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(self, path: str, *, mapped: bool = False) -> None:
+        self.path, self._copies = path, not mapped
         self._map = self._open()
         self._at = len(layout.MAGIC)
         self._check_version(self._number("<I", "the version"))
@@ -54,7 +55,7 @@ class File:
         for _ in range(tensors):
             name = self._new_name(self.entries, "a tensor's name")
             self.entries[name] = self._entry(name)
-        self._start = self._check_places()
+        self._start, self._end = self._check_places()
 
     def error(self, reason: str, **details: object) -> FormatError:
         """Return an error whose `reason` goes on from the file's name."""
@@ -93,19 +94,32 @@ class File:
             raise self.error(f"should have an array of {count} numbers as {key!r}", key=key)
         return value
 
+    def check_data(self) -> None:
+        """Raise unless the tensors match the checksum after them, if the file has one."""
+        mark, end = layout.CHECKSUM, self._end + -self._end % layout.ALIGNMENT
+        size = len(mark) + 4
+        if not (rest := self._map[end : end + size]) or not mark.startswith(rest[: len(mark)]):
+            return
+        if len(rest) < size:
+            raise self._cut_short("its checksum", end + size)
+        if rest != mark + struct.pack("<I", zlib.crc32(memoryview(self._map)[self._start : end])):
+            raise self.error(
+                "is damaged: its checksum does not match; copy it again from its source"
+            )
+
     def tensor(self, name: str) -> Tensor | Packed:
-        """Return a tensor on the CPU that borrows the file's own bytes."""
+        """Return a tensor on the CPU."""
         kind, shape, offset = self.entries[name]
         data = np.frombuffer(
             self._map, np.uint8, layout.byte_count(kind, shape), self._start + offset
         )
         if kind in BLOCKS:
             rows = data.reshape(math.prod(shape[:-1]), -1)
-            return Packed(_core.asarray(rows, device="cpu", copy=False), kind, shape)
+            return Packed(_core.asarray(rows, device="cpu", copy=self._copies), kind, shape)
         # NumPy has no bfloat16 of its own.
         values = data.view("uint16" if kind == "bfloat16" else kind).reshape(shape)
-        borrowed = _core.asarray(values, device="cpu", copy=False)
-        return borrowed.view(_core.bfloat16) if kind == "bfloat16" else borrowed
+        found = _core.asarray(values, device="cpu", copy=self._copies)
+        return found.view(_core.bfloat16) if kind == "bfloat16" else found
 
     def _open(self) -> mmap.mmap:
         try:
@@ -216,8 +230,8 @@ class File:
             raise self.error(reason, name=name, shape=shape)
         return Entry(kind, shape, offset)
 
-    def _check_places(self) -> int:
-        """Check that each tensor has bytes of its own in the file. Return where they begin."""
+    def _check_places(self) -> tuple[int, int]:
+        """Check that each tensor has bytes of its own in the file. Return the span of all."""
         alignment = self.positive("general.alignment", int, layout.ALIGNMENT)
         if alignment % 8:
             raise self.error(f"is damaged: its alignment, {alignment}, is no multiple of 8")
@@ -229,4 +243,4 @@ class File:
             end = offset + layout.byte_count(kind, shape)
             if start + end > len(self._map):
                 raise self._cut_short(f"the tensor {name!r}", start + end)
-        return start
+        return start, start + end

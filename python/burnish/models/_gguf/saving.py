@@ -14,7 +14,8 @@ from burnish._errors import ArgumentError, ShapeError
 from burnish._quantize import Packed, packed_state
 from burnish._quantize.packed import HALVES
 from burnish.models._config import LanguageConfig
-from burnish.models._gguf import layout, names
+from burnish.models._conformance import built_from, check_layers
+from burnish.models._gguf import layout, names, tokenizer
 from burnish.models._gguf.writer import Stored, write
 from burnish.models._gpt2 import GPT2
 from burnish.models._llama import Llama, LlamaConfig
@@ -31,6 +32,7 @@ def save(path: str, model: Module) -> None:
     if isinstance(config, LlamaConfig):
         architecture = "qwen2" if config.source["model_type"] == "qwen2" else "llama"
     tensors, settings = _tensors(model, architecture), _settings(config)
+    check_layers(model, built_from(config.source))
     if isinstance(config, LlamaConfig):
         factors = config.rope_factors
         if len(set(factors)) > 1:
@@ -50,7 +52,7 @@ def save(path: str, model: Module) -> None:
         "general.file_type": layout.FILE_TYPES[counts.most_common(1)[0][0]],
         "general.quantization_version": 2,
         **{f"{architecture}.{key}": value for key, value in settings.items()},
-        **_tokenizer(model),
+        **tokenizer.describe(model.tokenizer, config.stop_tokens, config.vocabulary),
     }
     write(path, metadata, tensors)
 
@@ -74,26 +76,6 @@ def _settings(config: LanguageConfig) -> dict[str, Any]:
         "rope.dimension_count": config.head_width,
         "rope.freq_base": config.rope_base,
     }
-
-
-def _tokenizer(model: GPT2 | Llama) -> dict[str, Any]:
-    tokenizer, size = model.tokenizer, model.config.vocabulary
-    described: dict[str, Any] = {"model": "none"}
-    ids, template = {}, {}
-    if tokenizer is not None:
-        # This imports `tokenizers`, which a model without a tokenizer does not need.
-        from burnish.models._gguf import vocabulary
-
-        described = vocabulary.describe(tokenizer._backend, size)
-        for role, ours in names.ROLES.items():
-            if ours in tokenizer.special_tokens:
-                ids[role] = tokenizer._backend.token_to_id(tokenizer.special_tokens[ours])
-        if tokenizer.chat_template:
-            template = {"tokenizer.chat_template": tokenizer.chat_template}
-    stops = dict.fromkeys([ids.pop("eos", None), *model.config.stop_tokens])
-    ids |= zip(("eos", "eot", "eom"), (i for i in stops if i is not None), strict=False)
-    described |= {f"{role}_token_id": i for role, i in ids.items() if i in range(size)}
-    return {names.PREFIX + key: value for key, value in described.items()} | template
 
 
 def _tensors(model: GPT2 | Llama, architecture: str) -> dict[str, Stored]:

@@ -15,10 +15,9 @@ from burnish._arguments import listed
 from burnish._errors import ArgumentError
 from burnish.models._gguf.names import PREFIX
 from burnish.models._gguf.reader import File
+from burnish.models._tokenizer_classes import SPACE, piece_decoder, word_pattern
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
-# SentencePiece's sign for a space.
-_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 
 
 class _Splitting(NamedTuple):
@@ -32,38 +31,39 @@ class _Splitting(NamedTuple):
     composes: bool = False
 
 
-def _pattern(digits: str) -> str:
-    return (
-        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
-        + digits
-        + r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    )
-
-
 # Of several names for one way, the first is the one that is written.
 _SPLITTINGS = {
     "gpt-2": _Splitting(),
     **dict.fromkeys(["smollm", "starcoder"], _Splitting(single_digits=True)),
     **dict.fromkeys(
-        ["llama-bpe", "llama3", "llama-v3"], _Splitting(_pattern(r"\p{N}{1,3}"), whole_words=True)
+        ["llama-bpe", "llama3", "llama-v3"],
+        _Splitting(word_pattern(r"\p{N}{1,3}"), whole_words=True),
     ),
-    **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], _Splitting(_pattern(r"\p{N}"), composes=True)),
+    **dict.fromkeys(
+        ["qwen2", "deepseek-r1-qwen"], _Splitting(word_pattern(r"\p{N}"), composes=True)
+    ),
 }
 
 
-def read(file: File, tokens: list[str], ids: dict[str, int]) -> tokenizers.Tokenizer:
-    """Return the tokenizer of `file`. `ids` has its special tokens, such as `"bos"`."""
+def read(
+    file: File, tokens: list[str], ids: dict[str, int], controls: list[int]
+) -> tokenizers.Tokenizer:
+    """Return the tokenizer of `file`. `ids` has its special tokens, such as `"bos"`.
+
+    The tokens in `controls` are markers, whatever type the file gives them.
+    """
     kind = file.setting(f"{PREFIX}model", str)
     types = np.full(len(tokens), _NORMAL)
     if f"{PREFIX}token_type" in file.metadata:
-        types = file.numbers(f"{PREFIX}token_type", len(tokens))
+        types = file.numbers(f"{PREFIX}token_type", len(tokens)).copy()
+    types[controls] = _CONTROL
     vocabulary = {token: i for i, token in enumerate(tokens)}
     if kind == "gpt2":
         splitting = _splitting_of(file)
         backend, adds_bos = _byte_level(file, vocabulary, splitting), splitting.whole_words
     elif kind == "llama":
-        unknown = ids.get("unknown", int(np.argmax(types == _UNKNOWN)))
-        backend, adds_bos = _sentencepiece(file, vocabulary, types, tokens[unknown]), True
+        unknown = tokens[ids.get("unknown", 0)]
+        backend, adds_bos = _sentencepiece(file, vocabulary, types, unknown), True
     else:
         reason = f"has a tokenizer of the kind {kind!r}, and Burnish reads 'gpt2' and 'llama'"
         raise file.error(reason, tokenizer=kind)
@@ -129,7 +129,9 @@ def _sentencepiece(
     file: File, vocabulary: dict[str, int], types: Any, unknown: str
 ) -> tokenizers.Tokenizer:
     """SentencePiece joins the two neighbours that make the piece with the best score."""
-    scores = file.numbers(f"{PREFIX}scores", len(types)).tolist()
+    scores = [0.0] * len(types)
+    if f"{PREFIX}scores" in file.metadata:
+        scores = file.numbers(f"{PREFIX}scores", len(types)).tolist()
     normal = (types == _NORMAL).tolist()
     pieces = sorted((p for p, i in vocabulary.items() if normal[i]), key=vocabulary.__getitem__)
     pieces.sort(key=lambda piece: -scores[vocabulary[piece]])
@@ -146,17 +148,31 @@ def _sentencepiece(
             vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True
         )
     )
-    before: list[Any] = [normalizers.Replace(" ", _SPACE)]
-    after: list[Any] = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if file.setting(f"{PREFIX}add_space_prefix", bool, True):
-        before.insert(0, normalizers.Prepend(_SPACE))
-        after.append(decoders.Strip(" ", 1, 0))
-    backend.normalizer, backend.decoder = normalizers.Sequence(before), decoders.Sequence(after)
+    prefixed = file.setting(f"{PREFIX}add_space_prefix", bool, True)
+    steps: list[Any] = [normalizers.Prepend(SPACE)] * prefixed
+    backend.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", SPACE)])
+    backend.decoder = piece_decoder(prefixed=prefixed)
     return backend
 
 
-def describe(backend: tokenizers.Tokenizer, size: int) -> dict[str, Any]:
-    """Return the metadata of a tokenizer for a model of `size` tokens, without the keys' prefix."""
+def restored(file: File, tokens: list[str], rest: dict[str, Any]) -> tokenizers.Tokenizer:
+    """Return the tokenizer that `describe` was given, from the last of its results."""
+    outside = set(rest["outside"])
+    vocabulary = {token: i for i, token in enumerate(tokens) if i not in outside}
+    model = rest["parts"]["model"] | {"vocab": vocabulary}
+    if "merges" not in model:
+        model["merges"] = file.strings(f"{PREFIX}merges")
+    return tokenizers.Tokenizer.from_str(json.dumps(rest["parts"] | {"model": model}))
+
+
+def describe(
+    backend: tokenizers.Tokenizer, size: int
+) -> tuple[dict[str, Any], dict[str, int], dict[str, Any]]:
+    """Describe a tokenizer for a model of `size` tokens.
+
+    Return its metadata, without the keys' prefix; the ids that it puts around a text, by their
+    roles; and all that the metadata leave out.
+    """
     parts = json.loads(backend.to_str())
     model = parts["model"]
     if model["type"] != "BPE" or model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
@@ -172,12 +188,33 @@ def describe(backend: tokenizers.Tokenizer, size: int) -> dict[str, Any]:
 
     if model["byte_fallback"]:
         result = _describe_sentencepiece(parts, tokens, types, merges)
+        decoder = piece_decoder(prefixed=result["add_space_prefix"])
     else:
         result = {"model": "gpt2", "pre": _name_of(parts), "merges": [*map(" ".join, merges)]}
-    # What surrounds an ordinary text shows which ends are added.
-    added = backend.encode("a").special_tokens_mask or [0]
-    ends = {"add_bos_token": bool(added[0]), "add_eos_token": bool(added[-1])}
-    return {**result, "tokens": tokens, "token_type": types, **ends}
+        decoder = decoders.ByteLevel()
+        del model["merges"]
+    # In GGUF the kind of vocabulary implies a decoder.
+    parts["decoder"] = parts["decoder"] or json.loads(decoder.__getstate__())
+    ends = _ends(backend)
+    result |= {f"add_{end}_token": end in ends for end in ("bos", "eos")}
+    outside = sorted(set(range(size)) - set(model.pop("vocab").values()))
+    return (
+        {**result, "tokens": tokens, "token_type": types},
+        ends,
+        {"parts": parts, "outside": outside},
+    )
+
+
+def _ends(backend: tokenizers.Tokenizer) -> dict[str, int]:
+    """Return the tokens that surround an ordinary text."""
+    encoding = backend.encode("a")
+    is_added = [text is None for text in encoding.sequence_ids]
+    ends = {
+        end: encoding.ids[at] for end, at in [("bos", 0), ("eos", -1)] if is_added and is_added[at]
+    }
+    if sum(is_added) > len(ends):
+        raise _unwritable(f"several markers at one end of a text, as in {encoding.tokens}")
+    return ends
 
 
 def _unwritable(what: str) -> ArgumentError:
@@ -211,11 +248,11 @@ def _describe_sentencepiece(
 ) -> dict[str, Any]:
     prefixes = False
     for step in [*_steps(parts["normalizer"]), *_steps(parts["pre_tokenizer"])]:
-        if step == {"type": "Prepend", "prepend": _SPACE}:
+        if step == {"type": "Prepend", "prepend": SPACE}:
             prefixes = True
-        elif step["type"] == "Metaspace" and step["replacement"] == _SPACE:
+        elif step["type"] == "Metaspace" and step["replacement"] == SPACE:
             prefixes |= step["prepend_scheme"] != "never"
-        elif step != {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}:
+        elif step != {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}:
             raise _unwritable(f"the step {step}")
     for i, token in enumerate(tokens):
         if re.fullmatch("<0x[0-9A-F]{2}>", token):

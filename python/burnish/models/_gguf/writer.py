@@ -6,6 +6,7 @@ import contextlib
 import os
 import stat
 import struct
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, BinaryIO, NamedTuple
 
@@ -43,11 +44,13 @@ def write(path: str, metadata: Mapping[str, Any], tensors: Mapping[str, Stored])
         offset += layout.byte_count(kind, shape)
         offset += -offset % layout.ALIGNMENT
     with _replacing(path) as file:
-        _write_aligned(file, b"".join(parts))
+        _write_aligned(file, b"".join(parts), 0)
+        checksum = 0
         for stored in tensors.values():
             data = stored.data().to("cpu")
             plain = data.view(_core.uint16) if data.dtype == _core.bfloat16 else data
-            _write_aligned(file, np.ascontiguousarray(plain).data)
+            checksum = _write_aligned(file, np.ascontiguousarray(plain).data, checksum)
+        file.write(layout.CHECKSUM + struct.pack("<I", checksum))
 
 
 def _string(text: str) -> bytes:
@@ -68,9 +71,11 @@ def _value(value: Any) -> bytes:
     return struct.pack("<I", _NUMBER_CODES[np.dtype(code)]) + struct.pack(code, value)
 
 
-def _write_aligned(file: BinaryIO, data: bytes | memoryview) -> None:
+def _write_aligned(file: BinaryIO, data: bytes | memoryview, checksum: int) -> int:
+    """Write `data` and its padding, and return `checksum` carried on over both."""
     file.write(data)
-    file.write(bytes(-file.tell() % layout.ALIGNMENT))
+    file.write(padding := bytes(-file.tell() % layout.ALIGNMENT))
+    return zlib.crc32(padding, zlib.crc32(data, checksum))
 
 
 @contextlib.contextmanager

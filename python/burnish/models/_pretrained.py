@@ -1,0 +1,175 @@
+"""What the families share: where a model came from, and how a checkpoint describes it."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import zlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from burnish import _core, _names, nn
+from burnish._core import Tensor
+from burnish._errors import ArgumentError
+from burnish.models._config import Config
+
+# The keys of a config that describe what its head was trained for.
+_TASK_KEYS = (
+    "id2label",
+    "label2id",
+    "num_labels",
+    "problem_type",
+    "finetuning_task",
+    "sbert_ce_default_activation_function",
+    "sentence_transformers",
+)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Origin:
+    """What a checkpoint held that the model does not compute with, for `save` to write back."""
+
+    name: str | None = None
+    revision: str | None = None
+    files: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
+    sentence_files: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
+    # Those of a tokenizer that Burnish cannot run.
+    tokenizer_files: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
+    # Entries of `config.json` that loading merged with another file's.
+    entries: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    # The heads of pretraining.
+    weights: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)
+    # The half type of weights that were widened though no dtype was asked for.
+    dtype: str | None = None
+    # The `sample` of each float weight, which tells whether the model still is that of `name`.
+    # As one text, `jit` compares them in one step.
+    samples: str = ""
+
+
+def sample(name: str, weight: Tensor) -> str:
+    """Return a line with a checksum of a weight's last row, which survives a cast to bfloat16."""
+    row = weight[-1] if weight.ndim > 1 else weight
+    return f"{zlib.crc32(row.to('cpu').astype(_core.bfloat16).tobytes()):08x} {name}\n"
+
+
+class Pretrained(nn.Module):
+    """A model that a Hugging Face checkpoint can describe."""
+
+    config: Config
+    _origin = Origin()
+
+    def _published_config(self) -> dict[str, Any]:
+        """Return the config of the model as it is, which leaves no doubt to any reader."""
+        return self.config.source
+
+    def _published_name(self, name: str) -> str:
+        """Return what `transformers` calls the tensor or the layer `name`."""
+        return name
+
+    def _published_weights(self) -> dict[str, Tensor]:
+        """Return snapshots of the tensors, as a checkpoint names and orders them."""
+        state = self.state_dict()
+        return {
+            self._published_name(name): self._reordered(name, state[name], publishing=True)
+            for name in _names.distinct(self._saved("save"))
+        }
+
+    def _reordered(self, name: str, rows: Tensor, *, publishing: bool) -> Tensor:
+        """Return rows for the outputs of a layer, in a checkpoint's order or else from it."""
+        return rows
+
+    def _unpublishable(self) -> str | None:
+        """Say why `transformers` cannot compute what this model does, if it cannot."""
+        return None
+
+
+class Classifier(Pretrained):
+    """A model whose `classifier` may be replaced. The names of the classes go with that head."""
+
+    classifier: nn.Module | None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        had_head = vars(self).get("classifier") is not None
+        super().__setattr__(name, value)
+        if name != "classifier":
+            return
+        layer, task = self._last_layer(), self._task()
+        if (own := getattr(layer, "_task", None)) is not None:
+            task = json.loads(own)
+        elif had_head or (layer and len(task.get("id2label") or ()) not in (0, layer.out_features)):
+            task = {}
+        if had_head and task != self._task():
+            self._origin = dataclasses.replace(self._origin, sentence_files={})
+        self._set_task(task)
+
+    @property
+    def labels(self) -> list[str]:
+        """The name of each of the head's classes. Assign a list to name those of a new head."""
+        return self.config.labels
+
+    @labels.setter
+    def labels(self, names: Iterable[str]) -> None:
+        given = names if isinstance(names, str) else list(names)
+        if isinstance(given, str) or not all(isinstance(name, str) for name in given):
+            raise TypeError(f"labels: expected a list of str, got {given!r:.80}")
+        layer = self._last_layer()
+        if len(given) != (classes := layer.out_features if layer else 0):
+            reason = f"expected a name for each of the head's {classes} classes, got {len(given)}"
+            raise ArgumentError("labels", f"{reason}; set the classifier first")
+        self._set_task(self._task() | _named(given))
+
+    def _last_layer(self) -> nn.Linear | None:
+        inside = self.classifier.modules() if isinstance(self.classifier, nn.Module) else ()
+        return next((m for m in reversed(list(inside)) if isinstance(m, nn.Linear)), None)
+
+    def _head_name(self, name: str, published: str) -> str | None:
+        """Rename a part of the head, whose linear layer a checkpoint has at `published`."""
+        if name.partition(".")[0] != "classifier":
+            return None
+        layer = self._last_layer()
+        place = next((n for n, m in self._walk() if m is layer), "classifier")
+        # An adapter takes its layer's place, and holds it as `base`.
+        for each in (place, place.removesuffix(".base")):
+            if f"{name}.".startswith(f"{each}."):
+                return published + name.removeprefix(each)
+        return name
+
+    def _task(self) -> dict[str, Any]:
+        return {key: value for key, value in self.config.source.items() if key in _TASK_KEYS}
+
+    def _set_task(self, task: dict[str, Any]) -> None:
+        changes: dict[str, Any] = {}
+        if layer := self._last_layer():
+            changes["classes"] = classes = layer.out_features
+            if not task.get("id2label"):
+                task = task | _named([f"LABEL_{index}" for index in range(classes)])
+                task |= {"num_labels": classes} if "num_labels" in task else {}
+            # On the layer, it follows a head that is cloned, quantized or moved to another model.
+            layer._task = json.dumps(task)
+        rest = {key: value for key, value in self.config.source.items() if key not in _TASK_KEYS}
+        self.config = dataclasses.replace(self.config, _json=json.dumps(rest | task), **changes)
+
+    def _described(self, architecture: str) -> dict[str, Any]:
+        config = self.config.source | {"architectures": [architecture]}
+        layer = self._last_layer()
+        if layer and layer.out_features != len(self.config.labels):
+            # The head was changed from within, as by `model.classifier[1] = layer`.
+            config = {key: value for key, value in config.items() if key not in _TASK_KEYS}
+            config |= _named([f"LABEL_{index}" for index in range(layer.out_features)])
+        return config
+
+    def _fit_head(self, classes: int, per_token: bool | None) -> None:
+        """Get a head of `classes` outputs, for an adapter to fill. `None` keeps the head's kind."""
+        layer = self._last_layer()
+        if layer is None or layer.out_features != classes:
+            like = next(x for x in self.parameters().values() if x.ndim == 1)
+            width = getattr(self.config, "width")  # noqa: B009
+            head = nn.Linear(width, classes, device=like.device, dtype=like.dtype)
+            self.classifier = head.train(self.training)
+
+
+def _named(labels: list[str]) -> dict[str, Any]:
+    return {
+        "id2label": {str(index): label for index, label in enumerate(labels)},
+        "label2id": {label: index for index, label in enumerate(labels)},
+    }
