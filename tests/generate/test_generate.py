@@ -11,7 +11,7 @@ import pytest
 
 import burnish as bn
 from burnish import nn
-from burnish._trace import Trace
+from burnish._jit.call import Call
 
 from .conftest import CONTEXT
 
@@ -20,9 +20,9 @@ def ids(length, seed=0):
     return np.random.default_rng([seed, length]).integers(256, size=length).tolist()
 
 
-def count_calls(monkeypatch, method):
-    calls, original = [], getattr(Trace, method)
-    monkeypatch.setattr(Trace, method, lambda *args: calls.append(1) or original(*args))
+def count_traces(monkeypatch):
+    calls, original = [], Call.trace
+    monkeypatch.setattr(Call, "trace", lambda *args: calls.append(1) or original(*args))
     return calls
 
 
@@ -90,11 +90,11 @@ def test_text_streams_in_whole_characters(llama):
 
 def test_two_traces_serve_all_positions_settings_and_calls(llama, monkeypatch):
     model = llama.load()
-    traces, checks = count_calls(monkeypatch, "record"), count_calls(monkeypatch, "check")
+    traces = count_traces(monkeypatch)
     model.generate(ids(5), max_new_tokens=100)
     model.generate(ids(12), max_new_tokens=30, temperature=0.7, top_p=0.9, seed=1)
     model.generate(ids(1), max_new_tokens=40, temperature=1.3, top_k=5, seed=2)
-    assert len(traces) == 2 and len(checks) < 12
+    assert len(traces) == 2
 
 
 def test_changes_between_calls_are_seen(llama):
@@ -170,7 +170,7 @@ def test_a_model_with_a_tokenizer_clones_and_pickles(llama):
 
 
 def test_jit_knows_a_tokenizer_by_identity(llama, monkeypatch):
-    model, traces = llama.load(), count_calls(monkeypatch, "record")
+    model, traces = llama.load(), count_traces(monkeypatch)
     forward = bn.jit(lambda tokens: model(tokens))
     forward(np.array([[1]]))
     model.tokenizer.chat_template = "changed"
@@ -237,3 +237,11 @@ def test_the_padding_of_a_batch_is_not_continued(llama):
         model.tokenizer.special_tokens = special
         with pytest.raises(bn.ArgumentError, match=r"may be padded.*pass the texts"):
             model.generate(model.tokenizer.encode_batch(texts)[0])
+
+
+def test_a_context_shorter_than_a_chunk():
+    sizes = {"vocab_size": 9, "n_embd": 8, "n_head": 2, "n_layer": 1, "n_positions": 5}
+    model, tokens = bn.models.GPT2(sizes).eval(), [3, 1, 4]
+    for _ in range(2):
+        tokens.append(model(tokens)[-1].argmax().item())
+    assert model.generate(tokens[:3]) == tokens[3:]

@@ -117,6 +117,12 @@ def test_dtypes(stored, tmp_path):
         bn.models.load(tmp_path, dtype=bn.int8)
 
 
+def test_a_weight_that_overflows_the_dtype_is_named(copy_of):
+    edit_weights(folder := copy_of("llama"), lambda w: w | {UP: w[UP] * 1e6})
+    with pytest.raises(bn.DTypeError, match=f"{UP}.*float16"):
+        bn.models.load(folder, dtype=bn.float16)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_weights_are_mapped_and_the_file_is_never_written(dtype, tmp_path):
     build("GPT2LMHeadModel").to(getattr(torch, dtype)).save_pretrained(tmp_path)

@@ -6,6 +6,7 @@ import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -139,6 +140,27 @@ def test_names_and_task_belong_to_the_head(folder):
     assert_close(bn.models.load(folder)(TOKENS), model(TOKENS))
     with pytest.raises(bn.ArgumentError, match="2 classes, got 1"):
         model.labels = ["one"]
+
+
+def test_text_labels_mean_the_same_to_fit_and_to_the_saved_config(folder, tmp_path):
+    def fit(model, labels, epochs=1, **options):
+        options |= {"optimizer": bn.optim.SGD(model, lr=0.1), "verbose": False}
+        bn.random.seed(0)
+        bn.train.fit(model, (TOKENS, labels), loss="cross_entropy", epochs=epochs, **options)
+        return model
+
+    def loaded():
+        model = bn.models.load(folder)
+        model.labels = ["yes", "no"]
+        return model
+
+    by_name = fit(loaded(), np.array(["yes", "no", "no"]))
+    assert_close(by_name(TOKENS), fit(loaded(), np.array([0, 1, 1]))(TOKENS))
+    for epochs in (1, 2):
+        model = fit(loaded(), np.array(["b", "a", "a"]), epochs, checkpoint=tmp_path / "run")
+    bn.models.save(folder, model)
+    assert transformers.AutoConfig.from_pretrained(folder).id2label == {0: "a", 1: "b"}
+    assert bn.train.schema(bn.models.load(folder)).labels == ["a", "b"]
 
 
 class Doubled(nn.Linear):

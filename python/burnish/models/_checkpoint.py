@@ -17,6 +17,8 @@ from burnish.models._layout import CONFIG, GENERATION, INDEX, WEIGHTS
 
 # In the metadata of the weights: the names of those that the model kept as half floats, one a line.
 HALVES_KEY = "burnish.halves"
+# Also there: the columns and labels that `fit` has seen.
+SCHEMA_KEY = "burnish.schema"
 # `transformers` reads the weights from the file that this key names. Given a notice in place of a
 # name, it raises and quotes it, where it would otherwise fill in random weights.
 WEIGHTS_KEY, NOTICE = "transformers_weights", "only Burnish can run this model, since "
@@ -30,6 +32,7 @@ class Checkpoint(NamedTuple):
     weights: dict[str, Tensor | Packed]
     # The entries of `config.json` that `config` has merged with those of the generation config.
     entries: dict[str, Any]
+    schema: str | None
 
 
 def read_config(folder: Folder) -> dict[str, Any]:
@@ -63,7 +66,7 @@ def read(folder: Folder, *, mapped: bool) -> Checkpoint:
     own, more = (Reader(_OP, each).tokens(key) for each in (config, folder.json(GENERATION, dict)))
     if set(more) - set(own):
         entries[key], config[key] = config.get(key), list(dict.fromkeys(own + more))
-    return Checkpoint(config, packed_state(tensors), entries)
+    return Checkpoint(config, packed_state(tensors), entries, metadata.get(SCHEMA_KEY))
 
 
 def unused_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:

@@ -60,7 +60,9 @@ def positions(op: str, x: Tensor, context: int, cache: Cache | None = None) -> T
     if x.ndim not in (2, 3):
         reason = f"expected token ids of (batch, length) or (length,), got shape {x.shape[:-1]}"
         raise bn.ShapeError(op, reason, {"shape": x.shape[:-1]})
-    if (length := x.shape[-2]) > context:
+    length = x.shape[-2]
+    # With a cache, what passes the end is the padding of a chunk.
+    if cache is None and length > context:
         raise bn.ShapeError(
             op,
             f"expected at most {context} tokens, the model's context length, got {length}; "

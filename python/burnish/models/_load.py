@@ -21,7 +21,7 @@ from burnish.models._folder import Folder
 from burnish.models._pretrained import Origin, Pretrained, sample
 from burnish.models._tokenizer import Tokenizer
 from burnish.nn._common import Maker, blank_parameters
-from burnish.nn._loading import IncompatibleKeys, describe_keys
+from burnish.nn._loading import IncompatibleKeys, converted, describe_keys
 
 if TYPE_CHECKING:
     from burnish._core import _DeviceLike, _DTypeLike
@@ -101,7 +101,7 @@ def _load_base(
 def _load_folder(
     folder: Folder, dtype: _DTypeLike | None, device: _DeviceLike | None, mapped: bool
 ) -> Pretrained:
-    config, weights, entries = checkpoint = _checkpoint.read(folder, mapped=mapped)
+    config, weights, entries, schema = checkpoint = _checkpoint.read(folder, mapped=mapped)
     tokenizer = Tokenizer._read(folder) if family_of(config).has_text else None
     stored = {
         x.dtype.name for x in weights.values() if isinstance(x, Tensor) and x.dtype.kind == "f"
@@ -119,6 +119,8 @@ def _load_folder(
     folder.check_unchanged()
     model = assemble(config, weights, dtype=dtype, device=device, tokenizer=tokenizer)
     model._origin = dataclasses.replace(origin, samples=model._origin.samples)
+    if schema is not None:
+        model._schema = schema
     return model
 
 
@@ -146,7 +148,7 @@ def assemble(
     handles = model._saved(_OP)
     for name, value in given.items():
         if isinstance(value, Tensor):
-            _core.rebind(handles[name], value.to(handles[name].dtype).to(device))
+            _core.rebind(handles[name], converted(_OP, name, value, handles[name].dtype).to(device))
     pack_layers(model, {name: value for name, value in given.items() if isinstance(value, Packed)})
     if tokenizer is not None:
         model.tokenizer = tokenizer

@@ -157,7 +157,8 @@ def files(op: str, model: nn.Module) -> dict[str, Content]:
     metadata = {}
     if isinstance(model, Classifier) and model.classifier is not None:
         metadata[_LABELS_KEY] = json.dumps(Config(json.dumps(model._published_config())).labels)
-    weights = {_PREFIX + key: x.copy() for key, x in tensors.items()}
+    snapshots = _core.copy_all(list(tensors.values()))
+    weights = {_PREFIX + key: x for key, x in zip(tensors, snapshots, strict=True)}
     return {
         ADAPTER_CONFIG: json_bytes(config),
         ADAPTER_WEIGHTS: _safetensors.writer(op, weights, metadata),
@@ -173,7 +174,7 @@ def _trained(op: str, model: nn.Module, adapters: dict[str, LoRA]) -> dict[str, 
     has_head = isinstance(model, Classifier)
     found = {}
     for name, layer in model._walk():
-        own = [x for _, x in _names.named_leaves(vars(layer)) if isinstance(x, nn.Parameter)]
+        own = [x for _, x, _ in _names.walk(vars(layer)) if isinstance(x, nn.Parameter)]
         in_head = has_head and name.partition(".")[0] == "classifier" and (own or stored(layer))
         if name not in adapters and (in_head or any(x._trainable for x in own)):
             # PEFT copies a module whole, so none that is saved may hold an adapter.

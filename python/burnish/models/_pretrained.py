@@ -12,6 +12,7 @@ from burnish import _core, _names, nn
 from burnish._core import Tensor
 from burnish._errors import ArgumentError
 from burnish.models._config import Config
+from burnish.train._tables import forget_schema, schema
 
 # The keys of a config that describe what its head was trained for.
 _TASK_KEYS = (
@@ -91,8 +92,16 @@ class Classifier(Pretrained):
     def __setattr__(self, name: str, value: Any) -> None:
         had_head = vars(self).get("classifier") is not None
         super().__setattr__(name, value)
-        if name != "classifier":
-            return
+        if name == "classifier":
+            self._adopt_head(had_head)
+        elif name == "_schema" and (fitted := schema(self)) and fitted.labels:
+            # `fit` has met text labels, and is training the head's outputs to mean those.
+            layer = self._last_layer()
+            if layer and len(fitted.labels) <= layer.out_features:
+                rest = _unnamed(layer.out_features)[len(fitted.labels) :]
+                self._set_task(self._task() | _named(fitted.labels + rest))
+
+    def _adopt_head(self, had_head: bool) -> None:
         layer, task = self._last_layer(), self._task()
         if (own := getattr(layer, "_task", None)) is not None:
             task = json.loads(own)
@@ -100,6 +109,7 @@ class Classifier(Pretrained):
             task = {}
         if had_head and task != self._task():
             self._origin = dataclasses.replace(self._origin, sentence_files={})
+            forget_schema(self)
         self._set_task(task)
 
     @property
@@ -116,7 +126,12 @@ class Classifier(Pretrained):
         if len(given) != (classes := layer.out_features if layer else 0):
             reason = f"expected a name for each of the head's {classes} classes, got {len(given)}"
             raise ArgumentError("labels", f"{reason}; set the classifier first")
+        forget_schema(self)
         self._set_task(self._task() | _named(given))
+
+    def _class_names(self) -> list[str]:
+        """Tell `fit` the order in which to number text labels."""
+        return self.labels
 
     def _last_layer(self) -> nn.Linear | None:
         inside = self.classifier.modules() if isinstance(self.classifier, nn.Module) else ()
@@ -142,7 +157,7 @@ class Classifier(Pretrained):
         if layer := self._last_layer():
             changes["classes"] = classes = layer.out_features
             if not task.get("id2label"):
-                task = task | _named([f"LABEL_{index}" for index in range(classes)])
+                task = task | _named(_unnamed(classes))
                 task |= {"num_labels": classes} if "num_labels" in task else {}
             # On the layer, it follows a head that is cloned, quantized or moved to another model.
             layer._task = json.dumps(task)
@@ -155,7 +170,7 @@ class Classifier(Pretrained):
         if layer and layer.out_features != len(self.config.labels):
             # The head was changed from within, as by `model.classifier[1] = layer`.
             config = {key: value for key, value in config.items() if key not in _TASK_KEYS}
-            config |= _named([f"LABEL_{index}" for index in range(layer.out_features)])
+            config |= _named(_unnamed(layer.out_features))
         return config
 
     def _fit_head(self, classes: int, per_token: bool | None) -> None:
@@ -163,9 +178,13 @@ class Classifier(Pretrained):
         layer = self._last_layer()
         if layer is None or layer.out_features != classes:
             like = next(x for x in self.parameters().values() if x.ndim == 1)
-            width = getattr(self.config, "width")  # noqa: B009
+            width = self.config.width  # type: ignore[attr-defined]
             head = nn.Linear(width, classes, device=like.device, dtype=like.dtype)
             self.classifier = head.train(self.training)
+
+
+def _unnamed(classes: int) -> list[str]:
+    return [f"LABEL_{index}" for index in range(classes)]
 
 
 def _named(labels: list[str]) -> dict[str, Any]:

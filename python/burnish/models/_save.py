@@ -11,7 +11,7 @@ from burnish._quantize import packed_state
 from burnish._quantize.packed import BLOCKS, HALVES
 from burnish._serialize import as_path
 from burnish.models import _layout, _peft, _safetensors
-from burnish.models._checkpoint import HALVES_KEY, NOTICE, WEIGHTS_KEY
+from burnish.models._checkpoint import HALVES_KEY, NOTICE, SCHEMA_KEY, WEIGHTS_KEY
 from burnish.models._conformance import check_layers, undescribed
 from burnish.models._families import family_of
 from burnish.models._folder import Content, json_bytes, replace_files
@@ -70,6 +70,7 @@ def _files(model: Pretrained) -> dict[str, Content]:
 
     tokenizer = getattr(model, "tokenizer", None)
     metadata = {HALVES_KEY: "\n".join(halves)} if halves else {}
+    metadata |= {SCHEMA_KEY: model._schema} if model._schema else {}
     return {
         _layout.CONFIG: json_bytes(config | dict(origin.entries)),
         _layout.WEIGHTS: _safetensors.writer(_OP, tensors, metadata),

@@ -121,6 +121,7 @@ class Tables:
                 raise
         else:
             table = Table.of(value, text_too=learns and is_target and self._text_labels)
+            table = self._in_order_of_classes(table) if is_target else table
             has_categories = any(column.categories for column in table.columns)
             if not learns or not (
                 has_categories or table.is_frame or (table.names and not is_target)
@@ -132,6 +133,14 @@ class Tables:
             if self._is_attached:
                 self.attach()
         return array
+
+    def _in_order_of_classes(self, target: Table) -> Table:
+        """Number a target's labels as a pretrained head does, if it knows them all."""
+        names = getattr(self._model, "_class_names", list)()
+        if len(target.columns) != 1 or not {*(target.columns[0].categories or [None])} <= {*names}:
+            return target
+        column = _schema.Column(target.columns[0].name, tuple(names))
+        return Table((column,), target.is_frame)
 
     def _by_position(self, slot: str) -> str:
         """Name an argument of `forward` alike, whether it is passed by position or by keyword."""
