@@ -65,6 +65,32 @@ def test_a_module_is_left_in_its_modes_and_its_new_weights_are_used():
         assert_close(batcher.submit(x).result(PATIENCE), -oracle(x))
 
 
+def test_a_modules_python_is_not_run_for_each_batch(capsys):
+    class Talking(nn.Module):
+        def forward(self, x):
+            print("ran")
+            return -x
+
+    with Batcher(Talking(), max_wait_ms=0) as batcher:
+        assert [batcher.submit(i).result(PATIENCE).item() for i in range(9)] == [*range(0, -9, -1)]
+    assert capsys.readouterr().out.count("ran") <= 2
+
+
+def test_serving_a_module_leaves_its_fit_on_another_thread_as_it_was():
+    def fit(model):
+        bn.random.seed(0)
+        data, opt = (rows(64), rows(64, 2)[:, :3]), bn.optim.SGD(model, lr=0.1)
+        bn.train.fit(model, data, loss="mse", optimizer=opt, epochs=3, batch_size=2, verbose=False)
+        return model[0].weight.tolist()
+
+    model = mlp()[0]
+    with Batcher(model, max_wait_ms=0) as batcher, concurrent.futures.ThreadPoolExecutor() as pool:
+        fitted = pool.submit(fit, model)
+        while not fitted.done():
+            batcher.submit(rows(1)[0]).result(PATIENCE)
+    assert fitted.result() == fit(mlp()[0])
+
+
 def test_a_full_batch_does_not_wait_and_a_partial_one_does():
     double = Recorded(lambda x: 2 * x)
     with Batcher(double, 4, FOR_EVER) as batcher:

@@ -1,7 +1,7 @@
 """A function, a module and a program, behind one way of calling them."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,7 +58,7 @@ class Model:
 
         recorder = _core.Recorder()
         try:
-            with use_device(self.device):
+            with self._turn(), use_device(self.device):
                 outputs = recorder.trace(1, [x.to(self.device) for x in inputs], traced)
             program = recorder.finish([f"input_{name}" for name in names], outputs, "tuple", [])
         # It has just run on these inputs, so any error comes of their being traced.
@@ -105,17 +105,10 @@ class ModuleModel(_Compiled):
     """A module, which is compiled in evaluation mode."""
 
     def __init__(self, module: Module) -> None:
-        def forward(*args: Tensor, **kwargs: Tensor) -> Any:
-            # This runs only while tracing, so a replay leaves the modes alone.
-            with lock("a batcher's modes"):
-                if any(each.training for each in module.modules()):
-                    with in_mode(module, training=False):
-                        return module(*args, **kwargs)
-            return module(*args, **kwargs)
-
+        self._module = module
         parameters = list(module.parameters().values())
         tensors = [*parameters, *module.buffers().values()]
-        super().__init__(forward, tensors[0].device if tensors else _core.default_device())
+        super().__init__(module, tensors[0].device if tensors else _core.default_device())
         dtypes = {p.dtype for p in parameters}
         self._floats = dtypes.pop() if len(dtypes) == 1 else _core.float32
         # One for each size of batch, so that `jit` warns only of many shapes of example.
@@ -123,6 +116,12 @@ class ModuleModel(_Compiled):
 
     def _dtype(self, name: int | str) -> DType | None:
         return self._floats
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        # Outside the compiled function, which could not be replayed if it switched the modes.
+        with in_mode(self._module, training=False), super()._turn():
+            yield
 
     def _select(self, inputs: list[Tensor]) -> Callable[..., Any]:
         rows = len(inputs[0])
