@@ -60,15 +60,15 @@ def test_a_child_forked_during_another_thread_s_step_can_use_its_state():
 
 
 FORK_INSIDE_A_LOCK = """
-import contextlib, os, signal, threading
+import contextlib, gc, os, signal, threading
 import burnish as bn
-from burnish import _locks, _watch
+from burnish import _guards, _locks
 
 bn.jit(bn.negative)(bn.ones(1))
 names, holding, done = list(_locks._locks), threading.Event(), threading.Event()
 
 def hold():
-    with _watch.recording(), contextlib.ExitStack() as held:
+    with _guards.Watch(hold, []), contextlib.ExitStack() as held:
         for name in names:
             held.enter_context(_locks.lock(name))
         holding.set()
@@ -79,7 +79,7 @@ holding.wait()
 if not (child := os.fork()):
     signal.alarm(30)
     result = bn.jit(bn.square)(bn.asarray(3)).item()
-    print(result, "__getattribute__" in vars(_watch.Watched), flush=True)
+    print(result, gc.isenabled(), flush=True)
     os._exit(0)
 done.set()
 print(len(names), os.waitpid(child, 0)[1])
@@ -90,7 +90,7 @@ def test_a_child_forked_while_another_thread_traces_can_trace():
     result = subprocess.run(
         [sys.executable, "-c", FORK_INSIDE_A_LOCK], capture_output=True, text=True
     )
-    assert result.stdout.split() == ["9", "False", "2", "0"], result.stderr
+    assert result.stdout.split() == ["9", "True", "1", "0"], result.stderr
 
 
 class Interrupting:

@@ -104,7 +104,7 @@ def _steps(node: Any, skip_atoms: bool) -> list[_Step]:
         steps = _items(node.ravel(), Hold.INDIRECT, True) if node.dtype == object else []
     else:
         steps = list(_behind(node)) if callable(node) else []
-    if _is_record(type(node)):
+    if is_record(type(node)):
         steps += [(key, x, Hold.INDIRECT) for key, x in _attributes(node).items()]
     return steps
 
@@ -146,7 +146,7 @@ def _behind(function: Any) -> Iterator[_Step]:
         yield "defaults", function.__kwdefaults__, Hold.INDIRECT
 
 
-def _is_record(kind: type) -> bool:
+def is_record(kind: type) -> bool:
     """Whether the attributes of a class's instances are the user's to fill."""
     if issubclass(kind, type | types.ModuleType):
         return False

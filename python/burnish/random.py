@@ -21,7 +21,6 @@ from burnish._array.common import cast, check_rank, natural, operation, widened
 from burnish._array.dtypes import iinfo
 from burnish._core import DType, Tensor
 from burnish._errors import DTypeError, ShapeError
-from burnish._watch import Watched
 
 if TYPE_CHECKING:
     from burnish._core import _DeviceLike, _DTypeLike, _Ints, _TensorLike
@@ -56,7 +55,7 @@ def _index_dtype(dtype: _DTypeLike | None, count: int) -> DType:
     return dtype
 
 
-class Generator(Watched):
+class Generator:
     """A stream of random numbers of its own, with the functions of `bn.random` as methods.
 
     `seed` is an int in [0, 2**64); `None` takes one from the operating system, and gives each

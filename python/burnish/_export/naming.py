@@ -9,9 +9,9 @@ from typing import Any
 from burnish import _names, _tree
 from burnish._core import Tensor
 from burnish._errors import ArgumentError
-from burnish._watch import Watched
 from burnish.nn._module import Module
 from burnish.optim._optimizer import Optimizer
+from burnish.random import Generator
 
 
 def leaf_names(structure: _tree.Structure, name: str) -> Iterator[str]:
@@ -61,24 +61,43 @@ def chosen(argument: str, given: Sequence[str] | None, defaults: list[str]) -> l
     return names
 
 
-def of_tensors(used: list[Watched]) -> list[tuple[Tensor, str]]:
-    """Name the handles of the modules, optimizers and generators that a trace has used.
+_Named = list[tuple[Tensor, str]]
 
-    Those of a lone model are named as in its `state_dict`.
+
+def of_tensors(reached: list[Any], captured: Callable[[_Named], list[str]]) -> _Named:
+    """Name the handles of the models, optimizers and generators that a function can get at.
+
+    Those of a lone model are named as in its `state_dict`. `captured` picks the names of the
+    tensors that the function does use.
     """
-    modules = [each for each in used if isinstance(each, Module)]
-    inner = {id(child) for each in modules for name, child in each._walk() if name}
-    models = [each for each in modules if id(each) not in inner] or modules[:1]
-    optimizers = [each for each in used if isinstance(each, Optimizer)]
-    others = [each for each in used if not isinstance(each, Module | Optimizer)]
 
+    def of_kind(kind: type) -> list[Any]:
+        return [each for each in reached if issubclass(type(each), kind)]
+
+    modules = of_kind(Module)
+    inner = {id(child) for each in modules for name, child in each._walk() if name}
+    groups = {
+        "model": [each for each in modules if id(each) not in inner] or modules[:1],
+        "optimizer": of_kind(Optimizer),
+        "random": of_kind(Generator),
+    }
+    if any(owners[1:] for owners in groups.values()):
+        # A teacher in a branch that is not taken must not give the lone student a prefix.
+        used = dict.fromkeys(name.partition(".")[0] for name in captured(_named(groups)))
+        for kind, owners in groups.items():
+            numbered = {f"{kind}_{at}": owner for at, owner in enumerate(owners)}
+            if owners[1:]:
+                groups[kind] = [numbered[prefix] for prefix in used if prefix in numbered]
+    return _named(groups)
+
+
+def _named(groups: dict[str, list[Any]]) -> _Named:
     named = []
-    for at, model in enumerate(models):
-        prefix = f"model_{at}" if models[1:] else ""
-        named += [(x, _names.join(prefix, name)) for name, x in model._tensors(unsaved=True)]
-    for kind, owners in (("optimizer", optimizers), ("random", others)):
+    for kind, owners in groups.items():
         for at, owner in enumerate(owners):
+            prefix = f"{kind}_{at}" if owners[1:] else "" if kind == "model" else kind
             attributes = {key.lstrip("_"): value for key, value in vars(owner).items()}
-            leaves = _names.named_leaves({f"{kind}_{at}" if owners[1:] else kind: attributes})
-            named += [(x, name) for name, x in leaves if isinstance(x, Tensor)]
+            is_model = kind == "model"
+            leaves = owner._tensors(unsaved=True) if is_model else _names.named_leaves(attributes)
+            named += [(x, _names.join(prefix, name)) for name, x in leaves if isinstance(x, Tensor)]
     return named

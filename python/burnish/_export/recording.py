@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from burnish import _core, _tree, _watch
+from burnish import _core, _tree
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, ShapeError, TraceError
 from burnish._export import naming
+from burnish._guards import Watch, run_once
 from burnish._serialize import as_path
 from burnish.nn._module import Module
 from burnish.train._common import blamed, in_mode
@@ -65,14 +66,11 @@ def export(
     with contextlib.ExitStack() as stack:
         if isinstance(model_or_function, Module):
             stack.enter_context(in_mode(model_or_function, training=False))
-        guards = stack.enter_context(_watch.recording())
         defaults, returns = traces.record(batched)
-        used = [owner for guard in guards.values() if (owner := guard.target()) is not None]
-    for guard in guards.values():
-        guard.refuse_traced()
+        tensors = naming.of_tensors(traces.reached, traces.captured)
 
     outputs = naming.chosen("output_names", output_names, defaults)
-    program = traces.recorder.finish(inputs, outputs, returns, naming.of_tensors(used))
+    program = traces.recorder.finish(inputs, outputs, returns, tensors)
     if suffix == ".onnx":
         from burnish._export import onnx
 
@@ -116,6 +114,8 @@ class _Traces:
             x if isinstance(x, Tensor) else _core.asarray(x, device=device) for x in given
         ]
         self.recorder = _core.Recorder()
+        # The objects that the function can get at.
+        self.reached: list[Any] = []
 
     def record(self, batched: list[bool]) -> tuple[list[str], str]:
         """Make all the traces. Return the outputs' names, and how they are returned."""
@@ -138,12 +138,23 @@ class _Traces:
                 self._trace(1, batched)
         return result
 
-    def _trace(self, batch: int, batched: list[bool]) -> tuple[list[str], str]:
+    def captured(self, named: list[tuple[Tensor, str]]) -> list[str]:
+        """Return the names of those tensors that the function uses, in the order that it does."""
+        recorder = _core.Recorder()
+        outputs, returns = self._trace(1, [False] * len(self.examples), recorder)
+        inputs = [f"input_{at}" for at in range(len(self.examples))]
+        return [name for name, _ in recorder.finish(inputs, outputs, returns, named).handles()]
+
+    def _trace(
+        self, batch: int, batched: list[bool], recorder: _core.Recorder | None = None
+    ) -> tuple[list[str], str]:
         def call(stand_ins: list[Tensor]) -> tuple[list[Tensor], tuple[list[str], str]]:
             leaves = list(self._leaves)
             for at, stand_in in zip(self._places, stand_ins, strict=True):
                 leaves[at] = stand_in
-            result = self._function(*_tree.unflatten(self._structure, leaves))
+            watch = Watch(self._function, [x for x in self._leaves if type(x) is not Tensor])
+            result = run_once(_OP, watch, self._function, _tree.unflatten(self._structure, leaves))
+            self.reached = self.reached or watch.objects()
             outputs, structure = _tree.flatten(result)
             names, returns = naming.of_result(structure, len(outputs))
             for name, output in zip(names, outputs, strict=True):
@@ -156,4 +167,4 @@ class _Traces:
             _core.broadcast_to(x[:1], (batch, *x.shape[1:])) if free else x
             for x, free in zip(self.examples, batched, strict=True)
         ]
-        return self.recorder.trace(batch, like, call)
+        return (recorder or self.recorder).trace(batch, like, call)

@@ -8,6 +8,7 @@ is on no list (`known.py`) may keep state. With neither, the snapshots become gu
 
 from burnish._guards.atoms import atom_key
 from burnish._guards.checks import Guards
+from burnish._guards.once import run_once
 from burnish._guards.watch import Watch
 
-__all__ = ["Guards", "Watch", "atom_key"]
+__all__ = ["Guards", "Watch", "atom_key", "run_once"]

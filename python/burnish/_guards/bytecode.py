@@ -18,6 +18,10 @@ _BY_NAME = frozenset({"getattr", "hasattr", "setattr", "delattr", "vars"})
 _WRITERS = frozenset({"__setattr__", "__delattr__"})
 # The name that such a method hands to a writer is a constant, or one that its caller spelled.
 _WRITING_METHODS = _WRITERS | {"__init__", "__post_init__"}
+_COMPUTED_STORES = _WRITERS | {"setattr", "delattr", "__dict__", "globals"}
+_STORES = frozenset(
+    dis.opmap[f"{verb}_{noun}"] for verb in ("STORE", "DELETE") for noun in ("ATTR", "GLOBAL")
+)
 _DOTTED_FIELD = re.compile(r"\{[^{}:!]*\.")
 
 
@@ -44,6 +48,15 @@ def spelled(code: CodeType) -> frozenset[str]:
     """Return every name that might be an attribute's. It is far quicker than `names_in`."""
     names = frozenset(code.co_names)
     return names | _identifiers(code) if names & (_BY_NAME | _WRITERS) else names
+
+
+@functools.lru_cache(maxsize=4096)
+def stored(code: CodeType) -> frozenset[str] | None:
+    """Return the attributes and globals that code sets or deletes, or None if it may be any."""
+    if len(code.co_names) > 256 or not _COMPUTED_STORES.isdisjoint(code.co_names):
+        return None
+    steps = zip(code.co_code[::2], code.co_code[1::2], strict=True)
+    return frozenset(code.co_names[at] for opcode, at in steps if opcode in _STORES)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -47,6 +47,8 @@ OWN_STATE = {
 # Attributes of Burnish's objects that serve only to check the data, once, and never shape a graph.
 OWN_CHECKS = {"Targets": ("whole", "_checked")}
 
+# Those that are filled at first use, with tensors from outside the trace.
+OWN_CACHES = {"Optimizer": ("_slots",)}
 # The search for parameters, all of whose reading the snapshots of modules cover.
 SEARCH = "burnish._names"
 # The only attributes that matter, of classes whose others are caches or belong to printing.
@@ -142,18 +144,6 @@ def is_installed(module: object) -> bool:
     found = sys.modules.get(module) if type(module) is str else None
     file = vars(found).get("__file__") if type(found) is types.ModuleType else None
     return package_of(module) in sys.stdlib_module_names or "-packages" in str(file)
-
-
-def is_record(module: str, name: str) -> bool:
-    """Return whether the search for parameters enters the instances of a class."""
-    package = package_of(module)
-    is_opaque = package in sys.stdlib_module_names or package in (
-        "burnish",
-        "numpy",
-        "pandas",
-        "torch",
-    )
-    return not is_opaque or name.endswith("Namespace") or package == "collections"
 
 
 def is_stateful(module: object, name: str) -> bool:

@@ -1,8 +1,9 @@
-"""Where the instances of a class keep their state. Nothing here runs a user's code."""
+"""Where the instances of a class keep their state."""
 
 import types
 from typing import Any, Generic, NamedTuple
 
+from burnish import _names
 from burnish._guards import known
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
@@ -98,8 +99,6 @@ def layout_of(cls: type, natives: dict[int, bool]) -> Layout:
         is_module="Module" in own,
         is_compiled=bool(own) and has("_is_compiled"),
         is_callable=any("__call__" in of_class(each, "__dict__") for each in order),
-        is_record="Module" in own
-        or has("__dataclass_fields__")
-        or known.is_record(module_of(cls), of_class(cls, "__name__")),
+        is_record="Module" in own or module_of(cls) == "collections" or _names.is_record(cls),
         unguarded=frozenset(name for each in own for name in known.OWN_CHECKS.get(each, ())),
     )

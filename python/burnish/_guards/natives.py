@@ -25,7 +25,7 @@ _INERT = (
 )
 _INERT_NAMES = frozenset({"_tuplegetter", "TypeVar", "ParamSpec", "Union", "Struct"})
 _LRU_CACHE = type(functools.cache(len))
-_VALUES_VIEW = type({}.values())
+_VALUES_VIEW: type = type({}.values())
 
 
 def look_at(reach: Reach, node: Node, layout: Layout) -> None:

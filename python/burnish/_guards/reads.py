@@ -46,7 +46,7 @@ def members(collection: Any) -> list[Any]:
     if type(collection) is np.ndarray:
         return list(collection.flat)
     bases = (each for each in (set, frozenset, deque, list) if issubclass(type(collection), each))
-    return list(next(bases, type(collection)).__iter__(collection))  # type: ignore[attr-defined]
+    return list(next(bases, type(collection)).__iter__(collection))
 
 
 def holds_only_atoms(collection: Any) -> bool:

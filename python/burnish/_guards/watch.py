@@ -10,7 +10,7 @@ from typing import Any, Self
 from burnish._core import Tensor
 from burnish._guards import known
 from burnish._guards.checks import Guards, Plan
-from burnish._guards.effects import advances, effects
+from burnish._guards.effects import Effect, advances, effects, undo
 from burnish._guards.reach import Reach
 from burnish._guards.scopes import Scopes
 
@@ -47,6 +47,7 @@ class Watch:
         self._roots = [function, *leaves]
         self._reach = Reach(is_proving=is_proving)
         self._scopes = Scopes(self._reach)
+        self._effects: list[Effect] = []
         self._plan: Plan | None = None
         self._hook: _Hook | None = None
         self._previous: Any = None
@@ -96,6 +97,12 @@ class Watch:
         """Return the objects that the function could get at, in the order that they were found."""
         return [node.target for node in self._reach.nodes.values()]
 
+    def undo(self) -> None:
+        """Put back the Python values that the run has changed. Draws and iterators stay."""
+        for effect in self._effects:
+            if effect.place is not None:
+                undo(*effect.place)
+
     def guards(self) -> Guards:
         assert self.unproved is None
         return Guards(self._planned())
@@ -125,17 +132,18 @@ class Watch:
 
     def _add_roots(self) -> None:
         # Methods can be put on `Tensor`, whose instances come from anywhere.
-        self._reach.add(Tensor, "Tensor")
+        if self._reach.is_proving:
+            self._reach.add(Tensor, "Tensor")
         for at, root in enumerate(self._roots):
             self._reach.add(root, "an argument" if at else "the function")
         self._scopes.settle()
 
     def _conclude(self) -> None:
-        for effect, is_certain in effects(self._reach, self._scopes.namespaces.values()):
-            if is_certain:
-                self.impure = self.impure or effect
-                return
-            self._reach.doubt(effect)
+        for effect in effects(self._reach, self._scopes.namespaces.values()):
+            self._effects.append(effect)
+            self._reach.doubt(effect.words)
+            if effect.is_certain:
+                self.impure = self.impure or effect.words
 
     def _make_hook(self, previous: _Hook | None) -> _Hook:
         reach, suspended, calls = self._reach, self._reach.suspended, known.noted_calls()
@@ -181,7 +189,8 @@ class Watch:
     def _is_quiet(self, frame: FrameType) -> bool:
         """Return whether to ignore all that a frame does. If not, snapshot what it may use."""
         code, module = frame.f_code, known.module_name(frame.f_globals)
-        if module.startswith(__package__):
+        # An inner watch's own work is no part of the function, but what it watches is.
+        if module.startswith(__package__) and code.co_name != "run_once":
             self._saw_exit |= code is Watch.__exit__.__code__
             if code is Guards.mismatch.__code__:
                 self._reach.doubt("it replays another compiled function")

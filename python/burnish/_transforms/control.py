@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from burnish import _arguments, _core, _tree
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, TraceError
+from burnish._guards import Watch, run_once
 from burnish._transforms.leaves import NUMBERS, check_callable, with_tensors
 
 _R = TypeVar("_R")
@@ -29,6 +30,12 @@ def nested(op: str, trace: Callable[[], _R]) -> _R:
         return trace()
     finally:
         _nesting.depth = depth
+
+
+def _trace_body(op: str, f: Callable[..., _R], *args: Any) -> _R:
+    # The containers among the arguments are the body's own, so it may change those.
+    watch = Watch(f, _tree.flatten(args)[0], is_proving=False)
+    return run_once(op, watch, f, args)
 
 
 class _Retrace(Exception):
@@ -111,7 +118,8 @@ def scan(
     def turn(given: list[Tensor]) -> list[Any]:
         nonlocal y_structure
         count = len(given) - len(sequences)
-        result = f(carry.unflatten(given[:count]), _tree.unflatten(x_structure, given[count:]))
+        x = _tree.unflatten(x_structure, given[count:])
+        result = _trace_body("scan", f, carry.unflatten(given[:count]), x)
         if not isinstance(result, tuple | list) or len(result) != 2:
             reason = f"the function must return a pair (carry, y), got {type(result).__name__}"
             raise ArgumentError("scan", reason)
@@ -139,7 +147,7 @@ def cond(
     result = _Agreement("cond")
 
     def branch(f: Callable[..., Any]) -> Callable[[list[Tensor]], list[Tensor]]:
-        return lambda _: result.flatten(f(*with_tensors(operands)))
+        return lambda _: result.flatten(_trace_body("cond", f, *with_tensors(operands)))
 
     chosen = result.settle(lambda: _core.cond(pred, branch(true_fun), branch(false_fun)))
     return result.unflatten(chosen)
@@ -159,10 +167,10 @@ def while_loop(
     carry = _Agreement("while_loop")
 
     def test(given: list[Tensor]) -> Any:
-        return cond_fun(carry.unflatten(given))
+        return _trace_body("while_loop", cond_fun, carry.unflatten(given))
 
     def step(given: list[Tensor]) -> list[Tensor]:
-        return carry.flatten(body_fun(carry.unflatten(given)))
+        return carry.flatten(_trace_body("while_loop", body_fun, carry.unflatten(given)))
 
     last = carry.settle(lambda: _core.while_loop(test, step, carry.flatten(init_val)))
     return carry.unflatten(last)

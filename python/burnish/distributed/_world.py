@@ -6,15 +6,14 @@ from typing import Any
 from burnish import _arguments, _core
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, DeviceError, TraceError
-from burnish._watch import Watched
 from burnish.distributed import _ending, _launch
 from burnish.distributed._link import Link
 from burnish.distributed._nccl import Nccl
 from burnish.distributed._notes import Note
 
 
-class Place(Watched):
-    """It is watched, so a function that was compiled before `init` is traced again."""
+class Place:
+    """`jit` guards it, so a function that was compiled before `init` is traced again."""
 
     def __init__(self) -> None:
         self.rank, self.size, self.local_rank = 0, 1, 0

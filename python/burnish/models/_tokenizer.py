@@ -21,7 +21,6 @@ from burnish._errors import (
     ShapeError,
 )
 from burnish._extras import import_extra
-from burnish._watch import Watched
 from burnish.models import _layout
 from burnish.models._encoding import Encoding, Rendered, check_text, encode, padded
 from burnish.models._folder import Folder, replace_files
@@ -51,7 +50,7 @@ def import_tokenizers(op: str) -> Any:
     return tokenizers
 
 
-class Tokenizer(Watched):
+class Tokenizer:
     """A model's tokenizer and chat template. `bn.models.load` sets it as `model.tokenizer`.
 
     `backend` is a `tokenizers.Tokenizer`, whose own padding and truncation are not applied.

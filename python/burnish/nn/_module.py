@@ -13,7 +13,6 @@ from burnish import _core, _names
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, DTypeError
 from burnish._state_dict import schemas_of, with_schemas
-from burnish._watch import Watched
 from burnish.nn import _closures, _hints, _summary
 from burnish.nn._loading import IncompatibleKeys, converted, load_into
 from burnish.nn._members import Members
@@ -23,7 +22,7 @@ if TYPE_CHECKING:
     from burnish._core import _DeviceLike, _DTypeLike, _TensorLike
 
 
-class Module(Watched):
+class Module:
     """A layer or a model: subclass it, set attributes and write `forward`.
 
     Attributes that are parameters or modules are found, also inside containers, transforms,

@@ -12,7 +12,6 @@ from burnish import _arguments, _core, _names
 from burnish._core import Device, DType, Tensor
 from burnish._devices import double_device
 from burnish._errors import ShapeError
-from burnish._watch import Watched
 from burnish.nn import _hints
 from burnish.nn._module import Module
 from burnish.nn._parameter import unrecorded
@@ -20,7 +19,7 @@ from burnish.optim import _checkpoint, _schedules, _selection
 from burnish.optim._schedules import Curve, Schedule
 
 
-class Optimizer(Watched, ABC):
+class Optimizer(ABC):
     """The base of `SGD`, `Adam`, `AdamW` and `RMSprop`.
 
     `params` is a module, or a dict or iterable of modules and float tensors. `lr` is a number or
@@ -234,7 +233,6 @@ class Optimizer(Watched, ABC):
         self._lr_scale = saved.lr_scale
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # Ahead of `Watched`, whose advice for a traced tensor, to assign it, does not suit `lr`.
         if name == "lr" and isinstance(value, Tensor):
             raise TypeError(
                 f"{type(self).__name__}: lr must be a number or a schedule, got a Tensor; "
