@@ -158,11 +158,10 @@ def test_a_seed_or_a_state_repeats_the_stream(draw):
 @draws
 @pytest.mark.parametrize("size", [3, 64, 513, 100_003])
 def test_jit_draws_what_eager_code_draws(draw, size):
-    eager, traces = Generator(5), []
+    eager = Generator(5)
 
     @bn.jit
     def compiled():
-        traces.append(1)
         return draw(bn.random, size)
 
     for _ in range(2):
@@ -174,7 +173,7 @@ def test_jit_draws_what_eager_code_draws(draw, size):
                 assert_allclose(got, expected, rtol=1e-5, atol=1e-6)
             else:
                 assert_array_equal(got, expected)
-    assert len(traces) == 1
+    assert compiled._cache.programs.compilations == 1
 
 
 def test_a_generator_passed_to_a_compiled_function_advances_itself():
