@@ -5,7 +5,7 @@ import threading
 import numpy as np
 
 import burnish as bn
-from burnish import _core, nn
+from burnish import nn
 
 # No test waits this long unless something hangs.
 PATIENCE = 60
@@ -67,14 +67,13 @@ class Gate:
 
 
 class Recorded:
-    """Wraps a function, and keeps the first argument of each call that is no trace."""
+    """Wraps a function, and keeps the first argument of each call."""
 
     def __init__(self, function):
         self.function, self.batches = function, []
 
     def __call__(self, x, *rest):
-        if not _core.is_tracing():
-            self.batches.append(x.numpy())
+        self.batches.append(x.numpy())
         return self.function(x, *rest)
 
     def sizes(self):

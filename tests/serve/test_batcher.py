@@ -93,7 +93,7 @@ def test_serving_a_module_leaves_its_fit_on_another_thread_as_it_was():
 
 def test_a_full_batch_does_not_wait_and_a_partial_one_does():
     double = Recorded(lambda x: 2 * x)
-    with Batcher(double, 4, FOR_EVER) as batcher:
+    with Batcher(double, 4, FOR_EVER, independent_rows=True) as batcher:
         futures = [batcher.submit(i) for i in range(11)]
         assert isinstance(futures[0], concurrent.futures.Future)
         assert [y.item() for y in results(futures[:8])] == list(range(0, 16, 2))
@@ -129,16 +129,16 @@ def test_shapes_and_dtypes_are_batched_apart():
     total = Recorded(lambda x: x.sum(axis=1))
     kinds = [(2, np.int64), (3, np.int64), (2, np.float32)]
     examples = [np.arange(i, i + n, dtype=dtype) for i in range(8) for n, dtype in kinds]
-    with Batcher(total, 4, FOR_EVER) as batcher:
+    with Batcher(total, 4, FOR_EVER, independent_rows=True) as batcher:
         got = results([batcher.submit(x) for x in examples])
     assert [(y.item(), y.dtype.name) for y in got] == [(x.sum(), x.dtype.name) for x in examples]
-    assert set(total.sizes()) == {1, 4} and total.sizes()[-3:] == [4, 4, 4]
+    assert total.sizes() == [4] * 6
 
 
 def test_a_rare_shape_is_not_starved_by_full_batches():
     seen = Recorded(lambda x: x)
     gate = Gate(seen)
-    with Batcher(gate, 2, 0) as batcher:
+    with Batcher(gate, 2, 0, independent_rows=True) as batcher:
         batcher.submit([0])
         assert gate.reached.wait(PATIENCE)
         for example in ([1, 1], [2], [3], [4], [5]):

@@ -51,11 +51,15 @@ def test_a_norm_without_running_statistics_is_noticed():
     assert_each_as_if_alone(model, oracle, rows(16).reshape(8, 2, 4))
 
 
-def test_equal_rows_prove_nothing_about_later_ones_but_are_still_batched():
-    model = Recorded(lambda x: x - x.mean(axis=0))
+def test_equal_rows_prove_nothing_about_later_ones_but_are_still_batched(capsys):
+    def model(x):
+        print(len(x))
+        return x - x.mean(axis=0)
+
     x = np.concatenate([np.ones((12, 4), np.float32), rows(4)])
     assert_each_as_if_alone(model, np.zeros_like, x)
-    assert model.sizes()[:9] == [1, 4, 1, 4, 1, 4, 4, 4, 4]
+    # One request and the trace; a batch and its test; three more batches.
+    assert " ".join(capsys.readouterr().out.split()[:10]) == "1 1" + " 4 1 4 1 4" + " 4 4 4"
 
 
 def test_rows_of_nan_prove_nothing():
@@ -130,6 +134,43 @@ def test_a_model_that_writes_state_sees_each_example_once_in_order(kind, caplog)
     assert [record.message.count("writes state") for record in caplog.records] == [1]
 
 
+@pytest.mark.parametrize("kind", ["module", "function", "compiled"])
+@pytest.mark.parametrize("effect", ["counter", "tensor", "list", "numpy"])
+def test_a_model_with_effects_in_python_sees_each_example_once(kind, effect, caplog):
+    class Stateful(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.count, self.last, self.seen = 0, 0, []
+            self.rng = np.random.default_rng(0)
+
+        def forward(self, x):
+            if effect == "counter":
+                self.count += len(x)
+            elif effect == "tensor":
+                self.last = self.last + x.sum()
+            elif effect == "list":
+                self.seen.append(x)
+            else:
+                return x + int(self.rng.integers(100))
+            return x + self.count + self.last + len(self.seen)
+
+    module, plain = Stateful(), Stateful()
+    model = {"module": module, "function": module.forward, "compiled": bn.jit(module)}[kind]
+    with Batcher(model, 4, FOR_EVER) as batcher:
+        futures = [batcher.submit(i) for i in range(7)]
+    assert [y.item() for y in results(futures)] == [plain(bn.asarray([i])).item() for i in range(7)]
+    assert module(bn.asarray([0])).item() == plain(bn.asarray([0])).item()
+    assert [record.message.count("side effect") for record in caplog.records] == [1]
+
+
+@pytest.mark.parametrize("kind", ["module", "function", "compiled"])
+def test_an_ordinary_model_is_merged(kind, caplog):
+    module = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval()
+    model = {"module": module, "function": module.forward, "compiled": bn.jit(module)}[kind]
+    assert_each_as_if_alone(model, lambda x: module(x).numpy(), rows(16).reshape(8, 2, 4))
+    assert not caplog.records
+
+
 def test_a_function_that_draws_gets_the_numbers_of_plain_calls():
     def noisy(x):
         return x + bn.random.uniform(x.shape)
@@ -162,7 +203,7 @@ def test_with_independent_rows_it_gets_each_batch_once(caplog):
     assert (model.sizes(), caplog.records) == ([4, 4], [])
 
 
-def test_what_a_function_makes_at_its_first_call_survives_the_trace(caplog):
+def test_what_a_function_makes_at_its_first_call_is_no_side_effect(caplog):
     made = {}
 
     def model(x):

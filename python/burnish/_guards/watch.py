@@ -81,7 +81,8 @@ class Watch:
             if current is not self._hook or not self._saw_exit:
                 self._reach.doubt("a debugger or a profiler hid a part of the call")
                 self._previous = self._previous if current in (self._hook, None) else current
-            self._hook = None
+            # The hook holds this frame, and a cycle would keep its callers' tensors alive.
+            self._hook = current = None
             self._safely(self._conclude)
             self.unproved = self.impure or self.unproved or self._reach.unproved
         finally:

@@ -11,6 +11,7 @@ from burnish._core import Device, DType, Tensor
 from burnish._devices import use_device
 from burnish._errors import DTypeError, ShapeError
 from burnish._export.program import Program
+from burnish._guards import Watch
 from burnish._jit import Jitted, jit
 from burnish._locks import lock
 from burnish.nn._module import Module
@@ -36,13 +37,19 @@ class Model:
     def __init__(self, function: Callable[..., Any], device: Device) -> None:
         self._function, self.device = function, device
 
-    def run(self, names: Names, inputs: list[Tensor]) -> Outputs:
+    def watch(self) -> Watch:
+        """Return what tells, after a `run` with it, whether the model's Python had an effect."""
+        return Watch(self._function, [], is_proving=False)
+
+    def run(self, names: Names, inputs: list[Tensor], watch: Watch | None = None) -> Outputs:
         """Call the model, and wait for its results and for any error that the device has kept."""
         with self._turn(), use_device(self.device):
             try:
                 # New handles, since the model may assign to them and these may have to run again.
                 copies = [x.to(self.device).copy() for x in inputs]
-                leaves, structure = _call(self._select(inputs), names, copies)
+                function = self._select(inputs)
+                with watch or nullcontext():
+                    leaves, structure = _call(function, names, copies)
                 self._check(leaves, inputs)
                 return Outputs([_core.asarray(x, device="cpu") for x in leaves], structure)
             finally:

@@ -32,6 +32,8 @@ class _Finding(Enum):
     """What is known of the model for one kind of request."""
 
     NOTHING = auto()
+    # One call has had an effect, which may have been only to fill a cache.
+    WARM = auto()
     STATELESS = auto()
     # The test of independence passed, but on equal rows, which proves less.
     ALIKE = auto()
@@ -72,17 +74,10 @@ class Runner:
 
     def run(self, batch: list[Request]) -> Iterator[Outputs | BaseException]:
         """Yield the outcome of each request, in order. They are all of one kind."""
-        # Nothing runs twice, or padded, until a trace has shown that the model writes no state.
-        while len(batch) > 1 and self._finding(batch[0].kind) is _Finding.NOTHING:
+        # Nothing runs twice, or padded, until the model is known to have no effects.
+        while len(batch) > 1 and self._finding(batch[0].kind) in (_Finding.NOTHING, _Finding.WARM):
             first, *batch = batch
-            (outcome,) = self.run([first])
-            yield outcome
-            if isinstance(outcome, Outputs):
-                # What the model makes at its first use of these shapes now exists, and is real.
-                obstacle = self._model.trace(first.names, first.inputs)
-                self._note(
-                    first, _Finding.UNMERGEABLE if obstacle else _Finding.STATELESS, obstacle
-                )
+            yield self._examined(first)
         outcomes: list[Outputs] | list[BaseException] | None
         try:
             outcomes = self._attempt(batch)
@@ -95,6 +90,25 @@ class Runner:
             yield from self.run(batch[half:])
         else:
             yield from outcomes
+
+    def _examined(self, request: Request) -> Outputs | BaseException:
+        """Run a request alone, and learn whether the model has effects in Python or on tensors."""
+        watch = self._model.watch()
+        try:
+            outputs = self._model.run(request.names, request.inputs, watch)
+        except BaseException as error:
+            return error
+        self._observe(request.rows)
+        if not watch.impure:
+            obstacle = self._model.trace(request.names, request.inputs)
+            self._note(request, _Finding.UNMERGEABLE if obstacle else _Finding.STATELESS, obstacle)
+        elif self._finding(request.kind) is _Finding.NOTHING:
+            self._note(request, _Finding.WARM)
+        else:
+            remedy = "if that may happen for each batch instead, pass independent_rows=True"
+            reason = f"the model has a side effect, since {watch.impure}; {remedy}"
+            self._note(request, _Finding.UNMERGEABLE, reason)
+        return outputs
 
     def _finding(self, kind: Hashable) -> _Finding:
         return self._found.get(kind, self._presumed)
