@@ -44,7 +44,7 @@ def either(terms: Iterable[Reached]) -> Reached:
     return result
 
 
-def _settled(reached: Reached) -> Reached:
+def settled(reached: Reached) -> Reached:
     """Return a flag as a `bool`, unless a trace or a `vmap` keeps it from being read."""
     if isinstance(reached, bool) or _core.is_traced(reached):
         return reached
@@ -116,7 +116,7 @@ class Grads(dict[Any, Tensor]):
         return [name for name in self if not self._reached(name)]
 
     def _mark(self, name: Hashable, reached: Reached) -> None:
-        entry, reached = super().__getitem__(name), _settled(reached)
+        entry, reached = super().__getitem__(name), settled(reached)
         if reached is True or not isinstance(entry, Tensor | np.ndarray):
             self._marks.pop(name, None)
         else:
@@ -131,7 +131,7 @@ class Grads(dict[Any, Tensor]):
             return mark.reached
         then = mark.value.to(now.device) if mark.value.shape == now.shape else _core.zeros_like(now)
         differs = (now != then) & ~(_core.isnan(now) & _core.isnan(then))
-        return _settled(either([differs.any(), mark.reached]))
+        return settled(either([differs.any(), mark.reached]))
 
     def _notes(self, gradients: dict[int, Any], flags: bool) -> tuple[Notes, list[Tensor]]:
         """Return the notes and their flags. `gradients` has those of the tree so far, by key."""

@@ -16,6 +16,9 @@ from burnish._core import Tensor
 from burnish._errors import ArgumentError
 
 _T = TypeVar("_T")
+_Seen = dict[tuple[int, bool], object]
+# How many items of a collection inside an object are each looked into.
+MAX_ITEMS = 1024
 _ATOMS = frozenset({bool, int, float, complex, str, bytes, type(None)})
 _MAPPINGS = (dict, UserDict, ChainMap, types.MappingProxyType)
 # Their objects, such as loggers and tokenizers, are no holders of a user's layers.
@@ -50,37 +53,61 @@ def join(prefix: str, key: object) -> str:
     return f"{prefix}.{key}" if prefix else str(key)
 
 
+def is_part(item: object) -> bool:
+    """Whether `item` is a module or a parameter."""
+    return hasattr(item, "_trainable") if isinstance(item, Tensor) else _tree.is_member(item)
+
+
 def walk(
     root: object,
     *,
     loosest: Hold = Hold.UNORDERED,
     stop: tuple[type, ...] = (),
-    seen: dict[tuple[int, bool], object] | None = None,
+    seen: _Seen | None = None,
+    hold: Hold = Hold.DIRECT,
 ) -> Iterator[Held]:
     """Yield `root` and all that it holds, depth first. Modules and `stop` are not entered.
 
     A container that is held directly appears under each of its names. Anything else is entered
     once, also over several walks that share `seen`.
     """
-    seen = {} if seen is None else seen
-    waiting: list[tuple[Held, tuple[int, ...]]] = [(Held("", root, Hold.DIRECT), ())]
+    seen, ends = {} if seen is None else seen, (Tensor, *stop)
+    waiting: list[tuple[str, Any, Hold, tuple[int, ...]]] = [("", root, hold, ())]
     while waiting:
-        held, above = waiting.pop()
-        yield held
-        name, item, hold = held
-        if type(item) in _ATOMS or isinstance(item, (Tensor, *stop)) or id(item) in above:
+        name, item, hold, above = waiting.pop()
+        yield Held(name, item, hold)
+        kind = type(item)
+        if issubclass(kind, ends) or kind in _ATOMS or _tree.is_sealed(kind) or id(item) in above:
             continue
-        steps = [step for step in _steps(item, loosest > Hold.DIRECT) if step[2] <= loosest]
-        if hold is Hold.DIRECT and all(step[2] is Hold.DIRECT for step in steps[:1]):
+        is_plain = issubclass(kind, dict | list | tuple) or hasattr(kind, "_is_compiled")
+        # Meeting it in a set must not hide a later place that has a name.
+        mark = id(item), hold is Hold.UNORDERED
+        if hold is Hold.DIRECT and is_plain:
             above = (*above, id(item))
-        elif (id(item), hold is Hold.UNORDERED) in seen:
+        elif loosest is Hold.DIRECT or mark in seen:
             continue
         else:
-            # Meeting it in a set must not hide a later place that has a name.
-            seen[id(item), hold is Hold.UNORDERED] = item
-        for key, child, how in reversed(steps):
-            path = name if key is None else join(name, key)
-            waiting.append((Held(path, child, max(hold, how)), above))
+            seen[mark] = item
+            if _is_data(item, seen):
+                continue
+        for key, child, how in reversed(_steps(item, loosest > Hold.DIRECT)):
+            if how <= loosest:
+                path = name if key is None else join(name, key)
+                waiting.append((path, child, how if how > hold else hold, above))
+
+
+def _is_data(node: Any, seen: _Seen) -> bool:
+    """Whether `node` is a long collection, such as a replay buffer, with no sign of a layer.
+
+    Looking inside each of a million records would take longer than a step. So the first of
+    each class and the last stand for the rest.
+    """
+    if type(node) not in (list, tuple, dict, deque) or len(node) <= MAX_ITEMS:
+        return False
+    items = list(node.values() if isinstance(node, dict) else node)
+    kinds = list(map(type, items))
+    samples = [items[-1], *(items[kinds.index(kind)] for kind in set(kinds))]
+    return not any(is_part(x) for _, x, _ in walk(samples, seen=dict(seen), hold=Hold.INDIRECT))
 
 
 def named_leaves(value: object, *, stop: tuple[type, ...] = ()) -> Iterator[tuple[str, Any]]:
@@ -92,8 +119,6 @@ def named_leaves(value: object, *, stop: tuple[type, ...] = ()) -> Iterator[tupl
 
 def _steps(node: Any, skip_atoms: bool) -> list[_Step]:
     """Return what `node` itself holds. It runs none of a user's properties or iterators."""
-    if _tree.is_sealed(type(node)):
-        return []
     if isinstance(node, dict | list | tuple):
         steps = _items(node, Hold.DIRECT, skip_atoms)
     elif isinstance(node, (deque, ValuesView, UserList, *_MAPPINGS)):
@@ -104,20 +129,20 @@ def _steps(node: Any, skip_atoms: bool) -> list[_Step]:
         steps = _items(node.ravel(), Hold.INDIRECT, True) if node.dtype == object else []
     else:
         steps = list(_behind(node)) if callable(node) else []
-    if is_record(type(node)):
+    if type(node) is not dict and is_record(type(node)):
         steps += [(key, x, Hold.INDIRECT) for key, x in _attributes(node).items()]
     return steps
 
 
 def _items(node: Any, hold: Hold, skip_atoms: bool) -> list[_Step]:
     is_mapping = isinstance(node, _MAPPINGS)
-    steps: list[_Step] = []
-    # A vocabulary or a table of numbers is passed over at the speed of `map`.
-    if not (skip_atoms and _ATOMS.issuperset(map(type, node.values() if is_mapping else node))):
-        pairs = node.items() if is_mapping else enumerate(node)
-        steps = [(str(k), x, hold) for k, x in pairs if not (skip_atoms and type(x) in _ATOMS)]
-    if is_mapping and not _ATOMS.issuperset(map(type, node)):
-        steps += [(None, key, Hold.UNORDERED) for key in node]
+    # A copy, since another thread may be filling it.
+    pairs = list(node.items() if is_mapping else enumerate(node))
+    steps: list[_Step] = [
+        (str(key), x, hold) for key, x in pairs if not (skip_atoms and type(x) in _ATOMS)
+    ]
+    if is_mapping:
+        steps += [(None, key, Hold.UNORDERED) for key, _ in pairs if type(key) not in _ATOMS]
     return steps
 
 

@@ -228,19 +228,26 @@ def map_leaves(op: str, f: Callable[..., Any], tree: Any, rest: Sequence[Any] = 
     structure = flatten(tree)[1]
     rows = list(zip(*(places(structure, each, op) for each in (tree, *rest)), strict=True))
     # Before `f`, which may write to the leaves.
-    reached = [either(place.reached() for place in row if _is_term(place)) for row in rows]
+    reached = [_is_reached(row) for row in rows]
     results: list[Any] = []
     done: dict[tuple[int, ...], Any] = {}
     for row in rows:
-        ids = tuple(id(place.leaf) for place in row)
+        leaves = [place.leaf for place in row]
+        ids = tuple(map(id, leaves))
         if not (row[0].is_repeat and ids in done):
-            done[ids] = f(*(place.leaf for place in row))
+            done[ids] = f(*leaves)
         results.append(done[ids])
     mapped = _unflatten(structure, iter(results), None)
     if any(each is not True for each in reached):
         for place, each in zip(places(structure, mapped, op), reached, strict=True):
             place.mark(each)
     return mapped
+
+
+def _is_reached(row: tuple[Place, ...]) -> Reached:
+    if row[0].grads is None or not row[0].grads._marks:
+        return True
+    return either(place.reached() for place in row if _is_term(place))
 
 
 def _is_term(place: Place) -> bool:

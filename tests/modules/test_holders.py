@@ -13,7 +13,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import burnish as bn
-from burnish import nn, optim
+from burnish import _names, nn, optim
 from modules.models import modes, sample, values
 
 
@@ -154,6 +154,18 @@ def test_optimizers_and_loggers_are_not_looked_into():
     model, other = nn.Module(), nn.Linear(1, 1)
     model.optimizer, model.log = optim.SGD(other), logging.LoggerAdapter(None, {"model": other})
     assert model.parameters() == {}
+
+
+def test_a_long_collection_is_searched_if_it_holds_layers_and_passed_over_if_not(monkeypatch):
+    model, records = nn.Module(), [(np.ones(1), 0.5)] * 5000
+    model.memory = Plain(collections.deque(records))
+    model.mixed = Plain([*records[:2000], nn.Parameter([1.0]), *records[:2000]])
+    assert list(model.parameters()) == ["mixed.layer.2000"]
+    del model.mixed
+    names = []
+    monkeypatch.setattr(_names, "join", lambda *parts: names.append(parts) or "name")
+    assert model.parameters() == {}
+    assert len(names) < 20
 
 
 def test_a_long_chain_of_objects_is_followed():

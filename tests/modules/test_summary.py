@@ -119,13 +119,13 @@ def test_nothing_is_changed_even_if_the_model_raises(error):
     assert (model.cache, model.notes.count, hasattr(model, "last")) == ([], 0, False)
 
 
-def test_a_compiled_step_is_not_retraced_after_a_summary():
-    model, traces = cnn(nn), []
-    run, x = bn.jit(lambda x: traces.append(1) or model(x)), bn.ones((2, 3, 13, 10))
+def test_a_compiled_step_is_not_retraced_after_a_summary(capsys):
+    model = cnn(nn)
+    run, x = bn.jit(lambda x: print("traced") or model(x)), bn.ones((2, 3, 13, 10))
     run(x)
     model.summary(x)
     run(x)
-    assert (len(traces), model[0][1].num_batches_tracked.item()) == (1, 2)
+    assert (capsys.readouterr().out, model[0][1].num_batches_tracked.item()) == ("traced\n", 2)
 
 
 def test_an_example_stays_on_the_tape():

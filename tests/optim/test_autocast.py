@@ -175,12 +175,11 @@ def test_a_block_holds_only_for_its_thread(wrap):
 
 
 def test_a_compiled_function_has_one_trace_for_each_setting():
-    traces = []
-    compute = bn.jit(lambda: traces.append(1) or product())
+    compute = bn.jit(product)
     for half in [None, bn.float16, bn.bfloat16] * 2:
         with bn.autocast(half):
             assert compute().dtype == (half or bn.float32)
-    assert len(traces) == 3
+    assert compute._cache.programs.compilations == 3
 
 
 @pytest.mark.parametrize("dtype", [bn.float32, bn.int8, "cuda"])

@@ -83,13 +83,13 @@ def test_the_plateau_factor_scales_any_rate_until_the_rate_is_set(wrap, lr):
     assert w.item() == 2.5
 
 
-def test_setting_the_rate_does_not_retrace():
-    w, traces = bn.zeros((), bn.float64), []
+def test_setting_the_rate_does_not_retrace(capsys):
+    w = bn.zeros((), bn.float64)
     opt = optim.SGD([w], lr=1)
 
     @bn.jit
     def rate_used():
-        traces.append(1)
+        print("traced")
         w.assign(0)
         opt.update([-bn.ones_like(w)])
         return w.copy()
@@ -99,7 +99,7 @@ def test_setting_the_rate_does_not_retrace():
         opt.lr = lr
         assert opt.lr == lr
         assert rate_used().item() == pytest.approx(lr(step) if callable(lr) else lr, rel=1e-12)
-    assert len(traces) == 1
+    assert capsys.readouterr().out == "traced\n"
 
 
 @modes

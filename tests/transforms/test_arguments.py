@@ -141,7 +141,7 @@ def closing_over(w):
 
 def leaking(x):
     kept = []
-    bn.checkpoint(lambda x: kept.append(x + 1))(x)
+    bn.scan(lambda c, row: (c, kept.append(row + 1)), None, x)
     return kept[0] * 2
 
 

@@ -39,18 +39,40 @@ def test_a_loop_assigns_in_each_turn_and_a_branch_only_if_taken(wrap, device):
     ],
     ids=["checkpoint", "scan", "cond"],
 )
-def test_an_assignment_happens_once_and_has_no_gradient(transform, wrap, device):
+def test_an_assignment_happens_once_and_carries_its_gradient(transform, wrap, device):
     calls, seen = bn.zeros(()), bn.zeros(())
 
     def f(x):
         calls.assign(calls + 1)
         seen.assign(x)
-        x *= 3
-        return x * seen
+        return 3 * x * seen
 
     x = bn.asarray(2.0)
-    assert wrap(bn.grad(transform(f)))(x).item() == 6
+    assert wrap(bn.grad(transform(f)))(x).item() == 12
     assert (calls.item(), seen.item(), x.item()) == (1, 2, 2)
+
+
+@maybe_compiled
+@pytest.mark.parametrize(
+    "call", [lambda f, *xs: bn.checkpoint(f)(*xs), lambda f, *xs: bn.cond(True, f, f, *xs)]
+)
+def test_an_argument_is_the_callers_own_handle(call, wrap):
+    x = bn.asarray(2.0)
+
+    def f(a, b):
+        a *= 3
+        return b + x
+
+    assert (wrap(lambda x: call(f, x, x))(x).item(), x.item()) == (12, 6)
+
+
+def test_a_tensor_that_is_mapped_twice_is_one_handle():
+    def f(a, b):
+        a *= 3
+        return b
+
+    x = bn.asarray([1.0, 2.0])
+    assert bn.vmap(f)(x, x).tolist() == [3, 6]
 
 
 def noisy(x):

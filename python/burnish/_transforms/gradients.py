@@ -129,12 +129,12 @@ class Recording:
         tree = _tree.unflatten(self._result_structure, leaves)
         if reached is not None and not all(reached):
             places = _tree.places(self._result_structure, tree, "grad")
-            for place, group in zip(places, self._groups(reached), strict=True):
+            for place, flags in zip(places, self._groups(reached), strict=True):
                 if isinstance(place.leaf, Grads):
-                    for name, each in zip(place.leaf, group, strict=True):
+                    for name, each in zip(place.leaf, flags, strict=True):
                         place.leaf._mark(name, each)
                 else:
-                    place.mark(group[0])
+                    place.mark(flags[0])
         return tree
 
 

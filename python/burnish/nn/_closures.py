@@ -10,7 +10,7 @@ from typing import Any
 from burnish import _names
 from burnish._core import Tensor
 from burnish._errors import ArgumentError
-from burnish.nn._members import is_part
+from burnish._names import is_part
 
 
 def rebind(original: object, twin: object, memo: dict[int, Any]) -> None:

@@ -5,18 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from burnish import _names, _tree
+from burnish import _names
 from burnish._errors import ArgumentError
-from burnish._names import Held, Hold
+from burnish._names import Held, Hold, is_part
 from burnish.nn._parameter import Parameter
 
 if TYPE_CHECKING:
     from burnish.nn._module import Module
-
-
-def is_part(item: object) -> bool:
-    """Whether `item` is a module or a parameter."""
-    return isinstance(item, Parameter) or _tree.is_member(item)
 
 
 class Members:

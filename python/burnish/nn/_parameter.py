@@ -61,7 +61,7 @@ class Parameter(Tensor):
 
 def is_recorded(x: Tensor) -> bool:
     """Whether operations on `x` are being recorded, which a `Parameter` does not itself say."""
-    return Tensor.requires_grad.__get__(x)  # type: ignore[attr-defined,no-any-return]
+    return Tensor.requires_grad.__get__(x)  # type: ignore[no-any-return]
 
 
 def unrecorded(handle: Tensor, value: Tensor) -> Tensor:

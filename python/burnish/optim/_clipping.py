@@ -7,6 +7,7 @@ from burnish import _arguments, _core, _tree
 from burnish._array.common import cast, operation, tensor, widened
 from burnish._core import Tensor
 from burnish._errors import DTypeError, ShapeError
+from burnish._grads import settled
 
 _T = TypeVar("_T")
 
@@ -67,7 +68,7 @@ def sum_of_squares(grads: object) -> Tensor:
     return _total([_core.square(widened(g)).sum() for g in _gradients("fit", grads)])
 
 
-def _norm(leaves: list[Tensor]) -> tuple[Tensor, Tensor]:
+def _norm(leaves: list[Tensor]) -> tuple[Tensor, Tensor | float]:
     """Return the norm as a product of two numbers, neither of which overflows.
 
     One pass sums the squares twice: as they are, and in a unit so large that none overflows.
@@ -75,12 +76,15 @@ def _norm(leaves: list[Tensor]) -> tuple[Tensor, Tensor]:
     """
     leaves = [widened(g) for g in leaves]
     total = _total([_core.square(g).sum() for g in leaves])
+    overflows = _core.isinf(total)
+    # Eager code would make further passes, and on the CPU it can look at no cost.
+    if total.device.kind == "cpu" and settled(overflows) is False:
+        return _core.sqrt(total), 1.0
     # The shift keeps small squares from being subnormal, which is slow. Beside a sum that has
     # overflowed it is far below rounding.
     unit, shift = (2.0**560, 2.0**60) if total.dtype == _core.float64 else (2.0**80, 2.0**20)
     small = [(cast(g, total.dtype) + shift) * (1 / unit) for g in leaves]
     large = _total([_core.square(g).sum() for g in small])
-    overflows = _core.isinf(total)
     norm = _core.sqrt(_core.where(overflows, large, total))
     return norm, _core.where(overflows, unit, _core.ones_like(norm))
 

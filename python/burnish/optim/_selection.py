@@ -128,7 +128,8 @@ def refuse_newcomers(op: str, names: list[str]) -> None:
         raise ArgumentError(
             op,
             f"the model has gained {listed(names)} since the optimizer was made, which would never "
-            "be trained; make the optimizer after changing the model, or freeze them",
+            "be trained; make the optimizer after changing the model, or to leave them out, freeze "
+            "them or give the optimizer only its own parameters",
             {"names": names},
         )
 
