@@ -16,7 +16,7 @@ def test_version_1():
         "leaf": (1.5, "bfloat16"),
         "parameter": ([0.25, -8.0], "float32"),
     }
-    assert stored["leaf"].requires_grad and not stored["parameter"].requires_grad
+    assert stored["leaf"].requires_grad and not (stored["parameter"] * 2).requires_grad
     assert type(stored["parameter"]) is nn.Parameter
 
 

@@ -68,9 +68,9 @@ def one_hot(tensor: _TensorLike, num_classes: int = -1) -> Tensor:
     if count == -1:
         if indices.size == 0:
             raise ArgumentError("", "there is no index to count the classes by; give num_classes")
-        if _core.is_traced(indices):
+        if _core.is_traced(largest := indices.max()):
             raise TraceError("", "the shape would depend on traced values; give num_classes")
-        count = max(indices.max().item(), 0) + 1
+        count = max(largest.item(), 0) + 1
     classes = _core.arange(count, device=indices.device)
     # Looking each index up refuses those outside the classes.
     return (_core.lookup("one_hot", classes, indices)[..., None] == classes).astype(_core.int64)
