@@ -223,6 +223,28 @@ def test_saves_into_a_large_folder_do_not_each_list_it(path, monkeypatch):
     assert len(listed) == 2
 
 
+def test_a_step_during_a_save_leaves_the_model_and_its_optimizer_of_one_step(path):
+    class Interrupted(nn.Linear):
+        def state_dict(self):
+            step()
+            return super().state_dict()
+
+    def step():
+        opt.update({"weight": bn.ones((1, 1))})
+        count.assign(count + 1)
+
+    model, count = nn.Linear(1, 1, bias=False), bn.zeros(())
+    model.weight.assign(0)
+    opt = optim.SGD(model, lr=1)
+    step()
+    bn.save(path, {"first": Interrupted(1, 1), "model": model, "opt": opt, "count": count})
+    saved = bn.load(path)
+    assert (-saved["model"]["weight"].item(), saved["opt"]["step"], saved["count"].item()) == (
+        1,
+    ) * 3
+    assert opt.state_dict()["step"] == 2
+
+
 def test_a_pytorch_pickle_is_refused(path):
     torch.save({"x": torch.ones(2)}, path)
     with pytest.raises(bn.FormatError):

@@ -4,6 +4,7 @@ Tensors are stored under their dotted paths, so any safetensors reader can use t
 and the other values are JSON in the file's metadata. `docs/files.md` specifies the format.
 """
 
+import copy
 import math
 import os
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from burnish import _core, _names, _safetensors
+from burnish import _core, _names, _safetensors, _tree
 from burnish._arguments import listed
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, DTypeError, FormatError
@@ -55,7 +56,9 @@ def write(path: str, model_or_dict: object, notes: Mapping[str, str] | None = No
             "put it in a dict"
         )
     tensors: dict[str, Tensor] = {}
-    tree = json.dumps(_encode(model_or_dict, "", tensors, 0), separators=(",", ":"))
+    tree = json.dumps(
+        _encode(model_or_dict, "", tensors, 0, _Instant(model_or_dict)), separators=(",", ":")
+    )
     metadata = {_VERSION_KEY: str(_VERSION), _TREE_KEY: tree, **(notes or {})}
     return _safetensors.write("save", path, tensors, metadata)
 
@@ -106,14 +109,46 @@ def as_path(op: str, path: object) -> str:
     return file_name(op, path)
 
 
-def _encode(value: object, name: str, tensors: dict[str, Tensor], depth: int) -> object:
+class _Instant:
+    """The tensors in a tree as they are at one moment, whatever another thread's step assigns."""
+
+    def __init__(self, root: object) -> None:
+        handles: dict[int, Tensor] = {}
+        for _, leaf in _names.named_leaves(root):
+            if isinstance(leaf, Tensor):
+                handles[id(leaf)] = leaf
+            elif isinstance(leaf, Module | Optimizer):
+                held = leaf._saved("save") if isinstance(leaf, Module) else vars(leaf)
+                handles |= {id(x): x for _, x in _names.named_leaves(held) if isinstance(x, Tensor)}
+        # Holding them keeps their ids from being used again.
+        self._handles = handles
+        self._copies = dict(zip(handles, _core.copy_all(list(handles.values())), strict=True))
+
+    def of(self, value: Any) -> Any:
+        """Return the copy of a tensor, and anything else as it is."""
+        return self._copies.get(id(value), value)
+
+    def state_dict(self, owner: Module | Optimizer) -> dict[str, Any]:
+        if isinstance(owner, Optimizer):
+            twin = copy.copy(owner)
+            vars(twin).update(_tree.map_leaves("save", self.of, vars(twin)))
+            return twin.state_dict()
+        state = owner.state_dict()
+        if type(owner).state_dict is Module.state_dict:
+            state.update({name: self.of(x) for name, x in owner._saved("save").items()})
+        return state
+
+
+def _encode(
+    value: object, name: str, tensors: dict[str, Tensor], depth: int, instant: _Instant
+) -> object:
     """Return the JSON for `value`, moving its tensors into `tensors`."""
     if depth > _MAX_DEPTH:
         raise ArgumentError(
             "save", f"{name[:40]!r}... contains itself, or nests over {_MAX_DEPTH} levels deep"
         )
     if isinstance(value, Module | Optimizer):
-        value = value.state_dict()
+        value = instant.state_dict(value)
     elif isinstance(value, np.generic):
         value = value.item()
 
@@ -121,7 +156,7 @@ def _encode(value: object, name: str, tensors: dict[str, Tensor], depth: int) ->
         # {"a.b": x} and {"a": {"b": y}} have the same path, and safetensors reserves one name.
         while name in tensors or name == "__metadata__":
             name += "~"
-        tensors[name] = value if isinstance(value, Tensor) else _as_tensor(value, name)
+        tensors[name] = instant.of(value) if isinstance(value, Tensor) else _as_tensor(value, name)
         return {"tensor": name}
     if isinstance(value, float) and not math.isfinite(value):
         return {"float": str(value)}
@@ -129,7 +164,7 @@ def _encode(value: object, name: str, tensors: dict[str, Tensor], depth: int) ->
         return value
 
     def inner(key: object, item: object) -> object:
-        return _encode(item, _names.join(name, key), tensors, depth + 1)
+        return _encode(item, _names.join(name, key), tensors, depth + 1, instant)
 
     if isinstance(value, Mapping):
         node = {"dict": [[_key(key, name), inner(key, item)] for key, item in value.items()]}

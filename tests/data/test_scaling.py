@@ -153,6 +153,7 @@ X = np.ones((4, 3))
         (X * 1j, {}, bn.DTypeError, "real numbers"),
         (["a"], {}, bn.DTypeError, "real numbers"),
         ([[1, 2], [3, np.inf]], {}, bn.ArgumentError, r"inf at \(1, 1\)"),
+        (bn.asarray([[1], [np.inf]]), {"method": "minmax"}, bn.ArgumentError, "an infinity"),
         (np.ma.masked_equal([1, 2], 2), {}, bn.DTypeError, "masked"),
         (X, {"stats": {"mean": 0}}, bn.ArgumentError, "lacks 'std'"),
         (X, {"stats": (0, 1)}, TypeError, "dict"),

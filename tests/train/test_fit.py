@@ -268,12 +268,12 @@ def test_modes_are_set_and_put_back(crashes):
     assert [m.training for m in model.modules()] == [False, False, True, False, False, False]
 
 
-def test_the_step_is_traced_once_for_each_shape_and_never_read(monkeypatch):
-    traces, reads = [], []
+def test_the_step_soon_runs_no_python_and_is_never_read(monkeypatch, capsys):
+    reads = []
 
     class Noting(nn.Sequential):
         def forward(self, x):
-            traces.append((len(x), self.training))
+            print(len(x), self.training)
             return super().forward(x)
 
     for name in ("item", "tolist", "__int__", "__float__", "__bool__", "__array__", "numpy"):
@@ -283,9 +283,30 @@ def test_the_step_is_traced_once_for_each_shape_and_never_read(monkeypatch):
     counts = []
     callbacks = [At(step, lambda run: counts.append(len(reads))) for step in (1, 7, 8)]
     options = {"epochs": 3, "validation": classes(16), "metrics": ["f1"], "accumulate": 2}
+    printed = []
+    callbacks.append(lambda run, logs: printed.append(set(capsys.readouterr().out.splitlines())))
     fit(Noting(*mlp()), callbacks=callbacks, **options)
-    assert sorted(traces) == [(2, True), (8, False), (8, True)]
+    assert printed == [{"2 True", "8 False", "8 True"}, set(), set()]
     assert counts[0] == counts[1] < counts[2]
+
+
+def test_python_state_advances_once_for_each_batch_compiled_or_not():
+    class Counting(nn.Linear):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x)
+
+    def loss(output, target):
+        nonlocal count
+        count += 1
+        return output.mean() * 0 + count
+
+    for compile in (True, False):
+        model, count = Counting(4, 3), 0
+        history = fit(model, loss=loss, epochs=1, validation=classes(8), compile=compile)
+        assert (model.calls, history["val_loss"]) == (8, [8])
 
 
 def test_with_jit_turned_off_nothing_is_traced(monkeypatch):

@@ -288,6 +288,14 @@ def test_the_users_metrics_are_weighted_and_named():
     )
 
 
+def test_the_users_loss_for_each_element_counts_by_the_elements():
+    outputs = [np.full((2, 1), 4.0), np.ones((2, 3))]
+    found = bn.train.evaluate(
+        nn.Identity(), iter(zip(outputs, outputs, strict=True)), loss=bn.maximum
+    )
+    assert found["loss"] == np.concatenate(outputs, 1).mean()
+
+
 def test_training_metrics_are_of_each_epoch_alone():
     model, (x, y) = mlp(), classes()
     before = model(x.astype(np.float32)).numpy().argmax(1)

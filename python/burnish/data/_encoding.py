@@ -43,10 +43,10 @@ def one_hot(
     if num_classes is None and array.dtype.kind == "b":
         num_classes = 2
     if num_classes is None:
-        if not indices.size or _core.is_traced(indices):
+        if not indices.size or (isinstance(array, Tensor) and _core.is_tracing()):
             why = "traced labels" if indices.size else "empty labels"
             raise ArgumentError("", f"cannot count the classes of {why}; pass num_classes")
-        num_classes = max(int(indices.max()) + 1, 1)
+        num_classes = max(int(array.max()) + 1, 1)
     count = _arguments.integer("one_hot", "num_classes", num_classes, low=1)
     if isinstance(array, np.ndarray) and (outside := array[(array < 0) | (array >= count)]).size:
         reason = f"expected labels from 0 to {count - 1}, got {outside[0]}"

@@ -37,7 +37,7 @@ def stats(data: Any, *, axis: _Ints | None = 0) -> dict[str, Tensor]:
     ([2.0, 10.0], [1.0, 0.0])
     """
     table = _table_of(data)
-    x = _floats(data, table)
+    x = _floats("stats", data, table)
     axes = axis_indices(axis, x.ndim)
     found = {name: value.squeeze(axes) for name, value in _measure(x, axes).items()}
     if table is None or (1 in axes if table.is_frame else table.columns[0].categories is None):
@@ -72,7 +72,7 @@ def normalize(
         axis = -1 if method == "l2" else 0
     if (table := _table_of(data)) is not None:
         table = _schema.loads("", schemas_of(stats).get("")).get(_SLOT, table)
-    x = _floats(data, table)
+    x = _floats("normalize", data, table)
     axes = axis_indices(axis, x.ndim)
     if method == "l2":
         if stats is not None:
@@ -92,7 +92,7 @@ def _table_of(data: object) -> Table | None:
     return Table.of(data) if _frames.is_frame(data) or _frames.is_series(data) else None
 
 
-def _floats(data: object, table: Table | None) -> Tensor:
+def _floats(op: str, data: object, table: Table | None) -> Tensor:
     """Return `data` as floats. Host data stays on the CPU, in float64 if it needs the digits."""
     array = table.encode("", "data", data, owner=_OWNER) if table else as_array("", "data", data)
     x = array if isinstance(array, Tensor) else _core.asarray(array, device="cpu")
@@ -100,13 +100,17 @@ def _floats(data: object, table: Table | None) -> Tensor:
         raise DTypeError("", f"expected real numbers, got {x.dtype.name}", {"dtype": x.dtype})
     if not x.size:
         raise ShapeError("", f"the data is empty: it has shape {x.shape}", {"shape": x.shape})
-    # A tensor is not read here, since that would wait for its device, or fail under `jit`.
     if not isinstance(array, Tensor) and (infinite := np.isinf(array)).any():
         place = tuple(np.argwhere(infinite)[0].tolist())
         reason = f"expected finite numbers or NaN, got {array[place]} at {place}; replace it first"
         raise ArgumentError("", reason, {"position": place})
     is_long = x.dtype.kind in "iu" and x.dtype.itemsize > 2 and x.device.kind == "cpu"
-    return x.astype(_core.float64 if is_long or x.dtype == _core.float64 else _core.float32)
+    floats = x.astype(_core.float64 if is_long or x.dtype == _core.float64 else _core.float32)
+    if isinstance(array, Tensor) and x.dtype.kind == "f":
+        # Reading a tensor would wait for its device, or fail under `jit`.
+        reason = "expected finite numbers or NaN, got an infinity; replace it first"
+        floats = floats + _core.require(op, ~_core.isinf(x).any(), reason).astype(floats.dtype)
+    return floats
 
 
 def _measure(x: Tensor, axes: tuple[int, ...]) -> dict[str, Tensor]:

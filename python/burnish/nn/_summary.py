@@ -72,7 +72,7 @@ def _observe(model: Module, example: object) -> dict[int, list[str]]:
         return unused
 
     calls: dict[int, list[str]] = {}
-    with _undone([list(model.modules()), arguments, random._stream()]):
+    with undone([list(model.modules()), arguments, random._stream()]):
         outer, observer.calls = observer.calls, calls
         try:
             # Within a transform, a compiled part runs as Python, so the modules in it are seen.
@@ -95,7 +95,7 @@ def _as_input(leaf: object, like: Tensor | None) -> object:
 
 
 @contextmanager
-def _undone(root: object) -> Iterator[None]:
+def undone(root: object) -> Iterator[None]:
     """Afterwards, put back every tensor, attribute and item that can be reached from `root`."""
     seen: dict[int, object] = {}
     waiting = [root]
@@ -131,6 +131,10 @@ def _put_back(handle: Tensor, saved: Tensor) -> None:
 
 
 def _refill(container: Any, saved: Any) -> None:
+    # Another thread may be reading it, so one that is as it was is left alone.
+    now, then = ([*x, *(x.values() if isinstance(x, dict) else ())] for x in (container, saved))
+    if list(map(id, now)) == list(map(id, then)):
+        return
     container.clear()
     (container.update if isinstance(container, dict | set) else container.extend)(saved)
 

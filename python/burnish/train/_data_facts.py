@@ -47,13 +47,8 @@ def data_facts(batches: Batches) -> dict[str, str]:
 def _sampled(name: str, dataset: Any) -> dict[str, str]:
     is_stored = type(dataset) in (list, Zipped)
     rows = range(0, len(dataset), -(-len(dataset) // (_STORED if is_stored else _MADE)) or 1)
-    before = _host_random.get_states()
-    try:
-        with use_device("cpu"), random._using(random.Generator(0)):
-            first, *rest = (_fields(dataset, rows) for _ in range(1 if is_stored else _FETCHES))
-    finally:
-        moved = _host_random.moved_since(before)
-        _host_random.set_states({key: state for key, state in before.items() if key in moved})
+    with use_device("cpu"), random._using(random.Generator(0)), _host_random.rewound():
+        first, *rest = (_fields(dataset, rows) for _ in range(1 if is_stored else _FETCHES))
     return {
         f"a sample of {name}{f'[{field}]' * bool(field)}": f"of checksum {total:08x}"
         for field, total in first.items()

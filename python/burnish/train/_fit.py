@@ -160,6 +160,7 @@ def fit(
             loss=loss,
             mode=mode,
             tables=tables,
+            setup=setup,
         ).train()
     return run.history
 

@@ -2,7 +2,8 @@
 
 import random
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,17 @@ def set_states(states: Mapping[str, Any]) -> None:
     except (TypeError, ValueError, LookupError, RuntimeError) as error:
         reason = f"the state of another library's random generator does not fit it ({error})"
         raise FormatError("fit", f"{reason}; resume with the same version of that") from error
+
+
+@contextmanager
+def rewound() -> Iterator[None]:
+    """Afterwards, put the generators that have moved back where they were."""
+    before = get_states()
+    try:
+        yield
+    finally:
+        moved = moved_since(before)
+        set_states({name: state for name, state in before.items() if name in moved})
 
 
 def _plain(state: Any) -> Any:

@@ -20,6 +20,7 @@ from burnish.train._inference import Evaluation
 from burnish.train._interrupts import Interrupts
 from burnish.train._modes import Mode
 from burnish.train._progress import Progress
+from burnish.train._setup import Setup
 from burnish.train._step import Step
 from burnish.train._tables import Tables
 
@@ -68,6 +69,7 @@ class Loop:
     loss: object
     mode: Mode
     tables: Tables
+    setup: Setup
 
     def __post_init__(self) -> None:
         self.compile = self.compile and os.environ.get("BURNISH_JIT") != "0"
@@ -81,11 +83,7 @@ class Loop:
     def train(self) -> None:
         """Run the epochs that are left."""
         run = self.run
-        with self.mode.turn():
-            self._rehearse()
-        if self.validation is not None:
-            with self.validation.batches.undisturbing():
-                self.validation.rehearse()
+        self._rehearse()
         if self.checkpoint is not None:
             with self.mode.turn():
                 self.checkpoint.resume()
@@ -107,22 +105,32 @@ class Loop:
             callback.on_end(run)
 
     def _rehearse(self) -> None:
-        """Raise now what the short last batch would raise after an epoch."""
-        loader = self.batches.loader
+        """Raise now what the short last batch or the validation would raise after an epoch."""
+        loader, held_out = self.batches.loader, self.validation
         is_uneven = loader is not None and len(loader) > 1 and loader._examples % loader.batch_size
-        if is_uneven and isinstance(self._learn, Jitted):
-            first, batch = self.batches.sample(), self.batches.sample(last=True)
-            self.step.scores.meet(first)
-            # An error that every batch would raise should not be put down to the last.
-            self._learn.explain(first)
-            try:
-                self._learn.explain(batch)
-            except BurnishError as error:
-                error.add_note(
-                    f"fit: each epoch ends with a batch of {count_rows(batch)}; choose another "
-                    "batch_size, or pass a Loader with drop_last=True"
-                )
-                raise
+        tries_last = is_uneven and self.compile
+        if tries_last or held_out is not None:
+            with self.mode.turn(), self.setup.rehearsing():
+                if tries_last:
+                    self._try_last_batch()
+                if held_out is not None:
+                    with held_out.batches.undisturbing():
+                        held_out.rehearse()
+
+    def _try_last_batch(self) -> None:
+        assert isinstance(self._learn, Jitted)
+        first, batch = self.batches.sample(), self.batches.sample(last=True)
+        self.step.scores.meet(first)
+        # An error that every batch would raise should not be put down to the last.
+        self._learn.explain(first)
+        try:
+            self._learn.explain(batch)
+        except BurnishError as error:
+            error.add_note(
+                f"fit: each epoch ends with a batch of {count_rows(batch)}; choose another "
+                "batch_size, or pass a Loader with drop_last=True"
+            )
+            raise
 
     def _epoch(self) -> None:
         run = self.run

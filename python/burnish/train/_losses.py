@@ -65,7 +65,7 @@ class Loss:
     ) -> tuple[Tensor, Tensor | int]:
         """Return a batch's mean loss, and the number or weight of the terms in that mean."""
         if self.kind is None:
-            return mean_of(targets.op, "the loss", self.function(output, target)), rows
+            return mean_of(targets.op, "the loss", self.function(output, target), rows)
         targets.require_tensors(self.name, output, target)
         if self.kind == "classes" and (output.shape != target.shape or output.ndim < 2):
             return self._of_labels(*targets.labelled(output, target), targets)
@@ -108,10 +108,11 @@ def _recognise(function: object) -> tuple[str, Kind, dict[str, Any]]:
     return "", None, {}
 
 
-def mean_of(op: str, what: str, value: object) -> Tensor:
-    """Return the mean of what the user's function returned, in at least float32."""
+def mean_of(op: str, what: str, value: object, rows: int) -> tuple[Tensor, int]:
+    """Return the mean of what the user's function returned, in at least float32, and its terms."""
     if not isinstance(value, Tensor):
         reason = f"{what} must return a tensor, got {type(value).__name__}"
         raise DTypeError(op, f"{reason}; compute it with Burnish's operations")
     value = widened(value) if value.dtype.kind == "f" else value.astype(_core.float32)
-    return value.mean() if value.ndim else value
+    # A value for each element counts by the elements, which may differ from row to row.
+    return (value.mean(), value.size) if value.ndim else (value, rows)

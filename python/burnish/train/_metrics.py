@@ -92,10 +92,8 @@ def mean(totals: Totals, targets: Targets) -> float:
 def _of_function(
     name: str, function: _losses.Function, output: Any, target: Any, rows: int, targets: Targets
 ) -> Sums:
-    value = function(output, target)
-    # A value for each element counts by the elements, which may differ from row to row.
-    count = value.size if isinstance(value, Tensor) and value.ndim else rows
-    return weighted(_losses.mean_of(targets.op, f"the metric {name!r}", value), count)
+    what = f"the metric {name!r}"
+    return weighted(*_losses.mean_of(targets.op, what, function(output, target), rows))
 
 
 def _of_loss(op: str, name: str, result: Callable[[Totals, Targets], float]) -> Metric:

@@ -1,12 +1,15 @@
 """What makes a run the run that it is: its data, its loss and its settings."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
 from burnish.nn._module import Module
+from burnish.nn._summary import undone
 from burnish.optim._optimizer import Optimizer
 from burnish.optim._selection import is_trainable
+from burnish.train import _host_random
 from burnish.train._attributes import Attribute, Walk, text_of
 from burnish.train._batches import Batches
 from burnish.train._data_facts import data_facts
@@ -62,6 +65,17 @@ class Setup:
         walk.add("the schedule", self._optimizer._custom_schedule)
         texts = {"the loss": loss.name or "your own", **dict(_settings(self._optimizer))}
         return walk.found | {name: Attribute(text) for name, text in texts.items()}
+
+    @contextmanager
+    def rehearsing(self) -> Iterator[None]:
+        """Afterwards, undo what running the model and the loss has done to their Python state."""
+        before = self.attributes()
+        with undone([self._model, self._loss.function]), _host_random.rewound():
+            yield
+        # What is left is in closures and globals.
+        for name, now in self.attributes().items():
+            if name in before and now.bind and now.value is not before[name].value:
+                now.bind(before[name].value)
 
     def behind(self, monitor: str) -> Facts:
         """Return what two runs have to share, for their numbers of this name to be comparable."""
