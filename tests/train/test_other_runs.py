@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+import tqdm
 
 import burnish as bn
 from burnish import nn, optim
@@ -143,6 +144,15 @@ def test_another_run_is_refused_unless_the_change_is_meant(name, first, second, 
 )
 def test_what_changes_no_number_is_the_same_run(name, first, second, tmp_path):
     assert bits(train(tmp_path, **{name: first})[0]) == bits(train(tmp_path, **{name: second})[0])
+
+
+def test_a_progress_bar_that_the_loss_reads_is_no_setting(tmp_path):
+    def loss(output, target):
+        return output.mean() + 0 * bar.total
+
+    for total in (1, 2):
+        bar = tqdm.tqdm(total=total, disable=True)
+        assert len(train(tmp_path, loss=loss, epochs=total)[1]["loss"]) == total
 
 
 def test_the_same_script_is_the_same_run_in_another_process(tmp_path):

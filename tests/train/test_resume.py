@@ -190,6 +190,49 @@ def test_a_losss_tensors_and_annealed_values_are_resumed(tmp_path):
     assert train(tmp_path, seed=2) == train(None)
 
 
+def test_what_a_layer_rebinds_is_resumed_without_touching_what_it_began_as(tmp_path):
+    class Leaky(nn.Linear):
+        def __init__(self):
+            super().__init__(4, 3)
+            self.rest = self.level = bn.ones(())
+            self.calls, self.longest, self.table = 0, 0, None
+
+        def forward(self, x):
+            if len(x) > self.longest:
+                self.longest, self.table = len(x), bn.arange(float(len(x)))[:, None] / 10
+            self.calls += 1
+            self.level = (self.level + self.rest * bn.stop_gradient(x).mean()) / 2
+            return super().forward(x * self.level + self.table[: len(x)]) / (1 + self.calls % 3)
+
+    def train(folder, *callbacks):
+        bn.random.seed(0)
+        fit(model := Leaky(), epochs=3, checkpoint=folder, callbacks=callbacks)
+        return bits(model), model.calls, model.rest.item()
+
+    for step in (9, 16):
+        with pytest.raises(Crash):
+            train(tmp_path, At(step))
+    assert train(tmp_path) == train(None)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no fork")
+def test_forked_workers_draw_anew_in_each_epoch_and_alike_after_a_resume(tmp_path):
+    class Drawing(Rows):
+        def __getitem__(self, row):
+            return bn.random.normal(1).numpy(), 0.0
+
+    def losses(folder, *callbacks):
+        model, options = nn.Linear(1, 1, bias=False), {"multiprocessing_context": "fork"}
+        model.weight.assign(1)
+        loader = torch.utils.data.DataLoader(Drawing(range(2)), num_workers=1, **options)
+        options = {"optimizer": optim.SGD(model, lr=0), "loss": "l1", "epochs": 2, "seed": 0}
+        return fit(model, loader, checkpoint=folder, callbacks=callbacks, **options)["loss"]
+
+    with pytest.raises(Crash):
+        losses(tmp_path, At(3))
+    assert (found := losses(tmp_path)) == losses(None) and found[0] != found[1]
+
+
 def test_the_generators_of_python_numpy_and_pytorch_are_resumed(tmp_path):
     class Jittered(Rows):
         def __getitem__(self, row):

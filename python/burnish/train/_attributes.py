@@ -13,6 +13,7 @@ from argparse import Namespace
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from types import CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -30,8 +31,8 @@ from burnish.nn._parameter import Parameter
 _DEPTH, _ITEMS = 4, 256
 # Longer text may be a secret, so only its checksum is kept.
 _SHOWN_LETTERS = 16
-# The checkpoint has these among its flags, or in the model's own state.
-_KEPT_ELSEWHERE = frozenset({"training", "_frozen", "_buffers", "_schema"})
+# A run may move to another device. The checkpoint has the rest as flags, or with the model.
+_PASSED_OVER = frozenset({"device", "training", "_frozen", "_buffers", "_schema"})
 
 
 class Attribute(NamedTuple):
@@ -43,18 +44,21 @@ class Attribute(NamedTuple):
     # Binds the name to another value, if `bn.save` can store this one.
     bind: Callable[[Any], None] | None = None
 
-    def restore(self, saved: Any, device: Device) -> None:
-        """Take a saved value, in place where other names may refer to the present one."""
+    def saved(self, first: object) -> list[Any]:
+        """Return the arguments of `restore`, or none if it cannot be saved. It began as `first`."""
+        is_in_place = self.value is first and isinstance(first, Tensor | list)
+        return [self.value, is_in_place] if is_in_place or self.bind else []
+
+    def restore(self, device: Device, saved: Any, is_in_place: bool) -> None:
+        """Take a saved value in the way that the run did, since other names may share this one."""
         now = self.value
-        if isinstance(now, Tensor) and isinstance(saved, Tensor):
-            if (now.shape, now.dtype) == (saved.shape, saved.dtype):
-                now.assign(saved.to(now.device))
-                return
-            device = now.device
-        if isinstance(now, list) and isinstance(saved, list):
-            now[:] = _placed(saved, device)
+        saved = _placed(saved, now.device if isinstance(now, Tensor) else device)
+        if is_in_place and isinstance(now, Tensor):
+            now.assign(saved)
+        elif is_in_place and isinstance(now, list):
+            now[:] = saved
         elif self.bind is not None:
-            self.bind(_placed(saved, device))
+            self.bind(saved)
 
 
 class Walk:
@@ -80,7 +84,7 @@ class Walk:
             if not is_model:
                 self._code(where, type(module).forward)
             for key, value in list(vars(module).items()):
-                if (key in names or key in module._buffers) and key not in _KEPT_ELSEWHERE:
+                if key in names or key in module._buffers:
                     is_own = is_model and _holds_arrays(value)
                     is_setting = not (is_own or (is_ours and key.startswith("_")))
                     bind = partial(setattr, module, key)
@@ -96,7 +100,8 @@ class Walk:
         is_setting: bool = True,
     ) -> None:
         handle = value._state if isinstance(value, random.Generator) else value
-        if id(handle) in self._seen or isinstance(value, Parameter):
+        is_passed_over = name.rpartition(".")[2] in _PASSED_OVER
+        if id(handle) in self._seen or isinstance(value, Parameter) or is_passed_over:
             return
         if isinstance(value, random.Generator):
             self.found[name] = Attribute(text_of(handle), False, handle)
@@ -145,7 +150,7 @@ class Walk:
             self._code(name, type(owner).__call__)
             names |= _named_by_class(type(owner))
             for key, item in list(vars(owner).items()):
-                if key in names:
+                if key in names and not (_is_ours(type(owner)) and key.startswith("_")):
                     bind = partial(object.__setattr__, owner, key)
                     self._visit(f"{name}.{key}", item, bind, names, depth)
 
@@ -162,7 +167,7 @@ class Walk:
             with suppress(ValueError):
                 bind = partial(setattr, cell, "cell_contents")
                 self._visit(f"{name}.{key}", cell.cell_contents, bind, names, depth)
-        for key in sorted(_globals_read(code) & scope.keys()):
+        for key in sorted(_globals_read(code) & scope.keys()) if _is_users(function) else ():
             self._visit(f"{name}.{key}", scope[key], partial(scope.__setitem__, key), names, depth)
         for key, parameter in inspect.signature(function, follow_wrapped=False).parameters.items():
             if parameter.default is not parameter.empty:
@@ -222,13 +227,20 @@ def _is_ours(thing: Any) -> bool:
 
 
 def _holds_settings(value: object) -> bool:
-    """False for classes, modules, and the likes of loggers, whose insides are their own affair."""
+    """False for the likes of loggers, progress bars and frames, whose insides are their affair."""
     kind = type(value)
     if isinstance(value, type) or not hasattr(value, "__dict__"):
         return False
     if isinstance(value, SimpleNamespace | Namespace) or dataclasses.is_dataclass(kind):
         return True
-    return not _is_ours(kind) and kind.__module__.partition(".")[0] not in sys.stdlib_module_names
+    is_standard = kind.__module__.partition(".")[0] in sys.stdlib_module_names
+    return not (_is_ours(kind) or is_standard) and (callable(value) or _is_users(kind))
+
+
+def _is_users(thing: Any) -> bool:
+    """Tell whether a class or a function is from a script, and not from an installed package."""
+    file = getattr(sys.modules.get(thing.__module__), "__file__", None) or ""
+    return {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
 
 
 def _nested(code: CodeType) -> Iterable[CodeType]:

@@ -47,9 +47,8 @@ class Checkpoint:
         self._facts, self._pace, self._first_lr = setup.facts(), setup.pace(), self._lr()
         # Only what the run has changed is saved as state. The rest is the script's to choose.
         self._first_flags = {key: getattr(*place) for key, place in self._flags().items()}
-        attributes = setup.attributes()
-        self._first_texts: dict[str, str | None] = {k: v.text for k, v in attributes.items()}
-        self._settings = {name: each.text for name, each in attributes.items() if each.is_setting}
+        self._first = setup.attributes()
+        self._settings = {name: each.text for name, each in self._first.items() if each.is_setting}
         self._first_host_random = _host_random.get_states()
         # The step that the file holds.
         self.saved_step: int | None = None
@@ -137,9 +136,9 @@ class Checkpoint:
     def _changed(self) -> dict[str, list[Any]]:
         """Return each attribute that the run has changed, with its value if that can be saved."""
         return {
-            name: [] if now.bind is None and not isinstance(now.value, Tensor) else [now.value]
+            name: now.saved(self._first[name].value)
             for name, now in self._setup.attributes().items()
-            if self._first_texts.get(name, now.text) != now.text
+            if self._first.get(name, now).text != now.text
         }
 
     def _host_random(self) -> dict[str, Any]:
@@ -267,9 +266,10 @@ class Checkpoint:
     def _set_attributes(self, changed: dict[str, list[Any]]) -> None:
         for name, attribute in self._setup.attributes().items():
             if name in changed:
-                self._first_texts[name] = None
-                for value in changed[name]:
-                    attribute.restore(value, self._device)
+                # With no text to match, it counts as changed from now on.
+                self._first[name] = attribute._replace(text="")
+                if len(changed[name]) == 2:
+                    attribute.restore(self._device, *changed[name])
 
     def _set_flags(self, saved: dict[str, bool]) -> None:
         for key, (owner, attribute) in self._flags().items():
