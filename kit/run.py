@@ -238,7 +238,7 @@ class Runner:
             text = f"{excerpt(step.digest(log.read_text('utf-8', 'replace')))}\n{ending}".strip()
         result = Result(stage, step.name, outcome, time.monotonic() - begun, text)
         line = f"{stage} {step.name}: {outcome} in {result.seconds:.0f} s\n"
-        print(line + (f"{text[-1000:]}\n" if outcome != PASSED else ""), end="", flush=True)
+        print(line + (f"{excerpt(text, 1500)}\n" if outcome != PASSED else ""), end="", flush=True)
         return result
 
     def _process(self, step: Step, log: Path, seconds: float) -> tuple[str, str]:
@@ -274,11 +274,11 @@ def _kill(group: int) -> None:
         os.killpg(group, signal.SIGKILL)
 
 
-def excerpt(text: str) -> str:
-    text, half = text.strip(), EXCERPT // 2
-    if len(text) <= EXCERPT:
+def excerpt(text: str, size: int = EXCERPT) -> str:
+    text, half = text.strip(), size // 2
+    if len(text) <= size:
         return text
-    return f"{text[:half]}\n[{len(text) - EXCERPT:,} characters are left out]\n{text[-half:]}"
+    return f"{text[:half]}\n[{len(text) - size:,} characters are left out]\n{text[-half:]}"
 
 
 def faults(results: list[Result]) -> list[str]:
