@@ -14,8 +14,9 @@ from burnish._errors import ArgumentError, ShapeError, TraceError
 from burnish._export import naming
 from burnish._guards import Watch, run_once
 from burnish._serialize import as_path
+from burnish.nn._modes import in_mode
 from burnish.nn._module import Module
-from burnish.train._common import blamed, in_mode
+from burnish.train._common import blamed
 
 _OP = "export"
 # Three of these fix a formula in the batch size, and the last and the example's own test it.

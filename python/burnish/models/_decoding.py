@@ -15,7 +15,7 @@ from burnish._errors import ArgumentError
 from burnish._jit import jit
 from burnish._locks import lock
 from burnish.models._cache import Cache
-from burnish.train._common import in_mode
+from burnish.nn._modes import in_mode
 
 # The cache's length and a prompt's last chunk are rounded up, so that few traces serve all calls.
 CAPACITY_STEP = 256

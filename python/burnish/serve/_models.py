@@ -14,8 +14,8 @@ from burnish._export.program import Program
 from burnish._guards import Watch
 from burnish._jit import Jitted, jit
 from burnish._locks import lock
+from burnish.nn._modes import in_mode
 from burnish.nn._module import Module
-from burnish.train._common import in_mode
 
 # For each argument of a call: its keyword, or its position if it has none.
 Names = tuple[int | str, ...]

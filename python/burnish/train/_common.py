@@ -8,7 +8,6 @@ from pathlib import Path
 from burnish._errors import BurnishError, FileError
 from burnish._files import file_name
 from burnish.nn._module import Module
-from burnish.train._modes import in_mode as in_mode
 
 PathLike = str | os.PathLike[str]
 

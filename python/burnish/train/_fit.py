@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from burnish import _arguments, _core, _devices, random
 from burnish._errors import ArgumentError, TraceError
+from burnish.nn._modes import Mode
 from burnish.nn._module import Module
 from burnish.nn._parameter import Parameter
 from burnish.optim._optimizer import Optimizer
@@ -21,7 +22,6 @@ from burnish.train._history import History
 from burnish.train._inference import Evaluation, Metrics
 from burnish.train._loop import Loop
 from burnish.train._losses import Function, Loss
-from burnish.train._modes import Mode
 from burnish.train._progress import Progress
 from burnish.train._scores import Scores
 from burnish.train._setup import Setup

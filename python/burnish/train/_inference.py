@@ -9,11 +9,11 @@ from burnish._core import DType, Tensor
 from burnish._devices import autocast
 from burnish._errors import ArgumentError, ShapeError
 from burnish._jit import jit
+from burnish.nn._modes import Mode
 from burnish.nn._module import Module
 from burnish.train import _foreign, _metrics
 from burnish.train._batches import Batches, call, count_rows
 from burnish.train._losses import Function, Loss
-from burnish.train._modes import Mode
 from burnish.train._scores import Scores
 from burnish.train._tables import Tables
 from burnish.train._targets import Reading

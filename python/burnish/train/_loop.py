@@ -13,12 +13,12 @@ import numpy as np
 from burnish import _core, random
 from burnish._errors import BurnishError
 from burnish._jit import Jitted, jit
+from burnish.nn._modes import Mode
 from burnish.train._batches import Batches, count_rows, first_where
 from burnish.train._callbacks import Callback, Run
 from burnish.train._checkpoint import Checkpoint
 from burnish.train._inference import Evaluation
 from burnish.train._interrupts import Interrupts
-from burnish.train._modes import Mode
 from burnish.train._progress import Progress
 from burnish.train._setup import Setup
 from burnish.train._step import Step
