@@ -195,6 +195,9 @@ def folders():
     Path("shards/model.safetensors.index.json").write_text(json.dumps(index))
     Path("GPT2/generation_config.json").write_text('{"eos_token_id": [1, 2]}')
     files = [f"{name}/config.json" for name in CONFIGS] + ["shards/model.safetensors.index.json"]
+    bn.models.save("adapted", nn.add_lora(_model("BERT"), 2, targets="query"))
+    Path("BERT/modules.json").write_text('[{"path": "1_Pooling", "type": "Pooling"}]')
+    files += ["adapted/adapter_config.json", "BERT/modules.json"]
     for file in map(Path, [*files, "GPT2/generation_config.json", "GPT2/tokenizer_config.json"]):
         yield file, functools.partial(load, *file.parts), edits(json.loads(file.read_text()))
     header, data = header_of(whole := Path("GPT2/model.safetensors").read_bytes())

@@ -157,8 +157,15 @@ def test_offsets_are_trimmed_once_when_a_text_is_cut(tmp_path):
 
 @pytest.mark.parametrize(("kind", "model_type"), [("words", "bert"), ("gpt-2", "gpt2")])
 def test_files_as_windows_saves_them(kind, model_type, tmp_path):
-    write(tmp_path, kind, model_type, {"older": True})
+    write(tmp_path, kind, model_type, {"older": True, "additional_special_tokens": ["<new>"]})
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
     for file in tmp_path.iterdir():
-        file.write_text(file.read_text("utf-8"), "utf-8-sig", newline="\r\n")
+        file.write_text(file.read_text("utf-8") + "\n\n", "utf-8-sig", newline="\r\n")
     assert_alike(bn.models.Tokenizer.from_folder(tmp_path), theirs)
+
+
+def test_a_vocabulary_with_no_unknown_token_is_blamed(tmp_path):
+    write(tmp_path, "words", "bert", {"older": True})
+    (tmp_path / "vocab.txt").write_text("a\n")
+    with pytest.raises(bn.FormatError, match=r"cannot encode 'b'.*UNK"):
+        bn.models.Tokenizer.from_folder(tmp_path).encode("b")

@@ -3,7 +3,7 @@
 from typing import Any
 
 from burnish import _arguments
-from burnish._errors import ArgumentError
+from burnish._errors import ArgumentError, FormatError
 
 
 class Rendered(str):
@@ -37,7 +37,13 @@ def encode(
     texts = tuple(item) if isinstance(item, tuple | list) and len(item) == 2 else (item,)
     for text in texts:
         check_text(op, text)
-    found = backend.encode(*texts, add_special_tokens=markers and not isinstance(item, Rendered))
+    try:
+        found = backend.encode(
+            *texts, add_special_tokens=markers and not isinstance(item, Rendered)
+        )
+    except Exception as error:  # It raises nothing narrower.
+        reason = f"the tokenizer cannot encode {item!r:.80}: {error}; check its vocabulary"
+        raise FormatError(op, reason) from error
     row = Encoding(
         input_ids=found.ids,
         token_type_ids=found.type_ids,

@@ -61,7 +61,9 @@ def _bert(backend: Tokenizer, read: Reader, special: Mapping[str, str]) -> None:
     model.max_input_chars_per_word = 100
     backend.normalizer = normalizers.BertNormalizer(
         handle_chinese_chars=read.flag("tokenize_chinese_chars", True),
-        strip_accents=read.one_of("strip_accents", None, True, False),
+        strip_accents=None
+        if read.get("strip_accents") is None
+        else read.flag("strip_accents", False),
         lowercase=read.flag("do_lower_case", True),
     )
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()

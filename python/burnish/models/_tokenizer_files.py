@@ -1,5 +1,6 @@
 """From a folder's tokenizer files to the tokenizer that `transformers` makes of them."""
 
+import io
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -50,7 +51,7 @@ class _Files:
 
     def text(self, name: str) -> str:
         try:
-            return self.files[name].decode("utf-8-sig").replace("\r\n", "\n")
+            return io.TextIOWrapper(io.BytesIO(self.files[name]), "utf-8-sig").read()
         except UnicodeDecodeError as error:
             raise self.damaged(name, f"it is not UTF-8: {error}") from error
 
@@ -64,7 +65,10 @@ class _Files:
         is_whole = all(isinstance(each, bool) for each in flags.values())
         if not (isinstance(entry.get("content"), str) and is_whole):
             raise self.damaged(name, f"expected a token for {key}, got {value!r:.200}")
-        return AddedToken(entry["content"], **flags)
+        try:
+            return AddedToken(entry["content"], **flags)
+        except UnicodeEncodeError as error:
+            raise self.damaged(name, f"{key} is not Unicode text: {error}") from error
 
 
 def read(
@@ -141,7 +145,7 @@ def _vocabulary(
                 return bare
             return tokenizers.Tokenizer.from_str(json.dumps(parts))
         if kind and kind.model == "WordPiece" and (name := _layout.WORDS) in source.files:
-            lines = source.text(name).removesuffix("\n").split("\n")
+            lines = source.text(name).rstrip(" \t\n").split("\n")
             return tokenizers.Tokenizer(
                 models.WordPiece({w.rstrip(): i for i, w in enumerate(lines)})
             )

@@ -136,7 +136,7 @@ class Tables:
 
     def _in_order_of_classes(self, target: Table) -> Table:
         """Number a target's labels as a pretrained head does, if it knows them all."""
-        names = getattr(self._model, "_class_names", list)()
+        names: list[str] = getattr(self._model, "_class_names", list)()
         if len(target.columns) != 1 or not {*(target.columns[0].categories or [None])} <= {*names}:
             return target
         column = _schema.Column(target.columns[0].name, tuple(names))
