@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -197,3 +198,16 @@ def test_stored_adapters_of_version_1():
     # Every weight is 1, so the base gives 2, and the adapter 6 / 2 * 2 * 2.
     for each in (model, pickle.loads((FORMATS / "lora-v1.pickle").read_bytes())):
         assert each(bn.ones(2)).item() == 14
+
+
+def test_a_stored_checkpoint_without_alpha_resumes(tmp_path):
+    def losses(folder):
+        bn.random.seed(0)
+        model = nn.add_lora(nn.Sequential(nn.Linear(2, 1)), rank=2, alpha=6)
+        options = {"optimizer": bn.optim.SGD(model, lr=0.01), "verbose": False}
+        data = np.eye(2, dtype="f"), np.ones((2, 1), "f")
+        return bn.train.fit(model, data, loss="mse", epochs=4, checkpoint=folder, **options)["loss"]
+
+    # The stored run has done two of the epochs.
+    shutil.copy(FORMATS / "lora-checkpoint-v1.safetensors", tmp_path / "checkpoint.safetensors")
+    assert losses(tmp_path) == pytest.approx(losses(None))

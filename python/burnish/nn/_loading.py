@@ -28,8 +28,7 @@ def load_into(
             "pass what state_dict() or bn.load(path) returns"
         )
     given = {id(handle) for name, handle in handles.items() if name in state}
-    # Beside an adapter's factors its alpha is optional, and then stays the one that add_lora gave.
-    given |= {id(handle) for name, handle in handles.items() if _is_alpha(name, state)}
+    given |= {id(handle) for name, handle in handles.items() if may_lack(state, name)}
     keys = IncompatibleKeys(
         missing_keys=[name for name, handle in handles.items() if id(handle) not in given],
         unexpected_keys=[name for name in state if name not in handles],
@@ -71,8 +70,10 @@ def _same(a: Tensor, b: Tensor) -> bool:
     return _core.same_value(a, b) or a.tobytes() == b.tobytes()
 
 
-def _is_alpha(name: str, state: Mapping[str, Any]) -> bool:
-    return name.endswith(".lora_alpha") and f"{name.rpartition('.')[0]}.lora_a" in state
+def may_lack(state: Mapping[str, Any], name: str) -> bool:
+    """Tell whether `name` is an adapter's alpha, which stays as it is if only its factors come."""
+    layer, _, key = name.rpartition(".")
+    return key == "lora_alpha" and name not in state and f"{layer}.lora_a" in state
 
 
 def describe_keys(keys: IncompatibleKeys) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 from burnish import random
 from burnish._core import Tensor
 from burnish._errors import BurnishError, FormatError
+from burnish.nn._loading import may_lack
 from burnish.nn._module import Module
 from burnish.train import _host_random
 from burnish.train._attributes import generators
@@ -185,7 +186,10 @@ class Checkpoint:
             # Another loss brings its own parameters.
             saved = {name: x for name, x in saved.items() if name in others}
             others = {name: others[name] for name in saved}
-        tensors = run.model._saved("fit") | others
+        own = run.model._saved("fit")
+        tensors = {
+            name: x for name, x in own.items() if not may_lack(state["model"], name)
+        } | others
         yield from _compared(_shapes({**state["model"], **saved}), _shapes(tensors))
         # One that only the saved model has is named above.
         known = run.optimizer._params.keys() | (state["model"].keys() - tensors.keys())
