@@ -228,10 +228,11 @@ class _Layers(_Recurrent):
 
         # One product gives the input's share of every step.
         steps = [self._linear(x, "ih", suffix), *([] if present is None else [present])]
-        if x.shape[0] == 1:
-            # A decoder calls with one step at a time, which is not worth tracing a loop for.
+        # A decoder calls with one step at a time, which is not worth tracing a loop for. Nor is an
+        # empty batch, whose loop would not count as reaching the weights.
+        if x.shape[0] == 1 or (x.shape[0] and not x.size):
             end, output = turn(start, [each[0] for each in steps])
-            return end, output[None]
+            return end, _core.broadcast_to(output[None], (x.shape[0], *output.shape))
         return scan(turn, start, steps, reverse=suffix.endswith("reverse"))
 
     def extra_repr(self) -> str:
