@@ -59,6 +59,15 @@ class Augmented(Rows):
         return x + np.random.default_rng().normal(size=4), y
 
 
+class Passes:
+    def __init__(self, x, y, shuffles=False):
+        self.x, self.y, self.shuffles = x, y, shuffles
+
+    def __iter__(self):
+        rows = np.random.default_rng().permutation(50) if self.shuffles else np.arange(50)
+        yield self.x[rows], self.y[rows]
+
+
 def part(seed):
     return bn.data.split(Augmented(X, Y * 0), seed=seed)[0]
 
@@ -92,6 +101,8 @@ OTHERS = [
     ("data", Augmented(X, Y), Augmented(X, 2 - Y), r"a sample of data\[1\]"),
     ("data", part(0), part(1), "the choice of rows for data"),
     ("data", by_pytorch(X, Y), by_pytorch(X + 1, Y), r"a sample of data\[0\]"),
+    ("data", Passes(X, Y), Passes(X, 2 - Y), r"the first batch of data\[1\]"),
+    ("validation", Passes(X, Y), Passes(-X, Y), r"the first batch of validation\[0\]"),
     ("validation", classes(seed=1), classes(seed=2), r"validation\[0\]"),
     ("loss", "cross_entropy", "nll", "the loss is cross_entropy there and nll_loss here"),
     ("loss", "cross_entropy", nn.CrossEntropyLoss(label_smoothing=0.1), "smoothing is 0 there"),
@@ -137,6 +148,7 @@ def test_another_run_is_refused_unless_the_change_is_meant(name, first, second, 
     ("name", "first", "second"),
     [
         ("data", (X, Y), bn.data.Loader((X.astype(np.float32), bn.asarray(Y)), 8, shuffle=True)),
+        ("data", Passes(X, Y, shuffles=True), Passes(X, Y, shuffles=True)),
         ("loss", "cross_entropy", nn.CrossEntropyLoss()),
         ("loss", configured(factor=1, epochs=1), configured(factor=1.0, epochs=2)),
         ("model", lambda: Scaled(1, "Monday"), lambda: Scaled(1, "Tuesday")),

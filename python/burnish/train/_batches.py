@@ -42,6 +42,8 @@ class Batches:
             tables.encoded, name, has_target=op != "predict", learns=(op, name) == ("fit", "data")
         )
         self._spare = random.Generator()
+        # Is called with the next batch of another library's loader, and then forgotten.
+        self.on_next: Callable[[Any], None] | None = None
         parameters = list(model.parameters().values())
         self.device = parameters[0].device if parameters else _core.default_device()
         dtypes = {p.dtype for p in parameters if p.dtype.kind == "f"}
@@ -176,6 +178,9 @@ class Batches:
             array = as_array(self.op, f"a batch of {self.name}", leaf)
             return _core.asarray(array, self._double if array.dtype.name == "float64" else None)
 
+        if (notify := self.on_next) is not None:
+            self.on_next = None
+            notify(batch)
         return tree.map(convert, self._encoded(batch))
 
     def _foreign(self) -> Generator[Any, None, None]:

@@ -46,6 +46,7 @@ class Checkpoint:
         self._loader, self._device = batches.loader, batches.device
         self._callbacks = dict(_keyed(callbacks))
         self._facts, self._pace, self._first_lr = setup.facts(), setup.pace(), self._lr()
+        self._first_batches = setup.first_batches()
         # Only what the run has changed is saved as state. The rest is the script's to choose.
         self._first_flags = {key: getattr(*place) for key, place in self._flags().items()}
         self._first = setup.attributes()
@@ -120,7 +121,7 @@ class Checkpoint:
             "layers": self._layers(),
             "flags": {key: on for key, on in flags.items() if on != self._first_flags.get(key)},
             "changed": changed,
-            "setup": self._facts | settings,
+            "setup": self._facts | self._first_batches | settings,
             "pace": self._pace,
             "optimizer": run.optimizer,
             "optimizer_type": type(run.optimizer).__name__,
@@ -210,6 +211,8 @@ class Checkpoint:
             # Every setting of a layer of another kind would be listed too.
             return found | differences(state["setup"], self._facts)
         found |= differences(state["setup"], self._facts | self._settings)
+        if state["setup"]:
+            found |= differences(state["setup"], self._setup.probed_first_batches())
         if state["lr"] is not None and self._first_lr not in (state["first_lr"], state["lr"]):
             found["lr"] = f"lr is {state['first_lr']} there and {self._first_lr} here"
         if state["stopped"] or len(state["history"]) >= run.epochs:

@@ -1,7 +1,8 @@
 """Telling one set of data from another, by its sizes and a bounded sample."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from burnish import _names, random
 from burnish._core import Tensor
 from burnish._devices import use_device
+from burnish.data._frames import columns, is_frame
 from burnish.data._sample import digest
 from burnish.data._sources import Samples, Zipped
 from burnish.data._split import Subset
@@ -44,25 +46,44 @@ def data_facts(batches: Batches) -> dict[str, str]:
     return facts
 
 
+def first_batch_facts(name: str, batch: Any) -> dict[str, str]:
+    """Describe the batch that an iterable has begun with."""
+    return _stable(f"the first batch of {name}", lambda: [batch], 1)
+
+
+def probed_first_batch(batches: Batches) -> dict[str, str]:
+    """Do `first_batch_facts` by starting the iterable, for the fields that are always the same."""
+    name = f"the first batch of {batches.name}"
+    return _stable(name, lambda: islice(batches.iterable, 1), _FETCHES)
+
+
 def _sampled(name: str, dataset: Any) -> dict[str, str]:
     is_stored = type(dataset) in (list, Zipped)
     rows = range(0, len(dataset), -(-len(dataset) // (_STORED if is_stored else _MADE)) or 1)
+    fetches = 1 if is_stored else _FETCHES
+    return _stable(f"a sample of {name}", lambda: (dataset[row] for row in rows), fetches)
+
+
+def _stable(name: str, fetch: Callable[[], Iterable[Any]], times: int) -> dict[str, str]:
+    """Return a checksum of each field that comes out alike each time, and disturb no stream."""
     with use_device("cpu"), random._using(random.Generator(0)), _host_random.rewound():
-        first, *rest = (_fields(dataset, rows) for _ in range(1 if is_stored else _FETCHES))
+        first, *rest = (_fields(fetch()) for _ in range(times))
     return {
-        f"a sample of {name}{f'[{field}]' * bool(field)}": f"of checksum {total:08x}"
+        f"{name}{f'[{field}]' * bool(field)}": f"of checksum {total:08x}"
         for field, total in first.items()
         if all(other.get(field) == total for other in rest)
     }
 
 
-def _fields(dataset: Any, rows: range) -> dict[str, int]:
-    """Return a checksum of each field of these rows."""
+def _fields(samples: Iterable[Any]) -> dict[str, int]:
     totals: dict[str, int] = {}
-    for row in rows:
-        sample = dataset[row]
-        sample = dict(sample) if isinstance(sample, Mapping) else sample
-        for field, leaf in list(_names.named_leaves(sample, stop=(list,)))[:_FIELDS]:
+    for sample in samples:
+        if isinstance(sample, Mapping):
+            sample = dict(sample)
+        elif type(sample) is list and len(sample) <= _FIELDS:
+            # PyTorch's batches are lists of fields. A longer list is one array.
+            sample = tuple(sample)
+        for field, leaf in islice(_names.named_leaves(sample, stop=(list,)), _FIELDS):
             text = _described(leaf).encode(errors="replace")
             totals[field] = zlib.crc32(text, totals.get(field, 0))
     return totals
@@ -71,6 +92,8 @@ def _fields(dataset: Any, rows: range) -> dict[str, int]:
 def _described(leaf: object) -> str:
     if isinstance(leaf, Tensor):
         return digest(leaf)
+    if is_frame(leaf):
+        return repr([(name, _described(column)) for name, column in columns(leaf)])
     if isinstance(leaf, str | bytes):
         return repr(leaf)
     try:

@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from burnish.nn._module import Module
 from burnish.nn._summary import undone
 from burnish.optim._optimizer import Optimizer
 from burnish.optim._selection import is_trainable
-from burnish.train import _host_random
+from burnish.train import _foreign, _host_random
 from burnish.train._attributes import Attribute, Walk, text_of
 from burnish.train._batches import Batches
-from burnish.train._data_facts import data_facts
+from burnish.train._data_facts import data_facts, first_batch_facts, probed_first_batch
 from burnish.train._losses import Loss
 
 Facts = dict[str, str]
@@ -41,6 +41,28 @@ class Setup:
             given["the seed of the order"] = loader._seed
         texts = {name: str(value) for name, value in given.items()}
         return self._trained_on | self._validated_on | texts
+
+    def first_batches(self) -> Facts:
+        """Return facts that fill in as each iterable that has no dataset gives its first batch.
+
+        A new run only watches, since starting a stream to look might use some of it up.
+        """
+        facts: Facts = {}
+
+        def note(name: str, batch: Any) -> None:
+            facts.update(first_batch_facts(name, batch))
+
+        for batches in self._iterables():
+            batches.on_next = partial(note, batches.name)
+        return facts
+
+    def probed_first_batches(self) -> Facts:
+        """Return those facts at once. Only a run that has been through its data may ask."""
+        return {k: v for each in self._iterables() for k, v in probed_first_batch(each).items()}
+
+    def _iterables(self) -> list[Batches]:
+        foreign = [b for b in (self._data, self._validation) if b is not None and b.loader is None]
+        return [batches for batches in foreign if _foreign.dataset_of(batches.iterable) is None]
 
     def pace(self) -> Facts:
         """Return what a run may change from one epoch to the next, such as in a second phase."""
