@@ -82,6 +82,7 @@ CERTAIN = {
     "numpy.random": lambda: np.random.RandomState(0).rand,
     "operating system's randomness": lambda: lambda: np.random.default_rng().random(),
     "system's randomness": lambda: lambda: bn.random.Generator().normal(1),
+    "the operating system's": lambda: lambda: random.Random().random(),
     "randomness": lambda: uuid.uuid4,
 }
 ITERATORS = {
@@ -140,6 +141,7 @@ UNKNOWN = {
     "numpy's file": lambda: np.save(io.BytesIO(), [1]),
     "array to a file": lambda: np.ones(1).tofile(os.devnull),
     "id": lambda: id([]),
+    "id of a variable": lambda: (lambda fresh: id(fresh))([]),
     "eval": lambda: eval("1"),
     "globals": lambda: globals()["CALLS"],
     "a function's globals": lambda: bump_global.__globals__["CALLS"],
@@ -169,6 +171,12 @@ def test_the_unknown_is_unproved(kind):
 @pytest.mark.parametrize("kind", [kind for kind in UNKNOWN if kind != "thread"])
 def test_the_unknown_is_no_certain_effect(kind):
     assert watched(UNKNOWN[kind]).impure is None
+
+
+def test_a_draw_from_pytorch():
+    torch = pytest.importorskip("torch")
+    assert watched(lambda: torch.rand(1)).impure == "it draws from torch"
+    assert watched(lambda: torch.ones(1)).impure is None
 
 
 def test_a_draw_that_ends_where_it_began_is_unproved():

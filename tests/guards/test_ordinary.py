@@ -23,6 +23,7 @@ import pytest
 
 import burnish as bn
 from burnish import nn, optim
+from burnish._guards import Watch
 from burnish.nn import functional as F
 from guards.proofs import proved
 
@@ -191,6 +192,50 @@ def test_a_training_step(rule, lr):
     model.rng.random()
     model.eval().train()
     assert changed() is None
+
+
+def test_telling_parameters_apart_by_id():
+    layer = nn.Linear(1, 1)
+    proved(lambda: {id(p): p for p in layer.parameters().values()})
+
+
+def test_a_first_check_against_an_abstract_class():
+    class Fresh:
+        pass
+
+    model = Net()
+    proved(lambda: (isinstance(Fresh(), collections.abc.Sized), model.scale))
+
+
+@pytest.fixture
+def obstacles(monkeypatch):
+    """For each call of a compiled function that is watched, why it is unproved, or None."""
+    found, conclude = [], Watch._conclude
+
+    def noting(watch):
+        conclude(watch)
+        found.append(watch._reach.unproved)
+
+    monkeypatch.setattr(Watch, "_conclude", noting)
+    return found
+
+
+def test_the_steps_of_fit_are_proved_however_large_the_data(obstacles):
+    x, y = np.zeros((40_000, 2), np.float32), np.arange(40_000) % 3
+    settings = {"loss": "cross_entropy", "metrics": ["accuracy"], "verbose": False}
+    model = nn.Linear(2, 3)
+    bn.train.fit(model, (x, y), optimizer=optim.Adam(model), batch_size=4000, epochs=2, **settings)
+    assert obstacles[-1] is None and len(obstacles) <= 3
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_generation_is_proved(family, obstacles):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 2, "n_embd": 8, "n_layer": 1, "n_head": 2}
+    config = {"model_type": family, "vocab_size": 9, "eos_token_id": None, **sizes}
+    model = {"llama": bn.models.Llama, "gpt2": bn.models.GPT2}[family](config).eval()
+    model.generate([1, 2], max_new_tokens=8)
+    assert set(obstacles) == {None} and len(obstacles) <= 2
 
 
 def test_layers_with_computed_names():

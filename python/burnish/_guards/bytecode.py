@@ -31,7 +31,7 @@ class Names(NamedTuple):
     chains: tuple[tuple[str, ...], ...]
     # The builtins, such as `getattr`, whose every use here is accounted for.
     harmless: frozenset[str]
-    # Those among them that compute a name, each with its first argument, as in `vars(self.config)`.
+    # `id`, and those that compute a name, each with its first argument, as in `vars(self.config)`.
     subjects: tuple[tuple[str, tuple[str, ...]], ...]
     # Each imported module's name, and the number of dots before it.
     imports: tuple[tuple[str, int], ...]
@@ -64,7 +64,7 @@ def names_in(code: CodeType) -> Names:
     steps = list(_steps(code))
     attributes: set[str] = set()
     chains: dict[tuple[str, ...], None] = {}
-    harmless = set(_BY_NAME) | ({"hash"} if code.co_name == "__hash__" else set())
+    harmless = {*_BY_NAME, "id"} | ({"hash"} if code.co_name == "__hash__" else set())
     imports, subjects = [], []
     computes_names = False
     for at, step in enumerate(steps):
@@ -76,7 +76,7 @@ def names_in(code: CodeType) -> Names:
                 if not steps[end - 1].opname.startswith("LOAD"):
                     break
             chains[tuple(each.argval for each in steps[at:end])] = None
-            if name in _BY_NAME:
+            if name in _BY_NAME or name == "id":
                 given = _arguments(steps, at)
                 if given[1:] and [each.opname for each in given[1]] == ["LOAD_CONST"]:
                     attributes.add(str(given[1][0].argval))

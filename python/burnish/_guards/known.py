@@ -114,18 +114,21 @@ RESEEDING_NAMES = _words(
 )
 
 
+_module_dict = vars(types.ModuleType)["__dict__"].__get__
+
+
 def package_of(name: object) -> str:
     return name.partition(".")[0] if type(name) is str else ""
 
 
 def module_name(namespace: dict[str, Any]) -> str:
     """Return the name of the imported module that has these globals, or else ""."""
-    name = namespace.get("__name__")
-    module = sys.modules.get(name) if type(name) is str else None
-    is_module = issubclass(type(module), types.ModuleType)
-    return (
-        str(name) if is_module and object.__getattribute__(module, "__dict__") is namespace else ""
-    )
+    # Some, such as `_collections_abc`, give themselves the name of another.
+    for name in (namespace.get("__name__"), getattr(namespace.get("__spec__"), "name", None)):
+        module = sys.modules.get(name) if type(name) is str else None
+        if issubclass(type(module), types.ModuleType) and _module_dict(module) is namespace:
+            return str(name)
+    return ""
 
 
 def trust_in(module: str, function: str = "") -> Trust:
@@ -186,4 +189,4 @@ def noted_calls() -> dict[int, Call]:
     }
     calls[id(print)] = calls[id(warnings.warn)] = "prints"
     calls[id(os.urandom)], calls[id(next)] = "draws", "advances"
-    return calls | dict.fromkeys(map(id, REFLECTIVE), "reflects")
+    return calls | dict.fromkeys(map(id, (*REFLECTIVE, id)), "reflects")

@@ -4,7 +4,7 @@ import types
 from typing import Any, Generic, NamedTuple
 
 from burnish import _names
-from burnish._guards import known
+from burnish._guards import bytecode, known
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _NATIVE_MEMBERS = (
@@ -65,6 +65,8 @@ class Layout(NamedTuple):
     # Whether the search for parameters looks at all its attributes.
     is_record: bool
     unguarded: frozenset[str]
+    # The attributes that Burnish's own constructors set.
+    settings: frozenset[str]
 
 
 def layout_of(cls: type, natives: dict[int, bool]) -> Layout:
@@ -83,6 +85,12 @@ def layout_of(cls: type, natives: dict[int, bool]) -> Layout:
     hides_dict = any(type(members.get("__dict__")) is property for _, members in written)
     is_mixed = len(bases) > len(of_class(bases[0], "__mro__"))
     own = {name for module, name in lineage if known.package_of(module) == "burnish"}
+    constructors = [
+        constructor.__code__
+        for owner, members in written
+        if known.package_of(module_of(owner)) == "burnish"
+        and type(constructor := members.get("__init__")) is types.FunctionType
+    ]
     return Layout(
         base=None if hides_dict or is_mixed else bases[0],
         is_native=natives[id(cls)],
@@ -100,5 +108,6 @@ def layout_of(cls: type, natives: dict[int, bool]) -> Layout:
         is_compiled=bool(own) and has("_is_compiled"),
         is_callable=any("__call__" in of_class(each, "__dict__") for each in order),
         is_record="Module" in own or module_of(cls) == "collections" or _names.is_record(cls),
+        settings=frozenset(name for code in constructors for name in bytecode.stored(code) or ()),
         unguarded=frozenset(name for each in own for name in known.OWN_CHECKS.get(each, ())),
     )

@@ -4,7 +4,9 @@ import abc
 import functools
 import itertools
 import re
+import sys
 import types
+from typing import Any
 
 import numpy as np
 
@@ -47,17 +49,25 @@ def look_at(reach: Reach, node: Node, layout: Layout) -> None:
         _opaque(reach, node)
     elif kind is np.ndarray:
         _array(reach, node)
+    elif _is_from_numpy_random(value):
+        _method(reach, value.__name__)
+        if value.__module__.endswith("mtrand") and "." not in value.__qualname__:
+            reach.add(np.random.mtrand._rand, "numpy.random")
     elif kind is types.BuiltinFunctionType or kind is types.MethodWrapperType:
         _builtin(reach, node)
     elif kind in _DESCRIPTORS or kind is types.MemberDescriptorType:
         _method(reach, value.__name__)
         reach.add(value.__objclass__, node.origin)
-    elif kind.__name__ == "cython_function_or_method" and "numpy.random" in str(value.__module__):
-        _method(reach, value.__name__)
-        if value.__module__.endswith("mtrand") and "." not in value.__qualname__:
-            reach.add(np.random.mtrand._rand, "numpy.random")
     elif node.hold != "strong":
         _opaque(reach, node)
+
+
+def _is_from_numpy_random(function: Any) -> bool:
+    """Return whether this is one of its functions or unbound methods, which Cython has made."""
+    kind = type(function)
+    is_builtin = kind is types.BuiltinFunctionType and "." not in function.__qualname__
+    is_function = is_builtin or kind.__name__ == "cython_function_or_method"
+    return is_function and str(function.__module__).startswith("numpy.random")
 
 
 def _is_inert(node: Node) -> bool:
@@ -104,6 +114,8 @@ def _builtin(reach: Reach, node: Node) -> None:
     elif not known.is_pure_native(function):
         name = f"{function.__module__}.{function.__name__}".removeprefix("builtins.")
         reach.doubt(f"it calls {name}, which may keep state")
+        if function.__module__ == "torch":
+            reach.add(sys.modules["torch"].default_generator, "torch")
 
 
 def _method(reach: Reach, name: str) -> None:

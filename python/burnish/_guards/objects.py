@@ -157,7 +157,9 @@ def _attributes(reach: Reach, node: Node, layout: Layout, use: int) -> None:
         if name in layout.unguarded:
             continue
         if use & SEARCHED and (layout.is_record or name in _WRAPPED):
-            reach.follow(node, read, at, searched)
+            # Comparing a layer's own setting is quicker than checking that it is still an atom.
+            is_setting = name in layout.settings and is_plain(read.values[at])
+            reach.follow(node, read, at, COMPARED if is_setting else searched)
         if use & NAMED:
             reach.follow_if_named(node, read, at, name)
 

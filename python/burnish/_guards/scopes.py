@@ -3,6 +3,7 @@
 import functools
 import sys
 import types
+from collections.abc import Sequence
 from typing import Any
 
 from burnish._guards import bytecode, known, objects
@@ -22,8 +23,8 @@ class Scopes:
         self.constants: list[Any] = []
         # The attributes that untrusted code names.
         self._untrusted_names: set[str] = set()
-        # By the id of a code object: what it is going to read computed attributes of.
-        self.subjects: dict[int, list[tuple[str, ...]]] = {}
+        # By the id of a code object: its `Names.subjects`.
+        self.subjects: dict[int, Sequence[tuple[str, tuple[str, ...]]]] = {}
 
     def enter(self, frame: types.FrameType, module: str, trust: known.Trust) -> None:
         """Snapshot all that the code of `frame` may use, before it starts."""
@@ -39,15 +40,22 @@ class Scopes:
                 self._enter_burnish(code, frame.f_globals, module)
         self.settle()
 
-    def reflect(self, frame: types.FrameType) -> None:
-        """Snapshot what a `getattr` or the like, which is about to run, may be given."""
+    def reflect(self, frame: types.FrameType, builtin: str) -> None:
+        """Look at what `getattr`, `id` or the like, which is about to run, may be given."""
         code = frame.f_code
         variables = (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
-        for first, *rest in self.subjects[id(code)]:
+        for name, (first, *rest) in self.subjects[id(code)]:
+            if name != builtin:
+                continue
             value = (frame.f_locals if first in variables else frame.f_globals).get(first, ABSENT)
             # A variable that has no value yet belongs to a later call.
-            if value is not ABSENT or first not in variables:
-                self._reach.open(functools.reduce(_stored, rest, value))
+            if value is ABSENT and first in variables:
+                continue
+            subject = functools.reduce(_stored, rest, value)
+            if name != "id":
+                self._reach.open(subject)
+            elif (node := self._reach.nodes.get(id(subject))) is None or node.hold == "value":
+                self._reach.doubt("it takes the id of an object that may differ from call to call")
         self.settle()
 
     def settle(self) -> None:
@@ -62,7 +70,7 @@ class Scopes:
             return
         reach.name(names.attributes)
         if names.subjects:
-            self.subjects[id(frame.f_code)] = [subject for _, subject in names.subjects]
+            self.subjects[id(frame.f_code)] = names.subjects
         self._untrusted_names |= names.attributes
         if names.computes_names or names.attributes & known.REFLECTIVE_NAMES:
             reach.open_all()
@@ -90,7 +98,7 @@ class Scopes:
         names = bytecode.names_in(code)
         if "getattr" not in names.harmless:
             self._reach.open_all()
-        elif subjects := [subject for name, subject in names.subjects if name == "getattr"]:
+        elif subjects := [each for each in names.subjects if each[0] == "getattr"]:
             self.subjects[id(code)] = subjects
 
     def _enter_burnish(self, code: types.CodeType, namespace: dict[str, Any], module: str) -> None:

@@ -18,6 +18,8 @@ def generator_source(value: object) -> str | None:
     # Whoever has a generator has imported its module.
     if (python := sys.modules.get("random")) and kind is getattr(python, "Random", None):
         return "random"
+    if module_of(kind) == "torch._C" and kind.__name__ == "Generator":
+        return "torch"
     if module_of(kind).startswith("numpy.random."):
         kinds = (np.random.Generator, np.random.RandomState, np.random.BitGenerator)
         return "numpy.random" if issubclass(kind, kinds) else None
@@ -25,8 +27,10 @@ def generator_source(value: object) -> str | None:
 
 
 def generator_state(generator: Any) -> Hashable:
-    if generator_source(generator) == "random":
+    if (source := generator_source(generator)) == "random":
         return generator.getstate()  # type: ignore[no-any-return]
+    if source == "torch":
+        return _frozen(generator.get_state().numpy())
     if isinstance(generator, np.random.RandomState):
         return _frozen(generator.get_state(legacy=False))
     return _frozen(getattr(generator, "bit_generator", generator).state)

@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, Self
@@ -15,6 +16,8 @@ from burnish._guards.reach import Reach
 from burnish._guards.scopes import Scopes
 
 _Hook = Callable[[FrameType, Any, Any], object]
+
+_ENTROPY = "it draws from the operating system's randomness"
 
 # The ids of the watches that have paused the garbage collector, whose finalizers would look like
 # a part of the function.
@@ -49,7 +52,8 @@ class Watch:
         self._scopes = Scopes(self._reach)
         self._effects: list[Effect] = []
         self._plan: Plan | None = None
-        self._hook: _Hook | None = None
+        # The hook refers to the watch, and a cycle would keep all that was reached alive.
+        self._hook: weakref.ref[_Hook] | None = None
         self._previous: Any = None
         self._saw_exit = False
 
@@ -65,8 +69,9 @@ class Watch:
                 _pausing.add(id(self))
                 gc.disable()
             self._safely(self._add_roots)
-            self._hook = self._make_hook(previous if callable(previous) else None)
-            sys.setprofile(self._hook)
+            hook = self._make_hook(previous if callable(previous) else None)
+            self._hook = weakref.ref(hook)
+            sys.setprofile(hook)
         except BaseException:
             self._restore()
             raise
@@ -78,9 +83,10 @@ class Watch:
         try:
             current = sys.getprofile()
             sys.setprofile(None)
-            if current is not self._hook or not self._saw_exit:
+            is_replaced = current is not None and current is not self._hook()
+            if current is None or is_replaced or not self._saw_exit:
                 self._reach.doubt("a debugger or a profiler hid a part of the call")
-                self._previous = self._previous if current in (self._hook, None) else current
+                self._previous = current if is_replaced else self._previous
             # The hook holds this frame, and a cycle would keep its callers' tensors alive.
             self._hook = current = None
             self._safely(self._conclude)
@@ -114,10 +120,16 @@ class Watch:
             self._plan = Plan(self._roots, constants, self._reach, self._scopes)
         return self._plan
 
-    def _restore(self) -> None:
+    def _resume_collector(self) -> None:
         if id(self) in _pausing:
             gc.enable()
             _pausing.discard(id(self))
+
+    # Ctrl-C inside the hook removes the hook, and can keep `__exit__` from starting.
+    __del__ = _resume_collector
+
+    def _restore(self) -> None:
+        self._resume_collector()
         previous, self._previous = self._previous, None
         if previous is None or callable(previous):
             sys.setprofile(previous)
@@ -174,13 +186,13 @@ class Watch:
                 if call == "prints":
                     quiet, endings = frame, ("c_return", "c_exception")
                 elif call == "draws":
-                    self.impure = self.impure or "it draws from the operating system's randomness"
+                    self.impure = self.impure or _ENTROPY
                 elif call == "keeps state":
                     name = f"{argument.__module__}.{argument.__name__}"
                     reach.doubt(f"it calls {name}, which keeps state")
                 elif call == "reflects":
                     if id(frame.f_code) in subjects:
-                        self._safely(self._scopes.reflect, frame)
+                        self._safely(self._scopes.reflect, frame, argument.__name__)
                 elif reach.cycles and known.trust_in(known.module_name(frame.f_globals)) == "none":
                     # A `cycle` does not tell its position.
                     self.impure = self.impure or advances(reach.cycles[0])
@@ -196,6 +208,8 @@ class Watch:
             if code is Guards.mismatch.__code__:
                 self._reach.doubt("it replays another compiled function")
             return True
+        if (module, code.co_name) == ("random", "seed") and frame.f_locals.get("a") is None:
+            self.impure = self.impure or _ENTROPY
         trust = known.trust_in(module, code.co_name)
         if trust != "quiet":
             self._safely(self._scopes.enter, frame, module, trust)
