@@ -131,6 +131,7 @@ def module_name(namespace: dict[str, Any]) -> str:
     return ""
 
 
+@functools.lru_cache(maxsize=4096)
 def trust_in(module: str, function: str = "") -> Trust:
     """Say how far the code of `module` is trusted."""
     package = package_of(module)

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, TypeVar
 
 from burnish import _arguments, _core, _tree
@@ -33,6 +34,9 @@ def nested(op: str, trace: Callable[[], _R]) -> _R:
 
 
 def _trace_body(op: str, f: Callable[..., _R], *args: Any) -> _R:
+    # The recurrent layers' loops have no effects, and a watch would double their eager time.
+    if type(f) is FunctionType and str(f.__module__).startswith("burnish.nn."):
+        return f(*args)  # type: ignore[no-any-return]
     # The containers among the arguments are the body's own, so it may change those.
     watch = Watch(f, _tree.flatten(args)[0], is_proving=False)
     return run_once(op, watch, f, args)
