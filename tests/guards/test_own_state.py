@@ -13,7 +13,7 @@ HARMLESS = {
     "burnish._transforms.control._nesting",
     "burnish._transforms.gradients._open",
     "burnish._transforms.linearity._transposing",
-    "burnish.train._modes._changed",
+    "burnish.nn._modes._changed",
 }
 
 
