@@ -99,7 +99,7 @@ def _install(library: ModuleType) -> None:
     if "cuda" in library.BACKENDS:
         # NVIDIA's packages share this folder, of which each entry of the path may have one.
         folders = (os.path.abspath(os.path.join(entry, "nvidia", "cu13")) for entry in sys.path)
-        library.set_nvidia_folders([folder for folder in folders if os.path.isdir(folder)])
+        library.set_nvidia_folders([f for f in folders if os.path.isdir(os.path.dirname(f))])
 
 
 WHEEL, _library, PASSED_OVER = _choose()

@@ -9,10 +9,14 @@ from burnish._errors import BurnishError
 
 _VARIABLES = (
     "BURNISH_CACHE_DIR",
+    "BURNISH_CUDA_LIBRARIES",
     "BURNISH_DEVICE",
+    "BURNISH_GPU_LIMITS",
     "BURNISH_JIT",
+    "BURNISH_KERNEL_DIR",
     "BURNISH_RUNTIME",
     "BURNISH_SIMD",
+    "CUDA_HOME",
     "CUDA_PATH",
     "CUDA_VISIBLE_DEVICES",
     "VK_DRIVER_FILES",
@@ -70,5 +74,8 @@ def _describe(device: _core.Device) -> list[str]:
         "driver": info.get("driver"),
         "dtypes": ", ".join(dtype.name for dtype in info["dtypes"]),
     }
+    if paths := info.get("fast_paths"):
+        facts["proved"] = ", ".join(path for path, reason in paths.items() if reason is None)
+        facts |= {f"turned off, {path}": reason for path, reason in paths.items()}
     details = (f"  {name}: {value}" for name, value in facts.items() if value)
     return [f"{device}: {info['name']}{note}", *details]

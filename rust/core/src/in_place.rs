@@ -6,7 +6,7 @@ use burnish_ir::{Arg, Buffer, Fused, Op, Operand, Region, Result, Task, Use};
 
 use crate::ops::{self, Destination, Write};
 use crate::value::Data;
-use crate::{Value, compiler, eager, scope};
+use crate::{Value, compiler, device, eager, scope};
 
 /// `value` in memory, with any strides.
 fn stored(value: &Value) -> Result<Value> {
@@ -52,6 +52,7 @@ pub(crate) fn write(whole: &Value, write: &Write) -> Result<bool> {
         }
         Destination::Arrays(selection) => {
             let (how, [indices, values], layout) = write.in_memory(selection, whole)?;
+            device::check_indices(old.device)?;
             (Op::Scatter(how), vec![stored(&indices)?, stored(&values)?], layout)
         }
     };

@@ -27,7 +27,7 @@ mod widening;
 
 use burnish_ir::{
     Backend, Buffer, DType, DenseArg, DenseOp, DeviceInfo, Executable, MemoryStats, Processor,
-    Result, Task,
+    Result, StateUpdate, Task,
 };
 
 pub use memory::borrow;
@@ -75,7 +75,12 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn prepare(&self, tasks: &[Task], scratch: &[Option<usize>]) -> Result<Box<dyn Executable>> {
+    fn prepare(
+        &self,
+        tasks: &[Task],
+        scratch: &[Option<usize>],
+        _: &[StateUpdate],
+    ) -> Result<Box<dyn Executable>> {
         Ok(Box::new(program::Program::new(tasks, scratch)))
     }
 

@@ -13,6 +13,20 @@ const GROUPS_PER_CORE: u32 = 8;
 const MAX_BUFFERS: usize = 1024;
 const ADDED: [DType; 4] = [DType::F32, DType::F64, DType::U32, DType::U64];
 
+/// Whether `BURNISH_GPU_LIMITS` has `name`. So the paths of lesser devices, and of huge tensors and
+/// long kernels, can be tested anywhere.
+pub fn is_limited(name: &str) -> bool {
+    std::env::var("BURNISH_GPU_LIMITS").is_ok_and(|limits| limits.split(',').any(|it| it == name))
+}
+
+/// How a device adds to memory that other threads add to.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum AtomicAdd {
+    Native,
+    /// By trying to swap in the sum until no other thread has come between.
+    ByExchange,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Abilities {
     /// Whether float arithmetic follows IEEE 754, and the elementary functions are accurate.
@@ -38,23 +52,27 @@ pub struct Abilities {
     shorts: bool,
     doubles: bool,
     /// For each of `ADDED`.
-    atomic_add: [bool; 4],
+    atomic_add: [Option<AtomicAdd>; 4],
 }
 
 impl Abilities {
     pub fn new(kind: DeviceKind, software: bool, properties: &DeviceProperties) -> Abilities {
-        // So that the paths of lesser devices, and of huge tensors, can be tested anywhere.
-        let limits = std::env::var("BURNISH_GPU_LIMITS").unwrap_or_default();
-        let limited = |name| limits.split(',').any(|limit| limit == name);
         let has = |dtype| properties.type_usage(element(dtype)).contains(TypeUsage::Buffer);
-        let adds = |dtype| {
-            let usage = properties.atomic_type_usage(Type::atomic(element(dtype)));
-            usage.contains(AtomicUsage::Add) && !limited("no-atomics")
+        let can = |dtype, usage| {
+            let usages = properties.atomic_type_usage(Type::atomic(element(dtype)));
+            usages.contains(usage) && !is_limited("no-atomics")
+        };
+        let adds = |dtype: DType| {
+            if can(dtype, AtomicUsage::Add) && !(dtype.is_float() && is_limited("no-float-atomics"))
+            {
+                return Some(AtomicAdd::Native);
+            }
+            can(dtype.bits(), AtomicUsage::CompareExchange).then_some(AtomicAdd::ByExchange)
         };
         let hardware = &properties.hardware;
         // Work is dealt out to warps when a kernel is written, so their size has to be known then.
         let is_usable =
-            hardware.plane_size_min == hardware.plane_size_max && !limited("no-tensor-cores");
+            hardware.plane_size_min == hardware.plane_size_max && !is_limited("no-tensor-cores");
         let is_roomy = hardware.max_shared_memory_size >= 48 << 10;
         let tensor_core = |factors: Narrow| {
             let types = [factors.element(), factors.element(), element(DType::F32)];
@@ -79,12 +97,13 @@ impl Abilities {
             max_buffers: (hardware.max_bindings as usize)
                 .saturating_sub(4)
                 .clamp(crate::MAX_OPERANDS, MAX_BUFFERS),
-            wide_addresses: properties.supports_address(AddressType::U64),
-            always_wide: limited("wide"),
+            wide_addresses: properties.supports_address(AddressType::U64)
+                && !is_limited("narrow-addresses"),
+            always_wide: is_limited("wide"),
             groups: (cores * GROUPS_PER_CORE) as usize,
             is_sufficient: has(DType::U8) && has(DType::U64),
             shorts: has(DType::U16),
-            doubles: has(DType::F64) && !limited("no-float64"),
+            doubles: has(DType::F64) && !is_limited("no-float64"),
             atomic_add: ADDED.map(adds),
         }
     }
@@ -109,7 +128,7 @@ impl Abilities {
         self.tensor_cores[narrow as usize]
     }
 
-    pub fn adds_atomically(self, dtype: DType) -> bool {
-        ADDED.into_iter().zip(self.atomic_add).any(|entry| entry == (dtype, true))
+    pub fn atomic_add(self, dtype: DType) -> Option<AtomicAdd> {
+        self.atomic_add[ADDED.iter().position(|&added| added == dtype)?]
     }
 }

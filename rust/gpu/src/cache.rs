@@ -1,4 +1,4 @@
-//! Compiled kernels on disk.
+//! Compiled kernels, and the verdicts on fast paths, on disk.
 //!
 //! Each is one file, which appears whole or not at all and carries a checksum. So processes can
 //! share the folder, and whatever is wrong with it only costs a compilation.
@@ -30,10 +30,11 @@ pub struct Cache {
 }
 
 impl Cache {
-    /// `target` stands for all that machine code depends on, bar the kernel and this build.
-    pub fn new(target: impl Hash) -> Option<Cache> {
+    /// In the folder `root`. `target` stands for all that an entry depends on, bar its own key and
+    /// this build.
+    pub fn new(root: Option<PathBuf>, target: impl Hash) -> Option<Cache> {
         let build = StableHasher::hash_one(&(env!("CARGO_PKG_VERSION"), build_id_hash()));
-        let root = std::path::absolute(folder()?).ok()?;
+        let root = std::path::absolute(root?).ok()?;
         let folder = root.join(format!("{PREFIX}{build:032x}"));
         remove_stale(&root, &folder);
         Some(Cache { folder, target: StableHasher::hash_one(&target) })
@@ -59,13 +60,18 @@ impl Cache {
     pub fn write(&self, kernel: impl Hash, (key, value): &Entry) -> std::io::Result<()> {
         let name = self.name(kernel);
         let rest = [&(key.len() as u64).to_le_bytes()[..], key, value].concat();
-        std::fs::create_dir_all(&self.folder)?;
-        let mut file = tempfile::NamedTempFile::new_in(&self.folder)?;
-        file.write_all(&StableHasher::hash_one(&(&name, &rest)).to_le_bytes())?;
-        file.write_all(&rest)?;
-        file.persist(self.folder.join(name))?;
-        Ok(())
+        let checksum = StableHasher::hash_one(&(&name, &rest)).to_le_bytes();
+        write_whole(&self.folder.join(name), &[&checksum[..], &rest].concat())
     }
+}
+
+/// Makes a file, and its folder. No other process sees a part of it.
+pub fn write_whole(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
+    let folder = path.parent().expect("the path is absolute");
+    std::fs::create_dir_all(folder)?;
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    file.write_all(bytes)?;
+    Ok(file.persist(path).map(drop)?)
 }
 
 fn remove_stale(root: &Path, current: &Path) {

@@ -4,6 +4,7 @@
 //! and serves us as a letter box: what is on disk goes in before the launch, and what was compiled
 //! is taken out after it.
 
+use std::hash::Hash;
 use std::num::NonZero;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -17,6 +18,7 @@ use crate::cache::{Cache, Entry};
 use crate::code::{Variant, VariantKey};
 use crate::device::Gpu;
 use crate::launch::Call;
+use crate::sources;
 
 /// Puts a compiled kernel into the store.
 pub type Install = Box<dyn FnOnce() + Send>;
@@ -42,10 +44,14 @@ impl Kernels {
     pub fn new(
         store: Option<Namespace>,
         compiler: Option<Box<dyn Compiler>>,
-        properties: u64,
+        target: impl Hash,
     ) -> Kernels {
-        let version = compiler.as_ref().map(|compiler| compiler.version());
-        let cache = store.as_ref().and_then(|store| Cache::new((store, properties, version)));
+        // Our own compiler reads edited sources anew. CubeCL's SPIR-V is edited in its stored entry.
+        let root = match sources::folder() {
+            Some(folder) => compiler.is_none().then_some(folder),
+            None => crate::cache::folder(),
+        };
+        let cache = store.as_ref().and_then(|store| Cache::new(root, (store, target)));
         Kernels { loaded: Mutex::default(), store, cache, compiler }
     }
 
@@ -74,12 +80,13 @@ impl Kernels {
         &self,
         gpu: &Gpu,
         call: &Call,
-        saved: Option<Entry>,
+        mut saved: Option<Entry>,
         compiled: Option<Install>,
     ) -> Result<()> {
         let _alone = STORES.lock();
         let store = self.store.as_ref().map(|store| persistence::open(store.as_str()));
         let was_saved = saved.is_some();
+        self.exchange(gpu, call, &mut saved)?;
         if let Some((store, (key, value))) = store.as_ref().zip(saved) {
             store.insert(&key, Bytes::from_bytes_vec(value), Origin::Local);
         }
@@ -93,9 +100,21 @@ impl Kernels {
         outcome?;
 
         let counter = if was_saved { &gpu.counters.from_disk } else { &gpu.counters.compiled };
-        counter.fetch_add(1, Relaxed);
-        if let Some((cache, entry)) = self.cache.as_ref().zip(entry).filter(|_| !was_saved) {
-            let _ = cache.write(&call.variant.key, &entry);
+        counter.add(1);
+        if let Some((cache, entry)) = self.cache.as_ref().zip(entry.as_ref()).filter(|_| !was_saved)
+        {
+            let _ = cache.write(&call.variant.key, entry);
+        }
+        self.exchange(gpu, call, &mut entry)
+    }
+
+    /// Has the SPIR-V in `entry` written out or replaced, if the user has asked for that.
+    #[cfg_attr(not(feature = "vulkan"), allow(unused_variables))]
+    fn exchange(&self, gpu: &Gpu, call: &Call, entry: &mut Option<Entry>) -> Result<()> {
+        #[cfg(feature = "vulkan")]
+        if let (None, Some(folder), Some((_, value))) = (&self.compiler, sources::folder(), entry) {
+            sources::exchange_spirv(&folder, &call.variant, value)
+                .map_err(|log| refusal(gpu, &log))?;
         }
         Ok(())
     }

@@ -2,11 +2,11 @@
 
 use std::cell::RefCell;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use burnish_ir::{
-    Backend, Buffer, DType, Device, DeviceInfo, Error, Executable, MemoryStats, Processor, Result,
-    Task, error,
+    Backend, Buffer, DType, Device, DeviceInfo, Error, Executable, FastPath, MemoryStats,
+    Processor, Result, StateUpdate, Task, error,
 };
 use cubecl_common::bytes::Bytes;
 use cubecl_core::prelude::{Client, LaunchError};
@@ -15,15 +15,18 @@ use cubecl_environment::future::block_on;
 use cubecl_environment::persistence::Namespace;
 use parking_lot::RwLock;
 
-use crate::abilities::Abilities;
+use crate::abilities::{Abilities, is_limited};
+use crate::cache::Cache;
 use crate::compile::{Compiler, Kernels};
 use crate::discovery::{Adapter, Found};
 use crate::executable::Program;
-use crate::faults;
+use crate::faults::Faults;
 use crate::graph::Graphs;
 use crate::launch::Call;
-use crate::memory::{ALIGNMENT, Block, Memory, Pool};
+use crate::memory::{ALIGNMENT, Memory, Pool};
 use crate::native::Native;
+use crate::submissions::{self, Submissions};
+use crate::trust::{self, Trial, Verdicts};
 
 pub const FORKED: &str = "the parent of this forked process has used it; use \"cpu\" here, or \
     start processes with multiprocessing's \"spawn\" method";
@@ -32,29 +35,64 @@ const PIECE: usize = 32 << 20;
 
 pub type Outcome<T> = std::result::Result<T, ServerError>;
 
+type AfterWrite = Box<dyn Fn(&Client) + Send + Sync>;
+
 /// What a driver's module hands over.
 pub struct Started {
     pub client: Client,
     pub memory: u64,
     pub largest_buffer: u64,
-    /// Whether launches wait in a batch until it is full or flushed.
-    pub batches_work: bool,
+    /// If launches wait in a batch until that is submitted, the most work that it may hold.
+    pub longest_submission: Option<usize>,
+    pub has_graphs: bool,
+    /// What has to follow each write from the host.
+    pub after_write: Option<AfterWrite>,
+    /// What tells this build of the driver from others, besides its name.
+    pub driver_build: String,
     /// Where CubeCL keeps this device's compiled kernels, if it does.
     pub store: Option<Namespace>,
     pub compiler: Option<Box<dyn Compiler>>,
     pub native: Option<Box<dyn Native>>,
 }
 
+impl Started {
+    #[cfg_attr(not(any(feature = "cuda", feature = "vulkan")), allow(dead_code))]
+    pub fn new(client: Client, memory: u64, largest_buffer: u64) -> Started {
+        Started {
+            client,
+            memory,
+            largest_buffer,
+            longest_submission: None,
+            has_graphs: false,
+            after_write: None,
+            driver_build: String::new(),
+            store: None,
+            compiler: None,
+            native: None,
+        }
+    }
+}
+
+/// It leaves out the work of trials.
+#[derive(Default)]
+pub struct Counter(AtomicUsize);
+
+impl Counter {
+    pub fn add(&self, count: usize) {
+        self.0.fetch_add(if trust::is_trying() { 0 } else { count }, Relaxed);
+    }
+}
+
 #[derive(Default)]
 pub struct Counters {
-    pub compiled: AtomicUsize,
-    pub from_disk: AtomicUsize,
+    pub compiled: Counter,
+    pub from_disk: Counter,
     /// Outside graphs.
-    pub launches: AtomicUsize,
-    pub captures: AtomicUsize,
-    pub replays: AtomicUsize,
+    pub launches: Counter,
+    pub captures: Counter,
+    pub replays: Counter,
     /// Also in graphs.
-    pub library_calls: AtomicUsize,
+    pub library_calls: Counter,
 }
 
 pub struct Gpu {
@@ -62,15 +100,16 @@ pub struct Gpu {
     pub abilities: Abilities,
     pub memory: u64,
     pub largest_buffer: u64,
-    pub batches_work: bool,
+    pub submissions: Submissions,
+    pub has_graphs: bool,
     pub pool: Pool,
     pub kernels: Kernels,
     pub native: Option<Box<dyn Native>>,
     pub graphs: Graphs,
     pub counters: Counters,
-    /// The record of [`faults`], and whether a kernel may have written it since it was last read.
-    pub faults: Block,
-    pub may_have_faults: AtomicBool,
+    pub faults: Faults,
+    verdicts: Verdicts,
+    after_write: Option<AfterWrite>,
     adapter: &'static Adapter,
     client: Client,
     process: u32,
@@ -94,35 +133,55 @@ pub fn watch_panics() {
     }));
 }
 
-fn blank_record() -> Bytes {
-    Bytes::from_bytes_vec(vec![0; ALIGNMENT])
-}
-
 impl Gpu {
-    pub fn new(device: Device, adapter: &'static Adapter, started: Started) -> Found<Gpu> {
-        let Started { client, memory, largest_buffer, batches_work, store, compiler, native } =
-            started;
+    pub fn new(
+        device: Device,
+        adapter: &'static Adapter,
+        started: Started,
+        trial: Trial,
+    ) -> Found<Gpu> {
+        let Started { client, store, compiler, .. } = started;
         let abilities = Abilities::new(device.kind, adapter.software, client.properties());
         if !abilities.is_sufficient {
             return Err("its driver has no 8-bit storage; a newer driver may".into());
         }
-        let faults = Block::new(client.create(blank_record()), ALIGNMENT);
-        client.check([&faults.handle]).map_err(|error| {
+        let faults = Faults::new(&client);
+        client.check([&faults.record.handle]).map_err(|error| {
             format!("it failed to start ({}); see whether other programs fill it", describe(&error))
         })?;
+        let longest = started.longest_submission;
+        let longest =
+            longest.map(|it| if is_limited("short-submissions") { submissions::TINY } else { it });
+        let (properties, version) =
+            (client.properties().checksum(), compiler.as_ref().map(|it| it.version()));
+        // Edited kernels say nothing of the device.
+        let target = (
+            &adapter.name,
+            &adapter.driver,
+            started.driver_build,
+            properties,
+            version,
+            format!("{abilities:?}"),
+        );
+        let verdicts = Cache::new(
+            crate::cache::folder().filter(|_| crate::sources::folder().is_none()),
+            target,
+        );
         Ok(Gpu {
             device,
             abilities,
-            memory,
-            largest_buffer,
-            batches_work,
+            memory: started.memory,
+            largest_buffer: started.largest_buffer,
+            submissions: Submissions::new(longest),
+            has_graphs: started.has_graphs,
             pool: Pool::default(),
-            kernels: Kernels::new(store, compiler, client.properties().checksum()),
-            native,
+            kernels: Kernels::new(store, compiler, (properties, version)),
+            native: started.native,
             graphs: Graphs::default(),
             counters: Counters::default(),
             faults,
-            may_have_faults: AtomicBool::new(false),
+            verdicts: Verdicts::new((!is_limited("no-trials")).then_some(trial), verdicts),
+            after_write: started.after_write,
             adapter,
             client,
             process: std::process::id(),
@@ -205,9 +264,7 @@ impl Gpu {
             let _ = self.submit(|client| {
                 self.pool.retire();
                 self.graphs.clear();
-                if client.check([&self.faults.handle]).is_err() {
-                    client.write(&self.faults.handle, blank_record());
-                }
+                self.faults.mend(self, client);
                 Ok(())
             });
         })
@@ -218,24 +275,26 @@ impl Gpu {
         self.submit(|client| call.idle(&client.empty(ALIGNMENT)).launch(client))
     }
 
-    /// Waits for all queued work, reads `handles`, and raises any fault that a kernel has noted.
-    fn read(&self, mut handles: Vec<Handle>) -> Result<Vec<Bytes>> {
+    /// As [`Backend::trusts`], for a path that may yet decline the work.
+    pub fn allows(&self, path: FastPath) -> bool {
+        self.verdicts.allow(self, path)
+    }
+
+    /// Queues a copy from the host. It is called on the device's thread.
+    pub fn write(&self, client: &Client, to: &Handle, bytes: Bytes) {
+        client.write(to, bytes);
+        self.after_write.iter().for_each(|after| after(client));
+    }
+
+    /// Waits for all queued work, and reads `handles`. It knows nothing of [`Faults`].
+    pub fn read(&self, handles: Vec<Handle>) -> Result<Vec<Bytes>> {
         let mut reading = None;
-        let has_record = self.submit(|client| {
-            let has_record = self.may_have_faults.swap(false, Relaxed);
-            handles.extend(has_record.then(|| self.faults.part(0, faults::RECORD_BYTES)));
-            if let Err(error) = client.check(&handles) {
-                self.may_have_faults.fetch_or(has_record, Relaxed);
-                return Err(error);
-            }
+        self.submit(|client| {
+            client.check(&handles)?;
             reading = Some(self.client.read_async(handles));
-            if has_record {
-                client.write(&self.faults.handle, blank_record());
-            }
-            Ok(has_record)
+            Ok(())
         })?;
-        let mut bytes = self.finish(reading.expect("begun above"))?;
-        bytes.pop_if(|_| has_record).and_then(|record| faults::read(&record)).map_or(Ok(bytes), Err)
+        self.finish(reading.expect("begun above"))
     }
 
     fn wait(&self) -> Result<()> {
@@ -289,7 +348,11 @@ impl Backend for Gpu {
         DeviceInfo {
             name: name.clone(),
             memory: self.memory,
-            processor: Processor::Gpu { driver: driver.clone(), software: *software },
+            processor: Processor::Gpu {
+                driver: driver.clone(),
+                software: *software,
+                verdicts: self.verdicts.list(self),
+            },
         }
     }
 
@@ -303,6 +366,10 @@ impl Backend for Gpu {
 
     fn takes_halves(&self) -> bool {
         true
+    }
+
+    fn trusts(&self, path: FastPath) -> bool {
+        self.allows(path).then(|| trust::note_use(path)).is_some()
     }
 
     fn allocate(&'static self, bytes: usize) -> Result<Buffer> {
@@ -320,7 +387,7 @@ impl Backend for Gpu {
                 let native =
                     self.native.as_ref().map(|native| native.upload(client, &handle, piece));
                 if native.transpose()? != Some(true) {
-                    client.write(&handle, Bytes::from_bytes_vec(piece.to_vec()));
+                    self.write(client, &handle, Bytes::from_bytes_vec(piece.to_vec()));
                 }
                 client.check([&handle])
             })?;
@@ -329,10 +396,11 @@ impl Backend for Gpu {
     }
 
     fn download(&self, buffer: &Buffer, start: usize, to: &mut [u8]) -> Result<()> {
-        let (block, skip) = (&Memory::of(buffer).block, start % 4);
+        let (memory, skip) = (Memory::of(buffer), start % 4);
         for (index, piece) in to.chunks_mut(PIECE).enumerate() {
-            let handle = block.part(start - skip + index * PIECE, skip + piece.len());
-            piece.copy_from_slice(&self.read(vec![handle])?[0][skip..][..piece.len()]);
+            let handle = memory.block.part(start - skip + index * PIECE, skip + piece.len());
+            let bytes = self.faults.read(self, &[memory], vec![handle])?;
+            piece.copy_from_slice(&bytes[0][skip..][..piece.len()]);
         }
         Ok(())
     }
@@ -341,8 +409,9 @@ impl Backend for Gpu {
         &'static self,
         tasks: &[Task],
         scratch: &[Option<usize>],
+        states: &[StateUpdate],
     ) -> Result<Box<dyn Executable>> {
-        Ok(Box::new(Program::new(self, tasks, scratch)?))
+        Ok(Box::new(Program::new(self, tasks, scratch, states)?))
     }
 
     fn on_cuda_stream(
@@ -361,10 +430,12 @@ impl Backend for Gpu {
         })
     }
 
+    fn check_indices(&self) -> Result<()> {
+        self.faults.read(self, &[], Vec::new()).map(drop)
+    }
+
     fn synchronize(&self) -> Result<()> {
-        if self.may_have_faults.load(Relaxed) {
-            self.read(Vec::new())?;
-        }
+        self.check_indices()?;
         self.wait()
     }
 
@@ -382,6 +453,11 @@ impl Backend for Gpu {
             &self.counters;
         let names = ["compiled", "from_disk", "launches", "captures", "replays", "library_calls"];
         let counts = [compiled, from_disk, launches, captures, replays, library_calls];
-        names.into_iter().zip(counts.map(|count| count.load(Relaxed))).collect()
+        let submissions = ("submissions", self.submissions.count.load(Relaxed));
+        names
+            .into_iter()
+            .zip(counts.map(|count| count.0.load(Relaxed)))
+            .chain([submissions])
+            .collect()
     }
 }

@@ -11,6 +11,7 @@ use cubecl_environment::stream::StreamPolicy;
 use cubecl_server::config::CubeClRuntimeConfig;
 
 use crate::device::{Gpu, Started};
+use crate::trust::Trial;
 
 /// Something, or the reason that it is missing with the remedy.
 pub type Found<T> = Result<T, String>;
@@ -37,16 +38,16 @@ pub fn set_nvidia_folders(folders: Vec<PathBuf>) {
 
 /// The devices of a kind, best first, or `None` if this build lacks its backend.
 pub fn adapters(kind: DeviceKind) -> Option<&'static Found<Vec<Adapter>>> {
-    let find: fn(DeviceKind) -> Found<Vec<Adapter>> = match kind {
+    let find: fn() -> Found<Vec<Adapter>> = match kind {
         #[cfg(feature = "cuda")]
-        DeviceKind::Cuda => |_| crate::cuda::find(),
+        DeviceKind::Cuda => crate::cuda::find,
         #[cfg(feature = "vulkan")]
-        DeviceKind::Vulkan => crate::wgpu::find,
+        DeviceKind::Vulkan => crate::vulkan::find,
         #[cfg(feature = "metal")]
-        DeviceKind::Metal => crate::wgpu::find,
+        DeviceKind::Metal => crate::metal::find,
         _ => return None,
     };
-    Some(ADAPTERS[kind as usize].get_or_init(|| guarded(|| find(kind))))
+    Some(ADAPTERS[kind as usize].get_or_init(|| guarded(find)))
 }
 
 /// The devices that are in use. This starts none.
@@ -65,11 +66,15 @@ impl Adapter {
         Adapter { name, driver, software, start: Box::new(start), gpu: OnceLock::new() }
     }
 
-    /// Starts it, the first time, under the name `device`.
-    pub fn backend(&'static self, device: Device) -> Result<&'static dyn Backend, &'static str> {
+    /// Starts it, the first time, under the name `device`. `trial` tries its fast paths.
+    pub fn backend(
+        &'static self,
+        device: Device,
+        trial: Trial,
+    ) -> Result<&'static dyn Backend, &'static str> {
         let start = || {
             configure();
-            guarded(|| Gpu::new(device, self, (self.start)()?))
+            guarded(|| Gpu::new(device, self, (self.start)()?, trial))
         };
         self.gpu.get_or_init(start).as_ref().map(|gpu| gpu as _).map_err(String::as_str)
     }

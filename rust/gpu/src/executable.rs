@@ -1,16 +1,17 @@
 //! A program's kernels, and running them one by one.
 
-use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 
-use burnish_ir::{Arg, Executable, Result, Task, bail};
+use burnish_ir::{Arg, Executable, Result, StateUpdate, Task, bail};
 use cubecl_core::prelude::Client;
 use parking_lot::Mutex;
+use smallvec::SmallVec;
 
-use crate::code::{GRID_WIDTH, Source};
+use crate::code::{Binding, GRID_WIDTH, Source};
 use crate::device::{Gpu, Outcome};
+use crate::faults::Access;
 use crate::graph::Recorder;
-use crate::kernels::Plan;
+use crate::kernels::{Plan, Shortcuts, plan_program};
 use crate::launch::{Launch, Place, Step};
 use crate::memory::Memory;
 use crate::native::OPERAND_ALIGNMENT;
@@ -18,54 +19,91 @@ use crate::native::OPERAND_ALIGNMENT;
 /// Work of this many groups is started at once, and does not wait for more to share a batch with.
 const WORTH_STARTING: usize = 256;
 const MAX_GROUPS: usize = GRID_WIDTH * 65_535;
+/// It leaves room for a buffer that is bound from a little before its operand.
+const MAX_NARROW_SPAN: usize = (1 << 31) - crate::memory::ALIGNMENT;
 
 pub struct Program {
     pub gpu: &'static Gpu,
     steps: Vec<Step>,
-    /// For each step that only copies, the two slots. In place, it has nothing to do.
-    copies: Vec<Option<(usize, usize)>>,
+    shortcuts: Shortcuts,
     /// For each slot and then each of the kernels' scratch buffers, its bytes if it is ours.
     pub scratch: Vec<Option<usize>>,
     slots: usize,
-    can_fail: bool,
+    access: Access,
+    /// The slots that a fault spoils: those that it writes, but for its state.
+    results: Vec<usize>,
     recorder: Option<Mutex<Recorder>>,
-    /// If some steps are a library's: the same on our kernels alone, for operands that it cannot take.
-    portable: Option<Box<Program>>,
+    portable: Option<Box<Portable>>,
+}
+
+/// If some steps are a library's: the same on our kernels alone, for operands that it cannot take.
+struct Portable {
+    tasks: Vec<Task>,
+    states: Vec<StateUpdate>,
+    program: OnceLock<Result<Program>>,
 }
 
 impl Program {
-    pub fn new(gpu: &'static Gpu, tasks: &[Task], scratch: &[Option<usize>]) -> Result<Program> {
-        let mut program = Program::planned(gpu, tasks, scratch, true)?;
+    pub fn new(
+        gpu: &'static Gpu,
+        tasks: &[Task],
+        scratch: &[Option<usize>],
+        states: &[StateUpdate],
+    ) -> Result<Program> {
+        let mut program = Program::planned(Plan::new(gpu, true), tasks, scratch, states)?;
         if program.library_steps().next().is_some() {
-            program.portable = Some(Box::new(Program::planned(gpu, tasks, scratch, false)?));
+            let (tasks, states) = (tasks.to_vec(), states.to_vec());
+            program.portable = Some(Box::new(Portable { tasks, states, program: OnceLock::new() }));
         }
         Ok(program)
     }
 
     fn planned(
-        gpu: &'static Gpu,
+        mut plan: Plan,
         tasks: &[Task],
         scratch: &[Option<usize>],
-        with_libraries: bool,
+        states: &[StateUpdate],
     ) -> Result<Program> {
-        let (mut plan, mut copies) =
-            (Plan::new(gpu.abilities, with_libraries.then_some(gpu)), Vec::new());
-        for task in tasks {
-            plan.add(task);
-            let copy = task.is_plain_copy().then(|| (task.inputs[0].slot, task.outputs[0].slot));
-            copies.resize(plan.steps.len(), copy);
-        }
+        let (gpu, shortcuts) = (plan.gpu, plan_program(&mut plan, tasks, states));
+        let bindings = || plan.steps.iter().flat_map(Step::bindings);
         if plan.steps.iter().any(|step| step.groups() > MAX_GROUPS) {
             bail!(OutOfMemory, "the operation is too large for one launch on {}", gpu.device);
         }
-        let mut bindings = plan.steps.iter().flat_map(Step::bindings);
+        // Without 64-bit addresses, a driver takes an element's index for a signed 32-bit number.
+        let span = |binding: &Binding| binding.span.1.abs_diff(binding.span.0);
+        if let Some(span) = bindings().map(span).find(|&span| span > MAX_NARROW_SPAN)
+            && !gpu.abilities.wide_addresses
+        {
+            bail!(
+                OutOfMemory,
+                "{} cannot compute with a tensor that spans {span} elements, of at most \
+                 {MAX_NARROW_SPAN}; work on smaller slices of it",
+                gpu.device
+            );
+        }
+        let access =
+            match bindings().filter(|it| it.source == Source::Faults).map(|it| it.written).max() {
+                Some(true) => Access::Reports,
+                Some(false) => Access::Reads,
+                None => Access::None,
+            };
+        let mut is_result = vec![false; scratch.len()];
+        tasks
+            .iter()
+            .flat_map(|task| &task.outputs)
+            .for_each(|output| is_result[output.slot] = true);
+        states.iter().for_each(|state| is_result[state.new] = false);
+        let kernels = shortcuts.iter().filter(|shortcut| shortcut.is_none()).count();
         Ok(Program {
             gpu,
-            can_fail: bindings.any(|binding| binding.source == Source::Faults),
-            recorder: Recorder::new(gpu, &plan.steps, scratch).map(Mutex::new),
+            access,
+            results: (0..scratch.len())
+                .filter(|&at| is_result[at] && scratch[at].is_none())
+                .collect(),
+            recorder: Recorder::new(gpu, &plan.steps, kernels, scratch).map(Mutex::new),
             steps: plan.steps,
             portable: None,
-            copies,
+            shortcuts,
             scratch: scratch.iter().copied().chain(plan.scratch.into_iter().map(Some)).collect(),
             slots: scratch.len(),
         })
@@ -88,34 +126,53 @@ impl Program {
         let find = |source| match source {
             Source::Slot(slot) => places[slot].expect("a slot that is used has a buffer"),
             Source::Scratch(index) => places[self.slots + index].expect("scratch is allocated"),
-            Source::Faults => (&self.gpu.faults, 0),
+            Source::Faults => (&self.gpu.faults.record, 0),
         };
         let block = |slot| find(Source::Slot(slot)).0.id;
         let is_needed = |copy: &Option<_>| copy.is_none_or(|(from, to)| block(from) != block(to));
-        let needed = self.steps.iter().zip(&self.copies).filter(|(_, copy)| is_needed(copy));
+        let needed = self.steps.iter().zip(&self.shortcuts).filter(|(_, copy)| is_needed(copy));
         let calls: Vec<Launch> = needed.map(|(step, _)| step.bind(find)).collect();
         self.gpu.kernels.load(self.gpu, calls.iter().filter_map(Launch::call))?;
         Ok(calls)
     }
 
     /// Issues `work`, which is this program's in some form.
-    pub fn issue(&self, work: impl FnOnce(&Client) -> Outcome<()> + Send) -> Result<()> {
-        let groups: usize = self.steps.iter().map(Step::groups).sum();
-        self.gpu.counters.library_calls.fetch_add(self.library_steps().count(), Relaxed);
-        self.gpu.launch(|client| {
-            self.gpu.may_have_faults.fetch_or(self.can_fail, Relaxed);
-            work(client)?;
-            if self.gpu.batches_work && groups >= WORTH_STARTING { client.flush() } else { Ok(()) }
+    pub fn issue(
+        &self,
+        args: &[Option<Arg>],
+        work: impl FnOnce(&Client) -> Outcome<()> + Send,
+    ) -> Result<()> {
+        let (gpu, groups) = (self.gpu, self.steps.iter().map(Step::groups).sum::<usize>());
+        let buffers: SmallVec<[_; 8]> =
+            args.iter().flatten().map(|it| Memory::of(it.buffer)).collect();
+        let results = self.results.iter().filter_map(|&slot| args[slot]);
+        let results: SmallVec<[_; 2]> = results.map(|it| Memory::of(it.buffer)).collect();
+        gpu.faults.around(gpu, self.access, (&buffers, &results), || {
+            gpu.counters.library_calls.add(self.library_steps().count());
+            gpu.launch(|client| {
+                work(client)?;
+                if groups >= WORTH_STARTING { gpu.submissions.submit(client) } else { Ok(()) }
+            })
         })
     }
 
-    fn run_directly(&self, given: &[Option<Place>]) -> Result<()> {
+    fn run_directly(&self, args: &[Option<Arg>], given: &[Option<Place>]) -> Result<()> {
         let gpu = self.gpu;
         let take = |bytes: &Option<usize>| bytes.map(|n| gpu.pool.take(gpu, n, false)).transpose();
         let own: Vec<Option<Arc<Memory>>> = self.scratch.iter().map(take).collect::<Result<_>>()?;
         let calls = self.calls(&overlay(&own, given))?;
-        gpu.counters.launches.fetch_add(calls.len(), Relaxed);
-        self.issue(|client| Launch::queue(&calls, client).map(drop))
+        gpu.counters.launches.add(calls.len());
+        self.issue(args, |client| Launch::queue(&calls, gpu, client).map(drop))
+    }
+
+    /// Itself, or its portable form if a library cannot take the operands that are `given`.
+    fn suited_to(&self, given: &[Option<Place>]) -> Result<&Program> {
+        let Some(portable) = self.portable.as_ref().filter(|_| !self.is_aligned(given)) else {
+            return Ok(self);
+        };
+        let (plan, scratch) = (Plan::new(self.gpu, false), &self.scratch[..self.slots]);
+        let planned = || Program::planned(plan, &portable.tasks, scratch, &portable.states);
+        portable.program.get_or_init(planned).as_ref().map_err(Clone::clone)
     }
 }
 
@@ -137,10 +194,10 @@ impl Executable for Program {
             .iter()
             .map(|arg| arg.map(|arg| (&Memory::of(arg.buffer).block, arg.offset)))
             .collect();
-        let program = self.portable.as_deref().filter(|_| !self.is_aligned(&given)).unwrap_or(self);
+        let program = self.suited_to(&given)?;
         match &program.recorder {
-            Some(recorder) if recorder.lock().replay(program, &given)? => Ok(()),
-            _ => program.run_directly(&given),
+            Some(recorder) if recorder.lock().replay(program, args, &given)? => Ok(()),
+            _ => program.run_directly(args, &given),
         }
     }
 }

@@ -9,7 +9,7 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
-use burnish_ir::{DType, ErrorKind, Result};
+use burnish_ir::{Arg, DType, ErrorKind, FastPath, Result};
 use cubecl_core::client::Graph;
 use cubecl_core::prelude::Client;
 use parking_lot::Mutex;
@@ -18,7 +18,7 @@ use rustc_hash::FxHashMap;
 use crate::code::Source;
 use crate::device::{Gpu, Outcome};
 use crate::executable::{Program, overlay};
-use crate::kernels::{self, Run};
+use crate::kernels::{self, Plan, Run};
 use crate::launch::{Call, Launch, Place, Step};
 use crate::memory::Memory;
 use crate::native::Pin;
@@ -121,6 +121,7 @@ pub struct Recorder {
     id: u64,
     slots: Vec<Slot>,
     kernels: usize,
+    work: usize,
     calls: usize,
     failures: usize,
 }
@@ -134,13 +135,21 @@ impl Drop for Recorder {
 }
 
 impl Recorder {
-    pub fn new(gpu: &'static Gpu, kernels: &[Step], scratch: &[Option<usize>]) -> Option<Recorder> {
+    /// `kernels` of the `steps` are launched in every run.
+    pub fn new(
+        gpu: &'static Gpu,
+        steps: &[Step],
+        kernels: usize,
+        scratch: &[Option<usize>],
+    ) -> Option<Recorder> {
         static NEXT: AtomicU64 = AtomicU64::new(0);
-        if kernels.len() < MIN_KERNELS {
+        let work = steps.iter().map(Step::work).fold(0, usize::saturating_add);
+        // A graph cannot be cut into submissions, and beside so much work launches cost nothing.
+        if !gpu.has_graphs || kernels < MIN_KERNELS || gpu.submissions.parts(work) > 1 {
             return None;
         }
         let mut slots = vec![Slot::default(); scratch.len()];
-        for binding in kernels.iter().flat_map(Step::bindings) {
+        for binding in steps.iter().flat_map(Step::bindings) {
             if let Source::Slot(slot) = binding.source
                 && scratch[slot].is_none()
             {
@@ -152,11 +161,16 @@ impl Recorder {
             }
         }
         let id = NEXT.fetch_add(1, Relaxed);
-        Some(Recorder { gpu, id, slots, kernels: kernels.len(), calls: 0, failures: 0 })
+        Some(Recorder { gpu, id, slots, kernels, work, calls: 0, failures: 0 })
     }
 
     /// Runs the program as a graph, or says that it has to run directly.
-    pub fn replay(&mut self, program: &Program, given: &[Option<Place>]) -> Result<bool> {
+    pub fn replay(
+        &mut self,
+        program: &Program,
+        args: &[Option<Arg>],
+        given: &[Option<Place>],
+    ) -> Result<bool> {
         for (slot, place) in self.slots.iter_mut().zip(given).filter(|(slot, _)| slot.unit > 0) {
             let address = place.map(|(block, offset)| (block.id, offset));
             slot.moves = slot.moves << 1 | u32::from(self.calls > 0 && address != slot.last);
@@ -186,13 +200,15 @@ impl Recorder {
         let copies: Vec<Launch> = copies.map(|step| step.bind(find)).collect();
         self.gpu.kernels.load(self.gpu, copies.iter().filter_map(Launch::call))?;
         let (before, after) = copies.split_at(captured.before.len());
-        self.gpu.counters.launches.fetch_add(copies.len(), Relaxed);
-        self.gpu.counters.replays.fetch_add(1, Relaxed);
-        program.issue(|client| {
-            Launch::queue(before, client)?;
+        self.gpu.counters.launches.add(copies.len());
+        self.gpu.counters.replays.add(1);
+        crate::trust::note_use(FastPath::Graphs);
+        program.issue(args, |client| {
+            Launch::queue(before, self.gpu, client)?;
+            self.gpu.submissions.admit(client, self.work)?;
             // SAFETY: each block that it uses is its own, or one that the caller has just given.
             unsafe { captured.graph.replay()? };
-            Launch::queue(after, client).map(drop)
+            Launch::queue(after, self.gpu, client).map(drop)
         })?;
         Ok(true)
     }
@@ -215,7 +231,7 @@ impl Recorder {
         program: &Program,
         given: &[Option<Place>],
     ) -> Result<Option<Arc<Captured>>> {
-        if !self.is_worth_capturing() {
+        if !(self.is_worth_capturing() && self.gpu.allows(FastPath::Graphs)) {
             return Ok(None);
         }
         let (gpu, mut sizes) = (self.gpu, program.scratch.clone());
@@ -243,15 +259,20 @@ impl Recorder {
             return Ok(None);
         };
         let address = |slot: &Slot| slot.last.filter(|_| !slot.is_restless());
+        let copies = |runs: &[Run]| {
+            let mut plan = Plan::new(gpu, false);
+            plan.copy(runs, false);
+            plan.steps
+        };
         let captured = Arc::new(Captured {
             graph,
             _pins: Mutex::new(pins),
             addresses: self.slots.iter().map(address).collect(),
             own,
-            before: kernels::copies(gpu.abilities, &before),
-            after: kernels::copies(gpu.abilities, &after),
+            before: copies(&before),
+            after: copies(&after),
         });
-        gpu.counters.captures.fetch_add(1, Relaxed);
+        gpu.counters.captures.add(1);
         gpu.graphs.set(self.id, Some(captured.clone()));
         Ok(Some(captured))
     }
@@ -261,11 +282,13 @@ impl Recorder {
 /// allocate meanwhile.
 fn record(gpu: &Gpu, calls: &[Launch]) -> Result<Option<(Graph, Vec<Pin>)>> {
     let buffers = || calls.iter().filter_map(Launch::call).flat_map(|call| &call.buffers);
-    let blank = Call::new(&kernels::blank(gpu.abilities), |_| (&gpu.faults, 0));
+    let blank = Call::new(&kernels::blank(gpu.abilities), |_| (&gpu.faults.record, 0));
     let attempt = |client: &Client| -> Outcome<_> {
+        // No submission may fall inside the capture.
+        gpu.submissions.submit(client)?;
         client.graph_prepare()?;
         client.start_capture()?;
-        let launched = Launch::queue(calls, client);
+        let launched = Launch::queue(calls, gpu, client);
         let graph = client.stop_capture();
         launched.and_then(|pins| Ok((graph?, pins)))
     };

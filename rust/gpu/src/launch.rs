@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use crate::code::{Binding, GRID_WIDTH, Kernel, Source, Variant};
-use crate::device::Outcome;
+use crate::device::{Gpu, Outcome};
 use crate::memory::{ALIGNMENT, Block};
 use crate::native::{OPERAND_ALIGNMENT, Pin, Routine};
 
@@ -41,6 +41,10 @@ impl Step {
     /// The groups of one of our own kernels.
     pub fn groups(&self) -> usize {
         if let Step::Kernel(kernel) = self { kernel.groups } else { 0 }
+    }
+
+    pub fn work(&self) -> usize {
+        if let Step::Kernel(kernel) = self { kernel.work } else { 0 }
     }
 
     pub fn bind<'a>(&self, find: impl Fn(Source) -> Place<'a>) -> Launch {
@@ -77,11 +81,14 @@ impl Launch {
     }
 
     /// Queues them all. A graph that has captured them has to keep what this gives.
-    pub fn queue(launches: &[Launch], client: &Client) -> Outcome<Vec<Pin>> {
+    pub fn queue(launches: &[Launch], gpu: &Gpu, client: &Client) -> Outcome<Vec<Pin>> {
         let mut pins = Vec::new();
         for launch in launches {
             match launch {
-                Launch::Kernel(call) => call.launch(client)?,
+                Launch::Kernel(call) => {
+                    gpu.submissions.admit(client, call.work)?;
+                    call.launch(client)?;
+                }
                 Launch::Library(routine, buffers) => {
                     // SAFETY: `bind` has checked the buffers against the step's operands.
                     pins.extend(unsafe { routine.launch(client, buffers)? })
@@ -98,6 +105,7 @@ pub struct Call {
     pub buffers: SmallVec<[(Handle, bool); 8]>,
     parameters: Vec<u32>,
     pub groups: usize,
+    pub work: usize,
 }
 
 impl Call {
@@ -133,7 +141,13 @@ impl Call {
                 false => buffers.push((block.handle.clone().offset_start(skipped as u64), written)),
             }
         }
-        Call { variant: Variant::new(kernel, aliases), buffers, parameters, groups: kernel.groups }
+        Call {
+            variant: Variant::new(kernel, aliases),
+            buffers,
+            parameters,
+            groups: kernel.groups,
+            work: kernel.work,
+        }
     }
 
     /// The same kernel with nothing to do, on `spare` in place of each buffer.
@@ -143,6 +157,7 @@ impl Call {
             buffers: self.buffers.iter().map(|_| (spare.clone(), true)).collect(),
             parameters: vec![0; self.parameters.len()],
             groups: 1,
+            work: 0,
         }
     }
 

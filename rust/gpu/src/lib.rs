@@ -21,12 +21,18 @@ mod graph;
 mod kernels;
 mod launch;
 mod memory;
+#[cfg(feature = "metal")]
+mod metal;
 mod native;
-#[cfg(any(feature = "vulkan", feature = "metal"))]
-mod wgpu;
+mod sources;
+mod submissions;
+mod trust;
+#[cfg(feature = "vulkan")]
+mod vulkan;
 
 pub use cache::folder as cache_folder;
 pub use discovery::{Adapter, adapters, set_nvidia_folders, started};
+pub use trust::take_warning;
 
 /// The most inputs and outputs of a fused kernel. Metal binds 31 buffers, and a few are our own.
 const MAX_OPERANDS: usize = 26;

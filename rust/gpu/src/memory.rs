@@ -63,6 +63,8 @@ struct State {
 pub struct Memory {
     gpu: &'static Gpu,
     pub block: Block,
+    /// The span of [`crate::faults`] that has last written it, or 0.
+    pub span: AtomicU64,
     era: u64,
     is_workspace: bool,
 }
@@ -126,7 +128,7 @@ impl Pool {
         let mut state = self.0.lock();
         *state.tally(is_workspace) += block.size;
         state.peak = state.peak.max(state.in_use);
-        Ok(Arc::new(Memory { gpu, block, era: state.era, is_workspace }))
+        Ok(Arc::new(Memory { gpu, block, span: 0.into(), era: state.era, is_workspace }))
     }
 
     fn reuse(&self, size: usize) -> Option<Block> {

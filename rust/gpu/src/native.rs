@@ -5,11 +5,12 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use burnish_ir::{Conv, ConvKind, DType, Precision};
+use burnish_ir::{Conv, ConvKind, DType, FastPath, Precision};
 use cubecl_core::prelude::Client;
 use cubecl_core::server::Handle;
 
 use crate::device::Outcome;
+use crate::discovery::Found;
 
 /// Each operand of a [`Routine`] begins at a multiple of this many bytes.
 pub const OPERAND_ALIGNMENT: usize = 16;
@@ -18,6 +19,9 @@ pub const OPERAND_ALIGNMENT: usize = 16;
 pub trait Native: Send + Sync {
     /// Whether a library for such problems is in use.
     fn offers(&self, problem: &Problem) -> bool;
+
+    /// What tells the library behind `path` from other builds; or what is missing for `path`.
+    fn build_for(&self, path: FastPath) -> Found<String>;
 
     /// The library's way to solve `problem`, if it has one.
     fn prepare(&self, client: &Client, problem: &Problem) -> Option<Arc<dyn Routine>>;

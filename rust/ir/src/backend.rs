@@ -5,7 +5,7 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use crate::{BinaryOp, DType, Result, Scalar, Task, UnaryOp};
+use crate::{BinaryOp, DType, FastPath, Result, Scalar, StateUpdate, Task, UnaryOp};
 
 /// Untyped memory on a device.
 pub trait Storage: Any + Send + Sync {
@@ -60,13 +60,12 @@ pub struct DeviceInfo {
 
 pub enum Processor {
     /// With the vector instructions in use.
-    Cpu {
-        simd: &'static str,
-        threads: usize,
-    },
+    Cpu { simd: &'static str, threads: usize },
     Gpu {
         driver: String,
         software: bool,
+        /// The fast paths that have been tried, each with the reason that it is off, if it is.
+        verdicts: Vec<(FastPath, std::result::Result<(), String>)>,
     },
 }
 
@@ -79,7 +78,8 @@ pub struct MemoryStats {
 }
 
 /// A device. Its work may run after the call that issued it has returned, but always in order. A
-/// fault in that work is then raised once, by the next `download` or `synchronize`.
+/// fault in that work is then raised once on the thread that issued it, by its next `download`,
+/// `synchronize` or `check_indices`, and once on each other thread that uses what it has spoiled.
 pub trait Backend: Send + Sync {
     fn info(&self) -> DeviceInfo;
 
@@ -93,6 +93,11 @@ pub trait Backend: Send + Sync {
         false
     }
 
+    /// Whether `path` works here. Its first use tries it.
+    fn trusts(&self, _path: FastPath) -> bool {
+        true
+    }
+
     /// Memory whose contents are initialised but arbitrary.
     fn allocate(&'static self, bytes: usize) -> Result<Buffer>;
 
@@ -102,11 +107,13 @@ pub trait Backend: Send + Sync {
     /// Fills `to` with a buffer's bytes from `start` on.
     fn download(&self, buffer: &Buffer, start: usize, to: &mut [u8]) -> Result<()>;
 
-    /// `scratch` has an entry for each slot: its bytes, if the backend is to provide it.
+    /// `scratch` has an entry for each slot: its bytes, if the backend is to provide it. A backend
+    /// that finds faults late leaves `states` as they were until it has raised them.
     fn prepare(
         &'static self,
         tasks: &[Task],
         scratch: &[Option<usize>],
+        states: &[StateUpdate],
     ) -> Result<Box<dyn Executable>>;
 
     /// A shortcut for one small elementwise op on `len` elements, with nothing to prepare.
@@ -132,6 +139,11 @@ pub trait Backend: Send + Sync {
         _f: &mut (dyn FnMut(usize, &[u64]) + Send),
     ) -> Result<()> {
         crate::bail!(Device, "expected a CUDA device")
+    }
+
+    /// Raises any fault in this thread's work so far. It waits only if there may be one.
+    fn check_indices(&self) -> Result<()> {
+        Ok(())
     }
 
     fn synchronize(&self) -> Result<()>;

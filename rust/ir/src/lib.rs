@@ -2,9 +2,11 @@
 //! primitives, a fused kernel's description, and the [`Backend`] trait.
 
 mod backend;
+pub mod cost;
 mod device;
 mod dtype;
 mod error;
+mod fast_path;
 mod fits;
 mod kernel;
 mod layout;
@@ -20,6 +22,7 @@ pub use backend::{
 pub use device::{Device, DeviceKind};
 pub use dtype::{DType, Kind};
 pub use error::{Detail, Error, ErrorKind, Result, Tuple};
+pub use fast_path::FastPath;
 pub use fits::{ERF_FAR, ERF_NEAR};
 pub use kernel::{Fused, Level, Step, StepOp};
 pub use layout::{Axes, Dims, Layout, Strides};
@@ -29,4 +32,4 @@ pub use prim::{
 };
 pub use scalar::{Number, Scalar, f16_from_f64};
 pub use scheme::Scheme;
-pub use task::{Epilogue, Followed, Op, Operand, Task, Use};
+pub use task::{Epilogue, Followed, Op, Operand, StateUpdate, Task, Use};

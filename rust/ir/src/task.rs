@@ -70,6 +70,18 @@ pub struct Use {
     pub operand: Operand,
 }
 
+/// A value that a program replaces, with the same dense layout.
+#[derive(Clone, Copy)]
+pub struct StateUpdate {
+    /// The slots before and after.
+    pub old: usize,
+    pub new: usize,
+    pub dtype: DType,
+    pub len: usize,
+    /// Whether both may be one buffer. Only a scatter then writes it while a task can yet fail.
+    pub may_be_in_place: bool,
+}
+
 /// One step of a program.
 #[derive(Clone)]
 pub struct Task {

@@ -119,7 +119,7 @@ fn swap_thread_device(device: Option<&Object>) -> PyResult<Option<PyDevice>> {
 /// A dict of a device's `device`, `name`, `memory` in bytes and `dtypes`.
 ///
 /// The CPU also has `simd` and `threads`. A GPU has `driver`, and `software` says whether it is
-/// emulated.
+/// emulated. Its `fast_paths` has each that has been tried, with None or the reason that it is off.
 ///
 /// >>> bn.float32 in bn.device_info("cpu")["dtypes"]
 /// True
@@ -140,9 +140,12 @@ fn device_info<'py>(py: Python<'py>, device: Option<&Object>) -> PyResult<Bound<
                 dict.set_item("simd", simd)?;
                 dict.set_item("threads", threads)?;
             }
-            Processor::Gpu { driver, software } => {
+            Processor::Gpu { driver, software, verdicts } => {
                 dict.set_item("driver", driver)?;
                 dict.set_item("software", software)?;
+                let named =
+                    verdicts.into_iter().map(|(path, verdict)| (path.to_string(), verdict.err()));
+                dict.set_item("fast_paths", named.collect::<BTreeMap<_, _>>())?;
             }
         }
         Ok(dict)

@@ -4,9 +4,9 @@ use std::cell::RefCell;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use burnish_core::{Detail, Error, ErrorKind, error};
+use burnish_core::{Detail, Error, ErrorKind, device, error};
 use pyo3::IntoPyObjectExt;
-use pyo3::exceptions::PyException;
+use pyo3::exceptions::{PyException, PyRuntimeWarning};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
@@ -60,11 +60,21 @@ thread_local! {
 #[inline]
 pub fn entry<T>(op: &'static str, f: impl FnOnce() -> Outcome<T>) -> PyResult<T> {
     match panic::catch_unwind(AssertUnwindSafe(f)) {
-        Ok(Ok(value)) => Ok(value),
+        Ok(Ok(value)) => device::take_warning().map_or(Ok(()), warn).map(|()| value),
         Ok(Err(Failure::Python(error))) => Err(error),
         Ok(Err(Failure::Core(error))) => Err(raise(error.in_op(op))),
         Err(payload) => Err(raise(from_panic(&*payload).in_op(op))),
     }
+}
+
+/// Gives this warning of a device's, and any others.
+#[cold]
+fn warn(first: String) -> PyResult<()> {
+    Python::attach(|py| {
+        let (warnings, category) = (py.import("warnings")?, py.get_type::<PyRuntimeWarning>());
+        let mut texts = std::iter::successors(Some(first), |_| device::take_warning());
+        texts.try_for_each(|text| warnings.call_method1("warn", (text, &category)).map(drop))
+    })
 }
 
 #[cold]

@@ -4,10 +4,11 @@ use std::fmt;
 
 use burnish_ir::{
     ConvKind, Device, Epilogue, Fused, Op, Operand, PoolKind, Precision, StepOp, Task, Tuple, Use,
+    cost,
 };
 
+use super::Program;
 use super::memory::Slot;
-use super::{Program, cost};
 use crate::profile::Kernel;
 
 impl fmt::Display for Program {

@@ -51,7 +51,7 @@ pub(super) fn lower(graph: &Graph, units: &[Unit], targets: &[Target]) -> Plan {
     let required = |target: &Target| match target {
         Target::Any => None,
         Target::Layout(layout) => Some(layout.clone()),
-        Target::State(input) => Some(graph.inputs[*input].1.clone()),
+        Target::State(input) | Target::Carry(input) => Some(graph.inputs[*input].1.clone()),
     };
     let mut preferred: FxHashMap<usize, Layout> = FxHashMap::default();
     for node in graph.nodes.iter().filter(|node| matches!(node.prim(), Some(Prim::Pool(..)))) {
@@ -94,7 +94,8 @@ pub(super) fn lower(graph: &Graph, units: &[Unit], targets: &[Target]) -> Plan {
             (None, _) => Output::Stored(lowering.stored(index)),
             (Some(layout), _) => Output::Stored(lowering.stored_as(index, layout)),
         };
-        if let (Target::State(input), Output::Stored(stored)) = (target, &output)
+        if let (Target::State(input) | Target::Carry(input), Output::Stored(stored)) =
+            (target, &output)
             && let Slot::Temporary { state, bytes } = &mut lowering.plan.slots[stored.slot]
             && *bytes == stored.operand.layout.numel() * stored.operand.dtype.size()
         {

@@ -6,7 +6,6 @@
 //! channels-last.
 
 mod assemble;
-mod cost;
 mod epilogue;
 mod explain;
 mod fuse;
@@ -20,6 +19,7 @@ mod program;
 mod recompute;
 mod simplify;
 mod stages;
+mod state;
 mod together;
 mod unpool;
 mod weld;
@@ -42,6 +42,8 @@ pub(crate) enum Target {
     Layout(Layout),
     /// It is the next value of this input, so it takes its layout and, if it can, its memory.
     State(usize),
+    /// The same for what a loop carries, which an error need not leave as it was.
+    Carry(usize),
 }
 
 /// About the most that the passes take for a node, and that lowering then takes for a kernel.
@@ -80,13 +82,16 @@ pub(crate) fn compile_eager(graph: Graph, target: Target, device: Device) -> Res
     let graph = simplify::remove_dead(simplify::simplify(graph, false)?)?;
     // Kernels stay apart, since a GPU would compile each new combination of them.
     let inputs = graph.inputs.clone();
-    Program::new(plan(graph, &targets, device)?, inputs, device)
+    Program::new(plan(graph, &targets, device)?, inputs, &[], device)
 }
 
 /// Compiles a graph that has no dead code, and whose nodes are all on `device`.
 fn build(graph: Graph, targets: &[Target], device: Device) -> Result<Program> {
     let inputs = graph.inputs.clone();
-    Program::new(together::gather(plan(graph, targets, device)?), inputs, device)
+    // The CPU finds a bad index before it writes any state, or takes the write back by itself.
+    let states = if device == Device::CPU { &[] } else { targets };
+    let plan = state::separate(plan(graph, targets, device)?, states);
+    Program::new(together::gather(plan), inputs, states, device)
 }
 
 fn plan(graph: Graph, targets: &[Target], device: Device) -> Result<Plan> {

@@ -2,11 +2,14 @@
 
 use std::sync::OnceLock;
 
-use burnish_ir::{Arg, Buffer, DType, Device, Dims, Executable, Fused, Layout, Op, Result, Task};
+use burnish_ir::{
+    Arg, Buffer, DType, Device, Dims, Executable, Fused, Layout, Op, Result, StateUpdate, Task,
+    cost,
+};
 use smallvec::SmallVec;
 
 use super::memory::{self, Output, Plan, Slot};
-use super::{cost, explain};
+use super::{Target, explain, state};
 use crate::value::Data;
 use crate::{Value, device, profile};
 
@@ -30,8 +33,17 @@ pub(crate) struct Program {
 /// Hands tasks to a device's backend, giving rank 0 the shape `(1,)`.
 pub(crate) fn prepare(
     device: Device,
+    tasks: Vec<Task>,
+    scratch: &[Option<usize>],
+) -> Result<Box<dyn Executable>> {
+    prepare_updating(device, tasks, scratch, &[])
+}
+
+fn prepare_updating(
+    device: Device,
     mut tasks: Vec<Task>,
     scratch: &[Option<usize>],
+    states: &[StateUpdate],
 ) -> Result<Box<dyn Executable>> {
     for Task { op, inputs, outputs } in &mut tasks {
         let kernels = match op {
@@ -54,11 +66,17 @@ pub(crate) fn prepare(
             *layout = Layout { offset: layout.offset, ..Layout::contiguous(&[1]) };
         }
     }
-    device::backend(device)?.prepare(&tasks, scratch)
+    device::backend(device)?.prepare(&tasks, scratch, states)
 }
 
 impl Program {
-    pub(super) fn new(plan: Plan, inputs: Vec<(DType, Layout)>, device: Device) -> Result<Program> {
+    /// The backend is told of the states among `targets`.
+    pub(super) fn new(
+        plan: Plan,
+        inputs: Vec<(DType, Layout)>,
+        targets: &[Target],
+        device: Device,
+    ) -> Result<Program> {
         let plan = memory::share(plan);
         let bytes = |slot: &Slot| match *slot {
             Slot::Temporary { bytes, state: None } => Some(bytes),
@@ -70,7 +88,12 @@ impl Program {
                 scratch[stored.slot] = None;
             }
         }
-        let executable = prepare(device, plan.steps.clone(), &scratch)?;
+        let executable = prepare_updating(
+            device,
+            plan.steps.clone(),
+            &scratch,
+            &state::updates(&plan, targets),
+        )?;
         let work = device::effort(
             device,
             plan.steps.iter().map(cost::work).fold(0, usize::saturating_add),

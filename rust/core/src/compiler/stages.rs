@@ -54,8 +54,7 @@ struct Splitter<'a> {
 }
 
 impl Splitter<'_> {
-    fn output(&mut self, index: usize, target: Target) -> Origin {
-        let stage = self.stage_of[index];
+    fn output(&mut self, stage: usize, index: usize, target: Target) -> Origin {
         let node = self.place(stage, index);
         let draft = &mut self.drafts[stage];
         draft.graph.outputs.push(node);
@@ -70,7 +69,11 @@ impl Splitter<'_> {
             (_, Some(&origin)) => origin,
             (&NodeOp::Input(at), _) => Origin::Input(at),
             (&NodeOp::Result(at), _) => Origin::Stage(self.stage_of[node.inputs[0]], at),
-            _ => self.output(index, Target::Layout(Layout::contiguous(&node.shape))),
+            _ => self.output(
+                self.stage_of[index],
+                index,
+                Target::Layout(Layout::contiguous(&node.shape)),
+            ),
         };
         self.exported.insert(index, origin);
         origin
@@ -154,18 +157,24 @@ pub(super) fn split(graph: &Graph, targets: &[Target]) -> (Vec<Draft>, Vec<Origi
         }
     }
     let output = |(&index, target): (&usize, &Target)| {
-        let target = match *target {
+        let (own, device) = (splitter.stage_of[index], graph.nodes[index].device);
+        // On a GPU, only the last stage knows whether any has met a bad index.
+        let can_wait = device != Device::CPU && device == splitter.drafts[last].device;
+        let mut input =
+            |at| splitter.drafts[last].read(Origin::Input(at), graph.inputs[at].clone());
+        let (stage, target) = match *target {
             Target::Any if matches!(graph.nodes[index].op, NodeOp::Result(_)) => {
                 return splitter.export(index);
             }
-            Target::State(at) if splitter.stage_of[index] == last => Target::State(
-                splitter.drafts[last].read(Origin::Input(at), graph.inputs[at].clone()),
-            ),
+            Target::State(at) if own == last || can_wait => (last, Target::State(input(at))),
+            Target::Carry(at) if own == last => (last, Target::Carry(input(at))),
             // A later stage may yet fail, or read the old value.
-            Target::State(at) => Target::Layout(graph.inputs[at].1.clone()),
-            _ => target.clone(),
+            Target::State(at) | Target::Carry(at) => {
+                (own, Target::Layout(graph.inputs[at].1.clone()))
+            }
+            _ => (own, target.clone()),
         };
-        splitter.output(index, target)
+        splitter.output(stage, index, target)
     };
     let outputs = graph.outputs.iter().zip(targets).map(output).collect();
     (splitter.drafts, outputs)

@@ -39,12 +39,18 @@ mod imp {
     }
 
     pub fn set_nvidia_folders(_: Vec<PathBuf>) {}
+
+    pub fn take_warning() -> Option<String> {
+        None
+    }
 }
 
 #[cfg(feature = "gpu")]
 mod imp {
     use burnish_gpu::Adapter;
-    pub use burnish_gpu::{cache_folder as kernel_cache, set_nvidia_folders, started};
+    pub use burnish_gpu::{
+        cache_folder as kernel_cache, set_nvidia_folders, started, take_warning,
+    };
     use burnish_ir::{Backend, Device, DeviceKind};
 
     fn adapters(kind: DeviceKind) -> Result<&'static [Adapter], String> {
@@ -85,6 +91,8 @@ mod imp {
             let last = Device { index: adapters.len() as u16 - 1, ..device };
             return Err(format!("the last such device is {last}; see bn.devices()"));
         };
-        adapter.backend(device).map_err(|why| format!("{}: {why}", adapter.name))
+        adapter
+            .backend(device, crate::device::trials::run)
+            .map_err(|why| format!("{}: {why}", adapter.name))
     }
 }

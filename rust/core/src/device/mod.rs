@@ -2,13 +2,15 @@
 
 mod gpus;
 mod stream;
+#[cfg(feature = "gpu")]
+mod trials;
 
 use std::cell::Cell;
 
 use burnish_ir::{Backend, DType, Device, DeviceKind, Kind, Result, bail, error};
 use parking_lot::RwLock;
 
-pub use self::gpus::{kernel_cache, set_nvidia_folders};
+pub use self::gpus::{kernel_cache, set_nvidia_folders, take_warning};
 pub use self::stream::on_cuda_stream;
 use crate::eager;
 
@@ -91,6 +93,16 @@ pub(crate) fn effort(device: Device, work: usize) -> usize {
 pub fn synchronize(device: Device) -> Result<()> {
     let backend = backend(device)?;
     eager::run_long(effort(device, 0), || backend.synchronize())
+}
+
+/// Raises any bad index that this thread's work on `device` has met, so that what it has spoiled is
+/// not assigned to anything.
+pub(crate) fn check_indices(device: Device) -> Result<()> {
+    if device == Device::CPU || crate::is_tracing() {
+        return Ok(());
+    }
+    let backend = backend(device)?;
+    eager::run_long(usize::MAX, || backend.check_indices())
 }
 
 /// Waits for every device that has been used.

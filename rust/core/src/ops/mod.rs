@@ -34,6 +34,7 @@ use burnish_ir::{Prim, Result};
 pub use self::activation::*;
 pub use self::assignment::assign_at;
 pub(crate) use self::assignment::{Destination, Write};
+pub(crate) use self::attention::parts::part as attention_part;
 pub use self::attention::{Attention, attention};
 pub use self::binary::*;
 pub use self::bits::*;

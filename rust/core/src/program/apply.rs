@@ -105,9 +105,10 @@ impl Pass<'_> {
             Prim::View(View::Reshape) => return operands[0].reshape(&shape),
             Prim::View(View::Broadcast) => return operands[0].broadcast_to(&shape),
             // The kernels trust the limits, whose values no check can see.
-            Prim::Attention(..) => {
+            &Prim::Attention(part, how) => {
                 let keys = operands[1].shape()[shape.len() - 2] as i128;
                 operands[3] = Expr::from(&operands[3]).min(keys).max(0).value()?;
+                return crate::ops::attention_part(part, how, &operands);
             }
             _ => {}
         }

@@ -148,7 +148,7 @@ impl Body {
             return Ok(pipeline);
         }
         let target = |(at, output): (usize, &Value)| match self.carried {
-            Some(carried) if at < carried => Target::State(at),
+            Some(carried) if at < carried => Target::Carry(at),
             Some(_) => Target::Layout(Layout::contiguous(output.shape())),
             None => Target::Any,
         };

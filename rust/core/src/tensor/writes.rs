@@ -57,6 +57,7 @@ impl Tensor {
 
     /// Takes a value of the handle's own type, as do the other names that `grad` has given it.
     pub(crate) fn set(&self, value: Value) -> Result<()> {
+        device::check_indices(value.device)?;
         let mut replaced = Replaced::new();
         scope::with(|context| {
             let value = context.adopt(value);
@@ -131,6 +132,7 @@ impl Tensor {
 
     /// `value` as this handle holds it, for a write that no scope has to know of.
     fn storable(&self, value: Value) -> Result<Value> {
+        device::check_indices(value.device)?;
         scope::with(|context| {
             self.check_storable(context, &value)?;
             self.0.crossing.note_write(context);
@@ -175,6 +177,7 @@ impl Tensor {
             let old = self.get()?;
             (ops::Write::new(&old, indices, new, false)?, old.without_elements())
         };
+        device::check_indices(old.device)?;
         let counts = |tape| tape != BACKWARD || !self.is_leaf();
         let is_recorded = autodiff::is_tracked(&write.values) || autodiff::is_on(&old, counts);
         let region = match &write.destination {

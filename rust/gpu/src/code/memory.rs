@@ -3,7 +3,9 @@
 use burnish_ir::{DType, Layout};
 
 use super::var::Term;
-use super::{Binding, Instruction, Narrow, Place, Source, Var, emit, offset, statement, with};
+use super::{
+    Binding, Instruction, Narrow, Place, Source, Var, emit, offset, statement, when, with,
+};
 
 /// A thread's own variable.
 #[derive(Clone, Copy)]
@@ -87,7 +89,30 @@ impl Buffer {
     }
 
     pub fn store(self, index: Var, value: Var) {
-        statement(Instruction::Store(self.at(index, true), value.of(self.element).id));
+        let store = Instruction::Store(self.at(index, true), value.of(self.element).id);
+        let condition = with(|draft| {
+            let (sources, condition) = draft.guard.as_ref()?;
+            sources.contains(&draft.bindings[self.index].source).then_some(*condition)
+        });
+        match condition {
+            Some(condition) => when(condition, || statement(store)),
+            None => statement(store),
+        }
+    }
+
+    /// Adds `value` to an atomic buffer of unsigned integers that hold its bits.
+    pub fn add_by_exchange(self, index: Var, value: Var) {
+        let (guess, again) = (Local::new(0.of(self.element)), Local::new(index.eq(index)));
+        statement(Instruction::While(again.0.id));
+        let old = guess.get();
+        let new = (old.bitcast(value.dtype) + value).bits();
+        let seen = emit(
+            Instruction::AtomicCompareSwap(self.at(index, true), old.id, new.id),
+            self.element,
+        );
+        guess.set(seen);
+        again.set(seen.ne(old));
+        statement(Instruction::End);
     }
 
     pub fn add(self, index: Var, value: Var) {

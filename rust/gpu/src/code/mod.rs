@@ -98,11 +98,15 @@ enum Instruction {
     AtomicAdd(Place, Id),
     AtomicMax(Place, Id),
     AtomicSwap(Place, Id),
+    /// The value that has to be there, and the new one.
+    AtomicCompareSwap(Place, Id, Id),
     Barrier,
     /// Begins a block.
     If(Id),
     /// Begins a block, and is its counter.
     For(Id),
+    /// Begins a block, which runs for as long as this local holds true.
+    While(Id),
     End,
     /// A tensor core's accumulator, at first zero.
     Accumulator(TensorCore),
@@ -165,6 +169,27 @@ pub struct Kernel {
     pub groups: usize,
     /// Whether offsets take two parameters.
     pub wide: bool,
+    /// As `Task::work` counts it.
+    pub work: usize,
+}
+
+impl Kernel {
+    /// As `count` launches or fewer, each of some of its groups.
+    pub fn split(self, count: usize) -> Vec<Kernel> {
+        let each = self.groups.div_ceil(count);
+        let part = |first: usize| {
+            let (mut part, groups) = (self.clone(), each.min(self.groups - first));
+            (part.groups, part.work) = (groups, self.work / self.groups * groups);
+            // After the hidden zero come the first group and the end, of one or two words.
+            let words = 1 + usize::from(self.wide);
+            for (at, number) in [first, first + groups].into_iter().enumerate() {
+                let halves = [number as u32, (number as u64 >> 32) as u32];
+                part.parameters[1 + at * words..][..words].copy_from_slice(&halves[..words]);
+            }
+            part
+        };
+        if count > 1 { (0..self.groups).step_by(each).map(part).collect() } else { vec![self] }
+    }
 }
 
 struct Draft {
@@ -175,6 +200,8 @@ struct Draft {
     abilities: Abilities,
     /// A zero that no compiler knows to be one.
     hidden_zero: Option<Var>,
+    /// Buffers whose stores count only under a condition.
+    guard: Option<(Vec<Source>, Var)>,
 }
 
 thread_local! {
@@ -208,18 +235,33 @@ pub fn kernel(
     let wide = abilities.always_wide || reach.max(groups.saturating_mul(THREADS)) >= NARROW;
     let code = Code { name, wide_addresses: wide && abilities.wide_addresses, ..Code::default() };
     let (bindings, parameters) = Default::default();
-    DRAFT.set(Some(Draft { code, bindings, parameters, wide, abilities, hidden_zero: None }));
+    DRAFT.set(Some(Draft {
+        code,
+        bindings,
+        parameters,
+        wide,
+        abilities,
+        hidden_zero: None,
+        guard: None,
+    }));
 
     let zero = parameter(0, DType::U32);
     with(|draft| draft.hidden_zero = Some(zero));
     let position = |instruction| emit(instruction, DType::U32).to(word());
-    let group = position(Instruction::GridRow) * GRID_WIDTH + position(Instruction::GridColumn);
-    when(group.lt(size(groups)), || body(group, position(Instruction::Thread)));
+    let (first, end) = (size(0), size(groups));
+    let group =
+        position(Instruction::GridRow) * GRID_WIDTH + position(Instruction::GridColumn) + first;
+    when(group.lt(end), || body(group, position(Instruction::Thread)));
 
     let Draft { mut code, bindings, parameters, .. } = DRAFT.take().expect("set above");
     code.parameters = parameters.len();
     let hash = StableHasher::hash_one(&code);
-    Kernel { code: Arc::new(code), hash, bindings, parameters, groups, wide }
+    Kernel { code: Arc::new(code), hash, bindings, parameters, groups, wide, work: 0 }
+}
+
+/// From here on, a store to one of `sources` is made only if `condition` holds.
+pub fn guard_stores(sources: Vec<Source>, condition: Var) {
+    with(|draft| draft.guard = Some((sources, condition)));
 }
 
 pub fn abilities() -> Abilities {

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use burnish_ir::{DType, Number};
+use cubecl_common::hash::StableHasher;
 use cubecl_core::ir::dialect::atomic::{
-    AtomicExchangeOp, AtomicFAddOp, AtomicIAddOp, AtomicUMaxOp,
+    AtomicCompareExchangeWeakOp, AtomicExchangeOp, AtomicFAddOp, AtomicIAddOp, AtomicUMaxOp,
 };
-use cubecl_core::ir::dialect::branch::{IfOp, RangeLoopOp};
+use cubecl_core::ir::dialect::branch::{ConditionOp, IfOp, RangeLoopOp, WhileOp};
 use cubecl_core::ir::dialect::general::{
     BoolAndOp, BoolNotOp, BoolOrOp, ReadBuiltinOp, ReadScalarOp, SelectOp,
 };
@@ -44,10 +45,13 @@ pub struct VariantKey {
 }
 
 impl Variant {
-    pub const ENTRY_POINT: &str = "burnish";
-
     pub fn new(kernel: &super::Kernel, aliases: SmallVec<[(u16, u16); 4]>) -> Variant {
         Variant { code: kernel.code.clone(), key: VariantKey { hash: kernel.hash, aliases } }
+    }
+
+    /// What profilers and sanitizers call it.
+    pub fn entry_point(&self) -> String {
+        format!("burnish_{}_{:012x}", self.code.name, StableHasher::hash_one(&self.key) >> 80)
     }
 
     /// The earlier buffer that stands for `buffer`, if any does.
@@ -82,7 +86,7 @@ impl CubeKernel for Variant {
     fn define(&self) -> KernelDefinition {
         let threads = Dim3::new_1d(THREADS as u32);
         let settings = KernelSettings::new(threads, ExecutionMode::Unchecked, self.addresses());
-        let mut builder = KernelBuilder::new(settings.kernel_name(Self::ENTRY_POINT));
+        let mut builder = KernelBuilder::new(settings.kernel_name(self.entry_point()));
         for _ in 0..self.code.parameters {
             builder.scalar(element(DType::U32));
         }
@@ -179,6 +183,16 @@ impl Translation<'_> {
                     self.block(root, &scope.child(body));
                     scope.register(&op);
                 }
+                Instruction::While(local) => {
+                    let op = WhileOp::new(scope.ctx_mut());
+                    let inside = |block| scope.child(OpInserter::new_at_block_end(block));
+                    let test = &inside(op.before_block(scope.ctx()));
+                    let holds = add!(test, LoadOp, self.value(local));
+                    test.register(&ConditionOp::new(scope.ctx_mut(), holds));
+                    self.values.push(None);
+                    self.block(root, &inside(op.after_block(scope.ctx())));
+                    scope.register(&op);
+                }
                 Instruction::Shared { len, narrow } => {
                     let ty = narrow.map_or(element(dtype), Narrow::element).to_type(root.ctx());
                     let array = ArrayType::get(root.ctx(), ty, len);
@@ -228,6 +242,10 @@ impl Translation<'_> {
             Instruction::AtomicSwap(place, x) => {
                 let pointer = self.pointer(scope, place);
                 add!(scope, AtomicExchangeOp, pointer, v(x))
+            }
+            Instruction::AtomicCompareSwap(place, old, new) => {
+                let pointer = self.pointer(scope, place);
+                add!(scope, AtomicCompareExchangeWeakOp, pointer, v(old), v(new))
             }
             Instruction::Store(place, x) => {
                 let mut value = v(x);

@@ -10,13 +10,13 @@ use std::sync::Arc;
 use burnish_ir::{DType, Precision};
 use cubecl_core::prelude::Client;
 use cubecl_core::server::Handle;
-use cudarc::cublaslt::result;
 use cudarc::cublaslt::sys::cublasLtMatmulDescAttributes_t::*;
 use cudarc::cublaslt::sys::cublasLtMatmulPreferenceAttributes_t::*;
 use cudarc::cublaslt::sys::cublasLtMatrixLayoutAttribute_t::*;
 use cudarc::cublaslt::sys::{self, cublasComputeType_t as Compute, cudaDataType_t as Type};
 use cudarc::driver::sys::CUstream;
 
+use super::libraries::{CUBLASLT, call};
 use super::native::{Owned, Raw, addresses, failure};
 use crate::device::Outcome;
 use crate::native::{MatmulProblem, Matrix, OPERAND_ALIGNMENT, Pin, Routine};
@@ -38,11 +38,16 @@ struct Matmul {
     choice: sys::cublasLtMatmulHeuristicResult_t,
 }
 
-/// Calls one of the `set_*_attribute` functions.
+/// Calls one of the `*SetAttribute` functions.
 macro_rules! set {
     ($function:ident, $object:expr, $attribute:expr, $value:expr) => {{
         let value = $value;
-        result::$function($object.get(), $attribute, from_ref(&value).cast(), size_of_val(&value))
+        call!(CUBLASLT.$function(
+            $object.get(),
+            $attribute,
+            from_ref(&value).cast(),
+            size_of_val(&value)
+        ))
     }};
 }
 
@@ -63,27 +68,26 @@ fn layout(
     unsafe {
         let layout = Owned::new(
             |at| {
-                sys::cublasLtMatrixLayoutCreate(
+                call!(CUBLASLT.cublasLtMatrixLayoutCreate(
                     at,
                     kind,
                     rows as u64,
                     columns as u64,
-                    matrix.pitch as i64,
-                )
-                .result()
+                    matrix.pitch as i64
+                ))
                 .ok()
             },
-            |layout| _ = sys::cublasLtMatrixLayoutDestroy(layout),
+            |layout| _ = call!(CUBLASLT.cublasLtMatrixLayoutDestroy(layout)),
         )?;
         set!(
-            set_matrix_layout_attribute,
+            cublasLtMatrixLayoutSetAttribute,
             layout,
             CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT,
             batches as i32
         )
         .ok()?;
         set!(
-            set_matrix_layout_attribute,
+            cublasLtMatrixLayoutSetAttribute,
             layout,
             CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
             matrix.batch_stride as i64
@@ -95,7 +99,10 @@ fn layout(
 
 impl Library {
     pub fn new(stream: Raw<CUstream>) -> Option<Library> {
-        Some(Library { handle: Raw(result::create_handle().ok()?), stream })
+        let mut handle = std::ptr::null_mut();
+        // SAFETY: the pointer is to a live handle.
+        unsafe { call!(CUBLASLT.cublasLtCreate(&mut handle)) }.ok()?;
+        Some(Library { handle: Raw(handle), stream })
     }
 
     pub fn prepare(&self, problem: &MatmulProblem) -> Option<Arc<dyn Routine>> {
@@ -115,20 +122,25 @@ impl Library {
         // SAFETY: each object is live until it is dropped, and each attribute has its documented type.
         unsafe {
             let description = Owned::new(
-                |at| sys::cublasLtMatmulDescCreate(at, compute, Type::CUDA_R_32F).result().ok(),
-                |description| _ = sys::cublasLtMatmulDescDestroy(description),
+                |at| call!(CUBLASLT.cublasLtMatmulDescCreate(at, compute, Type::CUDA_R_32F)).ok(),
+                |description| _ = call!(CUBLASLT.cublasLtMatmulDescDestroy(description)),
             )?;
             for (attribute, factor) in
                 [(CUBLASLT_MATMUL_DESC_TRANSA, b), (CUBLASLT_MATMUL_DESC_TRANSB, a)]
             {
                 // `CUBLAS_OP_N` is 0, and `CUBLAS_OP_T` 1.
-                set!(set_matmul_desc_attribute, description, attribute, i32::from(!factor.by_rows))
-                    .ok()?;
+                set!(
+                    cublasLtMatmulDescSetAttribute,
+                    description,
+                    attribute,
+                    i32::from(!factor.by_rows)
+                )
+                .ok()?;
             }
             if problem.has_bias {
                 let epilogue = sys::cublasLtEpilogue_t::CUBLASLT_EPILOGUE_BIAS;
                 set!(
-                    set_matmul_desc_attribute,
+                    cublasLtMatmulDescSetAttribute,
                     description,
                     CUBLASLT_MATMUL_DESC_EPILOGUE,
                     epilogue
@@ -136,7 +148,7 @@ impl Library {
                 .ok()?;
                 // The choice goes by this pointer's alignment. Each launch sets the real one.
                 set!(
-                    set_matmul_desc_attribute,
+                    cublasLtMatmulDescSetAttribute,
                     description,
                     CUBLASLT_MATMUL_DESC_BIAS_POINTER,
                     OPERAND_ALIGNMENT
@@ -144,11 +156,11 @@ impl Library {
                 .ok()?;
             }
             let wishes = Owned::new(
-                |at| sys::cublasLtMatmulPreferenceCreate(at).result().ok(),
-                |wishes| _ = sys::cublasLtMatmulPreferenceDestroy(wishes),
+                |at| call!(CUBLASLT.cublasLtMatmulPreferenceCreate(at)).ok(),
+                |wishes| _ = call!(CUBLASLT.cublasLtMatmulPreferenceDestroy(wishes)),
             )?;
             set!(
-                set_matmul_pref_attribute,
+                cublasLtMatmulPreferenceSetAttribute,
                 wishes,
                 CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
                 MAX_WORKSPACE
@@ -157,7 +169,7 @@ impl Library {
             // The other ways to add up partial results round them to the result's dtype.
             let scheme = sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
             set!(
-                set_matmul_pref_attribute,
+                cublasLtMatmulPreferenceSetAttribute,
                 wishes,
                 CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
                 scheme
@@ -169,20 +181,22 @@ impl Library {
                 CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES,
                 CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES,
             ] {
-                set!(set_matmul_pref_attribute, wishes, attribute, OPERAND_ALIGNMENT as u32)
-                    .ok()?;
+                set!(
+                    cublasLtMatmulPreferenceSetAttribute,
+                    wishes,
+                    attribute,
+                    OPERAND_ALIGNMENT as u32
+                )
+                .ok()?;
             }
             let [b, a, c] = layouts.each_ref().map(Owned::get);
-            let choice = result::get_matmul_algo_heuristic(
-                self.handle.0,
-                description.get(),
-                b,
-                a,
-                c,
-                c,
-                wishes.get(),
-            )
-            .ok()?;
+            let (mut choice, mut count) =
+                (std::mem::zeroed::<sys::cublasLtMatmulHeuristicResult_t>(), 0);
+            #[rustfmt::skip]
+            call!(CUBLASLT.cublasLtMatmulAlgoGetHeuristic(
+                self.handle.0, description.get(), b, a, c, c, wishes.get(), 1, &mut choice, &mut count,
+            )).ok()?;
+            choice.state.result().ok().filter(|()| count > 0)?;
             Some(Arc::new(Matmul { library: *self, description, layouts, choice }))
         }
     }
@@ -200,12 +214,12 @@ impl Routine for Matmul {
             self.layouts.each_ref().map(Owned::get),
         );
         let [one, zero] = [&1f32, &0f32].map(|factor| from_ref(factor).cast());
-        let failed = |error: result::CublasError| failure("cuBLASLt", error.0);
+        let failed = |error| failure("cuBLASLt", error);
         // SAFETY: the caller's contract. Only the device's thread gets here.
         unsafe {
             if let Some(&bias) = at.get(4) {
                 set!(
-                    set_matmul_desc_attribute,
+                    cublasLtMatmulDescSetAttribute,
                     self.description,
                     CUBLASLT_MATMUL_DESC_BIAS_POINTER,
                     bias
@@ -216,8 +230,8 @@ impl Routine for Matmul {
             let (description, algorithm, bytes) =
                 (self.description.get(), &self.choice.algo, self.workspace_bytes());
             #[rustfmt::skip]
-            result::matmul(handle.0, description, one, zero, b, b_layout, a, a_layout, c, c_layout,
-                c, c_layout, algorithm, workspace, bytes, stream.0.cast()).map_err(failed)?;
+            call!(CUBLASLT.cublasLtMatmul(handle.0, description, one, b, b_layout, a, a_layout, zero, c, c_layout,
+                c, c_layout, algorithm, workspace, bytes, stream.0.cast())).map_err(failed)?;
         }
         Ok(pins)
     }

@@ -16,6 +16,7 @@ use cudarc::cudnn::sys::cudnnConvolutionFwdAlgo_t::{self as Forward, *};
 use cudarc::cudnn::sys::{self, cudnnDataType_t as Type, cudnnMathType_t as Math};
 use cudarc::driver::sys::CUstream;
 
+use super::libraries::{CUDNN, call};
 use super::native::{Owned, Raw, addresses, failure};
 use crate::device::Outcome;
 use crate::native::{ConvProblem, Pin, Routine};
@@ -44,35 +45,36 @@ struct Convolution {
     workspace_bytes: usize,
 }
 
-fn ok(status: sys::cudnnStatus_t) -> Option<()> {
-    status.result().ok()
-}
-
 fn tensor(kind: Type, shape: [usize; 4]) -> Option<Owned<sys::cudnnTensorStruct>> {
     let strides: Vec<i32> =
         Layout::channels_last(&shape).strides.iter().map(|&n| n as i32).collect();
     // SAFETY: the descriptor is live until it is dropped, and both lists have four entries.
     unsafe {
         let tensor = Owned::new(
-            |at| ok(sys::cudnnCreateTensorDescriptor(at)),
-            |it| _ = sys::cudnnDestroyTensorDescriptor(it),
+            |at| call!(CUDNN.cudnnCreateTensorDescriptor(at)).ok(),
+            |it| _ = call!(CUDNN.cudnnDestroyTensorDescriptor(it)),
         )?;
-        ok(sys::cudnnSetTensorNdDescriptor(
+        call!(CUDNN.cudnnSetTensorNdDescriptor(
             tensor.get(),
             kind,
             4,
             shape.map(|n| n as i32).as_ptr(),
             strides.as_ptr(),
-        ))?;
+        ))
+        .ok()?;
         Some(tensor)
     }
 }
 
 impl Library {
     pub fn new(stream: Raw<CUstream>) -> Option<Library> {
-        let handle = cudarc::cudnn::result::create_handle().ok()?;
+        let mut handle = std::ptr::null_mut();
+        // SAFETY: the pointer is to a live handle.
+        unsafe { call!(CUDNN.cudnnCreate(&mut handle)) }.ok()?;
         // SAFETY: both are live for good.
-        ok(unsafe { sys::cudnnSetStream(handle, stream.0.cast()) }).map(|()| Library(Raw(handle)))
+        unsafe { call!(CUDNN.cudnnSetStream(handle, stream.0.cast())) }
+            .ok()
+            .map(|()| Library(Raw(handle)))
     }
 
     pub fn prepare(&self, problem: &ConvProblem) -> Option<Arc<dyn Routine>> {
@@ -90,19 +92,20 @@ impl Library {
         // said to have, and zeros are a valid entry of a list of choices.
         unsafe {
             let w = Owned::new(
-                |at| ok(sys::cudnnCreateFilterDescriptor(at)),
-                |it| _ = sys::cudnnDestroyFilterDescriptor(it),
+                |at| call!(CUDNN.cudnnCreateFilterDescriptor(at)).ok(),
+                |it| _ = call!(CUDNN.cudnnDestroyFilterDescriptor(it)),
             )?;
             let (format, shape) =
                 (sys::cudnnTensorFormat_t::CUDNN_TENSOR_NHWC, shapes[1].map(|n| n as i32));
-            ok(sys::cudnnSetFilterNdDescriptor(w.get(), element, format, 4, shape.as_ptr()))?;
+            call!(CUDNN.cudnnSetFilterNdDescriptor(w.get(), element, format, 4, shape.as_ptr()))
+                .ok()?;
             let how = Owned::new(
-                |at| ok(sys::cudnnCreateConvolutionDescriptor(at)),
-                |it| _ = sys::cudnnDestroyConvolutionDescriptor(it),
+                |at| call!(CUDNN.cudnnCreateConvolutionDescriptor(at)).ok(),
+                |it| _ = call!(CUDNN.cudnnDestroyConvolutionDescriptor(it)),
             )?;
             let (mode, sums) =
                 (sys::cudnnConvolutionMode_t::CUDNN_CROSS_CORRELATION, Type::CUDNN_DATA_FLOAT);
-            ok(sys::cudnnSetConvolutionNdDescriptor(
+            call!(CUDNN.cudnnSetConvolutionNdDescriptor(
                 how.get(),
                 2,
                 padding.as_ptr(),
@@ -110,9 +113,10 @@ impl Library {
                 dilation.as_ptr(),
                 mode,
                 sums,
-            ))?;
-            ok(sys::cudnnSetConvolutionGroupCount(how.get(), conv.groups as i32))?;
-            ok(sys::cudnnSetConvolutionMathType(how.get(), math))?;
+            ))
+            .ok()?;
+            call!(CUDNN.cudnnSetConvolutionGroupCount(how.get(), conv.groups as i32)).ok()?;
+            call!(CUDNN.cudnnSetConvolutionMathType(how.get(), math)).ok()?;
 
             // The best of the `allowed` algorithms that works with our own kind of arithmetic.
             macro_rules! choose {
@@ -120,7 +124,7 @@ impl Library {
                     let (handle, a, b, how, c) =
                         (self.0.0, $a.get(), $b.get(), how.get(), $c.get());
                     let (mut choices, mut count) = ([std::mem::zeroed(); MAX_CHOICES], 0);
-                    ok(sys::$list(
+                    call!(CUDNN.$list(
                         handle,
                         a,
                         b,
@@ -129,14 +133,19 @@ impl Library {
                         MAX_CHOICES as i32,
                         &mut count,
                         choices.as_mut_ptr(),
-                    ))?;
+                    ))
+                    .ok()?;
                     choices[..count as usize].iter().find_map(|choice| {
                         let repeats =
                             choice.determinism == sys::cudnnDeterminism_t::CUDNN_DETERMINISTIC;
                         let mut bytes = 0;
-                        ok(choice.status)
+                        choice
+                            .status
+                            .result()
+                            .ok()
                             .filter(|()| repeats && matches!(choice.algo, $allowed))?;
-                        ok(sys::$workspace(handle, a, b, how, c, choice.algo, &mut bytes))?;
+                        call!(CUDNN.$workspace(handle, a, b, how, c, choice.algo, &mut bytes))
+                            .ok()?;
                         (bytes <= MAX_WORKSPACE)
                             .then_some((Algorithm::$variant(choice.algo), bytes))
                     })?
@@ -181,14 +190,14 @@ impl Routine for Convolution {
         #[rustfmt::skip]
         let status = unsafe {
             match self.algorithm {
-                Algorithm::Forward(algorithm) => sys::cudnnConvolutionForward(
-                    handle, one, x, a, w, b, how, algorithm, room, bytes, zero, y, c),
-                Algorithm::InputGrad(algorithm) => sys::cudnnConvolutionBackwardData(
-                    handle, one, w, b, y, a, how, algorithm, room, bytes, zero, x, c),
-                Algorithm::WeightGrad(algorithm) => sys::cudnnConvolutionBackwardFilter(
-                    handle, one, x, a, y, b, how, algorithm, room, bytes, zero, w, c),
+                Algorithm::Forward(algorithm) => call!(CUDNN.cudnnConvolutionForward(
+                    handle, one, x, a, w, b, how, algorithm, room, bytes, zero, y, c)),
+                Algorithm::InputGrad(algorithm) => call!(CUDNN.cudnnConvolutionBackwardData(
+                    handle, one, w, b, y, a, how, algorithm, room, bytes, zero, x, c)),
+                Algorithm::WeightGrad(algorithm) => call!(CUDNN.cudnnConvolutionBackwardFilter(
+                    handle, one, x, a, y, b, how, algorithm, room, bytes, zero, w, c)),
             }
         };
-        status.result().map(|()| pins).map_err(|error| failure("cuDNN", error.0))
+        status.map(|()| pins).map_err(|error| failure("cuDNN", error))
     }
 }

@@ -6,6 +6,7 @@
 
 mod cublaslt;
 mod cudnn;
+mod libraries;
 mod native;
 mod nvrtc;
 mod upload;
@@ -29,6 +30,7 @@ use crate::code::Variant;
 use crate::compile::{Compiler, Install};
 use crate::device::Started;
 use crate::discovery::{Adapter, Found};
+use crate::sources;
 
 /// The CUDA release of the NVRTC that we use. Any driver of that release runs its code.
 const RELEASE: i32 = 13;
@@ -98,17 +100,17 @@ fn start(index: usize, compiler: CudaCompiler) -> Found<Started> {
              burnish-vulkan"
         ));
     }
-    let native = native::Cuda::load()?;
+    let native = native::Cuda::load(compiler.nvrtc)?;
     let client = CudaRuntime::client(&CudaDevice { index });
     let memory = client.properties().memory.max_memory().expect("CubeCL asks the driver");
     Ok(Started {
-        client,
-        memory,
-        largest_buffer: memory,
-        batches_work: false,
+        has_graphs: true,
+        // The driver's own interface tells only the release of CUDA that it serves.
+        driver_build: std::fs::read_to_string("/proc/driver/nvidia/version").unwrap_or_default(),
         store: Some(compiler.store()),
         compiler: Some(Box::new(compiler)),
         native: Some(Box::new(native)),
+        ..Started::new(client, memory, memory)
     })
 }
 
@@ -145,10 +147,15 @@ impl Compiler for CudaCompiler {
         let source = define_kernel(variant)
             .and_then(|kernel| CppCompiler::<Cuda>::default().compile(kernel, &options))
             .map_err(|error| error.to_string())?;
+        let (name, text) = (variant.entry_point(), source.source.into_bytes());
+        let (file, text) = match sources::folder() {
+            Some(folder) => sources::exchange(&folder, variant, "cu", text)?,
+            None => (format!("{name}.cu").into(), text),
+        };
         let stored = Stored {
-            entrypoint_name: Variant::ENTRY_POINT.into(),
+            entrypoint_name: name,
             shared_mem_bytes: source.shared_memory_size,
-            ptx: self.nvrtc.compile(&source.source, self.architecture)?,
+            ptx: self.nvrtc.compile(&file, text, self.architecture)?,
             io: Some(source.io),
         };
         let key = KernelCacheKey::new(

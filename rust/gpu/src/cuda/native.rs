@@ -1,9 +1,9 @@
 //! Calling NVIDIA's driver and libraries ourselves, on CubeCL's stream and memory.
 
-use std::fmt::Debug;
-use std::path::PathBuf;
+use std::fmt::Display;
 use std::sync::{Arc, OnceLock};
 
+use burnish_ir::FastPath;
 use cubecl_common::device_handle::DeviceHandle;
 use cubecl_core::prelude::Client;
 use cubecl_core::server::{Handle, ServerError};
@@ -15,20 +15,15 @@ use cubecl_server::stream::WriteScoped;
 use cudarc::driver::sys::CUstream;
 use parking_lot::Mutex;
 
+use super::libraries::{self, CUBLASLT, CUDNN};
+use super::nvrtc::Nvrtc;
 use super::upload::Stages;
 use super::{cublaslt, cudnn};
 use crate::device::Outcome;
-use crate::discovery::{Found, NVIDIA_FOLDERS};
+use crate::discovery::Found;
 use crate::native::{Native, Pin, Problem, Routine};
 
 type Server = <CudaRuntime as Runtime>::Server;
-
-const VARIABLE: &str = "BURNISH_CUDA_LIBRARIES";
-/// Each library's name in that variable, its file on Linux and on Windows, and its pip package.
-const LIBRARIES: [(&str, [&str; 2], &str); 2] = [
-    ("cublaslt", ["libcublasLt.so.13", "cublasLt64_13.dll"], "nvidia-cublas>=13,<14"),
-    ("cudnn", ["libcudnn.so.9", "cudnn64_9.dll"], "nvidia-cudnn-cu13>=9,<10"),
-];
 
 /// A pointer that one of NVIDIA's libraries has given out.
 #[derive(Clone, Copy)]
@@ -64,9 +59,9 @@ impl<T> Drop for Owned<T> {
     }
 }
 
-pub fn failure(what: &str, error: impl Debug) -> ServerError {
+pub fn failure(what: &str, error: impl Display) -> ServerError {
     ServerError::Generic {
-        reason: format!("{what} failed with {error:?}"),
+        reason: format!("{what} failed with {error}"),
         backtrace: BackTrace::capture(),
     }
 }
@@ -82,8 +77,9 @@ pub fn addresses(client: &Client, buffers: &[Handle]) -> Outcome<(Vec<u64>, Vec<
 }
 
 pub struct Cuda {
-    /// For each of `LIBRARIES`.
-    is_used: [bool; 2],
+    /// For cuBLASLt and for cuDNN.
+    is_wanted: [bool; 2],
+    nvrtc: &'static Nvrtc,
     stream: OnceLock<Raw<CUstream>>,
     cublaslt: OnceLock<Option<cublaslt::Library>>,
     cudnn: OnceLock<Option<cudnn::Library>>,
@@ -91,22 +87,9 @@ pub struct Cuda {
 }
 
 impl Cuda {
-    pub fn load() -> Found<Cuda> {
-        let mut is_used = [false; 2];
-        let names = std::env::var(VARIABLE).unwrap_or_default();
-        for name in names.split(',').map(str::trim).filter(|name| !name.is_empty()) {
-            let Some(at) = LIBRARIES.iter().position(|known| known.0.eq_ignore_ascii_case(name))
-            else {
-                return Err(format!("{VARIABLE} names {name:?}; it takes cublaslt and cudnn"));
-            };
-            let (name, files, package) = LIBRARIES[at];
-            open(files[usize::from(cfg!(windows))]).map_err(|cause| {
-                format!("{VARIABLE} names {name}, which failed to load ({cause}); run pip install \"{package}\"")
-            })?;
-            is_used[at] = true;
-        }
+    pub fn load(nvrtc: &'static Nvrtc) -> Found<Cuda> {
         let (stream, cublaslt, cudnn, stages) = Default::default();
-        Ok(Cuda { is_used, stream, cublaslt, cudnn, stages })
+        Ok(Cuda { is_wanted: libraries::chosen()?, nvrtc, stream, cublaslt, cudnn, stages })
     }
 
     /// CubeCL's one stream. The device's context is current from here on.
@@ -128,25 +111,21 @@ impl Cuda {
     }
 }
 
-/// Loads a library for good. The bindings ask for it by bare name, which then finds this copy.
-fn open(file: &str) -> Found<()> {
-    let pip = NVIDIA_FOLDERS.get().into_iter().flatten();
-    let roots = pip.flat_map(|root| [root.clone(), root.with_file_name("cudnn")]);
-    let roots = roots.chain(std::env::var_os("CUDA_PATH").map(PathBuf::from));
-    let mut paths = roots.flat_map(|root| {
-        ["lib", "lib64", "bin", "bin/x86_64", "bin/x64"].map(|at| root.join(at).join(file))
-    });
-    let path = paths.find(|path| path.is_file()).unwrap_or_else(|| file.into());
-    // SAFETY: it is NVIDIA's library, which the user has asked for.
-    let library = unsafe { libloading::Library::new(path) };
-    library
-        .map(std::mem::forget)
-        .map_err(|error| std::error::Error::source(&error).unwrap_or(&error).to_string())
-}
-
 impl Native for Cuda {
     fn offers(&self, problem: &Problem) -> bool {
-        self.is_used[usize::from(matches!(problem, Problem::Conv(_)))]
+        let at = usize::from(matches!(problem, Problem::Conv(_)));
+        self.is_wanted[at] && [&CUBLASLT, &CUDNN][at].is_installed()
+    }
+
+    fn build_for(&self, path: FastPath) -> Found<String> {
+        match path {
+            FastPath::CublasLt(_) => CUBLASLT.build(),
+            FastPath::Cudnn(_) => CUDNN.build(),
+            FastPath::TensorCores(_) | FastPath::AttentionOnTensorCores(_) => {
+                self.nvrtc.check_headers().map(|()| String::new())
+            }
+            FastPath::Attention | FastPath::Atomics(_) | FastPath::Graphs => Ok(String::new()),
+        }
     }
 
     fn prepare(&self, client: &Client, problem: &Problem) -> Option<Arc<dyn Routine>> {
@@ -171,7 +150,7 @@ impl Native for Cuda {
             (self.stream(client)?, addresses(client, std::slice::from_ref(to))?);
         // SAFETY: the buffer is as long as `bytes`, and all other work on it is on this stream.
         unsafe { self.stages.lock().upload(stream.0, to[0], bytes) }
-            .map_err(|error| failure("an upload", error.0))
+            .map_err(|error| failure("an upload", format!("{:?}", error.0)))
     }
 
     fn expose(

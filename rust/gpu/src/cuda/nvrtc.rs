@@ -7,7 +7,8 @@ use std::ptr::{null, null_mut};
 use libloading::Library;
 
 use super::RELEASE;
-use crate::discovery::{Found, NVIDIA_FOLDERS};
+use super::libraries::{cause, locate, roots};
+use crate::discovery::Found;
 
 const PACKAGES: &str = "\"nvidia-cuda-nvrtc>=13,<14\" \"nvidia-cuda-runtime>=13,<14\" \
     \"nvidia-cuda-crt>=13,<14\" \"nvidia-cuda-cccl>=13,<14\"";
@@ -25,7 +26,10 @@ type Getters = (
 
 pub struct Nvrtc {
     pub version: (i32, i32),
-    includes: [PathBuf; 2],
+    /// Their packages may lie in several folders.
+    includes: Vec<PathBuf>,
+    /// The architectures that it knows, as in 90 for sm_90.
+    architectures: Vec<c_int>,
     create: unsafe extern "C" fn(
         *mut Program,
         *const c_char,
@@ -38,40 +42,42 @@ pub struct Nvrtc {
     destroy: unsafe extern "C" fn(*mut Program) -> c_int,
     log: Getters,
     code: Getters,
+    ptx: Getters,
 }
 
 impl Nvrtc {
     pub fn load() -> Found<&'static Nvrtc> {
-        let toolkit = std::env::var_os("CUDA_PATH").map(PathBuf::from);
-        let roots = NVIDIA_FOLDERS.get().into_iter().flatten().chain(&toolkit);
-        let mut places = roots.flat_map(|root| {
-            ["lib", "lib64", "bin/x86_64", "bin/x64"].map(|folder| (root, root.join(folder)))
-        });
-        let Some((root, folder)) = places.find(|(_, folder)| folder.join(LIBRARY).is_file()) else {
+        let Some(library) = locate(LIBRARY) else {
             return Err(format!(
                 "NVRTC ({LIBRARY}) was not found; run pip install {PACKAGES}, or set CUDA_PATH to \
                  a CUDA {RELEASE} toolkit"
             ));
         };
-        let includes = [root.join("include"), root.join("include/cccl")];
-        let is_missing = |header: &&str| !includes.iter().any(|at| at.join(header).is_file());
-        if let Some(header) = HEADERS.into_iter().find(is_missing) {
-            let folder = includes[0].display();
-            return Err(format!(
-                "the header {header} is not in {folder}; run pip install {PACKAGES}"
-            ));
-        }
+        let folders = || roots().flat_map(|root| [root.join("include"), root.join("include/cccl")]);
+        let holder = |header| folders().find(|folder| folder.join(header).is_file());
+        // In the order of the roots, so that each header comes from the first that has it.
+        let holders: Vec<PathBuf> = HEADERS.into_iter().filter_map(holder).collect();
+        let includes = folders().filter(|folder| holders.contains(folder)).collect();
         // SAFETY: the folder is NVIDIA's, and the fields have the types that `nvrtc.h` declares.
-        let nvrtc = unsafe { Nvrtc::open(&folder, includes) }.map_err(|error| {
-            let cause = std::error::Error::source(&error).unwrap_or(&error).to_string();
+        let nvrtc = unsafe { Nvrtc::open(library.parent().expect("it is a file"), includes) };
+        let nvrtc = nvrtc.map_err(|error| {
+            let cause = cause(&error);
             format!("NVRTC failed to load ({cause}); run pip install --force-reinstall {PACKAGES}")
         })?;
         Ok(Box::leak(Box::new(nvrtc)))
     }
 
+    /// Names a header that tensor cores need and that is missing, if one is.
+    pub fn check_headers(&self) -> Found<()> {
+        let is_missing = |header: &&str| !self.includes.iter().any(|at| at.join(header).is_file());
+        HEADERS.into_iter().find(is_missing).map_or(Ok(()), |header| {
+            Err(format!("NVIDIA's header {header} was not found; run pip install {PACKAGES}"))
+        })
+    }
+
     /// # Safety
     /// `folder` holds NVIDIA's own libraries, whose initialisers this runs.
-    unsafe fn open(folder: &Path, includes: [PathBuf; 2]) -> Result<Nvrtc, libloading::Error> {
+    unsafe fn open(folder: &Path, includes: Vec<PathBuf>) -> Result<Nvrtc, libloading::Error> {
         // SAFETY: the caller's contract. The libraries are never unloaded.
         unsafe {
             // NVRTC asks for its companion by bare name, which finds it only once it is loaded.
@@ -88,8 +94,16 @@ impl Nvrtc {
                 &mut version.0,
                 &mut version.1,
             );
+            let list = |name: &str| {
+                library.get::<unsafe extern "C" fn(*mut c_int) -> c_int>(name.as_bytes())
+            };
+            let mut count = 0;
+            list("nvrtcGetNumSupportedArchs")?(&mut count);
+            let mut architectures = vec![0; count as usize];
+            list("nvrtcGetSupportedArchs")?(architectures.as_mut_ptr());
             Ok(Nvrtc {
                 version,
+                architectures,
                 includes,
                 create: *library.get(b"nvrtcCreateProgram")?,
                 compile: *library.get(b"nvrtcCompileProgram")?,
@@ -99,23 +113,31 @@ impl Nvrtc {
                     *library.get(b"nvrtcGetProgramLog")?,
                 ),
                 code: (*library.get(b"nvrtcGetCUBINSize")?, *library.get(b"nvrtcGetCUBIN")?),
+                ptx: (*library.get(b"nvrtcGetPTXSize")?, *library.get(b"nvrtcGetPTX")?),
             })
         }
     }
 
-    /// Machine code, or the compiler's complaints.
-    pub fn compile(&self, source: &str, architecture: i32) -> Result<Vec<c_char>, String> {
+    /// Machine code for the `source` of `file`, or the compiler's complaints. A card that is newer
+    /// than NVRTC gets PTX, which its driver compiles.
+    pub fn compile(&self, file: &Path, source: Vec<u8>, architecture: i32) -> Found<Vec<c_char>> {
+        let known = self.architectures.iter().copied().filter(|&known| known <= architecture).max();
+        let (target, getters) = match known {
+            Some(older) if older < architecture => (format!("compute_{older}"), self.ptx),
+            _ => (format!("sm_{architecture}"), self.code),
+        };
         // A product is fused into a sum only where a kernel asks, so results are those of the CPU.
-        let target = format!("--gpu-architecture=sm_{architecture}");
-        let options = [target, "--fmad=false".into(), "--no-cache".into()];
+        let options = ["--fmad=false", "--no-cache", "--generate-line-info"].map(String::from);
+        let options = [format!("--gpu-architecture={target}")].into_iter().chain(options);
         let includes = self.includes.iter().map(|at| format!("--include-path={}", at.display()));
-        let text = |text: &str| CString::new(text).expect("code and paths have no NUL");
-        let options: Vec<_> = options.into_iter().chain(includes).map(|o| text(&o)).collect();
+        let text = |text: &str| CString::new(text).expect("a path has no NUL");
+        let options: Vec<_> = options.chain(includes).map(|option| text(&option)).collect();
         let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
-        let (source, mut program) = (text(source), null_mut());
+        let source = CString::new(source).map_err(|_| format!("{} holds a NUL", file.display()))?;
+        let (file, mut program) = (text(&file.to_string_lossy()), null_mut());
         // SAFETY: each pointer is to a live value of the size that NVRTC expects or has given.
         unsafe {
-            if (self.create)(&mut program, source.as_ptr(), null(), 0, null(), null()) != 0 {
+            if (self.create)(&mut program, source.as_ptr(), file.as_ptr(), 0, null(), null()) != 0 {
                 return Err("NVRTC could not create a program".into());
             }
             let fetch = |(size, contents): Getters| {
@@ -126,7 +148,7 @@ impl Nvrtc {
                 bytes
             };
             let outcome = match (self.compile)(program, options.len() as c_int, options.as_ptr()) {
-                0 => Ok(fetch(self.code)),
+                0 => Ok(fetch(getters)),
                 _ => Err(String::from_utf8_lossy(bytemuck::cast_slice(&fetch(self.log)))
                     .replace('\0', "")),
             };

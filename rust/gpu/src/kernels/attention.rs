@@ -5,7 +5,7 @@
 //! memory into the product that adds them to the results, so no two groups write the same element.
 
 use burnish_ir::{
-    Attention, AttentionPart as Part, BinaryOp, DType, Number, ReduceOp, Scalar, UnaryOp,
+    Attention, AttentionPart as Part, BinaryOp, DType, FastPath, Number, ReduceOp, Scalar, UnaryOp,
 };
 
 use super::elementwise::{binary, combine, decode, identity, scalar, unary};
@@ -95,6 +95,8 @@ impl Job<'_> {
         let counts =
             [widest.div_ceil(SIDE * columns), self.lens[self.owner].div_ceil(SIDE * block[0])];
         let core = core.filter(|_| fills_cores(block) && fills_cores([block[0], columns]));
+        let core = core
+            .filter(|_| plan.trusts(FastPath::AttentionOnTensorCores(self.arrays[QUERY].dtype)));
         let heads = self.heads.len() / if self.owner == KEY { self.group } else { 1 };
         let reach = self.arrays.iter().map(|array| array.reach()).fold(0, usize::max);
         plan.kernel("attention", heads * counts[0] * counts[1], reach, |group, thread| {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use burnish_ir::{Conv, ConvKind, DType, Fused, Layout, Op, Precision};
+use burnish_ir::{Conv, ConvKind, DType, FastPath, Fused, Layout, Op, Precision};
 
 use super::ending::Ending;
 use super::walk::Walk;
@@ -17,9 +17,10 @@ const MAX_REACH: usize = i32::MAX as usize;
 
 /// Adds the product, unless no library takes it.
 pub fn plan(plan: &mut Plan, op: &Op, factors: &[Array], ending: Ending) -> Option<()> {
-    let (gpu, dtype, result) = (plan.library_device?, factors[0].dtype, ending.result);
+    let (gpu, dtype, result) = (plan.gpu, factors[0].dtype, ending.result);
     let is_large = |reach: usize| reach > MAX_REACH;
-    if dtype == DType::F64
+    if !plan.has_libraries
+        || dtype == DType::F64
         || factors[1].dtype != dtype
         || is_large(result.layout.numel())
         || factors.iter().map(Array::reach).any(is_large)
@@ -43,8 +44,14 @@ pub fn plan(plan: &mut Plan, op: &Op, factors: &[Array], ending: Ending) -> Opti
         ),
         _ => return None,
     };
-    let native = gpu.native.as_ref().filter(|native| native.offers(&problem))?;
+    let path = match problem {
+        Problem::Matmul(_) => FastPath::CublasLt(dtype),
+        Problem::Conv(_) => FastPath::Cudnn(dtype),
+    };
+    let native =
+        gpu.native.as_ref().filter(|native| native.offers(&problem) && gpu.allows(path))?;
     let routine = gpu.submit(|client| Ok(native.prepare(client, &problem))).ok()??;
+    crate::trust::note_use(path);
 
     let mut arrays = factors.to_vec();
     for factor in arrays.iter_mut().filter(|_| matches!(op, Op::Conv(..))) {

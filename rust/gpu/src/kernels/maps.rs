@@ -11,6 +11,12 @@ use super::Plan;
 use super::elementwise::{decode, held};
 use super::steps::{Steps, clamp};
 use crate::code::{Local, THREADS, Term, Var, size, when, word};
+use crate::launch::Step;
+
+/// The most bytes that a launch passes. Vulkan promises this many, and CUDA twice as many.
+const MAX_PARAMETER_BYTES: usize = 16 << 10;
+/// A buffer's address and length, and room for padding.
+const BYTES_PER_BUFFER: usize = 24;
 
 pub fn plan(plan: &mut Plan, parts: Vec<Steps>) {
     let is_alike =
@@ -49,6 +55,15 @@ fn launch(plan: &mut Plan, kinds: &[Vec<Steps>]) {
             starts = &starts[parts.len()..];
         }
     });
+    // Parts with many axes take many parameters, which are counted only once they are written.
+    let is_too_large = |step: &mut Step| {
+        matches!(step, Step::Kernel(it)
+            if 4 * it.parameters.len() + BYTES_PER_BUFFER * it.bindings.len() > MAX_PARAMETER_BYTES)
+    };
+    let parts = kinds.concat();
+    if parts.len() > 1 && plan.steps.pop_if(is_too_large).is_some() {
+        parts.chunks(parts.len().div_ceil(2)).for_each(|half| self::plan(plan, half.to_vec()));
+    }
 }
 
 /// Writes `body` for each of `parts`, and runs it for the one that `group` belongs to.

@@ -13,6 +13,7 @@ mod pool;
 mod product;
 mod quantized;
 mod reduction;
+mod rollback;
 mod scatter;
 mod sort;
 mod steps;
@@ -20,13 +21,17 @@ mod sums;
 mod tiles;
 mod walk;
 
-use burnish_ir::{DType, Fused, Layout, Op, Operand, Task, Use};
+use burnish_ir::{Backend, DType, FastPath, Fused, Layout, Op, Operand, Task, Use, cost};
 
 use self::ending::Ending;
+pub use self::rollback::{Shortcuts, plan as plan_program};
 use self::steps::Steps;
 use crate::abilities::Abilities;
-use crate::code::{Binding, Buffer, Kernel, Source, THREADS, Var, kernel, size, when};
+use crate::code::{
+    Binding, Buffer, Kernel, Source, THREADS, Var, guard_stores, kernel, size, when,
+};
 use crate::device::Gpu;
+use crate::faults::has_fault;
 use crate::launch::Step;
 
 /// An operand, and where it is.
@@ -38,6 +43,14 @@ struct Array {
 }
 
 impl Array {
+    fn of(Use { slot, operand }: &Use) -> Array {
+        Array { source: Source::Slot(*slot), dtype: operand.dtype, layout: operand.layout.clone() }
+    }
+
+    fn of_all(uses: &[Use]) -> Vec<Array> {
+        uses.iter().map(Array::of).collect()
+    }
+
     fn buffer(&self) -> Buffer {
         Buffer::new(self.source, self.dtype, &self.layout)
     }
@@ -56,31 +69,61 @@ impl Array {
 /// The kernels of some tasks, in order.
 pub struct Plan {
     abilities: Abilities,
-    /// The device whose vendor's libraries may be used.
-    library_device: Option<&'static Gpu>,
+    pub gpu: &'static Gpu,
+    /// Whether the vendor's libraries may be used.
+    has_libraries: bool,
     pub steps: Vec<Step>,
     /// The bytes of each [`Source::Scratch`].
     pub scratch: Vec<usize>,
-    /// How many of those the current task has taken.
+    /// How many of those last to the end, and how many are taken with those of the current task.
+    lasting: usize,
     taken: usize,
+    /// The slots that the current task must leave alone while the record holds a fault.
+    guarded: Vec<Source>,
 }
 
 impl Plan {
-    pub fn new(abilities: Abilities, library_device: Option<&'static Gpu>) -> Plan {
-        Plan { abilities, library_device, steps: Vec::new(), scratch: Vec::new(), taken: 0 }
+    pub fn new(gpu: &'static Gpu, has_libraries: bool) -> Plan {
+        let (steps, scratch, lasting, taken, guarded) = Default::default();
+        Plan {
+            abilities: gpu.abilities,
+            gpu,
+            has_libraries,
+            steps,
+            scratch,
+            lasting,
+            taken,
+            guarded,
+        }
     }
 
-    pub fn add(&mut self, task: &Task) {
-        let arrays = |uses: &[Use]| -> Vec<Array> {
-            let array = |Use { slot, operand }: &Use| Array {
-                source: Source::Slot(*slot),
-                dtype: operand.dtype,
-                layout: operand.layout.clone(),
-            };
-            uses.iter().map(array).collect()
-        };
-        let (inputs, outputs) = (arrays(&task.inputs), arrays(&task.outputs));
-        self.taken = 0;
+    fn trusts(&self, path: FastPath) -> bool {
+        self.gpu.trusts(path)
+    }
+
+    fn add(&mut self, task: &Task) {
+        let first = self.steps.len();
+        self.add_kernels(task);
+        self.bound_work(first, cost::work(task));
+    }
+
+    /// Cuts each kernel from `first` on into launches that fit a submission. Each may have up to
+    /// all of `work`.
+    fn bound_work(&mut self, first: usize, work: usize) {
+        for step in self.steps.split_off(first) {
+            match step {
+                Step::Kernel(kernel) => {
+                    let parts = Kernel { work, ..kernel }.split(self.gpu.submissions.parts(work));
+                    self.steps.extend(parts.into_iter().map(Step::Kernel));
+                }
+                library => self.steps.push(library),
+            }
+        }
+    }
+
+    fn add_kernels(&mut self, task: &Task) {
+        let (inputs, outputs) = (Array::of_all(&task.inputs), Array::of_all(&task.outputs));
+        self.taken = self.lasting;
         match &task.op {
             Op::Fused(kernel) => fused::plan(self, kernel, &inputs, &outputs),
             Op::Maps(_) => {
@@ -153,6 +196,13 @@ impl Plan {
         Array { source: Source::Scratch(index), dtype, layout: Layout::contiguous(&[len]) }
     }
 
+    /// A vector that lasts to the end of the program.
+    fn lasting_scratch(&mut self, dtype: DType, len: usize) -> Array {
+        self.taken = self.lasting;
+        self.lasting += 1;
+        self.scratch(dtype, len)
+    }
+
     fn kernel(
         &mut self,
         name: &'static str,
@@ -160,7 +210,14 @@ impl Plan {
         reach: usize,
         f: impl FnOnce(Var, Var),
     ) {
-        self.steps.push(Step::Kernel(kernel(name, self.abilities, groups, reach, f)));
+        let guarded = |group, thread| {
+            if !self.guarded.is_empty() {
+                guard_stores(self.guarded.clone(), !has_fault());
+            }
+            f(group, thread);
+        };
+        let kernel = kernel(name, self.abilities, groups, reach, guarded);
+        self.steps.push(Step::Kernel(kernel));
     }
 
     /// Adds a kernel with a thread for each of `0..count`.
@@ -170,6 +227,30 @@ impl Plan {
             when(index.lt(size(count)), || f(index));
         });
     }
+
+    /// Adds kernels that make the copies, many in each, since a launch costs more than a small copy.
+    /// With `after_faults`, they copy only while the record holds one.
+    pub fn copy(&mut self, runs: &[Run], after_faults: bool) {
+        for runs in runs.chunks(crate::MAX_OPERANDS / 2) {
+            let longest = runs.iter().map(|run| run.len).max().expect("a chunk is not empty");
+            let copy = |index: Var| {
+                for run in runs {
+                    let layout = Layout::contiguous(&[run.len]);
+                    let [from, to] = [run.from, run.to]
+                        .map(|slot| Buffer::new(Source::Slot(slot), run.dtype, &layout));
+                    when(index.lt(size(run.len)), || to.store(index, from.load(index)));
+                }
+            };
+            let first = self.steps.len();
+            match after_faults {
+                true => {
+                    self.for_each("restore", longest, longest, |at| when(has_fault(), || copy(at)))
+                }
+                false => self.for_each("copies", longest, longest, copy),
+            }
+            self.bound_work(first, longest * runs.len());
+        }
+    }
 }
 
 /// A run of elements to copy from one slot to the start of another.
@@ -178,23 +259,6 @@ pub struct Run {
     pub to: usize,
     pub dtype: DType,
     pub len: usize,
-}
-
-/// Kernels that make the copies, many in each, since a launch costs more than a small copy.
-pub fn copies(abilities: Abilities, runs: &[Run]) -> Vec<Step> {
-    let mut plan = Plan::new(abilities, None);
-    for runs in runs.chunks(crate::MAX_OPERANDS / 2) {
-        let longest = runs.iter().map(|run| run.len).max().expect("a chunk is not empty");
-        plan.for_each("copies", longest, longest, |index| {
-            for run in runs {
-                let layout = Layout::contiguous(&[run.len]);
-                let [from, to] = [run.from, run.to]
-                    .map(|slot| Buffer::new(Source::Slot(slot), run.dtype, &layout));
-                when(index.lt(size(run.len)), || to.store(index, from.load(index)));
-            }
-        });
-    }
-    plan.steps
 }
 
 /// A kernel that only writes to slot 0. Launched with no work, it changes nothing.

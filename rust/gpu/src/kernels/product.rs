@@ -5,7 +5,7 @@
 //! each thread keeps a block of sums in registers. If there are too few tiles to fill the device,
 //! the depth is cut into parts, which a second kernel adds up.
 
-use burnish_ir::{DType, Layout, Precision, Scheme};
+use burnish_ir::{DType, FastPath, Layout, Precision, Scheme};
 
 use super::elementwise::decode;
 use super::ending::Ending;
@@ -120,7 +120,8 @@ impl Product<'_> {
         let block = if single && count(large) >= wanted { large } else { large.map(|n| n.min(4)) };
         let core =
             plan.abilities.tensor_core(self.inputs.iter().map(|input| input.dtype), precision);
-        let core = core.filter(|_| fills_cores(block));
+        let path = FastPath::TensorCores(self.inputs[0].dtype);
+        let core = core.filter(|_| fills_cores(block) && plan.trusts(path));
         let has_halves = core.is_some_and(|core| core.factors != Narrow::Tf32);
         let depth = if has_halves && plan.abilities.is_roomy { 2 * DEPTH } else { DEPTH };
 

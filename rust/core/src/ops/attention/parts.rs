@@ -1,12 +1,14 @@
 //! The attention primitive, its composed definition and its derivatives.
 
-use burnish_ir::{Attention, AttentionPart as Part, Axes, DType, Dims, Prim, ReduceOp, Result};
+use burnish_ir::{
+    Attention, AttentionPart as Part, Axes, DType, Dims, FastPath, Prim, ReduceOp, Result,
+};
 
 use crate::dispatch::{apply, fused_many};
 use crate::ops::matmul::product;
 use crate::ops::reduce::peak;
 use crate::ops::{Derivative, Expr, matrix_transpose, positions};
-use crate::{Value, autodiff};
+use crate::{Value, autodiff, device};
 
 const GRADIENTS: [Part; 3] = [Part::QueryGrad, Part::KeyGrad, Part::ValueGrad];
 
@@ -51,7 +53,8 @@ pub(super) fn composed(how: Attention, inputs: &[Value], keep: Option<&Value>) -
     grouped(&keep.iter().fold(chances, |chances, &keep| chances * keep).value()?, &value)
 }
 
-pub(super) fn part(part: Part, how: Attention, inputs: &[Value]) -> Result<Value> {
+/// The primitive or, on a device whose kernel for it does not work, what it computes.
+pub(crate) fn part(part: Part, how: Attention, inputs: &[Value]) -> Result<Value> {
     let like = GRADIENTS.iter().position(|&gradient| gradient == part).unwrap_or(0);
     let (mut shape, last) = (Dims::from_slice(inputs[like].shape()), inputs[0].rank() - 1);
     match part {
@@ -59,7 +62,24 @@ pub(super) fn part(part: Part, how: Attention, inputs: &[Value]) -> Result<Value
         Part::Statistics => shape[last] = 2,
         _ => {}
     }
-    apply(Prim::Attention(part, how), &inputs.iter().collect::<Vec<_>>(), &shape, inputs[0].dtype)
+    let (dtype, device) = (inputs[0].dtype, inputs[0].device);
+    match part {
+        _ if device::backend(device)?.trusts(FastPath::Attention) => {
+            apply(Prim::Attention(part, how), &inputs.iter().collect::<Vec<_>>(), &shape, dtype)
+        }
+        Part::Output => composed(how, inputs, None),
+        // Only the kernels of the gradients read them.
+        Part::Statistics => Ok(Value::zeros(&shape, dtype, device)),
+        _ => Ok(composed_gradient(like, how, inputs)?.swap_remove(0)),
+    }
+}
+
+/// The gradient by the input `by`, alone in a list. `inputs` are those of that part.
+fn composed_gradient(by: usize, how: Attention, inputs: &[Value]) -> Result<Vec<Value>> {
+    let (given, forward) = (&inputs[4], [&inputs[..4], &inputs[7..]].concat());
+    let chosen: Vec<bool> = (0..forward.len()).map(|at| at == by).collect();
+    let output = |inputs: &[Value]| Ok(vec![composed(how, inputs, None)?]);
+    autodiff::pull(&forward, &chosen, &[Some(given.clone())], output)
 }
 
 /// Only the first derivative by the query, the key and the value has a kernel. The others go
@@ -72,12 +92,9 @@ pub(in crate::ops) fn derivative(
 ) -> Result<Vec<Option<Value>>> {
     let cotangent = [Some(d.cotangent.clone())];
     let found = match GRADIENTS.iter().position(|&gradient| gradient == of) {
-        Some(by) => autodiff::pull(d.inputs, wanted, &cotangent, |inputs| {
-            let (given, forward) = (&inputs[4], [&inputs[..4], &inputs[7..]].concat());
-            let chosen: Vec<bool> = (0..forward.len()).map(|at| at == by).collect();
-            let output = |inputs: &[Value]| Ok(vec![composed(how, inputs, None)?]);
-            autodiff::pull(&forward, &chosen, &[Some(given.clone())], output)
-        })?,
+        Some(by) => {
+            autodiff::pull(d.inputs, wanted, &cotangent, |x| composed_gradient(by, how, x))?
+        }
         None if wanted.get(4) == Some(&true) => {
             autodiff::pull(d.inputs, wanted, &cotangent, |x| Ok(vec![composed(how, x, None)?]))?
         }

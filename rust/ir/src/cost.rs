@@ -1,9 +1,9 @@
 //! How much a task computes and moves.
 
-use burnish_ir::{AttentionPart, ConvKind, Fused, Op, StepOp, Task, Use};
+use crate::{AttentionPart, ConvKind, Fused, Op, StepOp, Task, Use};
 
 /// Twice the multiply-adds of a product. For attention, it counts every pair of query and key.
-pub(super) fn flops(task: &Task) -> usize {
+pub fn flops(task: &Task) -> usize {
     let (op, out) = match &task.op {
         Op::Followed(followed) => (&followed.product, &followed.result.layout),
         op => (op, &task.outputs[0].operand.layout),
@@ -36,7 +36,7 @@ pub(super) fn flops(task: &Task) -> usize {
 }
 
 /// Of the distinct elements of its operands. A gather reads no more than it gives.
-pub(super) fn bytes(task: &Task) -> usize {
+pub fn bytes(task: &Task) -> usize {
     let bytes = |(at, Use { operand, .. }): (usize, &Use)| {
         let distinct = operand.layout.axes().filter(|&(_, stride)| stride != 0);
         let mut count: usize = distinct.map(|(size, _)| size).product();
@@ -52,7 +52,7 @@ pub(super) fn bytes(task: &Task) -> usize {
 }
 
 /// Roughly how many elements' worth of time it takes.
-pub(super) fn work(task: &Task) -> usize {
+pub fn work(task: &Task) -> usize {
     let out = task.outputs[0].operand.layout.numel();
     match &task.op {
         Op::Fused(_) | Op::Maps(_) => {

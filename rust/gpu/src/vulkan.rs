@@ -1,6 +1,6 @@
-//! Vulkan and Metal, which CubeCL reaches through wgpu.
+//! Vulkan, which CubeCL reaches through wgpu.
 
-use burnish_ir::DeviceKind;
+use cubecl_core::prelude::Client;
 use cubecl_environment::future::block_on;
 use cubecl_environment::persistence::Namespace;
 use cubecl_server::runtime::Runtime;
@@ -12,6 +12,7 @@ use cubecl_wgpu::{
 
 use crate::device::Started;
 use crate::discovery::{Adapter, Found};
+use crate::submissions::{LONG, SHORT};
 
 /// Names a device by its place among those of its type.
 type Namer = fn(usize) -> WgpuDeviceKind;
@@ -25,11 +26,8 @@ const TYPES: [(DeviceType, Namer); 5] = [
     (DeviceType::Cpu, |_| WgpuDeviceKind::Cpu),
 ];
 
-pub fn find(kind: DeviceKind) -> Found<Vec<Adapter>> {
-    let (backends, api) = match kind {
-        DeviceKind::Metal => (wgpu::Backends::METAL, WgpuBackend::Metal),
-        _ => (wgpu::Backends::VULKAN, WgpuBackend::Vulkan),
-    };
+pub fn find() -> Found<Vec<Adapter>> {
+    let backends = wgpu::Backends::VULKAN;
     let descriptor = wgpu::InstanceDescriptor::new_without_display_handle();
     let instance = wgpu::Instance::new(wgpu::InstanceDescriptor { backends, ..descriptor });
     let listed = block_on(instance.enumerate_adapters(backends));
@@ -45,27 +43,25 @@ pub fn find(kind: DeviceKind) -> Found<Vec<Adapter>> {
                 refused = Some(format!("{name} has no 64-bit integers; a newer driver may"));
                 continue;
             }
-            let device = WgpuDevice::new(identify(index)).on(api);
+            let device = WgpuDevice::new(identify(index)).on(WgpuBackend::Vulkan);
             let driver = format!("{driver} {driver_info}").trim().to_owned();
             let software = device_type == DeviceType::Cpu;
             adapters.push(Adapter::new(name, driver, software, move || start(&device)));
         }
     }
-    if adapters.is_empty() { Err(refused.unwrap_or_else(|| absence(kind))) } else { Ok(adapters) }
+    if adapters.is_empty() { Err(refused.unwrap_or_else(absence)) } else { Ok(adapters) }
 }
 
-fn absence(kind: DeviceKind) -> String {
+fn absence() -> String {
     let loader = if cfg!(windows) { "vulkan-1.dll" } else { "libvulkan.so.1" };
     // SAFETY: this is the system's own library, which wgpu has just tried to load too.
-    let has_loader = || unsafe { libloading::Library::new(loader) }.is_ok();
-    match kind {
-        DeviceKind::Metal => "Metal lists no GPU; it needs macOS".into(),
-        _ if has_loader() => {
+    match unsafe { libloading::Library::new(loader) } {
+        Ok(_) => {
             "no Vulkan driver lists a device; install your GPU's driver, on Linux from its vendor \
              or as mesa-vulkan-drivers"
                 .into()
         }
-        _ => format!(
+        Err(_) => format!(
             "the Vulkan loader, {loader}, was not found; install your GPU's driver, and on Linux \
              the package libvulkan1 or vulkan-loader"
         ),
@@ -83,21 +79,22 @@ fn start(device: &WgpuDevice) -> Found<Started> {
             .into());
     }
     let properties = client.properties();
-    let mut largest_buffer = setup.adapter.limits().max_buffer_size;
-    // CubeCL stores no Metal code, which macOS caches by itself.
-    let mut store = None;
-    if device.backend == WgpuBackend::Vulkan {
-        // A driver may work out addresses within a buffer in 32 bits.
-        largest_buffer = largest_buffer.min(1 << 32);
-        store = Some(Namespace::scoped("vulkan", &properties.identity.fingerprint));
-    }
+    // A driver may work out addresses within a buffer in 32 bits.
+    let largest_buffer = setup.adapter.limits().max_buffer_size.min(1 << 32);
+    let memory = properties.memory.max_memory().unwrap_or(largest_buffer);
+    let store = Some(Namespace::scoped("vulkan", &properties.identity.fingerprint));
+    let (device_type, queue) = (setup.adapter.get_info().device_type, setup.queue);
+    // On an integrated GPU, CubeCL writes straight into mapped memory whenever the queue is idle. That
+    // would overtake an earlier write which wgpu still holds back for the next submission.
+    let submit = move |client: &Client| {
+        let _ = client.flush();
+        queue.submit([]);
+    };
     Ok(Started {
-        memory: properties.memory.max_memory().unwrap_or(largest_buffer),
-        largest_buffer,
-        batches_work: true,
+        longest_submission: Some(if device_type == DeviceType::DiscreteGpu { LONG } else { SHORT }),
+        after_write: (device_type == DeviceType::IntegratedGpu).then(|| Box::new(submit) as _),
+        has_graphs: true,
         store,
-        compiler: None,
-        native: None,
-        client,
+        ..Started::new(client, memory, largest_buffer)
     })
 }

@@ -1,7 +1,4 @@
-//! Bad indices and exponents, which a kernel finds long after its call has returned.
-//!
-//! The kernel skips the access and notes the first fault in a record on the device. The next read
-//! or `synchronize` raises it.
+//! The record of the first bad index or exponent, as kernels write it and the host reads it.
 
 use burnish_ir::{BinaryOp, DType, Error, IndexRule, Layout};
 use parking_lot::Mutex;
@@ -40,6 +37,21 @@ pub fn read(record: &[u8]) -> Option<Error> {
     })
 }
 
+/// Whether the record holds a fault, in a kernel that reports none.
+pub fn has_fault() -> Var {
+    Buffer::new(Source::Faults, DType::U32, &Layout::contiguous(&[WORDS])).load(0.of(word())).ne(0)
+}
+
+/// The position that the int64 `index` names on an axis of `len` elements, and whether there is
+/// one. If not, the position is 0.
+pub fn position(rule: IndexRule, index: Var, len: Var) -> (Var, Var) {
+    let position = index.bits();
+    let position =
+        if rule.wraps { select(index.lt(0), position + len, position) } else { position };
+    let found = position.lt(len);
+    (select(found, position.to(word()), 0), found)
+}
+
 /// The record, in the kernel that is being written.
 pub struct Reporter(Buffer);
 
@@ -63,15 +75,11 @@ impl Reporter {
         });
     }
 
-    /// The position that the int64 `index` names on an axis of `len` elements, and whether there is
-    /// one. If not, the position is 0, and a `counted` index is reported.
+    /// As [`position`], and reports a `counted` index that names none.
     pub fn locate(&self, rule: IndexRule, index: Var, len: usize, counted: Var) -> (Var, Var) {
         let len = parameter(len as u64, DType::U64);
-        let position = index.bits();
-        let position =
-            if rule.wraps { select(index.lt(0), position + len, position) } else { position };
-        let found = position.lt(len);
+        let (position, found) = position(rule, index, len);
         self.report(counted & !found, Fault::Index(rule), index, len);
-        (select(found, position.to(word()), 0), found)
+        (position, found)
     }
 }
