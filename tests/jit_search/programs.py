@@ -152,7 +152,11 @@ class Writer:
             case "branch":
                 return [f"h = h * 0.5 if {self.read(place)} > 0 else h + 0.25"]
             case "store":
-                new = "tanh(h)" if is_tensor else choose.choice([f"{place} + 0.25", self.number()])
+                new = (
+                    "tanh(h) * 1"
+                    if is_tensor
+                    else choose.choice([f"{place} + 0.25", self.number()])
+                )
                 return [f"{place} = {new}"]
             case "draw":
                 return [f"h = h + {choose.choice(DRAWS)} % 1"]

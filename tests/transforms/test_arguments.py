@@ -1,6 +1,7 @@
 """Trees, numbers, complex tensors and bad input, for each transform."""
 
 import os
+import queue
 import signal
 import threading
 from dataclasses import dataclass
@@ -140,9 +141,10 @@ def closing_over(w):
 
 
 def leaking(x):
-    kept = []
-    bn.scan(lambda c, row: (c, kept.append(row + 1)), None, x)
-    return kept[0] * 2
+    # A change to a list would be refused at once. One to a queue cannot be seen.
+    kept = queue.SimpleQueue()
+    bn.scan(lambda c, row: (c, kept.put(row + 1)), None, x)
+    return kept.get() * 2
 
 
 def count_up(x):
