@@ -37,6 +37,7 @@ bench: core $(BENCH)
 	$(INSTALL_NVRTC)
 	$(RUN) bench/run.py --device $(DEVICE)
 	$(RUN) bench/fit.py --device $(DEVICE)
+	$(RUN) bench/jit_costs.py
 
 # The reference is read from the package, so this needs a build.
 docs: core $(VENV)/.group-docs

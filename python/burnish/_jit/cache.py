@@ -1,105 +1,143 @@
-"""What one compiled function keeps, and the way that each call takes."""
+"""What one compiled function keeps, and the way that each call takes.
+
+There is no lock, since a weak reference's callback may drop a replay at any moment, on any thread.
+Each change is one operation on a list or a dict, and a race can only lose a replay.
+"""
 
 import itertools
+import operator
 import warnings
 import weakref
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from typing import Any
 
 from burnish import _core
 from burnish._errors import TraceError
 from burnish._jit.call import Call
 from burnish._jit.replay import Proof, Replay, with_snapshots
-from burnish._locks import lock
 
 # For replays, and for programs. The one that was used longest ago goes first.
 MAX_ENTRIES = 64
 MAX_BYTES = 256 << 20
 COMPILATIONS_BEFORE_WARNING = 10
+# About how many plain calls a proof takes as long as.
+PROOF_COST = 16
+# A replay that serves one call is likely to serve more, so that call counts as this many.
+FIRST_USE = 10
+# The share of a plain call's time that may go on attempts which never pay.
+WASTE = 1 / 32
 
-_clock = itertools.count()
+_clock = itertools.count(1)
+_last_used = operator.attrgetter("last_used")
 
 
-class Backoff:
-    """Spaces out attempts that keep being in vain: after `free` of them, the gaps double."""
+def _abandon(recording: _core.Recording) -> None:
+    getattr(recording, "abandon", int)()
 
-    __slots__ = ("_free", "_gap", "failures")
 
-    def __init__(self, free: int) -> None:
-        self._free, self.failures, self._gap = free, 0, 0
+class Budget:
+    """Limits attempts that may be in vain. Its debt is counted in plain calls.
 
-    def is_due(self) -> bool:
-        self._gap -= 1
-        return self._gap < 0
+    It counts and never times, so that a program takes the same ways, and rounds alike, in each run.
+    """
 
-    def note(self, *, succeeded: bool) -> None:
-        self.failures = 0 if succeeded else self.failures + 1
-        self._gap = int(2 ** min(self.failures - self._free, 12))
+    __slots__ = ("_forgiven", "_limit", "debt")
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self.debt = limit, 0.0
+        # What each refusal takes off the debt. The first waits are short, as a change may be over.
+        self._forgiven = 1.0
+
+    def allows(self) -> bool:
+        if self.debt <= self._limit:
+            return True
+        self.debt -= self._forgiven
+        if self.debt <= self._limit:
+            self._forgiven = max(self._forgiven / 4, WASTE)
+        return False
+
+    def add(self, cost: float) -> None:
+        self.debt = max(self.debt + cost, 0.0)
 
 
 class Cache:
-    def __init__(self) -> None:
+    def __init__(self, *, warns: bool) -> None:
         self.programs = _core.Programs(MAX_ENTRIES, MAX_BYTES)
-        # Replaced whole and never changed, so calls read it without the lock.
-        self._replays: dict[Hashable, list[Replay]] = {}
-        # A proof costs several plain calls, so it is put off while proofs fail, and for a kind of
-        # call whose replays are never used, as when a number changes each time.
-        self._proving = Backoff(3)
-        self._unused: dict[Hashable, Backoff] = {}
-        # A trace is only a cost while its structure never comes again.
-        self._tracing = Backoff(8)
-        self._has_warned = False
+        # By the kind of call and its numbers, from the one that was used last.
+        self._replays: dict[tuple[Hashable, Hashable], list[Replay]] = {}
+        # For each kind of call whose replays have not yet paid for their proofs.
+        self._unpaid: dict[Hashable, Budget] = {}
+        # For proofs that fail, of whatever kind of call.
+        self._proving = Budget(7 * PROOF_COST)
+        # For traces whose structure does not come again.
+        self._tracing = Budget(8)
+        self._warns = warns
 
     def run(self, function: Callable[..., Any], call: Call) -> Any:
-        kind, numbers, objects = call.signature()
-        unused, cause = self._unused.get(kind), None
-        is_due = unused is None or unused.is_due()
-        # So many stale replays take longer to check than they are likely to save.
-        is_hopeless = unused is not None and not is_due and unused.failures > 8
-        for replay in () if is_hopeless else self._replays.get((kind, numbers), ()):
-            outcome = replay.guards.mismatch(function, objects) or replay.program.call(call.inputs)
+        key, cause = call.signature(), None
+        for replay in (group := self._replays.get(key, ())):
+            outcome = replay.guards.mismatch(function, call.objects) or replay.run(call)
             if not isinstance(outcome, str):
                 replay.last_used = next(_clock)
-                if cause is not None:
-                    self._arrange()
-                if unused is not None:
-                    self._unused.pop(kind, None)
+                if cause is not None and isinstance(group, list):
+                    group.sort(key=_last_used, reverse=True)
+                if self._unpaid and (budget := self._unpaid.get(key[0])):
+                    budget.add(-1 if replay.has_served else -FIRST_USE)
+                    replay.has_served = True
+                    if not budget.debt:
+                        self._unpaid.pop(key[0], None)
                 return replay.result(outcome, call.inputs)
             cause = cause or outcome
-        if not self._tracing.is_due():
-            return function(*call.args, **call.kwargs)
-        if is_due and self._proving.is_due():
-            result = self._prove(function, call, (kind, numbers), objects)
+        budget = self._unpaid.get(key[0])
+        if (budget is None or budget.allows()) and self._proving.allows():
+            result = self._prove(function, call, key)
+        elif self._tracing.allows():
+            result = self._trace(function, call)
         else:
-            recording, (result, has_snapshots) = call.trace(
-                lambda: with_snapshots(function(*call.args, **call.kwargs))
-            )
-            self._finish(recording, has_snapshots)
-        if not self._has_warned and self.programs.compilations >= COMPILATIONS_BEFORE_WARNING:
+            return call.run_plain(function)
+        if self._warns and self.programs.compilations >= COMPILATIONS_BEFORE_WARNING:
             self._warn(function, call, cause)
         return result
 
-    def _finish(self, recording: _core.Recording, has_snapshots: bool) -> None:
+    def _trace(self, function: Callable[..., Any], call: Call) -> Any:
+        args, kwargs = call.arguments()
+
+        def traced() -> tuple[Any, bool]:
+            result = function(*args, **kwargs)
+            call.claim(filter(_core.is_assigned, call.inputs))
+            return with_snapshots(result)
+
+        recording, (result, has_snapshots) = call.trace(traced)
+        try:
+            self._note_trace(recording.finish(self.programs), has_snapshots)
+        except BaseException:
+            _abandon(recording)
+            raise
+        return result
+
+    def _note_trace(self, is_compiled: bool, has_snapshots: bool) -> None:
         # Only a trace can tell which results to copy, so a function that needs that keeps tracing.
-        self._tracing.note(succeeded=recording.finish(self.programs) or has_snapshots)
+        self._tracing.add(-1 if is_compiled or has_snapshots else 1)
 
     def _prove(
-        self,
-        function: Callable[..., Any],
-        call: Call,
-        key: tuple[Hashable, Hashable],
-        objects: list[Any],
+        self, function: Callable[..., Any], call: Call, key: tuple[Hashable, Hashable]
     ) -> Any:
-        proof = Proof(function, call, objects)
-        self._proving.note(succeeded=proof.obstacle is None)
-        if len(self._unused) > 4 * MAX_ENTRIES:
-            self._unused.clear()
-        self._unused.setdefault(key[0], Backoff(3)).note(succeeded=False)
-        if proof.obstacle:
-            self._finish(proof.recording, proof.has_snapshots)
-            return proof.result
-        replay = Replay(proof, self.programs, at_once=False)
-        self._tracing.note(succeeded=replay.program.is_compiled or proof.has_snapshots)
+        proof = Proof(function, call)
+        try:
+            if len(self._unpaid) > 4 * MAX_ENTRIES:
+                self._unpaid.clear()
+            self._unpaid.setdefault(key[0], Budget(2 * PROOF_COST)).add(PROOF_COST)
+            obstacle = proof.obstacle()
+            self._proving.add(PROOF_COST if obstacle else -PROOF_COST)
+            if obstacle:
+                self._note_trace(proof.recording.finish(self.programs), proof.has_snapshots)
+                return proof.result
+            replay = Replay(proof, self.programs, at_once=False)
+        except BaseException:
+            _abandon(proof.recording)
+            raise
+        self._note_trace(replay.program.is_compiled, proof.has_snapshots)
         outcome = replay.program.call(call.inputs)
         if isinstance(outcome, str):
             raise TraceError("jit", f"another thread interfered with tracing: {outcome}")
@@ -108,19 +146,24 @@ class Cache:
         return replay.result(outcome, call.inputs)
 
     def explain(self, function: Callable[..., Any], call: Call) -> str:
-        kind, numbers, objects = call.signature()
-        for replay in self._replays.get((kind, numbers), ()):
+        key = call.signature()
+        for replay in self._replays.get(key, ()):
             if not (
-                replay.guards.mismatch(function, objects) or replay.program.mismatch(call.inputs)
+                replay.guards.mismatch(function, call.objects)
+                or replay.program.mismatch(call.inputs)
             ):
                 break
         else:
-            proof = Proof(function, call, objects)
-            if proof.obstacle:
-                plan = proof.recording.explain(self.programs)
-                return f"python: runs on each call, since {proof.obstacle}\n{plan}"
-            replay = Replay(proof, self.programs, at_once=True)
-            self._keep((kind, numbers), replay)
+            proof = Proof(function, call)
+            try:
+                if obstacle := proof.obstacle():
+                    plan = proof.recording.explain(self.programs)
+                    return f"python: runs on each call, since {obstacle}\n{plan}"
+                replay = Replay(proof, self.programs, at_once=True)
+            except BaseException:
+                _abandon(proof.recording)
+                raise
+            self._keep(key, replay)
         plan = replay.program.explain()
         return f"python: not run again, since guards cover all that it reads\n{plan}"
 
@@ -128,35 +171,37 @@ class Cache:
     def has_replays(self) -> bool:
         return bool(self._replays)
 
-    def _keep(self, key: Hashable, replay: Replay) -> None:
+    def _keep(self, key: tuple[Hashable, Hashable], replay: Replay) -> None:
         """Hold a replay, and so the tensors that it captured, until an object in it dies."""
         # The callback holds both weakly, to keep them out of a cycle.
         owner, weak = weakref.ref(self), weakref.ref(replay)
 
-        def forget(_: object) -> None:
+        def forget(_: object, *, is_module: bool) -> None:
             if (cache := owner()) is not None and (dead := weak()) is not None:
-                dead.last_used = -1
-                cache._arrange()
+                cache._drop(key, dead)
+                # The programs hold constants of the model, such as its masks and tables.
+                if is_module and not cache._replays:
+                    cache.programs = _core.Programs(MAX_ENTRIES, MAX_BYTES)
 
         replay.last_used = next(_clock)
+        self._replays.setdefault(key, []).insert(0, replay)
         replay.expire_with_referents(forget)
-        self._arrange((key, replay))
+        kept = [(key, each) for key, group in self._replays.copy().items() for each in group[:]]
+        kept.sort(key=lambda entry: -entry[1].last_used)
+        totals = itertools.accumulate(each.nbytes for _, each in kept)
+        for at, (entry, total) in enumerate(zip(kept, totals, strict=True)):
+            if at >= MAX_ENTRIES or (at and total > MAX_BYTES):
+                self._drop(*entry)
 
-    def _arrange(self, *new: tuple[Hashable, Replay]) -> None:
-        """Order the replays by their last use, without those that are dead or too many."""
-        with lock("replays"):
-            old = [(key, replay) for key, group in self._replays.items() for replay in group]
-            alive = [entry for entry in (*new, *old) if entry[1].last_used >= 0]
-            replays: dict[Hashable, list[Replay]] = {}
-            total = 0
-            for key, replay in sorted(alive, key=lambda entry: -entry[1].last_used)[:MAX_ENTRIES]:
-                total += replay.nbytes
-                if total <= MAX_BYTES or not replays:
-                    replays.setdefault(key, []).append(replay)
-            self._replays = replays
+    def _drop(self, key: tuple[Hashable, Hashable], replay: Replay) -> None:
+        group = self._replays.get(key, [])
+        with suppress(ValueError):
+            group.remove(replay)
+        if not group:
+            self._replays.pop(key, None)
 
     def _warn(self, function: Callable[..., Any], call: Call, cause: str | None) -> None:
-        self._has_warned = True
+        self._warns = False
         types = ", ".join(f"{x.dtype.name}{x.shape}" for x in call.inputs[:8]) or "no tensors"
         name = getattr(function, "__qualname__", type(function).__name__)
         warnings.warn(
@@ -164,5 +209,5 @@ class Cache:
             f"this time {cause or f'it was passed {types}'}. Each new shape, and each new way "
             "through its Python, is a new program",
             RuntimeWarning,
-            stacklevel=5,
+            stacklevel=4,
         )

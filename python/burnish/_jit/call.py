@@ -1,161 +1,225 @@
 """The arguments of one call of a compiled function."""
 
 import operator
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 
-from burnish import _core, _grads, _tree
+from burnish import _core, _tree
 from burnish._core import Tensor
-from burnish._errors import TraceError
+from burnish._errors import ArgumentError, TraceError
+from burnish._grads import Grads, marked_anew
 from burnish._guards import atom_key
 
-_T = TypeVar("_T")
-_BUILT_IN = frozenset({tuple, list, dict, type(None)})
+_R = TypeVar("_R")
 
 
 class Call:
-    """Arguments as the function gets them: its own objects, but with tensors for NumPy arrays."""
+    """Arguments, taken apart in one pass, since each replay pays for that.
 
-    __slots__ = ("_arrays", "_copies", "_device", "args", "inputs", "kwargs", "leaves", "structure")
+    A plain NumPy array becomes a tensor. A subclass, such as a masked array, has arithmetic of its
+    own, and so stays an object.
+    """
+
+    __slots__ = (
+        "_args",
+        "_arrays",
+        "_copies",
+        "_keys",
+        "_kwargs",
+        "_marked",
+        "_numbers",
+        "_written",
+        "containers",
+        "inputs",
+        "objects",
+    )
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.args, self.kwargs = args, kwargs
-        # By id: each array, its tensor, and that tensor's first value.
-        self._arrays: dict[int, tuple[npt.NDArray[Any], Tensor, Tensor]] = {}
-        # Each container that holds an array, its copy, and what the copy held at first.
-        self._copies: list[tuple[Any, Any, tuple[Any, ...]]] = []
-        self.leaves, self.structure = self.flattened()
-        # A parameter has to stay itself, for gradients and optimizers to know it. So it is guarded
-        # as an object, and the trace captures it like any other handle.
-        self.inputs = [x for x in self.leaves if type(x) is Tensor]
-        if len(self.inputs) < len(self.leaves) and any(map(_is_array, self.leaves)):
-            # Arrays go beside the first tensor that is passed, if any is.
-            self._device = next((x.device for x in self.leaves if isinstance(x, Tensor)), None)
-            self.args = tuple(map(self._converted, args))
-            self.kwargs = {name: self._converted(value) for name, value in kwargs.items()}
-            self.leaves, self.structure = self.flattened()
-            self.inputs = [x for x in self.leaves if type(x) is Tensor]
+        self._args, self._kwargs = args, kwargs
+        # All that tells one kind of call from another, but for the types of its tensors.
+        self._keys: list[Hashable] = [*kwargs]
+        self._numbers: list[Hashable] = []
+        # A parameter has to stay itself, for gradients and optimizers to know it. So it is one of
+        # the objects, which need guards, and the trace captures it like any other handle.
+        self.inputs: list[Any] = []
+        self.objects: list[Any] = []
+        self.containers: list[Any] = []
+        # By id: each array and its tensor.
+        self._arrays: dict[int, tuple[npt.NDArray[Any], Tensor]] | None = None
+        # Each `Grads` that may have unreached entries.
+        self._marked: tuple[Grads, ...] = ()
+        self._scan((*args, *kwargs.values()) if kwargs else args, 0)
+        if len(self.containers) > 1 and len({*map(id, self.containers)}) < len(self.containers):
+            first: dict[int, int] = {}
+            self._keys.append(tuple(first.setdefault(id(x), len(first)) for x in self.containers))
+        if self._arrays is not None:
+            self._convert(self._arrays)
 
-    def flattened(self) -> tuple[list[Any], _tree.Structure]:
-        """Return the leaves and the structure as they are now. Without containers there is none."""
-        if not self.kwargs and all([type(x) in _LEAVES for x in self.args]):
-            return list(self.args), None
-        return _tree.flatten((self.args, self.kwargs))
-
-    def signature(self) -> tuple[Hashable, Hashable, list[Any]]:
-        """Return a key for all but the numbers, one for those, and the objects that need guards."""
-        keys: list[Hashable] = [self.structure, _core.hash_types(self.inputs)]
-        numbers, objects = [], []
-        for leaf in (*self.leaves, *labels(self.structure)):
-            kind: Any = type(leaf)
-            if kind is Tensor and len(keys) - 2 < len(self.leaves):
+    def _scan(self, nodes: Iterable[Any], depth: int) -> None:
+        keys, inputs = self._keys, self.inputs
+        for node in nodes:
+            kind = type(node)
+            if kind is Tensor:
                 keys.append(None)
-            elif (key := atom_key(leaf)) is None:
+                inputs.append(node)
+            elif kind is np.ndarray or kind is np.memmap:
+                keys.append(None)
+                inputs.append(node)
+                self._arrays = {}
+            elif kind is float or kind is int or isinstance(node, np.number):
                 keys.append(id(kind))
-                objects.append(leaf)
-            elif kind is float or kind is int or isinstance(leaf, np.number):
-                keys.append(id(kind))
-                numbers.append(key)
+                self._numbers.append(atom_key(node))
+                if self._numbers[-1] is None:
+                    self.objects.append(node)
+            elif node is None or _tree.is_sealed(kind) or (parts := _tree.split(node)) is None:
+                self._label(node)
+            elif depth == _tree.MAX_DEPTH:
+                reason = f"containers nest deeper than {_tree.MAX_DEPTH}, or in a circle"
+                raise ArgumentError("jit", reason)
             else:
-                keys.append((key,))
-        return tuple(keys), tuple(numbers), objects
+                names, extra, children = parts
+                keys += id(kind), len(node if names is None else names)
+                if kind is not tuple:
+                    self._enter(node, extra)
+                for name in names or ():
+                    # Keys such as 2 and 2.0 are equal.
+                    keys.append(name) if type(name) is str else self._label(name)
+                self._scan(children, depth + 1)
 
-    def trace(self, run: Callable[[], _T]) -> tuple[_core.Recording, _T]:
-        """Trace `run`, which calls the function with these arguments."""
-        held = containers((self.args, self.kwargs)) if self.structure else ()
-        marked = [(x, x.unreached) for x in held if type(x) is _grads.Grads and x._marks]
+    def _enter(self, node: Any, extra: Any) -> None:
+        """Note what a container has besides its keys and its children."""
+        kind = type(node)
+        if not isinstance(node, tuple):
+            self.containers.append(node)
+        if kind is Grads:
+            self._keys.append(extra)
+            if node._marks:
+                self._marked += (node,)
+        elif kind is not list and kind is not dict:
+            # A class or a default factory has attributes and code.
+            self.objects.append(kind)
+            self._label(extra)
 
-        def traced() -> _T:
-            with _grads.marked_anew(marked):
-                return run()
+    def _label(self, value: Any) -> None:
+        if (key := atom_key(value)) is None:
+            self._keys.append(id(type(value)))
+            self.objects.append(value)
+        else:
+            self._keys.append((key,))
 
-        return _core.trace(traced, self.inputs)
+    def _convert(self, arrays: dict[int, tuple[npt.NDArray[Any], Tensor]]) -> None:
+        # Each container that holds an array, its copy, and what the copy held at first.
+        self._copies: dict[int, tuple[Any, Any, tuple[Any, ...]]] = {}
+        self._written: list[tuple[npt.NDArray[Any], Tensor]] = []
+        # Arrays go beside the first tensor that is passed, if any is.
+        inputs, device = self.inputs, None
+        for x in inputs + self.objects:
+            if isinstance(x, Tensor):
+                device = x.device
+                break
+        for at, x in enumerate(inputs):
+            if type(x) is not Tensor:
+                if (pair := arrays.get(id(x))) is None:
+                    pair = arrays[id(x)] = x, _core.asarray(x, device=device)
+                inputs[at] = pair[1]
 
-    def has_changed(self) -> bool:
-        """Return whether the function has changed a container that it was passed."""
-        leaves, structure = self.flattened()
-        return structure != self.structure or not all(map(operator.is_, leaves, self.leaves))
+    def signature(self) -> tuple[Hashable, Hashable]:
+        """Return a key for the kind of call, and one for its numbers."""
+        kind = _core.hash_types(self.inputs), *self._keys
+        for grads in self._marked:
+            kind += (tuple(grads.unreached),)
+        return kind, tuple(self._numbers)
+
+    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Return the caller's own objects, but for copies of the containers that hold arrays."""
+        if self._arrays is None:
+            return self._args, self._kwargs
+        kwargs = {name: self._converted(value) for name, value in self._kwargs.items()}
+        return tuple(map(self._converted, self._args)), kwargs
 
     def _converted(self, node: Any) -> Any:
-        if _is_array(node):
-            if id(node) not in self._arrays:
-                tensor = _core.asarray(node, device=self._device)
-                self._arrays[id(node)] = node, tensor, tensor.copy()
-            return self._arrays[id(node)][1]
+        if known := (self._arrays or {}).get(id(node)) or self._copies.get(id(node)):
+            return known[1]
         if (parts := _tree.split(node)) is None:
             return node
-        keys, extra, children = parts[0], parts[1], list(parts[2])
+        names, extra, children = parts[0], parts[1], list(parts[2])
         new = [self._converted(child) for child in children]
         if all(map(operator.is_, new, children)):
             return node
-        copy = _tree.unflatten(_tree.Branch(type(node), keys, extra, (None,) * len(new)), new)
-        self._copies.append((node, copy, (*(keys or ()), *new)))
+        copy = _tree.unflatten(_tree.Branch(type(node), names, extra, (None,) * len(new)), new)
+        if type(node) is Grads:
+            copy._marks.update(node._marks)
+        self._copies[id(node)] = node, copy, (*(names or ()), *new)
         return copy
+
+    def is_same(self, other: "Call") -> bool:
+        """Return whether another holds the very same objects in the same places."""
+        ours, theirs = ([*map(id, x.inputs + x.objects + x.containers)] for x in (self, other))
+        return (self._keys, self._numbers, ours) == (other._keys, other._numbers, theirs)
+
+    def trace(self, run: Callable[[], _R]) -> tuple[_core.Recording, _R]:
+        """Trace `run`, which calls the function with `arguments`."""
+        if not self._marked:
+            return _core.trace(run, self.inputs)
+        given = self._marked if self._arrays is None else map(self._converted, self._marked)
+        marked = [(grads, grads.unreached) for grads in given]
+        return _core.trace(marked_anew(marked)(run), self.inputs)
+
+    def run_plain(self, function: Callable[..., _R]) -> _R:
+        """Call `function` with no trace of its own."""
+        if self._arrays is None:
+            return function(*self._args, **self._kwargs)
+        before = [(x, x.copy()) for _, x in self._arrays.values()]
+        args, kwargs = self.arguments()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self.claim(x for x, old in before if not _core.same_value(x, old))
+
+    def claim(self, written: Iterable[Tensor]) -> None:
+        """Check that the arrays behind any of these inputs can take their new values."""
+        if self._arrays is None:
+            return
+        ids, pairs = {*map(id, written)}, self._arrays.values()
+        claimed = [pair for pair in pairs if id(pair[1]) in ids]
+        for array, _ in claimed:
+            if not array.flags.writeable:
+                problem = "is read-only"
+            elif any(other is not array and np.shares_memory(other, array) for other, _ in pairs):
+                problem = "shares memory with another"
+            else:
+                continue
+            reason = f"the function writes to a NumPy argument that {problem}"
+            raise TraceError("jit", f"{reason}; pass a copy, or write x = x + y for x += y")
+        self._written = claimed
 
     def write_back(self) -> None:
         """Give the caller's arrays and containers what the function has done to their copies."""
-        if not self._arrays:
+        if self._arrays is None:
             return
-        originals = {id(tensor): array for array, tensor, _ in self._arrays.values()}
-        originals |= {id(copy): node for node, copy, _ in self._copies}
-        for node, copy, before in self._copies:
-            keys, _, children = _tree.split(copy) or ((), None, ())
-            now = (*(keys or ()), *children)
-            if len(now) != len(before) or not all(map(operator.is_, now, before)):
-                _refill(node, keys, [originals.get(id(child), child) for child in children])
-        for array, tensor, before in self._arrays.values():
-            if not _core.same_value(tensor, before):
-                if not array.flags.writeable:
-                    reason = "the function writes to a NumPy argument that is read-only"
-                    raise TraceError("jit", f"{reason}; pass a copy, or write x = x + y for x += y")
-                array[...] = tensor.numpy()
+        if self._copies:
+            originals = {id(tensor): array for array, tensor in self._arrays.values()}
+            originals |= {id(copy): node for node, copy, _ in self._copies.values()}
+            for node, copy, before in self._copies.values():
+                names, _, children = _tree.split(copy) or ((), None, ())
+                now = (*(names or ()), *children)
+                if len(now) != len(before) or not all(map(operator.is_, now, before)):
+                    _refill(node, names, [originals.get(id(child), child) for child in children])
+        for array, tensor in self._written:
+            array[...] = tensor.numpy()
 
 
-_LEAVES = frozenset({Tensor, np.ndarray, int, float, bool, str})
-
-
-def _is_array(leaf: object) -> bool:
-    return isinstance(leaf, np.ndarray)
-
-
-def _refill(node: Any, keys: tuple[Any, ...] | None, children: list[Any]) -> None:
-    if keys is None:
+def _refill(node: Any, names: tuple[Any, ...] | None, children: list[Any]) -> None:
+    if names is None:
         node[:] = children
     elif isinstance(node, dict):
         node.clear()
-        node.update(zip(keys, children, strict=True))
+        node.update(zip(names, children, strict=True))
     else:
-        for name in set(getattr(node, "__dict__", ())).difference(keys):
+        for name in set(getattr(node, "__dict__", ())).difference(names):
             object.__delattr__(node, name)
-        for name, child in zip(keys, children, strict=True):
+        for name, child in zip(names, children, strict=True):
             object.__setattr__(node, name, child)
-
-
-def labels(structure: _tree.Structure) -> Iterator[Any]:
-    """Yield what a structure holds that its own `==` does not vouch for.
-
-    Keys such as 2 and 2.0 are equal, and a class or a default factory has attributes and code.
-    """
-    if structure is None:
-        return
-    if structure.kind not in _BUILT_IN:
-        yield structure.kind
-        if callable(structure.extra):
-            yield structure.extra
-    if structure.keys:
-        yield from [key for key in structure.keys if type(key) is not str]
-    for child in structure.children:
-        if child is not None:
-            yield from labels(child)
-
-
-def containers(tree: Any) -> Iterator[Any]:
-    """Yield each container in `tree` that can be changed."""
-    if (parts := _tree.split(tree)) is not None:
-        if tree is not None and not isinstance(tree, tuple):
-            yield tree
-        for child in parts[2]:
-            yield from containers(child)

@@ -16,27 +16,27 @@ _R = TypeVar("_R")
 
 
 class Jitted(Generic[_P, _R]):
-    """A compiled function, as `jit` returns it."""
+    """A compiled function, as `jit` returns it.
+
+    One of Burnish's own, whose compilations a user could do nothing about, is made without `warns`.
+    """
 
     _is_compiled = True
 
-    def __init__(self, function: Callable[_P, _R]) -> None:
+    def __init__(self, function: Callable[_P, _R], *, warns: bool = True) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function = function
-        self._cache = Cache()
+        self._cache = Cache(warns=warns)
 
     def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         call = Call(args, kwargs)
         try:
             # Inside a transform, its operations have to join the outer trace or tape.
             if _core.in_transform() or os.environ.get("BURNISH_JIT") == "0":
-                return self._function(*call.args, **call.kwargs)
-            return self._run(call)
+                return call.run_plain(self._function)
+            return self._cache.run(self._function, call)  # type: ignore[no-any-return]
         finally:
             call.write_back()
-
-    def _run(self, call: Call) -> _R:
-        return self._cache.run(self._function, call)  # type: ignore[no-any-return]
 
     def explain(self, /, *args: _P.args, **kwargs: _P.kwargs) -> str:
         """Return, as text, whether a call with these arguments runs its Python, and its plan.

@@ -1,13 +1,14 @@
 """Tracing a call under a watch, and replaying it for later calls."""
 
+import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from burnish import _core, _grads, _tree
 from burnish._core import Tensor
 from burnish._guards import Watch, atom_key
-from burnish._jit.call import Call, containers, labels
+from burnish._jit.call import Call
 
 
 def with_snapshots(result: Any) -> tuple[Any, bool]:
@@ -15,80 +16,105 @@ def with_snapshots(result: Any) -> tuple[Any, bool]:
 
     A later call assigns to it again, and a result has to survive that.
     """
+    if result is None or (type(result) is Tensor and not _core.is_assigned(result)):
+        return result, False
     leaves, structure = _tree.flatten(result, flags=True)
-    copies = {id(x): x.copy() for x in leaves if type(x) is Tensor and _core.is_assigned(x)}
+    copies = {id(x): x.copy() for x in leaves if isinstance(x, Tensor) and _needs_snapshot(x)}
     if copies:
         result = _tree.unflatten(structure, [copies.get(id(x), x) for x in leaves])
     return result, bool(copies)
 
 
+def _needs_snapshot(x: Tensor) -> bool:
+    # `backward` knows a tensor by its identity.
+    return _core.is_assigned(x) and not (type(x) is Tensor and x.requires_grad)
+
+
 class Proof:
-    """One call, traced. Either it has an `obstacle`, or it can become a `Replay`."""
+    """One call, traced. Unless it has an obstacle, it can become a `Replay`."""
 
-    def __init__(self, function: Callable[..., Any], call: Call, objects: list[Any]) -> None:
-        self.call, self.watch = call, Watch(function, objects)
-        args, kwargs = call.args, call.kwargs
+    def __init__(self, function: Callable[..., Any], call: Call) -> None:
+        self.call, self.watch = call, Watch(function, call.objects)
+        self._arguments = args, kwargs = call.arguments()
+        self._passed = Call(args, kwargs)
 
-        def traced() -> tuple[Any, bool]:
+        def traced() -> Any:
             with self.watch:
                 result = function(*args, **kwargs)
-            result, has_snapshots = with_snapshots(result)
-            # Whether a gradient is reached can only be worked out while the trace is open.
+            self.written = [at for at, x in enumerate(call.inputs) if _core.is_assigned(x)]
+            call.claim(call.inputs[at] for at in self.written)
+            result, self.has_snapshots = with_snapshots(result)
             self.leaves, self.structure = _tree.flatten(result, flags=True)
-            self._changes_arguments = call.has_changed()
-            return result, has_snapshots
+            return result
 
         with _grads.noting_keys() as self.gradient_keys:
-            self.recording, (self.result, self.has_snapshots) = call.trace(traced)
-        # A `Grads` that is returned names its tensors too.
-        self.gradient_keys.update(_tree.gradient_keys(self.structure))
-        made = (x for x in self.leaves if type(x) is Tensor and self.recording.has_made(x))
-        self.made = list({id(x): x for x in made}.values())
-        self.obstacle = self._find_obstacle()
+            self.recording, self.result = call.trace(traced)
 
-    def _find_obstacle(self) -> str | None:
-        call, reached = self.call, self.watch.reached
+    def made(self) -> list[Tensor]:
+        """Return each tensor of the result that the call has made."""
+        made = (x for x in self.leaves if type(x) is Tensor and self.recording.has_made(x))
+        return list({id(x): x for x in made}.values())
+
+    def obstacle(self) -> str | None:
+        """Say why later calls cannot do without the Python, if they cannot."""
+        reached, made = self.watch.reached, self.made()
         if self.watch.unproved:
             return self.watch.unproved
-        if self._changes_arguments:
+        if not self._passed.is_same(Call(*self._arguments)):
             return "it changes a list, dict or dataclass that it is passed"
-        known = {*map(id, self.made), *map(id, call.inputs)}
-        named = [x for x in labels(self.structure) if not isinstance(x, type)]
-        for leaf in [x for x in self.leaves if id(x) not in known] + named:
+        known = {*map(id, made), *map(id, self.call.inputs)}
+        for leaf in [x for x in self.leaves if id(x) not in known] + [*_labels(self.structure)]:
             if atom_key(leaf) is None and not reached(leaf):
                 return f"it returns a new {type(leaf).__name__}, which only its Python can make"
-        passed = {*map(id, containers(call.args)), *map(id, containers(call.kwargs))}
-        for container in containers(self.result):
-            if id(container) in passed or reached(container):
-                return f"it returns a {type(container).__name__} that it has not made"
-        return self.recording.obstacle(self.made)
+        seen = {*map(id, self._passed.containers)}
+        for container in _containers(self.result):
+            if id(container) in seen or reached(container):
+                return f"it returns a {type(container).__name__} that has another name too"
+            seen.add(id(container))
+        return self.recording.obstacle(made)
 
 
 class Replay:
     """A program, its guards on Python objects, and the shape of its result."""
 
     def __init__(self, proof: Proof, programs: _core.Programs, *, at_once: bool) -> None:
-        inputs, self.guards = proof.call.inputs, proof.watch.guards()
+        inputs, made, watch = proof.call.inputs, proof.made(), proof.watch
+        self.guards, self.written = watch.guards(), proof.written
         # The function may reach an argument by itself too, and a `Grads` knows tensors by identity.
-        pinned = [
-            proof.watch.reached(x) or _core.gradient_key(x) in proof.gradient_keys for x in inputs
-        ]
-        self.program = proof.recording.replay(programs, proof.made, pinned, at_once)
-        self.nbytes, self.last_used = self.program.nbytes, 0
+        keys = {*proof.gradient_keys, *_tree.gradient_keys(proof.structure)}
+        pinned = [watch.reached(x) or _core.gradient_key(x) in keys for x in inputs]
+        self.program = proof.recording.replay(programs, made, pinned, at_once)
+        self.nbytes, self.last_used, self.has_served = self.program.nbytes, 0, False
+        # The ids of the other tensors that it reaches. It could tell one of them by `is`.
+        reachable = {id(x) for x in watch.objects() if type(x) is Tensor and watch.reached(x)}
+        self.reachable = reachable.difference(map(id, inputs))
+        self._referents = [x for x, is_pinned in zip(inputs, pinned, strict=True) if is_pinned]
+        self._referents += self.guards.referents()
+
         # For each leaf of the result: its place among the outputs and the inputs, or its getter.
-        places = {id(x): at for at, x in enumerate([*proof.made, *inputs])}
-        self._leaves = [places[id(x)] if id(x) in places else _getter(x) for x in proof.leaves]
+        places = {id(x): at for at, x in enumerate([*made, *inputs])}
+        leaves = [places[id(x)] if id(x) in places else _getter(x) for x in proof.leaves]
+        self._leaves = None if leaves == list(range(len(made))) else leaves
         self._structure = proof.structure
-        self.referents = [x for x, is_pinned in zip(inputs, pinned, strict=True) if is_pinned]
-        self.referents += self.guards.referents()
 
-    def expire_with_referents(self, forget: Callable[[Any], None]) -> None:
+    def expire_with_referents(self, forget: Callable[..., None]) -> None:
         """Have `forget` called when an object dies without which no later call could match."""
-        self.referents = [weakref.ref(referent, forget) for referent in self.referents]
+        callbacks = {flag: functools.partial(forget, is_module=flag) for flag in (False, True)}
+        self._referents = [weakref.ref(x, callbacks[_tree.is_member(x)]) for x in self._referents]
 
-    def result(self, outputs: list[Tensor], inputs: list[Tensor]) -> Any:
-        tensors = outputs + inputs
-        leaves = [tensors[x] if isinstance(x, int) else x() for x in self._leaves]
+    def run(self, call: Call) -> list[Tensor] | str:
+        """Return the outputs, or what a guard on the tensors has found changed."""
+        inputs = call.inputs
+        if self.reachable and not self.reachable.isdisjoint(map(id, inputs)):
+            return "it was passed a tensor that it also reaches by itself"
+        if self.written:
+            call.claim(inputs[at] for at in self.written)
+        return self.program.call(inputs)
+
+    def result(self, leaves: list[Any], inputs: list[Tensor]) -> Any:
+        if self._leaves is not None:
+            tensors = leaves + inputs
+            leaves = [tensors[x] if isinstance(x, int) else x() for x in self._leaves]
         return leaves[0] if self._structure is None else _tree.unflatten(self._structure, leaves)
 
 
@@ -97,3 +123,22 @@ def _getter(leaf: Any) -> Callable[[], Any]:
     if atom_key(leaf) is None and type(leaf).__weakrefoffset__:
         return weakref.ref(leaf)
     return lambda: leaf
+
+
+def _labels(structure: _tree.Structure) -> Iterator[Any]:
+    """Yield the keys and the default factories of a structure."""
+    if structure is not None:
+        yield from structure.keys or ()
+        if callable(structure.extra) and not isinstance(structure.extra, type):
+            yield structure.extra
+        for child in structure.children:
+            yield from _labels(child)
+
+
+def _containers(tree: Any) -> Iterator[Any]:
+    """Yield each container in `tree` that can be changed."""
+    if (parts := _tree.split(tree)) is not None:
+        if tree is not None and not isinstance(tree, tuple):
+            yield tree
+        for child in parts[2]:
+            yield from _containers(child)

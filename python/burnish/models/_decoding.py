@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -12,7 +13,7 @@ import numpy.typing as npt
 from burnish import _core
 from burnish._core import Tensor
 from burnish._errors import ArgumentError
-from burnish._jit import jit
+from burnish._jit import Jitted
 from burnish._locks import lock
 from burnish.models._cache import Cache
 from burnish.nn._modes import in_mode
@@ -27,7 +28,7 @@ MAX_CHUNK_TOKENS = 2048
 _MODES = "a decoder's modes"
 
 
-@jit
+@functools.partial(Jitted, warns=False)
 def advance(
     model: Any, capacity: int, stores: list[Tensor], tokens: Tensor, starts: Tensor, lasts: Tensor
 ) -> Tensor:
