@@ -12,6 +12,7 @@ import pytest
 
 import burnish as bn
 from burnish import _core
+from counted import Counted
 from ops.arrays import BFLOAT16, DTYPES, FLOAT16, INEXACT, INTEGERS
 from ops.compare import assert_equal, raises
 from ops.table import BY_NAME
@@ -282,11 +283,10 @@ def test_at_under_transforms_is_jaxs(method):
 
 @on_each_device
 def test_a_moving_window_does_not_retrace():
-    x, traces = bn.asarray(grid()), []
+    x = bn.asarray(grid())
 
-    @bn.jit
+    @Counted
     def shift(starts):
-        traces.append(1)
         return bn.dynamic_update_slice(x, -bn.dynamic_slice(x, starts, (2, 2)), starts)
 
     for row, column in [(0, 0), (1, 2), (-2, -3)]:
@@ -296,7 +296,7 @@ def test_a_moving_window_does_not_retrace():
     for starts in [(2, 0), (0, -1), (-4, 0), (0, -5), (2**63 - 1, 0), (0, -(2**63))]:
         with raises(bn.IndexOutOfRange):
             shift(np.array(starts)).tolist()
-    assert len(traces) == 1
+    assert shift.runs == 1
 
 
 @pytest.mark.parametrize(

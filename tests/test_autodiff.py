@@ -117,15 +117,16 @@ def test_grads_keep_their_parameters_through_tree_map():
 
 
 class TestState:
-    def test_an_older_handle_is_assigned_once_without_gradient(self, mode):
+    def test_an_older_handle_is_assigned_once_and_carries_the_gradient(self, mode):
         running = bn.zeros(3, dtype=bn.float64)
 
         def f(x):
             running.assign(running + x)
             return (running * x).sum()
 
-        close(mode(bn.grad(f))(X), X)
+        close(mode(bn.grad(f))(X), 2 * X)
         close(running, X)
+        assert not running.requires_grad
 
     def test_a_handle_made_inside_carries_the_gradient(self, mode):
         def f(x):
@@ -142,7 +143,7 @@ class TestState:
             inner = bn.grad(lambda y: (seen.assign(y * y), (seen * y).sum())[1])(x)
             return seen.sum() + inner.sum()
 
-        close(mode(bn.grad(outer))(X), 4 * X)
+        close(mode(bn.grad(outer))(X), 2 * X + 6 * X)
 
     def test_a_write_to_the_argument_reaches_the_caller(self, mode):
         def f(x):
@@ -218,7 +219,7 @@ class TestBackward:
             x = bn.asarray(X, requires_grad=True)
             close(f(x).backward()[x], 2 * X)
             close(f(3 * x).backward()[x], 18 * X)
-        assert f.explain(x).startswith("not compiled")
+        assert f.explain(x).startswith("python: runs on each call")
 
     def test_of_a_gradient(self):
         x = bn.asarray(X, requires_grad=True)

@@ -350,3 +350,18 @@ def test_checkpoint_halves_the_peak_of_a_deep_network(main):
     status, rows = main("--strict", "checkpoint")
     assert [row[0] for row in rows] == ["`checkpoint (eager)`", "`checkpoint (jit)`"]
     assert status == 0, rows
+
+
+def test_the_costs_of_jit_have_every_row_and_check_their_results(bench, monkeypatch, capsys):
+    costs = bench.jit_costs
+    small = {"mlp": small_step(bench, "mlp"), "transformer": small_step(bench, "gpt")}
+    sizes = {"DEEP": replace(costs.DEEP, depth=1), "STEPS": small, "SHAPES": 3, "WARM_UP": 4}
+    for name, value in (sizes | {"ROWS": 2}).items():
+        monkeypatch.setattr(costs, name, value)
+    monkeypatch.setattr(sys, "argv", ["jit_costs.py", "--rounds", "1"])
+    assert costs.main() == 0
+    assert capsys.readouterr().out.count("\n| `") == 2 + 9 + 3
+
+    monkeypatch.setattr(bn, "sin", bn.tanh)
+    monkeypatch.setattr(sys, "argv", ["jit_costs.py", "rows"])
+    assert costs.main() == 1

@@ -39,7 +39,7 @@ def fields(error):
 
 
 def test_every_error_class_is_listed_here():
-    assert set(bn.BurnishError.__subclasses__()) == {*BUILT_IN_BASES, bn.train.Diverged}
+    assert {*BUILT_IN_BASES, bn.train.Diverged} == set(bn.BurnishError.__subclasses__())
 
 
 @pytest.mark.parametrize("kind", BUILT_IN_BASES)

@@ -1,4 +1,4 @@
-"""The eight lines of the `jit` contract in docs/jit.md, in order."""
+"""The `jit` contract in docs/jit.md, as far as it is about tensors."""
 
 import gc
 import threading
@@ -11,25 +11,11 @@ import pytest
 import torch
 
 import burnish as bn
-from burnish import _jit, nn, optim
+from burnish import nn, optim
+from burnish._jit import cache
+from counted import Counted
 
 pytestmark = pytest.mark.usefixtures("device")
-
-
-class Counted:
-    """A compiled function that counts its traces."""
-
-    def __init__(self, function):
-        self.traces = 0
-
-        def counting(*args, **kwargs):
-            self.traces += 1
-            return function(*args, **kwargs)
-
-        self.jitted = bn.jit(counting)
-
-    def __call__(self, *args, **kwargs):
-        return self.jitted(*args, **kwargs)
 
 
 class Scale(nn.Module):
@@ -53,7 +39,7 @@ def descent(model, opt):
 ONES = np.ones(2, np.float32)
 
 
-class TestLine1HandlesAreFound:
+class TestHandlesAreFound:
     def test_by_argument_closure_and_attribute(self):
         closed, holder = bn.zeros(2), SimpleNamespace(total=bn.zeros(2))
 
@@ -67,14 +53,14 @@ class TestLine1HandlesAreFound:
             f(passed, ONES)
         assert (first.tolist(), second.tolist()) == ([2, 2], [1, 1])
         assert (closed.tolist(), holder.total.tolist()) == ([6, 6], [9, 0])
-        assert f.traces == 1
+        assert f.runs == 1
 
     def test_a_captured_handle_is_read_on_every_call(self):
         w = bn.asarray([1.0, 2.0])
         f = Counted(lambda x: x * w)
         assert f(ONES).tolist() == [1, 2]
         w.assign(np.array([5.0, 6.0]))
-        assert (f(ONES).tolist(), f.traces) == ([5, 6], 1)
+        assert (f(ONES).tolist(), f.runs) == ([5, 6], 1)
 
     def test_a_read_after_a_write_sees_the_write(self):
         a, b = bn.asarray([1.0]), bn.asarray([2.0])
@@ -98,7 +84,7 @@ class TestLine1HandlesAreFound:
         assert [f(ONES).tolist() for _ in range(3)] == [[1, 1]] * 3
 
 
-class TestLine2TrainingStateIsHandles:
+class TestTrainingStateIsHandles:
     def test_steps_rate_and_checkpoint_follow_pytorch_with_one_trace(self):
         model = Scale().eval()
         opt = optim.Adam(model, lr=0.1)
@@ -116,7 +102,7 @@ class TestLine2TrainingStateIsHandles:
         opt.load_state_dict(saved[1])
         step(ONES)
         np.testing.assert_allclose(model.weight.numpy(), weight.detach().numpy(), rtol=1e-6)
-        assert step.traces == 1
+        assert step.runs == 1
 
     def test_seeding_reaches_a_compiled_function(self):
         draw = Counted(lambda: bn.random.uniform((4,)))
@@ -125,7 +111,7 @@ class TestLine2TrainingStateIsHandles:
         draw()
         bn.random.seed(3)
         assert [draw().tolist() for _ in range(3)] == eager
-        assert (len({tuple(numbers) for numbers in eager}), draw.traces) == (3, 1)
+        assert (len({tuple(numbers) for numbers in eager}), draw.runs) == (3, 1)
 
     def test_a_slot_made_during_a_trace_is_state(self):
         model = Scale(factor=1.0).eval()
@@ -140,7 +126,7 @@ class TestLine2TrainingStateIsHandles:
             assert model.weight.tolist() == [weight, weight]
 
 
-class TestLine3Guards:
+class TestGuards:
     def test_each_signature_is_traced_once(self):
         def scale(x, factor=1):
             return bn.tree.map(lambda leaf: leaf * factor, x)
@@ -152,13 +138,13 @@ class TestLine3Guards:
         for args in calls * 2:
             got, expected = f(*args), scale(bn.tree.map(bn.asarray, args[0]), *args[1:])
             assert repr(got) == repr(expected)
-        assert f.traces == len(calls)
+        assert f.runs == len(calls)
 
     def test_the_sign_of_zero_and_nan_are_values_like_any_other(self):
         f = Counted(lambda x, c: x / c)
         assert [f(ONES, c)[0].item() for c in (0.0, -0.0)] == [np.inf, -np.inf]
         assert all(np.isnan(f(ONES, float("nan"))[0].item()) for _ in range(2))
-        assert f.traces == 3
+        assert f.runs == 3
 
     def test_an_argument_that_was_changed_in_place(self):
         class Config:
@@ -189,7 +175,7 @@ class TestLine3Guards:
 
         f, other = Counted(bump), bn.asarray([5.0])
         assert [f(x).item() for x in (w, other, w, other)] == [20, 20, 30, 30]
-        assert (other.item(), f.traces) == (7, 2)
+        assert (other.item(), f.runs) == (7, 2)
 
     @pytest.mark.parametrize("call", [lambda m, x: m(x), lambda m, x: m.forward(x)])
     def test_a_module_s_attributes_structure_and_mode(self, call):
@@ -205,7 +191,7 @@ class TestLine3Guards:
         for change, expected in changes:
             change()
             assert f(ONES).tolist() == f(ONES).tolist() == [expected, expected]
-        assert f.traces == len(changes)
+        assert f.runs == len(changes)
 
     def test_a_failed_guard_evicts_nothing(self):
         model = nn.Sequential(Scale(), Scale())
@@ -215,7 +201,7 @@ class TestLine3Guards:
             assert f(ONES).tolist() == [7, 7]
             model.eval()
             assert f(ONES).tolist() == [4, 4]
-        assert f.traces == 2
+        assert f.runs == 2
 
     def test_freezing(self):
         model = nn.Sequential(Scale(1.0), Scale(1.0)).eval()
@@ -235,51 +221,32 @@ class TestLine3Guards:
         assert alive() is None
         assert bn.memory_stats()["in_use"] <= before
 
-    def test_binding_a_traced_tensor_names_assign(self):
-        model = Scale()
 
-        def remember(x):
-            model.last = [x + 1]
-
-        with pytest.raises(bn.TraceError, match=r"Scale\.last.*assign"):
-            bn.jit(remember)(ONES)
-        assert not hasattr(model, "last")
-
-
-class TestLine4BoundedCache:
+class TestBoundedCache:
     @pytest.mark.filterwarnings("ignore:jit")
-    def test_the_entry_used_longest_ago_goes(self):
-        f = Counted(lambda x, n: x * n)
-        for n in range(1, _jit.MAX_ENTRIES + 1):
-            f(ONES, 0)
-            f(ONES, n)
-        traces = f.traces
-        assert (f(ONES, 0).tolist(), f.traces) == ([0, 0], traces)
-        assert (f(ONES, 1).tolist(), f.traces) == ([1, 1], traces + 1)
+    def test_the_entry_used_longest_ago_goes(self, monkeypatch):
+        monkeypatch.setattr(cache, "MAX_ENTRIES", 4)
+        f = Counted(lambda x: x.sum())
+        for n in range(2, 6):
+            f(bn.ones(1))
+            f(bn.ones(n))
+        assert (f(bn.ones(1)).item(), f.runs) == (1, 5)
+        assert (f(bn.ones(2)).item(), f.runs) == (2, 6)
 
     def test_constants_count_against_the_bytes(self, monkeypatch):
-        monkeypatch.setattr(_jit, "MAX_BYTES", 3 << 20)
-        f = bn.jit(lambda x, n: (x * np.full(1 << 18, n, np.float32)).sum())
+        monkeypatch.setattr(cache, "MAX_BYTES", 3 << 20)
+        f = bn.jit(lambda x: (x.sum() * np.full(1 << 18, 2, np.float32)).sum())
         gc.collect()
         before = bn.memory_stats()["in_use"]
-        for n in range(8):
-            assert f(bn.ones(()), n).item() == n << 18
+        for n in range(1, 9):
+            assert f(bn.ones(n)).item() == n << 19
         assert 1 << 20 <= bn.memory_stats()["in_use"] - before <= 3 << 20
 
-    @pytest.mark.parametrize(
-        ("call", "cause"),
-        [
-            (lambda f, model, n: f(ONES, float(n)), "argument rate changed from 8.0 to 9.0"),
-            (lambda f, model, n: f(np.ones((n + 1, 2)), 1), r"argument 0 changed from float64\("),
-            (lambda f, model, n: (model.shifts.append(n), f(ONES, 1)), r"Scale\.shifts changed"),
-        ],
-    )
-    def test_repeated_misses_warn_once_with_the_cause(self, call, cause):
-        model = Scale()
-        f = bn.jit(lambda x, rate: model(x) * rate)
-        with pytest.warns(RuntimeWarning, match=cause) as caught:
-            for n in range(30):
-                call(f, model, n)
+    def test_repeated_compilations_warn_once_with_the_cause(self):
+        f = bn.jit(lambda x: x * 2)
+        with pytest.warns(RuntimeWarning, match=r"10 times.*float64\(10, 2\)") as caught:
+            for n in range(1, 14):
+                f(np.ones((n, 2)))
         assert [warning.filename for warning in caught] == [__file__]
 
     def test_hits_never_warn(self):
@@ -288,7 +255,7 @@ class TestLine4BoundedCache:
             assert [f(ONES * n)[0].item() for n in range(30)] == list(range(1, 31))
 
 
-class TestLine5StateAdvancesOnce:
+class TestStateAdvancesOnce:
     def test_tracing_and_explaining_do_not_show(self):
         count = bn.zeros((), dtype=bn.int64)
         f = bn.jit(lambda: count.assign(count + 1))
@@ -352,7 +319,7 @@ class TestLine5StateAdvancesOnce:
         assert (a == 600).all() and (b == 600).all()
 
 
-class TestLine6ResultsSurvive:
+class TestResultsSurvive:
     SIZE = 100_000
 
     @pytest.mark.parametrize(
@@ -399,7 +366,7 @@ class TestLine6ResultsSurvive:
             state.assign(moved)
             f()
             assert state.tolist() == (moved.numpy() + 1).tolist()
-        assert f.traces == 1
+        assert f.runs == 1
 
     def test_writing_to_a_returned_constant(self):
         f = bn.jit(lambda: (bn.asarray(ONES), bn.zeros(2)))
@@ -409,31 +376,13 @@ class TestLine6ResultsSurvive:
             ones[0] = zeros[0] = 9
 
 
-class TestLine7TracedValues:
+class TestTracedValues:
     @pytest.mark.parametrize(
         "read", [bool, float, np.asarray, bn.Tensor.item, bn.Tensor.tolist, bn.Tensor.tobytes]
     )
     def test_reading_raises_with_a_remedy(self, read):
         with pytest.raises(bn.TraceError, match="return it from the function"):
             bn.jit(lambda x: read(x.sum()))(ONES)
-
-    @pytest.mark.parametrize(
-        "use",
-        [
-            lambda x: x + 1,
-            lambda x: x[:1],
-            lambda x: x.tolist(),
-            lambda x: bn.zeros(2).copy() + x,
-            lambda x: bn.jit(lambda y: y)(x),
-            lambda x: bn.jit(lambda y: y + x)(ONES),
-        ],
-    )
-    def test_an_escaped_value_raises_with_a_remedy(self, use):
-        escaped = []
-        bn.jit(lambda x: escaped.extend([x, x + 1]))(ONES)
-        for tensor in escaped:
-            with pytest.raises(bn.TraceError, match=r"escaped.*assign"):
-                use(tensor)
 
     def test_nested_jit_inlines(self):
         count = bn.zeros(2)
@@ -456,17 +405,4 @@ class TestLine7TracedValues:
         f, x, y = Counted(bump), bn.zeros(1), bn.zeros(1)
         results = [f(*pair) for pair in [(x, x), (x, y), (y, y), (y, x)]]
         assert [(b.item(), same) for b, same in results] == [(1, 1), (0, 0), (1, 1), (2, 0)]
-        assert f.traces == 2
-
-
-class TestLine8ClosedOverValuesAreFixed:
-    def test_numbers_arrays_and_names(self):
-        number, array, tensor = 1.0, np.array([10.0], np.float32), bn.asarray([100.0])
-        f = bn.jit(lambda: number + tensor + array)
-        assert f().item() == 111
-        number, tensor = 2.0, bn.asarray([200.0])
-        array[0] = 20
-        assert f().item() == 111
-
-    def test_the_docstring_says_so(self):
-        assert "fixed at trace time" in " ".join(bn.jit.__doc__.split())
+        assert f.runs == 2

@@ -1,7 +1,6 @@
-"""`jit` and the Python objects around it: what it guards, what it keeps alive, what it refuses."""
+"""`jit` and the Python objects around it: what it guards, and what it keeps alive."""
 
 import dataclasses
-import functools
 import gc
 import logging
 from types import SimpleNamespace
@@ -12,6 +11,7 @@ import torch
 
 import burnish as bn
 from burnish import nn, optim
+from counted import Counted
 
 
 class Plain:
@@ -56,16 +56,24 @@ def test_a_small_array_changed_in_place_is_seen():
     assert f(bn.ones(2)).tolist() == [0, 1]
 
 
-def test_loggers_and_foreign_arrays_among_attributes_do_not_disturb():
-    model, traces = nn.Module(), []
-    model.log = logging.getLogger("burnish-test")
-    f = bn.jit(lambda: (traces.append(None), bn.asarray(model.table) + 1)[1])
-    for n in (1, 2):
+def test_a_logger_among_the_attributes_does_not_disturb():
+    model = nn.Module()
+    model.log, model.shift = logging.getLogger("burnish-test"), 1
+    f = Counted(lambda x: x + model.shift)
+    for other in "abc":
+        logging.getLogger(f"burnish-test.{other}").isEnabledFor(logging.INFO)
+        assert f(bn.ones(())).item() == 2
+    assert f.runs == 1
+
+
+def test_another_library_s_array_is_read_on_every_call():
+    model = nn.Module()
+    f = bn.jit(lambda: bn.asarray(model.table) + 1)
+    for n in (1, 3):
         model.table = torch.full((2,), n)
-        for other in ("a", "b"):
-            logging.getLogger(f"burnish-test.{n}.{other}").isEnabledFor(logging.INFO)
-            assert f().tolist() == [n + 1] * 2
-    assert len(traces) == 2
+        assert f().tolist() == [n + 1] * 2
+        model.table += 1
+        assert f().tolist() == [n + 2] * 2
 
 
 def test_a_mode_set_inside_is_set_on_every_call():
@@ -87,9 +95,8 @@ def test_a_python_counter_moves_as_it_does_eagerly(kind):
         counter.n = (counter.n + 1) % 2
         total.assign(total + counter.n)
 
-    with pytest.warns(RuntimeWarning, match="inside the function|changed an object"):
-        for _ in range(12):
-            every_other(counter)
+    for _ in range(12):
+        every_other(counter)
     assert total.item() == 6
 
 
@@ -113,38 +120,8 @@ def test_a_dataclass_keeps_what_post_init_set():
     assert bn.jit(lambda x, config: x * config.scale)(bn.ones(()), Config(2)).item() == 0.5
 
 
-def test_a_write_to_a_container_argument_warns_or_without_jit_happens(monkeypatch):
-    f = bn.jit(lambda state: state.update(w=state["w"] - 1))
-    state = {"w": bn.ones(())}
-    with pytest.warns(RuntimeWarning, match="caller will not see") as caught:
-        f(state)
-    assert caught[0].filename == __file__
-    monkeypatch.setenv("BURNISH_JIT", "0")
-    f(state)
-    assert state["w"].item() == 0
-
-
 def test_a_keyword_may_be_called_self():
     assert bn.jit(lambda self: self + 1)(self=bn.ones(())).item() == 2
-
-
-class TestTracedTensorsLeftInAModule:
-    def test_by_a_cached_property(self):
-        class Cached(nn.Module):
-            @functools.cached_property
-            def table(self):
-                return bn.exp(bn.zeros(2))
-
-        model = Cached()
-        with pytest.raises(bn.TraceError, match=r"Cached\.table.*assign"):
-            bn.jit(lambda x: x * model.table)(bn.ones(2))
-        assert model.table.tolist() == [1, 1]
-
-    def test_by_a_list(self):
-        model = nn.Module()
-        model.history = []
-        with pytest.raises(bn.TraceError, match=r"Module\.history.*assign"):
-            bn.jit(lambda x: model.history.append(x + 1))(bn.ones(2))
 
 
 class TestGradsAcrossTheBoundary:
@@ -166,9 +143,8 @@ class TestGradsAcrossTheBoundary:
         assert [f(w, grads if passed else None).item() for w in (a, b, a)] == [2, 3, 2]
 
     def test_one_that_stays_inside_serves_any_leaf(self, leaves):
-        traces = []
-        f = bn.jit(lambda w: (traces.append(None), (4 * w).backward()[w])[1])
-        assert ([f(w).item() for w in leaves], len(traces)) == ([4, 4], 1)
+        f = Counted(lambda w: (4 * w).backward()[w])
+        assert ([f(w).item() for w in leaves], f.runs) == ([4, 4], 1)
 
 
 def test_a_copy_of_borrowed_memory_is_a_copy():

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import burnish as bn
 from burnish import nn, optim
+from counted import Counted
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -101,18 +102,17 @@ def test_a_restart_from_a_file_equals_an_unbroken_run(wrap, size, tmp_path):
 @sizes
 def test_replays_draw_new_masks_and_move_the_schedule(size):
     bn.random.seed(0)
-    w, dropout, traces = bn.zeros((size, 32)), nn.Dropout(0.5), []
+    w, dropout = bn.zeros((size, 32)), nn.Dropout(0.5)
     opt = optim.SGD([w], lr=optim.cosine(1.0, 10))
 
-    @bn.jit
+    @Counted
     def step():
-        traces.append(1)
         w.assign(0)
         opt.update([bn.grad(lambda w: -dropout(w).sum())(w)])
         return w.copy()
 
     moves = [step().numpy() for _ in range(10)]
-    assert len(traces) == 1
+    assert step.runs == 1
     assert len({(move > 0).tobytes() for move in moves}) == 10
     rates = (1 + np.cos(np.pi * np.arange(10) / 10)) / 2
     assert_allclose([move.max() for move in moves], 2 * rates, rtol=1e-6)
@@ -132,19 +132,18 @@ def test_a_compiled_run_with_dropout_equals_an_eager_one(size):
 @sizes
 def test_eval_between_calls_switches_the_compiled_function(size):
     bn.random.seed(0)
-    model, x, traces = small(size), bn.random.normal((8, size)), []
+    model, x = small(size), bn.random.normal((8, size))
     w1, b1, w2, b2 = (p.numpy() for p in model.parameters().values())
     expected = np.maximum(x.numpy() @ w1.T + b1, 0) @ w2.T + b2
 
-    @bn.jit
+    @Counted
     def predict(x):
-        traces.append(1)
         return model(x)
 
     for training in (True, False, False, True, False):
         model.train(training)
         assert np.allclose(predict(x).numpy(), expected, atol=1e-5) != training
-    assert len(traces) == 2
+    assert predict.runs == 2
 
 
 @sizes

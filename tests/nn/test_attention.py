@@ -7,6 +7,7 @@ import torch
 import burnish as bn
 from burnish import nn
 from burnish.nn import functional as F
+from counted import Counted
 from nn.function_table import QKV, SQUARE, attention, rope
 from nn.layer_table import Made, causal
 from nn.twins import Call, X, assert_close, assert_twins, exactly, rng, to_torch, twin_layers
@@ -78,11 +79,10 @@ def test_decoding_with_a_cache_traces_once_and_equals_the_whole_sequence(device)
     q, k, v = normal((2, 4, 6, 8), (2, 2, 6, 8), (2, 2, 6, 8))
     turned = [rope(to_torch(x)) for x in (q, k)]
     expected = attention(*turned, to_torch(v), is_causal=True, enable_gqa=True)
-    keys, values, traces = bn.full((2, 2, 9, 8), np.nan), bn.full((2, 2, 9, 8), np.nan), []
+    keys, values = bn.full((2, 2, 9, 8), np.nan), bn.full((2, 2, 9, 8), np.nan)
 
-    @bn.jit
+    @Counted
     def step(q, k, v, place):
-        traces.append(1)
         for cache, new in ((keys, F.rope(k, place)), (values, v)):
             cache.assign(bn.dynamic_update_slice(cache, new, (0, 0, place, 0)))
         positions = {"q_offset": place, "kv_lengths": place + 2}
@@ -90,7 +90,7 @@ def test_decoding_with_a_cache_traces_once_and_equals_the_whole_sequence(device)
 
     parts = [step(*(x[:, :, t : t + 2] for x in (q, k, v)), bn.asarray(t)) for t in (0, 2, 4)]
     assert_close(bn.concat(parts, axis=2), expected)
-    assert len(traces) == 1
+    assert step.runs == 1
 
 
 @everywhere

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 
 import burnish as bn
+from counted import Counted
 from ops.arrays import FLOAT64, rng_for
 from ops.compare import assert_equal, noting
 from ops.layouts import STRIDED, contiguous, keeping_values
@@ -64,19 +65,13 @@ def test_inputs_are_left_alone(op):
 
 def check_replays(op, call, dtype):
     dtype = call.operand_dtype(dtype)
-    rng, function, traces = rng_for(op.name, call, dtype), op.bind(call, dtype), []
-
-    @bn.jit
-    def program(*tensors):
-        traces.append(None)
-        return function(*tensors)
-
+    rng, program = rng_for(op.name, call, dtype), Counted(op.bind(call, dtype))
     inputs = [call.draw(rng, dtype) for _ in range(5)]
     # No result is read before the last call, so one that a later call overwrites is caught.
     results = [program(*map(bn.asarray, arrays)) for arrays in inputs]
     for result, arrays in zip(results, inputs, strict=True):
         op.check(result, call, arrays, dtype)
-    assert len(traces) == 1
+    assert program.runs == 1
 
 
 @each([op for op in TABLE if op.traceable_calls])

@@ -90,9 +90,13 @@ def log1p(x):
     return from_parts(y.real, np.copysign(y.imag, x.imag), y.dtype) if x.dtype.kind == "c" else y
 
 
-# SciPy's loses digits in the tail, where the C library's does not.
-erfc = np.vectorize(math.erfc, otypes=[float])
 WITHIN_ONE = between(-0.95, 0.95)
+
+
+def erfc(x):
+    """SciPy's loses digits in the tail, where the C library's does not."""
+    return np.vectorize(math.erfc, otypes=[float])(x)
+
 
 ROWS = [
     unary("abs", np.abs, result=real_part, complex_ulps=2),
