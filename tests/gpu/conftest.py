@@ -16,7 +16,7 @@ def simulated(tmp_path_factory, pytestconfig):
     folder = (base.parent if hasattr(pytestconfig, "workerinput") else base) / "simulator"
     folder.mkdir(exist_ok=True)
 
-    def environment(**settings):
+    def environment(limits="", **settings):
         import fcntl  # Windows lacks it, and never gets here.
 
         if settings.get("libraries") and not all(map(simulator.real_library, simulator.LIBRARIES)):
@@ -27,8 +27,11 @@ def simulated(tmp_path_factory, pytestconfig):
         # Kernels from the cache would not reach NVIDIA's compiler, nor the dump.
         is_real = "real_nvrtc" in settings
         kernels = tmp_path_factory.mktemp("kernels") if is_real else folder / "kernels"
-        variables.pop("BURNISH_CUDA_LIBRARIES", None)
         return variables | {
+            # NVIDIA's own libraries cannot run on the simulated driver.
+            "BURNISH_CUDA_LIBRARIES": "" if settings.get("libraries") else "none",
+            # A kernel that does nothing would fail its trial.
+            "BURNISH_GPU_LIMITS": f"no-trials,{limits}" if settings.get("run") == 0 else limits,
             # The simulated packages come before NVIDIA's.
             "PYTHONPATH": os.pathsep.join([str(folder), *sys.path]),
             "BURNISH_CACHE_DIR": str(kernels),

@@ -76,7 +76,7 @@ def test_nvrtc_compiles_each_form_of_kernel(simulated, limits, tmp_path):
                 convolve = lambda x, w: F.conv2d(x, w, stride=2, padding=1, groups=2).sum()
                 bn.grad(convolve, (0, 1))(bn.ones((4, 64, 9, 9)), bn.ones((128, 32, 3, 3)))
     """
-    run(script, simulated(run=0, real_nvrtc=NVRTC, dump=tmp_path), BURNISH_GPU_LIMITS=limits)
+    run(script, simulated(run=0, real_nvrtc=NVRTC, dump=tmp_path, limits=limits))
     code = "".join(file.read_text() for file in tmp_path.iterdir())
     assert "mma_sync" in code
     assert ("atom.relaxed.add.f32" in code) == ("atom.relaxed.add.f64" in code) == (not limits)
@@ -248,4 +248,4 @@ def test_a_spoilt_capture_does_not_show(simulated):
         counts = follows_the_cpu(lambda run: run.train(10), "cuda:0")
         assert (driver.counters().captures, counts["captures"]) == (2, 1)
     """
-    scenario(simulated, script)
+    scenario(simulated, script, limits="no-trials")

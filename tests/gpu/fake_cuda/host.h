@@ -16,6 +16,11 @@ inline size_t setting(const char* name, size_t otherwise) {
     return value.empty() ? otherwise : std::stoull(value);
 }
 
+// Whether a test has asked for this part to give wrong numbers.
+inline bool is_wrong(const std::string& part) {
+    return ("," + text_setting("FAKE_CUDA_WRONG") + ",").find("," + part + ",") != std::string::npos;
+}
+
 inline size_t arch() { return setting("FAKE_CUDA_ARCH", 90); }
 
 inline std::string temporary_name() { return text_setting("TMPDIR", "/tmp") + "/fake-cuda-XXXXXX"; }

@@ -30,13 +30,26 @@ static const sim::Entry* load_object(const char* bytes, size_t size) {
     return static_cast<const sim::Entry*>(dlsym(library, "sim_entry"));
 }
 
+// The image that `text` spells out, or nothing if it is not PTX.
+static std::string from_ptx(const char* text) {
+    std::string image;
+    size_t start = strlen(sim::Image::PTX);
+    if (strncmp(text, sim::Image::PTX, start) == 0)
+        for (text += start; *text; text += 2) image += char((text[0] - 'a') * 16 + text[1] - 'a');
+    return image;
+}
+
 API cuModuleLoadData(Module** out, const char* bytes) {
     return call([&] {
         Context* context = current();
         sim::Image image;
+        std::string compiled = bytes ? from_ptx(bytes) : "";
+        bool is_ptx = !compiled.empty();
+        if (is_ptx) bytes = compiled.data();
         require(bytes && strncmp(bytes, image.MAGIC, sizeof image.MAGIC) == 0, INVALID_IMAGE);
         memcpy(&image, bytes, sizeof image);
-        require(image.arch / 10 == arch() / 10 && image.arch <= arch(), NO_BINARY_FOR_GPU);
+        require(is_ptx || image.arch / 10 == arch() / 10, NO_BINARY_FOR_GPU);
+        require(image.arch <= arch(), NO_BINARY_FOR_GPU);
         const char* name = bytes + sizeof image;
         bool runs = setting("FAKE_CUDA_RUN", 1);
         auto entry = runs ? load_object(name + image.name_size, image.object_size) : nullptr;
@@ -112,6 +125,8 @@ API cuLaunchKernel(Module* kernel, unsigned gx, unsigned gy, unsigned gz, unsign
         work.run = [=, values = std::move(values)]() mutable {
             if (kernel->entry) run(kernel, grid, block, shared, values);
         };
+        if (is_wrong("attention") && kernel->name.find("attention") != std::string::npos)
+            spoil_results(work);
         submit(stream, std::move(work));
         counters.launches += !captured;
     });

@@ -7,6 +7,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <filesystem>
 #include <fstream>
 #include <sstream>
@@ -22,8 +23,12 @@ using Strings = std::vector<string>;
 
 enum { SUCCESS = 0, INVALID_OPTION = 5, COMPILATION = 6 };
 
+// Those of NVRTC 13.0.
+constexpr int ARCHITECTURES[] = {75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121};
+
+// It has machine code or PTX, as its options ask.
 struct Program {
-    string source, log, cubin;
+    string source, file, log, cubin, ptx;
 };
 
 struct Failure {
@@ -126,7 +131,7 @@ static void* load_real(const path& library) {
     return handle;
 }
 
-static void compile_with_real(const path& library, const string& source, Strings options) {
+static void compile_with_real(const path& library, const Program& given, Strings options) {
     static void* handle = load_real(library);
     auto real = [](const char* name, auto... arguments) {
         return reinterpret_cast<int (*)(decltype(arguments)...)>(dlsym(handle, name))(arguments...);
@@ -135,7 +140,7 @@ static void compile_with_real(const path& library, const string& source, Strings
     string include = "--include-path=" + text_setting("FAKE_CUDA_REAL_INCLUDE", beside.c_str());
     options.insert(options.end(), {include, include + "/cccl"});
     void* program;
-    real("nvrtcCreateProgram", &program, source.c_str(), "kernel.cu", 0, nullptr, nullptr);
+    real("nvrtcCreateProgram", &program, given.source.c_str(), given.file.c_str(), 0, nullptr, nullptr);
     int code = real("nvrtcCompileProgram", program, int(options.size()), pointers(options).data());
     size_t size = 1;
     real("nvrtcGetProgramLogSize", program, &size);
@@ -145,27 +150,40 @@ static void compile_with_real(const path& library, const string& source, Strings
     if (code) throw Failure{code, log.c_str()};
 }
 
-static string compile(const string& source, const Strings& options) {
+// The driver finds the end of PTX by its NUL, so each byte becomes two letters.
+static string as_ptx(const string& image) {
+    string text = sim::Image::PTX;
+    for (unsigned char byte : image) text += {char('a' + byte / 16), char('a' + byte % 16)};
+    return text;
+}
+
+static void compile(Program& program, const Strings& options) {
+    const string& source = program.source;
     Strings kernel = split(source, R"(extern "C" __global__ void )"
                                    R"((__launch_bounds__\(([0-9]+)\))?\s*(\w+)\()");
     string name = kernel.empty() ? "unnamed" : kernel[3];
     if (path folder = text_setting("FAKE_CUDA_DUMP"); !folder.empty()) {
         std::filesystem::create_directories(folder);
         string hash = std::to_string(std::hash<string>()(source));
-        std::ofstream(folder / (name.substr(0, 100) + "-" + hash + ".cu")) << source;
+        std::ofstream dump(folder / (name.substr(0, 100) + "-" + hash + ".cu"));
+        dump << "// " << program.file;
+        for (const string& option : options) dump << " " << option;
+        dump << "\n" << source;
     }
 
     sim::Image image = {};
     Strings includes, others;
+    bool is_virtual = false;
     for (const string& option : options) {
         Strings include = split(option, "^(--include-path=|-I)");
-        Strings arch = split(option, "^(--gpu-architecture|-arch)=sm_([0-9]+)[af]?$");
+        Strings arch = split(option, "^(--gpu-architecture|-arch)=(sm|compute)_([0-9]+)[af]?$");
         include.empty() ? others.push_back(option) : includes.push_back(include.back());
-        if (!arch.empty()) image.arch = std::stoi(arch[2]);
+        if (!arch.empty()) image.arch = std::stoi(arch[3]), is_virtual = arch[2] == "compute";
     }
-    if (image.arch < 75) throw Failure{INVALID_OPTION, "a CUBIN needs sm_75 or later"};
+    if (!std::count(std::begin(ARCHITECTURES), std::end(ARCHITECTURES), image.arch))
+        throw Failure{INVALID_OPTION, "invalid value for --gpu-architecture"};
     if (string real = text_setting("FAKE_CUDA_REAL_NVRTC"); !real.empty())
-        compile_with_real(real, source, others);
+        compile_with_real(real, program, others);
     if (kernel.empty()) throw Failure{COMPILATION, "the source has no extern \"C\" kernel"};
 
     bool runs = setting("FAKE_CUDA_RUN", 1);
@@ -175,18 +193,24 @@ static string compile(const string& source, const Strings& options) {
     image.waits = !split(source, "__sync|wmma").empty();
     image.name_size = name.size();
     image.object_size = object.size();
-    return string(reinterpret_cast<char*>(&image), sizeof image) + name + object;
+    string bytes = string(reinterpret_cast<char*>(&image), sizeof image) + name + object;
+    is_virtual ? program.ptx = as_ptx(bytes) : program.cubin = bytes;
 }
 
 API nvrtcVersion(int* major, int* minor) { return *major = 13, *minor = 0, SUCCESS; }
 
-API nvrtcCreateProgram(Program** out, const char* source, const char*, int, void*, void*) {
-    return *out = new Program{source, {}, {}}, SUCCESS;
+API nvrtcGetNumSupportedArchs(int* out) { return *out = std::size(ARCHITECTURES), SUCCESS; }
+API nvrtcGetSupportedArchs(int* out) {
+    return memcpy(out, ARCHITECTURES, sizeof ARCHITECTURES), SUCCESS;
+}
+
+API nvrtcCreateProgram(Program** out, const char* source, const char* file, int, void*, void*) {
+    return *out = new Program{source, file, {}, {}, {}}, SUCCESS;
 }
 
 API nvrtcCompileProgram(Program* program, int count, const char** options) {
     try {
-        program->cubin = compile(program->source, Strings(options, options + count));
+        compile(*program, Strings(options, options + count));
         return SUCCESS;
     } catch (const Failure& failure) {
         program->log = failure.log;
@@ -198,4 +222,6 @@ API nvrtcGetProgramLogSize(Program* p, size_t* out) { return *out = p->log.size(
 API nvrtcGetProgramLog(Program* p, char* out) { return strcpy(out, p->log.c_str()), SUCCESS; }
 API nvrtcGetCUBINSize(Program* p, size_t* out) { return *out = p->cubin.size(), SUCCESS; }
 API nvrtcGetCUBIN(Program* p, char* out) { return p->cubin.copy(out, string::npos), SUCCESS; }
+API nvrtcGetPTXSize(Program* p, size_t* out) { return *out = p->ptx.size() + 1, SUCCESS; }
+API nvrtcGetPTX(Program* p, char* out) { return strcpy(out, p->ptx.c_str()), SUCCESS; }
 API nvrtcDestroyProgram(Program** p) { return delete *p, *p = nullptr, SUCCESS; }

@@ -21,8 +21,9 @@ API fake_cuda_library_submit(Stream* stream, const Work* request, bool* captured
         *captured = capturing(stream);
         if (launch_is_lost()) return;
         Work work = *request;
+        if (is_wrong(work.name.rfind("cudnn", 0) == 0 ? "cudnn" : "cublaslt")) spoil_results(work);
         // A graph can outlive the memory.
-        work.run = [check, run = request->run] { check(), run(), counters.library_kernels++; };
+        work.run = [check, run = work.run] { check(), run(), counters.library_kernels++; };
         submit(stream, std::move(work));
     });
 }

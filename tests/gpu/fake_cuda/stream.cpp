@@ -284,7 +284,7 @@ API cuGraphLaunch(Executable* graph, Stream* stream) {
         }
         work.run = [context = graph->context, nodes = graph->nodes] {
             for (const Work& node : *nodes)
-                if (!context->fault) node.run();
+                if (!context->fault && !(is_wrong("graphs") && &node == &nodes->front())) node.run();
         };
         submit(stream, std::move(work));
     });

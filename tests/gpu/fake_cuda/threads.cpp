@@ -116,7 +116,8 @@ void run_grid(const char* name, const sim::Entry& entry, bool waits, sim::Dim gr
               size_t shared, void** arguments) {
     static char* shared_end = map_guarded(MAX_SHARED) + MAX_SHARED;
     shared = (shared + 31) / 32 * 32;  // Matrix loads need this alignment.
-    thread = {{}, {}, block, grid, shared_end - shared, false, yield, fail, counters.tile_products};
+    thread = {{}, {}, block, grid, shared_end - shared, false, yield, fail, counters.tile_products,
+              is_wrong("tensor-cores"), is_wrong("atomics")};
     kernel_name = name, kernel = &entry, kernel_arguments = arguments;
     size_t count = 0;
     each(block, [&](sim::Dim index) { fibers[count++].index = index; });

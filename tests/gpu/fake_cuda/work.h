@@ -48,6 +48,15 @@ struct Work {
     std::function<void()> run;
 };
 
+// Makes `work` leave about 12, in any float type but float16, at the start of all that it writes.
+inline void spoil_results(Work& work) {
+    work.run = [run = work.run, accesses = work.accesses] {
+        run();
+        for (const Access& access : accesses)
+            if (access.writes && access.size) memset(const_cast<char*>(access.start), 0x41, 4);
+    };
+}
+
 // Gives the calling thread's context. Starting a library allocates, which a capture forbids.
 API fake_cuda_library_context(Context** out, bool starting);
 // Queues a library's kernel, all of whose accesses must be to the device's memory.

@@ -22,6 +22,7 @@ struct Thread {
     void (*wait)(Wait scope, size_t tag);  // All threads in the scope must give the same tag.
     void (*fail)(const char* problem);
     size_t* tile_products;  // A count for each `Factor`.
+    bool wrong_tiles, wrong_atomics;
 };
 
 struct Parameter {
@@ -39,6 +40,7 @@ struct Entry {
 // The start of a CUBIN. The kernel's name follows, then its shared object.
 struct Image {
     static constexpr char MAGIC[8] = "fakecu1";
+    static constexpr char PTX[] = "fakeptx ";  // What PTX begins with, before all this in letters.
     char magic[8];
     unsigned arch, max_threads, waits, name_size;
     size_t object_size;

@@ -107,6 +107,7 @@ mma_sync(Sum<K>& d, const fragment<matrix_a, 16, 16, K, T, LA>& a,
         for (int k = 0; k < K; k++) sum += sim::truncate_to_tf32(a.x[i * K + k]) * rows[k];
         __builtin_memcpy(d.x + 16 * i, &sum, sizeof sum);
     }
+    if (sim::self->wrong_tiles) d.x[17] += 1;
 }
 
 }  // namespace nvcuda::wmma

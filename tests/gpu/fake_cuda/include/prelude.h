@@ -115,7 +115,9 @@ inline float atomicAdd(float* p, float x) {
 }  // namespace device
 
 // The inline PTX for atomics, which takes an address whatever its type.
-template <class T> T atom_add(const void* p, T x) { return device::atomicAdd((T*)p, x); }
+template <class T> T atom_add(const void* p, T x) {
+    return self->wrong_atomics ? device::atomicExch((T*)p, x) : device::atomicAdd((T*)p, x);
+}
 template <class T> T atom_min(const void* p, T x) { return device::atomicMin((T*)p, x); }
 template <class T> T atom_max(const void* p, T x) { return device::atomicMax((T*)p, x); }
 
