@@ -249,6 +249,16 @@ def test_a_bad_index_fails_alone(bad, exports, device, tmp_path):
             assert future.result(0).device == bn.Device("cpu")
 
 
+def test_bad_indices_of_one_batcher_reach_neither_another_nor_other_code(device):
+    model, table = embedding()
+    with Batcher(model, 1) as spoiled, Batcher(lambda i: model(i), 1) as sound:
+        bad, good = [spoiled.submit(100) for _ in range(20)], [sound.submit(3) for _ in range(20)]
+        while not bad[-1].done():
+            assert (bn.ones(2) * 2).tolist() == [2, 2]
+    assert all(isinstance(future.exception(0), bn.IndexOutOfRange) for future in bad)
+    assert [y.tolist() for y in results(good)] == [table[3].tolist()] * 20
+
+
 def test_a_wrong_shape_fails_alone():
     (model, oracle), x = mlp(), rows(3)
     with Batcher(model, 4, FOR_EVER) as batcher:

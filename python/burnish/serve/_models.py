@@ -1,7 +1,7 @@
 """A function, a module and a program, behind one way of calling them."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,6 @@ from burnish._errors import DTypeError, ShapeError
 from burnish._export.program import Program
 from burnish._guards import Watch
 from burnish._jit import Jitted, jit
-from burnish._locks import lock
 from burnish.nn._modes import in_mode
 from burnish.nn._module import Module
 
@@ -91,7 +90,6 @@ class Model:
         return self._function
 
     def _turn(self) -> AbstractContextManager[object]:
-        # A function may itself wait for another batcher, so it holds no lock.
         return nullcontext()
 
     def _check(self, leaves: list[Any], inputs: list[Tensor]) -> None:
@@ -102,13 +100,7 @@ class Model:
         check_rows(leaves, len(inputs[0]))
 
 
-class _Compiled(Model):
-    def _turn(self) -> AbstractContextManager[object]:
-        # A GPU gives a bad index's error to whichever thread reads next.
-        return nullcontext() if self.device.kind == "cpu" else lock("a batcher's GPU")
-
-
-class ModuleModel(_Compiled):
+class ModuleModel(Model):
     """A module, which is compiled in evaluation mode."""
 
     def __init__(self, module: Module) -> None:
@@ -124,11 +116,9 @@ class ModuleModel(_Compiled):
     def _dtype(self, name: int | str) -> DType | None:
         return self._floats
 
-    @contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _turn(self) -> AbstractContextManager[object]:
         # Outside the compiled function, which could not be replayed if it switched the modes.
-        with in_mode(self._module, training=False), super()._turn():
-            yield
+        return in_mode(self._module, training=False)
 
     def _select(self, inputs: list[Tensor]) -> Callable[..., Any]:
         rows = len(inputs[0])
@@ -137,7 +127,7 @@ class ModuleModel(_Compiled):
         return self._jitted[rows]
 
 
-class ProgramModel(_Compiled):
+class ProgramModel(Model):
     """An exported program, which says what it takes and gives."""
 
     def __init__(self, program: Program) -> None:
