@@ -4,6 +4,7 @@ They are just large enough for tensor cores, vendor libraries and graphs, so the
 """
 
 import argparse
+import sys
 
 import numpy as np
 
@@ -41,6 +42,10 @@ def main() -> None:
         print(f"{name}: {np.round(got, 4)} on {device}, and {np.round(expected, 4)} on the CPU")
         # Float32 convolutions may round their factors to TF32, which is finer than bfloat16.
         compare(got, expected, "bfloat16")
+    # The results are right without a fast path that failed its trial, which would go unnoticed.
+    paths = bn.device_info(device).get("fast_paths", {})
+    if off := [f"{path} is turned off: {reason}" for path, reason in paths.items() if reason]:
+        sys.exit("\n".join(off))
 
 
 if __name__ == "__main__":
