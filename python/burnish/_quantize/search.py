@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy.typing as npt
 
 from burnish import _core
 from burnish._core import Tensor
-from burnish._jit import jit
+from burnish._jit import Jitted
 
 _Array = npt.NDArray[Any]
 
@@ -34,7 +35,7 @@ def fit_grids(groups: _Array) -> tuple[_Array, _Array]:
     return step, drop
 
 
-@jit
+@functools.partial(Jitted, warns=False)
 def _search(x: Tensor) -> Tensor:
     """Round to a grid, refit the grid to those levels by least squares, and keep the best."""
     # As in llama.cpp, an error counts for more in a larger weight.
