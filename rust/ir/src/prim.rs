@@ -194,6 +194,14 @@ impl Region {
         let starts = (0..rank).map(|a| if a == axis { start } else { 0 }).collect();
         Region { starts, steps: Strides::from_elem(1, rank) }
     }
+
+    /// The axis along which it takes a run of positions, if its sizes `shape` are those of `whole`
+    /// on all the others, and it takes everything in order.
+    pub fn only_cut(&self, shape: &[usize], whole: &[usize]) -> Option<usize> {
+        let mut cut = (0..whole.len()).filter(|&axis| shape[axis] != whole[axis]);
+        let in_order = self.steps.iter().zip(shape).all(|(&step, &size)| step == 1 || size == 1);
+        cut.next().filter(|_| cut.next().is_none() && in_order)
+    }
 }
 
 /// How indices are checked. A compiled program fails far from the call, so it carries the name.

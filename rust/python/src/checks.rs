@@ -1,7 +1,10 @@
 //! The guards of a compiled function on Python objects, as a flat list that one call goes through.
 //! `burnish._guards` makes the list.
 
+use std::ptr::null_mut;
+
 use pyo3::exceptions::PyValueError;
+use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyFloat, PyList, PyTuple, PyWeakrefMethods, PyWeakrefReference};
 
@@ -93,6 +96,38 @@ impl<'py> Slots<'py> {
         pairs.try_fold(fits, |holds, (expected, x)| Ok(holds && self.meets(expected, Some(x))?))
     }
 
+    /// Whether `dict` holds the very keys and values that are expected. That is so nearly always, and
+    /// takes no new references to tell.
+    fn are_identical(
+        &mut self,
+        dict: &Bound<'py, PyDict>,
+        keys: &[Py<PyAny>],
+        all: &[Expectation],
+    ) -> bool {
+        let (py, mut position, mut key, mut value) = (dict.py(), 0, null_mut(), null_mut());
+        let mut is_next = |(own, expected): (&Py<PyAny>, &Expectation)| {
+            // SAFETY: the dict is alive, and no Python runs before the last use of these pointers.
+            let value = unsafe {
+                if ffi::PyDict_Next(dict.as_ptr(), &mut position, &mut key, &mut value) == 0 {
+                    return false;
+                }
+                Borrowed::from_ptr(py, value)
+            };
+            let holds = match &expected.test {
+                Test::Is(object) | Test::Equal(object) => value.is(object),
+                Test::IsReferent(weak) => weak.bind(py).upgrade().is_some_and(|it| it.is(&*value)),
+                Test::Absent => false,
+                Test::Present => true,
+            };
+            if let Some(slot) = expected.store {
+                // What a slot has held is still held where it came from, so nothing is freed.
+                self.0[slot] = Some(value.to_owned());
+            }
+            holds && key == own.as_ptr()
+        };
+        [keys.len(), all.len()] == [dict.len(); 2] && keys.iter().zip(all).all(&mut is_next)
+    }
+
     fn passes(&mut self, py: Python<'py>, check: &Check) -> PyResult<bool> {
         let value = match (&check.read, self.0[check.slot].clone()) {
             (Read::Constant(object), _) => Some(object.bind(py).clone()),
@@ -103,8 +138,7 @@ impl<'py> Slots<'py> {
             (Read::Vars, Some(object)) => {
                 // SAFETY: the object is alive, and the call gives a new reference or sets an error.
                 let vars = unsafe {
-                    let vars =
-                        pyo3::ffi::PyObject_GenericGetDict(object.as_ptr(), std::ptr::null_mut());
+                    let vars = ffi::PyObject_GenericGetDict(object.as_ptr(), null_mut());
                     Bound::from_owned_ptr_or_err(py, vars)
                 };
                 attempt(py, vars)?
@@ -121,6 +155,9 @@ impl<'py> Slots<'py> {
             },
             (Read::Items(keys), Some(object)) => {
                 let Ok(dict) = object.cast::<PyDict>() else { return Ok(false) };
+                if self.are_identical(dict, keys, &check.expectations) {
+                    return Ok(true);
+                }
                 // Comparing may run Python, which must not change the dict under the iterator.
                 let items: Vec<_> = dict.iter().collect();
                 let mut pairs = items.iter().zip(keys);

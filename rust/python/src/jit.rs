@@ -66,7 +66,7 @@ impl Compiled {
     }
 }
 
-/// The trace of one call. `replay`, `finish` and `explain` each use it up.
+/// The trace of one call. `replay`, `finish`, `explain` and `abandon` each use it up.
 #[pyclass(frozen, module = "burnish._core")]
 struct Recording(Mutex<Option<jit::Recording>>);
 
@@ -111,6 +111,11 @@ impl Recording {
     fn explain(&self, programs: &Programs) -> PyResult<String> {
         entry("explain", || Ok(self.with(Option::take)?.explain(&programs.0)?))
     }
+
+    /// Gives the tensors that the call has stored their values, unless it has been used up.
+    fn abandon(&self) -> PyResult<()> {
+        entry("jit", || Ok(self.with(Option::take).map_or((), jit::Recording::abandon)))
+    }
 }
 
 /// Traces a call of `function`, which takes nothing. Returns the recording and the result.
@@ -146,10 +151,17 @@ fn is_assigned(x: &PyTensor) -> bool {
     jit::is_assigned(&x.0)
 }
 
+/// Whether a compiled function has to run as plain code: since the user has asked for that, or so
+/// that its operations join an outer trace or tape.
+#[pyfunction]
+fn jit_is_off() -> bool {
+    jit::in_transform() || std::env::var_os("BURNISH_JIT").is_some_and(|setting| setting == "0")
+}
+
 pub fn register(m: &Bound<'_, PyModule>) -> PyResult<()> {
     m.add_class::<Programs>()?;
     m.add_class::<Compiled>()?;
     m.add_class::<Recording>()?;
-    crate::export!(m: trace hash_types is_assigned);
+    crate::export!(m: trace hash_types is_assigned jit_is_off);
     Ok(())
 }

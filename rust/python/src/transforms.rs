@@ -146,11 +146,11 @@ fn in_transform() -> bool {
     jit::in_transform()
 }
 
-/// Whether a tensor belongs to a trace, and would be useless after it.
+/// Whether a tensor stands for the values of a trace or of a batch, and so cannot be read.
 #[pyfunction]
 #[pyo3(signature = (x, /))]
 fn is_traced(x: &PyTensor) -> bool {
-    x.0.belongs_to_trace()
+    x.0.get().is_ok_and(|value| value.is_traced())
 }
 
 pub fn register(m: &Bound<'_, PyModule>) -> PyResult<()> {

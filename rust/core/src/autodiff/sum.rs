@@ -1,29 +1,50 @@
 //! Adding up the cotangents of one value.
+//!
+//! A loop over rows gives terms that are zero outside a small region, and its writes hide such
+//! regions from earlier values. It would take quadratic time if each of those were made whole.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use burnish_ir::{Region, Result, Scatter};
 
 use crate::{Value, in_place, ops};
 
-/// Up to this many pieces are added to a sum one by one where that cannot be done at once in place.
-/// For more, the compiler makes one concatenation.
-const FEW_PIECES: usize = 4;
+/// Up to this many small terms go into a whole one singly, which a compiled loop does in place.
+const FEW: usize = 4;
 
 /// Sums of 16-bit floats are kept in float32, where small terms still count.
 pub(super) struct Sum {
     /// Zeros of the value's type.
     like: Value,
     whole: Option<Value>,
-    /// Terms that are zero outside a small region. A loop over rows would take quadratic time if
-    /// each of them were made whole.
+    /// Runs of positions on `axis` that do not overlap, by their starts.
+    bands: BTreeMap<usize, Band>,
+    axis: usize,
+    /// The small terms that are no such bands.
     pieces: Vec<(Arc<Region>, Value)>,
+}
+
+struct Band {
+    len: usize,
+    term: Option<Value>,
+    /// Whether `whole` counts as zero here.
+    hides_whole: bool,
+}
+
+fn plus(sum: Option<Value>, term: Value) -> Result<Value> {
+    sum.map_or(Ok(term.clone()), |sum| sum.widen()?.add(&term.widen()?))
 }
 
 impl Sum {
     /// For cotangents of the type of `like`, on top of `start`.
     pub fn new(like: &Value, start: Option<Value>) -> Sum {
-        Sum { like: ops::zeros_like(like), whole: start, pieces: Vec::new() }
+        let (bands, axis, pieces) = Default::default();
+        Sum { like: ops::zeros_like(like), whole: start, bands, axis, pieces }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.whole.is_none() && self.bands.is_empty() && self.pieces.is_empty()
     }
 
     fn wide_zeros(&self) -> Value {
@@ -35,37 +56,98 @@ impl Sum {
     }
 
     pub fn add(&mut self, term: Value) -> Result<()> {
-        self.whole = Some(match self.whole.take() {
-            Some(whole) => whole.widen()?.add(&term.widen()?)?,
-            None => term,
-        });
+        self.uncover()?;
+        self.whole = Some(plus(self.whole.take(), term)?);
         Ok(())
-    }
-
-    pub fn add_in(&mut self, region: Arc<Region>, term: Value) {
-        self.pieces.push((region, term));
     }
 
     /// Adds `terms` where a gather has read them.
     pub fn add_at(&mut self, how: Scatter, indices: &Value, terms: &Value) -> Result<()> {
-        let whole = self.take_widened()?;
-        self.whole = Some(ops::scatter(how, &whole, indices, &terms.widen()?)?);
+        self.uncover()?;
+        self.whole = Some(ops::scatter(how, &self.take_widened()?, indices, &terms.widen()?)?);
+        Ok(())
+    }
+
+    /// The band that is `region` with the sizes `shape`, unless that is none or overlaps another.
+    fn band(&mut self, region: &Region, shape: &[usize]) -> Option<&mut Band> {
+        let axis = region.only_cut(shape, self.like.shape())?;
+        let (start, len) = (region.starts[axis], shape[axis]);
+        let fits = |(&other, band): (&usize, &Band)| {
+            other + band.len <= start || (other, band.len) == (start, len)
+        };
+        let last_before_its_end = self.bands.range(..start + len).next_back();
+        if !(self.bands.is_empty() || axis == self.axis && last_before_its_end.is_none_or(fits)) {
+            return None;
+        }
+        self.axis = axis;
+        Some(self.bands.entry(start).or_insert(Band { len, term: None, hides_whole: false }))
+    }
+
+    pub fn add_in(&mut self, region: Arc<Region>, term: Value) -> Result<()> {
+        match self.band(&region, term.shape()) {
+            Some(band) => band.term = Some(plus(band.term.take(), term)?),
+            None => self.pieces.push((region, term)),
+        }
+        Ok(())
+    }
+
+    /// Takes out the part in `region`, of the type of `like`, and leaves zeros there. It gives
+    /// `None`, and does nothing, if that would cost as much as the whole.
+    pub fn take_out(&mut self, region: &Arc<Region>, like: &Value) -> Result<Option<Value>> {
+        let whole = self.whole.clone();
+        let is_banded = self.pieces.is_empty();
+        let Some(band) = is_banded.then(|| self.band(region, like.shape())).flatten() else {
+            return Ok(None);
+        };
+        let part = match whole.filter(|_| !std::mem::replace(&mut band.hides_whole, true)) {
+            Some(whole) => plus(band.term.take(), whole.slice(region.clone(), like.shape())?)?,
+            None => band.term.take().unwrap_or_else(|| ops::zeros_like(like)),
+        };
+        part.cast(like.dtype).map(Some)
+    }
+
+    /// Makes `whole` count everywhere again.
+    fn uncover(&mut self) -> Result<()> {
+        if self.bands.values().any(|band| band.hides_whole) { self.join_bands() } else { Ok(()) }
+    }
+
+    fn join_bands(&mut self) -> Result<()> {
+        let (bands, axis, rank) = (std::mem::take(&mut self.bands), self.axis, self.like.rank());
+        let (is_few, zeros) = (self.whole.is_some() && bands.len() <= FEW, self.wide_zeros());
+        let is_zero = self.whole.is_none();
+        let (mut whole, mut parts, mut end) = (self.take_widened()?, Vec::new(), 0);
+        for (start, Band { len, term, hides_whole }) in bands {
+            let shown = (!hides_whole && !is_zero).then(|| whole.narrow(axis, start, len));
+            let part = match (shown.transpose()?, term) {
+                (shown, Some(term)) => plus(shown, term)?.widen()?,
+                (Some(_), None) => continue,
+                (None, None) => zeros.narrow(axis, start, len)?,
+            };
+            if is_few {
+                whole = in_place::update(whole, &part, Region::along(rank, axis, start).into())?;
+            } else {
+                parts.extend([whole.narrow(axis, end, start - end)?, part]);
+                end = start + len;
+            }
+        }
+        if !parts.is_empty() {
+            parts.push(whole.narrow(axis, end, whole.shape()[axis] - end)?);
+            parts.retain(|part| part.numel() > 0);
+            whole = ops::concat(&parts, Some(axis as i64))?;
+        }
+        self.whole = Some(whole);
         Ok(())
     }
 
     /// The sum, which may be wider than the value.
     pub fn unrounded(mut self) -> Result<Value> {
-        let pieces = std::mem::take(&mut self.pieces);
-        let is_eager = pieces.iter().map(|(_, term)| term).chain(&self.whole).all(in_place::suits);
-        let one_by_one = is_eager || (self.whole.is_some() && pieces.len() <= FEW_PIECES);
-        for (region, term) in pieces {
-            if one_by_one {
-                let whole = self.take_widened()?;
-                let new = whole.slice(region.clone(), term.shape())?.add(&term.widen()?)?;
-                self.whole = Some(in_place::update(whole, &new, region)?);
-            } else {
-                self.add(ops::update(&self.wide_zeros(), &term.widen()?, region)?)?;
-            }
+        if !self.bands.is_empty() {
+            self.join_bands()?;
+        }
+        for (region, term) in std::mem::take(&mut self.pieces) {
+            let whole = self.take_widened()?;
+            let new = whole.slice(region.clone(), term.shape())?.add(&term.widen()?)?;
+            self.whole = Some(in_place::update(whole, &new, region)?);
         }
         Ok(self.whole.unwrap_or(self.like))
     }

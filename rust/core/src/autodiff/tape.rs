@@ -170,9 +170,12 @@ pub(crate) fn record(prim: Prim, inputs: &[&Value], output: Value) -> Value {
         return output;
     }
     let (mut inputs, mut result) = (saved(inputs), output.clone());
-    // These only move elements, so their derivatives need none, bar the indices. Keeping them would
+    // These only move or round elements, so their derivatives need none, bar the indices. Keeping them would
     // keep every version of a tensor that a loop writes to.
-    if matches!(prim, Prim::View(_) | Prim::Update(_) | Prim::Gather { .. } | Prim::Scatter(_)) {
+    if matches!(
+        prim,
+        Prim::View(_) | Prim::Cast | Prim::Update(_) | Prim::Gather { .. } | Prim::Scatter(_)
+    ) {
         for value in inputs.iter_mut().chain([&mut result]).filter(|it| it.dtype.is_float()) {
             *value = value.without_elements();
         }

@@ -90,7 +90,7 @@ pub(super) fn walk(
             {
                 let cotangent = only().finish()?;
                 if let Some(sum) = pending.sum(&inputs[0], 0) {
-                    sum.add_in(region, cotangent);
+                    sum.add_in(region, cotangent)?;
                 }
                 continue;
             }
@@ -101,7 +101,19 @@ pub(super) fn walk(
                 continue;
             }
             Kind::Prim(Prim::Update(region), _) => {
-                ops::update_derivative(&region, only().finish()?, &inputs[1], &wanted)?
+                let (mut sum, [old, new]) = (only(), [&inputs[0], &inputs[1]]);
+                let part = ops::is_small_part(new, old).then(|| sum.take_out(&region, new));
+                match part.transpose()?.flatten() {
+                    Some(part) => {
+                        match pending.sum(old, 0) {
+                            Some(earlier) if earlier.is_empty() => *earlier = sum,
+                            Some(earlier) => earlier.add(sum.unrounded()?)?,
+                            None => {}
+                        }
+                        vec![None, Some(part).filter(|_| wanted[1])]
+                    }
+                    None => ops::update_derivative(&region, sum.finish()?, new, &wanted)?,
+                }
             }
             Kind::Prim(prim, output) => {
                 let (output, cotangent) =

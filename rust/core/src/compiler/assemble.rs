@@ -21,12 +21,14 @@ struct Piece {
 fn piece(graph: &Graph, term: &Node) -> Option<Piece> {
     let Some(Prim::Update(region)) = term.prim() else { return None };
     let (base, values) = (&graph.nodes[term.inputs[0]], &graph.nodes[term.inputs[1]]);
-    let mut cut = (0..term.shape.len()).filter(|&axis| values.shape[axis] != term.shape[axis]);
-    let axis = cut.next()?;
-    let in_order = region.steps.iter().zip(&values.shape).all(|(&step, &n)| step == 1 || n == 1);
+    let axis = region.only_cut(&values.shape, &term.shape)?;
     let (start, len) = (region.starts[axis], values.shape[axis]);
-    (cut.next().is_none() && in_order && base.prim() == Some(&Prim::Fill(Scalar::zero(term.dtype))))
-        .then_some(Piece { axis, start, len, values: term.inputs[1] })
+    (base.prim() == Some(&Prim::Fill(Scalar::zero(term.dtype)))).then_some(Piece {
+        axis,
+        start,
+        len,
+        values: term.inputs[1],
+    })
 }
 
 pub(super) fn assemble(graph: Graph) -> Result<Graph> {

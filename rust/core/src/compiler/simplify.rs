@@ -8,6 +8,7 @@ use crate::{Value, eager};
 
 /// Folding may always make a constant this large. Beyond it, none larger than its operands.
 const SMALL_CONSTANT: usize = 4096;
+const MAX_WRITES_SKIPPED: usize = 64;
 
 pub(crate) fn remove_dead(graph: Graph) -> Result<Graph> {
     let mut live = vec![false; graph.nodes.len()];
@@ -26,7 +27,7 @@ pub(super) fn simplify(graph: Graph, folding: bool) -> Result<Graph> {
     let mut seen = FxHashMap::<Node, usize>::default();
     graph.rebuild(|graph, _, mut node| {
         merge_views(graph, &mut node);
-        if let Some(same) = identity(graph, &node) {
+        if let Some(same) = identity(graph, &node).or_else(|| forwarded(graph, &node)) {
             return Ok(same);
         }
         if folding && let Some(folded) = fold(graph, &node)? {
@@ -49,6 +50,28 @@ fn merge_views(graph: &Graph, node: &mut Node) {
         _ => return,
     }
     node.inputs[0] = input.inputs[0];
+}
+
+/// The values that a recent write has put into the very slice that `node` reads. Otherwise a loop
+/// that reads the rows that it has written would keep each version of the whole.
+fn forwarded(graph: &Graph, node: &Node) -> Option<usize> {
+    let Prim::View(View::Slice(read)) = node.prim()? else { return None };
+    let mut update = &graph.nodes[node.inputs[0]];
+    for _ in 0..MAX_WRITES_SKIPPED {
+        let Prim::Update(written) = update.prim()? else { return None };
+        let sizes = &graph.nodes[update.inputs[1]].shape;
+        if (written, sizes) == (read, &node.shape) {
+            return Some(update.inputs[1]);
+        }
+        let is_apart = |axis: usize| {
+            let (a, b) = (read.starts[axis], written.starts[axis]);
+            (read.steps[axis], written.steps[axis]) == (1, 1)
+                && (a + node.shape[axis] <= b || b + sizes[axis] <= a)
+        };
+        (0..sizes.len()).find(|&axis| is_apart(axis))?;
+        update = &graph.nodes[update.inputs[0]];
+    }
+    None
 }
 
 fn filled_with(node: &Node) -> Option<Scalar> {

@@ -1,9 +1,10 @@
 //! How a body makes inputs of the values that it uses from outside.
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Trace;
 use crate::Value;
+use crate::graph::NodeOp;
 use crate::value::Data;
 
 #[derive(Default)]
@@ -59,6 +60,35 @@ impl Trace {
         let stand_in = self.capture_anew(value);
         self.captures().stand_ins.insert(key, stand_in.clone());
         stand_in
+    }
+
+    /// Whether no gradient can pass from a real value of this body to any outside it.
+    /// `is_nested` tells whether that is a body too.
+    pub fn is_constant(&self, value: &Value, is_nested: bool) -> bool {
+        let captured = self.captures.as_ref().map_or(&[][..], |captures| &captures.values);
+        let parameters = self.graph.inputs.len() - captured.len();
+        let mut pending = match value.data {
+            Data::Traced { node, stopped: false, .. } => vec![node],
+            Data::Batched { .. } => return false,
+            _ => return true,
+        };
+        let mut seen = FxHashSet::default();
+        while let Some(node) = pending.pop().map(|index| &self.graph.nodes[index]) {
+            match node.op {
+                NodeOp::Stop => {}
+                NodeOp::Call(_) => {
+                    pending.extend(node.inputs.iter().filter(|&&it| seen.insert(it)))
+                }
+                _ if !node.dtype.is_float() => {}
+                // A value of an outer body has no history yet, but may get one.
+                NodeOp::Input(at) => match at.checked_sub(parameters).map(|at| &captured[at]) {
+                    Some(outer) if outer.is_plain() && !is_nested => {}
+                    _ => return false,
+                },
+                _ => pending.extend(node.inputs.iter().filter(|&&it| seen.insert(it))),
+            }
+        }
+        true
     }
 
     /// The stand-in for a real value that belongs to a transform outside, or else the value.

@@ -98,7 +98,7 @@ impl Recording {
 
     /// Assigns no state. The function may have stored tensors outside itself, and those get their
     /// elements if that can be done.
-    fn abandon(mut self) {
+    pub fn abandon(mut self) {
         let survivors = Survivors::of(&self.trace);
         let nodes = survivors.nodes();
         if nodes.is_empty() || self.trace.is_exhausted {

@@ -60,6 +60,25 @@ pub fn custom(rule: Arc<dyn Rule>, args: &[Value]) -> Result<Vec<Value>> {
     })
 }
 
+/// The elements of `value`, with the gradient of `like`.
+pub(crate) fn straight_through(value: &Value, like: &Value) -> Result<Value> {
+    struct StraightThrough;
+
+    impl Rule for StraightThrough {
+        fn primal(&self, args: &[Value]) -> Result<Vec<Value>> {
+            Ok(vec![args[0].stop_gradient()])
+        }
+
+        fn forward(&self, args: &[Value]) -> Result<Forward> {
+            let backward =
+                |_: &[Value], given: &[Value], _: &[bool]| Ok(vec![None, Some(given[0].clone())]);
+            let outputs = custom(Arc::new(StraightThrough), args)?;
+            Ok(Forward { outputs, residuals: Vec::new(), backward: Arc::new(backward) })
+        }
+    }
+    Ok(custom(Arc::new(StraightThrough), &[value.clone(), like.clone()])?.swap_remove(0))
+}
+
 fn differentiate(rule: &dyn Rule, args: &[Value], tape: u64) -> Result<Vec<Value>> {
     let beneath = |arg: &Value| {
         scope::with(|context| autodiff::restrict(context, arg.clone(), |t| t != tape))

@@ -27,6 +27,7 @@ use self::body::Body;
 pub(crate) use self::checkpoint::apart;
 pub use self::checkpoint::checkpoint;
 pub use self::cond::cond;
+pub(crate) use self::custom::straight_through;
 pub use self::custom::{Backward, Forward, Rule, custom};
 pub use self::fourier::fourier;
 pub use self::host::host_call;

@@ -143,11 +143,6 @@ impl Tensor {
         context.trace.as_ref().is_some_and(|trace| !self.made_in(context, trace.id))
     }
 
-    /// Whether it was made in a trace, and holds no real data.
-    pub fn belongs_to_trace(&self) -> bool {
-        self.lock().as_ref().is_some_and(Value::is_traced)
-    }
-
     /// The value, as this thread's scopes see it.
     pub fn get(&self) -> Result<Value> {
         scope::with(|context| self.get_in(context))

@@ -11,7 +11,7 @@ use crate::autodiff::{self, BACKWARD};
 use crate::ops::{self, Destination, Index, Term};
 use crate::scope::{self, Context};
 use crate::value::Data;
-use crate::{Value, batch, device, eager, in_place};
+use crate::{Value, batch, device, eager, in_place, routine};
 
 /// Values that have been replaced. They are dropped with no lock held, since freeing borrowed
 /// memory or a custom derivative runs host code.
@@ -55,9 +55,27 @@ impl Tensor {
         autodiff::or_from(context, value, &sources)
     }
 
+    /// Whether a body assigns a constant to a handle that is itself being differentiated.
+    fn is_given_constant_in_body(&self, context: &mut Context, value: &Value) -> bool {
+        let mut outside = std::iter::successors(context.outer.as_deref(), |it| it.outer.as_deref());
+        let watches =
+            |it: &Context| it.gradients.iter().any(|it| it.watched.contains_key(&self.0.id));
+        if context.outer.is_none() || !(self.is_leaf() || outside.any(watches)) {
+            return false;
+        }
+        let value = context.adopt(value.clone());
+        let is_nested = context.outer.as_ref().is_some_and(|outer| outer.outer.is_some());
+        context.trace.as_ref().is_some_and(|trace| trace.is_constant(&value, is_nested))
+    }
+
     /// Takes a value of the handle's own type, as do the other names that `grad` has given it.
     pub(crate) fn set(&self, value: Value) -> Result<()> {
         device::check_indices(value.device)?;
+        // The transforms outside a body see it only later, so it has to say what `or_from` would.
+        let value = match scope::with(|context| self.is_given_constant_in_body(context, &value)) {
+            true => routine::straight_through(&value, &self.get()?)?,
+            false => value,
+        };
         let mut replaced = Replaced::new();
         scope::with(|context| {
             let value = context.adopt(value);
