@@ -32,10 +32,6 @@ _clock = itertools.count(1)
 _last_used = operator.attrgetter("last_used")
 
 
-def _abandon(recording: _core.Recording) -> None:
-    getattr(recording, "abandon", int)()
-
-
 class Budget:
     """Limits attempts that may be in vain. Its debt is counted in plain calls.
 
@@ -112,7 +108,7 @@ class Cache:
         try:
             self._note_trace(recording.finish(self.programs), has_snapshots)
         except BaseException:
-            _abandon(recording)
+            recording.abandon()
             raise
         return result
 
@@ -135,7 +131,7 @@ class Cache:
                 return proof.result
             replay = Replay(proof, self.programs, at_once=False)
         except BaseException:
-            _abandon(proof.recording)
+            proof.recording.abandon()
             raise
         self._note_trace(replay.program.is_compiled, proof.has_snapshots)
         outcome = replay.program.call(call.inputs)
@@ -161,7 +157,7 @@ class Cache:
                     return f"python: runs on each call, since {obstacle}\n{plan}"
                 replay = Replay(proof, self.programs, at_once=True)
             except BaseException:
-                _abandon(proof.recording)
+                proof.recording.abandon()
                 raise
             self._keep(key, replay)
         plan = replay.program.explain()

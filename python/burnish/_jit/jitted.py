@@ -1,7 +1,6 @@
 """The function `jit`, and what it returns."""
 
 import functools
-import os
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
@@ -32,7 +31,7 @@ class Jitted(Generic[_P, _R]):
         call = Call(args, kwargs)
         try:
             # Inside a transform, its operations have to join the outer trace or tape.
-            if _core.in_transform() or os.environ.get("BURNISH_JIT") == "0":
+            if _core.jit_is_off():
                 return call.run_plain(self._function)
             return self._cache.run(self._function, call)  # type: ignore[no-any-return]
         finally:
