@@ -1,10 +1,13 @@
 """Loops over rows: their gradients, what those cost, and writes to a row."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
 
 import burnish as bn
+from plans import Plan
 
 WIDTH = 64
 
@@ -66,17 +69,23 @@ def test_the_gradient_is_pytorch_s(loop, mode):
     np.testing.assert_allclose(got.numpy(), expected.numpy(), rtol=1e-10, atol=1e-13)
 
 
-# A profile counts all of an operand that a scan updates in place, so it cannot tell for those.
-@pytest.mark.parametrize("loop", [writes, recurrence, indexes, iterates])
-@each_mode
-def test_the_bytes_that_the_gradient_moves_grow_as_the_rows_do(loop, mode):
-    def moved(count):
-        gradient, x = mode(bn.grad(lambda x: loop(bn, x))), bn.asarray(rows(count))
-        with bn.profile() as profile:
-            gradient(x)
-        return sum(kernel.bytes for kernel in profile.kernels)
+def moved_eagerly(gradient, x):
+    with bn.profile() as profile:
+        gradient(x)
+    return sum(kernel.bytes for kernel in profile.kernels)
 
-    assert moved(160) < 1.25 * 4 * moved(40)
+
+def moved_by_the_plan(gradient, x):
+    # A copy of a buffer onto itself is how a plan shows an update in place.
+    launches = [each for each in Plan(gradient, x).launches if each.reads != each.writes]
+    return sum(math.prod(y.shape) for each in launches for y in each.reads + each.writes)
+
+
+@pytest.mark.parametrize("loop", [writes, recurrence, indexes, iterates])
+@pytest.mark.parametrize("moved", [moved_eagerly, moved_by_the_plan])
+def test_what_the_gradient_moves_grows_as_the_rows_do(loop, moved):
+    short, long = (moved(bn.grad(lambda x: loop(bn, x)), bn.asarray(rows(n))) for n in (40, 160))
+    assert long < 1.25 * 4 * short
 
 
 @each_loop

@@ -24,8 +24,7 @@ from burnish import _core
 
 SEED = os.environ.get("BURNISH_TEST_ABUSE", "")
 IS_LONG = bool(SEED)
-# The long run's largest graph has half a million kernels, and takes over 2 GiB to compile.
-MEMORY = (4 if IS_LONG else 2) << 30
+MEMORY = 2 << 30
 # Seconds for one case, far above what any needs: of the processor, and of waiting for it.
 WORKING, WAITING = (120, 600) if IS_LONG else (30, 300)
 

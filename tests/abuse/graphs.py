@@ -10,7 +10,8 @@ import pytest
 import burnish as bn
 from abuse.cage import IS_LONG
 
-REFUSALS = ()
+# The long run's largest graph has half a million kernels, whose compilation may not fit.
+REFUSALS = (bn.OutOfMemory,) if IS_LONG else ()
 STACK = 512 << 10
 STEPS = 50_000 if IS_LONG else 4_000
 NESTING = 32
