@@ -60,17 +60,15 @@ def test_a_child_forked_during_another_thread_s_step_can_use_its_state():
 
 
 FORK_INSIDE_A_LOCK = """
-import contextlib, gc, os, signal, threading
+import gc, os, signal, threading
 import burnish as bn
 from burnish import _guards, _locks
 
 bn.jit(bn.negative)(bn.ones(1))
-names, holding, done = list(_locks._locks), threading.Event(), threading.Event()
+holding, done = threading.Event(), threading.Event()
 
 def hold():
-    with _guards.Watch(hold, []), contextlib.ExitStack() as held:
-        for name in names:
-            held.enter_context(_locks.lock(name))
+    with _guards.Watch(hold, []), _locks.lock("held"):
         holding.set()
         done.wait()
 
@@ -78,11 +76,12 @@ threading.Thread(target=hold).start()
 holding.wait()
 if not (child := os.fork()):
     signal.alarm(30)
-    result = bn.jit(bn.square)(bn.asarray(3)).item()
+    with _locks.lock("held"):
+        result = bn.jit(bn.square)(bn.asarray(3)).item()
     print(result, gc.isenabled(), flush=True)
     os._exit(0)
 done.set()
-print(len(names), os.waitpid(child, 0)[1])
+print(os.waitpid(child, 0)[1])
 """
 
 
@@ -90,7 +89,7 @@ def test_a_child_forked_while_another_thread_traces_can_trace():
     result = subprocess.run(
         [sys.executable, "-c", FORK_INSIDE_A_LOCK], capture_output=True, text=True
     )
-    assert result.stdout.split() == ["9", "True", "1", "0"], result.stderr
+    assert result.stdout.split() == ["9", "True", "0"], result.stderr
 
 
 class Interrupting:
