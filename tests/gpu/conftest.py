@@ -27,13 +27,14 @@ def simulated(tmp_path_factory, pytestconfig):
         # Kernels from the cache would not reach NVIDIA's compiler, nor the dump.
         is_real = "real_nvrtc" in settings
         kernels = tmp_path_factory.mktemp("kernels") if is_real else folder / "kernels"
+        packages = [folder, folder / "libraries"] if settings.get("libraries") else [folder]
         return variables | {
             # NVIDIA's own libraries cannot run on the simulated driver.
             "BURNISH_CUDA_LIBRARIES": "" if settings.get("libraries") else "none",
             # A kernel that does nothing would fail its trial.
             "BURNISH_GPU_LIMITS": f"no-trials,{limits}" if settings.get("run") == 0 else limits,
             # The simulated packages come before NVIDIA's.
-            "PYTHONPATH": os.pathsep.join([str(folder), *sys.path]),
+            "PYTHONPATH": os.pathsep.join([*map(str, packages), *sys.path]),
             "BURNISH_CACHE_DIR": str(kernels),
             "BURNISH_DEVICE": "",
             "BURNISH_TEST_REQUIRE": "cuda",

@@ -1,5 +1,6 @@
 // Lavapipe as an integrated GPU, whose memory CubeCL writes to directly when the queue is idle.
-// A test says when that is, so nothing depends on how long a kernel takes.
+// A test says when that is, so nothing depends on how long a kernel takes. It can also have the
+// device lost.
 //
 //     cc -shared -fPIC integrated.c -o integrated.so -DLAVAPIPE='"libvulkan_lvp.so"'
 #include <dlfcn.h>
@@ -11,6 +12,11 @@
 // While `busy` is set, work seems to end only when the host waits for it. Otherwise, it has all
 // ended whenever the host asks.
 atomic_int busy;
+// From the next submission on, nothing runs. With `AT_ONCE`, that submission is refused. With
+// `LATE`, the loss shows only when the host waits, as when the system ends work that takes too long.
+enum { AT_ONCE = 1, LATE = 2 };
+atomic_int lose;
+static atomic_int is_stuck, is_lost;
 // The latest submission that the host knows to have ended. wgpu has one timeline for its queue.
 static _Atomic uint64_t known;
 
@@ -20,6 +26,7 @@ static struct {
     PFN_vkGetDeviceProcAddr vkGetDeviceProcAddr;
     PFN_vkGetSemaphoreCounterValue vkGetSemaphoreCounterValue;
     PFN_vkWaitSemaphores vkWaitSemaphores;
+    PFN_vkQueueSubmit vkQueueSubmit;
 } real;
 
 static void learn(uint64_t ended) {
@@ -38,6 +45,7 @@ static void vkGetPhysicalDeviceProperties2(VkPhysicalDevice gpu, VkPhysicalDevic
 }
 
 static VkResult vkGetSemaphoreCounterValue(VkDevice device, VkSemaphore timeline, uint64_t *out) {
+    if (is_lost) return VK_ERROR_DEVICE_LOST;
     ((PFN_vkDeviceWaitIdle)real.vkGetDeviceProcAddr(device, "vkDeviceWaitIdle"))(device);
     VkResult result = real.vkGetSemaphoreCounterValue(device, timeline, out);
     if (!busy) learn(*out);
@@ -46,9 +54,17 @@ static VkResult vkGetSemaphoreCounterValue(VkDevice device, VkSemaphore timeline
 }
 
 static VkResult vkWaitSemaphores(VkDevice device, const VkSemaphoreWaitInfo *wait, uint64_t limit) {
+    if ((is_lost |= is_stuck)) return VK_ERROR_DEVICE_LOST;
     VkResult result = real.vkWaitSemaphores(device, wait, limit);
     if (result == VK_SUCCESS) learn(wait->pValues[0]);
     return result;
+}
+
+static VkResult vkQueueSubmit(VkQueue queue, uint32_t count, const VkSubmitInfo *all, VkFence end) {
+    if (!lose) return real.vkQueueSubmit(queue, count, all, end);
+    is_stuck = 1;
+    is_lost |= lose == AT_ONCE;
+    return is_lost ? VK_ERROR_DEVICE_LOST : VK_SUCCESS;
 }
 
 static PFN_vkVoidFunction replace(const char *name, PFN_vkVoidFunction found);
@@ -68,6 +84,7 @@ static PFN_vkVoidFunction replace(const char *name, PFN_vkVoidFunction found) {
     REPLACE(vkGetDeviceProcAddr)
     REPLACE(vkGetSemaphoreCounterValue)
     REPLACE(vkWaitSemaphores)
+    REPLACE(vkQueueSubmit)
     return found;
 }
 

@@ -10,11 +10,11 @@ PRELUDE = "import os, numpy as np, pytest, burnish as bn; from burnish import _c
 FORK_WARNING = "ignore:This process:DeprecationWarning"
 
 
-def start(script, environment=os.environ, **variables):
-    """A variable that is None is unset."""
+def start(script, environment=os.environ, options=(), **variables):
+    """`options` are Python's. A variable that is None is unset."""
     variables = {**environment, **variables}
     return subprocess.Popen(
-        [sys.executable, "-W", FORK_WARNING, "-c", PRELUDE + textwrap.dedent(script)],
+        [sys.executable, *options, "-W", FORK_WARNING, "-c", PRELUDE + textwrap.dedent(script)],
         env={name: str(value) for name, value in variables.items() if value is not None},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

@@ -64,8 +64,8 @@ def build(folder, libraries=False, **settings):
     """Build into `folder`, unless it is up to date, and return the environment for a subprocess.
 
     A setting such as `devices=2` becomes `FAKE_CUDA_DEVICES=2`. With `libraries`, cuBLASLt and
-    cuDNN are built too, which needs NVIDIA's own. The subprocess must then not import PyTorch,
-    which would load those under the same names.
+    cuDNN are built too, in `folder/libraries`, which needs NVIDIA's own. A process with that on its
+    path must not import PyTorch, which would load them in place of those.
     """
     folder = Path(folder).resolve()
     files = [Path(__file__), *sorted(path for path in SOURCES.rglob("*") if path.is_file())]
@@ -108,7 +108,8 @@ def _build_libraries(folder):
             _link(include / header.name, header)
         # Once loaded by its path, a library is found by this name alone.
         naming = [f"-Wl,-soname,{real.name}", f'-DREAL_LIBRARY="{real}"']
-        _compile(folder / place, [name], "-I", include, *naming, "-L", folder, "-lcuda")
+        linking = ["-L", folder, "-lcuda"]
+        _compile(folder / "libraries" / place, [name], "-I", include, *naming, *linking)
 
 
 def _include(library):

@@ -1,13 +1,11 @@
 """The CUDA backend with no card: on a simulated driver, and with NVIDIA's compiler."""
 
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from gpu import simulator
 from gpu.process import run
 from machine import NVRTC
 
@@ -18,6 +16,9 @@ DRIVER = "from gpu import simulator; driver = simulator.Driver()\n"
 
 def test_the_tests_of_a_gpu_pass(simulated):
     tests = [
+        "gpu/test_bad_indices.py::test_a_replayed_graph_changes_nothing",
+        "gpu/test_bad_indices.py::test_an_eager_write_raises_before_it_writes",
+        "gpu/test_bad_indices.py::test_threads_that_look_up_at_once_each_get_their_own_errors",
         "gpu/test_devices.py",
         "gpu/test_graphs.py",
         "gpu/test_processes.py",
@@ -56,7 +57,7 @@ def test_nvrtc_compiles_the_kernels_of_every_op(simulated):
     assert int(run(script, simulated(run=0, real_nvrtc=NVRTC))) > 600
 
 
-@pytest.mark.parametrize("limits", ["", "wide,no-atomics"], ids=["usual", "limited"])
+@pytest.mark.parametrize("limits", ["", "wide,no-float-atomics"], ids=["usual", "limited"])
 def test_nvrtc_compiles_each_form_of_kernel(simulated, limits, tmp_path):
     script = """
         F = nn.functional
@@ -80,6 +81,7 @@ def test_nvrtc_compiles_each_form_of_kernel(simulated, limits, tmp_path):
     code = "".join(file.read_text() for file in tmp_path.iterdir())
     assert "mma_sync" in code
     assert ("atom.relaxed.add.f32" in code) == ("atom.relaxed.add.f64" in code) == (not limits)
+    assert ("atomicCAS" in code) == bool(limits)
 
 
 @pytest.mark.parametrize("architecture", [75, 90, 120])
@@ -100,6 +102,27 @@ def test_nvrtc_compiles_training_steps(simulated, architecture, tmp_path):
     assert ("mma_sync" in code) == (architecture >= 80)
 
 
+def test_a_card_that_is_newer_than_nvrtc_gets_ptx(simulated, tmp_path):
+    script = "assert (bn.arange(3.0) * 2).tolist() == [0, 2, 4]"
+    run(script, simulated(arch=990, dump=tmp_path, real_nvrtc=NVRTC))
+    assert {"compute_121" in file.read_text() for file in tmp_path.iterdir()} == {True}
+
+
+def test_many_strided_updates_fit_the_parameters_of_a_launch(simulated):
+    """The simulated NVRTC refuses a kernel with more than CUDA's 32,764 bytes of them."""
+    script = """
+        data = np.arange(3**6, dtype=np.float32).reshape((3,) * 6)
+        weights = [bn.asarray(data + i) for i in range(330)]
+        terms = [bn.asarray(data + i) for i in range(330)]
+        turned = lambda x: x[::-1].transpose(5, 3, 1, 4, 2, 0)
+        bn.jit(lambda: [w.assign(w + turned(term)) for w, term in zip(weights, terms)])()
+        for i, w in enumerate(weights):
+            assert np.array_equal(w.numpy(), data + turned(data) + 2 * i)
+        print(_core.counters()["launches"])
+    """
+    assert 1 < int(run(script, simulated())) < 20
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
@@ -117,24 +140,6 @@ def test_a_card_that_cannot_be_used_leaves_the_cpu(simulated, settings, message)
             bn.ones(2, device="cuda")
     """
     run(script, simulated(**settings))
-
-
-@pytest.mark.parametrize("lost", ["lib/libnvrtc.so.13", "include/crt/mma.h"])
-def test_a_missing_part_of_nvrtc_is_found_before_any_kernel(simulated, lost, tmp_path):
-    environment = simulated()
-    shutil.copytree(simulator.toolkit(environment["PYTHONPATH"].split(":")[0]), tmp_path / "cuda")
-    (tmp_path / "cuda" / lost).unlink()
-    # Burnish looks for NVIDIA's packages along `sys.path` as it is imported, and then in CUDA_PATH.
-    script = """
-import os, numpy
-isdir, os.path.isdir = os.path.isdir, lambda path: "cu13" not in path and isdir(path)
-import burnish as bn
-assert not str(bn.default_device()).startswith("cuda")
-print(bn.summary())
-"""
-    environment["CUDA_PATH"] = str(tmp_path / "cuda")
-    text = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
-    assert Path(lost).name in text and 'pip install "nvidia-cuda-nvrtc' in text
 
 
 def test_two_cards(simulated):

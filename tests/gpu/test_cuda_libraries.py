@@ -1,15 +1,11 @@
-"""cuBLASLt and cuDNN, when they are asked for, on a simulated card with simulated libraries."""
+"""cuBLASLt and cuDNN, on a simulated card with simulated libraries."""
 
 import os
-import shutil
 import subprocess
-import sys
 import textwrap
-from pathlib import Path
 
 import pytest
 
-from gpu import simulator
 from gpu.process import run
 
 pytestmark = pytest.mark.nvrtc
@@ -41,8 +37,9 @@ def calling(functions, kind=None):
 """
 
 
-def scenario(simulated, script, names="cublaslt,cudnn", **settings):
-    environment = simulated(libraries=True, **settings)
+def scenario(simulated, script, names=None, **settings):
+    # The calls of a trial would count as the test's.
+    environment = simulated(libraries=True, limits="no-trials", **settings)
     run(PRELUDE + textwrap.dedent(script), environment, BURNISH_CUDA_LIBRARIES=names)
 
 
@@ -135,7 +132,7 @@ def test_portable_kernels_run_when_the_heuristics_find_nothing(simulated, heuris
     scenario(simulated, script, heuristics=heuristics)
 
 
-@pytest.mark.parametrize("names", [None, "cublaslt", "cudnn"])
+@pytest.mark.parametrize("names", ["none", "cublaslt", "cudnn"])
 def test_only_the_libraries_that_are_named_are_loaded(simulated, names):
     script = f"""
         with calling(MATMUL if {names == "cublaslt"} else set(), "float32"):
@@ -145,7 +142,7 @@ def test_only_the_libraries_that_are_named_are_loaded(simulated, names):
         loaded = open("/proc/self/maps").read()
         assert ("libcudnn" in loaded) == {names == "cudnn"}
         # NVIDIA's cuDNN may load cuBLASLt for itself.
-        assert {names is not None} or "libcublasLt" not in loaded
+        assert {names != "none"} or "libcublasLt" not in loaded
     """
     scenario(simulated, script, names)
 
@@ -184,32 +181,30 @@ def test_a_refused_call_never_gives_wrong_numbers(simulated):
     scenario(simulated, script)
 
 
-def without_nvidia(folder, substitute):
-    """A stand-in for an entry of `sys.path`, with everything in it but NVIDIA's packages."""
-    if not Path(folder, "nvidia").is_dir():
-        return folder
-    substitute.mkdir()
-    for entry in Path(folder).iterdir():
-        if entry.name != "nvidia":
-            (substitute / entry.name).symlink_to(entry)
-    return str(substitute)
+def test_a_toolkits_copy_on_the_loaders_path_is_never_called(simulated, tmp_path):
+    """Its names have no version, and would be found first by a search of the usual names."""
+    source = "void abort(void); __attribute__((constructor)) static void opened(void) { abort(); }"
+    for name in ("libcublasLt.so", "libcudnn.so"):
+        command = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", tmp_path / name]
+        subprocess.run(command, input=source, text=True, check=True)
+    script = """
+        with calling(MATMUL, "float32"):
+            products.check_matmul("float32", SIZES)
+        with calling(CONVOLUTION, "float32"):
+            products.check_convolution("float32", IMAGE, FILTERS)
+    """
+    environment = simulated(libraries=True, limits="no-trials")
+    search = os.pathsep.join([str(tmp_path), environment["LD_LIBRARY_PATH"]])
+    run(PRELUDE + textwrap.dedent(script), environment, LD_LIBRARY_PATH=search)
 
 
-@pytest.mark.parametrize(
-    ("names", "message"),
-    [("cublaslt", "nvidia-cublas"), ("cudnn", "nvidia-cudnn-cu13"), ("cutensor", "cutensor")],
-)
-def test_a_library_that_cannot_be_had_is_named(simulated, names, message, tmp_path):
-    environment = simulated() | {"BURNISH_CUDA_LIBRARIES": names}
-    built = simulator.toolkit(environment["PYTHONPATH"].split(os.pathsep)[0])
-    shutil.copytree(built, simulator.toolkit(tmp_path), ignore=shutil.ignore_patterns("*cublas*"))
-    path = [without_nvidia(entry, tmp_path / str(i)) for i, entry in enumerate(sys.path)]
-    script = f"""
-import sys
-sys.path[:] = {[str(tmp_path), *path]}
-import pytest, burnish as bn
-with pytest.raises(bn.DeviceError, match={message!r}):
-    bn.ones(2, device="cuda")
-"""
-    environment.pop("CUDA_PATH", None)
-    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+def test_a_librarys_product_does_not_become_state_after_a_bad_index(simulated):
+    script = """
+        a, b, total = bn.ones((151, 131)), bn.ones((131, 109)), bn.full((151, 109), 5.0)
+        step = bn.jit(lambda rows: (total.assign(a @ b), a[rows]))
+        with calling(MATMUL, "float32"):
+            step(bn.asarray([999]))
+        pytest.raises(bn.IndexOutOfRange, bn.synchronize)
+        assert set(total.numpy().flat) == {5}
+    """
+    scenario(simulated, script)

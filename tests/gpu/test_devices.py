@@ -234,6 +234,8 @@ def test_a_bad_index_is_raised_once_by_the_next_read(read, tmp_path):
 @pytest.mark.parametrize("count", [3, 300], ids=["in order", "atomic"])
 def test_a_bad_index_touches_no_neighbour(count):
     whole = bn.arange(1.0, 13.0)
+    # The trial of atomics reads from the device, after which the next call would raise.
+    bn.grad(lambda x: x[np.zeros(count, int)].sum())(whole)
     for bad in (4, -5, 2**32, -(2**63)):
         indices = np.array([bad] + [1] * (count - 1))
         picked = whole[4:8][indices]

@@ -1,4 +1,4 @@
-"""A GPU that shares the host's memory, where an upload may bypass the queue."""
+"""A GPU that shares the host's memory, where an upload may bypass the queue; and losing it."""
 
 import json
 import subprocess
@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.vulkan, pytest.mark.lavapipe]
 
 CONTROLS = """
 import ctypes
-busy = ctypes.c_int.in_dll(ctypes.CDLL(os.environ["DRIVER"]), "busy")
+busy, lose = (ctypes.c_int.in_dll(ctypes.CDLL(os.environ["DRIVER"]), n) for n in ("busy", "lose"))
 assert not bn.device_info()["software"]
 """
 
@@ -77,4 +77,23 @@ def test_training_on_fresh_batches_gives_numpys_weights(on_integrated):
             step(x, y)
             expected -= 0.1 * 2 * x.T @ (x @ expected - y) / 33
         np.testing.assert_allclose(w.numpy(), expected, rtol=0, atol=1e-5)
+    """)
+
+
+@pytest.mark.parametrize("when", [1, 2], ids=["at once", "after a timeout"])
+@pytest.mark.parametrize("wait", ["y.tolist()", "bn.synchronize()"])
+def test_a_lost_device_raises_and_never_gives_numbers(on_integrated, when, wait):
+    on_integrated(f"""
+        x = bn.arange(4.0)
+        assert (x + 1).tolist() == [1, 2, 3, 4]
+        lose.value = {when}
+        # A wait that never ends has to fail the test.
+        import faulthandler; faulthandler.dump_traceback_later(30, exit=True)
+        with pytest.raises(bn.DeviceError, match="vulkan:0"):
+            y = x + 2
+            {wait}
+        for use in (x.tolist, bn.synchronize, lambda: bn.ones(2**22)):
+            with pytest.raises(bn.DeviceError, match="restart"):
+                use()
+        assert bn.ones(2, device="cpu").sum().item() == 2
     """)

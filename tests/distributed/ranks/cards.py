@@ -62,6 +62,13 @@ for name in small[0]:
 assert (str(gathered["host"].device), received["end"].tolist()[0]) == ("cpu", 2**33)
 assert dist.broadcast(own["int64"][4:], 1).tolist() == ranks[1]["int64"][4:].tolist()
 
+with pytest.MonkeyPatch.context() as patch:
+    if USES_NCCL:
+        patch.setattr(_buckets, "_to_host", lambda _: pytest.fail("a sum went through the host"))
+    for dtype in (bn.float16, bn.bfloat16):
+        total = dist.all_reduce(bn.asarray([rank + 0.5, 64], dtype), "sum")
+        assert (total.dtype, total.device, total.tolist()) == (dtype, device, [2, 128])
+
 _buckets.BUCKET_BYTES = 4
 together = trained(2)
 np.testing.assert_allclose(together, alone, rtol=0, atol=1e-5)
