@@ -26,6 +26,8 @@ ALLOWED = {
     "Unicode-3.0",
     "Zlib",
 }
+# These name no licence to Cargo, but have its text in their packages.
+BY_FILE = {"cfg_block": "Apache-2.0"}
 
 
 def run(*command):
@@ -55,7 +57,8 @@ def linked():
         *(f"--target={target}" for target in TARGETS),
     )
     rows = (line.split("|") for line in tree.splitlines() if line)
-    return {(row[0].split()[0], tidy(row[1])) for row in rows if str(ROOT.resolve()) not in row[0]}
+    crates = ((row[0].split()[0], row[1]) for row in rows if str(ROOT.resolve()) not in row[0])
+    return {(name, tidy(licence or BY_FILE.get(name, ""))) for name, licence in crates}
 
 
 def test_the_page_lists_each_linked_crate(linked):
