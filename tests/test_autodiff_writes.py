@@ -213,6 +213,20 @@ class TestLeavingForPython:
     def test_as_a_constant(self, read):
         assert bn.grad(lambda x: x * read(x))(2.0).item() == 2
 
+    @pytest.mark.parametrize("leave", [float, math.exp, cmath.exp, np.exp, np.from_dlpack])
+    def test_raises_until_backward(self, leave):
+        loss = bn.asarray(0.0, requires_grad=True) * 2
+        with pytest.raises(bn.TraceError, match="item"):
+            leave(loss)
+        loss.backward()
+        assert leave(loss) == leave(np.array(0.0))
+
+    def test_only_numpy_may_look_at_a_leaf(self):
+        w = bn.asarray(2.0, requires_grad=True)
+        assert np.asarray(w) == 2
+        with pytest.raises(bn.TraceError, match="item"):
+            math.exp(w)
+
     def test_a_result_is_a_plain_value(self):
         value, _ = bn.value_and_grad(lambda x: x * x)(3.0)
         assert math.sqrt(value) == 3

@@ -194,7 +194,7 @@ impl PyTensor {
         copy: Option<bool>,
     ) -> PyResult<Object<'py>> {
         self.read("__dlpack__", |x| {
-            check_exportable(x, "DLPack")?;
+            check_exportable(x, self.0.is_leaf(), "DLPack")?;
             let refuse = |reason: String| Err(refusal(py, "__dlpack__", reason));
             if dl_device.unwrap_or(self.__dlpack_device__()?) != HOST {
                 return refuse(format!("only host memory is exported, and this tensor is on {}; use x.to(\"cpu\")", x.device()));

@@ -44,6 +44,11 @@ pub fn is_differentiated(value: &Value) -> bool {
     is_on(value, |tape| tape != BACKWARD)
 }
 
+/// Whether a later `backward` could send a gradient through `value`.
+pub fn is_recorded(value: &Value) -> bool {
+    is_on(value, |tape| tape == BACKWARD) && awaits_backward(value)
+}
+
 pub(crate) fn refuse_complex(value: &Value) -> Result<()> {
     if value.dtype.is_complex() {
         bail!(

@@ -30,9 +30,10 @@ fn real(x: &Value) -> Outcome<&Value> {
     Ok(x)
 }
 
-/// Another library's array, or a Python number, would be a constant to `grad`.
-pub fn check_exportable(x: &Value, to: &str) -> Outcome<()> {
-    if autodiff::is_differentiated(x) {
+/// Another library's array, or a Python number, would be a constant to `grad` and `backward`.
+/// `is_leaf` lets a tensor out that only `backward` is watching, so that weights can be looked at.
+pub fn check_exportable(x: &Value, is_leaf: bool, to: &str) -> Outcome<()> {
+    if autodiff::is_differentiated(x) || (!is_leaf && autodiff::is_recorded(x)) {
         bail!(
             Trace,
             "{to} would cut this tensor's gradient in silence; use Burnish's functions, or say that \
@@ -105,7 +106,7 @@ impl PyTensor {
         copy: Option<bool>,
     ) -> PyResult<Object<'py>> {
         self.read("asarray", |x| {
-            check_exportable(x, "NumPy")?;
+            check_exportable(x, self.0.is_leaf(), "NumPy")?;
             if copy == Some(false) && x.device() != Device::CPU {
                 bail!(Argument, "copy=False cannot read a tensor on {}", x.device());
             }
@@ -142,14 +143,14 @@ impl PyTensor {
     fn __float__(&self) -> PyResult<f64> {
         self.read("float", |x| {
             let number = real(x)?.item()?.to_f64();
-            check_exportable(x, "`float` or `math`").map(|()| number)
+            check_exportable(x, false, "`float` or `math`").map(|()| number)
         })
     }
 
     fn __complex__<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
         self.read("complex", |x| {
             let number = py.get_type::<PyComplex>().call1((item(py, x)?,))?;
-            check_exportable(x, "`complex` or `cmath`").map(|()| number)
+            check_exportable(x, false, "`complex` or `cmath`").map(|()| number)
         })
     }
 
