@@ -103,7 +103,7 @@ impl Recording {
         })
     }
 
-    /// Runs it, and tells whether it ran compiled.
+    /// Runs it, and tells whether that was better than the plain call.
     fn finish(&self, programs: &Programs) -> PyResult<bool> {
         entry("jit", || Ok(self.with(Option::take)?.finish(&programs.0)?))
     }

@@ -188,5 +188,6 @@ pub(super) fn share(mut plan: Plan) -> Plan {
     let uses =
         plan.steps.iter_mut().flat_map(|step| step.inputs.iter_mut().chain(&mut step.outputs));
     uses.chain(results).for_each(|used| used.slot = renumbered[used.slot]);
+    plan.steps.retain(|step| !step.is_plain_copy() || step.inputs[0].slot != step.outputs[0].slot);
     Plan { slots: shared, ..plan }
 }

@@ -1,6 +1,6 @@
 //! A finished trace of one call, and the two things that can become of it.
 
-use burnish_ir::Result;
+use burnish_ir::{Device, Prim, Result};
 
 use super::programs::{Programs, Runner, Urgency};
 use super::replay::{Compiled, Outcome, Returned, Settings};
@@ -8,9 +8,12 @@ use super::survivors::Survivors;
 use super::trace::State;
 use super::{Trace, in_trace};
 use crate::compiler::{self, Target};
-use crate::graph::{Graph, NodeOp};
+use crate::graph::{Graph, Node, NodeOp};
 use crate::value::Data;
 use crate::{Error, Tensor, Value, autodiff, bail};
+
+/// On the CPU, tracing an operation on fewer elements costs more than fusing it saves.
+const WORTH_TRACING: usize = 8192;
 
 pub struct Recording {
     trace: Trace,
@@ -68,7 +71,8 @@ impl Recording {
     }
 
     /// Runs the graph: it assigns the state, and gives each surviving tensor its elements.
-    /// Tells whether it ran compiled.
+    /// Tells whether that was better than the plain call: it ran compiled, and was either faster or
+    /// assigned its state all at once.
     pub fn finish(self, programs: &Programs) -> Result<bool> {
         let survivors = Survivors::of(&self.trace);
         let nodes = survivors.nodes();
@@ -78,13 +82,14 @@ impl Recording {
         let histories: Vec<_> = awaiting
             .map(|state| (state.handle.clone(), state.current.real_form().history.clone()))
             .collect();
+        let gains = self.trace.states.iter().any(|it| it.written) || is_heavy(&self.trace.graph);
         let runner = |graph, targets| programs.runner(graph, targets, Urgency::Once);
         let compiled = self.trace.compile_nodes(&nodes, runner)?;
         survivors.fill(&nodes, &run(&compiled)?);
         for (handle, history) in histories {
             handle.lock().iter_mut().for_each(|x| x.real_form_mut().history = history.clone());
         }
-        Ok(compiled.is_compiled())
+        Ok(gains && compiled.is_compiled())
     }
 
     /// The plan of [`Self::finish`]. The recording is then abandoned.
@@ -116,6 +121,17 @@ impl Recording {
             survivors.fill(&nodes, &values);
         }
     }
+}
+
+fn is_heavy(graph: &Graph) -> bool {
+    let is_costly = |it: &Node| it.device != Device::CPU || matches!(it.op, NodeOp::Call(_));
+    let computes = |it: &&Node| !matches!(it.prim(), None | Some(Prim::Fill(_) | Prim::View(_)));
+    let numel = |node: usize| graph.nodes[node].shape.iter().product::<usize>();
+    let size = |it: &Node| it.inputs.iter().map(|&at| numel(at)).max().unwrap_or(0);
+    let computed = graph.nodes.iter().filter(computes);
+    graph.nodes.iter().any(is_costly)
+        || computed.clone().map(size).fold(0, usize::saturating_add)
+            >= WORTH_TRACING * computed.count()
 }
 
 fn run(compiled: &Compiled) -> Result<Vec<Value>> {
@@ -175,7 +191,18 @@ impl Trace {
             targets.push(Target::State(index));
             nodes.push(self.node(&state.current)?);
         }
+        // A GPU takes its own state back after a bad index. The CPU's has to wait for its verdict,
+        // but for a generator's, which nearly every step writes.
+        let waits = |it: &State| it.written && !it.is_counter && it.current.device == Device::CPU;
+        let mut awaited = Vec::new();
+        if states.iter().any(waits) {
+            for Node { device, .. } in &self.graph.nodes {
+                if *device != Device::CPU && !awaited.contains(device) {
+                    awaited.push(*device);
+                }
+            }
+        }
         let runner = runner(Graph { outputs: nodes, ..self.graph }, targets)?;
-        Ok(Compiled::new(runner, states, self.arguments, pinned, results, settings))
+        Ok(Compiled::new(runner, states, self.arguments, pinned, results, settings, awaited))
     }
 }

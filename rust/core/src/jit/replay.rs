@@ -18,6 +18,8 @@ pub struct Compiled {
     results: Vec<Returned>,
     /// `None` if it does not depend on them.
     settings: Option<Settings>,
+    /// The GPUs that are asked for bad indices before any state is assigned.
+    awaited: Vec<Device>,
 }
 
 pub(super) enum Returned {
@@ -79,6 +81,7 @@ impl Compiled {
         pinned: &[bool],
         results: Vec<Returned>,
         settings: Option<Settings>,
+        awaited: Vec<Device>,
     ) -> Compiled {
         let binding = |State { handle, current, tracked, written, .. }| Binding {
             argument: None,
@@ -95,7 +98,7 @@ impl Compiled {
             bindings[index].argument.get_or_insert(position);
             bindings[index].captured.take_if(|_| pinned.get(position) != Some(&true));
         }
-        Compiled { runner, bindings, arguments, results, settings }
+        Compiled { runner, bindings, arguments, results, settings, awaited }
     }
 
     /// Whether it runs as a program, and not one operation at a time.
@@ -163,6 +166,7 @@ impl Compiled {
                     outputs.iter().map(Value::owned).collect::<Result<_>>()?
                 }
             };
+            self.awaited.iter().copied().try_for_each(device::check_indices)?;
             let next = outputs.drain(outputs.len() - written.len()..);
             for ((index, handle, mut guard), value) in written.into_iter().zip(next) {
                 let value = Value { history: handle.leaf().cloned(), ..value };
@@ -184,7 +188,9 @@ impl Compiled {
         let usable = |buffer: &Buffer| buffer.is_owned() || !program.passes_through(index);
         let fits = matches!(&value.data, Data::Buffer(buffer) if usable(buffer))
             && value.layout.same_strides(layout);
-        Ok(match (fits || value.numel() == 0, self.bindings[index].written) {
+        let is_donor = self.bindings[index].written
+            && (self.awaited.is_empty() || value.device != Device::CPU);
+        Ok(match (fits || value.numel() == 0, is_donor) {
             (false, _) => Some(eager::copy(value, value.dtype, layout)?),
             // A clone keeps the program from writing over its buffer.
             (true, false) => Some(value.stop_gradient()),

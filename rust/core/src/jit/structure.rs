@@ -10,6 +10,9 @@ use crate::graph::{Graph, Node, NodeOp};
 use crate::routine::Outline;
 use crate::value::Data;
 
+/// Comparing larger arrays on every call costs more than folding them into a program can save.
+const COMPARED_BYTES: usize = 1 << 20;
+
 /// A value that the traced code has put into a graph.
 #[derive(Clone)]
 pub(super) enum Literal {
@@ -30,7 +33,9 @@ impl Literal {
             (Literal::Array(a), Literal::Array(b)) if self.is_fixed() && other.is_fixed() => {
                 let shares_memory = matches!((&a.data, &b.data),
                     (Data::Buffer(x), Data::Buffer(y)) if Arc::ptr_eq(x, y) && a.layout == b.layout);
-                let host = |x: &Value| (x.device == Device::CPU).then(|| x.to_host().ok())?;
+                let is_small = a.numel() * a.dtype.size() <= COMPARED_BYTES;
+                let host =
+                    |x: &Value| (is_small && x.device == Device::CPU).then(|| x.to_host().ok())?;
                 let same_bytes = || Some(host(a)?.bytes()? == host(b)?.bytes()?);
                 shares_memory || same_bytes().unwrap_or(false)
             }

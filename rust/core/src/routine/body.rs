@@ -51,7 +51,7 @@ impl Body {
 
     /// For a loop's body: which inputs differ between examples in some turn.
     pub fn spread_over_turns(&self, batched: &[bool]) -> Vec<bool> {
-        self.over_turns(batched, Body::spread)
+        self.over_turns(batched, Body::spread).0
     }
 
     /// Which outputs, in some turn, a gradient can pass through to one of the `tracked` inputs.
@@ -60,8 +60,7 @@ impl Body {
             let passes = |node: &Node| node.dtype.is_float() && node.op != NodeOp::Stop;
             body.propagate(tracked, Call::flows, passes)
         }
-        let mut tracked = self.over_turns(tracked, once);
-        let outputs = once(self, &tracked);
+        let (mut tracked, outputs) = self.over_turns(tracked, once);
         // A loop may have no turns.
         tracked.truncate(self.carried.unwrap_or(0));
         tracked.extend_from_slice(&outputs[tracked.len()..]);
@@ -88,17 +87,20 @@ impl Body {
         self.graph.outputs.iter().map(|&output| flags[output][0]).collect()
     }
 
-    /// The inputs that have a flag in some turn, if `turn` gives those of one turn's outputs.
-    fn over_turns(&self, first: &[bool], turn: fn(&Body, &[bool]) -> Vec<bool>) -> Vec<bool> {
-        let mut flags = first.to_vec();
-        while let Some(carried) = self.carried {
+    /// The inputs and outputs that have a flag in some turn, if `turn` gives one turn's outputs.
+    fn over_turns(
+        &self,
+        first: &[bool],
+        turn: fn(&Body, &[bool]) -> Vec<bool>,
+    ) -> (Vec<bool>, Vec<bool>) {
+        let (mut flags, carried) = (first.to_vec(), self.carried.unwrap_or(0));
+        loop {
             let outputs = turn(self, &flags);
             match (0..carried).filter(|&at| outputs[at] && !flags[at]).collect::<Vec<_>>() {
-                newly if newly.is_empty() => break,
+                newly if newly.is_empty() => return (flags, outputs),
                 newly => newly.into_iter().for_each(|at| flags[at] = true),
             }
         }
-        flags
     }
 
     /// For each input, whether a derivative may need its elements. It needs none of a tensor that

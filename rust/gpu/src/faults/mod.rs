@@ -4,7 +4,7 @@
 //! While the record holds one, programs leave their state as it was (`kernels/rollback.rs`).
 //!
 //! The record serves one *span* at a time: one thread's launches, from the first that can fail
-//! until the record is read. The buffers that those write are marked with the span. Its fault is
+//! until the record is read. The buffers that those may spoil are marked with it. Its fault is
 //! raised once on its own thread, and once on each other that uses such a buffer.
 
 mod report;
@@ -121,9 +121,8 @@ impl Faults {
     ) -> Result<()> {
         static NEXT: AtomicU64 = AtomicU64::new(1);
         let mut spans = self.spans.lock();
-        let is_in_the_way =
-            |span: Span| !span.is_own() && (access > Access::None || span.has_written(buffers));
-        if spans.open.is_some_and(is_in_the_way) {
+        let may_spoil = |span: &Span| access > Access::None || span.has_written(buffers);
+        if spans.open.filter(may_spoil).is_some_and(|span| !span.is_own()) {
             spans.close(gpu, Vec::new())?;
         }
         spans.raise(buffers)?;
@@ -131,7 +130,7 @@ impl Faults {
             spans.open =
                 Some(Span { id: NEXT.fetch_add(1, Relaxed), thread: thread::current().id() });
         }
-        if let Some(span) = spans.open.filter(|span| span.is_own()) {
+        if let Some(span) = spans.open.filter(may_spoil) {
             results.iter().for_each(|result| result.span.store(span.id, Relaxed));
         }
         launch()
