@@ -43,6 +43,15 @@ def test_a_lenient_load_reports_names_and_converts_floats():
     assert (weight.tolist(), weight.dtype, layer.bias.tolist()) == ([[1, 2]], bn.float32, bias)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_pytorchs_own_tensors_load_as_copies(dtype):
+    state, layer = torch.nn.Linear(3, 2, dtype=dtype).state_dict(), nn.Linear(3, 2)
+    expected = state["weight"].tolist()
+    layer.load_state_dict(state)
+    state["weight"].zero_()
+    assert layer.weight.tolist() == expected
+
+
 def test_a_tied_parameter_counts_once_and_sums_its_gradients():
     torch.manual_seed(0)
     ours, theirs = tied(), tied(torch.nn)

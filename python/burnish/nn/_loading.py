@@ -3,8 +3,11 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from burnish import _core
 from burnish._arguments import listed
+from burnish._array.exchange import from_dlpack
 from burnish._core import DType, Tensor
 from burnish._errors import DTypeError, FormatError, ShapeError, TraceError
 
@@ -88,7 +91,13 @@ def conform(name: str, value: Any, like: Tensor) -> Tensor:
         raise FormatError(
             _OP, f"expected a tensor for {name!r}, got {type(value).__name__}", {"name": name}
         )
-    tensor = value if isinstance(value, Tensor) else _core.asarray(value, device="cpu")
+    if isinstance(value, Tensor):
+        tensor = value
+    elif hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
+        # NumPy has no way to take PyTorch's bfloat16.
+        tensor = from_dlpack(value, device="cpu", copy=True)
+    else:
+        tensor = _core.asarray(value, device="cpu")
     if tensor.shape != like.shape:
         raise ShapeError(
             _OP,

@@ -37,6 +37,8 @@ class _ChannelNorm(Module):
         track_running_stats: bool = True,
         device: _DeviceLike | None = None,
         dtype: _DTypeLike | None = None,
+        *,
+        bias: bool = True,
     ) -> None:
         super().__init__()
         op = type(self).__name__
@@ -49,7 +51,7 @@ class _ChannelNorm(Module):
         self.track_running_stats = track_running_stats
         make, shape = Maker(op, device, dtype), (self.num_features,)
         self.weight = make.full(shape, 1.0) if affine else None
-        self.bias = make.full(shape, 0.0) if affine else None
+        self.bias = make.full(shape, 0.0) if affine and bias else None
         for name, start in (
             ("running_mean", make.buffer(shape, 0.0)),
             ("running_var", make.buffer(shape, 1.0)),
@@ -140,8 +142,12 @@ class _InstanceNorm(_ChannelNorm):
         track_running_stats: bool = False,
         device: _DeviceLike | None = None,
         dtype: _DTypeLike | None = None,
+        *,
+        bias: bool = True,
     ) -> None:
-        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
+        super().__init__(
+            num_features, eps, momentum, affine, track_running_stats, device, dtype, bias=bias
+        )
 
     def forward(self, input: _TensorLike) -> Tensor:
         mean, var = self.running_mean, self.running_var
@@ -267,6 +273,8 @@ class GroupNorm(Module):
         affine: bool = True,
         device: _DeviceLike | None = None,
         dtype: _DTypeLike | None = None,
+        *,
+        bias: bool = True,
     ) -> None:
         super().__init__()
         op = "GroupNorm"
@@ -282,7 +290,7 @@ class GroupNorm(Module):
         self.affine = affine
         make = Maker(op, device, dtype)
         self.weight = make.full((self.num_channels,), 1.0) if affine else None
-        self.bias = make.full((self.num_channels,), 0.0) if affine else None
+        self.bias = make.full((self.num_channels,), 0.0) if affine and bias else None
 
     def forward(self, input: _TensorLike) -> Tensor:
         x = tensor(input, device_of(self.weight))
