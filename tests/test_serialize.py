@@ -177,12 +177,16 @@ def test_the_checksum_is_as_the_manual_specifies(path):
     assert metadata["burnish.checksum"] == f"crc32:{zlib.crc32(summed):08x}"
 
 
-def test_the_next_save_clears_what_a_killed_one_left_and_no_live_ones_work(path):
-    script = """
+@pytest.mark.parametrize(
+    "save", ['bn.save(sys.argv[1], {"lost": x})', 'bn.export(abs, x, sys.argv[1] + ".burnish")']
+)
+def test_the_next_save_clears_what_a_killed_one_left_and_no_live_ones_work(path, save):
+    script = f"""
 import os, signal, sys
 import burnish as bn
 os.replace = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
-bn.save(sys.argv[1], {"lost": bn.ones(2)})
+x = bn.ones(2)
+{save}
 """
     with _files.replacing(str(path.with_name("live")), None) as live:
         killed = subprocess.run([sys.executable, "-c", script, path.with_name("other")])

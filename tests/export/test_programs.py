@@ -195,6 +195,8 @@ def test_only_some_inputs_have_a_batch(exported):
     assert [port.shape for port in program.inputs.values()] == [(None, 3), (3, 4), ()]
     with raises(bn.ShapeError):
         exported(function, (floats(3, 3), floats(3, 4), 2))
+    with pytest.raises(bn.ArgumentError, match="only the first axis"):
+        exported(function, (floats(3, 3), floats(3, 4), 2), dynamic_batch={"x": [0, 1]})
     program = exported(function, (floats(3, 3), floats(3, 4), 2), dynamic_batch=["x"])
     x, table = floats(5, 3), floats(3, 4)
     close(program(x, table), x @ table * 2)

@@ -8,6 +8,7 @@ from burnish import _core
 from burnish._arguments import listed
 from burnish._core import Device, DType, Tensor
 from burnish._errors import ArgumentError
+from burnish._files import write_atomically
 from burnish._serialize import as_path
 from burnish.nn._loading import IncompatibleKeys, load_into
 
@@ -92,7 +93,7 @@ class Program:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it as a `.burnish` file, atomically, with its tensors as they are now."""
-        self._core.save(as_path("save", path))
+        write_atomically("save", as_path("save", path), self._core.save)
 
     def __repr__(self) -> str:
         inputs, outputs = (

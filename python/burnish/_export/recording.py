@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from burnish import _core, _tree
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, ShapeError, TraceError
 from burnish._export import naming
+from burnish._files import write_atomically
 from burnish._guards import Watch, run_once
 from burnish._serialize import as_path
 from burnish.nn._modes import in_mode
@@ -78,7 +79,7 @@ def export(
         onnx.write(json.loads(program.description()), dict(program.snapshot()), path)
     else:
         with blamed(_OP):
-            program.save(path)
+            write_atomically(_OP, path, program.save)
 
 
 def _batched(dynamic_batch: bool | Sequence[str], examples: dict[str, Tensor]) -> list[bool]:
@@ -87,6 +88,9 @@ def _batched(dynamic_batch: bool | Sequence[str], examples: dict[str, Tensor]) -
     if isinstance(dynamic_batch, bool | np.bool_):
         first = next(iter(lengths.values()), None)
         names = [name for name, length in lengths.items() if dynamic_batch and length == first]
+    elif isinstance(dynamic_batch, Mapping):
+        reason = "only the first axis can vary, so dynamic_batch takes a list of names, not a dict"
+        raise ArgumentError(_OP, reason, {"argument": "dynamic_batch"})
     else:
         names = [dynamic_batch] if isinstance(dynamic_batch, str) else list(dynamic_batch)
     if unknown := [name for name in names if name not in lengths]:
