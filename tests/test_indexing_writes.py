@@ -303,15 +303,10 @@ def test_a_refused_write_changes_nothing(key, value, error):
     assert_equal(x, array)
 
 
-@pytest.mark.parametrize(
-    ("key", "good_part"), list(zip(BAD_READS, [s_[0], s_[:0], s_[0, 0], s_[:0]], strict=False))
-)
-def test_a_write_out_of_range_changes_nothing_but_what_a_gpu_could_reach(key, good_part, device):
+@pytest.mark.parametrize("key", BAD_READS[:4])
+def test_a_write_out_of_range_changes_nothing(key, device):
     array = counting(dtype="int8")
     x = bn.asarray(array)
     with raises(bn.IndexOutOfRange):
         x[key] = -1
-        bn.synchronize()
-    if device != "cpu":
-        array[good_part] = -1
     assert_equal(x, array)

@@ -288,10 +288,8 @@ class TestStateAdvancesOnce:
         assert f(np.array([5])).tolist() == [1]
         with pytest.raises(bn.IndexOutOfRange, match="take: index 100000"):
             f(np.array([100_000])).tolist()
-        # The CPU finds the index before it writes anything. A GPU finishes the step.
-        steps = 2 if device == "cpu" else 3
-        assert f(np.array([5])).tolist() == [steps]
-        assert (total == steps).all()
+        assert f(np.array([5])).tolist() == [2]
+        assert (total == 2).all()
 
     def test_an_allocation_that_fails_changes_nothing(self):
         count = bn.zeros(())
