@@ -29,6 +29,12 @@ PLACES = {
 each_place = pytest.mark.parametrize("place", PLACES.values(), ids=PLACES)
 
 
+def with_state(function):
+    """A small function that assigns to nothing would soon run as plain code."""
+    calls = bn.zeros(())
+    return lambda *args: (calls.assign(calls + 1), function(*args))[1]
+
+
 def normalised(x, eps):
     return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + eps)
 
@@ -47,7 +53,7 @@ def normalised(x, eps):
     ids=["operand", "exponent", "bounds", "slope", "eps", "array"],
 )
 def test_a_changing_value_compiles_no_more_than_twice(place, ours, theirs):
-    f = Counted(lambda x, c: place(lambda x: ours(x, c), x))
+    f = Counted(with_state(lambda x, c: place(lambda x: ours(x, c), x)))
     for c in NUMBERS[4:-1]:
         assert_allclose(f(X, c).numpy(), theirs(X, c), rtol=1e-12)
     assert f.compilations <= 2
@@ -63,11 +69,23 @@ def test_host_randomness_is_drawn_anew_and_compiles_no_more_than_twice(place):
         noise, scale = ours.normal(size=3), ours.random()
         return place(lambda x: x * scale + noise, x)
 
-    f = Counted(noisy)
+    f = Counted(with_state(noisy))
     for _ in range(12):
         noise = theirs.normal(size=3)
         assert_allclose(f(X).numpy(), X * theirs.random() + noise, rtol=1e-12)
     assert f.compilations <= 2
+
+
+@pytest.mark.parametrize(
+    ("size", "wrap", "stays_traced"),
+    [(4, lambda f: f, False), (4, with_state, True), (50_000, lambda f: f, True)],
+    ids=["light", "with state", "large"],
+)
+def test_only_a_light_function_without_state_comes_to_run_as_plain_code(size, wrap, stays_traced):
+    traced = []
+    f = bn.jit(wrap(lambda x: (traced.append("traced" in repr(x)), x * len(traced))[1]))
+    assert [f(bn.ones(size))[0].item() for _ in range(60)] == list(range(1, 61))
+    assert all(traced) if stays_traced else sum(traced) < 15
 
 
 def test_numbers_that_were_equal_by_chance_may_part():

@@ -66,7 +66,7 @@ class Cache:
         self._unpaid: dict[Hashable, Budget] = {}
         # For proofs that fail, of whatever kind of call.
         self._proving = Budget(7 * PROOF_COST)
-        # For traces whose structure does not come again.
+        # For traces whose structure does not come again, or is too light to gain from compiling.
         self._tracing = Budget(8)
         self._warns = warns
 
@@ -112,9 +112,9 @@ class Cache:
             raise
         return result
 
-    def _note_trace(self, is_compiled: bool, has_snapshots: bool) -> None:
+    def _note_trace(self, has_paid: bool, has_snapshots: bool) -> None:
         # Only a trace can tell which results to copy, so a function that needs that keeps tracing.
-        self._tracing.add(-1 if is_compiled or has_snapshots else 1)
+        self._tracing.add(-1 if has_paid or has_snapshots else 1)
 
     def _prove(
         self, function: Callable[..., Any], call: Call, key: tuple[Hashable, Hashable]
