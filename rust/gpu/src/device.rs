@@ -1,7 +1,5 @@
 //! A started device: its queue, its errors, and copies to and from it.
 
-use std::cell::RefCell;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use burnish_ir::{
@@ -11,7 +9,6 @@ use burnish_ir::{
 use cubecl_common::bytes::Bytes;
 use cubecl_core::prelude::{Client, LaunchError};
 use cubecl_core::server::{Handle, IoError, ServerError};
-use cubecl_environment::future::block_on;
 use cubecl_environment::persistence::Namespace;
 use parking_lot::RwLock;
 
@@ -23,6 +20,7 @@ use crate::executable::Program;
 use crate::faults::Faults;
 use crate::graph::Graphs;
 use crate::launch::Call;
+use crate::loss::{self, Loss};
 use crate::memory::{ALIGNMENT, Memory, Pool};
 use crate::native::Native;
 use crate::submissions::{self, Submissions};
@@ -53,6 +51,7 @@ pub struct Started {
     pub store: Option<Namespace>,
     pub compiler: Option<Box<dyn Compiler>>,
     pub native: Option<Box<dyn Native>>,
+    pub loss: Loss,
 }
 
 impl Started {
@@ -69,6 +68,7 @@ impl Started {
             store: None,
             compiler: None,
             native: None,
+            loss: Loss::default(),
         }
     }
 }
@@ -113,25 +113,11 @@ pub struct Gpu {
     adapter: &'static Adapter,
     client: Client,
     process: u32,
-    /// Why the device is lost, once it is.
-    lost: OnceLock<String>,
+    loss: Loss,
 }
 
 /// While CUDA captures a graph, it refuses to allocate or wait on any thread and for any device.
 static NO_CAPTURE: RwLock<()> = RwLock::new(());
-
-thread_local! {
-    static LAST_PANIC: RefCell<Option<String>> = const { RefCell::new(None) };
-}
-
-/// CubeCL's thread only logs a panic, and goes on as if the work had been done.
-pub fn watch_panics() {
-    let previous = std::panic::take_hook();
-    std::panic::set_hook(Box::new(move |info| {
-        LAST_PANIC.set(Some(info.to_string()));
-        previous(info);
-    }));
-}
 
 impl Gpu {
     pub fn new(
@@ -185,7 +171,7 @@ impl Gpu {
             adapter,
             client,
             process: std::process::id(),
-            lost: OnceLock::new(),
+            loss: started.loss,
         })
     }
 
@@ -194,7 +180,7 @@ impl Gpu {
     }
 
     pub fn check_usable(&self) -> Result<()> {
-        let reason = match self.lost.get() {
+        let reason = match self.loss.cause() {
             _ if self.is_forked() => FORKED.to_owned(),
             Some(cause) => format!("the driver has lost it ({cause}); restart the process"),
             None => return Ok(()),
@@ -226,10 +212,10 @@ impl Gpu {
 
     fn run<R: Send + 'static>(&self, f: impl FnOnce(&Client) -> Outcome<R> + Send) -> Result<R> {
         let task = || {
-            LAST_PANIC.take();
+            loss::take_panic();
             let outcome =
                 std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| f(&self.client)));
-            (outcome.ok(), LAST_PANIC.take())
+            (outcome.ok(), loss::take_panic())
         };
         match self.client.exclusive(task).map_err(|error| self.failure(&error))? {
             (Some(Ok(result)), None) => Ok(result),
@@ -239,7 +225,7 @@ impl Gpu {
     }
 
     fn lose(&self, cause: String) -> Error {
-        self.lost.get_or_init(|| cause);
+        self.loss.set(cause);
         self.check_usable().expect_err("it is lost")
     }
 
@@ -303,7 +289,8 @@ impl Gpu {
 
     fn finish<R>(&self, work: impl Future<Output = Outcome<R>>) -> Result<R> {
         let _shared = NO_CAPTURE.read();
-        block_on(work).map_err(|error| self.failure(&error))
+        let outcome = self.loss.wait(work).ok_or_else(|| self.lose(String::new()))?;
+        outcome.map_err(|error| self.failure(&error))
     }
 
     /// Gives the driver back all that no tensor holds.

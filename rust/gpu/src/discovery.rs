@@ -101,9 +101,10 @@ fn configure() {
         let mut config = CubeClRuntimeConfig::default();
         // With one stream, work runs in the order that it was issued, from whichever thread.
         config.streaming.policy = StreamPolicy::Single;
-        config.compilation.cache = true;
+        // For Metal, that would be a database in a folder of CubeCL's own.
+        config.compilation.cache = cfg!(any(feature = "cuda", feature = "vulkan"));
         config.environment.records.level = RecordLevel::Off;
         CubeClRuntimeConfig::try_set(config);
-        crate::device::watch_panics();
+        crate::loss::watch_panics();
     });
 }

@@ -20,6 +20,7 @@ mod faults;
 mod graph;
 mod kernels;
 mod launch;
+mod loss;
 mod memory;
 #[cfg(feature = "metal")]
 mod metal;

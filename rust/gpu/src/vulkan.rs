@@ -1,5 +1,7 @@
 //! Vulkan, which CubeCL reaches through wgpu.
 
+use std::sync::Arc;
+
 use cubecl_core::prelude::Client;
 use cubecl_environment::future::block_on;
 use cubecl_environment::persistence::Namespace;
@@ -12,6 +14,7 @@ use cubecl_wgpu::{
 
 use crate::device::Started;
 use crate::discovery::{Adapter, Found};
+use crate::loss::Loss;
 use crate::submissions::{LONG, SHORT};
 
 /// Names a device by its place among those of its type.
@@ -68,6 +71,17 @@ fn absence() -> String {
     }
 }
 
+/// Takes the place of CubeCL's own callbacks, which cannot end a wait.
+fn watch(device: &wgpu::Device) -> Loss {
+    let loss = Loss::default();
+    let (told, asked) = (loss.clone(), loss.clone());
+    device.set_device_lost_callback(move |_, message| told.set(message));
+    device.on_uncaptured_error(Arc::new(move |error| {
+        assert!(asked.cause().is_some(), "wgpu error: {error}");
+    }));
+    loss
+}
+
 fn start(device: &WgpuDevice) -> Found<Started> {
     let options = RuntimeOptions::try_default().map_err(|error| error.to_string())?;
     let setup = cubecl_wgpu::try_init_setup::<AutoGraphicsApi>(device, options)
@@ -83,6 +97,7 @@ fn start(device: &WgpuDevice) -> Found<Started> {
     let largest_buffer = setup.adapter.limits().max_buffer_size.min(1 << 32);
     let memory = properties.memory.max_memory().unwrap_or(largest_buffer);
     let store = Some(Namespace::scoped("vulkan", &properties.identity.fingerprint));
+    let loss = watch(&setup.device);
     let (device_type, queue) = (setup.adapter.get_info().device_type, setup.queue);
     // On an integrated GPU, CubeCL writes straight into mapped memory whenever the queue is idle. That
     // would overtake an earlier write which wgpu still holds back for the next submission.
@@ -95,6 +110,7 @@ fn start(device: &WgpuDevice) -> Found<Started> {
         after_write: (device_type == DeviceType::IntegratedGpu).then(|| Box::new(submit) as _),
         has_graphs: true,
         store,
+        loss,
         ..Started::new(client, memory, largest_buffer)
     })
 }

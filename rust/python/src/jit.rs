@@ -114,7 +114,10 @@ impl Recording {
 
     /// Gives the tensors that the call has stored their values, unless it has been used up.
     fn abandon(&self) -> PyResult<()> {
-        entry("jit", || Ok(self.with(Option::take).map_or((), jit::Recording::abandon)))
+        entry("jit", || {
+            self.with(Option::take).into_iter().for_each(jit::Recording::abandon);
+            Ok(())
+        })
     }
 }
 

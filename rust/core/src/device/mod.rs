@@ -7,7 +7,7 @@ mod trials;
 
 use std::cell::Cell;
 
-use burnish_ir::{Backend, DType, Device, DeviceKind, Kind, Result, bail, error};
+use burnish_ir::{Backend, DType, Device, DeviceKind, FastPath, Kind, Result, bail, error};
 use parking_lot::RwLock;
 
 pub use self::gpus::{kernel_cache, set_nvidia_folders, take_warning};
@@ -88,6 +88,12 @@ pub(crate) fn check_dtype(device: Device, dtype: DType) -> Result<()> {
 /// How long a call that does `work` may take. Any call to a GPU may wait for earlier ones.
 pub(crate) fn effort(device: Device, work: usize) -> usize {
     if device == Device::CPU { work } else { usize::MAX }
+}
+
+/// The first time, a GPU compiles and runs a trial.
+pub(crate) fn trusts(device: Device, path: FastPath) -> Result<bool> {
+    let backend = backend(device)?;
+    eager::run_long(effort(device, 0), || Ok(backend.trusts(path)))
 }
 
 pub fn synchronize(device: Device) -> Result<()> {

@@ -81,7 +81,10 @@ impl Spans {
         if let Some((span, error)) = self.open.take().zip(error) {
             self.failed.drain(..self.failed.len().saturating_sub(REMEMBERED));
             self.failed.push(Failure { span, error, told: Vec::new() });
-            gpu.submit(|client| Ok(gpu.write(client, &record.handle, blank())))?;
+            gpu.submit(|client| {
+                gpu.write(client, &record.handle, blank());
+                Ok(())
+            })?;
         }
         Ok(bytes)
     }

@@ -64,7 +64,7 @@ pub(crate) fn part(part: Part, how: Attention, inputs: &[Value]) -> Result<Value
     }
     let (dtype, device) = (inputs[0].dtype, inputs[0].device);
     match part {
-        _ if device::backend(device)?.trusts(FastPath::Attention) => {
+        _ if device::trusts(device, FastPath::Attention)? => {
             apply(Prim::Attention(part, how), &inputs.iter().collect::<Vec<_>>(), &shape, dtype)
         }
         Part::Output => composed(how, inputs, None),
