@@ -11,6 +11,7 @@ import itertools
 import os
 import pstats
 import random
+import statistics
 import sys
 import threading
 import time
@@ -100,6 +101,29 @@ ITERATORS = {
 def test_a_certain_effect(words):
     watch = watched(CERTAIN[words]())
     assert words in watch.impure and watch.unproved == watch.impure
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda _: np.random.sample(),
+        lambda _: np.random.ranf(),
+        lambda matlib: matlib.rand(1).item(),
+        lambda _: statistics.NormalDist().samples(1)[0],
+    ],
+)
+def test_a_library_draws_from_a_global_generator(draw):
+    matlib = importlib.import_module("numpy.matlib")
+    f = bn.jit(lambda: bn.asarray(draw(matlib), bn.float64))
+    assert len({f().item() for _ in range(5)}) == 5
+
+
+def test_each_call_seeds_numpy():
+    f = bn.jit(lambda: np.random.seed(3))
+    for _ in range(4):
+        f(), f()
+        assert np.random.rand() == np.random.RandomState(3).rand()
 
 
 @pytest.mark.parametrize("kind", ITERATORS)

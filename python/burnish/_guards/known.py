@@ -33,6 +33,8 @@ _QUIET_MODULES = _words(
     """_frozen_importlib _frozen_importlib_external importlib._bootstrap
     importlib._bootstrap_external warnings _py_warnings"""
 )
+# The parts of those packages that draw from a global generator or read the file system.
+_IMPURE_PARTS = ("importlib.", "numpy.matlib.", "statistics.samples")
 _LOGGING = _words("debug info warning warn error exception critical log getLogger")
 
 # The state that Burnish's own code keeps between calls and that bears on a trace, by module.
@@ -139,8 +141,8 @@ def trust_in(module: str, function: str = "") -> Trust:
         return "quiet"
     if package == "burnish":
         return "burnish"
-    is_pure = package in _PURE_PACKAGES and not module.startswith("importlib.")
-    return "pure" if is_pure else "none"
+    is_pure = package in _PURE_PACKAGES and not f"{module}.{function}".startswith(_IMPURE_PARTS)
+    return "pure" if is_pure or module == "importlib" else "none"
 
 
 def is_installed(module: object) -> bool:

@@ -51,7 +51,8 @@ def look_at(reach: Reach, node: Node, layout: Layout) -> None:
         _array(reach, node)
     elif _is_from_numpy_random(value):
         _method(reach, value.__name__)
-        if value.__module__.endswith("mtrand") and "." not in value.__qualname__:
+        # These, such as `seed` and `sample`, use the global generator without being bound to it.
+        if vars(np.random.mtrand).get(value.__name__) is value:
             reach.add(np.random.mtrand._rand, "numpy.random")
     elif kind is types.BuiltinFunctionType or kind is types.MethodWrapperType:
         _builtin(reach, node)
