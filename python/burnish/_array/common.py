@@ -31,6 +31,8 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 NUMBERS = (bool, int, float, complex, np.generic)
+_UNTYPED = (list, tuple, *NUMBERS)
+_DOUBLES = (_core.float64, _core.complex128)
 # Iterating over these would give axes or sizes that nobody meant.
 _NO_SEQUENCES = (str, bytes, dict, set, frozenset)
 
@@ -115,13 +117,19 @@ def device_of(*arguments: object) -> Device | None:
 def tensors(*arguments: object) -> list[Tensor]:
     """Return the arguments as tensors on one device, each in its own dtype."""
     device = device_of(*arguments)
-    return [tensor(x, device) for x in arguments]
+    given = [tensor(x, device) for x in arguments]
+    wide = next((x for x in given if x.dtype in _DOUBLES), None)
+    if wide is None:
+        return given
+    pairs = zip(arguments, given, strict=True)
+    return [beside(x, wide) if isinstance(x, _UNTYPED) else own for x, own in pairs]
 
 
 def promoted(*arguments: object) -> list[Tensor]:
     """Return the arguments as tensors on one device, in the dtype that arithmetic would give."""
     device = device_of(*arguments)
-    terms: list[Any] = [x if isinstance(x, NUMBERS) else tensor(x, device) for x in arguments]
+    others = iter(tensors(*(x for x in arguments if not isinstance(x, NUMBERS))))
+    terms: list[Any] = [x if isinstance(x, NUMBERS) else next(others) for x in arguments]
     dtype = _core.result_type(*terms)
     return [_core.asarray(x, dtype, device=device) for x in terms]
 
@@ -129,8 +137,7 @@ def promoted(*arguments: object) -> list[Tensor]:
 def beside(values: object, x: Tensor) -> Tensor:
     """Return `values` on the device of `x`. Python's floats keep their digits if `x` has room."""
     result = tensor(values, device_of(x, values))
-    is_untyped = isinstance(values, (list, tuple, *NUMBERS)) and result.dtype.kind in "fc"
-    if is_untyped and x.dtype in (_core.float64, _core.complex128):
+    if isinstance(values, _UNTYPED) and result.dtype.kind in "fc" and x.dtype in _DOUBLES:
         return _core.asarray(values, _core.result_type(result, _core.float64), device=x.device)
     return result
 
