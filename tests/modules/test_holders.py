@@ -97,6 +97,15 @@ def test_a_held_layer_is_named_and_trained(wrap, how):
     assert [each.training for each in model.eval().modules()] == [False, False]
 
 
+def test_a_clone_has_its_own_cached_method():
+    model = nn.Embedding(3, 2)
+    model.row = functools.lru_cache(2)(model.forward)
+    twin, before = model.clone(), model.weight.tolist()
+    twin.weight.assign(7)
+    assert (model.row(1).tolist(), twin.row(1).tolist()) == (before[1], [7, 7])
+    assert twin.row.cache_info().maxsize == 2
+
+
 def unpickled(model):
     return pickle.loads(pickle.dumps(model))
 

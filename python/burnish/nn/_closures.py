@@ -12,17 +12,19 @@ from burnish._core import Tensor
 from burnish._errors import ArgumentError
 from burnish._names import is_part
 
+_FUNCTIONS: tuple[type, ...] = (FunctionType, type(functools.cache(len)))
+
 
 def rebind(original: object, twin: object, memo: dict[int, Any]) -> None:
     """Give `twin`, a deep copy of `original`, functions of its own where they hold layers."""
-    nodes = list(_names.walk(original, stop=(FunctionType,)))
-    stale = {id(x): x for _, x, _ in nodes if isinstance(x, FunctionType) and _holds_parts(x)}
+    nodes = list(_names.walk(original, stop=_FUNCTIONS))
+    stale = {id(x): x for _, x, _ in nodes if isinstance(x, _FUNCTIONS) and _holds_parts(x)}
     if not stale:
         return
     fresh = {key: _copied(function, memo) for key, function in stale.items()}
     for holder in (twin, *(memo.get(id(held.item)) for held in nodes)):
         _replace(holder, fresh)
-    for name, item, _ in _names.walk(twin, stop=(FunctionType,)):
+    for name, item, _ in _names.walk(twin, stop=_FUNCTIONS):
         if id(item) in stale:
             raise ArgumentError(
                 "clone",
@@ -40,11 +42,15 @@ def _copied(value: Any, memo: dict[int, Any]) -> Any:
     """Return a copy of `value` if it belongs to the model, and otherwise `value` itself."""
     if not _holds_parts(value):
         return memo.get(id(value), value) if isinstance(value, Tensor) else value
-    if not isinstance(value, FunctionType):
+    if not isinstance(value, _FUNCTIONS):
         rebind(value, twin := copy.deepcopy(value, memo), memo)
         return twin
     if id(value) in memo:
         return memo[id(value)]
+    if not isinstance(value, FunctionType):
+        cached: Any = value
+        cache = functools.lru_cache(**cached.cache_parameters())
+        return memo.setdefault(id(value), cache(_copied(cached.__wrapped__, memo)))
     # A variable that holds nothing of the model's stays shared with the enclosing function.
     old = value.__closure__ or ()
     cells = tuple(CellType() if _is_copied(cell, memo) else cell for cell in old)
