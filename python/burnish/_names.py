@@ -130,7 +130,7 @@ def _steps(node: Any, skip_atoms: bool) -> list[_Step]:
     else:
         steps = list(_behind(node)) if callable(node) else []
     if type(node) is not dict and is_record(type(node)):
-        steps += [(key, x, Hold.INDIRECT) for key, x in _attributes(node).items()]
+        steps += [(key, x, Hold.INDIRECT) for key, x in _tree.attributes(node).items()]
     return steps
 
 
@@ -178,20 +178,6 @@ def is_record(kind: type) -> bool:
     if hasattr(kind, "__dataclass_fields__") or kind.__name__.endswith("Namespace"):
         return True
     return str(kind.__module__).partition(".")[0] not in _OPAQUE_PACKAGES
-
-
-def _attributes(node: object) -> dict[str, Any]:
-    """Return what an object keeps in its `__dict__` and its slots."""
-    found: dict[str, Any] = {}
-    with suppress(AttributeError):
-        found.update(object.__getattribute__(node, "__dict__"))
-    for kind in type(node).__mro__:
-        if "__slots__" in vars(kind):
-            for name, slot in vars(kind).items():
-                if isinstance(slot, types.MemberDescriptorType):
-                    with suppress(AttributeError):
-                        found[name] = slot.__get__(node)
-    return found
 
 
 def by_name(op: str, named: Iterable[tuple[str, _T]]) -> dict[str, _T]:

@@ -5,8 +5,10 @@ module is a leaf to both, and joins trees through `Member`.
 """
 
 import dataclasses
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from types import MemberDescriptorType
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeGuard
 
 from burnish import _core
@@ -64,9 +66,27 @@ def split(node: Any) -> tuple[tuple[Any, ...] | None, Any, Iterable[Any]] | None
     if dataclasses.is_dataclass(kind) and not is_sealed(kind):
         fields = [f.name for f in dataclasses.fields(node) if hasattr(node, f.name)]
         # `__post_init__` may have set more than the fields.
-        names = tuple(dict.fromkeys([*fields, *getattr(node, "__dict__", ())]))
-        return names, None, [getattr(node, name) for name in names]
+        values = {name: getattr(node, name) for name in (*fields, *attributes(node))}
+        if not isinstance(node, dict | list | tuple | set | deque):
+            return tuple(values), None, values.values()
+        # Like the output of a Hugging Face model, it may be a dict of some of its fields too.
+        if isinstance(node, dict) and all(values.get(k, node) is x for k, x in dict.items(node)):
+            return tuple(values), tuple(node), values.values()
     return None
+
+
+def attributes(node: object) -> dict[str, Any]:
+    """Return what an object keeps in its `__dict__` and its slots."""
+    found: dict[str, Any] = {}
+    with suppress(AttributeError):
+        found.update(object.__getattribute__(node, "__dict__"))
+    for kind in type(node).__mro__:
+        if "__slots__" in vars(kind):
+            for name, slot in vars(kind).items():
+                if isinstance(slot, MemberDescriptorType):
+                    with suppress(AttributeError):
+                        found[name] = slot.__get__(node)
+    return found
 
 
 def flatten(tree: Any, *, flags: bool = False) -> tuple[list[Any], Structure]:
@@ -119,12 +139,15 @@ def _unflatten(
         return grads
     if kind is StateDict:
         return StateDict(items, dict(extra))
-    if issubclass(kind, dict):
+    if kind is dict or kind is OrderedDict or kind is defaultdict:
         return kind(extra, items) if kind is defaultdict else kind(items)
     # A dataclass's constructor may check or convert its fields, which here can be anything.
-    instance = object.__new__(kind)
+    base: Any = next(each for each in (OrderedDict, dict, object) if issubclass(kind, each))
+    instance = base.__new__(kind)
     for name, child in items:
         object.__setattr__(instance, name, child)
+    for name in extra or ():
+        base.__setitem__(instance, name, getattr(instance, name))
     return instance
 
 

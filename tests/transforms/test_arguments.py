@@ -4,6 +4,7 @@ import os
 import queue
 import signal
 import threading
+from collections import OrderedDict
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +20,35 @@ from ops.modes import in_both_modes
 class Pair:
     left: object
     right: object
+
+
+@dataclass
+class Output(OrderedDict):
+    logits: object
+    loss: object = None
+
+    def __post_init__(self):
+        self["logits"] = self.logits
+
+
+@pytest.mark.parametrize("transform", [bn.jit, bn.vmap, bn.checkpoint])
+def test_a_dataclass_that_is_a_dict_of_its_fields(transform):
+    f = transform(lambda given: Output(given["logits"] + given.logits))
+    for value in range(3):
+        got = f(Output(bn.asarray([value])))
+        assert got.logits.tolist() == [2 * value] and got.loss is None
+        assert list(got) == ["logits"] and got["logits"] is got.logits
+
+
+def test_one_tensor_under_two_names_is_one_in_a_custom_vjp():
+    @bn.custom_vjp
+    def f(a, b):
+        a += 1
+        return 2 * b
+
+    f.defvjp(lambda a, b: (f(a, b), None), lambda _, g: (g, 2 * g))
+    value, gradient = bn.value_and_grad(lambda x: f(x, x))(1.0)
+    assert (value.item(), gradient.item()) == (4, 3)
 
 
 def test_vmap_takes_and_gives_trees(device):

@@ -84,7 +84,10 @@ class _Call:
                 got = type(leaf).__name__
                 raise ArgumentError(_OP, f"a {got} has no cotangent; list it in nondiff_argnums")
         self._fun, self._fwd, self._bwd, self._fixed = fun, fwd, bwd, fixed
-        self._template = split(free)[1]
+        given, self._template = split(free)
+        # One tensor under two names stays one handle: the one at its first place.
+        first: dict[int, int] = {}
+        self._places = [first.setdefault(id(x), place) for place, x in enumerate(given)]
         self._output: list[_tree.Structure] = []
 
     def run(self, free: tuple[Any, ...]) -> Any:
@@ -92,7 +95,7 @@ class _Call:
         return _tree.unflatten(self._output[0], results)
 
     def _arguments(self, tensors: list[Tensor]) -> list[Any]:
-        arguments = list(self._template.fill(tensors))
+        arguments = list(self._template.fill(tensors[place] for place in self._places))
         for place, argument in self._fixed.items():
             arguments.insert(place, argument)
         return arguments
