@@ -1,5 +1,6 @@
 """A compiled call has the plain call's result and effects, whichever way it takes."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -221,6 +222,64 @@ class TestStoredTensors:
         assert [x["state"][0].item() for x in [bump() for _ in range(CALLS)]] == [
             n + 1 for n in range(CALLS)
         ]
+
+
+class TestReturnedArguments:
+    def test_parameters_keep_training_their_model(self):
+        def scenario(wrap):
+            bn.random.seed(0)
+            model = nn.Linear(2, 1)
+            held, opt, calls = [model.parameters()], optim.SGD(model, 0.1), bn.zeros(())
+
+            @wrap
+            def step(params):
+                opt.update(bn.grad(lambda p: (p["weight"] ** 2).sum() + p["bias"].sum())(params))
+                calls.assign(calls + 1)
+                return params, calls
+
+            def call(_):
+                given = held.pop()
+                held.append(step(given)[0])
+                return [held[0] is given, model.state_dict()]
+
+            return call
+
+        agree(scenario)
+
+    @pytest.mark.parametrize("kind", [bn.asarray, nn.Parameter])
+    def test_a_written_tensor_stays_itself(self, kind):
+        state = first = kind(bn.zeros(1))
+        bump = bn.jit(lambda x: (x.assign(x + 1), x)[1])
+        for _ in range(CALLS):
+            state = bump(state)
+        assert state is first and first.item() == CALLS
+
+
+class TestCaughtErrors:
+    def test_a_broad_handler_does_not_hide_a_read(self):
+        total = bn.zeros(())
+
+        @bn.jit
+        def normalise(x):
+            total.assign(total + 1)
+            try:
+                return x / x.max().item()
+            except Exception:
+                return x
+
+        for _ in range(CALLS):
+            with pytest.raises(bn.TraceError, match=r"normalise has caught .*item"):
+                normalise(bn.ones(2))
+        assert total.item() == 0
+
+    def test_a_handler_may_expect_it(self):
+        @bn.jit
+        def double(x):
+            with contextlib.suppress(bn.TraceError):
+                print(x.item())
+            return 2 * x
+
+        assert double(bn.ones(())).item() == 2
 
 
 class TestChangedArguments:

@@ -1,5 +1,6 @@
 """`jit` and the Python objects around it: what it guards, and what it keeps alive."""
 
+import collections
 import dataclasses
 import gc
 import logging
@@ -45,6 +46,41 @@ def test_a_changed_setting_is_seen_in_an_argument_and_in_a_module(kind, wrap):
     for factor in (2, 3):
         settings.factor = wrap(factor)
         assert by_argument(bn.ones(1), settings).item() == by_module(bn.ones(1)).item() == factor
+
+
+@dataclasses.dataclass(eq=False)
+class Task:
+    classes: int = 2
+
+
+@pytest.mark.parametrize("kind", [Task, dict, list])
+def test_equal_containers_are_told_apart(kind):
+    first, second = kind(), kind()
+    f = bn.jit(lambda task: bn.asarray((task is first) + 2 * (task is second)))
+    for task, expected in [(kind(), 0), (first, 1), (second, 2), (kind(), 0)]:
+        assert [f(task).item() for _ in range(3)] == [expected] * 3
+
+
+class Row(collections.namedtuple("Row", "x")):
+    pass
+
+
+@dataclasses.dataclass
+class Partly:
+    __slots__ = ("factor", "x")
+    x: object
+
+
+@pytest.mark.parametrize("kind", [collections.OrderedDict, Row, Partly])
+def test_a_container_keeps_the_attributes_that_it_is_given(kind):
+    def made(factor):
+        container = kind(x=bn.ones(1))
+        container.factor = factor
+        return container
+
+    read, make = bn.jit(lambda given: bn.asarray(given.factor)), bn.jit(made)
+    for factor in (2, 2, 2, 3):
+        assert read(made(factor)).item() == make(factor).factor == factor
 
 
 def test_a_small_array_changed_in_place_is_seen():

@@ -1,5 +1,6 @@
 """The errors that Burnish raises. The compiled core raises these same classes, by name."""
 
+import threading
 from typing import Any
 
 
@@ -42,6 +43,19 @@ class DeviceError(BurnishError, RuntimeError):
 
 class TraceError(BurnishError, RuntimeError):
     """Something that cannot be done under `jit` or a gradient transform."""
+
+    def __init__(self, op: str, reason: str, details: dict[str, Any] | None = None) -> None:
+        super().__init__(op, reason, details)
+        if (raised := tracing.raised) is not None:
+            raised.append(self)
+
+
+class _Tracing(threading.local):
+    # While `jit` traces on this thread: each `TraceError` so far, which the function may catch.
+    raised: list[TraceError] | None = None
+
+
+tracing = _Tracing()
 
 
 class OutOfMemory(BurnishError, MemoryError):

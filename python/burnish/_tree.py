@@ -75,6 +75,16 @@ def split(node: Any) -> tuple[tuple[Any, ...] | None, Any, Iterable[Any]] | None
     return None
 
 
+def children(node: Any) -> Iterable[Any]:
+    return parts[2] if (parts := split(node)) else ()
+
+
+def has_own_attributes(container: Any) -> bool:
+    """Whether an `OrderedDict` or a named tuple has been given attributes, which `split` omits."""
+    is_open = type(container) is OrderedDict or isinstance(container, tuple)
+    return is_open and bool(getattr(container, "__dict__", None))
+
+
 def attributes(node: object) -> dict[str, Any]:
     """Return what an object keeps in its `__dict__` and its slots."""
     found: dict[str, Any] = {}
@@ -139,7 +149,7 @@ def _unflatten(
         return grads
     if kind is StateDict:
         return StateDict(items, dict(extra))
-    if kind is dict or kind is OrderedDict or kind is defaultdict:
+    if kind in (dict, OrderedDict, defaultdict):
         return kind(extra, items) if kind is defaultdict else kind(items)
     # A dataclass's constructor may check or convert its fields, which here can be anything.
     base: Any = next(each for each in (OrderedDict, dict, object) if issubclass(kind, each))

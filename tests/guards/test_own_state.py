@@ -9,6 +9,8 @@ from burnish._guards.known import OWN_STATE
 
 # State that no graph depends on. Any other belongs in `OWN_STATE`.
 HARMLESS = {
+    # It only collects errors.
+    "burnish._errors.tracing",
     "burnish._grads._noted",
     "burnish._transforms.control._nesting",
     "burnish._transforms.gradients._open",

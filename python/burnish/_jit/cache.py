@@ -102,7 +102,7 @@ class Cache:
         def traced() -> tuple[Any, bool]:
             result = function(*args, **kwargs)
             call.claim(filter(_core.is_assigned, call.inputs))
-            return with_snapshots(result)
+            return with_snapshots(result, call)
 
         recording, (result, has_snapshots) = call.trace(traced)
         try:

@@ -1,5 +1,6 @@
 """The arguments of one call of a compiled function."""
 
+import functools
 import operator
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ from burnish._core import Tensor
 from burnish._errors import ArgumentError, TraceError
 from burnish._grads import Grads, marked_anew
 from burnish._guards import atom_key
+from burnish._jit.caught import uncaught
 
 _R = TypeVar("_R")
 
@@ -102,6 +104,8 @@ class Call:
             # A class or a default factory has attributes and code.
             self.objects.append(kind)
             self._label(extra)
+            if _tree.has_own_attributes(node):
+                self._label(node)
 
     def _label(self, value: Any) -> None:
         if (key := atom_key(value)) is None:
@@ -162,6 +166,7 @@ class Call:
 
     def trace(self, run: Callable[[], _R]) -> tuple[_core.Recording, _R]:
         """Trace `run`, which calls the function with `arguments`."""
+        run = functools.partial(uncaught, run)
         if not self._marked:
             return _core.trace(run, self.inputs)
         given = self._marked if self._arrays is None else map(self._converted, self._marked)

@@ -1,5 +1,6 @@
 """Tracing a call under a watch, and replaying it for later calls."""
 
+import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Iterator
@@ -11,18 +12,32 @@ from burnish._guards import Watch, atom_key
 from burnish._jit.call import Call
 
 
-def with_snapshots(result: Any) -> tuple[Any, bool]:
+def with_snapshots(result: Any, call: Call) -> tuple[Any, bool]:
     """Return `result` with a copy of each older tensor that the call assigns to, and if any was.
 
-    A later call assigns to it again, and a result has to survive that.
+    A later call assigns to it again, and a result has to survive that. What the call was passed
+    stays itself, or `params = step(params)` would leave the model and the optimizer behind.
     """
     if result is None or (type(result) is Tensor and not _core.is_assigned(result)):
         return result, False
-    leaves, structure = _tree.flatten(result, flags=True)
-    copies = {id(x): x.copy() for x in leaves if isinstance(x, Tensor) and _needs_snapshot(x)}
-    if copies:
-        result = _tree.unflatten(structure, [copies.get(id(x), x) for x in leaves])
-    return result, bool(copies)
+    leaves = _tree.flatten(result, flags=True)[0]
+    state = [x for x in leaves if isinstance(x, Tensor) and _needs_snapshot(x)]
+    if not state:
+        return result, False
+    passed = {*map(id, call.inputs + call.objects + _tree.flatten(call.arguments())[0])}
+    copies = {id(x): x.copy() for x in state if id(x) not in passed}
+    return _replaced(result, copies), bool(copies)
+
+
+def _replaced(tree: Any, copies: dict[int, Tensor]) -> Any:
+    """Return `tree` with these copies in it. A container that needs none stays itself."""
+    leaves, structure = _tree.flatten(tree, flags=True)
+    if copies.keys().isdisjoint(map(id, leaves)):
+        return tree
+    if structure is None or structure.kind is _grads.Grads:
+        return _tree.unflatten(structure, [copies.get(id(x), x) for x in leaves])
+    children = [_replaced(child, copies) for child in _tree.children(tree)]
+    return _tree.unflatten(structure._replace(children=(None,) * len(children)), children)
 
 
 def _needs_snapshot(x: Tensor) -> bool:
@@ -43,7 +58,7 @@ class Proof:
                 result = function(*args, **kwargs)
             self.written = [at for at, x in enumerate(call.inputs) if _core.is_assigned(x)]
             call.claim(call.inputs[at] for at in self.written)
-            result, self.has_snapshots = with_snapshots(result)
+            result, self.has_snapshots = with_snapshots(result, call)
             self.leaves, self.structure = _tree.flatten(result, flags=True)
             return result
 
@@ -68,8 +83,11 @@ class Proof:
                 return f"it returns a new {type(leaf).__name__}, which only its Python can make"
         seen = {*map(id, self._passed.containers)}
         for container in _containers(self.result):
-            if id(container) in seen or reached(container):
-                return f"it returns a {type(container).__name__} that has another name too"
+            name = type(container).__name__
+            if _tree.has_own_attributes(container):
+                return f"it returns a {name} with attributes, which only its Python can set"
+            if not isinstance(container, tuple) and (id(container) in seen or reached(container)):
+                return f"it returns a {name} that has another name too"
             seen.add(id(container))
         return self.recording.obstacle(made)
 
@@ -88,6 +106,9 @@ class Replay:
         # The ids of the other tensors that it reaches. It could tell one of them by `is`.
         reachable = {id(x) for x in watch.objects() if type(x) is Tensor and watch.reached(x)}
         self.reachable = reachable.difference(map(id, inputs))
+        # Likewise its containers, and which of them it was passed.
+        self._containers = {id(x) for x in watch.objects() if _is_container(x) and watch.reached(x)}
+        self._passed = self._known(proof.call)
         self._referents = [x for x, is_pinned in zip(inputs, pinned, strict=True) if is_pinned]
         self._referents += self.guards.referents()
 
@@ -102,11 +123,16 @@ class Replay:
         callbacks = {flag: functools.partial(forget, is_module=flag) for flag in (False, True)}
         self._referents = [weakref.ref(x, callbacks[_tree.is_member(x)]) for x in self._referents]
 
+    def _known(self, call: Call) -> list[int | None]:
+        return [id(x) if id(x) in self._containers else None for x in call.containers]
+
     def run(self, call: Call) -> list[Tensor] | str:
         """Return the outputs, or what a guard on the tensors has found changed."""
         inputs = call.inputs
         if self.reachable and not self.reachable.isdisjoint(map(id, inputs)):
             return "it was passed a tensor that it also reaches by itself"
+        if self._passed and self._known(call) != self._passed:
+            return "it was passed another of the containers that it also reaches by itself"
         if self.written:
             call.claim(inputs[at] for at in self.written)
         return self.program.call(inputs)
@@ -116,6 +142,11 @@ class Replay:
             tensors = leaves + inputs
             leaves = [tensors[x] if isinstance(x, int) else x() for x in self._leaves]
         return leaves[0] if self._structure is None else _tree.unflatten(self._structure, leaves)
+
+
+def _is_container(value: Any) -> bool:
+    kind = type(value)
+    return issubclass(kind, list | dict) or dataclasses.is_dataclass(kind)
 
 
 def _getter(leaf: Any) -> Callable[[], Any]:
@@ -136,9 +167,7 @@ def _labels(structure: _tree.Structure) -> Iterator[Any]:
 
 
 def _containers(tree: Any) -> Iterator[Any]:
-    """Yield each container in `tree` that can be changed."""
-    if (parts := _tree.split(tree)) is not None:
-        if tree is not None and not isinstance(tree, tuple):
-            yield tree
+    if tree is not None and (parts := _tree.split(tree)) is not None:
+        yield tree
         for child in parts[2]:
             yield from _containers(child)

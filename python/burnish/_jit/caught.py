@@ -1,0 +1,39 @@
+"""Errors that only a trace raises, and that the function's own `except Exception` would hide."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from burnish._errors import TraceError, tracing
+
+_R = TypeVar("_R")
+
+
+def uncaught(run: Callable[[], _R]) -> _R:
+    """Call `run`, and raise if it has caught the refusal to read a traced tensor.
+
+    The plain call would have read the values, and so would not have taken that handler.
+    """
+    raised: list[TraceError] = []
+    outer, tracing.raised = tracing.raised, raised
+    try:
+        result = run()
+        for error in raised:
+            if place := _handler(error):
+                reason = f"{place} has caught an error that the plain call does not raise ({error})"
+                raise TraceError("jit", reason) from error
+        return result
+    finally:
+        tracing.raised = outer
+        # An error holds its frames, this one among them, and they hold tensors.
+        raised.clear()
+
+
+def _handler(error: TraceError) -> str | None:
+    """Name the function that caught a refusal to read, unless it expected one or only logs."""
+    if error.__traceback__ is None or "while jit traces" not in error.reason:
+        return None
+    frame = error.__traceback__.tb_frame
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    if package in ("burnish", "logging") or "TraceError" in frame.f_code.co_names:
+        return None
+    return frame.f_code.co_qualname
