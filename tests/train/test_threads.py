@@ -114,3 +114,62 @@ def test_validation_does_not_rewind_what_another_thread_has_drawn():
     draws = []
     fit(nn.Linear(4, 3), shuffle=False, validation=Drawing(), epochs=3)
     assert len(set(draws)) == 3
+
+
+def served(model):
+    with bn.serve.Batcher(model, max_wait_ms=0) as batcher:
+        return batcher.submit(X[0]).result(PATIENCE).numpy()
+
+
+@pytest.mark.parametrize(
+    ("call", "expected"),
+    [
+        (lambda model: predict(model, X).numpy(), X),
+        (lambda model: bn.train.evaluate(model, (X, X), loss="mse")["loss"], 0),
+        (served, X[0]),
+    ],
+)
+@pytest.mark.parametrize("training", [True, False])
+def test_a_loop_of_ones_own_keeps_its_modes_beside_a_call(call, expected, training):
+    class Pausing(nn.Dropout):
+        def forward(self, x):
+            began.set()
+            assert looked.wait(PATIENCE)
+            return super().forward(x)
+
+    model, began, looked = Pausing().train(training), threading.Event(), threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(call, model)
+        assert began.wait(PATIENCE)
+        seen = model.training
+        model.train()
+        looked.set()
+        assert np.array_equal(answer.result(), expected)
+    assert seen is training and model.training
+
+
+def test_copies_and_flags_of_a_class_follow_the_mode_of_a_predict():
+    class OwnFlag(nn.Dropout):
+        training = True
+
+    class Copying(nn.Sequential):
+        def forward(self, x):
+            return self[1](self[0].clone()(x))
+
+    model = Copying(nn.Dropout(), OwnFlag())
+    assert predict(model, X).tolist() == X.tolist()
+    assert all(module.training for module in model.modules())
+
+
+def test_a_compiled_function_tells_the_mode_of_a_predict_from_the_models_own():
+    def batches():
+        inside.extend(run(X).tolist() for _ in range(3))
+        assert run.explain(X).startswith("python: not run again")
+        yield X
+
+    model, inside = nn.Dropout(), []
+    run = bn.jit(model)
+    for _ in range(2):
+        assert all((run(X) == 0).any() for _ in range(3))
+        predict(model, batches())
+    assert inside == [X.tolist()] * 6

@@ -38,7 +38,7 @@ def advance(
     """
     with lock(_MODES):
         training = any(module.training for module in model.modules())
-        with in_mode(model, training=False) if training else nullcontext():
+        with in_mode(model, training=False, private=True) if training else nullcontext():
             features = model.features(tokens, Cache(stores, starts, capacity))
             batch, length, width = features.shape
             if length > 1:

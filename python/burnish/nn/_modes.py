@@ -1,15 +1,17 @@
 """Training and evaluation mode, for calls that overlap in time on one model.
 
-A module has one `training` flag, whichever thread reads it. So calls that want different modes
-take turns, a batch at a time, and the last call to end puts the flags back.
+Calls that want different modes take turns, a batch at a time, and the last call to end puts the
+flags back. A loop of the user's own takes no turns, so a call that runs the model on its own
+thread alone switches the flags for that thread alone.
 """
 
 import os
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Self
 
+from burnish.nn import _training_flag
 from burnish.nn._module import Module
 
 _changed = threading.Condition()
@@ -21,12 +23,19 @@ _queue: list["Mode"] = []
 class Mode:
     """A claim on the mode of `modules`, for a `with` block. It is sure to hold within each `turn`.
 
-    The modules in `kept` stay in the modes that they had before any call.
+    The modules in `kept` stay in the modes that they had before any call. With `private`, no other
+    thread sees the mode, not even one that `forward` hands work to.
     """
 
     def __init__(
-        self, modules: Iterable[Module], *, training: bool, kept: Iterable[Module] = ()
+        self,
+        modules: Iterable[Module],
+        *,
+        training: bool,
+        kept: Iterable[Module] = (),
+        private: bool = False,
     ) -> None:
+        self._is_private, self._privacy = private, ExitStack()
         self._roots, self._training = list(modules), training
         self._modules = {id(m): m for root in (*self._roots, *kept) for _, m in root._walk()}
         self._thread = threading.get_ident()
@@ -36,6 +45,13 @@ class Mode:
         self._displaced: dict[int, bool] | None = None
 
     def __enter__(self) -> Self:
+        if self._is_private:
+            with ExitStack() as stack:
+                stack.enter_context(_training_flag.private(self._modules.values()))
+                for root in self._roots:
+                    root.train(self._training)
+                self._privacy = stack.pop_all()
+            return self
         with _changed:
             self._before = self._flags()
             for other in self._rivals(_claims):
@@ -49,6 +65,7 @@ class Mode:
             raise
 
     def __exit__(self, *_: object) -> None:
+        self._privacy.close()
         with _changed:
             if self not in _claims:
                 return
@@ -91,7 +108,7 @@ class Mode:
         )
 
     def _take_over(self) -> None:
-        if self._is_set and self._displaced is None:
+        if self._is_private or (self._is_set and self._displaced is None):
             return
         for other in self._rivals(_claims):
             if other._is_set and other._displaced is None:
@@ -123,9 +140,9 @@ class Mode:
 
 
 @contextmanager
-def in_mode(model: Module, *, training: bool) -> Iterator[None]:
+def in_mode(model: Module, *, training: bool, private: bool = False) -> Iterator[None]:
     """Hold the model in a mode, and afterwards give each module in it the one that it had."""
-    with Mode([model], training=training) as mode, mode.turn():
+    with Mode([model], training=training, private=private) as mode, mode.turn():
         yield
 
 

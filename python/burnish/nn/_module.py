@@ -13,7 +13,7 @@ from burnish import _core, _names
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, DTypeError
 from burnish._state_dict import schemas_of, with_schemas
-from burnish.nn import _closures, _hints, _summary
+from burnish.nn import _closures, _hints, _summary, _training_flag
 from burnish.nn._loading import IncompatibleKeys, converted, load_into
 from burnish.nn._members import Members
 from burnish.nn._parameter import Parameter
@@ -39,7 +39,7 @@ class Module:
     (['layers.0.weight', 'layers.1.weight'], (5, 4))
     """
 
-    training: bool = True
+    training: bool = _training_flag.flag
     _is_tree_leaf = True
     # Layers with running statistics leave them alone while this is set.
     _frozen: bool = False
@@ -328,6 +328,13 @@ class Module:
         (False, True)
         """
         return copy.deepcopy(self)
+
+    def __getstate__(self) -> Any:
+        state = super().__getstate__()
+        if _training_flag.is_private(self) and not isinstance(state, tuple):
+            # A copy is in the mode that its maker sees.
+            return {**vars(self), "training": self.training}
+        return state
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         # What `deepcopy` does without this method, which follows a subclass's `__getstate__`.

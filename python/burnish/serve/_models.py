@@ -118,7 +118,7 @@ class ModuleModel(Model):
 
     def _turn(self) -> AbstractContextManager[object]:
         # Outside the compiled function, which could not be replayed if it switched the modes.
-        return in_mode(self._module, training=False)
+        return in_mode(self._module, training=False, private=True)
 
     def _select(self, inputs: list[Tensor]) -> Callable[..., Any]:
         rows = len(inputs[0])

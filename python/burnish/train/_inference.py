@@ -33,6 +33,8 @@ class Evaluation:
             scores.add(loss, *rest)
 
         self._model, self._scores, self.batches = model, scores, batches
+        # Plain Python may hand work to other threads, and `fit` has the model to itself.
+        self._is_private = compile and batches.op != "fit"
         self._score = jit(score) if compile else score
 
     def run(self) -> dict[str, float]:
@@ -50,7 +52,8 @@ class Evaluation:
 
     def _over(self, batches: Iterable[Any]) -> None:
         self._scores.reset()
-        with Mode([self._model, *self._scores.modules()], training=False) as mode:
+        modules = [self._model, *self._scores.modules()]
+        with Mode(modules, training=False, private=self._is_private) as mode:
             for batch in batches:
                 # A rank may have no part in a short batch.
                 if batch is not None or self.batches.team.size == 1:
@@ -122,7 +125,8 @@ def predict(model: Module, x: Any, *, batch_size: int = 32, compile: bool = True
 
     run = jit(forward) if compile else forward
     outputs = []
-    with batches.opened(), Mode([model], training=False) as mode, closing(batches.epoch()) as epoch:
+    mode = Mode([model], training=False, private=compile)
+    with batches.opened(), mode, closing(batches.epoch()) as epoch:
         for batch in epoch:
             with mode.turn():
                 outputs.append(run(batch))
