@@ -45,6 +45,7 @@ def write(folder, kind, model_type, files):
     (folder / "tokenizer_config.json").write_text(json.dumps(files))
 
 
+pytestmark = pytest.mark.filterwarnings("ignore:`max_length` is ignored")
 LLAMA = {"tokenizer_class": "LlamaTokenizerFast"}
 CASES = [
     ("words", "bert", {}),
@@ -60,6 +61,7 @@ CASES = [
     ("words", "bert", {"cls_token": "b", "special_tokens_map": {"cls_token": {"content": "a"}}}),
     ("words", "bert", {"additional_special_tokens": ["<new>"], "truncation_side": "left"}),
     ("words", "bert", {"extra_special_tokens": {"image_token": "<new>"}, "model_max_length": 9}),
+    ("words", "bert", {"padding_side": "left"}),
     ("unigram", "bert", {"tokenizer_class": "XLMRobertaTokenizer"}),
     ("smollm", "gpt2", {"clean_up_tokenization_spaces": True}),
     ("smollm", "llama", {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True}),
@@ -72,14 +74,18 @@ CASES = [
     ("sentencepiece", "llama", LLAMA | {"legacy": True, "add_eos_token": True}),
     ("sentencepiece", "llama", LLAMA | {"add_prefix_space": False}),
     ("sentencepiece", "mistral", LLAMA),
+    ("sentencepiece", "llama", LLAMA | {"pad_token": "</s>"}),
 ]
 
 
 def assert_alike(ours, theirs):
     assert ours.special_tokens == theirs.special_tokens_map
+    assert ours.padding_side == theirs.padding_side
     keys = {"return_offsets_mapping": True}
+    paddings = [{"padding": each, "max_length": 11} for each in (True, "max_length")]
     for arguments in [(TEXTS,), (TEXTS[:2], TEXTS[1::-1])]:
-        for cut in ({}, {"truncation": True}, {"max_length": 11, "truncation": True}):
+        cuts = [{}, {"truncation": True}, {"max_length": 11, "truncation": True}]
+        for cut in cuts + paddings * (theirs.pad_token is not None):
             assert ours(*arguments, **keys, **cut) == dict(
                 theirs(*arguments, **keys, **cut, return_token_type_ids=True)
             )

@@ -211,3 +211,19 @@ def test_a_stored_checkpoint_without_alpha_resumes(tmp_path):
     # The stored run has done two of the epochs.
     shutil.copy(FORMATS / "lora-checkpoint-v1.safetensors", tmp_path / "checkpoint.safetensors")
     assert losses(tmp_path) == pytest.approx(losses(None))
+
+
+def test_an_adapter_keeps_its_own_tokenizer_and_inherits_none(tmp_path):
+    write(tmp_path / "base", "BertModel")
+    (tmp_path / "base/vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\na\nA\n")
+    folder, again = tmp_path / "adapter", tmp_path / "again"
+    plain = nn.add_lora(bn.models.load(tmp_path / "base"))
+    bn.models.save_adapter(folder, plain)
+    assert len(list(folder.iterdir())) == 2
+
+    cased = transformers.AutoTokenizer.from_pretrained(tmp_path / "base", do_lower_case=False)
+    cased.save_pretrained(folder)
+    bn.models.save_adapter(again, bn.models.load(folder))
+    assert bn.models.load(again).tokenizer.encode("A") == cased.encode("A") == [2, 6, 3]
+    bn.models.save_adapter(again, plain)
+    assert bn.models.load(again).tokenizer.encode("A") == [2, 5, 3]

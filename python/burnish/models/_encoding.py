@@ -79,16 +79,19 @@ def _shares(op: str, first: int, second: int, room: int, strategy: bool | str) -
     return (shorter, room - shorter) if first <= second else (room - shorter, shorter)
 
 
-def padded(rows: list[Encoding], pad: int) -> list[Encoding]:
-    """Return the rows, each as long as the longest."""
-    length = max((len(row.input_ids) for row in rows), default=0)
+def padded(
+    rows: list[Encoding], pad: int, side: str = "right", length: int | None = None
+) -> list[Encoding]:
+    """Return the rows, each filled up to `length`, or else as long as the longest."""
+    if length is None:
+        length = max((len(row.input_ids) for row in rows), default=0)
     fill = {"input_ids": pad, "token_type_ids": 0, "attention_mask": 0, "offset_mapping": (0, 0)}
-    return [
-        Encoding(
-            {key: values + [fill[key]] * (length - len(values)) for key, values in row.items()}
-        )
-        for row in rows
-    ]
+
+    def filled(key: str, values: list[Any]) -> list[Any]:
+        padding = [fill[key]] * (length - len(values))
+        return values + padding if side == "right" else padding + values
+
+    return [Encoding({key: filled(key, values) for key, values in row.items()}) for row in rows]
 
 
 def check_text(op: str, text: object) -> None:

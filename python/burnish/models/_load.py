@@ -18,7 +18,7 @@ from burnish.models import _checkpoint, _hub, _layout, _peft
 from burnish.models._bert import BERT
 from burnish.models._families import family_of
 from burnish.models._folder import Folder
-from burnish.models._pretrained import Origin, Pretrained, sample
+from burnish.models._pretrained import Origin, Pretrained, files_checksum, sample
 from burnish.models._tokenizer import Tokenizer
 from burnish.nn._common import Maker, blank_parameters
 from burnish.nn._loading import IncompatibleKeys, converted, describe_keys
@@ -112,6 +112,7 @@ def _load_folder(
             _layout.sentence_files(folder) if folder.find(_layout.MODULES) else ()
         ),
         tokenizer_files={} if tokenizer else folder.read(_layout.tokenizer_files(folder)),
+        tokenizer_checksum=files_checksum(tokenizer._files) if tokenizer else None,
         entries=entries,
         weights=_checkpoint.unused_weights(checkpoint),
         dtype=next((half for half in HALVES if stored == {half} and dtype is None), None),

@@ -6,6 +6,7 @@ import json
 import math
 import os
 import re
+from pathlib import Path
 from typing import Any, TypeVar
 
 from burnish import _core, _names, nn
@@ -13,14 +14,14 @@ from burnish._arguments import listed
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, FileError, FormatError, ShapeError, TraceError
 from burnish._serialize import as_path
-from burnish.models import _hub, _safetensors
+from burnish.models import _hub, _layout, _safetensors
 from burnish.models._checkpoint import pickle_error
 from burnish.models._config import Config, Reader
 from burnish.models._families import family_of
 from burnish.models._folder import Content, Folder, json_bytes, parse_json, replace_files
 from burnish.models._language import LanguageModel
 from burnish.models._layout import ADAPTER_CONFIG, ADAPTER_PICKLE, ADAPTER_WEIGHTS
-from burnish.models._pretrained import Classifier, Pretrained, sample
+from burnish.models._pretrained import Classifier, Pretrained, files_checksum, sample
 from burnish.nn._lora import LoRA, adapters_of, attach_adapters, remove_adapters
 from burnish.nn._quantized import layout_of, stored
 
@@ -44,7 +45,8 @@ _KNOWN = {
 def save_adapter(path: str | os.PathLike[str], model: nn.Module) -> None:
     """Write only the LoRA adapters of any module, to a folder in PEFT's format.
 
-    With them go a `classifier`, and any other layer that is not frozen.
+    With them go a `classifier`, any other layer that is not frozen, and a tokenizer that is not the
+    base model's.
 
     >>> sizes = {"vocab_size": 50, "n_embd": 16, "n_head": 2, "n_layer": 1}
     >>> base = bn.models.GPT2(sizes)
@@ -57,7 +59,21 @@ def save_adapter(path: str | os.PathLike[str], model: nn.Module) -> None:
     _check_model(op, model)
     if not adapters_of(model):
         raise ArgumentError(op, "the model holds no adapters; give it some with nn.add_lora")
-    replace_files(op, folder, files(op, model), lambda _: ())
+    tokenizer = _tokenizer_files(Folder(op, Path(folder)), model)
+    superseded = _layout.tokenizer_files if tokenizer else lambda _: ()
+    replace_files(op, folder, files(op, model) | tokenizer, superseded)
+
+
+def _tokenizer_files(folder: Folder, model: nn.Module) -> dict[str, Content]:
+    """Return the files of the model's tokenizer, if `load` would otherwise find another."""
+    tokenizer = getattr(model, "tokenizer", None)
+    # Beside a config, the tokenizer belongs to the model that is there.
+    if not isinstance(model, Pretrained) or tokenizer is None or folder.find(_layout.CONFIG):
+        return {}
+    own = files_checksum(tokenizer._files_for(folder.op, model.config.source))
+    is_changed = model._origin.tokenizer_checksum not in (None, own)
+    would_inherit = folder.find(ADAPTER_CONFIG) and any(map(folder.find, _layout.TOKENIZER_FILES))
+    return tokenizer._files_for(folder.op, {}) if is_changed or would_inherit else {}
 
 
 def load_adapter(

@@ -36,6 +36,8 @@ class Origin:
     sentence_files: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
     # Those of a tokenizer that Burnish cannot run.
     tokenizer_files: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
+    # The `files_checksum` of one that it can, which tells whether the model's still is that.
+    tokenizer_checksum: int | None = None
     # Entries of `config.json` that loading merged with another file's.
     entries: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     # The heads of pretraining.
@@ -45,6 +47,11 @@ class Origin:
     # The `sample` of each float weight, which tells whether the model still is that of `name`.
     # As one text, `jit` compares them in one step.
     samples: str = ""
+
+
+def files_checksum(files: Mapping[str, bytes]) -> int:
+    """Return a checksum of some files' names and contents."""
+    return zlib.crc32(repr([(name, zlib.crc32(files[name])) for name in sorted(files)]).encode())
 
 
 def sample(name: str, weight: Tensor) -> str:

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 # The attributes of a tokenizer that are options of the same names in `transformers`.
 OPTIONS = (
     "model_max_length",
+    "padding_side",
     "truncation_side",
     "split_special_tokens",
     "clean_up_tokenization_spaces",
@@ -69,6 +70,7 @@ class Tokenizer:
 
     # The most tokens that the model takes, which is where `truncation=True` cuts.
     model_max_length: int | None = None
+    padding_side: str = "right"
     truncation_side: str = "right"
     split_special_tokens: bool = False
     clean_up_tokenization_spaces: bool = False
@@ -196,8 +198,9 @@ class Tokenizer:
         """Encode a text or a pair, or several of them, as a tokenizer of `transformers` does.
 
         The result has lists of `input_ids`, `token_type_ids` and `attention_mask`, and on request
-        the `offset_mapping`: where each token starts and ends in its text. `padding` is on the
-        right. `truncation` cuts the longer text of a pair, or is `"only_first"` or `"only_second"`.
+        the `offset_mapping`: where each token starts and ends in its text. `padding` is to the
+        longest or to `"max_length"`, on the `padding_side`. `truncation` cuts the longer text of a
+        pair, or is `"only_first"` or `"only_second"`.
 
         >>> from tokenizers import Tokenizer, models, pre_tokenizers
         >>> backend = Tokenizer(models.WordLevel({"?": 0, "to": 1, "be": 2}, unk_token="?"))
@@ -218,11 +221,16 @@ class Tokenizer:
                 raise ArgumentError(op, reason)
             items = list(zip(items, seconds, strict=True))
         if isinstance(padding, str):
-            check_option(op, "padding", padding, ("longest",))
-        truncation = max_length is not None if truncation is None else truncation
+            check_option(op, "padding", padding, ("longest", "max_length"))
+        if truncation is None:
+            truncation = max_length is not None and not padding
         limit = self.model_max_length if max_length is None else max_length
         rows = self._rows(op, items, add_special_tokens, truncation, limit)
-        rows = padded(rows, self._padding()) if padding else rows
+        if padding:
+            check_option(op, "padding_side", self.padding_side, ("right", "left"))
+            is_fixed = padding == "max_length"
+            length = _arguments.integer(op, "max_length", limit, low=0) if is_fixed else None
+            rows = padded(rows, self._padding(), self.padding_side, length)
         keys = ["input_ids", "token_type_ids", "attention_mask"]
         keys += ["offset_mapping"] * bool(return_offsets_mapping)
         return Encoding(

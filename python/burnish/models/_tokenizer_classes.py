@@ -40,6 +40,7 @@ class TokenizerClass:
     # The templates of one text and of a pair, in which a role stands for its token.
     markers: tuple[str, str] | None = None
     inputs: tuple[str, ...] = ("input_ids", "attention_mask")
+    padding_side: str = "right"
 
 
 def set_markers(backend: Tokenizer, single: str, pair: str, special: Mapping[str, str]) -> None:
@@ -131,7 +132,7 @@ CLASSES = {
     "Qwen2Tokenizer": TokenizerClass(
         "BPE", dict.fromkeys(["unk_token", "eos_token", "pad_token"], _END), _qwen2
     ),
-    "LlamaTokenizer": TokenizerClass("BPE", _PIECES, _llama),
+    "LlamaTokenizer": TokenizerClass("BPE", _PIECES, _llama, padding_side="left"),
     "XLMRobertaTokenizer": TokenizerClass(
         "Unigram",
         _PIECES

@@ -93,6 +93,7 @@ def read(
     named, unnamed = _special_tokens(source, settings, defaults)
     special = {role: token.content for role, token in named.items()}
     side = (backend.truncation or {}).get("direction", "right")
+    padding_side = (backend.padding or {}).get("direction", kind.padding_side if kind else "right")
     backend.no_padding()
     backend.no_truncation()
     if kind:
@@ -117,6 +118,7 @@ def read(
     )
     values = {
         "model_max_length": int(limit) if is_limited else None,
+        "padding_side": options.one_of("padding_side", padding_side, "right", "left"),
         "truncation_side": options.one_of("truncation_side", side, "right", "left"),
         "split_special_tokens": options.flag("split_special_tokens", False),
         "clean_up_tokenization_spaces": cleans

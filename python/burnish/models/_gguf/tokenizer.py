@@ -58,7 +58,8 @@ def read(file: File, size: int) -> tuple[Tokenizer | None, list[int]]:
         try:
             tokenizer = Tokenizer(vocabulary.restored(file, tokens, record["backend"]))
             tokenizer.special_tokens = dict(record["special_tokens"])
-            vars(tokenizer).update({name: record["options"][name] for name in OPTIONS})
+            options = {"padding_side": "right", **record["options"]}
+            vars(tokenizer).update({name: options[name] for name in OPTIONS})
             stops = record["stop_tokens"]
         except Exception as error:  # `tokenizers` raises nothing narrower.
             raise file.error(
