@@ -76,6 +76,40 @@ def by_pytorch(x, y):
     return torch.utils.data.DataLoader(Rows(x, y), 8, shuffle=True)
 
 
+def of_tensors(y):
+    whole = torch.utils.data.TensorDataset(torch.tensor(X), torch.tensor(y))
+    return torch.utils.data.DataLoader(torch.utils.data.Subset(whole, range(40)), 8)
+
+
+def collated(factor):
+    def collate(samples):
+        x, y = map(np.array, zip(*samples, strict=True))
+        return factor * x, y
+
+    return bn.data.Loader(Rows(X, Y), 8, collate_fn=collate)
+
+
+def with_forward(forward):
+    return lambda: type("Net", (nn.Linear,), {"forward": forward})(4, 3)
+
+
+def named(name):
+    model = mlp()
+    model.name = name
+    return model
+
+
+class Files:
+    """A stream that begins with its first file for so many passes, and then with its second."""
+
+    def __init__(self, passes):
+        self.passes = passes
+
+    def __iter__(self):
+        self.passes -= 1
+        yield (X[:25], Y[:25]) if self.passes >= 0 else (X[25:], Y[25:])
+
+
 def dropping(p):
     return lambda: nn.Sequential(nn.Dropout(p), nn.Linear(4, 3))
 
@@ -101,6 +135,8 @@ OTHERS = [
     ("data", Augmented(X, Y), Augmented(X, 2 - Y), r"a sample of data\[1\]"),
     ("data", part(0), part(1), "the choice of rows for data"),
     ("data", by_pytorch(X, Y), by_pytorch(X + 1, Y), r"a sample of data\[0\]"),
+    ("data", of_tensors(Y), of_tensors(changed(Y, 13, (Y[13] + 1) % 3)), "tensor 1 of data"),
+    ("data", collated(1), collated(2), r"a collated batch of 8 of data\[0\]"),
     ("data", Passes(X, Y), Passes(X, 2 - Y), r"the first batch of data\[1\]"),
     ("validation", Passes(X, Y), Passes(-X, Y), r"the first batch of validation\[0\]"),
     ("validation", classes(seed=1), classes(seed=2), r"validation\[0\]"),
@@ -112,6 +148,12 @@ OTHERS = [
     ("loss", configured(factor=1), configured(factor=3), r"loss\.config\.factor is 1 there"),
     ("model", dropping(0.1), dropping(0.2), r"model\.0\.p is 0\.1 there and 0\.2 here"),
     ("model", lambda: Scaled(1), lambda: Scaled(2), r"model\.factor is 1 there and 2 here"),
+    (
+        "model",
+        with_forward(lambda self, x: x @ self.weight.T + self.bias),
+        with_forward(lambda self, x: x @ self.weight.T - self.bias),
+        r"the code of Net\.forward",
+    ),
     ("opt", sgd(), sgd(lr=0.5), r"lr is 0\.1 there and 0\.5 here"),
     ("opt", sgd(), sgd(momentum=0.9), r"momentum is 0 there and 0\.9 here"),
     ("opt", sgd(), sgd(weight_decay=0.1), "weight_decay is 0 there"),
@@ -152,6 +194,8 @@ def test_another_run_is_refused_unless_the_change_is_meant(name, first, second, 
         ("loss", "cross_entropy", nn.CrossEntropyLoss()),
         ("loss", configured(factor=1, epochs=1), configured(factor=1.0, epochs=2)),
         ("model", lambda: Scaled(1, "Monday"), lambda: Scaled(1, "Tuesday")),
+        ("model", lambda: named("Monday"), lambda: named("Tuesday")),
+        ("data", Files(0), Files(5)),
     ],
 )
 def test_what_changes_no_number_is_the_same_run(name, first, second, tmp_path):

@@ -249,6 +249,31 @@ def test_the_generators_of_python_numpy_and_pytorch_are_resumed(tmp_path):
     assert seeded(tmp_path) == seeded(None)
 
 
+@pytest.mark.parametrize(
+    ("make", "draw"),
+    [
+        (random.Random, "random"),
+        (np.random.default_rng, "random"),
+        (np.random.RandomState, "random"),
+        (bn.random.Generator, None),
+    ],
+)
+def test_generators_that_the_data_holds_are_resumed(make, draw, tmp_path):
+    class Jittered(Rows):
+        def __getitem__(self, row):
+            x, y = super().__getitem__(row)
+            return x + (getattr(self.rng, draw)() if draw else self.rng.uniform(()).item()), y
+
+    def loader():
+        dataset = Jittered(*classes())
+        dataset.rng, order = make(1), torch.Generator().manual_seed(2)
+        return torch.utils.data.DataLoader(dataset, 8, shuffle=True, generator=order)
+
+    with pytest.raises(Crash):
+        run(tmp_path, At(16), data=loader)
+    assert run(tmp_path, data=loader) == run(None, data=loader)
+
+
 def test_what_the_script_unfreezes_between_two_calls_is_trained(tmp_path):
     model = mlp()
     opt, before = optim.Adam(model), bits(model[0].freeze())

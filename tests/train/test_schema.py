@@ -235,3 +235,29 @@ def test_a_schema_that_cannot_be_read_is_not_ignored(model, text, message):
     model.load_state_dict(state)
     with pytest.raises(bn.FormatError, match=message):
         predict(model, FRAME)
+
+
+def test_the_first_layers_of_a_model_read_its_columns(model):
+    assert_reads(model[:2], FRAME[["plan", "age"]])
+    assert schema(model[:2]).labels is None and schema(model[1:]) is None
+
+
+def test_a_row_is_read_by_name_in_a_dataset_and_by_a_batcher(model):
+    rows = [row for _, row in FRAME[["plan", "age"]].assign(name="Ada").iterrows()]
+    assert_reads(model, rows)
+    assert_reads(model, bn.data.Loader(rows, 5))
+    scored = evaluate(model, list(zip(rows, 2 - CODES, strict=True)), loss="cross_entropy")
+    assert scored == pytest.approx(evaluate(model, (NUMBERS, 2 - CODES), loss="cross_entropy"))
+    with bn.serve.Batcher(model, max_wait_ms=0) as batcher:
+        for row in rows[4], pd.Series(NUMBERS[4]):
+            assert_allclose(batcher.submit(row).result(), predict(model, NUMBERS)[4], atol=1e-6)
+        with pytest.raises(bn.ArgumentError, match="lacks the column 'age'"):
+            batcher.submit(rows[4].drop("age"))
+
+
+def test_a_fit_that_fails_before_its_first_step_leaves_no_schema():
+    model = net()
+    with pytest.raises(bn.ShapeError):
+        fit(model, (FRAME.assign(id=range(24)), TEXT))
+    fit(model, (FRAME, TEXT))
+    assert schema(model).columns == ["age", "plan"]

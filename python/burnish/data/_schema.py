@@ -142,6 +142,12 @@ def loads(op: str, text: str | None) -> dict[str, Table]:
     raise FormatError(op, f"{reason}; upgrade Burnish", {"version": version})
 
 
+def of_inputs(text: str) -> str | None:
+    """Return a schema without its targets, or `None` if it has nothing else."""
+    tables = {slot: t for slot, t in loads("schema", text).items() if slot.startswith("input")}
+    return dumps(tables) if tables else None
+
+
 def _table(frame: bool, columns: list[Any]) -> Table:
     listing = (Column(name, None if known is None else tuple(known)) for name, known in columns)
     return Table(tuple(listing), frame)

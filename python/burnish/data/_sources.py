@@ -56,11 +56,14 @@ def _take(array: Array, rows: Rows | range) -> Array:
 
 
 class Samples:
-    """A dataset, whose samples are fetched one by one and then put together."""
+    """A dataset, whose samples are fetched one by one, passed through `read` and put together."""
 
-    def __init__(self, dataset: Any, collate_fn: Collate | None) -> None:
+    def __init__(
+        self, dataset: Any, collate_fn: Collate | None, read: Callable[[Any], Any] | None = None
+    ) -> None:
         count_rows("Loader", {"data": dataset})
-        self.dataset, self._collate = dataset, collate_fn or collate
+        self.dataset, self.collate_fn = dataset, collate_fn
+        self._read = read
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -74,7 +77,10 @@ class Samples:
             dtype = double if leaf.dtype.name == "float64" else None
             return _core.asarray(leaf, dtype, device=device)
 
-        return tree.map(place, self._collate([self.dataset[int(row)] for row in rows]))
+        samples = [self.dataset[int(row)] for row in rows]
+        if self._read is not None:
+            samples = list(map(self._read, samples))
+        return tree.map(place, (self.collate_fn or collate)(samples))
 
 
 class Zipped:

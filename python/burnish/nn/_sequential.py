@@ -57,6 +57,11 @@ class Sequential(Container):
             return self._layers()[self._name_at(index)]
         part = Sequential(dict(list(self._layers().items())[index]))
         part.training = self.training
+        if self._schema and len(part) and part[0] is self[0]:
+            from burnish.data._schema import of_inputs
+
+            # The first layers read the same columns, but give no scores of the labels.
+            part._schema = self._schema if len(part) == len(self) else of_inputs(self._schema)
         return part
 
     def __setitem__(self, index: int, module: Module) -> None:

@@ -13,6 +13,7 @@ from burnish._errors import DTypeError, ShapeError
 from burnish._export.program import Program
 from burnish._guards import Watch
 from burnish._jit import Jitted, jit
+from burnish.data._frames import is_series
 from burnish.nn._modes import in_mode
 from burnish.nn._module import Module
 
@@ -112,6 +113,13 @@ class ModuleModel(Model):
         self._floats = dtypes.pop() if len(dtypes) == 1 else _core.float32
         # One for each size of batch, so that `jit` warns only of many shapes of example.
         self._jitted: dict[int, Jitted[..., Any]] = {}
+
+    def as_batch(self, name: int | str, example: object) -> Tensor:
+        if self._module._schema and is_series(example):
+            from burnish.train._tables import Tables
+
+            example = Tables("Batcher", self._module).row(name, example)
+        return super().as_batch(name, example)
 
     def _dtype(self, name: int | str) -> DType | None:
         return self._floats

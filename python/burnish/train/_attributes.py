@@ -174,10 +174,22 @@ class Walk:
                 self._visit(f"{name}.{key}", parameter.default, None, names, depth)
 
     def _code(self, name: str, function: object) -> None:
-        if isinstance(function, FunctionType) and not _is_ours(function):
-            # Another version of Python has other bytecode, which is then not compared.
-            key = f"the code of {name} on {sys.implementation.cache_tag}"
-            self.found[key] = Attribute(f"of checksum {_code_checksum(function.__code__):08x}")
+        self.found |= {key: Attribute(text) for key, text in _code_facts(name, function).items()}
+
+
+def code_of(model: Module) -> dict[str, str]:
+    """Return a checksum of each `forward` in the model that is not Burnish's, by its class."""
+    kinds = dict.fromkeys(type(module) for _, module in model._walk())
+    facts = (_code_facts(f"{kind.__name__}.forward", kind.forward) for kind in kinds)
+    return {key: text for each in facts for key, text in each.items()}
+
+
+def _code_facts(name: str, function: object) -> dict[str, str]:
+    if not isinstance(function, FunctionType) or _is_ours(function):
+        return {}
+    # Another version of Python has other bytecode, which is then not compared.
+    key = f"the code of {name} on {sys.implementation.cache_tag}"
+    return {key: f"of checksum {_code_checksum(function.__code__):08x}"}
 
 
 def generators(model: Module) -> dict[str, Tensor]:
@@ -270,8 +282,13 @@ def _named_by_class(kind: type) -> frozenset[str]:
         if key not in ("__init__", "__post_init__", "__repr__", "__eq__", "__hash__", "extra_repr")
     }
     functions = (getattr(member, "fget", member) for member in members.values())
-    codes = (getattr(inspect.unwrap(f), "__code__", None) for f in functions if callable(f))
-    return frozenset().union(*(_named_by(code) for code in codes if isinstance(code, CodeType)))
+    names: set[str] = set()
+    for function in map(inspect.unwrap, filter(callable, functions)):
+        if isinstance(code := getattr(function, "__code__", None), CodeType):
+            # The words in Burnish's code, such as "name", are for errors, and are no one's keys.
+            attributes = (name for each in _nested(code) for name in each.co_names)
+            names.update(attributes if _is_ours(function) else _named_by(code))
+    return frozenset(names)
 
 
 def _code_checksum(code: CodeType) -> int:

@@ -16,7 +16,6 @@ from burnish.data._arrays import as_array, is_dataset
 from burnish.data._frames import is_frame, is_series, refuse_misaligned
 from burnish.data._loader import Loader
 from burnish.data._sources import Columns, Samples, source_of
-from burnish.nn import Embedding
 from burnish.nn._module import Module
 from burnish.train._common import blamed
 from burnish.train._tables import Tables
@@ -61,7 +60,7 @@ class Batches:
             refuse_misaligned(op, {f"{name}[{i}]": item for i, item in enumerate(given)})
             _numbered(self._encoded(data), arrays)
             data = tuple(arrays)
-            if not any(isinstance(module, Embedding) for module in model.modules()):
+            if tables.has_quantities:
                 self._quantities = {i for i, array in enumerate(given) if is_frame(array)}
         elif is_series(data):
             data = self._encoded(data)
@@ -80,6 +79,9 @@ class Batches:
             self.source = source_of(
                 self._encoded(whole, collated=collate_fn is not None), collate_fn
             )
+        if isinstance(self.source, Samples) and not self.source.collate_fn and tables.has_frames():
+            read = partial(tables.sample, name, has_target=op != "predict")
+            self.source = Samples(self.source.dataset, None, read)
         self.count = self._count()
         if self.count == 0:
             raise self._empty()
@@ -117,6 +119,12 @@ class Batches:
     def rows_in(self, batch: Any) -> int:
         """Return the rows of the step that has just been given `batch`."""
         return count_rows(batch)
+
+    def maker(self) -> object:
+        """Return the user's dataset or loader, if code of theirs makes the batches."""
+        if self.loader is None:
+            return self.iterable
+        return self.source.dataset if isinstance(self.source, Samples) else None
 
     def arrays(self) -> list[npt.NDArray[Any] | Tensor]:
         """Return the whole arrays that batches are cut from, if there are any."""

@@ -51,7 +51,8 @@ class Checkpoint:
         self._first_flags = {key: getattr(*place) for key, place in self._flags().items()}
         self._first = setup.attributes()
         self._settings = {name: each.text for name, each in self._first.items() if each.is_setting}
-        self._first_host_random = _host_random.get_states()
+        self._maker = batches.maker()
+        self._first_host_random = _host_random.get_states(self._maker)
         # The step that the file holds.
         self.saved_step: int | None = None
 
@@ -81,7 +82,7 @@ class Checkpoint:
                     handle.assign(state["others"][name].to(handle.device))
             self._step.load_state_dict(state["sums"], state["step"])
             random.set_state(state["random"])
-            _host_random.set_states(state["host_random"])
+            _host_random.set_states(state["host_random"], self._maker)
             if self._loader is not None and state["loader"] is not None:
                 self._loader.load_state_dict(state["loader"])
         if self._loader is not None and rows_done:
@@ -144,7 +145,7 @@ class Checkpoint:
         }
 
     def _host_random(self) -> dict[str, Any]:
-        return _host_random.moved_since(self._first_host_random)
+        return _host_random.moved_since(self._first_host_random, self._maker)
 
     def _own(self, state: dict[str, Any]) -> dict[str, Any]:
         """Return the state as this process takes it up."""
@@ -212,7 +213,7 @@ class Checkpoint:
             return found | differences(state["setup"], self._facts)
         found |= differences(state["setup"], self._facts | self._settings)
         if state["setup"]:
-            found |= differences(state["setup"], self._setup.probed_first_batches())
+            found |= differences(state["setup"], self._setup.probed_first_batches(state["setup"]))
         if state["lr"] is not None and self._first_lr not in (state["first_lr"], state["lr"]):
             found["lr"] = f"lr is {state['first_lr']} there and {self._first_lr} here"
         if state["stopped"] or len(state["history"]) >= run.epochs:

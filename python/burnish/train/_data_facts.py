@@ -2,12 +2,13 @@
 
 import zlib
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from burnish import _names, random
+from burnish import _core, _names, random
 from burnish._core import Tensor
 from burnish._devices import use_device
 from burnish.data._frames import columns, is_frame
@@ -21,6 +22,10 @@ from burnish.train._batches import Batches
 _STORED, _MADE = 256, 8
 # A field that comes out alike so many times is taken not to be augmented at random.
 _FETCHES = 3
+# A stream that shuffles a few files often begins alike by chance, so it is doubted for longer.
+_FETCHES_TO_REFUSE = 20
+# A `collate_fn` may toss one coin for a whole batch.
+_COLLATIONS = 8
 _FIELDS = 16
 
 
@@ -37,6 +42,15 @@ def data_facts(batches: Batches) -> dict[str, str]:
     if dataset is None:
         return {name: f"an iterable of {batches.count or 'some'} batches"}
     facts = {name: f"a dataset of {len(dataset)} rows", **_sampled(name, dataset)}
+    for position, array in enumerate(_foreign.tensors_of(dataset)):
+        facts[f"tensor {position} of {name}"] = _described(array)
+    if isinstance(source, Samples) and source.collate_fn is not None:
+        # Only this size is known to suit the function, and another size is another fact.
+        size = min(len(dataset), batches.loader.batch_size if batches.loader else 1)
+        first = partial(source.batch, range(size), _core.float32, None)
+        facts |= _stable(
+            f"a collated batch of {size} of {name}", lambda: [first()], _COLLATIONS, dataset
+        )
     # A split is told exactly by its rows: those of `bn.data.split`, or of PyTorch's kinds.
     holders = [dataset] if is_ours else [dataset, getattr(batches.iterable, "sampler", None)]
     for holder in holders:
@@ -51,22 +65,27 @@ def first_batch_facts(name: str, batch: Any) -> dict[str, str]:
     return _stable(f"the first batch of {name}", lambda: [batch], 1)
 
 
-def probed_first_batch(batches: Batches) -> dict[str, str]:
+def probed_first_batch(batches: Batches, saved: Mapping[str, str]) -> dict[str, str]:
     """Do `first_batch_facts` by starting the iterable, for the fields that are always the same."""
     name = f"the first batch of {batches.name}"
-    return _stable(name, lambda: islice(batches.iterable, 1), _FETCHES)
+    probe = partial(_stable, name, lambda: islice(batches.iterable, 1), data=batches.iterable)
+    facts = probe(_FETCHES)
+    is_same = all(saved.get(key, text) == text for key, text in facts.items())
+    return facts if is_same else probe(_FETCHES_TO_REFUSE)
 
 
 def _sampled(name: str, dataset: Any) -> dict[str, str]:
     is_stored = type(dataset) in (list, Zipped)
     rows = range(0, len(dataset), -(-len(dataset) // (_STORED if is_stored else _MADE)) or 1)
     fetches = 1 if is_stored else _FETCHES
-    return _stable(f"a sample of {name}", lambda: (dataset[row] for row in rows), fetches)
+    return _stable(f"a sample of {name}", lambda: (dataset[row] for row in rows), fetches, dataset)
 
 
-def _stable(name: str, fetch: Callable[[], Iterable[Any]], times: int) -> dict[str, str]:
+def _stable(
+    name: str, fetch: Callable[[], Iterable[Any]], times: int, data: object = None
+) -> dict[str, str]:
     """Return a checksum of each field that comes out alike each time, and disturb no stream."""
-    with use_device("cpu"), random._using(random.Generator(0)), _host_random.rewound():
+    with use_device("cpu"), random._using(random.Generator(0)), _host_random.rewound(data):
         first, *rest = (_fields(fetch()) for _ in range(times))
     return {
         f"{name}{f'[{field}]' * bool(field)}": f"of checksum {total:08x}"

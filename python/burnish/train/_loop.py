@@ -92,7 +92,11 @@ class Loop:
                     f"step {run.step}, {'in' if run._within_epoch else 'after'} epoch {run.epoch}"
                 )
                 self.progress.say(f"Resumed {self.checkpoint.path} at {where}")
-        self.tables.attach()
+        with self.tables.attached(lambda: run.step > 0):
+            self._train()
+
+    def _train(self) -> None:
+        run = self.run
         for callback in self.callbacks:
             callback.on_start(run)
         self._agree_to_stop()

@@ -10,7 +10,7 @@ from burnish.nn._summary import undone
 from burnish.optim._optimizer import Optimizer
 from burnish.optim._selection import is_trainable
 from burnish.train import _foreign, _host_random
-from burnish.train._attributes import Attribute, Walk, text_of
+from burnish.train._attributes import Attribute, Walk, code_of, text_of
 from burnish.train._batches import Batches
 from burnish.train._data_facts import data_facts, first_batch_facts, probed_first_batch
 from burnish.train._losses import Loss
@@ -56,9 +56,11 @@ class Setup:
             batches.on_next = partial(note, batches.name)
         return facts
 
-    def probed_first_batches(self) -> Facts:
+    def probed_first_batches(self, saved: Facts) -> Facts:
         """Return those facts at once. Only a run that has been through its data may ask."""
-        return {k: v for each in self._iterables() for k, v in probed_first_batch(each).items()}
+        return {
+            k: v for each in self._iterables() for k, v in probed_first_batch(each, saved).items()
+        }
 
     def _iterables(self) -> list[Batches]:
         foreign = [b for b in (self._data, self._validation) if b is not None and b.loader is None]
@@ -73,6 +75,7 @@ class Setup:
             "batch_size" if ranks == 1 else f"the batch of {ranks} ranks": str(size),
             "accumulate": str(self._arguments["accumulate"]),
             "the number of frozen parameters": str(frozen),
+            **code_of(self._model),
         }
 
     def attributes(self) -> dict[str, Attribute]:
@@ -92,7 +95,7 @@ class Setup:
     def rehearsing(self) -> Iterator[None]:
         """Afterwards, undo what running the model and the loss has done to their Python state."""
         before = self.attributes()
-        with undone([self._model, self._loss.function]), _host_random.rewound():
+        with undone([self._model, self._loss.function]), _host_random.rewound(self._data.maker()):
             yield
         # What is left is in closures and globals.
         for name, now in self.attributes().items():

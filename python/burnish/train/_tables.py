@@ -1,13 +1,16 @@
 """A model's schema: reading frames and text labels as they were read when it was fitted."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from burnish._arguments import listed
 from burnish._errors import ArgumentError, BurnishError
 from burnish.data import _frames, _schema
 from burnish.data._schema import Table
+from burnish.nn import Embedding
 from burnish.nn._module import Module
 from burnish.train._common import require_module
 
@@ -79,6 +82,44 @@ class Tables:
         if self._tables:
             self._model._schema = _schema.dumps(self._tables)
 
+    @contextmanager
+    def attached(self, has_learned: Callable[[], bool]) -> Iterator[None]:
+        """Do `attach`, and undo it after an error that leaves the model as it was."""
+        before = vars(self._model).get("_schema")
+        self.attach()
+        try:
+            yield
+        except BaseException:
+            if not has_learned() and self._model._schema != before:
+                self._model._schema = before
+            raise
+
+    @cached_property
+    def has_quantities(self) -> bool:
+        """Whether the integers of an input frame are quantities, and not indices."""
+        return not any(isinstance(module, Embedding) for module in self._model.modules())
+
+    def has_frames(self) -> bool:
+        """Tell whether the model was fitted on a frame."""
+        return any(table.is_frame for table in self._tables.values())
+
+    def row(self, name: int | str, value: Any) -> Any:
+        """Return one example of an argument of `forward`, as an array if it is a frame's row."""
+        return self._row(f"{_INPUT}.{name}", "the example", value)
+
+    def sample(self, name: str, sample: Any, *, has_target: bool) -> Any:
+        """Return a dataset's sample, with arrays for the rows of frames."""
+        return self._with_leaves(f"a sample of {name}", sample, has_target, self._row)
+
+    def _row(self, slot: str, what: str, value: Any) -> Any:
+        table = self._tables.get(self._by_position(slot)) if _frames.is_series(value) else None
+        row = _frames.as_row(value) if table is not None and table.is_frame else None
+        # A series with none of the names is not a row of such a table, but a list of numbers.
+        if table is None or row is None or {*table.names}.isdisjoint(map(str, row.columns)):
+            return value
+        array = table.encode(self._op, what, row.infer_objects(), owner=self._owner)[0]
+        return array.astype(float) if slot.startswith(_INPUT) and self.has_quantities else array
+
     def encoded(
         self, name: str, data: Any, *, has_target: bool, learns: bool, collated: bool = False
     ) -> Any:
@@ -93,6 +134,11 @@ class Tables:
                 return self._encoded(slot, what, value, learns)
             return value
 
+        return self._with_leaves(name, data, has_target, leaf)
+
+    def _with_leaves(
+        self, name: str, data: Any, has_target: bool, leaf: Callable[[str, str, Any], Any]
+    ) -> Any:
         if not (has_target and isinstance(data, tuple | list) and len(data) > 1):
             return self._inputs(name, data, leaf)
         *inputs, target = data
