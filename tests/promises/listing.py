@@ -16,7 +16,7 @@ from burnish import _cli, _jit, _profile, _timing
 
 ROOT = Path(__file__).parents[2]
 PINNED = Path(__file__).with_name("public.txt")
-# Functions give these, though no public name does.
+# Functions give these, though no public name does, so no user constructs one.
 RETURNED = {
     "jit(...)": _jit.Jitted,
     "benchmark(...)": _timing.Timing,
@@ -59,7 +59,8 @@ def _is_public(name):
 def _of_class(name, kind, listed):
     """What a listed base has is left to that base's lines."""
     bases = [b.__name__ for b in kind.__mro__[1:-1] if b in listed or b.__module__ == "builtins"]
-    yield f"{name}{_signature(kind)}" + (f" is a {', '.join(bases)}" if bases else "")
+    signature = "" if name in RETURNED else _signature(kind)
+    yield f"{name}{signature}" + (f" is a {', '.join(bases)}" if bases else "")
     covered = {base for each in kind.__mro__[1:] if each in listed for base in each.__mro__}
     owners = [b for b in kind.__mro__ if b.__module__.startswith("burnish") and b not in covered]
     names = {each for owner in owners for each in (*vars(owner), *_assigned(owner))}

@@ -12,6 +12,7 @@ pub fn folder() -> Option<PathBuf> {
 }
 
 /// The kernel's file in `folder`, and its contents. If there is none, it is made from `generated`.
+#[cfg_attr(not(any(feature = "cuda", feature = "vulkan")), allow(dead_code))]
 pub fn exchange(
     folder: &Path,
     variant: &Variant,
@@ -33,6 +34,7 @@ pub fn exchange(
 
 /// The same for the SPIR-V in an entry of CubeCL's store, which it changes to match the file.
 #[cfg(feature = "vulkan")]
+#[cfg_attr(not(any(feature = "cuda", feature = "vulkan")), allow(dead_code))]
 pub fn exchange_spirv(folder: &Path, variant: &Variant, entry: &mut Vec<u8>) -> Found<()> {
     let mut stored: cubecl_spirv::SpirvCacheEntry =
         ciborium::from_reader(&entry[..]).map_err(|error| error.to_string())?;
