@@ -5,7 +5,7 @@ import pytest
 
 import burnish as bn
 from burnish import _core, nn
-from burnish.serve import Batcher
+from burnish.serve import Batcher, _independence
 
 from .common import FOR_EVER, Recorded, assert_close, program, results, rows
 
@@ -256,4 +256,19 @@ def test_rounding_is_not_taken_for_dependence(variant, device, tmp_path, caplog)
         model, x = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True), x.reshape(8, 8, 32)
     with Batcher(program(tmp_path, model, x[:2]), 8, FOR_EVER) as batcher:
         results([batcher.submit(row) for row in x])
+    assert not caplog.records
+
+
+def test_an_update_during_the_test_of_rows_does_not_count_against_them(monkeypatch, caplog):
+    def update_first(*arguments):
+        monkeypatch.undo()
+        model.bias.assign(model.bias + 1)
+        return _independence.agrees(*arguments)
+
+    model, x = nn.Linear(4, 2), np.eye(4, dtype=np.float32)
+    monkeypatch.setattr(_independence, "agrees", update_first)
+    with Batcher(model, 4, FOR_EVER) as batcher:
+        results([batcher.submit(row) for row in x])
+        later = results([batcher.submit(row) for row in x])
+    assert_close(np.stack(later), model.weight.numpy().T + model.bias.numpy())
     assert not caplog.records

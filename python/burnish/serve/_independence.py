@@ -54,6 +54,11 @@ def agrees(model: Model, names: Names, inputs: list[Tensor], together: Outputs) 
     return True if all(finite.any() for finite in judged) else None
 
 
+def repeats(model: Model, names: Names, inputs: list[Tensor], outputs: Outputs) -> bool:
+    """Whether a batch still gives these results, which it does not once a thread has trained on."""
+    return all(map(_same, outputs.leaves, model.run(names, inputs).leaves))
+
+
 def rehearse(model: ProgramModel, max_rows: int) -> str | None:
     """Try a program on seeded inputs, and return why its rows must not be merged, if so."""
     rows = min(max_rows, len(_SCALES))

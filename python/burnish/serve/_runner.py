@@ -164,7 +164,7 @@ class Runner:
             return False
         if verdict:
             self._note(request, _Finding.ALIKE if alike else _Finding.INDEPENDENT)
-        else:
+        elif _independence.repeats(self._model, request.names, inputs, outputs):
             self._note(request, _Finding.UNMERGEABLE, _independence.DEPENDENT)
         return verdict
 
