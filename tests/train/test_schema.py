@@ -261,3 +261,10 @@ def test_a_fit_that_fails_before_its_first_step_leaves_no_schema():
         fit(model, (FRAME.assign(id=range(24)), TEXT))
     fit(model, (FRAME, TEXT))
     assert schema(model).columns == ["age", "plan"]
+
+
+@pytest.mark.parametrize("order", [["a", "b"], ["b", "a"]])
+def test_rows_of_floats_are_read_by_name(order):
+    frame = pd.DataFrame(NUMBERS, columns=["a", "b"])
+    fit(model := net(), (frame, CODES))
+    assert_reads(model, [row for _, row in frame[order].iterrows()])

@@ -44,6 +44,12 @@ class Table:
     def names(self) -> list[str]:
         return [column.name for column in self.columns if column.name is not None]
 
+    def fits_row(self, series: Any) -> bool:
+        """Tell whether a series is a row of floats that is in order, and needs no `encode`."""
+        names = map(str, getattr(series, "index", ()))
+        is_plain = not any(column.categories for column in self.columns)
+        return is_plain and list(names) == self.names and series.dtype.kind == "f"
+
     def encode(
         self, op: str, what: str, value: Any, *, owner: str, codes_too: bool = False
     ) -> npt.NDArray[Any]:

@@ -113,9 +113,11 @@ class Tables:
 
     def _row(self, slot: str, what: str, value: Any) -> Any:
         table = self._tables.get(self._by_position(slot)) if _frames.is_series(value) else None
-        row = _frames.as_row(value) if table is not None and table.is_frame else None
+        if table is None or not table.is_frame or table.fits_row(value):
+            return value
+        row = _frames.as_row(value)
         # A series with none of the names is not a row of such a table, but a list of numbers.
-        if table is None or row is None or {*table.names}.isdisjoint(map(str, row.columns)):
+        if row is None or {*table.names}.isdisjoint(map(str, row.columns)):
             return value
         array = table.encode(self._op, what, row.infer_objects(), owner=self._owner)[0]
         return array.astype(float) if slot.startswith(_INPUT) and self.has_quantities else array
