@@ -5,6 +5,7 @@ module is a leaf to both, and joins trees through `Member`.
 """
 
 import dataclasses
+import operator
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -73,10 +74,6 @@ def split(node: Any) -> tuple[tuple[Any, ...] | None, Any, Iterable[Any]] | None
         if isinstance(node, dict) and all(values.get(k, node) is x for k, x in dict.items(node)):
             return tuple(values), tuple(node), values.values()
     return None
-
-
-def children(node: Any) -> Iterable[Any]:
-    return parts[2] if (parts := split(node)) else ()
 
 
 def has_own_attributes(container: Any) -> bool:
@@ -159,6 +156,25 @@ def _unflatten(
     for name in extra or ():
         base.__setitem__(instance, name, getattr(instance, name))
     return instance
+
+
+def replaced(tree: Any, leaves: Iterable[Any], *, flags: bool = True) -> Any:
+    """Return `tree` with other leaves. A container whose leaves are the same stays itself."""
+    return _replaced(tree, iter(leaves), flags)
+
+
+def _replaced(node: Any, leaves: Iterator[Any], flags: bool) -> Any:
+    if (parts := split(node)) is None:
+        return next(leaves)
+    structure: Structure
+    if type(node) is Grads:
+        old, structure = flatten(node, flags=flags)
+        new = [next(leaves) for _ in old]
+    else:
+        old = list(parts[2])
+        new = [_replaced(child, leaves, flags) for child in old]
+        structure = Branch(type(node), parts[0], parts[1], (None,) * len(new))
+    return node if all(map(operator.is_, old, new)) else unflatten(structure, new)
 
 
 def gradient_keys(structure: Structure) -> Iterator[int]:

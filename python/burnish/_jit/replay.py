@@ -26,18 +26,7 @@ def with_snapshots(result: Any, call: Call) -> tuple[Any, bool]:
         return result, False
     passed = {*map(id, call.inputs + call.objects + _tree.flatten(call.arguments())[0])}
     copies = {id(x): x.copy() for x in state if id(x) not in passed}
-    return _replaced(result, copies), bool(copies)
-
-
-def _replaced(tree: Any, copies: dict[int, Tensor]) -> Any:
-    """Return `tree` with these copies in it. A container that needs none stays itself."""
-    leaves, structure = _tree.flatten(tree, flags=True)
-    if copies.keys().isdisjoint(map(id, leaves)):
-        return tree
-    if structure is None or structure.kind is _grads.Grads:
-        return _tree.unflatten(structure, [copies.get(id(x), x) for x in leaves])
-    children = [_replaced(child, copies) for child in _tree.children(tree)]
-    return _tree.unflatten(structure._replace(children=(None,) * len(children)), children)
+    return _tree.replaced(result, [copies.get(id(x), x) for x in leaves]), bool(copies)
 
 
 def _needs_snapshot(x: Tensor) -> bool:

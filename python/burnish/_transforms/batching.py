@@ -37,7 +37,7 @@ def vmap(
         if isinstance(in_axes, tuple | list) and len(in_axes) != len(args):
             reason = f"in_axes has {len(in_axes)} entries for {len(args)} positional arguments"
             raise ArgumentError("vmap", reason, {"in_axes": in_axes})
-        leaves, structure = _tree.flatten((args, kwargs))
+        leaves = _tree.flatten((args, kwargs))[0]
         axes = _axes("in_axes", in_axes, args) + _axes("in_axes", 0, kwargs)
         mapped = {place: axis for place, axis in enumerate(axes) if axis is not None}
         for leaf in (leaves[place] for place in mapped):
@@ -53,8 +53,8 @@ def vmap(
             for (place, axis), example in zip(mapped.items(), examples, strict=True):
                 # One tensor under two names stays one handle.
                 given[place] = handles.setdefault((id(leaves[place]), axis), example)
-            args, kwargs = _tree.unflatten(structure, given.values())
-            result = f(*args, **kwargs)
+            own_args, own_kwargs = _tree.replaced((args, kwargs), given.values(), flags=False)
+            result = f(*own_args, **own_kwargs)
             outputs, shape = _tree.flatten(result)
             return outputs, _axes("out_axes", out_axes, result)
 

@@ -5,8 +5,9 @@ from typing import Any, TypeVar
 
 from burnish import _core
 from burnish._core import Tensor
+from burnish._jit.call import Call
 from burnish._transforms.control import nested
-from burnish._transforms.leaves import Template, check_callable, split, with_tensors
+from burnish._transforms.leaves import check_callable
 from burnish._transforms.transformed import Transformed
 
 _R = TypeVar("_R")
@@ -24,15 +25,15 @@ def checkpoint(f: Callable[..., _R]) -> Callable[..., _R]:
     check_callable("checkpoint", f)
 
     def checkpointed(f: Callable[..., _R], /, *args: Any, **kwargs: Any) -> Any:
-        template = Template(None)
+        call, results = Call(args, kwargs), []
 
-        def flat(_: list[Tensor]) -> list[Any]:
-            nonlocal template
-            own_args, own_kwargs = with_tensors((args, kwargs))
-            tensors, template = split(f(*own_args, **own_kwargs), flags=True)
-            return tensors
+        def body(_: list[Tensor]) -> list[Any]:
+            # A tensor that outlives the body gets its value, so the result is the function's own.
+            results.append(call.run_plain(f))
+            return []
 
-        results = nested("checkpoint", lambda: _core.checkpoint(flat))
-        return template.fill(results)
+        nested("checkpoint", lambda: _core.checkpoint(body))
+        call.write_back()
+        return results.pop()
 
     return Transformed(checkpointed, checkpoint, f)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from burnish import _arguments, _core, _tree
 from burnish._core import Tensor
-from burnish._errors import ArgumentError, TraceError
+from burnish._errors import ArgumentError, DTypeError, TraceError
 from burnish._guards import Watch, run_once
 from burnish._transforms.leaves import NUMBERS, check_callable, with_tensors
 
@@ -61,6 +61,9 @@ class _Agreement:
         if self._first is None:
             self.structure = _tree.covering(_tree.flatten(tree, flags=True)[1], self._notes)
             leaves = _tree.leaves_like(self.structure, tree, self._op)
+            if any(map(_tree.is_member, leaves)):
+                reason = "expected tensors, got a module; let the function close over it instead"
+                raise DTypeError(self._op, reason)
             tensors = [_core.asarray(x, **self._hints.get(i, {})) for i, x in enumerate(leaves)]
             self._first = list(zip(leaves, tensors, strict=True))
             return tensors
@@ -89,6 +92,18 @@ class _Agreement:
 
     def unflatten(self, tensors: list[Tensor]) -> Any:
         return _tree.unflatten(self.structure, tensors)
+
+    def carry_on(self, given: list[Tensor], result: Any) -> list[Tensor]:
+        """Flatten the next carry, which may not be a stale copy of a parameter."""
+        tensors = self.flatten(result)
+        for (first, _), old, new in zip(self._first or (), given, tensors, strict=False):
+            if new is old and hasattr(first, "_trainable") and _core.is_assigned(first):
+                raise TraceError(
+                    self._op,
+                    "the function updates a parameter, but carries on the copy that it was given; "
+                    "close over the parameters, and leave them out of the carry",
+                )
+        return tensors
 
     def settle(self, attempt: Callable[[], _R]) -> _R:
         while True:
@@ -128,7 +143,7 @@ def scan(
             reason = f"the function must return a pair (carry, y), got {type(result).__name__}"
             raise ArgumentError("scan", reason)
         ys, y_structure = _tree.flatten(result[1], flags=True)
-        return [*carry.flatten(result[0]), *ys]
+        return [*carry.carry_on(given, result[0]), *ys]
 
     results = carry.settle(lambda: _core.scan(turn, carry.flatten(init), sequences, turns, reverse))
     count = len(_tree.leaves_like(carry.structure, init, "scan"))
@@ -174,7 +189,7 @@ def while_loop(
         return _trace_body("while_loop", cond_fun, carry.unflatten(given))
 
     def step(given: list[Tensor]) -> list[Tensor]:
-        return carry.flatten(_trace_body("while_loop", body_fun, carry.unflatten(given)))
+        return carry.carry_on(given, _trace_body("while_loop", body_fun, carry.unflatten(given)))
 
     last = carry.settle(lambda: _core.while_loop(test, step, carry.flatten(init_val)))
     return carry.unflatten(last)

@@ -44,11 +44,11 @@ def split(tree: Any, *, flags: bool = False) -> tuple[list[Any], Template]:
 
 
 def with_tensors(tree: Any) -> Any:
-    """Return arguments with tensors for their NumPy arrays, beside the first tensor if any."""
+    """Copy the containers, with tensors for NumPy arrays, beside the first tensor if any."""
     leaves, structure = _tree.flatten(tree, flags=True)
     device = next((x.device for x in leaves if isinstance(x, Tensor)), None)
     arrays = {id(x): _core.asarray(x, device=device) for x in leaves if isinstance(x, np.ndarray)}
-    return _tree.unflatten(structure, [arrays.get(id(x), x) for x in leaves]) if arrays else tree
+    return _tree.unflatten(structure, [arrays.get(id(x), x) for x in leaves])
 
 
 def per_leaf(op: str, spec: Any, tree: Any, is_leaf: Callable[[Any], bool]) -> list[Any]:
