@@ -83,6 +83,30 @@ class _Mark(NamedTuple):
     value: Tensor
     reached: Reached
 
+    def on(self, entry: Any) -> Reached:
+        """Return whether the entry is reached, now that it has this value."""
+        now = _core.asarray(entry)
+        if _core.same_value(now, self.value):
+            return self.reached
+        then = self.value.to(now.device) if self.value.shape == now.shape else _core.zeros_like(now)
+        differs = (now != then) & ~(_core.isnan(now) & _core.isnan(then))
+        return settled(either([differs.any(), self.reached]))
+
+
+class Unreached(Tensor):
+    """The gradient of a parameter that the loss may not reach, where no `Grads` holds the mark."""
+
+    _mark: _Mark
+
+
+def with_mark(gradient: Any, reached: Reached) -> Any:
+    """Return a gradient that itself says whether it is reached."""
+    if not isinstance(gradient, Tensor) or (reached := settled(reached)) is True:
+        return gradient
+    gradient = Unreached(gradient)
+    gradient._mark = _Mark(gradient.copy(), reached)
+    return gradient
+
 
 class Grads(dict[Any, Tensor]):
     """Gradients by parameter name, which can also be looked up by the parameter itself.
@@ -126,12 +150,7 @@ class Grads(dict[Any, Tensor]):
         mark = self._marks.get(name)
         if mark is None or not isinstance(entry := super().get(name), Tensor | np.ndarray):
             return True
-        now = _core.asarray(entry)
-        if _core.same_value(now, mark.value):
-            return mark.reached
-        then = mark.value.to(now.device) if mark.value.shape == now.shape else _core.zeros_like(now)
-        differs = (now != then) & ~(_core.isnan(now) & _core.isnan(then))
-        return settled(either([differs.any(), mark.reached]))
+        return mark.on(entry)
 
     def _notes(self, gradients: dict[int, Any], flags: bool) -> tuple[Notes, list[Tensor]]:
         """Return the notes and their flags. `gradients` has those of the tree so far, by key."""

@@ -2,9 +2,11 @@
 
 import enum
 import functools
+import gc
+import itertools
 import sys
 import types
-from collections import ChainMap, UserDict, UserList, deque
+from collections import ChainMap, OrderedDict, UserDict, UserList, deque
 from collections.abc import Iterable, Iterator, ValuesView
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
@@ -16,11 +18,12 @@ from burnish._core import Tensor
 from burnish._errors import ArgumentError
 
 _T = TypeVar("_T")
-_Seen = dict[tuple[int, bool], object]
+_Seen = dict[tuple[int, int], object]
 # How many items of a collection inside an object are each looked into.
 MAX_ITEMS = 1024
 _ATOMS = frozenset({bool, int, float, complex, str, bytes, type(None)})
 _MAPPINGS = (dict, UserDict, ChainMap, types.MappingProxyType)
+_OPEN_CLASSES = (types.FunctionType, functools.partial, OrderedDict)
 # Their objects, such as loggers and tokenizers, are no holders of a user's layers.
 _OPAQUE_PACKAGES = frozenset({*sys.stdlib_module_names, "burnish", "numpy", "pandas", "torch"})
 
@@ -36,6 +39,8 @@ class Hold(enum.IntEnum):
     INDIRECT = 2
     # In a set or as a key, where it has no name.
     UNORDERED = 3
+    # In a class, an iterator or an attribute of a parameter, where it has no name either.
+    HIDDEN = 4
 
 
 class Held(NamedTuple):
@@ -71,17 +76,25 @@ def walk(
     A container that is held directly appears under each of its names. Anything else is entered
     once, also over several walks that share `seen`.
     """
-    seen, ends = {} if seen is None else seen, (Tensor, *stop)
+    seen = {} if seen is None else seen
     waiting: list[tuple[str, Any, Hold, tuple[int, ...]]] = [("", root, hold, ())]
     while waiting:
         name, item, hold, above = waiting.pop()
         yield Held(name, item, hold)
         kind = type(item)
-        if issubclass(kind, ends) or kind in _ATOMS or _tree.is_sealed(kind) or id(item) in above:
+        if issubclass(kind, Tensor):
+            # A parameter's one attribute of its own says whether it is trainable.
+            if (
+                loosest is not Hold.HIDDEN
+                or kind is Tensor
+                or len(getattr(item, "__dict__", ())) < 2
+            ):
+                continue
+        elif issubclass(kind, stop) or kind in _ATOMS or _tree.is_sealed(kind) or id(item) in above:
             continue
         is_plain = issubclass(kind, dict | list | tuple) or hasattr(kind, "_is_compiled")
         # Meeting it in a set must not hide a later place that has a name.
-        mark = id(item), hold is Hold.UNORDERED
+        mark = id(item), max(hold, Hold.INDIRECT)
         if hold is Hold.DIRECT and is_plain:
             above = (*above, id(item))
         elif loosest is Hold.DIRECT or mark in seen:
@@ -90,7 +103,8 @@ def walk(
             seen[mark] = item
             if _is_data(item, seen):
                 continue
-        for key, child, how in reversed(_steps(item, loosest > Hold.DIRECT)):
+        steps = _steps(item, loosest > Hold.DIRECT)
+        for key, child, how in reversed(steps + _hidden(item) if loosest is Hold.HIDDEN else steps):
             if how <= loosest:
                 path = name if key is None else join(name, key)
                 waiting.append((path, child, how if how > hold else hold, above))
@@ -132,6 +146,34 @@ def _steps(node: Any, skip_atoms: bool) -> list[_Step]:
     if type(node) is not dict and is_record(type(node)):
         steps += [(key, x, Hold.INDIRECT) for key, x in _tree.attributes(node).items()]
     return steps
+
+
+def _hidden(node: Any) -> list[_Step]:
+    """Return what `node` holds where a copy of it, or a name, could not follow."""
+    kind = type(node)
+    if kind is dict or kind is list or kind is tuple:
+        return []
+    if isinstance(node, Tensor):
+        return [(key, x, Hold.HIDDEN) for key, x in _tree.attributes(node).items()]
+    if issubclass(kind, type):
+        members = (vars(each).items() for each in node.__mro__ if is_users(each))
+        return [
+            (key, x, Hold.HIDDEN)
+            for key, x in itertools.chain(*members)
+            if not key.startswith("__") and type(x) is not types.FunctionType
+        ]
+    # A generator's frame holds whatever its code uses, such as a teacher that labels the data.
+    is_native = kind.__module__ in (
+        "builtins",
+        "itertools",
+        "collections",
+        "_collections",
+        "_queue",
+    )
+    if is_native and kind is not types.GeneratorType and not callable(node):
+        is_holder = hasattr(kind, "__next__") or hasattr(kind, "qsize")
+        return [(None, x, Hold.HIDDEN) for x in gc.get_referents(node)] if is_holder else []
+    return [(None, kind, Hold.HIDDEN)] if is_users(kind) else []
 
 
 def _items(node: Any, hold: Hold, skip_atoms: bool) -> list[_Step]:
@@ -177,6 +219,11 @@ def is_record(kind: type) -> bool:
         return False
     if hasattr(kind, "__dataclass_fields__") or kind.__name__.endswith("Namespace"):
         return True
+    return kind in _OPEN_CLASSES or kind.__module__ == "queue" or is_users(kind)
+
+
+def is_users(kind: type) -> bool:
+    """Whether a class is the user's own, as far as its package tells."""
     return str(kind.__module__).partition(".")[0] not in _OPAQUE_PACKAGES
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias, TypeGuard
 from burnish import _core
 from burnish._core import Tensor
 from burnish._errors import ArgumentError
-from burnish._grads import Grads, Notes, Reached, either, linked
+from burnish._grads import Grads, Notes, Reached, Unreached, either, linked, with_mark
 from burnish._state_dict import StateDict
 
 MAX_DEPTH = 100
@@ -210,7 +210,9 @@ class Place(NamedTuple):
     is_repeat: bool = False
 
     def reached(self) -> Reached:
-        return True if self.grads is None else self.grads._reached(self.name)
+        if self.grads is not None:
+            return self.grads._reached(self.name)
+        return self.leaf._mark.on(self.leaf) if type(self.leaf) is Unreached else True
 
     def mark(self, reached: Reached) -> None:
         if self.grads is not None:
@@ -280,12 +282,12 @@ def map_leaves(op: str, f: Callable[..., Any], tree: Any, rest: Sequence[Any] = 
     reached = [_is_reached(row) for row in rows]
     results: list[Any] = []
     done: dict[tuple[int, ...], Any] = {}
-    for row in rows:
+    for row, flag in zip(rows, reached, strict=True):
         leaves = [place.leaf for place in row]
         ids = tuple(map(id, leaves))
         if not (row[0].is_repeat and ids in done):
             done[ids] = f(*leaves)
-        results.append(done[ids])
+        results.append(with_mark(done[ids], flag) if row[0].grads is None else done[ids])
     mapped = _unflatten(structure, iter(results), None)
     if any(each is not True for each in reached):
         for place, each in zip(places(structure, mapped, op), reached, strict=True):
@@ -294,7 +296,8 @@ def map_leaves(op: str, f: Callable[..., Any], tree: Any, rest: Sequence[Any] = 
 
 
 def _is_reached(row: tuple[Place, ...]) -> Reached:
-    if row[0].grads is None or not row[0].grads._marks:
+    first = row[0]
+    if not (type(first.leaf) is Unreached if first.grads is None else first.grads._marks):
         return True
     return either(place.reached() for place in row if _is_term(place))
 

@@ -140,3 +140,24 @@ def test_export_numbers_the_models_that_it_uses_in_their_order(tmp_path):
 
     assert shapes(lambda x: second(first(x))) == {"model_0.bias": (3,), "model_1.bias": (1,)}
     assert shapes(lambda x: first(x) if x.ndim else unused(x)) == {"bias": (3,)}
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: np.zeros(100_000),
+        lambda: np.zeros(300_000)[::3],
+        lambda: np.zeros(2, object),
+        lambda: bytearray(4),
+    ],
+)
+def test_a_write_to_host_memory_of_any_size_raises(traced, make):
+    memory = make()
+
+    def count(x):
+        memory[-1] += 1
+        return x
+
+    assert traced(lambda x: x + float(memory[-1])) == [1, 1]
+    with pytest.raises(bn.TraceError, match=r"changes .*the variable memory"):
+        traced(count)

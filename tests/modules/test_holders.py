@@ -4,8 +4,10 @@ import collections
 import copy
 import dataclasses
 import functools
+import itertools
 import logging
 import pickle
+import queue
 import types
 
 import numpy as np
@@ -50,6 +52,11 @@ def attribute(held):
     return held.layer
 
 
+def with_attribute(holder, layer):
+    holder.layer = layer
+    return holder
+
+
 # How a layer is held, how to call it then, and its name.
 PICKLABLE = {
     "checkpoint": (bn.checkpoint, called, "block"),
@@ -65,10 +72,17 @@ PICKLABLE = {
     "object": (Plain, attribute, "block.layer"),
     "deque": (lambda m: collections.deque([m]), lambda held: held[0], "block.0"),
     "mapping": (lambda m: collections.UserDict(a=m), lambda held: held["a"], "block.a"),
+    "OrderedDict": (
+        lambda m: with_attribute(collections.OrderedDict(), m),
+        attribute,
+        "block.layer",
+    ),
+    "on a partial": (lambda m: with_attribute(functools.partial(abs), m), attribute, "block.layer"),
     "array": (lambda m: np.array([m]), lambda held: held[0], "block.0"),
 }
 HOLDERS = PICKLABLE | {
     "closure": (lambda m: lambda x: m(x), called, "block.m"),
+    "on a function": (lambda m: with_attribute(lambda: None, m), attribute, "block.layer"),
     "default": (lambda m: lambda x, m=m: m(x), called, "block.defaults.0"),
     "decorator": (decorated, called, "block"),
     "closure in a transform": (lambda m: bn.checkpoint(lambda x: m(x)), called, "block.m"),
@@ -95,6 +109,46 @@ def test_a_held_layer_is_named_and_trained(wrap, how):
     moved = before[f"{name}.weight"] - model.state_dict()[f"{name}.weight"]
     assert_allclose(moved, np.tile(0.5 * x.sum(0), (3, 1)), rtol=1e-5)
     assert [each.training for each in model.eval().modules()] == [False, False]
+
+
+def queued(layer):
+    waiting = queue.SimpleQueue()
+    waiting.put(layer)
+    return waiting
+
+
+@pytest.mark.parametrize(
+    "hide",
+    [
+        lambda m: itertools.cycle([m]),
+        lambda m: zip([1], iter([m]), strict=True),
+        lambda m: with_attribute(nn.Parameter(bn.ones(1)), m),
+        lambda m: type("Settings", (), {"layer": m})(),
+        lambda m: type("Block", (type("Base", (nn.Module,), {"layers": [m]}),), {})(),
+        queued,
+    ],
+)
+def test_a_layer_with_no_name_raises_unless_it_has_another_or_is_frozen(hide):
+    model, layer = nn.Module(), nn.Linear(2, 3)
+    model.block = hide(layer)
+    with pytest.raises(bn.ArgumentError, match=r"'block.*' holds a Linear in a class, an iterator"):
+        model.parameters()
+    model.named = layer
+    assert {"named.weight", "named.bias"} <= model.parameters().keys()
+    del model.named
+    layer.freeze()
+    assert not any(each is layer.weight for each in model.parameters().values())
+
+
+def test_a_class_may_keep_its_instances_and_layers_without_parameters():
+    class Net(nn.Module):
+        made, squash = [], nn.Tanh()
+
+        def __init__(self):
+            self.layer = nn.Linear(1, 1, bias=False)
+            self.made.append(self)
+
+    assert [list(each.parameters()) for each in (Net(), Net())] == [["layer.weight"]] * 2
 
 
 def test_a_clone_has_its_own_cached_method():

@@ -236,3 +236,36 @@ def test_so_does_fit_with_a_replaced_head(given):
     model[1] = nn.Linear(2, 1)
     with pytest.raises(bn.ArgumentError, match=r"gained '1\.weight'"):
         bn.train.fit(model, (X, X[:, :1]), loss="mse", optimizer=opt, epochs=1, verbose=False)
+
+
+@modes
+@pytest.mark.parametrize("kind", [list, tuple])
+@pytest.mark.parametrize("groups", [[[0], [1], [0]], [[0, 1], [0, 0]]])
+def test_a_sequence_of_parameters_skips_as_pytorch_does(wrap, kind, groups):
+    ours, theirs = heads()
+    params = kind(ours.parameters().values())
+    opt = optim.AdamW(params, **SETTINGS)
+    of_head = wrap(lambda at: bn.grad(lambda _: (ours[at](X) ** 2).mean())(params))
+    update = wrap(lambda grads: opt.update(optim.clip_by_global_norm(grads, 1e9)))
+    for group in groups:
+        terms = [of_head(at) for at in group]
+        assert type(terms[0]) is kind
+        update(bn.tree.map(lambda *each: sum(each), *terms))
+    assert_same(ours, train_in_pytorch(theirs, groups))
+
+
+@modes
+def test_an_unreached_gradient_in_a_list_counts_once_it_is_added_to(wrap):
+    used, unused = params = [nn.Parameter(bn.ones(())) for _ in range(2)]
+    opt = optim.SGD(params, lr=0.5, weight_decay=1)
+
+    @wrap
+    def step(extra):
+        grads = bn.grad(lambda p: p[0] * 0)(params)
+        grads[1] += extra
+        opt.update(grads)
+
+    step(bn.asarray(0.0))
+    assert (used.item(), unused.item()) == (0.5, 1)
+    step(bn.asarray(2.0))
+    assert (used.item(), unused.item()) == (0.25, -0.5)

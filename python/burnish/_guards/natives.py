@@ -43,6 +43,8 @@ def look_at(reach: Reach, node: Node, layout: Layout) -> None:
             reach.follow(node, read, at, SEARCHED)
     if not node.use & NAMED:
         return
+    if reach.has_checksums and _is_writable_memory(value):
+        reach.follow(node, node.read("call", reads.checksum))
     if streams.generator_source(value):
         reach.generators.setdefault(node, streams.generator_state(value))
     elif not layout.is_native:
@@ -61,6 +63,14 @@ def look_at(reach: Reach, node: Node, layout: Layout) -> None:
         reach.add(value.__objclass__, node.origin)
     elif node.hold != "strong":
         _opaque(reach, node)
+
+
+def _is_writable_memory(value: Any) -> bool:
+    """A mapped file is left out, since reading all of it could take minutes."""
+    kind = type(value)
+    if issubclass(kind, np.ndarray):
+        return value.flags.writeable and not issubclass(kind, np.memmap)
+    return kind is bytearray or module_of(kind) == "array" == kind.__name__
 
 
 def _is_from_numpy_random(function: Any) -> bool:

@@ -11,6 +11,7 @@ _R = TypeVar("_R")
 
 def run_once(op: str, watch: Watch, function: Callable[..., _R], args: Sequence[object]) -> _R:
     """Call `function` under `watch`, and raise if it has an effect that no graph can hold."""
+    watch.look_for_all_writes()
     try:
         with watch:
             result = function(*args)

@@ -40,6 +40,8 @@ class Reach:
         # A function for each set of globals, through which a guard can find them.
         self.functions_by_globals: dict[int, types.FunctionType] = {}
         self.array_bytes = 0
+        # Whether to notice writes to memory that is too large for a snapshot.
+        self.has_checksums = False
         # The attributes that no code has named yet, by their names and by their owners' ids.
         self._unnamed: dict[str, list[_Place]] = {}
         self._unnamed_of: dict[int, list[_Place]] = {}

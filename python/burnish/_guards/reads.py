@@ -4,6 +4,7 @@ import gc
 import operator
 import threading
 import weakref
+import zlib
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from itertools import chain
@@ -69,6 +70,14 @@ def contents(array: np.ndarray[Any, Any]) -> tuple[Any, ...]:
     return array.dtype.str, array.shape, array.strides, array.tobytes()
 
 
+def checksum(memory: Any) -> int:
+    """Return the CRC of an array or another buffer, without copying it whole."""
+    total, flags = 0, ("external_loop", "buffered", "refs_ok", "zerosize_ok")
+    for part in np.nditer(np.asarray(memory), flags, buffersize=1 << 15):  # type: ignore[arg-type]
+        total = zlib.crc32(part.tobytes(), total)  # type: ignore[attr-defined]
+    return total
+
+
 def attribute_reader(name: str) -> Callable[[Any], Any]:
     return lambda target: object.__getattribute__(target, name)
 
@@ -114,6 +123,13 @@ class Read:
         """Return whether a value only has to stay an atom, which holds no parameter."""
         value = self.values[at]
         return self.uses[at] == SEARCHED and type(value) is not tuple and is_plain(value)
+
+    def added(self, target: Any) -> list[Any]:
+        """Return the keys and the values that were not there at first."""
+        old = {*map(id, self.keys + self.values)}
+        return [
+            x for x in chain(*_perform(target, self.via, self.how, self.key)) if id(x) not in old
+        ]
 
     def difference(self, target: Any) -> tuple[Any, Any] | None:
         """Return the key and the present value of something that has changed, if anything has."""
@@ -182,7 +198,7 @@ def describe(origin: Origin) -> str:
             return f"{prefix}the attribute {owner}.{name}"
         if read.how == "type":
             prefix = prefix or "the class of "
-        elif read.how in ("items", "elements") or read.key is contents:
+        elif read.how in ("items", "elements") or read.key in (contents, checksum):
             prefix = prefix or "an item of "
         origin = node.origin
     return prefix + origin

@@ -8,11 +8,15 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, Self
 
+import numpy as np
+
+from burnish import _tree
 from burnish._core import Tensor
-from burnish._guards import known
+from burnish._guards import known, threads
 from burnish._guards.checks import Guards, Plan
 from burnish._guards.effects import Effect, advances, effects, undo
 from burnish._guards.reach import Reach
+from burnish._guards.reads import NAMED
 from burnish._guards.scopes import Scopes
 
 _Hook = Callable[[FrameType, Any, Any], object]
@@ -50,6 +54,7 @@ class Watch:
         self._roots = [function, *leaves]
         self._reach = Reach(is_proving=is_proving)
         self._scopes = Scopes(self._reach)
+        self.workers = threads.Workers(self._reach)
         self._effects: list[Effect] = []
         self._plan: Plan | None = None
         # The hook refers to the watch, and a cycle would keep all that was reached alive.
@@ -103,6 +108,28 @@ class Watch:
     def objects(self) -> list[Any]:
         """Return the objects that the function could get at, in the order that they were found."""
         return [node.target for node in self._reach.nodes.values()]
+
+    def arrays(self) -> list[Any]:
+        """Return the NumPy arrays that the function could read or write."""
+        named = (node.target for node in self._reach.nodes.values() if node.use & NAMED)
+        return [each for each in named if issubclass(type(each), np.ndarray)]
+
+    def stored(self) -> list[Any]:
+        """Return the values that the run has put outside itself, and those in their containers."""
+        places = (effect.place for effect in self._effects if effect.place is not None)
+        found = [value for node, read in places for value in read.added(node.target)]
+        seen: set[int] = set()
+        # The list grows meanwhile.
+        for value in found:
+            if id(value) not in seen and id(value) not in self._reach.nodes:
+                seen.add(id(value))
+                if (parts := _tree.split(value)) is not None:
+                    found += [*(parts[0] or ()), *parts[2]]
+        return found
+
+    def look_for_all_writes(self) -> None:
+        """Have it read even the largest arrays, before the run and after it."""
+        self._reach.has_checksums = True
 
     def undo(self) -> None:
         """Put back the Python values that the run has changed. Draws and iterators stay."""
@@ -180,6 +207,8 @@ class Watch:
                         quiet, endings = frame, ("return",)
                     else:
                         seen[id(frame.f_code)] = frame.f_globals
+                if frame.f_code.co_name in threads.NAMES:
+                    self._safely(self.workers.note, frame)
                 if suspended and frame in suspended and not suspended[frame].is_foreign:
                     self.impure = self.impure or advances(suspended[frame])
             elif event == "c_call" and (call := calls.get(id(argument))):

@@ -14,7 +14,7 @@ from typing import Any
 
 from burnish import _core
 from burnish._errors import TraceError
-from burnish._jit.call import Call
+from burnish._jit.call import Call, HostArrays
 from burnish._jit.replay import Proof, Replay, with_snapshots
 
 # For replays, and for programs. The one that was used longest ago goes first.
@@ -27,6 +27,8 @@ PROOF_COST = 16
 FIRST_USE = 10
 # The share of a plain call's time that may go on attempts which never pay.
 WASTE = 1 / 32
+# After this many calls in a row have run as plain code, as many more do so without being looked at.
+PLAIN_STREAK = 32
 
 _clock = itertools.count(1)
 _last_used = operator.attrgetter("last_used")
@@ -45,10 +47,11 @@ class Budget:
         # What each refusal takes off the debt. The first waits are short, as a change may be over.
         self._forgiven = 1.0
 
-    def allows(self) -> bool:
+    def allows(self, calls: int) -> bool:
+        """Say whether to make an attempt. A refusal stands for so many calls."""
         if self.debt <= self._limit:
             return True
-        self.debt -= self._forgiven
+        self.debt = max(self.debt - self._forgiven * calls, 0.0)
         if self.debt <= self._limit:
             self._forgiven = max(self._forgiven / 4, WASTE)
         return False
@@ -69,9 +72,13 @@ class Cache:
         # For traces whose structure does not come again, or is too light to gain from compiling.
         self._tracing = Budget(8)
         self._warns = warns
+        self.reached: HostArrays = weakref.WeakValueDictionary()
+        # How many calls in a row have run as plain code, and how many more may skip `run`.
+        self._streak = self.unchecked = 0
 
     def run(self, function: Callable[..., Any], call: Call) -> Any:
         key, cause = call.signature(), None
+        streak, self._streak = self._streak, 0
         for replay in (group := self._replays.get(key, ())):
             outcome = replay.guards.mismatch(function, call.objects) or replay.run(call)
             if not isinstance(outcome, str):
@@ -86,11 +93,13 @@ class Cache:
                 return replay.result(outcome, call.inputs)
             cause = cause or outcome
         budget = self._unpaid.get(key[0])
-        if (budget is None or budget.allows()) and self._proving.allows():
+        skips = PLAIN_STREAK if streak >= PLAIN_STREAK and call.is_flat() else 0
+        if (budget is None or budget.allows(1 + skips)) and self._proving.allows(1 + skips):
             result = self._prove(function, call, key)
-        elif self._tracing.allows():
+        elif self._tracing.allows(1 + skips):
             result = self._trace(function, call)
         else:
+            self._streak, self.unchecked = streak + 1, skips
             return call.run_plain(function)
         if self._warns and self.programs.compilations >= COMPILATIONS_BEFORE_WARNING:
             self._warn(function, call, cause)
@@ -176,7 +185,8 @@ class Cache:
             if (cache := owner()) is not None and (dead := weak()) is not None:
                 cache._drop(key, dead)
                 # The programs hold constants of the model, such as its masks and tables.
-                if is_module and not cache._replays:
+                # The replays of other models keep their own.
+                if is_module:
                     cache.programs = _core.Programs(MAX_ENTRIES, MAX_BYTES)
 
         replay.last_used = next(_clock)

@@ -2,8 +2,9 @@
 
 import functools
 import operator
+import weakref
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -13,9 +14,15 @@ from burnish._core import Tensor
 from burnish._errors import ArgumentError, TraceError
 from burnish._grads import Grads, marked_anew
 from burnish._guards import atom_key
+from burnish._guards.atoms import PLAIN
 from burnish._jit.caught import uncaught
 
 _R = TypeVar("_R")
+# The NumPy arrays that a function has been seen to reach by itself, by id.
+HostArrays: TypeAlias = weakref.WeakValueDictionary[int, npt.NDArray[Any]]
+
+# Arguments of these types hold no array, so a plain call can take them as they are.
+FLAT = frozenset({Tensor, *PLAIN})
 
 
 class Call:
@@ -37,10 +44,13 @@ class Call:
         "containers",
         "inputs",
         "objects",
+        "reached",
     )
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._args, self._kwargs = args, kwargs
+    def __init__(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], reached: HostArrays | None = None
+    ) -> None:
+        self._args, self._kwargs, self.reached = args, kwargs, reached
         # All that tells one kind of call from another, but for the types of its tensors.
         self._keys: list[Hashable] = [*kwargs]
         self._numbers: list[Hashable] = []
@@ -159,6 +169,10 @@ class Call:
         self._copies[id(node)] = node, copy, (*(names or ()), *new)
         return copy
 
+    def is_flat(self) -> bool:
+        """Return whether every argument is positional, and of the `FLAT` types."""
+        return not self._kwargs and FLAT.issuperset(map(type, self._args))
+
     def is_same(self, other: "Call") -> bool:
         """Return whether another holds the very same objects in the same places."""
         ours, theirs = ([*map(id, x.inputs + x.objects + x.containers)] for x in (self, other))
@@ -190,6 +204,13 @@ class Call:
             return
         ids, pairs = {*map(id, written)}, self._arrays.values()
         claimed = [pair for pair in pairs if id(pair[1]) in ids]
+        reached = list(self.reached.values()) if self.reached else ()
+        for array, tensor in pairs if reached else ():
+            if any(np.shares_memory(array, other) for other in reached) and (
+                id(tensor) in ids or _core.untraced(functools.partial(_differs, array, tensor))
+            ):
+                reason = "the function writes to a NumPy argument that it also reaches by itself"
+                raise TraceError("jit", f"{reason}; pass a copy, or keep the values in a tensor")
         for array, _ in claimed:
             if not array.flags.writeable:
                 problem = "is read-only"
@@ -215,6 +236,10 @@ class Call:
                     _refill(node, names, [originals.get(id(child), child) for child in children])
         for array, tensor in self._written:
             array[...] = tensor.numpy()
+
+
+def _differs(array: npt.NDArray[Any], tensor: Tensor) -> bool:
+    return _core.asarray(array, tensor.dtype, device="cpu").tobytes() != tensor.tobytes()
 
 
 def _refill(node: Any, names: tuple[Any, ...] | None, children: list[Any]) -> None:

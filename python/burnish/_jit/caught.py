@@ -1,6 +1,6 @@
-"""Errors that only a trace raises, and that the function's own `except Exception` would hide."""
+"""Reads of a traced tensor that would go unnoticed: under `except Exception`, or as text."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from burnish._errors import TraceError, tracing
@@ -26,6 +26,14 @@ def uncaught(run: Callable[[], _R]) -> _R:
         tracing.raised = outer
         # An error holds its frames, this one among them, and they hold tensors.
         raised.clear()
+
+
+def refuse_placeholders(values: Iterable[object]) -> None:
+    """Raise if one of the values that outlive a trace has the text of a traced tensor in it."""
+    for value in values:
+        if type(value) is str and "(<traced>, shape=" in value:
+            reason = f"the function keeps the text of a tensor that has no values yet ({value!r})"
+            raise TraceError("jit", f"{reason}; return or store the tensor, and format it outside")
 
 
 def _handler(error: TraceError) -> str | None:

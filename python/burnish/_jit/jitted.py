@@ -7,7 +7,7 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 from burnish import _core
 from burnish._errors import TraceError
 from burnish._jit.cache import Cache
-from burnish._jit.call import Call
+from burnish._jit.call import FLAT, Call
 from burnish._transforms.transformed import global_name
 
 _P = ParamSpec("_P")
@@ -28,12 +28,20 @@ class Jitted(Generic[_P, _R]):
         self._cache = Cache(warns=warns)
 
     def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
-        call = Call(args, kwargs)
+        cache = self._cache
+        if cache.unchecked > 0 and not kwargs:
+            for arg in args:
+                if type(arg) not in FLAT:
+                    break
+            else:
+                cache.unchecked -= 1
+                return self._function(*args)  # type: ignore[call-arg]
+        call = Call(args, kwargs, cache.reached)
         try:
             # Inside a transform, its operations have to join the outer trace or tape.
             if _core.jit_is_off():
                 return call.run_plain(self._function)
-            return self._cache.run(self._function, call)  # type: ignore[no-any-return]
+            return cache.run(self._function, call)  # type: ignore[no-any-return]
         finally:
             call.write_back()
 
@@ -47,7 +55,7 @@ class Jitted(Generic[_P, _R]):
         """
         if _core.in_transform():
             raise TraceError("explain", "call it outside jit and grad, where there is a plan")
-        return self._cache.explain(self._function, Call(args, kwargs))
+        return self._cache.explain(self._function, Call(args, kwargs, self._cache.reached))
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> "Jitted[_P, _R]": ...

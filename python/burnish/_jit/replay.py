@@ -8,8 +8,10 @@ from typing import Any
 
 from burnish import _core, _grads, _tree
 from burnish._core import Tensor
+from burnish._errors import TraceError
 from burnish._guards import Watch, atom_key
 from burnish._jit.call import Call
+from burnish._jit.caught import refuse_placeholders
 
 
 def with_snapshots(result: Any, call: Call) -> tuple[Any, bool]:
@@ -21,6 +23,7 @@ def with_snapshots(result: Any, call: Call) -> tuple[Any, bool]:
     if result is None or (type(result) is Tensor and not _core.is_assigned(result)):
         return result, False
     leaves = _tree.flatten(result, flags=True)[0]
+    refuse_placeholders(leaves)
     state = [x for x in leaves if isinstance(x, Tensor) and _needs_snapshot(x)]
     if not state:
         return result, False
@@ -40,11 +43,16 @@ class Proof:
     def __init__(self, function: Callable[..., Any], call: Call) -> None:
         self.call, self.watch = call, Watch(function, call.objects)
         self._arguments = args, kwargs = call.arguments()
-        self._passed = Call(args, kwargs)
+        self._passed, self.watch.workers.arguments = Call(args, kwargs), call.inputs
 
         def traced() -> Any:
             with self.watch:
                 result = function(*args, **kwargs)
+            if call.reached is not None:
+                call.reached.update({id(x): x for x in self.watch.arrays()})
+            if conflict := self.watch.workers.conflict():
+                raise TraceError("jit", f"the function {conflict}; do that work on this thread")
+            refuse_placeholders(self.watch.stored())
             self.written = [at for at, x in enumerate(call.inputs) if _core.is_assigned(x)]
             call.claim(call.inputs[at] for at in self.written)
             result, self.has_snapshots = with_snapshots(result, call)

@@ -12,7 +12,7 @@ import numpy as np
 from burnish import _core, _tree
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, DTypeError, TraceError
-from burnish._grads import Grads, Notes, linked
+from burnish._grads import Grads, Notes, linked, with_mark
 from burnish._transforms.transformed import Transformed
 
 _T = TypeVar("_T")
@@ -127,14 +127,25 @@ class Recording:
                 names = zip(keys, parameters, strict=True)
                 leaves.append(linked(zip(parameters, own, strict=True), names))
         tree = _tree.unflatten(self._result_structure, leaves)
-        if reached is not None and not all(reached):
-            places = _tree.places(self._result_structure, tree, "grad")
-            for place, flags in zip(places, self._groups(reached), strict=True):
-                if isinstance(place.leaf, Grads):
-                    for name, each in zip(place.leaf, flags, strict=True):
-                        place.leaf._mark(name, each)
-                else:
-                    place.mark(flags[0])
+        return tree if reached is None or all(reached) else self._marked(tree, reached)
+
+    def _marked(self, tree: Any, reached: list[bool]) -> Any:
+        places = list(_tree.places(self._result_structure, tree, "grad"))
+        flags, kinds = self._groups(reached), self._groups(self._are_parameters)
+        leaves = []
+        for (leaf, grads, _, _), own, are_parameters in zip(places, flags, kinds, strict=True):
+            if isinstance(leaf, Grads):
+                for name, each in zip(leaf, own, strict=True):
+                    leaf._mark(name, each)
+            elif grads is None and are_parameters[0]:
+                leaf = with_mark(leaf, own[0])
+            leaves.append(leaf)
+        tree = _tree.unflatten(self._result_structure, leaves)
+        for place, own in zip(
+            _tree.places(self._result_structure, tree, "grad"), flags, strict=True
+        ):
+            if not isinstance(place.leaf, Grads):
+                place.mark(own[0])
         return tree
 
 

@@ -25,7 +25,7 @@ class Members:
         self._root = root
         self._found: dict[int, list[Held]] = {}
         self._kept: dict[int, list[Held]] = {}
-        self._entered: dict[tuple[int, bool], object] = {}
+        self._entered: dict[tuple[int, int], object] = {}
         self._named = self._reach(root, Hold.DIRECT)
 
     def children(self, module: Module) -> list[tuple[str, Module]]:
@@ -48,7 +48,27 @@ class Members:
                         "value of a dict",
                         {"name": path},
                     )
+                if hold is Hold.HIDDEN and self._would_miss_training(module, name, item):
+                    path = _names.join(prefix, name)
+                    raise ArgumentError(
+                        type(self._root).__name__,
+                        f"{path!r} holds a {type(item).__name__} in a class, an iterator or an "
+                        "attribute of a parameter, where it would not be trained or saved; keep it "
+                        "in an attribute of the module too, or freeze it",
+                        {"name": path},
+                    )
         return modules
+
+    def _would_miss_training(self, module: Module, name: str, part: object) -> bool:
+        # A class may keep a register of its instances, and the module is then in it too.
+        place = name.partition(".")[0]
+        if any(x is module and at.partition(".")[0] == place for at, x, _ in self._held(module)):
+            return False
+        inside = self._reach(part, Hold.INDIRECT)
+        return id(self._root) not in inside and any(
+            isinstance(x, Parameter) and x._trainable and key not in self._named
+            for key, x in inside.items()
+        )
 
     def _walk(
         self, module: Module, name: str, above: tuple[int, ...]
@@ -60,8 +80,11 @@ class Members:
 
     def _held(self, module: Module) -> list[Held]:
         if id(module) not in self._found:
-            everything = _names.walk(vars(module), seen=self._entered)
-            self._found[id(module)] = [held for held in everything if is_part(held.item)]
+            roots = [vars(module), *[type(module)] * _names.is_users(type(module))]
+            walks = (_names.walk(x, loosest=Hold.HIDDEN, seen=self._entered) for x in roots)
+            self._found[id(module)] = [
+                held for each in walks for held in each if is_part(held.item)
+            ]
         return self._found[id(module)]
 
     def _own(self, module: Module) -> list[Held]:
@@ -70,7 +93,7 @@ class Members:
             for held in self._held(module):
                 if held.hold is Hold.DIRECT:
                     kept.append(held)
-                elif held.hold is not Hold.UNORDERED and self._is_missing(held.item, held.hold):
+                elif held.hold < Hold.UNORDERED and self._is_missing(held.item, held.hold):
                     kept.append(held)
                     self._named |= self._reach(held.item, Hold.DIRECT)
         return self._kept[id(module)]
@@ -81,12 +104,12 @@ class Members:
             return False
         return hold is Hold.WRAPPED or id(self._root) not in self._reach(part, Hold.WRAPPED)
 
-    def _reach(self, start: Any, loosest: Hold) -> set[int]:
-        """Return the ids of `start` and of the parts that it holds no more loosely than so."""
-        ids, waiting = set(), [start]
+    def _reach(self, start: Any, loosest: Hold) -> dict[int, object]:
+        """Return `start` and the parts that it holds no more loosely than so, by their ids."""
+        ids, waiting = {}, [start]
         while waiting:
             if id(part := waiting.pop()) not in ids:
-                ids.add(id(part))
+                ids[id(part)] = part
                 if not isinstance(part, Parameter):
                     waiting += [held.item for held in self._held(part) if held.hold <= loosest]
         return ids
