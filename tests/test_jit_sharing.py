@@ -45,6 +45,20 @@ class TestAnArrayThatIsPassedAndReached:
         self.check(f, owner.held, earlier_calls, is_view)
 
 
+@pytest.mark.parametrize("changed", ["passed", "reached"])
+def test_a_change_to_a_container_of_arrays_that_is_passed_and_reached_raises(changed):
+    state = {"x": np.ones(2), "inner": [np.ones(2)], "count": 1}
+    read = bn.jit(lambda passed: passed["x"] * state["count"])
+    assert read(state).tolist() == [1, 1]
+
+    def count(passed):
+        (passed if changed == "passed" else state)["count"] += 1
+        return passed["x"] * passed["count"] * state["count"]
+
+    with pytest.raises(bn.TraceError, match="changes a dict with NumPy arrays"):
+        bn.jit(count)(state)
+
+
 def test_an_array_may_be_passed_and_reached_if_the_shared_part_is_only_read():
     table = np.arange(8, dtype=np.float32)
 
@@ -63,6 +77,7 @@ def test_an_array_may_be_passed_and_reached_if_the_shared_part_is_only_read():
     "keep",
     [
         lambda text, owner: text,
+        lambda text, owner: SimpleNamespace(line=text),
         lambda text, owner: {"log": [f"loss: {text}"]},
         lambda text, owner: owner.lines.append(text),
         lambda text, owner: setattr(owner, "last", {"loss": text}),
@@ -75,6 +90,11 @@ def test_the_text_of_a_traced_tensor_is_not_kept(keep, show):
     for _ in range(5):
         with pytest.raises(bn.TraceError, match="keeps the text of a tensor"):
             compiled(bn.ones(2))
+
+
+def test_nor_does_a_checkpoint_return_it():
+    with pytest.raises(bn.TraceError, match="keeps the text of a tensor"):
+        bn.checkpoint(lambda x: {"log": f"{x * 2}"})(bn.ones(2))
 
 
 def test_the_text_of_a_traced_tensor_may_be_printed(capsys):

@@ -10,7 +10,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from burnish import _tree
 from burnish._core import Tensor
 from burnish._guards import known, threads
 from burnish._guards.checks import Guards, Plan
@@ -115,17 +114,9 @@ class Watch:
         return [each for each in named if issubclass(type(each), np.ndarray)]
 
     def stored(self) -> list[Any]:
-        """Return the values that the run has put outside itself, and those in their containers."""
+        """Return the values that the run has put outside itself."""
         places = (effect.place for effect in self._effects if effect.place is not None)
-        found = [value for node, read in places for value in read.added(node.target)]
-        seen: set[int] = set()
-        # The list grows meanwhile.
-        for value in found:
-            if id(value) not in seen and id(value) not in self._reach.nodes:
-                seen.add(id(value))
-                if (parts := _tree.split(value)) is not None:
-                    found += [*(parts[0] or ()), *parts[2]]
-        return found
+        return [value for node, read in places for value in read.added(node.target)]
 
     def look_for_all_writes(self) -> None:
         """Have it read even the largest arrays, before the run and after it."""

@@ -27,8 +27,10 @@ PROOF_COST = 16
 FIRST_USE = 10
 # The share of a plain call's time that may go on attempts which never pay.
 WASTE = 1 / 32
-# After this many calls in a row have run as plain code, as many more do so without being looked at.
+# Looking at a call takes as long as a tiny function does. So once this many in a row have run as
+# plain code, ever more calls do so unseen between two that are looked at, up to the maximum.
 PLAIN_STREAK = 32
+MAX_UNCHECKED = 127
 
 _clock = itertools.count(1)
 _last_used = operator.attrgetter("last_used")
@@ -47,11 +49,10 @@ class Budget:
         # What each refusal takes off the debt. The first waits are short, as a change may be over.
         self._forgiven = 1.0
 
-    def allows(self, calls: int) -> bool:
-        """Say whether to make an attempt. A refusal stands for so many calls."""
+    def allows(self) -> bool:
         if self.debt <= self._limit:
             return True
-        self.debt = max(self.debt - self._forgiven * calls, 0.0)
+        self.debt -= self._forgiven
         if self.debt <= self._limit:
             self._forgiven = max(self._forgiven / 4, WASTE)
         return False
@@ -78,11 +79,10 @@ class Cache:
 
     def run(self, function: Callable[..., Any], call: Call) -> Any:
         key, cause = call.signature(), None
-        streak, self._streak = self._streak, 0
         for replay in (group := self._replays.get(key, ())):
             outcome = replay.guards.mismatch(function, call.objects) or replay.run(call)
             if not isinstance(outcome, str):
-                replay.last_used = next(_clock)
+                replay.last_used, self._streak = next(_clock), 0
                 if cause is not None and isinstance(group, list):
                     group.sort(key=_last_used, reverse=True)
                 if self._unpaid and (budget := self._unpaid.get(key[0])):
@@ -93,13 +93,13 @@ class Cache:
                 return replay.result(outcome, call.inputs)
             cause = cause or outcome
         budget = self._unpaid.get(key[0])
-        skips = PLAIN_STREAK if streak >= PLAIN_STREAK and call.is_flat() else 0
-        if (budget is None or budget.allows(1 + skips)) and self._proving.allows(1 + skips):
+        if (budget is None or budget.allows()) and self._proving.allows():
             result = self._prove(function, call, key)
-        elif self._tracing.allows(1 + skips):
+        elif self._tracing.allows():
             result = self._trace(function, call)
         else:
-            self._streak, self.unchecked = streak + 1, skips
+            self._streak += 1
+            self.unchecked = min((self._streak - PLAIN_STREAK) // 2, MAX_UNCHECKED)
             return call.run_plain(function)
         if self._warns and self.programs.compilations >= COMPILATIONS_BEFORE_WARNING:
             self._warn(function, call, cause)
@@ -115,7 +115,8 @@ class Cache:
 
         recording, (result, has_snapshots) = call.trace(traced)
         try:
-            self._note_trace(recording.finish(self.programs), has_snapshots)
+            self._note_trace(has_paid := recording.finish(self.programs), has_snapshots)
+            self._streak = 0 if has_paid else self._streak
         except BaseException:
             recording.abandon()
             raise

@@ -3,7 +3,7 @@
 import functools
 import operator
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -14,15 +14,11 @@ from burnish._core import Tensor
 from burnish._errors import ArgumentError, TraceError
 from burnish._grads import Grads, marked_anew
 from burnish._guards import atom_key
-from burnish._guards.atoms import PLAIN
 from burnish._jit.caught import uncaught
 
 _R = TypeVar("_R")
 # The NumPy arrays that a function has been seen to reach by itself, by id.
 HostArrays: TypeAlias = weakref.WeakValueDictionary[int, npt.NDArray[Any]]
-
-# Arguments of these types hold no array, so a plain call can take them as they are.
-FLAT = frozenset({Tensor, *PLAIN})
 
 
 class Call:
@@ -169,10 +165,6 @@ class Call:
         self._copies[id(node)] = node, copy, (*(names or ()), *new)
         return copy
 
-    def is_flat(self) -> bool:
-        """Return whether every argument is positional, and of the `FLAT` types."""
-        return not self._kwargs and FLAT.issuperset(map(type, self._args))
-
     def is_same(self, other: "Call") -> bool:
         """Return whether another holds the very same objects in the same places."""
         ours, theirs = ([*map(id, x.inputs + x.objects + x.containers)] for x in (self, other))
@@ -222,6 +214,19 @@ class Call:
             raise TraceError("jit", f"{reason}; pass a copy, or write x = x + y for x += y")
         self._written = claimed
 
+    def check_copies(self, reached: set[int]) -> None:
+        """Raise if a container and its copy have come apart, and the function has both, by id."""
+        for node, copy, before in self._copies.values() if self._arrays is not None else ():
+            if id(node) in reached and not (
+                _is_same(_contents(copy), before)
+                and _is_same([*map(self._converted, _contents(node))], before)
+            ):
+                reason = (
+                    f"the function changes a {type(node).__name__} with NumPy arrays that it is "
+                    "passed and also reaches by itself"
+                )
+                raise TraceError("jit", f"{reason}; keep tensors in it, or use one name for it")
+
     def write_back(self) -> None:
         """Give the caller's arrays and containers what the function has done to their copies."""
         if self._arrays is None:
@@ -230,12 +235,20 @@ class Call:
             originals = {id(tensor): array for array, tensor in self._arrays.values()}
             originals |= {id(copy): node for node, copy, _ in self._copies.values()}
             for node, copy, before in self._copies.values():
-                names, _, children = _tree.split(copy) or ((), None, ())
-                now = (*(names or ()), *children)
-                if len(now) != len(before) or not all(map(operator.is_, now, before)):
+                if not _is_same(_contents(copy), before):
+                    names, _, children = _tree.split(copy) or ((), None, ())
                     _refill(node, names, [originals.get(id(child), child) for child in children])
         for array, tensor in self._written:
             array[...] = tensor.numpy()
+
+
+def _contents(container: Any) -> tuple[Any, ...]:
+    names, _, children = _tree.split(container) or ((), None, ())
+    return *(names or ()), *children
+
+
+def _is_same(now: Sequence[Any], before: Sequence[Any]) -> bool:
+    return len(now) == len(before) and all(map(operator.is_, now, before))
 
 
 def _differs(array: npt.NDArray[Any], tensor: Tensor) -> bool:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
+from burnish import _names, _tree
+from burnish._core import Tensor
 from burnish._errors import TraceError, tracing
 
 _R = TypeVar("_R")
@@ -28,12 +30,26 @@ def uncaught(run: Callable[[], _R]) -> _R:
         raised.clear()
 
 
-def refuse_placeholders(values: Iterable[object]) -> None:
-    """Raise if one of the values that outlive a trace has the text of a traced tensor in it."""
+def refuse_placeholders(
+    op: str, kept: Iterable[object], is_old: Callable[[object], bool] | None = None
+) -> None:
+    """Raise if the text of a traced tensor is in what outlives a trace, or in its containers.
+
+    With `is_old`, the attributes of a user's new objects are looked into too.
+    """
+    values, seen = list(kept), set()
+    # The list grows meanwhile.
     for value in values:
         if type(value) is str and "(<traced>, shape=" in value:
             reason = f"the function keeps the text of a tensor that has no values yet ({value!r})"
-            raise TraceError("jit", f"{reason}; return or store the tensor, and format it outside")
+            raise TraceError(op, f"{reason}; return or store the tensor, and format it outside")
+        if type(value) is Tensor or id(value) in seen or (is_old and is_old(value)):
+            continue
+        seen.add(id(value))
+        if (parts := _tree.split(value)) is not None:
+            values += [*(parts[0] or ()), *parts[2]]
+        elif is_old and _names.is_record(type(value)):
+            values += _tree.attributes(value).values()
 
 
 def _handler(error: TraceError) -> str | None:

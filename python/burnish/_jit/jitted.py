@@ -6,12 +6,15 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from burnish import _core
 from burnish._errors import TraceError
+from burnish._guards.atoms import PLAIN
 from burnish._jit.cache import Cache
-from burnish._jit.call import FLAT, Call
+from burnish._jit.call import Call
 from burnish._transforms.transformed import global_name
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+# Arguments of these types hold no array, so a plain call can take them as they are.
+_FLAT = frozenset({_core.Tensor, *PLAIN})
 
 
 class Jitted(Generic[_P, _R]):
@@ -31,7 +34,7 @@ class Jitted(Generic[_P, _R]):
         cache = self._cache
         if cache.unchecked > 0 and not kwargs:
             for arg in args:
-                if type(arg) not in FLAT:
+                if type(arg) not in _FLAT:
                     break
             else:
                 cache.unchecked -= 1

@@ -23,7 +23,7 @@ def with_snapshots(result: Any, call: Call) -> tuple[Any, bool]:
     if result is None or (type(result) is Tensor and not _core.is_assigned(result)):
         return result, False
     leaves = _tree.flatten(result, flags=True)[0]
-    refuse_placeholders(leaves)
+    refuse_placeholders("jit", [x for x in leaves if type(x) is str])
     state = [x for x in leaves if isinstance(x, Tensor) and _needs_snapshot(x)]
     if not state:
         return result, False
@@ -52,7 +52,9 @@ class Proof:
                 call.reached.update({id(x): x for x in self.watch.arrays()})
             if conflict := self.watch.workers.conflict():
                 raise TraceError("jit", f"the function {conflict}; do that work on this thread")
-            refuse_placeholders(self.watch.stored())
+            old = {*map(id, self.watch.objects())}
+            refuse_placeholders("jit", [result, *self.watch.stored()], lambda x: id(x) in old)
+            call.check_copies(old)
             self.written = [at for at, x in enumerate(call.inputs) if _core.is_assigned(x)]
             call.claim(call.inputs[at] for at in self.written)
             result, self.has_snapshots = with_snapshots(result, call)

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from burnish import _core
 from burnish._core import Tensor
 from burnish._jit.call import Call
+from burnish._jit.caught import refuse_placeholders
 from burnish._transforms.control import nested
 from burnish._transforms.leaves import check_callable
 from burnish._transforms.transformed import Transformed
@@ -34,6 +35,7 @@ def checkpoint(f: Callable[..., _R]) -> Callable[..., _R]:
 
         nested("checkpoint", lambda: _core.checkpoint(body))
         call.write_back()
+        refuse_placeholders("checkpoint", results)
         return results.pop()
 
     return Transformed(checkpointed, checkpoint, f)
