@@ -268,3 +268,44 @@ def test_rows_of_floats_are_read_by_name(order):
     frame = pd.DataFrame(NUMBERS, columns=["a", "b"])
     fit(model := net(), (frame, CODES))
     assert_reads(model, [row for _, row in frame[order].iterrows()])
+
+
+@pytest.mark.parametrize("through_file", [False, True])
+@pytest.mark.parametrize(
+    "remade",
+    [
+        dict,
+        lambda state: {name: x.to("cpu").copy() for name, x in state.items()},
+        lambda state: {name: x.numpy() for name, x in reversed(state.items())},
+        lambda state: {f"_{name}"[1:]: x for name, x in state.items()},
+    ],
+)
+def test_a_new_dict_of_a_state_dicts_entries_has_its_schema(model, remade, through_file, tmp_path):
+    state, fresh = remade(model.state_dict()), net()
+    if through_file:
+        bn.save(tmp_path / "weights", state)
+        state = remade(bn.load(tmp_path / "weights"))
+    fresh.load_state_dict(state)
+    assert schema(fresh) == schema(model)
+    assert_reads(fresh, FRAME[["plan", "age"]])
+
+
+def test_a_schema_follows_a_prefix_and_reaches_no_other_weights(model, tmp_path):
+    outer, other = nn.Sequential(net()), net()
+    outer.load_state_dict({f"0.{name}": x for name, x in model.state_dict().items()})
+    other.load_state_dict(dict(net().state_dict()))
+    assert (schema(outer), schema(outer[0]), schema(other)) == (None, schema(model), None)
+    torch.save({k: torch.tensor(x.numpy()) for k, x in model.state_dict().items()}, tmp_path / "w")
+    assert list(torch.load(tmp_path / "w")) == list(model.state_dict())
+
+
+def test_a_first_fit_on_rows_of_a_frame_learns_its_columns():
+    def rows(frame):
+        return [(frame.iloc[i], CODES[i]) for i in range(len(frame))]
+
+    frame, model = pd.DataFrame(NUMBERS, columns=["age", "plan"]), net()
+    swapped = frame[["plan", "age"]]
+    history = fit(model, rows(frame), validation=rows(swapped))
+    expected = evaluate(model, (NUMBERS, CODES), loss="cross_entropy")["loss"]
+    assert history["val_loss"][-1] == pytest.approx(expected)
+    assert_reads(model, swapped)

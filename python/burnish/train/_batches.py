@@ -1,5 +1,6 @@
 """From what users pass as data to a model's arguments and a target."""
 
+import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -17,6 +18,7 @@ from burnish.data._frames import is_frame, is_series, refuse_misaligned
 from burnish.data._loader import Loader
 from burnish.data._sources import Columns, Samples, source_of
 from burnish.nn._module import Module
+from burnish.train import _host_random
 from burnish.train._common import blamed
 from burnish.train._tables import Tables
 from burnish.train._team import ALONE
@@ -37,9 +39,8 @@ class Batches:
         self, op: str, name: str, data: Any, model: Module, tables: Tables, **options: Any
     ) -> None:
         self.op, self.name = op, name
-        self._encoded = partial(
-            tables.encoded, name, has_target=op != "predict", learns=(op, name) == ("fit", "data")
-        )
+        learns = (op, name) == ("fit", "data")
+        self._encoded = partial(tables.encoded, name, has_target=op != "predict", learns=learns)
         self._spare = random.Generator()
         # Is called with the next batch of another library's loader, and then forgotten.
         self.on_next: Callable[[Any], None] | None = None
@@ -79,9 +80,14 @@ class Batches:
             self.source = source_of(
                 self._encoded(whole, collated=collate_fn is not None), collate_fn
             )
-        if isinstance(self.source, Samples) and not self.source.collate_fn and tables.has_frames():
-            read = partial(tables.sample, name, has_target=op != "predict")
-            self.source = Samples(self.source.dataset, None, read)
+        if isinstance(self.source, Samples) and not self.source.collate_fn:
+            dataset = self.source.dataset
+            if learns and "pandas" in sys.modules:
+                with self.undisturbing(), _host_random.rewound(dataset):
+                    tables.learn_rows(dataset[0])
+            if tables.has_frames():
+                read = partial(tables.sample, name, has_target=op != "predict")
+                self.source = Samples(dataset, None, read)
         self.count = self._count()
         if self.count == 0:
             raise self._empty()

@@ -111,6 +111,18 @@ class Tables:
         """Return a dataset's sample, with arrays for the rows of frames."""
         return self._with_leaves(f"a sample of {name}", sample, has_target, self._row)
 
+    def learn_rows(self, sample: Any) -> None:
+        """Note the columns of a training sample's rows of frames, where none are known."""
+
+        def learn(slot: str, what: str, value: Any) -> Any:
+            row = _frames.as_row(value) if _frames.is_series(value) else None
+            # The index of a slice of one column is no list of names.
+            if row is not None and all(isinstance(name, str) for name in row.columns):
+                self._tables.setdefault(self._by_position(slot), Table.of(row))
+            return value
+
+        self._with_leaves("data", sample, True, learn)
+
     def _row(self, slot: str, what: str, value: Any) -> Any:
         table = self._tables.get(self._by_position(slot)) if _frames.is_series(value) else None
         if table is None or not table.is_frame or table.fits_row(value):
