@@ -272,3 +272,42 @@ def test_an_update_during_the_test_of_rows_does_not_count_against_them(monkeypat
         later = results([batcher.submit(row) for row in x])
     assert_close(np.stack(later), model.weight.numpy().T + model.bias.numpy())
     assert not caplog.records
+
+
+CHANGE = None
+
+
+@pytest.mark.parametrize("kind", ["module", "function", "compiled"])
+@pytest.mark.parametrize("place", ["attribute", "global", "item"])
+@pytest.mark.parametrize("change", ["mixing", "counting"])
+def test_a_model_is_examined_again_after_a_value_changes(kind, place, change, monkeypatch):
+    class Switched(nn.Module):
+        def forward(self, x):
+            now = self.change or CHANGE or options["change"]
+            if now == "counting":
+                self.count += len(x)
+            return x - x.mean(axis=0) if now == "mixing" else x + self.count
+
+    module, options, x = Switched(), {"change": None}, rows(8)
+    module.change, module.count = None, 0
+    model = {"module": module, "function": module.forward, "compiled": bn.jit(module)}[kind]
+    with Batcher(model, 4, FOR_EVER) as batcher:
+        assert_close(np.stack(results([batcher.submit(row) for row in x])), x)
+        holder = {"attribute": vars(module), "global": globals(), "item": options}[place]
+        monkeypatch.setitem(holder, "CHANGE" if place == "global" else "change", change)
+        got = np.stack(results([batcher.submit(row) for row in x]))
+    assert_close(got, 0 * x if change == "mixing" else x + np.arange(1, 9)[:, None])
+
+
+def test_an_update_of_the_weights_is_no_reason_to_examine_again(capsys):
+    def model(x):
+        print(len(x))
+        return layer(x)
+
+    layer = nn.Linear(rows(1).shape[1], 2)
+    with Batcher(model, 4, FOR_EVER) as batcher:
+        results([batcher.submit(row) for row in rows(8)])
+        capsys.readouterr()
+        layer.bias.assign(layer.bias + 1)
+        results([batcher.submit(row) for row in rows(8)])
+    assert capsys.readouterr().out.split() == ["4", "4"]

@@ -122,6 +122,11 @@ class Watch:
         """Have it read even the largest arrays, before the run and after it."""
         self._reach.has_checksums = True
 
+    def is_outdated(self) -> bool:
+        """Return whether a Python value that the run could read has changed since."""
+        nodes = (*self._scopes.namespaces.values(), *self._reach.nodes.values())
+        return any(r.difference(n.target) is not None for n in nodes for r in n.reads.values())
+
     def undo(self) -> None:
         """Put back the Python values that the run has changed. Draws and iterators stay."""
         for effect in self._effects:

@@ -56,11 +56,12 @@ class Model:
                 # Left on the device, an error would be raised for the next batch.
                 _core.synchronize(self.device)
 
-    def trace(self, names: Names, inputs: list[Tensor]) -> str | None:
+    def trace(self, names: Names, inputs: list[Tensor], watch: Watch) -> str | None:
         """Trace the model, which changes no tensor, and return why it must not run twice, if so."""
 
         def traced(stand_ins: list[Tensor]) -> tuple[list[Tensor], list[str]]:
-            leaves, _ = _call(self._function, names, [x.copy() for x in stand_ins])
+            with watch:
+                leaves, _ = _call(self._function, names, [x.copy() for x in stand_ins])
             return [_core.asarray(x) for x in leaves], [f"output_{i}" for i in range(len(leaves))]
 
         recorder = _core.Recorder()

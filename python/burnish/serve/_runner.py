@@ -8,6 +8,7 @@ from typing import Any
 
 from burnish import _core
 from burnish._core import Tensor
+from burnish._guards import Watch
 from burnish.serve import _independence
 from burnish.serve._models import Model, Names, Outputs, ProgramModel, check_rows
 
@@ -58,6 +59,8 @@ class Runner:
         self._model, self._observe = model, observe
         self._size = max_batch_size
         self._found: dict[Hashable, _Finding] = {}
+        # What the model's Python read when each kind was traced, on which its finding rests.
+        self._read: dict[Hashable, Watch] = {}
         self._presumed = _Finding.INDEPENDENT if independent_rows else _Finding.NOTHING
         if max_batch_size > 1 and isinstance(model, ProgramModel):
             obstacle = model.obstacle
@@ -74,8 +77,11 @@ class Runner:
 
     def run(self, batch: list[Request]) -> Iterator[Outputs | BaseException]:
         """Yield the outcome of each request, in order. They are all of one kind."""
+        kind = batch[0].kind
+        if len(batch) > 1 and kind in self._read and self._read[kind].is_outdated():
+            del self._read[kind], self._found[kind]
         # Nothing runs twice, or padded, until the model is known to have no effects.
-        while len(batch) > 1 and self._finding(batch[0].kind) in (_Finding.NOTHING, _Finding.WARM):
+        while len(batch) > 1 and self._finding(kind) in (_Finding.NOTHING, _Finding.WARM):
             first, *batch = batch
             yield self._examined(first)
         outcomes: list[Outputs] | list[BaseException] | None
@@ -100,8 +106,12 @@ class Runner:
             return error
         self._observe(request.rows)
         if not watch.impure:
-            obstacle = self._model.trace(request.names, request.inputs)
+            # A compiled part runs its Python only in the trace.
+            read = self._model.watch()
+            obstacle = self._model.trace(request.names, request.inputs, read)
             self._note(request, _Finding.UNMERGEABLE if obstacle else _Finding.STATELESS, obstacle)
+            if not obstacle:
+                self._read[request.kind] = read
         elif self._finding(request.kind) is _Finding.NOTHING:
             self._note(request, _Finding.WARM)
         else:
@@ -115,9 +125,10 @@ class Runner:
 
     def _note(self, request: Request, finding: _Finding, obstacle: str | None = None) -> None:
         if len(self._found) == _KINDS_KEPT:
-            self._found = {}
+            self._found, self._read = {}, {}
         self._found[request.kind] = finding
         if obstacle:
+            self._read.pop(request.kind, None)
             shapes = ", ".join(str(x.shape[1:]) for x in request.inputs)
             log.warning("requests with rows of shape %s will run one by one: %s", shapes, obstacle)
 
