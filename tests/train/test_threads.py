@@ -1,5 +1,6 @@
 """Calls on several threads do not disturb each other, even on one model."""
 
+import io
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -126,6 +127,8 @@ def served(model):
     [
         (lambda model: predict(model, X).numpy(), X),
         (lambda model: bn.train.evaluate(model, (X, X), loss="mse")["loss"], 0),
+        (lambda model: predict(model, X, compile=False).numpy(), X),
+        (lambda model: bn.train.evaluate(model, (X, X), loss="mse", compile=False)["loss"], 0),
         (served, X[0]),
     ],
 )
@@ -173,3 +176,37 @@ def test_a_compiled_function_tells_the_mode_of_a_predict_from_the_models_own():
         assert all((run(X) == 0).any() for _ in range(3))
         predict(model, batches())
     assert inside == [X.tolist()] * 6
+
+
+@pytest.mark.parametrize("call", ["export", "summary"])
+def test_other_threads_do_not_see_the_mode_of_a_trace(call, tmp_path):
+    class Pausing(nn.Dropout):
+        def forward(self, x):
+            print(self.training, file=pause)
+            return super().forward(x)
+
+    class Pause(io.TextIOBase):
+        def write(self, text):
+            seen.add((text, elsewhere(getattr, model, "training")))
+
+    model, pause, seen = Pausing(), Pause(), set()
+    bn.export(model, X, tmp_path / "a.burnish") if call == "export" else model.summary(X)
+    assert seen == {("False", True), ("\n", True)}
+
+
+@pytest.mark.parametrize("wrap", [lambda part: part, bn.jit])
+def test_plain_python_lends_its_mode_to_helpers_but_not_to_a_trainer(wrap):
+    class Sharing(nn.Sequential):
+        def forward(self, x):
+            if threading.current_thread() is not threading.main_thread():
+                return self[0](x)
+            dropped.append(bool((elsewhere(self, x) == 0).any()))
+            dropped.append(bool((elsewhere(gradient, x) == 0).any()))
+            return elsewhere(part, x)
+
+    model, dropped = Sharing(nn.Dropout()), []
+    part, gradient = wrap(model[0]), wrap(bn.grad(lambda x: model[0](x).sum()))
+    for _ in range(3):
+        assert all((elsewhere(part, X) == 0).any() for _ in range(3))
+        assert predict(model, X, batch_size=50, compile=False).tolist() == X.tolist()
+    assert dropped == [True] * 6

@@ -67,7 +67,7 @@ def export(
     batched = _batched(dynamic_batch, dict(zip(inputs, traces.examples, strict=True)))
     with contextlib.ExitStack() as stack:
         if isinstance(model_or_function, Module):
-            stack.enter_context(in_mode(model_or_function, training=False))
+            stack.enter_context(in_mode(model_or_function, training=False, private=True))
         defaults, returns = traces.record(batched)
         tensors = naming.of_tensors(traces.reached, traces.captured)
 

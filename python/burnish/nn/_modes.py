@@ -8,7 +8,7 @@ thread alone switches the flags for that thread alone.
 import os
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Self
 
 from burnish.nn import _training_flag
@@ -24,7 +24,7 @@ class Mode:
     """A claim on the mode of `modules`, for a `with` block. It is sure to hold within each `turn`.
 
     The modules in `kept` stay in the modes that they had before any call. With `private`, no other
-    thread sees the mode, not even one that `forward` hands work to.
+    thread sees the mode. With `lends` too, one that `forward` hands work to does.
     """
 
     def __init__(
@@ -34,7 +34,9 @@ class Mode:
         training: bool,
         kept: Iterable[Module] = (),
         private: bool = False,
+        lends: bool = False,
     ) -> None:
+        self._lends = private and lends
         self._is_private, self._privacy = private, ExitStack()
         self._roots, self._training = list(modules), training
         self._modules = {id(m): m for root in (*self._roots, *kept) for _, m in root._walk()}
@@ -88,7 +90,8 @@ class Mode:
                     _changed.wait(0.2)
                 self._is_running = True
                 self._take_over()
-            yield
+            with _training_flag.lent(self._roots) if self._lends else nullcontext():
+                yield
         finally:
             with _changed:
                 self._is_running = False
@@ -149,6 +152,7 @@ def in_mode(model: Module, *, training: bool, private: bool = False) -> Iterator
 def _forget_other_threads() -> None:
     global _changed
     _changed, thread = threading.Condition(), threading.get_ident()
+    _training_flag.end_others_loans()
     _queue[:] = [claim for claim in _queue if claim._thread == thread]
     for claim in [claim for claim in _claims if claim._thread != thread]:
         claim.__exit__()

@@ -18,6 +18,7 @@ from burnish import _core, _names, _tree, random
 from burnish._core import Tensor
 from burnish._errors import BurnishError, TraceError
 from burnish._transforms.gradients import vjp
+from burnish.nn import _training_flag
 from burnish.nn._members import Members
 
 if TYPE_CHECKING:
@@ -68,7 +69,8 @@ def _observe(model: Module, example: object) -> dict[int, list[str]]:
     arguments = _tree.unflatten(structure, [_as_input(leaf, like) for leaf in leaves])
 
     def run(unused: Tensor) -> Tensor:
-        model.eval()(*arguments)
+        with _training_flag.private(model.modules()):
+            model.eval()(*arguments)
         return unused
 
     calls: dict[int, list[str]] = {}

@@ -1,5 +1,6 @@
 """A module's `training` flag, of which a thread may have a value of its own for a while."""
 
+import sys
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -12,13 +13,38 @@ class _Local(threading.local):
 
 
 _local = _Local()
+# The private flags that threads lend to their helpers, each with the models that are being called.
+_lent: list[tuple[dict[int, bool], list[Any]]] = []
+
+
+def _flags_for(module: object) -> dict[int, bool] | None:
+    """Return the private flags in which this thread finds that of `module`, if there are any."""
+    flags = _local.flags
+    if flags is not None and id(module) in flags:
+        return flags
+    for flags, models in tuple(_lent) if _lent else ():
+        if id(module) in flags and not _is_own_work(models):
+            return flags
+    return None
+
+
+def _is_own_work(models: list[Any]) -> bool:
+    """Tell whether this thread is no helper: it is the main one, or calls a model or `grad`."""
+    if threading.current_thread() is threading.main_thread():
+        return True
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        if frame.f_globals.get("__name__") == "burnish._transforms.gradients":
+            return True
+        is_call = frame.f_code.co_name == "__call__"
+        if is_call and any(frame.f_locals.get("self") is model for model in models):
+            return True
+    return False
 
 
 def _get(module: Any) -> Any:
-    flags = _local.flags
-    if flags is not None and id(module) in flags:
-        return flags[id(module)]
-    return vars(module).get("training", True)
+    flags = _flags_for(module)
+    return vars(module).get("training", True) if flags is None else flags[id(module)]
 
 
 def _set(module: Any, on: Any) -> None:
@@ -50,3 +76,18 @@ def private(modules: Iterable[Any]) -> Iterator[None]:
             # A class that defines `training` itself has one flag for all threads.
             if type(module).training is not flag and module.training != on:
                 module.training = on
+
+
+@contextmanager
+def lent(models: list[Any]) -> Iterator[None]:
+    """Inside, threads that run parts of these models for this one read its private flags."""
+    _lent.append(loan := (_local.flags or {}, models))
+    try:
+        yield
+    finally:
+        _lent.remove(loan)
+
+
+def end_others_loans() -> None:
+    """After `fork`, forget what the threads that are gone have lent."""
+    _lent[:] = [loan for loan in _lent if loan[0] is _local.flags]

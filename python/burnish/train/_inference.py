@@ -33,8 +33,8 @@ class Evaluation:
             scores.add(loss, *rest)
 
         self._model, self._scores, self.batches = model, scores, batches
-        # Plain Python may hand work to other threads, and `fit` has the model to itself.
-        self._is_private = compile and batches.op != "fit"
+        # `fit` has the model to itself, and plain Python may hand work to other threads.
+        self._is_private, self._lends = batches.op != "fit", not compile
         self._score = jit(score) if compile else score
 
     def run(self) -> dict[str, float]:
@@ -53,7 +53,7 @@ class Evaluation:
     def _over(self, batches: Iterable[Any]) -> None:
         self._scores.reset()
         modules = [self._model, *self._scores.modules()]
-        with Mode(modules, training=False, private=self._is_private) as mode:
+        with Mode(modules, training=False, private=self._is_private, lends=self._lends) as mode:
             for batch in batches:
                 # A rank may have no part in a short batch.
                 if batch is not None or self.batches.team.size == 1:
@@ -125,7 +125,7 @@ def predict(model: Module, x: Any, *, batch_size: int = 32, compile: bool = True
 
     run = jit(forward) if compile else forward
     outputs = []
-    mode = Mode([model], training=False, private=compile)
+    mode = Mode([model], training=False, private=True, lends=not compile)
     with batches.opened(), mode, closing(batches.epoch()) as epoch:
         for batch in epoch:
             with mode.turn():
