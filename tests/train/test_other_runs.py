@@ -59,6 +59,21 @@ class Augmented(Rows):
         return x + np.random.default_rng().normal(size=4), y
 
 
+class Listed:
+    """Files and their labels, with a cache."""
+
+    def __init__(self, folder, y):
+        self.files = [(f"{folder}/{row}.png", label) for row, label in enumerate(y)]
+        self.cache = [None] * len(y)
+
+    def __len__(self):
+        return len(self.files)
+
+    def __getitem__(self, row):
+        self.cache[row] = X[row]
+        return self.cache[row], self.files[row][1]
+
+
 class Passes:
     def __init__(self, x, y, shuffles=False):
         self.x, self.y, self.shuffles = x, y, shuffles
@@ -135,7 +150,14 @@ OTHERS = [
     ("data", Augmented(X, Y), Augmented(X, 2 - Y), r"a sample of data\[1\]"),
     ("data", part(0), part(1), "the choice of rows for data"),
     ("data", by_pytorch(X, Y), by_pytorch(X + 1, Y), r"a sample of data\[0\]"),
-    ("data", of_tensors(Y), of_tensors(changed(Y, 13, (Y[13] + 1) % 3)), "tensor 1 of data"),
+    (
+        "data",
+        of_tensors(Y),
+        of_tensors(changed(Y, 13, (Y[13] + 1) % 3)),
+        r"data\.dataset\.tensors\.1",
+    ),
+    ("data", Rows(X, Y), Rows(changed(X, (13, 2), 0), Y), r"the whole of data\.arrays"),
+    ("data", Listed("/a", Y), Listed("/a", changed(Y, 13, (Y[13] + 1) % 3)), r"data\.files"),
     ("data", collated(1), collated(2), r"a collated batch of 8 of data\[0\]"),
     ("data", Passes(X, Y), Passes(X, 2 - Y), r"the first batch of data\[1\]"),
     ("validation", Passes(X, Y), Passes(-X, Y), r"the first batch of validation\[0\]"),
@@ -196,6 +218,8 @@ def test_another_run_is_refused_unless_the_change_is_meant(name, first, second, 
         ("model", lambda: Scaled(1, "Monday"), lambda: Scaled(1, "Tuesday")),
         ("model", lambda: named("Monday"), lambda: named("Tuesday")),
         ("data", Files(0), Files(5)),
+        ("data", Listed("/scratch/job1", Y), Listed("/scratch/job2", Y)),
+        ("data", *[Listed("/a", Y)] * 2),
     ],
 )
 def test_what_changes_no_number_is_the_same_run(name, first, second, tmp_path):
@@ -252,7 +276,76 @@ def test_other_data_gets_a_whole_pass_and_no_best_weights_of_the_old(tmp_path):
     assert (stop.best_epoch, bn.load(tmp_path / FILE)["step"]) == (3, 17 + 3)
 
 
-def test_a_large_array_is_told_by_a_bounded_sample(tmp_path):
+@pytest.mark.parametrize("kind", ["floats", "pixels", "tensor", "list"])
+def test_one_value_in_much_data_is_noticed(kind, tmp_path):
+    def run(value):
+        x, y = np.zeros((601, 4000), np.uint8 if kind == "pixels" else np.float32), np.zeros(601)
+        x[599, 3999] = value
+        data = (bn.asarray(x) if kind == "tensor" else x), y
+        data = list(zip(*data, strict=True)) if kind == "list" else data
+        model = with_forward(lambda self, x: x[:, :4].astype(bn.float32) @ self.weight[0])
+        train(tmp_path, model=model, data=data, loss="mse", batch_size=601)
+
+    run(0), run(0)
+    with pytest.raises(bn.FormatError, match=r"another run: .*data"):
+        run(1)
+
+
+def on_backbone(weights=None, *, seed=None, scale=1):
+    def build():
+        if seed is not None:
+            bn.random.seed(seed)
+        model = mlp()
+        if weights is not None:
+            model[0].load_state_dict(weights)
+        model[0].weight.assign(scale * model[0].weight)
+        model[0].freeze()
+        return model
+
+    return build
+
+
+@pytest.mark.parametrize("how", ["loaded", "seeded"])
+def test_another_frozen_backbone_is_refused(how, tmp_path):
+    first, second = on_backbone(seed=0), on_backbone(seed=0, scale=2)
+    if how == "loaded":
+        first, second = (on_backbone(nn.Linear(4, 8).state_dict()) for _ in range(2))
+    train(tmp_path, model=first)
+    model, _ = train(tmp_path, model=first, epochs=2)
+    with pytest.raises(bn.FormatError, match=r"untrained weights '0\.weight'"):
+        train(tmp_path, model=second, epochs=3)
+    assert bits(train(tmp_path, model=second, epochs=2, resume="changed")[0]) == bits(model)
+
+
+def test_another_published_backbone_is_refused(tmp_path):
+    def build(name):
+        backbone = bn.quantize(bn.models.load(tmp_path / name), "q8_0").freeze()
+        return nn.Sequential(backbone, nn.Flatten(), nn.Linear(32, 3))
+
+    for name in "ab":
+        sizes = {"vocab_size": 8, "n_embd": 32, "n_head": 2, "n_layer": 1}
+        bn.models.save(tmp_path / name, bn.models.GPT2(sizes))
+    options = {"data": (np.ones((8, 4), int), Y[:8]), "compile": False}
+    for epochs in (1, 2):
+        train(tmp_path, model=lambda: build("a"), epochs=epochs, **options)
+    with pytest.raises(bn.FormatError, match="untrained weights"):
+        train(tmp_path, model=lambda: build("b"), epochs=3, **options)
+
+
+def test_frozen_weights_that_are_random_or_were_once_trained_are_resumed(tmp_path):
+    first, second = (train(tmp_path / "random", model=on_backbone())[0] for _ in range(2))
+    assert bits(first) == bits(second)
+
+    build = on_backbone(nn.Linear(4, 8).state_dict())
+    thaw = [At(2, lambda run: run.model[0].unfreeze()), At(4, lambda run: run.model[0].freeze())]
+    opt = lambda model: optim.SGD(model.parameters(), lr=0.1)  # noqa: E731
+    first, _ = train(tmp_path, model=build, callbacks=thaw, opt=opt)
+    for epochs in (2, 3):
+        later, _ = train(tmp_path, model=build, epochs=epochs, opt=opt)
+    assert bits(later[0]) == bits(first[0]) != bits(build()[0])
+
+
+def test_an_array_beyond_memory_is_told_by_a_bounded_sample(tmp_path):
     def endless(value):
         return np.broadcast_to(np.float32(value), (10**10, 4)), np.broadcast_to(0, 10**10)
 

@@ -1,5 +1,6 @@
 """Loading a state dict into live handles: check everything, then write everything."""
 
+import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ from burnish._core import DType, Tensor
 from burnish._errors import DTypeError, FormatError, ShapeError, TraceError
 
 _OP = "load_state_dict"
+# The handles that have been loaded into, by id.
+_loaded: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
 
 
 class IncompatibleKeys(NamedTuple):
@@ -66,7 +69,14 @@ def load_into(
     _core.assign_all(
         [handles[name] for name, _ in chosen.values()], [value for _, value in chosen.values()]
     )
+    if not _core.is_tracing():
+        _loaded.update({key: handles[name] for key, (name, _) in chosen.items()})
     return keys
+
+
+def was_loaded(handle: Tensor) -> bool:
+    """Tell whether a state dict has replaced the value that a tensor was made with."""
+    return id(handle) in _loaded
 
 
 def _same(a: Tensor, b: Tensor) -> bool:

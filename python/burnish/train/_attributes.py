@@ -77,7 +77,7 @@ class Walk:
     def _modules(self, name: str, root: Module, depth: int, *, is_model: bool = False) -> None:
         modules = {path: m for path, m in root._walk() if id(m) not in self._seen}
         self._seen.update(map(id, modules.values()))
-        names = frozenset().union(*map(_named_by_class, {type(m) for m in modules.values()}))
+        names = frozenset().union(*map(named_by_class, {type(m) for m in modules.values()}))
         for path, module in modules.items():
             where, is_ours = _names.join(name, path) if path else name, _is_ours(type(module))
             self.found[f"the class of {where}"] = Attribute(type(module).__name__)
@@ -148,7 +148,7 @@ class Walk:
             self._visit(name, owner, None, names, depth)
         elif _holds_settings(owner):
             self._code(name, type(owner).__call__)
-            names |= _named_by_class(type(owner))
+            names |= named_by_class(type(owner))
             for key, item in list(vars(owner).items()):
                 if key in names and not (_is_ours(type(owner)) and key.startswith("_")):
                     bind = partial(object.__setattr__, owner, key)
@@ -272,7 +272,7 @@ def _globals_read(code: CodeType) -> set[str]:
     return {chain[0] for each in _nested(code) for chain in names_in(each).chains}
 
 
-def _named_by_class(kind: type) -> frozenset[str]:
+def named_by_class(kind: type) -> frozenset[str]:
     """Return what a class's methods name. What only `__init__` sets, such as a date, is inert."""
     members: Mapping[str, Any] = {
         f"{base.__name__}.{key}": member

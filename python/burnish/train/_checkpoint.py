@@ -6,12 +6,14 @@ from functools import partial
 from typing import Any
 
 from burnish import random
+from burnish._arguments import listed
 from burnish._core import Tensor
 from burnish._errors import BurnishError, FormatError
 from burnish.nn._loading import may_lack
 from burnish.nn._module import Module
 from burnish.train import _host_random
 from burnish.train._attributes import generators
+from burnish.train._backbone import Backbone
 from burnish.train._batches import Batches
 from burnish.train._callbacks import Callback, Monitor, Run
 from burnish.train._common import blamed
@@ -51,6 +53,7 @@ class Checkpoint:
         self._first_flags = {key: getattr(*place) for key, place in self._flags().items()}
         self._first = setup.attributes()
         self._settings = {name: each.text for name, each in self._first.items() if each.is_setting}
+        self._backbone = Backbone(run.model, run.optimizer)
         self._maker = batches.maker()
         self._first_host_random = _host_random.get_states(self._maker)
         # The step that the file holds.
@@ -88,6 +91,7 @@ class Checkpoint:
         if self._loader is not None and rows_done:
             self._loader._skip_to(rows_done)
             state["batch"] = max(self._loader.state_dict()["batches"], 1)
+        self._backbone.restart(state["untrained"]["names"])
         self._set_flags(state["flags"])
         self._set_attributes(state["changed"])
         self._first_host_random |= dict.fromkeys(state["host_random"])
@@ -124,6 +128,7 @@ class Checkpoint:
             "changed": changed,
             "setup": self._facts | self._first_batches | settings,
             "pace": self._pace,
+            "untrained": {"names": self._backbone.unchanged(), "random": self._setup.first_random},
             "optimizer": run.optimizer,
             "optimizer_type": type(run.optimizer).__name__,
             "first_lr": self._first_lr,
@@ -214,6 +219,10 @@ class Checkpoint:
         found |= differences(state["setup"], self._facts | self._settings)
         if state["setup"]:
             found |= differences(state["setup"], self._setup.probed_first_batches(state["setup"]))
+        names = state["untrained"]["names"]
+        is_seeded = state["untrained"]["random"] == self._setup.first_random
+        if others := self._backbone.others(state["model"], names, is_seeded=is_seeded):
+            found["weights"] = f"the untrained weights {listed(others, 3)} have other values there"
         if state["lr"] is not None and self._first_lr not in (state["first_lr"], state["lr"]):
             found["lr"] = f"lr is {state['first_lr']} there and {self._first_lr} here"
         if state["stopped"] or len(state["history"]) >= run.epochs:

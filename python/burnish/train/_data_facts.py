@@ -1,9 +1,13 @@
-"""Telling one set of data from another, by its sizes and a bounded sample."""
+"""Telling one set of data from another, by its sizes, the rows that it holds and a sample."""
 
+import dis
+import os
+import re
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import islice
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -11,11 +15,13 @@ import numpy as np
 from burnish import _core, _names, random
 from burnish._core import Tensor
 from burnish._devices import use_device
-from burnish.data._frames import columns, is_frame
+from burnish.data._arrays import is_dataset
+from burnish.data._frames import columns, is_frame, is_series, to_list
 from burnish.data._sample import digest
 from burnish.data._sources import Samples, Zipped
 from burnish.data._split import Subset
 from burnish.train import _foreign, _host_random
+from burnish.train._attributes import named_by_class
 from burnish.train._batches import Batches
 
 # The samples to look at: where they are stored, and where a dataset's code has to make them.
@@ -27,6 +33,9 @@ _FETCHES_TO_REFUSE = 20
 # A `collate_fn` may toss one coin for a whole batch.
 _COLLATIONS = 8
 _FIELDS = 16
+# How many datasets and containers deep rows are looked for.
+_DEPTH = 6
+_FOLDERS = re.compile(r"^(?:[A-Za-z]:)?[\w.~/\\-]*[/\\](?=[^/\\]+\.\w+$)")
 
 
 def data_facts(batches: Batches) -> dict[str, str]:
@@ -42,8 +51,7 @@ def data_facts(batches: Batches) -> dict[str, str]:
     if dataset is None:
         return {name: f"an iterable of {batches.count or 'some'} batches"}
     facts = {name: f"a dataset of {len(dataset)} rows", **_sampled(name, dataset)}
-    for position, array in enumerate(_foreign.tensors_of(dataset)):
-        facts[f"tensor {position} of {name}"] = _described(array)
+    facts |= _held(name, dataset)
     if isinstance(source, Samples) and source.collate_fn is not None:
         # Only this size is known to suit the function, and another size is another fact.
         size = min(len(dataset), batches.loader.batch_size if batches.loader else 1)
@@ -72,6 +80,74 @@ def probed_first_batch(batches: Batches, saved: Mapping[str, str]) -> dict[str, 
     facts = probe(_FETCHES)
     is_same = all(saved.get(key, text) == text for key, text in facts.items())
     return facts if is_same else probe(_FETCHES_TO_REFUSE)
+
+
+def _held(name: str, dataset: Any) -> dict[str, str]:
+    """Return a checksum of each array, column and list that a dataset makes its samples of."""
+    found = _stores(name, dataset, 1 if type(dataset) is list else len(dataset), _DEPTH)
+    return {f"the whole of {where}": f"of checksum {_checksum(rows):08x}" for where, rows in found}
+
+
+def _stores(name: str, value: Any, rows: int, depth: int) -> Iterator[tuple[str, Any]]:
+    """Yield what has at least so many rows, among the attributes that a dataset's code names."""
+    parts: Iterable[tuple[object, Any]] = ()
+    if is_frame(value):
+        parts = columns(value)
+    elif hasattr(value, "__array__") and hasattr(value, "shape"):
+        # A lazy array, such as one of h5py's, would be read into memory.
+        is_loaded = isinstance(value, np.ndarray | Tensor) or hasattr(value, "__dlpack__")
+        if (is_loaded or is_series(value)) and value.shape and len(value) >= rows:
+            yield name, value
+    elif type(value) in (list, tuple, dict):
+        if type(value) is not dict and len(value) >= rows:
+            yield name, value
+        elif len(value) <= _FIELDS:
+            parts = value.items() if type(value) is dict else enumerate(value)
+    elif is_dataset(value) and hasattr(value, "__dict__"):
+        names, rows = named_by_class(type(value)) - _filled_by(type(value)), len(value)
+        parts = [(key, item) for key, item in vars(value).items() if key in names]
+    for key, part in parts if depth else ():
+        yield from _stores(f"{name}.{key}", part, rows, depth - 1)
+
+
+def _checksum(value: Any, total: int = 0, depth: int = _DEPTH) -> int:
+    if is_series(value) or (isinstance(value, np.ndarray) and value.dtype.kind in "OUST"):
+        value = to_list(value)
+    if isinstance(value, list | tuple | dict) and depth:
+        items = value.values() if isinstance(value, dict) else value
+        if {*map(type, items)} <= {int, float, bool}:
+            return zlib.crc32(repr(list(items)).encode(), total)
+        for item in items:
+            total = _checksum(item, total, depth - 1)
+        return total
+    if isinstance(value, str | os.PathLike):
+        # A file counts by its name alone, since a job may be given another folder each time.
+        text = repr(_FOLDERS.sub("", str(value)))
+    elif isinstance(value, int | float | bytes | np.number):
+        text = str(value)
+    else:
+        text = _described(value) if hasattr(value, "__array__") else ""
+    return zlib.crc32(text.encode(), total)
+
+
+def _filled_by(kind: type) -> set[str]:
+    """Return the attributes whose items a class's methods assign to, which are caches."""
+    names = set()
+    for key, method in (item for base in kind.__mro__ for item in vars(base).items()):
+        if isinstance(method, FunctionType) and key != "__init__":
+            steps = [
+                (step, step.positions[::2])
+                for step in dis.get_instructions(method)
+                if step.positions
+            ]
+            # In `self.cache[row] = x`, the store and the load of `cache` begin in the same place.
+            starts = {
+                start for step, start in steps if step.opname in ("STORE_SUBSCR", "STORE_SLICE")
+            }
+            names |= {
+                step.argval for step, at in steps if step.opname == "LOAD_ATTR" and at in starts
+            }
+    return names
 
 
 def _sampled(name: str, dataset: Any) -> dict[str, str]:

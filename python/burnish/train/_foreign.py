@@ -14,14 +14,6 @@ def dataset_of(loader: object) -> Any:
     return dataset if is_dataset(dataset) and not _is_streamed(dataset) else None
 
 
-def tensors_of(dataset: Any) -> tuple[Any, ...]:
-    """Return the whole tensors behind PyTorch's `TensorDataset`, or behind a subset of one."""
-    data = sys.modules.get("torch.utils.data")
-    while type(dataset) is getattr(data, "Subset", None):
-        dataset = dataset.dataset
-    return tuple(dataset.tensors) if type(dataset) is getattr(data, "TensorDataset", None) else ()
-
-
 def reads_every_row(loader: Any) -> bool:
     """Tell whether a loader is known to sample as many rows as its dataset has."""
     dataset, sampler = dataset_of(loader), _sampler(loader)

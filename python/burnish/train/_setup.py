@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
 
+from burnish import random
 from burnish.nn._module import Module
 from burnish.nn._summary import undone
 from burnish.optim._optimizer import Optimizer
@@ -32,6 +33,8 @@ class Setup:
     ) -> None:
         self._model, self._optimizer, self._loss = model, optimizer, loss
         self._data, self._validation, self._arguments = data, validation, arguments
+        # Two scripts that come to `fit` with the same state have drawn the same first weights.
+        self.first_random = text_of(random.get_state())
 
     def facts(self) -> Facts:
         """Return what cannot change during the call."""

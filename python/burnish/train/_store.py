@@ -40,6 +40,7 @@ _ENTRIES: dict[str, Any] = {
     "lr": str | None,
     "changed": {str: list},
     "host_random": dict,
+    "untrained": {"names": [str], "random": str},
     "ranks": list,
 }
 # What an older file is read as having. With no facts to compare, it resumes unchecked.
@@ -118,6 +119,7 @@ class Store:
             raise FormatError("fit", f"{reason}; upgrade Burnish", details | {"version": version})
         if isinstance(version, int) and version < 3:
             state = {**_SINCE_VERSION_3, **({} if version == 2 else {"ranks": []}), **state}
+        state.setdefault("untrained", {"names": [], "random": ""})
         for key, kind in _ENTRIES.items():
             if not fits(state, {key: kind}):
                 raise self.invalid(key)
