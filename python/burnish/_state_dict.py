@@ -67,12 +67,12 @@ def _marked_name(name: str, mark: dict[int, str]) -> str:
     return own
 
 
-def schemas_of(state: Mapping[Any, Any]) -> dict[str, str]:
+def schemas_of(state: object) -> dict[str, str]:
     """Return the schemas that a state dict carries, by the name of a module."""
     if isinstance(state, StateDict):
         return state.schemas
     found = {}
-    for name, value in state.items() if _marks else ():
+    for name, value in state.items() if _marks and isinstance(state, Mapping) else ():
         parts = str(name).split(".")
         for depth, schema in (_marks.get(id(value)) or _marks.get(id(name), {})).items():
             if depth <= len(parts):
