@@ -6,6 +6,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 import safetensors.torch
 import torch
@@ -309,3 +310,49 @@ def test_a_first_fit_on_rows_of_a_frame_learns_its_columns():
     expected = evaluate(model, (NUMBERS, CODES), loss="cross_entropy")["loss"]
     assert history["val_loss"][-1] == pytest.approx(expected)
     assert_reads(model, swapped)
+
+
+@pytest.mark.parametrize("library", [pd.DataFrame, pl.DataFrame])
+def test_windows_of_a_frame_are_read_by_their_columns(library):
+    def windows(names):
+        frame = library({name: NUMBERS[:, ["age", "plan"].index(name)] for name in names})
+        return [frame[i : i + 3] for i in range(8)]
+
+    model = nn.Sequential(nn.Flatten(), nn.Linear(6, 3))
+    fit(model, list(zip(windows(["age", "plan"]), CODES, strict=False)))
+    expected = model(np.stack([NUMBERS[i : i + 3] for i in range(8)]).astype(np.float32))
+    assert_allclose(predict(model, windows(["plan", "age"])), expected, atol=1e-6)
+    with bn.serve.Batcher(model, max_wait_ms=0) as batcher:
+        answer = batcher.submit(windows(["plan", "age"])[2]).result()
+    assert_allclose(answer, expected[2], atol=1e-6)
+
+
+def test_a_wrapped_model_reads_rows_and_misses_a_renamed_column(model):
+    outer, swapped = nn.Sequential(model), FRAME[["plan", "age"]]
+    assert_reads(outer, [swapped.iloc[i] for i in range(len(swapped))])
+    with pytest.raises(bn.ArgumentError, match="lacks the column 'age'"):
+        predict(outer, swapped.rename(columns={"age": "Age"}))
+
+
+def test_parts_that_read_one_table_differently_are_refused(model):
+    class Ensemble(nn.Sequential):
+        def forward(self, x):
+            return (self[0](x) + self[1](x)) / 2
+
+    assert_reads(Ensemble(model, model.clone()), FRAME[["plan", "age"]])
+    fit(other := net(), (FRAME[["plan", "age"]], TEXT))
+    with pytest.raises(bn.ArgumentError, match="different orders"):
+        predict(Ensemble(model, other), FRAME)
+
+
+def test_arrows_tables_are_frames():
+    table, model = pa.Table.from_pandas(FRAME), net()
+    fit(model, (table, TEXT))
+    assert_reads(model, table.select(["plan", "age"]))
+    assert_reads(model, iter(table.select(["plan", "age"]).to_batches(5)))
+
+
+def test_a_program_refuses_a_frame_that_it_would_read_by_position(model, tmp_path):
+    bn.export(model, NUMBERS.astype(np.float32), tmp_path / "a.burnish")
+    with pytest.raises(TypeError, match="knows no column's name"):
+        bn.load_program(tmp_path / "a.burnish")(pd.DataFrame(NUMBERS.astype(np.float32)))

@@ -10,6 +10,7 @@ from burnish._core import Device, DType, Tensor
 from burnish._errors import ArgumentError
 from burnish._files import write_atomically
 from burnish._serialize import as_path
+from burnish.data._frames import is_frame
 from burnish.nn._loading import IncompatibleKeys, load_into
 
 
@@ -113,6 +114,9 @@ def _as_input(x: Any, dtype: DType) -> Tensor:
     """Python's numbers have no width, so they take the input's, unless that drops a fraction."""
     if isinstance(x, Tensor):
         return x
+    if is_frame(x):
+        reason = "it knows no column's name; pass frame[columns].to_numpy(), in the trained order"
+        raise TypeError(f"program: expected a tensor or an array, since {reason}")
     tensor = _core.asarray(x, device="cpu")
     is_python = isinstance(x, int | float | list | tuple)
     if is_python and (dtype.kind in "fc" or (tensor.dtype.kind == "i" and dtype.kind in "iu")):

@@ -26,6 +26,11 @@ def is_frame(value: object) -> bool:
     return _is(value, "pandas", "DataFrame") or _is(value, "polars", "DataFrame")
 
 
+def from_arrow(value: Any) -> Any:
+    """Return Arrow's table as a frame, whose columns keep their names, and all else as it is."""
+    return value.to_pandas() if _is(value, "pyarrow", "Table", "RecordBatch") else value
+
+
 def is_series(value: object) -> bool:
     """Tell whether `value` is one column."""
     return _is(value, "polars", "Series") or _is(value, "pandas", "Series", "Index", "Categorical")

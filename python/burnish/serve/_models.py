@@ -13,7 +13,7 @@ from burnish._errors import DTypeError, ShapeError
 from burnish._export.program import Program
 from burnish._guards import Watch
 from burnish._jit import Jitted, jit
-from burnish.data._frames import is_series
+from burnish.data._frames import is_frame, is_series
 from burnish.nn._modes import in_mode
 from burnish.nn._module import Module
 
@@ -116,7 +116,7 @@ class ModuleModel(Model):
         self._jitted: dict[int, Jitted[..., Any]] = {}
 
     def as_batch(self, name: int | str, example: object) -> Tensor:
-        if self._module._schema and is_series(example):
+        if is_series(example) or is_frame(example):
             from burnish.train._tables import Tables
 
             example = Tables("Batcher", self._module).row(name, example)

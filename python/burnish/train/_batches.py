@@ -14,7 +14,7 @@ from burnish._core import Tensor
 from burnish._devices import use_device
 from burnish._errors import ArgumentError, ShapeError
 from burnish.data._arrays import as_array, is_dataset
-from burnish.data._frames import is_frame, is_series, refuse_misaligned
+from burnish.data._frames import from_arrow, is_frame, is_series, refuse_misaligned
 from burnish.data._loader import Loader
 from burnish.data._sources import Columns, Samples, source_of
 from burnish.nn._module import Module
@@ -54,6 +54,7 @@ class Batches:
         self._nesting: Any = None
         # Which of them are frames whose integers, as inputs, are quantities and not indices.
         self._quantities: set[int] = set()
+        data = from_arrow(data)
         if isinstance(data, tuple | Mapping) or is_frame(data):
             given: list[Any] = []
             arrays: list[Any] = []

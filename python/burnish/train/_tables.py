@@ -101,10 +101,10 @@ class Tables:
 
     def has_frames(self) -> bool:
         """Tell whether the model was fitted on a frame."""
-        return any(table.is_frame for table in self._tables.values())
+        return any(table.is_frame for table in (*self._tables.values(), *self._of_parts))
 
     def row(self, name: int | str, value: Any) -> Any:
-        """Return one example of an argument of `forward`, as an array if it is a frame's row."""
+        """Return one example of an argument of `forward`, as an array if it is rows of a frame."""
         return self._row(f"{_INPUT}.{name}", "the example", value)
 
     def sample(self, name: str, sample: Any, *, has_target: bool) -> Any:
@@ -117,21 +117,33 @@ class Tables:
         def learn(slot: str, what: str, value: Any) -> Any:
             row = _frames.as_row(value) if _frames.is_series(value) else None
             # The index of a slice of one column is no list of names.
-            if row is not None and all(isinstance(name, str) for name in row.columns):
-                self._tables.setdefault(self._by_position(slot), Table.of(row))
+            is_row = row is not None and all(isinstance(name, str) for name in row.columns)
+            if is_row or _frames.is_frame(value):
+                frame = row if is_row else value
+                known = self._table(slot := self._by_position(slot), frame)
+                self._tables[slot] = known or Table.of(frame)
             return value
 
         self._with_leaves("data", sample, True, learn)
 
     def _row(self, slot: str, what: str, value: Any) -> Any:
-        table = self._tables.get(self._by_position(slot)) if _frames.is_series(value) else None
-        if table is None or not table.is_frame or table.fits_row(value):
+        is_frame = _frames.is_frame(value)
+        if not (is_frame or _frames.is_series(value)):
             return value
-        row = _frames.as_row(value)
-        # A series with none of the names is not a row of such a table, but a list of numbers.
-        if row is None or {*table.names}.isdisjoint(map(str, row.columns)):
+        table = self._tables.get(slot := self._by_position(slot))
+        if not is_frame and table is not None and not self._of_parts and table.fits_row(value):
             return value
-        array = table.encode(self._op, what, row.infer_objects(), owner=self._owner)[0]
+        frame = value if is_frame else _frames.as_row(value)
+        table = None if frame is None else self._table(slot, frame)
+        if table is None or not table.is_frame:
+            return value
+        if is_frame:
+            array = table.encode(self._op, what, frame, owner=self._owner)
+        elif {*table.names}.isdisjoint(map(str, frame.columns)):
+            # A series with none of the names is not a row of such a table, but a list of numbers.
+            return value
+        else:
+            array = table.encode(self._op, what, frame.infer_objects(), owner=self._owner)[0]
         return array.astype(float) if slot.startswith(_INPUT) and self.has_quantities else array
 
     def encoded(
@@ -143,6 +155,7 @@ class Tables:
         """
 
         def leaf(slot: str, what: str, value: Any) -> Any:
+            value = _frames.from_arrow(value)
             is_table = _frames.is_frame(value) or _frames.categories(value) is not None
             if is_table or (not collated and (_frames.is_series(value) or _frames.is_text(value))):
                 return self._encoded(slot, what, value, learns)
@@ -170,7 +183,7 @@ class Tables:
 
     def _encoded(self, slot: str, what: str, value: Any, learns: bool) -> Any:
         is_target, slot = slot.startswith(_TARGET), self._by_position(slot)
-        table = self._tables.get(slot) or (None if is_target else self._of_a_part(value))
+        table = self._table(slot, value)
         if table is not None:
             try:
                 self._check_names(slot, what, value, table, learns)
@@ -211,14 +224,31 @@ class Tables:
             path[0] = str(names.index(path[0])) if path[0] in names else path[0]
         return ".".join([kind, *path])
 
-    def _of_a_part(self, value: Any) -> Table | None:
-        """Return the table with just these columns, if a fitted model has been wrapped in this."""
-        names = {name for name, _ in _frames.columns(value)} if _frames.is_frame(value) else None
-        for module in self._model.modules() if names else ():
-            for slot, table in _schema.loads(self._op, module._schema).items():
-                if slot.startswith(_INPUT) and set(table.names) == names:
-                    return table
-        return None
+    @cached_property
+    def _of_parts(self) -> list[Table]:
+        """The input frames of the fitted models that have been wrapped in this one."""
+        texts = {module._schema for module in self._model.modules() if module is not self._model}
+        schemas = (_schema.loads(self._op, text) for text in sorted(t for t in texts if t))
+        tables = (t for each in schemas for slot, t in each.items() if slot.startswith(_INPUT))
+        return [table for table in tables if table.is_frame]
+
+    def _table(self, slot: str, value: Any) -> Table | None:
+        """Return the table that the model, or else a part of it, has for a value."""
+        table = self._tables.get(slot)
+        if slot.startswith(_TARGET) or not (self._of_parts and _frames.is_frame(value)):
+            return table
+        names = {*table.names} if table else {name for name, _ in _frames.columns(value)}
+        found = {t for t in (table, *self._of_parts) if t and {*t.names} == names}
+        if len(found) > 1:
+            raise ArgumentError(
+                self._op,
+                f"parts of the model were fitted on the columns {listed(sorted(names))} in "
+                "different orders, or with other categories; fit them on one table, or call "
+                "bn.train.forget_schema(model) if its forward sees to that",
+            )
+        # A frame of a part's width with some of its names lacks the rest, which `encode` says.
+        near = (t for t in self._of_parts if len(t.names) == len(names) and names & {*t.names})
+        return next(iter(found), None) or next(near, None)
 
     def _check_names(self, slot: str, what: str, value: Any, table: Table, learns: bool) -> None:
         own = set(table.names)
