@@ -43,7 +43,7 @@ OWN_STATE = {
     "burnish.random": {"_local": True, "_global": True},
     "burnish.nn._common": {"_blank_dtype": True},
     "burnish.nn._summary": {"observer": True},
-    "burnish.nn._training_flag": {"_local": True, "_lent": True},
+    "burnish.nn._training_flag": {"_local": True},
     "burnish.distributed._world": {"_place": True, "_world": False},
 }
 

@@ -4,17 +4,17 @@ import sys
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 
 class _Local(threading.local):
     # By the id of a module: its flag, as this thread reads and writes it.
     flags: dict[int, bool] | None = None
+    # One list for all threads: the flags that they lend, each with the models that are called.
+    loans: ClassVar[list[tuple[dict[int, bool], list[Any]]]] = []
 
 
 _local = _Local()
-# The private flags that threads lend to their helpers, each with the models that are being called.
-_lent: list[tuple[dict[int, bool], list[Any]]] = []
 
 
 def _flags_for(module: object) -> dict[int, bool] | None:
@@ -22,7 +22,7 @@ def _flags_for(module: object) -> dict[int, bool] | None:
     flags = _local.flags
     if flags is not None and id(module) in flags:
         return flags
-    for flags, models in tuple(_lent) if _lent else ():
+    for flags, models in tuple(_local.loans):
         if id(module) in flags and not _is_own_work(models):
             return flags
     return None
@@ -81,13 +81,13 @@ def private(modules: Iterable[Any]) -> Iterator[None]:
 @contextmanager
 def lent(models: list[Any]) -> Iterator[None]:
     """Inside, threads that run parts of these models for this one read its private flags."""
-    _lent.append(loan := (_local.flags or {}, models))
+    _local.loans.append(loan := (_local.flags or {}, models))
     try:
         yield
     finally:
-        _lent.remove(loan)
+        _local.loans.remove(loan)
 
 
 def end_others_loans() -> None:
     """After `fork`, forget what the threads that are gone have lent."""
-    _lent[:] = [loan for loan in _lent if loan[0] is _local.flags]
+    _local.loans[:] = [loan for loan in _local.loans if loan[0] is _local.flags]
