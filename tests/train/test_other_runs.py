@@ -39,6 +39,17 @@ def scaled(factor):
     return lambda output, target: factor * F.cross_entropy(output, target)
 
 
+def teacher_of(value):
+    teacher = nn.Linear(3, 3, bias=False)
+    teacher.load_state_dict({"weight": value * np.eye(3)})
+    return teacher
+
+
+def taught(value):
+    teacher = teacher_of(value)
+    return lambda output, target: F.cross_entropy(teacher(output), target)
+
+
 def configured(**entries):
     config = SimpleNamespace(**entries)
     return lambda output, target: config.factor * F.cross_entropy(output, target)
@@ -166,6 +177,7 @@ OTHERS = [
     ("loss", "cross_entropy", nn.CrossEntropyLoss(label_smoothing=0.1), "smoothing is 0 there"),
     ("loss", weighted(1, 1, 2), weighted(1, 2, 1), r"loss\.weight"),
     ("loss", lambda a, b: (a**2).mean(), lambda a, b: abs(a).mean(), "the code of loss"),
+    ("loss", taught(1), taught(2), r"loss\.teacher\.weight"),
     ("loss", scaled(1), scaled(2), r"loss\.factor is 1 there and 2 here"),
     ("loss", configured(factor=1), configured(factor=3), r"loss\.config\.factor is 1 there"),
     ("model", dropping(0.1), dropping(0.2), r"model\.0\.p is 0\.1 there and 0\.2 here"),
@@ -218,7 +230,7 @@ def test_another_run_is_refused_unless_the_change_is_meant(name, first, second, 
         ("model", lambda: Scaled(1, "Monday"), lambda: Scaled(1, "Tuesday")),
         ("model", lambda: named("Monday"), lambda: named("Tuesday")),
         ("data", Files(0), Files(5)),
-        ("data", Listed("/scratch/job1", Y), Listed("/scratch/job2", Y)),
+        ("data", Listed("/scratch/job1", Y), Listed("/scratch/job 2", Y)),
         ("data", *[Listed("/a", Y)] * 2),
     ],
 )
@@ -315,6 +327,44 @@ def test_another_frozen_backbone_is_refused(how, tmp_path):
     with pytest.raises(bn.FormatError, match=r"untrained weights '0\.weight'"):
         train(tmp_path, model=second, epochs=3)
     assert bits(train(tmp_path, model=second, epochs=2, resume="changed")[0]) == bits(model)
+
+
+def test_another_teacher_in_a_loss_module_is_refused(tmp_path):
+    class Taught(nn.Sequential):
+        def forward(self, output, target):
+            return F.cross_entropy(self[0](output), target)
+
+    for epochs in (1, 2):
+        train(tmp_path, loss=Taught(teacher_of(1)), epochs=epochs)
+    with pytest.raises(bn.FormatError, match=r"untrained weights 'loss\.0\.weight'"):
+        train(tmp_path, loss=Taught(teacher_of(2)), epochs=3)
+
+
+def test_a_moving_teacher_and_the_numbers_of_a_dataset_are_resumed(tmp_path):
+    class Harder(Rows):
+        def __getitem__(self, row):
+            x, y = super().__getitem__(row)
+            return x * self.scale + self.epoch, y
+
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+    def run(folder, epochs):
+        def advance(run, logs):
+            teacher.weight.assign(0.9 * teacher.weight)
+            data.set_epoch(run.epoch)
+            data.scale /= 2
+
+        def loss(output, target):
+            return F.cross_entropy(teacher(output), target)
+
+        bn.random.seed(0)
+        teacher, data = teacher_of(1), Harder(X, Y)
+        data.epoch, data.scale = 0, 1.0
+        return bits(train(folder, data=data, loss=loss, callbacks=[advance], epochs=epochs)[0])
+
+    run(tmp_path, 1), run(tmp_path, 2)
+    assert run(tmp_path, 3) == run(None, 3)
 
 
 def test_another_published_backbone_is_refused(tmp_path):

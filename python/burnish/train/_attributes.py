@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, SimpleNamespace
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +22,7 @@ import numpy as np
 from burnish import _names, random
 from burnish._core import Device, Tensor
 from burnish._errors import BurnishError
-from burnish._guards.bytecode import names_in
+from burnish._guards.bytecode import names_in, stored
 from burnish.data._sample import digest
 from burnish.nn._module import Module
 from burnish.nn._parameter import Parameter
@@ -66,6 +66,8 @@ class Walk:
 
     def __init__(self, model: Module) -> None:
         self.found: dict[str, Attribute] = {}
+        # Those outside the model, such as a teacher's, which take long to describe.
+        self.parameters: dict[str, Parameter] = {}
         # The checkpoint has these anyway.
         self._seen = set(map(id, (*model._saved("fit").values(), *generators(model).values())))
         self._modules("model", model, _DEPTH, is_model=True)
@@ -101,9 +103,11 @@ class Walk:
     ) -> None:
         handle = value._state if isinstance(value, random.Generator) else value
         is_passed_over = name.rpartition(".")[2] in _PASSED_OVER
-        if id(handle) in self._seen or isinstance(value, Parameter) or is_passed_over:
+        if id(handle) in self._seen or is_passed_over:
             return
-        if isinstance(value, random.Generator):
+        if isinstance(value, Parameter):
+            self.parameters[name] = value
+        elif isinstance(value, random.Generator):
             self.found[name] = Attribute(text_of(handle), False, handle)
         elif _is_plain(value):
             # A freed tensor has no value.
@@ -175,6 +179,27 @@ class Walk:
 
     def _code(self, name: str, function: object) -> None:
         self.found |= {key: Attribute(text) for key, text in _code_facts(name, function).items()}
+
+
+def dials_of(name: str, data: object, depth: int = _DEPTH - 1) -> dict[str, Attribute]:
+    """Return the numbers that a callback may set on a dataset or a loader, or on their parts.
+
+    What their own methods set goes with other state, as a shard's number does with its rows. The
+    exception is the epoch.
+    """
+    if not depth or isinstance(data, type | Module | ModuleType) or not hasattr(data, "__dict__"):
+        return {}
+    kinds = type(data).__mro__
+    methods = (f for kind in kinds for key, f in vars(kind).items() if key != "__init__")
+    own = {n for f in methods if isinstance(f, FunctionType) for n in stored(f.__code__) or ()}
+    found: dict[str, Attribute] = {}
+    for key, value in list(vars(data).items()):
+        if type(value) not in (bool, int, float):
+            found |= dials_of(f"{name}.{key}", value, depth - 1)
+        elif key not in own or key.lstrip("_") == "epoch":
+            bind = partial(vars(data).__setitem__, key)
+            found[f"{name}.{key}"] = Attribute(text_of(value), False, value, bind)
+    return found
 
 
 def code_of(model: Module) -> dict[str, str]:

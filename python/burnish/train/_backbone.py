@@ -15,21 +15,21 @@ _TOLERANCE = 1e-4
 
 
 class Backbone:
-    """The model's tensors that the optimizer does not train, as the run found them."""
+    """The model's and the loss's tensors that no optimizer trains, as the run found them."""
 
-    def __init__(self, model: Module, optimizer: Optimizer) -> None:
-        self._model = model
+    def __init__(self, model: Module, loss: object, optimizer: Optimizer) -> None:
+        self._roots = {"": model} | ({"loss": loss} if isinstance(loss, Module) else {})
         trained = {id(p) for p in optimizer._params.values() if is_trainable(p)}
-        self.restart(name for name, x in model._saved("fit").items() if id(x) not in trained)
+        self.restart(name for name, x in self._tensors().items() if id(x) not in trained)
 
     def restart(self, names: Iterable[str]) -> None:
         """Watch only these tensors, from the values that they have now."""
-        own = self._model._saved("fit")
+        own = self._tensors()
         self._first = {name: own[name].copy() for name in names if name in own}
 
     def unchanged(self) -> list[str]:
         """Return the names of those that nothing has written to."""
-        own, first = self._model._saved("fit"), self._first
+        own, first = self._tensors(), self._first
         self._first = {k: x for k, x in first.items() if k in own and _core.same_value(x, own[k])}
         return list(self._first)
 
@@ -38,19 +38,22 @@ class Backbone:
 
         Unless the script `is_seeded`, a new layer is drawn anew each time, and that is no choice.
         """
-        own, published = self._model._saved("fit"), set(self._published())
+        own, published = self._tensors(), set(self._published())
         return [
             name
             for name in names
-            if name in own and (is_seeded or name in published or was_loaded(own[name]))
+            if name in own and (is_seeded or id(own[name]) in published or was_loaded(own[name]))
             if _differ(saved.get(name), own[name])
         ]
 
-    def _published(self) -> Iterator[str]:
-        for path, module in self._model._walk():
+    def _tensors(self) -> dict[str, Tensor]:
+        saved = ((at, root._saved("fit")) for at, root in self._roots.items())
+        return {_names.join(at, name): x for at, each in saved for name, x in each.items()}
+
+    def _published(self) -> Iterator[int]:
+        for _, module in (each for root in self._roots.values() for each in root._walk()):
             if getattr(vars(module).get("_origin"), "samples", None):
-                names = (name for name in module._saved("fit") if "lora_" not in name)
-                yield from (_names.join(path, name) for name in names)
+                yield from (id(x) for k, x in module._saved("fit").items() if "lora_" not in k)
 
 
 def _differ(saved: object, own: Tensor) -> bool:

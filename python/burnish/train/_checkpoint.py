@@ -51,9 +51,9 @@ class Checkpoint:
         self._first_batches = setup.first_batches()
         # Only what the run has changed is saved as state. The rest is the script's to choose.
         self._first_flags = {key: getattr(*place) for key, place in self._flags().items()}
-        self._first = setup.attributes()
+        self._first = setup.attributes(of_weights=True)
         self._settings = {name: each.text for name, each in self._first.items() if each.is_setting}
-        self._backbone = Backbone(run.model, run.optimizer)
+        self._backbone = Backbone(run.model, loss, run.optimizer)
         self._maker = batches.maker()
         self._first_host_random = _host_random.get_states(self._maker)
         # The step that the file holds.
@@ -145,7 +145,7 @@ class Checkpoint:
         """Return each attribute that the run has changed, with its value if that can be saved."""
         return {
             name: now.saved(self._first[name].value)
-            for name, now in self._setup.attributes().items()
+            for name, now in self._setup.attributes(of_weights=True).items()
             if self._first.get(name, now).text != now.text
         }
 
@@ -221,7 +221,8 @@ class Checkpoint:
             found |= differences(state["setup"], self._setup.probed_first_batches(state["setup"]))
         names = state["untrained"]["names"]
         is_seeded = state["untrained"]["random"] == self._setup.first_random
-        if others := self._backbone.others(state["model"], names, is_seeded=is_seeded):
+        saved = {**state["model"], **state["others"]}
+        if others := self._backbone.others(saved, names, is_seeded=is_seeded):
             found["weights"] = f"the untrained weights {listed(others, 3)} have other values there"
         if state["lr"] is not None and self._first_lr not in (state["first_lr"], state["lr"]):
             found["lr"] = f"lr is {state['first_lr']} there and {self._first_lr} here"
@@ -281,7 +282,7 @@ class Checkpoint:
         return flags
 
     def _set_attributes(self, changed: dict[str, list[Any]]) -> None:
-        for name, attribute in self._setup.attributes().items():
+        for name, attribute in self._setup.attributes(of_weights=True).items():
             if name in changed:
                 # With no text to match, it counts as changed from now on.
                 self._first[name] = attribute._replace(text="")

@@ -35,7 +35,10 @@ _COLLATIONS = 8
 _FIELDS = 16
 # How many datasets and containers deep rows are looked for.
 _DEPTH = 6
-_FOLDERS = re.compile(r"^(?:[A-Za-z]:)?[\w.~/\\-]*[/\\](?=[^/\\]+\.\w+$)")
+# Text that begins as an absolute path does, or ends as a file's name does.
+_PATH = re.compile(r"([A-Za-z]:|~|\.*)[/\\].*|.*\.\w{1,12}")
+# Shorter text is no corpus.
+_FEWEST_LETTERS = 1000
 
 
 def data_facts(batches: Batches) -> dict[str, str]:
@@ -99,10 +102,12 @@ def _stores(name: str, value: Any, rows: int, depth: int) -> Iterator[tuple[str,
         if (is_loaded or is_series(value)) and value.shape and len(value) >= rows:
             yield name, value
     elif type(value) in (list, tuple, dict):
-        if type(value) is not dict and len(value) >= rows:
+        if len(value) >= rows:
             yield name, value
         elif len(value) <= _FIELDS:
             parts = value.items() if type(value) is dict else enumerate(value)
+    elif isinstance(value, str | bytes) and len(value) >= max(rows, _FEWEST_LETTERS):
+        yield name, value
     elif is_dataset(value) and hasattr(value, "__dict__"):
         names, rows = named_by_class(type(value)) - _filled_by(type(value)), len(value)
         parts = [(key, item) for key, item in vars(value).items() if key in names]
@@ -122,7 +127,8 @@ def _checksum(value: Any, total: int = 0, depth: int = _DEPTH) -> int:
         return total
     if isinstance(value, str | os.PathLike):
         # A file counts by its name alone, since a job may be given another folder each time.
-        text = repr(_FOLDERS.sub("", str(value)))
+        is_path = len(text := str(value)) < _FEWEST_LETTERS and _PATH.fullmatch(text)
+        text = repr(os.path.basename(text) if is_path or not isinstance(value, str) else text)
     elif isinstance(value, int | float | bytes | np.number):
         text = str(value)
     else:

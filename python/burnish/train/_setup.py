@@ -5,13 +5,14 @@ from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
 
-from burnish import random
+from burnish import _core, random
+from burnish._core import Tensor
 from burnish.nn._module import Module
 from burnish.nn._summary import undone
 from burnish.optim._optimizer import Optimizer
 from burnish.optim._selection import is_trainable
 from burnish.train import _foreign, _host_random
-from burnish.train._attributes import Attribute, Walk, code_of, text_of
+from burnish.train._attributes import Attribute, Walk, code_of, dials_of, text_of
 from burnish.train._batches import Batches
 from burnish.train._data_facts import data_facts, first_batch_facts, probed_first_batch
 from burnish.train._losses import Loss
@@ -35,6 +36,7 @@ class Setup:
         self._data, self._validation, self._arguments = data, validation, arguments
         # Two scripts that come to `fit` with the same state have drawn the same first weights.
         self.first_random = text_of(random.get_state())
+        self._described: dict[str, tuple[Tensor, str]] = {}
 
     def facts(self) -> Facts:
         """Return what cannot change during the call."""
@@ -81,8 +83,11 @@ class Setup:
             **code_of(self._model),
         }
 
-    def attributes(self) -> dict[str, Attribute]:
-        """Return the values in the model, the loss and the optimizer, as they are now."""
+    def attributes(self, *, of_weights: bool = False) -> dict[str, Attribute]:
+        """Return the values in the model, the loss, the optimizer and the data, as they are now.
+
+        With `of_weights`, that includes parameters that only the loss's code holds.
+        """
         walk, loss = Walk(self._model), self._loss
         if loss.kind is None:
             walk.add("loss", loss.function)
@@ -92,7 +97,20 @@ class Setup:
                 walk.add(f"loss.{name}", value)
         walk.add("the schedule", self._optimizer._custom_schedule)
         texts = {"the loss": loss.name or "your own", **dict(_settings(self._optimizer))}
-        return walk.found | {name: Attribute(text) for name, text in texts.items()}
+        found = walk.found | {name: Attribute(text) for name, text in texts.items()}
+        found |= dials_of("data", self._data.maker())
+        return found | dict(self._weights(walk) if of_weights else ())
+
+    def _weights(self, walk: Walk) -> Iterator[tuple[str, Attribute]]:
+        loss = self._loss.function
+        held = loss.parameters().values() if isinstance(loss, Module) else ()
+        saved = set(map(id, (*self._optimizer._params.values(), *held)))
+        for name, weight in walk.parameters.items():
+            if id(weight) not in saved:
+                known = self._described.get(name)
+                if known is None or not _core.same_value(known[0], weight):
+                    known = self._described[name] = weight.copy(), text_of(weight)
+                yield name, Attribute(known[1], True, weight)
 
     @contextmanager
     def rehearsing(self) -> Iterator[None]:
