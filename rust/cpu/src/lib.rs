@@ -1,4 +1,4 @@
-//! The CPU backend: Burn Flex's storage, with our own SIMD kernels and thread pool.
+//! The CPU backend: its memory, SIMD kernels and thread pool.
 
 // Only x86-64 has more than one instruction set to choose from.
 #![cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]

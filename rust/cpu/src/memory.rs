@@ -1,14 +1,13 @@
-//! Buffers on Flex storage, and the pool that keeps freed ones, since the page faults of fresh
-//! memory cost more than most kernels' arithmetic.
+//! Buffers, and the pool that keeps freed ones, since the page faults of fresh memory cost more
+//! than most kernels' arithmetic.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
-use burn_flex::{FlexTensor, Layout};
-use burn_std::{AllocationProperty, Bytes, Shape};
 use burnish_ir::{Arg, Buffer, MemoryStats, Operand, Result, Storage, error};
+use bytes::Bytes;
 
 use crate::fork::PerProcess;
 
@@ -23,30 +22,25 @@ static IN_USE: AtomicUsize = AtomicUsize::new(0);
 static PEAK: AtomicUsize = AtomicUsize::new(0);
 static POOL: PerProcess<Pool> = PerProcess::new();
 
-/// A flat Flex tensor of bytes, of which `size` from `start` are usable.
+/// Memory of which `size` bytes from `start` are usable.
 struct Block {
-    _flex: FlexTensor,
+    _memory: Vec<u8>,
     start: *mut u8,
     size: usize,
 }
 
-// SAFETY: `start` points into the Flex tensor, which is `Send` and `Sync`. Writes through it
-// follow the contract of `Launch::run`.
+// SAFETY: `start` points into the vector, which is `Send` and `Sync`. Writes through it follow the
+// contract of `Launch::run`.
 unsafe impl Send for Block {}
 // SAFETY: as above.
 unsafe impl Sync for Block {}
 
 impl Block {
-    fn wrap(bytes: Bytes, start: *mut u8, size: usize) -> Block {
-        let layout = Layout::contiguous(Shape::new([bytes.len()]));
-        Block { _flex: FlexTensor::new(bytes, layout, burn_std::DType::U8), start, size }
-    }
-
     fn new(size: usize) -> Option<Block> {
         // Zeroed memory comes from the system untouched, so it costs nothing until it is used.
-        let memory = bytemuck::allocation::try_zeroed_vec::<u8>(size.checked_add(ALIGN)?).ok()?;
-        let mut bytes = Bytes::from_elems(memory);
-        let first = bytes.as_mut_ptr();
+        let mut memory =
+            bytemuck::allocation::try_zeroed_vec::<u8>(size.checked_add(ALIGN)?).ok()?;
+        let first = memory.as_mut_ptr();
         let start = first.wrapping_add(first.align_offset(ALIGN));
         #[cfg(target_os = "linux")]
         if size >= LARGE {
@@ -54,7 +48,7 @@ impl Block {
             // SAFETY: the range lies in this allocation, and the advice leaves its contents alone.
             unsafe { libc::madvise(start.add(skip).cast(), size - skip, libc::MADV_HUGEPAGE) };
         }
-        Some(Block::wrap(bytes, start, size))
+        Some(Block { _memory: memory, start, size })
     }
 }
 
@@ -122,15 +116,15 @@ impl Drop for Pooled {
     }
 }
 
-struct Borrowed(Block);
+struct Borrowed(Bytes);
 
 impl Storage for Borrowed {
     fn bytes(&self) -> usize {
-        self.0.size
+        self.0.len()
     }
 
     fn host(&self) -> Option<*mut u8> {
-        Some(self.0.start)
+        Some(self.0.as_ptr().cast_mut())
     }
 
     fn is_owned(&self) -> bool {
@@ -140,10 +134,7 @@ impl Storage for Borrowed {
 
 /// A read-only buffer on `owner`'s bytes, which keeps `owner` alive.
 pub fn borrow(owner: impl AsRef<[u8]> + Send + 'static) -> Buffer {
-    let shared = bytes::Bytes::from_owner(owner);
-    let (start, size) = (shared.as_ptr().cast_mut(), shared.len());
-    let bytes = Bytes::from_shared(shared, AllocationProperty::Other);
-    Arc::new(Borrowed(Block::wrap(bytes, start, size)))
+    Arc::new(Borrowed(Bytes::from_owner(owner)))
 }
 
 /// Rounds up to one of eight sizes between powers of two, so that near sizes share blocks.
