@@ -11,8 +11,6 @@ from burnish._files import write_atomically
 
 CHECKSUM_KEY = "burnish.checksum"
 _ELEMENTS_AT_ONCE = 2**20
-# The format's own limit.
-_MAX_HEADER = 100_000_000
 
 
 def write(op: str, path: str, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> str:
@@ -45,14 +43,9 @@ def verify(
 
 def read_metadata(path: str | os.PathLike[str]) -> dict[str, str]:
     """Return a file's metadata without reading its tensors, or nothing if it is damaged."""
-    import json
-
-    with open(path, "rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        header = file.read(length) if length <= _MAX_HEADER else b""
     try:
-        return {key: str(text) for key, text in json.loads(header)["__metadata__"].items()}
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        return _core.read_safetensors_header(path)[1]
+    except FormatError:
         return {}
 
 

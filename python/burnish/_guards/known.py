@@ -81,8 +81,8 @@ _STATEFUL_BUILTINS = _words(
 )
 _STATEFUL_CORE = _words(
     """counters device_info empty_cache get_num_threads kernel_cache memory_stats panic_count
-    read_program read_safetensors set_default_device set_num_threads set_nvidia_folders
-    start_profile stop_profile synchronize synchronize_all write_safetensors"""
+    read_program read_safetensors read_safetensors_header set_default_device set_num_threads
+    set_nvidia_folders start_profile stop_profile synchronize synchronize_all write_safetensors"""
 )
 _PURE_NATIVE_MODULES = _words(
     """_bisect _collections _contextvars _functools _heapq _operator _struct _typing _warnings

@@ -113,12 +113,31 @@ pub(crate) fn laid_out(
     Ok(([&(header.len() as u64).to_le_bytes(), &header[..]].concat(), hosts))
 }
 
+/// What a header says of one tensor.
+pub struct Entry {
+    pub name: String,
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+    /// In bytes, from the start of the file.
+    pub offset: u64,
+}
+
+/// The file, and its size.
+fn open(path: &Path) -> Result<(File, u64)> {
+    let sized = |file: File| file.metadata().map(|it| (file, it.len()));
+    File::open(path).and_then(sized).map_err(|cause| file_error("read", path, &cause))
+}
+
 /// The tensors, in the file's order, and the metadata.
 pub fn read(path: &Path) -> Result<(Vec<(String, Value)>, TextMap)> {
-    let unreadable = |cause: std::io::Error| file_error("read", path, &cause);
-    let file = File::open(path).map_err(unreadable)?;
-    let size = file.metadata().map_err(unreadable)?.len();
+    let (file, size) = open(path)?;
     read_from(file, size, path, "safetensors", device::home_for)
+}
+
+/// As [`read`], without the elements.
+pub fn read_header(path: &Path) -> Result<(Vec<Entry>, TextMap)> {
+    let (file, size) = open(path)?;
+    read_header_from(file, size, path, "safetensors")
 }
 
 /// As [`read`], for the `size` bytes that are left of a file of some `kind`.
@@ -129,6 +148,22 @@ pub(crate) fn read_from(
     kind: &str,
     home: fn(DType) -> Result<Device>,
 ) -> Result<(Vec<(String, Value)>, TextMap)> {
+    let (entries, metadata) = read_header_from(&mut file, size, path, kind)?;
+    let read = |Entry { name, dtype, shape, .. }| {
+        let value = Value::from_fill(&shape, dtype, home(dtype)?, |bytes| {
+            file.read_exact(bytes).map_err(|cause| file_error("read", path, &cause))
+        })?;
+        Ok((name, value))
+    };
+    Ok((entries.into_iter().map(read).collect::<Result<_>>()?, metadata))
+}
+
+fn read_header_from(
+    mut file: impl Read,
+    size: u64,
+    path: &Path,
+    kind: &str,
+) -> Result<(Vec<Entry>, TextMap)> {
     let unreadable = |cause: std::io::Error| file_error("read", path, &cause);
     let damaged = |why: String| {
         error!(
@@ -165,7 +200,7 @@ pub(crate) fn read_from(
         )));
     }
 
-    let mut tensors = Vec::new();
+    let mut entries = Vec::new();
     for name in header.offset_keys() {
         let info = header.info(&name).expect("the header lists this name");
         let Some(dtype) =
@@ -180,10 +215,8 @@ pub(crate) fn read_from(
         };
         check_shape(&info.shape)
             .map_err(|cause| damaged(format!("tensor {name:?}: {}", cause.reason())))?;
-        let value = Value::from_fill(&info.shape, dtype, home(dtype)?, |bytes| {
-            file.read_exact(bytes).map_err(unreadable)
-        })?;
-        tensors.push((name, value));
+        let offset = 8 + header_len + info.data_offsets.0 as u64;
+        entries.push(Entry { name, dtype, shape: info.shape.clone(), offset });
     }
-    Ok((tensors, header.metadata().clone().unwrap_or_default()))
+    Ok((entries, header.metadata().clone().unwrap_or_default()))
 }

@@ -2,11 +2,12 @@
 
 use std::path::PathBuf;
 
-use burnish_core::weights::{self, TextMap};
+use burnish_core::weights::{self, Entry, TextMap};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use crate::arguments::value;
+use crate::dtypes::PyDType;
 use crate::entry::{Outcome, entry};
 use crate::tensor::PyTensor;
 
@@ -35,7 +36,22 @@ fn read_safetensors(py: Python<'_>, path: PathBuf) -> PyResult<(Bound<'_, PyDict
     })
 }
 
+/// Each tensor's dtype, shape and offset in the file by name, and the metadata.
+#[pyfunction]
+fn read_safetensors_header(
+    py: Python<'_>,
+    path: PathBuf,
+) -> PyResult<(Bound<'_, PyDict>, TextMap)> {
+    entry("load", || {
+        let ((entries, metadata), dict) = (weights::read_header(&path)?, PyDict::new(py));
+        for Entry { name, dtype, shape, offset } in entries {
+            dict.set_item(name, (PyDType::of(py, dtype)?, shape, offset))?;
+        }
+        Ok((dict, metadata))
+    })
+}
+
 pub fn register(m: &Bound<'_, PyModule>) -> PyResult<()> {
-    crate::export!(m: write_safetensors read_safetensors);
+    crate::export!(m: write_safetensors read_safetensors read_safetensors_header);
     Ok(())
 }
