@@ -34,6 +34,24 @@ def iterates(xp, x):
     return sum(xp.sin(row).sum() for row in x)
 
 
+def overwrites(xp, x):
+    out = x * 1
+    for at in range(1, len(x)):
+        out[at] = xp.tanh((out[at] + 0) * (out[at - 1] + 0))
+    return out.sum()
+
+
+def gathers(xp, x):
+    return sum(xp.sin(x[at]).sum() for at in xp.arange(len(x)) // 2)
+
+
+def scatters(xp, x):
+    out = xp.zeros_like(x)
+    for at in xp.arange(1, len(x)):
+        out[at] = xp.tanh(out[at - 1] + x[at])
+    return (out * out).sum()
+
+
 def scanned_reads(xp, x):
     if xp is torch:
         return indexes(xp, x)
@@ -50,9 +68,8 @@ def scanned_writes(xp, x):
     return (bn.scan(turn, bn.zeros_like(x), bn.arange(len(x)))[0] ** 2).sum()
 
 
-each_loop = pytest.mark.parametrize(
-    "loop", [writes, recurrence, indexes, iterates, scanned_reads, scanned_writes]
-)
+UNROLLED = [writes, recurrence, indexes, iterates, overwrites, gathers, scatters]
+each_loop = pytest.mark.parametrize("loop", [*UNROLLED, scanned_reads, scanned_writes])
 each_mode = pytest.mark.parametrize("mode", [lambda f: f, bn.jit], ids=["eager", "jit"])
 
 
@@ -76,12 +93,15 @@ def moved_eagerly(gradient, x):
 
 
 def moved_by_the_plan(gradient, x):
-    # A copy of a buffer onto itself is how a plan shows an update in place.
-    launches = [each for each in Plan(gradient, x).launches if each.reads != each.writes]
-    return sum(math.prod(y.shape) for each in launches for y in each.reads + each.writes)
+    def moved(launch):
+        # A scatter writes only as much as it reads, and a gather reads only as much as it writes.
+        reads = [] if "gather" in launch.name else launch.reads
+        return reads + ([] if launch.kind.startswith("scatter") else launch.writes)
+
+    return sum(math.prod(y.shape) for each in Plan(gradient, x).launches for y in moved(each))
 
 
-@pytest.mark.parametrize("loop", [writes, recurrence, indexes, iterates])
+@pytest.mark.parametrize("loop", UNROLLED)
 @pytest.mark.parametrize("moved", [moved_eagerly, moved_by_the_plan])
 def test_what_the_gradient_moves_grows_as_the_rows_do(loop, moved):
     short, long = (moved(bn.grad(lambda x: loop(bn, x)), bn.asarray(rows(n))) for n in (40, 160))

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use burnish_ir::{Arg, Buffer, Fused, Op, Operand, Region, Result, Task, Use};
+use burnish_ir::{Arg, Buffer, Fused, Layout, Op, Operand, Region, Result, Scatter, Task, Use};
 
 use crate::ops::{self, Destination, Write};
 use crate::value::Data;
@@ -34,6 +34,25 @@ pub(crate) fn update(x: Value, new: &Value, region: Arc<Region>) -> Result<Value
     ops::update(&x, new, region)
 }
 
+/// As [`ops::scatter`], in the memory of `x` if nothing else can see that. The indices have been
+/// checked, and `x` has a dtype that kernels scatter to.
+pub(crate) fn scatter(how: Scatter, x: Value, indices: &Value, values: &Value) -> Result<Value> {
+    let is_eager = [&x, indices, values].into_iter().all(suits);
+    match x.sole_buffer().filter(|_| is_eager && x.layout.is_contiguous() && values.numel() > 0) {
+        Some(target) => {
+            run(
+                Op::Scatter(how),
+                &[stored(indices)?, stored(values)?],
+                &x,
+                target,
+                x.layout.clone(),
+            )?;
+            Ok(x)
+        }
+        None => ops::scatter(how, &x, indices, values),
+    }
+}
+
 /// Carries out `write` on the memory of `whole`, if nothing else can see that. The caller holds
 /// the lock of the handle that it is in.
 pub(crate) fn write(whole: &Value, write: &Write) -> Result<bool> {
@@ -56,6 +75,11 @@ pub(crate) fn write(whole: &Value, write: &Write) -> Result<bool> {
             (Op::Scatter(how), vec![stored(&indices)?, stored(&values)?], layout)
         }
     };
+    run(op, &inputs, old, target, layout).map(|()| true)
+}
+
+/// Has `op` write to the elements at `layout` of `target`, which is the sole buffer of `old`.
+fn run(op: Op, inputs: &[Value], old: &Value, target: &Buffer, layout: Layout) -> Result<()> {
     let read = |(slot, input): (usize, &Value)| Use { slot, operand: input.operand() };
     let outputs = vec![Use { slot: inputs.len(), operand: Operand { dtype: old.dtype, layout } }];
     let task = Task { op, inputs: inputs.iter().enumerate().map(read).collect(), outputs };
@@ -63,6 +87,5 @@ pub(crate) fn write(whole: &Value, write: &Write) -> Result<bool> {
     let buffers = inputs.iter().map(buffer).chain([target]);
     let args: Vec<_> = buffers.map(|buffer| Some(Arg { buffer, offset: 0 })).collect();
     // SAFETY: what is written lies in `old`, whose buffer nobody else has, so no input is in it.
-    unsafe { executable.run(&args)? };
-    Ok(true)
+    unsafe { executable.run(&args) }
 }

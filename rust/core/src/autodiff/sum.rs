@@ -23,6 +23,8 @@ pub(super) struct Sum {
     axis: usize,
     /// The small terms that are no such bands.
     pieces: Vec<(Arc<Region>, Value)>,
+    /// How many small gathers have read the value.
+    gathers: usize,
 }
 
 struct Band {
@@ -39,8 +41,8 @@ fn plus(sum: Option<Value>, term: Value) -> Result<Value> {
 impl Sum {
     /// For cotangents of the type of `like`, on top of `start`.
     pub fn new(like: &Value, start: Option<Value>) -> Sum {
-        let (bands, axis, pieces) = Default::default();
-        Sum { like: ops::zeros_like(like), whole: start, bands, axis, pieces }
+        let (bands, axis, pieces, gathers) = Default::default();
+        Sum { like: ops::zeros_like(like), whole: start, bands, axis, pieces, gathers }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -61,10 +63,35 @@ impl Sum {
         Ok(())
     }
 
+    /// Counts a small gather, and tells whether it seems to be a loop's. The derivative of a lone one
+    /// is better made whole, since that fuses.
+    pub fn note_gather(&mut self) -> bool {
+        self.gathers += 1;
+        self.gathers > FEW
+    }
+
+    /// Takes out the terms that a put of one index for each line has hidden, and leaves zeros there.
+    pub fn take_out_at(&mut self, how: Scatter, indices: &Value) -> Result<Value> {
+        let rest = Sum { gathers: FEW, ..Sum::new(&self.like, None) };
+        let whole = std::mem::replace(self, rest).unrounded()?.widen()?;
+        let part = ops::gather(&whole, indices, how.axis, how.rule)?;
+        self.whole = Some(in_place::scatter(how, whole, indices, &ops::zeros_like(&part))?);
+        part.cast(self.like.dtype)
+    }
+
+    /// Adds `other`, which is a later version's.
+    pub fn merge(&mut self, other: Sum) -> Result<()> {
+        if !self.is_empty() {
+            return self.add(other.unrounded()?);
+        }
+        *self = other;
+        Ok(())
+    }
+
     /// Adds `terms` where a gather has read them.
     pub fn add_at(&mut self, how: Scatter, indices: &Value, terms: &Value) -> Result<()> {
         self.uncover()?;
-        self.whole = Some(ops::scatter(how, &self.take_widened()?, indices, &terms.widen()?)?);
+        self.whole = Some(in_place::scatter(how, self.take_widened()?, indices, &terms.widen()?)?);
         Ok(())
     }
 

@@ -95,7 +95,11 @@ pub(super) fn walk(
                 continue;
             }
             // A loop's sum is updated in place, at the cost of the rows that a turn has read.
-            Kind::Prim(Prim::Gather { axis, rule }, _) if is_started(&inputs[0]) => {
+            Kind::Prim(Prim::Gather { axis, rule }, output)
+                if is_started(&inputs[0])
+                    || ops::is_small_part(&output, &inputs[0])
+                        && pending.sum(&inputs[0], 0).is_some_and(Sum::note_gather) =>
+            {
                 let sum = pending.sum(&inputs[0], 0).expect("it is on the tape");
                 sum.add_at(Scatter { axis, rule, adds: true }, &inputs[1], &only().finish()?)?;
                 continue;
@@ -105,15 +109,21 @@ pub(super) fn walk(
                 let part = ops::is_small_part(new, old).then(|| sum.take_out(&region, new));
                 match part.transpose()?.flatten() {
                     Some(part) => {
-                        match pending.sum(old, 0) {
-                            Some(earlier) if earlier.is_empty() => *earlier = sum,
-                            Some(earlier) => earlier.add(sum.unrounded()?)?,
-                            None => {}
-                        }
+                        pending.sum(old, 0).map_or(Ok(()), |earlier| earlier.merge(sum))?;
                         vec![None, Some(part).filter(|_| wanted[1])]
                     }
                     None => ops::update_derivative(&region, sum.finish()?, new, &wanted)?,
                 }
+            }
+            Kind::Prim(Prim::Scatter(how @ Scatter { adds: false, .. }), _)
+                if wanted[0]
+                    && inputs[1].shape()[how.axis] == 1
+                    && ops::is_small_part(&inputs[2], &inputs[0]) =>
+            {
+                let mut sum = only();
+                let part = sum.take_out_at(how, &inputs[1])?;
+                pending.sum(&inputs[0], 0).expect("it is on the tape").merge(sum)?;
+                vec![None, None, Some(part).filter(|_| wanted[2])]
             }
             Kind::Prim(prim, output) => {
                 let (output, cotangent) =

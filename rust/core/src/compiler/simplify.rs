@@ -1,5 +1,7 @@
 //! Common subexpressions, constant folding, exact identities and dead code.
 
+use std::ops::Range;
+
 use burnish_ir::{BinaryOp, Device, Number, Prim, Result, Scalar, View};
 use rustc_hash::FxHashMap;
 
@@ -9,6 +11,16 @@ use crate::{Value, eager};
 /// Folding may always make a constant this large. Beyond it, none larger than its operands.
 const SMALL_CONSTANT: usize = 4096;
 const MAX_WRITES_SKIPPED: usize = 64;
+/// A read from before some writes may cost one copy of the whole, which this many pay for.
+const LONG_SWEEP: usize = 8;
+
+/// Successive writes to `base`, which all lie in `range` of `axis`.
+struct Sweep {
+    base: usize,
+    axis: usize,
+    range: Range<usize>,
+    writes: usize,
+}
 
 pub(crate) fn remove_dead(graph: Graph) -> Result<Graph> {
     let mut live = vec![false; graph.nodes.len()];
@@ -25,16 +37,49 @@ pub(crate) fn remove_dead(graph: Graph) -> Result<Graph> {
 pub(super) fn simplify(graph: Graph, folding: bool) -> Result<Graph> {
     #[allow(clippy::mutable_key_type, reason = "a call is hashed by its address")]
     let mut seen = FxHashMap::<Node, usize>::default();
+    let mut sweeps = FxHashMap::<usize, Sweep>::default();
     graph.rebuild(|graph, _, mut node| {
         merge_views(graph, &mut node);
+        read_before_sweep(graph, &sweeps, &mut node);
         if let Some(same) = identity(graph, &node).or_else(|| forwarded(graph, &node)) {
             return Ok(same);
         }
         if folding && let Some(folded) = fold(graph, &node)? {
             node = folded;
         }
-        Ok(*seen.entry(node).or_insert_with_key(|node| graph.push(node.clone())))
+        let sweep = sweep_of(graph, &sweeps, &node);
+        let index = *seen.entry(node).or_insert_with_key(|node| graph.push(node.clone()));
+        sweeps.extend(sweep.map(|sweep| (index, sweep)));
+        Ok(index)
     })
+}
+
+/// The sweep that `node` ends, if it writes a run of positions on one axis.
+fn sweep_of(graph: &Graph, sweeps: &FxHashMap<usize, Sweep>, node: &Node) -> Option<Sweep> {
+    let Prim::Update(region) = node.prim()? else { return None };
+    let sizes = &graph.nodes[node.inputs[1]].shape;
+    let axis = region.only_cut(sizes, &node.shape)?;
+    let (start, end) = (region.starts[axis], region.starts[axis] + sizes[axis]);
+    Some(match sweeps.get(&node.inputs[0]).filter(|it| it.axis == axis) {
+        Some(it) => {
+            let range = start.min(it.range.start)..end.max(it.range.end);
+            Sweep { range, writes: it.writes + 1, ..*it }
+        }
+        None => Sweep { base: node.inputs[0], axis, range: start..end, writes: 1 },
+    })
+}
+
+/// Has a slice that a sweep has not reached read its base. Otherwise a gradient that needs each row
+/// as it was would keep each version of the whole.
+fn read_before_sweep(graph: &Graph, sweeps: &FxHashMap<usize, Sweep>, node: &mut Node) {
+    if let Some(Prim::View(View::Slice(read))) = node.prim()
+        && let Some(&Sweep { base, axis, ref range, writes }) = sweeps.get(&node.inputs[0])
+        && writes >= LONG_SWEEP
+        && read.only_cut(&node.shape, &graph.nodes[base].shape) == Some(axis)
+        && (read.starts[axis] >= range.end || read.starts[axis] + node.shape[axis] <= range.start)
+    {
+        node.inputs[0] = base;
+    }
 }
 
 /// Makes one view of two in a row of the same kind.

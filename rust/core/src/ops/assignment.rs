@@ -1,6 +1,6 @@
 //! Writing by NumPy's indices, in terms of updates and scatters.
 
-use burnish_ir::{DType, Dims, Layout, Region, Result, Scatter, View};
+use burnish_ir::{DType, Dims, Layout, Prim, Region, Result, Scatter, View};
 
 use super::gather::{as_indices, scatter};
 use super::indexing::{CHECKED, Index, RULE, Selection, flat_offsets, resolve};
@@ -98,12 +98,25 @@ impl Write {
             Destination::Region(region) => return update(x, &self.values, region.clone()),
             Destination::Arrays(selection) => selection,
         };
-        if let Some((array, axis)) = selection.only_array(x.shape()) {
-            let (indices, values) = self.along(x, &as_indices(array)?, axis)?;
-            return scatter(Scatter { axis, rule: RULE, adds: self.adds }, x, &indices, &values);
+        if let Some((Prim::Scatter(how), operands)) = self.as_primitive(x)? {
+            return scatter(how, x, &operands[0], &operands[1]);
         }
         let (how, offsets, values) = self.flattened(selection, &Layout::contiguous(x.shape()))?;
         scatter(how, &x.reshape(&[x.numel()])?, &offsets, &values)?.reshape(x.shape())
+    }
+
+    /// The one primitive that it is on `x`, if it is one, and the operands that follow `x`.
+    pub fn as_primitive(&self, x: &Value) -> Result<Option<(Prim, Vec<Value>)>> {
+        let selection = match &self.destination {
+            Destination::Region(region) => {
+                return Ok(Some((Prim::Update(region.clone().into()), vec![self.values.clone()])));
+            }
+            Destination::Arrays(selection) => selection,
+        };
+        let Some((array, axis)) = selection.only_array(x.shape()) else { return Ok(None) };
+        let (indices, values) = self.along(x, &as_indices(array)?, axis)?;
+        let how = Scatter { axis, rule: RULE, adds: self.adds };
+        Ok(Some((Prim::Scatter(how), vec![indices, values])))
     }
 
     fn is_in_order(&self) -> bool {

@@ -22,7 +22,7 @@ pub(super) fn as_indices(indices: &Value) -> Result<Value> {
 }
 
 /// `x` at int64 `indices` of the same rank along `axis`. The other axes broadcast.
-pub(super) fn gather(x: &Value, indices: &Value, axis: usize, rule: IndexRule) -> Result<Value> {
+pub(crate) fn gather(x: &Value, indices: &Value, axis: usize, rule: IndexRule) -> Result<Value> {
     let with_size = |shape: &[usize], size| -> Dims {
         shape.iter().enumerate().map(|(a, &n)| if a == axis { size } else { n }).collect()
     };

@@ -1,14 +1,13 @@
 //! Assigning to handles. A handle carries the gradient of what was last assigned to it.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use burnish_ir::{Prim, Result, Tuple, bail};
+use burnish_ir::{Result, Tuple, bail};
 use smallvec::SmallVec;
 
 use super::{Locked, Tensor, freed};
 use crate::autodiff::{self, BACKWARD};
-use crate::ops::{self, Destination, Index, Term};
+use crate::ops::{self, Index, Term};
 use crate::scope::{self, Context};
 use crate::value::Data;
 use crate::{Value, batch, device, eager, in_place, routine};
@@ -198,23 +197,21 @@ impl Tensor {
         device::check_indices(old.device)?;
         let counts = |tape| tape != BACKWARD || !self.is_leaf();
         let is_recorded = autodiff::is_tracked(&write.values) || autodiff::is_on(&old, counts);
-        let region = match &write.destination {
-            Destination::Region(region) if !old.dtype.is_complex() => Some(region),
-            _ => None,
-        };
         self.0.is_patched.fetch_or(is_recorded, Relaxed);
         let is_eager = scope::with(|context| context.trace.is_none() && context.levels.is_empty());
+        let is_simple = is_eager && is_recorded && !old.dtype.is_complex();
+        let step = if is_simple { write.as_primitive(&old)? } else { None };
         let work = device::effort(write.values.device, write.values.numel());
         let in_place = || in_place::write(self.lock().as_ref().ok_or_else(freed)?, &write);
-        if !(is_eager && (!is_recorded || region.is_some()) && eager::run_long(work, in_place)?) {
+        if !(is_eager && (!is_recorded || step.is_some()) && eager::run_long(work, in_place)?) {
             return self.set(write.applied_to(&self.get()?)?);
         }
-        let Some(region) = region.filter(|_| is_recorded) else {
+        let Some((prim, operands)) = step else {
             scope::with(|context| self.0.crossing.note_write(context));
             return Ok(());
         };
-        let update = Prim::Update(Arc::new(region.clone()));
-        self.set(autodiff::record(update, &[&old, &write.values], self.stored()?.detached()))
+        let inputs: Vec<&Value> = [&old].into_iter().chain(&operands).collect();
+        self.set(autodiff::record(prim, &inputs, self.stored()?.detached()))
     }
 
     /// Tells a body under way that this is the state of a random generator, which it has advanced.
