@@ -2,6 +2,7 @@
 
 import cmath
 import math
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -206,6 +207,10 @@ class TestLeavingForPython:
     def test_raises_with_the_remedy(self, leave):
         with pytest.raises(bn.TraceError, match="stop_gradient"):
             bn.grad(lambda x: x * abs(leave(x)))(2.0)
+
+    def test_a_pickle_raises(self):
+        with pytest.raises(bn.TraceError, match="stop_gradient"):
+            bn.grad(lambda x: pickle.loads(pickle.dumps(x)))(2.0)
 
     @pytest.mark.parametrize(
         "read", [bn.Tensor.item, bn.Tensor.numpy, lambda x: math.fabs(bn.stop_gradient(x))]

@@ -85,6 +85,7 @@ def test_a_16_bit_value_is_the_same_to_every_reader(half, reader):
         lambda xp, x, listed: xp.linalg.solve(xp.eye(2, dtype=x.dtype), listed),
         lambda xp, x, listed: xp.isin(x, listed),
         lambda xp, x, listed: xp.searchsorted(x, listed),
+        lambda xp, x, listed: xp.asarray([listed, [x[0], listed[1]]]),
         lambda xp, x, listed: (y := x.copy(), y.__setitem__(slice(None), listed))[0],
     ],
 )
@@ -93,6 +94,11 @@ def test_a_list_beside_float64_keeps_its_digits(mode, use):
     assert_array_equal(
         mode(lambda x: use(bn, x, listed))(bn.asarray(x)).numpy(), use(np, x, listed)
     )
+
+
+def test_a_list_for_a_float64_cotangent_keeps_its_digits():
+    _, pull = bn.vjp(bn.negative, bn.zeros(2, bn.float64))
+    assert pull([0.1, 0.2])[0].tolist() == [-0.1, -0.2]
 
 
 def test_a_list_beside_float32_is_float32():

@@ -139,8 +139,18 @@ impl Site {
         match Operand::new(object, self)? {
             Operand::Value(value) => Ok(value),
             Operand::Number(x) => {
-                Ok(Term::Number(x).to_value(x.default_dtype(), &[], self.device()?)?)
+                let dtype = self.widen(x.default_dtype());
+                Ok(Term::Number(x).to_value(dtype, &[], self.device()?)?)
             }
+        }
+    }
+
+    /// The dtype here of Python's numbers, which have `dtype` by default.
+    fn widen(self, dtype: DType) -> DType {
+        match dtype {
+            DType::F32 if self.is_wide => DType::F64,
+            DType::C64 if self.is_wide => DType::C128,
+            other => other,
         }
     }
 

@@ -70,9 +70,10 @@ pub fn import(
 
     let mut leaves = Leaves::default();
     leaves.visit(object, 0)?;
-    if let Some(home) = leaves.device {
+    if let Some(beside @ Site { device: Some(home), .. }) = leaves.site {
+        let is_wide = beside.is_wide || site.is_wide || dtype.map(DType::real) == Some(DType::F64);
         // Stacked by our own operation, so that gradients flow and `jit` can trace it.
-        let stacked = ops::stack(&values(object, Site::at(home))?, 0)?;
+        let stacked = ops::stack(&values(object, Site { is_wide, ..beside })?, 0)?;
         return Ok(stacked
             .cast(dtype.unwrap_or(stacked.dtype()))?
             .to_device(site.device.unwrap_or(home))?);
@@ -89,8 +90,8 @@ pub fn import(
 /// What a nested list holds besides numbers.
 #[derive(Default)]
 struct Leaves {
-    /// That of the first tensor.
-    device: Option<Device>,
+    /// That of its tensors.
+    site: Option<Site>,
     arrays: bool,
 }
 
@@ -107,8 +108,9 @@ impl Leaves {
                 // NumPy would quietly make it NaN.
                 bail!(DType, "expected numbers, got None");
             } else if !item.is_instance_of::<PyFloat>() && !item.is_instance_of::<PyInt>() {
-                if let (None, Ok(tensor)) = (self.device, item.cast::<PyTensor>()) {
-                    self.device = Some(tensor.get().0.get()?.device());
+                if let Ok(tensor) = item.cast::<PyTensor>() {
+                    let own = Site::beside(&tensor.get().0.get()?);
+                    self.site = Some(self.site.map_or(own, |site| site.or(own)));
                 }
                 self.arrays |= is_array(&item)?;
             }

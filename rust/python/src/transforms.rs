@@ -40,7 +40,7 @@ impl Pullback {
     fn call(&self, cotangents: &Object) -> PyResult<Vec<PyTensor>> {
         entry("vjp", || {
             let given = cotangents.try_iter()?.zip(self.0.outputs());
-            let given = given.map(|(given, output)| Site::at(output.device()).value(&given?));
+            let given = given.map(|(given, output)| Site::beside(output).value(&given?));
             Ok(tensors(self.0.call(&given.collect::<Outcome<Vec<_>>>()?)?))
         })
     }

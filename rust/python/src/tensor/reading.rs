@@ -31,9 +31,9 @@ fn real(x: &Value) -> Outcome<&Value> {
 }
 
 /// Another library's array, or a Python number, would be a constant to `grad` and `backward`.
-/// `is_leaf` lets a tensor out that only `backward` is watching, so that weights can be looked at.
-pub fn check_exportable(x: &Value, is_leaf: bool, to: &str) -> Outcome<()> {
-    if autodiff::is_differentiated(x) || (!is_leaf && autodiff::is_recorded(x)) {
+/// `is_lenient` lets out what only `backward` is watching, so that weights can be looked at or stored.
+pub fn check_exportable(x: &Value, is_lenient: bool, to: &str) -> Outcome<()> {
+    if autodiff::is_differentiated(x) || (!is_lenient && autodiff::is_recorded(x)) {
         bail!(
             Trace,
             "{to} would cut this tensor's gradient in silence; use Burnish's functions, or say that \
@@ -225,6 +225,7 @@ impl PyTensor {
     fn __reduce__<'py>(slf: &Bound<'py, Self>) -> PyResult<Object<'py>> {
         let py = slf.py();
         slf.get().read("pickle", |x| {
+            check_exportable(x, true, "a pickle")?;
             let shape = PyTuple::new(py, x.shape())?;
             let arguments = (
                 PICKLE_VERSION,
