@@ -9,6 +9,7 @@ import contextlib
 import doctest
 import functools
 import inspect
+import logging.handlers
 import math
 import traceback
 
@@ -105,9 +106,11 @@ class Example(ast.NodeTransformer):
 
     def slots(self):
         """Each call's arguments, given or not: the site, function, position or name, and value."""
-        found = {}
-
-        def note(site, function, args, kwargs):
+        # Logging is the one effect that an exported function or a loop's body may have.
+        found, log = {}, logging.Logger("calls")
+        log.addHandler(kept := logging.handlers.BufferingHandler(math.inf))
+        self.run(lambda *call: log.info(call))
+        for site, function, args, kwargs in (record.msg for record in kept.buffer):
             given = dict(enumerate(args)) | kwargs
             with contextlib.suppress(ValueError, TypeError):
                 target = function.forward if isinstance(function, nn.Module) else function
@@ -116,8 +119,6 @@ class Example(ast.NodeTransformer):
                     if is_left or p.kind is p.KEYWORD_ONLY:
                         given.setdefault(p.name, p.default)
             found.setdefault(site, (function, given))
-
-        self.run(note)
         return [(site, f, *slot) for site, (f, given) in found.items() for slot in given.items()]
 
     def spoil(self, target, slot, spoiler):
