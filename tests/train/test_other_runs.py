@@ -458,3 +458,24 @@ def test_where_locks_do_not_reach_a_run_still_never_overwrites_anothers(tmp_path
     with pytest.raises(bn.FileError, match="another run is using"):
         train(tmp_path, callbacks=At(1, lambda run: train(tmp_path, epochs=3)))
     assert bn.load(tmp_path / FILE)["epoch"] == 3
+
+
+def test_the_number_of_a_shard_is_not_resumed_without_its_rows(tmp_path):
+    class Sharded(Rows):
+        def __init__(self):
+            super().__init__(X, Y)
+            self.open = SimpleNamespace(shard=-1)
+
+        def __getitem__(self, row):
+            if self.open.shard != row // 25:
+                self.open.shard = row // 25
+                self.open.rows = X[row // 25 * 25 :]
+            return self.open.rows[row % 25], Y[row]
+
+    def run(folder, epochs):
+        bn.random.seed(0)
+        return bits(train(folder, data=Sharded(), epochs=epochs)[0])
+
+    for epochs in range(1, 6):
+        resumed = run(tmp_path, epochs)
+    assert resumed == run(None, 5)

@@ -10,7 +10,7 @@ import inspect
 import sys
 import zlib
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -23,6 +23,7 @@ from burnish import _names, random
 from burnish._core import Device, Tensor
 from burnish._errors import BurnishError
 from burnish._guards.bytecode import names_in, stored
+from burnish.data._arrays import is_dataset
 from burnish.data._sample import digest
 from burnish.nn._module import Module
 from burnish.nn._parameter import Parameter
@@ -181,7 +182,9 @@ class Walk:
         self.found |= {key: Attribute(text) for key, text in _code_facts(name, function).items()}
 
 
-def dials_of(name: str, data: object, depth: int = _DEPTH - 1) -> dict[str, Attribute]:
+def dials_of(
+    name: str, data: object, depth: int = _DEPTH - 1, own: Set[str] = frozenset()
+) -> dict[str, Attribute]:
     """Return the numbers that a callback may set on a dataset or a loader, or on their parts.
 
     What their own methods set goes with other state, as a shard's number does with its rows. The
@@ -191,12 +194,15 @@ def dials_of(name: str, data: object, depth: int = _DEPTH - 1) -> dict[str, Attr
         return {}
     kinds = type(data).__mro__
     methods = (f for kind in kinds for key, f in vars(kind).items() if key != "__init__")
-    own = {n for f in methods if isinstance(f, FunctionType) for n in stored(f.__code__) or ()}
+    own = own | {
+        n for f in methods if isinstance(f, FunctionType) for n in stored(f.__code__) or ()
+    }
     found: dict[str, Attribute] = {}
     for key, value in list(vars(data).items()):
         if type(value) not in (bool, int, float):
-            found |= dials_of(f"{name}.{key}", value, depth - 1)
-        elif key not in own or key.lstrip("_") == "epoch":
+            is_part = not key.startswith("_") or is_dataset(value)
+            found |= dials_of(f"{name}.{key}", value, depth - 1, own) if is_part else {}
+        elif key.lstrip("_") == "epoch" or not (key in own or key.startswith("_")):
             bind = partial(vars(data).__setitem__, key)
             found[f"{name}.{key}"] = Attribute(text_of(value), False, value, bind)
     return found
