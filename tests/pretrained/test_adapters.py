@@ -53,6 +53,7 @@ def in_peft(architecture, base, adapter, **options):
         ("GPT2LMHeadModel", None, {"modules_to_save": ["lm_head", "c_fc"], "bias": "lora_only"}),
         ("BertModel", None, {"layers_to_transform": [1]}),
         ("BertModel", "BertForSequenceClassification", {"task_type": "SEQ_CLS"}),
+        ("BertForSequenceClassification", None, {"task_type": "SEQ_CLS", "bias": "all"}),
         ("BertForMaskedLM", "BertForTokenClassification", {"task_type": "TOKEN_CLS"}),
     ],
 )

@@ -268,7 +268,7 @@ class Adapter:
 
     def _apply(self, model: nn.Module) -> None:
         names = _Names(model)
-        left = {names.canonical(key): key for key in self._tensors}
+        left = {names.canonical(key): key for key in self._tensors if not self._is_spare(key)}
         if isinstance(model, Classifier):
             self._fit_head(model, left)
         model.freeze()
@@ -295,6 +295,11 @@ class Adapter:
                 self._op, f"{reason}; {remedy}", {"unexpected_keys": [*left.values()]}
             )
         attach_adapters(model, adapters)
+
+    def _is_spare(self, key: str) -> bool:
+        """With `bias="all"`, PEFT also writes the two biases inside a module that it has copied."""
+        plain = re.sub(r"\.(modules_to_save|original_module)\.", ".", key)
+        return plain != key and plain in self._tensors
 
     def _fit_head(self, model: Classifier, keys: dict[str, str]) -> None:
         for name, key in keys.items():
