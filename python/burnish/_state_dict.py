@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Mapping
 from typing import Any, Self
 
-from burnish._core import Tensor
+from burnish._core import Tensor, is_tracing
 
 # By the id of a state dict's name or tensor: the schemas of the modules that begin with that entry,
 # by how many parts of the name lie within the module.
@@ -40,6 +40,9 @@ def with_schemas(entries: dict[Any, Any], schemas: Mapping[str, str]) -> dict[An
     """
     if not schemas:
         return entries
+    if is_tracing():
+        # Marking is an effect, which would keep the function from being replayed.
+        return StateDict(entries, schemas)
     names = [name for name, x in entries.items() if type(name) is str and isinstance(x, Tensor)]
     marks: dict[str, dict[int, str]] = {}
     for path, schema in schemas.items():

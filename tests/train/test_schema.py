@@ -356,3 +356,27 @@ def test_a_program_refuses_a_frame_that_it_would_read_by_position(model, tmp_pat
     bn.export(model, NUMBERS.astype(np.float32), tmp_path / "a.burnish")
     with pytest.raises(TypeError, match="knows no column's name"):
         bn.load_program(tmp_path / "a.burnish")(pd.DataFrame(NUMBERS.astype(np.float32)))
+
+
+def test_a_compiled_average_of_fitted_weights_is_replayed(model):
+    @bn.jit
+    def average():
+        new = model.state_dict()
+        mean.load_state_dict({k: (x + new[k]) / 2 for k, x in mean.state_dict().items()})
+
+    mean = model.clone()
+    for _ in range(3):
+        average()
+    assert "each call" not in average.explain() and bits(mean) == bits(model)
+
+
+def test_looking_for_columns_uses_up_no_sample():
+    class Stream:
+        def __len__(self):
+            return len(CODES)
+
+        def __getitem__(self, row):
+            return next(samples)
+
+    samples = zip(NUMBERS, CODES, strict=True)
+    assert len(fit(net(), Stream(), epochs=1)["loss"]) == 1

@@ -1,6 +1,5 @@
 """From what users pass as data to a model's arguments and a target."""
 
-import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -18,7 +17,6 @@ from burnish.data._frames import from_arrow, is_frame, is_series, refuse_misalig
 from burnish.data._loader import Loader
 from burnish.data._sources import Columns, Samples, source_of
 from burnish.nn._module import Module
-from burnish.train import _host_random
 from burnish.train._common import blamed
 from burnish.train._tables import Tables
 from burnish.train._team import ALONE
@@ -82,13 +80,8 @@ class Batches:
                 self._encoded(whole, collated=collate_fn is not None), collate_fn
             )
         if isinstance(self.source, Samples) and not self.source.collate_fn:
-            dataset = self.source.dataset
-            if learns and "pandas" in sys.modules:
-                with self.undisturbing(), _host_random.rewound(dataset):
-                    tables.learn_rows(dataset[0])
-            if tables.has_frames():
-                read = partial(tables.sample, name, has_target=op != "predict")
-                self.source = Samples(dataset, None, read)
+            read = partial(tables.sample, name, has_target=op != "predict", learns=learns)
+            self.source = Samples(self.source.dataset, None, read)
         self.count = self._count()
         if self.count == 0:
             raise self._empty()

@@ -74,7 +74,7 @@ class Tables:
         self._op, self._model, self._text_labels = op, require_module(op, model), text_labels
         self._tables = _schema.loads(op, saved or self._model._schema)
         self._owner = "the checkpoint's model was fitted on" if saved else _OWNER
-        self._is_attached = False
+        self._is_attached = self._has_met_sample = False
 
     def attach(self) -> None:
         """Make this the model's schema, with whatever is learned from now on."""
@@ -99,21 +99,24 @@ class Tables:
         """Whether the integers of an input frame are quantities, and not indices."""
         return not any(isinstance(module, Embedding) for module in self._model.modules())
 
-    def has_frames(self) -> bool:
-        """Tell whether the model was fitted on a frame."""
-        return any(table.is_frame for table in (*self._tables.values(), *self._of_parts))
+    def _has_frames(self) -> bool:
+        tables = (*self._tables.values(), *self._of_parts)
+        return bool(tables) and any(table.is_frame for table in tables)
 
     def row(self, name: int | str, value: Any) -> Any:
         """Return one example of an argument of `forward`, as an array if it is rows of a frame."""
         return self._row(f"{_INPUT}.{name}", "the example", value)
 
-    def sample(self, name: str, sample: Any, *, has_target: bool) -> Any:
+    def sample(self, name: str, sample: Any, *, has_target: bool, learns: bool) -> Any:
         """Return a dataset's sample, with arrays for the rows of frames."""
+        if learns and not self._has_met_sample:
+            self._learn_rows(sample)
+            self._has_met_sample = True
+        if not self._has_frames():
+            return sample
         return self._with_leaves(f"a sample of {name}", sample, has_target, self._row)
 
-    def learn_rows(self, sample: Any) -> None:
-        """Note the columns of a training sample's rows of frames, where none are known."""
-
+    def _learn_rows(self, sample: Any) -> None:
         def learn(slot: str, what: str, value: Any) -> Any:
             row = _frames.as_row(value) if _frames.is_series(value) else None
             # The index of a slice of one column is no list of names.
@@ -121,10 +124,13 @@ class Tables:
             if is_row or _frames.is_frame(value):
                 frame = row if is_row else value
                 known = self._table(slot := self._by_position(slot), frame)
-                self._tables[slot] = known or Table.of(frame)
+                # Other workers may be reading the dict.
+                self._tables = self._tables | {slot: known or Table.of(frame)}
             return value
 
         self._with_leaves("data", sample, True, learn)
+        if self._is_attached:
+            self.attach()
 
     def _row(self, slot: str, what: str, value: Any) -> Any:
         is_frame = _frames.is_frame(value)
@@ -242,7 +248,7 @@ class Tables:
         if len(found) > 1:
             raise ArgumentError(
                 self._op,
-                f"parts of the model were fitted on the columns {listed(sorted(names))} in "
+                f"parts of the model were fitted on the columns {listed(sorted(map(str, names)))} in "
                 "different orders, or with other categories; fit them on one table, or call "
                 "bn.train.forget_schema(model) if its forward sees to that",
             )
