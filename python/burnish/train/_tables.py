@@ -248,7 +248,7 @@ class Tables:
         if len(found) > 1:
             raise ArgumentError(
                 self._op,
-                f"parts of the model were fitted on the columns {listed(sorted(map(str, names)))} in "
+                f"parts of the model were fitted on {listed(sorted(map(str, names)))} in "
                 "different orders, or with other categories; fit them on one table, or call "
                 "bn.train.forget_schema(model) if its forward sees to that",
             )
