@@ -229,6 +229,41 @@ def test_other_tables_need_the_schema_to_be_forgotten(model):
     assert schema(model) == (["height", "plan"], {"plan": PLANS}, ["no", "yes"])
 
 
+@pytest.mark.parametrize("classes", [3, 5])
+@pytest.mark.parametrize(
+    "data",
+    [
+        (FRAME, CODES),
+        (FRAME, pd.Series(CODES)),
+        (FRAME, pd.Series(CODES, dtype="category")),
+        list(zip(NUMBERS, CODES, strict=True)),
+    ],
+)
+def test_a_new_head_that_is_fitted_on_numbers_has_no_labels(model, classes, data):
+    model[2] = nn.Linear(4, classes)
+    fit(model, data)
+    assert schema(model) == (["age", "plan"], {"plan": PLANS}, None)
+
+
+def test_labels_stay_through_a_fit_that_names_them_or_learns_nothing(model):
+    class Stream:
+        def __iter__(self):
+            yield FRAME[:2], TEXT[:2]
+
+    fit(model, (FRAME[:2], TEXT[:2]))
+    fit(model, Stream())
+    fit(model, (FRAME, 2 - CODES), validation=(FRAME, TEXT))
+    with pytest.raises(bn.BurnishError):
+        fit(model, (FRAME, CODES + 7))
+    assert schema(model).labels == LABELS
+
+
+def test_a_schema_of_labels_alone_goes_with_them():
+    fit(model := net(), (NUMBERS, TEXT))
+    fit(model, (NUMBERS, CODES))
+    assert schema(model) is None
+
+
 @pytest.mark.parametrize(("text", "message"), [("[", "damaged"), ('{"version": 2}', "upgrade")])
 def test_a_schema_that_cannot_be_read_is_not_ignored(model, text, message):
     state = model.state_dict()

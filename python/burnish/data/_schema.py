@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -43,6 +43,16 @@ class Table:
     @property
     def names(self) -> list[str]:
         return [column.name for column in self.columns if column.name is not None]
+
+    @property
+    def has_text(self) -> bool:
+        return any(_is_text(column.categories) for column in self.columns)
+
+    def takes_codes(self, value: Any) -> bool:
+        """Tell whether `encode` with `codes_too` matches none of `value` with this table's text."""
+        texts = [column.categories for column in self.columns if _is_text(column.categories)]
+        given = [series for _, series in _frames.columns(value)]
+        return all(_are_codes(series, known or ()) for known in texts for series in given)
 
     def fits_row(self, series: Any) -> bool:
         """Tell whether a series is a row of floats that is in order, and needs no `encode`."""
@@ -92,20 +102,32 @@ class Table:
         return [(name, by_name[name]) for name in self.names]
 
 
+def _is_text(categories: Sequence[Any] | None) -> bool:
+    return bool(categories and isinstance(categories[0], str))
+
+
+def _holds_text(series: Any) -> bool:
+    own = _frames.categories(series)
+    return _frames.is_text(series) if own is None else _is_text(own)
+
+
+def _are_codes(series: Any, known: tuple[str, ...]) -> bool:
+    return not (_holds_text(series) or any(label.lstrip("-").isdigit() for label in known))
+
+
 def _encoded(
     op: str, what: str, series: Any, known: tuple[Any, ...] | None, owner: str, codes_too: bool
 ) -> npt.NDArray[Any]:
-    own = _frames.categories(series)
-    is_text = _frames.is_text(series) if own is None else any(isinstance(x, str) for x in own[:1])
-    if known and isinstance(known[0], str):
-        if codes_too and not is_text and not any(label.lstrip("-").isdigit() for label in known):
+    if known and _is_text(known):
+        if codes_too and _are_codes(series, known):
             return _frames.column(op, what, series)
         codes, values = _frames.factorized(series)
         _frames.refuse_missing(op, what, "categories", codes < 0)
         places = {category: place for place, category in enumerate(known)}
         _refuse_unseen(op, what, [value for value in values if value not in places], known, owner)
         return np.array([places[value] for value in values], np.int64)[codes]
-    if is_text and (own is not None or not _frames.is_series(series)):
+    is_categorical = _frames.categories(series) is not None
+    if _holds_text(series) and (is_categorical or not _frames.is_series(series)):
         reason = f"{what} holds text, but {owner} numbers there"
         raise DTypeError(op, f"{reason}; convert it to numbers")
     numbers = _frames.column(op, what, series)

@@ -75,12 +75,17 @@ class Tables:
         self._tables = _schema.loads(op, saved or self._model._schema)
         self._owner = "the checkpoint's model was fitted on" if saved else _OWNER
         self._is_attached = self._has_met_sample = False
+        # Numbers say nothing of what a head's outputs stand for, and the head may be new. So a
+        # fit keeps earlier labels only once its data names them.
+        earlier = () if saved else self._tables.items()
+        self._unconfirmed = {slot for slot, t in earlier if slot.startswith(_TARGET) and t.has_text}
 
     def attach(self) -> None:
         """Make this the model's schema, with whatever is learned from now on."""
         self._is_attached = True
         if self._tables:
-            self._model._schema = _schema.dumps(self._tables)
+            kept = {slot: t for slot, t in self._tables.items() if slot not in self._unconfirmed}
+            self._model._schema = _schema.dumps(kept) if kept else None
 
     @contextmanager
     def attached(self, has_learned: Callable[[], bool]) -> Iterator[None]:
@@ -198,6 +203,10 @@ class Tables:
                 if learns and self._owner == _OWNER:
                     error.add_note("To fit it on other tables, call bn.train.forget_schema(model).")
                 raise
+            if slot in self._unconfirmed and not table.takes_codes(value):
+                self._unconfirmed.remove(slot)
+                if self._is_attached:
+                    self.attach()
         else:
             table = Table.of(value, text_too=learns and is_target and self._text_labels)
             table = self._in_order_of_classes(table) if is_target else table
