@@ -122,3 +122,11 @@ def test_a_library_that_is_absent_is_not_missed_and_a_broken_one_is_named(machin
     """
     [warning] = run_there(script, BURNISH_CUDA_LIBRARIES=None).splitlines()
     assert "do without cuBLASLt" in warning and 'pip install "nvidia-cublas' in warning
+
+
+def test_a_card_that_does_not_start_is_passed_over_with_the_reason(simulated):
+    script = """
+        with pytest.warns(RuntimeWarning, match='cuda:0.*LIMITS has "no-tensorcores"'):
+            assert bn.ones(1).device == bn.Device("cpu")
+    """
+    run(script, simulated(limits="no-tensorcores"), BURNISH_DEVICE=None)

@@ -45,3 +45,6 @@ def test_vulkan(tmp_path):
     assert (words == multiply).sum() == 1
     np.where(words == multiply, np.uint32(subtract), words).tofile(file)
     assert run(SCRIPT, **variables) == "[3.0, 4.0]\n"
+
+    file.write_text("nonsense")
+    run(f"with pytest.raises(bn.DeviceError, match={file.name!r}): {SCRIPT}", **variables)

@@ -5,6 +5,7 @@ use cubecl_core::ir::features::{AtomicUsage, TypeUsage};
 use cubecl_core::ir::{AddressType, DeviceProperties, Type};
 
 use crate::code::{Narrow, TensorCore, element};
+use crate::discovery::Found;
 
 /// Vulkan and Metal do not say how many cores they have. This is for a large card.
 const ASSUMED_CORES: u32 = 64;
@@ -13,10 +14,32 @@ const GROUPS_PER_CORE: u32 = 8;
 const MAX_BUFFERS: usize = 1024;
 const ADDED: [DType; 4] = [DType::F32, DType::F64, DType::U32, DType::U64];
 
+const LIMITS: [&str; 8] = [
+    "narrow-addresses",
+    "no-atomics",
+    "no-float-atomics",
+    "no-float64",
+    "no-tensor-cores",
+    "no-trials",
+    "short-submissions",
+    "wide",
+];
+
+fn limits() -> String {
+    std::env::var("BURNISH_GPU_LIMITS").unwrap_or_default()
+}
+
+pub fn check_limits() -> Found<()> {
+    match limits().split_terminator(',').find(|it| !LIMITS.contains(it)) {
+        Some(unknown) => Err(format!("BURNISH_GPU_LIMITS has {unknown:?}; choose from {LIMITS:?}")),
+        None => Ok(()),
+    }
+}
+
 /// Whether `BURNISH_GPU_LIMITS` has `name`. So the paths of lesser devices, and of huge tensors and
 /// long kernels, can be tested anywhere.
 pub fn is_limited(name: &str) -> bool {
-    std::env::var("BURNISH_GPU_LIMITS").is_ok_and(|limits| limits.split(',').any(|it| it == name))
+    limits().split(',').any(|it| it == name)
 }
 
 /// How a device adds to memory that other threads add to.

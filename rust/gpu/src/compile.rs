@@ -121,9 +121,13 @@ impl Kernels {
 }
 
 fn refusal(gpu: &Gpu, log: &str) -> Error {
+    let remedy = match sources::folder() {
+        Some(_) => "check the files in BURNISH_KERNEL_DIR, or unset it",
+        None => "please report this with the output of `burnish info`",
+    };
     error!(
         Device,
-        "a kernel failed to compile for {}: {}; please report this with the output of `burnish info`",
+        "a kernel failed to compile for {}: {}; {remedy}",
         gpu.device,
         log.trim();
         device = gpu.device.to_string()

@@ -30,10 +30,11 @@ mod submissions;
 mod trust;
 #[cfg(feature = "vulkan")]
 mod vulkan;
+mod warnings;
 
 pub use cache::folder as cache_folder;
 pub use discovery::{Adapter, adapters, set_nvidia_folders, started};
-pub use trust::take_warning;
+pub use warnings::{take_warning, warn};
 
 /// The most inputs and outputs of a fused kernel. Metal binds 31 buffers, and a few are our own.
 const MAX_OPERANDS: usize = 26;

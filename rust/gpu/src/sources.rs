@@ -34,12 +34,15 @@ pub fn exchange(
 
 /// The same for the SPIR-V in an entry of CubeCL's store, which it changes to match the file.
 #[cfg(feature = "vulkan")]
-#[cfg_attr(not(any(feature = "cuda", feature = "vulkan")), allow(dead_code))]
 pub fn exchange_spirv(folder: &Path, variant: &Variant, entry: &mut Vec<u8>) -> Found<()> {
     let mut stored: cubecl_spirv::SpirvCacheEntry =
         ciborium::from_reader(&entry[..]).map_err(|error| error.to_string())?;
     let words = &mut stored.kernel.assembled_module;
-    let (_, bytes) = exchange(folder, variant, "spv", bytemuck::cast_slice(words).to_vec())?;
+    let magic = words[0].to_ne_bytes();
+    let (file, bytes) = exchange(folder, variant, "spv", bytemuck::cast_slice(words).to_vec())?;
+    if !bytes.starts_with(&magic) || bytes.len() % 4 != 0 {
+        return Err(format!("{} is not SPIR-V", file.display()));
+    }
     *words = bytemuck::pod_collect_to_vec(&bytes);
     entry.clear();
     ciborium::into_writer(&stored, entry).map_err(|error| error.to_string())

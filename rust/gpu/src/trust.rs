@@ -1,7 +1,6 @@
 //! Whether a device may take a fast path. Each is tried once, at its first use.
 
 use std::cell::Cell;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use burnish_ir::{Device, ErrorKind, FastPath, Result};
@@ -11,6 +10,7 @@ use rustc_hash::FxHashMap;
 use crate::cache::Cache;
 use crate::device::Gpu;
 use crate::discovery::Found;
+use crate::warnings::warn;
 
 /// Raises unless a path gives the CPU's results.
 pub type Trial = fn(Device, FastPath) -> Result<()>;
@@ -18,20 +18,6 @@ pub type Trial = fn(Device, FastPath) -> Result<()>;
 thread_local! {
     /// The path that this thread is trying, and whether the trial has taken it yet.
     static TRYING: Cell<Option<(FastPath, bool)>> = const { Cell::new(None) };
-}
-
-static WARNINGS: Mutex<Vec<String>> = Mutex::new(Vec::new());
-static HAS_WARNINGS: AtomicBool = AtomicBool::new(false);
-
-/// A warning that the user has not been given yet.
-#[inline]
-pub fn take_warning() -> Option<String> {
-    if !HAS_WARNINGS.load(Relaxed) {
-        return None;
-    }
-    let mut warnings = WARNINGS.lock();
-    HAS_WARNINGS.store(warnings.len() > 1, Relaxed);
-    (!warnings.is_empty()).then(|| warnings.remove(0))
 }
 
 pub fn is_trying() -> bool {
@@ -97,11 +83,10 @@ impl Verdicts {
         };
         if let Err(reason) = &verdict {
             let device = gpu.device;
-            WARNINGS.lock().push(format!(
+            warn(format!(
                 "{device} will do without {path}, and use a slower way that gives the same \
                  results: {reason}"
             ));
-            HAS_WARNINGS.store(true, Relaxed);
         }
         verdict
     }

@@ -40,6 +40,8 @@ mod imp {
 
     pub fn set_nvidia_folders(_: Vec<PathBuf>) {}
 
+    pub fn warn(_: String) {}
+
     pub fn take_warning() -> Option<String> {
         None
     }
@@ -49,7 +51,7 @@ mod imp {
 mod imp {
     use burnish_gpu::Adapter;
     pub use burnish_gpu::{
-        cache_folder as kernel_cache, set_nvidia_folders, started, take_warning,
+        cache_folder as kernel_cache, set_nvidia_folders, started, take_warning, warn,
     };
     use burnish_ir::{Backend, Device, DeviceKind};
 

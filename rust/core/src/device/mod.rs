@@ -7,7 +7,7 @@ mod trials;
 
 use std::cell::Cell;
 
-use burnish_ir::{Backend, DType, Device, DeviceKind, FastPath, Kind, Result, bail, error};
+use burnish_ir::{Backend, DType, Device, DeviceKind, Error, FastPath, Kind, Result, bail, error};
 use parking_lot::RwLock;
 
 pub use self::gpus::{kernel_cache, set_nvidia_folders, take_warning};
@@ -145,10 +145,11 @@ pub fn home_for(dtype: DType) -> Result<Device> {
 /// The device that `BURNISH_DEVICE` names, or else the best one that starts.
 fn first_default() -> Result<Device> {
     let Some(name) = std::env::var("BURNISH_DEVICE").ok().filter(|name| !name.is_empty()) else {
-        return Ok(all()
-            .into_iter()
-            .find(|&device| backend(device).is_ok())
-            .unwrap_or(Device::CPU));
+        let pass_over = |cause: &Error| {
+            gpus::warn(format!("{}; so it is not the default device", cause.reason()));
+        };
+        let starts = |&device: &Device| backend(device).inspect_err(pass_over).is_ok();
+        return Ok(all().into_iter().find(starts).unwrap_or(Device::CPU));
     };
     name.parse().and_then(|device| backend(device).map(|_| device)).map_err(|cause| {
         error!(Device, "BURNISH_DEVICE is {name:?}, but {}", cause.reason(); device = name.clone())
