@@ -133,8 +133,11 @@ def test_many_strided_updates_fit_the_parameters_of_a_launch(simulated):
 )
 def test_a_card_that_cannot_be_used_leaves_the_cpu(simulated, settings, message):
     script = f"""
-        import re
-        assert not str(bn.ones(2).device).startswith("cuda")
+        import re, warnings
+        with warnings.catch_warnings(record=True) as warned:
+            assert not str(bn.ones(2).device).startswith("cuda")
+        # Only a card that the driver lists is worth a warning.
+        assert ["Turing" in str(each.message) for each in warned] == [True] * {"arch" in settings}
         assert re.search({message!r}, bn.summary())
         with pytest.raises(bn.DeviceError, match={message!r}):
             bn.ones(2, device="cuda")
