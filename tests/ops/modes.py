@@ -1,6 +1,7 @@
 """Ways to run a function of tensors: eagerly or compiled, and on each device."""
 
 import functools
+import math
 
 import numpy as np
 import pytest
@@ -19,9 +20,19 @@ def eagerly(function, *arguments):
     return result
 
 
+def jit(function):
+    """For a few calls, each of which runs its Python and then the program that a replay would.
+
+    The proof that allows a replay takes far longer than one operation's test does.
+    """
+    program = bn.jit(function)
+    program._cache._proving.debt = math.inf
+    return program
+
+
 def compiled(function, *arguments):
-    """The result of a replay, which unlike the first call gets buffers that were used before."""
-    program, tensors = bn.jit(function), _tensors(arguments)
+    """The result of a second call, which unlike the first gets buffers that were used before."""
+    program, tensors = jit(function), _tensors(arguments)
     program(*tensors)
     bn.synchronize()
     result = program(*tensors)

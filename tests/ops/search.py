@@ -12,6 +12,7 @@ import numpy as np
 import burnish as bn
 from burnish import _core
 from ops.interpreters import Burnish, NumPy
+from ops.modes import jit
 from ops.programs import EXTENTS, build
 
 KINDS = [
@@ -41,7 +42,7 @@ def check(number):
     def step(*tensors):
         return function(Burnish(), *tensors)[0]
 
-    for mode, run in (("eagerly", step), ("under jit", bn.jit(step))):
+    for mode, run in (("eagerly", step), ("under jit", jit(step))):
         tensors = [bn.asarray(leaf) for leaf in leaves]
         pairs = zip([*run(*tensors), *tensors], [*outputs, *left], strict=True)
         if not all(agree(*pair, program.exact) for pair in pairs):

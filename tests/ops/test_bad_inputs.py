@@ -9,7 +9,7 @@ import pytest
 import burnish as bn
 from ops.arrays import DTYPES, rng_for
 from ops.compare import noting, raises
-from ops.modes import modes_of
+from ops.modes import jit, modes_of
 from ops.row import TESTED, Call
 from ops.sampling import cases
 from ops.table import TABLE, each
@@ -52,7 +52,7 @@ def test_shapes_that_depend_on_values_cannot_be_traced(op):
     for call in [call for call in op.calls if not call.traceable and not call.is_empty]:
         function, arrays = op.bind(call, dtype), call.draw(rng_for(op.name), dtype)
         with noting(call, "jit"), raises(bn.TraceError, op.error_name):
-            bn.jit(function)(*arrays)
+            jit(function)(*arrays)
         with noting(call, "vmap"), raises(bn.TraceError, op.error_name):
             bn.vmap(function)(*(np.stack([array, array]) for array in arrays))
     assert_still_works(op)

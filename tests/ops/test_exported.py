@@ -9,6 +9,7 @@ import burnish as bn
 from ops.arrays import HALVES, rng_for
 from ops.compare import noting
 from ops.derivatives import DIFFERENTIABLE, Problem, assert_slopes, telling_calls
+from ops.modes import jit
 from ops.row import several
 from ops.table import TABLE, each
 
@@ -35,7 +36,7 @@ def test_values(op, tmp_path):
                 op.check(program(*arrays), call, arrays, dtype)
                 continue
             # Compiled code keeps extra precision between steps, where the oracle rounds.
-            expected = several(bn.jit(function)(*arrays))
+            expected = several(jit(function)(*arrays))
             for got, compiled in zip(several(program(*arrays)), expected, strict=True):
                 assert not op.initialises or got.tobytes() == compiled.tobytes()
 

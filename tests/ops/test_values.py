@@ -9,7 +9,7 @@ from counted import Counted
 from ops.arrays import FLOAT64, rng_for
 from ops.compare import assert_equal, noting
 from ops.layouts import STRIDED, contiguous, keeping_values
-from ops.modes import MODES, eagerly
+from ops.modes import MODES, eagerly, jit
 from ops.row import several
 from ops.sampling import cases, some
 from ops.table import TABLE, each
@@ -96,8 +96,8 @@ def check_layouts(op, call, dtype, layouts):
     arrays = [np.array(array) for array in viewed(np, bases)]
     results = {"eager": function(*viewed(bn, tensors))}
     if call.traceable:
-        results["views passed to jit"] = bn.jit(function)(*viewed(bn, tensors))
-        results["views taken under jit"] = bn.jit(lambda *xs: function(*viewed(bn, xs)))(*tensors)
+        results["views passed to jit"] = jit(function)(*viewed(bn, tensors))
+        results["views taken under jit"] = jit(lambda *xs: function(*viewed(bn, xs)))(*tensors)
     for how, result in results.items():
         with noting(call, dtype, how, [layout.__name__ for layout in layouts]):
             op.check(result, call, arrays, dtype)
