@@ -245,6 +245,5 @@ def test_updates_wait_for_an_index_that_may_be_bad(device):
     assert_equal(program(table, np.array([6])), table[6:] * 2 + 1)
     with pytest.raises(IndexError):
         program(table, np.array([7])).numpy()
-    # The CPU finds the index before it writes anything. A GPU finishes the step.
     for tensor, array in zip(state, arrays, strict=True):
-        assert_equal(tensor, array + (1 if device == "cpu" else 2))
+        assert_equal(tensor, array + 1)

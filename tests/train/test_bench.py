@@ -15,7 +15,8 @@ def main(monkeypatch, capsys):
     bench, timing = map(importlib.import_module, ("fit", "timing"))
     monkeypatch.setattr(timing, "SECONDS_PER_ROUND", 0)
     monkeypatch.setattr(timing, "SETTLE_SECONDS", 0)
-    monkeypatch.setattr(bench, "LENGTHS", {"mlp": (2, 3), "cnn": (1, 2)})
+    # The replay is made in the second step, which has to be in the epoch that sets the level.
+    monkeypatch.setattr(bench, "LENGTHS", {"mlp": (2, 3), "cnn": (2, 2)})
 
     def main(*arguments, target=1e9):
         monkeypatch.setattr(bench, "TARGET", target)
