@@ -11,7 +11,9 @@ import pytest
 
 import burnish as bn
 from burnish import nn
+from burnish._jit.cache import Cache
 from burnish._jit.call import Call
+from burnish.models import _decoding
 
 from .conftest import CONTEXT
 
@@ -90,6 +92,8 @@ def test_text_streams_in_whole_characters(llama):
 
 def test_two_traces_serve_all_positions_settings_and_calls(llama, monkeypatch):
     model = llama.load()
+    # The short-lived models of other tests may have used up its budget of proofs.
+    monkeypatch.setattr(_decoding.advance, "_cache", Cache(warns=False))
     traces = count_traces(monkeypatch)
     model.generate(ids(5), max_new_tokens=100)
     model.generate(ids(12), max_new_tokens=30, temperature=0.7, top_p=0.9, seed=1)
