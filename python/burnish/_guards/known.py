@@ -61,7 +61,7 @@ ONLY = {
     ("pathlib", "PurePath"): (),
     ("pathlib._local", "PurePath"): (),
 }
-OF_COMPILED = ("_function", "_jitted", "_instance", "__wrapped__", "__self__")
+OF_COMPILED = ("_function", "_jitted", "__wrapped__", "__self__")
 # What these hold depends on the garbage collector.
 WEAK_CONTAINERS = frozenset(
     {

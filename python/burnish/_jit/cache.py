@@ -173,10 +173,6 @@ class Cache:
         plan = replay.program.explain()
         return f"python: not run again, since guards cover all that it reads\n{plan}"
 
-    @property
-    def has_replays(self) -> bool:
-        return bool(self._replays)
-
     def _keep(self, key: tuple[Hashable, Hashable], replay: Replay) -> None:
         """Hold a replay, and so the tensors that it captured, until an object in it dies."""
         # The callback holds both weakly, to keep them out of a cycle.

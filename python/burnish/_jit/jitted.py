@@ -77,14 +77,13 @@ class _Method(Generic[_R]):
     _is_compiled = True
 
     def __init__(self, jitted: Jitted[..., _R], instance: object) -> None:
-        self._jitted, self._instance = jitted, instance
-        self.__self__ = instance
+        self._jitted, self.__self__ = jitted, instance
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> _R:
-        return self._jitted(self._instance, *args, **kwargs)
+        return self._jitted(self.__self__, *args, **kwargs)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
-        return self._jitted.explain(self._instance, *args, **kwargs)
+        return self._jitted.explain(self.__self__, *args, **kwargs)
 
 
 def jit(f: Callable[_P, _R]) -> Jitted[_P, _R]:
