@@ -62,7 +62,8 @@ def test_a_child_forked_during_another_thread_s_step_can_use_its_state():
 FORK_INSIDE_A_LOCK = """
 import gc, os, signal, threading
 import burnish as bn
-from burnish import _guards, _locks
+from burnish import _guards
+from burnish._base import _locks
 
 bn.jit(bn.negative)(bn.ones(1))
 holding, done = threading.Event(), threading.Event()

@@ -10,7 +10,8 @@ import pytest
 import scipy.linalg
 
 import burnish as bn
-from burnish import _fallback, linalg
+from burnish import linalg
+from burnish._array import fallback
 from ops.arrays import (
     COMPLEX64,
     COMPLEX128,
@@ -313,7 +314,7 @@ def test_operands_on_two_devices_are_refused(gpu):
 @pytest.fixture
 def heard(monkeypatch):
     """The warnings of a process that has not yet announced anything."""
-    monkeypatch.setattr(_fallback, "_announced", set())
+    monkeypatch.setattr(fallback, "_announced", set())
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield caught

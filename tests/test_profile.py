@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import burnish as bn
-from burnish import _timing, nn, optim
+from burnish import nn, optim
+from burnish._diagnostics import _timing
 
 
 def normal(*shape):

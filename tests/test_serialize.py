@@ -18,7 +18,8 @@ import safetensors.torch
 import torch
 
 import burnish as bn
-from burnish import _files, nn, optim
+from burnish import nn, optim
+from burnish._io import _files
 
 FORMATS = Path(__file__).parent / "formats"
 DTYPES = ["bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]

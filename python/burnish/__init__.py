@@ -6,7 +6,14 @@ from burnish import _runtime  # noqa: F401
 # isort: split
 import typing as _typing
 
-from burnish import linalg, nn, optim, random, tree
+from burnish import (
+    _pickles,  # noqa: F401
+    linalg,
+    nn,
+    optim,
+    random,
+    tree,
+)
 from burnish._array import methods as _methods  # noqa: F401
 from burnish._array.bits import bitcast, bitwise_count
 from burnish._array.creation import linspace, meshgrid
@@ -89,6 +96,8 @@ from burnish._array.statistics import (
     quantile,
 )
 from burnish._array.windows import reduce_window
+from burnish._base import _hints
+from burnish._base._devices import autocast, precision, use_device
 from burnish._core import (
     Device,
     DType,
@@ -239,7 +248,10 @@ from burnish._core import (
     zeros,
     zeros_like,
 )
-from burnish._devices import autocast, precision, use_device
+from burnish._diagnostics._profile import profile
+from burnish._diagnostics._smoke import smoke_test
+from burnish._diagnostics._summary import summary
+from burnish._diagnostics._timing import benchmark
 from burnish._errors import (
     ArgumentError,
     BurnishError,
@@ -255,12 +267,8 @@ from burnish._errors import (
     TraceError,
 )
 from burnish._grads import Grads
+from burnish._io._serialize import load, save
 from burnish._jit import jit
-from burnish._profile import profile
-from burnish._serialize import load, save
-from burnish._smoke import smoke_test
-from burnish._summary import summary
-from burnish._timing import benchmark
 from burnish._transforms.batching import vmap
 from burnish._transforms.checkpoint import checkpoint
 from burnish._transforms.control import cond, scan, while_loop
@@ -283,7 +291,7 @@ else:
             return getattr(importlib.import_module("burnish._export"), name)
         if name == "quantize":
             return importlib.import_module("burnish._quantize").quantize
-        raise importlib.import_module("burnish._hints").absent(name)
+        raise _hints.absent("module 'burnish'", name, _hints.TOP_LEVEL)
 
     def __dir__():
         return sorted({*globals(), *__all__})

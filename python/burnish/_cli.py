@@ -8,9 +8,9 @@ import time
 from collections.abc import Sequence
 
 from burnish import _core
+from burnish._diagnostics._smoke import smoke_test
+from burnish._diagnostics._summary import summary
 from burnish._errors import BurnishError, FormatError
-from burnish._smoke import smoke_test
-from burnish._summary import summary
 from burnish.serve import _command as serving
 
 _SMOKE_TEST = "check values, a gradient and a compiled training step"

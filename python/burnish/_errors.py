@@ -1,6 +1,8 @@
 """The errors that Burnish raises. The compiled core raises these same classes, by name."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -92,3 +94,14 @@ class AxisError(ShapeError, IndexError):
 
 class ExchangeError(DeviceError, BufferError):
     """Memory cannot be shared as asked. DLPack's callers catch `BufferError`."""
+
+
+@contextmanager
+def error_context(op: str, where: str = "") -> Iterator[None]:
+    """Make Burnish's errors carry `op`, and begin their reason with `where`."""
+    try:
+        yield
+    except BurnishError as error:
+        error.op, error.reason = op, where + error.reason
+        error.args = (str(error),)
+        raise

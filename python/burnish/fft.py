@@ -10,12 +10,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from burnish import _core, _fourier
+from burnish import _core
+from burnish._array import fourier
 from burnish._array.common import axis_index, integers, natural, operation, scalar, tensor
+from burnish._array.fourier import Norm
 from burnish._array.shapes import roll
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, DTypeError
-from burnish._fourier import Norm
 
 if TYPE_CHECKING:
     from burnish._core import _DeviceLike, _DTypeLike, _Ints, _TensorLike
@@ -45,7 +46,7 @@ def fft(x: _TensorLike, /, n: int | None = None, axis: int = -1, norm: Norm = "b
     >>> bn.fft.fft([1.0, 2.0]).tolist()
     [(3+0j), (-1+0j)]
     """
-    return _fourier.of_complex(x, _fourier.one_length(n), (axis,), norm, inverse=False)
+    return fourier.of_complex(x, fourier.one_length(n), (axis,), norm, inverse=False)
 
 
 @operation
@@ -57,7 +58,7 @@ def ifft(
     >>> bn.fft.ifft([3.0, -1.0]).real.tolist()
     [1.0, 2.0]
     """
-    return _fourier.of_complex(x, _fourier.one_length(n), (axis,), norm, inverse=True)
+    return fourier.of_complex(x, fourier.one_length(n), (axis,), norm, inverse=True)
 
 
 @operation
@@ -69,7 +70,7 @@ def fftn(
     >>> bn.fft.fftn([[1.0, 2.0], [3.0, 4.0]]).real.tolist()
     [[10.0, -2.0], [-4.0, 0.0]]
     """
-    return _fourier.of_complex(x, s, axes, norm, inverse=False)
+    return fourier.of_complex(x, s, axes, norm, inverse=False)
 
 
 @operation
@@ -81,7 +82,7 @@ def ifftn(
     >>> bn.fft.ifftn([[10.0, -2.0], [-4.0, 0.0]]).real.tolist()
     [[1.0, 2.0], [3.0, 4.0]]
     """
-    return _fourier.of_complex(x, s, axes, norm, inverse=True)
+    return fourier.of_complex(x, s, axes, norm, inverse=True)
 
 
 @operation
@@ -93,7 +94,7 @@ def rfft(
     >>> bn.fft.rfft([1.0, 2.0, 3.0, 4.0]).tolist()
     [(10+0j), (-2+2j), (-2+0j)]
     """
-    return _fourier.of_real(x, _fourier.one_length(n), (axis,), norm, inverse=False)
+    return fourier.of_real(x, fourier.one_length(n), (axis,), norm, inverse=False)
 
 
 @operation
@@ -105,7 +106,7 @@ def irfft(
     >>> bn.fft.irfft([10, -2 + 2j, -2]).tolist()
     [1.0, 2.0, 3.0, 4.0]
     """
-    return _fourier.to_real(x, _fourier.one_length(n), (axis,), norm, inverse=True)
+    return fourier.to_real(x, fourier.one_length(n), (axis,), norm, inverse=True)
 
 
 @operation
@@ -117,7 +118,7 @@ def rfftn(
     >>> bn.fft.rfftn(bn.ones((4, 6))).shape
     (4, 4)
     """
-    return _fourier.of_real(x, s, axes, norm, inverse=False)
+    return fourier.of_real(x, s, axes, norm, inverse=False)
 
 
 @operation
@@ -129,7 +130,7 @@ def irfftn(
     >>> bn.fft.irfftn(bn.fft.rfftn(bn.ones((4, 5))), s=(4, 5), axes=(0, 1)).shape
     (4, 5)
     """
-    return _fourier.to_real(x, s, axes, norm, inverse=True)
+    return fourier.to_real(x, s, axes, norm, inverse=True)
 
 
 @operation
@@ -141,7 +142,7 @@ def hfft(
     >>> bn.fft.hfft([1.0, 2.0, 3.0]).tolist()
     [8.0, -2.0, 0.0, -2.0]
     """
-    return _fourier.to_real(x, _fourier.one_length(n), (axis,), norm, inverse=False)
+    return fourier.to_real(x, fourier.one_length(n), (axis,), norm, inverse=False)
 
 
 @operation
@@ -153,7 +154,7 @@ def ihfft(
     >>> bn.fft.ihfft([8.0, -2.0, 0.0, -2.0]).real.tolist()
     [1.0, 2.0, 3.0]
     """
-    return _fourier.of_real(x, _fourier.one_length(n), (axis,), norm, inverse=True)
+    return fourier.of_real(x, fourier.one_length(n), (axis,), norm, inverse=True)
 
 
 def _frequencies(steps: Tensor, n: int, d: float, dtype: _DTypeLike | None) -> Tensor:

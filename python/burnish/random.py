@@ -16,9 +16,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from burnish import _arguments, _core
+from burnish import _core
 from burnish._array.common import cast, check_rank, natural, operation, widened
 from burnish._array.dtypes import iinfo
+from burnish._base import _arguments
 from burnish._core import DType, Tensor
 from burnish._errors import DTypeError, ShapeError
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from burnish import _tree
+from burnish._trees import _tree
 
 __all__ = ["leaves", "map"]
 

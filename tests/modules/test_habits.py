@@ -5,7 +5,7 @@ import torch
 
 import burnish as bn
 from burnish import nn, optim
-from burnish.nn import _hints
+from burnish._base import _hints
 
 
 def owners():

@@ -15,7 +15,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import burnish as bn
-from burnish import _names, nn, optim
+from burnish import nn, optim
+from burnish._trees import _names
 from modules.models import modes, sample, values
 
 

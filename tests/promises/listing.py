@@ -12,7 +12,8 @@ import tomllib
 from pathlib import Path
 
 import burnish as bn
-from burnish import _cli, _jit, _profile, _timing
+from burnish import _cli, _jit
+from burnish._diagnostics import _profile, _timing
 
 ROOT = Path(__file__).parents[2]
 PINNED = Path(__file__).with_name("public.txt")

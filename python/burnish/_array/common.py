@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, SupportsIndex, Ty
 import numpy as np
 
 from burnish import _core
-from burnish._arguments import as_float
+from burnish._base._arguments import as_float
 from burnish._core import Device, DType, Tensor
 from burnish._errors import (
     ArgumentError,

@@ -16,8 +16,8 @@ from burnish._array.common import (
     tensors,
     widened,
 )
+from burnish._base._devices import double_device
 from burnish._core import Tensor
-from burnish._devices import double_device
 
 if TYPE_CHECKING:
     from burnish._core import _DeviceLike, _DTypeLike, _TensorLike

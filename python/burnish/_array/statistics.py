@@ -22,8 +22,8 @@ from burnish._array.common import (
     tensor,
     widened,
 )
+from burnish._base._devices import double_device
 from burnish._core import Tensor
-from burnish._devices import double_device
 from burnish._errors import ArgumentError, DTypeError, ShapeError
 
 if TYPE_CHECKING:

@@ -6,9 +6,9 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from burnish import _names, _tree
 from burnish._core import Tensor
 from burnish._errors import ArgumentError
+from burnish._trees import _names, _tree
 from burnish.nn._module import Module
 from burnish.optim._optimizer import Optimizer
 from burnish.random import Generator

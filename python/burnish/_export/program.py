@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from burnish import _core
-from burnish._arguments import listed
+from burnish._base._arguments import listed
 from burnish._core import Device, DType, Tensor
 from burnish._errors import ArgumentError
-from burnish._files import write_atomically
-from burnish._serialize import as_path
+from burnish._io._files import write_atomically
+from burnish._io._serialize import as_path
 from burnish.data._frames import is_frame
 from burnish.nn._loading import IncompatibleKeys, load_into
 

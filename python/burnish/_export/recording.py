@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from burnish import _core, _tree
+from burnish import _core
 from burnish._core import Tensor
-from burnish._errors import ArgumentError, ShapeError, TraceError
+from burnish._errors import ArgumentError, ShapeError, TraceError, error_context
 from burnish._export import naming
-from burnish._files import write_atomically
 from burnish._guards import Watch, run_once
-from burnish._serialize import as_path
+from burnish._io._files import write_atomically
+from burnish._io._serialize import as_path
+from burnish._trees import _tree
 from burnish.nn._modes import in_mode
 from burnish.nn._module import Module
-from burnish.train._common import blamed
 
 _OP = "export"
 # Three of these fix a formula in the batch size, and the last and the example's own test it.
@@ -78,7 +78,7 @@ def export(
 
         onnx.write(json.loads(program.description()), dict(program.snapshot()), path)
     else:
-        with blamed(_OP):
+        with error_context(_OP):
             write_atomically(_OP, path, program.save)
 
 

@@ -53,7 +53,7 @@ OWN_CHECKS = {"Targets": ("whole", "_checked")}
 # Those that are filled at first use, with tensors from outside the trace.
 OWN_CACHES = {"Optimizer": ("_slots",)}
 # The search for parameters, all of whose reading the snapshots of modules cover.
-SEARCH = "burnish._names"
+SEARCH = "burnish._trees._names"
 # The only attributes that matter, of classes whose others are caches or belong to printing.
 ONLY = {
     ("logging", "Logger"): ("name", "level", "disabled"),

@@ -3,8 +3,8 @@
 import types
 from typing import Any, Generic, NamedTuple
 
-from burnish import _names
 from burnish._guards import bytecode, known
+from burnish._trees import _names
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _NATIVE_MEMBERS = (

@@ -9,12 +9,13 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 import numpy.typing as npt
 
-from burnish import _core, _tree
+from burnish import _core
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, TraceError
 from burnish._grads import Grads, marked_anew
 from burnish._guards import atom_key
 from burnish._jit.caught import uncaught
+from burnish._trees import _tree
 
 _R = TypeVar("_R")
 # The NumPy arrays that a function has been seen to reach by itself, by id.

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from burnish import _names, _tree
 from burnish._core import Tensor
 from burnish._errors import TraceError, tracing
+from burnish._trees import _names, _tree
 
 _R = TypeVar("_R")
 

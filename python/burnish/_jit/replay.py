@@ -6,12 +6,13 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from burnish import _core, _grads, _tree
+from burnish import _core, _grads
 from burnish._core import Tensor
 from burnish._errors import TraceError
 from burnish._guards import Watch, atom_key
 from burnish._jit.call import Call
 from burnish._jit.caught import refuse_placeholders
+from burnish._trees import _tree
 
 
 def with_snapshots(result: Any, call: Call) -> tuple[Any, bool]:

@@ -2,9 +2,9 @@
 
 from burnish import _core
 from burnish._array.common import device_of, tensor
+from burnish._array.fallback import on_cpu
 from burnish._core import Tensor
 from burnish._errors import ShapeError
-from burnish._fallback import on_cpu
 
 # A variant is announced as the decomposition that it belongs to.
 _FAMILIES = {

@@ -7,7 +7,6 @@ import numbers
 from typing import TYPE_CHECKING, Literal
 
 from burnish import _core
-from burnish._arguments import as_float
 from burnish._array.common import (
     axis_indices,
     cast,
@@ -15,6 +14,7 @@ from burnish._array.common import (
     tensor,
     widened,
 )
+from burnish._base._arguments import as_float
 from burnish._core import Tensor, where
 from burnish._errors import ArgumentError, ShapeError
 from burnish._linalg.matrices import decompose, matrices

@@ -15,9 +15,9 @@ from burnish._array.common import (
     tensors,
     widened,
 )
+from burnish._array.fallback import on_cpu
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, DTypeError, ShapeError
-from burnish._fallback import on_cpu
 from burnish._linalg.matrices import adjoint, decompose, matrices
 from burnish._transforms.custom import custom_vjp
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, TypeVar
 
-from burnish import _core, _names
-from burnish._arguments import listed
+from burnish import _core
+from burnish._base._arguments import listed
 from burnish._core import DType, Tensor
 from burnish._errors import ArgumentError, FormatError, ShapeError, TraceError
 from burnish._quantize.encoding import encode
 from burnish._quantize.packed import BLOCKS, HALVES, Packed, as_matrix
+from burnish._trees import _names
 from burnish.nn import _quantized
 from burnish.nn._attention import MultiheadAttention
 from burnish.nn._convolutions import _Convolution

@@ -4,11 +4,13 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
-from burnish import _arguments, _core, _tree
+from burnish import _core
+from burnish._base import _arguments
 from burnish._core import Tensor
 from burnish._errors import ArgumentError
 from burnish._transforms.leaves import ARRAYS, check_callable, per_leaf
 from burnish._transforms.transformed import Transformed
+from burnish._trees import _tree
 
 
 def _axes(name: str, spec: Any, tree: Any) -> list[int | None]:

@@ -5,11 +5,13 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any, TypeVar
 
-from burnish import _arguments, _core, _tree
+from burnish import _core
+from burnish._base import _arguments
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, DTypeError, TraceError
 from burnish._guards import Watch, run_once
 from burnish._transforms.leaves import NUMBERS, check_callable, with_tensors
+from burnish._trees import _tree
 
 _R = TypeVar("_R")
 

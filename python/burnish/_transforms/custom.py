@@ -6,11 +6,13 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from burnish import _arguments, _core, _tree
+from burnish import _core
+from burnish._base import _arguments
 from burnish._core import Tensor
 from burnish._errors import ArgumentError
 from burnish._transforms import linearity
 from burnish._transforms.leaves import ARRAYS, NUMBERS, check_callable, per_leaf, split
+from burnish._trees import _tree
 
 _OP = "custom_vjp"
 

@@ -9,11 +9,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from burnish import _core, _tree
+from burnish import _core
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, DTypeError, TraceError
 from burnish._grads import Grads, Notes, linked, with_mark
 from burnish._transforms.transformed import Transformed
+from burnish._trees import _tree
 
 _T = TypeVar("_T")
 _NUMERIC = (Tensor, np.ndarray, np.generic, int, float, complex)

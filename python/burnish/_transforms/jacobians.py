@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from burnish import _core, _tree
+from burnish import _core
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, DTypeError, ShapeError
 from burnish._transforms import linearity
@@ -11,6 +11,7 @@ from burnish._transforms.batching import vmap
 from burnish._transforms.gradients import Recording, record_at
 from burnish._transforms.leaves import check_callable
 from burnish._transforms.transformed import Transformed
+from burnish._trees import _tree
 
 _Linear = Callable[[list[Tensor]], list[Tensor]]
 

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from burnish import _core, _tree
+from burnish import _core
 from burnish._core import Tensor
+from burnish._trees import _tree
 
 ARRAYS = (Tensor, np.ndarray)
 NUMBERS = (int, float, complex, np.generic)

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from burnish import _core, _names
+from burnish import _core
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, ShapeError
+from burnish._trees import _names
 from burnish.data._arrays import as_array
 
 

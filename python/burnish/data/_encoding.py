@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from burnish import _arguments, _core
+from burnish import _core
 from burnish._array.common import NUMBERS, check_choice, device_of, operation
+from burnish._base import _arguments
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, DTypeError, IndexOutOfRange, ShapeError
 from burnish.data import _frames

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from burnish import _arguments, _core, random
-from burnish._devices import use_device
+from burnish import _core, random
+from burnish._base import _arguments
+from burnish._base._devices import use_device
 from burnish._errors import FormatError
 from burnish.data import _frames, _workers
 from burnish.data._arrays import Rows, parts

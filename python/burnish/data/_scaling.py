@@ -12,7 +12,7 @@ from burnish import _core
 from burnish._array.common import axis_indices, check_choice, operation
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, DTypeError, ShapeError
-from burnish._state_dict import schemas_of, with_schemas
+from burnish._trees._state_dict import schemas_of, with_schemas
 from burnish.data import _frames, _schema
 from burnish.data._arrays import as_array
 from burnish.data._schema import Table

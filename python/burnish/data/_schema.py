@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import numpy.typing as npt
 
-from burnish._arguments import listed
+from burnish._base._arguments import listed
 from burnish._errors import ArgumentError, DTypeError, FormatError, ShapeError
 from burnish.data import _frames
 

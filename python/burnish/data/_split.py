@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from burnish import _arguments, random
+from burnish import random
+from burnish._base import _arguments
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, ShapeError
 from burnish.data import _frames

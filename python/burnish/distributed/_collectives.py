@@ -4,10 +4,12 @@ import functools
 import numbers
 from typing import Any, TypeVar
 
-from burnish import _arguments, _core, _names, _tree
+from burnish import _core
 from burnish._array.common import cast, check_choice, named, tensor, widened
+from burnish._base import _arguments
 from burnish._core import DType, Tensor
 from burnish._errors import ArgumentError, DTypeError
+from burnish._trees import _names, _tree
 from burnish.distributed import _buckets, _world
 from burnish.distributed._notes import Facts, Note, TensorType
 

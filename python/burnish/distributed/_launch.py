@@ -11,8 +11,8 @@ from itertools import takewhile
 from typing import Any
 
 from burnish import _core
+from burnish._base._extras import import_extra
 from burnish._errors import DeviceError, MissingExtra
-from burnish._extras import import_extra
 
 # The nearest launcher comes first: `mpirun -n 1` may run inside a Slurm job of many tasks.
 _TASK_COUNTS = (

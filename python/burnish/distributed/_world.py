@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from burnish import _arguments, _core
+from burnish import _core
+from burnish._base import _arguments
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, DeviceError, TraceError
 from burnish.distributed import _ending, _launch

@@ -4,10 +4,10 @@ import os
 import re
 from typing import Any, NamedTuple
 
-from burnish._arguments import listed
+from burnish._base._arguments import listed
 from burnish._core import Tensor
 from burnish._errors import FileError, FormatError
-from burnish._files import unreadable
+from burnish._io._files import unreadable
 from burnish._quantize import Packed, packed_state
 from burnish.models import _layout, _safetensors
 from burnish.models._config import Reader

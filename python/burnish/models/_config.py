@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from burnish._arguments import listed
+from burnish._base._arguments import listed
 from burnish._errors import FormatError
 
 _T = TypeVar("_T")

@@ -11,10 +11,10 @@ import numpy as np
 import numpy.typing as npt
 
 from burnish import _core
+from burnish._base._locks import lock
 from burnish._core import Tensor
 from burnish._errors import ArgumentError
 from burnish._jit import Jitted
-from burnish._locks import lock
 from burnish.models._cache import Cache
 from burnish.nn._modes import in_mode
 

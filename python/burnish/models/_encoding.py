@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from burnish import _arguments
+from burnish._base import _arguments
 from burnish._errors import ArgumentError, FormatError
 
 

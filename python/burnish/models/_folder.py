@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from burnish._errors import FileError, FormatError
-from burnish._files import unreadable
-from burnish._folder_lock import folder_lock
+from burnish._io._files import unreadable
+from burnish._io._folder_lock import folder_lock
 
 _T = TypeVar("_T")
 # A file's bytes, or a function that writes it to the path that it is given.

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from burnish import _arguments, _core
+from burnish import _core
+from burnish._base import _arguments
 from burnish._core import Tensor
-from burnish._errors import ArgumentError, ShapeError, TraceError
+from burnish._errors import ArgumentError, ShapeError, TraceError, error_context
 from burnish.models._decoding import Decoder
 from burnish.models._language import LanguageModel
 from burnish.models._sampling import Sampler
 from burnish.models._tokenizer import TextStream, Tokenizer, token_ids
 from burnish.nn._module import Module
-from burnish.train._common import blamed
 
 _Prompt = str | Sequence[Any] | np.ndarray | Tensor
 
@@ -122,12 +122,12 @@ class Generation:
         self.batched = _is_batch(prompt)
         self.prompts = []
         for i, each in enumerate(prompt if self.batched else [prompt]):
-            with blamed(op, f"prompt {i}: " if self.batched else ""):
+            with error_context(op, f"prompt {i}: " if self.batched else ""):
                 self.prompts.append(self._row(each))
         if model.tokenizer is not None and all(each.text is None for each in self.prompts):
             self._remove_padding(model.tokenizer, is_array=not isinstance(prompt, Sequence))
         for i, each in enumerate(self.prompts):
-            with blamed(op, f"prompt {i}: " if self.batched else ""):
+            with error_context(op, f"prompt {i}: " if self.batched else ""):
                 self._check_room(each.ids)
         context = self._model.config.context
         self._limits = [min(most, context - len(each.ids)) for each in self.prompts]
@@ -229,7 +229,7 @@ class Generation:
             return frozenset(config.stop_tokens)
         if isinstance(given, str) or not isinstance(given, Iterable):
             raise TypeError(f"{op}: stop_tokens must be a list, got {given!r}; pass [{given!r}]")
-        with blamed(op, "stop_tokens: "):
+        with error_context(op, "stop_tokens: "):
             ids = [self._one_token(each) if isinstance(each, str) else each for each in given]
             return frozenset(token_ids(op, ids, config.vocabulary))
 

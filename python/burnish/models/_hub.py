@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
+from burnish._base._extras import import_extra
 from burnish._errors import ArgumentError, FileError
-from burnish._extras import import_extra
 from burnish.models import _checkpoint, _layout
 from burnish.models._families import family_of
 from burnish.models._folder import Folder

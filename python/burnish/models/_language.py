@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import burnish as bn
-from burnish import Tensor, _names, nn
+from burnish import Tensor, nn
+from burnish._trees import _names
 from burnish.models._cache import Cache
 from burnish.models._config import LanguageConfig
 from burnish.models._pretrained import Pretrained

@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from burnish import _core
+from burnish._base._devices import use_device
 from burnish._core import Device, DType, Tensor
-from burnish._devices import use_device
 from burnish._errors import DTypeError, FormatError, ShapeError, TraceError
+from burnish._io._serialize import as_path
 from burnish._quantize import Packed, pack_layers
 from burnish._quantize.packed import HALVES
-from burnish._serialize import as_path
 from burnish.models import _checkpoint, _hub, _layout, _peft
 from burnish.models._bert import BERT
 from burnish.models._families import family_of

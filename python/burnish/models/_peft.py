@@ -9,11 +9,12 @@ import re
 from pathlib import Path
 from typing import Any, TypeVar
 
-from burnish import _core, _names, nn
-from burnish._arguments import listed
+from burnish import _core, nn
+from burnish._base._arguments import listed
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, FileError, FormatError, ShapeError, TraceError
-from burnish._serialize import as_path
+from burnish._io._serialize import as_path
+from burnish._trees import _names
 from burnish.models import _hub, _layout, _safetensors
 from burnish.models._checkpoint import pickle_error
 from burnish.models._config import Config, Reader

@@ -8,9 +8,10 @@ import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from burnish import _core, _names, nn
+from burnish import _core, nn
 from burnish._core import Tensor
 from burnish._errors import ArgumentError
+from burnish._trees import _names
 from burnish.models._config import Config
 from burnish.train._tables import forget_schema, schema
 

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from burnish import _core, _safetensors
+from burnish import _core
+from burnish._base._devices import use_device
 from burnish._core import Tensor
-from burnish._devices import use_device
 from burnish._errors import ArgumentError, DTypeError, FormatError
+from burnish._io import _safetensors
 
 # In the metadata of weights that Burnish wrote: the version of what it adds to the layout.
 VERSION_KEY, VERSION = "burnish.model", "1"

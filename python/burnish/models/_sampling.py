@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from burnish import _arguments, random
+from burnish import random
+from burnish._base import _arguments
 from burnish._errors import ArgumentError
 
 _BLOCK = 256

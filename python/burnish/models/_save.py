@@ -7,9 +7,9 @@ from typing import Any
 from burnish import _core, nn
 from burnish._core import Tensor
 from burnish._errors import BurnishError, TraceError
+from burnish._io._serialize import as_path
 from burnish._quantize import packed_state
 from burnish._quantize.packed import BLOCKS, HALVES
-from burnish._serialize import as_path
 from burnish.models import _layout, _peft, _safetensors
 from burnish.models._checkpoint import HALVES_KEY, NOTICE, SCHEMA_KEY, WEIGHTS_KEY
 from burnish.models._conformance import check_layers, undescribed

@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from burnish import _arguments, _core
+from burnish import _core
+from burnish._base import _arguments
+from burnish._base._extras import import_extra
 from burnish._core import Tensor
 from burnish._errors import (
     ArgumentError,
@@ -20,12 +22,11 @@ from burnish._errors import (
     MissingExtra,
     ShapeError,
 )
-from burnish._extras import import_extra
+from burnish._io._paths import PathLike, as_path
 from burnish.models import _layout
 from burnish.models._encoding import Encoding, Rendered, check_text, encode, padded
 from burnish.models._folder import Folder, replace_files
 from burnish.nn._common import check_option
-from burnish.train._common import PathLike, as_path
 
 if TYPE_CHECKING:
     from burnish._core import _DeviceLike

@@ -2,7 +2,8 @@
 
 import typing as _typing
 
-from burnish.nn import _hints, functional, init
+from burnish._base import _hints
+from burnish.nn import functional, init
 from burnish.nn._activations import (
     ELU,
     GELU,

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Literal
 
-from burnish import _arguments
 from burnish._array.common import tensor
+from burnish._base import _arguments
 from burnish._core import Tensor
 from burnish.nn import functional
 from burnish.nn._common import Maker, check_option, number, settings

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from burnish import _arguments, _core
+from burnish import _core
 from burnish._array.common import cast, named, tensor, widened
+from burnish._base import _arguments
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, DTypeError, ShapeError
 from burnish.nn import functional

@@ -7,10 +7,10 @@ from contextlib import suppress
 from types import CellType, FunctionType
 from typing import Any
 
-from burnish import _names
 from burnish._core import Tensor
 from burnish._errors import ArgumentError
-from burnish._names import is_part
+from burnish._trees import _names
+from burnish._trees._names import is_part
 
 _FUNCTIONS: tuple[type, ...] = (FunctionType, type(functools.cache(len)))
 

@@ -8,8 +8,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
-from burnish import _arguments, _core, random
+from burnish import _core, random
 from burnish._array.common import cast, check_choice, named, tensors
+from burnish._base import _arguments
 from burnish._core import DType, Tensor
 from burnish._errors import ArgumentError, DTypeError, ShapeError
 from burnish.nn._parameter import Parameter

@@ -6,8 +6,8 @@ import operator
 from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from typing import Any, Self, overload
 
-from burnish import _names
 from burnish._errors import ArgumentError, IndexOutOfRange
+from burnish._trees import _names
 from burnish.nn._module import Module
 
 _Named = Mapping[str, Module] | Iterable[tuple[str, Module]]

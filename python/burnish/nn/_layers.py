@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-from burnish import _arguments
 from burnish._array.common import axis_index, check_rank, named, resized, tensor
+from burnish._base import _arguments
 from burnish._core import Tensor
 from burnish._errors import ShapeError
 from burnish.nn import functional

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from burnish import _core
-from burnish._arguments import listed
 from burnish._array.exchange import from_dlpack
+from burnish._base._arguments import listed
 from burnish._core import DType, Tensor
 from burnish._errors import DTypeError, FormatError, ShapeError, TraceError
 

@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from burnish import _arguments, _core, _names
-from burnish._arguments import listed
+from burnish import _core
 from burnish._array.common import cast, tensor, widened
+from burnish._base import _arguments
+from burnish._base._arguments import listed
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, TraceError
+from burnish._trees import _names
 from burnish.nn import functional
 from burnish.nn._common import Maker, settings
 from burnish.nn._layers import Linear

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, ClassVar, Literal
 
-from burnish import _arguments
+from burnish._base import _arguments
 from burnish._core import Tensor
 from burnish.nn import functional
 from burnish.nn._common import check_option

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from burnish import _names
 from burnish._errors import ArgumentError
-from burnish._names import Held, Hold, is_part
+from burnish._trees import _names
+from burnish._trees._names import Held, Hold, is_part
 from burnish.nn._parameter import Parameter
 
 if TYPE_CHECKING:

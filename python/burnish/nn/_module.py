@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from burnish import _core, _names
+from burnish import _core
+from burnish._base import _hints
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, DTypeError
-from burnish._state_dict import schemas_of, with_schemas
-from burnish.nn import _closures, _hints, _summary, _training_flag
+from burnish._trees import _names
+from burnish._trees._state_dict import schemas_of, with_schemas
+from burnish.nn import _closures, _summary, _training_flag
 from burnish.nn._loading import IncompatibleKeys, converted, load_into
 from burnish.nn._members import Members
 from burnish.nn._parameter import Parameter
@@ -411,3 +413,10 @@ class Module:
         """Return the parameters under every one of their names."""
         tensors = self._saved("parameters")
         return {name: p for name, p in tensors.items() if isinstance(p, Parameter)}
+
+
+def require_module(op: str, model: object) -> Module:
+    """Return `model`, which has to be a module."""
+    if not isinstance(model, Module):
+        raise TypeError(f"{op}: model must be an nn.Module, got {type(model).__name__}")
+    return model

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, ClassVar
 
-from burnish import _arguments, _core
+from burnish import _core
 from burnish._array.common import device_of, tensor
+from burnish._base import _arguments
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, ShapeError
 from burnish.nn import functional

@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING, Any, Self
 
 from burnish import _core
+from burnish._base import _hints
 from burnish._core import Tensor
 from burnish._errors import DTypeError
-from burnish.nn import _hints
 
 
 class Parameter(Tensor):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from burnish import _arguments, _core
+from burnish import _core
 from burnish._array.common import (
     cast,
     check_integers,
@@ -14,6 +14,7 @@ from burnish._array.common import (
     tensor,
     widened,
 )
+from burnish._base import _arguments
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, ShapeError
 from burnish._transforms.control import scan

@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from burnish import _core, _names, _tree, random
+from burnish import _core, random
 from burnish._core import Tensor
 from burnish._errors import BurnishError, TraceError
 from burnish._transforms.gradients import vjp
+from burnish._trees import _names, _tree
 from burnish.nn import _training_flag
 from burnish.nn._members import Members
 

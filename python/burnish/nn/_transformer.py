@@ -6,8 +6,9 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, ClassVar, Literal
 
-from burnish import _arguments, _core
+from burnish import _core
 from burnish._array.common import named, tensor
+from burnish._base import _arguments
 from burnish._core import Tensor
 from burnish.nn import functional, init
 from burnish.nn._attention import MultiheadAttention

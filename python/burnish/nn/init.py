@@ -11,8 +11,9 @@ import sys
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
-from burnish import _arguments, _core, linalg, random
+from burnish import _core, linalg, random
 from burnish._array.common import _UNSHARED, cast, check_choice, check_rank, is_lost, operation
+from burnish._base import _arguments
 from burnish._core import DType, Tensor
 from burnish._errors import ArgumentError
 from burnish.nn._common import check_floats, number

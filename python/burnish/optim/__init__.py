@@ -2,7 +2,7 @@
 
 import typing as _typing
 
-from burnish.nn import _hints
+from burnish._base import _hints
 from burnish.optim._clipping import clip_by_global_norm, clip_by_value, global_norm
 from burnish.optim._optimizer import Optimizer
 from burnish.optim._rules import SGD, Adam, AdamW, RMSprop

@@ -14,7 +14,8 @@ nor "lr_scale" either.
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
-from burnish import _arguments, _core
+from burnish import _core
+from burnish._base import _arguments
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, FormatError
 from burnish.nn._loading import IncompatibleKeys, conform, describe_keys

@@ -3,11 +3,13 @@
 import math
 from typing import Any, TypeVar
 
-from burnish import _arguments, _core, _tree
+from burnish import _core
 from burnish._array.common import cast, operation, tensor, widened
+from burnish._base import _arguments
 from burnish._core import Tensor
 from burnish._errors import DTypeError, ShapeError
 from burnish._grads import settled
+from burnish._trees import _tree
 
 _T = TypeVar("_T")
 

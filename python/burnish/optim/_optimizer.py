@@ -8,11 +8,12 @@ from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
-from burnish import _arguments, _core, _names
+from burnish import _core
+from burnish._base import _arguments, _hints
+from burnish._base._devices import double_device
 from burnish._core import Device, DType, Tensor
-from burnish._devices import double_device
 from burnish._errors import ShapeError
-from burnish.nn import _hints
+from burnish._trees import _names
 from burnish.nn._module import Module
 from burnish.nn._parameter import unrecorded
 from burnish.optim import _checkpoint, _schedules, _selection

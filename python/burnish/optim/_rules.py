@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from burnish import _arguments, _core
+from burnish import _core
+from burnish._base import _arguments
 from burnish._core import Tensor
 from burnish._errors import ArgumentError
 from burnish.optim._optimizer import Optimizer

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from dataclasses import astuple, dataclass, replace
 from typing import Any, overload
 
-from burnish import _arguments, _core
+from burnish import _core
+from burnish._base import _arguments
+from burnish._base._devices import double_device
 from burnish._core import Tensor
-from burnish._devices import double_device
 from burnish._errors import ArgumentError
 
 Schedule = Callable[[Tensor], Tensor | float]

@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from burnish import _arguments, _core, _names
-from burnish._arguments import listed
+from burnish import _core
+from burnish._base import _arguments
+from burnish._base._arguments import listed
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, DTypeError, ShapeError
 from burnish._grads import Grads
-from burnish._tree import Place
+from burnish._trees import _names
+from burnish._trees._tree import Place
 from burnish.nn._module import Module
 from burnish.optim._schedules import Curve
 

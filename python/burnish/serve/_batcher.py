@@ -4,7 +4,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
-from burnish import _arguments, _core
+from burnish import _core
+from burnish._base import _arguments
 from burnish._errors import TraceError
 from burnish.serve import _models
 from burnish.serve._future import Answer

@@ -7,10 +7,10 @@ import re
 import sys
 from pathlib import Path
 
-from burnish import _arguments
+from burnish._base import _arguments
+from burnish._base._extras import import_extra
 from burnish._errors import ArgumentError, BurnishError
-from burnish._extras import import_extra
-from burnish._files import unreadable
+from burnish._io._files import unreadable
 from burnish.serve._logs import RateLimit
 
 _OP = "serve"

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from burnish import _core, _tree
+from burnish import _core
+from burnish._base._devices import use_device
 from burnish._core import Device, DType, Tensor
-from burnish._devices import use_device
 from burnish._errors import DTypeError, ShapeError
 from burnish._export.program import Program
 from burnish._guards import Watch
 from burnish._jit import Jitted, jit
+from burnish._trees import _tree
 from burnish.data._frames import is_frame, is_series
 from burnish.nn._modes import in_mode
 from burnish.nn._module import Module

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from burnish import _core
-from burnish._arguments import listed
+from burnish._base._arguments import listed
 from burnish._core import Tensor
 from burnish._errors import DTypeError
 from burnish._export.program import Program

@@ -19,10 +19,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from burnish import _names, random
+from burnish import random
 from burnish._core import Device, Tensor
 from burnish._errors import BurnishError
 from burnish._guards.bytecode import names_in, stored
+from burnish._trees import _names
 from burnish.data._arrays import is_dataset
 from burnish.data._sample import digest
 from burnish.nn._module import Module

@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from burnish import _core, _names
+from burnish import _core
 from burnish._core import Tensor
+from burnish._trees import _names
 from burnish.nn._loading import was_loaded
 from burnish.nn._module import Module
 from burnish.optim._optimizer import Optimizer

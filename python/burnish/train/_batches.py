@@ -9,15 +9,14 @@ import numpy as np
 import numpy.typing as npt
 
 from burnish import _core, random, tree
+from burnish._base._devices import use_device
 from burnish._core import Tensor
-from burnish._devices import use_device
-from burnish._errors import ArgumentError, ShapeError
+from burnish._errors import ArgumentError, ShapeError, error_context
 from burnish.data._arrays import as_array, is_dataset
 from burnish.data._frames import from_arrow, is_frame, is_series, refuse_misaligned
 from burnish.data._loader import Loader
 from burnish.data._sources import Columns, Samples, source_of
 from burnish.nn._module import Module
-from burnish.train._common import blamed
 from burnish.train._tables import Tables
 from burnish.train._team import ALONE
 
@@ -66,7 +65,7 @@ class Batches:
             data = self._encoded(data)
         self.iterable: Iterable[Any] = data
         if is_dataset(data):
-            with blamed(op, "" if name in ("data", "x") else f"in {name}, "):
+            with error_context(op, "" if name in ("data", "x") else f"in {name}, "):
                 self.iterable = Loader(data, **options)
         elif not isinstance(data, Iterable) or isinstance(data, str | bytes):
             got = type(data).__name__

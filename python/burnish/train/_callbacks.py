@@ -5,13 +5,14 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from burnish import _arguments, _safetensors, _serialize
+from burnish._base import _arguments
 from burnish._core import Tensor
-from burnish._errors import ArgumentError, FormatError
+from burnish._errors import ArgumentError, FormatError, error_context
+from burnish._io import _safetensors, _serialize
+from burnish._io._paths import PathLike, as_path, prepare, writing
 from burnish.nn._module import Module
 from burnish.optim._optimizer import Optimizer
 from burnish.train import _layouts
-from burnish.train._common import PathLike, as_path, blamed, prepare, writing
 from burnish.train._history import History
 from burnish.train._metrics import Mode
 from burnish.train._setup import Facts, Setup, differences
@@ -332,7 +333,7 @@ class KeepBest(Monitor):
         stored, score = self._stored(is_first), float(logs[self._monitor])
         if stored is None or self._sign(run) * (score - stored) >= 0:
             note = json.dumps({"value": score, "facts": self._facts})
-            with blamed(self._op):
+            with error_context(self._op):
                 _serialize.write(str(self._path), run.model, {_SCORE_KEY: note})
 
     def _stored(self, is_first: bool) -> float | None:

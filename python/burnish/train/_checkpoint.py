@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any
 
 from burnish import random
-from burnish._arguments import listed
+from burnish._base._arguments import listed
 from burnish._core import Tensor
-from burnish._errors import BurnishError, FormatError
+from burnish._errors import BurnishError, FormatError, error_context
 from burnish.nn._loading import may_lack
 from burnish.nn._module import Module
 from burnish.train import _host_random
@@ -16,7 +16,6 @@ from burnish.train._attributes import generators
 from burnish.train._backbone import Backbone
 from burnish.train._batches import Batches
 from burnish.train._callbacks import Callback, Monitor, Run
-from burnish.train._common import blamed
 from burnish.train._setup import Setup, differences
 from burnish.train._step import Step
 from burnish.train._store import VERSION, Store
@@ -77,7 +76,7 @@ class Checkpoint:
                 # No row of the other data stands for the one that the epoch had come to.
                 state["loader"], rows_done = state["loader"] | {"key": None, "batches": 0}, 0
         state = self._own(state)
-        with blamed("fit", f"in {self.path}, "):
+        with error_context("fit", f"in {self.path}, "):
             self._load_optimizer(state, may_restart=any("optimizer" in name for name in changes))
             run.model.load_state_dict(state["model"])
             for name, handle in self._others().items():

@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from burnish import _core, _names, random
+from burnish import _core, random
+from burnish._base._devices import use_device
 from burnish._core import Tensor
-from burnish._devices import use_device
+from burnish._trees import _names
 from burnish.data._arrays import is_dataset
 from burnish.data._frames import columns, is_frame, is_series, to_list
 from burnish.data._sample import digest

@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from burnish import _arguments, _core, _devices, random
-from burnish._errors import ArgumentError, TraceError
+from burnish import _core, random
+from burnish._base import _arguments, _devices
+from burnish._errors import ArgumentError, TraceError, error_context
+from burnish._io._paths import PathLike, as_path
 from burnish.nn._modes import Mode
-from burnish.nn._module import Module
+from burnish.nn._module import Module, require_module
 from burnish.nn._parameter import Parameter
 from burnish.optim._optimizer import Optimizer
 from burnish.optim._selection import is_trainable, refuse_newcomers
@@ -17,7 +19,6 @@ from burnish.train import _callbacks, _metrics, _team
 from burnish.train._batches import Batches
 from burnish.train._callbacks import Callback, Run
 from burnish.train._checkpoint import Checkpoint
-from burnish.train._common import PathLike, as_path, blamed, require_module
 from burnish.train._history import History
 from burnish.train._inference import Evaluation, Metrics
 from burnish.train._loop import Loop
@@ -208,7 +209,7 @@ def _autocast_dtype(given: _DTypeLike | None) -> _core.DType | None:
     """Return `given` as a dtype, or else that of a `with bn.autocast` around the call."""
     if given is None:
         return _core.autocast_dtype()
-    with blamed(_OP, "in autocast, "), _devices.autocast(_core.as_dtype(given)):
+    with error_context(_OP, "in autocast, "), _devices.autocast(_core.as_dtype(given)):
         return _core.autocast_dtype()
 
 

@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from burnish._arguments import listed
+from burnish._base._arguments import listed
+from burnish._base._extras import import_extra
 from burnish._errors import ArgumentError
-from burnish._extras import import_extra
-from burnish.train._common import PathLike, as_path, writing
+from burnish._io._paths import PathLike, as_path, writing
 
 _PANELS_IN_A_ROW = 3
 

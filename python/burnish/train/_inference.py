@@ -4,9 +4,10 @@ from collections.abc import Iterable, Mapping
 from contextlib import closing
 from typing import Any
 
-from burnish import _arguments, _core, tree
+from burnish import _core, tree
+from burnish._base import _arguments
+from burnish._base._devices import autocast
 from burnish._core import DType, Tensor
-from burnish._devices import autocast
 from burnish._errors import ArgumentError, ShapeError
 from burnish._jit import jit
 from burnish.nn._modes import Mode

@@ -12,10 +12,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from burnish._extras import import_extra
+from burnish._base._extras import import_extra
+from burnish._io._paths import PathLike, as_path, prepare, writing
 from burnish.train import _layouts
 from burnish.train._callbacks import Callback, Run
-from burnish.train._common import PathLike, as_path, prepare, writing
 
 _EVENTS = "events.out.tfevents.burnish"
 

@@ -6,12 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 from burnish import _core, nn
-from burnish._arguments import listed
 from burnish._array.common import widened
+from burnish._base._arguments import listed
 from burnish._core import Tensor
-from burnish._errors import ArgumentError, DTypeError
+from burnish._errors import ArgumentError, DTypeError, error_context
 from burnish.nn import functional
-from burnish.train._common import blamed
 from burnish.train._targets import IGNORED, Kind, Targets
 
 Function = Callable[[Any, Any], Any]
@@ -76,14 +75,14 @@ class Loss:
             terms = len(target)
         elif self.kind != "values":
             targets.check_binary()
-        with blamed(targets.op, f"in {self.name}, "):
+        with error_context(targets.op, f"in {self.name}, "):
             return self.function(output, target), terms
 
     def _of_labels(self, scores: Tensor, labels: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
         if targets.ignore_index != self.ignore_index:
             # As a metric, it leaves out what the loss leaves out.
             labels = _core.where(labels == targets.ignore_index, self.ignore_index, labels)
-        with blamed(targets.op, f"in {self.name}, "):
+        with error_context(targets.op, f"in {self.name}, "):
             mean = self.function(scores, labels)
         counted = labels != self.ignore_index
         shares = counted.astype(mean.dtype)

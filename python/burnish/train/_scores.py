@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from burnish import _core, nn
+from burnish._base._devices import double_device
 from burnish._core import Tensor
-from burnish._devices import double_device
 from burnish._errors import ShapeError
 from burnish.nn._module import Module
 from burnish.train import _metrics

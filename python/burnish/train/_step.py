@@ -7,8 +7,8 @@ from typing import Any
 
 from burnish import _core, tree
 from burnish._array.common import widened
+from burnish._base._devices import autocast
 from burnish._core import Device, DType, Tensor
-from burnish._devices import autocast
 from burnish._grads import Grads
 from burnish._transforms.gradients import value_and_grad
 from burnish.nn._module import Module

@@ -6,13 +6,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from burnish import _safetensors, _serialize
+from burnish._base._devices import use_device
 from burnish._core import Tensor
-from burnish._devices import use_device
-from burnish._errors import FileError, FormatError
-from burnish._folder_lock import folder_lock
-from burnish._state_dict import schemas_of
-from burnish.train._common import blamed, prepare, writing
+from burnish._errors import FileError, FormatError, error_context
+from burnish._io import _safetensors, _serialize
+from burnish._io._folder_lock import folder_lock
+from burnish._io._paths import prepare, writing
+from burnish._trees._state_dict import schemas_of
 from burnish.train._layouts import fits
 from burnish.train._team import Team
 
@@ -78,7 +78,7 @@ class Store:
 
     def write(self, state: dict[str, Any]) -> None:
         """Replace the file, atomically."""
-        with blamed("fit"):
+        with error_context("fit"):
             self._team.on_first("is saving the checkpoint", lambda: self._write(state))
 
     def _lock(self, stack: ExitStack) -> None:
@@ -111,7 +111,7 @@ class Store:
             return None
         self._checksum = self._stored_checksum()
         # On the CPU, so that the device need not hold the model twice.
-        with use_device("cpu"), blamed("fit", "cannot resume: "):
+        with use_device("cpu"), error_context("fit", "cannot resume: "):
             state = _serialize.load(self.path)
         version, details = state.get("version"), {"path": str(self.path)}
         if isinstance(version, int) and version > VERSION:

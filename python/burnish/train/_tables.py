@@ -6,13 +6,12 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from burnish._arguments import listed
+from burnish._base._arguments import listed
 from burnish._errors import ArgumentError, BurnishError
 from burnish.data import _frames, _schema
 from burnish.data._schema import Table
 from burnish.nn import Embedding
-from burnish.nn._module import Module
-from burnish.train._common import require_module
+from burnish.nn._module import Module, require_module
 
 _INPUT, _TARGET = "input", "target"
 _OWNER = "the model was fitted on"

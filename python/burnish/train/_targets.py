@@ -6,7 +6,8 @@ from typing import Any, Literal
 import numpy as np
 import numpy.typing as npt
 
-from burnish import _arguments, _core
+from burnish import _core
+from burnish._base import _arguments
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, DTypeError, IndexOutOfRange, ShapeError
 from burnish.data._sample import spread

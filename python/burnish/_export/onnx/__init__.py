@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from burnish._base._extras import import_extra
 from burnish._core import Tensor
 from burnish._export.onnx import files, translate
-from burnish._extras import import_extra
 
 
 def write(description: dict[str, Any], tensors: dict[str, Tensor], path: str) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from burnish._export.onnx.builder import Scope
 from burnish._export.onnx.dtypes import Array
 from burnish._export.onnx.model import Model
-from burnish._files import write_atomically
+from burnish._io._files import write_atomically
 
 # The most bytes that a protobuf message may have.
 LIMIT = 2**31 - 1

@@ -6,7 +6,7 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from burnish import _core
-from burnish._arguments import listed
+from burnish._base._arguments import listed
 from burnish._core import Tensor
 from burnish._errors import ShapeError
 from burnish._quantize.packed import HALVES, Packed

@@ -14,10 +14,10 @@ import numpy as np
 import numpy.typing as npt
 
 from burnish import _core
-from burnish._arguments import listed
+from burnish._base._arguments import listed
 from burnish._core import Tensor
 from burnish._errors import FormatError
-from burnish._files import unreadable
+from burnish._io._files import unreadable
 from burnish._quantize.packed import BLOCKS, Packed
 from burnish.models._gguf import layout
 

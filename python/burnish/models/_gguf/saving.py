@@ -8,7 +8,7 @@ from collections import Counter
 from typing import Any
 
 from burnish import _core
-from burnish._arguments import listed
+from burnish._base._arguments import listed
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, ShapeError
 from burnish._quantize import Packed, packed_state

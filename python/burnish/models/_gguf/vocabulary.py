@@ -11,7 +11,7 @@ import numpy as np
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers, processors
 
-from burnish._arguments import listed
+from burnish._base._arguments import listed
 from burnish._errors import ArgumentError
 from burnish.models._gguf.names import PREFIX
 from burnish.models._gguf.reader import File

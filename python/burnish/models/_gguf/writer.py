@@ -15,7 +15,7 @@ import numpy as np
 from burnish import _core
 from burnish._core import Tensor
 from burnish._errors import BurnishError, FileError
-from burnish._files import replacing
+from burnish._io._files import replacing
 from burnish.models._gguf import layout
 
 _NUMBER_CODES = {np.dtype(code): kind for kind, code in layout.NUMBERS.items()}

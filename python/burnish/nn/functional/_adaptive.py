@@ -7,8 +7,9 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
-from burnish import _arguments, _core
+from burnish import _core
 from burnish._array.common import cast, check_rank, operation, resized, tensor, widened
+from burnish._base import _arguments
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, ShapeError
 from burnish.nn._common import check_floats

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from burnish import _arguments, _core
+from burnish import _core
 from burnish._array.common import cast, check_integers, check_rank, operation, tensors, widened
+from burnish._base import _arguments
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, ShapeError
 from burnish.nn._common import check_floats, number

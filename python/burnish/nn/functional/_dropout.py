@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from burnish import _arguments, random
+from burnish import random
 from burnish._array.common import check_rank, tensor
+from burnish._base import _arguments
 from burnish._core import Tensor
 from burnish.nn._common import check_floats
 from burnish.nn.functional._inplace import takes_inplace

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from burnish import _arguments, _core
+from burnish import _core
 from burnish._array.common import (
     cast,
     check_integers,
@@ -14,6 +14,7 @@ from burnish._array.common import (
     operation,
     tensor,
 )
+from burnish._base import _arguments
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, TraceError
 

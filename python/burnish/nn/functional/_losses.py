@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Literal
 
-from burnish import _arguments, _core
+from burnish import _core
 from burnish._array.common import (
     cast,
     check_choice,
@@ -15,6 +15,7 @@ from burnish._array.common import (
     tensors,
     widened,
 )
+from burnish._base import _arguments
 from burnish._core import DType, Tensor
 from burnish._errors import ArgumentError, DTypeError, ShapeError
 from burnish.nn._common import check_floats, check_shapes, narrowed, operands

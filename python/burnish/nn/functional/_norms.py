@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from burnish import _arguments, _core
+from burnish import _core
 from burnish._array.common import (
     axis_index,
     axis_indices,
@@ -18,6 +18,7 @@ from burnish._array.common import (
     widened,
 )
 from burnish._array.shapes import broadcast_shapes
+from burnish._base import _arguments
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, ShapeError
 from burnish.nn._common import check_floats, check_shapes, narrowed, number, operands

@@ -7,7 +7,7 @@ import numbers
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from burnish import _arguments, _core
+from burnish import _core
 from burnish._array.common import (
     along,
     cast,
@@ -18,6 +18,7 @@ from burnish._array.common import (
     tensor,
     widened,
 )
+from burnish._base import _arguments
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, ShapeError
 from burnish.nn._common import check_floats, sides

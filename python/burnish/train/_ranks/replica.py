@@ -4,9 +4,10 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from burnish import _core, _names, random
+from burnish import _core, random
 from burnish._array.common import cast, widened
 from burnish._core import Tensor
+from burnish._trees import _names
 from burnish.distributed._collectives import broadcast_as, reduce_as
 from burnish.distributed._notes import Facts, TensorType
 from burnish.optim._selection import is_trainable

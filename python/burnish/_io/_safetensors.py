@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from burnish import _core
 from burnish._core import Tensor
 from burnish._errors import FormatError
-from burnish._files import write_atomically
+from burnish._io._files import write_atomically
 
 CHECKSUM_KEY = "burnish.checksum"
 _ELEMENTS_AT_ONCE = 2**20

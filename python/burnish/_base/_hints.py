@@ -10,6 +10,23 @@ def _by_name(hints: Mapping[str, str]) -> dict[str, str]:
     return {name: hint for names, hint in hints.items() for name in names.split()}
 
 
+TOP_LEVEL = _by_name(
+    {
+        "tensor as_tensor from_numpy": "use bn.asarray",
+        "no_grad inference_mode enable_grad": "nothing records outside bn.grad, so leave it out",
+        "cat": "use bn.concat",
+        "clamp": "use bn.clip",
+        "gather": "use bn.take_along_axis",
+        "unsqueeze": "use bn.expand_dims, or index with None",
+        "rand randn rand_like randn_like randint randperm multinomial distributions": (
+            "see bn.random, as in bn.random.normal(x.shape)"
+        ),
+        "manual_seed": "use bn.random.seed",
+        "softmax log_softmax": "it is in nn.functional",
+        "compile": "use bn.jit",
+        "cuda device": 'see bn.devices(), and pass a device as a string such as "cuda:0"',
+    }
+)
 MODULE = _by_name(
     {
         "zero_grad": _NO_ZEROING,

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
 from burnish._errors import FileError
-from burnish._folder_lock import folder_lock
+from burnish._io._folder_lock import folder_lock
 
 _PREFIX, _SUFFIX = ".burnish-", ".tmp"
 # A network's file system may not pass locks between hosts, so another's work has to be this idle.

@@ -12,12 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from burnish import _core, _names, _safetensors, _tree
-from burnish._arguments import listed
+from burnish import _core
+from burnish._base._arguments import listed
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, DTypeError, FormatError
-from burnish._files import file_name
-from burnish._state_dict import schemas_of, with_schemas
+from burnish._io import _safetensors
+from burnish._io._files import file_name
+from burnish._trees import _names, _tree
+from burnish._trees._state_dict import schemas_of, with_schemas
 from burnish.nn._module import Module
 from burnish.optim._optimizer import Optimizer
 

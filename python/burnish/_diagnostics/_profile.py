@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from burnish import _arguments, _core
+from burnish import _core
+from burnish._base import _arguments
+from burnish._diagnostics._timing import show_seconds
 from burnish._errors import FileError, TraceError
-from burnish._serialize import as_path
-from burnish._timing import show_seconds
+from burnish._io._serialize import as_path
 
 _NAME_WIDTH = 44
 

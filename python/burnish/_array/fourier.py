@@ -16,9 +16,9 @@ from burnish._array.common import (
     tensor,
     widened,
 )
+from burnish._array.fallback import on_cpu
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, DTypeError, ShapeError
-from burnish._fallback import on_cpu
 
 if TYPE_CHECKING:
     from burnish._core import _Ints

@@ -1,26 +1,14 @@
-"""What the parts of training share: naming errors, and folders."""
+"""Paths that a long job writes to later, so they are fixed and checked at its start."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from burnish._errors import BurnishError, FileError
-from burnish._files import file_name
-from burnish.nn._module import Module
+from burnish._errors import FileError
+from burnish._io._files import file_name
 
 PathLike = str | os.PathLike[str]
-
-
-@contextmanager
-def blamed(op: str, where: str = "") -> Iterator[None]:
-    """Make Burnish's errors carry `op`, and begin their reason with `where`."""
-    try:
-        yield
-    except BurnishError as error:
-        error.op, error.reason = op, where + error.reason
-        error.args = (str(error),)
-        raise
 
 
 @contextmanager
@@ -31,13 +19,6 @@ def writing(op: str, path: Path) -> Iterator[None]:
     except OSError as error:
         details = {"path": str(path), "errno": error.errno}
         raise FileError(op, f"cannot write {path}: {error.strerror}", details) from error
-
-
-def require_module(op: str, model: object) -> Module:
-    """Return `model`, which has to be a module."""
-    if not isinstance(model, Module):
-        raise TypeError(f"{op}: model must be an nn.Module, got {type(model).__name__}")
-    return model
 
 
 def as_path(op: str, name: str, value: object) -> Path:

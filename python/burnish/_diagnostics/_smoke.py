@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from burnish import _core
+from burnish._base._devices import precision, use_device
 from burnish._core import Tensor
-from burnish._devices import precision, use_device
 from burnish._errors import DeviceError
 from burnish._jit import jit
 from burnish._transforms.gradients import grad, value_and_grad

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from burnish import _tree
 from burnish._core import Tensor
 from burnish._errors import ArgumentError
+from burnish._trees import _tree
 
 _T = TypeVar("_T")
 _Seen = dict[tuple[int, int], object]

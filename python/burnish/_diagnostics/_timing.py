@@ -4,7 +4,8 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from burnish import _arguments, _core
+from burnish import _core
+from burnish._base import _arguments
 from burnish._errors import TraceError
 
 # Calls are timed in runs of at least this long, so that a GPU's queue stays full.

@@ -16,7 +16,7 @@ from burnish import _core
 from burnish._core import Tensor
 from burnish._errors import ArgumentError
 from burnish._grads import Grads, Notes, Reached, Unreached, either, linked, with_mark
-from burnish._state_dict import StateDict
+from burnish._trees._state_dict import StateDict
 
 MAX_DEPTH = 100
 

@@ -1,0 +1,1 @@
+"""Measuring and checking an installation: `profile`, `benchmark`, `summary`, `smoke_test`."""

@@ -1,0 +1,1 @@
+"""Files: paths, atomic writes, safetensors, and `save` and `load`."""

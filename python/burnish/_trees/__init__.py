@@ -1,0 +1,1 @@
+"""Walking nested containers and objects, and naming what they hold."""
