@@ -20,10 +20,10 @@ KIT = Path(__file__).resolve().parent
 # What a simulated or software driver cannot show, and then what every model depends on.
 FIRST = (
     "tests/gpu/",
-    "tests/test_training.py",
+    "tests/train/test_training.py",
     "tests/ops/test_matmul.py",
     "tests/ops/test_convolution.py",
-    "tests/test_attention",
+    "tests/nn/test_attention_",
     "tests/ops/test_reductions.py",
     "tests/optim/test_autocast.py",
     "tests/quantize/test_kernels.py",

@@ -55,7 +55,7 @@ NOT_OPS = {
     "load",
     "load_program",
     "save",
-    # No tensor comes out. They are in tests/test_array_api.py and test_promotion.py.
+    # No tensor comes out. They are in tests/arrays/test_array_api.py and test_promotion.py.
     "__array_namespace_info__",
     "broadcast_shapes",
     "can_cast",
@@ -63,7 +63,7 @@ NOT_OPS = {
     "iinfo",
     "isdtype",
     "result_type",
-    # In tests/test_exchange.py
+    # In tests/arrays/test_exchange.py
     "from_dlpack",
 }
 NAMESPACES = {"": bn, "linalg.": bn.linalg, "fft.": bn.fft}

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import burnish as bn
-import test_jit_joins
+from compiler import test_joins
 from ops import test_convolution, test_matmul, test_reductions, test_values
 from ops.modes import compiled
 from ops.table import BY_NAME
@@ -31,8 +31,8 @@ REPRESENTATIVE = [
     "test_convolution.py::test_random_convolutions",
     "test_convolution.py::test_random_pooling",
     "test_convolution.py::test_chains_of_layers",
-    "../test_attention.py::test_ragged_sizes",
-    "../test_attention_few_queries.py",
+    "../nn/test_attention_kernels.py::test_ragged_sizes",
+    "../nn/test_attention_few_queries.py",
     "../quantize/test_kernels.py",
 ]
 ON_THE_CPU = ["-m", "not (cuda or vulkan or metal)", *REPRESENTATIVE]
@@ -90,5 +90,5 @@ def test_other_thread_counts(threads):
     test_matmul.test_skinny_products_and_their_endings("shared among threads")
     test_convolution.test_depthwise_convolutions()
     test_convolution.test_a_tail_and_special_values_after_a_convolution(19, 1)
-    test_jit_joins.test_updates_of_any_size_are_one_launch_in_place(snapshots=False)
-    test_jit_joins.test_more_maps_than_a_kernel_has_operands()
+    test_joins.test_updates_of_any_size_are_one_launch_in_place(snapshots=False)
+    test_joins.test_more_maps_than_a_kernel_has_operands()

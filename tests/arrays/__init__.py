@@ -1,0 +1,1 @@
+"""What the op table cannot hold of tensors and of the array functions."""

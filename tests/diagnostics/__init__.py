@@ -1,0 +1,1 @@
+"""`profile`, `benchmark`, `summary`, the smoke test and their commands."""

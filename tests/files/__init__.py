@@ -1,0 +1,1 @@
+"""Saving, loading and pickling tensors. The stored files are in `formats`."""

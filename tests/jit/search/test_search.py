@@ -1,0 +1,10 @@
+"""The quick part of the search."""
+
+import pytest
+
+from jit.search.compare import check
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_plain_code_and_jit_agree_with_pytorch(seed):
+    check(seed)

@@ -1,0 +1,1 @@
+"""`burnish.linalg` and `burnish.fft`, beyond their rows in the op table."""

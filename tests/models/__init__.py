@@ -1,0 +1,1 @@
+"""`burnish.models`: loading and saving pretrained models, and generating text."""

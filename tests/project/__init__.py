@@ -1,0 +1,1 @@
+"""The project around the library: docs, examples, benchmarks, packaging and the card kit."""

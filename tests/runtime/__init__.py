@@ -1,0 +1,1 @@
+"""Loading the core, its errors, and threads, forks and interrupts around it."""
