@@ -2,6 +2,8 @@
 
 import os
 import signal
+import sys
+from pathlib import Path
 
 import hypothesis
 import pytest
@@ -63,6 +65,22 @@ def interruptible():
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, before)
+
+
+@pytest.fixture
+def bench_scripts(monkeypatch):
+    """Gives the names of the scripts in `bench/`, and lets only this test import them.
+
+    Some share a name with a folder of tests, and `kernels` with a package that transformers tries.
+    """
+    folder = Path(__file__).parents[1] / "bench"
+    names = [file.stem for file in folder.glob("*.py")]
+    monkeypatch.syspath_prepend(folder)
+    for name in names:
+        monkeypatch.delitem(sys.modules, name, raising=False)
+    yield names
+    for name in names:
+        sys.modules.pop(name, None)
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,6 @@ import sys
 import time
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from pathlib import Path
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
@@ -16,17 +15,13 @@ import torch
 
 import burnish as bn
 
-FOLDER = Path(__file__).parents[2] / "bench"
 CPU, MIB = bn.Device("cpu"), 2**20
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 
 
 @pytest.fixture
-def bench(monkeypatch):
-    monkeypatch.syspath_prepend(FOLDER)
-    modules = SimpleNamespace(
-        **{f.stem: importlib.import_module(f.stem) for f in FOLDER.glob("*.py")}
-    )
+def bench(bench_scripts, monkeypatch):
+    modules = SimpleNamespace(**{name: importlib.import_module(name) for name in bench_scripts})
     monkeypatch.setattr(modules.timing, "SECONDS_PER_ROUND", 0)
     monkeypatch.setattr(modules.timing, "SETTLE_SECONDS", 0)
     threads = torch.get_num_threads()
@@ -54,7 +49,7 @@ def named(bench, name, kind="cpu", seed=0):
 
 
 def small_step(bench, model):
-    models = bench.networks
+    models = bench.models
     sizes = {
         "mlp": models.Mlp((9, 7, 5, 3)),
         "cnn": models.Cnn(14, (3, 5, 4, 6), (2, 7, 4), 9, 3),

@@ -1,14 +1,12 @@
 """What `bench/installed.py` counts, and what it calls a miss."""
 
 import importlib
-from pathlib import Path
 
 import pytest
 
 
 @pytest.fixture
-def installed(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "bench")
+def installed(bench_scripts):
     return importlib.import_module("installed")
 
 

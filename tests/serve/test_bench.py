@@ -1,19 +1,15 @@
 """The benchmark of serving runs, and notices an answer that went to the wrong request."""
 
-import importlib.util
+import importlib
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 
 @pytest.fixture
-def bench(monkeypatch):
-    monkeypatch.syspath_prepend(folder := Path(__file__).parents[2] / "bench")
-    # The name `serve` is this package's.
-    spec = importlib.util.spec_from_file_location("serve_bench", folder / "serve.py")
-    spec.loader.exec_module(bench := importlib.util.module_from_spec(spec))
+def bench(bench_scripts, monkeypatch):
+    bench = importlib.import_module("serve")
     monkeypatch.setattr(bench, "WIDTHS", (8, 8))
     monkeypatch.setattr(sys, "argv", ["serve.py", "--rounds", "1", "--requests", "200", "--strict"])
     return bench

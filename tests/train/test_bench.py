@@ -2,7 +2,6 @@
 
 import importlib
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -10,8 +9,7 @@ import burnish as bn
 
 
 @pytest.fixture
-def main(monkeypatch, capsys):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "bench")
+def main(bench_scripts, monkeypatch, capsys):
     bench, timing = map(importlib.import_module, ("fit", "timing"))
     monkeypatch.setattr(timing, "SECONDS_PER_ROUND", 0)
     monkeypatch.setattr(timing, "SETTLE_SECONDS", 0)
