@@ -123,7 +123,8 @@ def _read_prompt() -> str:
 
 
 def _generate(arguments: argparse.Namespace) -> None:
-    from burnish import models, quantize
+    from burnish import models
+    from burnish._quantize import quantize
     from burnish.models._generate import Generation
 
     prompt = _read_prompt() if arguments.prompt == "-" else arguments.prompt

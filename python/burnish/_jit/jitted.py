@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from burnish import _core
+from burnish._base._decorators import global_name
 from burnish._errors import TraceError
 from burnish._guards.atoms import PLAIN
 from burnish._jit.cache import Cache
 from burnish._jit.call import Call
-from burnish._transforms.transformed import global_name
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")

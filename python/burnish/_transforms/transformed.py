@@ -1,19 +1,11 @@
 """What a transform returns: a function that can be copied and pickled with what it wraps."""
 
 import functools
-import sys
 import types
 from collections.abc import Callable
 from typing import Any
 
-
-def global_name(wrapper: object) -> str | None:
-    """Return the name of a decorated function, under which it has replaced its original."""
-    name = getattr(wrapper, "__qualname__", "")
-    found: Any = sys.modules.get(wrapper.__module__)
-    for part in name.split("."):
-        found = getattr(found, part, None)
-    return name if found is wrapper else None
+from burnish._base._decorators import global_name
 
 
 class Transformed:

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import burnish as bn
-from burnish import Tensor, nn
+from burnish import _core, nn
+from burnish._core import Tensor
+from burnish._errors import ShapeError
 from burnish.models._config import Config, Reader
 from burnish.models._language import join_heads, positions, split_heads
 from burnish.models._pretrained import Classifier
@@ -82,7 +83,9 @@ class Embeddings(nn.Module):
     def forward(self, tokens: _TensorLike, types: _TensorLike | None) -> Any:
         x = self.word_embeddings(tokens)
         places = positions("BERT", x, self.context)
-        types = bn.zeros_like(places) if types is None else _per_token("token_type_ids", types, x)
+        types = (
+            _core.zeros_like(places) if types is None else _per_token("token_type_ids", types, x)
+        )
         x = x + self.token_type_embeddings(types) + self.position_embeddings(places)
         return self.drop(self.LayerNorm(x))
 
@@ -189,7 +192,7 @@ class BERT(Classifier):
 
     def pool(self, features: Tensor) -> Tensor:
         """Return the first token's features, through the pooler if the checkpoint has one."""
-        first = bn.asarray(features)[..., 0, :]
+        first = _core.asarray(features)[..., 0, :]
         return first if self.pooler is None else self.pooler(first)
 
     def _published_config(self) -> dict[str, Any]:
@@ -229,8 +232,8 @@ class BERT(Classifier):
 
 def _per_token(name: str, given: _TensorLike, x: Tensor) -> Tensor:
     """Return `given`, which must have one entry for each of the embedded tokens `x`."""
-    values = given if isinstance(given, Tensor) else bn.asarray(given, device=x.device)
+    values = given if isinstance(given, Tensor) else _core.asarray(given, device=x.device)
     if values.shape != x.shape[:-1]:
         reason = f"expected {name} of the tokens' shape {x.shape[:-1]}, got {values.shape}"
-        raise bn.ShapeError("BERT", reason, {"expected": x.shape[:-1], "got": values.shape})
+        raise ShapeError("BERT", reason, {"expected": x.shape[:-1], "got": values.shape})
     return values

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 
@@ -12,18 +12,22 @@ from burnish import _core
 from burnish._base import _arguments
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, ShapeError, TraceError, error_context
+from burnish.models._config import LanguageConfig
 from burnish.models._decoding import Decoder
-from burnish.models._language import LanguageModel
+from burnish.models._pretrained import Pretrained
 from burnish.models._sampling import Sampler
 from burnish.models._tokenizer import TextStream, Tokenizer, token_ids
 from burnish.nn._module import Module
 
-_Prompt = str | Sequence[Any] | np.ndarray | Tensor
+if TYPE_CHECKING:
+    from burnish.models._language import LanguageModel
+
+Prompt = str | Sequence[Any] | np.ndarray | Tensor
 
 
 def generate(
     model: Module,
-    prompt: _Prompt,
+    prompt: Prompt,
     *,
     max_new_tokens: int = 256,
     temperature: float | None = None,
@@ -59,7 +63,7 @@ def generate(
 
 def stream(
     model: Module,
-    prompt: _Prompt,
+    prompt: Prompt,
     *,
     max_new_tokens: int = 256,
     temperature: float | None = None,
@@ -103,7 +107,7 @@ class Generation:
         self,
         op: str,
         model: Any,
-        prompt: _Prompt,
+        prompt: Prompt,
         max_new_tokens: int,
         temperature: float | None,
         top_k: int | None,
@@ -111,7 +115,7 @@ class Generation:
         seed: int | None,
         stop_tokens: Iterable[int | str] | None,
     ) -> None:
-        if not isinstance(model, LanguageModel):
+        if not _is_language_model(model):
             reason = f"expected a language model, such as GPT2 or Llama, got {type(model).__name__}"
             raise ArgumentError(op, reason)
         if _core.in_transform():
@@ -246,6 +250,10 @@ class Generation:
 
 def _is_chat(prompt: object) -> bool:
     return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
+
+
+def _is_language_model(model: object) -> TypeGuard[LanguageModel]:
+    return isinstance(model, Pretrained) and isinstance(model.config, LanguageConfig)
 
 
 def _is_batch(prompt: object) -> bool:

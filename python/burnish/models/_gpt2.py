@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import burnish as bn
-from burnish import Tensor, nn
+from burnish import nn
+from burnish._array.shapes import split
+from burnish._core import Tensor
 from burnish.models._config import LanguageConfig, Reader
 from burnish.models._language import LanguageModel, attend, join_heads, positions, split_heads
 
@@ -69,7 +70,7 @@ class Attention(nn.Module):
         self.c_proj = nn.Linear(config.width, config.width)
 
     def forward(self, x: Tensor, cache: Cache | None) -> Any:
-        q, k, v = (split_heads(part, self.head_width) for part in bn.split(self.c_attn(x), 3, -1))
+        q, k, v = (split_heads(part, self.head_width) for part in split(self.c_attn(x), 3, -1))
         y = attend(self.index, q, k, v, cache, self.dropout if self.training else 0.0)
         return self.c_proj(join_heads(y))
 

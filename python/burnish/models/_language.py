@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-import burnish as bn
-from burnish import Tensor, nn
+from burnish import _core, nn
+from burnish._core import Tensor
+from burnish._errors import ShapeError
 from burnish._trees import _names
+from burnish.models import _generate
 from burnish.models._cache import Cache
 from burnish.models._config import LanguageConfig
 from burnish.models._pretrained import Pretrained
@@ -15,7 +17,6 @@ from burnish.models._tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from burnish._core import _TensorLike
-    from burnish.models._generate import _Prompt
 
 
 class LanguageModel(Pretrained):
@@ -38,13 +39,13 @@ class LanguageModel(Pretrained):
         scores: Tensor = self.lm_head(features)
         return scores
 
-    def generate(self, prompt: _Prompt, **options: Any) -> Any:
+    def generate(self, prompt: _generate.Prompt, **options: Any) -> Any:
         """Return what follows `prompt`. The options are those of `bn.models.generate`."""
-        return bn.models.generate(self, prompt, **options)
+        return _generate.generate(self, prompt, **options)
 
-    def stream(self, prompt: _Prompt, **options: Any) -> Iterator[Any]:
+    def stream(self, prompt: _generate.Prompt, **options: Any) -> Iterator[Any]:
         """Yield what follows `prompt` as it is made. The options are those of `generate`."""
-        return bn.models.stream(self, prompt, **options)
+        return _generate.stream(self, prompt, **options)
 
     def _described(self, architecture: str) -> dict[str, Any]:
         config = self.config.source
@@ -60,18 +61,18 @@ def positions(op: str, x: Tensor, context: int, cache: Cache | None = None) -> T
     """Return where each of the embedded tokens `x` lies in its text."""
     if x.ndim not in (2, 3):
         reason = f"expected token ids of (batch, length) or (length,), got shape {x.shape[:-1]}"
-        raise bn.ShapeError(op, reason, {"shape": x.shape[:-1]})
+        raise ShapeError(op, reason, {"shape": x.shape[:-1]})
     length = x.shape[-2]
     # With a cache, what passes the end is the padding of a chunk.
     if cache is None and length > context:
-        raise bn.ShapeError(
+        raise ShapeError(
             op,
             f"expected at most {context} tokens, the model's context length, got {length}; "
             "shorten or split the text",
             {"context": context, "length": length},
         )
     if cache is None:
-        return bn.arange(length, device=x.device)
+        return _core.arange(length, device=x.device)
     if not isinstance(cache, Cache):
         got = type(cache).__name__
         raise TypeError(f"{op}: expected only tokens, got a {got} too; it takes no attention mask")

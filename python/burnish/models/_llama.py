@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-import burnish as bn
-from burnish import Tensor, nn
+from burnish import _core, nn
+from burnish._core import DType, Tensor
 from burnish.models._config import LanguageConfig, Reader
 from burnish.models._language import LanguageModel, attend, join_heads, positions, split_heads
 
@@ -124,20 +124,20 @@ def _read_rope(read: Reader, pairs: int, context: int) -> tuple[float, tuple[flo
 class Rotation:
     """Turns queries and keys by their positions. All layers share one, and so its sines."""
 
-    def __init__(self, config: LlamaConfig, places: Tensor, dtype: bn.DType) -> None:
-        pairs, wide = len(config.rope_factors), bn.result_type(dtype, bn.float32)
+    def __init__(self, config: LlamaConfig, places: Tensor, dtype: DType) -> None:
+        pairs, wide = len(config.rope_factors), _core.result_type(dtype, _core.float32)
         rates = [config.rope_base ** (-i / pairs) / f for i, f in enumerate(config.rope_factors)]
         # (a, b) becomes (a, b) * cos + (b, a) * (-sin, sin), and the sign can go into the angle.
         self.axis = -1 if config.rope_interleaved else -2
         sides = [[-rate for rate in rates], rates]
         signed = list(zip(*sides, strict=True)) if config.rope_interleaved else sides
         steps = places.astype(wide)[..., None, :, None, None]
-        angles = steps * bn.asarray(signed, wide, device=places.device)
-        self.cos, self.sin = bn.cos(angles), bn.sin(angles)
+        angles = steps * _core.asarray(signed, wide, device=places.device)
+        self.cos, self.sin = _core.cos(angles), _core.sin(angles)
 
     def __call__(self, x: Tensor) -> Tensor:
         pairs = x.reshape(*x.shape[:-1], *self.cos.shape[-2:])
-        turned = pairs * self.cos + bn.flip(pairs, self.axis) * self.sin
+        turned = pairs * self.cos + _core.flip(pairs, self.axis) * self.sin
         return turned.astype(x.dtype).reshape(x.shape)
 
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import burnish as bn
-from burnish import Tensor, nn
+from burnish import _core, nn
+from burnish._core import Tensor
 from burnish.models._config import Config, Reader
 from burnish.models._pretrained import Classifier
 
@@ -81,7 +81,7 @@ class Block(nn.Module):
             )
 
     def forward(self, x: Tensor) -> Tensor:
-        return bn.relu(self.layer(x) + self.shortcut(x))
+        return _core.relu(self.layer(x) + self.shortcut(x))
 
 
 def body(config: ResNetConfig) -> nn.Sequential:
@@ -131,7 +131,7 @@ class ResNet(Classifier):
 
     def features(self, images: _TensorLike) -> Tensor:
         """Return the last stage's channels averaged over the image, of (batch, width)."""
-        return bn.mean(self.resnet(images), (-2, -1))
+        return _core.mean(self.resnet(images), (-2, -1))
 
     def _published_config(self) -> dict[str, Any]:
         has_head = self.classifier is not None

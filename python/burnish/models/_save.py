@@ -11,11 +11,11 @@ from burnish._io._serialize import as_path
 from burnish._quantize import packed_state
 from burnish._quantize.packed import BLOCKS, HALVES
 from burnish.models import _layout, _peft, _safetensors
+from burnish.models._assembly import checked
 from burnish.models._checkpoint import HALVES_KEY, NOTICE, SCHEMA_KEY, WEIGHTS_KEY
 from burnish.models._conformance import check_layers, undescribed
 from burnish.models._families import family_of
 from burnish.models._folder import Content, json_bytes, replace_files
-from burnish.models._load import checked
 from burnish.models._pretrained import Pretrained
 from burnish.nn._lora import adapters_of, remove_adapters
 

@@ -403,6 +403,10 @@ class Module:
                 if (saved or unsaved) and isinstance(attributes.get(name), Tensor):
                     yield _names.join(prefix, name), attributes[name]
 
+    def _packed_weights(self) -> Iterator[tuple[str, Tensor, str | None, int]]:
+        """Yield the name, buffer, scheme and size of each of the module's own quantized weights."""
+        yield from ()
+
     def _trainable_parameters(self) -> dict[str, Tensor]:
         return {name: p for name, p in self.parameters().items() if p._trainable}
 

@@ -7,7 +7,8 @@ of one size, so only the name can keep one from being loaded as another.
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from burnish import _core
@@ -41,6 +42,10 @@ class Quantized(Module):
     def _blocks(self, key: str) -> Tensor:
         blocks: Tensor = getattr(self, f"{key}_{self._packed[key][0]}")
         return blocks
+
+    def _packed_weights(self) -> Iterator[tuple[str, Tensor, str | None, int]]:
+        for key, (_, shape) in self._packed.items():
+            yield key, self._blocks(key), scheme_of(self, key), math.prod(shape)
 
     if not TYPE_CHECKING:
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import math
 import threading
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
@@ -64,7 +63,7 @@ def summarize(model: Module, example: object) -> str:
 
 def _observe(model: Module, example: object) -> dict[int, list[str]]:
     # With every weight quantized, a layer's empty buffer still has the dtype and the device.
-    floats = (vars(module)["_floats"] for module in model.modules() if any(_packed(module)))
+    floats = (vars(each)["_floats"] for each in model.modules() if any(each._packed_weights()))
     like = next(itertools.chain(model.parameters().values(), floats), None)
     leaves, structure = _tree.flatten(example if type(example) is tuple else (example,))
     arguments = _tree.unflatten(structure, [_as_input(leaf, like) for leaf in leaves])
@@ -166,7 +165,7 @@ def _count_own(
             remarks.append(f"{key} is {first}")
     if frozen := _size(p for p in new if not p._trainable):
         remarks.insert(0, "frozen" if frozen == _size(new) else f"{frozen:,} frozen")
-    for key, blocks, scheme, size in _packed(module):
+    for key, blocks, scheme, size in module._packed_weights():
         name = _names.join(path, key)
         if (first := first_names.setdefault(id(blocks), name)) == name:
             packed += size
@@ -174,15 +173,6 @@ def _count_own(
         else:
             remarks.append(f"{key} is {first}")
     return f"{_size(new) + packed:,}" if new or packed else "", "; ".join(remarks)
-
-
-def _packed(module: Module) -> Iterator[tuple[str, Tensor, str | None, int]]:
-    """Yield the name, buffer, scheme and size of each of the module's own quantized weights."""
-    # The layers import `Module`, which imports this file.
-    from burnish.nn._quantized import layout_of, scheme_of, stored
-
-    for key, blocks in stored(module).items():
-        yield key, blocks, scheme_of(module, key), math.prod(layout_of(module, key)[0])
 
 
 def _bytes(tensors: Iterable[Tensor]) -> int:
@@ -204,7 +194,7 @@ def _table(rows: list[tuple[str, str, str, str, str]]) -> list[str]:
 
 def _totals(model: Module) -> list[str]:
     parameters = model.parameters().values()
-    packed = {id(each[1]): each for module in model.modules() for each in _packed(module)}
+    packed = {id(each[1]): each for module in model.modules() for each in module._packed_weights()}
     total, trainable = _size(parameters), _size(p for p in parameters if p._trainable)
     kinds = f"{trainable:,} trainable, {total - trainable:,} frozen"
     if quantized := sum(size for *_, size in packed.values()):

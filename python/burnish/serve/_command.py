@@ -60,7 +60,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _serve(arguments: argparse.Namespace) -> None:
     for module in ("prometheus_client", "starlette", "uvicorn"):
         import_extra(_OP, module, "serve")
-    from burnish import load_program
+    from burnish._export import load_program
     from burnish.serve._app import Limits, Service
     from burnish.serve._server import serve
 

@@ -17,7 +17,7 @@ from burnish.data._frames import from_arrow, is_frame, is_series, refuse_misalig
 from burnish.data._loader import Loader
 from burnish.data._sources import Columns, Samples, source_of
 from burnish.nn._module import Module
-from burnish.train._tables import Tables
+from burnish.train._tables import Tables, map_arrays
 from burnish.train._team import ALONE
 
 _ELEMENTS_AT_ONCE = 2**22
@@ -203,14 +203,14 @@ class Batches:
         return ShapeError(self.op, f"expected at least one batch, but {self.name} is empty{hint}")
 
 
-def _numbered(node: object, arrays: list[Any]) -> Any:
+def _numbered(data: object, arrays: list[Any]) -> Any:
     """Move the arrays in tuples and dicts into `arrays`, and leave their positions there."""
-    if isinstance(node, tuple):
-        return tuple(_numbered(item, arrays) for item in node)
-    if isinstance(node, Mapping):
-        return {key: _numbered(item, arrays) for key, item in node.items()}
-    arrays.append(node)
-    return len(arrays) - 1
+
+    def position(slot: str, what: str, array: object) -> int:
+        arrays.append(array)
+        return len(arrays) - 1
+
+    return map_arrays("", "", data, position)
 
 
 def call(model: Module, inputs: Any) -> Any:

@@ -183,12 +183,12 @@ class Tables:
             inputs = [self._inputs(f"{name}[0]", inputs[0], leaf)]
         else:
             inputs = list(self._inputs(name, tuple(inputs), leaf))
-        parts = (*inputs, _mapped(_TARGET, f"{name}[{len(inputs)}]", target, leaf))
+        parts = (*inputs, map_arrays(_TARGET, f"{name}[{len(inputs)}]", target, leaf))
         return data if all(a is b for a, b in zip(parts, data, strict=True)) else parts
 
     def _inputs(self, what: str, inputs: Any, leaf: Callable[[str, str, Any], Any]) -> Any:
         if isinstance(inputs, tuple | Mapping):
-            return _mapped(_INPUT, what, inputs, leaf)
+            return map_arrays(_INPUT, what, inputs, leaf)
         return leaf(f"{_INPUT}.0", what, inputs)
 
     def _encoded(self, slot: str, what: str, value: Any, learns: bool) -> Any:
@@ -283,12 +283,15 @@ class Tables:
             )
 
 
-def _mapped(slot: str, what: str, node: Any, leaf: Callable[[str, str, Any], Any]) -> Any:
-    """Apply `leaf` inside tuples and dicts. One in which nothing changes stays the same object."""
+def map_arrays(slot: str, what: str, node: Any, leaf: Callable[[str, str, Any], Any]) -> Any:
+    """Apply `leaf` inside tuples and dicts. One in which nothing changes stays the same object.
+
+    Unlike in a tree, a list is a leaf here: it holds an array's rows.
+    """
     if not isinstance(node, tuple | Mapping):
         return leaf(slot, what, node)
     items = dict(node if isinstance(node, Mapping) else enumerate(node))
-    new = {k: _mapped(f"{slot}.{k}", f"{what}[{k!r}]", item, leaf) for k, item in items.items()}
+    new = {k: map_arrays(f"{slot}.{k}", f"{what}[{k!r}]", item, leaf) for k, item in items.items()}
     if all(new[key] is item for key, item in items.items()):
         return node
     return new if isinstance(node, Mapping) else tuple(new.values())

@@ -11,9 +11,9 @@ from burnish._core import Tensor
 from burnish._errors import ShapeError
 from burnish._quantize.packed import HALVES, Packed
 from burnish.models import _gpt2, _llama
+from burnish.models._assembly import assemble
 from burnish.models._gguf import names, tokenizer
 from burnish.models._gguf.reader import File
-from burnish.models._load import assemble
 
 if TYPE_CHECKING:
     from burnish._core import _DeviceLike, _DTypeLike
