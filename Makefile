@@ -22,7 +22,7 @@ BENCH := $(VENV)/.group-bench$(if $(CUDA),-cuda)
 # This follows the other groups, so that it completes the CUDA release that PyTorch has pinned.
 INSTALL_NVRTC := $(if $(CUDA),$(INSTALL) --group cuda)
 
-.PHONY: demo test bench docs lint format build core capi header card-kit card-kit-rehearsal
+.PHONY: demo test bench docs lint format build core capi header stubs card-kit card-kit-rehearsal
 .PRECIOUS: $(VENV)/.group-%
 
 demo: core $(VENV)/.group-demo
@@ -78,6 +78,10 @@ capi:
 header:
 	cbindgen --quiet --config rust/capi/cbindgen.toml --output rust/capi/include/burnish.h \
 		rust/capi/src/lib.rs
+
+stubs: core $(VENV)/.group-lint
+	$(RUN) rust/python/stubs.py
+	$(RUN) -m ruff format --quiet python
 
 card-kit: $(VENV)/.group-build
 	$(if $(WHEELS),,./build.sh cuda vulkan)

@@ -6,581 +6,66 @@ from burnish import _runtime  # noqa: F401
 # isort: split
 import typing as _typing
 
-from burnish import (
-    _pickles,  # noqa: F401
-    linalg,
-    nn,
-    optim,
-    random,
-    tree,
-)
+from burnish import _pickles  # noqa: F401
+from burnish import linalg as linalg
+from burnish import nn as nn
+from burnish import optim as optim
+from burnish import random as random
+from burnish import tree as tree
 from burnish._array import methods as _methods  # noqa: F401
-from burnish._array.bits import bitcast, bitwise_count
-from burnish._array.creation import linspace, meshgrid
-from burnish._array.dtypes import __array_namespace_info__, can_cast, finfo, iinfo, isdtype
-from burnish._array.einsum import einsum
-from burnish._array.elementwise import (
-    allclose,
-    angle,
-    array_equal,
-    exp2,
-    isclose,
-    nan_to_num,
-    round,
-)
-from burnish._array.exchange import from_dlpack
-from burnish._array.indexing import dynamic_slice, dynamic_update_slice, put, put_along_axis
-from burnish._array.matrices import diag, diagonal, dot, outer, tensordot, trace, tril, triu, vecdot
-from burnish._array.names import (
-    __array_api_version__,
-    absolute,
-    arccos,
-    arccosh,
-    arcsin,
-    arcsinh,
-    arctan,
-    arctan2,
-    arctanh,
-    concatenate,
-    conjugate,
-    e,
-    inf,
-    mod,
-    nan,
-    newaxis,
-    pi,
-    power,
-)
-from burnish._array.padding import pad
-from burnish._array.sets import (
-    isin,
-    unique,
-    unique_all,
-    unique_counts,
-    unique_inverse,
-    unique_values,
-)
-from burnish._array.shapes import (
-    array_split,
-    atleast_1d,
-    atleast_2d,
-    broadcast_arrays,
-    broadcast_shapes,
-    hstack,
-    ravel,
-    repeat,
-    roll,
-    split,
-    tile,
-    transpose,
-    unstack,
-    vstack,
-)
-from burnish._array.sorting import (
-    argsort,
-    argwhere,
-    count_nonzero,
-    nonzero,
-    searchsorted,
-    sort,
-    topk,
-)
-from burnish._array.statistics import (
-    bincount,
-    cumprod,
-    cumsum,
-    cumulative_prod,
-    cumulative_sum,
-    diff,
-    median,
-    quantile,
-)
-from burnish._array.windows import reduce_window
-from burnish._base import _hints
-from burnish._base._devices import autocast, precision, use_device
-from burnish._core import (
-    Device,
-    DType,
-    Tensor,
-    __version__,
-    abs,
-    acos,
-    acosh,
-    add,
-    all,
-    any,
-    arange,
-    argmax,
-    argmin,
-    asarray,
-    asin,
-    asinh,
-    astype,
-    atan,
-    atan2,
-    atanh,
-    bfloat16,
-    bitwise_and,
-    bitwise_invert,
-    bitwise_left_shift,
-    bitwise_or,
-    bitwise_right_shift,
-    bitwise_xor,
-    bool,
-    broadcast_to,
-    cbrt,
-    ceil,
-    clip,
-    clz,
-    complex,
-    complex64,
-    complex128,
-    concat,
-    conj,
-    copysign,
-    cos,
-    cosh,
-    default_device,
-    deg2rad,
-    device_info,
-    devices,
-    divide,
-    empty,
-    empty_cache,
-    empty_like,
-    equal,
-    erf,
-    erfc,
-    erfinv,
-    exp,
-    expand_dims,
-    expm1,
-    eye,
-    flip,
-    float16,
-    float32,
-    float64,
-    floor,
-    floor_divide,
-    frombuffer,
-    full,
-    full_like,
-    get_num_threads,
-    greater,
-    greater_equal,
-    hypot,
-    imag,
-    int8,
-    int16,
-    int32,
-    int64,
-    isfinite,
-    isinf,
-    isnan,
-    less,
-    less_equal,
-    log,
-    log1p,
-    log2,
-    log10,
-    logaddexp,
-    logical_and,
-    logical_not,
-    logical_or,
-    logical_xor,
-    logsumexp,
-    matmul,
-    matrix_transpose,
-    max,
-    maximum,
-    mean,
-    memory_stats,
-    min,
-    minimum,
-    moveaxis,
-    multiply,
-    negative,
-    nextafter,
-    not_equal,
-    ones,
-    ones_like,
-    permute_dims,
-    population_count,
-    positive,
-    pow,
-    prod,
-    rad2deg,
-    real,
-    reciprocal,
-    relu,
-    remainder,
-    reshape,
-    result_type,
-    rsqrt,
-    set_default_device,
-    set_num_threads,
-    sigmoid,
-    sign,
-    signbit,
-    sin,
-    sinh,
-    sqrt,
-    square,
-    squeeze,
-    stack,
-    std,
-    stop_gradient,
-    subtract,
-    sum,
-    swapaxes,
-    synchronize,
-    take,
-    take_along_axis,
-    tan,
-    tanh,
-    trunc,
-    uint8,
-    uint16,
-    uint32,
-    uint64,
-    var,
-    where,
-    zeros,
-    zeros_like,
-)
-from burnish._diagnostics._profile import profile
-from burnish._diagnostics._smoke import smoke_test
-from burnish._diagnostics._summary import summary
-from burnish._diagnostics._timing import benchmark
-from burnish._errors import (
-    ArgumentError,
-    BurnishError,
-    DeviceError,
-    DTypeError,
-    FileError,
-    FormatError,
-    IndexOutOfRange,
-    MissingExtra,
-    OutOfMemory,
-    Overloaded,
-    ShapeError,
-    TraceError,
-)
-from burnish._grads import Grads
-from burnish._io._serialize import load, save
-from burnish._jit import jit
-from burnish._transforms.batching import vmap
-from burnish._transforms.checkpoint import checkpoint
-from burnish._transforms.control import cond, scan, while_loop
-from burnish._transforms.custom import custom_vjp
-from burnish._transforms.gradients import grad, value_and_grad, vjp
-from burnish._transforms.jacobians import hessian, jacfwd, jacrev, jvp
+from burnish._array.bits import *
+from burnish._array.compiled import *
+from burnish._array.creation import *
+from burnish._array.dtypes import *
+from burnish._array.einsum import *
+from burnish._array.elementwise import *
+from burnish._array.exchange import *
+from burnish._array.indexing import *
+from burnish._array.matrices import *
+from burnish._array.names import *
+from burnish._array.padding import *
+from burnish._array.sets import *
+from burnish._array.shapes import *
+from burnish._array.sorting import *
+from burnish._array.statistics import *
+from burnish._array.windows import *
+from burnish._base import _hints, _namespaces
+from burnish._base._devices import *
+from burnish._core import Device as Device
+from burnish._core import DType as DType
+from burnish._core import Tensor as Tensor
+from burnish._core import __version__ as __version__
+from burnish._diagnostics._profile import *
+from burnish._diagnostics._smoke import *
+from burnish._diagnostics._summary import *
+from burnish._diagnostics._timing import *
+from burnish._errors import *
+from burnish._grads import *
+from burnish._io._serialize import *
+from burnish._jit import jit as jit
+from burnish._transforms.batching import *
+from burnish._transforms.checkpoint import *
+from burnish._transforms.control import *
+from burnish._transforms.custom import *
+from burnish._transforms.gradients import *
+from burnish._transforms.jacobians import *
 
 if _typing.TYPE_CHECKING:
-    from burnish import data, distributed, fft, models, serve, train
-    from burnish._export import Program, export, load_program
-    from burnish._quantize import quantize
-else:
-    # These are imported at first use, which keeps `import burnish` quick.
-    def __getattr__(name):
-        import importlib
+    from burnish import data as data
+    from burnish import distributed as distributed
+    from burnish import fft as fft
+    from burnish import models as models
+    from burnish import serve as serve
+    from burnish import train as train
+    from burnish._export import *
+    from burnish._quantize import quantize as quantize
 
-        if name in ("data", "distributed", "fft", "models", "serve", "train"):
-            return importlib.import_module(f"burnish.{name}")
-        if name in ("Program", "export", "load_program"):
-            return getattr(importlib.import_module("burnish._export"), name)
-        if name == "quantize":
-            return importlib.import_module("burnish._quantize").quantize
-        raise _hints.absent("module 'burnish'", name, _hints.TOP_LEVEL)
-
-    def __dir__():
-        return sorted({*globals(), *__all__})
-
-
-__all__ = [
-    "ArgumentError",
-    "BurnishError",
-    "DType",
-    "DTypeError",
-    "Device",
-    "DeviceError",
-    "FileError",
-    "FormatError",
-    "Grads",
-    "IndexOutOfRange",
-    "MissingExtra",
-    "OutOfMemory",
-    "Overloaded",
-    "Program",
-    "ShapeError",
-    "Tensor",
-    "TraceError",
-    "__array_api_version__",
-    "__array_namespace_info__",
-    "__version__",
-    "abs",
-    "absolute",
-    "acos",
-    "acosh",
-    "add",
-    "all",
-    "allclose",
-    "angle",
-    "any",
-    "arange",
-    "arccos",
-    "arccosh",
-    "arcsin",
-    "arcsinh",
-    "arctan",
-    "arctan2",
-    "arctanh",
-    "argmax",
-    "argmin",
-    "argsort",
-    "argwhere",
-    "array_equal",
-    "array_split",
-    "asarray",
-    "asin",
-    "asinh",
-    "astype",
-    "atan",
-    "atan2",
-    "atanh",
-    "atleast_1d",
-    "atleast_2d",
-    "autocast",
-    "benchmark",
-    "bfloat16",
-    "bincount",
-    "bitcast",
-    "bitwise_and",
-    "bitwise_count",
-    "bitwise_invert",
-    "bitwise_left_shift",
-    "bitwise_or",
-    "bitwise_right_shift",
-    "bitwise_xor",
-    "bool",
-    "broadcast_arrays",
-    "broadcast_shapes",
-    "broadcast_to",
-    "can_cast",
-    "cbrt",
-    "ceil",
-    "checkpoint",
-    "clip",
-    "clz",
-    "complex",
-    "complex64",
-    "complex128",
-    "concat",
-    "concatenate",
-    "cond",
-    "conj",
-    "conjugate",
-    "copysign",
-    "cos",
-    "cosh",
-    "count_nonzero",
-    "cumprod",
-    "cumsum",
-    "cumulative_prod",
-    "cumulative_sum",
-    "custom_vjp",
-    "data",
-    "default_device",
-    "deg2rad",
-    "device_info",
-    "devices",
-    "diag",
-    "diagonal",
-    "diff",
-    "distributed",
-    "divide",
-    "dot",
-    "dynamic_slice",
-    "dynamic_update_slice",
-    "e",
-    "einsum",
-    "empty",
-    "empty_cache",
-    "empty_like",
-    "equal",
-    "erf",
-    "erfc",
-    "erfinv",
-    "exp",
-    "exp2",
-    "expand_dims",
-    "expm1",
-    "export",
-    "eye",
-    "fft",
-    "finfo",
-    "flip",
-    "float16",
-    "float32",
-    "float64",
-    "floor",
-    "floor_divide",
-    "from_dlpack",
-    "frombuffer",
-    "full",
-    "full_like",
-    "get_num_threads",
-    "grad",
-    "greater",
-    "greater_equal",
-    "hessian",
-    "hstack",
-    "hypot",
-    "iinfo",
-    "imag",
-    "inf",
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-    "isclose",
-    "isdtype",
-    "isfinite",
-    "isin",
-    "isinf",
-    "isnan",
-    "jacfwd",
-    "jacrev",
-    "jit",
-    "jvp",
-    "less",
-    "less_equal",
-    "linalg",
-    "linspace",
-    "load",
-    "load_program",
-    "log",
-    "log1p",
-    "log2",
-    "log10",
-    "logaddexp",
-    "logical_and",
-    "logical_not",
-    "logical_or",
-    "logical_xor",
-    "logsumexp",
-    "matmul",
-    "matrix_transpose",
-    "max",
-    "maximum",
-    "mean",
-    "median",
-    "memory_stats",
-    "meshgrid",
-    "min",
-    "minimum",
-    "mod",
-    "models",
-    "moveaxis",
-    "multiply",
-    "nan",
-    "nan_to_num",
-    "negative",
-    "newaxis",
-    "nextafter",
-    "nn",
-    "nonzero",
-    "not_equal",
-    "ones",
-    "ones_like",
-    "optim",
-    "outer",
-    "pad",
-    "permute_dims",
-    "pi",
-    "population_count",
-    "positive",
-    "pow",
-    "power",
-    "precision",
-    "prod",
-    "profile",
-    "put",
-    "put_along_axis",
-    "quantile",
-    "quantize",
-    "rad2deg",
-    "random",
-    "ravel",
-    "real",
-    "reciprocal",
-    "reduce_window",
-    "relu",
-    "remainder",
-    "repeat",
-    "reshape",
-    "result_type",
-    "roll",
-    "round",
-    "rsqrt",
-    "save",
-    "scan",
-    "searchsorted",
-    "serve",
-    "set_default_device",
-    "set_num_threads",
-    "sigmoid",
-    "sign",
-    "signbit",
-    "sin",
-    "sinh",
-    "smoke_test",
-    "sort",
-    "split",
-    "sqrt",
-    "square",
-    "squeeze",
-    "stack",
-    "std",
-    "stop_gradient",
-    "subtract",
-    "sum",
-    "summary",
-    "swapaxes",
-    "synchronize",
-    "take",
-    "take_along_axis",
-    "tan",
-    "tanh",
-    "tensordot",
-    "tile",
-    "topk",
-    "trace",
-    "train",
-    "transpose",
-    "tree",
-    "tril",
-    "triu",
-    "trunc",
-    "uint8",
-    "uint16",
-    "uint32",
-    "uint64",
-    "unique",
-    "unique_all",
-    "unique_counts",
-    "unique_inverse",
-    "unique_values",
-    "unstack",
-    "use_device",
-    "value_and_grad",
-    "var",
-    "vecdot",
-    "vjp",
-    "vmap",
-    "vstack",
-    "where",
-    "while_loop",
-    "zeros",
-    "zeros_like",
-]
+# These are imported at first use, which keeps `import burnish` quick.
+_LAZY_MODULES = ("data", "distributed", "fft", "models", "serve", "train")
+_namespaces.publish(
+    globals(),
+    lazy={name: f"burnish.{name}" for name in _LAZY_MODULES}
+    | dict.fromkeys(("Program", "export", "load_program"), "burnish._export")
+    | {"quantize": "burnish._quantize"},
+    hints=_hints.TOP_LEVEL,
+)

@@ -5,6 +5,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+__all__ = [
+    "ArgumentError",
+    "BurnishError",
+    "DTypeError",
+    "DeviceError",
+    "FileError",
+    "FormatError",
+    "IndexOutOfRange",
+    "MissingExtra",
+    "OutOfMemory",
+    "Overloaded",
+    "ShapeError",
+    "TraceError",
+]
+
 
 class BurnishError(Exception):
     """Base of every error that Burnish raises.

@@ -12,6 +12,8 @@ from burnish import _core
 from burnish._core import Tensor
 from burnish._errors import TraceError
 
+__all__ = ["Grads"]
+
 # Whether a loss reached a parameter: a bool tensor where only the compiled program will know.
 Reached: TypeAlias = bool | Tensor
 

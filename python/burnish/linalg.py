@@ -6,51 +6,14 @@ they run on the CPU and come back, which eager code announces with one `RuntimeW
 kind. NaN or infinity makes those that iterate (eigenvalues, the SVD) raise `ArgumentError`.
 """
 
-from burnish._array.matrices import tensordot, vecdot
-from burnish._core import matmul, matrix_transpose
-from burnish._linalg.decompositions import (
-    cholesky,
-    det,
-    eig,
-    eigh,
-    eigvals,
-    eigvalsh,
-    qr,
-    slogdet,
-    svd,
-    svdvals,
-)
-from burnish._linalg.norms import matrix_norm, norm, vector_norm
-from burnish._linalg.products import cross, diagonal, matrix_power, outer, trace
-from burnish._linalg.solving import inv, lstsq, matrix_rank, pinv, solve, solve_triangular
+from burnish._array.matrices import tensordot as tensordot
+from burnish._array.matrices import vecdot as vecdot
+from burnish._base import _namespaces
+from burnish._core import matmul as matmul
+from burnish._core import matrix_transpose as matrix_transpose
+from burnish._linalg.decompositions import *
+from burnish._linalg.norms import *
+from burnish._linalg.products import *
+from burnish._linalg.solving import *
 
-__all__ = [
-    "cholesky",
-    "cross",
-    "det",
-    "diagonal",
-    "eig",
-    "eigh",
-    "eigvals",
-    "eigvalsh",
-    "inv",
-    "lstsq",
-    "matmul",
-    "matrix_norm",
-    "matrix_power",
-    "matrix_rank",
-    "matrix_transpose",
-    "norm",
-    "outer",
-    "pinv",
-    "qr",
-    "slogdet",
-    "solve",
-    "solve_triangular",
-    "svd",
-    "svdvals",
-    "tensordot",
-    "trace",
-    "vecdot",
-    "vector_norm",
-]
+_namespaces.publish(globals())

@@ -13,6 +13,8 @@ from burnish._errors import DTypeError, ShapeError
 if TYPE_CHECKING:
     from burnish._core import _DTypeLike, _TensorLike
 
+__all__ = ["bitcast", "bitwise_count"]
+
 
 def _unsigned(dtype: DType) -> DType:
     return _core.as_dtype(f"uint{8 * dtype.itemsize}")

@@ -22,6 +22,8 @@ from burnish._core import Tensor
 if TYPE_CHECKING:
     from burnish._core import _DeviceLike, _DTypeLike, _TensorLike
 
+__all__ = ["linspace", "meshgrid"]
+
 
 def _spaced(start: Tensor, stop: Tensor, num: int, endpoint: bool) -> Tensor:
     """Return the points between real bounds, which are exact at both ends."""

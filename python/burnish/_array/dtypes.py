@@ -16,6 +16,8 @@ from burnish._errors import DTypeError
 if TYPE_CHECKING:
     from burnish._core import _DeviceLike, _DTypeLike, _TensorLike
 
+__all__ = ["__array_namespace_info__", "can_cast", "finfo", "iinfo", "isdtype"]
+
 _Kind: TypeAlias = "DType | str | tuple[DType | str, ...]"
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")

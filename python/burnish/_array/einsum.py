@@ -18,6 +18,8 @@ from burnish._errors import ArgumentError, ShapeError
 if TYPE_CHECKING:
     from burnish._core import _TensorLike
 
+__all__ = ["einsum"]
+
 # A letter, or for an axis under an ellipsis, its place counted from the ellipsis's end.
 Label = str | int
 

@@ -14,6 +14,8 @@ from burnish._core import Tensor
 if TYPE_CHECKING:
     from burnish._core import _TensorLike
 
+__all__ = ["allclose", "angle", "array_equal", "exp2", "isclose", "nan_to_num", "round"]
+
 
 def _round_floats(x: Tensor, decimals: int) -> Tensor:
     # The power of ten is applied in two parts where it would overflow.

@@ -12,6 +12,8 @@ from burnish._errors import ArgumentError, DTypeError, ExchangeError
 if TYPE_CHECKING:
     from burnish._core import _DeviceLike
 
+__all__ = ["from_dlpack"]
+
 # DLPack's numbers for kinds of device. 3 and 11 are host memory that a GPU driver has pinned.
 _CPU, _PINNED = 1, (3, 11)
 _GPUS = {2: "cuda", 7: "vulkan", 8: "metal"}

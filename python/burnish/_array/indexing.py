@@ -28,6 +28,8 @@ from burnish._errors import IndexOutOfRange, ShapeError
 if TYPE_CHECKING:
     from burnish._core import _Ints, _TensorLike
 
+__all__ = ["dynamic_slice", "dynamic_update_slice", "put", "put_along_axis"]
+
 
 class Indexer:
     """`x.at`, which takes any index that `x` does."""

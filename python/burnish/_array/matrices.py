@@ -25,6 +25,8 @@ from burnish._errors import ArgumentError, ShapeError
 if TYPE_CHECKING:
     from burnish._core import _DTypeLike, _Ints, _TensorLike
 
+__all__ = ["diag", "diagonal", "dot", "outer", "tensordot", "trace", "tril", "triu", "vecdot"]
+
 
 def _triangle(x: Tensor, k: int, upper: bool) -> Tensor:
     check_rank(x, 2)

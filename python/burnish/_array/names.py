@@ -5,6 +5,27 @@ import math
 from burnish import _core
 from burnish._array.dtypes import API_VERSIONS
 
+__all__ = [
+    "__array_api_version__",
+    "absolute",
+    "arccos",
+    "arccosh",
+    "arcsin",
+    "arcsinh",
+    "arctan",
+    "arctan2",
+    "arctanh",
+    "concatenate",
+    "conjugate",
+    "e",
+    "inf",
+    "mod",
+    "nan",
+    "newaxis",
+    "pi",
+    "power",
+]
+
 __array_api_version__ = API_VERSIONS[-1]
 
 e = math.e

@@ -22,6 +22,8 @@ from burnish._errors import ArgumentError, DTypeError, ShapeError
 if TYPE_CHECKING:
     from burnish._core import _TensorLike
 
+__all__ = ["pad"]
+
 _Mode = Literal["constant", "edge", "reflect", "symmetric", "wrap"]
 _MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 

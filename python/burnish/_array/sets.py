@@ -13,6 +13,8 @@ from burnish._core import Tensor
 if TYPE_CHECKING:
     from burnish._core import _TensorLike
 
+__all__ = ["isin", "unique", "unique_all", "unique_counts", "unique_inverse", "unique_values"]
+
 
 class UniqueAll(NamedTuple):
     """What `unique_all` returns."""

@@ -28,6 +28,23 @@ from burnish._errors import OutOfMemory, ShapeError
 if TYPE_CHECKING:
     from burnish._core import _Ints, _TensorLike
 
+__all__ = [
+    "array_split",
+    "atleast_1d",
+    "atleast_2d",
+    "broadcast_arrays",
+    "broadcast_shapes",
+    "hstack",
+    "ravel",
+    "repeat",
+    "roll",
+    "split",
+    "tile",
+    "transpose",
+    "unstack",
+    "vstack",
+]
+
 # More handles than this would not fit in memory, and would take minutes to find that out.
 _MOST_PARTS = 1 << 28
 

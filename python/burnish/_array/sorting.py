@@ -24,6 +24,8 @@ from burnish._errors import ShapeError
 if TYPE_CHECKING:
     from burnish._core import _Ints, _TensorLike
 
+__all__ = ["argsort", "argwhere", "count_nonzero", "nonzero", "searchsorted", "sort", "topk"]
+
 
 class TopK(NamedTuple):
     """What `topk` returns."""

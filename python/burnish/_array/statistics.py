@@ -29,6 +29,17 @@ from burnish._errors import ArgumentError, DTypeError, ShapeError
 if TYPE_CHECKING:
     from burnish._core import _DTypeLike, _Ints, _TensorLike
 
+__all__ = [
+    "bincount",
+    "cumprod",
+    "cumsum",
+    "cumulative_prod",
+    "cumulative_sum",
+    "diff",
+    "median",
+    "quantile",
+]
+
 
 def _running_axis(x: Tensor, axis: int | None) -> tuple[Tensor, int]:
     if axis is None and x.ndim > 1:

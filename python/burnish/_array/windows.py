@@ -23,6 +23,8 @@ from burnish._errors import ArgumentError, DTypeError
 if TYPE_CHECKING:
     from burnish._core import _Ints, _TensorLike
 
+__all__ = ["reduce_window"]
+
 Combine = Callable[[Tensor, Tensor], Tensor]
 
 # Of equal elements the first wins, and so takes the whole gradient, as in pooling.

@@ -6,6 +6,8 @@ from typing import Literal
 
 from burnish import _core
 
+__all__ = ["autocast", "precision", "use_device"]
+
 _Precision = Literal["highest", "tf32"]
 
 

@@ -11,6 +11,8 @@ from burnish._diagnostics._timing import show_seconds
 from burnish._errors import FileError, TraceError
 from burnish._io._serialize import as_path
 
+__all__ = ["profile"]
+
 _NAME_WIDTH = 44
 
 

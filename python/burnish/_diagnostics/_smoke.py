@@ -13,6 +13,8 @@ from burnish._jit import jit
 from burnish._transforms.gradients import grad, value_and_grad
 from burnish.optim import SGD
 
+__all__ = ["smoke_test"]
+
 _Array = np.ndarray[Any, Any]
 # Each check yields what it computed, the device's answer, and NumPy's.
 _Results = Iterator[tuple[str, Tensor, Any]]

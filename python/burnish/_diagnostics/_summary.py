@@ -7,6 +7,8 @@ import numpy as np
 from burnish import _core, _runtime
 from burnish._errors import BurnishError
 
+__all__ = ["summary"]
+
 _VARIABLES = (
     "BURNISH_CACHE_DIR",
     "BURNISH_CUDA_LIBRARIES",

@@ -8,6 +8,8 @@ from burnish import _core
 from burnish._base import _arguments
 from burnish._errors import TraceError
 
+__all__ = ["benchmark"]
+
 # Calls are timed in runs of at least this long, so that a GPU's queue stays full.
 _SHORTEST_ROUND = 0.01
 

@@ -23,6 +23,8 @@ from burnish._trees._state_dict import schemas_of, with_schemas
 from burnish.nn._module import Module
 from burnish.optim._optimizer import Optimizer
 
+__all__ = ["load", "save"]
+
 # Version 1 has no checksum.
 _VERSION = 2
 _VERSION_KEY = "burnish.version"

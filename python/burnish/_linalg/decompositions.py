@@ -11,6 +11,19 @@ from burnish._linalg.matrices import adjoint, decompose, matrices
 if TYPE_CHECKING:
     from burnish._core import _TensorLike
 
+__all__ = [
+    "cholesky",
+    "det",
+    "eig",
+    "eigh",
+    "eigvals",
+    "eigvalsh",
+    "qr",
+    "slogdet",
+    "svd",
+    "svdvals",
+]
+
 
 class EigResult(NamedTuple):
     eigenvalues: Tensor

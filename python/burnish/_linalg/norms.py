@@ -22,6 +22,8 @@ from burnish._linalg.matrices import decompose, matrices
 if TYPE_CHECKING:
     from burnish._core import _Ints, _TensorLike
 
+__all__ = ["matrix_norm", "norm", "vector_norm"]
+
 Axes = tuple[int, ...]
 
 

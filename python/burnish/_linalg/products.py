@@ -24,6 +24,8 @@ from burnish._linalg.solving import inv
 if TYPE_CHECKING:
     from burnish._core import _DTypeLike, _TensorLike
 
+__all__ = ["cross", "diagonal", "matrix_power", "outer", "trace"]
+
 
 @operation
 def cross(x1: _TensorLike, x2: _TensorLike, /, *, axis: int = -1) -> Tensor:

@@ -24,6 +24,8 @@ from burnish._transforms.custom import custom_vjp
 if TYPE_CHECKING:
     from burnish._core import _TensorLike
 
+__all__ = ["inv", "lstsq", "matrix_rank", "pinv", "solve", "solve_triangular"]
+
 
 def _columns(a: Tensor, b: Tensor) -> Tensor:
     """Return the right-hand sides `b` as matrices, in which a vector is one column."""

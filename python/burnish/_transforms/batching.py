@@ -12,6 +12,8 @@ from burnish._transforms.leaves import ARRAYS, check_callable, per_leaf
 from burnish._transforms.transformed import Transformed
 from burnish._trees import _tree
 
+__all__ = ["vmap"]
+
 
 def _axes(name: str, spec: Any, tree: Any) -> list[int | None]:
     found = per_leaf("vmap", spec, tree, lambda x: x is None or isinstance(x, numbers.Integral))

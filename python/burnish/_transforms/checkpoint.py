@@ -11,6 +11,8 @@ from burnish._transforms.control import nested
 from burnish._transforms.leaves import check_callable
 from burnish._transforms.transformed import Transformed
 
+__all__ = ["checkpoint"]
+
 _R = TypeVar("_R")
 
 

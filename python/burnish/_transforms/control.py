@@ -13,6 +13,8 @@ from burnish._guards import Watch, run_once
 from burnish._transforms.leaves import NUMBERS, check_callable, with_tensors
 from burnish._trees import _tree
 
+__all__ = ["cond", "scan", "while_loop"]
+
 _R = TypeVar("_R")
 
 # The core recurses once for each level, and this many fit in a thread's stack of 512 KB.

@@ -14,6 +14,8 @@ from burnish._transforms import linearity
 from burnish._transforms.leaves import ARRAYS, NUMBERS, check_callable, per_leaf, split
 from burnish._trees import _tree
 
+__all__ = ["custom_vjp"]
+
 _OP = "custom_vjp"
 
 

@@ -16,6 +16,8 @@ from burnish._grads import Grads, Notes, linked, with_mark
 from burnish._transforms.transformed import Transformed
 from burnish._trees import _tree
 
+__all__ = ["grad", "value_and_grad", "vjp"]
+
 _T = TypeVar("_T")
 _NUMERIC = (Tensor, np.ndarray, np.generic, int, float, complex)
 

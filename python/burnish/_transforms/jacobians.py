@@ -13,6 +13,8 @@ from burnish._transforms.leaves import check_callable
 from burnish._transforms.transformed import Transformed
 from burnish._trees import _tree
 
+__all__ = ["hessian", "jacfwd", "jacrev", "jvp"]
+
 _Linear = Callable[[list[Tensor]], list[Tensor]]
 
 

@@ -1,8 +1,9 @@
 """Preparing data, and feeding it to a model in batches."""
 
-from burnish.data._encoding import one_hot, pad_sequence
-from burnish.data._loader import Loader
-from burnish.data._scaling import normalize, stats
-from burnish.data._split import split
+from burnish._base import _namespaces
+from burnish.data._encoding import *
+from burnish.data._loader import *
+from burnish.data._scaling import *
+from burnish.data._split import *
 
-__all__ = ["Loader", "normalize", "one_hot", "pad_sequence", "split", "stats"]
+_namespaces.publish(globals())

@@ -18,6 +18,8 @@ from burnish.data._arrays import Array, as_array
 if TYPE_CHECKING:
     from burnish._core import _DTypeLike
 
+__all__ = ["one_hot", "pad_sequence"]
+
 
 @operation
 def one_hot(

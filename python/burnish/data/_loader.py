@@ -21,6 +21,8 @@ from burnish.data._sources import Columns, Samples, source_of
 if TYPE_CHECKING:
     from burnish._core import _DeviceLike
 
+__all__ = ["Loader"]
+
 _VERSION = 1
 
 

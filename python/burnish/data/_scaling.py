@@ -20,6 +20,8 @@ from burnish.data._schema import Table
 if TYPE_CHECKING:
     from burnish._core import _Ints
 
+__all__ = ["normalize", "stats"]
+
 _NEEDED = {"standard": ("mean", "std"), "minmax": ("min", "max")}
 _SLOT, _OWNER = "input.0", "stats was computed on"
 

@@ -15,6 +15,8 @@ from burnish._errors import ArgumentError, ShapeError
 from burnish.data import _frames
 from burnish.data._arrays import Rows, count_rows, is_dataset, parts, refuse_nesting
 
+__all__ = ["split"]
+
 _OP = "split"
 
 

@@ -13,6 +13,8 @@ from burnish._trees import _names, _tree
 from burnish.distributed import _buckets, _world
 from burnish.distributed._notes import Facts, Note, TensorType
 
+__all__ = ["all_gather", "all_reduce", "barrier", "broadcast"]
+
 _T = TypeVar("_T")
 
 

@@ -12,6 +12,8 @@ from burnish.distributed._link import Link
 from burnish.distributed._nccl import Nccl
 from burnish.distributed._notes import Note
 
+__all__ = ["init", "local_rank", "rank", "world_size"]
+
 
 class Place:
     """`jit` guards it, so a function that was compiled before `init` is traced again."""

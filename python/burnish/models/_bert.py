@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from burnish._core import _TensorLike
     from burnish.models._tokenizer import Tokenizer
 
+__all__ = ["BERT"]
+
 # What the classifier of each architecture scores. The heads of pretraining are not run.
 _HEADS = {
     "BertModel": None,

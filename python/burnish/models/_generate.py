@@ -22,6 +22,8 @@ from burnish.nn._module import Module
 if TYPE_CHECKING:
     from burnish.models._language import LanguageModel
 
+__all__ = ["generate", "stream"]
+
 Prompt = str | Sequence[Any] | np.ndarray | Tensor
 
 

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from burnish._core import _TensorLike
     from burnish.models._cache import Cache
 
+__all__ = ["GPT2"]
+
 # In `transformers` these keys override GPT-2's own.
 _ALIASES = {
     "hidden_size": "n_embd",

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from burnish._core import _TensorLike
     from burnish.models._cache import Cache
 
+__all__ = ["Llama"]
+
 # For each `model_type`, the name of its classes and its default context length.
 _KINDS = {"llama": ("Llama", 2048), "mistral": ("Mistral", 131072), "qwen2": ("Qwen2", 32768)}
 

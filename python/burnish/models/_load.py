@@ -21,6 +21,8 @@ from burnish.models._tokenizer import Tokenizer
 if TYPE_CHECKING:
     from burnish._core import _DeviceLike, _DTypeLike
 
+__all__ = ["load"]
+
 _OP = "load"
 
 

@@ -26,6 +26,8 @@ from burnish.models._pretrained import Classifier, Pretrained, files_checksum, s
 from burnish.nn._lora import LoRA, adapters_of, attach_adapters, remove_adapters
 from burnish.nn._quantized import layout_of, stored
 
+__all__ = ["load_adapter", "save_adapter"]
+
 _M = TypeVar("_M", bound=nn.Module)
 
 _PREFIX = "base_model.model."

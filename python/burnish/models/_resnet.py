@@ -14,6 +14,8 @@ from burnish.models._pretrained import Classifier
 if TYPE_CHECKING:
     from burnish._core import _TensorLike
 
+__all__ = ["ResNet"]
+
 
 @dataclass(frozen=True)
 class ResNetConfig(Config):

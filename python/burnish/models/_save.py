@@ -19,6 +19,8 @@ from burnish.models._folder import Content, json_bytes, replace_files
 from burnish.models._pretrained import Pretrained
 from burnish.nn._lora import adapters_of, remove_adapters
 
+__all__ = ["save"]
+
 _OP = "save"
 
 

@@ -31,6 +31,8 @@ from burnish.nn._common import check_option
 if TYPE_CHECKING:
     from burnish._core import _DeviceLike
 
+__all__ = ["Tokenizer"]
+
 # The attributes of a tokenizer that are options of the same names in `transformers`.
 OPTIONS = (
     "model_max_length",

@@ -1,188 +1,21 @@
 """Modules and layers, with PyTorch's arguments, weight names and layouts."""
 
-import typing as _typing
+from burnish._base import _hints, _namespaces
+from burnish.nn import functional as functional
+from burnish.nn import init as init
+from burnish.nn._activations import *
+from burnish.nn._attention import *
+from burnish.nn._containers import *
+from burnish.nn._convolutions import *
+from burnish.nn._layers import *
+from burnish.nn._lora import *
+from burnish.nn._losses import *
+from burnish.nn._module import *
+from burnish.nn._norms import *
+from burnish.nn._parameter import *
+from burnish.nn._pooling import *
+from burnish.nn._recurrent import *
+from burnish.nn._sequential import *
+from burnish.nn._transformer import *
 
-from burnish._base import _hints
-from burnish.nn import functional, init
-from burnish.nn._activations import (
-    ELU,
-    GELU,
-    GLU,
-    SELU,
-    Hardsigmoid,
-    Hardswish,
-    Hardtanh,
-    LeakyReLU,
-    LogSigmoid,
-    LogSoftmax,
-    Mish,
-    PReLU,
-    ReLU,
-    ReLU6,
-    Sigmoid,
-    SiLU,
-    Softmax,
-    Softplus,
-    SwiGLU,
-    Tanh,
-)
-from burnish.nn._attention import MultiheadAttention, RoPE
-from burnish.nn._containers import ModuleDict, ModuleList
-from burnish.nn._convolutions import (
-    Conv1d,
-    Conv2d,
-    Conv3d,
-    ConvTranspose1d,
-    ConvTranspose2d,
-    ConvTranspose3d,
-)
-from burnish.nn._layers import (
-    Dropout,
-    Dropout2d,
-    Embedding,
-    Flatten,
-    Identity,
-    Linear,
-    Unflatten,
-    Upsample,
-)
-from burnish.nn._lora import add_lora, merge_lora
-from burnish.nn._losses import (
-    BCELoss,
-    BCEWithLogitsLoss,
-    CrossEntropyLoss,
-    HuberLoss,
-    KLDivLoss,
-    L1Loss,
-    MSELoss,
-    NLLLoss,
-    SmoothL1Loss,
-)
-from burnish.nn._module import Module
-from burnish.nn._norms import (
-    BatchNorm1d,
-    BatchNorm2d,
-    BatchNorm3d,
-    GroupNorm,
-    InstanceNorm1d,
-    InstanceNorm2d,
-    InstanceNorm3d,
-    LayerNorm,
-    RMSNorm,
-)
-from burnish.nn._parameter import Parameter
-from burnish.nn._pooling import (
-    AdaptiveAvgPool1d,
-    AdaptiveAvgPool2d,
-    AdaptiveAvgPool3d,
-    AdaptiveMaxPool1d,
-    AdaptiveMaxPool2d,
-    AdaptiveMaxPool3d,
-    AvgPool1d,
-    AvgPool2d,
-    AvgPool3d,
-    MaxPool1d,
-    MaxPool2d,
-    MaxPool3d,
-)
-from burnish.nn._recurrent import GRU, LSTM, GRUCell, LSTMCell
-from burnish.nn._sequential import Sequential
-from burnish.nn._transformer import (
-    Transformer,
-    TransformerDecoder,
-    TransformerDecoderLayer,
-    TransformerEncoder,
-    TransformerEncoderLayer,
-)
-
-__all__ = [
-    "ELU",
-    "GELU",
-    "GLU",
-    "GRU",
-    "LSTM",
-    "SELU",
-    "AdaptiveAvgPool1d",
-    "AdaptiveAvgPool2d",
-    "AdaptiveAvgPool3d",
-    "AdaptiveMaxPool1d",
-    "AdaptiveMaxPool2d",
-    "AdaptiveMaxPool3d",
-    "AvgPool1d",
-    "AvgPool2d",
-    "AvgPool3d",
-    "BCELoss",
-    "BCEWithLogitsLoss",
-    "BatchNorm1d",
-    "BatchNorm2d",
-    "BatchNorm3d",
-    "Conv1d",
-    "Conv2d",
-    "Conv3d",
-    "ConvTranspose1d",
-    "ConvTranspose2d",
-    "ConvTranspose3d",
-    "CrossEntropyLoss",
-    "Dropout",
-    "Dropout2d",
-    "Embedding",
-    "Flatten",
-    "GRUCell",
-    "GroupNorm",
-    "Hardsigmoid",
-    "Hardswish",
-    "Hardtanh",
-    "HuberLoss",
-    "Identity",
-    "InstanceNorm1d",
-    "InstanceNorm2d",
-    "InstanceNorm3d",
-    "KLDivLoss",
-    "L1Loss",
-    "LSTMCell",
-    "LayerNorm",
-    "LeakyReLU",
-    "Linear",
-    "LogSigmoid",
-    "LogSoftmax",
-    "MSELoss",
-    "MaxPool1d",
-    "MaxPool2d",
-    "MaxPool3d",
-    "Mish",
-    "Module",
-    "ModuleDict",
-    "ModuleList",
-    "MultiheadAttention",
-    "NLLLoss",
-    "PReLU",
-    "Parameter",
-    "RMSNorm",
-    "ReLU",
-    "ReLU6",
-    "RoPE",
-    "Sequential",
-    "SiLU",
-    "Sigmoid",
-    "SmoothL1Loss",
-    "Softmax",
-    "Softplus",
-    "SwiGLU",
-    "Tanh",
-    "Transformer",
-    "TransformerDecoder",
-    "TransformerDecoderLayer",
-    "TransformerEncoder",
-    "TransformerEncoderLayer",
-    "Unflatten",
-    "Upsample",
-    "add_lora",
-    "functional",
-    "init",
-    "merge_lora",
-]
-
-if not _typing.TYPE_CHECKING:
-
-    def __getattr__(name):
-        raise _hints.absent(f"module {__name__!r}", name, _hints.NN)
+_namespaces.publish(globals(), hints=_hints.NN)

@@ -16,6 +16,29 @@ from burnish.nn.functional._activations import bounds
 if TYPE_CHECKING:
     from burnish._core import _DeviceLike, _DTypeLike, _TensorLike
 
+__all__ = [
+    "ELU",
+    "GELU",
+    "GLU",
+    "SELU",
+    "Hardsigmoid",
+    "Hardswish",
+    "Hardtanh",
+    "LeakyReLU",
+    "LogSigmoid",
+    "LogSoftmax",
+    "Mish",
+    "PReLU",
+    "ReLU",
+    "ReLU6",
+    "SiLU",
+    "Sigmoid",
+    "Softmax",
+    "Softplus",
+    "SwiGLU",
+    "Tanh",
+]
+
 
 class _Activation(Module):
     # Stored pickles may lack the attribute.

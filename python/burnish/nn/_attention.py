@@ -21,6 +21,8 @@ from burnish.nn.functional._attention import rope_settings
 if TYPE_CHECKING:
     from burnish._core import _DeviceLike, _DTypeLike, _TensorLike
 
+__all__ = ["MultiheadAttention", "RoPE"]
+
 
 class MultiheadAttention(Module):
     """Attention with `num_heads` heads over (L, N, E), (N, L, E) with `batch_first`, or (L, E).

@@ -10,6 +10,8 @@ from burnish._errors import ArgumentError, IndexOutOfRange
 from burnish._trees import _names
 from burnish.nn._module import Module
 
+__all__ = ["ModuleDict", "ModuleList"]
+
 _Named = Mapping[str, Module] | Iterable[tuple[str, Module]]
 
 

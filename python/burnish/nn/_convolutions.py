@@ -17,6 +17,8 @@ from burnish.nn._module import Module
 if TYPE_CHECKING:
     from burnish._core import _DeviceLike, _DTypeLike, _TensorLike
 
+__all__ = ["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d"]
+
 _Sides = int | Sequence[int]
 
 

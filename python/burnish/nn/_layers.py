@@ -20,6 +20,17 @@ from burnish.nn.functional._resizing import MODES
 if TYPE_CHECKING:
     from burnish._core import _DeviceLike, _DTypeLike, _TensorLike
 
+__all__ = [
+    "Dropout",
+    "Dropout2d",
+    "Embedding",
+    "Flatten",
+    "Identity",
+    "Linear",
+    "Unflatten",
+    "Upsample",
+]
+
 
 class Linear(Module):
     """`x @ weight.T + bias`, from (..., in_features) to (..., out_features).

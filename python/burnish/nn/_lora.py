@@ -23,6 +23,8 @@ from burnish.nn._quantized import layout_of, stored
 if TYPE_CHECKING:
     from burnish._core import _TensorLike
 
+__all__ = ["add_lora", "merge_lora"]
+
 _M = TypeVar("_M", bound=Module)
 
 

@@ -14,6 +14,18 @@ from burnish.nn.functional._losses import REDUCTIONS, check_delta
 if TYPE_CHECKING:
     from burnish._core import _Reduction, _TensorLike
 
+__all__ = [
+    "BCELoss",
+    "BCEWithLogitsLoss",
+    "CrossEntropyLoss",
+    "HuberLoss",
+    "KLDivLoss",
+    "L1Loss",
+    "MSELoss",
+    "NLLLoss",
+    "SmoothL1Loss",
+]
+
 
 class _Loss(Module):
     _reductions: ClassVar[tuple[str, ...]] = REDUCTIONS

@@ -23,6 +23,8 @@ from burnish.nn._parameter import Parameter
 if TYPE_CHECKING:
     from burnish._core import _DeviceLike, _DTypeLike, _TensorLike
 
+__all__ = ["Module"]
+
 
 class Module:
     """A layer or a model: subclass it, set attributes and write `forward`.

@@ -18,6 +18,18 @@ from burnish.nn.functional._norms import trailing_shape
 if TYPE_CHECKING:
     from burnish._core import _DeviceLike, _DTypeLike, _TensorLike
 
+__all__ = [
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
+    "GroupNorm",
+    "InstanceNorm1d",
+    "InstanceNorm2d",
+    "InstanceNorm3d",
+    "LayerNorm",
+    "RMSNorm",
+]
+
 
 class _ChannelNorm(Module):
     """A scale, a shift and running statistics for each channel, any of which may be absent."""

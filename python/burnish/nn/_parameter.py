@@ -7,6 +7,8 @@ from burnish._base import _hints
 from burnish._core import Tensor
 from burnish._errors import DTypeError
 
+__all__ = ["Parameter"]
+
 
 class Parameter(Tensor):
     """A float tensor that a module finds among its attributes, and that an optimizer trains.

@@ -14,6 +14,21 @@ from burnish.nn.functional._adaptive import OutputSize, output_sizes
 if TYPE_CHECKING:
     from burnish._core import _TensorLike
 
+__all__ = [
+    "AdaptiveAvgPool1d",
+    "AdaptiveAvgPool2d",
+    "AdaptiveAvgPool3d",
+    "AdaptiveMaxPool1d",
+    "AdaptiveMaxPool2d",
+    "AdaptiveMaxPool3d",
+    "AvgPool1d",
+    "AvgPool2d",
+    "AvgPool3d",
+    "MaxPool1d",
+    "MaxPool2d",
+    "MaxPool3d",
+]
+
 _Sides = int | Sequence[int]
 
 

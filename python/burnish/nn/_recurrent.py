@@ -25,6 +25,8 @@ from burnish.nn._module import Module
 if TYPE_CHECKING:
     from burnish._core import _DeviceLike, _DTypeLike, _TensorLike
 
+__all__ = ["GRU", "LSTM", "GRUCell", "LSTMCell"]
+
 _State = tuple[Tensor, ...]
 
 

@@ -8,6 +8,8 @@ from typing import Any, Self, overload
 from burnish.nn._containers import Container, checked
 from burnish.nn._module import Module
 
+__all__ = ["Sequential"]
+
 
 class Sequential(Container):
     """Modules that run in order, each on the output of the one before.

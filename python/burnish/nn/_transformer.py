@@ -22,6 +22,14 @@ from burnish.nn._norms import LayerNorm
 if TYPE_CHECKING:
     from burnish._core import _DeviceLike, _DTypeLike, _TensorLike
 
+__all__ = [
+    "Transformer",
+    "TransformerDecoder",
+    "TransformerDecoderLayer",
+    "TransformerEncoder",
+    "TransformerEncoderLayer",
+]
+
 _Block = Callable[[Tensor], Tensor]
 
 

@@ -11,6 +11,8 @@ from burnish._errors import DTypeError, ShapeError
 from burnish._grads import settled
 from burnish._trees import _tree
 
+__all__ = ["clip_by_global_norm", "clip_by_value", "global_norm"]
+
 _T = TypeVar("_T")
 
 

@@ -19,6 +19,8 @@ from burnish.nn._parameter import unrecorded
 from burnish.optim import _checkpoint, _schedules, _selection
 from burnish.optim._schedules import Curve, Schedule
 
+__all__ = ["Optimizer"]
+
 
 class Optimizer(ABC):
     """The base of `SGD`, `Adam`, `AdamW` and `RMSprop`.

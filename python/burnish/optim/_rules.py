@@ -11,6 +11,8 @@ from burnish._errors import ArgumentError
 from burnish.optim._optimizer import Optimizer
 from burnish.optim._schedules import Schedule
 
+__all__ = ["SGD", "Adam", "AdamW", "RMSprop"]
+
 
 class SGD(Optimizer):
     """Gradient descent with optional momentum. `Optimizer` describes `params`, `lr` and `groups`.

@@ -11,6 +11,8 @@ from burnish._base._devices import double_device
 from burnish._core import Tensor
 from burnish._errors import ArgumentError
 
+__all__ = ["cosine", "exponential", "step_decay"]
+
 Schedule = Callable[[Tensor], Tensor | float]
 
 # The arguments of each function below. "constant" stands for a plain number.

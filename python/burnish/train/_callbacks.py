@@ -18,6 +18,8 @@ from burnish.train._metrics import Mode
 from burnish.train._setup import Facts, Setup, differences
 from burnish.train._team import ALONE
 
+__all__ = ["Callback", "EarlyStopping", "KeepBest", "ReduceOnPlateau", "Run"]
+
 # The entry of a file's metadata in which `KeepBest` notes the score of the model in it.
 _SCORE_KEY = "burnish.score"
 

@@ -34,6 +34,8 @@ from burnish.train._targets import Reading
 if TYPE_CHECKING:
     from burnish._core import _DTypeLike
 
+__all__ = ["fit"]
+
 _OP = "fit"
 
 

@@ -9,6 +9,8 @@ from burnish._base._extras import import_extra
 from burnish._errors import ArgumentError
 from burnish._io._paths import PathLike, as_path, writing
 
+__all__ = ["History"]
+
 _PANELS_IN_A_ROW = 3
 
 

@@ -19,6 +19,8 @@ from burnish.train._scores import Scores
 from burnish.train._tables import Tables
 from burnish.train._targets import Reading
 
+__all__ = ["evaluate", "predict"]
+
 Metrics = Iterable[str | Function] | Mapping[str, str | Function]
 
 

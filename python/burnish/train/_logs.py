@@ -17,6 +17,8 @@ from burnish._io._paths import PathLike, as_path, prepare, writing
 from burnish.train import _layouts
 from burnish.train._callbacks import Callback, Run
 
+__all__ = ["CSVLog", "TensorBoardLog"]
+
 _EVENTS = "events.out.tfevents.burnish"
 
 

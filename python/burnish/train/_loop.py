@@ -24,6 +24,8 @@ from burnish.train._setup import Setup
 from burnish.train._step import Step
 from burnish.train._tables import Tables
 
+__all__ = ["Diverged"]
+
 _T = TypeVar("_T")
 _END = object()
 

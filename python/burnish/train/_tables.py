@@ -13,6 +13,8 @@ from burnish.data._schema import Table
 from burnish.nn import Embedding
 from burnish.nn._module import Module, require_module
 
+__all__ = ["Schema", "forget_schema", "schema"]
+
 _INPUT, _TARGET = "input", "target"
 _OWNER = "the model was fitted on"
 

@@ -1,137 +1,14 @@
 """Layers and losses as functions, with PyTorch's arguments."""
 
-from burnish._core import (
-    avg_pool1d,
-    avg_pool2d,
-    avg_pool3d,
-    conv1d,
-    conv2d,
-    conv3d,
-    conv_transpose1d,
-    conv_transpose2d,
-    conv_transpose3d,
-    cross_entropy,
-    linear,
-    log_softmax,
-    max_pool1d,
-    max_pool2d,
-    max_pool3d,
-    mse_loss,
-    softmax,
-)
-from burnish.nn.functional._activations import (
-    elu,
-    gelu,
-    glu,
-    hardsigmoid,
-    hardswish,
-    hardtanh,
-    leaky_relu,
-    logsigmoid,
-    mish,
-    prelu,
-    relu,
-    relu6,
-    selu,
-    sigmoid,
-    silu,
-    softplus,
-    swiglu,
-    tanh,
-)
-from burnish.nn.functional._adaptive import (
-    adaptive_avg_pool1d,
-    adaptive_avg_pool2d,
-    adaptive_avg_pool3d,
-    adaptive_max_pool1d,
-    adaptive_max_pool2d,
-    adaptive_max_pool3d,
-)
-from burnish.nn.functional._attention import rope, scaled_dot_product_attention
-from burnish.nn.functional._dropout import dropout, dropout2d
-from burnish.nn.functional._indices import embedding, one_hot
-from burnish.nn.functional._losses import (
-    binary_cross_entropy,
-    binary_cross_entropy_with_logits,
-    huber_loss,
-    kl_div,
-    l1_loss,
-    nll_loss,
-    smooth_l1_loss,
-)
-from burnish.nn.functional._norms import (
-    batch_norm,
-    cosine_similarity,
-    group_norm,
-    instance_norm,
-    layer_norm,
-    normalize,
-    rms_norm,
-)
-from burnish.nn.functional._resizing import interpolate, pad
+from burnish._base import _namespaces
+from burnish.nn.functional._activations import *
+from burnish.nn.functional._adaptive import *
+from burnish.nn.functional._attention import *
+from burnish.nn.functional._compiled import *
+from burnish.nn.functional._dropout import *
+from burnish.nn.functional._indices import *
+from burnish.nn.functional._losses import *
+from burnish.nn.functional._norms import *
+from burnish.nn.functional._resizing import *
 
-__all__ = [
-    "adaptive_avg_pool1d",
-    "adaptive_avg_pool2d",
-    "adaptive_avg_pool3d",
-    "adaptive_max_pool1d",
-    "adaptive_max_pool2d",
-    "adaptive_max_pool3d",
-    "avg_pool1d",
-    "avg_pool2d",
-    "avg_pool3d",
-    "batch_norm",
-    "binary_cross_entropy",
-    "binary_cross_entropy_with_logits",
-    "conv1d",
-    "conv2d",
-    "conv3d",
-    "conv_transpose1d",
-    "conv_transpose2d",
-    "conv_transpose3d",
-    "cosine_similarity",
-    "cross_entropy",
-    "dropout",
-    "dropout2d",
-    "elu",
-    "embedding",
-    "gelu",
-    "glu",
-    "group_norm",
-    "hardsigmoid",
-    "hardswish",
-    "hardtanh",
-    "huber_loss",
-    "instance_norm",
-    "interpolate",
-    "kl_div",
-    "l1_loss",
-    "layer_norm",
-    "leaky_relu",
-    "linear",
-    "log_softmax",
-    "logsigmoid",
-    "max_pool1d",
-    "max_pool2d",
-    "max_pool3d",
-    "mish",
-    "mse_loss",
-    "nll_loss",
-    "normalize",
-    "one_hot",
-    "pad",
-    "prelu",
-    "relu",
-    "relu6",
-    "rms_norm",
-    "rope",
-    "scaled_dot_product_attention",
-    "selu",
-    "sigmoid",
-    "silu",
-    "smooth_l1_loss",
-    "softmax",
-    "softplus",
-    "swiglu",
-    "tanh",
-]
+_namespaces.publish(globals())

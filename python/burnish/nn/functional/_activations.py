@@ -25,6 +25,27 @@ from burnish.nn.functional._inplace import takes_inplace
 if TYPE_CHECKING:
     from burnish._core import _TensorLike
 
+__all__ = [
+    "elu",
+    "gelu",
+    "glu",
+    "hardsigmoid",
+    "hardswish",
+    "hardtanh",
+    "leaky_relu",
+    "logsigmoid",
+    "mish",
+    "prelu",
+    "relu",
+    "relu6",
+    "selu",
+    "sigmoid",
+    "silu",
+    "softplus",
+    "swiglu",
+    "tanh",
+]
+
 
 def _apply(formula: Callable[[Tensor], Tensor], input: _TensorLike) -> Tensor:
     """Work `formula` out in at least float32. Integers give float32."""

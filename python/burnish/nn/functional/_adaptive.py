@@ -17,6 +17,15 @@ from burnish.nn._common import check_floats
 if TYPE_CHECKING:
     from burnish._core import _TensorLike
 
+__all__ = [
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
+    "adaptive_max_pool1d",
+    "adaptive_max_pool2d",
+    "adaptive_max_pool3d",
+]
+
 OutputSize: TypeAlias = int | Sequence[int | None]
 
 

@@ -15,6 +15,8 @@ from burnish.nn.functional._dropout import dropout
 if TYPE_CHECKING:
     from burnish._core import _TensorLike
 
+__all__ = ["rope", "scaled_dot_product_attention"]
+
 
 @operation
 def scaled_dot_product_attention(

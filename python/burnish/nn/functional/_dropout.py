@@ -14,6 +14,8 @@ from burnish.nn.functional._inplace import takes_inplace
 if TYPE_CHECKING:
     from burnish._core import _TensorLike
 
+__all__ = ["dropout", "dropout2d"]
+
 
 def _dropped(x: Tensor, p: float, shape: tuple[int, ...]) -> Tensor:
     check_floats(x)

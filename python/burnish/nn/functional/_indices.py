@@ -21,6 +21,8 @@ from burnish._errors import ArgumentError, TraceError
 if TYPE_CHECKING:
     from burnish._core import _TensorLike
 
+__all__ = ["embedding", "one_hot"]
+
 
 def padding_row(op: str, padding_idx: int | None, rows: int) -> int | None:
     """Return `padding_idx`, which may count from the end, as a position among `rows`."""

@@ -23,6 +23,16 @@ from burnish.nn._common import check_floats, check_shapes, narrowed, operands
 if TYPE_CHECKING:
     from burnish._core import _Reduction, _TensorLike
 
+__all__ = [
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
+    "huber_loss",
+    "kl_div",
+    "l1_loss",
+    "nll_loss",
+    "smooth_l1_loss",
+]
+
 REDUCTIONS = ("mean", "sum", "none")
 
 

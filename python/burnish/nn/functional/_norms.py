@@ -26,6 +26,16 @@ from burnish.nn._common import check_floats, check_shapes, narrowed, number, ope
 if TYPE_CHECKING:
     from burnish._core import _Ints, _TensorLike
 
+__all__ = [
+    "batch_norm",
+    "cosine_similarity",
+    "group_norm",
+    "instance_norm",
+    "layer_norm",
+    "normalize",
+    "rms_norm",
+]
+
 
 def trailing_shape(op: str, given: int | Sequence[int]) -> tuple[int, ...]:
     """Return a `normalized_shape` as a tuple."""

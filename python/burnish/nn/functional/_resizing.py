@@ -27,6 +27,8 @@ from burnish.nn.functional._adaptive import average
 if TYPE_CHECKING:
     from burnish._core import _TensorLike
 
+__all__ = ["interpolate", "pad"]
+
 # The number of spatial axes that each mode is for, if it is for only one.
 MODES = {
     "nearest": None,
