@@ -83,6 +83,10 @@ class Loader:
         self._position: _Position | None = None
         self._resumes = False
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A stored pickle may lack `_tables`, and no thread of this process is reading the copy.
+        vars(self).update({"_tables": None, **state, "_readers": {}})
+
     @property
     def batch_size(self) -> int:
         """The number of rows in each batch but, without `drop_last`, the last."""

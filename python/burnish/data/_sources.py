@@ -65,6 +65,13 @@ class Samples:
         self.dataset, self.collate_fn = dataset, collate_fn
         self._read = read
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A stored pickle may hold `_dataset` and `_collate`, with `collate` itself for the default.
+        if "_dataset" in state:
+            collate_fn = None if state["_collate"] is collate else state["_collate"]
+            state = {"dataset": state["_dataset"], "collate_fn": collate_fn, "_read": None}
+        vars(self).update(state)
+
     def __len__(self) -> int:
         return len(self.dataset)
 
@@ -97,6 +104,10 @@ class Zipped:
 
     def __getitem__(self, row: int) -> Any:
         return self._items[0][row] if self._lone else tuple(item[row] for item in self._items)
+
+
+# Stored pickles use this name.
+_Zipped = Zipped
 
 
 def _by_position(what: str, item: Any) -> Any:
