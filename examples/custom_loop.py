@@ -22,8 +22,8 @@ def loss_fn(model, images, labels):
 
 def nudged(model, images, labels, size):
     """Move every pixel in the direction that raises the loss."""
-    slope = bn.grad(loss_fn, argnums=1)(model, images, labels)
-    return bn.clip(images + size * bn.sign(slope), 0, 1)
+    gradient = bn.grad(loss_fn, argnums=1)(model, images, labels)
+    return bn.clip(images + size * bn.sign(gradient), 0, 1)
 
 
 def train(data, size):

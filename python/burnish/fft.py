@@ -2,8 +2,8 @@
 
 `n`, or `s` for several axes, is the length of the signal, to which the input is cut or padded with
 zeros. `norm` names the direction that is divided by that length; "ortho" divides both by its root.
-Integers and halves are transformed as float32. Tensors on a GPU are transformed on the CPU and
-come back, which eager code announces with one `RuntimeWarning`.
+Integers, float16 and bfloat16 are transformed as float32. Tensors on a GPU are transformed on the
+CPU and come back, which eager code announces with one `RuntimeWarning`.
 """
 
 from __future__ import annotations

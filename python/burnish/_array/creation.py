@@ -16,7 +16,7 @@ from burnish._array.common import (
     tensors,
     widened,
 )
-from burnish._base._devices import double_device
+from burnish._base._devices import float64_device
 from burnish._core import Tensor
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ def linspace(
     if isinstance(start, NUMBERS) and isinstance(stop, NUMBERS):
         default = _core.result_type(start, stop, _core.float32)
         device = _core.default_device() if device is None else _core.Device(device)
-        work, maker = _core.result_type(default, _core.float64), double_device(device)
+        work, maker = _core.result_type(default, _core.float64), float64_device(device)
         first, last = (_core.asarray(bound, work, device=maker) for bound in (start, stop))
     else:
         first, last = map(inexact, promoted(start, stop))

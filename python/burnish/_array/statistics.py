@@ -22,7 +22,7 @@ from burnish._array.common import (
     tensor,
     widened,
 )
-from burnish._base._devices import double_device
+from burnish._base._devices import float64_device
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, DTypeError, ShapeError
 
@@ -225,7 +225,7 @@ def _places(q: _TensorLike, ordered: Tensor) -> tuple[Tensor, Tensor]:
         if bad := [each for each in given if not 0 <= each <= 1]:
             raise ArgumentError("", reason.replace(";", f", got {bad[0]};"), {"q": bad[0]})
         # In float32, the place in a long axis would be off by whole elements.
-        q, zero = _core.asarray(q, _core.float64, device=double_device(ordered.device)), 0
+        q, zero = _core.asarray(q, _core.float64, device=float64_device(ordered.device)), 0
     last = ordered.shape[1] - 1
     place = q * last
     below = _core.floor(place).astype(_core.int64).clip(0, last) + zero

@@ -29,7 +29,7 @@ def use_device(device: _core.Device | str) -> Iterator[_core.Device]:
 
 @contextmanager
 def precision(*, matmul: _Precision = "highest", conv: _Precision = "tf32") -> Iterator[None]:
-    """Say how exact float32 products must be inside a `with` block, for this thread only.
+    """Say how exact float32 matmul and convolution must be in a `with` block, for this thread.
 
     `"tf32"` lets an NVIDIA card round the factors to 11 significant bits and use its tensor cores.
     Other devices always use full float32. The defaults are PyTorch's, and hold outside any block.
@@ -64,6 +64,6 @@ def autocast(dtype: _core.DType | str | None) -> Iterator[None]:
         _core.swap_autocast(previous)
 
 
-def double_device(device: _core.Device) -> _core.Device:
+def float64_device(device: _core.Device) -> _core.Device:
     """Return `device`, or the CPU if it has no float64."""
     return device if _core.supports(device, _core.float64) else _core.Device("cpu")

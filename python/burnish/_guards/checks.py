@@ -22,7 +22,7 @@ _ANY: _Expectation = ("any", None, -1)
 class Guards:
     """Checks that all which a traced function read is as it was. They keep no model alive."""
 
-    def __init__(self, plan: "Plan") -> None:
+    def __init__(self, plan: "GuardPlan") -> None:
         self._checks = _core.Checks(plan.checks, plan.slots)
         self._list, self._places, self._owners = plan.checks, plan.places, plan.owners
         self._references = plan.references
@@ -52,7 +52,7 @@ def _holds(expectation: _Expectation, value: object) -> bool:
     return test == "any" or same(expected() if test == "weak" else expected, value)
 
 
-class Plan:
+class GuardPlan:
     """The checks for a finished proof, in an order in which each finds its object in a slot."""
 
     def __init__(

@@ -12,7 +12,7 @@ import numpy as np
 
 from burnish._core import Tensor
 from burnish._guards import known, threads
-from burnish._guards.checks import Guards, Plan
+from burnish._guards.checks import GuardPlan, Guards
 from burnish._guards.effects import Effect, advances, effects, undo
 from burnish._guards.reach import Reach
 from burnish._guards.reads import NAMED
@@ -55,7 +55,7 @@ class Watch:
         self._scopes = Scopes(self._reach)
         self.workers = threads.Workers(self._reach)
         self._effects: list[Effect] = []
-        self._plan: Plan | None = None
+        self._plan: GuardPlan | None = None
         # The hook refers to the watch, and a cycle would keep all that was reached alive.
         self._hook: weakref.ref[_Hook] | None = None
         self._previous: Any = None
@@ -137,10 +137,10 @@ class Watch:
         assert self.unproved is None
         return Guards(self._planned())
 
-    def _planned(self) -> Plan:
+    def _planned(self) -> GuardPlan:
         if self._plan is None:
             constants = [Tensor, *self._scopes.constants]
-            self._plan = Plan(self._roots, constants, self._reach, self._scopes)
+            self._plan = GuardPlan(self._roots, constants, self._reach, self._scopes)
         return self._plan
 
     def _resume_collector(self) -> None:

@@ -125,7 +125,7 @@ def matrix_rank(x: _TensorLike, /, *, rtol: _TensorLike | None = None) -> Tensor
     """How many singular values of each matrix exceed `rtol` times the largest.
 
     For `(..., m, n)`, `rtol` defaults to `max(m, n)` times the dtype's epsilon, or float32's for
-    the halves.
+    float16 and bfloat16.
 
     >>> bn.linalg.matrix_rank([[1.0, 2.0], [2.0, 4.0]]).item()
     1

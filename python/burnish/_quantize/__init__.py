@@ -1,4 +1,4 @@
-"""Weights kept in GGUF's block layouts, or as half floats."""
+"""Weights kept in GGUF's block layouts, or in half precision."""
 
 from burnish._quantize.layers import pack_layers, packed_state, quantize
 from burnish._quantize.packed import Packed

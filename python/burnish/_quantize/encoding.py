@@ -15,7 +15,7 @@ import numpy.typing as npt
 from burnish import _core
 from burnish._core import Tensor
 from burnish._errors import ArgumentError
-from burnish._quantize.packed import BLOCKS, HALVES, as_matrix
+from burnish._quantize.packed import BLOCKS, HALF_DTYPES, as_matrix
 from burnish._quantize.search import fit_grids
 
 _Array = npt.NDArray[Any]
@@ -27,12 +27,12 @@ _PIECE = 2**17
 def encode(name: str, weight: Tensor, scheme: str) -> Tensor:
     """Return `weight` as the `blocks` of a `Packed`. Errors call it `name`."""
     rows, columns = as_matrix(weight.shape)
-    if scheme in HALVES:
+    if scheme in HALF_DTYPES:
         # Flattening lays out a transposed weight row by row, as the kernels want it.
-        halves = weight.astype(_core.as_dtype(scheme)).reshape(-1).reshape(rows, columns)
-        if not _core.isfinite(halves).all():
+        narrowed = weight.astype(_core.as_dtype(scheme)).reshape(-1).reshape(rows, columns)
+        if not _core.isfinite(narrowed).all():
             raise _unfit(name, weight, scheme)
-        return halves
+        return narrowed
 
     length, size = BLOCKS[scheme]
     matrix = weight.to("cpu").reshape(rows, columns)
@@ -66,7 +66,7 @@ def _inverse(x: _Array) -> _Array:
 
 
 def _nibbles(levels: _Array, run: int) -> _Array:
-    """Pair each `run` of 4-bit levels, as low halves of bytes, with the next, as high halves."""
+    """Pair each `run` of 4-bit levels, as low nibbles, with the next, as high nibbles."""
     pairs = levels.reshape(len(levels), -1, 2, run)
     packed: _Array = pairs[:, :, 0] | pairs[:, :, 1] << 4
     return packed.reshape(len(levels), -1)
@@ -75,7 +75,7 @@ def _nibbles(levels: _Array, run: int) -> _Array:
 def _q8_0(x: _Array) -> list[_Array]:
     scale = abs(x).max(axis=1, keepdims=True) / 127
     scaled = x * _inverse(scale)
-    # Halves round away from zero. Adding 0.5 itself would also carry the float just below a half.
+    # Ties round away from zero. Adding 0.5 itself would also carry the float just below a half.
     scaled += np.copysign(np.nextafter(np.float32(0.5), np.float32(0)), scaled)
     return [scale.astype(np.float16), scaled.astype(np.int8)]
 

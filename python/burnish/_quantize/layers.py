@@ -10,7 +10,7 @@ from burnish._base._arguments import listed
 from burnish._core import DType, Tensor
 from burnish._errors import ArgumentError, FormatError, ShapeError, TraceError
 from burnish._quantize.encoding import encode
-from burnish._quantize.packed import BLOCKS, HALVES, Packed, as_matrix
+from burnish._quantize.packed import BLOCKS, HALF_DTYPES, Packed, as_matrix
 from burnish._trees import _names
 from burnish.nn import _quantized
 from burnish.nn._attention import MultiheadAttention
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _M = TypeVar("_M", bound=Module)
 
-_SCHEMES = ("q8_0", "q4_0", "q4_k", *HALVES)
+_SCHEMES = ("q8_0", "q4_0", "q4_k", *HALF_DTYPES)
 # What a scheme gives way to when its block does not divide the rows.
 _FALLBACKS = {"q4_k": "q5_0", "q5_0": "float16", "q4_0": "float16", "q8_0": "float16"}
 # Tables that llama.cpp also leaves alone: they are small, and an error in them reaches every token.
@@ -99,7 +99,7 @@ def packed_state(state: Mapping[str, Tensor]) -> dict[str, Tensor | Packed]:
     """Return a state dict with each entry such as `weight_q8_0` as a `Packed` named `weight`."""
     result: dict[str, Tensor | Packed] = {}
     for key, value in state.items():
-        scheme = next((s for s in (*BLOCKS, *HALVES) if key.endswith(f"_{s}")), None)
+        scheme = next((s for s in (*BLOCKS, *HALF_DTYPES) if key.endswith(f"_{s}")), None)
         name = key if scheme is None else key.removesuffix(f"_{scheme}")
         if name in result:
             reason = f"{name!r} is there in two forms; remove one of them"
@@ -109,9 +109,9 @@ def packed_state(state: Mapping[str, Tensor]) -> dict[str, Tensor | Packed]:
 
 
 def _packed(key: str, value: Tensor, scheme: str) -> Packed | Tensor:
-    if scheme in HALVES and value.ndim == 2 and value.dtype.kind == "f":
+    if scheme in HALF_DTYPES and value.ndim == 2 and value.dtype.kind == "f":
         # `to` may have given it another dtype since it was named.
-        if value.dtype.name not in HALVES:
+        if value.dtype.name not in HALF_DTYPES:
             value = value.astype(_core.as_dtype(scheme))
         return Packed(value, value.dtype.name, value.shape)
     if scheme in BLOCKS and value.ndim == 2 and value.dtype == _core.uint8:

@@ -17,7 +17,7 @@ BLOCKS = {
     "q5_k": (256, 176),
     "q6_k": (256, 210),
 }
-HALVES = ("float16", "bfloat16")
+HALF_DTYPES = ("float16", "bfloat16")
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +33,7 @@ class Packed:
 
     def unpacked(self) -> Tensor:
         """Return the weight as float32."""
-        if self.scheme in HALVES:
+        if self.scheme in HALF_DTYPES:
             return self.blocks.astype(_core.float32).reshape(self.shape)
         return _core.dequantize(self.blocks, self.scheme).reshape(self.shape)
 

@@ -48,8 +48,8 @@ def jvp(
 
     `tangents` has the structure and shapes of `primals`; a module's is a dict by parameter name.
 
-    >>> y, slope = bn.jvp(lambda x: x**2, (bn.asarray(3.0),), (bn.asarray(0.5),))
-    >>> y.item(), slope.item()
+    >>> y, tangent = bn.jvp(lambda x: x**2, (bn.asarray(3.0),), (bn.asarray(0.5),))
+    >>> y.item(), tangent.item()
     (9.0, 3.0)
     """
     check_callable("jvp", f)

@@ -53,9 +53,9 @@ def all_gather(tree: _T) -> _T:
 def all_reduce(tree: _T, op: str = "mean") -> _T:
     """Return the tree with each leaf's `"mean"`, `"sum"`, `"min"` or `"max"` over the ranks.
 
-    Every rank gets the same bits, in the dtype that `bn.mean` or `bn.sum` would give. Halves are
-    added as float32. Under `jit`, gradients travel while the rest of the backward pass runs. A
-    gradient stays unreached only if it is so on every rank.
+    Every rank gets the same bits, in the dtype that `bn.mean` or `bn.sum` would give. Float16 and
+    bfloat16 are added as float32. Under `jit`, gradients travel while the rest of the backward pass
+    runs. A gradient stays unreached only if it is so on every rank.
 
     >>> bn.distributed.all_reduce({"rows": 32, "loss": bn.asarray(0.5)}, "sum")["rows"].item()
     32

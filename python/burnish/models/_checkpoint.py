@@ -15,8 +15,8 @@ from burnish.models._families import family_of
 from burnish.models._folder import Folder
 from burnish.models._layout import CONFIG, GENERATION, INDEX, WEIGHTS
 
-# In the metadata of the weights: the names of those that the model kept as half floats, one a line.
-HALVES_KEY = "burnish.halves"
+# In the metadata of the weights: the names of those that the model kept in 16 bits, one a line.
+HALF_WEIGHTS_KEY = "burnish.halves"
 # Also there: the columns and labels that `fit` has seen.
 SCHEMA_KEY = "burnish.schema"
 # `transformers` reads the weights from the file that this key names. Given a notice in place of a
@@ -56,7 +56,7 @@ def read(folder: Folder, *, mapped: bool) -> Checkpoint:
     family, (tensors, metadata) = family_of(config), _read_weights(folder, mapped)
     if _safetensors.VERSION_KEY not in metadata:
         config |= {key: value for key, value in family.defaults.items() if key not in config}
-    for name in metadata.get(HALVES_KEY, "").split():
+    for name in metadata.get(HALF_WEIGHTS_KEY, "").split():
         if (weight := tensors.pop(name, None)) is not None:
             rows = weight.mT if family.is_transposed(name) else weight
             # Flattening lays out a transposed weight row by row, as the kernels want it.

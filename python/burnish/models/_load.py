@@ -10,7 +10,7 @@ from burnish import _core
 from burnish._core import Tensor
 from burnish._errors import TraceError
 from burnish._io._serialize import as_path
-from burnish._quantize.packed import HALVES
+from burnish._quantize.packed import HALF_DTYPES
 from burnish.models import _checkpoint, _hub, _layout, _peft
 from burnish.models._assembly import assemble, placement
 from burnish.models._families import family_of
@@ -112,7 +112,7 @@ def _load_folder(
         tokenizer_checksum=files_checksum(tokenizer._files) if tokenizer else None,
         entries=entries,
         weights=_checkpoint.unused_weights(checkpoint),
-        dtype=next((half for half in HALVES if stored == {half} and dtype is None), None),
+        dtype=next((half for half in HALF_DTYPES if stored == {half} and dtype is None), None),
     )
     folder.check_unchanged()
     model = assemble(config, weights, dtype=dtype, device=device, tokenizer=tokenizer)

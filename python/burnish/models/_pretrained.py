@@ -43,7 +43,7 @@ class Origin:
     entries: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     # The heads of pretraining.
     weights: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)
-    # The half type of weights that were widened though no dtype was asked for.
+    # The 16-bit dtype of weights that were widened though no dtype was asked for.
     dtype: str | None = None
     # The `sample` of each float weight, which tells whether the model still is that of `name`.
     # As one text, `jit` compares them in one step.

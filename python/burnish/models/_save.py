@@ -9,10 +9,10 @@ from burnish._core import Tensor
 from burnish._errors import BurnishError, TraceError
 from burnish._io._serialize import as_path
 from burnish._quantize import packed_state
-from burnish._quantize.packed import BLOCKS, HALVES
+from burnish._quantize.packed import BLOCKS, HALF_DTYPES
 from burnish.models import _layout, _peft, _safetensors
 from burnish.models._assembly import checked
-from burnish.models._checkpoint import HALVES_KEY, NOTICE, SCHEMA_KEY, WEIGHTS_KEY
+from burnish.models._checkpoint import HALF_WEIGHTS_KEY, NOTICE, SCHEMA_KEY, WEIGHTS_KEY
 from burnish.models._conformance import check_layers, undescribed
 from burnish.models._families import family_of
 from burnish.models._folder import Content, json_bytes, replace_files
@@ -62,7 +62,7 @@ def save(path: str | os.PathLike[str], model: nn.Module) -> None:
 
 def _files(model: Pretrained) -> dict[str, Content]:
     origin, config = model._origin, model._published_config()
-    tensors, halves = _weights(model, config)
+    tensors, half_weights = _weights(model, config)
     for key in ("torch_dtype", "transformers_version", "_name_or_path"):
         config.pop(key, None)
     config["dtype"] = next(x.dtype.name for x in tensors.values() if x.ndim == 1)
@@ -71,7 +71,7 @@ def _files(model: Pretrained) -> dict[str, Content]:
         config[WEIGHTS_KEY] = NOTICE + why
 
     tokenizer = getattr(model, "tokenizer", None)
-    metadata = {HALVES_KEY: "\n".join(halves)} if halves else {}
+    metadata = {HALF_WEIGHTS_KEY: "\n".join(half_weights)} if half_weights else {}
     metadata |= {SCHEMA_KEY: model._schema} if model._schema else {}
     return {
         _layout.CONFIG: json_bytes(config | dict(origin.entries)),
@@ -83,7 +83,7 @@ def _files(model: Pretrained) -> dict[str, Content]:
 
 
 def _weights(model: Pretrained, config: dict[str, Any]) -> tuple[dict[str, Tensor], list[str]]:
-    """Return the tensors as they are stored, and the names of those that are packed as halves."""
+    """Return the tensors as they are stored, and the names of those that are packed in 16 bits."""
     family, published = family_of(config), model._published_weights()
     try:
         cpu = _core.zeros(0, device="cpu").device
@@ -94,20 +94,20 @@ def _weights(model: Pretrained, config: dict[str, Any]) -> tuple[dict[str, Tenso
     check_layers(model, blank)
 
     shapes = {name: x.shape for name, x in blank._saved(_OP).items()}
-    tensors, halves = {}, []
+    tensors, half_weights = {}, []
     for key, weight in published.items():
         name, _, scheme = key.rpartition("_")
-        if scheme in HALVES:
+        if scheme in HALF_DTYPES:
             weight = weight.reshape(shapes[family.own_name(name) or name])
-            halves += [name] * (weight.dtype.name in HALVES)
+            half_weights += [name] * (weight.dtype.name in HALF_DTYPES)
         else:
             name = key
         tensors[name] = weight.mT if family.is_transposed(name) else weight
-    return tensors if halves else _narrowed(tensors, model._origin.dtype), halves
+    return tensors if half_weights else _narrowed(tensors, model._origin.dtype), half_weights
 
 
 def _narrowed(tensors: dict[str, Tensor], half: str | None) -> dict[str, Tensor]:
-    """Give weights the half type that they were loaded from, if it still holds them all exactly."""
+    """Give weights the 16-bit dtype that they were loaded from, if it holds them all exactly."""
     if half is None:
         return tensors
     narrow = {}

@@ -31,7 +31,7 @@ def operands(input: object, *others: object) -> tuple[Tensor, list[Tensor | None
 def check_floats(x: Tensor, **others: Tensor | None) -> None:
     """Refuse an input that is not of floats, or not of the others' dtype.
 
-    Under `autocast`, float32 and the half floats may meet.
+    Under `autocast`, float32, float16 and bfloat16 may meet.
     """
     if x.dtype.kind != "f":
         reason = f"expected floats, got {x.dtype.name}; convert them with astype"

@@ -48,7 +48,7 @@ class LoRA(Module):
         self.training, self.base = base.training, base
         self.rank, self.dropout = rank, dropout
         (outputs, inputs), dtype, device = layout_of(base)
-        # Half floats would round small updates away.
+        # Half precision would round small updates away.
         make = Maker("add_lora", device, _core.result_type(dtype, _core.float32))
         if factors is None:
             self.lora_a = make.uniform((rank, inputs), inputs)

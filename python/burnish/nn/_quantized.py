@@ -1,4 +1,4 @@
-"""Layers whose weights are packed: kept as quantized blocks, or as half floats.
+"""Layers whose weights are packed: kept as quantized blocks, or in half precision.
 
 A packed `weight` is a buffer named for its scheme, such as `weight_q4_0`. Some schemes have blocks
 of one size, so only the name can keep one from being loaded as another.

@@ -229,7 +229,7 @@ class _Layers(_Recurrent):
             kept = tuple(_core.where(given[1], *pair) for pair in zip(new, state, strict=True))
             return kept, _core.where(given[1], new[0], 0)
 
-        # One product gives the input's share of every step.
+        # One matmul gives the input's share of every step.
         steps = [self._linear(x, "ih", suffix), *([] if present is None else [present])]
         # A decoder calls with one step at a time, which is not worth tracing a loop for. Nor is an
         # empty batch, whose loop would not count as reaching the weights.

@@ -74,7 +74,7 @@ def _observe(model: Module, example: object) -> dict[int, list[str]]:
         return unused
 
     calls: dict[int, list[str]] = {}
-    with undone([list(model.modules()), arguments, random._stream()]):
+    with restoring_state([list(model.modules()), arguments, random._stream()]):
         outer, observer.calls = observer.calls, calls
         try:
             # Within a transform, a compiled part runs as Python, so the modules in it are seen.
@@ -97,7 +97,7 @@ def _as_input(leaf: object, like: Tensor | None) -> object:
 
 
 @contextmanager
-def undone(root: object) -> Iterator[None]:
+def restoring_state(root: object) -> Iterator[None]:
     """Afterwards, put back every tensor, attribute and item that can be reached from `root`."""
     seen: dict[int, object] = {}
     waiting = [root]

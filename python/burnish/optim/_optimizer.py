@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from burnish import _core
 from burnish._base import _arguments, _hints
-from burnish._base._devices import double_device
+from burnish._base._devices import float64_device
 from burnish._core import Device, DType, Tensor
 from burnish._errors import ShapeError
 from burnish._trees import _names
@@ -289,7 +289,7 @@ class Optimizer(ABC):
             for name, parameter in module._trainable_parameters().items()
             if id(parameter) not in own
         ]
-        _selection.refuse_newcomers(op, newcomers)
+        _selection.refuse_new_parameters(op, newcomers)
 
     def _floats(self, numbers: Sequence[float]) -> Tensor:
         return _core.asarray(numbers, self._rate.dtype, device=self._rate.device)
@@ -310,7 +310,7 @@ class Optimizer(ABC):
 
     def _home(self) -> Device:
         """Where the counts and rates live."""
-        return double_device(next(iter(self._params.values())).device)
+        return float64_device(next(iter(self._params.values())).device)
 
     def _move_home(self, device: Device) -> None:
         for handle in (self._rate, self._scale, self._counts, self._step):

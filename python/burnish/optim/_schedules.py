@@ -7,7 +7,7 @@ from typing import Any, overload
 
 from burnish import _core
 from burnish._base import _arguments
-from burnish._base._devices import double_device
+from burnish._base._devices import float64_device
 from burnish._core import Tensor
 from burnish._errors import ArgumentError
 
@@ -46,7 +46,7 @@ class Curve:
     def __call__(self, step: int) -> float: ...
     def __call__(self, step: Tensor | int) -> Tensor | float:
         count = _core.asarray(step, device=None if isinstance(step, Tensor) else "cpu")
-        device = double_device(count.device)
+        device = float64_device(count.device)
         rate = evaluate(_core.asarray(pack(self), _core.float64, device=device), count.to(device))
         if isinstance(step, Tensor):
             return _core.asarray(rate, _core.float32, device=step.device)

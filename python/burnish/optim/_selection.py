@@ -124,7 +124,7 @@ def modules_in(source: object) -> dict[str, Module]:
     return {name: leaf for name, leaf in leaves if isinstance(leaf, Module)}
 
 
-def refuse_newcomers(op: str, names: list[str]) -> None:
+def refuse_new_parameters(op: str, names: list[str]) -> None:
     """Raise if a model has gained these trainable parameters since its optimizer was made."""
     if names:
         raise ArgumentError(

@@ -183,7 +183,7 @@ class Walk:
         self.found |= {key: Attribute(text) for key, text in _code_facts(name, function).items()}
 
 
-def dials_of(
+def hyperparameters_of(
     name: str, data: object, depth: int = _DEPTH - 1, own: Set[str] = frozenset()
 ) -> dict[str, Attribute]:
     """Return the numbers that a callback may set on a dataset or a loader, or on their parts.
@@ -202,7 +202,7 @@ def dials_of(
     for key, value in list(vars(data).items()):
         if type(value) not in (bool, int, float):
             is_part = not key.startswith("_") or is_dataset(value)
-            found |= dials_of(f"{name}.{key}", value, depth - 1, own) if is_part else {}
+            found |= hyperparameters_of(f"{name}.{key}", value, depth - 1, own) if is_part else {}
         elif key.lstrip("_") == "epoch" or not (key in own or key.startswith("_")):
             bind = partial(vars(data).__setitem__, key)
             found[f"{name}.{key}"] = Attribute(text_of(value), False, value, bind)

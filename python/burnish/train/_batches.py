@@ -94,7 +94,7 @@ class Batches:
             yield
 
     @contextmanager
-    def undisturbing(self) -> Iterator[None]:
+    def forked_rng(self) -> Iterator[None]:
         """Inside, this thread draws from a copy of `bn.random`, so the stream itself stays put."""
         self._spare.set_state(random.get_state())
         with random._using(self._spare):
@@ -112,7 +112,7 @@ class Batches:
         rows, size = self.loader._examples, self.loader.batch_size
         chosen = range((rows - 1) % size + 1 if last else min(rows, size))
         own = range(len(self.loader._own(chosen))) or chosen[:2]
-        with self.undisturbing():
+        with self.forked_rng():
             return self.source.batch(own, self._double, self.loader._device)
 
     def rows_in(self, batch: Any) -> int:

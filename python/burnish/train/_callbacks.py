@@ -324,7 +324,7 @@ class KeepBest(Monitor):
             prepare(self._op, self._path)
             self._facts = {"monitor": self._monitor, "mode": ("min", "max")[self._sign(run) > 0]}
             if run._setup is not None and self._monitor in run._modes:
-                self._facts |= run._setup.behind(self._monitor)
+                self._facts |= run._setup.facts_for(self._monitor)
             self._stored(self.best is None)
 
     def on_epoch_end(self, run: Run, logs: dict[str, float]) -> None:

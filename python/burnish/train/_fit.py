@@ -14,7 +14,7 @@ from burnish.nn._modes import Mode
 from burnish.nn._module import Module, require_module
 from burnish.nn._parameter import Parameter
 from burnish.optim._optimizer import Optimizer
-from burnish.optim._selection import is_trainable, refuse_newcomers
+from burnish.optim._selection import is_trainable, refuse_new_parameters
 from burnish.train import _callbacks, _metrics, _team
 from burnish.train._batches import Batches
 from burnish.train._callbacks import Callback, Run
@@ -229,7 +229,7 @@ def _check_optimizer(model: Module, optimizer: object) -> None:
     held = {id(parameter) for parameter in optimizer._params.values()}
     gone = {name for name, parameter in optimizer._params.items() if id(parameter) not in own}
     current = model._trainable_parameters().items()
-    refuse_newcomers(_OP, [name for name, p in current if name in gone and id(p) not in held])
+    refuse_new_parameters(_OP, [name for name, p in current if name in gone and id(p) not in held])
     if plain := [name for name, p in optimizer._params.items() if not isinstance(p, Parameter)]:
         reason = f"the optimizer holds plain tensors, {_arguments.listed(plain)}"
         raise ArgumentError(_OP, f"{reason}; make each an nn.Parameter", {"names": plain})

@@ -46,7 +46,7 @@ class Evaluation:
             self._over(batches)
         return self._scores.results()
 
-    def rehearse(self) -> None:
+    def dry_run(self) -> None:
         """Score one batch, to raise now what would otherwise be raised after an epoch."""
         if self.batches.loader is not None:
             with self.batches.opened():

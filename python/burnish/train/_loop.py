@@ -85,7 +85,7 @@ class Loop:
     def train(self) -> None:
         """Run the epochs that are left."""
         run = self.run
-        self._rehearse()
+        self._dry_run()
         if self.checkpoint is not None:
             with self.mode.turn():
                 self.checkpoint.resume()
@@ -110,18 +110,18 @@ class Loop:
         for callback in self.callbacks:
             callback.on_end(run)
 
-    def _rehearse(self) -> None:
+    def _dry_run(self) -> None:
         """Raise now what the short last batch or the validation would raise after an epoch."""
         loader, held_out = self.batches.loader, self.validation
         is_uneven = loader is not None and len(loader) > 1 and loader._examples % loader.batch_size
         tries_last = is_uneven and self.compile
         if tries_last or held_out is not None:
-            with self.mode.turn(), self.setup.rehearsing():
+            with self.mode.turn(), self.setup.dry_running():
                 if tries_last:
                     self._try_last_batch()
                 if held_out is not None:
-                    with held_out.batches.undisturbing():
-                        held_out.rehearse()
+                    with held_out.batches.forked_rng():
+                        held_out.dry_run()
 
     def _try_last_batch(self) -> None:
         assert isinstance(self._learn, Jitted)
@@ -239,7 +239,7 @@ class Loop:
         loader = self.validation.batches.loader
         position = loader and loader.state_dict()
         try:
-            with self.validation.batches.undisturbing():
+            with self.validation.batches.forked_rng():
                 return self.validation.run()
         finally:
             if loader and position:

@@ -71,7 +71,7 @@ class Loss:
         targets.require_same_shape(self.name, output, target)
         terms = rows if self.options.get("reduction") == "batchmean" else target.size
         if self.kind == "classes":
-            output, target = targets.shared_out(output, target.astype(output.dtype))
+            output, target = targets.as_class_rows(output, target.astype(output.dtype))
             terms = len(target)
         elif self.kind != "values":
             targets.check_binary()

@@ -155,7 +155,7 @@ def _labelled(
 ) -> tuple[Tensor, Tensor, Tensor, Sums]:
     """Return the scores, the labels, which of them count, and the sums that every metric needs."""
     if output.shape == target.shape and output.ndim > 1:
-        scores, shares = targets.shared_out(output, target)
+        scores, shares = targets.as_class_rows(output, target)
         shares = shares.astype(_core.float32)
         labels, strays = shares.argmax(1), ~(abs(shares.sum(1) - 1) < 0.01)
         counted = labels >= 0
@@ -169,7 +169,7 @@ def _labelled(
     return scores, labels, counted, sums
 
 
-def refuse_strays(totals: Totals, targets: Targets) -> None:
+def refuse_bad_classes(totals: Totals, targets: Targets) -> None:
     """Raise if a metric of classes has counted targets that are none."""
     if totals.get("strays"):
         raise ArgumentError(
@@ -183,7 +183,7 @@ def refuse_strays(totals: Totals, targets: Targets) -> None:
 
 def _of_decisions(score: Callable[[Totals, int], float], totals: Totals, targets: Targets) -> float:
     """Score the right reading of the outputs: 0 for logits, and -1 for anything else."""
-    refuse_strays(totals, targets)
+    refuse_bad_classes(totals, targets)
     if totals.get("nans") or not totals["count"]:
         return math.nan
     reading = targets.reading

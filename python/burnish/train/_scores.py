@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from burnish import _core, nn
-from burnish._base._devices import double_device
+from burnish._base._devices import float64_device
 from burnish._core import Tensor
 from burnish._errors import ShapeError
 from burnish.nn._module import Module
@@ -42,7 +42,7 @@ class Scores:
             reading.found_kind = "probabilities"
         self._has_met = False
         # In float32, a count would stop growing at 2**24.
-        self._device = double_device(batches.device)
+        self._device = float64_device(batches.device)
         self._totals: dict[str, dict[str, Tensor]] = {}
 
     def modules(self) -> list[Module]:
@@ -83,7 +83,7 @@ class Scores:
     def check(self) -> None:
         """Raise if a metric has met targets that it cannot score, however the outputs are read."""
         for totals in self._pooled(list(self._metrics)).values():
-            _metrics.refuse_strays(totals, self._targets)
+            _metrics.refuse_bad_classes(totals, self._targets)
 
     def weight(self) -> float:
         """Return the number or weight of the terms in this rank's loss so far."""

@@ -8,11 +8,11 @@ from typing import Any
 from burnish import _core, random
 from burnish._core import Tensor
 from burnish.nn._module import Module
-from burnish.nn._summary import undone
+from burnish.nn._summary import restoring_state
 from burnish.optim._optimizer import Optimizer
 from burnish.optim._selection import is_trainable
 from burnish.train import _foreign, _host_random
-from burnish.train._attributes import Attribute, Walk, code_of, dials_of, text_of
+from burnish.train._attributes import Attribute, Walk, code_of, hyperparameters_of, text_of
 from burnish.train._batches import Batches
 from burnish.train._data_facts import data_facts, first_batch_facts, probed_first_batch
 from burnish.train._losses import Loss
@@ -98,7 +98,7 @@ class Setup:
         walk.add("the schedule", self._optimizer._custom_schedule)
         texts = {"the loss": loss.name or "your own", **dict(_settings(self._optimizer))}
         found = walk.found | {name: Attribute(text) for name, text in texts.items()}
-        found |= dials_of("data", self._data.maker())
+        found |= hyperparameters_of("data", self._data.maker())
         return found | dict(self._weights(walk) if of_weights else ())
 
     def _weights(self, walk: Walk) -> Iterator[tuple[str, Attribute]]:
@@ -113,17 +113,20 @@ class Setup:
                 yield name, Attribute(known[1], True, weight)
 
     @contextmanager
-    def rehearsing(self) -> Iterator[None]:
+    def dry_running(self) -> Iterator[None]:
         """Afterwards, undo what running the model and the loss has done to their Python state."""
         before = self.attributes()
-        with undone([self._model, self._loss.function]), _host_random.rewound(self._data.maker()):
+        with (
+            restoring_state([self._model, self._loss.function]),
+            _host_random.rewound(self._data.maker()),
+        ):
             yield
         # What is left is in closures and globals.
         for name, now in self.attributes().items():
             if name in before and now.bind and now.value is not before[name].value:
                 now.bind(before[name].value)
 
-    def behind(self, monitor: str) -> Facts:
+    def facts_for(self, monitor: str) -> Facts:
         """Return what two runs have to share, for their numbers of this name to be comparable."""
         facts = self._validated_on if monitor.startswith("val_") else self._trained_on
         if monitor.removeprefix("val_") != "loss":

@@ -38,14 +38,14 @@ class LossScale:
         self.streak = _core.zeros((), _core.int64, device=device)
 
     def adapt(self, is_finite: Tensor) -> Tensor:
-        """Move the scale after an update, and return whether there is hope for the next."""
-        has_hope = is_finite | (self.value > self.LEAST)
+        """Move the scale after an update, and return whether the next one can succeed."""
+        can_continue = is_finite | (self.value > self.LEAST)
         streak = _core.where(is_finite, self.streak + 1, 0)
         grows = streak >= self.PATIENCE
         factor = _core.where(is_finite, _core.where(grows, 2.0, 1.0), 0.5)
         self.value.assign(_core.minimum(self.value * factor, self.MOST))
         self.streak.assign(_core.where(grows, 0, streak))
-        return has_hope
+        return can_continue
 
 
 @dataclass(frozen=True)

@@ -110,7 +110,7 @@ class Targets:
         scores = _core.moveaxis(output, axis, -1).reshape(-1, classes)
         return scores, target.reshape(-1).astype(_core.int64)
 
-    def shared_out(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    def as_class_rows(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         """Return scores and targets of one shape, both as (rows, classes)."""
         axes = self._axes(output.shape)
         axis = self._chosen(output.shape, [a for a in axes if a in self._summing] or axes)

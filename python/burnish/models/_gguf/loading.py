@@ -9,7 +9,7 @@ from burnish import _core
 from burnish._base._arguments import listed
 from burnish._core import Tensor
 from burnish._errors import ShapeError
-from burnish._quantize.packed import HALVES, Packed
+from burnish._quantize.packed import HALF_DTYPES, Packed
 from burnish.models import _gpt2, _llama
 from burnish.models._assembly import assemble
 from burnish.models._gguf import names, tokenizer
@@ -25,7 +25,7 @@ _ARCHITECTURES = ("gpt2", "llama", "qwen2")
 def load(
     path: str, *, dtype: _DTypeLike | None, device: _DeviceLike | None, mapped: bool
 ) -> Pretrained:
-    """Return the model in a file. Half weights stay packed, unless `dtype` asks for floats."""
+    """Return the model in a file. Half-precision weights stay packed, unless `dtype` is given."""
     file = File(path, mapped=mapped)
     architecture = file.setting("general.architecture", str, "")
     if file.setting("split.count", int, 1) > 1:
@@ -153,10 +153,10 @@ def _floats(weight: Tensor | Packed) -> Tensor:
     return weight.unpacked() if isinstance(weight, Packed) else weight.astype(_core.float32)
 
 
-def _weight(file: File, name: str, packs_halves: bool) -> Tensor | Packed:
+def _weight(file: File, name: str, packs_half_dtypes: bool) -> Tensor | Packed:
     weight, (kind, shape, _) = file.tensor(name), file.entries[name]
     if len(shape) == 1:
         return _floats(weight)
-    if isinstance(weight, Tensor) and kind in HALVES and packs_halves:
+    if isinstance(weight, Tensor) and kind in HALF_DTYPES and packs_half_dtypes:
         return Packed(weight, kind, shape)
     return weight

@@ -12,7 +12,7 @@ from burnish._base._arguments import listed
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, ShapeError
 from burnish._quantize import Packed, packed_state
-from burnish._quantize.packed import HALVES
+from burnish._quantize.packed import HALF_DTYPES
 from burnish.models._config import LanguageConfig
 from burnish.models._conformance import built_from, check_layers
 from burnish.models._gguf import layout, names, tokenizer
@@ -117,7 +117,9 @@ def _stored(weight: Tensor | Packed, regrouping: tuple[int, int] | None) -> Stor
         kind = weight.scheme
     else:
         # llama.cpp takes biases and norms only as float32.
-        kind = weight.dtype.name if weight.ndim > 1 and weight.dtype.name in HALVES else "float32"
+        kind = (
+            weight.dtype.name if weight.ndim > 1 and weight.dtype.name in HALF_DTYPES else "float32"
+        )
     return Stored(kind, weight.shape, functools.partial(_rows, _data(weight), kind, regrouping))
 
 

@@ -1,4 +1,4 @@
-"""Activations. At a corner, each has the slope that PyTorch gives it."""
+"""Activations. At a corner, each has the derivative that PyTorch gives it."""
 
 from __future__ import annotations
 

@@ -147,15 +147,15 @@ def binary_cross_entropy(
         "binary_cross_entropy_with_logits",
     )
     y = y + zero
-    # The slope is (p - y) / max(p * (1 - p), 1e-12), as in PyTorch. Where that floor applies, the
-    # logarithms are constants, and a term whose value is zero carries the slope.
+    # The derivative is (p - y) / max(p * (1 - p), 1e-12), as in PyTorch. Where that floor applies,
+    # the logarithms are constants, and a term whose value is zero carries the derivative.
     fixed = _core.stop_gradient(p)
     is_edge = fixed * (1 - fixed) < 1e-12
     inner = _core.where(is_edge, 0.5, p)
     log_yes = _core.where(is_edge, _core.maximum(_core.log(fixed), -100.0), _core.log(inner))
     log_no = _core.where(is_edge, _core.maximum(_core.log1p(-fixed), -100.0), _core.log1p(-inner))
-    slope = _core.where(is_edge, (fixed - y) * 1e12, 0.0)
-    losses = slope * (p - fixed) - y * log_yes - (1 - y) * log_no
+    derivative = _core.where(is_edge, (fixed - y) * 1e12, 0.0)
+    losses = derivative * (p - fixed) - y * log_yes - (1 - y) * log_no
     if weight is not None:
         losses = losses * _factor("weight", weight, p)
     return _reduced(losses, reduction, dtype)

@@ -293,5 +293,5 @@ def cosine_similarity(x1: _TensorLike, x2: _TensorLike, dim: int = 1, eps: float
 
 
 def _power(x: Tensor, p: float) -> Tensor:
-    """Return `x ** p`, whose slope at 0 is taken as 0 where it would be infinite."""
+    """Return `x ** p`, whose derivative at 0 is taken as 0 where it would be infinite."""
     return x**p if p >= 1 else _core.where(x == 0, 0.0, _core.where(x == 0, 1.0, x) ** p)
