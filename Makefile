@@ -15,6 +15,8 @@ unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 RUN := $(VENV)/bin/python
 INSTALL := $(RUN) -m pip install --quiet --no-compile
+# Some tests take a thousand times as long as most, so an idle worker takes over from a busy one.
+PYTEST := $(RUN) -m pytest -q -n auto --dist worksteal
 
 BUILD_ARGS := $(if $(FEATURES),--config-settings maturin.build-args='--features "$(FEATURES)"')
 CUDA := $(findstring cuda,$(FEATURES))
@@ -22,7 +24,7 @@ BENCH := $(VENV)/.group-bench$(if $(CUDA),-cuda)
 # This follows the other groups, so that it completes the CUDA release that PyTorch has pinned.
 INSTALL_NVRTC := $(if $(CUDA),$(INSTALL) --group cuda)
 
-.PHONY: demo test bench docs lint format build core capi header stubs card-kit card-kit-rehearsal
+.PHONY: demo test test-quick bench docs lint format build core capi header stubs card-kit card-kit-rehearsal
 .PRECIOUS: $(VENV)/.group-%
 
 demo: core $(VENV)/.group-demo
@@ -31,7 +33,10 @@ demo: core $(VENV)/.group-demo
 
 test: core capi $(VENV)/.group-test
 	$(INSTALL_NVRTC)
-	$(RUN) -m pytest -q -n auto $(PYTEST_ARGS)
+	$(PYTEST) $(PYTEST_ARGS)
+
+test-quick: core $(VENV)/.group-test
+	$(PYTEST) --quick $(PYTEST_ARGS)
 
 bench: core $(BENCH)
 	$(INSTALL_NVRTC)

@@ -1,9 +1,14 @@
 """What every test shares: devices, the Hypothesis profiles, and the check that nothing panicked."""
 
+import gc
 import os
 import signal
 import sys
 from pathlib import Path
+
+# The oracles read these as they load, and so do the processes that tests start. On inputs as small
+# as ours, their further threads only spin, and XLA's optimiser takes longer than it saves.
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", JAX_DISABLE_MOST_OPTIMIZATIONS="1")
 
 import hypothesis
 import pytest
@@ -12,6 +17,8 @@ import burnish as bn
 from burnish import _core
 from capi import tools as capi
 from machine import DEVICES, GPU_KINDS, GPUS, lack
+
+pytest_plugins = ["selection"]
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 hypothesis.settings.load_profile("seeded")
@@ -26,6 +33,17 @@ def pytest_sessionstart():
     for marker in filter(None, os.environ.get("BURNISH_TEST_REQUIRE", "").split(",")):
         if reason := capi.lack() if marker == "capi" else lack(marker):
             raise pytest.UsageError(f"the {marker} tests are required, and cannot run: {reason}")
+
+
+def pytest_collection_finish():
+    # The oracles and the collected tests are millions of objects, which live to the end. Each full
+    # pass of the garbage collector would take a second over them.
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    # Native libraries would report as leaks what Python does not collect at its exit.
+    gc.unfreeze()
 
 
 def pytest_runtest_setup(item):

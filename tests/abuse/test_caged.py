@@ -6,7 +6,10 @@ import pytest
 
 from abuse.cage import faults_in
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the caps need Linux")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="the caps need Linux"),
+]
 
 
 @pytest.mark.parametrize("module", ["calls", "parsers", "graphs", "disturbances"])

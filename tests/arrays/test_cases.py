@@ -83,6 +83,7 @@ def test_extreme_logits(n, run):
         assert_equal(grads, np.tile(floats(gradient), (n, 1)))
 
 
+@pytest.mark.sampled(3)
 @everywhere
 @at_each_size
 @pytest.mark.parametrize("hidden", [False, -inf], ids=["bool mask", "float mask"])

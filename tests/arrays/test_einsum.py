@@ -37,6 +37,7 @@ def problems(draw):
     return subscripts, shapes
 
 
+@pytest.mark.slow
 @searching(400, keep=8)
 def test_random_subscripts(device, data):
     subscripts, shapes = data.draw(problems())

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 from einops import array_api as einops
 
 import burnish as bn
@@ -46,6 +47,7 @@ print("matched", len(found))
 """
 
 
+@pytest.mark.slow
 def test_scikit_learn_fits_pca_and_ridge():
     child = subprocess.run(
         [sys.executable, "-c", SCIKIT_LEARN],

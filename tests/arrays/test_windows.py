@@ -27,6 +27,7 @@ def in_jax(x, op, window, strides, padding, dilation):
     return np.asarray(result)
 
 
+@pytest.mark.slow
 @searching(80, keep=5)
 def test_random_settings_match_jax(device, data):
     rank = data.draw(st.integers(1, 3))

@@ -5,6 +5,8 @@ For a longer search, set `BURNISH_TEST_PROGRAMS` to the number of programs.
 
 import os
 
+import pytest
+
 import burnish as bn
 from ops.arrays import rng_for
 from ops.compare import assert_equal, noting
@@ -13,6 +15,8 @@ from ops.layouts import channels_last, contiguous, cropped, flipped, lay_out, tr
 from ops.neighbours import neighbours
 from ops.sampling import thinned
 from plans import Plan
+
+pytestmark = [pytest.mark.slow, pytest.mark.no_cover]
 
 LAYOUTS = [contiguous] * 6 + [transposed, channels_last, flipped, cropped]
 

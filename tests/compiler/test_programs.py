@@ -23,14 +23,14 @@ from ops.sampling import searching
 LONG_RUN = os.environ.get("BURNISH_TEST_PROGRAMS")
 on_random_programs = searching(
     int(LONG_RUN or 100),
-    keep=int(LONG_RUN or 10),
+    keep=int(LONG_RUN or 6),
     derandomize=not LONG_RUN,
     deadline=None,
     database=None,
     report_multiple_bugs=False,
     suppress_health_check=list(HealthCheck),
 )
-pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered")
+pytestmark = [pytest.mark.no_cover, pytest.mark.filterwarnings("ignore:overflow encountered")]
 
 CALLS = 3
 KINDS = {
@@ -57,6 +57,7 @@ def eager(function):
     return function
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 @on_random_programs
 def test_values(kind, device, data):
@@ -95,6 +96,7 @@ def run_with_state(program, transform, inputs, captured, snapshots):
     return seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["float32", "int64"])
 @on_random_programs
 def test_assignments(kind, device, data):
@@ -128,6 +130,7 @@ def gradients_by_pytorch(function, leaves, rng):
     return weights, [gradient.numpy() for gradient in gradients]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exact", [True, False], ids=["with kinks", "smooth"])
 @on_random_programs
 def test_gradients(exact, device, data):

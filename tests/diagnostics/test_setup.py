@@ -97,6 +97,7 @@ def test_summary_has_what_a_bug_report_needs():
         assert f"{backend}: {_core.missing_backends()[backend]}" in text
 
 
+@pytest.mark.slow
 def test_smoke_test_reports_each_device_and_leaves_the_random_stream():
     state = bn.random.get_state().tolist()
     lines = bn.smoke_test().splitlines()

@@ -11,6 +11,8 @@ from distributed.launch import TIMEOUT, mpirun, program, run, succeeded
 from gpu import simulator
 from gpu.conftest import simulated  # noqa: F401
 
+pytestmark = pytest.mark.slow
+
 LIBRARY = Path("nvidia", "nccl", "lib", "libnccl.so.2")
 
 

@@ -8,6 +8,8 @@ from burnish import distributed as dist
 from burnish import nn
 from distributed.launch import mpirun, program, succeeded
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_against_numpy(ranks):

@@ -13,6 +13,8 @@ from distributed.launch import left, mpirun, program, succeeded
 from distributed.resumable import plain
 from train.common import At, Crash, classes, mlp
 
+pytestmark = pytest.mark.slow
+
 FILE = "checkpoint.safetensors"
 VERSION_2 = Path(__file__).parents[1] / "formats" / "checkpoint-v2.safetensors"
 

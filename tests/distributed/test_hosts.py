@@ -13,6 +13,8 @@ import burnish as bn
 from distributed import scenarios
 from distributed.launch import MPIRUN, TIMEOUT, left, mpirun, program, run, succeeded
 
+pytestmark = pytest.mark.slow
+
 # A range that is kept for tests, on a link that leads nowhere else.
 ADDRESSES = "192.0.2.1", "192.0.2.2"
 IP = shutil.which("ip", path=os.pathsep.join([os.environ.get("PATH", ""), "/usr/sbin", "/sbin"]))

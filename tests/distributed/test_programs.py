@@ -3,7 +3,11 @@
 import re
 import sys
 
+import pytest
+
 from distributed.launch import TESTS, mpirun, run, succeeded
+
+pytestmark = pytest.mark.slow
 
 ROOT = TESTS.parent
 

@@ -194,6 +194,7 @@ def test_the_fuzzer_starts_from_every_operation(tmp_path):
     assert held == documented | {"result"}
 
 
+@pytest.mark.slow
 def test_changed_files_are_refused_or_run_safely(tmp_path):
     command = [sys.executable, "-m", "export.mutations", "0", "2500", tmp_path]
     outcomes = json.loads(subprocess.check_output(command, cwd=TESTS, timeout=600))

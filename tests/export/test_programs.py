@@ -163,6 +163,7 @@ def test_a_batch_size_that_cannot_be_free_is_refused(exported, function, mention
         program(floats(5, 3))
 
 
+@pytest.mark.slow
 def test_the_users_own_error_comes_out_with_the_batch_that_was_tried(exported):
     def function(x):
         assert len(x) == 4, "mine"

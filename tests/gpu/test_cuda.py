@@ -41,6 +41,7 @@ def test_nvrtc_compiles_the_kernels_of_every_op(simulated):
         import warnings
         from contextlib import suppress
         from ops.arrays import rng_for
+        from ops.sampling import IS_FULL
         from ops.table import TABLE
 
         warnings.filterwarnings("ignore", ".* runs on the CPU")
@@ -49,7 +50,10 @@ def test_nvrtc_compiles_the_kernels_of_every_op(simulated):
             # No kernel runs, so an op that reads values back may refuse what it finds.
             reads = not call.traceable or op.name.startswith("linalg.")
             refusals = (bn.ArgumentError, bn.OutOfMemory) if reads else ()
-            for dtype in map(call.operand_dtype, op.dtypes):
+            # Rows share their primitives, so a few dtypes for each meet most of the pairs.
+            drawn = [op.dtypes[i] for i in rng_for(op.name).permutation(len(op.dtypes))]
+            dtypes = op.dtypes if IS_FULL else [op.usual_dtype, *drawn[:3]]
+            for dtype in map(call.operand_dtype, dtypes):
                 with suppress(*refusals):
                     op.bind(call, dtype)(*call.draw(rng_for(), dtype))
         print(_core.counters()["compiled"])

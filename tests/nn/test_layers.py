@@ -32,6 +32,7 @@ def test_the_table_has_every_layer():
     assert sorted(LAYERS) == sorted(set(nn.__all__) - NOT_LAYERS)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", LAYERS)
 def test_values_gradients_and_state(name, device, subtests):
     rows = list(enumerate(LAYERS[name]))

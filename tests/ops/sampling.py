@@ -1,6 +1,7 @@
 """Fewer cases on a GPU in software, which takes tens of milliseconds to compile each kernel.
 
-The CPU and real cards run every case, and so does any device with `BURNISH_TEST_FULL=1`.
+The CPU and real cards run every case, and so does any device with `BURNISH_TEST_FULL=1`. These
+functions sample the cases within a test, and the marker `sampled` those of `parametrize`.
 """
 
 import functools
@@ -14,10 +15,12 @@ from hypothesis import strategies as st
 import burnish as bn
 from ops.arrays import rng_for
 
+IS_FULL = os.environ.get("BURNISH_TEST_FULL") == "1"
 
-def thinned():
-    """Whether the default device gets only a sample."""
-    return bn.device_info().get("software", False) and os.environ.get("BURNISH_TEST_FULL") != "1"
+
+def thinned(device=None):
+    """Whether a device, or else the default one, gets only a sample."""
+    return not IS_FULL and bn.device_info(device).get("software", False)
 
 
 @functools.lru_cache(maxsize=1)

@@ -1,7 +1,5 @@
 """Each row through a program file: as it is, and with its gradient for a batch of any size."""
 
-import os
-
 import numpy as np
 import pytest
 
@@ -11,11 +9,11 @@ from ops.compare import noting
 from ops.derivatives import DIFFERENTIABLE, Problem, assert_slopes, telling_calls
 from ops.modes import jit
 from ops.row import several
+from ops.sampling import IS_FULL
 from ops.table import TABLE, each
 
 # A file names no device, so one of them is enough. tests/export moves files between them.
-pytestmark = pytest.mark.parametrize("device", ["cpu"], indirect=True)
-IS_FULL = os.environ.get("BURNISH_TEST_FULL") == "1"
+pytestmark = [pytest.mark.no_cover, pytest.mark.parametrize("device", ["cpu"], indirect=True)]
 
 
 def exported(function, arrays, folder, **options):

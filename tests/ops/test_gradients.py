@@ -45,6 +45,8 @@ def test_gradients_match_differences_of_the_oracle(op, run):
             check_first_order(Problem(op, call), run)
 
 
+@pytest.mark.sampled(4)
+@pytest.mark.no_cover
 @each(differentiable_in(COMPLEX128))
 def test_gradients_pass_through_complex_operands(op):
     for call, run in cases(telling_calls(op, COMPLEX128), MODES, keep=1):
@@ -52,6 +54,8 @@ def test_gradients_pass_through_complex_operands(op):
             check_first_order(Problem(op, call, COMPLEX128), run)
 
 
+@pytest.mark.sampled(4)
+@pytest.mark.no_cover
 @each(DIFFERENTIABLE)
 def test_jvp_matches_differences_of_the_oracle(op):
     for call, run in cases(telling_calls(op), MODES, keep=1):
@@ -91,6 +95,8 @@ def check_second_order(problem, run):
     assert_slopes(terms, point, second, problem.rng)
 
 
+@pytest.mark.sampled(4)
+@pytest.mark.no_cover
 @in_both_modes
 @each(DIFFERENTIABLE)
 def test_second_order_gradients_match_differences_of_the_first(op, run):
@@ -111,6 +117,8 @@ def check_against_float64(problem, gradients, cotangent, inputs):
         assert_close(gradient, expected, array.dtype, ulps, floor)
 
 
+@pytest.mark.sampled(4)
+@pytest.mark.no_cover
 @each(DIFFERENTIABLE)
 def test_narrow_gradients_keep_their_dtype_and_follow_float64(op):
     ways = [
@@ -125,6 +133,8 @@ def test_narrow_gradients_keep_their_dtype_and_follow_float64(op):
             check_against_float64(problem, gradients, problem.cotangent, problem.inputs)
 
 
+@pytest.mark.sampled(4)
+@pytest.mark.no_cover
 @each(DIFFERENTIABLE)
 def test_gradients_with_strided_inputs_and_cotangents(op):
     layouts = itertools.cycle(some(STRIDED, 1))

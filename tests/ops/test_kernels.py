@@ -54,6 +54,7 @@ def test_the_level_is_no_higher_than_was_asked_for():
     assert level_in_use() <= LEVELS.index(os.environ.get("BURNISH_SIMD", LEVELS[-1]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", LEVELS[: max(level_in_use(), 1)])
 def test_lower_simd_levels(level):
     """The level is read once, at import, so each needs a process of its own."""

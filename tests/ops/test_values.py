@@ -3,6 +3,7 @@
 import itertools
 
 import numpy as np
+import pytest
 
 import burnish as bn
 from counted import Counted
@@ -11,7 +12,7 @@ from ops.compare import assert_equal, noting
 from ops.layouts import STRIDED, contiguous, keeping_values
 from ops.modes import MODES, eagerly, jit
 from ops.row import several
-from ops.sampling import cases, some
+from ops.sampling import IS_FULL, cases, some
 from ops.table import TABLE, each
 
 UINT8 = np.dtype("uint8")
@@ -31,6 +32,7 @@ def check_call(op, call, dtype, run=eagerly):
         op.check(run(op.bind(call, dtype), *arrays), call, arrays, dtype)
 
 
+@pytest.mark.quick
 @each(TABLE)
 def test_values_for_every_dtype(op):
     # An empty call may launch nothing, so a sample has to meet each dtype without those.
@@ -51,6 +53,7 @@ def test_numpy_arrays_stand_in_for_tensors(op, device):
             assert all(tensor.device == device for tensor in several(result))
 
 
+@pytest.mark.sampled(3)
 @each(WITH_OPERANDS)
 def test_inputs_are_left_alone(op):
     dtype = op.usual_dtype
@@ -63,25 +66,33 @@ def test_inputs_are_left_alone(op):
                 assert_equal(tensor, array)
 
 
-def check_replays(op, call, dtype):
+def check_five_calls(op, call, dtype, compile):
     dtype = call.operand_dtype(dtype)
-    rng, program = rng_for(op.name, call, dtype), Counted(op.bind(call, dtype))
+    rng, program = rng_for(op.name, call, dtype), compile(op.bind(call, dtype))
     inputs = [call.draw(rng, dtype) for _ in range(5)]
     # No result is read before the last call, so one that a later call overwrites is caught.
     results = [program(*map(bn.asarray, arrays)) for arrays in inputs]
     for result, arrays in zip(results, inputs, strict=True):
         op.check(result, call, arrays, dtype)
-    assert program.runs == 1
+    return program
 
 
+@pytest.mark.sampled(3)
+@pytest.mark.no_cover
 @each([op for op in TABLE if op.traceable_calls])
 def test_five_compiled_calls_with_changing_inputs(op):
     calls = op.traceable_calls
     every_call = [(call, op.usual_dtype) for call in calls]
     fullest = max(calls, key=lambda call: sum(np.prod(x.shape) for x in call.operands))
-    for call, dtype in some(every_call, 1) + cases([fullest], op.dtypes, keep=1):
+    chosen = some(every_call, 1) + cases([fullest], op.dtypes, keep=1)
+    # A proof takes far longer than the calls, so one case replays and the others run their Python.
+    replayed = rng_for(op.name).integers(len(chosen))
+    for number, (call, dtype) in enumerate(chosen):
         with noting(call, dtype):
-            check_replays(op, call, dtype)
+            if IS_FULL or number == replayed:
+                assert check_five_calls(op, call, dtype, Counted).runs == 1
+            else:
+                check_five_calls(op, call, dtype, jit)
 
 
 def check_layouts(op, call, dtype, layouts):
@@ -103,6 +114,8 @@ def check_layouts(op, call, dtype, layouts):
             op.check(result, call, arrays, dtype)
 
 
+@pytest.mark.sampled(3)
+@pytest.mark.no_cover
 @each(WITH_OPERANDS)
 def test_strided_inputs(op):
     rng = rng_for(op.name)
@@ -122,12 +135,16 @@ def test_strided_inputs(op):
             check_layouts(op, call, dtype, layouts)
 
 
+@pytest.mark.sampled(2)
+@pytest.mark.no_cover
 @each(SIZED)
 def test_sizes_around_vectors_and_tiles(op):
     for dtype, n in cases(op.dtypes, VECTOR_EDGES + TILE_EDGES, keep=2):
         check_call(op, op.sized(n), dtype)
 
 
+@pytest.mark.sampled(3)
+@pytest.mark.no_cover
 @each(SIZED)
 def test_sizes_around_threading(op):
     for n, run in some(zip(THREAD_EDGES, itertools.cycle(MODES)), 1):

@@ -3,6 +3,7 @@
 import itertools
 
 import numpy as np
+import pytest
 
 import burnish as bn
 from ops.arrays import FLOAT64, rng_for, widen
@@ -12,6 +13,8 @@ from ops.modes import MODES, eagerly
 from ops.row import one_each, several
 from ops.sampling import cases, some, thinned
 from ops.table import TABLE, each
+
+pytestmark = [pytest.mark.no_cover, pytest.mark.sampled(4)]
 
 SIZE = 3
 

@@ -75,6 +75,7 @@ def test_other_results_are_a_mismatch(bench, ours, theirs):
         bench.timing.compare(ours, theirs, "float32")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("idle", ["PyTorch", "jax.jit"])
 def test_a_peer_that_skips_its_updates_fails_the_run_and_no_other_row(
     bench, main, monkeypatch, idle
@@ -90,6 +91,7 @@ def test_a_peer_that_skips_its_updates_fails_the_run_and_no_other_row(
     assert [row[1] for row in variant if float(row[4]) > 0] == ["PyTorch", "jax.jit"]
 
 
+@pytest.mark.slow
 def test_the_jax_step_is_adam(bench):
     # At the benchmark's own rate, other rules would give nearly the same losses.
     work = replace(small_step(bench, "mlp"), lr=0.05)
@@ -290,6 +292,7 @@ def test_the_peak_rate_is_the_best_of_either_library_at_any_size(bench, monkeypa
     assert bench.peak_rate.measure("float32", CPU, 2) == bench.peak_rate.Rate(8000, "PyTorch", 20)
 
 
+@pytest.mark.slow
 @on_linux
 def test_the_resident_peak_counts_freed_memory_but_no_earlier_peak_and_no_file(bench, tmp_path):
     (path := tmp_path / "library").write_bytes(bytes(32 * MIB))
@@ -341,6 +344,7 @@ def test_a_plot_keeps_its_text_and_is_the_same_each_time(bench, main, monkeypatc
         main("--plot", str(tmp_path / "missing" / "plot.svg"), "add")
 
 
+@pytest.mark.slow
 def test_checkpoint_halves_the_peak_of_a_deep_network(main):
     status, rows = main("--strict", "checkpoint")
     assert [row[0] for row in rows] == ["`checkpoint (eager)`", "`checkpoint (jit)`"]

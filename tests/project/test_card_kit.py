@@ -167,6 +167,7 @@ TESTS = {
 }
 
 
+@pytest.mark.slow
 def test_tests_survive_a_lost_device_and_those_with_no_oracle_count_as_not_run(kit):
     (kit / "tests" / "gpu").mkdir(parents=True)
     for name, text in TESTS.items():

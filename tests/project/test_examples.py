@@ -38,6 +38,7 @@ def example(monkeypatch):
     return importlib.import_module
 
 
+@pytest.mark.slow
 def test_mnist_reaches_its_target_and_pytorch_agrees(tmp_path):
     path = tmp_path / "digits.safetensors"
     [printed] = percentages(printed_by("mnist.py", path))
@@ -59,6 +60,7 @@ def test_mnist_reaches_its_target_and_pytorch_agrees(tmp_path):
     assert abs(correct - round(printed * 10)) <= 1
 
 
+@pytest.mark.slow
 def test_mnist_fails_when_the_model_has_not_learned(example, monkeypatch):
     mnist = example("mnist")
     monkeypatch.setattr(mnist, "train", lambda model, data, epochs: None)
@@ -97,6 +99,7 @@ def test_fine_tuning_learns_and_moves_only_what_is_unfrozen(example, monkeypatch
     assert moved == ["3.weight", "3.bias"]
 
 
+@pytest.mark.slow
 def test_the_transformer_beats_pairs_of_letters_without_looking_ahead(example, tmp_path):
     arguments = "char_transformer.py", "--epochs", "1", "--checkpoint", tmp_path
     shown = printed_by(*arguments)
@@ -112,6 +115,7 @@ def test_the_transformer_beats_pairs_of_letters_without_looking_ahead(example, t
     assert "Resumed" in again and again.splitlines()[-2:] == shown.splitlines()[-2:]
 
 
+@pytest.mark.slow
 def test_the_custom_loop_makes_the_model_harder_to_mislead():
     plain, plain_misled, robust, robust_misled = percentages(printed_by("custom_loop.py"))
     assert min(plain, robust) > 95 and robust_misled > plain_misled + 20
@@ -124,6 +128,7 @@ def torch_twin(layers):
     return twin
 
 
+@pytest.mark.slow
 def test_the_autoencoder_beats_independent_pixels_by_pytorch_s_count(example, monkeypatch, capsys):
     # The same table as mlxtend's own reader gives, some seconds sooner.
     table = np.loadtxt(DATA_PATH, delimiter=",")

@@ -75,6 +75,7 @@ def test_each_licence_is_allowed(linked):
         assert not is_allowed(licence)
 
 
+@pytest.mark.slow
 def test_the_gathered_texts_cover_each_crate():
     text = run("bash", "notices.sh", "burnish-python", "cpu")
     parts = {part.split()[0]: part for part in re.split(r"\n={64}\n(?=\S+ \d\S* \()", text)[1:]}

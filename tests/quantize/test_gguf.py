@@ -278,6 +278,7 @@ def test_a_header_that_claims_too_much_allocates_nothing(data, mention, whole, p
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 def test_mutated_headers_load_or_raise_typed_errors(whole, path):
     path.write_bytes(whole)
     reader, rng = gguf.GGUFReader(path), np.random.default_rng(0)

@@ -156,6 +156,7 @@ print(burnish.smoke_test("cpu"), burnish.summary(), sep="\\n")
     assert "compiled training ok" in text and "Runtime: burnish-vulkan" in text
 
 
+@pytest.mark.slow
 def test_pickles_pass_between_runtimes(site):
     site.install("vulkan")
     write = "import pickle, burnish as bn; open('x', 'wb').write(pickle.dumps(bn.arange(3)))"

@@ -15,6 +15,7 @@ def bench(bench_scripts, monkeypatch):
     return bench
 
 
+@pytest.mark.slow
 def test_it_reports_each_load_and_a_missed_target(bench, monkeypatch, capsys):
     monkeypatch.setattr(bench, "TARGET", 1e9)
     assert bench.main() == 1

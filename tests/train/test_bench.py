@@ -24,6 +24,7 @@ def main(bench_scripts, monkeypatch, capsys):
     return main
 
 
+@pytest.mark.slow
 def test_both_sides_learn_the_same_in_flat_memory(main):
     status, shown = main()
     assert (status, shown.count("flat")) == (0, 2)

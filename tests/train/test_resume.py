@@ -215,6 +215,7 @@ def test_what_a_layer_rebinds_is_resumed_without_touching_what_it_began_as(tmp_p
     assert train(tmp_path) == train(None)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no fork")
 def test_forked_workers_draw_anew_in_each_epoch_and_alike_after_a_resume(tmp_path):
     class Drawing(Rows):
@@ -317,6 +318,7 @@ def test_ctrl_c_does_not_wait_for_a_dataset_that_hangs(where, step, tmp_path):
     assert run(tmp_path, seed_of_model=1, **options) == run(None, **options)
 
 
+@pytest.mark.slow
 def test_ctrl_c_within_a_long_compiled_loop_saves_the_step_before(tmp_path):
     turns = bn.zeros((), bn.int64)
 

@@ -11,6 +11,8 @@ import pytest
 import burnish as bn
 from ops.sampling import some
 
+pytestmark = pytest.mark.no_cover
+
 JAX = SimpleNamespace(
     **{name: getattr(jax, name) for name in ("grad", "vmap", "jit", "checkpoint", "jacrev")},
     **{name: getattr(jax.lax, name) for name in ("scan", "cond", "while_loop", "stop_gradient")},

@@ -19,6 +19,7 @@ from .conftest import SMOL, greedy
 FIGURES = r"(\d+) prompt tokens, (\d+) new tokens in [\d.]+ s, [\d.]+ tokens/s\n"
 
 
+@pytest.mark.slow
 def test_a_real_model_gives_the_same_50_tokens_and_the_same_answer(capsys, monkeypatch):
     theirs = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)

@@ -17,6 +17,8 @@ import burnish as bn
 
 from .tiny import write
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[3] / "examples"
 
 

@@ -131,6 +131,7 @@ def test_tokens_that_a_model_cannot_take(architecture, tmp_path):
         model([[50]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "theirs"),
     [

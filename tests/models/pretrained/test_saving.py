@@ -191,6 +191,7 @@ def test_a_change_that_a_config_cannot_describe_raises(kind, place, value, menti
     assert not os.listdir(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_save_that_fails_or_is_killed_at_any_step_leaves_the_old_model(folder, monkeypatch):
     old, before, replace = bn.models.load(folder)(TOKENS).tobytes(), content(folder), os.replace
     new, killed = bn.models.ResNet(SIZES["resnet"]).eval(), folder.with_name("killed")
