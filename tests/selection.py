@@ -1,7 +1,7 @@
 """A pytest plugin that chooses among the collected tests: the quick tier, and `sampled` cases."""
 
+import hashlib
 import math
-import zlib
 from collections import defaultdict
 
 import pytest
@@ -28,34 +28,39 @@ def _has(item, *markers):
     return any(map(item.get_closest_marker, markers))
 
 
-def _rank(item):
-    """A number that looks random, and that neither other tests nor the file's place change."""
-    return zlib.crc32(item.name.encode())
+def _quick_stride(item):
+    return 1 if _has(item, "quick") else QUICK_STRIDE
 
 
-def _quick(items):
-    cases = defaultdict(list)
+def _usual_stride(item):
+    mark = item.get_closest_marker("sampled")
+    is_thinned = mark and any(_has(item, device.kind) and thinned(device) for device in PRESENT)
+    return mark.args[0] if is_thinned else 1
+
+
+def _sample(items, stride_of):
+    """One in so many of each test's cases, and at least one.
+
+    A hash of their names chooses them, so a new case changes the sample little.
+    """
+    groups = defaultdict(list)
     for item in items:
-        if not _has(item, *ON_A_GPU, "capi", "slow"):
-            cases[item.nodeid.partition("[")[0]].append(item)
-    for group in cases.values():
-        stride = 1 if _has(group[0], "quick") else QUICK_STRIDE
-        yield from sorted(group, key=_rank)[: math.ceil(len(group) / stride)]
-
-
-def _sampled(items):
-    for item in items:
-        mark = item.get_closest_marker("sampled")
-        is_thinned = mark and any(_has(item, device.kind) and thinned(device) for device in PRESENT)
-        if not is_thinned or _rank(item) % mark.args[0] == 0:
-            yield item
+        groups[item.nodeid.partition("[")[0], stride_of(item)].append(item)
+    for (_, stride), cases in groups.items():
+        cases.sort(key=lambda item: hashlib.sha256(item.name.encode()).digest())
+        yield from cases[: math.ceil(len(cases) / stride)]
 
 
 # After `-m` has had its say, so that no GPU is started for tests that will not run.
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    is_by_name = config.option.keyword or any("::" in argument for argument in config.args)
-    kept = set(_quick(items) if config.option.quick else items if is_by_name else _sampled(items))
+    if config.option.quick:
+        light = [item for item in items if not _has(item, *ON_A_GPU, "capi", "slow")]
+        kept = set(_sample(light, _quick_stride))
+    elif config.option.keyword or any("::" in argument for argument in config.args):
+        kept = set(items)
+    else:
+        kept = set(_sample(items, _usual_stride))
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = [item for item in items if item in kept]
     # Coverage's tracer slows Python by half, and a GPU runs the lines that the CPU has run.

@@ -36,6 +36,7 @@ def test_listed_bad_inputs(op, bad):
         assert_still_works(op)
 
 
+@pytest.mark.sampled(3)
 @each([op for op in TABLE if set(op.dtypes) != set(DTYPES)])
 def test_other_dtypes_are_refused(op):
     call = next(call for call in op.calls if call.operands or call.result is TESTED)
@@ -58,6 +59,7 @@ def test_shapes_that_depend_on_values_cannot_be_traced(op):
     assert_still_works(op)
 
 
+@pytest.mark.sampled(3)
 @each(WITH_OPERANDS)
 def test_freed_operands_are_refused(op):
     call = max(op.calls, key=lambda call: len(call.operands))

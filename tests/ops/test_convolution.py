@@ -67,6 +67,7 @@ def variation(rng):
     }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("channels", CHANNELS)
 def test_random_convolutions(channels):
     rng = rng_for("conv2d", channels)
@@ -139,6 +140,7 @@ CONVOLUTIONS = {
 }
 
 
+@pytest.mark.sampled(2)
 @in_both_modes
 @pytest.mark.parametrize("name", CONVOLUTIONS)
 @pytest.mark.filterwarnings("ignore:Using padding='same'")

@@ -31,6 +31,8 @@ from ops.row import Call, X
 from ops.sampling import cases, some
 from ops.table import BY_NAME
 
+pytestmark = pytest.mark.sampled(3)
+
 COMPARISONS = ["equal", "not_equal", "less", "less_equal", "greater", "greater_equal"]
 
 

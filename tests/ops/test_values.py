@@ -42,6 +42,7 @@ def test_values_for_every_dtype(op):
         check_call(op, call, dtype)
 
 
+@pytest.mark.sampled(3)
 @each(WITH_OPERANDS)
 def test_numpy_arrays_stand_in_for_tensors(op, device):
     dtype = op.usual_dtype

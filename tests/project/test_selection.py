@@ -65,5 +65,5 @@ def test_the_quick_tier_has_some_of_each_test_that_is_light_and_needs_nothing(ke
 @pytest.mark.lavapipe
 def test_only_a_gpu_in_software_gets_a_sample_and_only_unless_all_are_asked_for(kept):
     usual = kept()
-    assert 5 <= usual["sampled"] <= 15 and usual["sampled_on_the_cpu"] == 40
+    assert (usual["sampled"], usual["sampled_on_the_cpu"]) == (10, 40)
     assert kept(full="1")["sampled"] == kept("-k", "sampled")["sampled"] == 40

@@ -102,7 +102,7 @@ static string compile_for_host(const string& source, const string& name, const S
                          << "\nextern \"C\" [[gnu::visibility(\"default\")]] const sim::Entry "
                          << "sim_entry = sim::Trampoline<&::" << name << ">::entry;\n";
     Strings command = {
-        "c++", "-std=c++17", "-O1", "-w", "-pipe", "-s", "-shared", "-fPIC", "-fvisibility=hidden",
+        "c++", "-std=c++17", "-Og", "-w", "-pipe", "-s", "-shared", "-fPIC", "-fvisibility=hidden",
         "-nostdinc", "-nostdlib", "-fno-exceptions", "-fno-rtti", "-fno-math-errno",
         "-fno-strict-aliasing", "-ffp-contract=off", "-fsanitize=undefined",
 #ifndef __clang__
