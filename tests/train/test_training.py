@@ -179,6 +179,7 @@ def test_freezing_between_calls_stops_a_compiled_step_from_writing():
 def test_memory_is_flat_over_a_thousand_compiled_steps():
     # In a process of its own, where no memory freed by other tests can absorb a leak.
     script = """
+import ctypes
 import os
 import numpy as np
 import burnish as bn
@@ -197,19 +198,25 @@ def step(x, y):
     opt.update(grads)
     return loss
 
-# Under a GPU, the process gains about 2 MB in its first thousand steps, and none after them.
-warm_up = 2 if bn.default_device() == "cpu" else 30
-for epochs in (warm_up, 20):
-    for _ in range(epochs):
+class Heap(ctypes.Structure):
+    _fields_ = [(f"field{at}", ctypes.c_size_t) for at in range(10)]
+
+mallinfo2 = ctypes.CDLL(None).mallinfo2
+mallinfo2.restype = Heap
+for _ in range(6):
+    for _ in range(4):
         for x, y in loader:
             step(x, y).item()
-    stats = bn.memory_stats()
+    stats, heap = bn.memory_stats(), mallinfo2()
+    allocated = heap.field4 + heap.field7  # In mapped blocks, and in the arenas.
     with open("/proc/self/statm") as file:
         resident = int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-    print(opt.state_dict()["step"], stats["in_use"], stats["reserved"], resident)
+    print(opt.state_dict()["step"], stats["in_use"], stats["reserved"], allocated, resident)
 """
     output = subprocess.check_output([sys.executable, "-c", script], text=True)
-    before, after = (np.array(line.split(), int) for line in output.splitlines())
-    steps, in_use, reserved, resident = after - before
+    growth = np.diff([np.array(line.split(), int) for line in output.splitlines()], axis=0)
+    steps, in_use, reserved, allocated, _ = growth.sum(axis=0)
     assert (steps, in_use, reserved) == (1000, 0, 0)
-    assert resident < 2**20
+    assert allocated < 2**17
+    # A leak shows in each stretch. A driver's threads touch a free megabyte only now and then.
+    assert np.median(growth[:, -1]) * len(growth) < 2**20
