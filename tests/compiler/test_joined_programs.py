@@ -48,4 +48,4 @@ def check(program):
 def test_random_programs(device):
     count = int(os.environ.get("BURNISH_TEST_PROGRAMS") or (8 if thinned() else 250))
     kinds = {kind for seed in range(count) for kind in check(neighbours(seed))}
-    assert {"together", "matmul+fused"} <= kinds
+    assert {"horizontal", "matmul+fused"} <= kinds

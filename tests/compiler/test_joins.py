@@ -115,7 +115,7 @@ JOINED = {
     "independent maps": (
         [(), (1, 3), (300, 3), (5, 2, 53)],
         lambda xp, a, b, c, d: [a * a, b * b, c > 0, d * d],
-        ["together"],
+        ["horizontal"],
     ),
 }
 
@@ -164,10 +164,10 @@ def test_a_write_to_a_slice_comes_between_its_readers():
 
 def test_more_maps_than_a_kernel_has_operands():
     arrays = draw(*[(n, 3) for n in range(1, 41)])
-    assert check(lambda xp, *inputs: [x * x for x in inputs], arrays).kinds == ["together"]
+    assert check(lambda xp, *inputs: [x * x for x in inputs], arrays).kinds == ["horizontal"]
 
 
-@pytest.mark.parametrize(("size", "kinds"), [(2**18, ["together"]), (2**18 + 1, ["fused"] * 2)])
+@pytest.mark.parametrize(("size", "kinds"), [(2**18, ["horizontal"]), (2**18 + 1, ["fused"] * 2)])
 def test_only_small_maps_share_a_launch(size, kinds):
     assert check(lambda xp, a, b: [a * a, b * b], draw((size,), (70_001,))).kinds == kinds
 
@@ -228,7 +228,7 @@ def test_a_swap_of_state(snapshots):
 def test_updates_of_any_size_are_one_launch_in_place(snapshots):
     arrays = draw((), (257,), (2**18 + 3,), (3, 1, 5))
     plan = check_steps(lambda *state: [x * 2 + 1 for x in state], arrays, snapshots)
-    assert (plan.kinds, plan.in_place, plan.bytes) == (["together"], 4, 0)
+    assert (plan.kinds, plan.in_place, plan.bytes) == (["horizontal"], 4, 0)
 
 
 def test_updates_wait_for_an_index_that_may_be_bad(device):
@@ -241,7 +241,7 @@ def test_updates_wait_for_an_index_that_may_be_bad(device):
         return (table * 2).reshape(-1)[index] + 1
 
     plan, program = Plan(step, table, np.array([6])), bn.jit(step)
-    assert (plan.kinds[-1], plan.in_place) == ("together", 2)
+    assert (plan.kinds[-1], plan.in_place) == ("horizontal", 2)
     assert_equal(program(table, np.array([6])), table[6:] * 2 + 1)
     with pytest.raises(IndexError):
         program(table, np.array([7])).numpy()

@@ -43,7 +43,7 @@ def test_adam_is_one_launch_and_all_state_is_updated_in_place(device, normalised
     model = classifier(nn.BatchNorm2d(5) if normalised else nn.Identity())
     plan = Plan(training_step(model), blank(4, 3, 8, 8), labels(4))
     parameters, last = 8 if normalised else 6, plan.launches[-1]
-    assert last.kind == "together"
+    assert last.kind == "horizontal"
     # Each parameter has two moments.
     assert sum(write.dtype == "float32" for write in last.writes) == 3 * parameters
     assert all(write.place.startswith("in") for write in last.writes)

@@ -124,7 +124,7 @@ impl Lanes {
     pub fn split(self, value: &Value) -> (Value, bool) {
         match &value.real_form().data {
             Data::Batched { level, all } if *level == self.id => {
-                ((**all).clone().dressed(value.dtype.is_complex()), true)
+                ((**all).clone().complex_if(value.dtype.is_complex()), true)
             }
             _ => {
                 let outside = |tape| tape < self.id;

@@ -13,7 +13,7 @@ use burnish_ir::{
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use crate::compiler::{self, Program, Target};
+use crate::compiler::{self, DeviceProgram, Target};
 use crate::value::Data;
 use crate::{Value, batch, device, dispatch, jit, profile, scope};
 
@@ -69,12 +69,12 @@ pub(crate) fn yielding(mut wait: impl FnMut() + Send) {
 #[derive(Default)]
 struct Programs {
     /// Each with a bit for each result that is complex.
-    by_key: FxHashMap<Key, (Rc<Program>, u64)>,
+    by_key: FxHashMap<Key, (Rc<DeviceProgram>, u64)>,
     bytes: usize,
 }
 
 impl Programs {
-    fn insert(&mut self, key: Key, program: (Rc<Program>, u64)) {
+    fn insert(&mut self, key: Key, program: (Rc<DeviceProgram>, u64)) {
         if self.bytes > MAX_PROGRAM_BYTES {
             *self = Programs::default();
         }
@@ -143,7 +143,7 @@ fn run_program(
         inputs.iter().map(|x| x.real_form()).filter(|x| matches!(x.data, Data::Buffer(_)));
     let (program, buffers) = (&*program, buffers.collect::<SmallVec<[_; 4]>>());
     let outputs = run_long(program.work, || program.run(&buffers))?.into_iter().enumerate();
-    Ok(outputs.map(|(at, output)| output.dressed(complex >> at & 1 == 1)).collect())
+    Ok(outputs.map(|(at, output)| output.complex_if(complex >> at & 1 == 1)).collect())
 }
 
 pub(crate) fn run(

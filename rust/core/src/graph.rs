@@ -4,8 +4,8 @@ use burnish_ir::{DType, Device, Dims, Epilogue, Layout, Prim, Result};
 use smallvec::SmallVec;
 
 use crate::Value;
+use crate::calls::Call;
 use crate::dispatch::apply_on;
-use crate::routine::Call;
 
 #[derive(Clone, Default)]
 pub(crate) struct Graph {

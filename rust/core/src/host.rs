@@ -2,7 +2,7 @@
 
 use burnish_ir::{Buffer, DType, Device, Layout, Number, Result, Scalar, Tuple, bail};
 
-use crate::profile::{self, Kernel};
+use crate::profile::{self, KernelInfo};
 use crate::value::{Data, check_shape};
 use crate::{Value, device, eager, scope};
 
@@ -69,7 +69,8 @@ impl Value {
             layout.shape.push(2);
             layout.strides.push(1);
         }
-        Value::new(Data::Buffer(buffer), dtype.real(), layout, device).dressed(dtype.is_complex())
+        Value::new(Data::Buffer(buffer), dtype.real(), layout, device)
+            .complex_if(dtype.is_complex())
     }
 
     /// A new contiguous value, whose bytes `fill` writes.
@@ -112,7 +113,8 @@ impl Value {
             return Ok(Value::zeros(shape, dtype, device));
         }
         let (backend, work) = (device::backend(device)?, device::effort(device, needed / 4));
-        let kernel = || Kernel::plain("upload", format!("{dtype}{}", Tuple(shape)), device, needed);
+        let kernel =
+            || KernelInfo::plain("upload", format!("{dtype}{}", Tuple(shape)), device, needed);
         let buffer =
             eager::run_long(work, || profile::timed(device, kernel, || backend.upload(bytes)))?;
         Ok(Value::stored(buffer, dtype, Layout::contiguous(shape), device))
@@ -122,7 +124,7 @@ impl Value {
     pub fn transfer(&self, device: Device) -> Result<Value> {
         device::check_dtype(device, self.dtype)?;
         let buffer = match &self.data {
-            Data::Complex(pair) => return Ok(pair.transfer(device)?.dressed(true)),
+            Data::Complex(pair) => return Ok(pair.transfer(device)?.complex_if(true)),
             Data::Splat(scalar) => return Ok(Value::splat(*scalar, self.shape(), device)),
             Data::Buffer(buffer) if self.layout.is_dense() => buffer,
             _ => return self.copy_as(self.dtype)?.transfer(device),
@@ -141,8 +143,9 @@ impl Value {
             }
             None => {
                 let (backend, start) = (device::backend(self.device)?, self.layout.offset as usize);
-                let kernel =
-                    || Kernel::plain("download", self.to_string(), self.device, len * dtype.size());
+                let kernel = || {
+                    KernelInfo::plain("download", self.to_string(), self.device, len * dtype.size())
+                };
                 let download = |to: &mut [u8]| {
                     profile::timed(self.device, kernel, || {
                         backend.download(buffer, start * dtype.size(), to)
@@ -181,7 +184,7 @@ impl Value {
         if dtype.is_complex() || self.dtype.is_complex() {
             eager::check_known(self)?;
             let cast = scope::untraced(|| self.stop_gradient().cast(dtype))?;
-            return Ok(cast.real_form().copy_as(dtype.real())?.dressed(dtype.is_complex()));
+            return Ok(cast.real_form().copy_as(dtype.real())?.complex_if(dtype.is_complex()));
         }
         eager::copy(self, dtype, &Layout::contiguous(self.shape()))
     }
@@ -190,7 +193,7 @@ impl Value {
     pub fn owned(&self) -> Result<Value> {
         let buffer = match &self.data {
             Data::Buffer(buffer) => buffer,
-            Data::Complex(pair) => return Ok(pair.owned()?.dressed(true)),
+            Data::Complex(pair) => return Ok(pair.owned()?.complex_if(true)),
             _ => return Ok(self.clone()),
         };
         if buffer.is_owned() {

@@ -6,6 +6,7 @@
 
 pub mod autodiff;
 pub mod batch;
+pub mod calls;
 mod compiler;
 pub mod device;
 mod dispatch;
@@ -19,7 +20,6 @@ pub mod ops;
 pub mod precision;
 pub mod profile;
 pub mod program;
-pub mod routine;
 mod scope;
 mod tensor;
 mod value;

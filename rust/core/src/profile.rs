@@ -13,7 +13,7 @@ const MAX_EVENTS: usize = 1 << 20;
 
 /// One kernel on operands of one type.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Kernel {
+pub struct KernelInfo {
     pub name: String,
     pub operands: String,
     pub device: Device,
@@ -24,7 +24,7 @@ pub struct Kernel {
 }
 
 pub struct Total {
-    pub kernel: Kernel,
+    pub kernel: KernelInfo,
     pub calls: usize,
     pub time: Duration,
 }
@@ -40,7 +40,7 @@ pub struct Profile {
     pub totals: Vec<Total>,
     pub events: Vec<Event>,
     pub began: Instant,
-    places: FxHashMap<Kernel, usize>,
+    places: FxHashMap<KernelInfo, usize>,
 }
 
 thread_local! {
@@ -70,7 +70,7 @@ pub(crate) fn is_on() -> bool {
 /// Runs `f`. While profiling, it does so between two waits for `device`, as one call of `kernel`.
 pub(crate) fn timed<R>(
     device: Device,
-    kernel: impl FnOnce() -> Kernel,
+    kernel: impl FnOnce() -> KernelInfo,
     f: impl FnOnce() -> Result<R>,
 ) -> Result<R> {
     if !is_on() {
@@ -86,7 +86,7 @@ pub(crate) fn timed<R>(
 }
 
 impl Profile {
-    fn note(&mut self, kernel: Kernel, start: Instant, time: Duration) {
+    fn note(&mut self, kernel: KernelInfo, start: Instant, time: Duration) {
         let totals = &mut self.totals;
         let place = *self.places.entry(kernel).or_insert_with_key(|kernel| {
             totals.push(Total { kernel: kernel.clone(), calls: 0, time: Duration::ZERO });
@@ -100,9 +100,9 @@ impl Profile {
     }
 }
 
-impl Kernel {
+impl KernelInfo {
     /// Work that is no kernel of a program.
-    pub(crate) fn plain(name: &str, operands: String, device: Device, bytes: usize) -> Kernel {
-        Kernel { name: name.into(), operands, device, bytes, flops: 0 }
+    pub(crate) fn plain(name: &str, operands: String, device: Device, bytes: usize) -> KernelInfo {
+        KernelInfo { name: name.into(), operands, device, bytes, flops: 0 }
     }
 }

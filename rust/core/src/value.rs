@@ -107,7 +107,7 @@ impl Value {
                 history: self.history.clone(),
                 ..Value::zeros(self.shape(), self.dtype, self.device)
             },
-            Data::Complex(pair) => pair.without_elements().dressed(true),
+            Data::Complex(pair) => pair.without_elements().complex_if(true),
             Data::Splat(_) | Data::Batched { .. } => self.clone(),
         }
     }
@@ -125,7 +125,7 @@ impl Value {
     }
 
     /// The value whose [`Self::real_form`] this is.
-    pub(crate) fn dressed(self, complex: bool) -> Value {
+    pub(crate) fn complex_if(self, complex: bool) -> Value {
         if !complex {
             return self;
         }
@@ -135,14 +135,14 @@ impl Value {
     }
 
     pub(crate) fn map_real_form(self, f: impl FnOnce(Value) -> Value) -> Value {
-        if let Data::Complex(pair) = self.data { f(*pair).dressed(true) } else { f(self) }
+        if let Data::Complex(pair) = self.data { f(*pair).complex_if(true) } else { f(self) }
     }
 
     /// Zeros of any dtype, with no memory. They also serve to describe a type.
     pub(crate) fn zeros(shape: &[usize], dtype: DType, device: Device) -> Value {
         let zero = Scalar::zero(dtype.real());
         match dtype.is_complex() {
-            true => Value::splat(zero, &[shape, &[2]].concat(), device).dressed(true),
+            true => Value::splat(zero, &[shape, &[2]].concat(), device).complex_if(true),
             false => Value::splat(zero, shape, device),
         }
     }

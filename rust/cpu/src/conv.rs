@@ -8,20 +8,20 @@ use burnish_ir::{
     Result, Scalar, Step, StepOp, Strides, Window,
 };
 
+use crate::executable::Launch;
 use crate::product::{Finish, Geometry, Offsets, Pointers, Producer, Product};
-use crate::program::Launch;
 use crate::simd::Real;
 use crate::{fused, memory};
 
-pub struct Plan<T> {
+pub struct ConvPlan<T> {
     padding: Option<Padding>,
     /// Zeroes the output, if the products leave some of it unwritten.
-    clear: Option<fused::Plan>,
+    clear: Option<fused::FusedPlan>,
     products: Vec<Product<T>>,
     bias_offset: isize,
 }
 
-impl<T: Real> Plan<T> {
+impl<T: Real> ConvPlan<T> {
     pub fn new(
         kind: ConvKind,
         conv: &Conv,
@@ -49,11 +49,11 @@ impl<T: Real> Plan<T> {
         };
         let products = geometries.into_iter().map(|g| Product::new(g, epilogue.relu)).collect();
         let bias_offset = inputs.get(2).map_or(0, |bias| bias.layout.offset);
-        Plan { padding, clear, products, bias_offset }
+        ConvPlan { padding, clear, products, bias_offset }
     }
 }
 
-impl<T: Real> Producer for Plan<T> {
+impl<T: Real> Producer for ConvPlan<T> {
     fn has_blocks(&self, pitch: usize) -> bool {
         self.clear.is_none() && matches!(&self.products[..], [only] if only.has_blocks(pitch))
     }
@@ -80,8 +80,8 @@ impl<T: Real> Producer for Plan<T> {
 /// The kernels that fill a padded copy.
 struct Padding {
     len: usize,
-    interior: fused::Plan,
-    margins: Vec<fused::Plan>,
+    interior: fused::FusedPlan,
+    margins: Vec<fused::FusedPlan>,
 }
 
 impl Padding {
@@ -111,20 +111,23 @@ impl Padding {
                 zero(dtype, whole.slice(&Region::along(slab.len(), axis, start), &slab))
             });
         let target = Operand { dtype, layout: layout.clone() };
-        let interior =
-            fused::Plan::new(&Fused::copy(shape, dtype, dtype), std::slice::from_ref(x), &[target]);
+        let interior = fused::FusedPlan::new(
+            &Fused::copy(shape, dtype, dtype),
+            std::slice::from_ref(x),
+            &[target],
+        );
         (Some(Padding { len: whole.numel(), interior, margins: margins.collect() }), layout)
     }
 }
 
-fn zero(dtype: DType, layout: Layout) -> fused::Plan {
+fn zero(dtype: DType, layout: Layout) -> fused::FusedPlan {
     let kernel = Fused {
         steps: vec![Step { op: StepOp::Scalar(0), dtype, level: Level::Element }],
         outputs: vec![0],
         scalars: vec![Scalar::zero(dtype)],
         ..Fused::empty(&layout.shape, Axes::default())
     };
-    fused::Plan::new(&kernel, &[], &[Operand { dtype, layout }])
+    fused::FusedPlan::new(&kernel, &[], &[Operand { dtype, layout }])
 }
 
 /// How far the windows of `y` reach outside `x`.

@@ -5,8 +5,8 @@ use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use burnish_ir::{Arg, DType, Operand, ReduceOp, Result};
 
+use crate::executable::Launch;
 use crate::memory;
-use crate::program::Launch;
 use crate::threads::{self, Shared};
 
 /// How many neighbouring lines run together. Their totals stay in the first-level cache.
@@ -44,7 +44,12 @@ pub fn plan(op: ReduceOp, axis: usize, input: &Operand, out: &Operand) -> Box<dy
     let offsets = [input.layout.offset, out.layout.offset];
     macro_rules! plan {
         ($element:ty, $step:expr) => {
-            Box::new(Plan::<$element, _> { sizes, offsets, step: $step, element: PhantomData })
+            Box::new(CumulativePlan::<$element, _> {
+                sizes,
+                offsets,
+                step: $step,
+                element: PhantomData,
+            })
         };
     }
     match (op, out.dtype) {
@@ -59,7 +64,7 @@ pub fn plan(op: ReduceOp, axis: usize, input: &Operand, out: &Operand) -> Box<dy
     }
 }
 
-struct Plan<T, F> {
+struct CumulativePlan<T, F> {
     /// The elements before, along and after the axis.
     sizes: [usize; 3],
     offsets: [isize; 2],
@@ -67,7 +72,7 @@ struct Plan<T, F> {
     element: PhantomData<T>,
 }
 
-impl<T: Element, F: Fn(T::Total, T) -> T::Total + Send + Sync> Launch for Plan<T, F> {
+impl<T: Element, F: Fn(T::Total, T) -> T::Total + Send + Sync> Launch for CumulativePlan<T, F> {
     unsafe fn run(&self, inputs: &[Arg], outputs: &[Arg]) -> Result<()> {
         let ([outer, len, inner], step) = (self.sizes, &self.step);
         let from = memory::address::<T>(&inputs[0], self.offsets[0]);

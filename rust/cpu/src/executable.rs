@@ -31,13 +31,13 @@ struct Step {
     is_plain_copy: bool,
 }
 
-pub struct Program {
+pub struct CpuExecutable {
     steps: Vec<Step>,
     scratch: Vec<Option<usize>>,
 }
 
-impl Program {
-    pub fn new(tasks: &[Task], scratch: &[Option<usize>]) -> Program {
+impl CpuExecutable {
+    pub fn new(tasks: &[Task], scratch: &[Option<usize>]) -> CpuExecutable {
         let slots = |uses: &[Use]| uses.iter().map(|used| used.slot).collect();
         let step = |task: &Task| Step {
             launch: prepare(task),
@@ -45,11 +45,11 @@ impl Program {
             outputs: slots(&task.outputs),
             is_plain_copy: task.is_plain_copy(),
         };
-        Program { steps: tasks.iter().map(step).collect(), scratch: scratch.to_vec() }
+        CpuExecutable { steps: tasks.iter().map(step).collect(), scratch: scratch.to_vec() }
     }
 }
 
-impl Executable for Program {
+impl Executable for CpuExecutable {
     unsafe fn run(&self, args: &[Option<Arg>]) -> Result<()> {
         let mut own = SmallVec::<[Option<Buffer>; 8]>::with_capacity(args.len());
         for bytes in &self.scratch {
@@ -88,12 +88,12 @@ pub fn operands(uses: &[Use]) -> Vec<Operand> {
 fn prepare(task: &Task) -> Box<dyn Launch> {
     let (inputs, outputs) = (operands(&task.inputs), operands(&task.outputs));
     match &task.op {
-        Op::Fused(kernel) => Box::new(fused::Plan::new(kernel, &inputs, &outputs)),
-        Op::Maps(_) => Box::new(fused::Many::new(task)),
+        Op::Fused(kernel) => Box::new(fused::FusedPlan::new(kernel, &inputs, &outputs)),
+        Op::Horizontal(_) => Box::new(fused::HorizontalPlan::new(task)),
         Op::Matmul(..) | Op::Conv(..) => Box::new(producer(&task.op, &inputs, &outputs[0])),
         Op::Followed(how) => {
             let product = producer(&how.product, &inputs[..how.factors], &how.result);
-            Box::new(followed::Plan::new(how, product, &inputs, &outputs))
+            Box::new(followed::EpiloguePlan::new(how, product, &inputs, &outputs))
         }
         Op::QuantizedMatmul(scheme) => {
             Box::new(quantized::Matmul::new(*scheme, &inputs, &outputs[0]))
@@ -114,7 +114,7 @@ fn producer(op: &Op, inputs: &[Operand], output: &Operand) -> Box<dyn Producer> 
         match op {
             Op::Matmul(_, epilogue) => Box::new(Matmul::<T>::new(inputs, out, *epilogue)),
             Op::Conv(kind, conv, epilogue) => {
-                Box::new(conv::Plan::<T>::new(*kind, conv, inputs, out, *epilogue))
+                Box::new(conv::ConvPlan::<T>::new(*kind, conv, inputs, out, *epilogue))
             }
             _ => unreachable!("{op:?} is no product"),
         }
@@ -135,9 +135,9 @@ fn prepare_real<T: Float>(op: &Op, inputs: &[Operand], outputs: &[Operand]) -> B
     assert_eq!(outputs[0].dtype, T::DTYPE);
     let out = &outputs[0].layout;
     match op {
-        Op::Pool(kind, window) => Box::new(pool::Plan::<T>::new(*kind, window, inputs, out)),
+        Op::Pool(kind, window) => Box::new(pool::PoolPlan::<T>::new(*kind, window, inputs, out)),
         Op::Attention(how, parts) => {
-            Box::new(attention::Plan::<T>::new(*how, parts, inputs, outputs))
+            Box::new(attention::AttentionPlan::<T>::new(*how, parts, inputs, outputs))
         }
         _ => unreachable!("{op:?} is not for floats alone"),
     }

@@ -3,11 +3,11 @@
 use burnish_ir::{Arg, ConvKind, Followed, Op, Operand, Result, StepOp};
 use smallvec::SmallVec;
 
+use crate::executable::Launch;
 use crate::product::{Finish, Producer};
-use crate::program::Launch;
 use crate::{fused, memory};
 
-pub struct Plan {
+pub struct EpiloguePlan {
     product: Box<dyn Producer>,
     factors: usize,
     /// The output that holds the product on the way, or else the bytes that it needs.
@@ -15,16 +15,16 @@ pub struct Plan {
     /// The length of the result's rows in memory.
     width: usize,
     rectangles: Option<fused::Rectangles>,
-    whole: fused::Plan,
+    whole: fused::FusedPlan,
 }
 
-impl Plan {
+impl EpiloguePlan {
     pub fn new(
         how: &Followed,
         product: Box<dyn Producer>,
         inputs: &[Operand],
         outputs: &[Operand],
-    ) -> Plan {
+    ) -> EpiloguePlan {
         let Followed { factors, result, tail, .. } = how;
         let inputs = [std::slice::from_ref(result), &inputs[*factors..]].concat();
         let shape = &result.layout.shape;
@@ -41,18 +41,18 @@ impl Plan {
             (*dtype, layout.offset) == (result.dtype, 0) && layout.same_strides(&result.layout)
         };
         let home = (0..outputs.len()).filter(fits).find(|output| !is_kept || is_product(output));
-        Plan {
+        EpiloguePlan {
             product,
             factors: *factors,
             home: home.ok_or(result.layout.numel() * result.dtype.size()),
             width,
             rectangles: fused::Rectangles::new(tail, &inputs, outputs, width),
-            whole: fused::Plan::new(tail, &inputs, outputs),
+            whole: fused::FusedPlan::new(tail, &inputs, outputs),
         }
     }
 }
 
-impl Launch for Plan {
+impl Launch for EpiloguePlan {
     unsafe fn run(&self, inputs: &[Arg], outputs: &[Arg]) -> Result<()> {
         let buffer;
         let result = match self.home {

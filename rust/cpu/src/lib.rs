@@ -7,6 +7,7 @@ mod attention;
 mod conv;
 mod copy;
 mod cumulative;
+mod executable;
 mod followed;
 mod fork;
 mod fused;
@@ -16,7 +17,6 @@ mod math;
 mod memory;
 mod pool;
 mod product;
-mod program;
 mod quantized;
 mod scatter;
 mod simd;
@@ -81,7 +81,7 @@ impl Backend for Cpu {
         scratch: &[Option<usize>],
         _: &[StateUpdate],
     ) -> Result<Box<dyn Executable>> {
-        Ok(Box::new(program::Program::new(tasks, scratch)))
+        Ok(Box::new(executable::CpuExecutable::new(tasks, scratch)))
     }
 
     unsafe fn map_dense(

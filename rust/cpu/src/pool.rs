@@ -6,12 +6,12 @@ use std::ops::Range;
 
 use burnish_ir::{Arg, Dims, Layout, Operand, PoolKind, Result, Window};
 
+use crate::executable::Launch;
 use crate::memory;
-use crate::program::Launch;
 use crate::simd::{self, Entry, Isa, Real, Routine, lanes};
 use crate::threads::{self, Shared};
 
-pub struct Plan<T> {
+pub struct PoolPlan<T> {
     kind: PoolKind,
     window: Window,
     /// The spatial sizes before and after pooling.
@@ -25,11 +25,11 @@ pub struct Plan<T> {
     line: Entry<Line<T>>,
 }
 
-impl<T: Real> Plan<T> {
+impl<T: Real> PoolPlan<T> {
     pub fn new(kind: PoolKind, window: &Window, inputs: &[Operand], out: &Layout) -> Self {
         let input = &inputs[0].layout;
         let (large, small) = if transposed(kind) { (out, input) } else { (input, out) };
-        Plan {
+        PoolPlan {
             kind,
             window: window.clone(),
             large: Dims::from_slice(&large.shape[2..]),
@@ -39,10 +39,10 @@ impl<T: Real> Plan<T> {
             offsets: [input.offset, inputs[inputs.len() - 1].layout.offset, out.offset],
 
             line: match kind {
-                PoolKind::Pick => simd::select::<Kernel<T, true, false>>(),
-                PoolKind::Unpick => simd::select::<Kernel<T, true, true>>(),
-                PoolKind::Sum => simd::select::<Kernel<T, false, false>>(),
-                PoolKind::Unsum => simd::select::<Kernel<T, false, true>>(),
+                PoolKind::Max => simd::select::<PoolLoop<T, true, false>>(),
+                PoolKind::MaxGrad => simd::select::<PoolLoop<T, true, true>>(),
+                PoolKind::Sum => simd::select::<PoolLoop<T, false, false>>(),
+                PoolKind::SumGrad => simd::select::<PoolLoop<T, false, true>>(),
             },
         }
     }
@@ -75,10 +75,10 @@ impl<T: Real> Plan<T> {
 }
 
 fn transposed(kind: PoolKind) -> bool {
-    matches!(kind, PoolKind::Unpick | PoolKind::Unsum)
+    matches!(kind, PoolKind::MaxGrad | PoolKind::SumGrad)
 }
 
-impl<T: Real> Launch for Plan<T> {
+impl<T: Real> Launch for PoolPlan<T> {
     unsafe fn run(&self, inputs: &[Arg], outputs: &[Arg]) -> Result<()> {
         let first = memory::address::<T>(&inputs[0], self.offsets[0]);
         let x = memory::address::<T>(&inputs[inputs.len() - 1], self.offsets[1]);
@@ -135,9 +135,9 @@ struct Line<T> {
     channels: usize,
 }
 
-struct Kernel<T, const MAX: bool, const TRANSPOSED: bool>(PhantomData<T>);
+struct PoolLoop<T, const MAX: bool, const TRANSPOSED: bool>(PhantomData<T>);
 
-impl<T: Real, const MAX: bool, const TRANSPOSED: bool> Routine for Kernel<T, MAX, TRANSPOSED> {
+impl<T: Real, const MAX: bool, const TRANSPOSED: bool> Routine for PoolLoop<T, MAX, TRANSPOSED> {
     type Args = Line<T>;
 
     #[inline(always)]
@@ -160,7 +160,7 @@ impl<T: Real, const MAX: bool, const TRANSPOSED: bool> Routine for Kernel<T, MAX
     }
 }
 
-impl<T: Real, const MAX: bool, const TRANSPOSED: bool> Kernel<T, MAX, TRANSPOSED> {
+impl<T: Real, const MAX: bool, const TRANSPOSED: bool> PoolLoop<T, MAX, TRANSPOSED> {
     /// One window, for `count` channels from `channel`.
     ///
     /// # Safety

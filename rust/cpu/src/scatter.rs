@@ -4,27 +4,27 @@ use std::marker::PhantomData;
 
 use burnish_ir::{Arg, DType, IndexRule, Layout, Operand, Result, Scatter};
 
+use crate::executable::Launch;
 use crate::journal::Journal;
 use crate::memory;
 use crate::product::Offsets;
-use crate::program::Launch;
 
 pub fn plan(how: Scatter, inputs: &[Operand], out: &Operand) -> Box<dyn Launch> {
     let (dtype, out) = (out.dtype, &out.layout);
     match (how.adds, dtype.size()) {
-        (true, _) if dtype == DType::F32 => Plan::boxed(how, inputs, out, |a: f32, b| a + b),
-        (true, _) if dtype == DType::F64 => Plan::boxed(how, inputs, out, |a: f64, b| a + b),
-        (true, 4) => Plan::boxed(how, inputs, out, u32::wrapping_add),
-        (true, 8) => Plan::boxed(how, inputs, out, u64::wrapping_add),
-        (false, 1) => Plan::boxed(how, inputs, out, |_, new: u8| new),
-        (false, 2) => Plan::boxed(how, inputs, out, |_, new: u16| new),
-        (false, 4) => Plan::boxed(how, inputs, out, |_, new: u32| new),
-        (false, 8) => Plan::boxed(how, inputs, out, |_, new: u64| new),
+        (true, _) if dtype == DType::F32 => ScatterPlan::boxed(how, inputs, out, |a: f32, b| a + b),
+        (true, _) if dtype == DType::F64 => ScatterPlan::boxed(how, inputs, out, |a: f64, b| a + b),
+        (true, 4) => ScatterPlan::boxed(how, inputs, out, u32::wrapping_add),
+        (true, 8) => ScatterPlan::boxed(how, inputs, out, u64::wrapping_add),
+        (false, 1) => ScatterPlan::boxed(how, inputs, out, |_, new: u8| new),
+        (false, 2) => ScatterPlan::boxed(how, inputs, out, |_, new: u16| new),
+        (false, 4) => ScatterPlan::boxed(how, inputs, out, |_, new: u32| new),
+        (false, 8) => ScatterPlan::boxed(how, inputs, out, |_, new: u64| new),
         _ => unreachable!("{dtype} is widened before it is added"),
     }
 }
 
-struct Plan<T, F> {
+struct ScatterPlan<T, F> {
     rule: IndexRule,
     /// The size and stride of the output's indexed axis.
     axis: (usize, isize),
@@ -37,7 +37,7 @@ struct Plan<T, F> {
     element: PhantomData<fn(T)>,
 }
 
-impl<T: Copy + 'static, F: Fn(T, T) -> T + Send + Sync + 'static> Plan<T, F> {
+impl<T: Copy + 'static, F: Fn(T, T) -> T + Send + Sync + 'static> ScatterPlan<T, F> {
     fn boxed(how: Scatter, inputs: &[Operand], out: &Layout, combine: F) -> Box<dyn Launch> {
         let Scatter { axis, rule, .. } = how;
         let shape = &inputs[1].layout.shape;
@@ -45,7 +45,7 @@ impl<T: Copy + 'static, F: Fn(T, T) -> T + Send + Sync + 'static> Plan<T, F> {
         let mut target = Layout { shape: shape.clone(), ..out.clone() };
         target.strides[axis] = 0;
         let stream = |l: &Layout| (l.offset, l.axes().take(inner).collect(), l.strides[inner]);
-        Box::new(Plan {
+        Box::new(ScatterPlan {
             rule,
             axis: (out.shape[axis], out.strides[axis]),
             streams: [&inputs[0].layout, &inputs[1].layout, &target].map(stream),
@@ -56,7 +56,7 @@ impl<T: Copy + 'static, F: Fn(T, T) -> T + Send + Sync + 'static> Plan<T, F> {
     }
 }
 
-impl<T: Copy, F: Fn(T, T) -> T + Send + Sync> Launch for Plan<T, F> {
+impl<T: Copy, F: Fn(T, T) -> T + Send + Sync> Launch for ScatterPlan<T, F> {
     unsafe fn run(&self, inputs: &[Arg], outputs: &[Arg]) -> Result<()> {
         let write = |out: *mut T, values: *const T, len: usize| {
             // SAFETY: the caller's contract, and `visit` gives runs of the operands.
@@ -73,7 +73,7 @@ impl<T: Copy, F: Fn(T, T) -> T + Send + Sync> Launch for Plan<T, F> {
     }
 }
 
-impl<T, F> Plan<T, F> {
+impl<T, F> ScatterPlan<T, F> {
     /// Calls `f` with each run of the output, the run of values that goes there, and their length.
     ///
     /// # Safety

@@ -53,7 +53,7 @@ floats!(f32: math::exp, f64: f64::exp);
 pub struct TileArgs<T> {
     pub scores: *mut Row<T>,
     /// The derivative by each probability, and then by each product.
-    pub slopes: *mut Row<T>,
+    pub score_grads: *mut Row<T>,
     pub keys: usize,
     /// How many of the keys each query sees.
     pub seen: Row<i32>,
@@ -104,7 +104,7 @@ impl<T: Float> Softmax<T> {
         rows[2]
     }
 
-    /// Turns scores into probabilities, given each query's two statistics and its overlap.
+    /// Turns scores into probabilities, given each query's two statistics and its delta.
     ///
     /// # Safety
     /// The tile's pointers cover a row for each of its keys.
@@ -173,19 +173,19 @@ impl<T: Float> Routine for Differentiate<T> {
     #[inline(always)]
     unsafe fn run<S: Isa>(_: S, &(tile, scale, rows): &Args<T>) {
         // SAFETY: the contract of `Args`.
-        let ([scores, slopes], [shifts, shares, overlaps]) = unsafe {
-            let TileArgs { scores, slopes, keys, .. } = *tile;
-            ([from_raw_parts_mut(scores, keys), from_raw_parts_mut(slopes, keys)], *rows)
+        let ([scores, score_grads], [shifts, shares, deltas]) = unsafe {
+            let TileArgs { scores, score_grads, keys, .. } = *tile;
+            ([from_raw_parts_mut(scores, keys), from_raw_parts_mut(score_grads, keys)], *rows)
         };
-        for (scores, slopes) in scores.iter_mut().zip(slopes) {
-            let (given, mut found) = (*scores, *slopes);
+        for (scores, score_grads) in scores.iter_mut().zip(score_grads) {
+            let (given, mut found) = (*scores, *score_grads);
             for query in 0..QUERIES {
-                let chance = (given[query] - shifts[query]).exponential() * shares[query];
-                let slope = chance * (found[query] - overlaps[query]) * scale;
-                scores[query] = chance;
-                found[query] = if given[query] == T::HIDDEN { 0.0.into() } else { slope };
+                let probability = (given[query] - shifts[query]).exponential() * shares[query];
+                let score_grad = probability * (found[query] - deltas[query]) * scale;
+                scores[query] = probability;
+                found[query] = if given[query] == T::HIDDEN { 0.0.into() } else { score_grad };
             }
-            *slopes = found;
+            *score_grads = found;
         }
     }
 }

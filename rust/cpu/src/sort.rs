@@ -6,11 +6,11 @@ use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use burnish_ir::{Arg, DType, Operand, Result};
 
+use crate::executable::Launch;
 use crate::memory;
-use crate::program::Launch;
 use crate::threads::{self, Shared};
 
-struct Plan {
+struct SortPlan {
     rows: usize,
     len: usize,
     offsets: [isize; 2],
@@ -21,10 +21,10 @@ pub fn plan(keys: &Operand, out: &Operand) -> Box<dyn Launch> {
     let len = *out.layout.shape.last().expect("there is an axis");
     let offsets = [keys.layout.offset, out.layout.offset];
     let wide_keys = keys.dtype == DType::U64;
-    Box::new(Plan { rows: out.layout.numel() / len, len, offsets, wide_keys })
+    Box::new(SortPlan { rows: out.layout.numel() / len, len, offsets, wide_keys })
 }
 
-impl Plan {
+impl SortPlan {
     /// Sorts words that `pack` makes of a key and a position, and writes what `unpack` finds there.
     ///
     /// # Safety
@@ -35,7 +35,7 @@ impl Plan {
         pack: impl Fn(K, usize) -> W + Sync,
         unpack: impl Fn(W) -> i64 + Sync,
     ) -> Result<()> {
-        let Plan { rows, len, offsets, .. } = *self;
+        let SortPlan { rows, len, offsets, .. } = *self;
         let tasks = threads::task_count(rows, 8 * rows * len * (len.ilog2() as usize + 1));
         let scratch = memory::allocate(tasks * len * size_of::<W>())?;
         let pointers = Shared::new((
@@ -65,7 +65,7 @@ impl Plan {
     }
 }
 
-impl Launch for Plan {
+impl Launch for SortPlan {
     unsafe fn run(&self, inputs: &[Arg], outputs: &[Arg]) -> Result<()> {
         let args = [&inputs[0], &outputs[0]];
         let wide = |key: u64, position: usize| u128::from(key) << 64 | position as u128;

@@ -51,7 +51,7 @@ pub enum AtomicAdd {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Abilities {
+pub struct Capabilities {
     /// Whether float arithmetic follows IEEE 754, and the elementary functions are accurate.
     pub exact_floats: bool,
     /// Whether it may load in a turn after a loop's last. Lavapipe runs that turn with every thread
@@ -63,7 +63,7 @@ pub struct Abilities {
     /// For each of `Narrow::ALL`.
     tensor_cores: [Option<TensorCore>; 3],
     /// Whether a group may have 48 KB of shared memory. Every device gives it 32.
-    pub is_roomy: bool,
+    pub has_large_shared_memory: bool,
     pub max_buffers: usize,
     pub wide_addresses: bool,
     /// Whether to use 64-bit offsets even where 32 bits would do.
@@ -78,8 +78,8 @@ pub struct Abilities {
     atomic_add: [Option<AtomicAdd>; 4],
 }
 
-impl Abilities {
-    pub fn new(kind: DeviceKind, software: bool, properties: &DeviceProperties) -> Abilities {
+impl Capabilities {
+    pub fn new(kind: DeviceKind, software: bool, properties: &DeviceProperties) -> Capabilities {
         let has = |dtype| properties.type_usage(element(dtype)).contains(TypeUsage::Buffer);
         let can = |dtype, usage| {
             let usages = properties.atomic_type_usage(Type::atomic(element(dtype)));
@@ -96,7 +96,7 @@ impl Abilities {
         // Work is dealt out to warps when a kernel is written, so their size has to be known then.
         let is_usable =
             hardware.plane_size_min == hardware.plane_size_max && !is_limited("no-tensor-cores");
-        let is_roomy = hardware.max_shared_memory_size >= 48 << 10;
+        let has_large_shared_memory = hardware.max_shared_memory_size >= 48 << 10;
         let tensor_core = |factors: Narrow| {
             let types = [factors.element(), factors.element(), element(DType::F32)];
             let offered = properties.features.matmul.cmma.iter();
@@ -108,15 +108,15 @@ impl Abilities {
                 .filter_map(|it| TensorCore::new(factors, it.m as usize, it.k as usize, threads));
             cores
                 .max_by_key(|core| (core.side, core.depth))
-                .filter(|_| is_roomy || factors != Narrow::Tf32)
+                .filter(|_| has_large_shared_memory || factors != Narrow::Tf32)
         };
         let cores = hardware.num_streaming_multiprocessors.unwrap_or(ASSUMED_CORES);
-        Abilities {
+        Capabilities {
             exact_floats: kind == DeviceKind::Cuda,
             overruns_loops: software,
             mixes_signs: kind == DeviceKind::Vulkan,
             tensor_cores: Narrow::ALL.map(tensor_core),
-            is_roomy,
+            has_large_shared_memory,
             max_buffers: (hardware.max_bindings as usize)
                 .saturating_sub(4)
                 .clamp(crate::MAX_OPERANDS, MAX_BUFFERS),

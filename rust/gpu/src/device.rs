@@ -12,11 +12,11 @@ use cubecl_core::server::{Handle, IoError, ServerError};
 use cubecl_environment::persistence::Namespace;
 use parking_lot::RwLock;
 
-use crate::abilities::{Abilities, is_limited};
 use crate::cache::Cache;
+use crate::capabilities::{Capabilities, is_limited};
 use crate::compile::{Compiler, Kernels};
 use crate::discovery::{Adapter, Found};
-use crate::executable::Program;
+use crate::executable::GpuExecutable;
 use crate::faults::Faults;
 use crate::graph::Graphs;
 use crate::launch::Call;
@@ -97,7 +97,7 @@ pub struct Counters {
 
 pub struct Gpu {
     pub device: Device,
-    pub abilities: Abilities,
+    pub capabilities: Capabilities,
     pub memory: u64,
     pub largest_buffer: u64,
     pub submissions: Submissions,
@@ -127,8 +127,8 @@ impl Gpu {
         trial: Trial,
     ) -> Found<Gpu> {
         let Started { client, store, compiler, .. } = started;
-        let abilities = Abilities::new(device.kind, adapter.software, client.properties());
-        if !abilities.is_sufficient {
+        let capabilities = Capabilities::new(device.kind, adapter.software, client.properties());
+        if !capabilities.is_sufficient {
             return Err("its driver has no 8-bit storage; a newer driver may".into());
         }
         let faults = Faults::new(&client);
@@ -147,7 +147,7 @@ impl Gpu {
             started.driver_build,
             properties,
             version,
-            format!("{abilities:?}"),
+            format!("{capabilities:?}"),
         );
         let verdicts = Cache::new(
             crate::cache::folder().filter(|_| crate::sources::folder().is_none()),
@@ -155,7 +155,7 @@ impl Gpu {
         );
         Ok(Gpu {
             device,
-            abilities,
+            capabilities,
             memory: started.memory,
             largest_buffer: started.largest_buffer,
             submissions: Submissions::new(longest),
@@ -344,7 +344,7 @@ impl Backend for Gpu {
     }
 
     fn supports(&self, dtype: DType) -> bool {
-        self.abilities.supports(dtype)
+        self.capabilities.supports(dtype)
     }
 
     fn max_operands(&self) -> usize {
@@ -398,7 +398,7 @@ impl Backend for Gpu {
         scratch: &[Option<usize>],
         states: &[StateUpdate],
     ) -> Result<Box<dyn Executable>> {
-        Ok(Box::new(Program::new(self, tasks, scratch, states)?))
+        Ok(Box::new(GpuExecutable::new(self, tasks, scratch, states)?))
     }
 
     fn on_cuda_stream(

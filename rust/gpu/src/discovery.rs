@@ -73,7 +73,7 @@ impl Adapter {
         trial: Trial,
     ) -> Result<&'static dyn Backend, &'static str> {
         let start = || {
-            crate::abilities::check_limits()?;
+            crate::capabilities::check_limits()?;
             configure();
             guarded(|| Gpu::new(device, self, (self.start)()?, trial))
         };

@@ -11,7 +11,7 @@ use crate::code::{Binding, GRID_WIDTH, Source};
 use crate::device::{Gpu, Outcome};
 use crate::faults::Access;
 use crate::graph::Recorder;
-use crate::kernels::{Plan, Shortcuts, plan_program};
+use crate::kernels::{LaunchPlan, Shortcuts, plan_program};
 use crate::launch::{Launch, Place, Step};
 use crate::memory::Memory;
 use crate::native::OPERAND_ALIGNMENT;
@@ -22,7 +22,7 @@ const MAX_GROUPS: usize = GRID_WIDTH * 65_535;
 /// It leaves room for a buffer that is bound from a little before its operand.
 const MAX_NARROW_SPAN: usize = (1 << 31) - crate::memory::ALIGNMENT;
 
-pub struct Program {
+pub struct GpuExecutable {
     pub gpu: &'static Gpu,
     steps: Vec<Step>,
     shortcuts: Shortcuts,
@@ -40,17 +40,18 @@ pub struct Program {
 struct Portable {
     tasks: Vec<Task>,
     states: Vec<StateUpdate>,
-    program: OnceLock<Result<Program>>,
+    program: OnceLock<Result<GpuExecutable>>,
 }
 
-impl Program {
+impl GpuExecutable {
     pub fn new(
         gpu: &'static Gpu,
         tasks: &[Task],
         scratch: &[Option<usize>],
         states: &[StateUpdate],
-    ) -> Result<Program> {
-        let mut program = Program::planned(Plan::new(gpu, true), tasks, scratch, states)?;
+    ) -> Result<GpuExecutable> {
+        let mut program =
+            GpuExecutable::planned(LaunchPlan::new(gpu, true), tasks, scratch, states)?;
         if program.library_steps().next().is_some() {
             let (tasks, states) = (tasks.to_vec(), states.to_vec());
             program.portable = Some(Box::new(Portable { tasks, states, program: OnceLock::new() }));
@@ -59,11 +60,11 @@ impl Program {
     }
 
     fn planned(
-        mut plan: Plan,
+        mut plan: LaunchPlan,
         tasks: &[Task],
         scratch: &[Option<usize>],
         states: &[StateUpdate],
-    ) -> Result<Program> {
+    ) -> Result<GpuExecutable> {
         let (gpu, shortcuts) = (plan.gpu, plan_program(&mut plan, tasks, states));
         let bindings = || plan.steps.iter().flat_map(Step::bindings);
         if plan.steps.iter().any(|step| step.groups() > MAX_GROUPS) {
@@ -72,7 +73,7 @@ impl Program {
         // Without 64-bit addresses, a driver takes an element's index for a signed 32-bit number.
         let span = |binding: &Binding| binding.span.1.abs_diff(binding.span.0);
         if let Some(span) = bindings().map(span).find(|&span| span > MAX_NARROW_SPAN)
-            && !gpu.abilities.wide_addresses
+            && !gpu.capabilities.wide_addresses
         {
             bail!(
                 OutOfMemory,
@@ -94,7 +95,7 @@ impl Program {
             .for_each(|output| is_result[output.slot] = true);
         states.iter().for_each(|state| is_result[state.new] = false);
         let kernels = shortcuts.iter().filter(|shortcut| shortcut.is_none()).count();
-        Ok(Program {
+        Ok(GpuExecutable {
             gpu,
             access,
             results: (0..scratch.len())
@@ -166,12 +167,12 @@ impl Program {
     }
 
     /// Itself, or its portable form if a library cannot take the operands that are `given`.
-    fn suited_to(&self, given: &[Option<Place>]) -> Result<&Program> {
+    fn suited_to(&self, given: &[Option<Place>]) -> Result<&GpuExecutable> {
         let Some(portable) = self.portable.as_ref().filter(|_| !self.is_aligned(given)) else {
             return Ok(self);
         };
-        let (plan, scratch) = (Plan::new(self.gpu, false), &self.scratch[..self.slots]);
-        let planned = || Program::planned(plan, &portable.tasks, scratch, &portable.states);
+        let (plan, scratch) = (LaunchPlan::new(self.gpu, false), &self.scratch[..self.slots]);
+        let planned = || GpuExecutable::planned(plan, &portable.tasks, scratch, &portable.states);
         portable.program.get_or_init(planned).as_ref().map_err(Clone::clone)
     }
 }
@@ -187,7 +188,7 @@ pub fn overlay<'a>(
     own.iter().enumerate().map(place).collect()
 }
 
-impl Executable for Program {
+impl Executable for GpuExecutable {
     unsafe fn run(&self, args: &[Option<Arg>]) -> Result<()> {
         self.gpu.check_usable()?;
         let given: Vec<Option<Place>> = args

@@ -17,8 +17,8 @@ use rustc_hash::FxHashMap;
 
 use crate::code::Source;
 use crate::device::{Gpu, Outcome};
-use crate::executable::{Program, overlay};
-use crate::kernels::{self, Plan, Run};
+use crate::executable::{GpuExecutable, overlay};
+use crate::kernels::{self, LaunchPlan, Run};
 use crate::launch::{Call, Launch, Place, Step};
 use crate::memory::Memory;
 use crate::native::Pin;
@@ -167,7 +167,7 @@ impl Recorder {
     /// Runs the program as a graph, or says that it has to run directly.
     pub fn replay(
         &mut self,
-        program: &Program,
+        program: &GpuExecutable,
         args: &[Option<Arg>],
         given: &[Option<Place>],
     ) -> Result<bool> {
@@ -228,7 +228,7 @@ impl Recorder {
 
     fn capture(
         &mut self,
-        program: &Program,
+        program: &GpuExecutable,
         given: &[Option<Place>],
     ) -> Result<Option<Arc<Captured>>> {
         if !(self.is_worth_capturing() && self.gpu.allows(FastPath::Graphs)) {
@@ -260,7 +260,7 @@ impl Recorder {
         };
         let address = |slot: &Slot| slot.last.filter(|_| !slot.is_restless());
         let copies = |runs: &[Run]| {
-            let mut plan = Plan::new(gpu, false);
+            let mut plan = LaunchPlan::new(gpu, false);
             plan.copy(runs, false);
             plan.steps
         };
@@ -282,7 +282,7 @@ impl Recorder {
 /// allocate meanwhile.
 fn record(gpu: &Gpu, calls: &[Launch]) -> Result<Option<(Graph, Vec<Pin>)>> {
     let buffers = || calls.iter().filter_map(Launch::call).flat_map(|call| &call.buffers);
-    let blank = Call::new(&kernels::blank(gpu.abilities), |_| (&gpu.faults.record, 0));
+    let blank = Call::new(&kernels::blank(gpu.capabilities), |_| (&gpu.faults.record, 0));
     let attempt = |client: &Client| -> Outcome<_> {
         // No submission may fall inside the capture.
         gpu.submissions.submit(client)?;

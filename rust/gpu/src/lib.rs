@@ -7,8 +7,8 @@
 #[cfg(not(all(persistence, compilation_cache)))]
 compile_error!("RUSTFLAGS must include the flags in .cargo/config.toml, which it replaces");
 
-mod abilities;
 mod cache;
+mod capabilities;
 mod code;
 mod compile;
 #[cfg(feature = "cuda")]

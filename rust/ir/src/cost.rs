@@ -55,7 +55,7 @@ pub fn bytes(task: &Task) -> usize {
 pub fn work(task: &Task) -> usize {
     let out = task.outputs[0].operand.layout.numel();
     match &task.op {
-        Op::Fused(_) | Op::Maps(_) => {
+        Op::Fused(_) | Op::Horizontal(_) => {
             let work = |kernel: &Fused| {
                 kernel
                     .shape

@@ -289,7 +289,7 @@ impl Attention {
 }
 
 /// After the limits, a gradient also takes the output's cotangent, the statistics, and each
-/// query's *overlap*: the dot product of its output and its cotangent.
+/// query's *delta*: the dot product of its output and its cotangent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum AttentionPart {
@@ -313,11 +313,14 @@ impl AttentionPart {
 #[serde(rename_all = "snake_case")]
 pub enum PoolKind {
     /// `(v, x)`: `v` where each window of `x` has its first maximum. Max-pooling is `(x, x)`.
-    Pick,
+    #[serde(rename = "pick")]
+    Max,
     /// `(g, x)`: adds each `g` where its window of `x` has its first maximum.
-    Unpick,
+    #[serde(rename = "unpick")]
+    MaxGrad,
     /// `(x)`: the sum of each window.
     Sum,
     /// `(g)`: adds each `g` to its whole window.
-    Unsum,
+    #[serde(rename = "unsum")]
+    SumGrad,
 }

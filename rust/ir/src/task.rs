@@ -29,7 +29,7 @@ pub enum Op {
     /// A kernel without reductions may write over an input that it reads with the same layout.
     Fused(Fused),
     /// Fused kernels without reductions, which may run in any order. Their operands follow on.
-    Maps(Vec<Fused>),
+    Horizontal(Vec<Fused>),
     /// `(index, values)`, written into the output, which already holds the starting values.
     Scatter(Scatter),
     /// Along an axis. Input and output are contiguous.
@@ -102,7 +102,7 @@ impl Task {
     pub fn kernels(&self) -> impl Iterator<Item = (&Fused, &[Use], &[Use])> {
         let kernels = match &self.op {
             Op::Fused(kernel) => std::slice::from_ref(kernel),
-            Op::Maps(kernels) => kernels,
+            Op::Horizontal(kernels) => kernels,
             _ => &[],
         };
         let (mut inputs, mut outputs) = (&self.inputs[..], &self.outputs[..]);

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use burnish_core::routine::{self, Forward, Rule};
+use burnish_core::calls::{self, Forward, Rule};
 use burnish_core::{Result, Value, batch, device};
 use pyo3::prelude::*;
 
@@ -72,7 +72,7 @@ fn scan(
     reverse: bool,
 ) -> PyResult<Vec<PyTensor>> {
     entry("scan", || {
-        Ok(tensors(routine::scan(&listed(init)?, &listed(xs)?, count(length), reverse, |x| {
+        Ok(tensors(calls::scan(&listed(init)?, &listed(xs)?, count(length), reverse, |x| {
             call(function, x)
         })?))
     })
@@ -83,11 +83,7 @@ fn scan(
 #[pyo3(signature = (condition, if_true, if_false, /))]
 fn cond(condition: &Object, if_true: &Object, if_false: &Object) -> PyResult<Vec<PyTensor>> {
     entry("cond", || {
-        Ok(tensors(routine::cond(
-            &value(condition)?,
-            || call(if_true, &[]),
-            || call(if_false, &[]),
-        )?))
+        Ok(tensors(calls::cond(&value(condition)?, || call(if_true, &[]), || call(if_false, &[]))?))
     })
 }
 
@@ -97,7 +93,7 @@ fn cond(condition: &Object, if_true: &Object, if_false: &Object) -> PyResult<Vec
 fn while_loop(test: &Object, step: &Object, init: &Object) -> PyResult<Vec<PyTensor>> {
     entry("while_loop", || {
         let holds = |carry: &[Value]| guest(|_| value(&test.call1((handles(carry),))?));
-        Ok(tensors(routine::while_loop(&listed(init)?, holds, |carry| call(step, carry))?))
+        Ok(tensors(calls::while_loop(&listed(init)?, holds, |carry| call(step, carry))?))
     })
 }
 
@@ -105,7 +101,7 @@ fn while_loop(test: &Object, step: &Object, init: &Object) -> PyResult<Vec<PyTen
 #[pyfunction]
 #[pyo3(signature = (function, /))]
 fn checkpoint(function: &Object) -> PyResult<Vec<PyTensor>> {
-    entry("checkpoint", || Ok(tensors(routine::checkpoint(|| call(function, &[]))?)))
+    entry("checkpoint", || Ok(tensors(calls::checkpoint(|| call(function, &[]))?)))
 }
 
 struct UserRule {
@@ -152,7 +148,7 @@ impl Rule for UserRule {
 #[pyo3(signature = (primal, forward, args, /))]
 fn custom(primal: Py<PyAny>, forward: Py<PyAny>, args: &Object) -> PyResult<Vec<PyTensor>> {
     entry("custom_vjp", || {
-        Ok(tensors(routine::custom(Arc::new(UserRule { primal, forward }), &listed(args)?)?))
+        Ok(tensors(calls::custom(Arc::new(UserRule { primal, forward }), &listed(args)?)?))
     })
 }
 
@@ -167,7 +163,7 @@ fn host_call(
 ) -> PyResult<Vec<PyTensor>> {
     entry("distributed", || {
         let function = move |args: &[Value]| with_gil(|py| call(function.bind(py), args));
-        Ok(tensors(routine::host_call(name, Box::new(function), &listed(inputs)?, &listed(like)?)?))
+        Ok(tensors(calls::host_call(name, Box::new(function), &listed(inputs)?, &listed(like)?)?))
     })
 }
 

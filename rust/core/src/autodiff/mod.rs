@@ -16,7 +16,8 @@ use burnish_ir::{Result, Tuple, bail};
 use self::sum::Sum;
 use self::tape::Tapes;
 pub(crate) use self::tape::{
-    BACKWARD, Joint, Node, is_transpose, or_from, record, record_joint, recording_tapes, restrict,
+    BACKWARD, MultiVjp, Node, is_transpose, or_from, record, record_multi_vjp, recording_tapes,
+    restrict,
 };
 pub(crate) use self::threads::Crossing;
 pub(crate) use self::walk::ancestors;

@@ -37,14 +37,14 @@ pub(super) enum Kind {
     /// A primitive, and its result.
     Prim(Prim, Value),
     /// An operation with several results, and those results.
-    Joint(Arc<dyn Joint>, Arc<[Value]>),
-    /// One result of the joint node that its first input carries. The second input is that result
+    MultiVjp(Arc<dyn MultiVjp>, Arc<[Value]>),
+    /// One result of the vjp node that its first input carries. The second input is that result
     /// with any history that it has besides.
     Part(usize),
 }
 
 /// The derivative of an operation with several results.
-pub(crate) trait Joint: Send + Sync {
+pub(crate) trait MultiVjp: Send + Sync {
     /// The cotangent of each wanted input. `None` stands for zeros, both given and returned.
     fn pull_back(
         &self,
@@ -88,9 +88,9 @@ impl Node {
         inputs.iter_mut().for_each(&mut f);
         match kind {
             Kind::Prim(_, output) => f(output),
-            Kind::Joint(joint, outputs) => {
+            Kind::MultiVjp(vjp, outputs) => {
                 Arc::make_mut(outputs).iter_mut().for_each(&mut f);
-                if let Some(residuals) = joint.residuals() {
+                if let Some(residuals) = vjp.residuals() {
                     residuals.lock().iter_mut().for_each(f);
                 }
             }
@@ -184,10 +184,10 @@ pub(crate) fn record(prim: Prim, inputs: &[&Value], output: Value) -> Value {
     Value { history: Some(node), ..output }
 }
 
-/// Puts `outputs` on `tapes` as results of `joint`. They stay on the tapes that they are on.
-pub(crate) fn record_joint(
+/// Puts `outputs` on `tapes` as results of `vjp`. They stay on the tapes that they are on.
+pub(crate) fn record_multi_vjp(
     tapes: &[u64],
-    joint: Arc<dyn Joint>,
+    vjp: Arc<dyn MultiVjp>,
     inputs: &[&Value],
     outputs: Vec<Value>,
 ) -> Vec<Value> {
@@ -195,18 +195,18 @@ pub(crate) fn record_joint(
         return outputs;
     }
     let outputs: Arc<[Value]> = saved(&outputs.iter().collect::<Vec<_>>()).into();
-    parts(&Node::new(tapes.into(), Kind::Joint(joint, outputs.clone()), saved(inputs)), &outputs)
+    parts(&Node::new(tapes.into(), Kind::MultiVjp(vjp, outputs.clone()), saved(inputs)), &outputs)
 }
 
-/// `outputs` as results of the node `joint`.
-pub(super) fn parts(joint: &Arc<Node>, outputs: &[Value]) -> Vec<Value> {
+/// `outputs` as results of the node `vjp`.
+pub(super) fn parts(vjp: &Arc<Node>, outputs: &[Value]) -> Vec<Value> {
     let part = |(index, output): (usize, &Value)| {
         if !output.dtype.is_float() {
             return output.clone();
         }
         let mut tapes = scope::with(|context| open_tapes(context, output));
-        tapes.extend_from_slice(&joint.tapes);
-        let carrier = Value { history: Some(joint.clone()), ..output.detached() };
+        tapes.extend_from_slice(&vjp.tapes);
+        let carrier = Value { history: Some(vjp.clone()), ..output.detached() };
         let node = Node::new(sorted(tapes), Kind::Part(index), vec![carrier, output.clone()]);
         Value { history: Some(node), ..output.detached() }
     };

@@ -131,11 +131,11 @@ pub(super) fn walk(
                 let d = Derivative { inputs: &inputs, output: &output, cotangent: &cotangent };
                 ops::pull_back(&prim, &d, &wanted)?
             }
-            Kind::Joint(joint, outputs) => {
+            Kind::MultiVjp(vjp, outputs) => {
                 sums.resize_with(outputs.len(), || None);
                 let cotangents = sums.into_iter().map(|sum| sum.map(Sum::finish).transpose());
                 let cotangents = cotangents.collect::<Result<Vec<_>>>()?;
-                joint.pull_back(&inputs, &tape::parts(&node, &outputs), &cotangents, &wanted)?
+                vjp.pull_back(&inputs, &tape::parts(&node, &outputs), &cotangents, &wanted)?
             }
         };
         for (input, gradient) in inputs.iter().zip(gradients) {

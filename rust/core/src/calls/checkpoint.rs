@@ -6,8 +6,8 @@ use std::sync::Arc;
 use burnish_ir::Result;
 
 use super::tracer::Tracer;
-use super::{Body, Call, Outline, Routine, in_places};
-use crate::autodiff::{self, Joint};
+use super::{Body, Call, CallKind, Callee, in_places};
+use crate::autodiff::{self, MultiVjp};
 use crate::{Value, scope};
 
 struct Checkpoint {
@@ -52,9 +52,9 @@ fn call(tracer: Tracer, given: &[Value], counters: &[usize], apart: bool) -> Res
     })
 }
 
-impl Routine for Checkpoint {
-    fn outline(&self) -> Outline {
-        Outline::Body
+impl Callee for Checkpoint {
+    fn kind(&self) -> CallKind {
+        CallKind::Body
     }
 
     fn run(&self, mut inputs: Vec<Value>, _: &[Value]) -> Result<Vec<Value>> {
@@ -80,12 +80,12 @@ impl Routine for Checkpoint {
         std::slice::from_ref(&self.body)
     }
 
-    fn with_bodies(&self, bodies: Vec<Body>) -> Arc<dyn Routine> {
+    fn with_bodies(&self, bodies: Vec<Body>) -> Arc<dyn Callee> {
         Arc::new(Checkpoint { body: super::only(bodies), ..*self })
     }
 }
 
-impl Joint for Checkpoint {
+impl MultiVjp for Checkpoint {
     fn pull_back(
         &self,
         inputs: &[Value],

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use burnish_ir::{DType, IndexRule, Result, Tuple, bail};
 
 use super::tracer::{Tracer, check_types};
-use super::{Body, Call, Outline, Routine, in_places, typed};
+use super::{Body, Call, CallKind, Callee, in_places, typed};
 use crate::Value;
-use crate::autodiff::{self, Joint};
+use crate::autodiff::{self, MultiVjp};
 use crate::ops::{self, Over};
 
 /// The inputs are the predicate, and those of the bodies for true and for false.
@@ -85,9 +85,9 @@ pub(super) fn merge(active: &Value, a: &Value, b: &Value) -> Result<Value> {
     active.to_device(a.device)?.along(a.rank(), 0)?.select(a, b)
 }
 
-impl Routine for Cond {
-    fn outline(&self) -> Outline {
-        Outline::Cond
+impl Callee for Cond {
+    fn kind(&self) -> CallKind {
+        CallKind::Cond
     }
 
     fn run(&self, mut inputs: Vec<Value>, _: &[Value]) -> Result<Vec<Value>> {
@@ -133,12 +133,12 @@ impl Routine for Cond {
         &self.0
     }
 
-    fn with_bodies(&self, bodies: Vec<Body>) -> Arc<dyn Routine> {
+    fn with_bodies(&self, bodies: Vec<Body>) -> Arc<dyn Callee> {
         Arc::new(Cond(bodies.try_into().unwrap_or_else(|_| unreachable!("it has two bodies"))))
     }
 }
 
-impl Joint for Cond {
+impl MultiVjp for Cond {
     fn pull_back(
         &self,
         inputs: &[Value],

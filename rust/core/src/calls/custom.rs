@@ -7,8 +7,8 @@ use burnish_ir::{Result, bail};
 use parking_lot::Mutex;
 
 use super::tracer::Tracer;
-use super::{Body, Call, Outline, Routine};
-use crate::autodiff::{self, Joint};
+use super::{Body, Call, CallKind, Callee};
+use crate::autodiff::{self, MultiVjp};
 use crate::{Value, batch, ops, scope};
 
 pub trait Rule: Send + Sync {
@@ -91,7 +91,7 @@ fn differentiate(rule: &dyn Rule, args: &[Value], tape: u64) -> Result<Vec<Value
         return Err(closes_over());
     }
     let derivative = Arc::new(Derivative { residuals: residuals.into(), backward });
-    Ok(autodiff::record_joint(&[tape], derivative, &args.iter().collect::<Vec<_>>(), outputs))
+    Ok(autodiff::record_multi_vjp(&[tape], derivative, &args.iter().collect::<Vec<_>>(), outputs))
 }
 
 fn closes_over() -> burnish_ir::Error {
@@ -107,7 +107,7 @@ struct Derivative {
     backward: Backward,
 }
 
-impl Joint for Derivative {
+impl MultiVjp for Derivative {
     fn pull_back(
         &self,
         inputs: &[Value],
@@ -216,9 +216,9 @@ impl Rule for Recorded {
 /// A custom function in a body. Under any transform it is called anew, so it needs no rules.
 struct Kept(Arc<Recorded>);
 
-impl Routine for Kept {
-    fn outline(&self) -> Outline {
-        Outline::Body
+impl Callee for Kept {
+    fn kind(&self) -> CallKind {
+        CallKind::Body
     }
 
     fn instead(&self, inputs: &[Value], is_recorded: bool) -> Result<Option<Vec<Value>>> {
@@ -246,7 +246,7 @@ impl Routine for Kept {
         std::slice::from_ref(&self.0.body)
     }
 
-    fn with_bodies(&self, bodies: Vec<Body>) -> Arc<dyn Routine> {
+    fn with_bodies(&self, bodies: Vec<Body>) -> Arc<dyn Callee> {
         Arc::new(Kept(Arc::new(Recorded {
             rule: self.0.rule.clone(),
             body: super::only(bodies),
@@ -255,7 +255,7 @@ impl Routine for Kept {
     }
 }
 
-impl Joint for Kept {
+impl MultiVjp for Kept {
     fn pull_back(
         &self,
         _: &[Value],

@@ -4,9 +4,9 @@ use std::fmt;
 
 use burnish_ir::{DType, Device, Result, Tuple, bail};
 
-use super::{Call, Outline, Routine, typed};
+use super::{Call, CallKind, Callee, typed};
 use crate::Value;
-use crate::autodiff::Joint;
+use crate::autodiff::MultiVjp;
 use crate::host::Blank;
 
 struct Fourier {
@@ -19,7 +19,7 @@ pub fn fourier(x: &Value, inverse: bool) -> Result<Value> {
         bail!(Shape, "expected an axis with at least one point, got shape {}", Tuple(x.shape()); shape = x.shape());
     }
     let on_host = x.to_device(Device::CPU)?.cast(x.dtype.complex())?;
-    transform(on_host.real_form(), inverse)?.dressed(true).to_device(x.device)
+    transform(on_host.real_form(), inverse)?.complex_if(true).to_device(x.device)
 }
 
 fn transform(pairs: &Value, inverse: bool) -> Result<Value> {
@@ -27,9 +27,9 @@ fn transform(pairs: &Value, inverse: bool) -> Result<Value> {
     Ok(call.apply(std::slice::from_ref(pairs))?.swap_remove(0))
 }
 
-impl Routine for Fourier {
-    fn outline(&self) -> Outline {
-        Outline::Fourier { inverse: self.inverse }
+impl Callee for Fourier {
+    fn kind(&self) -> CallKind {
+        CallKind::Fourier { inverse: self.inverse }
     }
 
     fn run(&self, inputs: Vec<Value>, results: &[Value]) -> Result<Vec<Value>> {
@@ -56,7 +56,7 @@ impl Routine for Fourier {
 }
 
 /// As a real linear map, its transpose is the transform in the other direction.
-impl Joint for Fourier {
+impl MultiVjp for Fourier {
     fn pull_back(
         &self,
         _: &[Value],

@@ -4,8 +4,8 @@ use std::fmt;
 
 use burnish_ir::{Result, bail};
 
-use super::{Call, Outline, Routine, typed};
-use crate::autodiff::Joint;
+use super::{Call, CallKind, Callee, typed};
+use crate::autodiff::MultiVjp;
 use crate::{Value, eager, scope, tensor};
 
 type Function = Box<dyn Fn(&[Value]) -> Result<Vec<Value>> + Send + Sync>;
@@ -33,7 +33,7 @@ pub fn host_call(
     Call::new(Host { name, function }, results).apply(inputs)
 }
 
-impl Routine for Host {
+impl Callee for Host {
     fn run(&self, inputs: Vec<Value>, results: &[Value]) -> Result<Vec<Value>> {
         let given = scope::untraced(|| eager::calling_back(|| (self.function)(&inputs)))?;
         let fits = |(y, like): (&Value, &Value)| y.same_type(like) && !y.is_traced();
@@ -47,12 +47,12 @@ impl Routine for Host {
         bail!(Trace, "{} cannot be used under vmap; call it on the whole batch", self.name)
     }
 
-    fn outline(&self) -> Outline {
-        Outline::Host
+    fn kind(&self) -> CallKind {
+        CallKind::Host
     }
 }
 
-impl Joint for Host {
+impl MultiVjp for Host {
     fn pull_back(
         &self,
         _: &[Value],

@@ -5,8 +5,8 @@ use std::fmt;
 use burnish_ir::{DType, Device, Error, Result, Tuple, bail, error};
 use burnish_linalg::{Failure, Job, Kind};
 
-use super::{Call, Outline, Routine, linalg_derivatives, widened};
-use crate::autodiff::Joint;
+use super::{Call, CallKind, Callee, linalg_derivatives, widened};
+use crate::autodiff::MultiVjp;
 use crate::host::Blank;
 use crate::value::check_shape;
 use crate::{Value, ops};
@@ -96,7 +96,7 @@ pub(super) fn on_host(kind: Kind, inputs: &[Value]) -> Result<Vec<Value>> {
         |values: &[Value]| values.iter().map(|x| x.real_form().clone()).collect::<Vec<_>>();
     let call = Call::new(Linalg { kind, complex: own.is_complex() }, real_forms(&results));
     let outputs = call.apply(&real_forms(inputs))?.into_iter().zip(&results);
-    Ok(outputs.map(|(output, like)| output.dressed(like.dtype.is_complex())).collect())
+    Ok(outputs.map(|(output, like)| output.complex_if(like.dtype.is_complex())).collect())
 }
 
 impl Linalg {
@@ -127,9 +127,9 @@ impl Linalg {
     }
 }
 
-impl Routine for Linalg {
-    fn outline(&self) -> Outline {
-        Outline::Linalg { kind: self.kind, complex: self.complex }
+impl Callee for Linalg {
+    fn kind(&self) -> CallKind {
+        CallKind::Linalg { kind: self.kind, complex: self.complex }
     }
 
     fn run(&self, inputs: Vec<Value>, results: &[Value]) -> Result<Vec<Value>> {
@@ -157,12 +157,12 @@ impl Routine for Linalg {
 
     fn batch(&self, size: usize, inputs: &[Value], batched: &[bool]) -> Result<Vec<Value>> {
         let inputs = widened(size, inputs, batched, &[true; 2])?;
-        let inputs: Vec<Value> = inputs.into_iter().map(|x| x.dressed(self.complex)).collect();
+        let inputs: Vec<Value> = inputs.into_iter().map(|x| x.complex_if(self.complex)).collect();
         Ok(on_host(self.kind, &inputs)?.iter().map(|y| y.real_form().clone()).collect())
     }
 }
 
-impl Joint for Linalg {
+impl MultiVjp for Linalg {
     fn pull_back(
         &self,
         inputs: &[Value],

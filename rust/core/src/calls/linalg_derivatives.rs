@@ -101,11 +101,12 @@ pub(super) fn pull_back(
                 return Ok(vec![None, by_direction]);
             }
             let (b, d) = (a.inverse_transposed(), Expr::from(&inputs[1]));
-            let overlap =
+            let inner_product =
                 |x: &Expr, y: &Expr| (x * y).map(|x| x.total((x.rank() - 2..x.rank()).collect()));
             let (p, q) = (b.dot(&d.t()), b.dot(&g(0).t()));
-            let mixed = p.dot(&q) + q.dot(&p) - overlap(&g(0), &b) * &p - overlap(&d, &b) * &q;
-            let by_a = overlap(&g(0), &y(0)) * &b + mixed.dot(&anew(Kind::Cofactors)?[0]);
+            let mixed =
+                p.dot(&q) + q.dot(&p) - inner_product(&g(0), &b) * &p - inner_product(&d, &b) * &q;
+            let by_a = inner_product(&g(0), &y(0)) * &b + mixed.dot(&anew(Kind::Cofactors)?[0]);
             return Ok(vec![Some(by_a.value()?), by_direction]);
         }
         Kind::Qr { complete: true } if m > n => {
@@ -166,19 +167,22 @@ fn svd(
     n: usize,
 ) -> Expr {
     let (row, column) = (s.lift(-2), s.lift(-1));
-    let turning = |overlap: &Expr| (s * s).inverse_gaps() * (overlap - overlap.t());
+    let turning =
+        |inner_product: &Expr| (s * s).inverse_gaps() * (inner_product - inner_product.t());
     let mut terms = Vec::new();
     terms.extend(by_s.map(|by_s| (u * by_s.lift(-2)).dot(vh)));
     if let Some(by_u) = by_u {
-        let overlap = u.t().dot(&by_u);
-        let within = u.dot(&(turning(&overlap) * &row));
-        terms.push(if m > n { within + (by_u - u.dot(&overlap)) / &row } else { within }.dot(vh));
+        let inner_product = u.t().dot(&by_u);
+        let within = u.dot(&(turning(&inner_product) * &row));
+        terms.push(
+            if m > n { within + (by_u - u.dot(&inner_product)) / &row } else { within }.dot(vh),
+        );
     }
     if let Some(by_vh) = by_vh {
-        let overlap = vh.dot(&by_vh.t());
-        let within = (turning(&overlap) * &column).dot(vh);
+        let inner_product = vh.dot(&by_vh.t());
+        let within = (turning(&inner_product) * &column).dot(vh);
         terms.push(u.dot(&if n > m {
-            within + (by_vh - overlap.t().dot(vh)) / &column
+            within + (by_vh - inner_product.t().dot(vh)) / &column
         } else {
             within
         }));

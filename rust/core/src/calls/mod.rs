@@ -1,4 +1,4 @@
-//! Routines: operations with several results that the core itself carries out, between kernels.
+//! Calls: operations with several results that the core itself carries out, between kernels.
 //!
 //! They are the loops and branches, which hold traced functions as *bodies*, and the calls of
 //! linear algebra, Fourier transforms and the host language. Like a primitive, each has a derivative and a
@@ -34,14 +34,14 @@ pub use self::host::host_call;
 pub use self::linalg::decompose;
 pub use self::scan::scan;
 pub use self::while_loop::while_loop;
-use crate::autodiff::{self, Joint, in_places};
+use crate::autodiff::{self, MultiVjp, in_places};
 use crate::graph::{Graph, NodeOp};
-use crate::profile::{self, Kernel};
+use crate::profile::{self, KernelInfo};
 use crate::{Value, batch, eager, scope};
 
-/// What a routine is, apart from its bodies, for a file to store.
+/// What a callee is, apart from its bodies, for a file to store.
 #[derive(PartialEq)]
-pub(crate) enum Outline {
+pub(crate) enum CallKind {
     Scan {
         carries: usize,
         sequences: usize,
@@ -62,8 +62,8 @@ pub(crate) enum Outline {
     Host,
 }
 
-trait Routine: Joint + fmt::Display {
-    fn outline(&self) -> Outline;
+trait Callee: MultiVjp + fmt::Display {
+    fn kind(&self) -> CallKind;
 
     /// Carries it out, on inputs that are in memory or are splats.
     fn run(&self, inputs: Vec<Value>, results: &[Value]) -> Result<Vec<Value>>;
@@ -91,8 +91,8 @@ trait Routine: Joint + fmt::Display {
         &[]
     }
 
-    /// The same routine with other bodies, which may have more inputs at their end.
-    fn with_bodies(&self, _bodies: Vec<Body>) -> Arc<dyn Routine> {
+    /// The same callee with other bodies, which may have more inputs at their end.
+    fn with_bodies(&self, _bodies: Vec<Body>) -> Arc<dyn Callee> {
         unreachable!("{self} has no bodies")
     }
 
@@ -102,16 +102,16 @@ trait Routine: Joint + fmt::Display {
     }
 }
 
-/// A routine, and zeros of the types of its results.
+/// A callee, and zeros of the types of its results.
 #[derive(Clone)]
 pub(crate) struct Call {
-    routine: Arc<dyn Routine>,
+    callee: Arc<dyn Callee>,
     pub results: Arc<[Value]>,
 }
 
 impl Call {
-    fn new(routine: impl Routine + 'static, results: impl Into<Arc<[Value]>>) -> Call {
-        Call { routine: Arc::new(routine), results: results.into() }
+    fn new(callee: impl Callee + 'static, results: impl Into<Arc<[Value]>>) -> Call {
+        Call { callee: Arc::new(callee), results: results.into() }
     }
 
     /// What `dispatch::apply` is for a primitive.
@@ -119,13 +119,13 @@ impl Call {
         let inputs = scope::adopt(inputs);
         let references: Vec<&Value> = inputs.iter().collect();
         let tapes = autodiff::recording_tapes(&references);
-        if let Some(outputs) = self.routine.instead(&inputs, !tapes.is_empty())? {
+        if let Some(outputs) = self.callee.instead(&inputs, !tapes.is_empty())? {
             return Ok(outputs);
         }
         let outputs = match batch::innermost(inputs.iter())? {
             Some(lanes) => {
                 let (all, batched) = lanes.split_all(&inputs);
-                let outputs = lanes.suspended(|| self.routine.batch(lanes.size, &all, &batched))?;
+                let outputs = lanes.suspended(|| self.callee.batch(lanes.size, &all, &batched))?;
                 lanes.examples(&outputs, &self.spread(&batched))
             }
             None => self.evaluate(inputs.iter().map(Value::detached).collect())?,
@@ -136,18 +136,18 @@ impl Call {
         // A result that no gradient can pass, such as a running mean, must not hold the tape.
         let flows = self.flows(&inputs.iter().map(autodiff::is_tracked).collect::<Vec<_>>());
         let recorded =
-            autodiff::record_joint(&tapes, self.routine.clone(), &references, outputs.clone());
+            autodiff::record_multi_vjp(&tapes, self.callee.clone(), &references, outputs.clone());
         let choose = |((recorded, plain), flows)| if flows { recorded } else { plain };
         Ok(recorded.into_iter().zip(outputs).zip(flows).map(choose).collect())
     }
 
     /// Which results a gradient may pass through to one of the `tracked` inputs.
     fn flows(&self, tracked: &[bool]) -> Vec<bool> {
-        if !self.routine.is_transparent() {
+        if !self.callee.is_transparent() {
             return vec![tracked.contains(&true); self.results.len()];
         }
         let mut flows = vec![false; self.results.len()];
-        for body in self.routine.bodies() {
+        for body in self.callee.bodies() {
             let own = body.flows(&tracked[tracked.len() - body.inputs.len()..]);
             flows.iter_mut().zip(own).for_each(|(flows, own)| *flows |= own);
         }
@@ -156,7 +156,7 @@ impl Call {
 
     fn evaluate(&self, inputs: Vec<Value>) -> Result<Vec<Value>> {
         if let Some(body) =
-            self.routine.inlined().filter(|_| scope::is_tracing() && !scope::in_body())
+            self.callee.inlined().filter(|_| scope::is_tracing() && !scope::in_body())
         {
             return body.apply(&inputs);
         }
@@ -172,36 +172,36 @@ impl Call {
 
     fn spread(&self, batched: &[bool]) -> Vec<bool> {
         match batched.contains(&true) {
-            true => self.routine.spread(batched, self.results.len()),
+            true => self.callee.spread(batched, self.results.len()),
             false => vec![false; self.results.len()],
         }
     }
 
     pub fn run(&self, inputs: Vec<Value>) -> Result<Vec<Value>> {
-        // Any other routine only runs programs, which are timed kernel by kernel.
-        if !profile::is_on() || !self.routine.bodies().is_empty() {
-            return self.routine.run(inputs, &self.results);
+        // Any other callee only runs programs, which are timed kernel by kernel.
+        if !profile::is_on() || !self.callee.bodies().is_empty() {
+            return self.callee.run(inputs, &self.results);
         }
         let list =
             |values: &[Value]| values.iter().map(Value::to_string).collect::<Vec<_>>().join(", ");
         let operands = format!("{} -> {}", list(&inputs), list(&self.results));
         let bytes = inputs.iter().chain(&*self.results).map(|x| x.numel() * x.dtype.size()).sum();
-        let kernel = || Kernel::plain(&self.to_string(), operands, Device::CPU, bytes);
-        profile::timed(Device::CPU, kernel, || self.routine.run(inputs, &self.results))
+        let kernel = || KernelInfo::plain(&self.to_string(), operands, Device::CPU, bytes);
+        profile::timed(Device::CPU, kernel, || self.callee.run(inputs, &self.results))
     }
 
-    pub fn outline(&self) -> Outline {
-        self.routine.outline()
+    pub fn kind(&self) -> CallKind {
+        self.callee.kind()
     }
 
     /// The graph of one of its bodies, as it is compiled.
     pub fn body(&self, at: usize) -> Result<Graph> {
-        self.routine.bodies()[at].flattened()
+        self.callee.bodies()[at].flattened()
     }
 
     /// The graphs of its bodies, as they were traced.
     pub fn graphs(&self) -> impl Iterator<Item = &Graph> {
-        self.routine.bodies().iter().map(|body| &body.graph)
+        self.callee.bodies().iter().map(|body| &body.graph)
     }
 
     /// The same call with further inputs of `types`. `rewrite` gets each body's index and graph, and
@@ -216,26 +216,26 @@ impl Call {
             let inputs = [&body.inputs, types].concat();
             Ok(Body::new(graph, inputs, body.counters.clone(), body.carried))
         };
-        let bodies = self.routine.bodies().iter().enumerate().map(remade).collect::<Result<_>>()?;
-        Ok(Call { routine: self.routine.with_bodies(bodies), results: self.results.clone() })
+        let bodies = self.callee.bodies().iter().enumerate().map(remade).collect::<Result<_>>()?;
+        Ok(Call { callee: self.callee.with_bodies(bodies), results: self.results.clone() })
     }
 
     /// Whether it, or a call in its bodies, goes back into the host language.
     pub fn calls_host(&self) -> bool {
         let mut nodes = self.graphs().flat_map(|graph| &graph.nodes);
-        self.outline() == Outline::Host
+        self.kind() == CallKind::Host
             || nodes.any(|node| matches!(&node.op, NodeOp::Call(call) if call.calls_host()))
     }
 
     pub fn retained_bytes(&self) -> usize {
-        self.routine.bodies().iter().map(Body::retained_bytes).sum()
+        self.callee.bodies().iter().map(Body::retained_bytes).sum()
     }
 }
 
 /// Two calls are never merged, so that what `checkpoint` computes again is not kept after all.
 impl PartialEq for Call {
     fn eq(&self, other: &Call) -> bool {
-        Arc::ptr_eq(&self.routine, &other.routine)
+        Arc::ptr_eq(&self.callee, &other.callee)
     }
 }
 
@@ -243,13 +243,13 @@ impl Eq for Call {}
 
 impl Hash for Call {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        Arc::as_ptr(&self.routine).addr().hash(state);
+        Arc::as_ptr(&self.callee).addr().hash(state);
     }
 }
 
 impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}", self.routine)
+        write!(f, "{}", self.callee)
     }
 }
 

@@ -9,8 +9,8 @@ use burnish_ir::{
 };
 
 use super::tracer::{Tracer, check_types};
-use super::{Body, Call, Outline, Routine, typed, widened};
-use crate::autodiff::{self, Joint};
+use super::{Body, Call, CallKind, Callee, typed, widened};
+use crate::autodiff::{self, MultiVjp};
 use crate::interrupt::Watch;
 use crate::value::{Data, check_shape};
 use crate::{Value, compiler, device, ops};
@@ -125,10 +125,10 @@ impl Stack {
     }
 }
 
-impl Routine for Scan {
-    fn outline(&self) -> Outline {
+impl Callee for Scan {
+    fn kind(&self) -> CallKind {
         let Turns { carries, sequences, length, reverse } = self.turns;
-        Outline::Scan { carries, sequences, length, reverse }
+        CallKind::Scan { carries, sequences, length, reverse }
     }
 
     fn run(&self, mut inputs: Vec<Value>, results: &[Value]) -> Result<Vec<Value>> {
@@ -206,14 +206,14 @@ impl Routine for Scan {
         std::slice::from_ref(&self.body)
     }
 
-    fn with_bodies(&self, bodies: Vec<Body>) -> Arc<dyn Routine> {
+    fn with_bodies(&self, bodies: Vec<Body>) -> Arc<dyn Callee> {
         Arc::new(Scan { body: super::only(bodies), ..*self })
     }
 }
 
 /// A scan the other way, each turn of which runs the body again and pulls back through it. It
 /// carries the cotangents of the carried floats, and the sums of those of the constants.
-impl Joint for Scan {
+impl MultiVjp for Scan {
     fn pull_back(
         &self,
         inputs: &[Value],

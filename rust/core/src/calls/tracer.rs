@@ -130,7 +130,7 @@ impl Tracer {
         let state = states().map(|state| {
             (
                 state.handle.clone(),
-                values[state.input.0].clone().dressed(state.current.dtype.is_complex()),
+                values[state.input.0].clone().complex_if(state.current.dtype.is_complex()),
                 state.is_counter,
             )
         });
@@ -149,7 +149,7 @@ impl<const N: usize> Closed<N> {
         !self.state.is_empty()
     }
 
-    /// Calls the routine that `make` makes of the bodies, on its `own` inputs and then those of the
+    /// Calls the callee that `make` makes of the bodies, on its `own` inputs and then those of the
     /// bodies, which have `given` for their parameters. It assigns the state, and gives the results.
     pub fn call(
         self,
@@ -166,7 +166,7 @@ impl<const N: usize> Closed<N> {
         for ((handle, old, is_counter), new) in
             state.iter().zip(outputs.drain(front..front + state.len()))
         {
-            handle.set(new.dressed(old.dtype.is_complex()))?;
+            handle.set(new.complex_if(old.dtype.is_complex()))?;
             if *is_counter {
                 handle.mark_as_counter()?;
             }
@@ -174,7 +174,7 @@ impl<const N: usize> Closed<N> {
         Ok(outputs
             .into_iter()
             .zip(complex)
-            .map(|(output, complex)| output.dressed(complex))
+            .map(|(output, complex)| output.complex_if(complex))
             .collect())
     }
 }

@@ -8,9 +8,9 @@ use burnish_ir::{Result, bail};
 
 use super::cond::{any, merge, only_active, predicate};
 use super::tracer::{Tracer, check_types};
-use super::{Body, Call, Outline, Routine, widened};
+use super::{Body, Call, CallKind, Callee, widened};
 use crate::Value;
-use crate::autodiff::Joint;
+use crate::autodiff::MultiVjp;
 use crate::interrupt::Watch;
 
 /// The first thing that its body carries is whether to go on.
@@ -53,9 +53,9 @@ impl While {
     }
 }
 
-impl Routine for While {
-    fn outline(&self) -> Outline {
-        Outline::While
+impl Callee for While {
+    fn kind(&self) -> CallKind {
+        CallKind::While
     }
 
     fn run(&self, mut inputs: Vec<Value>, results: &[Value]) -> Result<Vec<Value>> {
@@ -98,12 +98,12 @@ impl Routine for While {
         std::slice::from_ref(&self.0)
     }
 
-    fn with_bodies(&self, bodies: Vec<Body>) -> Arc<dyn Routine> {
+    fn with_bodies(&self, bodies: Vec<Body>) -> Arc<dyn Callee> {
         Arc::new(While(super::only(bodies)))
     }
 }
 
-impl Joint for While {
+impl MultiVjp for While {
     fn pull_back(
         &self,
         _: &[Value],

@@ -2,7 +2,7 @@
 
 use burnish_ir::{BinaryOp, ConvKind, DType, Epilogue, Prim, Result, UnaryOp, View};
 
-use super::halves::{is_half, is_product};
+use super::half_precision::{is_half, is_product};
 use crate::graph::{Graph, Node, NodeOp};
 
 pub(super) fn absorb(graph: Graph, takes_halves: bool) -> Result<Graph> {

@@ -7,11 +7,11 @@ use burnish_ir::{
     cost,
 };
 
-use super::Program;
+use super::DeviceProgram;
 use super::memory::Slot;
-use crate::profile::Kernel;
+use crate::profile::KernelInfo;
 
-impl fmt::Display for Program {
+impl fmt::Display for DeviceProgram {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (mut buffers, mut total, mut in_place) = (0, 0, 0);
         for slot in &self.plan.slots {
@@ -40,7 +40,7 @@ impl fmt::Display for Program {
     }
 }
 
-impl Program {
+impl DeviceProgram {
     /// Such as `in2 float32(8, 3) transposed`.
     fn describe(&self, used: &Use) -> String {
         let place = match self.plan.slots[used.slot] {
@@ -53,13 +53,13 @@ impl Program {
 }
 
 /// A task as a profile shows it.
-pub(super) fn kernel(task: &Task, device: Device) -> Kernel {
+pub(super) fn kernel(task: &Task, device: Device) -> KernelInfo {
     let list =
         |uses: &[Use]| uses.iter().map(|it| describe(&it.operand)).collect::<Vec<_>>().join(", ");
-    Kernel {
+    KernelInfo {
         name: name(&task.op),
         operands: match task.op {
-            Op::Maps(_) => {
+            Op::Horizontal(_) => {
                 format!("{} inputs -> {} outputs", task.inputs.len(), task.outputs.len())
             }
             _ => format!("{} -> {}", list(&task.inputs), list(&task.outputs)),
@@ -97,10 +97,10 @@ fn name(op: &Op) -> String {
         Op::Conv(ConvKind::Forward, _, epilogue) => with("conv", epilogue),
         Op::Conv(ConvKind::InputGrad, ..) => "conv_input_grad".into(),
         Op::Conv(ConvKind::WeightGrad, ..) => "conv_weight_grad".into(),
-        Op::Pool(PoolKind::Pick, _) => "max_pool".into(),
-        Op::Pool(PoolKind::Unpick, _) => "max_pool_grad".into(),
+        Op::Pool(PoolKind::Max, _) => "max_pool".into(),
+        Op::Pool(PoolKind::MaxGrad, _) => "max_pool_grad".into(),
         Op::Pool(PoolKind::Sum, _) => "sum_pool".into(),
-        Op::Pool(PoolKind::Unsum, _) => "sum_pool_grad".into(),
+        Op::Pool(PoolKind::SumGrad, _) => "sum_pool_grad".into(),
         Op::Scatter(how) => if how.adds { "scatter_add" } else { "scatter_put" }.into(),
         Op::Cumulative(op, _) => format!("cumulative_{op:?}").to_lowercase(),
         Op::Attention(_, parts) if parts[0].is_gradient() => "attention_grad".into(),
@@ -112,13 +112,13 @@ fn name(op: &Op) -> String {
         Op::Followed(followed) => {
             format!("{}+{}", name(&followed.product), fused_name(&followed.tail))
         }
-        Op::Maps(kernels) => {
+        Op::Horizontal(kernels) => {
             let names: Vec<String> = kernels.iter().map(fused_name).collect();
             let mut distinct: Vec<&String> = names.iter().collect();
             distinct.sort_unstable();
             let counted =
                 distinct.chunk_by(PartialEq::eq).map(|run| format!("{} x {}", run.len(), run[0]));
-            format!("together[{}]", counted.collect::<Vec<_>>().join(", "))
+            format!("horizontal[{}]", counted.collect::<Vec<_>>().join(", "))
         }
     }
 }

@@ -3,15 +3,15 @@
 use burnish_ir::{Op, Task, Use};
 use rustc_hash::FxHashSet;
 
-use super::memory::{Plan, Slot};
+use super::memory::{Schedule, Slot};
 
 /// A kernel of more elements takes longer than its launch, and may as well have its own. Updates
 /// of state are exempt, since they need no memory that others could have reused.
 const SMALL: usize = 1 << 18;
 /// Keeping this many bytes alive for longer costs nothing to speak of.
-const TRIFLE: usize = 4 << 10;
+const NEGLIGIBLE_BYTES: usize = 4 << 10;
 
-pub(super) fn gather(mut plan: Plan) -> Plan {
+pub(super) fn fuse(mut plan: Schedule) -> Schedule {
     let steps = std::mem::take(&mut plan.steps);
     let is_fixed = plan.written_over(&steps);
     let is_map = |task: &Task| {
@@ -32,7 +32,7 @@ pub(super) fn gather(mut plan: Plan) -> Plan {
         is_map(task)
             && is_update(task)
             && task.outputs.iter().all(|output| !read.contains(&output.slot))
-            && held.max().unwrap_or(0) <= written.sum::<usize>().max(TRIFLE)
+            && held.max().unwrap_or(0) <= written.sum::<usize>().max(NEGLIGIBLE_BYTES)
     };
     let (late, early): (Vec<Task>, Vec<Task>) = steps.into_iter().partition(can_wait);
 
@@ -46,7 +46,7 @@ pub(super) fn gather(mut plan: Plan) -> Plan {
         if joins { batch.add(&plan, task) } else { done.push(task) }
     }
     done.extend(batch.finish());
-    Plan { steps: done, ..plan }
+    Schedule { steps: done, ..plan }
 }
 
 #[derive(Default)]
@@ -59,13 +59,13 @@ struct Batch {
 }
 
 impl Batch {
-    fn admits(&self, plan: &Plan, task: &Task) -> bool {
+    fn admits(&self, plan: &Schedule, task: &Task) -> bool {
         let mut states = task.outputs.iter().filter_map(|output| plan.state(output.slot));
         task.inputs.iter().all(|read| !self.written.contains(&read.slot))
             && states.all(|input| !self.read.contains(&input))
     }
 
-    fn add(&mut self, plan: &Plan, task: Task) {
+    fn add(&mut self, plan: &Schedule, task: Task) {
         self.read.extend(task.inputs.iter().map(|read| read.slot));
         for output in &task.outputs {
             self.written.extend([output.slot].into_iter().chain(plan.state(output.slot)));
@@ -84,6 +84,6 @@ impl Batch {
             inputs.extend(task.inputs);
             outputs.extend(task.outputs);
         }
-        Some(Task { op: Op::Maps(kernels), inputs, outputs })
+        Some(Task { op: Op::Horizontal(kernels), inputs, outputs })
     }
 }

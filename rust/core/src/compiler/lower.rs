@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use super::Target;
 use super::fuse::{self, Space, Unit};
 use super::kernel::KernelBuilder;
-use super::memory::{Output, Plan, Slot};
+use super::memory::{Output, Schedule, Slot};
 use crate::graph::{Graph, NodeOp};
 use crate::value::Data;
 
@@ -33,7 +33,7 @@ pub(super) struct Lowering<'a> {
     places: Vec<Option<Place>>,
     /// Copies already made, by node and layout.
     copies: FxHashMap<(usize, Layout), Use>,
-    plan: Plan,
+    plan: Schedule,
 }
 
 impl From<Use> for Place {
@@ -42,9 +42,9 @@ impl From<Use> for Place {
     }
 }
 
-pub(super) fn lower(graph: &Graph, units: &[Unit], targets: &[Target]) -> Plan {
+pub(super) fn lower(graph: &Graph, units: &[Unit], targets: &[Target]) -> Schedule {
     let slots = (0..graph.inputs.len()).map(Slot::Input).collect();
-    let plan = Plan { slots, steps: Vec::new(), outputs: Vec::new(), pieced: Vec::new() };
+    let plan = Schedule { slots, steps: Vec::new(), outputs: Vec::new(), pieced: Vec::new() };
     let mut lowering =
         Lowering { graph, places: vec![None; graph.nodes.len()], copies: Default::default(), plan };
 

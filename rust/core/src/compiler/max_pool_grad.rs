@@ -20,7 +20,7 @@ pub(super) fn hoist(graph: Graph) -> Result<Graph> {
 /// `where(x <= 0, 0, unpick(g, x))` is `unpick(where(pool(x) <= 0, 0, g), x)`.
 fn relu_gradient(graph: &mut Graph, node: &Node) -> Option<Node> {
     let [test, zero, unpicked] = [0, 1, 2].map(|at| graph.nodes[node.inputs[at]].clone());
-    let Some(Prim::Pool(PoolKind::Unpick, window)) = unpicked.prim() else { return None };
+    let Some(Prim::Pool(PoolKind::MaxGrad, window)) = unpicked.prim() else { return None };
     let (g, x, zeros) =
         (unpicked.inputs[0], unpicked.inputs[1], Prim::Fill(Scalar::zero(node.dtype)));
     if test.prim() != Some(&Prim::Binary(BinaryOp::Le))
@@ -33,7 +33,7 @@ fn relu_gradient(graph: &mut Graph, node: &Node) -> Option<Node> {
     let mut push = |prim, inputs: &[usize], dtype| {
         graph.push(Node { dtype, ..small.remade(NodeOp::Prim(prim), inputs) })
     };
-    let pooled = push(Prim::Pool(PoolKind::Pick, window.clone()), &[x, x], node.dtype);
+    let pooled = push(Prim::Pool(PoolKind::Max, window.clone()), &[x, x], node.dtype);
     let zero = push(zeros, &[], node.dtype);
     let test = push(Prim::Binary(BinaryOp::Le), &[pooled, zero], test.dtype);
     let kept = push(Prim::Select, &[test, zero, g], node.dtype);
@@ -43,7 +43,7 @@ fn relu_gradient(graph: &mut Graph, node: &Node) -> Option<Node> {
 /// A sum over all of space is the same before and after, if no window lies wholly in the padding.
 fn total(graph: &Graph, node: &Node) -> Option<Node> {
     let unpicked = &graph.nodes[node.inputs[0]];
-    let (Some(Prim::Reduce(_, axes)), Some(Prim::Pool(PoolKind::Unpick, window))) =
+    let (Some(Prim::Reduce(_, axes)), Some(Prim::Pool(PoolKind::MaxGrad, window))) =
         (node.prim(), unpicked.prim())
     else {
         return None;

@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 const WORTH_IN_PLACE: usize = 256 << 10;
 
 /// Launches on slots of memory. Before [`share`], each value has a slot of its own.
-pub(super) struct Plan {
+pub(super) struct Schedule {
     /// The inputs come first, in order.
     pub slots: Vec<Slot>,
     pub steps: Vec<Task>,
@@ -18,7 +18,7 @@ pub(super) struct Plan {
     pub pieced: Vec<usize>,
 }
 
-impl Plan {
+impl Schedule {
     /// The input whose next value a slot is.
     pub fn state(&self, slot: usize) -> Option<usize> {
         if let Slot::Temporary { state, .. } = self.slots[slot] { state } else { None }
@@ -54,7 +54,7 @@ pub(super) enum Output {
 
 /// Whether it can fail: by a bad index or exponent, or by needing memory of its own.
 fn can_fail(step: &Task) -> bool {
-    !matches!(step.op, Op::Fused(_) | Op::Maps(_)) || step.kernels().any(|it| it.0.can_fail())
+    !matches!(step.op, Op::Fused(_) | Op::Horizontal(_)) || step.kernels().any(|it| it.0.can_fail())
 }
 
 /// Whether `output` may lie over `slot`: each element is read only where it is then written.
@@ -80,7 +80,7 @@ fn can_overwrite(kernel: &Fused, inputs: &[Use], slot: usize, output: &Use) -> b
 }
 
 /// Makes temporaries share slots where their lives do not overlap.
-pub(super) fn share(mut plan: Plan) -> Plan {
+pub(super) fn share(mut plan: Schedule) -> Schedule {
     let mut last_use = vec![0; plan.slots.len()];
     for (at, step) in plan.steps.iter().enumerate() {
         step.inputs.iter().chain(&step.outputs).for_each(|used| last_use[used.slot] = at);
@@ -189,5 +189,5 @@ pub(super) fn share(mut plan: Plan) -> Plan {
         plan.steps.iter_mut().flat_map(|step| step.inputs.iter_mut().chain(&mut step.outputs));
     uses.chain(results).for_each(|used| used.slot = renumbered[used.slot]);
     plan.steps.retain(|step| !step.is_plain_copy() || step.inputs[0].slot != step.outputs[0].slot);
-    Plan { slots: shared, ..plan }
+    Schedule { slots: shared, ..plan }
 }

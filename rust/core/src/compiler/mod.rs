@@ -9,26 +9,26 @@ mod assemble;
 mod epilogue;
 mod explain;
 mod fuse;
-mod halves;
+mod half_precision;
+mod horizontal;
 mod kernel;
 mod lower;
+mod max_pool_grad;
 mod memory;
 mod merge;
 mod pipeline;
+mod post_layout;
 mod program;
 mod recompute;
 mod simplify;
 mod stages;
 mod state;
-mod together;
-mod unpool;
-mod weld;
 
 use burnish_ir::{Device, Layout, Result, bail};
 
-use self::memory::Plan;
+use self::memory::Schedule;
 pub(crate) use self::pipeline::Pipeline;
-pub(crate) use self::program::{Program, prepare};
+pub(crate) use self::program::{DeviceProgram, prepare};
 pub(crate) use self::simplify::remove_dead;
 use crate::device;
 use crate::graph::Graph;
@@ -71,40 +71,40 @@ pub(crate) fn reserve(count: usize, bytes: usize) -> Result<()> {
 pub(crate) fn compile(graph: Graph, targets: &[Target]) -> Result<Pipeline> {
     reserve(graph.nodes.len(), BYTES_PER_NODE)?;
     let graph = simplify::simplify(simplify::remove_dead(graph)?, true)?;
-    let graph = unpool::hoist(assemble::assemble(simplify::remove_dead(graph)?)?)?;
+    let graph = max_pool_grad::hoist(assemble::assemble(simplify::remove_dead(graph)?)?)?;
     let graph = simplify::simplify(simplify::remove_dead(graph)?, false)?;
     Pipeline::new(simplify::remove_dead(graph)?, targets)
 }
 
 /// Compiles one eager operation. Folding runs eager operations, so this must not fold.
-pub(crate) fn compile_eager(graph: Graph, target: Target, device: Device) -> Result<Program> {
+pub(crate) fn compile_eager(graph: Graph, target: Target, device: Device) -> Result<DeviceProgram> {
     let targets = vec![target; graph.outputs.len()];
     let graph = simplify::remove_dead(simplify::simplify(graph, false)?)?;
     // Kernels stay apart, since a GPU would compile each new combination of them.
     let inputs = graph.inputs.clone();
-    Program::new(plan(graph, &targets, device)?, inputs, &[], device)
+    DeviceProgram::new(plan(graph, &targets, device)?, inputs, &[], device)
 }
 
 /// Compiles a graph that has no dead code, and whose nodes are all on `device`.
-fn build(graph: Graph, targets: &[Target], device: Device) -> Result<Program> {
+fn build(graph: Graph, targets: &[Target], device: Device) -> Result<DeviceProgram> {
     let inputs = graph.inputs.clone();
     // The CPU finds a bad index before it writes any state, or takes the write back by itself.
     let states = if device == Device::CPU { &[] } else { targets };
     let plan = state::separate(plan(graph, targets, device)?, states);
-    Program::new(together::gather(plan), inputs, states, device)
+    DeviceProgram::new(horizontal::fuse(plan), inputs, states, device)
 }
 
-fn plan(graph: Graph, targets: &[Target], device: Device) -> Result<Plan> {
+fn plan(graph: Graph, targets: &[Target], device: Device) -> Result<Schedule> {
     let backend = device::backend(device)?;
     let (takes_halves, max_operands) = (backend.takes_halves(), backend.max_operands());
     let mut graph = simplify::remove_dead(epilogue::absorb(graph, takes_halves)?)?;
-    if takes_halves && graph.nodes.iter().any(halves::is_half) {
-        graph = simplify::remove_dead(halves::narrow(graph)?)?;
+    if takes_halves && graph.nodes.iter().any(half_precision::is_half) {
+        graph = simplify::remove_dead(half_precision::narrow(graph)?)?;
     }
     let mut units = fuse::schedule(&graph, max_operands);
     if let Some(repeated) = recompute::repeat(&graph, &units)? {
         (units, graph) = (fuse::schedule(&repeated, max_operands), repeated);
     }
     reserve(units.len(), BYTES_PER_KERNEL)?;
-    Ok(weld::weld(lower::lower(&graph, &units, targets), max_operands))
+    Ok(post_layout::fuse(lower::lower(&graph, &units, targets), max_operands))
 }

@@ -6,13 +6,13 @@ use burnish_ir::{DType, Device, Layout, Result};
 use rustc_hash::FxHashMap;
 
 use super::stages::{self, Draft, Origin};
-use super::{Program, Target};
+use super::{DeviceProgram, Target};
+use crate::calls::Call;
 use crate::graph::{Graph, NodeOp};
-use crate::routine::Call;
 use crate::{Value, eager};
 
 pub(crate) enum Pipeline {
-    Single(Program),
+    Single(DeviceProgram),
     Staged { inputs: Vec<(DType, Layout)>, stages: Vec<Stage>, outputs: Vec<Origin> },
 }
 
@@ -25,7 +25,7 @@ pub(crate) struct Stage {
 
 enum Work {
     /// What it reads is moved to its device if it is elsewhere.
-    Program(Program),
+    Program(DeviceProgram),
     Call(Call),
     /// Its nodes have all been made in other stages.
     Nothing,
@@ -65,7 +65,7 @@ impl Pipeline {
     }
 
     /// The sum of `of_program` and `of_call` over the stages.
-    fn total(&self, of_program: fn(&Program) -> usize, of_call: fn(&Call) -> usize) -> usize {
+    fn total(&self, of_program: fn(&DeviceProgram) -> usize, of_call: fn(&Call) -> usize) -> usize {
         let of_stage = |stage: &Stage| match &stage.work {
             Work::Program(program) => of_program(program),
             Work::Call(call) => of_call(call),
@@ -82,7 +82,7 @@ impl Pipeline {
     /// The strides that an input must have.
     pub fn layout(&self, input: usize) -> &Layout {
         match self {
-            Pipeline::Single(Program { inputs, .. }) | Pipeline::Staged { inputs, .. } => {
+            Pipeline::Single(DeviceProgram { inputs, .. }) | Pipeline::Staged { inputs, .. } => {
                 &inputs[input].1
             }
         }
@@ -106,10 +106,10 @@ impl Pipeline {
     }
 
     pub fn retained_bytes(&self) -> usize {
-        self.total(Program::retained_bytes, Call::retained_bytes)
+        self.total(DeviceProgram::retained_bytes, Call::retained_bytes)
     }
 
-    /// As [`Program::run`].
+    /// As [`DeviceProgram::run`].
     pub fn run(&self, inputs: &[&Value]) -> Result<Vec<Value>> {
         let (stages, outputs) = match self {
             Pipeline::Single(program) => return program.run(inputs),

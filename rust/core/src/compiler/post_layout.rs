@@ -6,7 +6,7 @@
 
 use burnish_ir::{Op, Task};
 
-use super::memory::{Output, Plan};
+use super::memory::{Output, Schedule};
 use super::merge::merge;
 
 /// How many launches back one is tried with. It bounds how much longer a value can come to live.
@@ -15,8 +15,8 @@ const REACH: usize = 6;
 const MAX_STEPS: usize = 160;
 const MAX_TAIL_STEPS: usize = 48;
 
-struct Welder<'a> {
-    plan: &'a Plan,
+struct Fuser<'a> {
+    plan: &'a Schedule,
     max_operands: usize,
     /// For each slot, how often tasks and the program's caller read it.
     reads: Vec<usize>,
@@ -25,7 +25,7 @@ struct Welder<'a> {
     done: Vec<Task>,
 }
 
-pub(super) fn weld(mut plan: Plan, max_operands: usize) -> Plan {
+pub(super) fn fuse(mut plan: Schedule, max_operands: usize) -> Schedule {
     let steps = std::mem::take(&mut plan.steps);
     let mut reads = vec![0; plan.slots.len()];
     steps.iter().flat_map(|step| &step.inputs).for_each(|read| reads[read.slot] += 1);
@@ -35,16 +35,16 @@ pub(super) fn weld(mut plan: Plan, max_operands: usize) -> Plan {
         }
     }
     let is_fixed = plan.written_over(&steps);
-    let mut welder = Welder { plan: &plan, max_operands, reads, is_fixed, done: Vec::new() };
+    let mut fuser = Fuser { plan: &plan, max_operands, reads, is_fixed, done: Vec::new() };
     for step in steps {
-        welder.done.push(step);
-        let mut at = Some(welder.done.len() - 1);
+        fuser.done.push(step);
+        let mut at = Some(fuser.done.len() - 1);
         while let Some(second) = at {
             let mut firsts = (second.saturating_sub(REACH)..second).rev();
-            at = firsts.find_map(|first| welder.join(first, second));
+            at = firsts.find_map(|first| fuser.join(first, second));
         }
     }
-    plan.steps = welder.done;
+    plan.steps = fuser.done;
     plan
 }
 
@@ -52,7 +52,7 @@ fn feeds(first: &Task, second: &Task) -> bool {
     second.inputs.iter().any(|read| first.outputs.iter().any(|output| output.slot == read.slot))
 }
 
-impl Welder<'_> {
+impl Fuser<'_> {
     /// A task that writes state is left alone, since it can be in place only if it cannot fail.
     fn is_free(&self, task: &Task) -> bool {
         task.outputs.iter().all(|it| !self.is_fixed[it.slot] && self.plan.state(it.slot).is_none())

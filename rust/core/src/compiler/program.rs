@@ -8,7 +8,7 @@ use burnish_ir::{
 };
 use smallvec::SmallVec;
 
-use super::memory::{self, Output, Plan, Slot};
+use super::memory::{self, Output, Schedule, Slot};
 use super::{Target, explain, state};
 use crate::value::Data;
 use crate::{Value, device, profile};
@@ -16,12 +16,12 @@ use crate::{Value, device, profile};
 /// About what a prepared launch and its description take.
 const BYTES_PER_STEP: usize = 4 << 10;
 
-pub(crate) struct Program {
+pub(crate) struct DeviceProgram {
     /// The dtype and strides that each input must have.
     pub inputs: Vec<(DType, Layout)>,
     /// Roughly how many elements' worth of time a run takes.
     pub work: usize,
-    pub(super) plan: Plan,
+    pub(super) plan: Schedule,
     executable: Box<dyn Executable>,
     /// Each task on its own, once the program has been profiled.
     singly: OnceLock<Vec<Box<dyn Executable>>>,
@@ -48,7 +48,7 @@ fn prepare_updating(
     for Task { op, inputs, outputs } in &mut tasks {
         let kernels = match op {
             Op::Fused(kernel) => std::slice::from_mut(kernel),
-            Op::Maps(kernels) => kernels,
+            Op::Horizontal(kernels) => kernels,
             Op::Followed(followed) => {
                 followed.tail.round_halves();
                 continue;
@@ -69,14 +69,14 @@ fn prepare_updating(
     device::backend(device)?.prepare(&tasks, scratch, states)
 }
 
-impl Program {
+impl DeviceProgram {
     /// The backend is told of the states among `targets`.
     pub(super) fn new(
-        plan: Plan,
+        plan: Schedule,
         inputs: Vec<(DType, Layout)>,
         targets: &[Target],
         device: Device,
-    ) -> Result<Program> {
+    ) -> Result<DeviceProgram> {
         let plan = memory::share(plan);
         let bytes = |slot: &Slot| match *slot {
             Slot::Temporary { bytes, state: None } => Some(bytes),
@@ -98,7 +98,15 @@ impl Program {
             device,
             plan.steps.iter().map(cost::work).fold(0, usize::saturating_add),
         );
-        Ok(Program { inputs, work, plan, executable, singly: OnceLock::new(), scratch, device })
+        Ok(DeviceProgram {
+            inputs,
+            work,
+            plan,
+            executable,
+            singly: OnceLock::new(),
+            scratch,
+            device,
+        })
     }
 
     /// Each input is empty, or has a buffer with the strides in `self.inputs`. The buffer of state

@@ -1,6 +1,6 @@
 //! Working a value out again where that saves storing it.
 //!
-//! The slope of an activation usually shares steps with the activation, and reads the same input.
+//! The derivative of an activation usually shares steps with the activation, and reads the same input.
 //! A kernel that has all the operands of such a value gets its own copy of the steps.
 
 use burnish_ir::{Prim, Result};

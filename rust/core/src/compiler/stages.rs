@@ -11,8 +11,8 @@ use burnish_ir::{DType, Device, Layout, Prim};
 use rustc_hash::FxHashMap;
 
 use super::Target;
+use crate::calls::Call;
 use crate::graph::{Graph, Node, NodeOp};
-use crate::routine::Call;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Origin {

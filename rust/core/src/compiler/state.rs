@@ -5,11 +5,11 @@
 use burnish_ir::{Fused, Layout, Op, StateUpdate, Task, Use};
 
 use super::Target;
-use super::memory::{Output, Plan, Slot};
+use super::memory::{Output, Schedule, Slot};
 
 /// Each state that gets new elements: its input, and the output that holds them.
 fn updated<'a>(
-    plan: &'a Plan,
+    plan: &'a Schedule,
     targets: &'a [Target],
 ) -> impl Iterator<Item = (usize, usize, &'a Use)> {
     let pairs = targets.iter().zip(&plan.outputs).enumerate();
@@ -22,7 +22,7 @@ fn updated<'a>(
 }
 
 /// Copies each next value that lies in an input, in a constant, or in another state's slot.
-pub(super) fn separate(mut plan: Plan, targets: &[Target]) -> Plan {
+pub(super) fn separate(mut plan: Schedule, targets: &[Target]) -> Schedule {
     let shared =
         updated(&plan, targets).filter(|&(input, _, next)| plan.state(next.slot) != Some(input));
     let shared: Vec<_> =
@@ -42,7 +42,7 @@ pub(super) fn separate(mut plan: Plan, targets: &[Target]) -> Plan {
 }
 
 /// For a plan that has been through [`separate`], and whose slots have then been shared.
-pub(super) fn updates(plan: &Plan, targets: &[Target]) -> Vec<StateUpdate> {
+pub(super) fn updates(plan: &Schedule, targets: &[Target]) -> Vec<StateUpdate> {
     let update = |(old, _, next): (usize, usize, &Use)| StateUpdate {
         old,
         new: next.slot,

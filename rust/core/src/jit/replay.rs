@@ -170,10 +170,10 @@ impl Compiled {
             let next = outputs.drain(outputs.len() - written.len()..);
             for ((index, handle, mut guard), value) in written.into_iter().zip(next) {
                 let value = Value { history: handle.leaf().cloned(), ..value };
-                *guard = Some(value.dressed(self.bindings[index].dtype.is_complex()));
+                *guard = Some(value.complex_if(self.bindings[index].dtype.is_complex()));
             }
             let result = |result: &Returned| match result {
-                &Returned::Output { at, complex } => outputs[at].clone().dressed(complex),
+                &Returned::Output { at, complex } => outputs[at].clone().complex_if(complex),
                 Returned::Known(value) => value.clone(),
             };
             Ok(Outcome::Done(self.results.iter().map(result).collect()))

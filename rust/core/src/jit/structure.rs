@@ -6,8 +6,8 @@ use std::sync::Arc;
 use burnish_ir::{Device, Dims, Layout, Prim, Result, Scalar, View};
 
 use crate::Value;
+use crate::calls::CallKind;
 use crate::graph::{Graph, Node, NodeOp};
-use crate::routine::Outline;
 use crate::value::Data;
 
 /// Comparing larger arrays on every call costs more than folding them into a program can save.
@@ -97,8 +97,8 @@ pub(super) fn same(a: &Graph, b: &Graph) -> bool {
         (NodeOp::Prim(Prim::Fill(_)), NodeOp::Prim(Prim::Fill(_))) => true,
         // Nothing is known of what two calls into the host language do.
         (NodeOp::Call(a), NodeOp::Call(b)) => {
-            a.outline() != Outline::Host
-                && a.outline() == b.outline()
+            a.kind() != CallKind::Host
+                && a.kind() == b.kind()
                 && a.results.len() == b.results.len()
                 && a.results.iter().zip(&*b.results).all(|(a, b)| a.same_type(b))
                 && a.graphs().zip(b.graphs()).all(|(a, b)| same(a, b))

@@ -5,8 +5,8 @@ use rustc_hash::FxHashMap;
 use smallvec::smallvec;
 
 use super::capture::Captures;
+use crate::calls::Call;
 use crate::graph::{Graph, Node, NodeOp};
-use crate::routine::Call;
 use crate::scope::{self, Context};
 use crate::tensor::WeakTensor;
 use crate::value::Data;
@@ -96,7 +96,7 @@ impl Trace {
 
     pub fn contiguous_input(&mut self, like: &Value) -> Value {
         let real = like.real_form();
-        self.input(real, Layout::contiguous(real.shape())).dressed(like.dtype.is_complex())
+        self.input(real, Layout::contiguous(real.shape())).complex_if(like.dtype.is_complex())
     }
 
     /// The node that holds the real form of `value`. One from outside the trace becomes a constant

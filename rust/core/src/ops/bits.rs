@@ -54,7 +54,7 @@ pub fn nextafter(from: Term, to: Term) -> Result<Value> {
         let moved = size.eq(0).select((&b & top) | 1, grows.select(&a + 1, &a - 1));
         let next =
             (a.eq(&b) | (size | goal).eq(0)).select(b, moved).map(|bits| bitcast(bits, v[0].dtype));
-        // This subtracts +0, and gives it the slope of `from`.
+        // This subtracts +0, and gives it the derivative of `from`.
         let zero = from.isfinite().select(from.map(super::stop_gradient) - &from, 0.0);
         (from.isnan() | to.isnan()).select(&from + &to, next - zero).value()
     })

@@ -48,46 +48,46 @@ fn logarithm(x: &Expr, factor: f64) -> Expr {
 }
 
 formulas! {
-    tan(x) { x.sin() / x.cos() } slope(y) { 1.0 + &y * &y }, complex tan
+    tan(x) { x.sin() / x.cos() } derivative(y) { 1.0 + &y * &y }, complex tan
 
     sinh(x) {
         let (size, grown) = (x.abs(), x.abs().expm1());
         x.odd(size.gt(20.0).select(half_exp(&size), (&grown / (&grown + 1.0) + &grown) * 0.5))
-    } slope(_) { x.cosh() }, complex sinh
+    } derivative(_) { x.cosh() }, complex sinh
 
     cosh(x) {
         let (size, grown) = (x.abs(), x.abs().exp());
         size.gt(20.0).select(half_exp(&size), (1.0 / &grown + &grown) * 0.5)
-    } slope(_) { x.sinh() }, complex cosh
+    } derivative(_) { x.sinh() }, complex cosh
 
-    asin(x) { x.odd(acute_angle(&x.abs(), &cosine_for(&x))) } slope(_) { 1.0 / cosine_for(&x) }, complex asin
+    asin(x) { x.odd(acute_angle(&x.abs(), &cosine_for(&x))) } derivative(_) { 1.0 / cosine_for(&x) }, complex asin
 
     acos(x) {
         let angle = acute_angle(&cosine_for(&x), &x.abs());
         x.lt(0.0).select(PI - &angle, angle)
-    } slope(_) { -1.0 / cosine_for(&x) }, complex acos
+    } derivative(_) { -1.0 / cosine_for(&x) }, complex acos
 
-    atan(x) { x.odd(acute_angle(&x.abs(), &x.like(1.0))) } slope(_) { 1.0 / (1.0 + &x * &x) }, complex atan
+    atan(x) { x.odd(acute_angle(&x.abs(), &x.like(1.0))) } derivative(_) { 1.0 / (1.0 + &x * &x) }, complex atan
 
     asinh(x) {
         let (size, square) = (x.abs(), &x * &x);
         let near = (&square / (1.0 + (1.0 + &square).sqrt()) + &size).log1p();
         x.odd(size.gt(LARGE).select(size.log() + LN_2, near))
-    } slope(_) { 1.0 / x.hypot(1.0) }, complex asinh
+    } derivative(_) { 1.0 / x.hypot(1.0) }, complex asinh
 
     acosh(x) {
         let excess = &x - 1.0;
         let near = (excess.sqrt() * (&x + 1.0).sqrt() + &excess).log1p();
         x.gt(LARGE).select(x.log() + LN_2, near)
-    } slope(_) { 1.0 / ((&x - 1.0).sqrt() * (&x + 1.0).sqrt()) }, complex acosh
+    } derivative(_) { 1.0 / ((&x - 1.0).sqrt() * (&x + 1.0).sqrt()) }, complex acosh
 
     atanh(x) {
         x.odd((2.0 * x.abs() / (1.0 - x.abs())).log1p() * 0.5)
-    } slope(_) { 1.0 / ((1.0 - &x) * (1.0 + &x)) }, complex atanh
+    } derivative(_) { 1.0 / ((1.0 - &x) * (1.0 + &x)) }, complex atanh
 
-    log2(x) { logarithm(&x, LOG2_E) } slope(_) { LOG2_E / x }, complex log2
+    log2(x) { logarithm(&x, LOG2_E) } derivative(_) { LOG2_E / x }, complex log2
 
-    log10(x) { logarithm(&x, LOG10_E) } slope(_) { LOG10_E / x }, complex log10
+    log10(x) { logarithm(&x, LOG10_E) } derivative(_) { LOG10_E / x }, complex log10
 
     cbrt(x) {
         let (size, guess) = (x.abs(), (x.abs().log() / 3.0).exp());
@@ -96,7 +96,7 @@ formulas! {
         // That is 0 only where a GPU takes a subnormal for zero.
         let root = other.eq(0.0).select(0.0, &guess - (&guess - &other) / 3.0);
         x.odd(size.isinf().select(&size, root))
-    } slope(y) { 1.0 / (3.0 * &y * &y) }
+    } derivative(y) { 1.0 / (3.0 * &y * &y) }
 }
 
 /// The angle of the point `(x, y)`.
@@ -108,8 +108,8 @@ pub fn atan2(y: Term, x: Term) -> Result<Value> {
             let angle = x.signbit().select(PI - &acute, acute);
             y.signbit().select(-&angle, angle)
         },
-        slopes: |[y, x], _| {
-            // As for `hypot`, the slope at the origin is 0.
+        derivatives: |[y, x], _| {
+            // As for `hypot`, the derivative at the origin is 0.
             let radius = x.hypot(&y);
             let radius = radius.eq(0.0).select(1.0, &radius);
             [&x / &radius / &radius, -&y / &radius / &radius]
@@ -131,8 +131,8 @@ pub fn hypot(a: Term, b: Term) -> Result<Value> {
             let (x, y) = (&a * &scale, &b * &scale);
             (a.isinf() | b.isinf()).select(f64::INFINITY, (&x * &x + &y * &y).sqrt() / scale)
         },
-        // As for `abs`, the slope at the origin is 0.
-        slopes: |[a, b], y| [a, b].map(|x| x / y.eq(0.0).select(1.0, &y)),
+        // As for `abs`, the derivative at the origin is 0.
+        derivatives: |[a, b], y| [a, b].map(|x| x / y.eq(0.0).select(1.0, &y)),
     };
     formula.of([a, b])
 }
@@ -153,7 +153,7 @@ pub fn logaddexp(a: Term, b: Term) -> Result<Value> {
                 .map(|(tiny, usual)| is_tiny.select(tiny, high.like(usual)));
             (&high * &up + (shift - gap).exp().log1p()) / up
         },
-        slopes: |[a, b], _| [gap(&a, &b), gap(&b, &a)].map(|gap| gap.map(super::sigmoid)),
+        derivatives: |[a, b], _| [gap(&a, &b), gap(&b, &a)].map(|gap| gap.map(super::sigmoid)),
     };
     formula.of([a, b])
 }

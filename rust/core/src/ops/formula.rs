@@ -1,7 +1,7 @@
 //! Elementwise functions of floats that are formulas of the primitives.
 //!
 //! A formula that is accurate everywhere has branches, and its own derivative would be neither
-//! accurate nor finite. So each function states its slopes.
+//! accurate nor finite. So each function states its derivatives.
 
 use std::sync::Arc;
 
@@ -10,8 +10,8 @@ use burnish_ir::{Result, bail};
 use super::promote::{common_device, common_dtype, common_shape};
 use super::{Expr, Term};
 use crate::Value;
+use crate::calls::{Forward, Rule, custom};
 use crate::dispatch::fused;
-use crate::routine::{Forward, Rule, custom};
 
 #[derive(Clone, Copy)]
 pub(super) struct Formula<const N: usize> {
@@ -19,7 +19,7 @@ pub(super) struct Formula<const N: usize> {
     /// For operands of float32 or float64.
     pub value: fn([Expr; N]) -> Expr,
     /// From the operands and the value, the derivative by each operand.
-    pub slopes: fn([Expr; N], Expr) -> [Expr; N],
+    pub derivatives: fn([Expr; N], Expr) -> [Expr; N],
 }
 
 /// `terms` as real floats of one dtype and shape.
@@ -49,28 +49,30 @@ impl<const N: usize> Rule for Formula<N> {
     }
 
     fn forward(&self, args: &[Value]) -> Result<Forward> {
-        let (outputs, slopes) = (custom(Arc::new(*self), args)?, self.slopes);
+        let (outputs, derivatives) = (custom(Arc::new(*self), args)?, self.derivatives);
         let backward = move |saved: &[Value], cotangents: &[Value], wanted: &[bool]| {
-            let slopes = slopes(widened(saved), saved[N].widen().into());
-            let gradient = |(slope, &wanted): (&Expr, &bool)| {
-                wanted.then(|| (slope * &cotangents[0]).value()?.cast(saved[N].dtype)).transpose()
+            let derivatives = derivatives(widened(saved), saved[N].widen().into());
+            let gradient = |(derivative, &wanted): (&Expr, &bool)| {
+                wanted
+                    .then(|| (derivative * &cotangents[0]).value()?.cast(saved[N].dtype))
+                    .transpose()
             };
-            slopes.iter().zip(wanted).map(gradient).collect()
+            derivatives.iter().zip(wanted).map(gradient).collect()
         };
         Ok(Forward { residuals: [args, &outputs].concat(), outputs, backward: Arc::new(backward) })
     }
 }
 
-/// Each entry is a function of one tensor: its value, its slope, and perhaps its complex form.
+/// Each entry is a function of one tensor: its value, its derivative, and perhaps its complex form.
 macro_rules! formulas {
-    ($($name:ident($x:ident) $value:block slope($y:pat) $slope:block $(, complex $complex:ident)?)+) => {$(
+    ($($name:ident($x:ident) $value:block derivative($y:pat) $derivative:block $(, complex $complex:ident)?)+) => {$(
         pub fn $name(x: &$crate::Value) -> burnish_ir::Result<$crate::Value> {
             $(if x.dtype.is_complex() {
                 return super::complex::map(stringify!($name), x, super::complex::Z::$complex);
             })?
-            #[allow(unused_variables, reason = "a slope may need only the value")]
-            let slopes = |[$x]: [super::Expr; 1], $y: super::Expr| [$slope];
-            super::formula::Formula { name: stringify!($name), value: |[$x]| $value, slopes }.of([x.into()])
+            #[allow(unused_variables, reason = "a derivative may need only the value")]
+            let derivatives = |[$x]: [super::Expr; 1], $y: super::Expr| [$derivative];
+            super::formula::Formula { name: stringify!($name), value: |[$x]| $value, derivatives }.of([x.into()])
         }
     )+};
 }

@@ -116,7 +116,7 @@ pub fn take(x: &Value, indices: &Value, axis: Option<i64>) -> Result<Value> {
     fused(rule.op, &[axis as u64], &[&x, indices], |v| take_axis(&v[0], &v[1], axis, rule))
 }
 
-/// The rows of `table` at `indices`, none of which may be negative. A bad one is blamed on `op`.
+/// The rows of `table` at `indices`, none of which may be negative. A bad one raises in the name of `op`.
 pub fn lookup(op: &'static str, table: &Value, indices: &Value) -> Result<Value> {
     let (axis, rule) = (axis_of(0, table.rank())?, IndexRule::new(op, false));
     fused(op, &[], &[table, indices], |v| take_axis(&v[0], &v[1], axis, rule))

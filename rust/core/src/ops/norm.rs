@@ -9,8 +9,8 @@ use burnish_ir::{Axes, DType, Dims, Result};
 use super::Expr;
 use super::promote::layer_dtype;
 use super::shape::axes_of;
+use crate::calls::{Forward, Rule, custom};
 use crate::dispatch::{fused, fused_many};
-use crate::routine::{Forward, Rule, custom};
 use crate::{Value, precision};
 
 /// Its arguments are `x`, and then the weight and the bias that there are, of the same rank.

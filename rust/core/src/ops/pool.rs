@@ -74,10 +74,10 @@ pub(super) fn derivative(
     // The second input only chooses the taps.
     let transposed = match kind {
         _ if input == 1 => return Ok(None),
-        PoolKind::Pick => PoolKind::Unpick,
-        PoolKind::Unpick => PoolKind::Pick,
-        PoolKind::Sum => PoolKind::Unsum,
-        PoolKind::Unsum => PoolKind::Sum,
+        PoolKind::Max => PoolKind::MaxGrad,
+        PoolKind::MaxGrad => PoolKind::Max,
+        PoolKind::Sum => PoolKind::SumGrad,
+        PoolKind::SumGrad => PoolKind::Sum,
     };
     let inputs: Vec<_> = [d.cotangent].into_iter().chain(d.inputs.get(1)).collect();
     pool(transposed, window, &inputs, d.inputs[0].shape()).map(Some)
@@ -91,7 +91,7 @@ pub(super) fn batch(kind: PoolKind, window: &Arc<Window>, b: &Operands) -> Resul
 
 pub fn max_pool(axes: usize, x: &Value, options: &PoolOptions) -> Result<Value> {
     pooling("max_pool", axes, x, options, |x, window, shape| {
-        pool(PoolKind::Pick, window, &[x, &x.stop_gradient()], shape)
+        pool(PoolKind::Max, window, &[x, &x.stop_gradient()], shape)
     })
 }
 

@@ -131,7 +131,7 @@ fn statistic_dtypes(x: &Value, dtype: Option<DType>) -> Result<(DType, DType)> {
 
 fn average(x: &Value, axes: Axes, correction: f64) -> Result<Value> {
     let count = (axes.count(x.shape()) as f64 - correction).max(0.0);
-    Ok(x.total(axes)?.real_form().div(count)?.dressed(x.dtype.is_complex()))
+    Ok(x.total(axes)?.real_form().div(count)?.complex_if(x.dtype.is_complex()))
 }
 
 pub fn mean(x: &Value, over: Over, dtype: Option<DType>) -> Result<Value> {
@@ -170,7 +170,7 @@ pub fn var(x: &Value, over: Over, correction: f64, dtype: Option<DType>) -> Resu
 }
 
 pub fn std(x: &Value, over: Over, correction: f64, dtype: Option<DType>) -> Result<Value> {
-    // The root's slope at 0 is infinite, and one constant row would make a batch's gradient NaN.
+    // The root's derivative at 0 is infinite, and one constant row would make a batch's gradient NaN.
     spread("std", x, over, correction, dtype, |variance| {
         let is_zero = variance.eq(0.0)?;
         is_zero.select(0.0, &unary::sqrt(&is_zero.select(1.0, variance)?)?)

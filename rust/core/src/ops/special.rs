@@ -39,7 +39,7 @@ formulas! {
     erfc(x) {
         let far = tail(&x.abs());
         x.abs().lt(0.5).select(1.0 - x.erf(), x.lt(0.0).select(2.0 - &far, far))
-    } slope(_) { (-&x * &x).exp() * -FRAC_2_SQRT_PI }
+    } derivative(_) { (-&x * &x).exp() * -FRAC_2_SQRT_PI }
 
     erfinv(x) {
         // Winitzki's closed form is within 0.2%, and each step of Halley's method triples the digits.
@@ -54,5 +54,5 @@ formulas! {
             root = &root - &step / (1.0 + &root * &step);
         }
         x.odd(size.eq(1.0).select(f64::INFINITY, root))
-    } slope(y) { (&y * &y).exp() / FRAC_2_SQRT_PI }
+    } derivative(y) { (&y * &y).exp() / FRAC_2_SQRT_PI }
 }

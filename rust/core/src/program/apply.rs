@@ -13,7 +13,7 @@ use super::check;
 use super::schema::{self, Check, Graph, Node, Op, Size, shape_at};
 use crate::dispatch::apply_on;
 use crate::ops::Expr;
-use crate::{MAX_RANK, Value, device, routine};
+use crate::{MAX_RANK, Value, calls, device};
 
 /// Texts for errors are kept for good, up to this many of up to this length.
 const MAX_TEXTS: usize = 1024;
@@ -180,31 +180,31 @@ impl Pass<'_> {
             Op::Scan { ref body, carries, sequences, ref length, reverse } => {
                 let (looped, constants) = split(carries.saturating_add(sequences))?;
                 let ((init, xs), length) = (looped.split_at(carries), length.at(self.batch)?);
-                routine::scan(init, xs, Some(length), reverse, |given| {
+                calls::scan(init, xs, Some(length), reverse, |given| {
                     inner.graph(body, &[given, constants].concat())
                 })
             }
             Op::While { ref body } => {
                 let (init, constants) = split(body.outputs.len().max(1))?;
                 let step = |given: &[Value]| inner.graph(body, &[given, constants].concat());
-                routine::while_loop(init, |carried| Ok(carried[0].clone()), step)
+                calls::while_loop(init, |carried| Ok(carried[0].clone()), step)
             }
             Op::Cond { ref if_true, ref if_false } => {
                 let (condition, given) = split(1)?;
                 let branch = |body| move || inner.graph(body, given);
-                routine::cond(&condition[0], branch(if_true), branch(if_false))
+                calls::cond(&condition[0], branch(if_true), branch(if_false))
             }
-            Op::Call { ref body } => routine::apart(operands, |given| inner.graph(body, given)),
+            Op::Call { ref body } => calls::apart(operands, |given| inner.graph(body, given)),
             Op::Fourier { inverse } => {
                 let [pairs] = &on_host()?[..] else { bail!(Format, "it takes one input") };
-                let result = routine::fourier(&check::complex(pairs)?, inverse)?;
+                let result = calls::fourier(&check::complex(pairs)?, inverse)?;
                 Ok(vec![result.real_form().clone()])
             }
             Op::Linalg { routine: kind, complex } => {
                 let dress = |x: &Value| if complex { check::complex(x) } else { Ok(x.clone()) };
                 let given = on_host()?.iter().map(dress).collect::<Result<Vec<_>>>()?;
                 check::linalg(kind, &given)?;
-                let results = routine::decompose(kind, &given[0], given.get(1))?;
+                let results = calls::decompose(kind, &given[0], given.get(1))?;
                 Ok(results.iter().map(|y| y.real_form().clone()).collect())
             }
             _ => return Ok(None),

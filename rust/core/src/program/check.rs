@@ -9,8 +9,8 @@ use burnish_ir::{
 };
 
 use crate::Value;
+use crate::calls::Decomposition;
 use crate::ops::{MAX_SETTING, MAX_TAPS, check_phases, output_sizes};
-use crate::routine::Decomposition;
 use crate::value::check_shape;
 
 /// `prim`, if it can take `inputs` and give `shape` and `dtype`.
@@ -127,10 +127,10 @@ fn holds(prim: &Prim, inputs: &[Value], shape: &[usize], dtype: DType) -> Option
         }
         (Prim::Pool(kind, window), _) => {
             let (large, small) = match (kind, inputs) {
-                (PoolKind::Pick, [v, x]) if v.shape() == x.shape() => (x.shape(), shape),
-                (PoolKind::Unpick, [g, x]) if x.shape() == shape => (shape, g.shape()),
+                (PoolKind::Max, [v, x]) if v.shape() == x.shape() => (x.shape(), shape),
+                (PoolKind::MaxGrad, [g, x]) if x.shape() == shape => (shape, g.shape()),
                 (PoolKind::Sum, [x]) => (x.shape(), shape),
-                (PoolKind::Unsum, [g]) => (shape, g.shape()),
+                (PoolKind::SumGrad, [g]) => (shape, g.shape()),
                 _ => return None,
             };
             is_wide_float && all_alike && pools(window, large, small)
@@ -266,7 +266,7 @@ pub(super) fn complex(pairs: &Value) -> Result<Value> {
     if pairs.shape().last() != Some(&2) || !matches!(pairs.dtype, DType::F32 | DType::F64) {
         bail!(Shape, "{pairs} holds no complex numbers");
     }
-    Ok(pairs.clone().dressed(true))
+    Ok(pairs.clone().complex_if(true))
 }
 
 /// What `decompose` leaves to its callers.

@@ -3,9 +3,9 @@
 use burnish_ir::{IndexRule, Precision, Prim, Result, View, bail};
 
 use super::schema::{self, Check, Fill, Op, Size, sizes};
+use crate::calls::{Call, CallKind};
 use crate::compiler::remove_dead;
 use crate::graph::{Graph, NodeOp};
-use crate::routine::{Call, Outline};
 use crate::{MAX_RANK, Value};
 
 /// What an input or a constant of a graph stands for.
@@ -115,16 +115,16 @@ fn primitive(prim: &Prim) -> Result<Op> {
 
 fn routine(call: &Call) -> Result<Op> {
     let body = |at: usize| graph(call.body(at)?, &mut OfBody);
-    Ok(match call.outline() {
-        Outline::Scan { carries, sequences, length, reverse } => {
+    Ok(match call.kind() {
+        CallKind::Scan { carries, sequences, length, reverse } => {
             Op::Scan { body: body(0)?, carries, sequences, length: Size::Fixed(length), reverse }
         }
-        Outline::While => Op::While { body: body(0)? },
-        Outline::Cond => Op::Cond { if_true: body(0)?, if_false: body(1)? },
-        Outline::Body => Op::Call { body: body(0)? },
-        Outline::Fourier { inverse } => Op::Fourier { inverse },
-        Outline::Linalg { kind, complex } => Op::Linalg { routine: kind, complex },
-        Outline::Host => {
+        CallKind::While => Op::While { body: body(0)? },
+        CallKind::Cond => Op::Cond { if_true: body(0)?, if_false: body(1)? },
+        CallKind::Body => Op::Call { body: body(0)? },
+        CallKind::Fourier { inverse } => Op::Fourier { inverse },
+        CallKind::Linalg { kind, complex } => Op::Linalg { routine: kind, complex },
+        CallKind::Host => {
             bail!(Trace, "{call} runs Python, which a file cannot hold; call it around the program")
         }
     })

@@ -241,7 +241,7 @@ impl Program {
         Ok(outputs
             .into_iter()
             .zip(ports)
-            .map(|(y, port)| y.dressed(port.dtype.is_complex()))
+            .map(|(y, port)| y.complex_if(port.dtype.is_complex()))
             .collect())
     }
 

@@ -10,7 +10,7 @@ use crate::autodiff::{self, BACKWARD};
 use crate::ops::{self, Index, Term};
 use crate::scope::{self, Context};
 use crate::value::Data;
-use crate::{Value, batch, device, eager, in_place, routine};
+use crate::{Value, batch, calls, device, eager, in_place};
 
 /// Values that have been replaced. They are dropped with no lock held, since freeing borrowed
 /// memory or a custom derivative runs host code.
@@ -72,7 +72,7 @@ impl Tensor {
         device::check_indices(value.device)?;
         // The transforms outside a body see it only later, so it has to say what `or_from` would.
         let value = match scope::with(|context| self.is_given_constant_in_body(context, &value)) {
-            true => routine::straight_through(&value, &self.get()?)?,
+            true => calls::straight_through(&value, &self.get()?)?,
             false => value,
         };
         let mut replaced = Replaced::new();

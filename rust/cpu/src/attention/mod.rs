@@ -10,9 +10,9 @@ use std::ops::Range;
 use burnish_ir::{Arg, Attention, AttentionPart as Part, DType, Layout, Operand, Result};
 
 use self::single::Single;
+use crate::executable::Launch;
 use crate::memory::{self, Scratch};
 use crate::product::{Matrix, Offsets, Small};
-use crate::program::Launch;
 use crate::softmax_tile::{Float, QUERIES, Row, Softmax, TileArgs};
 use crate::threads::{self, Shared};
 
@@ -35,7 +35,7 @@ enum Role {
     Limits,
     Cotangent,
     GivenStatistics,
-    Overlaps,
+    Deltas,
     Mask,
     Output,
     Statistics,
@@ -45,7 +45,7 @@ enum Role {
 }
 const ROLES: usize = 13;
 
-pub struct Plan<T> {
+pub struct AttentionPlan<T> {
     /// For each role that is present, its place among the inputs and outputs.
     stacks: [Option<(usize, Stack)>; ROLES],
     heads: usize,
@@ -57,13 +57,13 @@ pub struct Plan<T> {
     value_width: usize,
     softmax: Softmax<T>,
     scores: Small<T>,
-    slopes: Option<Small<T>>,
+    score_grads: Option<Small<T>>,
     /// The product that adds to each of the results, by [`Part`].
     sums: [Option<Small<T>>; 5],
     single: Option<Single<T>>,
 }
 
-impl<T: Float> Plan<T> {
+impl<T: Float> AttentionPlan<T> {
     pub fn new(how: Attention, parts: &[Part], inputs: &[Operand], outputs: &[Operand]) -> Self {
         let (query, key) = (&inputs[0].layout, &inputs[1].layout);
         let head_axis = query.shape.len() - 3;
@@ -102,7 +102,7 @@ impl<T: Float> Plan<T> {
             !parts[0].is_gradient() && query.shape[head_axis + 1] <= single::MAX_QUERIES;
         let given =
             [Role::Query, Role::Key, Role::Value].map(|role| strides(role).expect("it is given"));
-        Plan {
+        AttentionPlan {
             single: is_single.then(|| Single::new(how.scale(), [key_width, value_width], given)),
             heads: query.shape[..=head_axis].iter().product(),
             group,
@@ -112,7 +112,7 @@ impl<T: Float> Plan<T> {
             value_width,
             softmax: Softmax::new(how.scale()),
             scores: tile(key_width, Role::Key, Role::Query).expect("both are given"),
-            slopes: tile(value_width, Role::Value, Role::Cotangent)
+            score_grads: tile(value_width, Role::Value, Role::Cotangent)
                 .filter(|_| parts != [Part::ValueGrad]),
             sums: [
                 of_keys(value_width, Role::Value, strides(Role::Output)),
@@ -126,7 +126,7 @@ impl<T: Float> Plan<T> {
     }
 }
 
-impl<T: Float> Launch for Plan<T> {
+impl<T: Float> Launch for AttentionPlan<T> {
     unsafe fn run(&self, inputs: &[Arg], outputs: &[Arg]) -> Result<()> {
         let address = |(at, stack): &(usize, Stack)| {
             let arg = inputs.get(*at).unwrap_or_else(|| &outputs[at - inputs.len()]);
@@ -168,7 +168,7 @@ impl<T: Float> Launch for Plan<T> {
 
 /// Some queries of one head. Its `unsafe` functions have the contract of [`Launch::run`].
 struct Panel<'a, T> {
-    plan: &'a Plan<T>,
+    plan: &'a AttentionPlan<T>,
     bases: &'a [*mut u8; ROLES],
     head: usize,
     rows: Range<usize>,
@@ -213,7 +213,7 @@ impl<T: Float> Panel<'_, T> {
                 plan.scores.run(sizes, key, query, self.scores.cast(), false);
                 let tile = TileArgs {
                     scores: self.scores,
-                    slopes: self.scores.add(KEYS),
+                    score_grads: self.scores.add(KEYS),
                     keys: keys.len(),
                     seen: limits.map(|limit| (limit - first as i64).clamp(0, KEYS as i64) as i32),
                 };
@@ -306,28 +306,34 @@ impl<T: Float> Panel<'_, T> {
                 self.clear(Role::KeyGrad, 0..plan.keys);
                 self.clear(Role::ValueGrad, 0..plan.keys);
             }
-            let given =
-                [(Role::GivenStatistics, 0), (Role::GivenStatistics, 1), (Role::Overlaps, 0)]
-                    .map(|(role, column)| self.lanes(role, column, T::from(0.0)));
+            let given = [(Role::GivenStatistics, 0), (Role::GivenStatistics, 1), (Role::Deltas, 0)]
+                .map(|(role, column)| self.lanes(role, column, T::from(0.0)));
             let (query, cotangent) =
                 (self.start(Role::Query, first), self.start(Role::Cotangent, first));
             self.tiles(|keys, tile| {
                 let of_keys = |role| self.start(role, keys.start);
-                let (chances, slopes, len) = (tile.scores.cast(), tile.slopes.cast(), keys.len());
-                if let Some(product) = &plan.slopes {
+                let (probabilities, score_grads, len) =
+                    (tile.scores.cast(), tile.score_grads.cast(), keys.len());
+                if let Some(product) = &plan.score_grads {
                     let sizes = [len, plan.value_width, count];
-                    product.run(sizes, of_keys(Role::Value), cotangent, slopes, false);
+                    product.run(sizes, of_keys(Role::Value), cotangent, score_grads, false);
                 }
                 plan.softmax.differentiate(&tile, &given);
                 let [_, _, by_query, by_key, by_value] = &plan.sums;
                 if let Some(sum) = by_query {
                     let result = self.start(Role::QueryGrad, first);
-                    sum.run([count, len, plan.key_width], slopes, of_keys(Role::Key), result, true);
+                    sum.run(
+                        [count, len, plan.key_width],
+                        score_grads,
+                        of_keys(Role::Key),
+                        result,
+                        true,
+                    );
                 }
                 if let Some(sum) = by_key {
                     sum.run(
                         [len, count, plan.key_width],
-                        slopes,
+                        score_grads,
                         query,
                         of_keys(Role::KeyGrad),
                         true,
@@ -335,7 +341,7 @@ impl<T: Float> Panel<'_, T> {
                 }
                 if let Some(sum) = by_value {
                     let result = of_keys(Role::ValueGrad);
-                    sum.run([len, count, plan.value_width], chances, cotangent, result, true);
+                    sum.run([len, count, plan.value_width], probabilities, cotangent, result, true);
                 }
             });
         }

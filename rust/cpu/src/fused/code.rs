@@ -7,7 +7,7 @@ use burnish_ir::{BinaryOp, DType, Fused, Level, Operand, Step, StepOp, UnaryOp};
 
 use super::instruction::{Access, Instruction, Reg, Register, Stage, Total};
 use super::tiling::{Folding, Tiling};
-use super::{homes, prefetch};
+use super::{prefetch, registers};
 use crate::copy::copier;
 use crate::loops::{self, Loop, Operands};
 
@@ -75,7 +75,7 @@ impl Code {
         }
         let Builder { mut stages, mut registers, .. } = builder;
         prefetch::interleave(&mut stages, tiling);
-        let scratch_bytes = homes::assign(&stages, &mut registers, tiling);
+        let scratch_bytes = registers::assign(&stages, &mut registers, tiling);
         Code { stages, registers, scratch_bytes }
     }
 }

@@ -3,23 +3,23 @@
 use burnish_ir::{Arg, Result, Task};
 
 use super::machine::{Bases, Machine};
-use super::{Plan, try_each};
-use crate::program::{Launch, operands};
+use super::{FusedPlan, try_each};
+use crate::executable::{Launch, operands};
 use crate::threads::{self, Shared};
 
 /// Each plan with its number of inputs.
-pub struct Many(Vec<(Plan, usize)>);
+pub struct HorizontalPlan(Vec<(FusedPlan, usize)>);
 
-impl Many {
-    pub fn new(task: &Task) -> Many {
+impl HorizontalPlan {
+    pub fn new(task: &Task) -> HorizontalPlan {
         let plans = task.kernels().map(|(kernel, inputs, outputs)| {
-            (Plan::new(kernel, &operands(inputs), &operands(outputs)), inputs.len())
+            (FusedPlan::new(kernel, &operands(inputs), &operands(outputs)), inputs.len())
         });
-        Many(plans.collect())
+        HorizontalPlan(plans.collect())
     }
 }
 
-impl Launch for Many {
+impl Launch for HorizontalPlan {
     unsafe fn run(&self, mut inputs: &[Arg], mut outputs: &[Arg]) -> Result<()> {
         let bases = self.0.iter().map(|(plan, count)| {
             let (reads, writes);

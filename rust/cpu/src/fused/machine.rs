@@ -7,7 +7,7 @@ use std::ops::Range;
 use burnish_ir::{BinaryOp, IndexRule, Result};
 use smallvec::{SmallVec, smallvec};
 
-use super::Plan;
+use super::FusedPlan;
 use super::instruction::{Access, Instruction, Reg, Stage};
 use super::tiling::{Cursor, Folding, is_run};
 use crate::copy::{Copier, CopyArgs};
@@ -31,7 +31,7 @@ struct Slot {
 }
 
 pub struct Machine<'a> {
-    plan: &'a Plan,
+    plan: &'a FusedPlan,
     bases: &'a Bases,
     slots: SmallVec<[Slot; 32]>,
     block: Cursor<'a>,
@@ -61,7 +61,7 @@ unsafe fn fetch(
 /// Its `unsafe` functions have the contract of `Launch::run` for the operands at its bases, and no
 /// two machines may run the same tile at once.
 impl<'a> Machine<'a> {
-    pub fn new(plan: &'a Plan, bases: &'a Bases, block: usize) -> Self {
+    pub fn new(plan: &'a FusedPlan, bases: &'a Bases, block: usize) -> Self {
         let streams = plan.tiling.strides.len();
         let empty = Slot { at: std::ptr::null(), holds: (std::ptr::null(), [0; 2]) };
         let mut scratch = Scratch::new(plan.code.scratch_bytes);

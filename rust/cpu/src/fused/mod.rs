@@ -5,12 +5,12 @@
 //! of one tile each, and a [`machine`] runs them. This file shares the tiles out among threads.
 
 mod code;
-mod homes;
+mod horizontal;
 mod instruction;
 mod machine;
-mod many;
 mod prefetch;
 mod rectangles;
+mod registers;
 mod tiling;
 
 use std::sync::OnceLock;
@@ -19,13 +19,13 @@ use burnish_ir::{Arg, Buffer, DType, DenseArg, DenseOp, Error, Fused, Operand, R
 use smallvec::SmallVec;
 
 use self::code::Code;
+pub use self::horizontal::HorizontalPlan;
 use self::machine::{Bases, Machine};
-pub use self::many::Many;
 pub use self::rectangles::Rectangles;
 use self::tiling::Tiling;
+use crate::executable::Launch;
 use crate::loops::{self, LoopArgs, Operands};
 use crate::memory;
-use crate::program::Launch;
 use crate::threads::{self, Shared};
 
 /// With fewer blocks than this, a long reduction is split into segments for the threads. The split
@@ -34,7 +34,7 @@ const FEW_BLOCKS: usize = 16;
 const MAX_SEGMENTS: usize = 64;
 const WORK_PER_SEGMENT: usize = 128 << 10;
 
-pub struct Plan {
+pub struct FusedPlan {
     tiling: Tiling,
     code: Code,
     /// The inputs, then the outputs.
@@ -43,9 +43,9 @@ pub struct Plan {
     work: usize,
 }
 
-impl Plan {
-    pub fn new(kernel: &Fused, inputs: &[Operand], outputs: &[Operand]) -> Plan {
-        Plan::with_tiling(kernel, inputs, outputs, Tiling::new(kernel, inputs, outputs))
+impl FusedPlan {
+    pub fn new(kernel: &Fused, inputs: &[Operand], outputs: &[Operand]) -> FusedPlan {
+        FusedPlan::with_tiling(kernel, inputs, outputs, Tiling::new(kernel, inputs, outputs))
     }
 
     fn with_tiling(
@@ -53,10 +53,10 @@ impl Plan {
         inputs: &[Operand],
         outputs: &[Operand],
         tiling: Tiling,
-    ) -> Plan {
+    ) -> FusedPlan {
         let code = Code::new(kernel, inputs, &tiling);
         let widen = |x: &Scalar| Scalar::new(x.number(), x.dtype().widened()).bits();
-        Plan {
+        FusedPlan {
             work: kernel.shape.iter().product::<usize>().saturating_mul(code::cost(kernel)),
             scalars: kernel.scalars.iter().map(widen).collect(),
             operands: [inputs, outputs].concat(),
@@ -106,7 +106,7 @@ impl Plan {
     }
 }
 
-impl Launch for Plan {
+impl Launch for FusedPlan {
     unsafe fn run(&self, inputs: &[Arg], outputs: &[Arg]) -> Result<()> {
         let bases = Shared::new(self.bases(inputs, outputs));
         let (blocks, chunks) = (self.tiling.kept.len(), self.tiling.reduced.len());

@@ -2,7 +2,7 @@
 
 use burnish_ir::{Arg, Fused, Layout, Operand};
 
-use super::Plan;
+use super::FusedPlan;
 use super::machine::Machine;
 use super::tiling::Tiling;
 use crate::threads::Shared;
@@ -10,7 +10,7 @@ use crate::threads::Shared;
 /// From this length, a row is enough work for each of the interpreter's steps.
 const LONG_ROW: usize = 192;
 
-pub struct Rectangles(Plan);
+pub struct Rectangles(FusedPlan);
 
 impl Rectangles {
     /// The matrix is the dense first input in its order in memory, in rows of `width`. Every other
@@ -30,7 +30,7 @@ impl Rectangles {
         kernel.shape = matrix.shape;
         let (inputs, outputs) = operands.split_at(inputs.len());
         let tiling = Tiling::loose(&kernel, inputs, outputs);
-        Some(Rectangles(Plan::with_tiling(&kernel, inputs, outputs, tiling)))
+        Some(Rectangles(FusedPlan::with_tiling(&kernel, inputs, outputs, tiling)))
     }
 
     /// A function that runs the kernel, which cannot fail, given a rectangle's corner and sides.

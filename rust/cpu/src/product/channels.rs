@@ -1,4 +1,4 @@
-//! Many products of one column that lie side by side, as in a depthwise convolution.
+//! HorizontalPlan products of one column that lie side by side, as in a depthwise convolution.
 //!
 //! A vector's lanes then go across the products, where the ordinary kernel would use just one.
 
@@ -43,7 +43,7 @@ impl<T: Real> Channels<T> {
     pub fn new(g: &Geometry) -> Option<Self> {
         let [a, b, c] = g.batches.each_ref().map(Offsets::stride);
         let suits = g.columns == 1 && g.batches[2].len() > 1 && (a, c) == (Some(1), Some(1));
-        (suits && b.is_some()).then(|| Channels(simd::select::<Kernel<T>>()))
+        (suits && b.is_some()).then(|| Channels(simd::select::<ChannelLoop<T>>()))
     }
 
     /// The depth is cut into `slices`, whose results are added up in order.
@@ -155,9 +155,9 @@ impl<T: Real> Channels<T> {
     }
 }
 
-struct Kernel<T>(PhantomData<T>);
+struct ChannelLoop<T>(PhantomData<T>);
 
-impl<T: Real> Kernel<T> {
+impl<T: Real> ChannelLoop<T> {
     /// Up to a vector of channels from `at` on, of which `left` remain.
     ///
     /// # Safety
@@ -194,7 +194,7 @@ impl<T: Real> Kernel<T> {
     }
 }
 
-impl<T: Real> Routine for Kernel<T> {
+impl<T: Real> Routine for ChannelLoop<T> {
     type Args = Tile<T>;
 
     #[inline(always)]

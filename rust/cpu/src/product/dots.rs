@@ -35,7 +35,7 @@ pub struct Dots<T>([Entry<Lines<T>>; 2]);
 
 impl<T: Real> Dots<T> {
     pub fn new(g: &Geometry) -> Option<Self> {
-        suit(g).then(|| Dots([simd::select::<Kernel<T, 1>>(), simd::select::<Kernel<T, 2>>()]))
+        suit(g).then(|| Dots([simd::select::<DotLoop<T, 1>>(), simd::select::<DotLoop<T, 2>>()]))
     }
 
     /// # Safety
@@ -87,9 +87,9 @@ unsafe fn store<T: Real>(block: &Block<T>, row: usize, column: usize, mut sum: T
     }
 }
 
-struct Kernel<T, const COUNT: usize>(PhantomData<T>);
+struct DotLoop<T, const COUNT: usize>(PhantomData<T>);
 
-impl<T: Real, const COUNT: usize> Kernel<T, COUNT> {
+impl<T: Real, const COUNT: usize> DotLoop<T, COUNT> {
     /// Adds the products of up to a vector of elements from `at` on, of which `left` remain.
     ///
     /// # Safety
@@ -114,7 +114,7 @@ impl<T: Real, const COUNT: usize> Kernel<T, COUNT> {
     }
 }
 
-impl<T: Real, const COUNT: usize> Routine for Kernel<T, COUNT> {
+impl<T: Real, const COUNT: usize> Routine for DotLoop<T, COUNT> {
     type Args = Lines<T>;
 
     #[inline(always)]

@@ -5,7 +5,7 @@ use burnish_ir::{
 };
 
 use super::{Finish, Geometry, Offsets, Pointers, Producer, Product, dots};
-use crate::program::Launch;
+use crate::executable::Launch;
 use crate::simd::Real;
 use crate::{fused, memory};
 
@@ -13,7 +13,7 @@ pub struct Matmul<T> {
     product: Product<T>,
     bias_offset: isize,
     /// If the product makes the result's transpose: what turns it back, and applies the epilogue.
-    turning: Option<fused::Plan>,
+    turning: Option<fused::FusedPlan>,
 }
 
 impl<T: Real> Matmul<T> {
@@ -75,7 +75,7 @@ fn transposed(g: &Geometry) -> Option<Geometry> {
 }
 
 /// From the transposed result and the bias to the result.
-fn turning<T: Real>(g: &Geometry, epilogue: Epilogue, bias_offset: isize) -> fused::Plan {
+fn turning<T: Real>(g: &Geometry, epilogue: Epilogue, bias_offset: isize) -> fused::FusedPlan {
     let (shape, dtype) = ([g.c_rows.len(), g.columns], T::DTYPE);
     let operand = |strides: [isize; 2], offset| Operand {
         dtype,
@@ -92,7 +92,7 @@ fn turning<T: Real>(g: &Geometry, epilogue: Epilogue, bias_offset: isize) -> fus
         steps: ops.into_iter().map(|op| Step { op, dtype, level: Level::Element }).collect(),
         ..Fused::empty(&shape, Default::default())
     };
-    fused::Plan::new(&kernel, &inputs, &[operand([shape[1] as isize, 1], g.starts[2])])
+    fused::FusedPlan::new(&kernel, &inputs, &[operand([shape[1] as isize, 1], g.starts[2])])
 }
 
 impl<T: Real> Producer for Matmul<T> {

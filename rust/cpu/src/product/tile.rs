@@ -39,7 +39,7 @@ pub fn kernels<T: Real>() -> Kernels<T> {
     macro_rules! table {
         ($($vectors:literal)+) => { [$(table!(@$vectors: 1 2 3 4 5 6 7 8)),+] };
         (@$vectors:literal: $($rows:literal)+) => {
-            [$(simd::select::<Kernel<T, $rows, $vectors>>()),+]
+            [$(simd::select::<TileLoop<T, $rows, $vectors>>()),+]
         };
     }
     table!(1 2 3 4)
@@ -71,9 +71,9 @@ macro_rules! unroll {
     }};
 }
 
-struct Kernel<T, const ROWS: usize, const VECTORS: usize>(PhantomData<T>);
+struct TileLoop<T, const ROWS: usize, const VECTORS: usize>(PhantomData<T>);
 
-impl<T: Real, const ROWS: usize, const VECTORS: usize> Routine for Kernel<T, ROWS, VECTORS> {
+impl<T: Real, const ROWS: usize, const VECTORS: usize> Routine for TileLoop<T, ROWS, VECTORS> {
     type Args = Tile<T>;
 
     #[inline(always)]
@@ -130,7 +130,7 @@ impl<T: Real, const ROWS: usize, const VECTORS: usize> Routine for Kernel<T, ROW
 }
 
 /// The parts of the kernel, under its contract.
-impl<T: Real, const ROWS: usize, const VECTORS: usize> Kernel<T, ROWS, VECTORS> {
+impl<T: Real, const ROWS: usize, const VECTORS: usize> TileLoop<T, ROWS, VECTORS> {
     /// Adds the outer product of a column of `a`, at `offset` from its rows, and the row `b`.
     #[inline(always)]
     unsafe fn step<S: Isa>(

@@ -7,9 +7,9 @@ mod x86;
 use burnish_ir::{Arg, Operand, Result, Scheme};
 
 use self::blocks::{Row, Rows};
+use crate::executable::Launch;
 use crate::memory::{self, Scratch};
 use crate::product::Small;
-use crate::program::Launch;
 use crate::simd::Entry;
 use crate::threads::{self, Shared};
 

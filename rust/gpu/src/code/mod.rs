@@ -19,7 +19,7 @@ pub use self::cores::{Fragment, Narrow, Side, TensorCore};
 pub use self::memory::{Buffer, Local, Shared};
 pub use self::translate::{Variant, VariantKey, element};
 pub use self::var::{Term, Var, constant, fma, select};
-use crate::abilities::Abilities;
+use crate::capabilities::Capabilities;
 
 /// The threads of a group, which share memory and barriers.
 pub const THREADS: usize = 256;
@@ -197,7 +197,7 @@ struct Draft {
     bindings: Vec<Binding>,
     parameters: Vec<u32>,
     wide: bool,
-    abilities: Abilities,
+    capabilities: Capabilities,
     /// A zero that no compiler knows to be one.
     hidden_zero: Option<Var>,
     /// Buffers whose stores count only under a condition.
@@ -227,20 +227,21 @@ fn statement(instruction: Instruction) {
 /// in it. No count, offset or position in the kernel may exceed `reach`.
 pub fn kernel(
     name: &'static str,
-    abilities: Abilities,
+    capabilities: Capabilities,
     groups: usize,
     reach: usize,
     body: impl FnOnce(Var, Var),
 ) -> Kernel {
-    let wide = abilities.always_wide || reach.max(groups.saturating_mul(THREADS)) >= NARROW;
-    let code = Code { name, wide_addresses: wide && abilities.wide_addresses, ..Code::default() };
+    let wide = capabilities.always_wide || reach.max(groups.saturating_mul(THREADS)) >= NARROW;
+    let code =
+        Code { name, wide_addresses: wide && capabilities.wide_addresses, ..Code::default() };
     let (bindings, parameters) = Default::default();
     DRAFT.set(Some(Draft {
         code,
         bindings,
         parameters,
         wide,
-        abilities,
+        capabilities,
         hidden_zero: None,
         guard: None,
     }));
@@ -264,8 +265,8 @@ pub fn guard_stores(sources: Vec<Source>, condition: Var) {
     with(|draft| draft.guard = Some((sources, condition)));
 }
 
-pub fn abilities() -> Abilities {
-    with(|draft| draft.abilities)
+pub fn capabilities() -> Capabilities {
+    with(|draft| draft.capabilities)
 }
 
 /// The type of counts and offsets. It is unsigned and wraps, so it serves negative strides too.
@@ -306,7 +307,7 @@ pub fn when(condition: Var, body: impl FnOnce()) {
 /// Runs `body` on `0..count`. What it computes leaves it only through memory.
 pub fn repeat(count: Var, body: impl FnOnce(Var)) {
     let turn = emit(Instruction::For(count.id), count.dtype);
-    body(if abilities().overruns_loops { turn.min(count - 1) } else { turn });
+    body(if capabilities().overruns_loops { turn.min(count - 1) } else { turn });
     statement(Instruction::End);
 }
 

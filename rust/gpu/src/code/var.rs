@@ -82,7 +82,7 @@ impl Var {
     fn with_own_sign(self, dtype: DType) -> Var {
         let has_twin = !self.dtype.is_float() && self.dtype.size() >= 4;
         let reads_sign = dtype.is_float() || dtype.size() > self.dtype.size();
-        let zero = with(|draft| draft.hidden_zero.filter(|_| draft.abilities.mixes_signs));
+        let zero = with(|draft| draft.hidden_zero.filter(|_| draft.capabilities.mixes_signs));
         match zero {
             Some(zero) if has_twin && reads_sign => {
                 self | emit(Instruction::Convert(zero.id), self.dtype)

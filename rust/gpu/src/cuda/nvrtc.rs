@@ -16,12 +16,12 @@ const PACKAGES: &str = "\"nvidia-cuda-nvrtc>=13,<14\" \"nvidia-cuda-runtime>=13,
 const HEADERS: [&str; 3] = ["mma.h", "crt/mma.h", "nv/target"];
 const LIBRARY: &str = if cfg!(windows) { "nvrtc64_130_0.dll" } else { "libnvrtc.so.13" };
 
-type Program = *mut c_void;
+type NvrtcProgram = *mut c_void;
 type Texts = *const *const c_char;
 /// Functions that give a result's size, and the result.
 type Getters = (
-    unsafe extern "C" fn(Program, *mut usize) -> c_int,
-    unsafe extern "C" fn(Program, *mut c_char) -> c_int,
+    unsafe extern "C" fn(NvrtcProgram, *mut usize) -> c_int,
+    unsafe extern "C" fn(NvrtcProgram, *mut c_char) -> c_int,
 );
 
 pub struct Nvrtc {
@@ -31,15 +31,15 @@ pub struct Nvrtc {
     /// The architectures that it knows, as in 90 for sm_90.
     architectures: Vec<c_int>,
     create: unsafe extern "C" fn(
-        *mut Program,
+        *mut NvrtcProgram,
         *const c_char,
         *const c_char,
         c_int,
         Texts,
         Texts,
     ) -> c_int,
-    compile: unsafe extern "C" fn(Program, c_int, Texts) -> c_int,
-    destroy: unsafe extern "C" fn(*mut Program) -> c_int,
+    compile: unsafe extern "C" fn(NvrtcProgram, c_int, Texts) -> c_int,
+    destroy: unsafe extern "C" fn(*mut NvrtcProgram) -> c_int,
     log: Getters,
     code: Getters,
     ptx: Getters,

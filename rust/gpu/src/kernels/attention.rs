@@ -13,7 +13,7 @@ use super::math::{choose, is_zero};
 use super::sums::{Grid, SIDE, fills_cores};
 use super::tiles::{Lines, Matrix, Tiles};
 use super::walk::{Divisor, Walk};
-use super::{Array, Plan};
+use super::{Array, LaunchPlan};
 use crate::code::{Buffer, Local, Term, Var, offset, repeat, select, size, when, word};
 
 const QUERY: usize = 0;
@@ -22,7 +22,7 @@ const VALUE: usize = 2;
 const LIMITS: usize = 3;
 const COTANGENT: usize = 4;
 const STATISTICS: usize = 5;
-const OVERLAPS: usize = 6;
+const DELTAS: usize = 6;
 
 struct Job<'a> {
     how: Attention,
@@ -42,10 +42,16 @@ struct Job<'a> {
     owner: usize,
 }
 
-pub fn plan(plan: &mut Plan, how: Attention, parts: &[Part], inputs: &[Array], outputs: &[Array]) {
+pub fn plan(
+    plan: &mut LaunchPlan,
+    how: Attention,
+    parts: &[Part],
+    inputs: &[Array],
+    outputs: &[Array],
+) {
     let (query, key) = (&inputs[QUERY].layout.shape, &inputs[KEY].layout.shape);
     let head = query.len() - 3;
-    let given = if parts[0].is_gradient() { OVERLAPS } else { LIMITS } + 1;
+    let given = if parts[0].is_gradient() { DELTAS } else { LIMITS } + 1;
     for owner in [QUERY, KEY] {
         let is_owned = |part| matches!(part, Part::KeyGrad | Part::ValueGrad) == (owner == KEY);
         let (parts, outputs): (Vec<Part>, Vec<&Array>) =
@@ -80,7 +86,7 @@ impl Job<'_> {
         *self.arrays[array].layout.shape.last().expect("it has columns")
     }
 
-    fn plan(&self, plan: &mut Plan) {
+    fn plan(&self, plan: &mut LaunchPlan) {
         // These fit in 32 KB of shared memory, or with tensor cores and the most columns in 48.
         let most = 16 / self.dtype.size();
         let fitting = |len: usize, most: usize| len.div_ceil(SIDE).next_power_of_two().min(most);
@@ -88,9 +94,10 @@ impl Job<'_> {
         let block = [self.owner, 1 - self.owner].map(|side| fitting(self.lens[side], most));
         let is_gradient = self.results[0].0.is_gradient();
         let factors = [QUERY, KEY, VALUE].into_iter().chain(is_gradient.then_some(COTANGENT));
-        let core =
-            plan.abilities.tensor_core(factors.map(|at| self.arrays[at].dtype), self.how.precision);
-        let is_cramped = core.is_some() && !plan.abilities.is_roomy;
+        let core = plan
+            .capabilities
+            .tensor_core(factors.map(|at| self.arrays[at].dtype), self.how.precision);
+        let is_cramped = core.is_some() && !plan.capabilities.has_large_shared_memory;
         let columns = fitting(widest, if is_cramped { most } else { 2 * most });
         let counts =
             [widest.div_ceil(SIDE * columns), self.lens[self.owner].div_ceil(SIDE * block[0])];
@@ -268,28 +275,28 @@ impl Work<'_> {
             let m = &self.matrices(head * members + member);
             self.walk(m, |lines| {
                 let given = |query: Var| {
-                    [(STATISTICS, 0), (STATISTICS, 1), (OVERLAPS, 0)].map(|(at, column)| {
+                    [(STATISTICS, 0), (STATISTICS, 1), (DELTAS, 0)].map(|(at, column)| {
                         m[at].get(query, query.like(column), query.lt(lines[QUERY].end))
                     })
                 };
                 let given: Vec<_> = self.positions(lines, QUERY).into_iter().map(given).collect();
                 let scores = self.scores(m, lines);
-                let chances = self.map(&scores, |score, [query, _], _| {
+                let probabilities = self.map(&scores, |score, [query, _], _| {
                     self.odds(score, given[query][0]) * given[query][1]
                 });
-                let slopes = || {
+                let score_grads = || {
                     let (products, scale) =
                         (self.products([&m[COTANGENT], &m[VALUE]], lines), self.scale());
                     self.map(&products, |product, [query, _], [i, j]| {
-                        let slope = chances[i][j] * (product - given[query][2]) * scale;
-                        choose(self.is_hidden(scores[i][j]), slope.like(0.0), slope)
+                        let score_grad = probabilities[i][j] * (product - given[query][2]) * scale;
+                        choose(self.is_hidden(scores[i][j]), score_grad.like(0.0), score_grad)
                     })
                 };
                 for (&(part, _), sums) in job.results.iter().zip(&sums) {
                     let (weights, factor) = match part {
-                        Part::QueryGrad => (slopes(), KEY),
-                        Part::KeyGrad => (slopes(), QUERY),
-                        _ => (chances.clone(), COTANGENT),
+                        Part::QueryGrad => (score_grads(), KEY),
+                        Part::KeyGrad => (score_grads(), QUERY),
+                        _ => (probabilities.clone(), COTANGENT),
                     };
                     tiles.accumulate(sums, &weights, &m[factor], lines[1 - job.owner], self.column);
                 }

@@ -7,13 +7,13 @@ use burnish_ir::{Layout, ReduceOp};
 
 use super::elementwise::{combine, identity};
 use super::walk::Divisor;
-use super::{Array, Plan};
+use super::{Array, LaunchPlan};
 use crate::code::{Local, Shared, THREADS, barrier, repeat, select, size, when};
 
 /// The chunk that one thread takes in order.
 const SERIAL: usize = 64;
 
-pub fn plan(plan: &mut Plan, op: ReduceOp, axis: usize, input: &Array, out: &Array) {
+pub fn plan(plan: &mut LaunchPlan, op: ReduceOp, axis: usize, input: &Array, out: &Array) {
     let (shape, dtype, reach) = (&out.layout.shape, out.dtype, out.reach());
     let [outer, len, inner]: [usize; 3] =
         [shape[..axis].iter().product(), shape[axis], shape[axis + 1..].iter().product()];
@@ -21,7 +21,7 @@ pub fn plan(plan: &mut Plan, op: ReduceOp, axis: usize, input: &Array, out: &Arr
     let together = inner == 1 && len > SERIAL;
     let chunk = if together { THREADS } else { SERIAL };
     let chunks = len.div_ceil(chunk);
-    let per_chunk = |plan: &mut Plan| Array {
+    let per_chunk = |plan: &mut LaunchPlan| Array {
         layout: Layout::contiguous(&[outer, chunks, inner]),
         ..plan.scratch(dtype, outer * chunks * inner)
     };

@@ -3,7 +3,7 @@
 use burnish_ir::{Axes, BinaryOp, Fused, Layout, Level, Operand, ReduceOp, Step, StepOp, UnaryOp};
 
 use super::steps::Steps;
-use super::{Array, Plan, fused};
+use super::{Array, LaunchPlan, fused};
 use crate::code::{Source, Var, when};
 
 #[derive(Clone, Copy)]
@@ -87,7 +87,7 @@ impl Finish<'_> {
     }
 
     /// Adds a kernel of its own.
-    pub fn plan(&self, plan: &mut Plan) {
+    pub fn plan(&self, plan: &mut LaunchPlan) {
         fused::plan(plan, &self.fused, &self.inputs, self.outputs);
     }
 
@@ -105,7 +105,7 @@ impl Finish<'_> {
     }
 
     /// Adds a kernel that first adds up `count` results, which lie one after another in `parts`.
-    pub fn add_parts(mut self, plan: &mut Plan, parts: &Array, count: usize) {
+    pub fn add_parts(mut self, plan: &mut LaunchPlan, parts: &Array, count: usize) {
         let len = self.inputs[0].layout.numel();
         let mut outputs = self.outputs.to_vec();
         let layouts = self.inputs.iter_mut().chain(&mut outputs).map(|array| &mut array.layout);

@@ -3,7 +3,7 @@
 use burnish_ir::{Fused, Level};
 
 use super::steps::{Point, Steps, clamp};
-use super::{Array, Plan, reduction};
+use super::{Array, LaunchPlan, reduction};
 use crate::code::{THREADS, when};
 
 /// How many elements a thread takes at once. One load at a time does not fill the memory bus, but
@@ -13,7 +13,7 @@ pub fn unrolling(fused: &Fused) -> usize {
     if is_large && fused.steps.len() <= 24 { 4 } else { 1 }
 }
 
-pub fn plan(plan: &mut Plan, fused: &Fused, inputs: &[Array], outputs: &[Array]) {
+pub fn plan(plan: &mut LaunchPlan, fused: &Fused, inputs: &[Array], outputs: &[Array]) {
     let steps = Steps { fused, inputs, outputs };
     if !fused.axes.is_empty() {
         return reduction::plan(plan, steps);

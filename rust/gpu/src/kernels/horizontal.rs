@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use burnish_ir::{DType, StepOp};
 
-use super::Plan;
+use super::LaunchPlan;
 use super::elementwise::{decode, held};
 use super::steps::{Steps, clamp};
 use crate::code::{Local, THREADS, Term, Var, size, when, word};
@@ -18,14 +18,14 @@ const MAX_PARAMETER_BYTES: usize = 16 << 10;
 /// A buffer's address and length, and room for padding.
 const BYTES_PER_BUFFER: usize = 24;
 
-pub fn plan(plan: &mut Plan, parts: Vec<Steps>) {
+pub fn plan(plan: &mut LaunchPlan, parts: Vec<Steps>) {
     let is_alike =
         |a: &Steps, b: &Steps| a.fused.steps == b.fused.steps && a.fused.outputs == b.fused.outputs;
     let mut kinds: Vec<Vec<Steps>> = Vec::new();
     let mut buffers = 0;
     for part in parts {
         let own = part.inputs.len() + part.outputs.len();
-        if buffers + own > plan.abilities.max_buffers {
+        if buffers + own > plan.capabilities.max_buffers {
             launch(plan, &std::mem::take(&mut kinds));
             buffers = 0;
         }
@@ -38,7 +38,7 @@ pub fn plan(plan: &mut Plan, parts: Vec<Steps>) {
     launch(plan, &kinds);
 }
 
-fn launch(plan: &mut Plan, kinds: &[Vec<Steps>]) {
+fn launch(plan: &mut LaunchPlan, kinds: &[Vec<Steps>]) {
     // The first group of each part, and then their number.
     let mut starts = vec![0];
     for part in kinds.iter().flatten() {

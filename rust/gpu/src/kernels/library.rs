@@ -6,7 +6,7 @@ use burnish_ir::{Conv, ConvKind, DType, FastPath, Fused, Layout, Op, Precision};
 
 use super::ending::Ending;
 use super::walk::Walk;
-use super::{Array, Plan, fused};
+use super::{Array, LaunchPlan, fused};
 use crate::launch::{LibraryStep, Step};
 use crate::native::{ConvProblem, MatmulProblem, Matrix, OPERAND_ALIGNMENT, Problem};
 
@@ -16,7 +16,7 @@ const MIN_WORK: usize = 1 << 20;
 const MAX_REACH: usize = i32::MAX as usize;
 
 /// Adds the product, unless no library takes it.
-pub fn plan(plan: &mut Plan, op: &Op, factors: &[Array], ending: Ending) -> Option<()> {
+pub fn plan(plan: &mut LaunchPlan, op: &Op, factors: &[Array], ending: Ending) -> Option<()> {
     let (gpu, dtype, result) = (plan.gpu, factors[0].dtype, ending.result);
     let is_large = |reach: usize| reach > MAX_REACH;
     if !plan.has_libraries

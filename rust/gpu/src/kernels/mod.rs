@@ -6,8 +6,8 @@ mod cumulative;
 mod elementwise;
 mod ending;
 mod fused;
+mod horizontal;
 mod library;
-mod maps;
 mod math;
 mod pool;
 mod product;
@@ -26,7 +26,7 @@ use burnish_ir::{Backend, DType, FastPath, Fused, Layout, Op, Operand, Task, Use
 use self::ending::Ending;
 pub use self::rollback::{Shortcuts, plan as plan_program};
 use self::steps::Steps;
-use crate::abilities::Abilities;
+use crate::capabilities::Capabilities;
 use crate::code::{
     Binding, Buffer, Kernel, Source, THREADS, Var, guard_stores, kernel, size, when,
 };
@@ -67,8 +67,8 @@ impl Array {
 }
 
 /// The kernels of some tasks, in order.
-pub struct Plan {
-    abilities: Abilities,
+pub struct LaunchPlan {
+    capabilities: Capabilities,
     pub gpu: &'static Gpu,
     /// Whether the vendor's libraries may be used.
     has_libraries: bool,
@@ -82,11 +82,11 @@ pub struct Plan {
     guarded: Vec<Source>,
 }
 
-impl Plan {
-    pub fn new(gpu: &'static Gpu, has_libraries: bool) -> Plan {
+impl LaunchPlan {
+    pub fn new(gpu: &'static Gpu, has_libraries: bool) -> LaunchPlan {
         let (steps, scratch, lasting, taken, guarded) = Default::default();
-        Plan {
-            abilities: gpu.abilities,
+        LaunchPlan {
+            capabilities: gpu.capabilities,
             gpu,
             has_libraries,
             steps,
@@ -126,7 +126,7 @@ impl Plan {
         self.taken = self.lasting;
         match &task.op {
             Op::Fused(kernel) => fused::plan(self, kernel, &inputs, &outputs),
-            Op::Maps(_) => {
+            Op::Horizontal(_) => {
                 let (mut inputs, mut outputs) = (&inputs[..], &outputs[..]);
                 let parts = task.kernels().map(|(fused, reads, writes)| {
                     let steps = Steps {
@@ -137,7 +137,7 @@ impl Plan {
                     (inputs, outputs) = (&inputs[reads.len()..], &outputs[writes.len()..]);
                     steps
                 });
-                maps::plan(self, parts.collect());
+                horizontal::plan(self, parts.collect());
             }
             Op::Matmul(..) | Op::Conv(..) => {
                 self.product(&task.op, &inputs, &task.outputs[0].operand, None, &outputs);
@@ -216,7 +216,7 @@ impl Plan {
             }
             f(group, thread);
         };
-        let kernel = kernel(name, self.abilities, groups, reach, guarded);
+        let kernel = kernel(name, self.capabilities, groups, reach, guarded);
         self.steps.push(Step::Kernel(kernel));
     }
 
@@ -262,8 +262,8 @@ pub struct Run {
 }
 
 /// A kernel that only writes to slot 0. Launched with no work, it changes nothing.
-pub fn blank(abilities: Abilities) -> Kernel {
-    kernel("blank", abilities, 1, 1, |_, thread| {
+pub fn blank(capabilities: Capabilities) -> Kernel {
+    kernel("blank", capabilities, 1, 1, |_, thread| {
         let buffer = Buffer::new(Source::Slot(0), DType::U32, &Layout::contiguous(&[1]));
         when(thread.eq(0), || buffer.store(thread, thread.to(DType::U32)));
     })

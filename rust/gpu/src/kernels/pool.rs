@@ -3,7 +3,7 @@
 use burnish_ir::{DType, Layout, PoolKind, Window};
 
 use super::walk::{Divisor, Walk};
-use super::{Array, Plan, math};
+use super::{Array, LaunchPlan, math};
 use crate::code::{Local, Term, Var, offset, repeat, select, size, word};
 
 struct Pooling<'a> {
@@ -13,10 +13,10 @@ struct Pooling<'a> {
     small: &'a Layout,
 }
 
-pub fn plan(plan: &mut Plan, kind: PoolKind, window: &Window, inputs: &[Array], out: &Array) {
+pub fn plan(plan: &mut LaunchPlan, kind: PoolKind, window: &Window, inputs: &[Array], out: &Array) {
     let (first, dtype) = (&inputs[0], out.dtype);
     let pooling = match kind {
-        PoolKind::Pick | PoolKind::Sum => {
+        PoolKind::Max | PoolKind::Sum => {
             Pooling { window, large: &first.layout, small: &out.layout }
         }
         _ => Pooling { window, large: &out.layout, small: &first.layout },
@@ -30,16 +30,16 @@ pub fn plan(plan: &mut Plan, kind: PoolKind, window: &Window, inputs: &[Array], 
             });
             out.buffer().store(index, sum.get().bits());
         }),
-        PoolKind::Pick => plan.for_each("max_pool", count, reach, |index| {
+        PoolKind::Max => plan.for_each("max_pool", count, reach, |index| {
             let (at, found) = pooling.winner(index, &inputs[1]);
             let nothing = if first.source == inputs[1].source { f64::NEG_INFINITY } else { 0.0 };
             out.buffer()
                 .store(index, select(found, first.buffer().load(at), nothing.of(dtype).bits()));
         }),
-        PoolKind::Unsum => plan.for_each("sum_pool_grad", count, reach, |index| {
+        PoolKind::SumGrad => plan.for_each("sum_pool_grad", count, reach, |index| {
             out.buffer().store(index, pooling.collect(index, first, |_| None).bits());
         }),
-        PoolKind::Unpick => {
+        PoolKind::MaxGrad => {
             let kept = if reach < u32::MAX as usize { DType::U32 } else { DType::U64 };
             let winners = plan.scratch(kept, pooling.small.numel());
             plan.for_each("max_pool_winners", pooling.small.numel(), reach, |index| {

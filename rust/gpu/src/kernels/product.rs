@@ -12,7 +12,7 @@ use super::ending::Ending;
 use super::steps::clamp;
 use super::sums::{SIDE, Slice, Sums, fills_cores};
 use super::walk::{Divisor, Walk};
-use super::{Array, Plan, quantized};
+use super::{Array, LaunchPlan, quantized};
 use crate::code::{
     Buffer, Local, Narrow, THREADS, TensorCore, Var, barrier, offset, repeat, select, size, when,
 };
@@ -81,7 +81,7 @@ struct Tiling {
 }
 
 impl Product<'_> {
-    pub fn plan(&self, plan: &mut Plan, precision: Precision, ending: &Ending) {
+    pub fn plan(&self, plan: &mut LaunchPlan, precision: Precision, ending: &Ending) {
         let tiling = self.tiling(plan, precision);
         let groups = self.batches.len() * tiling.tiles[0] * tiling.tiles[1] * tiling.parts;
         let reach =
@@ -109,21 +109,22 @@ impl Product<'_> {
         ending.after_sums().add_parts(plan, &parts, tiling.parts);
     }
 
-    fn tiling(&self, plan: &Plan, precision: Precision) -> Tiling {
+    fn tiling(&self, plan: &LaunchPlan, precision: Precision) -> Tiling {
         let (lens, single) =
             ([self.rows.len(), self.columns.len()], self.inputs[0].dtype != DType::F64);
         let tiles = |block: [usize; 2]| [0, 1].map(|side| lens[side].div_ceil(SIDE * block[side]));
         let count = |block| self.batches.len() * tiles(block).iter().product::<usize>();
         // A product's groups are large, so fewer of them fill the device.
-        let wanted = plan.abilities.groups / 4;
+        let wanted = plan.capabilities.groups / 4;
         let large = lens.map(|len| len.div_ceil(SIDE).next_power_of_two().min(8));
         let block = if single && count(large) >= wanted { large } else { large.map(|n| n.min(4)) };
         let core =
-            plan.abilities.tensor_core(self.inputs.iter().map(|input| input.dtype), precision);
+            plan.capabilities.tensor_core(self.inputs.iter().map(|input| input.dtype), precision);
         let path = FastPath::TensorCores(self.inputs[0].dtype);
         let core = core.filter(|_| fills_cores(block) && plan.trusts(path));
         let has_halves = core.is_some_and(|core| core.factors != Narrow::Tf32);
-        let depth = if has_halves && plan.abilities.is_roomy { 2 * DEPTH } else { DEPTH };
+        let depth =
+            if has_halves && plan.capabilities.has_large_shared_memory { 2 * DEPTH } else { DEPTH };
 
         let slices = self.depth.len().div_ceil(depth);
         let parts = (wanted / count(block)).min(self.depth.len() / PART_DEPTHS.0).max(1);

@@ -8,7 +8,7 @@ use super::math::{from_half, settle};
 use super::product::{self, Product};
 use super::steps::clamp;
 use super::walk::Divisor;
-use super::{Array, Plan};
+use super::{Array, LaunchPlan};
 use crate::code::{
     Buffer, Local, Shared, THREADS, Term, Var, barrier, fma, repeat, select, size, when,
 };
@@ -58,7 +58,7 @@ pub fn value(blocks: Buffer, scheme: Scheme, index: Var) -> Var {
     }
 }
 
-pub fn dequantize(plan: &mut Plan, scheme: Scheme, blocks: &Array, output: &Array) {
+pub fn dequantize(plan: &mut LaunchPlan, scheme: Scheme, blocks: &Array, output: &Array) {
     plan.for_each(
         "dequantize",
         output.layout.numel(),
@@ -69,7 +69,7 @@ pub fn dequantize(plan: &mut Plan, scheme: Scheme, blocks: &Array, output: &Arra
     );
 }
 
-pub fn matmul(plan: &mut Plan, scheme: Scheme, inputs: &[Array], outputs: &[Array]) {
+pub fn matmul(plan: &mut LaunchPlan, scheme: Scheme, inputs: &[Array], outputs: &[Array]) {
     let ([x, blocks], [y]) = (inputs, outputs) else { unreachable!("it has these operands") };
     let (rows, depth, columns) = (x.layout.shape[0], x.layout.shape[1], y.layout.shape[1]);
     if rows > FEW_ROWS {

@@ -10,7 +10,7 @@ use burnish_ir::{DType, Level, ReduceOp, StepOp};
 use super::elementwise::{combine, held, identity};
 use super::steps::{Bound, Point, Steps, clamp};
 use super::walk::{Divisor, Walk};
-use super::{Array, Plan, fused, math};
+use super::{Array, LaunchPlan, fused, math};
 use crate::code::{Local, Shared, THREADS, Var, barrier, repeat, select, size, when};
 
 /// Each round of combining divides the lanes by this.
@@ -105,8 +105,8 @@ impl<'a> Shape<'a> {
     }
 }
 
-pub fn plan(plan: &mut Plan, steps: Steps) {
-    let shape = Shape::new(steps, plan.abilities.groups);
+pub fn plan(plan: &mut LaunchPlan, steps: Steps) {
+    let shape = Shape::new(steps, plan.capabilities.groups);
     let (rows, last) = (shape.rows.len(), shape.last_pass());
     let row_groups = rows.div_ceil(THREADS / shape.lanes);
     if shape.parts == 1 {

@@ -6,7 +6,7 @@
 
 use burnish_ir::{DType, Op, StateUpdate, Task};
 
-use super::{Array, Plan, Run, scatter};
+use super::{Array, LaunchPlan, Run, scatter};
 use crate::code::Source;
 
 /// For each step, the two slots that leave it nothing to do if they are one block.
@@ -17,7 +17,7 @@ fn run(state: &StateUpdate) -> Run {
 }
 
 /// Adds all of `tasks`.
-pub fn plan(plan: &mut Plan, tasks: &[Task], states: &[StateUpdate]) -> Shortcuts {
+pub fn plan(plan: &mut LaunchPlan, tasks: &[Task], states: &[StateUpdate]) -> Shortcuts {
     let (in_place, apart): (Vec<&StateUpdate>, Vec<_>) =
         states.iter().partition(|it| it.may_be_in_place);
     let in_place: rustc_hash::FxHashMap<_, _> =

@@ -3,8 +3,8 @@
 use burnish_ir::{DType, FastPath, Layout, Scatter};
 
 use super::walk::Walk;
-use super::{Array, Plan};
-use crate::abilities::AtomicAdd;
+use super::{Array, LaunchPlan};
+use crate::capabilities::AtomicAdd;
 use crate::code::{Buffer, Term, Var, offset, parameter, repeat, select, size, when, word};
 use crate::faults::{Reporter, has_fault, position};
 
@@ -28,7 +28,13 @@ fn walk(axis: usize, inputs: &[Array], out: &Array, skipped: Option<usize>) -> W
 
 /// Notes in `journal`, for each value, one more than the offset that it goes to, or 0 if there is
 /// none; and what is there now.
-pub fn save(plan: &mut Plan, how: Scatter, inputs: &[Array], out: &Array, journal: &[Array; 2]) {
+pub fn save(
+    plan: &mut LaunchPlan,
+    how: Scatter,
+    inputs: &[Array],
+    out: &Array,
+    journal: &[Array; 2],
+) {
     let (Scatter { axis, rule, .. }, [offsets, olds]) = (how, journal);
     let (walk, reach) = (walk(axis, inputs, out, None), inputs[0].reach().max(out.reach()));
     plan.for_each("scatter_save", walk.len(), reach.max(inputs[1].reach()), |number| {
@@ -43,7 +49,7 @@ pub fn save(plan: &mut Plan, how: Scatter, inputs: &[Array], out: &Array, journa
 }
 
 /// Puts back what [`save`] has noted, if the record holds a fault.
-pub fn undo(plan: &mut Plan, out: &Array, [offsets, olds]: &[Array; 2]) {
+pub fn undo(plan: &mut LaunchPlan, out: &Array, [offsets, olds]: &[Array; 2]) {
     plan.for_each("scatter_undo", olds.reach(), out.reach().max(olds.reach()), |number| {
         when(has_fault(), || {
             let after = offsets.buffer().load(number).to(word());
@@ -54,7 +60,7 @@ pub fn undo(plan: &mut Plan, out: &Array, [offsets, olds]: &[Array; 2]) {
     });
 }
 
-pub fn plan(plan: &mut Plan, how: Scatter, inputs: &[Array], out: &Array) {
+pub fn plan(plan: &mut LaunchPlan, how: Scatter, inputs: &[Array], out: &Array) {
     let Scatter { axis, rule, adds } = how;
     let [indices, values] = inputs else { unreachable!("scatter has two inputs") };
     let shape = &values.layout.shape;
@@ -70,7 +76,7 @@ pub fn plan(plan: &mut Plan, how: Scatter, inputs: &[Array], out: &Array) {
         when(found, || write(target, values.buffer().load(at[1]).bitcast(dtype)));
     };
 
-    let atomic_add = plan.abilities.atomic_add(dtype).filter(|_| adds && shape[axis] > FEW);
+    let atomic_add = plan.capabilities.atomic_add(dtype).filter(|_| adds && shape[axis] > FEW);
     if let Some(way) = atomic_add.filter(|_| plan.trusts(FastPath::Atomics(dtype))) {
         let walk = walk(None);
         return plan.for_each("scatter_add", walk.len(), reach, |index| {

@@ -6,13 +6,13 @@
 use burnish_ir::DType;
 
 use super::walk::Divisor;
-use super::{Array, Plan};
+use super::{Array, LaunchPlan};
 use crate::code::{Local, Var, repeat, select, size, word};
 
 /// The length of the first sorted runs.
 const FIRST_RUN: usize = 32;
 
-pub fn plan(plan: &mut Plan, keys: &Array, out: &Array) {
+pub fn plan(plan: &mut LaunchPlan, keys: &Array, out: &Array) {
     let (count, len) = (out.layout.numel(), *out.layout.shape.last().expect("there is an axis"));
     let merges = len.div_ceil(FIRST_RUN).next_power_of_two().ilog2() as usize;
     // Passes write to the two sides in turn, and the last to the output.

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::{Mutex, PoisonError};
 
-use burnish_core::routine::{self, Decomposition};
+use burnish_core::calls::{self, Decomposition};
 use burnish_core::{bail, ops};
 use pyo3::prelude::*;
 
@@ -71,7 +71,7 @@ fn assign_at(x: &PyTensor, key: &Object, values: &Object, adds: bool) -> PyResul
     })
 }
 
-/// The rows of `table` at `indices`, none of which may be negative. A bad one is blamed on `op`.
+/// The rows of `table` at `indices`, none of which may be negative. A bad one raises in the name of `op`.
 #[pyfunction]
 #[pyo3(signature = (op, table, indices, /))]
 fn lookup(op: &str, table: &Object, indices: &Object) -> PyResult<PyTensor> {
@@ -102,7 +102,7 @@ fn kept(text: &str) -> &'static str {
 #[pyfunction]
 #[pyo3(signature = (x, inverse, /))]
 fn fourier(x: &Object, inverse: bool) -> PyResult<PyTensor> {
-    make("fft", || Ok(routine::fourier(&value(x)?, inverse)?))
+    make("fft", || Ok(calls::fourier(&value(x)?, inverse)?))
 }
 
 /// The results of a decomposition of `a`, or of a solve for the matrices `b`.
@@ -131,7 +131,7 @@ fn decompose(kind: &str, a: &Object, b: Option<&Object>) -> PyResult<Vec<PyTenso
         };
         let site = Site::of([a].into_iter().chain(b));
         let (a, b) = (site.value(a)?, b.map(|b| site.value(b)).transpose()?);
-        Ok(tensors(routine::decompose(kind, &a, b.as_ref())?))
+        Ok(tensors(calls::decompose(kind, &a, b.as_ref())?))
     })
 }
 

@@ -49,8 +49,11 @@ pub(super) fn composed(how: Attention, inputs: &[Value], keep: Option<&Value>) -
     let highest = scores.map(|scores| peak(scores, axes));
     let odds = (scores - highest.eq(f64::NEG_INFINITY).select(0.0, &highest)).exp();
     let total = odds.map(|odds| odds.total(axes));
-    let chances = odds * (1.0 / total.eq(0.0).select(1.0, &total));
-    grouped(&keep.iter().fold(chances, |chances, &keep| chances * keep).value()?, &value)
+    let probabilities = odds * (1.0 / total.eq(0.0).select(1.0, &total));
+    grouped(
+        &keep.iter().fold(probabilities, |probabilities, &keep| probabilities * keep).value()?,
+        &value,
+    )
 }
 
 /// The primitive or, on a device whose kernel for it does not work, what it computes.
@@ -83,7 +86,7 @@ fn composed_gradient(by: usize, how: Attention, inputs: &[Value]) -> Result<Vec<
 }
 
 /// Only the first derivative by the query, the key and the value has a kernel. The others go
-/// through [`composed`], which needs neither the statistics nor the overlaps.
+/// through [`composed`], which needs neither the statistics nor the deltas.
 pub(in crate::ops) fn derivative(
     of: Part,
     how: Attention,
@@ -110,9 +113,9 @@ fn gradients(how: Attention, d: &Derivative, wanted: &[bool]) -> Result<Vec<Valu
     fused_many("attention_gradients", &settings, &inputs, |v| {
         let [cotangent, output, forward @ ..] = v else { unreachable!("they were given") };
         let constants: Vec<Value> = forward.iter().map(Value::stop_gradient).collect();
-        let overlaps = cotangent.stop_gradient().mul(&output.stop_gradient())?;
-        let overlaps = overlaps.total(Axes::from_iter([output.rank() - 1]))?;
-        let extra = [cotangent.clone(), part(Part::Statistics, how, &constants)?, overlaps];
+        let deltas = cotangent.stop_gradient().mul(&output.stop_gradient())?;
+        let deltas = deltas.total(Axes::from_iter([output.rank() - 1]))?;
+        let extra = [cotangent.clone(), part(Part::Statistics, how, &constants)?, deltas];
         let inputs = [&forward[..4], &extra, &forward[4..]].concat();
         let parts = GRADIENTS.into_iter().zip(wanted).filter(|(_, wanted)| **wanted);
         parts.map(|(gradient, _)| part(gradient, how, &inputs)).collect()

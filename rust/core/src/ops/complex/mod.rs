@@ -41,7 +41,7 @@ pub(super) fn constant(number: Number, dtype: DType, device: Device) -> Result<V
         [number.to_f64(), number.imaginary()].map(|x| Scalar::new(Number::Float(x), dtype.real()));
     let [real, imag] = parts.map(|part| Value::splat(part, &[2], device));
     Ok(if parts[0] == parts[1] { real } else { iota(2, device)?.eq(0)?.select(&real, &imag)? }
-        .dressed(true))
+        .complex_if(true))
 }
 
 impl Z {
@@ -50,7 +50,7 @@ impl Z {
     }
 
     fn value(&self) -> Result<Value> {
-        Ok(super::stack(&[self.re.value()?, self.im.value()?], -1)?.dressed(true))
+        Ok(super::stack(&[self.re.value()?, self.im.value()?], -1)?.complex_if(true))
     }
 }
 
@@ -167,7 +167,7 @@ pub(crate) fn lower(
     let pairs = inputs.iter().map(paired).collect::<Result<Vec<_>>>()?;
     let (prim, shape) = (with_extra_axis(&prim, shape.len()), [shape, &[2]].concat());
     Ok(apply_on(prim, &pairs.iter().collect::<Vec<_>>(), &shape, dtype.real(), device)?
-        .dressed(true))
+        .complex_if(true))
 }
 
 /// The product along `axis`, by halving it.

@@ -16,7 +16,7 @@ fn ln_2(x: Var) -> (f64, f64) {
 
 /// The device's own function if that is accurate, and otherwise ours.
 pub(super) fn native_or(function: Function, x: Var, ours: impl FnOnce() -> Var) -> Var {
-    if abilities().exact_floats { x.apply(function) } else { keep_nan(x, ours()) }
+    if capabilities().exact_floats { x.apply(function) } else { keep_nan(x, ours()) }
 }
 
 /// `(n, p)` with `exp(x + rest) = 2^n (1 + p)`.
@@ -121,7 +121,7 @@ fn precise_log(x: Var) -> (Var, Var) {
 
 /// C's `pow`.
 pub fn pow(x: Var, y: Var) -> Var {
-    if abilities().exact_floats {
+    if capabilities().exact_floats {
         return x.pow(y);
     }
     let is_integer = |v: Var| v.apply(Function::Floor).eq(v) | !is_finite(v);

@@ -5,17 +5,17 @@
 //! told by their bits, [`settle`] stops the reordering, and the functions are our own.
 
 mod exponential;
-mod halves;
+mod half_precision;
 mod remainder;
 mod trigonometric;
 
 use burnish_ir::DType;
 
 pub use self::exponential::{erf, exp, expm1, log, log1p, pow, sigmoid, tanh};
-pub use self::halves::{from_half, to_half};
+pub use self::half_precision::{from_half, to_half};
 pub use self::remainder::divmod;
 pub use self::trigonometric::{cos, sin};
-use crate::code::{Function, Var, abilities, fma, hide, select};
+use crate::code::{Function, Var, capabilities, fma, hide, select};
 
 /// The stored bits of the significand, and the exponent's bias.
 fn format(x: Var) -> (i32, i32) {
@@ -81,13 +81,13 @@ pub fn keep_nan(x: Var, y: Var) -> Var {
 
 /// `x` as it was rounded, whatever is done with it next.
 pub fn settle(x: Var) -> Var {
-    if abilities().exact_floats { x } else { hide(x) }
+    if capabilities().exact_floats { x } else { hide(x) }
 }
 
 /// `comparison` of `a` and `b`, which is false if either is NaN. It is made between integers where
 /// the device may take a subnormal for zero.
 pub fn ordered(comparison: fn(Var, Var) -> Var, a: Var, b: Var) -> Var {
-    if abilities().exact_floats {
+    if capabilities().exact_floats {
         // CubeCL takes `a == a` for true.
         return comparison(a, hide(b));
     }
@@ -97,7 +97,7 @@ pub fn ordered(comparison: fn(Var, Var) -> Var, a: Var, b: Var) -> Var {
 
 pub fn sqrt(x: Var) -> Var {
     let root = x.apply(Function::Sqrt);
-    if abilities().exact_floats {
+    if capabilities().exact_floats {
         return root;
     }
     choose(is_negative(x), x.like(f64::NAN), choose(is_finite(x) & !is_zero(x), root, x))
