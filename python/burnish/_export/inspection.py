@@ -15,17 +15,18 @@ def describe(path: str, *, tensors: bool) -> str:
     """Check a program file, and say what it holds. With `tensors`, list each of those."""
     program = load_program(path, device="cpu")
     description, state = json.loads(program._core.description()), program.state_dict()
-    is_free = any(None in port.shape for port in program.inputs.values())
-    least = 2 if description["single"] == "refused" else 1
-    counts = Counter(_operations(description["graph"]))
+    free = description["cases"][0]["sizes"]["symbols"]
+    conditions = " or ".join(f"({' and '.join(case)})" for case in program.conditions if case)
+    counts = Counter(_operations(description["cases"][0]["graph"]))
     writes = set(program.writes)
     lines = [
         f"{path}: a Burnish program of {os.path.getsize(path):,} bytes",
-        f"batch size: {f'any from {least}, shown as ?' if is_free else 'fixed'}",
+        f"free sizes: {', '.join(free) or 'none'}",
+        f"conditions: {conditions if all(program.conditions) else 'none'}",
         "inputs:",
-        *(f"  {name!r}: {shown(port)}" for name, port in program.inputs.items()),
+        *map(_port, description["inputs"]),
         "outputs:",
-        *(f"  {name!r}: {shown(port)}" for name, port in program.outputs.items()),
+        *map(_port, description["outputs"]),
         f"operations: {', '.join(f'{count} {name}' for name, count in counts.most_common())}",
         f"tensors: {len(state)}, with {sum(x.size for x in state.values()):,} elements; "
         f"each call writes {len(writes) or 'none'}",
@@ -35,15 +36,22 @@ def describe(path: str, *, tensors: bool) -> str:
     return "\n".join(lines)
 
 
+def _port(port: dict[str, Any]) -> str:
+    sizes = ", ".join(map(str, port["shape"])) + "," * (len(port["shape"]) == 1)
+    return f"  {port['name']!r}: {port['dtype']}({sizes})"
+
+
 def _operations(graph: dict[str, Any]) -> Iterator[str]:
-    """Yield the name of each node that computes something, also in bodies."""
+    """Yield the name of each node that computes something, also in the bodies of control flow."""
     for node in graph["nodes"]:
-        for key in _BODIES:
-            if key in node:
-                yield from _operations(node[key])
-        if node["op"] in ("unary", "binary"):
-            yield node["function"]
-        elif "scheme" in node:
-            yield f"{node['op']}[{node['scheme']}]"
-        elif node["op"] not in ("input", "tensor", "fill", "result", "reshape", "broadcast"):
-            yield node["op"]
+        op = node["op"]
+        name, details = next(iter(op.items())) if isinstance(op, dict) else (op, None)
+        if name == "composite":
+            yield details["name"]
+        elif name in ("unary", "binary"):
+            yield details
+        elif name not in ("input", "tensor", "fill", "result", "view"):
+            yield name
+            for key in _BODIES if isinstance(details, dict) else ():
+                if key in details:
+                    yield from _operations(details[key])

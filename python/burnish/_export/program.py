@@ -15,7 +15,7 @@ from burnish.nn._loading import IncompatibleKeys, load_into
 
 
 class Port(NamedTuple):
-    """The type of an input or an output. A size that depends on the batch is `None`."""
+    """The type of an input or an output. A size that is free, or depends on one, is `None`."""
 
     dtype: DType
     shape: tuple[int | None, ...]
@@ -25,8 +25,8 @@ class Program:
     """An exported model or function, as `load_program` returns it.
 
     Call it with a tensor or an array for each of `inputs`, in order or by name. It returns a
-    tensor, a tuple or a dict, as the exported function did. It compiles once for each batch size,
-    and any thread may call it.
+    tensor, a tuple or a dict, as the exported function did. It compiles once for each set of
+    sizes, and any thread may call it.
     """
 
     __module__ = "burnish"
@@ -43,7 +43,7 @@ class Program:
 
     @property
     def inputs(self) -> dict[str, Port]:
-        """The `(dtype, shape)` of each input, by name. The batch size is `None`."""
+        """The `(dtype, shape)` of each input, by name. A free size is `None`."""
         return dict(self._inputs)
 
     @property
@@ -55,6 +55,11 @@ class Program:
     def writes(self) -> tuple[str, ...]:
         """The names of the tensors that each call replaces, as a training step does."""
         return tuple(self._core.writes())
+
+    @property
+    def conditions(self) -> list[list[str]]:
+        """What the free sizes have to satisfy: all the conditions of any one of these lists."""
+        return self._core.conditions()
 
     @property
     def device(self) -> Device:

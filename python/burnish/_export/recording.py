@@ -1,17 +1,20 @@
-"""`export`: tracing a model or a function at several batch sizes, and writing the result."""
+"""`export`: tracing a model or a function with free sizes, and writing the result."""
 
 import contextlib
+import itertools
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from burnish import _core
+from burnish._base._sizes import keeping_sizes_free
 from burnish._core import Tensor
-from burnish._errors import ArgumentError, ShapeError, TraceError, error_context
+from burnish._errors import ArgumentError, TraceError, error_context
 from burnish._export import naming
+from burnish._export.axes import DynamicAxes, Names, free_axes
 from burnish._guards import Watch, run_once
 from burnish._io._files import write_atomically
 from burnish._io._serialize import as_path
@@ -20,8 +23,14 @@ from burnish.nn._modes import in_mode
 from burnish.nn._module import Module
 
 _OP = "export"
-# Three of these fix a formula in the batch size, and the last and the example's own test it.
-_PROBES = (2, 3, 5, 1009)
+_T = TypeVar("_T")
+# Up to this many free sizes, each set of them may be 1 together.
+_MAX_COMBINED = 4
+_REMEDY = (
+    "If only the example's sizes have to work, pass dynamic_batch=False, and leave the axis out of "
+    "dynamic_axes. If some input has no batch axis, give dynamic_batch the names of those that "
+    "have one."
+)
 
 
 def export(
@@ -30,6 +39,7 @@ def export(
     path: str | os.PathLike[str],
     *,
     dynamic_batch: bool | Sequence[str] = True,
+    dynamic_axes: DynamicAxes | None = None,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
 ) -> None:
@@ -41,7 +51,9 @@ def export(
     tensors and arrays become the inputs, and anything else is fixed.
 
     With `dynamic_batch`, the first axis is free in each input where it is as long as in the first.
-    It may instead be the names of those inputs. The function is then traced at several sizes.
+    It may instead be the names of those inputs. `dynamic_axes` frees any other axes, as in
+    `{"ids": [1]}`, or `{"ids": {1: "length"}}` to name the size. What the function assumes of a
+    free size is stored as a condition, and an input that breaks one is refused.
 
     >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
     >>> bn.export(model, bn.ones((1, 4)), "model.burnish", input_names=["features"])
@@ -64,11 +76,12 @@ def export(
     args = tuple(example_args) if type(example_args) in (tuple, list) else (example_args,)
     traces = _Traces(model_or_function, args)
     inputs = naming.chosen("input_names", input_names, traces.input_names)
-    batched = _batched(dynamic_batch, dict(zip(inputs, traces.examples, strict=True)))
+    examples = dict(zip(inputs, traces.examples, strict=True))
+    axes, sizes = free_axes(examples, dynamic_batch, dynamic_axes, output_names or ())
     with contextlib.ExitStack() as stack:
         if isinstance(model_or_function, Module):
             stack.enter_context(in_mode(model_or_function, training=False, private=True))
-        defaults, returns = traces.record(batched)
+        defaults, returns = traces.record(axes, sizes)
         tensors = naming.of_tensors(traces.reached, traces.captured)
 
     outputs = naming.chosen("output_names", output_names, defaults)
@@ -80,26 +93,6 @@ def export(
     else:
         with error_context(_OP):
             write_atomically(_OP, path, program.save)
-
-
-def _batched(dynamic_batch: bool | Sequence[str], examples: dict[str, Tensor]) -> list[bool]:
-    """Return, for each input, whether its first axis is the batch."""
-    lengths = {name: x.shape[0] for name, x in examples.items() if x.ndim}
-    if isinstance(dynamic_batch, bool | np.bool_):
-        first = next(iter(lengths.values()), None)
-        names = [name for name, length in lengths.items() if dynamic_batch and length == first]
-    elif isinstance(dynamic_batch, Mapping):
-        reason = "only the first axis can vary, so dynamic_batch takes a list of names, not a dict"
-        raise ArgumentError(_OP, reason, {"argument": "dynamic_batch"})
-    else:
-        names = [dynamic_batch] if isinstance(dynamic_batch, str) else list(dynamic_batch)
-    if unknown := [name for name in names if name not in lengths]:
-        reason = f"dynamic_batch names {unknown}; the inputs with a first axis are {list(lengths)}"
-        raise ArgumentError(_OP, reason, {"argument": "dynamic_batch"})
-    sizes = {name: lengths[name] for name in names}
-    if len(set(sizes.values())) > 1 or 0 in sizes.values():
-        raise ShapeError(_OP, f"expected one batch size of at least 1 in the examples, got {sizes}")
-    return [name in sizes for name in examples]
 
 
 class _Traces:
@@ -122,37 +115,47 @@ class _Traces:
         # The objects that the function can get at.
         self.reached: list[Any] = []
 
-    def record(self, batched: list[bool]) -> tuple[list[str], str]:
-        """Make all the traces. Return the outputs' names, and how they are returned."""
-        own = next((x.shape[0] for x, free in zip(self.examples, batched, strict=True) if free), 1)
-        result = self._trace(own, batched)
-        for batch in _PROBES if any(batched) else ():
-            try:
-                if batch != own and self._trace(batch, batched) != result:
-                    raise TraceError(_OP, "what the function returns depends on the batch size")
-            except Exception as error:
-                error.add_note(
-                    f"export raised this while it tried a batch of {batch}. If only a batch of "
-                    f"{own} has to work, pass dynamic_batch=False. If some input has no batch "
-                    "axis, give dynamic_batch the names of those that have one."
-                )
-                raise
-        if own != 1:
-            # Batch norm in training refuses one example, and the program will too.
-            with contextlib.suppress(Exception):
-                self._trace(1, batched)
+    def record(self, axes: Names, sizes: dict[str, int]) -> tuple[list[str], str]:
+        """Make all the traces. Return the outputs' names, and how they are returned.
+
+        A size of 1 broadcasts, so the first trace has none. Those that it refuses get their own.
+        """
+        usual = {name: max(size, 2) for name, size in sizes.items()}
+        try:
+            equals, result = self._trace(axes, usual)
+        except Exception as error:
+            if sizes:
+                error.add_note(f"export raised this while it traced {_shown(usual)}. {_REMEDY}")
+            raise
+        if fixed := {
+            name: usual[name] for name, at in zip(usual, equals, strict=True) if at is None
+        }:
+            reason = (
+                f"the function works only for {_shown(fixed)}, since it needs that size as a "
+                "plain number: in `range`, `int`, `float`, NumPy, a loop over rows or a fixed shape"
+            )
+            raise TraceError(_OP, f"{reason}. {_REMEDY}", {"sizes": _shown(fixed)})
+        for ones in _subsets(list(dict.fromkeys(equals))):
+            case = {
+                name: 1 if at in ones else usual[name]
+                for name, at in zip(usual, equals, strict=True)
+            }
+            if not self.recorder.accepts(list(case.values())):
+                # Batch norm in training refuses one example, and the program will too.
+                with contextlib.suppress(Exception):
+                    self._trace(axes, case, like=result)
         return result
 
     def captured(self, named: list[tuple[Tensor, str]]) -> list[str]:
         """Return the names of those tensors that the function uses, in the order that it does."""
-        recorder = _core.Recorder()
-        outputs, returns = self._trace(1, [False] * len(self.examples), recorder)
-        inputs = [f"input_{at}" for at in range(len(self.examples))]
-        return [name for name, _ in recorder.finish(inputs, outputs, returns, named).handles()]
+        used = {
+            at: name for x, name in named[::-1] if (at := self.recorder.position(x)) is not None
+        }
+        return [used[at] for at in sorted(used)]
 
     def _trace(
-        self, batch: int, batched: list[bool], recorder: _core.Recorder | None = None
-    ) -> tuple[list[str], str]:
+        self, axes: Names, sizes: dict[str, int], like: tuple[list[str], str] | None = None
+    ) -> tuple[list[int | None], tuple[list[str], str]]:
         def call(stand_ins: list[Tensor]) -> tuple[list[Tensor], tuple[list[str], str]]:
             leaves = list(self._leaves)
             for at, stand_in in zip(self._places, stand_ins, strict=True):
@@ -162,14 +165,26 @@ class _Traces:
             self.reached = self.reached or watch.objects()
             outputs, structure = _tree.flatten(result)
             names, returns = naming.of_result(structure, len(outputs))
+            if like not in (None, (names, returns)):
+                raise TraceError(_OP, "what the function returns depends on its sizes")
             for name, output in zip(names, outputs, strict=True):
                 if not isinstance(output, Tensor):
                     reason = f"expected only tensors in the result, and {name} is {output!r:.60}"
                     raise TraceError(_OP, f"{reason}; leave it out, or apply bn.asarray to it")
             return outputs, (names, returns)
 
-        like = [
-            _core.broadcast_to(x[:1], (batch, *x.shape[1:])) if free else x
-            for x, free in zip(self.examples, batched, strict=True)
-        ]
-        return (recorder or self.recorder).trace(batch, like, call)
+        numbers = {name: at for at, name in enumerate(sizes)}
+        symbols = [[None if name is None else numbers[name] for name in each] for each in axes]
+        with keeping_sizes_free():
+            return self.recorder.trace(self.examples, list(sizes.items()), symbols, call)
+
+
+def _shown(sizes: dict[str, int]) -> str:
+    return ", ".join(f"{name} = {size}" for name, size in sizes.items())
+
+
+def _subsets(items: list[_T]) -> Iterator[tuple[_T, ...]]:
+    """Yield each that is not empty, from the smallest. Of many items: the single ones, and all."""
+    for count in range(1, len(items) + 1):
+        if len(items) <= _MAX_COMBINED or count in (1, len(items)):
+            yield from itertools.combinations(items, count)

@@ -1,9 +1,10 @@
 """What a run has changed outside itself, told from the snapshots."""
 
 import functools
+import operator
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from burnish._guards import bytecode, known, reads, streams
@@ -82,17 +83,28 @@ def _is_cache(target: Any, name: object, value: object) -> bool:
 
 def undo(node: Node, read: Read) -> None:
     """Put back what a snapshot saw, in any place that can hold a tensor."""
-    target, values = node.target, read.values
+    _store(node.target, read, read.keys, read.values)
+
+
+def rewrite(node: Node, read: Read, replace: Callable[[Any], Any]) -> None:
+    """Apply `replace` to what a place holds now."""
+    now = Read(node.target, read.via, read.how, read.key, read.name)
+    values = tuple(map(replace, now.values))
+    if not all(map(operator.is_, values, now.values)):
+        _store(node.target, read, now.keys, values)
+
+
+def _store(target: Any, read: Read, keys: tuple[Any, ...], values: tuple[Any, ...]) -> None:
     if read.how == "key":
         target.pop(read.key) if values[0] is ABSENT else target.update({read.key: values[0]})
     elif read.how == "items" and issubclass(type(target), type):
-        then, now = dict(zip(read.keys, values, strict=True)), real_vars(target)
+        then, now = dict(zip(keys, values, strict=True)), real_vars(target)
         for name in now.keys() - then.keys():
             type.__delattr__(target, name)
         for name in [name for name in then if then[name] is not now.get(name, ABSENT)]:
             type.__setattr__(target, name, then[name])
     elif read.how == "items":
-        _refill(read.via(target) if read.via else target, zip(read.keys, values, strict=True))
+        _refill(read.via(target) if read.via else target, zip(keys, values, strict=True))
     elif read.via is reads.pairs:
         _refill(target, zip(values[::2], values[1::2], strict=True))
     elif read.how == "elements" and issubclass(type(target), list | deque | set):

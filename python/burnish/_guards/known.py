@@ -14,6 +14,7 @@ from typing import Any, Literal
 import numpy as np
 
 from burnish import _core
+from burnish._base._sizes import original
 
 # Burnish's code and a pure library's are trusted to read only what they are given, so their globals
 # are not followed. Quiet code prints or imports, and nothing that it calls is looked at.
@@ -163,7 +164,7 @@ def is_stateful(module: object, name: str) -> bool:
 def is_pure_native(value: Any) -> bool:
     """Return whether a function or a class that is not written in Python keeps no state."""
     name, module = value.__name__, getattr(value, "__module__", None)
-    if vars(builtins).get(name) is value and module == "builtins":
+    if original(vars(builtins).get(name)) is value and module == "builtins":
         return name not in _STATEFUL_BUILTINS
     if vars(_core).get(name) is value:
         return name not in _STATEFUL_CORE

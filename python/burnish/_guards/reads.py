@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from burnish._base._sizes import original
 from burnish._guards.atoms import PLAIN, is_plain, same
 from burnish._guards.layouts import of_class
 
@@ -100,7 +101,7 @@ def _perform(target: Any, via: Via, how: How, key: Any) -> tuple[tuple[Any, ...]
     if how == "type":
         return (), (type(target),)
     if how == "key":
-        return (), (dict.get(target, key, ABSENT),)
+        return (), (original(dict.get(target, key, ABSENT)),)
     if how == "self":
         return (), (target,)
     try:

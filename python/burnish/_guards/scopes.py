@@ -23,6 +23,8 @@ class Scopes:
         self.constants: list[Any] = []
         # The attributes that untrusted code names.
         self._untrusted_names: set[str] = set()
+        # Whether it may ask `type(n) is int`, which a free size would answer wrongly.
+        self.tells_numbers_by_type = False
         # By the id of a code object: its `Names.subjects`.
         self.subjects: dict[int, Sequence[tuple[str, tuple[str, ...]]]] = {}
 
@@ -76,6 +78,8 @@ class Scopes:
             reach.open_all()
         for name in sorted(names.attributes & known.ESCAPES):
             reach.doubt(f"it uses {name}, which cannot be followed")
+        used = {chain[0] for chain in names.chains}
+        self.tells_numbers_by_type |= "type" in used and not used.isdisjoint(("int", "float"))
         for first, *rest in names.chains:
             namespace = frame.f_globals
             if type(namespace) is not dict:

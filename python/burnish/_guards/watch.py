@@ -13,7 +13,7 @@ import numpy as np
 from burnish._core import Tensor
 from burnish._guards import known, threads
 from burnish._guards.checks import GuardPlan, Guards
-from burnish._guards.effects import Effect, advances, effects, undo
+from burnish._guards.effects import Effect, advances, effects, rewrite, undo
 from burnish._guards.reach import Reach
 from burnish._guards.reads import NAMED
 from burnish._guards.scopes import Scopes
@@ -117,6 +117,15 @@ class Watch:
         """Return the values that the run has put outside itself."""
         places = (effect.place for effect in self._effects if effect.place is not None)
         return [value for node, read in places for value in read.added(node.target)]
+
+    def replace_stored(self, replace: Callable[[Any], Any]) -> None:
+        """Apply `replace` to each value in the places that the run has changed."""
+        for effect in self._effects:
+            if effect.place is not None:
+                rewrite(*effect.place, replace)
+
+    def tells_numbers_by_type(self) -> bool:
+        return self._scopes.tells_numbers_by_type
 
     def look_for_all_writes(self) -> None:
         """Have it read even the largest arrays, before the run and after it."""

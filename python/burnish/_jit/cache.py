@@ -31,6 +31,9 @@ WASTE = 1 / 32
 # plain code, ever more calls do so unseen between two that are looked at, up to the maximum.
 PLAIN_STREAK = 32
 MAX_UNCHECKED = 127
+# A function whose conditions sort its sizes into more cases than this is traced for each size.
+MAX_CASES = 6
+ALL_AXES = (1 << 32) - 1
 
 _clock = itertools.count(1)
 _last_used = operator.attrgetter("last_used")
@@ -64,6 +67,7 @@ class Budget:
 class Cache:
     def __init__(self, *, warns: bool) -> None:
         self.programs = _core.Programs(MAX_ENTRIES, MAX_BYTES)
+        self._axes = _core.FreeAxes()
         # By the kind of call and its numbers, from the one that was used last.
         self._replays: dict[tuple[Hashable, Hashable], list[Replay]] = {}
         # For each kind of call whose replays have not yet paid for their proofs.
@@ -78,9 +82,10 @@ class Cache:
         self._streak = self.unchecked = 0
 
     def run(self, function: Callable[..., Any], call: Call) -> Any:
-        key, cause = call.signature(), None
+        key, cause, cases = call.signature(self._axes), None, 0
         for replay in (group := self._replays.get(key, ())):
-            outcome = replay.guards.mismatch(function, call.objects) or replay.run(call)
+            changed = replay.guards.mismatch(function, call.objects)
+            outcome = changed or replay.run(call)
             if not isinstance(outcome, str):
                 replay.last_used, self._streak = next(_clock), 0
                 if cause is not None and isinstance(group, list):
@@ -91,11 +96,14 @@ class Cache:
                     if not budget.debt:
                         self._unpaid.pop(key[0], None)
                 return replay.result(outcome, call.inputs)
-            cause = cause or outcome
+            cause, cases = cause or outcome, cases + (not changed)
+        if cases >= MAX_CASES:
+            free = self._axes.wanted(call.inputs)
+            self._axes.settle(call.inputs, free, free)
         budget = self._unpaid.get(key[0])
         if (budget is None or budget.allows()) and self._proving.allows():
-            result = self._prove(function, call, key)
-        elif self._tracing.allows():
+            result = self._prove(function, call, key[0])
+        elif not _core.in_transform() and self._tracing.allows():
             result = self._trace(function, call)
         else:
             self._streak += 1
@@ -126,23 +134,56 @@ class Cache:
         # Only a trace can tell which results to copy, so a function that needs that keeps tracing.
         self._tracing.add(-1 if has_paid or has_snapshots else 1)
 
-    def _prove(
-        self, function: Callable[..., Any], call: Call, key: tuple[Hashable, Hashable]
-    ) -> Any:
+    def _proof(self, function: Callable[..., Any], call: Call) -> tuple[Proof | None, list[int]]:
+        """Trace a call, with those axes free that have changed. Return them too.
+
+        There is no proof if the function has to run as plain code, as it may in `grad` or `vmap`.
+        """
+        free, proof = self._axes.wanted(call.inputs), Proof(function, call)
+        try:
+            proof.run(free)
+            return proof, free
+        except Exception as error:
+            reads_values = isinstance(error, TraceError) and _core.in_transform()
+            if reads_values and not proof.watch.impure:
+                proof.watch.undo()
+                return None, free
+            if not any(free) or proof.watch.unproved:
+                raise
+        # It has had no effect, and may need true integers. If not, it fails in its own words.
         proof = Proof(function, call)
+        proof.run()
+        self._axes.settle(call.inputs, free, free)
+        return proof, [0] * len(free)
+
+    def _replay(self, proof: Proof, free: list[int], *, at_once: bool) -> Replay:
+        inputs = proof.call.inputs
+        fixed = proof.recording.fixed_axes(len(inputs))
+        if proof.watch.tells_numbers_by_type():
+            fixed = [ALL_AXES] * len(inputs)
+        self._axes.settle(inputs, free, fixed)
+        return Replay(proof, self.programs, at_once=at_once)
+
+    def _prove(self, function: Callable[..., Any], call: Call, kind: Hashable) -> Any:
+        proof, free = self._proof(function, call)
+        if proof is None:
+            self._proving.add(8 * PROOF_COST)
+            return call.run_plain(function)
         try:
             if len(self._unpaid) > 4 * MAX_ENTRIES:
                 self._unpaid.clear()
-            self._unpaid.setdefault(key[0], Budget(2 * PROOF_COST)).add(PROOF_COST)
             obstacle = proof.obstacle()
             self._proving.add(PROOF_COST if obstacle else -PROOF_COST)
             if obstacle:
+                self._owe(kind)
                 self._note_trace(proof.recording.finish(self.programs), proof.has_snapshots)
-                return proof.result
-            replay = Replay(proof, self.programs, at_once=False)
+                return proof.plain_result()
+            replay = self._replay(proof, free, at_once=False)
         except BaseException:
             proof.recording.abandon()
             raise
+        key = call.signature(self._axes)
+        self._owe(key[0])
         self._note_trace(replay.program.is_compiled, proof.has_snapshots)
         outcome = replay.program.call(call.inputs)
         if isinstance(outcome, str):
@@ -151,26 +192,29 @@ class Cache:
             self._keep(key, replay)
         return replay.result(outcome, call.inputs)
 
+    def _owe(self, kind: Hashable) -> None:
+        self._unpaid.setdefault(kind, Budget(2 * PROOF_COST)).add(PROOF_COST)
+
     def explain(self, function: Callable[..., Any], call: Call) -> str:
-        key = call.signature()
-        for replay in self._replays.get(key, ()):
+        for replay in self._replays.get(call.signature(self._axes), ()):
             if not (
                 replay.guards.mismatch(function, call.objects)
-                or replay.program.mismatch(call.inputs)
+                or isinstance(replay.program.call(call.inputs, run=False), str)
             ):
                 break
         else:
-            proof = Proof(function, call)
+            proof, free = self._proof(function, call)
+            assert proof is not None
             try:
                 if obstacle := proof.obstacle():
                     plan = proof.recording.explain(self.programs)
                     return f"python: runs on each call, since {obstacle}\n{plan}"
-                replay = Replay(proof, self.programs, at_once=True)
+                replay = self._replay(proof, free, at_once=True)
             except BaseException:
                 proof.recording.abandon()
                 raise
-            self._keep(key, replay)
-        plan = replay.program.explain()
+            self._keep(call.signature(self._axes), replay)
+        plan = replay.program.explain(call.inputs)
         return f"python: not run again, since guards cover all that it reads\n{plan}"
 
     def _keep(self, key: tuple[Hashable, Hashable], replay: Replay) -> None:
@@ -191,7 +235,7 @@ class Cache:
         replay.expire_with_referents(forget)
         kept = [(key, each) for key, group in self._replays.copy().items() for each in group[:]]
         kept.sort(key=lambda entry: -entry[1].last_used)
-        totals = itertools.accumulate(each.nbytes for _, each in kept)
+        totals = itertools.accumulate(each.program.nbytes for _, each in kept)
         for at, (entry, total) in enumerate(zip(kept, totals, strict=True)):
             if at >= MAX_ENTRIES or (at and total > MAX_BYTES):
                 self._drop(*entry)
@@ -209,8 +253,8 @@ class Cache:
         name = getattr(function, "__qualname__", type(function).__name__)
         warnings.warn(
             f"jit: {name} has been compiled {self.programs.compilations} times, which is slow; "
-            f"this time {cause or f'it was passed {types}'}. Each new shape, and each new way "
-            "through its Python, is a new program",
+            f"this time {cause or f'it was passed {types}'}. Each new way through its Python, and "
+            "each new size that it needs to know, is a new program",
             RuntimeWarning,
             stacklevel=4,
         )

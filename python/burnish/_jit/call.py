@@ -137,9 +137,9 @@ class Call:
                     pair = arrays[id(x)] = x, _core.asarray(x, device=device)
                 inputs[at] = pair[1]
 
-    def signature(self) -> tuple[Hashable, Hashable]:
+    def signature(self, axes: _core.FreeAxes) -> tuple[Hashable, Hashable]:
         """Return a key for the kind of call, and one for its numbers."""
-        kind = _core.hash_types(self.inputs), *self._keys
+        kind = axes.key(self.inputs), *self._keys
         for grads in self._marked:
             kind += (tuple(grads.unreached),)
         return kind, tuple(self._numbers)
@@ -171,14 +171,14 @@ class Call:
         ours, theirs = ([*map(id, x.inputs + x.objects + x.containers)] for x in (self, other))
         return (self._keys, self._numbers, ours) == (other._keys, other._numbers, theirs)
 
-    def trace(self, run: Callable[[], _R]) -> tuple[_core.Recording, _R]:
-        """Trace `run`, which calls the function with `arguments`."""
+    def trace(self, run: Callable[[], _R], free: Sequence[int] = ()) -> tuple[_core.Recording, _R]:
+        """Trace `run`, which calls the function with `arguments`. Inputs may have `free` axes."""
         run = functools.partial(uncaught, run)
         if not self._marked:
-            return _core.trace(run, self.inputs)
+            return _core.trace(run, self.inputs, free)
         given = self._marked if self._arrays is None else map(self._converted, self._marked)
         marked = [(grads, grads.unreached) for grads in given]
-        return _core.trace(marked_anew(marked)(run), self.inputs)
+        return _core.trace(marked_anew(marked)(run), self.inputs, free)
 
     def run_plain(self, function: Callable[..., _R]) -> _R:
         """Call `function` with no trace of its own."""
@@ -238,7 +238,7 @@ class Call:
             for node, copy, before in self._copies.values():
                 if not _is_same(_contents(copy), before):
                     names, _, children = _tree.split(copy) or ((), None, ())
-                    _refill(node, names, [originals.get(id(child), child) for child in children])
+                    refill(node, names, [originals.get(id(child), child) for child in children])
         for array, tensor in self._written:
             array[...] = tensor.numpy()
 
@@ -256,7 +256,7 @@ def _differs(array: npt.NDArray[Any], tensor: Tensor) -> bool:
     return _core.asarray(array, tensor.dtype, device="cpu").tobytes() != tensor.tobytes()
 
 
-def _refill(node: Any, names: tuple[Any, ...] | None, children: list[Any]) -> None:
+def refill(node: Any, names: tuple[Any, ...] | None, children: list[Any]) -> None:
     if names is None:
         node[:] = children
     elif isinstance(node, dict):

@@ -41,7 +41,7 @@ class Jitted(Generic[_P, _R]):
                 return self._function(*args)  # type: ignore[call-arg]
         call = Call(args, kwargs, cache.reached)
         try:
-            # Inside a transform, its operations have to join the outer trace or tape.
+            # Inside a trace, its operations have to join that.
             if _core.jit_is_off():
                 return call.run_plain(self._function)
             return cache.run(self._function, call)  # type: ignore[no-any-return]

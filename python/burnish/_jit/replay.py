@@ -2,15 +2,17 @@
 
 import dataclasses
 import functools
+import operator
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from burnish import _core, _grads
+from burnish._base import _sizes
 from burnish._core import Tensor
 from burnish._errors import TraceError
 from burnish._guards import Watch, atom_key
-from burnish._jit.call import Call
+from burnish._jit.call import Call, refill
 from burnish._jit.caught import refuse_placeholders
 from burnish._trees import _tree
 
@@ -42,7 +44,11 @@ class Proof:
     """One call, traced. Unless it has an obstacle, it can become a `Replay`."""
 
     def __init__(self, function: Callable[..., Any], call: Call) -> None:
-        self.call, self.watch = call, Watch(function, call.objects)
+        self._function, self.call, self.watch = function, call, Watch(function, call.objects)
+
+    def run(self, free: Sequence[int] = ()) -> None:
+        """Trace the call. `free` has, for each input, a bit for each axis whose size may vary."""
+        function, call = self._function, self.call
         self._arguments = args, kwargs = call.arguments()
         self._passed, self.watch.workers.arguments = Call(args, kwargs), call.inputs
 
@@ -62,8 +68,22 @@ class Proof:
             self.leaves, self.structure = _tree.flatten(result, flags=True)
             return result
 
-        with _grads.noting_keys() as self.gradient_keys:
-            self.recording, self.result = call.trace(traced)
+        if not any(free):
+            with _grads.noting_keys() as self.gradient_keys:
+                self.recording, self.result = call.trace(traced)
+            return
+        try:
+            with _grads.noting_keys() as self.gradient_keys, _sizes.keeping_sizes_free():
+                self.recording, self.result = call.trace(traced, free)
+        finally:
+            self.watch.replace_stored(_settled)
+
+    def plain_result(self) -> Any:
+        return _settled(self.result) if self.numbers() else self.result
+
+    def numbers(self) -> list[Any]:
+        """Return each number of the result that is computed from free sizes."""
+        return [x for x in self.leaves if _sizes.is_free(x)]
 
     def made(self) -> list[Tensor]:
         """Return each tensor of the result that the call has made."""
@@ -77,7 +97,7 @@ class Proof:
             return self.watch.unproved
         if not self._passed.is_same(Call(*self._arguments)):
             return "it changes a list, dict or dataclass that it is passed"
-        known = {*map(id, made), *map(id, self.call.inputs)}
+        known = {*map(id, made), *map(id, self.call.inputs), *map(id, self.numbers())}
         for leaf in [x for x in self.leaves if id(x) not in known] + [*_labels(self.structure)]:
             if atom_key(leaf) is None and not reached(leaf):
                 return f"it returns a new {type(leaf).__name__}, which only its Python can make"
@@ -96,13 +116,13 @@ class Replay:
     """A program, its guards on Python objects, and the shape of its result."""
 
     def __init__(self, proof: Proof, programs: _core.Programs, *, at_once: bool) -> None:
-        inputs, made, watch = proof.call.inputs, proof.made(), proof.watch
+        inputs, made, numbers, watch = proof.call.inputs, proof.made(), proof.numbers(), proof.watch
         self.guards, self.written = watch.guards(), proof.written
         # The function may reach an argument by itself too, and a `Grads` knows tensors by identity.
         keys = {*proof.gradient_keys, *_tree.gradient_keys(proof.structure)}
         pinned = [watch.reached(x) or _core.gradient_key(x) in keys for x in inputs]
-        self.program = proof.recording.replay(programs, made, pinned, at_once)
-        self.nbytes, self.last_used, self.has_served = self.program.nbytes, 0, False
+        self.program = proof.recording.replay(programs, made, numbers, pinned, at_once)
+        self.last_used, self.has_served = 0, False
         # The ids of the other tensors that it reaches. It could tell one of them by `is`.
         reachable = {id(x) for x in watch.objects() if type(x) is Tensor and watch.reached(x)}
         self.reachable = reachable.difference(map(id, inputs))
@@ -113,9 +133,9 @@ class Replay:
         self._referents += self.guards.referents()
 
         # For each leaf of the result: its place among the outputs and the inputs, or its getter.
-        places = {id(x): at for at, x in enumerate([*made, *inputs])}
+        places = {id(x): at for at, x in enumerate([*made, *numbers, *inputs])}
         leaves = [places[id(x)] if id(x) in places else _getter(x) for x in proof.leaves]
-        self._leaves = None if leaves == list(range(len(made))) else leaves
+        self._leaves = None if leaves == list(range(len(made) + len(numbers))) else leaves
         self._structure = proof.structure
 
     def expire_with_referents(self, forget: Callable[..., None]) -> None:
@@ -126,7 +146,7 @@ class Replay:
     def _known(self, call: Call) -> list[int | None]:
         return [id(x) if id(x) in self._containers else None for x in call.containers]
 
-    def run(self, call: Call) -> list[Tensor] | str:
+    def run(self, call: Call) -> list[Any] | str:
         """Return the outputs, or what a guard on the tensors has found changed."""
         inputs = call.inputs
         if self.reachable and not self.reachable.isdisjoint(map(id, inputs)):
@@ -142,6 +162,20 @@ class Replay:
             tensors = leaves + inputs
             leaves = [tensors[x] if isinstance(x, int) else x() for x in self._leaves]
         return leaves[0] if self._structure is None else _tree.unflatten(self._structure, leaves)
+
+
+def _settled(value: Any, depth: int = 0) -> Any:
+    """Return `value` with plain numbers for its free ones. A list or a dict is changed in place."""
+    if depth > _tree.MAX_DEPTH or _sizes.is_free(value) or (parts := _tree.split(value)) is None:
+        return _sizes.settled(value)
+    names, extra, old = parts[0], parts[1], list(parts[2])
+    new = [_settled(child, depth + 1) for child in old]
+    if all(map(operator.is_, new, old)):
+        return value
+    if isinstance(value, tuple):
+        return _tree.unflatten(_tree.Branch(type(value), names, extra, (None,) * len(new)), new)
+    refill(value, names, new)
+    return value
 
 
 def _is_container(value: Any) -> bool:

@@ -68,7 +68,8 @@ class Model:
         recorder = _core.Recorder()
         try:
             with self._turn(), use_device(self.device):
-                outputs = recorder.trace(1, [x.to(self.device) for x in inputs], traced)
+                axes: list[list[int | None]] = [[None] * x.ndim for x in inputs]
+                _, outputs = recorder.trace([x.to(self.device) for x in inputs], [], axes, traced)
             program = recorder.finish([f"input_{name}" for name in names], outputs, "tuple", [])
         # It has just run on these inputs, so any error comes of their being traced.
         except BaseException as error:

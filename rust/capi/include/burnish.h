@@ -16,7 +16,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-// In a `bn_port`, a size that depends on the batch.
+// In a `bn_port`, a size that is free, or depends on one that is.
 #define BN_FREE_SIZE -1
 
 // The most axes that a tensor has.

@@ -1,5 +1,6 @@
 //! Operations on tensors. They broadcast and promote as their namesakes in Python do.
 
+use burnish_core::Size;
 use burnish_core::ops::{self, Index, Over};
 
 use crate::arguments::{self, bn_dtype, dtype_of, making, tensors, unknown};
@@ -264,7 +265,8 @@ pub unsafe extern "C" fn bn_reshape(
     // SAFETY: the crate's contract.
     unsafe {
         making("bn_reshape", out, || {
-            Ok(ops::reshape(&TENSORS.get(x)?, arguments::axes("shape", shape, rank)?)?)
+            let shape = arguments::axes("shape", shape, rank)?.iter().map(|&size| Size::new(size));
+            Ok(ops::reshape(&TENSORS.get(x)?, &shape.collect::<Vec<_>>())?)
         })
     }
 }
@@ -296,7 +298,7 @@ pub unsafe extern "C" fn bn_broadcast_to(
     unsafe {
         making("bn_broadcast_to", out, || {
             let shape = ops::shape_of(arguments::axes("shape", shape, rank)?)?;
-            Ok(TENSORS.get(x)?.broadcast_to(&shape)?)
+            Ok(TENSORS.get(x)?.broadcast_to(Size::constants(&shape))?)
         })
     }
 }
@@ -314,7 +316,8 @@ pub unsafe extern "C" fn bn_slice(
     // SAFETY: the crate's contract.
     unsafe {
         making("bn_slice", out, || {
-            let slice = [Index::Slice { start: Some(start), stop: Some(stop), step: Some(step) }];
+            let [start, stop] = [start, stop].map(|end| Some(Size::new(end)));
+            let slice = [Index::Slice { start, stop, step: Some(step) }];
             let first = ops::swapaxes(&TENSORS.get(x)?, axis, 0)?;
             Ok(ops::swapaxes(&ops::index(&first, &slice)?, axis, 0)?)
         })

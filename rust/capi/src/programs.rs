@@ -11,7 +11,7 @@ use crate::arguments::{
 use crate::entry::{Outcome, bn_status, entry};
 use crate::handles::{PROGRAMS, TENSORS, bn_program, bn_tensor};
 
-/// In a `bn_port`, a size that depends on the batch.
+/// In a `bn_port`, a size that is free, or depends on one that is.
 pub const BN_FREE_SIZE: i64 = -1;
 
 /// An input, an output or a tensor of a program. Its pointers last until the program is freed.
@@ -40,7 +40,9 @@ impl Loaded {
             let name = CString::new(name).expect("the reader refuses a zero in a name");
             Described(name, code_of(dtype), sizes.collect())
         };
-        let of_port = |port: &Port| described(&port.name, port.dtype, port.shape());
+        let of_port = |port: &Port| {
+            described(&port.name, port.dtype, port.shape.iter().map(|size| size.fixed()).collect())
+        };
         let [inputs, outputs] =
             [program.inputs(), program.outputs()].map(|ports| ports.iter().map(of_port).collect());
         let tensors = program.tensors()?.into_iter().map(|(name, x)| {

@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_void};
 
 use burnish_core::ops::random::{self, Draw};
 use burnish_core::ops::{self, Term};
-use burnish_core::{DType, Device, Kind, Number, Result, Tensor, Value};
+use burnish_core::{DType, Device, Kind, Number, Result, Size, Tensor, Value};
 
 use crate::arguments::{
     self, axes, bn_dtype, code_of, dtype_of, fill, fill_text, giving, list, making,
@@ -152,7 +152,7 @@ pub unsafe extern "C" fn bn_full(
         making("bn_full", out, || {
             let (shape, dtype) = (ops::shape_of(axes("shape", shape, rank)?)?, dtype_of(dtype)?);
             let fill = Term::Number(number(value, dtype));
-            Ok(ops::full(&shape, fill, dtype, arguments::device(device)?)?)
+            Ok(ops::full(Size::constants(&shape), fill, dtype, arguments::device(device)?)?)
         })
     }
 }
@@ -190,7 +190,7 @@ unsafe fn drawn(
     // SAFETY: the caller's contract.
     let (shape, device) = (&ops::shape_of(shape)?, unsafe { arguments::device(device) }?);
     Ok(distribution(
-        Draw { state, shape, dtype: dtype_of(dtype)?, device },
+        Draw { state, shape: Size::constants(shape), dtype: dtype_of(dtype)?, device },
         0.0.into(),
         1.0.into(),
     )?)

@@ -4,8 +4,9 @@
 //! them becomes, by its rule in `ops`, primitives on whole batches, which have the examples on
 //! their first axis.
 
-use burnish_ir::{DType, Device, Dims, Error, Layout, Result, Tuple, bail, error};
+use burnish_ir::{DType, Device, Error, Prim, Result, Size, Sizes, Tuple, Type, bail, error};
 
+use crate::dispatch::{apply_on, apply_several};
 use crate::scope::{self, OnExit};
 use crate::value::Data;
 use crate::{Value, autodiff, ops};
@@ -15,7 +16,7 @@ use crate::{Value, autodiff, ops};
 pub(crate) struct Lanes {
     pub id: u64,
     /// How many examples it has.
-    pub size: usize,
+    pub size: Size,
 }
 
 /// An open call of `vmap`.
@@ -29,12 +30,12 @@ pub(crate) struct Level {
 
 /// What a primitive's batching rule has to work with.
 pub(crate) struct Operands {
-    pub size: usize,
+    pub size: Size,
     /// Whole batches, or else values that all examples share.
     pub inputs: Vec<Value>,
     pub batched: Vec<bool>,
-    /// Of the whole result.
-    pub shape: Dims,
+    /// Of the whole result, or of the first.
+    pub shape: Sizes,
     pub dtype: DType,
     pub device: Device,
 }
@@ -49,14 +50,26 @@ impl Operands {
         }
     }
 
+    /// `prim` of all the whole batches.
+    pub fn apply(&self, prim: Prim<Size>) -> Result<Vec<Value>> {
+        let inputs = self.all_whole()?;
+        match prim {
+            Prim::Kernel(op) if op.has_several_results() => apply_several(op, &inputs),
+            prim => {
+                let asked = Some((&self.shape[..], self.dtype));
+                Ok(vec![apply_on(prim, &Vec::from_iter(&inputs), asked, self.device)?])
+            }
+        }
+    }
+
     pub fn all_whole(&self) -> Result<Vec<Value>> {
         (0..self.inputs.len()).map(|at| self.whole(at)).collect()
     }
 }
 
 /// `value` for each of `size` examples.
-pub(crate) fn repeated(value: &Value, size: usize) -> Result<Value> {
-    value.broadcast_to(&[&[size], value.shape()].concat())
+pub(crate) fn repeated(value: &Value, size: Size) -> Result<Value> {
+    value.broadcast_to(&[&[size], value.sizes()].concat())
 }
 
 /// The innermost `vmap` that batches `value`.
@@ -78,13 +91,18 @@ pub(crate) fn innermost<'a>(values: impl Iterator<Item = &'a Value>) -> Result<O
 }
 
 /// Runs `f` in a new `vmap` of `size` examples.
-pub(crate) fn open<R>(size: usize, f: impl FnOnce(Lanes) -> Result<R>) -> Result<R> {
+pub(crate) fn open<R>(size: Size, f: impl FnOnce(Lanes) -> Result<R>) -> Result<R> {
     let positions = ops::iota(size, Device::CPU)?;
     let lanes = Lanes { id: scope::next_id(), size };
     let level = Level { lanes, position: lanes.example(positions), suspended: false };
     scope::with(|context| context.levels.push(level));
     let _close = OnExit(|| drop(scope::with(|context| context.levels.pop())));
     f(lanes)
+}
+
+/// Whether this thread is inside `vmap`.
+pub(crate) fn is_open() -> bool {
+    scope::with(|context| context.levels.iter().any(|level| !level.suspended))
 }
 
 /// A number that differs between all the examples of the open calls of `vmap`, if there are any.
@@ -97,7 +115,7 @@ pub(crate) fn example_number() -> Result<Option<Value>> {
         }
     });
     levels.into_iter().try_fold(None, |number: Option<Value>, (position, size)| match number {
-        Some(number) => number.mul(size as i128)?.add(&position).map(Some),
+        Some(number) => number.mul(size)?.add(&position).map(Some),
         None => Ok(Some(position)),
     })
 }
@@ -106,9 +124,10 @@ impl Lanes {
     /// One example of a whole batch.
     pub fn example(self, all: Value) -> Value {
         all.map_real_form(|all| {
-            let (dtype, layout, device) =
-                (all.dtype, Layout::contiguous(&all.shape()[1..]), all.device);
-            Value::new(Data::Batched { level: self.id, all: Box::new(all) }, dtype, layout, device)
+            let (dtype, sizes, device) =
+                (all.dtype, Sizes::from_slice(&all.sizes()[1..]), all.device);
+            let data = Data::Batched { level: self.id, all: Box::new(all) };
+            Value::stand_in(data, dtype, &sizes, device)
         })
     }
 
@@ -148,16 +167,10 @@ impl Lanes {
         }
     }
 
-    pub fn operands(
-        self,
-        inputs: &[&Value],
-        shape: &[usize],
-        dtype: DType,
-        device: Device,
-    ) -> Operands {
+    pub fn operands(self, inputs: &[&Value], result: &Type, device: Device) -> Operands {
         let (inputs, batched) = self.split_all(inputs.iter().copied());
-        let shape = [self.size].iter().chain(shape).copied().collect();
-        Operands { size: self.size, inputs, batched, shape, dtype, device }
+        let shape = [self.size].iter().chain(&result.sizes).copied().collect();
+        Operands { size: self.size, inputs, batched, shape, dtype: result.dtype, device }
     }
 
     /// Runs `f` as if this call, and those inside it, were not open.
@@ -187,12 +200,12 @@ impl Lanes {
 /// each with the axis that the examples are to lie along, or `None` if they must all be the same.
 pub fn vmap(
     inputs: &[(Value, i64)],
-    size: Option<usize>,
+    size: Option<Size>,
     f: impl FnOnce(&[Value]) -> Result<Vec<(Value, Option<i64>)>>,
 ) -> Result<Vec<Value>> {
     let leading = |(input, axis): &(Value, i64)| ops::moveaxis(input, &[*axis], &[0]);
     let inputs = inputs.iter().map(leading).collect::<Result<Vec<_>>>()?;
-    let sizes: Vec<usize> = size.into_iter().chain(inputs.iter().map(|x| x.shape()[0])).collect();
+    let sizes: Vec<Size> = size.into_iter().chain(inputs.iter().map(|x| x.sizes()[0])).collect();
     let Some(&size) = sizes.first() else {
         bail!(
             Argument,

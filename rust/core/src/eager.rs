@@ -8,12 +8,15 @@ use std::rc::Rc;
 use std::sync::OnceLock;
 
 use burnish_ir::{
-    Arg, DType, DenseArg, DenseOp, Device, Dims, Layout, Prim, Result, Scalar, Strides,
+    Arg, DType, DenseArg, DenseOp, Device, Dims, KernelOp, Layout, Prim, Result, Scalar, Size,
+    Strides, Type,
 };
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use crate::compiler::{self, DeviceProgram, Target};
+use crate::compiler::{self, Pipeline, Target};
+use crate::composite::{self, Label};
+use crate::precision::{self, Precisions};
 use crate::value::Data;
 use crate::{Value, batch, device, dispatch, jit, profile, scope};
 
@@ -68,13 +71,13 @@ pub(crate) fn yielding(mut wait: impl FnMut() + Send) {
 
 #[derive(Default)]
 struct Programs {
-    /// Each with a bit for each result that is complex.
-    by_key: FxHashMap<Key, (Rc<DeviceProgram>, u64)>,
+    /// Each with whether each of its results is complex.
+    by_key: FxHashMap<Key, Rc<(Pipeline, Vec<bool>)>>,
     bytes: usize,
 }
 
 impl Programs {
-    fn insert(&mut self, key: Key, program: (Rc<DeviceProgram>, u64)) {
+    fn insert(&mut self, key: Key, program: Rc<(Pipeline, Vec<bool>)>) {
         if self.bytes > MAX_PROGRAM_BYTES {
             *self = Programs::default();
         }
@@ -85,6 +88,7 @@ impl Programs {
 
 pub(crate) fn forget_programs() {
     PROGRAMS.take();
+    composite::forget_definitions();
 }
 
 #[derive(PartialEq, Eq, Hash)]
@@ -97,19 +101,23 @@ struct Key {
 #[derive(PartialEq, Eq, Hash)]
 enum Work {
     Primitive(Prim, Dims, DType),
-    Composite(&'static str, SmallVec<[u64; 8]>),
+    Several(KernelOp),
+    Composite(Label, Precisions),
     Copy(DType, Strides),
 }
 
 /// An input's dtype, shape and strides, and its value if it is a splat.
 type Signature = (DType, Dims, Strides, Option<Scalar>);
 
-/// Refuses a value whose elements are not known now.
+/// Refuses a value whose elements are not known now. Any free size of it is fixed.
 pub(crate) fn check_known(value: &Value) -> Result<()> {
     match value.real_form().data {
         Data::Traced { trace, .. } => Err(scope::unreadable(trace)),
         Data::Batched { level, .. } => Err(batch::unreadable(level)),
-        _ => Ok(()),
+        _ => {
+            value.shape();
+            Ok(())
+        }
     }
 }
 
@@ -129,21 +137,20 @@ fn run_program(
 ) -> Result<Vec<Value>> {
     let key =
         Key { work, device, inputs: inputs.iter().map(|x| signature(x)).collect::<Result<_>>()? };
-    let (program, complex) =
-        match PROGRAMS.with_borrow(|programs| programs.by_key.get(&key).cloned()) {
-            Some(program) => program,
-            None => {
-                let (graph, complex) = jit::trace_values(inputs, define)?;
-                let program = (Rc::new(compiler::compile_eager(graph, target, device)?), complex);
-                PROGRAMS.with_borrow_mut(|programs| programs.insert(key, program.clone()));
-                program
-            }
-        };
+    let compiled = match PROGRAMS.with_borrow(|programs| programs.by_key.get(&key).cloned()) {
+        Some(compiled) => compiled,
+        None => {
+            let (graph, complex) = jit::trace_values(inputs, define)?;
+            let compiled = Rc::new((compiler::compile_eager(graph, target, device)?, complex));
+            PROGRAMS.with_borrow_mut(|programs| programs.insert(key, compiled.clone()));
+            compiled
+        }
+    };
     let buffers =
         inputs.iter().map(|x| x.real_form()).filter(|x| matches!(x.data, Data::Buffer(_)));
-    let (program, buffers) = (&*program, buffers.collect::<SmallVec<[_; 4]>>());
-    let outputs = run_long(program.work, || program.run(&buffers))?.into_iter().enumerate();
-    Ok(outputs.map(|(at, output)| output.complex_if(complex >> at & 1 == 1)).collect())
+    let ((program, complex), buffers) = (&*compiled, buffers.collect::<SmallVec<[_; 4]>>());
+    let outputs = run_long(program.work(), || program.run(&buffers))?.into_iter();
+    Ok(outputs.zip(complex).map(|(output, &complex)| output.complex_if(complex)).collect())
 }
 
 pub(crate) fn run(
@@ -173,15 +180,20 @@ pub(crate) fn run(
     }
     let work = Work::Primitive(prim.clone(), Dims::from_slice(shape), dtype);
     let define = |inputs: &[Value]| {
-        Ok(vec![dispatch::evaluate(
-            prim,
-            &inputs.iter().collect::<Vec<_>>(),
-            shape,
-            dtype,
-            device,
-        )?])
+        let Ok(prim) = prim.map::<_, std::convert::Infallible>(|&size| Ok(size.into()));
+        let (inputs, result) = (Vec::from_iter(inputs), Type::new(dtype, Size::constants(shape)));
+        Ok(vec![dispatch::evaluate(&prim, &inputs, &result, device)?])
     };
     Ok(run_program(work, inputs, device, Target::Any, define)?.swap_remove(0))
+}
+
+/// Runs a primitive that has several results.
+pub(crate) fn run_several(op: &KernelOp, inputs: &[&Value], device: Device) -> Result<Vec<Value>> {
+    if let KernelOp::External(kernel) = op {
+        return crate::ops::run_external(&*kernel.0, inputs);
+    }
+    let define = |inputs: &[Value]| dispatch::apply_several(op.clone(), inputs);
+    run_program(Work::Several(op.clone()), inputs, device, Target::Any, define)
 }
 
 fn run_dense(op: DenseOp, inputs: &[&Value], dtype: DType) -> Result<Option<Value>> {
@@ -204,21 +216,20 @@ fn run_dense(op: DenseOp, inputs: &[&Value], dtype: DType) -> Result<Option<Valu
 }
 
 pub(crate) fn run_composite(
-    name: &'static str,
-    settings: &[u64],
+    label: Label,
     inputs: &[&Value],
     device: Device,
     define: impl FnOnce(&[Value]) -> Result<Vec<Value>>,
 ) -> Result<Vec<Value>> {
-    let work = Work::Composite(name, SmallVec::from_slice(settings));
-    run_program(work, inputs, device, Target::Any, define)
+    run_program(Work::Composite(label, precision::current()), inputs, device, Target::Any, define)
 }
 
 /// `value` as `dtype` in new memory with the dense `layout`.
 pub(crate) fn copy(value: &Value, dtype: DType, layout: &Layout) -> Result<Value> {
     let (work, device) = (Work::Copy(dtype, layout.strides.clone()), value.device);
     let define = |inputs: &[Value]| {
-        Ok(vec![dispatch::evaluate(&Prim::Cast, &[&inputs[0]], value.shape(), dtype, device)?])
+        let result = Type::new(dtype, Size::constants(value.shape()));
+        Ok(vec![dispatch::evaluate(&Prim::Cast, &[&inputs[0]], &result, device)?])
     };
     Ok(run_program(work, &[value], device, Target::Layout(layout.clone()), define)?.swap_remove(0))
 }

@@ -1,9 +1,11 @@
 //! Values to and from the host's memory. These work on real data even while tracing.
 
-use burnish_ir::{Buffer, DType, Device, Layout, Number, Result, Scalar, Tuple, bail};
+use burnish_ir::{
+    Buffer, DType, Device, Layout, Number, Result, Scalar, Size, Tuple, bail, check_shape,
+};
 
 use crate::profile::{self, KernelInfo};
-use crate::value::{Data, check_shape};
+use crate::value::Data;
 use crate::{Value, device, eager, scope};
 
 /// A value's elements in host memory, which stay unchanged while this lives.
@@ -83,7 +85,7 @@ impl Value {
         check_shape(shape)?;
         device::check_dtype(device, dtype)?;
         if shape.contains(&0) {
-            return Ok(Value::zeros(shape, dtype, device));
+            return Ok(Value::zeros(Size::constants(shape), dtype, device));
         }
         let mut blank = Blank::new(shape, dtype)?;
         eager::run_long(blank.bytes().len() / 4, || fill(blank.bytes()))?;
@@ -110,7 +112,7 @@ impl Value {
         }
         device::check_dtype(device, dtype)?;
         if needed == 0 {
-            return Ok(Value::zeros(shape, dtype, device));
+            return Ok(Value::zeros(Size::constants(shape), dtype, device));
         }
         let (backend, work) = (device::backend(device)?, device::effort(device, needed / 4));
         let kernel =
@@ -125,7 +127,7 @@ impl Value {
         device::check_dtype(device, self.dtype)?;
         let buffer = match &self.data {
             Data::Complex(pair) => return Ok(pair.transfer(device)?.complex_if(true)),
-            Data::Splat(scalar) => return Ok(Value::splat(*scalar, self.shape(), device)),
+            Data::Splat(scalar) => return Ok(Value::splat(*scalar, self.sizes(), device)),
             Data::Buffer(buffer) if self.layout.is_dense() => buffer,
             _ => return self.copy_as(self.dtype)?.transfer(device),
         };
@@ -166,7 +168,7 @@ impl Value {
     ) -> Result<Value> {
         check_shape(&layout.shape)?;
         if layout.numel() == 0 {
-            return Ok(Value::zeros(&layout.shape, dtype, Device::CPU));
+            return Ok(Value::zeros(Size::constants(&layout.shape), dtype, Device::CPU));
         }
         let (bytes, (low, high)) = (owner.as_ref(), layout.span());
         if low < 0

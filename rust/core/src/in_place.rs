@@ -2,14 +2,16 @@
 
 use std::sync::Arc;
 
-use burnish_ir::{Arg, Buffer, Fused, Layout, Op, Operand, Region, Result, Scatter, Task, Use};
+use burnish_ir::{
+    Arg, Buffer, Fused, Layout, Op, Operand, Region, Result, Scatter, Size, Task, Use,
+};
 
 use crate::ops::{self, Destination, Write};
 use crate::value::Data;
 use crate::{Value, compiler, device, eager, scope};
 
 /// `value` in memory, with any strides.
-fn stored(value: &Value) -> Result<Value> {
+pub(crate) fn stored(value: &Value) -> Result<Value> {
     eager::check_known(value)?;
     let Data::Splat(scalar) = value.data else { return Ok(value.detached()) };
     let one = Value::splat(scalar, &[], value.device).copy_as(value.dtype)?;
@@ -27,7 +29,7 @@ pub(crate) fn suits(value: &Value) -> bool {
 }
 
 /// `x` with `new` in `region`, in the memory of `x` if nothing else can see that.
-pub(crate) fn update(x: Value, new: &Value, region: Arc<Region>) -> Result<Value> {
+pub(crate) fn update(x: Value, new: &Value, region: Arc<Region<Size>>) -> Result<Value> {
     if suits(&x) && suits(new) && write(&x, &Write::to_region((*region).clone(), new.clone()))? {
         return Ok(x);
     }
@@ -38,7 +40,7 @@ pub(crate) fn update(x: Value, new: &Value, region: Arc<Region>) -> Result<Value
 /// checked, and `x` has a dtype that kernels scatter to.
 pub(crate) fn scatter(how: Scatter, x: Value, indices: &Value, values: &Value) -> Result<Value> {
     let is_eager = [&x, indices, values].into_iter().all(suits);
-    match x.sole_buffer().filter(|_| is_eager && x.layout.is_contiguous() && values.numel() > 0) {
+    match x.sole_buffer().filter(|_| is_eager && x.layout.is_contiguous() && !values.is_empty()) {
         Some(target) => {
             run(
                 Op::Scatter(how),
@@ -63,7 +65,7 @@ pub(crate) fn write(whole: &Value, write: &Write) -> Result<bool> {
     };
     let (op, inputs, layout) = match &write.destination {
         Destination::Region(region) => {
-            let mut region = region.clone();
+            let mut region = region.fixed();
             region.starts.resize(old.rank(), 0);
             region.steps.resize(old.rank(), 1);
             let copy = Op::Fused(Fused::copy(new.shape(), new.dtype, old.dtype));

@@ -8,6 +8,7 @@ pub mod autodiff;
 pub mod batch;
 pub mod calls;
 mod compiler;
+pub mod composite;
 pub mod device;
 mod dispatch;
 mod eager;
@@ -16,6 +17,7 @@ mod host;
 mod in_place;
 pub mod interrupt;
 pub mod jit;
+mod lru;
 pub mod ops;
 pub mod precision;
 pub mod profile;
@@ -26,11 +28,12 @@ mod value;
 pub mod weights;
 
 pub use burnish_ir::{
-    DType, Detail, Device, DeviceKind, Dims, Error, ErrorKind, Kind, Layout, Number, Precision,
-    Processor, Result, Tuple, bail, error,
+    Axes, DType, Detail, Device, DeviceKind, Dims, Error, ErrorKind, ExternalKernel, FloatBits,
+    Function, HostArray, Kind, Layout, MAX_RANK, Number, Precision, Processor, Quantity, Real,
+    Relation, Result, Size, Sizes, Symbols, Tuple, Type, Typed, Types, bail, error, sizes,
 };
 pub use eager::{LongCallHook, set_long_call_hook};
 pub use host::Host;
 pub use scope::{is_tracing, untraced};
 pub use tensor::Tensor;
-pub use value::{MAX_RANK, Value};
+pub use value::Value;

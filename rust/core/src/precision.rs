@@ -6,7 +6,7 @@ use burnish_ir::{DType, Precision, Result};
 
 use crate::Value;
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Precisions {
     pub matmul: Precision,
     pub conv: Precision,

@@ -162,7 +162,8 @@ impl<F: FnMut()> Drop for OnExit<F> {
 
 /// The error for wanting the elements of a value that `trace` made.
 pub(crate) fn unreadable(trace: u64) -> Error {
-    match with(|context| (context.trace.as_ref().map(|trace| trace.id), context.outer.is_some())) {
+    let is_body = |context: &Context| context.trace.as_ref().is_some_and(|it| it.is_loop_body);
+    match with(|context| (context.trace.as_ref().map(|trace| trace.id), is_body(context))) {
         (_, true) => error!(
             Trace,
             "the values of a tensor are not known in a function that scan, cond, while_loop or \

@@ -3,19 +3,21 @@
 use std::fmt;
 use std::sync::Arc;
 
-use burnish_ir::{Buffer, DType, Device, Layout, Operand, Result, Scalar, Tuple, bail};
+use burnish_ir::{
+    Buffer, DType, Device, Layout, Operand, Scalar, Size, Sizes, Tuple, Typed, examples,
+};
 
 use crate::autodiff::Node;
-
-/// The most axes that a tensor may have.
-pub const MAX_RANK: usize = 32;
 
 /// An array that never changes. Cloning it shares the memory.
 #[derive(Clone)]
 pub struct Value {
     pub(crate) dtype: DType,
     pub(crate) device: Device,
+    /// With the examples of any free sizes.
     pub(crate) layout: Layout,
+    /// Its sizes, if any of them is free. Only a value with no memory has such.
+    pub(crate) free: Option<Arc<Sizes>>,
     pub(crate) data: Data,
     /// How it was computed, if some gradient may need to know.
     pub(crate) history: Option<Arc<Node>>,
@@ -45,23 +47,67 @@ pub(crate) enum Data {
 
 impl Value {
     pub(crate) fn new(data: Data, dtype: DType, layout: Layout, device: Device) -> Value {
-        Value { dtype, device, layout, data, history: None }
+        Value { dtype, device, layout, free: None, data, history: None }
     }
 
-    pub(crate) fn splat(scalar: Scalar, shape: &[usize], device: Device) -> Value {
-        Value::new(Data::Splat(scalar), scalar.dtype(), Layout::splat(shape), device)
+    /// A value whose layout means nothing, since its elements are elsewhere.
+    pub(crate) fn stand_in(data: Data, dtype: DType, sizes: &[Size], device: Device) -> Value {
+        let layout = match data {
+            Data::Splat(_) => Layout::splat(&examples(sizes)),
+            _ => Layout::contiguous(&examples(sizes)),
+        };
+        let free = sizes.iter().any(|size| size.is_free()).then(|| Arc::new(sizes.into()));
+        Value { dtype, device, layout, free, data, history: None }
     }
 
+    pub(crate) fn splat(scalar: Scalar, sizes: &[Size], device: Device) -> Value {
+        Value::stand_in(Data::Splat(scalar), scalar.dtype(), sizes, device)
+    }
+
+    /// Its shape, in which a size may be free. Operations compute with these.
+    #[inline]
+    pub fn sizes(&self) -> &[Size] {
+        self.free.as_deref().map_or(Size::constants(&self.layout.shape), |sizes| sizes)
+    }
+
+    /// How many elements it has.
+    pub fn size(&self) -> Size {
+        self.sizes().iter().product()
+    }
+
+    /// Its shape, on the condition that each free size stays as it is in this call.
+    #[inline]
     pub fn shape(&self) -> &[usize] {
+        self.free.iter().flat_map(|sizes| sizes.iter()).for_each(|size| _ = size.fix());
         &self.layout.shape
+    }
+
+    /// [`Self::size`], on that condition.
+    pub fn numel(&self) -> usize {
+        self.shape().iter().product()
     }
 
     pub fn rank(&self) -> usize {
         self.layout.shape.len()
     }
 
-    pub fn numel(&self) -> usize {
-        self.layout.numel()
+    pub(crate) fn has_free_sizes(&self) -> bool {
+        self.free.is_some()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.is_known_empty() || self.sizes().iter().any(|&size| size == 0)
+    }
+
+    /// As [`is_known_empty`].
+    #[inline]
+    pub(crate) fn is_known_empty(&self) -> bool {
+        is_known_empty(self.sizes())
+    }
+
+    #[inline]
+    pub(crate) fn typed(&self) -> Typed<'_> {
+        Typed { dtype: self.dtype, shape: &self.layout.shape, sizes: self.sizes() }
     }
 
     pub fn dtype(&self) -> DType {
@@ -92,12 +138,16 @@ impl Value {
             Data::Complex(pair) => Data::Complex(Box::new(pair.stop_gradient())),
             data => data.clone(),
         };
-        Value::new(data, self.dtype, self.layout.clone(), self.device)
+        self.with_data(data)
     }
 
     /// Without its own history. Transforms further out still see through it.
     pub(crate) fn detached(&self) -> Value {
-        Value::new(self.data.clone(), self.dtype, self.layout.clone(), self.device)
+        self.with_data(self.data.clone())
+    }
+
+    fn with_data(&self, data: Data) -> Value {
+        Value { layout: self.layout.clone(), free: self.free.clone(), data, history: None, ..*self }
     }
 
     /// Its type and its history, with zeros for any elements that it has in memory or in a trace.
@@ -105,7 +155,7 @@ impl Value {
         match &self.data {
             Data::Buffer(_) | Data::Traced { .. } => Value {
                 history: self.history.clone(),
-                ..Value::zeros(self.shape(), self.dtype, self.device)
+                ..Value::zeros(self.sizes(), self.dtype, self.device)
             },
             Data::Complex(pair) => pair.without_elements().complex_if(true),
             Data::Splat(_) | Data::Batched { .. } => self.clone(),
@@ -130,8 +180,8 @@ impl Value {
             return self;
         }
         let (dtype, device) = (self.dtype.complex(), self.device);
-        let layout = Layout::contiguous(&self.shape()[..self.rank() - 1]);
-        Value::new(Data::Complex(Box::new(self)), dtype, layout, device)
+        let sizes = Sizes::from_slice(&self.sizes()[..self.rank() - 1]);
+        Value::stand_in(Data::Complex(Box::new(self)), dtype, &sizes, device)
     }
 
     pub(crate) fn map_real_form(self, f: impl FnOnce(Value) -> Value) -> Value {
@@ -139,11 +189,11 @@ impl Value {
     }
 
     /// Zeros of any dtype, with no memory. They also serve to describe a type.
-    pub(crate) fn zeros(shape: &[usize], dtype: DType, device: Device) -> Value {
+    pub fn zeros(sizes: &[Size], dtype: DType, device: Device) -> Value {
         let zero = Scalar::zero(dtype.real());
         match dtype.is_complex() {
-            true => Value::splat(zero, &[shape, &[2]].concat(), device).complex_if(true),
-            false => Value::splat(zero, shape, device),
+            true => Value::splat(zero, &[sizes, &[2.into()]].concat(), device).complex_if(true),
+            false => Value::splat(zero, sizes, device),
         }
     }
 
@@ -168,8 +218,12 @@ impl Value {
             }
     }
 
+    /// Free sizes that are equal in this call are so on condition. Unequal ones record nothing.
     pub(crate) fn same_type(&self, other: &Value) -> bool {
-        (self.dtype, self.device, self.shape()) == (other.dtype, other.device, other.shape())
+        let pairs = || self.sizes().iter().zip(other.sizes());
+        (self.dtype, self.device, &self.layout.shape)
+            == (other.dtype, other.device, &other.layout.shape)
+            && (self.free.is_none() && other.free.is_none() || pairs().all(|(a, &b)| a.matches(b)))
     }
 
     /// The buffer, if nothing else can see it change.
@@ -188,28 +242,13 @@ impl Value {
 /// Shows the type, as in `float32(2, 3)`.
 impl fmt::Display for Value {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{}", self.dtype, Tuple(self.shape()))
+        write!(f, "{}{}", self.dtype, Tuple(&self.layout.shape))
     }
 }
 
-/// Refuses a shape whose offsets would overflow, so that no later arithmetic has to check.
-pub(crate) fn check_shape(shape: &[usize]) -> Result<()> {
-    if shape.len() > MAX_RANK {
-        bail!(
-            Shape,
-            "a tensor has at most {MAX_RANK} axes, got {}",
-            shape.len();
-            rank = shape.len()
-        );
-    }
-    let count = shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size.max(1)));
-    if count.is_none_or(|count| count > usize::MAX >> 6) {
-        bail!(
-            OutOfMemory,
-            "shape {} has too many elements for any device",
-            Tuple(shape);
-            shape = shape
-        );
-    }
-    Ok(())
+/// Whether there are no elements. Only a yes becomes a condition, so the code for a no has to be
+/// right for empty tensors too.
+#[inline]
+pub(crate) fn is_known_empty(sizes: &[Size]) -> bool {
+    sizes.iter().any(|size| size.matches(0))
 }

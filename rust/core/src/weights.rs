@@ -6,11 +6,10 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use burnish_ir::{DType, Device, Error, Result, bail, error};
+use burnish_ir::{DType, Device, Error, Result, bail, check_shape, error};
 use safetensors::tensor::{Metadata, TensorInfo};
 use safetensors::{Dtype, SafeTensorError, View};
 
-use crate::value::check_shape;
 use crate::{Host, Value, device, eager};
 
 /// The format's own limit.

@@ -4,16 +4,39 @@
 //! buffer, unless it can be read as it is.
 
 use burnish_ir::{
-    Arg, Axes, Conv, ConvKind, DType, Dims, Epilogue, Fused, Layout, Level, Operand, Region,
-    Result, Scalar, Step, StepOp, Strides, Window,
+    Arg, Axes, Conv, ConvKind, DType, Dims, Fused, KernelCall, Layout, Level, Operand, Region,
+    Result, Scalar, Step, StepOp, Strides, Task, Use, Window,
 };
 
-use crate::executable::Launch;
-use crate::product::{Finish, Geometry, Offsets, Pointers, Producer, Product};
+use crate::executable::{CpuKernel, Launch};
+use crate::product::{Geometry, Offsets, OnBlock, Pointers, Producer, Product};
 use crate::simd::Real;
-use crate::{fused, memory};
+use crate::{epilogue, fused, memory};
 
-pub struct ConvPlan<T> {
+impl CpuKernel for Conv {
+    fn input_layout(&self, _: &[usize]) -> Option<Layout> {
+        None
+    }
+
+    fn result_layout(&self, _: usize, shape: &[usize], _: &[Use]) -> Layout {
+        self.channels_innermost(shape)
+    }
+
+    fn prepare(&self, call: &KernelCall, task: &Task) -> Box<dyn Launch> {
+        let across = usize::from(self.kind != ConvKind::WeightGrad);
+        epilogue::prepare(call, task, across, |inputs, result, relu| match inputs[0].dtype {
+            DType::F32 => Box::new(ConvPlan::<f32>::new(self, inputs, result, relu)),
+            _ => Box::new(ConvPlan::<f64>::new(self, inputs, result, relu)),
+        })
+    }
+}
+
+struct Grouped<'a> {
+    window: &'a Window,
+    groups: usize,
+}
+
+struct ConvPlan<T> {
     padding: Option<Padding>,
     /// Zeroes the output, if the products leave some of it unwritten.
     clear: Option<fused::FusedPlan>,
@@ -22,18 +45,13 @@ pub struct ConvPlan<T> {
 }
 
 impl<T: Real> ConvPlan<T> {
-    pub fn new(
-        kind: ConvKind,
-        conv: &Conv,
-        inputs: &[Operand],
-        out: &Layout,
-        epilogue: Epilogue,
-    ) -> Self {
-        let (slid, other) = (&inputs[0].layout, &inputs[1].layout);
+    fn new(conv: &Conv, inputs: &[Operand], out: &Layout, relu: bool) -> Self {
+        let (kind, slid, other) = (conv.kind, &inputs[0].layout, &inputs[1].layout);
+        let conv = &Grouped { window: &conv.window, groups: conv.groups([slid, other, out]) };
         let margins = match kind {
-            ConvKind::Forward => margins(&conv.window, slid, out),
-            ConvKind::WeightGrad => margins(&conv.window, slid, other),
-            ConvKind::InputGrad => transposed_margins(&conv.window, slid, out),
+            ConvKind::Forward => margins(conv.window, slid, out),
+            ConvKind::WeightGrad => margins(conv.window, slid, other),
+            ConvKind::InputGrad => transposed_margins(conv.window, slid, out),
         };
         let (padding, slid) = Padding::new(&inputs[0], &margins);
         let mut clear = None;
@@ -47,7 +65,7 @@ impl<T: Real> ConvPlan<T> {
                 geometries
             }
         };
-        let products = geometries.into_iter().map(|g| Product::new(g, epilogue.relu)).collect();
+        let products = geometries.into_iter().map(|g| Product::new(g, relu)).collect();
         let bias_offset = inputs.get(2).map_or(0, |bias| bias.layout.offset);
         ConvPlan { padding, clear, products, bias_offset }
     }
@@ -58,7 +76,12 @@ impl<T: Real> Producer for ConvPlan<T> {
         self.clear.is_none() && matches!(&self.products[..], [only] if only.has_blocks(pitch))
     }
 
-    unsafe fn produce(&self, inputs: &[Arg], output: &Arg, finish: Option<Finish>) -> Result<()> {
+    unsafe fn produce(
+        &self,
+        inputs: &[Arg],
+        output: &Arg,
+        on_block: Option<OnBlock>,
+    ) -> Result<()> {
         let mut pointers = Pointers::new(inputs, output, self.bias_offset);
         let buffer;
         // SAFETY: the plans and geometries come from the layouts that the caller's buffers cover,
@@ -72,7 +95,7 @@ impl<T: Real> Producer for ConvPlan<T> {
                 pointers.a = memory::address(&padded[0], 0);
             }
             self.clear.iter().try_for_each(|clear| clear.run(&[], &[*output]))?;
-            self.products.iter().try_for_each(|product| product.run(pointers, finish))
+            self.products.iter().try_for_each(|product| product.run(pointers, on_block))
         }
     }
 }
@@ -161,14 +184,14 @@ fn taps(w: &Layout) -> Offsets {
 }
 
 /// The groups along an axis of `layout`.
-fn groups(conv: &Conv, layout: &Layout, axis: usize) -> Offsets {
+fn groups(conv: &Grouped, layout: &Layout, axis: usize) -> Offsets {
     Offsets::line(conv.groups, (layout.shape[axis] / conv.groups) as isize * layout.strides[axis])
 }
 
 /// The patches of `x` under the windows of `y`: the offset of the first, where each starts in the
 /// order of [`positions`], and where its elements lie in the order of [`taps`].
-fn patches(conv: &Conv, x: &Layout, y: &Layout) -> (isize, Offsets, Offsets) {
-    let Window { size, stride, dilation, padding } = &conv.window;
+fn patches(conv: &Grouped, x: &Layout, y: &Layout) -> (isize, Offsets, Offsets) {
+    let Window { size, stride, dilation, padding } = conv.window;
     let scaled = |by: &Dims| -> Strides {
         by.iter().zip(&x.strides[2..]).map(|(&n, s)| n as isize * s).collect()
     };
@@ -179,7 +202,7 @@ fn patches(conv: &Conv, x: &Layout, y: &Layout) -> (isize, Offsets, Offsets) {
 }
 
 /// `y[position, out] = patch[position, tap] @ w[tap, out]`.
-fn forward(conv: &Conv, x: &Layout, w: &Layout, y: &Layout) -> Geometry {
+fn forward(conv: &Grouped, x: &Layout, w: &Layout, y: &Layout) -> Geometry {
     let (start, a_rows, a_depth) = patches(conv, x, y);
     let columns = w.shape[0] / conv.groups;
     Geometry {
@@ -196,7 +219,7 @@ fn forward(conv: &Conv, x: &Layout, w: &Layout, y: &Layout) -> Geometry {
 }
 
 /// `dw[tap, out] = patch[tap, position] @ g[position, out]`.
-fn weight_grad(conv: &Conv, x: &Layout, g: &Layout, dw: &Layout) -> Geometry {
+fn weight_grad(conv: &Grouped, x: &Layout, g: &Layout, dw: &Layout) -> Geometry {
     let (start, a_depth, a_rows) = patches(conv, x, g);
     Geometry {
         starts: [start, g.offset, dw.offset],
@@ -247,8 +270,8 @@ fn phases(window: &Window, d: usize, size: usize) -> Vec<Phase> {
 
 /// `dx[position, in] = g[position, (tap, out)] @ w[(tap, out), in]`, with one product for each
 /// combination of phases, so that a stride wastes no work on zeros.
-fn input_grad(conv: &Conv, g: &Layout, w: &Layout, dx: &Layout) -> Vec<Geometry> {
-    let window = &conv.window;
+fn input_grad(conv: &Grouped, g: &Layout, w: &Layout, dx: &Layout) -> Vec<Geometry> {
+    let window = conv.window;
     let mut combinations: Vec<Vec<Phase>> = vec![Vec::new()];
     for d in 0..window.size.len() {
         let phases = phases(window, d, dx.shape[2 + d]);

@@ -3,9 +3,9 @@
 use std::marker::PhantomData;
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
-use burnish_ir::{Arg, DType, Operand, ReduceOp, Result};
+use burnish_ir::{Arg, Cumulative, DType, KernelCall, ReduceOp, Result, Task};
 
-use crate::executable::Launch;
+use crate::executable::{CpuKernel, Launch};
 use crate::memory;
 use crate::threads::{self, Shared};
 
@@ -38,29 +38,33 @@ macro_rules! elements {
 
 elements!(f32 => f64, f64 => f64, i64 => i64);
 
-pub fn plan(op: ReduceOp, axis: usize, input: &Operand, out: &Operand) -> Box<dyn Launch> {
-    let shape = &out.layout.shape;
-    let sizes = [shape[..axis].iter().product(), shape[axis], shape[axis + 1..].iter().product()];
-    let offsets = [input.layout.offset, out.layout.offset];
-    macro_rules! plan {
-        ($element:ty, $step:expr) => {
-            Box::new(CumulativePlan::<$element, _> {
-                sizes,
-                offsets,
-                step: $step,
-                element: PhantomData,
-            })
-        };
-    }
-    match (op, out.dtype) {
-        (ReduceOp::Sum, DType::F32) => plan!(f32, |total: f64, x: f32| total + f64::from(x)),
-        (ReduceOp::Sum, DType::F64) => plan!(f64, |total: f64, x: f64| total + x),
-        (ReduceOp::Sum, DType::I64) => plan!(i64, i64::wrapping_add),
-        // In float32, so that it overflows where NumPy's does.
-        (ReduceOp::Prod, DType::F32) => plan!(f32, |total: f64, x| f64::from(total as f32 * x)),
-        (ReduceOp::Prod, DType::F64) => plan!(f64, |total: f64, x: f64| total * x),
-        (ReduceOp::Prod, DType::I64) => plan!(i64, i64::wrapping_mul),
-        other => unreachable!("no running {other:?}"),
+impl CpuKernel for Cumulative {
+    fn prepare(&self, _: &KernelCall, task: &Task) -> Box<dyn Launch> {
+        let (input, out, axis) = (&task.inputs[0].operand, &task.outputs[0].operand, self.axis);
+        let shape = &out.layout.shape;
+        let sizes =
+            [shape[..axis].iter().product(), shape[axis], shape[axis + 1..].iter().product()];
+        let offsets = [input.layout.offset, out.layout.offset];
+        macro_rules! plan {
+            ($element:ty, $step:expr) => {
+                Box::new(CumulativePlan::<$element, _> {
+                    sizes,
+                    offsets,
+                    step: $step,
+                    element: PhantomData,
+                })
+            };
+        }
+        match (self.function, out.dtype) {
+            (ReduceOp::Sum, DType::F32) => plan!(f32, |total: f64, x: f32| total + f64::from(x)),
+            (ReduceOp::Sum, DType::F64) => plan!(f64, |total: f64, x: f64| total + x),
+            (ReduceOp::Sum, DType::I64) => plan!(i64, i64::wrapping_add),
+            // In float32, so that it overflows where NumPy's does.
+            (ReduceOp::Prod, DType::F32) => plan!(f32, |total: f64, x| f64::from(total as f32 * x)),
+            (ReduceOp::Prod, DType::F64) => plan!(f64, |total: f64, x: f64| total * x),
+            (ReduceOp::Prod, DType::I64) => plan!(i64, i64::wrapping_mul),
+            other => unreachable!("no running {other:?}"),
+        }
     }
 }
 

@@ -1,12 +1,26 @@
 //! Running tasks one after another.
 
-use burnish_ir::{Arg, Buffer, DType, Executable, Layout, Op, Operand, Result, Task, Use};
+use burnish_ir::{
+    Arg, Buffer, Executable, KernelCall, Layout, Op, Operand, Result, Task, Use, kernel_as,
+};
 use smallvec::SmallVec;
 
 use crate::journal::Journal;
-use crate::product::{Matmul, Producer};
-use crate::softmax_tile::Float;
-use crate::{attention, conv, cumulative, followed, fused, memory, pool, quantized, scatter, sort};
+use crate::{fused, memory, scatter};
+
+/// What this backend has for each primitive with a kernel of its own.
+pub trait CpuKernel {
+    /// The dense layout that an input must have, or `None` if any will do.
+    fn input_layout(&self, shape: &[usize]) -> Option<Layout> {
+        Some(Layout::contiguous(shape))
+    }
+
+    fn result_layout(&self, _index: usize, shape: &[usize], _inputs: &[Use]) -> Layout {
+        Layout::contiguous(shape)
+    }
+
+    fn prepare(&self, call: &KernelCall, task: &Task) -> Box<dyn Launch>;
+}
 
 /// An [`Op`] made ready for operands of fixed dtypes and layouts.
 pub trait Launch: Send + Sync {
@@ -86,59 +100,11 @@ pub fn operands(uses: &[Use]) -> Vec<Operand> {
 }
 
 fn prepare(task: &Task) -> Box<dyn Launch> {
-    let (inputs, outputs) = (operands(&task.inputs), operands(&task.outputs));
+    let (inputs, outputs) = (|| operands(&task.inputs), || operands(&task.outputs));
     match &task.op {
-        Op::Fused(kernel) => Box::new(fused::FusedPlan::new(kernel, &inputs, &outputs)),
+        Op::Fused(kernel) => Box::new(fused::FusedPlan::new(kernel, &inputs(), &outputs())),
         Op::Horizontal(_) => Box::new(fused::HorizontalPlan::new(task)),
-        Op::Matmul(..) | Op::Conv(..) => Box::new(producer(&task.op, &inputs, &outputs[0])),
-        Op::Followed(how) => {
-            let product = producer(&how.product, &inputs[..how.factors], &how.result);
-            Box::new(followed::EpiloguePlan::new(how, product, &inputs, &outputs))
-        }
-        Op::QuantizedMatmul(scheme) => {
-            Box::new(quantized::Matmul::new(*scheme, &inputs, &outputs[0]))
-        }
-        Op::Dequantize(scheme) => {
-            Box::new(quantized::Dequantize::new(*scheme, &inputs[0], &outputs[0]))
-        }
-        Op::Scatter(how) => scatter::plan(*how, &inputs, &outputs[0]),
-        Op::Cumulative(op, axis) => cumulative::plan(*op, *axis, &inputs[0], &outputs[0]),
-        Op::ArgSort => sort::plan(&inputs[0], &outputs[0]),
-        op if outputs[0].dtype == DType::F32 => prepare_real::<f32>(op, &inputs, &outputs),
-        op => prepare_real::<f64>(op, &inputs, &outputs),
-    }
-}
-
-fn producer(op: &Op, inputs: &[Operand], output: &Operand) -> Box<dyn Producer> {
-    fn typed<T: Float>(op: &Op, inputs: &[Operand], out: &Layout) -> Box<dyn Producer> {
-        match op {
-            Op::Matmul(_, epilogue) => Box::new(Matmul::<T>::new(inputs, out, *epilogue)),
-            Op::Conv(kind, conv, epilogue) => {
-                Box::new(conv::ConvPlan::<T>::new(*kind, conv, inputs, out, *epilogue))
-            }
-            _ => unreachable!("{op:?} is no product"),
-        }
-    }
-    let typed = if output.dtype == DType::F32 { typed::<f32> } else { typed::<f64> };
-    typed(op, inputs, &output.layout)
-}
-
-impl Launch for Box<dyn Producer> {
-    unsafe fn run(&self, inputs: &[Arg], outputs: &[Arg]) -> Result<()> {
-        // SAFETY: the contract is the same.
-        unsafe { self.produce(inputs, &outputs[0], None) }
-    }
-}
-
-/// Prepares one of the other kernels that exist for float32 and float64.
-fn prepare_real<T: Float>(op: &Op, inputs: &[Operand], outputs: &[Operand]) -> Box<dyn Launch> {
-    assert_eq!(outputs[0].dtype, T::DTYPE);
-    let out = &outputs[0].layout;
-    match op {
-        Op::Pool(kind, window) => Box::new(pool::PoolPlan::<T>::new(*kind, window, inputs, out)),
-        Op::Attention(how, parts) => {
-            Box::new(attention::AttentionPlan::<T>::new(*how, parts, inputs, outputs))
-        }
-        _ => unreachable!("{op:?} is not for floats alone"),
+        Op::Scatter(how) => scatter::plan(*how, &inputs(), &task.outputs[0].operand),
+        Op::Kernel(call) => kernel_as!(&call.op, CpuKernel).prepare(call, task),
     }
 }

@@ -7,8 +7,9 @@ mod attention;
 mod conv;
 mod copy;
 mod cumulative;
+mod epilogue;
 mod executable;
-mod followed;
+mod external;
 mod fork;
 mod fused;
 mod journal;
@@ -26,10 +27,11 @@ mod threads;
 mod widening;
 
 use burnish_ir::{
-    Backend, Buffer, DType, DenseArg, DenseOp, DeviceInfo, Executable, MemoryStats, Processor,
-    Result, StateUpdate, Task,
+    Backend, Buffer, DType, DenseArg, DenseOp, DeviceInfo, Executable, KernelOp, Layout,
+    MemoryStats, Processor, Result, StateUpdate, Task, Use, kernel_as,
 };
 
+use self::executable::CpuKernel;
 pub use memory::borrow;
 pub use threads::{set_thread_count, stop_threads, thread_count};
 
@@ -53,6 +55,20 @@ impl Backend for Cpu {
 
     fn max_operands(&self) -> usize {
         usize::MAX
+    }
+
+    fn input_layout(&self, op: &KernelOp, shape: &[usize]) -> Option<Layout> {
+        kernel_as!(op, CpuKernel).input_layout(shape)
+    }
+
+    fn result_layout(
+        &self,
+        op: &KernelOp,
+        index: usize,
+        shape: &[usize],
+        inputs: &[Use],
+    ) -> Layout {
+        kernel_as!(op, CpuKernel).result_layout(index, shape, inputs)
     }
 
     fn allocate(&self, bytes: usize) -> Result<Buffer> {

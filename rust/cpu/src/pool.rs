@@ -4,14 +4,35 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use burnish_ir::{Arg, Dims, Layout, Operand, PoolKind, Result, Window};
+use burnish_ir::{
+    Arg, DType, Dims, KernelCall, Layout, Operand, Pool, PoolKind, Result, Task, Use, Window,
+};
 
-use crate::executable::Launch;
+use crate::executable::{CpuKernel, Launch, operands};
 use crate::memory;
 use crate::simd::{self, Entry, Isa, Real, Routine, lanes};
 use crate::threads::{self, Shared};
 
-pub struct PoolPlan<T> {
+impl CpuKernel for Pool {
+    fn input_layout(&self, shape: &[usize]) -> Option<Layout> {
+        Some(Layout::channels_last(shape))
+    }
+
+    fn result_layout(&self, _: usize, shape: &[usize], _: &[Use]) -> Layout {
+        Layout::channels_last(shape)
+    }
+
+    fn prepare(&self, _: &KernelCall, task: &Task) -> Box<dyn Launch> {
+        let (inputs, Operand { dtype, layout }) =
+            (operands(&task.inputs), &task.outputs[0].operand);
+        match dtype {
+            DType::F32 => Box::new(PoolPlan::<f32>::new(self.kind, &self.window, &inputs, layout)),
+            _ => Box::new(PoolPlan::<f64>::new(self.kind, &self.window, &inputs, layout)),
+        }
+    }
+}
+
+struct PoolPlan<T> {
     kind: PoolKind,
     window: Window,
     /// The spatial sizes before and after pooling.
@@ -26,7 +47,7 @@ pub struct PoolPlan<T> {
 }
 
 impl<T: Real> PoolPlan<T> {
-    pub fn new(kind: PoolKind, window: &Window, inputs: &[Operand], out: &Layout) -> Self {
+    fn new(kind: PoolKind, window: &Window, inputs: &[Operand], out: &Layout) -> Self {
         let input = &inputs[0].layout;
         let (large, small) = if transposed(kind) { (out, input) } else { (input, out) };
         PoolPlan {

@@ -4,9 +4,9 @@
 
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
-use burnish_ir::{Arg, DType, Operand, Result};
+use burnish_ir::{Arg, ArgSort, DType, KernelCall, Result, Task};
 
-use crate::executable::Launch;
+use crate::executable::{CpuKernel, Launch};
 use crate::memory;
 use crate::threads::{self, Shared};
 
@@ -17,11 +17,14 @@ struct SortPlan {
     wide_keys: bool,
 }
 
-pub fn plan(keys: &Operand, out: &Operand) -> Box<dyn Launch> {
-    let len = *out.layout.shape.last().expect("there is an axis");
-    let offsets = [keys.layout.offset, out.layout.offset];
-    let wide_keys = keys.dtype == DType::U64;
-    Box::new(SortPlan { rows: out.layout.numel() / len, len, offsets, wide_keys })
+impl CpuKernel for ArgSort {
+    fn prepare(&self, _: &KernelCall, task: &Task) -> Box<dyn Launch> {
+        let (keys, out) = (&task.inputs[0].operand, &task.outputs[0].operand);
+        let len = *out.layout.shape.last().expect("there is an axis");
+        let offsets = [keys.layout.offset, out.layout.offset];
+        let wide_keys = keys.dtype == DType::U64;
+        Box::new(SortPlan { rows: out.layout.numel() / len, len, offsets, wide_keys })
+    }
 }
 
 impl SortPlan {

@@ -3,8 +3,8 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use burnish_ir::{
-    Backend, Buffer, DType, Device, DeviceInfo, Error, Executable, FastPath, MemoryStats,
-    Processor, Result, StateUpdate, Task, error,
+    Backend, Buffer, DType, Device, DeviceInfo, Error, Executable, FastPath, KernelOp, Layout,
+    MemoryStats, Processor, Result, StateUpdate, Task, Use, error, kernel_as,
 };
 use cubecl_common::bytes::Bytes;
 use cubecl_core::prelude::{Client, LaunchError};
@@ -19,6 +19,7 @@ use crate::discovery::{Adapter, Found};
 use crate::executable::GpuExecutable;
 use crate::faults::Faults;
 use crate::graph::Graphs;
+use crate::kernels::GpuKernel;
 use crate::launch::Call;
 use crate::loss::{self, Loss};
 use crate::memory::{ALIGNMENT, Memory, Pool};
@@ -349,6 +350,20 @@ impl Backend for Gpu {
 
     fn max_operands(&self) -> usize {
         crate::MAX_OPERANDS
+    }
+
+    fn input_layout(&self, op: &KernelOp, shape: &[usize]) -> Option<Layout> {
+        kernel_as!(op, GpuKernel).input_layout(shape)
+    }
+
+    fn result_layout(
+        &self,
+        op: &KernelOp,
+        index: usize,
+        shape: &[usize],
+        inputs: &[Use],
+    ) -> Layout {
+        kernel_as!(op, GpuKernel).result_layout(index, shape, inputs)
     }
 
     fn takes_halves(&self) -> bool {

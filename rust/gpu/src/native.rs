@@ -5,7 +5,7 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use burnish_ir::{Conv, ConvKind, DType, FastPath, Precision};
+use burnish_ir::{Conv, DType, FastPath, Precision};
 use cubecl_core::prelude::Client;
 use cubecl_core::server::Handle;
 
@@ -84,8 +84,7 @@ pub struct Matrix {
 
 /// On two spatial axes, with the same padding at both ends. All three operands are channels-last.
 pub struct ConvProblem {
-    pub kind: ConvKind,
-    pub conv: Arc<Conv>,
+    pub conv: Conv,
     /// Of the input, the weight and the output.
     pub shapes: [[usize; 4]; 3],
     pub dtype: DType,

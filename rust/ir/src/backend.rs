@@ -5,7 +5,9 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use crate::{BinaryOp, DType, FastPath, Result, Scalar, StateUpdate, Task, UnaryOp};
+use crate::{
+    BinaryOp, DType, FastPath, KernelOp, Layout, Result, Scalar, StateUpdate, Task, UnaryOp, Use,
+};
 
 /// Untyped memory on a device.
 pub trait Storage: Any + Send + Sync {
@@ -88,7 +90,14 @@ pub trait Backend: Send + Sync {
     /// The most inputs and outputs that a fused kernel may have.
     fn max_operands(&self) -> usize;
 
-    /// Whether products and attention may have operands and results of a half dtype.
+    /// The dense layout that an input of `op` must have, or `None` if any will do.
+    fn input_layout(&self, op: &KernelOp, shape: &[usize]) -> Option<Layout>;
+
+    /// The dense layout in which `op` writes its result `index`.
+    fn result_layout(&self, op: &KernelOp, index: usize, shape: &[usize], inputs: &[Use])
+    -> Layout;
+
+    /// Whether matmul, convolution and attention may have 16-bit operands and results.
     fn takes_halves(&self) -> bool {
         false
     }

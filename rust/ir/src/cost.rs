@@ -1,38 +1,12 @@
 //! How much a task computes and moves.
 
-use crate::{AttentionPart, ConvKind, Fused, Op, StepOp, Task, Use};
+use crate::{Fused, Op, StepOp, Task, Use};
 
-/// Twice the multiply-adds of a product. For attention, it counts every pair of query and key.
+/// Twice its multiply-adds.
 pub fn flops(task: &Task) -> usize {
-    let (op, out) = match &task.op {
-        Op::Followed(followed) => (&followed.product, &followed.result.layout),
-        op => (op, &task.outputs[0].operand.layout),
-    };
-    let input = |i: usize| &task.inputs[i].operand.layout;
-    let last = |i: usize| input(i).shape.last().copied().unwrap_or(1);
-    let (results, depth) = match op {
-        Op::Matmul(..) | Op::QuantizedMatmul(_) => (out.numel(), last(0)),
-        Op::Conv(kind, ..) => {
-            let (y, w) = match kind {
-                ConvKind::Forward => (out, input(1)),
-                ConvKind::InputGrad => (input(0), input(1)),
-                ConvKind::WeightGrad => (input(1), out),
-            };
-            (y.numel(), w.numel() / w.shape[0])
-        }
-        Op::Attention(_, parts) => {
-            let width = |part: &AttentionPart| match part {
-                AttentionPart::Statistics => 0,
-                AttentionPart::QueryGrad | AttentionPart::KeyGrad => last(0),
-                AttentionPart::Output | AttentionPart::ValueGrad => last(2),
-            };
-            let scores = last(0) + if parts[0].is_gradient() { last(2) } else { 0 };
-            let keys = input(1).shape[input(1).shape.len() - 2];
-            (input(3).numel().saturating_mul(keys), scores + parts.iter().map(width).sum::<usize>())
-        }
-        _ => (0, 0),
-    };
-    results.saturating_mul(depth).saturating_mul(2)
+    let Op::Kernel(call) = &task.op else { return 0 };
+    let result = call.epilogue.as_ref().map_or(&task.outputs[0].operand, |it| &it.result);
+    call.op.multiply_adds(&task.inputs, &call.results, &result.layout).saturating_mul(2)
 }
 
 /// Of the distinct elements of its operands. A gather reads no more than it gives.
@@ -53,7 +27,8 @@ pub fn bytes(task: &Task) -> usize {
 
 /// Roughly how many elements' worth of time it takes.
 pub fn work(task: &Task) -> usize {
-    let out = task.outputs[0].operand.layout.numel();
+    let numel = |uses: &[Use]| uses.first().map_or(0, |used| used.operand.layout.numel());
+    let elements = || numel(&task.outputs).max(numel(&task.inputs));
     match &task.op {
         Op::Fused(_) | Op::Horizontal(_) => {
             let work = |kernel: &Fused| {
@@ -65,7 +40,9 @@ pub fn work(task: &Task) -> usize {
             };
             task.kernels().map(|(kernel, ..)| work(kernel)).fold(0, usize::saturating_add)
         }
-        Op::ArgSort => out.saturating_mul(32),
-        _ => out.max(task.inputs[0].operand.layout.numel()).max(flops(task) / 16),
+        Op::Scatter(_) => elements(),
+        Op::Kernel(call) => {
+            elements().saturating_mul(call.op.work_per_element()).max(flops(task) / 16)
+        }
     }
 }

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
-use crate::{DType, Dims};
+use crate::{DType, Dims, Size, examples};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -134,6 +134,8 @@ detail_from! {
     i128 => |x| Detail::Int(x),
     &[usize] => |x| Detail::Shape(x.to_vec()),
     &Dims => |x| Detail::Shape(x.to_vec()),
+    Size => |x| Detail::Int(x.example().into()),
+    &[Size] => |x| Detail::Shape(examples(x).to_vec()),
     DType => |x| Detail::DType(x),
     String => |x| Detail::Text(x),
 }

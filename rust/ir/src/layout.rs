@@ -1,6 +1,7 @@
 //! Where a tensor's elements lie in a buffer.
 
 use std::cmp::Reverse;
+use std::iter::Product;
 
 use smallvec::{SmallVec, smallvec};
 
@@ -19,9 +20,8 @@ impl Axes {
         self.0 >> axis & 1 == 1
     }
 
-    /// Bit `n` is set for axis `n`.
-    pub fn bits(self) -> u64 {
-        self.0
+    pub fn iter(self) -> impl Iterator<Item = usize> {
+        (0..(u64::BITS - self.0.leading_zeros()) as usize).filter(move |&axis| self.contains(axis))
     }
 
     pub fn is_empty(self) -> bool {
@@ -29,18 +29,19 @@ impl Axes {
     }
 
     /// `shape` with each of these axes shrunk to 1.
-    pub fn shrink(self, shape: &[usize]) -> Dims {
-        shape.iter().enumerate().map(|(axis, &n)| if self.contains(axis) { 1 } else { n }).collect()
+    pub fn shrink<S: Copy + From<usize>>(self, shape: &[S]) -> SmallVec<[S; 4]> {
+        let size = |(axis, &size)| if self.contains(axis) { S::from(1) } else { size };
+        shape.iter().enumerate().map(size).collect()
     }
 
     /// `shape` without these axes.
-    pub fn remove(self, shape: &[usize]) -> Dims {
+    pub fn remove<S: Copy>(self, shape: &[S]) -> SmallVec<[S; 4]> {
         (0..shape.len()).filter(|&axis| !self.contains(axis)).map(|axis| shape[axis]).collect()
     }
 
     /// How many elements of `shape` a reduction over these axes puts into each result.
-    pub fn count(self, shape: &[usize]) -> usize {
-        (0..shape.len()).filter(|&axis| self.contains(axis)).map(|axis| shape[axis]).product()
+    pub fn count<'a, S: Product<&'a S>>(self, shape: &'a [S]) -> S {
+        (0..shape.len()).filter(|&axis| self.contains(axis)).map(|axis| &shape[axis]).product()
     }
 }
 
@@ -167,7 +168,9 @@ impl Layout {
     pub fn slice(&self, region: &Region, shape: &[usize]) -> Layout {
         let start: isize =
             region.starts.iter().zip(&self.strides).map(|(&i, s)| i as isize * s).sum();
-        let strides = region.steps.iter().zip(&self.strides).map(|(step, s)| step * s).collect();
+        // The step of an axis with one element may be anything, and could overflow a stride.
+        let step = |axis: usize| if shape[axis] > 1 { region.steps[axis] } else { 1 };
+        let strides = (0..shape.len()).map(|axis| step(axis) * self.strides[axis]).collect();
         Layout { shape: Dims::from_slice(shape), strides, offset: self.offset + start }
     }
 
@@ -202,4 +205,72 @@ fn fills_without_gaps(axes: impl DoubleEndedIterator<Item = (usize, isize)>) -> 
         expected *= size.max(1) as isize;
         fits
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The offset of each element, in row-major order.
+    fn offsets(layout: &Layout) -> Vec<isize> {
+        layout.axes().fold(vec![layout.offset], |starts, (size, stride)| {
+            let along = |start: isize| (0..size as isize).map(move |at| start + at * stride);
+            starts.into_iter().flat_map(along).collect()
+        })
+    }
+
+    /// Dense, permuted, sliced, reversed and broadcast layouts of 24 elements.
+    fn layouts() -> Vec<Layout> {
+        let region = Region { starts: smallvec![1, 5, 0], steps: smallvec![1, -2, 1] };
+        vec![
+            Layout::contiguous(&[2, 3, 4]),
+            Layout::channels_last(&[2, 3, 4]),
+            Layout::dense(&[4, 1, 6], [2, 1, 0].into_iter()),
+            Layout::contiguous(&[3, 6, 4]).slice(&region, &[2, 3, 4]),
+            Layout::contiguous(&[2, 1, 4]).view(&View::Broadcast, &[2, 3, 4]).unwrap(),
+        ]
+    }
+
+    #[test]
+    fn a_reshape_without_a_copy_keeps_the_order_of_the_elements() {
+        let shapes: [&[usize]; 6] = [&[24], &[6, 4], &[2, 12], &[2, 3, 2, 2], &[4, 6], &[1, 24, 1]];
+        let mut views = 0;
+        for (layout, shape) in layouts().iter().flat_map(|it| shapes.map(|shape| (it, shape))) {
+            if let Some(view) = layout.view(&View::Reshape, shape) {
+                assert_eq!(offsets(&view), offsets(layout), "{layout:?} as {shape:?}");
+                views += 1;
+            }
+        }
+        assert_eq!(views, 10);
+    }
+
+    #[test]
+    fn the_span_and_density_agree_with_the_offsets() {
+        for layout in layouts() {
+            let mut all = offsets(&layout);
+            all.sort_unstable();
+            assert_eq!(layout.span(), (all[0], all[23] + 1));
+            let fills = all.iter().copied().eq(layout.offset..layout.offset + 24);
+            assert_eq!(layout.is_dense(), fills, "{layout:?}");
+        }
+    }
+
+    #[test]
+    fn a_restated_layout_pairs_the_same_elements() {
+        let (from, to) = (Layout::channels_last(&[2, 3, 4]), Layout::contiguous(&[8, 3]));
+        let bias = Layout::contiguous(&[1, 3, 1]).view(&View::Broadcast, &[2, 3, 4]).unwrap();
+        let pairs = |memory: &Layout, other: &Layout| {
+            let mut pairs: Vec<_> = offsets(memory).into_iter().zip(offsets(other)).collect();
+            pairs.sort_unstable();
+            pairs
+        };
+        assert_eq!(pairs(&to, &bias.restated(&from, &to).unwrap()), pairs(&from, &bias));
+        assert_eq!(Layout::contiguous(&[2, 3, 4]).restated(&from, &to), None);
+    }
+
+    #[test]
+    fn a_step_that_is_never_taken_cannot_overflow() {
+        let region = Region { starts: smallvec![2, 0], steps: smallvec![isize::MAX, 1] };
+        assert_eq!(offsets(&Layout::contiguous(&[3, 2]).slice(&region, &[1, 2])), [4, 5]);
+    }
 }

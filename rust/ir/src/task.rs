@@ -1,11 +1,8 @@
 //! The launches that a program is made of.
 
-use std::sync::Arc;
+use smallvec::SmallVec;
 
-use crate::{
-    Attention, AttentionPart, Conv, ConvKind, DType, Fused, Layout, PoolKind, Precision, ReduceOp,
-    Scatter, Scheme, StepOp, Window,
-};
+use crate::{DType, Epilogue, Fused, KernelOp, Layout, Scatter, StepOp};
 
 /// How a launch sees one of its buffers.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -14,16 +11,7 @@ pub struct Operand {
     pub layout: Layout,
 }
 
-/// Work done on a product while it is in registers.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Epilogue {
-    /// Adds a third input: a contiguous vector along the columns, or the output channels.
-    pub bias: bool,
-    pub relu: bool,
-}
-
-/// One launch. Inputs may have any layout unless stated. Only fused kernels have operands of a half
-/// dtype, unless the backend [takes halves](crate::Backend::takes_halves).
+/// One launch.
 #[derive(Clone, Debug)]
 pub enum Op {
     /// A kernel without reductions may write over an input that it reads with the same layout.
@@ -32,35 +20,18 @@ pub enum Op {
     Horizontal(Vec<Fused>),
     /// `(index, values)`, written into the output, which already holds the starting values.
     Scatter(Scatter),
-    /// Along an axis. Input and output are contiguous.
-    Cumulative(ReduceOp, usize),
-    /// Input and output are contiguous.
-    ArgSort,
-    /// The output is contiguous.
-    Matmul(Precision, Epilogue),
-    /// The output is channels-last; for a weight gradient, it is `(in, window.., out)` in memory.
-    Conv(ConvKind, Arc<Conv>, Epilogue),
-    Followed(Box<Followed>),
-    /// Inputs and output are contiguous. The weight may be of a half dtype on any backend.
-    QuantizedMatmul(Scheme),
-    /// Input and output are contiguous.
-    Dequantize(Scheme),
-    /// Inputs and output are channels-last.
-    Pool(PoolKind, Arc<Window>),
-    /// With an output for each of these parts, whose rows are contiguous.
-    Attention(Attention, Vec<AttentionPart>),
+    /// Its operands have the layouts that the backend has asked for.
+    Kernel(Box<KernelCall>),
 }
 
-/// A matmul or a convolution whose result goes through a fused kernel on its way to memory.
+/// A launch of a primitive that has a kernel of its own.
 #[derive(Clone, Debug)]
-pub struct Followed {
-    pub product: Op,
-    /// How many of the task's first inputs are the product's.
-    pub factors: usize,
-    pub result: Operand,
-    /// It has no reduction or gather, and cannot fail. Its inputs are `result` and then the rest of
-    /// the task's, and its outputs are the task's.
-    pub tail: Fused,
+pub struct KernelCall {
+    pub op: KernelOp,
+    /// Which of the primitive's results each output is.
+    pub results: SmallVec<[usize; 3]>,
+    /// A matmul or a convolution has one, whose inputs follow the two factors.
+    pub epilogue: Option<Epilogue>,
 }
 
 /// An operand in one of a program's slots of memory.
@@ -68,6 +39,12 @@ pub struct Followed {
 pub struct Use {
     pub slot: usize,
     pub operand: Operand,
+}
+
+impl Use {
+    pub fn last_size(&self) -> usize {
+        self.operand.layout.shape.last().copied().unwrap_or(1)
+    }
 }
 
 /// A value that a program replaces, with the same dense layout.
@@ -103,7 +80,7 @@ impl Task {
         let kernels = match &self.op {
             Op::Fused(kernel) => std::slice::from_ref(kernel),
             Op::Horizontal(kernels) => kernels,
-            _ => &[],
+            Op::Scatter(_) | Op::Kernel(_) => &[],
         };
         let (mut inputs, mut outputs) = (&self.inputs[..], &self.outputs[..]);
         kernels.iter().map(move |kernel| {

@@ -1,7 +1,7 @@
 //! Python objects as the arguments of operations.
 
 use burnish_core::ops::{Index, Term};
-use burnish_core::{DType, Device, Number, Value, bail, device, error};
+use burnish_core::{DType, Device, Number, Quantity, Size, Value, bail, device, error};
 use pyo3::exceptions::{PyOverflowError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::{
@@ -10,9 +10,9 @@ use pyo3::types::{
 };
 use smallvec::{SmallVec, smallvec};
 
-use crate::arrays;
 use crate::entry::{Failure, Outcome, attempt};
 use crate::tensor::PyTensor;
+use crate::{arrays, sizes};
 
 pub type Object<'py> = Bound<'py, PyAny>;
 
@@ -33,29 +33,62 @@ impl FromPyObject<'_, '_> for Int {
     }
 }
 
-/// One integer or a sequence of them: a shape, axes, or a window's setting.
-pub struct Ints(SmallVec<[i64; 4]>);
+/// An [`Int`] that may be free.
+#[derive(Clone, Copy)]
+pub struct Length(pub Size);
 
-impl Ints {
-    pub fn one(value: i64) -> Ints {
-        Ints(smallvec![value])
+impl FromPyObject<'_, '_> for Length {
+    type Error = PyErr;
+
+    #[inline]
+    fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Length> {
+        let constant = || Ok(Size::new(object.extract::<Int>()?.0));
+        sizes::free_integer(&object).map_or_else(constant, PyResult::Ok).map(Length)
     }
 }
 
-impl std::ops::Deref for Ints {
-    type Target = [i64];
+pub trait Integer: Sized {
+    fn read(object: &Object) -> PyResult<Self>;
+}
 
-    fn deref(&self) -> &[i64] {
+impl Integer for i64 {
+    fn read(object: &Object) -> PyResult<i64> {
+        Ok(object.extract::<Int>()?.0)
+    }
+}
+
+impl Integer for Size {
+    fn read(object: &Object) -> PyResult<Size> {
+        Ok(object.extract::<Length>()?.0)
+    }
+}
+
+/// One integer or a sequence of them.
+pub struct Integers<T>(SmallVec<[T; 4]>);
+/// Axes, or a window's setting.
+pub type Ints = Integers<i64>;
+pub type Shape = Integers<Size>;
+
+impl<T> Integers<T> {
+    pub fn one(value: T) -> Self {
+        Integers(smallvec![value])
+    }
+}
+
+impl<T> std::ops::Deref for Integers<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
         &self.0
     }
 }
 
-impl FromPyObject<'_, '_> for Ints {
+impl<T: Integer> FromPyObject<'_, '_> for Integers<T> {
     type Error = PyErr;
 
-    fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Ints> {
+    fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
         if object.is_instance_of::<PyInt>() || attempt(object.py(), object.len())?.is_none() {
-            return Ok(Ints::one(object.extract::<Int>()?.0));
+            return T::read(&object).map(Self::one);
         }
         // These have a length, but no integers in an order.
         if object.is_instance_of::<PyString>()
@@ -71,11 +104,11 @@ impl FromPyObject<'_, '_> for Ints {
         }
         // No operation takes more than this, so the check that follows fails all the same.
         let items = object.try_iter()?.take(4 * burnish_core::MAX_RANK);
-        items.map(|item| Ok(item?.extract::<Int>()?.0)).collect::<PyResult<_>>().map(Ints)
+        items.map(|item| T::read(&item?)).collect::<PyResult<_>>().map(Integers)
     }
 }
 
-/// A Python number, or a NumPy scalar, which counts as one.
+/// A Python number, or a NumPy scalar, which counts as one. It fixes a free one.
 pub fn number(object: &Object) -> Outcome<Option<Number>> {
     Ok(Some(if let Ok(float) = object.cast::<PyFloat>() {
         Number::Float(float.value())
@@ -88,6 +121,8 @@ pub fn number(object: &Object) -> Outcome<Option<Number>> {
         )
     } else if let Ok(complex) = object.cast::<PyComplex>() {
         Number::Complex(complex.real(), complex.imag())
+    } else if let Some(free) = sizes::free(object) {
+        free.fix()
     } else if arrays::is_scalar(object)? {
         crate::dtypes::from_numpy(&object.getattr("dtype")?)?;
         return number(&object.call_method0("item")?);
@@ -100,6 +135,7 @@ pub fn number(object: &Object) -> Outcome<Option<Number>> {
 pub enum Operand {
     Value(Value),
     Number(Number),
+    Free(Quantity),
 }
 
 /// Where an operation's arrays, lists and numbers go: to the device of its tensors, if it has any.
@@ -138,9 +174,9 @@ impl Site {
     pub fn value(self, object: &Object) -> Outcome<Value> {
         match Operand::new(object, self)? {
             Operand::Value(value) => Ok(value),
-            Operand::Number(x) => {
-                let dtype = self.widen(x.default_dtype());
-                Ok(Term::Number(x).to_value(dtype, &[], self.device()?)?)
+            number => {
+                let dtype = self.widen(number.term().dtype());
+                Ok(number.term().to_value(dtype, &[], self.device()?)?)
             }
         }
     }
@@ -157,7 +193,7 @@ impl Site {
     /// Indices. An empty list has no dtype of its own, so it counts as integers.
     pub fn index_array(self, object: &Object) -> Outcome<Value> {
         let indices = self.value(object)?;
-        Ok(if is_sequence(object) && indices.numel() == 0 {
+        Ok(if is_sequence(object) && indices.size().is(0) {
             indices.cast(DType::I64)?
         } else {
             indices
@@ -170,6 +206,8 @@ impl Operand {
     pub fn try_from(object: &Object, site: Site) -> Outcome<Option<Operand>> {
         Ok(if let Ok(tensor) = object.cast::<PyTensor>() {
             Some(Operand::Value(tensor.get().0.get()?))
+        } else if let Some(free) = sizes::free(object) {
+            Some(Operand::Free(free))
         } else if let Some(number) = number(object)? {
             Some(Operand::Number(number))
         } else if is_sequence(object) || arrays::is_array(object)? {
@@ -211,6 +249,7 @@ impl Operand {
         match self {
             Operand::Value(value) => Term::Value(value),
             Operand::Number(number) => Term::Number(*number),
+            Operand::Free(number) => Term::Free(*number),
         }
     }
 }
@@ -245,19 +284,20 @@ pub fn indices(key: &Object, site: Site) -> Outcome<SmallVec<[Index; 2]>> {
 }
 
 fn index(entry: &Object, site: Site) -> Outcome<Index> {
-    if entry.is_exact_instance_of::<PyInt>() {
-        return Ok(Index::Int(entry.extract::<Int>()?.0));
+    if entry.is_exact_instance_of::<PyInt>() || sizes::free_integer(entry).is_some() {
+        return Ok(Index::Int(Size::read(entry)?));
     } else if entry.is_none() {
         return Ok(Index::NewAxis);
     } else if entry.is(entry.py().Ellipsis()) {
         return Ok(Index::Ellipsis);
     } else if entry.is_instance_of::<PySlice>() {
-        let part =
-            |name| PyResult::Ok(entry.getattr(name)?.extract::<Option<Int>>()?.map(|part| part.0));
+        let part = |name| {
+            PyResult::Ok(entry.getattr(name)?.extract::<Option<Length>>()?.map(|part| part.0))
+        };
         return Ok(Index::Slice {
             start: part("start")?,
             stop: part("stop")?,
-            step: part("step")?,
+            step: part("step")?.map(Size::fix),
         });
     }
     let is_array =
@@ -274,7 +314,7 @@ fn index(entry: &Object, site: Site) -> Outcome<Index> {
         }
         return Ok(Index::Array(array));
     }
-    match attempt(entry.py(), entry.extract::<Int>())? {
+    match attempt(entry.py(), entry.extract::<Length>())? {
         Some(position) => Ok(Index::Int(position.0)),
         None => bail!(
             Index,

@@ -10,10 +10,10 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyFloat, PyInt, PyTuple, PyType};
 
 use crate::arguments::{Object, Site, is_sequence, number, values};
-use crate::dtypes;
 use crate::entry::{Failure, Outcome};
 use crate::release::Owner;
 use crate::tensor::PyTensor;
+use crate::{dtypes, sizes};
 
 pub fn numpy(py: Python<'_>) -> PyResult<&Bound<'_, PyModule>> {
     static MODULE: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
@@ -46,17 +46,13 @@ pub fn import(
     if is_array(object)? {
         return from_array(object, dtype, borrow, device);
     }
-    let scalar = number(object)?;
+    let free = sizes::free(object).map(Term::Free);
+    let scalar = if free.is_some() { free } else { number(object)?.map(Term::Number) };
     if borrow && (scalar.is_some() || is_sequence(object)) {
         bail!(Argument, "copy=False needs an array to borrow from, not numbers or lists");
     }
     if let Some(scalar) = scalar {
-        return Ok(ops::full(
-            &[],
-            Term::Number(scalar),
-            dtype.unwrap_or(scalar.default_dtype()),
-            device,
-        )?);
+        return Ok(ops::full(&[], scalar, dtype.unwrap_or(scalar.dtype()), device)?);
     }
     if !is_sequence(object) {
         let mut array = through_numpy(object, None)?;
@@ -70,7 +66,8 @@ pub fn import(
 
     let mut leaves = Leaves::default();
     leaves.visit(object, 0)?;
-    if let Some(beside @ Site { device: Some(home), .. }) = leaves.site {
+    let stacking = leaves.site.or(leaves.free.then_some(Site::at(device)));
+    if let Some(beside @ Site { device: Some(home), .. }) = stacking {
         let is_wide = beside.is_wide || site.is_wide || dtype.map(DType::real) == Some(DType::F64);
         // Stacked by our own operation, so that gradients flow and `jit` can trace it.
         let stacked = ops::stack(&values(object, Site { is_wide, ..beside })?, 0)?;
@@ -93,6 +90,7 @@ struct Leaves {
     /// That of its tensors.
     site: Option<Site>,
     arrays: bool,
+    free: bool,
 }
 
 impl Leaves {
@@ -113,6 +111,7 @@ impl Leaves {
                     self.site = Some(self.site.map_or(own, |site| site.or(own)));
                 }
                 self.arrays |= is_array(&item)?;
+                self.free |= sizes::free(&item).is_some();
             }
         }
         Ok(())

@@ -1,15 +1,16 @@
 //! What the Python side of `jit` calls. It sees flat lists of tensors, not trees.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Mutex;
 
 use burnish_core::error;
 use burnish_core::jit::{self, Urgency};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
+use pyo3::types::PyList;
 
 use crate::arguments::Object;
 use crate::entry::{Outcome, entry};
+use crate::sizes::{self, PySize};
 use crate::tensor::PyTensor;
 use crate::transforms::{handles, tensors};
 
@@ -30,29 +31,64 @@ impl Programs {
     }
 }
 
+/// Which axes of one function's arguments are free.
+#[pyclass(frozen, module = "burnish._core")]
+struct FreeAxes(jit::FreeAxes);
+
+#[pymethods]
+impl FreeAxes {
+    #[new]
+    fn new() -> FreeAxes {
+        FreeAxes(jit::FreeAxes::default())
+    }
+
+    fn key(&self, args: Vec<Bound<'_, PyTensor>>) -> PyResult<u64> {
+        entry("jit", || Ok(self.0.key(&handles(&args))?))
+    }
+
+    fn wanted(&self, args: Vec<Bound<'_, PyTensor>>) -> PyResult<Vec<u32>> {
+        entry("jit", || Ok(self.0.wanted(&handles(&args))?))
+    }
+
+    fn settle(
+        &self,
+        args: Vec<Bound<'_, PyTensor>>,
+        wanted: Vec<u32>,
+        fixed: Vec<u32>,
+    ) -> PyResult<()> {
+        entry("jit", || Ok(self.0.settle(&handles(&args), &wanted, &fixed)?))
+    }
+}
+
 /// One trace of a function, ready to be replayed.
 #[pyclass(frozen, module = "burnish._core")]
-struct Compiled(jit::Compiled);
+struct Compiled(jit::Replay);
 
 #[pymethods]
 impl Compiled {
-    /// The results, or the reason that a guard fails.
-    fn call<'py>(&self, py: Python<'py>, args: Vec<Bound<'py, PyTensor>>) -> PyResult<Object<'py>> {
+    /// The tensors and then the numbers that it gives, or the reason that a guard fails. Unless it
+    /// is to `run`, it only checks.
+    #[pyo3(signature = (args, run = true))]
+    fn call<'py>(
+        &self,
+        py: Python<'py>,
+        args: Vec<Bound<'py, PyTensor>>,
+        run: bool,
+    ) -> PyResult<Object<'py>> {
         entry("jit", || {
-            Ok(match self.0.call(&handles(&args))? {
-                jit::Outcome::Done(results) => tensors(results).into_bound_py_any(py)?,
-                jit::Outcome::Miss(reason) => reason.into_bound_py_any(py)?,
+            Ok(match self.0.call(&handles(&args), run)? {
+                (jit::Outcome::Done(results), numbers) => {
+                    let results = PyList::new(py, tensors(results))?;
+                    numbers.into_iter().try_for_each(|it| results.append(sizes::plain(py, it)?))?;
+                    results.into_any()
+                }
+                (jit::Outcome::Miss(reason), _) => reason.into_bound_py_any(py)?,
             })
         })
     }
 
-    /// The reason that a guard would fail, or None.
-    fn mismatch(&self, args: Vec<Bound<'_, PyTensor>>) -> PyResult<Option<String>> {
-        entry("jit", || Ok(self.0.mismatch(&handles(&args))?))
-    }
-
-    fn explain(&self) -> PyResult<String> {
-        entry("explain", || Ok(self.0.explain()))
+    fn explain(&self, args: Vec<Bound<'_, PyTensor>>) -> PyResult<String> {
+        entry("explain", || Ok(self.0.explain(&handles(&args))?))
     }
 
     #[getter]
@@ -88,18 +124,30 @@ impl Recording {
         entry("jit", || self.with(|it| Some(it.as_ref()?.obstacle(&handles(&results)))))
     }
 
+    fn fixed_axes(&self, count: usize) -> PyResult<Vec<u32>> {
+        entry("jit", || self.with(|it| Some(it.as_mut()?.fixed_axes(count))))
+    }
+
     /// With `at_once`, it is compiled even if its structure may not come again.
     fn replay(
         &self,
         programs: &Programs,
         results: Vec<Bound<'_, PyTensor>>,
+        numbers: Vec<Bound<'_, PySize>>,
         pinned: Vec<bool>,
         at_once: bool,
     ) -> PyResult<Compiled> {
         let by = if at_once { Urgency::Now } else { Urgency::Replay };
         entry("jit", || {
             let recording = self.with(Option::take)?;
-            Ok(Compiled(recording.replay(&programs.0, &handles(&results), &pinned, by)?))
+            let numbers: Vec<_> = numbers.iter().map(|number| number.get().0).collect();
+            Ok(Compiled(recording.replay(
+                &programs.0,
+                &handles(&results),
+                &numbers,
+                &pinned,
+                by,
+            )?))
         })
     }
 
@@ -121,29 +169,18 @@ impl Recording {
     }
 }
 
-/// Traces a call of `function`, which takes nothing. Returns the recording and the result.
+/// Traces a call of `function`, which takes nothing. `free` has a bit for each free axis of each
+/// of `args`. Returns the recording and the result.
 #[pyfunction]
 fn trace<'py>(
     function: &Object<'py>,
     args: Vec<Bound<'py, PyTensor>>,
+    free: Vec<u32>,
 ) -> PyResult<(Recording, Object<'py>)> {
     entry("jit", || {
-        let (recording, result) = jit::record(&handles(&args), || Outcome::Ok(function.call0()?))?;
+        let (recording, result) =
+            jit::record(&handles(&args), &free, || Outcome::Ok(function.call0()?))?;
         Ok((Recording(Mutex::new(Some(recording))), result))
-    })
-}
-
-/// A hash of the tensors' shapes, dtypes and devices.
-#[pyfunction]
-#[pyo3(signature = (tensors, /))]
-fn hash_types(tensors: Vec<Bound<'_, PyTensor>>) -> PyResult<u64> {
-    entry("jit", || {
-        let mut hasher = DefaultHasher::new();
-        for tensor in &tensors {
-            let value = tensor.get().0.get()?;
-            (value.shape(), value.dtype(), value.device()).hash(&mut hasher);
-        }
-        Ok(hasher.finish())
     })
 }
 
@@ -155,16 +192,18 @@ fn is_assigned(x: &PyTensor) -> bool {
 }
 
 /// Whether a compiled function has to run as plain code: since the user has asked for that, or so
-/// that its operations join an outer trace or tape.
+/// that its operations join an outer trace.
 #[pyfunction]
 fn jit_is_off() -> bool {
-    jit::in_transform() || std::env::var_os("BURNISH_JIT").is_some_and(|setting| setting == "0")
+    burnish_core::is_tracing()
+        || std::env::var_os("BURNISH_JIT").is_some_and(|setting| setting == "0")
 }
 
 pub fn register(m: &Bound<'_, PyModule>) -> PyResult<()> {
     m.add_class::<Programs>()?;
+    m.add_class::<FreeAxes>()?;
     m.add_class::<Compiled>()?;
     m.add_class::<Recording>()?;
-    crate::export!(m: trace hash_types is_assigned jit_is_off);
+    crate::export!(m: trace is_assigned jit_is_off);
     Ok(())
 }

@@ -17,6 +17,7 @@ mod profile;
 mod programs;
 mod release;
 mod routines;
+mod sizes;
 mod tensor;
 mod transforms;
 
@@ -40,12 +41,13 @@ fn _core(m: &Bound<'_, PyModule>) -> PyResult<()> {
     functions::register(m)?;
     transforms::register(m)?;
     jit::register(m)?;
+    sizes::register(m)?;
     checks::register(m)?;
     routines::register(m)?;
     dlpack::register(m)?;
     files::register(m)?;
     profile::register(m)?;
     programs::register(m)?;
-    // PyO3 lists every name there. `burnish/__init__.py` chooses the public ones.
+    // PyO3 lists every name there. `stubs.py` finds the public ones.
     m.delattr("__all__")
 }

@@ -2,13 +2,14 @@
 
 use std::path::PathBuf;
 
-use burnish_core::program::{self, Names, Port, Returns};
+use burnish_core::program::{self, FreeSizes, Names, Port, Returns};
 use pyo3::prelude::*;
 
 use crate::arguments::{Object, Site, values};
 use crate::devices::{PyDevice, device_or_default};
 use crate::dtypes::PyDType;
 use crate::entry::entry;
+use crate::sizes::MUST_STAY_FREE;
 use crate::tensor::PyTensor;
 use crate::transforms::{call_flat, tensors};
 
@@ -27,16 +28,31 @@ impl Recorder {
         Recorder::default()
     }
 
-    /// Traces `function` on tensors of the types of `like`, and gives its second result.
+    /// Traces `function` on tensors of the types of `like`, but for the `axes` that have a symbol.
+    /// It gives the first symbol that each has to equal, or None if it was fixed, and the function's
+    /// second result.
     fn trace<'py>(
         &mut self,
-        batch: usize,
         like: &Object,
+        symbols: Vec<(String, usize)>,
+        axes: Vec<Vec<Option<usize>>>,
         function: &Object<'py>,
-    ) -> PyResult<Object<'py>> {
-        entry("export", || {
-            self.0.trace(batch, &values(like, Site::DEFAULT)?, |args| call_flat(function, args))
-        })
+    ) -> PyResult<(Vec<Option<usize>>, Object<'py>)> {
+        let (names, examples) = symbols.into_iter().unzip();
+        let (free, outer) = (FreeSizes { names, examples, axes }, MUST_STAY_FREE.replace(true));
+        let outcome = entry("export", || {
+            self.0.trace(&values(like, Site::DEFAULT)?, &free, |args| call_flat(function, args))
+        });
+        MUST_STAY_FREE.set(outer);
+        outcome
+    }
+
+    fn accepts(&self, sizes: Vec<usize>) -> bool {
+        self.0.accepts(&sizes)
+    }
+
+    fn position(&self, x: &PyTensor) -> Option<usize> {
+        self.0.position(&x.0)
     }
 
     fn finish(
@@ -58,7 +74,13 @@ impl Recorder {
 type Described<'py> = (String, Bound<'py, PyDType>, Vec<Option<usize>>);
 
 fn described<'py>(py: Python<'py>, ports: &[Port]) -> PyResult<Vec<Described<'py>>> {
-    let one = |port: &Port| Ok((port.name.clone(), PyDType::of(py, port.dtype)?, port.shape()));
+    let one = |port: &Port| {
+        Ok((
+            port.name.clone(),
+            PyDType::of(py, port.dtype)?,
+            port.shape.iter().map(|size| size.fixed()).collect(),
+        ))
+    };
     ports.iter().map(one).collect()
 }
 
@@ -85,6 +107,10 @@ impl Program {
 
     fn device(&self) -> PyDevice {
         PyDevice(self.0.device())
+    }
+
+    fn conditions(&self) -> Vec<Vec<String>> {
+        self.0.conditions()
     }
 
     fn description(&self) -> String {

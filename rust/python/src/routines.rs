@@ -4,11 +4,14 @@
 use std::sync::Arc;
 
 use burnish_core::calls::{self, Forward, Rule};
+use burnish_core::composite::{self, Attribute, Label};
 use burnish_core::{Result, Value, batch, device};
 use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyDict, PyFloat, PyString};
 
-use crate::arguments::{Int, Object, Site, value, values};
+use crate::arguments::{Int, Length, Object, Shape, Site, is_sequence, value, values};
 use crate::entry::{Outcome, entry};
+use crate::functions::kept;
 use crate::gil::with_gil;
 use crate::tensor::PyTensor;
 use crate::transforms::tensors;
@@ -26,11 +29,6 @@ fn listed(objects: &Object) -> Outcome<Vec<Value>> {
     values(objects, Site::DEFAULT)
 }
 
-/// Python has checked that it is not negative.
-fn count(given: Option<Int>) -> Option<usize> {
-    given.map(|count| count.0 as usize)
-}
-
 fn call(function: &Object, args: &[Value]) -> Result<Vec<Value>> {
     guest(|_| listed(&function.call1((handles(args),))?))
 }
@@ -42,7 +40,7 @@ fn vmap(
     function: &Object,
     inputs: &Object,
     axes: Vec<Int>,
-    size: Option<Int>,
+    size: Option<Length>,
 ) -> PyResult<Vec<PyTensor>> {
     entry("vmap", || {
         let inputs: Vec<_> =
@@ -57,7 +55,7 @@ fn vmap(
                     .collect())
             })
         };
-        Ok(tensors(batch::vmap(&inputs, count(size), mapped)?))
+        Ok(tensors(batch::vmap(&inputs, size.map(|it| it.0), mapped)?))
     })
 }
 
@@ -68,13 +66,17 @@ fn scan(
     function: &Object,
     init: &Object,
     xs: &Object,
-    length: Option<Int>,
+    length: Option<Length>,
     reverse: bool,
 ) -> PyResult<Vec<PyTensor>> {
     entry("scan", || {
-        Ok(tensors(calls::scan(&listed(init)?, &listed(xs)?, count(length), reverse, |x| {
-            call(function, x)
-        })?))
+        Ok(tensors(calls::scan(
+            &listed(init)?,
+            &listed(xs)?,
+            length.map(|it| it.0),
+            reverse,
+            |x| call(function, x),
+        )?))
     })
 }
 
@@ -104,12 +106,55 @@ fn checkpoint(function: &Object) -> PyResult<Vec<PyTensor>> {
     entry("checkpoint", || Ok(tensors(calls::checkpoint(|| call(function, &[]))?)))
 }
 
+fn attribute(value: &Object) -> PyResult<Attribute> {
+    Ok(if value.is_none() {
+        Attribute::None
+    } else if let Ok(flag) = value.cast::<PyBool>() {
+        flag.is_true().into()
+    } else if let Ok(float) = value.cast::<PyFloat>() {
+        float.value().into()
+    } else if let Ok(text) = value.cast::<PyString>() {
+        kept(&text.to_cow()?).into()
+    } else if is_sequence(value) {
+        (*value.extract::<Shape>()?).into()
+    } else {
+        value.extract::<Length>()?.0.into()
+    })
+}
+
+/// Applies a named composite. `name`, `attributes` and the types of `inputs` have to decide all that
+/// `define` does, and it may use no other tensor. Texts have to be constants of the package.
+#[pyfunction]
+#[pyo3(name = "composite", signature = (name, attributes, define, inputs, /))]
+fn apply_composite(
+    name: &str,
+    attributes: &Bound<'_, PyDict>,
+    define: &Object,
+    inputs: &Object,
+) -> PyResult<Vec<PyTensor>> {
+    let name = kept(name);
+    entry(name, || {
+        let read = |(key, value): (Object, Object)| {
+            Ok((kept(&key.extract::<String>()?), attribute(&value)?))
+        };
+        let label =
+            Label { name, attributes: attributes.iter().map(read).collect::<PyResult<_>>()? };
+        let inputs = listed(inputs)?;
+        let inputs: Vec<&Value> = inputs.iter().collect();
+        Ok(tensors(composite::composite_of_several(label, &inputs, |inputs| call(define, inputs))?))
+    })
+}
+
 struct UserRule {
     primal: Py<PyAny>,
     forward: Py<PyAny>,
 }
 
 impl Rule for UserRule {
+    fn is_users(&self) -> bool {
+        true
+    }
+
     fn primal(&self, args: &[Value]) -> Result<Vec<Value>> {
         Python::attach(|py| call(self.primal.bind(py), args))
     }
@@ -180,6 +225,6 @@ fn on_cuda_stream(function: Py<PyAny>, inputs: &Object, like: &Object) -> PyResu
 }
 
 pub fn register(m: &Bound<'_, PyModule>) -> PyResult<()> {
-    crate::export!(m: vmap scan cond while_loop checkpoint custom host_call on_cuda_stream);
+    crate::export!(m: vmap scan cond while_loop checkpoint apply_composite custom host_call on_cuda_stream);
     Ok(())
 }

@@ -35,6 +35,11 @@ pub(crate) fn is_on(value: &Value, counts: impl Fn(u64) -> bool + Copy) -> bool 
     wrapped || (value.history.is_some() && own())
 }
 
+/// Whether the history of `value` itself, and not that of what it wraps, is on `tape`.
+pub(crate) fn is_own_on(value: &Value, tape: u64) -> bool {
+    value.history.as_ref().is_some_and(|node| node.is_on(tape))
+}
+
 /// Whether operations on `value` are being recorded.
 pub fn is_tracked(value: &Value) -> bool {
     is_on(value, |_| true)
@@ -183,6 +188,20 @@ pub(crate) fn pull_onto(
     cotangents: &[Option<Value>],
     f: impl FnOnce(&[Value]) -> Result<Vec<Value>>,
 ) -> Result<Vec<Value>> {
+    let seeded = |inputs: &[Value]| {
+        let outputs = f(inputs)?.into_iter().zip(cotangents);
+        Ok(outputs.filter_map(|(y, given)| given.as_ref().map(|_| y)).collect())
+    };
+    let given: Vec<Value> = cotangents.iter().flatten().cloned().collect();
+    record_some(inputs, wanted, seeded)?.call_onto(sums, &given)
+}
+
+/// Records `f`, whose primals are the `wanted` ones of its `inputs`.
+pub(crate) fn record_some(
+    inputs: &[Value],
+    wanted: &[bool],
+    f: impl FnOnce(&[Value]) -> Result<Vec<Value>>,
+) -> Result<Pullback> {
     let chosen = || (0..inputs.len()).filter(|&at| wanted[at]);
     let primals: Vec<_> =
         chosen().map(|at| Primal::Argument(Tensor::new(inputs[at].clone()))).collect();
@@ -191,10 +210,9 @@ pub(crate) fn pull_onto(
         for (at, handle) in chosen().zip(handles) {
             inputs[at] = handle.get()?;
         }
-        let outputs = f(&inputs)?.into_iter().zip(cotangents);
-        Result::Ok((outputs.filter_map(|(y, given)| given.as_ref().map(|_| y)).collect(), ()))
+        Result::Ok((f(&inputs)?, ()))
     })?;
-    pullback.call_onto(sums, &cotangents.iter().flatten().cloned().collect::<Vec<_>>())
+    Ok(pullback)
 }
 
 /// `gradients`, one for each input that is `wanted`, in those inputs' places.
@@ -218,8 +236,27 @@ impl Pullback {
 
     /// Whether the outputs were computed from each primal. [`Self::gradient`] forgets that.
     pub fn reached(&self) -> Vec<bool> {
-        let nodes = ancestors(self.tape, &self.outputs, 0);
-        self.sources.iter().map(|(node, _)| nodes.contains_key(&node.id)).collect()
+        self.reached_by(&vec![true; self.outputs.len()])
+    }
+
+    /// The same for the `given` outputs alone.
+    pub(crate) fn reached_by(&self, given: &[bool]) -> Vec<bool> {
+        let outputs = self.outputs.iter().zip(given).filter(|(_, given)| **given);
+        let nodes = walk::reached(self.tape, outputs.map(|(output, _)| output));
+        self.sources.iter().map(|(node, _)| nodes.contains(&node.id)).collect()
+    }
+
+    /// Whether a gradient can pass through each output.
+    pub(crate) fn is_differentiable(&self) -> Vec<bool> {
+        self.outputs.iter().map(|output| is_own_on(output, self.tape)).collect()
+    }
+
+    /// The gradient of each primal, for the outputs that have a cotangent. `None` stands for zeros.
+    pub(crate) fn call_for_some(&self, cotangents: &[Option<Value>]) -> Result<Vec<Option<Value>>> {
+        let seeds = self.outputs.iter().zip(cotangents);
+        let seeds = seeds.filter_map(|(output, given)| Some((output, given.clone()?)));
+        let mut found = walk::walk(self.tape, seeds.collect(), Vec::new())?;
+        Ok(self.sources.iter().map(|(node, _)| found.remove(&node.id)).collect())
     }
 
     /// The gradient of each primal, given a cotangent for each output.
@@ -230,12 +267,12 @@ impl Pullback {
     fn call_onto(&self, sums: &[Value], cotangents: &[Value]) -> Result<Vec<Value>> {
         let mut seeds = Vec::new();
         for (output, cotangent) in self.outputs.iter().zip(cotangents) {
-            if output.shape() != cotangent.shape() {
+            if output.sizes() != cotangent.sizes() {
                 bail!(
                     Shape,
                     "expected a cotangent of shape {}, got {}",
-                    Tuple(output.shape()), Tuple(cotangent.shape());
-                    expected = output.shape(), got = cotangent.shape()
+                    Tuple(output.sizes()), Tuple(cotangent.sizes());
+                    expected = output.sizes(), got = cotangent.sizes()
                 );
             }
             refuse_complex(cotangent)?;
@@ -261,12 +298,12 @@ impl Pullback {
 }
 
 fn unit_cotangent(loss: &Value) -> Result<Value> {
-    if loss.numel() != 1 {
+    if loss.size() != 1 {
         bail!(
             Shape,
             "expected a scalar to differentiate, got shape {}; take its sum or mean, or use vjp",
-            Tuple(loss.shape());
-            shape = loss.shape()
+            Tuple(loss.sizes());
+            shape = loss.sizes()
         );
     }
     check_differentiable(loss)?;

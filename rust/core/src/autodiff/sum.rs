@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use burnish_ir::{Region, Result, Scatter};
+use burnish_ir::{Region, Result, Scatter, Size, Sizes, examples, same_sizes};
 
 use crate::{Value, in_place, ops};
 
@@ -22,7 +22,7 @@ pub(super) struct Sum {
     bands: BTreeMap<usize, Band>,
     axis: usize,
     /// The small terms that are no such bands.
-    pieces: Vec<(Arc<Region>, Value)>,
+    pieces: Vec<(Arc<Region<Size>>, Value)>,
     /// How many small gathers have read the value.
     gathers: usize,
 }
@@ -50,7 +50,7 @@ impl Sum {
     }
 
     fn wide_zeros(&self) -> Value {
-        Value::zeros(self.like.shape(), self.like.dtype.widened(), self.like.device)
+        Value::zeros(self.like.sizes(), self.like.dtype.widened(), self.like.device)
     }
 
     fn take_widened(&mut self) -> Result<Value> {
@@ -96,9 +96,18 @@ impl Sum {
     }
 
     /// The band that is `region` with the sizes `shape`, unless that is none or overlaps another.
-    fn band(&mut self, region: &Region, shape: &[usize]) -> Option<&mut Band> {
-        let axis = region.only_cut(shape, self.like.shape())?;
-        let (start, len) = (region.starts[axis], shape[axis]);
+    fn band(&mut self, region: &Region<Size>, sizes: &[Size]) -> Option<&mut Band> {
+        // A band has a fixed place, and is whole on the other axes whatever their sizes are.
+        let starts = region.starts.iter().map(|start| Some(start.known()? as usize));
+        let known = Region { starts: starts.collect::<Option<_>>()?, steps: region.steps.clone() };
+        let axis = known.only_cut(&examples(sizes), &self.like.layout.shape)?;
+        let mut whole = Sizes::from_slice(self.like.sizes());
+        whole[axis] = sizes[axis];
+        let steps_over = |(size, &step): (&Size, &isize)| step != 1 && !size.is(1);
+        if !same_sizes(sizes, &whole) || sizes.iter().zip(&region.steps).any(steps_over) {
+            return None;
+        }
+        let (start, len) = (known.starts[axis], sizes[axis].known()? as usize);
         let fits = |(&other, band): (&usize, &Band)| {
             other + band.len <= start || (other, band.len) == (start, len)
         };
@@ -110,8 +119,8 @@ impl Sum {
         Some(self.bands.entry(start).or_insert(Band { len, term: None, hides_whole: false }))
     }
 
-    pub fn add_in(&mut self, region: Arc<Region>, term: Value) -> Result<()> {
-        match self.band(&region, term.shape()) {
+    pub fn add_in(&mut self, region: Arc<Region<Size>>, term: Value) -> Result<()> {
+        match self.band(&region, term.sizes()) {
             Some(band) => band.term = Some(plus(band.term.take(), term)?),
             None => self.pieces.push((region, term)),
         }
@@ -120,14 +129,14 @@ impl Sum {
 
     /// Takes out the part in `region`, of the type of `like`, and leaves zeros there. It gives
     /// `None`, and does nothing, if that would cost as much as the whole.
-    pub fn take_out(&mut self, region: &Arc<Region>, like: &Value) -> Result<Option<Value>> {
+    pub fn take_out(&mut self, region: &Arc<Region<Size>>, like: &Value) -> Result<Option<Value>> {
         let whole = self.whole.clone();
         let is_banded = self.pieces.is_empty();
-        let Some(band) = is_banded.then(|| self.band(region, like.shape())).flatten() else {
+        let Some(band) = is_banded.then(|| self.band(region, like.sizes())).flatten() else {
             return Ok(None);
         };
         let part = match whole.filter(|_| !std::mem::replace(&mut band.hides_whole, true)) {
-            Some(whole) => plus(band.term.take(), whole.slice(region.clone(), like.shape())?)?,
+            Some(whole) => plus(band.term.take(), whole.slice(region.clone(), like.sizes())?)?,
             None => band.term.take().unwrap_or_else(|| ops::zeros_like(like)),
         };
         part.cast(like.dtype).map(Some)
@@ -151,15 +160,16 @@ impl Sum {
                 (None, None) => zeros.narrow(axis, start, len)?,
             };
             if is_few {
-                whole = in_place::update(whole, &part, Region::along(rank, axis, start).into())?;
+                whole =
+                    in_place::update(whole, &part, Region::along(rank, axis, start.into()).into())?;
             } else {
                 parts.extend([whole.narrow(axis, end, start - end)?, part]);
                 end = start + len;
             }
         }
         if !parts.is_empty() {
-            parts.push(whole.narrow(axis, end, whole.shape()[axis] - end)?);
-            parts.retain(|part| part.numel() > 0);
+            parts.push(whole.narrow(axis, end, whole.sizes()[axis] - end)?);
+            parts.retain(|part| !part.is_known_empty());
             whole = ops::concat(&parts, Some(axis as i64))?;
         }
         self.whole = Some(whole);
@@ -173,7 +183,7 @@ impl Sum {
         }
         for (region, term) in std::mem::take(&mut self.pieces) {
             let whole = self.take_widened()?;
-            let new = whole.slice(region.clone(), term.shape())?.add(&term.widen()?)?;
+            let new = whole.slice(region.clone(), term.sizes())?.add(&term.widen()?)?;
             self.whole = Some(in_place::update(whole, &new, region)?);
         }
         Ok(self.whole.unwrap_or(self.like))

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use burnish_ir::{Prim, Result, View};
+use burnish_ir::{Prim, Result, Size, View};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
@@ -35,7 +35,7 @@ pub(super) enum Kind {
     /// Another thread has computed it from values on the tape, and recorded nothing.
     Cut,
     /// A primitive, and its result.
-    Prim(Prim, Value),
+    Prim(Prim<Size>, Value),
     /// An operation with several results, and those results.
     MultiVjp(Arc<dyn MultiVjp>, Arc<[Value]>),
     /// One result of the vjp node that its first input carries. The second input is that result
@@ -53,6 +53,11 @@ pub(crate) trait MultiVjp: Send + Sync {
         cotangents: &[Option<Value>],
         wanted: &[bool],
     ) -> Result<Vec<Option<Value>>>;
+
+    /// Which inputs the `given` results were computed from, if not all.
+    fn sources(&self, _given: &[bool]) -> Option<Vec<bool>> {
+        None
+    }
 
     /// What it has saved besides its inputs and outputs.
     fn residuals(&self) -> Option<&Mutex<Vec<Value>>> {
@@ -164,7 +169,7 @@ fn saved(inputs: &[&Value]) -> Vec<Value> {
 }
 
 /// Gives `output` a history, if an input is on an open tape.
-pub(crate) fn record(prim: Prim, inputs: &[&Value], output: Value) -> Value {
+pub(crate) fn record(prim: Prim<Size>, inputs: &[&Value], output: Value) -> Value {
     let tapes = if output.dtype.is_float() { recording_tapes(inputs) } else { Tapes::new() };
     if tapes.is_empty() {
         return output;

@@ -117,7 +117,7 @@ pub(super) fn walk(
             }
             Kind::Prim(Prim::Scatter(how @ Scatter { adds: false, .. }), _)
                 if wanted[0]
-                    && inputs[1].shape()[how.axis] == 1
+                    && inputs[1].sizes()[how.axis].is(1)
                     && ops::is_small_part(&inputs[2], &inputs[0]) =>
             {
                 let mut sum = only();
@@ -126,9 +126,9 @@ pub(super) fn walk(
                 vec![None, None, Some(part).filter(|_| wanted[2])]
             }
             Kind::Prim(prim, output) => {
-                let (output, cotangent) =
-                    (Value { history: Some(node), ..output }, only().finish()?);
-                let d = Derivative { inputs: &inputs, output: &output, cotangent: &cotangent };
+                let outputs = &[Value { history: Some(node), ..output }];
+                let d =
+                    Derivative { inputs: &inputs, outputs, cotangents: &[Some(only().finish()?)] };
                 ops::pull_back(&prim, &d, &wanted)?
             }
             Kind::MultiVjp(vjp, outputs) => {
@@ -140,7 +140,7 @@ pub(super) fn walk(
         };
         for (input, gradient) in inputs.iter().zip(gradients) {
             if let Some(gradient) = gradient {
-                debug_assert!(gradient.same_type(input), "a rule gave {gradient} for {input}");
+                debug_assert_eq!(gradient.to_string(), input.to_string(), "a rule's type is wrong");
                 pending.add(input, 0, gradient)?;
             }
         }
@@ -161,6 +161,46 @@ pub(crate) fn ancestors<'a>(
             let step = node.step.lock();
             let inputs = step.iter().flat_map(|step| &step.inputs);
             pending.extend(inputs.filter_map(|input| node_on(input, tape)).cloned());
+        }
+    }
+    found
+}
+
+/// The ids of the nodes on `tape` that `values` depend on. Unlike [`ancestors`], it tells apart the
+/// results of an operation that has several.
+pub(super) fn reached<'a>(
+    tape: u64,
+    values: impl IntoIterator<Item = &'a Value>,
+) -> FxHashSet<u64> {
+    type Marks = BTreeMap<u64, (Arc<Node>, SmallVec<[usize; 2]>)>;
+    let mark = |pending: &mut Marks, value: &Value, result: usize| {
+        if let Some(node) = node_on(value, tape) {
+            pending
+                .entry(node.id)
+                .or_insert_with(|| (node.clone(), SmallVec::new()))
+                .1
+                .push(result);
+        }
+    };
+    let (mut pending, mut found) = (Marks::new(), FxHashSet::default());
+    values.into_iter().for_each(|value| mark(&mut pending, value, 0));
+    while let Some((id, (node, results))) = pending.pop_last() {
+        found.insert(id);
+        let step = node.step.lock();
+        let Some(Step { kind, inputs }) = &*step else { continue };
+        let (sources, first) = match kind {
+            Kind::MultiVjp(vjp, outputs) => {
+                let mut given = vec![false; outputs.len()];
+                results.iter().for_each(|&result| given[result] = true);
+                (vjp.sources(&given), 0)
+            }
+            &Kind::Part(result) => (None, result),
+            Kind::Identity | Kind::Cut | Kind::Prim(..) => (None, 0),
+        };
+        for (at, input) in inputs.iter().enumerate() {
+            if sources.as_ref().is_none_or(|sources| sources[at]) {
+                mark(&mut pending, input, if at == 0 { first } else { 0 });
+            }
         }
     }
     found

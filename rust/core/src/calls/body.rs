@@ -1,20 +1,26 @@
 //! A traced function, which can be run or applied again under other transforms.
 
 use std::fmt;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
-use burnish_ir::{Layout, Prim, Result, View};
+use burnish_ir::{Layout, Prim, Quantity, Result, Size, View};
 
 use super::Call;
 use crate::compiler::{self, Pipeline, Target};
-use crate::graph::{Graph, Node, NodeOp};
+use crate::graph::{Graph, Node, NodeOp, Resize};
+use crate::lru::Lru;
 use crate::{Value, batch, eager, jit};
 
 /// About what a node takes, in the graph and once compiled.
 const BYTES_PER_NODE: usize = 1 << 10;
 
+/// How many of its forms for other sizes it keeps.
+const MAX_RESIZED: usize = 256;
+
+/// Clones share its program.
+#[derive(Clone)]
 pub(super) struct Body {
-    pub graph: Graph,
+    pub graph: Arc<Graph>,
     /// Zeros of the types of its inputs and outputs.
     pub inputs: Vec<Value>,
     pub outputs: Vec<Value>,
@@ -23,7 +29,15 @@ pub(super) struct Body {
     pub counters: Vec<usize>,
     /// In a loop, how many of the first outputs are the next values of the first inputs.
     pub carried: Option<usize>,
-    compiled: OnceLock<Pipeline>,
+    compiled: Arc<OnceLock<Pipeline>>,
+    resized: Arc<OnceLock<Resized>>,
+}
+
+/// A loop's body seldom depends on all of a function's free sizes, and never on the loop's length.
+struct Resized {
+    free: Vec<Quantity>,
+    /// By the values of those.
+    bodies: Lru<Vec<Quantity>, Body>,
 }
 
 impl Body {
@@ -33,10 +47,30 @@ impl Body {
         counters: Vec<usize>,
         carried: Option<usize>,
     ) -> Body {
-        let nodes = graph.outputs.iter().map(|&output| &graph.nodes[output]);
-        let outputs =
-            nodes.map(|node| Value::zeros(&node.shape, node.dtype, node.device)).collect();
-        Body { graph, inputs, outputs, counters, carried, compiled: OnceLock::new() }
+        let outputs = graph.outputs.iter().map(|&output| graph.nodes[output].zeros()).collect();
+        let (graph, compiled, resized) = (graph.into(), Arc::default(), Arc::default());
+        Body { graph, inputs, outputs, counters, carried, compiled, resized }
+    }
+
+    /// As [`Graph::resized`].
+    pub fn resized(&self, by: Resize) -> Result<Body> {
+        let remade = |by: Resize| {
+            let inputs = super::resized_types(&self.inputs, by)?;
+            Ok(Body::new(self.graph.resized(by)?, inputs, self.counters.clone(), self.carried))
+        };
+        let Resized { free, bodies } = self.resized.get_or_init(|| {
+            let mut free = rustc_hash::FxHashSet::default();
+            let _: Result<_> = remade(&mut |size| {
+                free.insert(size);
+                Ok(size)
+            });
+            Resized { free: free.into_iter().collect(), bodies: Lru::new(MAX_RESIZED, usize::MAX) }
+        });
+        let values = free.iter().map(|&size| by(size)).collect::<Result<Vec<_>>>()?;
+        if values == *free {
+            return Ok(self.clone());
+        }
+        bodies.get_or_make(values, || remade(by).map(|body| (body, 0)))
     }
 
     /// Goes through its operations on `inputs`, as the function itself would.
@@ -79,8 +113,13 @@ impl Body {
             let mut operands = node.inputs.iter().map(|&input| flags[input][0]);
             flags.push(match &node.op {
                 NodeOp::Input(at) => vec![inputs[*at]],
-                NodeOp::Result(at) => vec![flags[node.inputs[0]][*at]],
+                // The results of a primitive share one flag.
+                NodeOp::Result(at) => match &flags[node.inputs[0]][..] {
+                    &[flag] => vec![flag],
+                    each => vec![each[*at]],
+                },
                 NodeOp::Call(call) => through(call, &operands.collect::<Vec<_>>()),
+                NodeOp::Prim(prim) if prim.has_several_results() => vec![operands.any(|flag| flag)],
                 _ => vec![passes(node) && operands.any(|flag| flag)],
             });
         }
@@ -126,7 +165,7 @@ impl Body {
     /// [`Self::apply`] for `size` examples. The outputs that are `whole` come as whole batches.
     pub fn map(
         &self,
-        size: usize,
+        size: Size,
         inputs: &[Value],
         batched: &[bool],
         whole: &[bool],
@@ -141,8 +180,14 @@ impl Body {
     }
 
     /// Its graph, without what only a transform needs.
-    pub fn flattened(&self) -> Result<Graph> {
-        jit::trace_types(&self.inputs, |inputs| self.apply(inputs))
+    fn flattened(&self, keeps_names: bool) -> Result<Graph> {
+        jit::trace_types(&self.inputs, keeps_names, |inputs| self.apply(inputs))
+    }
+
+    /// With only what a file holds, also in its own calls.
+    pub fn for_file(&self) -> Result<Body> {
+        let graph = self.flattened(true)?.pruned().with_flattened_calls()?;
+        Ok(Body::new(graph, self.inputs.clone(), self.counters.clone(), self.carried))
     }
 
     fn compiled(&self) -> Result<&Pipeline> {
@@ -155,7 +200,7 @@ impl Body {
             None => Target::Any,
         };
         let targets: Vec<Target> = self.outputs.iter().enumerate().map(target).collect();
-        let pipeline = compiler::compile(self.flattened()?, &targets)?;
+        let pipeline = compiler::compile(self.flattened(false)?, &targets)?;
         Ok(self.compiled.get_or_init(|| pipeline))
     }
 

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use burnish_ir::Result;
+use burnish_ir::{Result, Size};
 
 use super::tracer::Tracer;
 use super::{Body, Call, CallKind, Callee, in_places};
@@ -65,7 +65,7 @@ impl Callee for Checkpoint {
         self.body.spread(batched)
     }
 
-    fn batch(&self, size: usize, inputs: &[Value], batched: &[bool]) -> Result<Vec<Value>> {
+    fn batch(&self, size: Size, inputs: &[Value], batched: &[bool]) -> Result<Vec<Value>> {
         let body = &self.body;
         traced(inputs, &body.counters, self.apart, |inputs| {
             body.map(size, inputs, batched, &body.spread(batched))

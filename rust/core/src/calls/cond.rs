@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use burnish_ir::{DType, IndexRule, Result, Tuple, bail};
+use burnish_ir::{DType, IndexRule, Result, Size, Tuple, bail};
 
 use super::tracer::{Tracer, check_types};
 use super::{Body, Call, CallKind, Callee, in_places, typed};
@@ -16,12 +16,12 @@ struct Cond([Body; 2]);
 
 /// `value` as a bool with no axes.
 pub(super) fn predicate(value: &Value) -> Result<Value> {
-    if value.numel() != 1 {
+    if value.size() != 1 {
         bail!(
             Shape,
             "expected a condition of one element, got shape {}; use any() or all(), or bn.where",
-            Tuple(value.shape());
-            shape = value.shape()
+            Tuple(value.sizes());
+            shape = value.sizes()
         );
     }
     value.cast(DType::Bool)?.reshape(&[])
@@ -67,10 +67,10 @@ pub(super) fn only_active(
     inputs: &[Value],
     batched: &[bool],
 ) -> Result<Vec<Value>> {
-    if active.numel() == 0 {
+    if active.is_empty() {
         return Ok(inputs.to_vec());
     }
-    let own = ops::iota(active.numel(), active.device)?;
+    let own = ops::iota(active.size(), active.device)?;
     let sources = active.select(&own, &ops::argmax(active, None, false)?)?;
     let rule = IndexRule::new("vmap", false);
     let one = |(input, &batched): (&Value, &bool)| match batched {
@@ -100,7 +100,7 @@ impl Callee for Cond {
         (0..results).map(|at| a[at] || b[at] || is_chosen(at)).collect()
     }
 
-    fn batch(&self, size: usize, inputs: &[Value], batched: &[bool]) -> Result<Vec<Value>> {
+    fn batch(&self, size: Size, inputs: &[Value], batched: &[bool]) -> Result<Vec<Value>> {
         let ([if_true, if_false], counters) = (&self.0, &self.0[0].counters);
         let whole = self.spread(batched, if_true.outputs.len());
         let (condition, given) = (&inputs[0], &inputs[1..]);
@@ -112,7 +112,7 @@ impl Callee for Cond {
         let side = |body: &Body, active: &Value| {
             let skip = |given: &[Value]| {
                 let one = |(at, like): (usize, &Value)| match whole[at] {
-                    true => typed(like, &[&[size], like.shape()].concat()),
+                    true => typed(like, &[&[size], like.sizes()].concat()),
                     false => given[at].clone(),
                 };
                 Ok(body.outputs.iter().enumerate().map(one).collect())

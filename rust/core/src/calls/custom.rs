@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use burnish_ir::{Result, bail};
+use burnish_ir::{Result, Size, bail};
 use parking_lot::Mutex;
 
 use super::tracer::Tracer;
@@ -16,6 +16,11 @@ pub trait Rule: Send + Sync {
     fn primal(&self, args: &[Value]) -> Result<Vec<Value>>;
 
     fn forward(&self, args: &[Value]) -> Result<Forward>;
+
+    /// Whether it is the user's own code, which may do something else each time.
+    fn is_users(&self) -> bool {
+        false
+    }
 }
 
 /// From the residuals, a cotangent for each result and which arguments are wanted, to the cotangent
@@ -135,25 +140,29 @@ impl MultiVjp for Derivative {
 }
 
 fn check_gradient(at: usize, input: &Value, gradient: &Value) -> Result<Value> {
-    if gradient.shape() != input.shape() {
+    if gradient.sizes() != input.sizes() {
         bail!(
             Shape,
             "the backward function of a custom_vjp gave {gradient} for tensor {at} of its \
              arguments, which is {input}";
-            expected = input.shape(), got = gradient.shape()
+            expected = input.sizes(), got = gradient.sizes()
         );
     }
-    ops::storable(gradient.into(), input, input.shape())
+    ops::storable(gradient.into(), input, input.sizes())
 }
 
 /// A rule for whole batches.
 struct Mapped {
     rule: Arc<dyn Rule>,
-    size: usize,
+    size: Size,
     batched: Vec<bool>,
 }
 
 impl Rule for Mapped {
+    fn is_users(&self) -> bool {
+        self.rule.is_users()
+    }
+
     fn primal(&self, args: &[Value]) -> Result<Vec<Value>> {
         batch::open(self.size, |lanes| {
             let outputs = self.rule.primal(&lanes.examples(args, &self.batched))?;
@@ -177,7 +186,7 @@ impl Rule for Mapped {
                     // An argument that all examples share gets the sum of their cotangents.
                     let finish = |gradient: Value, batched: bool| match lanes.whole(&gradient)? {
                         all if batched => Ok(all),
-                        all => all.total([0].into_iter().collect())?.reshape(gradient.shape()),
+                        all => all.total([0].into_iter().collect())?.reshape(gradient.sizes()),
                     };
                     let pairs = gradients.into_iter().zip(&batched);
                     pairs.map(|(g, &batched)| g.map(|g| finish(g, batched)).transpose()).collect()
@@ -196,6 +205,10 @@ struct Recorded {
 }
 
 impl Rule for Recorded {
+    fn is_users(&self) -> bool {
+        self.rule.is_users()
+    }
+
     fn primal(&self, args: &[Value]) -> Result<Vec<Value>> {
         self.body.apply(args)
     }
@@ -230,8 +243,12 @@ impl Callee for Kept {
         self.0.body.run(&mut inputs)
     }
 
-    fn batch(&self, _: usize, _: &[Value], _: &[bool]) -> Result<Vec<Value>> {
+    fn batch(&self, _: Size, _: &[Value], _: &[bool]) -> Result<Vec<Value>> {
         unreachable!("`instead` takes batched inputs")
+    }
+
+    fn is_users_rule(&self) -> bool {
+        self.0.is_users()
     }
 
     fn is_transparent(&self) -> bool {

@@ -1,30 +1,60 @@
 //! The discrete Fourier transform, on the CPU.
 
 use std::fmt;
+use std::sync::Arc;
 
-use burnish_ir::{DType, Device, Result, Tuple, bail};
+use burnish_ir::{
+    DType, Device, ExternalKernel, HostArray, Result, Size, Tuple, Typed, Types, bail,
+};
 
 use super::{Call, CallKind, Callee, typed};
 use crate::Value;
 use crate::autodiff::MultiVjp;
-use crate::host::Blank;
 
+#[derive(Clone, Copy)]
 struct Fourier {
     inverse: bool,
 }
 
 /// `sum(x[j] exp(-2 pi i j k / n))` along the last axis, or with `inverse`, with `+2 pi i`.
 pub fn fourier(x: &Value, inverse: bool) -> Result<Value> {
-    if x.shape().last().is_none_or(|&len| len == 0) {
-        bail!(Shape, "expected an axis with at least one point, got shape {}", Tuple(x.shape()); shape = x.shape());
+    if x.sizes().last().is_none_or(|&len| len == 0) {
+        bail!(Shape, "expected an axis with at least one point, got shape {}", Tuple(x.sizes()); shape = x.sizes());
     }
     let on_host = x.to_device(Device::CPU)?.cast(x.dtype.complex())?;
     transform(on_host.real_form(), inverse)?.complex_if(true).to_device(x.device)
 }
 
 fn transform(pairs: &Value, inverse: bool) -> Result<Value> {
-    let call = Call::new(Fourier { inverse }, [typed(pairs, pairs.shape())]);
+    if pairs.is_empty() {
+        return Ok(pairs.clone());
+    }
+    let call = Call::new(Fourier { inverse }, [typed(pairs, pairs.sizes())]);
     Ok(call.apply(std::slice::from_ref(pairs))?.swap_remove(0))
+}
+
+impl ExternalKernel for Fourier {
+    fn name(&self) -> String {
+        self.to_string()
+    }
+
+    fn infer(&self, inputs: &[Typed]) -> Option<Types> {
+        let &[pairs @ Typed { shape: [.., _, 2], .. }] = inputs else { return None };
+        pairs.kept().filter(|_| pairs.is_wide_float())
+    }
+
+    fn run(&self, inputs: &[HostArray<&[u8]>], results: &mut [HostArray<&mut [u8]>]) -> Result<()> {
+        let (HostArray { dtype, shape, bytes }, rows) = (&inputs[0], &mut *results[0].bytes);
+        let len = shape[shape.len() - 2];
+        rows.copy_from_slice(bytes);
+        match dtype {
+            DType::F32 => {
+                burnish_linalg::fourier32(bytemuck::cast_slice_mut(rows), len, self.inverse)
+            }
+            _ => burnish_linalg::fourier64(bytemuck::cast_slice_mut(rows), len, self.inverse),
+        }
+        Ok(())
+    }
 }
 
 impl Callee for Fourier {
@@ -32,25 +62,11 @@ impl Callee for Fourier {
         CallKind::Fourier { inverse: self.inverse }
     }
 
-    fn run(&self, inputs: Vec<Value>, results: &[Value]) -> Result<Vec<Value>> {
-        let pairs = &inputs[0];
-        if pairs.numel() == 0 {
-            return Ok(results.to_vec());
-        }
-        let (len, mut out) =
-            (pairs.shape()[pairs.rank() - 2], Blank::new(pairs.shape(), pairs.dtype)?);
-        let rows = out.bytes();
-        rows.copy_from_slice(pairs.to_contiguous_host()?.bytes().expect("made contiguous"));
-        match pairs.dtype {
-            DType::F32 => {
-                burnish_linalg::fourier32(bytemuck::cast_slice_mut(rows), len, self.inverse)
-            }
-            _ => burnish_linalg::fourier64(bytemuck::cast_slice_mut(rows), len, self.inverse),
-        }
-        Ok(vec![out.finish()])
+    fn kernel(&self) -> Option<Arc<dyn ExternalKernel>> {
+        Some(Arc::new(*self))
     }
 
-    fn batch(&self, _: usize, inputs: &[Value], _: &[bool]) -> Result<Vec<Value>> {
+    fn batch(&self, _: Size, inputs: &[Value], _: &[bool]) -> Result<Vec<Value>> {
         Ok(vec![transform(&inputs[0], self.inverse)?])
     }
 }
@@ -70,6 +86,6 @@ impl MultiVjp for Fourier {
 
 impl fmt::Display for Fourier {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} on cpu", if self.inverse { "ifft" } else { "fft" })
+        write!(f, "{}", if self.inverse { "ifft" } else { "fft" })
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use burnish_ir::{Result, bail};
+use burnish_ir::{Result, Size, bail};
 
 use super::{Call, CallKind, Callee, typed};
 use crate::autodiff::MultiVjp;
@@ -29,7 +29,7 @@ pub fn host_call(
     if scope::is_tracing() {
         tensor::let_waiters_yield();
     }
-    let results: Vec<Value> = like.iter().map(|like| typed(like, like.shape())).collect();
+    let results: Vec<Value> = like.iter().map(|like| typed(like, like.sizes())).collect();
     Call::new(Host { name, function }, results).apply(inputs)
 }
 
@@ -43,7 +43,7 @@ impl Callee for Host {
         Ok(given.iter().map(Value::stop_gradient).collect())
     }
 
-    fn batch(&self, _: usize, _: &[Value], _: &[bool]) -> Result<Vec<Value>> {
+    fn batch(&self, _: Size, _: &[Value], _: &[bool]) -> Result<Vec<Value>> {
         bail!(Trace, "{} cannot be used under vmap; call it on the whole batch", self.name)
     }
 

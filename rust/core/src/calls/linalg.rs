@@ -1,14 +1,16 @@
 //! Decompositions and solves of stacks of matrices. They run on the CPU, in double precision.
 
 use std::fmt;
+use std::sync::Arc;
 
-use burnish_ir::{DType, Device, Error, Result, Tuple, bail, error};
+use burnish_ir::{
+    DType, Device, Error, ExternalKernel, HostArray, Result, Size, Tuple, Type, Typed, Types, bail,
+    check_shape, error, examples,
+};
 use burnish_linalg::{Failure, Job, Kind};
 
 use super::{Call, CallKind, Callee, linalg_derivatives, widened};
 use crate::autodiff::MultiVjp;
-use crate::host::Blank;
-use crate::value::check_shape;
 use crate::{Value, ops};
 
 #[derive(Clone, Copy)]
@@ -21,24 +23,24 @@ struct Linalg {
 pub fn decompose(kind: Kind, a: &Value, b: Option<&Value>) -> Result<Vec<Value>> {
     let inputs: Vec<&Value> = [a].into_iter().chain(b).collect();
     if let Some(x) = inputs.iter().find(|x| x.rank() < 2) {
-        bail!(Shape, "expected a matrix or a stack of them, got shape {}", Tuple(x.shape()); shape = x.shape());
+        bail!(Shape, "expected a matrix or a stack of them, got shape {}", Tuple(x.sizes()); shape = x.sizes());
     }
-    let matrix = |x: &Value| [x.shape()[x.rank() - 2], x.shape()[x.rank() - 1]];
+    let matrix = |x: &Value| [x.sizes()[x.rank() - 2], x.sizes()[x.rank() - 1]];
     let [rows, columns] = matrix(a);
-    if rows != columns && !matches!(kind, Kind::Qr { .. } | Kind::Svd { .. } | Kind::SingularValues)
+    if !matches!(kind, Kind::Qr { .. } | Kind::Svd { .. } | Kind::SingularValues) && rows != columns
     {
-        bail!(Shape, "expected square matrices, got shape {}", Tuple(a.shape()); shape = a.shape());
+        bail!(Shape, "expected square matrices, got shape {}", Tuple(a.sizes()); shape = a.sizes());
     }
     if let Some(b) = b.filter(|b| matrix(b)[0] != rows) {
         bail!(
             Shape,
             "matrices of shape {} take right-hand sides of {rows} rows, got shape {}",
-            Tuple(a.shape()), Tuple(b.shape());
-            left = a.shape(), right = b.shape()
+            Tuple(a.sizes()), Tuple(b.sizes());
+            left = a.sizes(), right = b.sizes()
         );
     }
     let device = crate::dispatch::common_device(&inputs)?;
-    let stacks: Vec<_> = inputs.iter().map(|x| &x.shape()[..x.rank() - 2]).collect();
+    let stacks: Vec<_> = inputs.iter().map(|x| &x.sizes()[..x.rank() - 2]).collect();
     let stack = ops::common_shape(&stacks)?;
     let dtype = ops::promote(inputs.iter().map(|x| x.dtype), std::iter::empty())
         .expect("there is one")
@@ -58,35 +60,19 @@ pub fn decompose(kind: Kind, a: &Value, b: Option<&Value>) -> Result<Vec<Value>>
 
 /// As [`decompose`], for checked inputs in double precision on the CPU.
 pub(super) fn on_host(kind: Kind, inputs: &[Value]) -> Result<Vec<Value>> {
-    let (a, own, real) = (&inputs[0], inputs[0].dtype, DType::F64);
-    let (stack, &[m, n]) = a.shape().split_last_chunk().expect("it has two axes");
-    let k = m.min(n);
-    let types = match kind {
-        Kind::Cholesky | Kind::Cofactors | Kind::CofactorSlope => vec![(vec![n, n], own)],
-        Kind::Solve | Kind::SolveTriangular { .. } => {
-            vec![(inputs[1].shape()[stack.len()..].to_vec(), own)]
-        }
-        Kind::Det => vec![(vec![], own)],
-        Kind::LogDet => vec![(vec![], own), (vec![], real)],
-        Kind::Qr { complete: true } => vec![(vec![m, m], own), (vec![m, n], own)],
-        Kind::Qr { complete: false } => vec![(vec![m, k], own), (vec![k, n], own)],
-        Kind::Eigh { vectors: false } | Kind::SingularValues => vec![(vec![k], real)],
-        Kind::Eigh { vectors: true } => vec![(vec![n], real), (vec![n, n], own)],
-        Kind::Eig => vec![(vec![n], DType::C128), (vec![n, n], DType::C128)],
-        Kind::Svd { full: true } => vec![(vec![k], real), (vec![m, m], own), (vec![n, n], own)],
-        Kind::Svd { full: false } => vec![(vec![k], real), (vec![m, k], own), (vec![k, n], own)],
-    };
-    let zeros = |(shape, dtype): &(Vec<usize>, DType)| {
+    let (own, stack) = (inputs[0].dtype, &inputs[0].sizes()[..inputs[0].rank() - 2]);
+    let types = result_types(kind, own, &inputs.iter().map(Value::sizes).collect::<Vec<_>>());
+    let zeros = |(shape, dtype): &(Vec<Size>, DType)| {
         let shape = [stack, shape].concat();
-        check_shape(&shape).map(|()| Value::zeros(&shape, *dtype, Device::CPU))
+        check_shape(&examples(&shape)).map(|()| Value::zeros(&shape, *dtype, Device::CPU))
     };
     let results = types.iter().map(zeros).collect::<Result<Vec<_>>>()?;
-    if inputs.iter().any(|x| x.numel() == 0) {
+    if inputs.iter().any(|x| x.is_empty()) {
         // An empty product is 1, and the identity is a basis of any space.
         let of_nothing = |(at, y): (usize, &Value)| match types[at].0[..] {
             [] if at == 0 => y.add(1.0),
             [rows, columns] => {
-                ops::eye(rows, columns, 0, y.dtype, y.device)?.broadcast_to(y.shape())
+                ops::eye(rows, columns, 0, y.dtype, y.device)?.broadcast_to(y.sizes())
             }
             _ => Ok(y.clone()),
         };
@@ -99,8 +85,29 @@ pub(super) fn on_host(kind: Kind, inputs: &[Value]) -> Result<Vec<Value>> {
     Ok(outputs.map(|(output, like)| output.complex_if(like.dtype.is_complex())).collect())
 }
 
+/// The sizes after those of the stack, and the dtype, of each result for inputs of dtype `own`.
+fn result_types(kind: Kind, own: DType, inputs: &[&[Size]]) -> Vec<(Vec<Size>, DType)> {
+    let (stack, &[m, n]) = inputs[0].split_last_chunk().expect("it has two axes");
+    let (k, real) = (m.min(n), DType::F64);
+    match kind {
+        Kind::Cholesky | Kind::Cofactors | Kind::CofactorSlope => vec![(vec![n, n], own)],
+        Kind::Solve | Kind::SolveTriangular { .. } => {
+            vec![(inputs[1][stack.len()..].to_vec(), own)]
+        }
+        Kind::Det => vec![(vec![], own)],
+        Kind::LogDet => vec![(vec![], own), (vec![], real)],
+        Kind::Qr { complete: true } => vec![(vec![m, m], own), (vec![m, n], own)],
+        Kind::Qr { complete: false } => vec![(vec![m, k], own), (vec![k, n], own)],
+        Kind::Eigh { vectors: false } | Kind::SingularValues => vec![(vec![k], real)],
+        Kind::Eigh { vectors: true } => vec![(vec![n], real), (vec![n, n], own)],
+        Kind::Eig => vec![(vec![n], DType::C128), (vec![n, n], DType::C128)],
+        Kind::Svd { full: true } => vec![(vec![k], real), (vec![m, m], own), (vec![n, n], own)],
+        Kind::Svd { full: false } => vec![(vec![k], real), (vec![m, k], own), (vec![k, n], own)],
+    }
+}
+
 impl Linalg {
-    fn name(self) -> &'static str {
+    fn op(self) -> &'static str {
         match self.kind {
             Kind::Cholesky => "cholesky",
             Kind::Solve => "solve",
@@ -123,27 +130,34 @@ impl Linalg {
             Failure::NotFinite => "holds NaN or infinity",
             Failure::NoConvergence => "did not converge",
         };
-        error!(Argument, "{which} {why}"; matrix = index).in_op(self.name())
+        error!(Argument, "{which} {why}"; matrix = index).in_op(self.op())
     }
 }
 
-impl Callee for Linalg {
-    fn kind(&self) -> CallKind {
-        CallKind::Linalg { kind: self.kind, complex: self.complex }
+impl ExternalKernel for Linalg {
+    fn name(&self) -> String {
+        self.op().into()
     }
 
-    fn run(&self, inputs: Vec<Value>, results: &[Value]) -> Result<Vec<Value>> {
-        let shape = &inputs[0].shape()[..inputs[0].rank() - usize::from(self.complex)];
+    /// `decompose` has checked the operands.
+    fn infer(&self, inputs: &[Typed]) -> Option<Types> {
+        let own = if self.complex { DType::C128 } else { DType::F64 };
+        let shapes: Vec<_> =
+            inputs.iter().map(|x| &x.sizes[..x.rank() - usize::from(self.complex)]).collect();
+        let stack = &shapes[0][..shapes[0].len() - 2];
+        let real_form = |(sizes, dtype): (Vec<Size>, DType)| {
+            let pair = &[2.into()][..usize::from(dtype.is_complex())];
+            Type::new(dtype.real(), &[stack, &sizes, pair].concat())
+        };
+        Some(result_types(self.kind, own, &shapes).into_iter().map(real_form).collect())
+    }
+
+    fn run(&self, inputs: &[HostArray<&[u8]>], results: &mut [HostArray<&mut [u8]>]) -> Result<()> {
+        let shape = &inputs[0].shape[..inputs[0].shape.len() - usize::from(self.complex)];
         let (stack, &[rows, columns]) = shape.split_last_chunk().expect("it has two axes");
         let count: usize = stack.iter().product();
-        let hosts = inputs.iter().map(Value::to_contiguous_host).collect::<Result<Vec<_>>>()?;
-        let mut blanks =
-            results.iter().map(|y| Blank::new(y.shape(), y.dtype)).collect::<Result<Vec<_>>>()?;
-        let reads = hosts
-            .iter()
-            .map(|host| bytemuck::cast_slice::<_, f64>(host.bytes().expect("made contiguous")));
-        let writes =
-            blanks.iter_mut().map(|blank| bytemuck::cast_slice_mut::<_, f64>(blank.bytes()));
+        let reads = inputs.iter().map(|it| bytemuck::cast_slice::<_, f64>(it.bytes));
+        let writes = results.iter_mut().map(|it| bytemuck::cast_slice_mut::<_, f64>(it.bytes));
         let mut reads: Vec<_> = reads.map(|all| all.chunks(all.len() / count)).collect();
         let mut writes: Vec<_> = writes.map(|all| all.chunks_mut(all.len() / count)).collect();
         for index in 0..count {
@@ -152,10 +166,20 @@ impl Callee for Linalg {
             let job = Job { kind: self.kind, rows, columns, inputs, outputs };
             job.run(self.complex).map_err(|failure| self.error(failure, index, count))?;
         }
-        Ok(blanks.into_iter().map(Blank::finish).collect())
+        Ok(())
+    }
+}
+
+impl Callee for Linalg {
+    fn kind(&self) -> CallKind {
+        CallKind::Linalg { kind: self.kind, complex: self.complex }
     }
 
-    fn batch(&self, size: usize, inputs: &[Value], batched: &[bool]) -> Result<Vec<Value>> {
+    fn kernel(&self) -> Option<Arc<dyn ExternalKernel>> {
+        Some(Arc::new(*self))
+    }
+
+    fn batch(&self, size: Size, inputs: &[Value], batched: &[bool]) -> Result<Vec<Value>> {
         let inputs = widened(size, inputs, batched, &[true; 2])?;
         let inputs: Vec<Value> = inputs.into_iter().map(|x| x.complex_if(self.complex)).collect();
         Ok(on_host(self.kind, &inputs)?.iter().map(|y| y.real_form().clone()).collect())
@@ -171,7 +195,7 @@ impl MultiVjp for Linalg {
         wanted: &[bool],
     ) -> Result<Vec<Option<Value>>> {
         if self.complex || self.kind == Kind::Eig {
-            bail!(DType, "there are no complex gradients, so none through this {}", self.name());
+            bail!(DType, "there are no complex gradients, so none through this {}", self.op());
         }
         linalg_derivatives::pull_back(self.kind, inputs, outputs, cotangents, wanted)
     }
@@ -179,6 +203,6 @@ impl MultiVjp for Linalg {
 
 impl fmt::Display for Linalg {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} on cpu", self.name())
+        f.write_str(self.op())
     }
 }

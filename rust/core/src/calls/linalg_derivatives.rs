@@ -2,7 +2,7 @@
 //!
 //! As in PyTorch and JAX, the gradient by a matrix that is taken to be symmetric is symmetric.
 
-use burnish_ir::{DType, Result, bail};
+use burnish_ir::{DType, Result, Size, bail};
 use burnish_linalg::Kind;
 
 use super::linalg::on_host;
@@ -43,7 +43,7 @@ impl Expr {
 
     fn inverse_transposed(&self) -> Expr {
         let identity = self
-            .zip(&self.diagonals().eq(0), |a, ones| ones.cast(DType::F64)?.broadcast_to(a.shape()));
+            .zip(&self.diagonals().eq(0), |a, ones| ones.cast(DType::F64)?.broadcast_to(a.sizes()));
         self.t().solve(Kind::Solve, &identity)
     }
 
@@ -63,7 +63,7 @@ pub(super) fn pull_back(
     wanted: &[bool],
 ) -> Result<Vec<Option<Value>>> {
     let a = &inputs[0];
-    let (m, n) = (a.shape()[a.rank() - 2], a.shape()[a.rank() - 1]);
+    let (m, n) = (a.sizes()[a.rank() - 2], a.sizes()[a.rank() - 1]);
     let given = |at: usize| cotangents.get(at).and_then(Option::as_ref).map(Expr::from);
     let g = |at: usize| given(at).unwrap_or_else(|| (&ops::zeros_like(&outputs[at])).into());
     let y = |at: usize| Expr::from(&outputs[at]);
@@ -163,8 +163,8 @@ fn svd(
     u: &Expr,
     vh: &Expr,
     [by_s, by_u, by_vh]: [Option<Expr>; 3],
-    m: usize,
-    n: usize,
+    m: Size,
+    n: Size,
 ) -> Expr {
     let (row, column) = (s.lift(-2), s.lift(-1));
     let turning =

@@ -1,8 +1,8 @@
-//! Calls: operations with several results that the core itself carries out, between kernels.
+//! Calls: operations with several results that are more than a primitive.
 //!
-//! They are the loops and branches, which hold traced functions as *bodies*, and the calls of
-//! linear algebra, Fourier transforms and the host language. Like a primitive, each has a derivative and a
-//! batching rule, written in our own operations. They see only real values.
+//! They are control flow and composites, which hold traced functions as *bodies*, and the calls of
+//! linear algebra, Fourier transforms and the host language. Like a primitive, each has a derivative
+//! and a batching rule, written in our own operations. They see only real values.
 
 mod body;
 mod checkpoint;
@@ -13,6 +13,8 @@ mod host;
 mod linalg;
 mod linalg_derivatives;
 mod scan;
+mod split;
+mod subgraph;
 mod tracer;
 mod while_loop;
 
@@ -20,7 +22,7 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-use burnish_ir::{Device, Result};
+use burnish_ir::{Device, ExternalKernel, Result, Size};
 pub use burnish_linalg::Kind as Decomposition;
 
 use self::body::Body;
@@ -33,11 +35,13 @@ pub use self::fourier::fourier;
 pub use self::host::host_call;
 pub use self::linalg::decompose;
 pub use self::scan::scan;
+pub(crate) use self::subgraph::Subgraph;
 pub use self::while_loop::while_loop;
 use crate::autodiff::{self, MultiVjp, in_places};
-use crate::graph::{Graph, NodeOp};
+use crate::composite::Label;
+use crate::graph::{Graph, NodeOp, Resize, resize};
 use crate::profile::{self, KernelInfo};
-use crate::{Value, batch, eager, scope};
+use crate::{Value, batch, eager, ops, scope};
 
 /// What a callee is, apart from its bodies, for a file to store.
 #[derive(PartialEq)]
@@ -45,7 +49,7 @@ pub(crate) enum CallKind {
     Scan {
         carries: usize,
         sequences: usize,
-        length: usize,
+        length: Size,
         reverse: bool,
     },
     While,
@@ -65,8 +69,20 @@ pub(crate) enum CallKind {
 trait Callee: MultiVjp + fmt::Display {
     fn kind(&self) -> CallKind;
 
+    /// The name and attributes of a composite.
+    fn label(&self) -> Option<&Label> {
+        None
+    }
+
+    /// The kernel that it is in a compiled program, if it needs no stage of its own.
+    fn kernel(&self) -> Option<Arc<dyn ExternalKernel>> {
+        None
+    }
+
     /// Carries it out, on inputs that are in memory or are splats.
-    fn run(&self, inputs: Vec<Value>, results: &[Value]) -> Result<Vec<Value>>;
+    fn run(&self, inputs: Vec<Value>, _results: &[Value]) -> Result<Vec<Value>> {
+        ops::run_external(&*self.kernel().expect("it is a kernel"), &Vec::from_iter(&inputs))
+    }
 
     /// Which of its `results` differ between examples, if the `batched` inputs do.
     fn spread(&self, _batched: &[bool], results: usize) -> Vec<bool> {
@@ -74,7 +90,7 @@ trait Callee: MultiVjp + fmt::Display {
     }
 
     /// Its results for `size` examples: whole batches where [`Self::spread`] says so.
-    fn batch(&self, size: usize, inputs: &[Value], batched: &[bool]) -> Result<Vec<Value>>;
+    fn batch(&self, size: Size, inputs: &[Value], batched: &[bool]) -> Result<Vec<Value>>;
 
     /// Its results, if it has a way of its own to get them under the transforms on `inputs`.
     fn instead(&self, _inputs: &[Value], _is_recorded: bool) -> Result<Option<Vec<Value>>> {
@@ -94,6 +110,16 @@ trait Callee: MultiVjp + fmt::Display {
     /// The same callee with other bodies, which may have more inputs at their end.
     fn with_bodies(&self, _bodies: Vec<Body>) -> Arc<dyn Callee> {
         unreachable!("{self} has no bodies")
+    }
+
+    /// The same for other sizes, which `bodies` have been given already.
+    fn resized(&self, bodies: Vec<Body>, _by: Resize) -> Result<Arc<dyn Callee>> {
+        Ok(self.with_bodies(bodies))
+    }
+
+    /// Whether its derivative is the user's own code.
+    fn is_users_rule(&self) -> bool {
+        false
     }
 
     /// Whether its gradient is that of its bodies.
@@ -155,9 +181,11 @@ impl Call {
     }
 
     fn evaluate(&self, inputs: Vec<Value>) -> Result<Vec<Value>> {
-        if let Some(body) =
-            self.callee.inlined().filter(|_| scope::is_tracing() && !scope::in_body())
-        {
+        let dissolves = |context: &mut scope::Context| {
+            let is_named = |trace: &crate::jit::Trace| trace.keeps_names && self.label().is_some();
+            context.outer.is_none() && context.trace.as_deref().is_some_and(|it| !is_named(it))
+        };
+        if let Some(body) = self.callee.inlined().filter(|_| scope::with(dissolves)) {
             return body.apply(&inputs);
         }
         let record = |context: &mut scope::Context| {
@@ -178,14 +206,15 @@ impl Call {
     }
 
     pub fn run(&self, inputs: Vec<Value>) -> Result<Vec<Value>> {
-        // Any other callee only runs programs, which are timed kernel by kernel.
-        if !profile::is_on() || !self.callee.bodies().is_empty() {
+        // Any other call only runs kernels, which are timed one by one.
+        if !profile::is_on() || self.kind() != CallKind::Host {
             return self.callee.run(inputs, &self.results);
         }
         let list =
             |values: &[Value]| values.iter().map(Value::to_string).collect::<Vec<_>>().join(", ");
         let operands = format!("{} -> {}", list(&inputs), list(&self.results));
-        let bytes = inputs.iter().chain(&*self.results).map(|x| x.numel() * x.dtype.size()).sum();
+        let bytes =
+            inputs.iter().chain(&*self.results).map(|x| x.layout.numel() * x.dtype.size()).sum();
         let kernel = || KernelInfo::plain(&self.to_string(), operands, Device::CPU, bytes);
         profile::timed(Device::CPU, kernel, || self.callee.run(inputs, &self.results))
     }
@@ -194,14 +223,40 @@ impl Call {
         self.callee.kind()
     }
 
-    /// The graph of one of its bodies, as it is compiled.
-    pub fn body(&self, at: usize) -> Result<Graph> {
-        self.callee.bodies()[at].flattened()
+    pub fn label(&self) -> Option<&Label> {
+        self.callee.label()
+    }
+
+    pub fn kernel(&self) -> Option<Arc<dyn ExternalKernel>> {
+        self.callee.kernel()
+    }
+
+    /// The same call, with bodies that have only what a file holds.
+    pub fn flattened(&self) -> Result<Call> {
+        if self.callee.bodies().is_empty() {
+            return Ok(self.clone());
+        }
+        let bodies = self.callee.bodies().iter().map(Body::for_file).collect::<Result<Vec<_>>>()?;
+        let callee = match self.label() {
+            Some(label) => subgraph::named(only(bodies), label.clone()),
+            None => self.callee.with_bodies(bodies),
+        };
+        Ok(Call { callee, results: self.results.clone() })
+    }
+
+    /// As [`Graph::resized`].
+    pub fn resized(&self, by: Resize) -> Result<Call> {
+        let bodies = self.callee.bodies().iter().map(|body| body.resized(by));
+        let callee = match bodies.collect::<Result<Vec<_>>>()? {
+            none if none.is_empty() => self.callee.clone(),
+            bodies => self.callee.resized(bodies, by)?,
+        };
+        Ok(Call { callee, results: resized_types(&self.results, by)?.into() })
     }
 
     /// The graphs of its bodies, as they were traced.
     pub fn graphs(&self) -> impl Iterator<Item = &Graph> {
-        self.callee.bodies().iter().map(|body| &body.graph)
+        self.callee.bodies().iter().map(|body| &*body.graph)
     }
 
     /// The same call with further inputs of `types`. `rewrite` gets each body's index and graph, and
@@ -222,9 +277,18 @@ impl Call {
 
     /// Whether it, or a call in its bodies, goes back into the host language.
     pub fn calls_host(&self) -> bool {
+        self.any(|callee| callee.kind() == CallKind::Host)
+    }
+
+    /// Whether it, or a call in its bodies, has a derivative that is the user's own code.
+    pub fn has_users_rule(&self) -> bool {
+        self.any(|callee| callee.is_users_rule())
+    }
+
+    fn any(&self, test: fn(&dyn Callee) -> bool) -> bool {
         let mut nodes = self.graphs().flat_map(|graph| &graph.nodes);
-        self.kind() == CallKind::Host
-            || nodes.any(|node| matches!(&node.op, NodeOp::Call(call) if call.calls_host()))
+        test(&*self.callee)
+            || nodes.any(|node| matches!(&node.op, NodeOp::Call(it) if it.any(test)))
     }
 
     pub fn retained_bytes(&self) -> usize {
@@ -258,12 +322,20 @@ fn only(bodies: Vec<Body>) -> Body {
 }
 
 /// Zeros of the type of `value`, with another shape.
-fn typed(value: &Value, shape: &[usize]) -> Value {
+fn typed(value: &Value, shape: &[Size]) -> Value {
     Value::zeros(shape, value.dtype, value.device)
 }
 
+fn resized_types(types: &[Value], by: Resize) -> Result<Vec<Value>> {
+    let mut one = |like: &Value| {
+        let sizes = like.sizes().iter().map(|&size| resize(size, by));
+        Ok(typed(like, &sizes.collect::<Result<Vec<_>>>()?))
+    };
+    types.iter().map(&mut one).collect()
+}
+
 /// Each of `values` as a whole batch, if that is `needed`.
-fn widened(size: usize, values: &[Value], batched: &[bool], needed: &[bool]) -> Result<Vec<Value>> {
+fn widened(size: Size, values: &[Value], batched: &[bool], needed: &[bool]) -> Result<Vec<Value>> {
     let one = |(at, value): (usize, &Value)| match needed[at] && !batched[at] {
         true => batch::repeated(value, size),
         false => Ok(value.clone()),

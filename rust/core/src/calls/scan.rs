@@ -5,14 +5,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use burnish_ir::{
-    Arg, Buffer, Executable, Fused, Layout, Op, Operand, Result, Task, Tuple, Use, bail,
+    Arg, Buffer, Executable, Fused, Layout, Op, Operand, Result, Size, Task, Tuple, Use, bail,
+    check_shape, examples,
 };
 
 use super::tracer::{Tracer, check_types};
 use super::{Body, Call, CallKind, Callee, typed, widened};
 use crate::autodiff::{self, MultiVjp};
+use crate::graph::{Resize, resize};
 use crate::interrupt::Watch;
-use crate::value::{Data, check_shape};
+use crate::value::Data;
 use crate::{Value, compiler, device, ops};
 
 /// A scan ends by itself, so a program that handles Ctrl-C can usually wait for that.
@@ -31,7 +33,7 @@ struct Scan {
 struct Turns {
     carries: usize,
     sequences: usize,
-    length: usize,
+    length: Size,
     reverse: bool,
 }
 
@@ -40,14 +42,14 @@ struct Turns {
 pub fn scan(
     init: &[Value],
     xs: &[Value],
-    length: Option<usize>,
+    length: Option<Size>,
     reverse: bool,
     f: impl FnOnce(&[Value]) -> Result<Vec<Value>>,
 ) -> Result<Vec<Value>> {
     if xs.iter().any(|x| x.rank() == 0) {
         bail!(Shape, "each tensor in `xs` needs a first axis to go along, and one has no axes");
     }
-    let lengths: Vec<usize> = length.into_iter().chain(xs.iter().map(|x| x.shape()[0])).collect();
+    let lengths: Vec<Size> = length.into_iter().chain(xs.iter().map(|x| x.sizes()[0])).collect();
     let Some(&length) = lengths.first() else {
         bail!(Argument, "`xs` holds no tensor, so `length` has to be given");
     };
@@ -71,20 +73,20 @@ impl Turns {
         f: impl FnOnce(&[Value]) -> Result<Vec<Value>>,
     ) -> Result<Vec<Value>> {
         let in_a_turn = |(at, x): (usize, &Value)| {
-            typed(x, &x.shape()[self.sequences().contains(&at).into()..])
+            typed(x, &x.sizes()[self.sequences().contains(&at).into()..])
         };
         let tracer =
             Tracer::new(&given.iter().enumerate().map(in_a_turn).collect::<Vec<_>>()).branch(f)?;
         let roles = ["the initial carry", "the carry that the function returns"];
         check_types(&given[..self.carries], tracer.results(0), roles)?;
         for output in &tracer.results(0)[self.carries..] {
-            check_shape(&[&[self.length], output.real_form().shape()].concat())?;
+            check_shape(&examples(&[&[self.length], output.real_form().sizes()].concat()))?;
         }
         tracer.finish(Some(self.carries), counters)?.call(&[], given, |[body]: [Body; 1]| {
             let carries = body.carried.expect("it is a loop");
             let result = |(at, y): (usize, &Value)| match at < carries {
                 true => y.clone(),
-                false => typed(y, &[&[self.length], y.shape()].concat()),
+                false => typed(y, &[&[self.length], y.sizes()].concat()),
             };
             let results: Vec<Value> = body.outputs.iter().enumerate().map(result).collect();
             Call::new(Scan { body, turns: Turns { carries, ..self }, saves }, results)
@@ -132,7 +134,7 @@ impl Callee for Scan {
     }
 
     fn run(&self, mut inputs: Vec<Value>, results: &[Value]) -> Result<Vec<Value>> {
-        let Turns { carries, length, reverse, .. } = self.turns;
+        let (Turns { carries, reverse, .. }, length) = (self.turns, self.turns.length.fixed());
         let stacks = results[carries..].iter().map(Stack::new).collect::<Result<Vec<_>>>()?;
         let (sequences, mut watch) =
             (inputs[self.turns.sequences()].to_vec(), Watch::after(PATIENCE));
@@ -170,7 +172,7 @@ impl Callee for Scan {
         [&flags[..carries], &self.body.spread(&flags)[carries..]].concat()
     }
 
-    fn batch(&self, size: usize, inputs: &[Value], batched: &[bool]) -> Result<Vec<Value>> {
+    fn batch(&self, size: Size, inputs: &[Value], batched: &[bool]) -> Result<Vec<Value>> {
         let (flags, whole) = (self.body.spread_over_turns(batched), self.spread(batched, 0));
         // A scan goes along the first axis, so the examples take the second.
         let mut given = widened(size, inputs, batched, &flags)?;
@@ -209,6 +211,11 @@ impl Callee for Scan {
     fn with_bodies(&self, bodies: Vec<Body>) -> Arc<dyn Callee> {
         Arc::new(Scan { body: super::only(bodies), ..*self })
     }
+
+    fn resized(&self, bodies: Vec<Body>, by: Resize) -> Result<Arc<dyn Callee>> {
+        let turns = Turns { length: resize(self.turns.length, by)?, ..self.turns };
+        Ok(Arc::new(Scan { body: super::only(bodies), turns, ..*self }))
+    }
 }
 
 /// A scan the other way, each turn of which runs the body again and pulls back through it. It
@@ -232,7 +239,7 @@ impl MultiVjp for Scan {
 
         let mut given: Vec<Value> = floats.iter().map(cotangent).collect();
         // Sums of 16-bit floats are kept in float32, where small terms still count.
-        let wide_zeros = |x: &Value| Value::zeros(x.shape(), x.dtype.widened(), x.device);
+        let wide_zeros = |x: &Value| Value::zeros(x.sizes(), x.dtype.widened(), x.device);
         given.extend(summed.iter().map(|&at| wide_zeros(&inputs[at])));
         let turns = Turns {
             carries: given.len(),

@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use super::{Body, Call, typed};
 use crate::graph::{Graph, NodeOp};
 use crate::jit::Trace;
-use crate::{Tensor, Value, batch, compiler, scope};
+use crate::{Tensor, Value, batch, scope};
 
 pub(super) struct Tracer {
     trace: Trace,
@@ -93,8 +93,8 @@ impl Tracer {
             let all = results[..front].iter().chain(&next).chain(&results[front..]);
             outputs.push(all.map(|value| trace.node(value)).collect::<Result<Vec<_>>>()?);
         }
-        let graph = |outputs| compiler::remove_dead(Graph { outputs, ..trace.graph.clone() });
-        let mut graphs = outputs.into_iter().map(graph).collect::<Result<Vec<_>>>()?;
+        let graph = |outputs| Graph { outputs, ..trace.graph.clone() }.pruned();
+        let mut graphs = outputs.into_iter().map(graph).collect::<Vec<_>>();
 
         // Put the inputs in order, and drop what was captured for nothing.
         let values: Vec<Value> =
@@ -113,7 +113,7 @@ impl Tracer {
         }
 
         let types: Vec<Value> =
-            order.iter().map(|&at| typed(&values[at], values[at].shape())).collect();
+            order.iter().map(|&at| typed(&values[at], values[at].sizes())).collect();
         let own_counters = (front..).zip(states()).filter(|(_, state)| state.is_counter);
         let counters: Vec<usize> =
             counters.iter().copied().chain(own_counters.map(|(at, _)| at)).collect();
@@ -187,9 +187,9 @@ pub(super) fn check_types(expected: &[Value], got: &[Value], roles: [&str; 2]) -
     }
     for (at, (a, b)) in expected.iter().zip(got).enumerate() {
         let differs = |a, b| format!("tensor {at} is {a} in {first}, and {b} in {second}");
-        if a.shape() != b.shape() {
-            let [expected, got] = [a, b].map(|x| format!("of shape {}", Tuple(x.shape())));
-            bail!(Shape, "{}", differs(expected, got); expected = a.shape(), got = b.shape());
+        if a.sizes() != b.sizes() {
+            let [expected, got] = [a, b].map(|x| format!("of shape {}", Tuple(x.sizes())));
+            bail!(Shape, "{}", differs(expected, got); expected = a.sizes(), got = b.sizes());
         } else if a.dtype != b.dtype {
             let reason = differs(a.dtype.to_string(), b.dtype.to_string());
             bail!(DType, "{reason}; convert one with astype"; expected = a.dtype, got = b.dtype);

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use burnish_ir::{Result, bail};
+use burnish_ir::{Result, Size, bail};
 
 use super::cond::{any, merge, only_active, predicate};
 use super::tracer::{Tracer, check_types};
@@ -73,7 +73,7 @@ impl Callee for While {
         self.varying(batched)[..results].to_vec()
     }
 
-    fn batch(&self, size: usize, inputs: &[Value], batched: &[bool]) -> Result<Vec<Value>> {
+    fn batch(&self, size: Size, inputs: &[Value], batched: &[bool]) -> Result<Vec<Value>> {
         let (body, flags, carries) = (&self.0, self.varying(batched), self.0.outputs.len());
         let given = widened(size, inputs, batched, &flags)?;
         let map = |given: &[Value]| body.map(size, given, &flags, &flags[..carries]);

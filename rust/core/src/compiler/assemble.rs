@@ -6,7 +6,7 @@
 use burnish_ir::{BinaryOp, Prim, Result, Scalar};
 use smallvec::SmallVec;
 
-use crate::graph::{Graph, Node, NodeOp};
+use super::{Graph, Node, NodeOp};
 
 const ADD: Prim = Prim::Binary(BinaryOp::Add);
 

@@ -2,10 +2,7 @@
 
 use std::fmt;
 
-use burnish_ir::{
-    ConvKind, Device, Epilogue, Fused, Op, Operand, PoolKind, Precision, StepOp, Task, Tuple, Use,
-    cost,
-};
+use burnish_ir::{Device, Fused, KernelCall, Op, Operand, StepOp, Task, Tuple, Use, cost};
 
 use super::DeviceProgram;
 use super::memory::Slot;
@@ -31,7 +28,7 @@ impl fmt::Display for DeviceProgram {
                 f,
                 "\n{:4}. {}: {} -> {}",
                 index + 1,
-                name(&step.op),
+                name(step, self.device),
                 list(&step.inputs),
                 list(&step.outputs)
             )?;
@@ -57,7 +54,7 @@ pub(super) fn kernel(task: &Task, device: Device) -> KernelInfo {
     let list =
         |uses: &[Use]| uses.iter().map(|it| describe(&it.operand)).collect::<Vec<_>>().join(", ");
     KernelInfo {
-        name: name(&task.op),
+        name: name(task, device),
         operands: match task.op {
             Op::Horizontal(_) => {
                 format!("{} inputs -> {} outputs", task.inputs.len(), task.outputs.len())
@@ -86,32 +83,32 @@ fn describe(Operand { dtype, layout }: &Operand) -> String {
     format!("{dtype}{}{order}", Tuple(&layout.shape))
 }
 
-fn name(op: &Op) -> String {
-    let with = |name: &str, epilogue: &Epilogue| {
-        let part = |present, text| if present { text } else { "" };
-        format!("{name}{}{}", part(epilogue.bias, "+bias"), part(epilogue.relu, "+relu"))
-    };
-    match op {
-        Op::Matmul(Precision::Highest, epilogue) => with("matmul", epilogue),
-        Op::Matmul(Precision::Tf32, epilogue) => with("matmul_tf32", epilogue),
-        Op::Conv(ConvKind::Forward, _, epilogue) => with("conv", epilogue),
-        Op::Conv(ConvKind::InputGrad, ..) => "conv_input_grad".into(),
-        Op::Conv(ConvKind::WeightGrad, ..) => "conv_weight_grad".into(),
-        Op::Pool(PoolKind::Max, _) => "max_pool".into(),
-        Op::Pool(PoolKind::MaxGrad, _) => "max_pool_grad".into(),
-        Op::Pool(PoolKind::Sum, _) => "sum_pool".into(),
-        Op::Pool(PoolKind::SumGrad, _) => "sum_pool_grad".into(),
+/// With what follows it, as in `matmul+bias+relu+fused[add]`.
+fn kernel_name(
+    KernelCall { op, epilogue, .. }: &KernelCall,
+    task: &Task,
+    device: Device,
+) -> String {
+    let (mut name, Some(mut epilogue)) = (op.name(), epilogue.clone()) else { return op.name() };
+    let axis = op.bias_axis(epilogue.result.layout.shape.len());
+    if axis.and_then(|axis| epilogue.take_bias(&task.inputs, axis, |_| true)).is_some() {
+        name += "+bias";
+    }
+    // A GPU rounds a 16-bit result as a matter of course.
+    let rounds = |_| device != Device::CPU;
+    epilogue.take_rounding(rounds);
+    if axis.is_some() && epilogue.take_relu() {
+        name += "+relu";
+    }
+    epilogue.take_rounding(rounds);
+    if epilogue.is_plain(&task.outputs) { name } else { name + "+" + &fused_name(&epilogue.kernel) }
+}
+
+fn name(task: &Task, device: Device) -> String {
+    match &task.op {
+        Op::Kernel(call) => kernel_name(call, task, device),
         Op::Scatter(how) => if how.adds { "scatter_add" } else { "scatter_put" }.into(),
-        Op::Cumulative(op, _) => format!("cumulative_{op:?}").to_lowercase(),
-        Op::Attention(_, parts) if parts[0].is_gradient() => "attention_grad".into(),
-        Op::Attention(..) => "attention".into(),
-        Op::QuantizedMatmul(scheme) => format!("matmul_{}", scheme.name()),
-        Op::Dequantize(scheme) => format!("dequantize_{}", scheme.name()),
-        Op::ArgSort => "argsort".into(),
         Op::Fused(kernel) => fused_name(kernel),
-        Op::Followed(followed) => {
-            format!("{}+{}", name(&followed.product), fused_name(&followed.tail))
-        }
         Op::Horizontal(kernels) => {
             let names: Vec<String> = kernels.iter().map(fused_name).collect();
             let mut distinct: Vec<&String> = names.iter().collect();

@@ -7,10 +7,11 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use burnish_ir::{Axes, Dims, Prim, View};
+use burnish_ir::{Axes, Backend, BinaryOp, Dims, Prim, UnaryOp, View};
 use smallvec::SmallVec;
 
-use crate::graph::{Graph, Node, NodeOp};
+use super::half_precision::is_half;
+use super::{Graph, Node, NodeOp};
 
 /// The most nodes in a kernel, which keeps its registers in the cache.
 const MAX_GROUP: usize = 128;
@@ -47,11 +48,58 @@ fn is_view(node: &Node) -> bool {
 /// Whether a node takes a launch. Fills and iotas are made again in each kernel that reads them.
 fn launches(node: &Node) -> bool {
     match &node.op {
-        NodeOp::Input(_) | NodeOp::Constant(_) => false,
+        NodeOp::Input(_) | NodeOp::Constant(_) | NodeOp::Result(_) => false,
         NodeOp::Prim(prim) => !matches!(prim, Prim::Fill(_) | Prim::Iota | Prim::View(_)),
-        NodeOp::Product(..) => true,
-        _ => unreachable!("a stage has no calls"),
+        NodeOp::Number(_) | NodeOp::Call(_) | NodeOp::Stop => unreachable!("a stage has none"),
     }
+}
+
+/// Whether each node is a bias, a ReLU or a rounding that is all that reads a kernel's result.
+/// Those fuse only with each other, so that they become its epilogue and not part of a later kernel.
+fn leading_epilogues(graph: &Graph, uses: &[usize], takes_halves: bool) -> Vec<bool> {
+    let behind = |index: usize, view: View| match &graph.nodes[index] {
+        node if node.prim() == Some(&Prim::View(view)) => node.inputs[0],
+        _ => index,
+    };
+    // For each such node, and each result, the node of the kernel.
+    let mut makers: Vec<Option<&Node>> = Vec::with_capacity(graph.nodes.len());
+    for node in &graph.nodes {
+        let follows = |position: usize| {
+            let (input, source) =
+                (node.inputs[position], behind(node.inputs[position], View::Reshape));
+            let maker = makers[source].filter(|_| uses[input] == 1 && uses[source] == 1)?;
+            let op = maker.kernel()?;
+            let axis = op.bias_axis(node.shape.len());
+            let fits = match node.prim()? {
+                Prim::Cast => takes_halves && op.takes_halves() && is_half(node),
+                Prim::Unary(UnaryOp::Relu) => axis.is_some(),
+                Prim::Binary(BinaryOp::Add) if !is_fusible(&graph.nodes[source]) => {
+                    let mut bias = &graph.nodes[node.inputs[1 - position]];
+                    if bias.prim() == Some(&Prim::Cast) {
+                        bias = &graph.nodes[bias.inputs[0]];
+                    }
+                    if bias.prim() == Some(&Prim::View(View::Broadcast)) {
+                        bias = &graph.nodes[bias.inputs[0]];
+                    }
+                    bias.shape.get(axis?) == Some(&bias.numel())
+                }
+                _ => false,
+            };
+            fits.then_some(maker)
+        };
+        makers.push(match node.op {
+            NodeOp::Prim(Prim::Kernel(_)) => Some(node),
+            NodeOp::Result(_) => makers[node.inputs[0]],
+            _ if is_fusible(node) => (0..node.inputs.len()).find_map(follows),
+            _ => None,
+        });
+    }
+    graph
+        .nodes
+        .iter()
+        .zip(makers)
+        .map(|(node, maker)| maker.is_some() && is_fusible(node))
+        .collect()
 }
 
 impl Space {
@@ -129,22 +177,30 @@ pub(super) fn roots(graph: &Graph) -> Vec<usize> {
 }
 
 /// The group of each node that launches, and the groups.
-fn group(graph: &Graph, max_operands: usize) -> (Vec<usize>, Vec<Group>) {
-    let (reduced, roots, uses) = (reduction_spaces(graph), roots(graph), graph.use_counts());
+fn group(
+    graph: &Graph,
+    uses: &[usize],
+    is_epilogue: &[bool],
+    max_operands: usize,
+) -> (Vec<usize>, Vec<Group>) {
+    let (reduced, roots) = (reduction_spaces(graph), roots(graph));
     // How often each node is read, directly or through views.
-    let mut reads = uses.clone();
+    let mut reads = uses.to_vec();
     for (index, _) in graph.nodes.iter().enumerate().filter(|(_, node)| is_view(node)) {
         reads[roots[index]] += uses[index] - 1;
     }
     let is_held = |&&input: &&usize| {
         let root = &graph.nodes[roots[input]];
-        launches(root) && !is_fusible(root) && root.numel() >= LARGE && reads[roots[input]] == 1
+        let is_stored = launches(root) && !is_fusible(root) || matches!(root.op, NodeOp::Result(_));
+        (is_stored || is_epilogue[roots[input]])
+            && root.numel() >= LARGE
+            && reads[roots[input]] == 1
     };
     let mut readers: Vec<SmallVec<[(usize, Edge); 2]>> = vec![SmallVec::new(); graph.nodes.len()];
     let (mut group_of, mut groups) = (vec![usize::MAX; graph.nodes.len()], Vec::<Group>::new());
     for (index, node) in graph.nodes.iter().enumerate().rev() {
         let mut edges = std::mem::take(&mut readers[index]);
-        if is_view(node) {
+        if is_view(node) || matches!(node.op, NodeOp::Result(_)) {
             let spreads = node.prim() == Some(&Prim::View(View::Broadcast))
                 && reduced[node.inputs[0]].as_ref().is_some_and(|space| space.shape == node.shape);
             let through =
@@ -205,10 +261,8 @@ fn group(graph: &Graph, max_operands: usize) -> (Vec<usize>, Vec<Group>) {
         group_of[index] = parent;
         for (position, &input) in node.inputs.iter().enumerate() {
             let indexed = position == 0 && matches!(node.prim(), Some(Prim::Gather { .. }));
-            readers[input].push((
-                parent,
-                if is_fusible(node) && !indexed { Edge::Direct } else { Edge::Stored },
-            ));
+            let fuses = is_fusible(node) && !indexed && (is_epilogue[index] || !is_epilogue[input]);
+            readers[input].push((parent, if fuses { Edge::Direct } else { Edge::Stored }));
         }
     }
     for group in group_of.iter_mut().filter(|group| **group != usize::MAX) {
@@ -223,6 +277,7 @@ fn pull_up_reductions(
     graph: &Graph,
     group_of: &mut [usize],
     groups: &mut [Group],
+    is_epilogue: &[bool],
     max_operands: usize,
 ) {
     let mut has_elements = vec![false; groups.len()];
@@ -232,7 +287,7 @@ fn pull_up_reductions(
     for (index, node) in graph.nodes.iter().enumerate() {
         let Some(Prim::Reduce(..)) = node.prim() else { continue };
         let operand = &graph.nodes[node.inputs[0]];
-        if !is_fusible(operand) || has_elements[group_of[index]] {
+        if !is_fusible(operand) || is_epilogue[node.inputs[0]] || has_elements[group_of[index]] {
             continue;
         }
         let target = &mut groups[group_of[node.inputs[0]]];
@@ -250,15 +305,17 @@ fn pull_up_reductions(
 }
 
 /// The launches, in an order as near to the program's own as their dependencies allow.
-pub(super) fn schedule(graph: &Graph, max_operands: usize) -> Vec<Unit> {
-    let (mut group_of, mut groups) = group(graph, max_operands);
-    pull_up_reductions(graph, &mut group_of, &mut groups, max_operands);
+pub(super) fn schedule(graph: &Graph, backend: &dyn Backend) -> Vec<Unit> {
+    let (uses, max_operands) = (graph.use_counts(), backend.max_operands());
+    let is_epilogue = leading_epilogues(graph, &uses, backend.takes_halves());
+    let (mut group_of, mut groups) = group(graph, &uses, &is_epilogue, max_operands);
+    pull_up_reductions(graph, &mut group_of, &mut groups, &is_epilogue, max_operands);
 
     let mut members = vec![Vec::new(); groups.len()];
     let mut followers = vec![Vec::new(); groups.len()];
     let mut waits_for = vec![0; groups.len()];
     for (index, node) in graph.nodes.iter().enumerate() {
-        if is_view(node) {
+        if is_view(node) || matches!(node.op, NodeOp::Result(_)) {
             // A view is ready when what it looks at is.
             group_of[index] = group_of[node.inputs[0]];
         } else if launches(node) {

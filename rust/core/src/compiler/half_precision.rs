@@ -6,7 +6,7 @@
 use burnish_ir::{DType, Prim, Result, View};
 
 use super::fuse::is_fusible;
-use crate::graph::{Graph, Node, NodeOp};
+use super::{Graph, Node, NodeOp};
 
 pub(super) fn narrow(graph: Graph) -> Result<Graph> {
     // For each new node that is a widened half, that half.
@@ -48,15 +48,8 @@ pub(super) fn is_half(node: &Node) -> bool {
     matches!(node.dtype, DType::F16 | DType::BF16)
 }
 
-pub(super) fn is_product(node: &Node) -> bool {
-    matches!(
-        node.op,
-        NodeOp::Product(..) | NodeOp::Prim(Prim::Matmul(_) | Prim::Conv(..) | Prim::Attention(..))
-    )
-}
-
 fn reroute(graph: &mut Graph, node: &mut Node, halves: &[Option<usize>]) {
-    let reads_halves = is_product(node);
+    let reads_halves = node.kernel().is_some_and(|op| op.takes_halves());
     let fuses = is_fusible(node);
     for input in &mut node.inputs {
         match halves[*input] {

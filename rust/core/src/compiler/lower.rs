@@ -1,8 +1,10 @@
 //! Giving every value a layout, and every unit its launches.
 
+use std::collections::BTreeMap;
+
 use burnish_ir::{
-    Attention, AttentionPart, ConvKind, DType, Epilogue, Layout, Op, Operand, Prim, Region, Scalar,
-    Task, Use, View,
+    Backend, DType, Dims, Epilogue, KernelCall, KernelOp, Layout, Op, Operand, Prim, Region,
+    Scalar, Size, Task, Typed, Use, View, examples,
 };
 use rustc_hash::FxHashMap;
 
@@ -10,7 +12,7 @@ use super::Target;
 use super::fuse::{self, Space, Unit};
 use super::kernel::KernelBuilder;
 use super::memory::{Output, Schedule, Slot};
-use crate::graph::{Graph, NodeOp};
+use super::{Graph, Node, NodeOp};
 use crate::value::Data;
 
 /// Where a node's elements come from.
@@ -30,6 +32,7 @@ pub(super) enum Source {
 
 pub(super) struct Lowering<'a> {
     pub graph: &'a Graph,
+    backend: &'a dyn Backend,
     places: Vec<Option<Place>>,
     /// Copies already made, by node and layout.
     copies: FxHashMap<(usize, Layout), Use>,
@@ -42,11 +45,21 @@ impl From<Use> for Place {
     }
 }
 
-pub(super) fn lower(graph: &Graph, units: &[Unit], targets: &[Target]) -> Schedule {
+pub(super) fn lower(
+    graph: &Graph,
+    units: &[Unit],
+    targets: &[Target],
+    backend: &dyn Backend,
+) -> Schedule {
     let slots = (0..graph.inputs.len()).map(Slot::Input).collect();
     let plan = Schedule { slots, steps: Vec::new(), outputs: Vec::new(), pieced: Vec::new() };
-    let mut lowering =
-        Lowering { graph, places: vec![None; graph.nodes.len()], copies: Default::default(), plan };
+    let mut lowering = Lowering {
+        graph,
+        backend,
+        places: vec![None; graph.nodes.len()],
+        copies: Default::default(),
+        plan,
+    };
 
     let required = |target: &Target| match target {
         Target::Any => None,
@@ -54,33 +67,30 @@ pub(super) fn lower(graph: &Graph, units: &[Unit], targets: &[Target]) -> Schedu
         Target::State(input) | Target::Carry(input) => Some(graph.inputs[*input].1.clone()),
     };
     let mut preferred: FxHashMap<usize, Layout> = FxHashMap::default();
-    for node in graph.nodes.iter().filter(|node| matches!(node.prim(), Some(Prim::Pool(..)))) {
-        preferred
-            .extend(node.inputs.iter().map(|&x| (x, Layout::channels_last(&graph.nodes[x].shape))));
+    // The nodes of the results of each primitive that has several.
+    let mut results = FxHashMap::<usize, Vec<(usize, usize)>>::default();
+    for (index, node) in graph.nodes.iter().enumerate() {
+        if let NodeOp::Result(at) = node.op {
+            results.entry(node.inputs[0]).or_default().push((at, index));
+        } else if let Some(op) = node.kernel() {
+            let wanted = |&x: &usize| Some((x, backend.input_layout(op, &graph.nodes[x].shape)?));
+            preferred.extend(node.inputs.iter().filter_map(wanted));
+        }
     }
     preferred.extend(
         graph.outputs.iter().zip(targets).filter_map(|(&node, t)| Some((node, required(t)?))),
     );
-
-    let mut siblings = FxHashMap::<_, Vec<(AttentionPart, usize)>>::default();
-    for (index, node) in graph.nodes.iter().enumerate() {
-        if let Some(&Prim::Attention(part, how)) = node.prim() {
-            siblings.entry((how, &node.inputs)).or_default().push((part, index));
-        }
-    }
 
     let escapes = escaping(graph, units);
     for unit in units {
         let node = &graph.nodes[unit.nodes[0]];
         if fuse::is_fusible(node) {
             lowering.fused(unit, &escapes, &preferred);
-        } else if let Some(&Prim::Attention(_, how)) = node.prim() {
-            // The first part to come up brings the others.
-            if let Some(parts) = siblings.remove(&(how, &node.inputs)) {
-                lowering.attention(how, &node.inputs, parts);
-            }
+        } else if let Some(op) = node.kernel() {
+            let own = results.remove(&unit.nodes[0]);
+            lowering.kernel(op, node, own.unwrap_or_else(|| vec![(0, unit.nodes[0])]));
         } else {
-            lowering.single(unit.nodes[0], preferred.get(&unit.nodes[0]));
+            lowering.copies(unit.nodes[0], preferred.get(&unit.nodes[0]));
         }
     }
     for (&index, target) in graph.outputs.iter().zip(targets) {
@@ -212,14 +222,6 @@ impl Lowering<'_> {
         copy
     }
 
-    fn contiguous(&mut self, nodes: &[usize]) -> Vec<Use> {
-        let graph = self.graph;
-        nodes
-            .iter()
-            .map(|&x| self.stored_as(x, Layout::contiguous(&graph.nodes[x].shape)))
-            .collect()
-    }
-
     fn copy(&mut self, from: Place, to: Use) {
         let mut builder = KernelBuilder::new(&Space {
             shape: to.operand.layout.shape.clone(),
@@ -264,101 +266,73 @@ impl Lowering<'_> {
         });
     }
 
-    fn attention(&mut self, how: Attention, inputs: &[usize], parts: Vec<(AttentionPart, usize)>) {
-        let inputs: Vec<Use> = inputs.iter().map(|&x| self.stored(x)).collect();
-        let mut output = |&(part, index): &(AttentionPart, usize)| {
-            // Heads that were split off a wider row go back into one, with no copy.
-            let like = match part {
-                AttentionPart::KeyGrad => &inputs[1].operand.layout,
-                AttentionPart::ValueGrad => &inputs[2].operand.layout,
-                _ => &inputs[0].operand.layout,
-            };
-            let (node, last) = (&self.graph.nodes[index], like.shape.len() - 1);
-            let order = if like.is_broadcast() { (0..last).collect() } else { like.order() };
-            let order = order.into_iter().filter(|&axis| axis != last).chain([last]);
-            let output = self.temporary(node.dtype, Layout::dense(&node.shape, order));
-            self.places[index] = Some(output.clone().into());
-            output
+    /// `results` has the number and the node of each result that is read.
+    fn kernel(&mut self, op: &KernelOp, node: &Node, results: Vec<(usize, usize)>) {
+        let (graph, backend) = (self.graph, self.backend);
+        let input = |&x: &usize| match backend.input_layout(op, &graph.nodes[x].shape) {
+            Some(layout) => self.stored_as(x, layout),
+            None => self.stored(x),
         };
-        let outputs = parts.iter().map(&mut output).collect();
-        let op = Op::Attention(how, parts.into_iter().map(|(part, _)| part).collect());
-        self.plan.steps.push(Task { op, inputs, outputs });
+        let inputs: Vec<Use> = node.inputs.iter().map(input).collect();
+        let mut types: BTreeMap<usize, (DType, Dims)> = BTreeMap::new();
+        if op.has_several_results() && !op.can_skip_results() {
+            let typed: Vec<_> = inputs.iter().map(|input| typed(&input.operand)).collect();
+            let all = op.infer(&typed, None).expect("its operands have been checked");
+            types.extend(all.iter().map(|it| (it.dtype, examples(&it.sizes))).enumerate());
+        }
+        for &(at, index) in &results {
+            types.insert(at, (graph.nodes[index].dtype, graph.nodes[index].shape.clone()));
+        }
+        let mut outputs = Vec::new();
+        for (&at, (dtype, shape)) in &types {
+            let output = self.temporary(*dtype, backend.result_layout(op, at, shape, &inputs));
+            for &(_, index) in results.iter().filter(|(number, _)| *number == at) {
+                self.places[index] = Some(output.clone().into());
+            }
+            outputs.push(output);
+        }
+        let epilogue = op.is_product().then(|| Epilogue::plain(outputs[0].operand.clone()));
+        let call = KernelCall { op: op.clone(), results: types.into_keys().collect(), epilogue };
+        self.plan.steps.push(Task { op: Op::Kernel(Box::new(call)), inputs, outputs });
     }
 
-    fn single(&mut self, index: usize, preferred: Option<&Layout>) {
+    /// Lowers a primitive that is made of copies. It keeps its first operand's order, if that has one.
+    fn copies(&mut self, index: usize, preferred: Option<&Layout>) {
         let node = &self.graph.nodes[index];
-        let (prim, epilogue) = match &node.op {
-            NodeOp::Prim(prim) => (prim, Epilogue::default()),
-            NodeOp::Product(prim, epilogue) => (prim, *epilogue),
-            _ => unreachable!("inputs and constants do not launch"),
-        };
         let (shape, rank) = (&node.shape, node.shape.len());
-        let layout = match prim {
-            Prim::Matmul(_)
-            | Prim::QuantizedMatmul(_)
-            | Prim::Dequantize(_)
-            | Prim::Cumulative(..)
-            | Prim::ArgSort => Layout::contiguous(shape),
-            // Against the weight this is one plain transpose, which an update reads quickly.
-            Prim::Conv(ConvKind::WeightGrad, _) => Layout::dense(shape, (1..rank).chain([0])),
-            Prim::Conv(..) | Prim::Pool(..) => Layout::channels_last(shape),
-            // The rest are made of copies, which keep the first operand's order if it has one.
-            _ => preferred.cloned().unwrap_or_else(|| {
-                match self.place(node.inputs[0]).operand.layout {
-                    first if first.is_broadcast() || first.shape.contains(&1) => {
-                        Layout::contiguous(shape)
-                    }
-                    first => Layout::dense(shape, first.order().into_iter()),
+        let layout =
+            preferred.cloned().unwrap_or_else(|| match self.place(node.inputs[0]).operand.layout {
+                first if first.is_broadcast() || first.shape.contains(&1) => {
+                    Layout::contiguous(shape)
                 }
-            }),
-        };
+                first => Layout::dense(shape, first.order().into_iter()),
+            });
         let output = self.temporary(node.dtype, layout);
         self.places[index] = Some(output.clone().into());
-
         let whole = Region::along(rank, 0, 0);
-        let (op, inputs) = match prim {
-            Prim::Concat { axis } => {
+        match node.prim() {
+            Some(&Prim::Concat { axis }) => {
                 self.plan.pieced.push(output.slot);
                 let mut start = 0;
                 for &input in &node.inputs {
-                    self.copy_to_region(input, &output, &Region::along(rank, *axis, start));
-                    start += self.graph.nodes[input].shape[*axis];
-                }
-                return;
-            }
-            Prim::Update(region) => {
-                self.copy_to_region(node.inputs[0], &output, &whole);
-                return self.copy_to_region(node.inputs[1], &output, region);
-            }
-            &Prim::Scatter(how) => {
-                self.copy_to_region(node.inputs[0], &output, &whole);
-                (Op::Scatter(how), node.inputs[1..].iter().map(|&x| self.stored(x)).collect())
-            }
-            &Prim::Cumulative(op, axis) => {
-                (Op::Cumulative(op, axis), self.contiguous(&node.inputs))
-            }
-            Prim::ArgSort => (Op::ArgSort, self.contiguous(&node.inputs)),
-            &Prim::QuantizedMatmul(scheme) => {
-                (Op::QuantizedMatmul(scheme), self.contiguous(&node.inputs))
-            }
-            &Prim::Dequantize(scheme) => (Op::Dequantize(scheme), self.contiguous(&node.inputs)),
-            Prim::Pool(kind, window) => {
-                let graph = self.graph;
-                let stored =
-                    |&x: &usize| self.stored_as(x, Layout::channels_last(&graph.nodes[x].shape));
-                (Op::Pool(*kind, window.clone()), node.inputs.iter().map(stored).collect())
-            }
-            _ => {
-                let mut inputs: Vec<Use> =
-                    node.inputs[..2].iter().map(|&x| self.stored(x)).collect();
-                inputs.extend(self.contiguous(&node.inputs[2..]));
-                match prim {
-                    Prim::Conv(kind, conv) => (Op::Conv(*kind, conv.clone(), epilogue), inputs),
-                    Prim::Matmul(precision) => (Op::Matmul(*precision, epilogue), inputs),
-                    _ => unreachable!("{prim:?} has no kernel of its own"),
+                    self.copy_to_region(input, &output, &Region::along(rank, axis, start));
+                    start += self.graph.nodes[input].shape[axis];
                 }
             }
-        };
-        self.plan.steps.push(Task { op, inputs, outputs: vec![output] });
+            Some(Prim::Update(region)) => {
+                self.copy_to_region(node.inputs[0], &output, &whole);
+                self.copy_to_region(node.inputs[1], &output, region);
+            }
+            Some(&Prim::Scatter(how)) => {
+                self.copy_to_region(node.inputs[0], &output, &whole);
+                let inputs = node.inputs[1..].iter().map(|&x| self.stored(x)).collect();
+                self.plan.steps.push(Task { op: Op::Scatter(how), inputs, outputs: vec![output] });
+            }
+            other => unreachable!("{other:?} is not made of copies"),
+        }
     }
+}
+
+fn typed(Operand { dtype, layout }: &Operand) -> Typed<'_> {
+    Typed { dtype: *dtype, shape: &layout.shape, sizes: Size::constants(&layout.shape) }
 }

@@ -2,9 +2,11 @@
 //!
 //! That gradient is zero but at each window's maximum, and there the input equals the pool's output.
 
-use burnish_ir::{BinaryOp, PoolKind, Prim, ReduceOp, Result, Scalar};
+use std::sync::Arc;
 
-use crate::graph::{Graph, Node, NodeOp};
+use burnish_ir::{BinaryOp, KernelOp, Pool, PoolKind, Prim, ReduceOp, Result, Scalar, Window};
+
+use super::{Graph, Node, NodeOp};
 
 pub(super) fn hoist(graph: Graph) -> Result<Graph> {
     graph.rebuild(|graph, _, node| {
@@ -17,12 +19,16 @@ pub(super) fn hoist(graph: Graph) -> Result<Graph> {
     })
 }
 
-/// `where(x <= 0, 0, unpick(g, x))` is `unpick(where(pool(x) <= 0, 0, g), x)`.
+fn window_of_gradient(node: &Node) -> Option<&Arc<Window>> {
+    let KernelOp::Pool(Pool { kind, window }) = node.kernel()? else { return None };
+    (*kind == PoolKind::MaxGrad).then_some(window)
+}
+
+/// `where(x <= 0, 0, max_grad(g, x))` is `max_grad(where(max_pool(x) <= 0, 0, g), x)`.
 fn relu_gradient(graph: &mut Graph, node: &Node) -> Option<Node> {
-    let [test, zero, unpicked] = [0, 1, 2].map(|at| graph.nodes[node.inputs[at]].clone());
-    let Some(Prim::Pool(PoolKind::MaxGrad, window)) = unpicked.prim() else { return None };
-    let (g, x, zeros) =
-        (unpicked.inputs[0], unpicked.inputs[1], Prim::Fill(Scalar::zero(node.dtype)));
+    let [test, zero, spread] = [0, 1, 2].map(|at| graph.nodes[node.inputs[at]].clone());
+    let window = window_of_gradient(&spread)?;
+    let (g, x, zeros) = (spread.inputs[0], spread.inputs[1], Prim::Fill(Scalar::zero(node.dtype)));
     if test.prim() != Some(&Prim::Binary(BinaryOp::Le))
         || test.inputs[0] != x
         || [&zero, &graph.nodes[test.inputs[1]]].iter().any(|it| it.prim() != Some(&zeros))
@@ -33,23 +39,25 @@ fn relu_gradient(graph: &mut Graph, node: &Node) -> Option<Node> {
     let mut push = |prim, inputs: &[usize], dtype| {
         graph.push(Node { dtype, ..small.remade(NodeOp::Prim(prim), inputs) })
     };
-    let pooled = push(Prim::Pool(PoolKind::Max, window.clone()), &[x, x], node.dtype);
+    let pooled = push(
+        KernelOp::Pool(Pool { kind: PoolKind::Max, window: window.clone() }).into(),
+        &[x, x],
+        node.dtype,
+    );
     let zero = push(zeros, &[], node.dtype);
     let test = push(Prim::Binary(BinaryOp::Le), &[pooled, zero], test.dtype);
     let kept = push(Prim::Select, &[test, zero, g], node.dtype);
-    Some(unpicked.remade(unpicked.op.clone(), &[kept, x]))
+    Some(spread.remade(spread.op.clone(), &[kept, x]))
 }
 
 /// A sum over all of space is the same before and after, if no window lies wholly in the padding.
 fn total(graph: &Graph, node: &Node) -> Option<Node> {
-    let unpicked = &graph.nodes[node.inputs[0]];
-    let (Some(Prim::Reduce(_, axes)), Some(Prim::Pool(PoolKind::MaxGrad, window))) =
-        (node.prim(), unpicked.prim())
-    else {
+    let spread = &graph.nodes[node.inputs[0]];
+    let (Prim::Reduce(_, axes), window) = (node.prim()?, window_of_gradient(spread)?) else {
         return None;
     };
-    let g = &graph.nodes[unpicked.inputs[0]];
+    let g = &graph.nodes[spread.inputs[0]];
     let is_summed = |axis: usize| axes.contains(axis) && g.shape[axis] > 1;
     ((2..node.shape.len()).all(is_summed) && window.dilation.iter().all(|&step| step == 1))
-        .then(|| node.remade(node.op.clone(), &unpicked.inputs[..1]))
+        .then(|| node.remade(node.op.clone(), &spread.inputs[..1]))
 }

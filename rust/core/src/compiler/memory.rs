@@ -176,6 +176,9 @@ pub(super) fn share(mut plan: Schedule) -> Schedule {
                 }
             };
         }
+        // A kernel may have to write a result that nothing reads.
+        let unread = step.outputs.iter().map(|it| it.slot).filter(|&slot| last_use[slot] == at);
+        dying.extend(unread.filter(|_| matches!(step.op, Op::Kernel(_))));
         free.extend(
             dying.into_iter().map(|slot| (size_of(&shared[renumbered[slot]]), renumbered[slot])),
         );

@@ -1,8 +1,8 @@
 //! Making one task of two, of which the second may read the first's results.
 
-use burnish_ir::{Followed, Fused, Layout, Level, Op, Step, StepOp, Task, Use, View};
+use burnish_ir::{Epilogue, Fused, KernelCall, Layout, Level, Op, Step, StepOp, Task, Use, View};
 
-/// The slot of a product's result while it is the input of its tail.
+/// The slot of a product's result while it is the input of its epilogue.
 const UNSTORED: usize = usize::MAX;
 
 /// A fused kernel and its operands.
@@ -14,47 +14,63 @@ struct Piece {
 }
 
 /// One task that does the work of both. It keeps those of `first`'s outputs that are `needed`.
-pub(super) fn merge(first: &Task, second: &Task, needed: impl Fn(usize) -> bool) -> Option<Task> {
-    let second = Piece::of(second)?;
-    let follow = |product: &Op, factors: usize, result: &Use, tail: Piece| {
-        let second = second.after(&tail).filter(|second| !second.kernel.can_fail())?;
-        let Piece { kernel, mut inputs, outputs } = tail.joined(second, &needed)?;
-        inputs.splice(..1, first.inputs[..factors].iter().cloned());
-        let (product, result) = (product.clone(), result.operand.clone());
-        let op = Op::Followed(Box::new(Followed { product, factors, result, tail: kernel }));
-        Some(Task { op, inputs, outputs })
-    };
-    let outputs = first.outputs.clone();
-    match &first.op {
+pub(super) fn merge(
+    first: &Task,
+    second: &Task,
+    needed: impl Fn(usize) -> bool,
+    takes_halves: bool,
+) -> Option<Task> {
+    let call = match &first.op {
         Op::Fused(_) => {
-            let (first, second) = Piece::of(first)?.in_one_space(second)?;
+            let (first, second) = Piece::of(first)?.in_one_space(Piece::of(second)?)?;
             let Piece { kernel, inputs, outputs } = first.joined(second, needed)?;
-            Some(Task { op: Op::Fused(kernel), inputs, outputs })
+            return Some(Task { op: Op::Fused(kernel), inputs, outputs });
         }
-        Op::Matmul(..) | Op::Conv(..) => {
-            let result = Use { slot: UNSTORED, ..outputs[0].clone() };
-            let (shape, dtype) = (&result.operand.layout.shape, result.operand.dtype);
-            let (kernel, inputs) = (Fused::copy(shape, dtype, dtype), vec![result.clone()]);
-            follow(&first.op, first.inputs.len(), &result, Piece { kernel, inputs, outputs })
+        Op::Kernel(call) => call,
+        Op::Horizontal(_) | Op::Scatter(_) => return None,
+    };
+    let (second, outputs) = (Piece::of(second)?, first.outputs.clone());
+    let Some(Epilogue { result, kernel, .. }) = &call.epilogue else {
+        return redirected(
+            first,
+            &second,
+            needed,
+            call.op.writes_any_rows().then_some(takes_halves)?,
+        );
+    };
+    let (factors, others) = first.inputs.split_at(2);
+    let inputs = [&[Use { slot: UNSTORED, operand: result.clone() }], others].concat();
+    let so_far = Piece { kernel: kernel.clone(), inputs, outputs };
+    let second = second.after(&so_far).filter(|second| !second.kernel.can_fail())?;
+    let Piece { kernel, mut inputs, outputs } = so_far.joined(second, &needed)?;
+    inputs.splice(..1, factors.iter().cloned());
+    let epilogue = Epilogue { result: result.clone(), kernel, inputs: (2..inputs.len()).collect() };
+    let (op, results) = (call.op.clone(), call.results.clone());
+    let op = Op::Kernel(Box::new(KernelCall { op, results, epilogue: Some(epilogue) }));
+    Some(Task { op, inputs, outputs })
+}
+
+/// Has a kernel write a result where `copy` would have put it. If it `can_round`, that may also be
+/// as a 16-bit float.
+fn redirected(
+    first: &Task,
+    copy: &Piece,
+    needed: impl Fn(usize) -> bool,
+    can_round: bool,
+) -> Option<Task> {
+    let is_copy = match copy.kernel.steps[..] {
+        [_] => true,
+        [load, Step { op: StepOp::Cast(0), dtype, .. }] => {
+            can_round && dtype.widened() == load.dtype
         }
-        Op::Followed(followed) => {
-            let Followed { product, factors, result, tail } = &**followed;
-            let result = Use { slot: UNSTORED, operand: result.clone() };
-            let inputs = [std::slice::from_ref(&result), &first.inputs[*factors..]].concat();
-            follow(product, *factors, &result, Piece { kernel: tail.clone(), inputs, outputs })
-        }
-        // A result that is only copied is written where the copy would have put it.
-        Op::Attention(..) if second.kernel.steps.len() == 1 && second.outputs.len() == 1 => {
-            let read = second.inputs.first().filter(|read| !needed(read.slot))?;
-            let at = outputs.iter().position(|output| output.slot == read.slot)?;
-            let copy = second.restated(read, &outputs[at])?.outputs.swap_remove(0);
-            let mut task = first.clone();
-            let is_by_rows = copy.operand.layout.strides.last() == Some(&1);
-            task.outputs[at] = copy;
-            is_by_rows.then_some(task)
-        }
-        _ => None,
-    }
+        _ => false,
+    };
+    let read =
+        copy.inputs.first().filter(|it| is_copy && copy.outputs.len() == 1 && !needed(it.slot))?;
+    let at = first.outputs.iter().position(|output| output.slot == read.slot)?;
+    let mut task = first.clone();
+    task.outputs[at] = copy.restated(read, &first.outputs[at])?.outputs.swap_remove(0);
+    (task.outputs[at].operand.layout.strides.last() == Some(&1)).then_some(task)
 }
 
 /// Whether a slot's elements are the first of its buffer, each seen once.

@@ -1,12 +1,10 @@
 //! From a graph to a program.
 //!
-//! The passes run in the order of [`compile`], [`plan`] and [`build`]. Layouts need no pass of their own: a
-//! view is only strides, which every kernel takes, and a fused kernel's output keeps its inputs'
-//! memory order. So a transpose folds into a matmul, and a chain of convolutions stays
-//! channels-last.
+//! The passes run in the order of [`compile`], [`schedule`] and [`build`]. A view is only strides, and a
+//! fused kernel's output keeps its inputs' memory order. The backend chooses the layouts of all
+//! other kernels. So a transpose folds into a matmul, and a chain of convolutions stays channels-last.
 
 mod assemble;
-mod epilogue;
 mod explain;
 mod fuse;
 mod half_precision;
@@ -23,15 +21,21 @@ mod recompute;
 mod simplify;
 mod stages;
 mod state;
+#[cfg(test)]
+mod tests;
 
 use burnish_ir::{Device, Layout, Result, bail};
 
 use self::memory::Schedule;
 pub(crate) use self::pipeline::Pipeline;
-pub(crate) use self::program::{DeviceProgram, prepare};
-pub(crate) use self::simplify::remove_dead;
-use crate::device;
-use crate::graph::Graph;
+use self::program::DeviceProgram;
+pub(crate) use self::program::prepare;
+use crate::{device, graph};
+
+// The compiler knows no free sizes.
+type Graph = graph::Graph<usize>;
+type Node = graph::Node<usize>;
+type NodeOp = graph::NodeOp<usize>;
 
 /// Where an output has to end up.
 #[derive(Clone, PartialEq)]
@@ -68,21 +72,33 @@ pub(crate) fn reserve(count: usize, bytes: usize) -> Result<()> {
 }
 
 /// Compiles a traced function, working out now whatever does not depend on its inputs.
-pub(crate) fn compile(graph: Graph, targets: &[Target]) -> Result<Pipeline> {
+pub(crate) fn compile(graph: graph::Graph, targets: &[Target]) -> Result<Pipeline> {
     reserve(graph.nodes.len(), BYTES_PER_NODE)?;
-    let graph = simplify::simplify(simplify::remove_dead(graph)?, true)?;
-    let graph = max_pool_grad::hoist(assemble::assemble(simplify::remove_dead(graph)?)?)?;
-    let graph = simplify::simplify(simplify::remove_dead(graph)?, false)?;
-    Pipeline::new(simplify::remove_dead(graph)?, targets)
+    Pipeline::new(optimise(graph.pruned().fixed()?)?, targets)
 }
 
-/// Compiles one eager operation. Folding runs eager operations, so this must not fold.
-pub(crate) fn compile_eager(graph: Graph, target: Target, device: Device) -> Result<DeviceProgram> {
-    let targets = vec![target; graph.outputs.len()];
-    let graph = simplify::remove_dead(simplify::simplify(graph, false)?)?;
+/// The passes that know neither the device nor any layout.
+fn optimise(graph: Graph) -> Result<Graph> {
+    let graph = simplify::simplify(graph, true)?.pruned();
+    let graph = max_pool_grad::hoist(assemble::assemble(graph)?)?.pruned();
+    Ok(simplify::simplify(graph, false)?.pruned())
+}
+
+/// Compiles one eager operation. Folding runs eager primitives, so those must not be folded.
+pub(crate) fn compile_eager(
+    graph: graph::Graph,
+    target: Target,
+    device: Device,
+) -> Result<Pipeline> {
+    let (targets, graph) = (vec![target; graph.outputs.len()], graph.fixed()?);
+    let graph = simplify::simplify(graph, false)?.pruned();
+    if pipeline::needs_stages(&graph, device) {
+        return Pipeline::new(graph, &targets);
+    }
     // Kernels stay apart, since a GPU would compile each new combination of them.
     let inputs = graph.inputs.clone();
-    DeviceProgram::new(plan(graph, &targets, device)?, inputs, &[], device)
+    DeviceProgram::new(schedule(graph, &targets, device)?, inputs, &[], device)
+        .map(Pipeline::Single)
 }
 
 /// Compiles a graph that has no dead code, and whose nodes are all on `device`.
@@ -90,21 +106,19 @@ fn build(graph: Graph, targets: &[Target], device: Device) -> Result<DeviceProgr
     let inputs = graph.inputs.clone();
     // The CPU finds a bad index before it writes any state, or takes the write back by itself.
     let states = if device == Device::CPU { &[] } else { targets };
-    let plan = state::separate(plan(graph, targets, device)?, states);
+    let plan = state::separate(schedule(graph, targets, device)?, states);
     DeviceProgram::new(horizontal::fuse(plan), inputs, states, device)
 }
 
-fn plan(graph: Graph, targets: &[Target], device: Device) -> Result<Schedule> {
+fn schedule(mut graph: Graph, targets: &[Target], device: Device) -> Result<Schedule> {
     let backend = device::backend(device)?;
-    let (takes_halves, max_operands) = (backend.takes_halves(), backend.max_operands());
-    let mut graph = simplify::remove_dead(epilogue::absorb(graph, takes_halves)?)?;
-    if takes_halves && graph.nodes.iter().any(half_precision::is_half) {
-        graph = simplify::remove_dead(half_precision::narrow(graph)?)?;
+    if backend.takes_halves() && graph.nodes.iter().any(half_precision::is_half) {
+        graph = half_precision::narrow(graph)?.pruned();
     }
-    let mut units = fuse::schedule(&graph, max_operands);
+    let mut units = fuse::schedule(&graph, backend);
     if let Some(repeated) = recompute::repeat(&graph, &units)? {
-        (units, graph) = (fuse::schedule(&repeated, max_operands), repeated);
+        (units, graph) = (fuse::schedule(&repeated, backend), repeated);
     }
     reserve(units.len(), BYTES_PER_KERNEL)?;
-    Ok(post_layout::fuse(lower::lower(&graph, &units, targets), max_operands))
+    Ok(post_layout::fuse(lower::lower(&graph, &units, targets, backend), backend))
 }

@@ -1,4 +1,4 @@
-//! A compiled function: one program, or stages if it spans devices or calls routines.
+//! A compiled function: one program, or stages if it spans devices or has control flow or host calls.
 
 use std::fmt;
 
@@ -7,8 +7,8 @@ use rustc_hash::FxHashMap;
 
 use super::stages::{self, Draft, Origin};
 use super::{DeviceProgram, Target};
+use super::{Graph, NodeOp};
 use crate::calls::Call;
-use crate::graph::{Graph, NodeOp};
 use crate::{Value, eager};
 
 pub(crate) enum Pipeline {
@@ -31,14 +31,15 @@ enum Work {
     Nothing,
 }
 
+/// Whether a graph has a call, or a node on another device.
+pub(super) fn needs_stages(graph: &Graph, device: Device) -> bool {
+    graph.nodes.iter().any(|node| node.device != device || matches!(node.op, NodeOp::Call(_)))
+}
+
 impl Pipeline {
     pub(super) fn new(graph: Graph, targets: &[Target]) -> Result<Pipeline> {
         let device = graph.nodes.first().map_or(Device::CPU, |node| node.device);
-        if graph
-            .nodes
-            .iter()
-            .all(|node| node.device == device && !matches!(node.op, NodeOp::Call(_)))
-        {
+        if !needs_stages(&graph, device) {
             return super::build(graph, targets, device).map(Pipeline::Single);
         }
         let (drafts, outputs) = stages::split(&graph, targets);

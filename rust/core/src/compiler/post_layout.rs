@@ -4,7 +4,7 @@
 //! kernels go through memory alike. That also gives a product the elementwise kernel after it as an
 //! epilogue, and puts reductions over the same axes side by side.
 
-use burnish_ir::{Op, Task};
+use burnish_ir::{Backend, Op, Task};
 
 use super::memory::{Output, Schedule};
 use super::merge::merge;
@@ -13,11 +13,11 @@ use super::merge::merge;
 const REACH: usize = 6;
 /// The most steps of a kernel, loads included, and of one that follows a product.
 const MAX_STEPS: usize = 160;
-const MAX_TAIL_STEPS: usize = 48;
+const MAX_EPILOGUE_STEPS: usize = 52;
 
 struct Fuser<'a> {
     plan: &'a Schedule,
-    max_operands: usize,
+    backend: &'a dyn Backend,
     /// For each slot, how often tasks and the program's caller read it.
     reads: Vec<usize>,
     /// Whether each slot is written by steps that must stay as they are.
@@ -25,7 +25,7 @@ struct Fuser<'a> {
     done: Vec<Task>,
 }
 
-pub(super) fn fuse(mut plan: Schedule, max_operands: usize) -> Schedule {
+pub(super) fn fuse(mut plan: Schedule, backend: &dyn Backend) -> Schedule {
     let steps = std::mem::take(&mut plan.steps);
     let mut reads = vec![0; plan.slots.len()];
     steps.iter().flat_map(|step| &step.inputs).for_each(|read| reads[read.slot] += 1);
@@ -35,7 +35,7 @@ pub(super) fn fuse(mut plan: Schedule, max_operands: usize) -> Schedule {
         }
     }
     let is_fixed = plan.written_over(&steps);
-    let mut fuser = Fuser { plan: &plan, max_operands, reads, is_fixed, done: Vec::new() };
+    let mut fuser = Fuser { plan: &plan, backend, reads, is_fixed, done: Vec::new() };
     for step in steps {
         fuser.done.push(step);
         let mut at = Some(fuser.done.len() - 1);
@@ -61,10 +61,12 @@ impl Fuser<'_> {
     fn fits(&self, task: &Task) -> bool {
         let steps_fit = match &task.op {
             Op::Fused(kernel) => kernel.steps.len() <= MAX_STEPS,
-            Op::Followed(followed) => followed.tail.steps.len() <= MAX_TAIL_STEPS,
-            _ => true,
+            Op::Kernel(call) => {
+                call.epilogue.iter().all(|it| it.kernel.steps.len() <= MAX_EPILOGUE_STEPS)
+            }
+            Op::Horizontal(_) | Op::Scatter(_) => true,
         };
-        steps_fit && task.inputs.len() + task.outputs.len() <= self.max_operands
+        steps_fit && task.inputs.len() + task.outputs.len() <= self.backend.max_operands()
     }
 
     /// Joins the tasks at two positions if it can, and gives the position of the result.
@@ -92,7 +94,8 @@ impl Fuser<'_> {
         }
         let own_reads = |slot: usize| b.inputs.iter().filter(|read| read.slot == slot).count();
         let task =
-            merge(a, b, |slot| self.reads[slot] > own_reads(slot)).filter(|it| self.fits(it))?;
+            merge(a, b, |slot| self.reads[slot] > own_reads(slot), self.backend.takes_halves())
+                .filter(|it| self.fits(it))?;
 
         a.inputs.iter().chain(&b.inputs).for_each(|read| self.reads[read.slot] -= 1);
         task.inputs.iter().for_each(|read| self.reads[read.slot] += 1);

@@ -3,8 +3,8 @@
 use std::sync::OnceLock;
 
 use burnish_ir::{
-    Arg, Buffer, DType, Device, Dims, Executable, Fused, Layout, Op, Result, StateUpdate, Task,
-    cost,
+    Arg, Buffer, DType, Device, Dims, Executable, Fused, Layout, Op, Result, Size, StateUpdate,
+    Task, cost,
 };
 use smallvec::SmallVec;
 
@@ -49,11 +49,11 @@ fn prepare_updating(
         let kernels = match op {
             Op::Fused(kernel) => std::slice::from_mut(kernel),
             Op::Horizontal(kernels) => kernels,
-            Op::Followed(followed) => {
-                followed.tail.round_halves();
+            Op::Kernel(call) => {
+                call.epilogue.iter_mut().for_each(|epilogue| epilogue.kernel.round_halves());
                 continue;
             }
-            _ => continue,
+            Op::Scatter(_) => continue,
         };
         kernels.iter_mut().for_each(Fused::round_halves);
         let mut layouts: Vec<_> =
@@ -146,7 +146,9 @@ impl DeviceProgram {
         unsafe { if is_profiled { self.run_singly(&args)? } else { self.executable.run(&args)? } };
 
         let value = |output: &Output| match output {
-            Output::Fill(scalar, shape) => Value::splat(*scalar, shape, self.device),
+            Output::Fill(scalar, shape) => {
+                Value::splat(*scalar, Size::constants(shape), self.device)
+            }
             Output::Stored(stored) => {
                 let Arg { buffer, offset } = args[stored.slot].expect("a result has a buffer");
                 let operand = &stored.operand;

@@ -7,7 +7,7 @@ use burnish_ir::{Prim, Result};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::fuse::{self, Unit};
-use crate::graph::{Graph, Node};
+use super::{Graph, Node};
 
 /// The most steps that are repeated for one value.
 const MAX_STEPS: usize = 12;
@@ -64,7 +64,7 @@ pub(super) fn repeat(graph: &Graph, units: &[Unit]) -> Result<Option<Graph>> {
         }
         Ok(original)
     };
-    super::remove_dead(graph.clone().rebuild(rewrite)?).map(Some)
+    Ok(Some(graph.clone().rebuild(rewrite)?.pruned()))
 }
 
 fn is_repeatable(node: &Node) -> bool {

@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use burnish_ir::{BinaryOp, Device, Number, Prim, Result, Scalar, View};
+use burnish_ir::{BinaryOp, Device, Number, Prim, Result, Scalar, Size, View};
 use rustc_hash::FxHashMap;
 
-use crate::graph::{Graph, Node, NodeOp};
+use super::{Graph, Node, NodeOp};
 use crate::{Value, eager};
 
 /// Folding may always make a constant this large. Beyond it, none larger than its operands.
@@ -22,21 +22,10 @@ struct Sweep {
     writes: usize,
 }
 
-pub(crate) fn remove_dead(graph: Graph) -> Result<Graph> {
-    let mut live = vec![false; graph.nodes.len()];
-    graph.outputs.iter().for_each(|&output| live[output] = true);
-    for (index, node) in graph.nodes.iter().enumerate().rev() {
-        if live[index] {
-            node.inputs.iter().for_each(|&input| live[input] = true);
-        }
-    }
-    graph.rebuild(|graph, index, node| Ok(if live[index] { graph.push(node) } else { usize::MAX }))
-}
-
 /// With `folding`, it runs whatever has only constant operands.
 pub(super) fn simplify(graph: Graph, folding: bool) -> Result<Graph> {
     #[allow(clippy::mutable_key_type, reason = "a call is hashed by its address")]
-    let mut seen = FxHashMap::<Node, usize>::default();
+    let mut seen = FxHashMap::with_capacity_and_hasher(graph.nodes.len(), Default::default());
     let mut sweeps = FxHashMap::<usize, Sweep>::default();
     graph.rebuild(|graph, _, mut node| {
         merge_views(graph, &mut node);
@@ -147,7 +136,7 @@ fn fold(graph: &mut Graph, node: &Node) -> Result<Option<Node>> {
         NodeOp::Constant(index) if node.numel() == 1 => {
             return Ok(fill(graph.constants[*index].scalar()?));
         }
-        NodeOp::Prim(prim) if !node.inputs.is_empty() => prim,
+        NodeOp::Prim(prim) if !node.inputs.is_empty() && !prim.has_several_results() => prim,
         _ => return Ok(None),
     };
     let operands = node.inputs.iter().map(|&input| &graph.nodes[input]);
@@ -170,7 +159,11 @@ fn fold(graph: &mut Graph, node: &Node) -> Result<Option<Node>> {
 
     let known = |operand: &Node| match operand.op {
         NodeOp::Constant(index) => Some(graph.constants[index].clone()),
-        _ => Some(Value::splat(filled_with(operand)?, &operand.shape, operand.device)),
+        _ => Some(Value::splat(
+            filled_with(operand)?,
+            Size::constants(&operand.shape),
+            operand.device,
+        )),
     };
     let Some(values) = operands.map(known).collect::<Option<Vec<_>>>() else { return Ok(None) };
     let stored = values.iter().filter(|value| !value.layout.is_broadcast()).map(Value::numel).max();

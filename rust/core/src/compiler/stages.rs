@@ -11,8 +11,8 @@ use burnish_ir::{DType, Device, Layout, Prim};
 use rustc_hash::FxHashMap;
 
 use super::Target;
+use super::{Graph, Node, NodeOp};
 use crate::calls::Call;
-use crate::graph::{Graph, Node, NodeOp};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Origin {
@@ -45,6 +45,12 @@ impl Draft {
     }
 }
 
+/// Whether a node is a result of a call.
+fn is_of_call(graph: &Graph, node: &Node) -> bool {
+    matches!(node.op, NodeOp::Result(_))
+        && matches!(graph.nodes[node.inputs[0]].op, NodeOp::Call(_))
+}
+
 struct Splitter<'a> {
     graph: &'a Graph,
     stage_of: Vec<usize>,
@@ -68,7 +74,9 @@ impl Splitter<'_> {
         let origin = match (&node.op, self.exported.get(&index)) {
             (_, Some(&origin)) => origin,
             (&NodeOp::Input(at), _) => Origin::Input(at),
-            (&NodeOp::Result(at), _) => Origin::Stage(self.stage_of[node.inputs[0]], at),
+            (&NodeOp::Result(at), _) if is_of_call(self.graph, node) => {
+                Origin::Stage(self.stage_of[node.inputs[0]], at)
+            }
             _ => self.output(
                 self.stage_of[index],
                 index,
@@ -83,8 +91,14 @@ impl Splitter<'_> {
     fn import(&mut self, stage: usize, index: usize) -> NodeOp {
         let (origin, node) = (self.export(index), &self.graph.nodes[index]);
         let input = match origin {
-            Origin::Input(at) => self.graph.inputs[at].clone(),
-            Origin::Stage(..) => (node.dtype, Layout::contiguous(&node.shape)),
+            // Only a dense layout survives a transfer.
+            Origin::Input(at)
+                if node.device == self.drafts[stage].device
+                    || self.graph.inputs[at].1.is_dense() =>
+            {
+                self.graph.inputs[at].clone()
+            }
+            Origin::Input(_) | Origin::Stage(..) => (node.dtype, Layout::contiguous(&node.shape)),
         };
         NodeOp::Input(self.drafts[stage].read(origin, input))
     }
@@ -99,7 +113,8 @@ impl Splitter<'_> {
         let is_free = matches!(node.prim(), Some(Prim::Fill(_) | Prim::Iota | Prim::View(_)));
         let placed = match node.op {
             NodeOp::Constant(at) => self.drafts[stage].graph.constant(graph.constants[at].clone()),
-            NodeOp::Input(_) | NodeOp::Result(_) => node.remade(self.import(stage, index), &[]),
+            NodeOp::Input(_) => node.remade(self.import(stage, index), &[]),
+            _ if is_of_call(graph, node) => node.remade(self.import(stage, index), &[]),
             _ if self.stage_of[index] != stage && !is_free => {
                 node.remade(self.import(stage, index), &[])
             }
@@ -118,9 +133,15 @@ impl Splitter<'_> {
 fn assign(graph: &Graph) -> (Vec<usize>, Vec<Draft>) {
     let mut depths = vec![0; graph.nodes.len()];
     for (index, node) in graph.nodes.iter().enumerate().rev() {
-        let cuts = matches!(node.op, NodeOp::Prim(Prim::Transfer) | NodeOp::Result(_));
+        let cuts = node.prim() == Some(&Prim::Transfer) || is_of_call(graph, node);
         let depth = depths[index] + usize::from(cuts);
         node.inputs.iter().for_each(|&input| depths[input] = depths[input].max(depth));
+    }
+    // A primitive's results are made together, and so as early as any is needed.
+    for (index, node) in graph.nodes.iter().enumerate() {
+        if matches!(node.op, NodeOp::Result(_)) && !is_of_call(graph, node) {
+            depths[index] = depths[node.inputs[0]];
+        }
     }
     // At one depth, the calls come after the programs, which make their operands.
     let key = |index: usize| {
@@ -152,7 +173,7 @@ pub(super) fn split(graph: &Graph, targets: &[Target]) -> (Vec<Draft>, Vec<Origi
                 splitter.drafts[stage].reads =
                     node.inputs.iter().map(|&x| splitter.export(x)).collect();
             }
-            NodeOp::Result(_) => {}
+            _ if is_of_call(graph, node) => {}
             _ => drop(splitter.place(stage, index)),
         }
     }
@@ -163,7 +184,7 @@ pub(super) fn split(graph: &Graph, targets: &[Target]) -> (Vec<Draft>, Vec<Origi
         let mut input =
             |at| splitter.drafts[last].read(Origin::Input(at), graph.inputs[at].clone());
         let (stage, target) = match *target {
-            Target::Any if matches!(graph.nodes[index].op, NodeOp::Result(_)) => {
+            Target::Any if is_of_call(graph, &graph.nodes[index]) => {
                 return splitter.export(index);
             }
             Target::State(at) if own == last || can_wait => (last, Target::State(input(at))),

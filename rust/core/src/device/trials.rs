@@ -133,9 +133,8 @@ fn attend(args: &[Tensor]) -> Result<Vec<Value>> {
 /// Many values go to each of a few rows.
 fn scatter(args: &[Tensor]) -> Result<Vec<Value>> {
     let [target, terms] = &values(args)?[..] else { unreachable!("it has two shapes") };
-    let rows =
-        ops::remainder((&ops::positions(terms, 0)?).into(), (target.shape()[0] as i128).into())?;
-    let rows = rows.broadcast_to(terms.shape())?;
+    let rows = ops::remainder((&ops::positions(terms, 0)?).into(), target.sizes()[0].into())?;
+    let rows = rows.broadcast_to(terms.sizes())?;
     let how = |adds| Scatter { axis: 0, rule: IndexRule::new("scatter", false), adds };
     let ways = [true, false].into_iter().filter(|&adds| adds || target.dtype == DType::U32);
     ways.map(|adds| ops::scatter(how(adds), target, &rows, terms)).collect()

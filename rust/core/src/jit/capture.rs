@@ -1,5 +1,8 @@
 //! How a body makes inputs of the values that it uses from outside.
 
+use std::hash::BuildHasher;
+
+use burnish_ir::Quantity;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Trace;
@@ -26,13 +29,17 @@ fn identity(value: &Value) -> Vec<u64> {
     let history = value.history.as_ref().map_or(0, |node| node.id);
     key.extend([history, value.dtype as u64, value.layout.offset as u64, value.rank() as u64]);
     key.extend(value.layout.axes().flat_map(|(size, stride)| [size as u64, stride as u64]));
+    // Two free sizes may be equal in this call alone.
+    let free = value.sizes().iter().filter(|size| size.is_free());
+    key.extend(free.map(|&size| rustc_hash::FxBuildHasher.hash_one(Quantity::from(size))));
     key
 }
 
 impl Trace {
     pub fn for_body() -> Trace {
         let mut trace = Trace::new();
-        trace.captures = Some(Captures::default());
+        (trace.captures, trace.keeps_names, trace.is_loop_body) =
+            (Some(Captures::default()), true, true);
         trace
     }
 
@@ -41,6 +48,10 @@ impl Trace {
     }
 
     /// The value of each input after the parameters.
+    pub fn captured(&self) -> &[Value] {
+        self.captures.as_ref().map_or(&[], |captures| &captures.values)
+    }
+
     pub fn take_captured(&mut self) -> Vec<Value> {
         std::mem::take(&mut self.captures().values)
     }
@@ -65,7 +76,7 @@ impl Trace {
     /// Whether no gradient can pass from a real value of this body to any outside it.
     /// `is_nested` tells whether that is a body too.
     pub fn is_constant(&self, value: &Value, is_nested: bool) -> bool {
-        let captured = self.captures.as_ref().map_or(&[][..], |captures| &captures.values);
+        let captured = self.captured();
         let parameters = self.graph.inputs.len() - captured.len();
         let mut pending = match value.data {
             Data::Traced { node, stopped: false, .. } => vec![node],
@@ -76,7 +87,7 @@ impl Trace {
         while let Some(node) = pending.pop().map(|index| &self.graph.nodes[index]) {
             match node.op {
                 NodeOp::Stop => {}
-                NodeOp::Call(_) => {
+                _ if node.has_several_results() => {
                     pending.extend(node.inputs.iter().filter(|&&it| seen.insert(it)))
                 }
                 _ if !node.dtype.is_float() => {}

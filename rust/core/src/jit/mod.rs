@@ -4,31 +4,34 @@
 //! program's inputs and its extra outputs, and tracing itself changes none of them. A trace
 //! is either kept and replayed, or serves one call and finds its program by its structure.
 
+mod axes;
 mod capture;
 mod programs;
 mod recording;
 mod replay;
 mod structure;
 mod survivors;
+mod template;
 mod trace;
+mod transformable;
 
 use std::sync::Arc;
 
 use burnish_ir::Layout;
 
+pub use self::axes::FreeAxes;
 use self::programs::Runner;
 pub use self::programs::{Programs, Urgency};
-pub use self::recording::{Recording, record};
+pub use self::recording::{Recording, Replay, record};
 pub use self::replay::{Compiled, Outcome};
 pub(crate) use self::trace::Trace;
 use crate::compiler;
 use crate::graph::Graph;
 use crate::scope::{self, Context};
 use crate::value::Data;
-use crate::{Error, Tensor, Value};
+use crate::{Tensor, Value};
 
-/// Whether this thread is inside a transform. A compiled function then runs as plain code,
-/// so that its operations join the outer trace or tape.
+/// Whether this thread is inside `jit`, `grad`, `vmap` or a body.
 pub fn in_transform() -> bool {
     scope::with(|context| context.root() != 0)
 }
@@ -39,20 +42,10 @@ pub fn is_assigned(handle: &Tensor) -> bool {
     scope::with(|context| context.trace.as_deref().is_some_and(state))
 }
 
-fn in_trace<R>(trace: Trace, f: impl FnOnce() -> R) -> (R, Trace) {
+pub(crate) fn in_trace<R>(trace: Trace, f: impl FnOnce() -> R) -> (R, Trace) {
     let context = Context { trace: Some(Box::new(trace)), ..Context::default() };
     let (result, context) = scope::in_context(context, f);
     (result, *context.trace.expect("only this function ends a trace"))
-}
-
-/// Traces `function`, which gets `args` and returns its results. Nothing else may hold `args`.
-pub(crate) fn trace<T, E: From<Error>>(
-    args: &[Tensor],
-    function: impl FnOnce(&[Tensor]) -> Result<(Vec<Value>, T), E>,
-) -> Result<(Trace, Vec<Value>, T), E> {
-    let (result, trace) = in_trace(Trace::with_arguments(args)?, || function(args));
-    let (results, extra) = result?;
-    Ok((trace, results, extra))
 }
 
 /// Traces and compiles a function that neither the default device nor the precision affects.
@@ -60,8 +53,8 @@ pub(crate) fn compile(
     args: &[Tensor],
     function: impl FnOnce(&[Tensor]) -> crate::Result<Vec<Value>>,
 ) -> crate::Result<Compiled> {
-    let (trace, results, ()) = trace(args, |args| function(args).map(|results| (results, ())))?;
-    trace.compile(&results, &[], None, |graph, targets| {
+    let (results, trace) = in_trace(Trace::with_arguments(args, &[])?, || function(args));
+    trace.compile(&results?, &[], None, |graph, targets| {
         let pipeline = Arc::new(compiler::compile(graph, &targets)?);
         Ok(Runner::Compiled { pipeline, literals: Vec::new() })
     })
@@ -70,9 +63,11 @@ pub(crate) fn compile(
 /// The graph of `define`, with a contiguous input of the type of each of `types`.
 pub(crate) fn trace_types(
     types: &[Value],
+    keeps_names: bool,
     define: impl FnOnce(&[Value]) -> crate::Result<Vec<Value>>,
 ) -> crate::Result<Graph> {
     let mut trace = Trace::new();
+    trace.keeps_names = keeps_names;
     let inputs: Vec<_> = types.iter().map(|like| trace.contiguous_input(like)).collect();
     let (outputs, mut trace) = in_trace(trace, || define(&inputs));
     trace.graph.outputs = outputs?.iter().map(|x| trace.node(x)).collect::<crate::Result<_>>()?;
@@ -80,11 +75,11 @@ pub(crate) fn trace_types(
 }
 
 /// The graph of `define`, with an input for each of `values` that has a buffer, strided as it is,
-/// and a bit for each result that is complex.
+/// and whether each result is complex.
 pub(crate) fn trace_values(
     values: &[&Value],
     define: impl FnOnce(&[Value]) -> crate::Result<Vec<Value>>,
-) -> crate::Result<(Graph, u64)> {
+) -> crate::Result<(Graph, Vec<bool>)> {
     let mut trace = Trace::new();
     let stand_in = |value: &&Value| {
         value.stop_gradient().map_real_form(|value| match value.data {
@@ -96,8 +91,5 @@ pub(crate) fn trace_values(
     let (outputs, mut trace) = in_trace(trace, || define(&inputs));
     let outputs = outputs?;
     trace.graph.outputs = outputs.iter().map(|y| trace.node(y)).collect::<crate::Result<_>>()?;
-    Ok((
-        trace.graph,
-        outputs.iter().rfold(0, |bits, y| bits << 1 | u64::from(y.dtype.is_complex())),
-    ))
+    Ok((trace.graph, outputs.iter().map(|y| y.dtype.is_complex()).collect()))
 }

@@ -85,7 +85,7 @@ impl Programs {
         entry.regroup(&literals);
         let runner = if entry.pipeline.is_none() && entry.patience > 0 && by != Urgency::Now {
             entry.patience -= 1;
-            Runner::Eager(compiler::remove_dead(graph)?)
+            Runner::Eager(graph.pruned())
         } else {
             self.compiled(&mut entry, graph, &literals)?
         };

@@ -3,7 +3,7 @@
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-use burnish_ir::{Device, Dims, Layout, Prim, Result, Scalar, View};
+use burnish_ir::{Device, Layout, Prim, Result, Scalar, Size, Sizes, View};
 
 use crate::Value;
 use crate::calls::CallKind;
@@ -87,7 +87,8 @@ pub(super) fn digest(graph: &Graph) -> u64 {
             NodeOp::Call(call) => call.graphs().for_each(|body| hasher.write_u64(digest(body))),
             op => op.hash(&mut hasher),
         }
-        node.shape.iter().chain(&node.inputs).for_each(|&number| hasher.write_usize(number));
+        node.shape.iter().for_each(|size| hasher.write_i64(size.example()));
+        node.inputs.iter().for_each(|&input| hasher.write_usize(input));
     }
     hasher.finish()
 }
@@ -134,12 +135,13 @@ fn lift_to(
         match &node.op {
             NodeOp::Prim(Prim::Fill(_)) if let [Some(at)] = *take(1) => {
                 let view = |view, of| node.remade(NodeOp::Prim(Prim::View(view)), &[of]);
-                let (number, shape) = (graph.push(input(at)), Dims::from_elem(1, node.shape.len()));
+                let (number, shape) =
+                    (graph.push(input(at)), Sizes::from_elem(Size::ONE, node.shape.len()));
                 let ranked = graph.push(Node { shape, ..view(View::Reshape, number) });
                 node = view(View::Broadcast, ranked);
             }
             NodeOp::Constant(_) if let [Some(at)] = *take(1) => node = input(at),
-            // A routine passes its last inputs on to its bodies as they are.
+            // A call passes its last inputs on to its bodies as they are.
             NodeOp::Call(call) => {
                 let own: Vec<_> = call.graphs().map(|body| take(literals(body).len())).collect();
                 let mut used: Vec<usize> =

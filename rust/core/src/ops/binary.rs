@@ -4,7 +4,8 @@ use burnish_ir::{BinaryOp, DType, Kind, Number, Prim, Result, bail};
 
 use super::promote::{common_device, common_dtype, common_shape};
 use super::{Derivative, Term, unary};
-use crate::dispatch::{apply, fused};
+use crate::composite::{composite, label};
+use crate::dispatch::apply;
 use crate::{Value, device};
 
 /// The dtype for arithmetic that has no meaning on bools, which NumPy does in int8.
@@ -17,11 +18,11 @@ fn binary_as(op: BinaryOp, a: Term, b: Term, dtype: DType) -> Result<Value> {
         && a.dtype == dtype
         && a.same_type(b)
     {
-        return apply(Prim::Binary(op), &[a, b], a.shape(), op.result(dtype));
+        return apply(Prim::Binary(op), &[a, b]);
     }
-    let (shape, device) = (common_shape(&[a.shape(), b.shape()])?, common_device(&[a, b])?);
+    let (shape, device) = (common_shape(&[a.sizes(), b.sizes()])?, common_device(&[a, b])?);
     let (a, b) = (a.to_value(dtype, &shape, device)?, b.to_value(dtype, &shape, device)?);
-    apply(Prim::Binary(op), &[&a, &b], &shape, op.result(dtype))
+    apply(Prim::Binary(op), &[&a, &b])
 }
 
 fn binary(op: BinaryOp, a: Term, b: Term) -> Result<Value> {
@@ -55,6 +56,15 @@ fn compare(op: BinaryOp, a: Term, b: Term) -> Result<Value> {
     };
     match (a, b) {
         _ if dtype.is_complex() => {}
+        (Term::Value(x), Term::Free(_)) | (Term::Free(_), Term::Value(x))
+            if !x.dtype.is_float() =>
+        {
+            let wide = if dtype.is_float() { DType::F64 } else { DType::I64 };
+            return match x.dtype != DType::U64 && device::supports(x.device, wide)? {
+                true => binary_as(op, a, b, wide),
+                false => compare(op, a.fixed(), b.fixed()),
+            };
+        }
         (Term::Value(x), Term::Number(n)) | (Term::Number(n), Term::Value(x))
             if !x.dtype.is_float() =>
         {
@@ -64,7 +74,7 @@ fn compare(op: BinaryOp, a: Term, b: Term) -> Result<Value> {
                 return compare_with_fraction(op, x, n.to_f64(), a.value().is_some());
             } else if !n.fits(dtype) {
                 let a_is_less = (n.to_f64() > 0.0) == a.value().is_some();
-                return known(a_is_less).to_value(DType::Bool, x.shape(), x.device);
+                return known(a_is_less).to_value(DType::Bool, x.sizes(), x.device);
             }
         }
         // A signed integer and a uint64.
@@ -85,7 +95,7 @@ fn compare_with_fraction(op: BinaryOp, x: &Value, bound: f64, x_first: bool) -> 
     let is_equality = matches!(op, BinaryOp::Eq | BinaryOp::Ne);
     if bound.is_nan() || (is_equality && bound.fract() != 0.0) {
         let answer = Term::Number(Number::Bool(op == BinaryOp::Ne));
-        return answer.to_value(DType::Bool, x.shape(), x.device);
+        return answer.to_value(DType::Bool, x.sizes(), x.device);
     }
     let whole = if (op == BinaryOp::Lt) == x_first { bound.ceil() } else { bound.floor() };
     let (x, whole) = (Term::Value(x), Term::from(whole as i128));
@@ -145,7 +155,7 @@ pub fn pow(a: Term, b: Term) -> Result<Value> {
             2.0 => return x.mul(&x),
             // The power is 0 at -0 and infinite at minus infinity, where the root is -0 and NaN.
             0.5 => {
-                return fused("root", &[], &[&x], |v| {
+                return composite(label!("root"), &[&x], |v| {
                     let root = unary::sqrt(&v[0])?.add(0.0)?;
                     v[0].eq(f64::NEG_INFINITY)?.select(f64::INFINITY, &root)
                 });
@@ -158,7 +168,7 @@ pub fn pow(a: Term, b: Term) -> Result<Value> {
 }
 
 pub(super) fn derivative(op: BinaryOp, d: &Derivative, input: usize) -> Result<Option<Value>> {
-    let (a, b, y, g) = (&d.inputs[0], &d.inputs[1], d.output, d.cotangent);
+    let (a, b, y, g) = (&d.inputs[0], &d.inputs[1], d.output(), d.cotangent());
     let (this, other) = if input == 0 { (a, b) } else { (b, a) };
     let gradient = match (op, input) {
         (BinaryOp::Add, _) | (BinaryOp::Sub | BinaryOp::Rem, 0) => Ok(g.clone()),
@@ -187,10 +197,10 @@ pub(super) fn derivative(op: BinaryOp, d: &Derivative, input: usize) -> Result<O
 /// `a` where `condition` is true, and `b` elsewhere.
 pub fn select(condition: &Value, a: Term, b: Term) -> Result<Value> {
     let (dtype, device) = (common_dtype(&[a, b]), condition.device);
-    let shape = common_shape(&[condition.shape(), a.shape(), b.shape()])?;
+    let shape = common_shape(&[condition.sizes(), a.sizes(), b.sizes()])?;
     let condition = Term::Value(condition).to_value(DType::Bool, &shape, device)?;
     let (a, b) = (a.to_value(dtype, &shape, device)?, b.to_value(dtype, &shape, device)?);
-    apply(Prim::Select, &[&condition, &a, &b], &shape, dtype)
+    apply(Prim::Select, &[&condition, &a, &b])
 }
 
 impl Value {
@@ -205,7 +215,11 @@ impl Value {
 
 pub(super) fn select_derivative(d: &Derivative, input: usize) -> Result<Value> {
     let condition = &d.inputs[0];
-    if input == 1 { condition.select(d.cotangent, 0.0) } else { condition.select(0.0, d.cotangent) }
+    if input == 1 {
+        condition.select(d.cotangent(), 0.0)
+    } else {
+        condition.select(0.0, d.cotangent())
+    }
 }
 
 /// `x` raised to `low` and then lowered to `high`. The gradient at a bound goes to `x`.
@@ -215,17 +229,17 @@ pub fn clip(x: &Value, low: Option<Term>, high: Option<Term>) -> Result<Value> {
     let bound = |term: Term| {
         // An integer bound beyond the dtype's range never binds, or always does.
         let (least, greatest) = dtype.int_range();
-        let term = match term {
+        let term = match if dtype.is_float() || dtype == DType::I64 { term } else { term.fixed() } {
             Term::Number(Number::Int(n)) if dtype.kind() < Kind::Float => {
                 n.clamp(least, greatest).into()
             }
             term => term,
         };
-        term.to_value(dtype, term.shape(), x.device)
+        term.to_value(dtype, term.sizes(), x.device)
     };
     let values = [Ok(x.clone())].into_iter().chain(terms[1..].iter().map(|&term| bound(term)));
     let values = values.collect::<Result<Vec<_>>>()?;
-    fused("clip", &[low.is_some().into()], &values.iter().collect::<Vec<_>>(), |v| {
+    composite(label!("clip", has_low = low.is_some()), &values.iter().collect::<Vec<_>>(), |v| {
         v[1..].iter().enumerate().try_fold(v[0].cast(dtype)?, |x, (position, bound)| {
             let beyond =
                 if position == 0 && low.is_some() { x.lt(bound)? } else { bound.lt(&x)? };

@@ -5,7 +5,8 @@ use burnish_ir::{DType, Kind, Prim, Result, View, bail};
 use super::formula::floats;
 use super::{Expr, Term};
 use crate::Value;
-use crate::dispatch::{apply, fused};
+use crate::composite::{composite, label};
+use crate::dispatch::apply_as;
 
 /// The same bits as a dtype of the same size.
 pub fn bitcast(x: &Value, dtype: DType) -> Result<Value> {
@@ -20,7 +21,7 @@ pub fn bitcast(x: &Value, dtype: DType) -> Result<Value> {
             got = x.dtype, target = dtype
         );
     }
-    apply(Prim::View(View::Bitcast), &[x], x.shape(), dtype)
+    apply_as(Prim::View(View::Bitcast), &[x], x.sizes(), dtype)
 }
 
 pub(super) fn raw(x: &Value) -> Expr {
@@ -37,7 +38,7 @@ pub fn signbit(x: &Value) -> Result<Value> {
 }
 
 pub fn copysign(size: Term, sign: Term) -> Result<Value> {
-    fused("copysign", &[], &floats([size, sign])?.iter().collect::<Vec<_>>(), |v| {
+    composite(label!("copysign"), &floats([size, sign])?.iter().collect::<Vec<_>>(), |v| {
         let (size, sign) = (Expr::from(&v[0]), Expr::from(&v[1]));
         size.signbit().eq(sign.signbit()).select(&size, -&size).value()
     })
@@ -45,7 +46,7 @@ pub fn copysign(size: Term, sign: Term) -> Result<Value> {
 
 /// The float next to `from`, on the side of `to`.
 pub fn nextafter(from: Term, to: Term) -> Result<Value> {
-    fused("nextafter", &[], &floats([from, to])?.iter().collect::<Vec<_>>(), |v| {
+    composite(label!("nextafter"), &floats([from, to])?.iter().collect::<Vec<_>>(), |v| {
         let (from, to, top) = (Expr::from(&v[0]), Expr::from(&v[1]), top_bit(v[0].dtype));
         // In bits throughout, since a GPU may compare subnormal numbers as zeros.
         let (a, b) = (raw(&v[0]), raw(&v[1]));
@@ -66,7 +67,7 @@ fn count(name: &'static str, x: &Value, define: fn(Expr, usize) -> Expr) -> Resu
         bail!(DType, "expected integers, got {}", x.dtype; got = x.dtype);
     }
     let (width, all) = (8 * x.dtype.size(), x.dtype.bits().int_range().1);
-    fused(name, &[], &[x], |v| {
+    composite(label!(name), &[x], |v| {
         // Sums of 2, 4 and 8 bits lie side by side, and a product adds up the bytes.
         let bits = define(v[0].cast(x.dtype.bits()).into(), width);
         let pairs = &bits - ((&bits >> 1) & (all / 3));

@@ -1,33 +1,36 @@
 //! New tensors.
 
-use burnish_ir::{DType, Device, Kind, Number, Prim, Result, Scalar, bail};
+use burnish_ir::{
+    DType, Device, Kind, Number, Prim, Result, Scalar, Size, Type, bail, check_shape, examples,
+};
 
 use super::Term;
-use crate::dispatch::{evaluate, fused};
-use crate::value::{Data, check_shape};
+use crate::composite::{composite, label};
+use crate::dispatch::evaluate;
+use crate::value::Data;
 use crate::{Value, device, scope};
 
 /// For a real `x`.
 pub(crate) fn full_like(x: &Value, fill: f64) -> Value {
-    Value::splat(Scalar::new(Number::Float(fill), x.dtype), x.shape(), x.device)
+    Value::splat(Scalar::new(Number::Float(fill), x.dtype), x.sizes(), x.device)
 }
 
 pub(crate) fn zeros_like(x: &Value) -> Value {
-    Value::zeros(x.shape(), x.dtype, x.device)
+    Value::zeros(x.sizes(), x.dtype, x.device)
 }
 
 /// `0..len` as int64.
-pub(crate) fn iota(len: usize, device: Device) -> Result<Value> {
-    evaluate(&Prim::Iota, &[], &[len], DType::I64, device)
+pub(crate) fn iota(len: Size, device: Device) -> Result<Value> {
+    evaluate(&Prim::Iota, &[], &Type::new(DType::I64, &[len]), device)
 }
 
 /// The position along `axis`, shaped to broadcast against `x`.
 pub(crate) fn positions(x: &Value, axis: usize) -> Result<Value> {
-    iota(x.shape()[axis], x.device)?.along(x.rank(), axis)
+    iota(x.sizes()[axis], x.device)?.along(x.rank(), axis)
 }
 
-pub fn full(shape: &[usize], fill: Term, dtype: DType, device: Device) -> Result<Value> {
-    check_shape(shape)?;
+pub fn full(shape: &[Size], fill: Term, dtype: DType, device: Device) -> Result<Value> {
+    check_shape(&examples(shape))?;
     device::check_dtype(device, dtype)?;
     let moved = fill.value().map(|fill| fill.cast(dtype)?.to_device(device)).transpose()?;
     let value = moved.as_ref().map_or(fill, Term::Value).to_value(dtype, shape, device)?;
@@ -91,18 +94,48 @@ pub fn arange(
     }
     let maker = if device::supports(device, work)? { device } else { Device::CPU };
     let [start, step] = [start, step].map(|x| Value::splat(Scalar::new(x, work), &[], maker));
-    let values = fused("arange", &[len as u64, dtype as u64], &[&start, &step], |v| {
-        iota(len, maker)?.cast(work)?.mul(&v[1])?.add(&v[0])?.cast(dtype)
+    let values = composite(label!("arange", len, dtype), &[&start, &step], |v| {
+        iota(len.into(), maker)?.cast(work)?.mul(&v[1])?.add(&v[0])?.cast(dtype)
     });
     values?.to_device(device)
 }
 
+/// [`arange`] for integer bounds that may be free.
+pub fn range(
+    start: Size,
+    stop: Size,
+    step: Size,
+    dtype: Option<DType>,
+    device: Device,
+) -> Result<Value> {
+    let dtype = dtype.unwrap_or(DType::I64);
+    let len = if step > 0 {
+        (stop - start).max(0).div_ceil(step)
+    } else {
+        (start - stop).max(0).div_ceil(-step)
+    };
+    if step == 0 || len.matches(0) {
+        let [start, stop, step] = [start, stop, step].map(|it| Number::Int(it.fix().into()));
+        return arange(start, stop, step, Some(dtype), device);
+    }
+    let (least, greatest) = dtype.int_range();
+    let fits = |end: &Size| *end >= Size::new(least) && *end <= Size::new(greatest);
+    let is_narrow = dtype.kind() == Kind::Int && dtype.size() < 8 || dtype.is_unsigned_int();
+    if let Some(end) = [start, start + (len - 1) * step].iter().find(|end| is_narrow && !fits(end))
+    {
+        Term::from(*end).to_value(dtype, &[], device)?;
+    }
+    let steps = iota(len, device)?;
+    let scaled = if step.is(1) { steps } else { steps.mul(step)? };
+    if start.is(0) { scaled } else { scaled.add(start)? }.cast(dtype)
+}
+
 /// Ones on the diagonal that is `k` places above the main one.
-pub fn eye(rows: usize, columns: usize, k: i64, dtype: DType, device: Device) -> Result<Value> {
-    check_shape(&[rows, columns])?;
+pub fn eye(rows: Size, columns: Size, k: i64, dtype: DType, device: Device) -> Result<Value> {
+    check_shape(&examples(&[rows, columns]))?;
     device::backend(device)?;
     let k = Value::splat(Scalar::new(Number::Int(k.into()), DType::I64), &[], device);
-    fused("eye", &[rows as u64, columns as u64, dtype as u64], &[&k], |v| {
+    composite(label!("eye", rows, columns, dtype), &[&k], |v| {
         iota(columns, device)?.sub(&iota(rows, device)?.along(2, 0)?)?.eq(&v[0])?.cast(dtype)
     })
 }

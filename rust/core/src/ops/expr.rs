@@ -2,7 +2,7 @@
 
 use std::ops;
 
-use burnish_ir::{Error, Number, Result};
+use burnish_ir::{Error, Number, Quantity, Result, Size};
 
 use super::Term;
 use crate::Value;
@@ -12,6 +12,7 @@ pub(crate) enum Expr {
     Value(Value),
     /// It takes the dtype of the tensor beside it.
     Number(Number),
+    Free(Quantity),
     Failed(Error),
 }
 
@@ -30,6 +31,7 @@ conversions! {
     &Value => |x| Expr::Value(x.clone()),
     Result<Value> => |x| x.map_or_else(Expr::Failed, Expr::Value),
     Number => |x| Expr::Number(x),
+    Size => |x| Expr::Free(x.into()),
     f64 => |x| Expr::Number(Number::Float(x)),
     i128 => |x| Expr::Number(Number::Int(x)),
 }
@@ -39,6 +41,7 @@ impl Expr {
         match self {
             Expr::Value(value) => Ok(Term::Value(value)),
             Expr::Number(number) => Ok(Term::Number(*number)),
+            Expr::Free(number) => Ok((*number).into()),
             Expr::Failed(error) => Err(error.clone()),
         }
     }

@@ -11,7 +11,7 @@ use super::promote::{common_device, common_dtype, common_shape};
 use super::{Expr, Term};
 use crate::Value;
 use crate::calls::{Forward, Rule, custom};
-use crate::dispatch::fused;
+use crate::composite::{composite, label};
 
 #[derive(Clone, Copy)]
 pub(super) struct Formula<const N: usize> {
@@ -28,7 +28,7 @@ pub(super) fn floats<const N: usize>(terms: [Term; N]) -> Result<Vec<Value>> {
     if dtype.is_complex() {
         bail!(DType, "expected real numbers, got {dtype}"; got = dtype);
     }
-    let shape = common_shape(&terms.map(Term::shape))?;
+    let shape = common_shape(&terms.map(Term::sizes))?;
     terms.iter().map(|term| term.to_value(dtype, &shape, device)).collect()
 }
 
@@ -45,7 +45,7 @@ impl<const N: usize> Formula<N> {
 impl<const N: usize> Rule for Formula<N> {
     fn primal(&self, args: &[Value]) -> Result<Vec<Value>> {
         let define = |args: &[Value]| (self.value)(widened(args)).value()?.cast(args[0].dtype);
-        Ok(vec![fused(self.name, &[], &args.iter().collect::<Vec<_>>(), define)?])
+        Ok(vec![composite(label!(self.name), &args.iter().collect::<Vec<_>>(), define)?])
     }
 
     fn forward(&self, args: &[Value]) -> Result<Forward> {

@@ -1,12 +1,15 @@
 //! Reading by NumPy's indices, in terms of slices and gathers.
 
-use burnish_ir::{DType, Dims, IndexRule, Layout, Number, Region, Result, Tuple, bail};
+use burnish_ir::{DType, Dims, IndexRule, Number, Region, Result, Size, Sizes, Tuple, bail};
+
+use smallvec::SmallVec;
 
 use super::Expr;
 use super::gather::{locate, take_axis};
 use super::promote::common_shape;
 use crate::Value;
-use crate::dispatch::fused;
+use crate::composite::{composite, label};
+use crate::value::is_known_empty;
 
 pub(super) const RULE: IndexRule = IndexRule::new("index", true);
 /// For offsets that [`flat_offsets`] has checked.
@@ -15,10 +18,10 @@ pub(super) const CHECKED: IndexRule = IndexRule { wraps: false, ..RULE };
 /// One entry of `x[..]`.
 #[derive(Clone)]
 pub enum Index {
-    Int(i64),
+    Int(Size),
     Slice {
-        start: Option<i64>,
-        stop: Option<i64>,
+        start: Option<Size>,
+        stop: Option<Size>,
         step: Option<i64>,
     },
     NewAxis,
@@ -40,11 +43,13 @@ impl Index {
 
 /// What an index selects: a region, and positions in it that arrays give.
 pub(crate) struct Selection {
-    pub(super) region: Region,
+    pub(super) region: Region<Size>,
     /// The region's size on each axis of the tensor.
-    pub(super) sizes: Dims,
+    pub(super) sizes: Sizes,
     /// The shape without the axes that integers took, and with the new ones.
-    pub(super) shape: Dims,
+    pub(super) shape: Sizes,
+    /// The tensor's axis for each of those, unless it is new.
+    pub(super) sources: SmallVec<[Option<usize>; 4]>,
     /// Each array, and its first axis in `shape`.
     pub(super) arrays: Vec<(Value, usize)>,
     /// Where the arrays' common shape goes among the other axes of the result.
@@ -52,27 +57,23 @@ pub(crate) struct Selection {
 }
 
 /// A slice's first position, length and step on an axis of `size`, by Python's rules.
-fn resolve_slice(
-    bounds: [Option<i64>; 2],
-    step: i64,
-    size: usize,
-) -> Result<(usize, usize, isize)> {
+fn resolve_slice(bounds: [Option<Size>; 2], step: i64, size: Size) -> Result<(Size, Size, isize)> {
     if step == 0 {
         bail!(Argument, "a slice's step cannot be 0");
     }
-    let size = size as i64;
-    let (first, end) = if step > 0 { (0, size) } else { (size - 1, -1) };
-    let clamp = |bound: i64| {
-        (if bound < 0 { bound + size } else { bound }).clamp(first.min(end), first.max(end))
+    let (low, high) = if step > 0 { (Size::ZERO, size) } else { (-Size::ONE, size - 1) };
+    let clamp = |bound: Size| if bound < 0 { (bound + size).max(low) } else { bound.min(high) };
+    let [start, stop] = bounds.map(|bound| bound.map(clamp));
+    let (start, span) = match step > 0 {
+        true => (start.unwrap_or(low), stop.unwrap_or(high) - start.unwrap_or(low)),
+        false => (start.unwrap_or(high), start.unwrap_or(high) - stop.unwrap_or(low)),
     };
-    let (start, stop) = (bounds[0].map_or(first, clamp), bounds[1].map_or(end, clamp));
-    let len =
-        (((stop - start) * step.signum()).max(0) as u64).div_ceil(step.unsigned_abs()) as usize;
-    // With one element or none, the step is never taken, and might overflow a stride.
-    Ok(if len > 1 {
-        (start as usize, len, step as isize)
-    } else {
-        (start.max(0) as usize * len, len, 1)
+    let len = span.max(0).div_ceil(step.unsigned_abs() as usize);
+    // With one element or none, the step is never taken.
+    Ok(match len.known() {
+        Some(0) => (Size::ZERO, len, 1),
+        Some(1) => (start, len, 1),
+        _ => (start, len, step as isize),
     })
 }
 
@@ -83,73 +84,76 @@ pub(super) fn resolve(x: &Value, indices: &[Index], keep_masks: bool) -> Result<
         bail!(
             Index,
             "too many indices: shape {} has {} axes, and {spanned} were indexed",
-            Tuple(x.shape()), x.rank();
-            shape = x.shape()
+            Tuple(x.sizes()), x.rank();
+            shape = x.sizes()
         );
     }
     if indices.iter().filter(|index| matches!(index, Index::Ellipsis)).count() > 1 {
         bail!(Index, "an index can have only one ellipsis");
     }
-    let (mut region, mut sizes) = (Region::along(x.rank(), 0, 0), Dims::from_slice(x.shape()));
-    let (mut shape, mut arrays, mut axis) = (Dims::new(), Vec::new(), 0);
+    let (mut region, mut sizes) =
+        (Region::along(x.rank(), 0, Size::ZERO), Sizes::from_slice(x.sizes()));
+    let (mut sources, mut arrays, mut axis) = (SmallVec::<[_; 4]>::new(), Vec::new(), 0);
     // For each integer and array, its place in `indices` and in `shape`.
     let mut advanced = Vec::new();
     for (entry, index) in indices.iter().enumerate() {
         if matches!(index, Index::Int(_) | Index::Array(_)) {
-            advanced.push((entry, shape.len()));
+            advanced.push((entry, sources.len()));
         }
         let span = if let Index::Ellipsis = index { x.rank() - spanned } else { index.span() };
         match index {
-            Index::Int(position) => {
+            &Index::Int(position) => {
                 let size = sizes[axis];
-                let start = RULE
-                    .locate(*position, size)
-                    .ok_or_else(|| RULE.out_of_range(*position, size).with("axis", axis))?;
-                (region.starts[axis], sizes[axis]) = (start, 1);
+                let start = if position < 0 { position + size } else { position };
+                if start < 0 || start >= size {
+                    return Err(RULE.out_of_range(position.fix(), size.fixed()).with("axis", axis));
+                }
+                (region.starts[axis], sizes[axis]) = (start, Size::ONE);
             }
             Index::Slice { start, stop, step } => {
                 (region.starts[axis], sizes[axis], region.steps[axis]) =
                     resolve_slice([*start, *stop], step.unwrap_or(1), sizes[axis])?;
-                shape.push(sizes[axis]);
+                sources.push(Some(axis));
             }
-            Index::NewAxis => shape.push(1),
-            Index::Ellipsis => shape.extend_from_slice(&sizes[axis..axis + span]),
+            Index::NewAxis => sources.push(None),
+            Index::Ellipsis => sources.extend((axis..axis + span).map(Some)),
             Index::Array(array) => {
-                let covered = if span == 0 { &[1] } else { &sizes[axis..axis + span] };
+                let covered = if span == 0 { &[Size::ONE] } else { &sizes[axis..axis + span] };
                 let is_mask = array.dtype == DType::Bool;
                 // As in NumPy, a mask's axis of size 0 fits any axis.
-                let fits = |(&own, &size): (&usize, &usize)| own == size || own == 0;
-                if is_mask && !array.shape().iter().zip(covered).all(fits) {
+                let fits = |(own, &size): (&Size, &Size)| own.matches(size) || own.matches(0);
+                if is_mask && !array.sizes().iter().zip(covered).all(fits) {
                     bail!(
                         Index,
                         "a mask of shape {} does not match the indexed axes {}",
-                        Tuple(array.shape()), Tuple(covered);
-                        mask = array.shape(), shape = covered
+                        Tuple(array.sizes()), Tuple(covered);
+                        mask = array.sizes(), shape = covered
                     );
                 }
                 let positions = match is_mask && !keep_masks {
-                    true if array.numel() == 0 => {
-                        vec![Value::zeros(&[0], DType::I64, array.device); span]
+                    true if array.is_empty() => {
+                        vec![Value::zeros(&[Size::ZERO], DType::I64, array.device); span]
                     }
                     true => nonzero(&array.reshape(covered)?)?,
                     false => vec![array.clone()],
                 };
-                arrays.extend(positions.into_iter().zip(shape.len()..));
-                shape.extend_from_slice(covered);
+                arrays.extend(positions.into_iter().zip(sources.len()..));
+                sources.extend((axis..axis + span).map(Some).chain((span == 0).then_some(None)));
             }
         }
         axis += span;
     }
-    shape.extend_from_slice(&sizes[axis..]);
+    sources.extend((axis..x.rank()).map(Some));
+    let shape = sources.iter().map(|source| source.map_or(Size::ONE, |axis| sizes[axis])).collect();
     let adjacent = advanced.windows(2).all(|pair| pair[0].0 + 1 == pair[1].0);
     let place = advanced.first().filter(|_| adjacent).map_or(0, |&(_, place)| place);
-    Ok(Selection { region, sizes, shape, arrays, place })
+    Ok(Selection { region, sizes, shape, sources, arrays, place })
 }
 
 /// The positions of the elements other than zero, one vector for each axis.
 pub fn nonzero(x: &Value) -> Result<Vec<Value>> {
     if x.rank() == 0 {
-        bail!(Shape, "expected at least one axis, got none"; shape = x.shape());
+        bail!(Shape, "expected at least one axis, got none"; shape = x.sizes());
     }
     let (mask, covered) = (x.cast(DType::Bool)?, x.shape());
     if mask.is_traced() {
@@ -185,38 +189,45 @@ pub fn index(x: &Value, indices: &[Index]) -> Result<Value> {
     // Bring the indexed axes together, and make them one.
     let indexed = || arrays.iter().map(|&(_, axis)| axis);
     let mut order: Dims = (0..shape.len()).filter(|&axis| !indexed().any(|a| a == axis)).collect();
-    let mut merged: Dims = order.iter().map(|&axis| shape[axis]).collect();
+    let mut merged: Sizes = order.iter().map(|&axis| shape[axis]).collect();
     order.insert_many(place, indexed());
-    merged.insert(place, indexed().map(|axis| shape[axis]).product());
+    merged.insert(place, indexed().map(|axis| &shape[axis]).product());
     let x = x.permute(order)?.reshape(&merged)?;
     if arrays.len() == 1 {
         return take_axis(&x, first, place, RULE);
     }
 
-    let sizes: Dims = indexed().map(|axis| shape[axis]).collect();
+    let sizes: Sizes = indexed().map(|axis| shape[axis]).collect();
     let arrays: Vec<Value> = arrays.iter().map(|(array, _)| array.clone()).collect();
     selection.common_shape()?;
-    let flat = flat_offsets(&arrays, &sizes, &Layout::contiguous(&sizes).strides)?;
+    let flat = flat_offsets(&arrays, &sizes, &row_major(&sizes))?;
     take_axis(&x, &flat, place, CHECKED)
+}
+
+/// The strides of a contiguous tensor.
+pub(super) fn row_major(sizes: &[Size]) -> Sizes {
+    (1..=sizes.len()).map(|axis| sizes[axis..].iter().product()).collect()
 }
 
 /// `sum(arrays * strides)`, where each array is checked against its size. A bad index gives an
 /// offset far below zero.
-pub(super) fn flat_offsets(arrays: &[Value], sizes: &[usize], strides: &[isize]) -> Result<Value> {
-    let settings: Vec<u64> =
-        sizes.iter().zip(strides).flat_map(|(&n, &s)| [n as u64, s as u64]).collect();
-    fused("flat_offsets", &settings, &arrays.iter().collect::<Vec<_>>(), |arrays| {
-        let shape = common_shape(&arrays.iter().map(Value::shape).collect::<Vec<_>>())?;
-        let (mut sum, mut good) = (Expr::from(0), Expr::from(Number::Bool(true)));
-        for ((array, &size), &stride) in arrays.iter().zip(sizes).zip(strides) {
-            // As in NumPy, an index is not checked if nothing is selected.
-            let array = if shape.contains(&0) { &array.broadcast_to(&shape)? } else { array };
-            let (positions, found) = locate(array, size, RULE)?;
-            (sum, good) =
-                (Expr::from(&positions) * stride as i128 + sum, Expr::from(&found) & good);
-        }
-        good.select(sum, i128::from(i64::MIN / 2)).value()
-    })
+pub(super) fn flat_offsets(arrays: &[Value], sizes: &[Size], strides: &[Size]) -> Result<Value> {
+    composite(
+        label!("flat_offsets", sizes, strides),
+        &arrays.iter().collect::<Vec<_>>(),
+        |arrays| {
+            let shape = common_shape(&arrays.iter().map(Value::sizes).collect::<Vec<_>>())?;
+            let (mut sum, mut good) = (Expr::from(0), Expr::from(Number::Bool(true)));
+            for ((array, &size), &stride) in arrays.iter().zip(sizes).zip(strides) {
+                // As in NumPy, an index is not checked if nothing is selected.
+                let array =
+                    if is_known_empty(&shape) { &array.broadcast_to(&shape)? } else { array };
+                let (positions, found) = locate(array, size, RULE)?;
+                (sum, good) = (Expr::from(&positions) * stride + sum, Expr::from(&found) & good);
+            }
+            good.select(sum, i128::from(i64::MIN / 2)).value()
+        },
+    )
 }
 
 impl Selection {
@@ -225,8 +236,8 @@ impl Selection {
         x.slice(self.region.clone(), &self.sizes)?.reshape(&self.shape)
     }
 
-    pub(super) fn common_shape(&self) -> Result<Dims> {
-        let shapes: Vec<_> = self.arrays.iter().map(|(array, _)| array.shape()).collect();
+    pub(super) fn common_shape(&self) -> Result<Sizes> {
+        let shapes: Vec<_> = self.arrays.iter().map(|(array, _)| array.sizes()).collect();
         common_shape(&shapes)
             .map_err(|error| burnish_ir::error!(Index, "the index arrays' {}", error.reason()))
     }

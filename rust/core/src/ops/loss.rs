@@ -2,13 +2,13 @@
 
 use std::str::FromStr;
 
-use burnish_ir::{Axes, Error, IndexRule, Result, Tuple, bail};
+use burnish_ir::{Axes, Error, Function, IndexRule, Quantity, Result, Tuple, bail};
 
 use super::gather::{as_indices, gather, take_axis};
 use super::promote::layer_dtype;
 use super::reduce::peak;
 use super::{Term, unary};
-use crate::dispatch::fused;
+use crate::composite::{composite, label};
 use crate::{Value, precision};
 
 /// What becomes of the elements' losses.
@@ -43,32 +43,36 @@ fn grand_total(x: &Value) -> Result<Value> {
 }
 
 impl Reduction {
+    fn name(self) -> &'static str {
+        ["mean", "sum", "none"][self as usize]
+    }
+
     /// A mean divides by the sum of `weights`, or else by the number of losses.
     fn apply(self, losses: &Value, weights: Option<&Value>) -> Result<Value> {
         match (self, weights) {
             (Reduction::None, _) => Ok(losses.clone()),
             (Reduction::Sum, _) => grand_total(losses),
             (Reduction::Mean, Some(weights)) => grand_total(losses)?.div(&grand_total(weights)?),
-            (Reduction::Mean, None) => grand_total(losses)?.div(losses.numel() as f64),
+            (Reduction::Mean, None) => grand_total(losses)?.div(losses.size()),
         }
     }
 }
 
 pub fn mse_loss(input: &Value, target: &Value, reduction: Reduction) -> Result<Value> {
-    if input.shape() != target.shape() {
+    if input.sizes() != target.sizes() {
         bail!(
             Shape,
             "the input has shape {} but the target has {}; a loss never broadcasts, so reshape \
              one",
-            Tuple(input.shape()), Tuple(target.shape());
-            input = input.shape(), target = target.shape()
+            Tuple(input.sizes()), Tuple(target.sizes());
+            input = input.sizes(), target = target.sizes()
         );
     }
     let dtype = precision::sensitive(input.dtype.promote(target.dtype).or_float());
     if dtype.is_complex() {
         bail!(DType, "expected real tensors, got {dtype}"; got = dtype);
     }
-    fused("mse_loss", &[reduction as u64, dtype as u64], &[input, target], |v| {
+    composite(label!("mse_loss", reduction = reduction.name(), dtype), &[input, target], |v| {
         let difference = v[0].cast(dtype.widened())?.sub(&v[1].cast(dtype.widened())?)?;
         reduction.apply(&unary::square(&difference)?, None)?.cast(dtype)
     })
@@ -98,13 +102,13 @@ pub fn cross_entropy(
         bail!(
             Shape,
             "expected logits of (classes,) or (batch, classes, ..), got a scalar";
-            input = logits.shape()
+            input = logits.sizes()
         );
     }
     let axis = (logits.rank() - 1).min(1);
-    let (axes, classes): (Axes, _) = ([axis].into_iter().collect(), logits.shape()[axis]);
-    let examples = axes.remove(logits.shape());
-    if target.dtype.is_float() && target.shape() == &examples[..] {
+    let (axes, classes): (Axes, _) = ([axis].into_iter().collect(), logits.sizes()[axis]);
+    let examples = axes.remove(logits.sizes());
+    if target.dtype.is_float() && target.sizes() == &examples[..] {
         bail!(
             DType,
             "expected integer class indices, got {}; convert them with astype(bn.int64)",
@@ -112,9 +116,9 @@ pub fn cross_entropy(
             got = target.dtype
         );
     }
-    if target.shape() != if target.dtype.is_float() { logits.shape() } else { &examples } {
+    if target.sizes() != if target.dtype.is_float() { logits.sizes() } else { &examples } {
         let remedy = match logits.rank() > 2
-            && *target.shape() == logits.shape()[..logits.rank() - 1]
+            && *target.sizes() == logits.sizes()[..logits.rank() - 1]
         {
             true => {
                 "; the classes lie on axis 1, so pass bn.moveaxis(logits, -1, 1), or flatten both"
@@ -125,28 +129,29 @@ pub fn cross_entropy(
             Shape,
             "for logits of {}, expected integer targets of {} or float probabilities of {0}, got \
              {target}{remedy}",
-            Tuple(logits.shape()), Tuple(&examples);
-            input = logits.shape(), target = target.shape()
+            Tuple(logits.sizes()), Tuple(&examples);
+            input = logits.sizes(), target = target.sizes()
         );
     }
-    if let Some(weight) = weight.filter(|weight| weight.shape() != [classes]) {
+    if let Some(weight) = weight.filter(|weight| weight.sizes() != [classes]) {
         bail!(
             Shape,
             "expected a weight for each of {classes} classes, got shape {}",
-            Tuple(weight.shape());
-            weight = weight.shape()
+            Tuple(weight.sizes());
+            weight = weight.sizes()
         );
     }
 
     let inputs: Vec<_> = [logits, target].into_iter().chain(weight).collect();
-    fused(
-        "cross_entropy",
-        &[ignore_index as u64, reduction as u64, smoothing.to_bits(), dtype as u64],
+    composite(
+        label!("cross_entropy", ignore_index, reduction = reduction.name(), smoothing, dtype),
         &inputs,
         |v| {
             let (x, target) = (v[0].widen()?, &v[1]);
             let weight = v.get(2).map(|weight| weight.cast(x.dtype)).transpose()?;
-            let uniform = smoothing / classes as f64;
+            let share = (smoothing > 0.0)
+                .then(|| Quantity::from(smoothing).apply(Function::Div, classes.into()));
+            let uniform = share.flatten().map_or(Term::from(0.0), Term::from);
             let (target, counted) = if target.dtype.is_float() {
                 let shares = target.cast(x.dtype)?.mul(1.0 - smoothing)?.add(uniform)?;
                 let counted = unary::abs(&shares.stop_gradient())?.total(axes)?.ne(0.0)?;
@@ -184,7 +189,7 @@ pub fn cross_entropy(
             let picked = counted.select(&gather(&x, &target, axis, rule)?.sub(&peak)?, 0.0)?;
             let mut losses = log_total.sub(&picked)?.mul(&weights)?;
             if smoothing > 0.0 {
-                let smoothed = expected(uniform.into(), &counted.eq(0)?)?;
+                let smoothed = expected(uniform, &counted.eq(0)?)?;
                 losses = losses.mul(1.0 - smoothing)?.add(&smoothed)?;
             }
             let (losses, weights) = (counted.select(&losses, 0.0)?, counted.select(&weights, 0.0)?);

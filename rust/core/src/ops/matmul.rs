@@ -1,30 +1,41 @@
 //! Matrix products.
 
-use burnish_ir::{DType, Dims, Precision, Prim, ReduceOp, Result, Tuple, bail};
+use burnish_ir::{DType, KernelOp, Matmul, Precision, ReduceOp, Result, Size, Sizes, Tuple, bail};
 
 use super::promote::{common_shape, layer_factors};
-use super::{Derivative, matrix_transpose};
+use super::{Derivative, Rules, by_input, matrix_transpose};
 use crate::batch::Operands;
-use crate::dispatch::{apply, fused};
+use crate::composite::{composite, label};
+use crate::dispatch::apply;
 use crate::{Value, precision};
 
 /// `(batch.., m, k)` by `(batch.., k, n)`, of one dtype.
 pub(super) fn product(a: &Value, b: &Value, precision: Precision) -> Result<Value> {
     let last = a.rank() - 1;
-    let mut shape = Dims::from_slice(a.shape());
-    shape[last] = b.shape()[last];
+    let mut shape = Sizes::from_slice(a.sizes());
+    shape[last] = b.sizes()[last];
     if a.dtype.real().is_float() {
-        return apply(Prim::Matmul(precision), &[a, b], &shape, a.dtype);
+        return apply(KernelOp::Matmul(Matmul { precision }).into(), &[a, b]);
     }
     // Integers stay exact: this is one fused kernel, which never stores the terms.
-    fused("matmul", &[], &[a, b], |v| {
+    composite(label!("integer_matmul"), &[a, b], |v| {
         let terms = v[0].unsqueeze(last + 1)?.mul(&v[1].unsqueeze(last - 1)?)?;
         terms.reduce(ReduceOp::Sum, [last].into_iter().collect())?.reshape(&shape)
     })
 }
 
-pub(super) fn derivative(precision: Precision, d: &Derivative, input: usize) -> Result<Value> {
-    let (a, b, g) = (&d.inputs[0], &d.inputs[1], d.cotangent);
+impl Rules for Matmul {
+    fn derivative(&self, d: &Derivative, wanted: &[bool]) -> Result<Vec<Option<Value>>> {
+        by_input(wanted, |input| derivative(self.precision, d, input))
+    }
+
+    fn batch(&self, b: &Operands) -> Result<Vec<Value>> {
+        Ok(vec![batch(self.precision, b)?])
+    }
+}
+
+fn derivative(precision: Precision, d: &Derivative, input: usize) -> Result<Value> {
+    let (a, b, g) = (&d.inputs[0], &d.inputs[1], d.cotangent());
     if input == 0 {
         return product(g, &matrix_transpose(b)?, precision);
     }
@@ -36,7 +47,7 @@ pub(super) fn derivative(precision: Precision, d: &Derivative, input: usize) -> 
 }
 
 /// A matrix that all examples share takes part in one tall product.
-pub(super) fn batch(precision: Precision, b: &Operands) -> Result<Value> {
+fn batch(precision: Precision, b: &Operands) -> Result<Value> {
     let (left, right) = (&b.inputs[0], &b.inputs[1]);
     match b.batched[..] {
         [_, false] if right.rank() == 2 => {
@@ -62,12 +73,12 @@ pub fn matmul(a: &Value, b: &Value) -> Result<Value> {
     }
     // As one program, it can read halves as they are.
     let factors = [&precision::factor(a)?, &precision::factor(b)?];
-    fused("half_matmul", &[precisions.matmul as u64], &factors, |v| as_given(&v[0], &v[1]))
+    composite(label!("half_precision_matmul"), &factors, |v| as_given(&v[0], &v[1]))
 }
 
 /// [`matmul`] without `autocast`.
 pub(super) fn as_given(a: &Value, b: &Value) -> Result<Value> {
-    let (left, right) = (a.shape(), b.shape());
+    let (left, right) = (a.sizes(), b.sizes());
     if a.rank() == 0 || b.rank() == 0 {
         bail!(
             Shape,
@@ -99,15 +110,15 @@ pub(super) fn as_given(a: &Value, b: &Value) -> Result<Value> {
 
     let dtype = a.dtype.promote(b.dtype);
     let (a, b) = (a.cast(dtype)?.cast(dtype.widened())?, b.cast(dtype)?.cast(dtype.widened())?);
-    let (m, n) = (rows.first().map_or(1, |&m| m), columns.first().map_or(1, |&n| n));
+    let (m, n): (Size, Size) = (rows.iter().product(), columns.iter().product());
     let precision = precision::current().matmul;
     let result = if right_batch.is_empty() {
         // One tall product, which also makes the gradient of `b` one product and not a sum of many.
-        let tall = [left_batch.iter().product::<usize>() * m, depth];
+        let tall = [left_batch.iter().product::<Size>() * m, depth];
         product(&a.reshape(&tall)?, &b.reshape(&[depth, n])?, precision)?
     } else {
         let batched =
-            |x: &Value, matrix: [usize; 2]| x.broadcast_to(&[&batch[..], &matrix].concat());
+            |x: &Value, matrix: [Size; 2]| x.broadcast_to(&[&batch[..], &matrix].concat());
         product(&batched(&a, [m, depth])?, &batched(&b, [depth, n])?, precision)?
     };
     result.reshape(&[&batch[..], rows, columns].concat())?.cast(dtype)
@@ -117,31 +128,31 @@ pub(super) fn as_given(a: &Value, b: &Value) -> Result<Value> {
 pub fn linear(x: &Value, weight: &Value, bias: Option<&Value>) -> Result<Value> {
     let (x, weight, bias) = &layer_factors(x, weight, bias)?;
     let (dtype, bias) = (x.dtype, bias.as_ref());
-    if weight.rank() != 2 || x.shape().last() != Some(&weight.shape()[1]) {
+    if weight.rank() != 2 || x.sizes().last() != Some(&weight.sizes()[1]) {
         bail!(
             Shape,
             "expected an input of (.., in) and a weight of (out, in), got {} and {}",
-            Tuple(x.shape()), Tuple(weight.shape());
-            input = x.shape(), weight = weight.shape()
+            Tuple(x.sizes()), Tuple(weight.sizes());
+            input = x.sizes(), weight = weight.sizes()
         );
     }
-    check_bias(bias, weight.shape()[0])?;
+    check_bias(bias, weight.sizes()[0])?;
     let inputs: Vec<_> = [x, weight].into_iter().chain(bias).collect();
-    fused("linear", &[precision::current().matmul as u64], &inputs, |v| {
+    composite(label!("linear"), &inputs, |v| {
         let y = as_given(&v[0].widen()?, &matrix_transpose(&v[1].widen()?)?)?;
         v.get(2).map_or(Ok(y.clone()), |bias| y.add(bias))?.cast(dtype)
     })
 }
 
 /// A layer's bias has one element for each output.
-pub(super) fn check_bias(bias: Option<&Value>, outputs: usize) -> Result<()> {
+pub(super) fn check_bias(bias: Option<&Value>, outputs: Size) -> Result<()> {
     let expected = &[outputs][..];
-    if let Some(bias) = bias.filter(|bias| bias.shape() != expected) {
+    if let Some(bias) = bias.filter(|bias| bias.sizes() != expected) {
         bail!(
             Shape,
             "expected a bias of shape {}, got {}",
-            Tuple(expected), Tuple(bias.shape());
-            expected = expected, got = bias.shape()
+            Tuple(expected), Tuple(bias.sizes());
+            expected = expected, got = bias.sizes()
         );
     }
     Ok(())

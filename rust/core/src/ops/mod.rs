@@ -12,6 +12,7 @@ mod creation;
 mod cumulative;
 mod elementary;
 mod expr;
+mod external;
 mod formula;
 mod gather;
 mod indexing;
@@ -29,29 +30,29 @@ mod special;
 mod unary;
 mod window;
 
-use burnish_ir::{Prim, Result};
+use burnish_ir::{KernelOp, Prim, Result, Size, kernel_as};
 
 pub use self::activation::*;
 pub use self::assignment::assign_at;
 pub(crate) use self::assignment::{Destination, Write};
-pub(crate) use self::attention::parts::part as attention_part;
+pub(crate) use self::attention::kernel as attention_kernel;
 pub use self::attention::{Attention, attention};
 pub use self::binary::*;
 pub use self::bits::*;
 pub use self::complex::{complex, conj, imag, real};
-pub(crate) use self::conv::check_phases;
 pub use self::conv::{ConvOptions, Padding, conv, conv_transpose};
 pub use self::creation::*;
 pub use self::cumulative::{cumulative_prod, cumulative_sum};
 pub use self::elementary::*;
 pub(crate) use self::expr::Expr;
+pub use self::external::external;
+pub(crate) use self::external::run_external;
 pub(crate) use self::gather::{gather, scatter, take_axis};
 pub use self::gather::{lookup, require, take, take_along_axis};
 pub use self::indexing::{Index, index, nonzero};
 pub use self::loss::*;
 pub use self::matmul::{linear, matmul};
 pub use self::norm::normalize;
-pub(crate) use self::pool::MAX_TAPS;
 pub use self::pool::{PoolOptions, avg_pool, max_pool};
 pub(crate) use self::promote::common_shape;
 pub use self::promote::{Term, promote, storable};
@@ -61,70 +62,93 @@ pub use self::shape::*;
 pub use self::sort::{argsort, searchsorted, sort};
 pub use self::special::*;
 pub use self::unary::*;
-pub(crate) use self::window::{MAX_SETTING, output_sizes};
 use crate::Value;
+use crate::autodiff::MultiVjp;
 use crate::batch::Operands;
-use crate::dispatch::apply_on;
 
 /// What a derivative rule has to work with.
 pub(crate) struct Derivative<'a> {
     pub inputs: &'a [Value],
-    pub output: &'a Value,
-    pub cotangent: &'a Value,
+    pub outputs: &'a [Value],
+    /// `None` stands for zeros.
+    pub cotangents: &'a [Option<Value>],
 }
 
-/// The cotangent of each wanted input of a primitive, or `None` where it is zero.
+/// For a primitive with one result.
+impl<'a> Derivative<'a> {
+    fn output(&self) -> &'a Value {
+        &self.outputs[0]
+    }
+
+    fn cotangent(&self) -> &'a Value {
+        self.cotangents[0].as_ref().expect("a step is reached through its result")
+    }
+}
+
+/// What the core has for each primitive with a kernel of its own.
+pub(crate) trait Rules {
+    /// The cotangent of each wanted input, or `None` where it is zero.
+    fn derivative(&self, d: &Derivative, wanted: &[bool]) -> Result<Vec<Option<Value>>>;
+
+    /// Its results for a whole batch.
+    fn batch(&self, b: &Operands) -> Result<Vec<Value>>;
+}
+
+/// What `rule` gives for each wanted input.
+fn by_input<T: Into<Option<Value>>>(
+    wanted: &[bool],
+    rule: impl Fn(usize) -> Result<T>,
+) -> Result<Vec<Option<Value>>> {
+    let one =
+        |(input, &wanted): (usize, &bool)| Ok(if wanted { rule(input)?.into() } else { None });
+    wanted.iter().enumerate().map(one).collect()
+}
+
+/// As [`Rules::derivative`], for any primitive.
 pub(crate) fn pull_back(
-    prim: &Prim,
+    prim: &Prim<Size>,
     d: &Derivative,
     wanted: &[bool],
 ) -> Result<Vec<Option<Value>>> {
-    match *prim {
-        Prim::Concat { axis } => return shape::concat_derivative(axis, d, wanted),
-        Prim::Attention(part, how) => return attention::parts::derivative(part, how, d, wanted),
-        _ => {}
-    }
-    let rule = |input: usize| match prim {
-        _ if !wanted[input] => Ok(None),
-        Prim::Unary(op) => unary::derivative(*op, d),
-        Prim::Cast => d.cotangent.cast(d.inputs[0].dtype).map(Some),
-        Prim::Binary(op) => binary::derivative(*op, d, input),
-        Prim::Select => binary::select_derivative(d, input).map(Some),
-        Prim::Reduce(op, axes) => reduce::derivative(*op, *axes, d).map(Some),
-        Prim::View(view) => shape::view_derivative(view, d),
-        Prim::Gather { axis, rule } => gather::derivative(*axis, *rule, d).map(Some),
-        Prim::Scatter(how) => gather::scatter_derivative(*how, d, input).map(Some),
-        Prim::Cumulative(op, axis) => cumulative::derivative(*op, *axis, d).map(Some),
-        Prim::Matmul(precision) => matmul::derivative(*precision, d, input).map(Some),
-        Prim::QuantizedMatmul(scheme) => quantized::derivative(*scheme, d, input).map(Some),
-        Prim::Transfer => d.cotangent.to_device(d.inputs[0].device).map(Some),
-        Prim::Conv(kind, conv) => conv::derivative(*kind, conv, d, input).map(Some),
-        Prim::Pool(kind, window) => pool::derivative(*kind, window, d, input),
-        Prim::Fill(_)
-        | Prim::Iota
-        | Prim::ArgSort
-        | Prim::Dequantize(_)
-        | Prim::Update(_)
-        | Prim::Concat { .. }
-        | Prim::Attention(..) => {
-            unreachable!("{prim:?} has no rule by input")
+    match prim {
+        Prim::Fill(_) | Prim::Iota => Ok(Vec::new()),
+        Prim::Unary(op) => by_input(wanted, |_| unary::derivative(*op, d)),
+        Prim::Binary(op) => by_input(wanted, |input| binary::derivative(*op, d, input)),
+        Prim::Select => by_input(wanted, |input| binary::select_derivative(d, input)),
+        Prim::Cast => by_input(wanted, |_| d.cotangent().cast(d.inputs[0].dtype)),
+        Prim::Reduce(op, axes) => by_input(wanted, |_| reduce::derivative(*op, *axes, d)),
+        Prim::Gather { axis, rule } => by_input(wanted, |_| gather::derivative(*axis, *rule, d)),
+        Prim::Scatter(how) => by_input(wanted, |input| gather::scatter_derivative(*how, d, input)),
+        Prim::Update(region) => {
+            update_derivative(region, d.cotangent().clone(), &d.inputs[1], wanted)
         }
-    };
-    (0..d.inputs.len()).map(rule).collect()
+        Prim::Concat { axis } => shape::concat_derivative(*axis, d, wanted),
+        Prim::Transfer => by_input(wanted, |_| d.cotangent().to_device(d.inputs[0].device)),
+        Prim::View(view) => by_input(wanted, |_| shape::view_derivative(view, d)),
+        Prim::Kernel(op) => kernel_as!(op, Rules).derivative(d, wanted),
+    }
 }
 
-/// A primitive's result for a whole batch.
-pub(crate) fn batch(prim: &Prim, b: &Operands) -> Result<Value> {
+impl MultiVjp for KernelOp {
+    fn pull_back(
+        &self,
+        inputs: &[Value],
+        outputs: &[Value],
+        cotangents: &[Option<Value>],
+        wanted: &[bool],
+    ) -> Result<Vec<Option<Value>>> {
+        kernel_as!(self, Rules).derivative(&Derivative { inputs, outputs, cotangents }, wanted)
+    }
+}
+
+/// As [`Rules::batch`], for any primitive.
+pub(crate) fn batch(prim: &Prim<Size>, b: &Operands) -> Result<Vec<Value>> {
     match prim {
-        Prim::Gather { axis, rule } if !b.batched[0] => gather::batch_indices(*axis, *rule, b),
-        Prim::Matmul(precision) => matmul::batch(*precision, b),
-        Prim::QuantizedMatmul(scheme) => quantized::batch(*scheme, b),
-        Prim::Conv(kind, conv) => conv::batch(*kind, conv, b),
-        Prim::Pool(kind, window) => pool::batch(*kind, window, b),
-        // The rest work alike along any axis that they do not name.
-        _ => {
-            let prim = shape::with_extra_axis(prim, 0);
-            apply_on(prim, &b.all_whole()?.iter().collect::<Vec<_>>(), &b.shape, b.dtype, b.device)
+        Prim::Kernel(op) => kernel_as!(op, Rules).batch(b),
+        Prim::Gather { axis, rule } if !b.batched[0] => {
+            Ok(vec![gather::batch_indices(*axis, *rule, b)?])
         }
+        // The rest work alike along any axis that they do not name.
+        _ => b.apply(shape::with_extra_axis(prim, 0)),
     }
 }

@@ -4,13 +4,13 @@
 
 use std::sync::Arc;
 
-use burnish_ir::{Axes, DType, Dims, Result};
+use burnish_ir::{Axes, DType, Result, Size};
 
 use super::Expr;
 use super::promote::layer_dtype;
 use super::shape::axes_of;
 use crate::calls::{Forward, Rule, custom};
-use crate::dispatch::{fused, fused_many};
+use crate::composite::{Attribute, Label, composite, composite_of_several, label};
 use crate::{Value, precision};
 
 /// Its arguments are `x`, and then the weight and the bias that there are, of the same rank.
@@ -40,8 +40,8 @@ pub fn normalize(
     let dtype =
         precision::sensitive(layer_dtype(x, &if is_mixed { [None; 2] } else { [weight, bias] })?);
     let ranked = |term: &Value| {
-        term.stop_gradient().broadcast_to(x.shape())?;
-        term.reshape(&[&vec![1; x.rank() - term.rank()], term.shape()].concat())
+        term.stop_gradient().broadcast_to(x.sizes())?;
+        term.reshape(&[&vec![Size::ONE; x.rank() - term.rank()], term.sizes()].concat())
     };
     let args = inputs().map(ranked).collect::<Result<Vec<_>>>()?;
     let norm = Norm { axes, eps, centre, weighted: weight.is_some(), dtype };
@@ -49,9 +49,9 @@ pub fn normalize(
 }
 
 impl Norm {
-    fn settings(self) -> [u64; 5] {
+    fn label(self, name: &'static str) -> Label {
         let Norm { axes, eps, centre, weighted, dtype } = self;
-        [axes.bits(), eps.to_bits(), centre.into(), weighted.into(), dtype as u64]
+        label!(name, axes, eps, centre, weighted, dtype)
     }
 
     fn total(self, y: &Expr) -> Expr {
@@ -60,7 +60,7 @@ impl Norm {
 
     /// The result, each row's factor and, with `centre`, its mean.
     fn apply(self, args: &[Value]) -> Result<Vec<Value>> {
-        let (mut y, count) = (Expr::from(args[0].widen()), self.axes.count(args[0].shape()) as f64);
+        let (mut y, count) = (Expr::from(args[0].widen()), self.axes.count(args[0].sizes()));
         let mean = self.centre.then(|| self.total(&y) / count);
         y = mean.iter().fold(y, |y, mean| y - mean);
         let factor = (self.total(&(&y * &y)) / count + self.eps).map(super::rsqrt);
@@ -85,19 +85,20 @@ impl Norm {
             // weight's and the bias's own gradients.
             let weight =
                 args.get(1).filter(|_| self.weighted).map(|weight| Expr::from(weight.widen()));
-            let is_outer = self.weighted && self.axes.count(args[1].shape()) == 1;
+            let is_outer = self.weighted && self.axes.count(args[1].sizes()).is(1);
             let (g, factor) = match weight {
                 Some(weight) if is_outer => (g.clone(), weight * factor),
                 Some(weight) => (&g * weight, factor.into()),
                 None => (g.clone(), factor.into()),
             };
-            let count = self.axes.count(args[0].shape()) as f64;
+            let count = self.axes.count(args[0].sizes());
             let rest = &g - &unit * (self.total(&(&g * &unit)) / count);
             (if self.centre { rest - self.total(&g) / count } else { rest }) * factor
         };
         let gradient = |at: usize| {
-            let shape: Dims = args[at].shape().into();
-            let shared = |y: &Value| y.total((0..shape.len()).filter(|&a| shape[a] == 1).collect());
+            let shape = args[at].sizes();
+            let shared =
+                |y: &Value| y.total((0..shape.len()).filter(|&a| shape[a].is(1)).collect());
             let wide = match at {
                 0 => by_x(),
                 1 if self.weighted => (&g * &unit).map(shared),
@@ -112,20 +113,23 @@ impl Norm {
 impl Rule for Norm {
     fn primal(&self, args: &[Value]) -> Result<Vec<Value>> {
         let define = |args: &[Value]| Ok(self.apply(args)?.swap_remove(0));
-        Ok(vec![fused("normalize", &self.settings(), &args.iter().collect::<Vec<_>>(), define)?])
+        Ok(vec![composite(self.label("normalize"), &args.iter().collect::<Vec<_>>(), define)?])
     }
 
     fn forward(&self, args: &[Value]) -> Result<Forward> {
         let (norm, inputs) = (*self, args.iter().collect::<Vec<_>>());
         let mut outputs =
-            fused_many("normalize_rows", &norm.settings(), &inputs, |v| norm.apply(v))?;
+            composite_of_several(norm.label("normalize_rows"), &inputs, |v| norm.apply(v))?;
         let residuals = [args, &outputs.split_off(1)].concat();
         let backward = move |saved: &[Value], cotangents: &[Value], wanted: &[bool]| {
-            let flags = wanted.iter().map(|&wanted| u64::from(wanted));
-            let settings: Vec<u64> = norm.settings().into_iter().chain(flags).collect();
+            let mut label = norm.label("normalize_gradients");
+            let flags = wanted.iter().map(|&wanted| Attribute::Bool(wanted));
+            label
+                .attributes
+                .extend(["by_input", "by_first_term", "by_second_term"].into_iter().zip(flags));
             let inputs: Vec<&Value> = cotangents.iter().chain(saved).collect();
             let define = |v: &[Value]| norm.gradients(&v[0], &v[1..], wanted);
-            let found = fused_many("normalize_gradients", &settings, &inputs, define)?;
+            let found = composite_of_several(label, &inputs, define)?;
             Ok(crate::autodiff::in_places(wanted, found))
         };
         Ok(Forward { outputs, residuals, backward: Arc::new(backward) })

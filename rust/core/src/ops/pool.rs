@@ -2,18 +2,16 @@
 
 use std::sync::Arc;
 
-use burnish_ir::{PoolKind, Prim, Result, Tuple, Window, bail};
+use burnish_ir::{KernelOp, Pool, PoolKind, Result, Size, Tuple, Window, bail};
 
 use super::creation::positions;
 use super::promote::layer_dtype;
-use super::window::{batched, output_sizes, per_axis, settings};
-use super::{Derivative, binary};
+use super::window::{batched, per_axis};
+use super::{Derivative, Rules, binary, by_input};
 use crate::Value;
 use crate::batch::Operands;
-use crate::dispatch::{apply, fused};
-
-/// A window's taps are numbered in float32, which counts exactly up to here.
-pub(crate) const MAX_TAPS: usize = 1 << 24;
+use crate::composite::{composite, label};
+use crate::dispatch::apply_as;
 
 /// Each list has one number, or one for each spatial axis.
 pub struct PoolOptions<'a> {
@@ -31,7 +29,7 @@ fn pooling(
     axes: usize,
     x: &Value,
     options: &PoolOptions,
-    define: impl FnOnce(&Value, &Arc<Window>, &[usize]) -> Result<Value>,
+    define: impl FnOnce(&Value, &Arc<Window>, &[Size]) -> Result<Value>,
 ) -> Result<Value> {
     let dtype = layer_dtype(x, &[])?;
     let window = Arc::new(Window {
@@ -49,44 +47,52 @@ fn pooling(
             Tuple(size)
         );
     }
-    if size.iter().fold(1usize, |taps, &size| taps.saturating_mul(size)) > MAX_TAPS {
-        bail!(Argument, "a window may have at most {MAX_TAPS} elements, got {}", Tuple(size));
+    if size.iter().fold(1usize, |taps, &size| taps.saturating_mul(size)) > Pool::MAX_TAPS {
+        bail!(
+            Argument,
+            "a window may have at most {} elements, got {}",
+            Pool::MAX_TAPS,
+            Tuple(size)
+        );
     }
     batched(x, axes, |x| {
-        let shape =
-            [&x.shape()[..2], &output_sizes(x.shape(), &window, padding, options.ceil_mode)?]
-                .concat();
-        let settings = settings(&window, &[options.ceil_mode.into()]);
-        fused(name, &settings, &[x], |v| define(&v[0].widen()?, &window, &shape)?.cast(dtype))
+        let shape = [&x.sizes()[..2], &window.output_sizes(x.sizes(), padding, options.ceil_mode)?]
+            .concat();
+        let label = label!(name, window = &window, ceil_mode = options.ceil_mode);
+        composite(label, &[x], |v| define(&v[0].widen()?, &window, &shape)?.cast(dtype))
     })
 }
 
-fn pool(kind: PoolKind, window: &Arc<Window>, inputs: &[&Value], shape: &[usize]) -> Result<Value> {
-    apply(Prim::Pool(kind, window.clone()), inputs, shape, inputs[0].dtype)
+fn pool(kind: PoolKind, window: &Arc<Window>, inputs: &[&Value], shape: &[Size]) -> Result<Value> {
+    apply_as(
+        KernelOp::Pool(Pool { kind, window: window.clone() }).into(),
+        inputs,
+        shape,
+        inputs[0].dtype,
+    )
 }
 
-pub(super) fn derivative(
-    kind: PoolKind,
-    window: &Arc<Window>,
-    d: &Derivative,
-    input: usize,
-) -> Result<Option<Value>> {
-    // The second input only chooses the taps.
-    let transposed = match kind {
-        _ if input == 1 => return Ok(None),
-        PoolKind::Max => PoolKind::MaxGrad,
-        PoolKind::MaxGrad => PoolKind::Max,
-        PoolKind::Sum => PoolKind::SumGrad,
-        PoolKind::SumGrad => PoolKind::Sum,
-    };
-    let inputs: Vec<_> = [d.cotangent].into_iter().chain(d.inputs.get(1)).collect();
-    pool(transposed, window, &inputs, d.inputs[0].shape()).map(Some)
-}
+impl Rules for Pool {
+    fn derivative(&self, d: &Derivative, wanted: &[bool]) -> Result<Vec<Option<Value>>> {
+        let transposed = match self.kind {
+            PoolKind::Max => PoolKind::MaxGrad,
+            PoolKind::MaxGrad => PoolKind::Max,
+            PoolKind::Sum => PoolKind::SumGrad,
+            PoolKind::SumGrad => PoolKind::Sum,
+        };
+        let inputs: Vec<_> = [d.cotangent()].into_iter().chain(d.inputs.get(1)).collect();
+        // The second input only chooses the taps.
+        let gradient = || pool(transposed, &self.window, &inputs, d.inputs[0].sizes());
+        by_input(wanted, |input| (input == 0).then(gradient).transpose())
+    }
 
-pub(super) fn batch(kind: PoolKind, window: &Arc<Window>, b: &Operands) -> Result<Value> {
-    let inputs = b.all_whole()?.iter().map(|x| x.fold_into(0)).collect::<Result<Vec<_>>>()?;
-    let shape = [&[b.size * b.shape[1]], &b.shape[2..]].concat();
-    pool(kind, window, &inputs.iter().collect::<Vec<_>>(), &shape)?.reshape(&b.shape)
+    fn batch(&self, b: &Operands) -> Result<Vec<Value>> {
+        let inputs = b.all_whole()?.iter().map(|x| x.fold_into(0)).collect::<Result<Vec<_>>>()?;
+        let shape = [&[b.size * b.shape[1]], &b.shape[2..]].concat();
+        Ok(vec![
+            pool(self.kind, &self.window, &Vec::from_iter(&inputs), &shape)?.reshape(&b.shape)?,
+        ])
+    }
 }
 
 pub fn max_pool(axes: usize, x: &Value, options: &PoolOptions) -> Result<Value> {
@@ -107,10 +113,10 @@ pub fn avg_pool(
         let sums = pool(PoolKind::Sum, window, &[x], shape)?;
         let mut count = super::Term::from(1).to_value(burnish_ir::DType::I64, &[], x.device)?;
         for d in 0..axes {
-            let [size, stride, padding, input] =
-                [window.size[d], window.stride[d], window.padding[d], x.shape()[2 + d]]
-                    .map(|n| n as i128);
-            let margin = if count_include_pad { padding } else { 0 };
+            let [size, stride, padding] =
+                [window.size[d], window.stride[d], window.padding[d]].map(Size::from);
+            let (input, margin) =
+                (x.sizes()[2 + d], if count_include_pad { padding } else { Size::ZERO });
             let start = positions(&sums, 2 + d)?.mul(stride)?.sub(padding)?;
             let end = binary::minimum((&start.add(size)?).into(), (input + margin).into())?;
             count = count.mul(&end.sub(&binary::maximum((&start).into(), (-margin).into())?)?)?;

@@ -1,14 +1,16 @@
 //! Bringing operands to one dtype and one shape.
 
-use burnish_ir::{DType, Device, Dims, Kind, Number, Result, Scalar, Tuple, bail};
+use burnish_ir::{DType, Device, Kind, Number, Quantity, Result, Scalar, Size, Sizes, Tuple, bail};
 
-use crate::{Value, device, precision};
+use crate::{Value, device, precision, scope};
 
 /// An operand: a tensor's value, or a number that takes on the dtype of the tensors beside it.
 #[derive(Clone, Copy)]
 pub enum Term<'a> {
     Value(&'a Value),
     Number(Number),
+    /// A number that is computed from free sizes.
+    Free(Quantity),
 }
 
 impl<'a> From<&'a Value> for Term<'a> {
@@ -29,13 +31,39 @@ impl From<i128> for Term<'_> {
     }
 }
 
+impl From<Quantity> for Term<'_> {
+    fn from(x: Quantity) -> Self {
+        if x.is_free() { Term::Free(x) } else { Term::Number(x.example()) }
+    }
+}
+
+impl From<Size> for Term<'_> {
+    fn from(x: Size) -> Self {
+        Quantity::from(x).into()
+    }
+}
+
 impl<'a> Term<'a> {
+    /// With a plain number in the place of a free one, on the condition that it stays that.
+    pub fn fixed(self) -> Self {
+        if let Term::Free(number) = self { Term::Number(number.fix()) } else { self }
+    }
+
+    /// The number that it is in this call, if it is one.
+    fn example(self) -> Option<Number> {
+        match self {
+            Term::Value(_) => None,
+            Term::Number(number) => Some(number),
+            Term::Free(number) => Some(number.example()),
+        }
+    }
+
     pub fn value(self) -> Option<&'a Value> {
         if let Term::Value(value) = self { Some(value) } else { None }
     }
 
-    pub fn shape(self) -> &'a [usize] {
-        self.value().map_or(&[], Value::shape)
+    pub fn sizes(self) -> &'a [Size] {
+        self.value().map_or(&[], Value::sizes)
     }
 
     /// Its dtype when it stands alone.
@@ -43,13 +71,29 @@ impl<'a> Term<'a> {
         match self {
             Term::Value(value) => value.dtype,
             Term::Number(number) => number.default_dtype(),
+            Term::Free(number) => number.example().default_dtype(),
         }
     }
 
     /// As a value of `dtype` and `shape`. A number is put on `device`.
-    pub fn to_value(self, dtype: DType, shape: &[usize], device: Device) -> Result<Value> {
+    pub fn to_value(self, dtype: DType, shape: &[Size], device: Device) -> Result<Value> {
         match self {
             Term::Value(value) => value.cast(dtype)?.broadcast_to(shape),
+            Term::Free(number) if dtype.is_complex() => Term::Free(number)
+                .to_value(dtype.real(), &[], device)?
+                .cast(dtype)?
+                .broadcast_to(shape),
+            Term::Free(number) => {
+                // Whether it fits is checked again for each new set of sizes.
+                Term::Number(number.example()).to_value(dtype, &[], device)?;
+                let record = |context: &mut scope::Context| {
+                    Some(context.trace.as_mut()?.record_number(number, dtype, device))
+                };
+                match scope::with(record) {
+                    Some(scalar) => scalar?.broadcast_to(shape),
+                    None => self.fixed().to_value(dtype, shape, device),
+                }
+            }
             Term::Number(number) if dtype.is_complex() => {
                 super::complex::constant(number, dtype, device)?.broadcast_to(shape)
             }
@@ -90,21 +134,37 @@ pub fn promote(
 
 pub(super) fn common_dtype(terms: &[Term]) -> DType {
     let dtypes = terms.iter().filter_map(|term| term.value()).map(Value::dtype);
-    let numbers =
-        terms.iter().filter_map(|term| if let Term::Number(x) = term { Some(*x) } else { None });
-    promote(dtypes, numbers).expect("there is a term")
+    promote(dtypes, terms.iter().filter_map(|term| term.example())).expect("there is a term")
 }
 
 pub(super) fn common_device(terms: &[Term]) -> Result<Device> {
     terms.iter().find_map(|term| term.value()).map_or_else(device::default, |x| Ok(x.device))
 }
 
+/// What an axis of size `from` is taken as, to broadcast to `to`: 1, or `to` itself. A free size
+/// is taken to be 1 only if nothing else fits.
+#[inline]
+pub(super) fn stretched(from: Size, to: Size) -> Option<Size> {
+    match from {
+        _ if from.is(1) => Some(Size::ONE),
+        _ if from.matches(to) => Some(to),
+        _ => from.matches(1).then_some(Size::ONE),
+    }
+}
+
 /// The shape that all of `shapes` broadcast to.
-pub(crate) fn common_shape(shapes: &[&[usize]]) -> Result<Dims> {
-    let mut common = Dims::from_elem(1, shapes.iter().map(|shape| shape.len()).max().unwrap_or(0));
+pub(crate) fn common_shape(shapes: &[&[Size]]) -> Result<Sizes> {
+    let rank = shapes.iter().map(|shape| shape.len()).max().unwrap_or(0);
+    let mut common = Sizes::from_elem(Size::ONE, rank);
     for shape in shapes {
         for (so_far, &size) in common.iter_mut().rev().zip(shape.iter().rev()) {
-            if size != *so_far && size != 1 && *so_far != 1 {
+            if so_far.is(1) {
+                *so_far = size;
+            } else if stretched(size, *so_far).is_none() {
+                if so_far.matches(1) {
+                    *so_far = size;
+                    continue;
+                }
                 let all: Vec<_> = shapes.iter().map(|shape| Tuple(shape).to_string()).collect();
                 bail!(
                     Shape,
@@ -113,14 +173,13 @@ pub(crate) fn common_shape(shapes: &[&[usize]]) -> Result<Dims> {
                     first = shapes[0], other = *shape
                 );
             }
-            *so_far = if size == 1 { *so_far } else { size };
         }
     }
     Ok(common)
 }
 
 /// `new` with the dtype and device of `target`, broadcast to `shape`, if that loses no kind.
-pub fn storable(new: Term, target: &Value, shape: &[usize]) -> Result<Value> {
+pub fn storable(new: Term, target: &Value, shape: &[Size]) -> Result<Value> {
     if new.dtype().kind() > target.dtype.kind() {
         bail!(
             DType,

@@ -1,48 +1,46 @@
 //! Weights that are stored in blocks of few bits, or as halves.
 
-use burnish_ir::{DType, Dims, Precision, Prim, Result, Scheme, Tuple, bail};
+use burnish_ir::{
+    DType, Dequantize, KernelOp, Precision, QuantizedMatmul, Result, Scheme, Sizes, Tuple, bail,
+};
 
 use super::matmul::{check_bias, product};
-use super::{Derivative, matrix_transpose};
+use super::{Derivative, Rules, by_input, matrix_transpose};
 use crate::Value;
 use crate::batch::Operands;
-use crate::dispatch::{apply, fused};
+use crate::composite::{composite, label};
+use crate::dispatch::apply;
 
 /// The shape of the values that `blocks` holds.
-fn unpacked(blocks: &Value, scheme: Scheme) -> Result<Dims> {
+fn unpacked(blocks: &Value, scheme: Scheme) -> Result<Sizes> {
     let (name, (values, size)) = (scheme.name(), scheme.block());
     if blocks.dtype != scheme.dtype() {
         bail!(DType, "expected {name} to be stored as {}, got {}", scheme.dtype(), blocks.dtype; got = blocks.dtype);
     }
-    let mut shape = Dims::from_slice(blocks.shape());
-    let Some(last) = shape.last_mut().filter(|last| last.is_multiple_of(size)) else {
+    let mut shape = Sizes::from_slice(blocks.sizes());
+    let Some(last) = shape.last_mut().filter(|last| **last % size == 0) else {
         bail!(
             Shape,
             "expected a last axis of whole {name} blocks of {size} elements, got shape {}",
-            Tuple(blocks.shape());
-            shape = blocks.shape()
+            Tuple(blocks.sizes());
+            shape = blocks.sizes()
         );
     };
-    *last = (*last / size).saturating_mul(values);
+    *last = *last / size * values;
     Ok(shape)
 }
 
 /// The float32 values of the blocks along the last axis.
 pub fn dequantize(blocks: &Value, scheme: Scheme) -> Result<Value> {
-    let shape = unpacked(blocks, scheme)?;
+    unpacked(blocks, scheme)?;
     match scheme {
         Scheme::F16 | Scheme::BF16 => blocks.cast(DType::F32),
-        _ => apply(Prim::Dequantize(scheme), &[blocks], &shape, DType::F32),
+        _ => apply(KernelOp::Dequantize(Dequantize { scheme }).into(), &[blocks]),
     }
 }
 
 fn multiply(x: &Value, blocks: &Value, scheme: Scheme) -> Result<Value> {
-    apply(
-        Prim::QuantizedMatmul(scheme),
-        &[x, blocks],
-        &[x.shape()[0], blocks.shape()[0]],
-        DType::F32,
-    )
+    apply(KernelOp::QuantizedMatmul(QuantizedMatmul { scheme }).into(), &[x, blocks])
 }
 
 /// `x @ dequantize(blocks).T + bias`, in at least float32, and with a result of the dtype of `x`.
@@ -53,12 +51,12 @@ pub fn quantized_linear(
     bias: Option<&Value>,
 ) -> Result<Value> {
     let shape = unpacked(blocks, scheme)?;
-    if shape.len() != 2 || x.shape().last() != Some(&shape[1]) {
+    if shape.len() != 2 || x.sizes().last() != Some(&shape[1]) {
         bail!(
             Shape,
             "expected an input of (.., in) and a weight of (out, in), got {} and {}",
-            Tuple(x.shape()), Tuple(&shape);
-            input = x.shape(), weight = &shape[..]
+            Tuple(x.sizes()), Tuple(&shape);
+            input = x.sizes(), weight = &shape[..]
         );
     }
     if let Some(other) = [x].into_iter().chain(bias).find(|value| !value.dtype.is_float()) {
@@ -66,8 +64,8 @@ pub fn quantized_linear(
     }
     check_bias(bias, shape[0])?;
     let inputs: Vec<_> = [x, blocks].into_iter().chain(bias).collect();
-    fused("quantized_linear", &[scheme as u64], &inputs, |v| {
-        let batch = &x.shape()[..x.rank() - 1];
+    composite(label!("quantized_linear", scheme = scheme.name()), &inputs, |v| {
+        let batch = &x.sizes()[..x.rank() - 1];
         let rows = v[0].widen()?.reshape(&[batch.iter().product(), shape[1]])?;
         let y = match rows.dtype {
             DType::F32 => multiply(&rows, &v[1], scheme)?,
@@ -82,22 +80,33 @@ pub fn quantized_linear(
     })
 }
 
-/// Only halves can be asked for the weight's.
-pub(super) fn derivative(scheme: Scheme, d: &Derivative, input: usize) -> Result<Value> {
-    let (x, blocks, g) = (&d.inputs[0], &d.inputs[1], d.cotangent);
-    match input {
-        0 => product(g, &dequantize(blocks, scheme)?, Precision::Highest),
-        _ => product(&matrix_transpose(g)?, x, Precision::Highest)?.cast(blocks.dtype),
+impl Rules for QuantizedMatmul {
+    /// Only a 16-bit weight can be asked for its own.
+    fn derivative(&self, d: &Derivative, wanted: &[bool]) -> Result<Vec<Option<Value>>> {
+        let (x, blocks, g) = (&d.inputs[0], &d.inputs[1], d.cotangent());
+        by_input(wanted, |input| match input {
+            0 => product(g, &dequantize(blocks, self.scheme)?, Precision::Highest),
+            _ => product(&matrix_transpose(g)?, x, Precision::Highest)?.cast(blocks.dtype),
+        })
+    }
+
+    fn batch(&self, b: &Operands) -> Result<Vec<Value>> {
+        let (x, blocks) = (&b.inputs[0], &b.inputs[1]);
+        let weights = || matrix_transpose(&dequantize(blocks, self.scheme)?);
+        Ok(vec![match b.batched[1] {
+            true => product(&b.whole(0)?, &weights()?, Precision::Highest)?,
+            false => multiply(&x.fold_into(0)?, blocks, self.scheme)?.reshape(&b.shape)?,
+        }])
     }
 }
 
-pub(super) fn batch(scheme: Scheme, b: &Operands) -> Result<Value> {
-    if !b.batched[1] {
-        return multiply(&b.inputs[0].fold_into(0)?, &b.inputs[1], scheme)?.reshape(&b.shape);
+impl Rules for Dequantize {
+    /// Bytes have none.
+    fn derivative(&self, _: &Derivative, _: &[bool]) -> Result<Vec<Option<Value>>> {
+        Ok(vec![None])
     }
-    product(
-        &b.whole(0)?,
-        &matrix_transpose(&dequantize(&b.inputs[1], scheme)?)?,
-        Precision::Highest,
-    )
+
+    fn batch(&self, b: &Operands) -> Result<Vec<Value>> {
+        b.apply(KernelOp::Dequantize(*self).into())
+    }
 }

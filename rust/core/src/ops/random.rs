@@ -5,19 +5,21 @@
 
 use std::f64::consts::TAU;
 
-use burnish_ir::{BinaryOp, DType, Device, Kind, Prim, Result, Tuple, bail};
+use burnish_ir::{
+    BinaryOp, DType, Device, Kind, Prim, Result, Size, Tuple, bail, check_shape, examples,
+};
 
 use super::creation::iota;
 use super::{Term, unary};
-use crate::dispatch::{apply, fused};
-use crate::value::check_shape;
+use crate::composite::{composite, label};
+use crate::dispatch::apply;
 use crate::{Tensor, Value, batch, device};
 
 /// What to draw, and from which state.
 #[derive(Clone, Copy)]
 pub struct Draw<'a> {
     pub state: &'a Tensor,
-    pub shape: &'a [usize],
+    pub shape: &'a [Size],
     pub dtype: DType,
     pub device: Device,
 }
@@ -32,12 +34,11 @@ impl Draw<'_> {
         arguments: &[Value],
         define: impl FnOnce(&[Value], &[Value]) -> Result<Value>,
     ) -> Result<Value> {
-        check_shape(self.shape)?;
-
+        check_shape(&examples(self.shape))?;
         for argument in arguments {
             argument.broadcast_to(self.shape)?;
         }
-        let count: usize = self.shape.iter().product();
+        let count: Size = self.shape.iter().product();
         device::check_dtype(self.device, self.dtype)?;
         let mut state = self.state.modify(|state| advance(state, count * words))?;
         self.state.mark_as_counter()?;
@@ -45,20 +46,14 @@ impl Draw<'_> {
             state = for_example(&state, &number.to_device(state.device)?)?;
         }
         let state = state.to_device(self.device)?;
-        let settings: Vec<u64> = self
-            .shape
-            .iter()
-            .map(|&size| size as u64)
-            .chain([self.dtype as u64, words as u64])
-            .collect();
         let inputs: Vec<_> = [&state].into_iter().chain(arguments).collect();
-        fused(name, &settings, &inputs, |v| {
-            let part = |at| v[0].narrow(0, at, 1)?.reshape(&[]);
+        composite(label!(name, shape = self.shape, dtype = self.dtype, words), &inputs, |v| {
+            let part = |at: usize| v[0].narrow(0, at, 1)?.reshape(&[]);
             let key = part(0)?.broadcast_to(self.shape)?;
             let positions = iota(count, self.device)?.reshape(self.shape)?.cast(DType::U64)?;
             let word = |word: usize| {
-                let counter = positions.add(&part(1)?.add((word * count) as i128)?)?;
-                apply(Prim::Binary(BinaryOp::Philox), &[&key, &counter], self.shape, DType::U64)
+                let counter = positions.add(&part(1)?.add(count * word)?)?;
+                apply(Prim::Binary(BinaryOp::Philox), &[&key, &counter])
             };
             define(&(0..words).map(word).collect::<Result<Vec<_>>>()?, &v[1..])?.cast(self.dtype)
         })
@@ -71,22 +66,22 @@ impl Draw<'_> {
         }
         terms
             .iter()
-            .map(|term| term.to_value(self.dtype.widened(), term.shape(), self.device))
+            .map(|term| term.to_value(self.dtype.widened(), term.sizes(), self.device))
             .collect()
     }
 }
 
-fn advance(state: &Value, by: usize) -> Result<Value> {
-    if state.dtype != DType::U64 || state.shape() != [2] {
+fn advance(state: &Value, by: Size) -> Result<Value> {
+    if state.dtype != DType::U64 || state.sizes() != [2] {
         bail!(
             Argument,
             "expected a random state of uint64(2,), got {}{}",
             state.dtype,
-            Tuple(state.shape())
+            Tuple(state.sizes())
         );
     }
-    fused("advance", &[by as u64], &[state], |v| {
-        v[0].add(&iota(2, state.device)?.cast(DType::U64)?.mul(by as i128)?)
+    composite(label!("advance", by), &[state], |v| {
+        v[0].add(&iota(2.into(), state.device)?.cast(DType::U64)?.mul(by)?)
     })
 }
 
@@ -94,13 +89,8 @@ fn advance(state: &Value, by: usize) -> Result<Value> {
 fn for_example(state: &Value, number: &Value) -> Result<Value> {
     // Inverted, so that the new keys are not words of this stream.
     let parent = unary::bitwise_invert(&state.narrow(0, 0, 1)?.reshape(&[])?)?;
-    let key = apply(
-        Prim::Binary(BinaryOp::Philox),
-        &[&parent, &number.cast(DType::U64)?],
-        &[],
-        DType::U64,
-    )?;
-    iota(2, state.device)?.eq(0)?.select(&key, state)
+    let key = apply(Prim::Binary(BinaryOp::Philox), &[&parent, &number.cast(DType::U64)?])?;
+    iota(2.into(), state.device)?.eq(0)?.select(&key, state)
 }
 
 /// The top bits of `word` as a multiple of `2^-bits` in [0, 1), exact in `dtype`.
@@ -128,7 +118,7 @@ pub fn uniform(draw: Draw, low: Term, high: Term) -> Result<Value> {
 
 /// The Box-Muller transform: `sqrt(-2 log(u)) cos(2 pi v)`, with `u` in (0, 1].
 pub fn normal(draw: Draw, loc: Term, scale: Term) -> Result<Value> {
-    if let Term::Number(scale) = scale
+    if let Term::Number(scale) = scale.fixed()
         && scale.to_f64() < 0.0
     {
         bail!(Argument, "expected a scale of at least 0, got {scale}");
@@ -152,12 +142,12 @@ pub fn normal(draw: Draw, loc: Term, scale: Term) -> Result<Value> {
 }
 
 pub fn bernoulli(draw: Draw, p: Term) -> Result<Value> {
-    if let Term::Number(p) = p
+    if let Term::Number(p) = p.fixed()
         && !(0.0..=1.0).contains(&p.to_f64())
     {
         bail!(Argument, "expected a probability from 0 to 1, got {p}");
     }
-    let p = p.to_value(DType::F32, p.shape(), draw.device)?.stop_gradient();
+    let p = p.to_value(DType::F32, p.sizes(), draw.device)?.stop_gradient();
     draw.run("bernoulli", 1, &[p], |words, p| fraction(&words[0], 24, DType::F32)?.lt(&p[0]))
 }
 
@@ -167,6 +157,15 @@ fn high_product(a: &Value, b: &Value) -> Result<Value> {
     let ((a1, a0), (b1, b0)) = (split(a)?, split(b)?);
     let (carry, middle) = split(&a1.mul(&b0)?.add(&a0.mul(&b0)?.shr(32)?)?)?;
     a1.mul(&b1)?.add(&carry)?.add(&a0.mul(&b1)?.add(&middle)?.shr(32)?)
+}
+
+/// [`integers`] of int64, below a bound that may be free.
+pub fn indices(draw: Draw, high: Size) -> Result<Value> {
+    if draw.dtype != DType::I64 || high <= 0 || high > 1usize << 32 {
+        return integers(draw, 0, high.fix().into());
+    }
+    let size = Term::from(high).to_value(DType::U64, &[], draw.device)?;
+    draw.run("indices", 1, &[size], |words, size| high_product(&words[0], &size[0]))
 }
 
 /// Integers in `low..high`: the floor of a random fraction times the range. The fraction has at
@@ -187,7 +186,7 @@ pub fn integers(draw: Draw, low: i128, high: i128) -> Result<Value> {
     let range = high - low;
     let word = |n: i128| Term::from(i128::from(n as u64)).to_value(DType::U64, &[], draw.device);
     draw.run(
-        "integers",
+        if range == 1 << 64 { "words" } else { "integers" },
         if range > 1 << 32 { 2 } else { 1 },
         &[word(low)?, word(range)?],
         |words, arguments| {

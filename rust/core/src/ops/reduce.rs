@@ -1,11 +1,12 @@
 //! Reductions, and the composites that broadcast one back.
 
-use burnish_ir::{Axes, DType, Kind, Number, Prim, ReduceOp, Result, Tuple, bail};
+use burnish_ir::{Axes, DType, Kind, Number, Prim, ReduceOp, Result, Size, Tuple, bail};
 
 use super::creation::positions;
 use super::shape::{axes_of, axis_of};
-use super::{Derivative, unary};
-use crate::dispatch::{apply, fused};
+use super::{Derivative, Term, unary};
+use crate::composite::{Label, composite, label};
+use crate::dispatch::apply;
 use crate::{Value, precision};
 
 impl Value {
@@ -15,7 +16,7 @@ impl Value {
             bail!(DType, "complex numbers have no order, got {}", self.dtype; got = self.dtype);
         }
         let axes: Axes =
-            (0..self.rank()).filter(|&a| axes.contains(a) && self.shape()[a] != 1).collect();
+            (0..self.rank()).filter(|&a| axes.contains(a) && !self.sizes()[a].is(1)).collect();
         if axes.is_empty() {
             return Ok(self.clone());
         }
@@ -24,7 +25,7 @@ impl Value {
             (ReduceOp::Prod, DType::Bool) => ReduceOp::Min,
             _ => op,
         };
-        apply(Prim::Reduce(op, axes), &[self], &axes.shrink(self.shape()), self.dtype)
+        apply(Prim::Reduce(op, axes), &[self])
     }
 
     pub(crate) fn total(&self, axes: Axes) -> Result<Value> {
@@ -37,9 +38,9 @@ impl Value {
 }
 
 pub(super) fn derivative(op: ReduceOp, axes: Axes, d: &Derivative) -> Result<Value> {
-    let (x, y, g) = (&d.inputs[0], d.output, d.cotangent);
+    let (x, y, g) = (&d.inputs[0], d.output(), d.cotangent());
     match op {
-        ReduceOp::Sum => g.broadcast_to(x.shape()),
+        ReduceOp::Sum => g.broadcast_to(x.sizes()),
         // Ties share it equally.
         ReduceOp::Max | ReduceOp::Min => {
             let wins = x.eq(y)?.or(&unary::isnan(x)?)?;
@@ -68,19 +69,18 @@ pub struct Over<'a> {
     pub keepdims: bool,
 }
 
-/// Runs `define`, which keeps the reduced axes, as one kernel. `setting` stands for all else that
-/// it depends on.
+/// The composite of `define`, which keeps the reduced axes. Those are added to its `label`.
 fn reduction(
-    name: &'static str,
+    mut label: Label,
     x: &Value,
     over: Over,
-    setting: u64,
     define: impl FnOnce(&Value, Axes) -> Result<Value>,
 ) -> Result<Value> {
     let axes: Axes = axes_of(over.axes, x.rank())?.into_iter().collect();
-    fused(name, &[axes.bits(), over.keepdims.into(), setting], &[x], |v| {
+    label.attributes.extend([("axes", axes.into()), ("keepdims", over.keepdims.into())]);
+    composite(label, &[x], |v| {
         let result = define(&v[0], axes)?;
-        if over.keepdims { Ok(result) } else { result.reshape(&axes.remove(x.shape())) }
+        if over.keepdims { Ok(result) } else { result.reshape(&axes.remove(x.sizes())) }
     })
 }
 
@@ -101,7 +101,7 @@ fn accumulate(
     dtype: Option<DType>,
 ) -> Result<Value> {
     let dtype = dtype.unwrap_or_else(|| precision::sensitive(accumulator(x, None)));
-    reduction(name, x, over, dtype as u64, |x, axes| x.cast(dtype)?.reduce(op, axes))
+    reduction(label!(name, dtype), x, over, |x, axes| x.cast(dtype)?.reduce(op, axes))
 }
 
 pub fn sum(x: &Value, over: Over, dtype: Option<DType>) -> Result<Value> {
@@ -130,13 +130,17 @@ fn statistic_dtypes(x: &Value, dtype: Option<DType>) -> Result<(DType, DType)> {
 }
 
 fn average(x: &Value, axes: Axes, correction: f64) -> Result<Value> {
-    let count = (axes.count(x.shape()) as f64 - correction).max(0.0);
+    let count = axes.count(x.sizes());
+    let count: Term = match correction.fract() == 0.0 && correction.abs() < 1e9 {
+        true => (count - Size::new(correction as i64)).max(0).into(),
+        false => (count.fix() as f64 - correction).max(0.0).into(),
+    };
     Ok(x.total(axes)?.real_form().div(count)?.complex_if(x.dtype.is_complex()))
 }
 
 pub fn mean(x: &Value, over: Over, dtype: Option<DType>) -> Result<Value> {
     let (result, work) = statistic_dtypes(x, dtype)?;
-    reduction("mean", x, over, result as u64, |x, axes| {
+    reduction(label!("mean", dtype = result), x, over, |x, axes| {
         average(&x.cast(work)?, axes, 0.0)?.cast(result)
     })
 }
@@ -152,10 +156,9 @@ fn spread(
 ) -> Result<Value> {
     let (result, work) = statistic_dtypes(x, dtype)?;
     reduction(
-        name,
+        label!(name, correction),
         &x.cast(if dtype.is_some() { result } else { x.dtype })?,
         over,
-        correction.to_bits(),
         |x, axes| {
             let x = x.cast(work)?;
             let deviations = x.sub(&average(&x, axes, 0.0)?)?;
@@ -178,35 +181,36 @@ pub fn std(x: &Value, over: Over, correction: f64, dtype: Option<DType>) -> Resu
 }
 
 fn extreme(op: ReduceOp, x: &Value, axes: Axes) -> Result<Value> {
-    if axes.count(x.shape()) == 0 {
+    if axes.count(x.sizes()) == 0 {
         bail!(
             Shape,
             "there is no extreme of an empty axis, in shape {}",
-            Tuple(x.shape());
-            shape = x.shape()
+            Tuple(x.sizes());
+            shape = x.sizes()
         );
     }
     x.reduce(op, axes)
 }
 
 pub fn max(x: &Value, over: Over) -> Result<Value> {
-    reduction("max", x, over, 0, |x, axes| extreme(ReduceOp::Max, x, axes))
+    reduction(label!("max"), x, over, |x, axes| extreme(ReduceOp::Max, x, axes))
 }
 
 pub fn min(x: &Value, over: Over) -> Result<Value> {
-    reduction("min", x, over, 0, |x, axes| extreme(ReduceOp::Min, x, axes))
+    reduction(label!("min"), x, over, |x, axes| extreme(ReduceOp::Min, x, axes))
 }
 
 /// The first position that holds the extreme, where a NaN beats everything.
 fn position_of(op: ReduceOp, x: &Value, axis: Option<i64>, keepdims: bool) -> Result<Value> {
     let over = Over { axes: axis.as_ref().map(std::slice::from_ref), keepdims };
-    reduction("position_of", &x.stop_gradient(), over, op as u64, |x, axes| {
+    let label = label!(if op == ReduceOp::Max { "argmax" } else { "argmin" });
+    reduction(label, &x.stop_gradient(), over, |x, axes| {
         let places = match axis {
             Some(axis) => positions(x, axis_of(axis, x.rank())?)?,
-            None => super::creation::iota(x.numel(), x.device)?.reshape(x.shape())?,
+            None => super::creation::iota(x.size(), x.device)?.reshape(x.sizes())?,
         };
         let wins = x.eq(&extreme(op, x, axes)?)?.or(&unary::isnan(x)?)?;
-        wins.select(&places, super::Term::Number(Number::Int(i64::MAX.into())))?
+        wins.select(&places, Term::Number(Number::Int(i64::MAX.into())))?
             .reduce(ReduceOp::Min, axes)
     })
 }
@@ -230,7 +234,7 @@ fn log_total_exp(x: &Value, axes: Axes) -> Result<Value> {
 }
 
 pub fn logsumexp(x: &Value, over: Over) -> Result<Value> {
-    reduction("logsumexp", x, over, 0, |x, axes| {
+    reduction(label!("logsumexp"), x, over, |x, axes| {
         let wide = x.widen()?;
         let peak = peak(&wide, axes)?;
         let shift = unary::isfinite(&peak)?.select(&peak, 0.0)?;
@@ -247,7 +251,7 @@ fn normalised(
 ) -> Result<Value> {
     // As in PyTorch, a scalar counts as a vector of one.
     let axes: Axes = [axis_of(axis, x.rank().max(1))?].into_iter().collect();
-    fused(name, &[axes.bits()], &[x], |v| {
+    composite(label!(name, axes), &[x], |v| {
         let wide = v[0].widen()?;
         define(&wide.sub(&peak(&wide, axes)?)?, axes)?.cast(x.dtype.or_float())
     })

@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
-use burnish_ir::{Axes, Dims, Prim, ReduceOp, Region, Result, Scatter, Tuple, View, bail, error};
+use burnish_ir::{
+    Axes, Dims, Prim, ReduceOp, Region, Result, Scatter, Size, Sizes, Tuple, View, bail,
+    check_shape, error, examples, same_sizes,
+};
 
-use super::promote::promote;
+use super::promote::{promote, stretched};
 use super::{Derivative, zeros_like};
-use crate::dispatch::apply;
-use crate::value::{MAX_RANK, check_shape};
+use crate::dispatch::{apply, apply_as};
 use crate::{Value, in_place};
 
 /// An axis of a tensor of `rank`, where negative numbers count from the end.
@@ -38,62 +40,82 @@ pub(super) fn axes_of(axes: Option<&[i64]>, rank: usize) -> Result<Dims> {
 }
 
 /// A shape as users write it.
-pub fn shape_of(sizes: &[i64]) -> Result<Dims> {
-    let size = |&size: &i64| {
-        usize::try_from(size).map_err(
-            |_| error!(Shape, "sizes cannot be negative, got {}", Tuple(sizes); size = size),
-        )
-    };
-    let shape = sizes.iter().map(size).collect::<Result<Dims>>()?;
-    check_shape(&shape).map(|()| shape)
+pub fn check_sizes(sizes: &[Size]) -> Result<&[Size]> {
+    if let Some(&size) = sizes.iter().find(|&&size| size < 0) {
+        bail!(Shape, "sizes cannot be negative, got {}", Tuple(sizes); size = size);
+    }
+    check_shape(&examples(sizes)).map(|()| sizes)
+}
+
+/// [`check_sizes`], for a shape that comes from native code.
+pub fn shape_of(sizes: &[i64]) -> Result<burnish_ir::Dims> {
+    check_sizes(&sizes.iter().map(|&size| Size::new(size)).collect::<Sizes>()).map(examples)
 }
 
 /// The unchecked forms, for other operations to build on.
 impl Value {
-    fn view(&self, view: View, shape: &[usize]) -> Result<Value> {
-        apply(Prim::View(view), &[self], shape, self.dtype)
+    fn view(&self, view: View<Size>, shape: &[Size]) -> Result<Value> {
+        apply_as(Prim::View(view), &[self], shape, self.dtype)
     }
 
-    pub(crate) fn reshape(&self, shape: &[usize]) -> Result<Value> {
-        if self.shape() == shape { Ok(self.clone()) } else { self.view(View::Reshape, shape) }
+    pub(crate) fn reshape(&self, shape: &[Size]) -> Result<Value> {
+        if same_sizes(self.sizes(), shape) {
+            Ok(self.clone())
+        } else {
+            self.view(View::Reshape, shape)
+        }
     }
 
     /// A vector as a tensor of `rank` whose other axes have size 1.
     pub(crate) fn along(&self, rank: usize, axis: usize) -> Result<Value> {
-        self.reshape(&(0..rank).map(|a| if a == axis { self.numel() } else { 1 }).collect::<Dims>())
+        self.reshape(
+            &(0..rank).map(|a| if a == axis { self.size() } else { Size::ONE }).collect::<Sizes>(),
+        )
     }
 
     /// With a new axis of size 1 at `axis`.
     pub(crate) fn unsqueeze(&self, axis: usize) -> Result<Value> {
-        let mut shape = Dims::from_slice(self.shape());
-        shape.insert(axis, 1);
+        let mut shape = Sizes::from_slice(self.sizes());
+        shape.insert(axis, Size::ONE);
         self.reshape(&shape)
     }
 
     pub(crate) fn permute(&self, axes: Dims) -> Result<Value> {
-        let shape: Dims = axes.iter().map(|&axis| self.shape()[axis]).collect();
-        if axes.is_sorted() { Ok(self.clone()) } else { self.view(View::Permute(axes), &shape) }
+        if axes.is_sorted() {
+            Ok(self.clone())
+        } else {
+            apply(Prim::View(View::Permute(axes)), &[self])
+        }
     }
 
-    pub(crate) fn slice(&self, region: impl Into<Arc<Region>>, shape: &[usize]) -> Result<Value> {
+    pub(crate) fn slice(
+        &self,
+        region: impl Into<Arc<Region<Size>>>,
+        shape: &[Size],
+    ) -> Result<Value> {
         let region = region.into();
-        if self.shape() == shape && region.steps.iter().all(|&step| step == 1) {
+        if same_sizes(self.sizes(), shape) && region.steps.iter().all(|&step| step == 1) {
             return Ok(self.clone());
         }
         self.view(View::Slice(region), shape)
     }
 
     /// The `len` positions from `start` on `axis`.
-    pub(crate) fn narrow(&self, axis: usize, start: usize, len: usize) -> Result<Value> {
-        let mut shape = Dims::from_slice(self.shape());
-        shape[axis] = len;
-        self.slice(Region::along(self.rank(), axis, start), &shape)
+    pub(crate) fn narrow(
+        &self,
+        axis: usize,
+        start: impl Into<Size>,
+        len: impl Into<Size>,
+    ) -> Result<Value> {
+        let mut shape = Sizes::from_slice(self.sizes());
+        shape[axis] = len.into();
+        self.slice(Region::along(self.rank(), axis, start.into()), &shape)
     }
 
     /// With the axes `first` and `first + 1` made one.
     pub(super) fn merge_axes(&self, first: usize) -> Result<Value> {
-        let mut shape = Dims::from_slice(self.shape());
-        shape[first] *= shape[first + 1];
+        let mut shape = Sizes::from_slice(self.sizes());
+        shape[first] = shape[first] * shape[first + 1];
         shape.remove(first + 1);
         self.reshape(&shape)
     }
@@ -105,8 +127,8 @@ impl Value {
     }
 
     /// As `shape`, whose first axis is here part of `axis`, and the slower part.
-    pub(super) fn pull_out(&self, axis: usize, shape: &[usize]) -> Result<Value> {
-        let mut split = Dims::from_slice(&shape[1..]);
+    pub(super) fn pull_out(&self, axis: usize, shape: &[Size]) -> Result<Value> {
+        let mut split = Sizes::from_slice(&shape[1..]);
         split.insert(axis, shape[0]);
         self.reshape(&split)?.move_axis(axis, 0)
     }
@@ -117,35 +139,36 @@ impl Value {
     }
 
     /// This one is checked.
-    pub fn broadcast_to(&self, shape: &[usize]) -> Result<Value> {
-        if self.shape() == shape {
+    pub fn broadcast_to(&self, shape: &[Size]) -> Result<Value> {
+        if same_sizes(self.sizes(), shape) {
             return Ok(self.clone());
         }
-        let stretches = |(&from, &to): (&usize, &usize)| from == to || from == 1;
-        if self.rank() > shape.len()
-            || !self.shape().iter().rev().zip(shape.iter().rev()).all(stretches)
-        {
+        let padded = shape.len().checked_sub(self.rank()).and_then(|extra| {
+            let own =
+                self.sizes().iter().zip(&shape[extra..]).map(|(&from, &to)| stretched(from, to));
+            std::iter::repeat_n(Some(Size::ONE), extra).chain(own).collect::<Option<Sizes>>()
+        });
+        let Some(padded) = padded else {
             bail!(
                 Shape,
                 "cannot broadcast shape {} to {}",
-                Tuple(self.shape()), Tuple(shape);
-                shape = self.shape(), target = shape
+                Tuple(self.sizes()), Tuple(shape);
+                shape = self.sizes(), target = shape
             );
-        }
-        let ones = std::iter::repeat_n(1, shape.len() - self.rank());
-        let padded = self.reshape(&ones.chain(self.shape().iter().copied()).collect::<Dims>())?;
-        if padded.shape() == shape { Ok(padded) } else { padded.view(View::Broadcast, shape) }
+        };
+        let ranked = self.reshape(&padded)?;
+        if same_sizes(&padded, shape) { Ok(ranked) } else { ranked.view(View::Broadcast, shape) }
     }
 }
 
-pub(super) fn view_derivative(view: &View, d: &Derivative) -> Result<Option<Value>> {
-    let (x, g) = (&d.inputs[0], d.cotangent);
+pub(super) fn view_derivative(view: &View<Size>, d: &Derivative) -> Result<Option<Value>> {
+    let (x, g) = (&d.inputs[0], d.cotangent());
     let gradient = match view {
         View::Bitcast => return Ok(None),
-        View::Reshape => g.reshape(x.shape()),
+        View::Reshape => g.reshape(x.sizes()),
         // The one place where broadcasting is undone.
         View::Broadcast => {
-            g.reduce(ReduceOp::Sum, (0..x.rank()).filter(|&axis| x.shape()[axis] == 1).collect())
+            g.reduce(ReduceOp::Sum, (0..x.rank()).filter(|&axis| x.sizes()[axis].is(1)).collect())
         }
         View::Permute(axes) => {
             let mut inverse = axes.clone();
@@ -157,19 +180,18 @@ pub(super) fn view_derivative(view: &View, d: &Derivative) -> Result<Option<Valu
     gradient.map(Some)
 }
 
-/// `prim` for operands that have one more axis, at `place`, along which it does the same.
-pub(super) fn with_extra_axis(prim: &Prim, place: usize) -> Prim {
+/// `prim`, which has no kernel of its own, for operands that have one more axis, at `place`. It does
+/// the same all along that.
+pub(super) fn with_extra_axis(prim: &Prim<Size>, place: usize) -> Prim<Size> {
     let moved = |axis: usize| axis + usize::from(axis >= place);
-    let region = |region: &Region| {
+    let region = |region: &Region<Size>| {
         let mut region = region.clone();
-        region.starts.insert(place, 0);
+        region.starts.insert(place, Size::ZERO);
         region.steps.insert(place, 1);
         Arc::new(region)
     };
     match prim {
-        Prim::Reduce(op, axes) => {
-            Prim::Reduce(*op, (0..MAX_RANK).filter(|&a| axes.contains(a)).map(moved).collect())
-        }
+        Prim::Reduce(op, axes) => Prim::Reduce(*op, axes.iter().map(moved).collect()),
         Prim::View(View::Permute(axes)) => {
             let mut axes: Dims = axes.iter().copied().map(moved).collect();
             axes.insert(place, place);
@@ -179,30 +201,39 @@ pub(super) fn with_extra_axis(prim: &Prim, place: usize) -> Prim {
         Prim::Update(slice) => Prim::Update(region(slice)),
         &Prim::Gather { axis, rule } => Prim::Gather { axis: moved(axis), rule },
         &Prim::Scatter(how) => Prim::Scatter(Scatter { axis: moved(how.axis), ..how }),
-        &Prim::Cumulative(op, axis) => Prim::Cumulative(op, moved(axis)),
         &Prim::Concat { axis } => Prim::Concat { axis: moved(axis) },
-        _ => prim.clone(),
+        Prim::Unary(_)
+        | Prim::Binary(_)
+        | Prim::Select
+        | Prim::Cast
+        | Prim::Transfer
+        | Prim::View(View::Reshape | View::Broadcast | View::Bitcast) => prim.clone(),
+        Prim::Fill(_) | Prim::Iota | Prim::Kernel(_) => unreachable!("{prim:?} has no such rule"),
     }
 }
 
 /// `x` with `new`, of the same dtype and rank, in `region`.
-pub(crate) fn update(x: &Value, new: &Value, region: impl Into<Arc<Region>>) -> Result<Value> {
-    apply(Prim::Update(region.into()), &[x, new], x.shape(), x.dtype)
+pub(crate) fn update(
+    x: &Value,
+    new: &Value,
+    region: impl Into<Arc<Region<Size>>>,
+) -> Result<Value> {
+    apply(Prim::Update(region.into()), &[x, new])
 }
 
 /// Whether handling `part` alone is much cheaper than handling `whole`.
 pub(crate) fn is_small_part(part: &Value, whole: &Value) -> bool {
-    (1..=whole.numel() / 8).contains(&part.numel())
+    (1..=whole.layout.numel() / 8).contains(&part.layout.numel())
 }
 
 /// It takes the cotangent `g`, whose memory it may then write over.
 pub(crate) fn update_derivative(
-    region: &Arc<Region>,
+    region: &Arc<Region<Size>>,
     g: Value,
     new: &Value,
     wanted: &[bool],
 ) -> Result<Vec<Option<Value>>> {
-    let by_new = || match g.slice(region.clone(), new.shape())? {
+    let by_new = || match g.slice(region.clone(), new.sizes())? {
         part if wanted[0] && in_place::suits(&part) && is_small_part(&part, &g) => {
             part.copy_as(part.dtype)
         }
@@ -214,25 +245,25 @@ pub(crate) fn update_derivative(
 }
 
 /// One size may be -1, which stands for what the others leave.
-pub fn reshape(x: &Value, sizes: &[i64]) -> Result<Value> {
+pub fn reshape(x: &Value, sizes: &[Size]) -> Result<Value> {
     let mismatch = |why: &str| {
         error!(
             Shape,
             "cannot reshape {} with {} elements to {}{why}",
-            Tuple(x.shape()), x.numel(), Tuple(sizes);
-            shape = x.shape(), target = Tuple(sizes).to_string()
+            Tuple(x.sizes()), x.size(), Tuple(sizes);
+            shape = x.sizes(), target = Tuple(sizes).to_string()
         )
     };
-    if sizes.iter().any(|&size| size < -1) || sizes.iter().filter(|&&size| size == -1).count() > 1 {
+    let mut negative = (0..sizes.len()).filter(|&axis| sizes[axis] < 0);
+    let (mut shape, open) = (Sizes::from_slice(sizes), negative.next());
+    if open.is_some_and(|axis| sizes[axis] != -Size::ONE) || negative.next().is_some() {
         return Err(mismatch(": only one size may be -1, and none lower"));
     }
-    let mut shape: Dims = sizes.iter().map(|size| size.unsigned_abs() as usize).collect();
-    let known = shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size));
-    match (sizes.iter().position(|&size| size == -1), known) {
-        (Some(free), Some(known)) if known > 0 && x.numel().is_multiple_of(known) => {
-            shape[free] = x.numel() / known
-        }
-        (None, Some(known)) if known == x.numel() => {}
+    open.iter().for_each(|&axis| shape[axis] = Size::ONE);
+    let (known, total): (Size, _) = (shape.iter().product(), x.size());
+    match open {
+        Some(axis) if known > 0 && total % known == 0 => shape[axis] = total / known,
+        None if known == total => {}
         _ => return Err(mismatch("")),
     }
     x.reshape(&shape)
@@ -243,8 +274,8 @@ pub fn permute_dims(x: &Value, axes: &[i64]) -> Result<Value> {
         bail!(
             Shape,
             "expected {} axes for shape {}, got {}",
-            x.rank(), Tuple(x.shape()), Tuple(axes);
-            shape = x.shape()
+            x.rank(), Tuple(x.sizes()), Tuple(axes);
+            shape = x.sizes()
         );
     }
     x.permute(axes_of(Some(axes), x.rank())?)
@@ -263,7 +294,7 @@ pub fn swapaxes(x: &Value, first: i64, second: i64) -> Result<Value> {
 
 pub fn matrix_transpose(x: &Value) -> Result<Value> {
     if x.rank() < 2 {
-        bail!(Shape, "expected at least 2 axes, got shape {}", Tuple(x.shape()); shape = x.shape());
+        bail!(Shape, "expected at least 2 axes, got shape {}", Tuple(x.sizes()); shape = x.sizes());
     }
     swapaxes(x, -1, -2)
 }
@@ -294,24 +325,24 @@ pub fn expand_dims(x: &Value, axes: &[i64]) -> Result<Value> {
 /// Drops `axes`, or every axis of size 1.
 pub fn squeeze(x: &Value, axes: Option<&[i64]>) -> Result<Value> {
     let named = axes_of(axes, x.rank())?;
-    if let Some(&axis) = named.iter().find(|&&axis| axes.is_some() && x.shape()[axis] != 1) {
+    if let Some(&axis) = named.iter().find(|&&axis| axes.is_some() && x.sizes()[axis] != 1) {
         bail!(
             Shape,
             "axis {axis} of shape {} does not have size 1",
-            Tuple(x.shape());
-            axis = axis, shape = x.shape()
+            Tuple(x.sizes());
+            axis = axis, shape = x.sizes()
         );
     }
-    let dropped: Axes = named.into_iter().filter(|&axis| x.shape()[axis] == 1).collect();
-    x.reshape(&dropped.remove(x.shape()))
+    let dropped: Axes = named.into_iter().filter(|&axis| x.sizes()[axis] == 1).collect();
+    x.reshape(&dropped.remove(x.sizes()))
 }
 
 pub fn flip(x: &Value, axes: Option<&[i64]>) -> Result<Value> {
-    let mut region = Region::along(x.rank(), 0, 0);
+    let mut region = Region::along(x.rank(), 0, Size::ZERO);
     for axis in axes_of(axes, x.rank())? {
-        (region.starts[axis], region.steps[axis]) = (x.shape()[axis].saturating_sub(1), -1);
+        (region.starts[axis], region.steps[axis]) = (x.sizes()[axis] - 1, -1);
     }
-    x.slice(region, x.shape())
+    x.slice(region, x.sizes())
 }
 
 /// Joins along `axis`, or joins the flattened tensors for `None`.
@@ -320,27 +351,25 @@ pub fn concat(parts: &[Value], axis: Option<i64>) -> Result<Value> {
         bail!(Argument, "expected at least one tensor, got none");
     };
     let prepare = |x: &Value| {
-        if axis.is_some() { x.cast(dtype) } else { x.cast(dtype)?.reshape(&[x.numel()]) }
+        if axis.is_some() { x.cast(dtype) } else { x.cast(dtype)?.reshape(&[x.size()]) }
     };
     let parts = parts.iter().map(prepare).collect::<Result<Vec<_>>>()?;
-    let first = parts[0].shape();
+    let first = parts[0].sizes();
     let axis = axis_of(axis.unwrap_or(0), first.len())?;
-    let mut shape = Dims::from_slice(first);
     for (position, part) in parts.iter().enumerate().skip(1) {
         if part.rank() != first.len()
-            || (0..first.len()).any(|a| a != axis && part.shape()[a] != first[a])
+            || (0..first.len()).any(|a| a != axis && part.sizes()[a] != first[a])
         {
             bail!(
                 Shape,
                 "shapes may differ only on axis {axis}: tensor 0 has {}, tensor {position} has \
                  {}",
-                Tuple(first), Tuple(part.shape());
-                first = first, other = part.shape(), axis = axis
+                Tuple(first), Tuple(part.sizes());
+                first = first, other = part.sizes(), axis = axis
             );
         }
-        shape[axis] = shape[axis].saturating_add(part.shape()[axis]);
     }
-    apply(Prim::Concat { axis }, &parts.iter().collect::<Vec<_>>(), &shape, dtype)
+    apply(Prim::Concat { axis }, &parts.iter().collect::<Vec<_>>())
 }
 
 pub(super) fn concat_derivative(
@@ -348,18 +377,18 @@ pub(super) fn concat_derivative(
     d: &Derivative,
     wanted: &[bool],
 ) -> Result<Vec<Option<Value>>> {
-    let mut end = 0;
+    let mut end = Size::ZERO;
     let piece = |(part, &wanted): (&Value, &bool)| {
-        let len = part.shape()[axis];
-        end += len;
-        wanted.then(|| d.cotangent.narrow(axis, end - len, len)).transpose()
+        let len = part.sizes()[axis];
+        end = end + len;
+        wanted.then(|| d.cotangent().narrow(axis, end - len, len)).transpose()
     };
     d.inputs.iter().zip(wanted).map(piece).collect()
 }
 
 pub fn stack(parts: &[Value], axis: i64) -> Result<Value> {
-    if let Some(position) = parts.iter().position(|part| part.shape() != parts[0].shape()) {
-        let (first, other) = (parts[0].shape(), parts[position].shape());
+    if let Some(position) = parts.iter().position(|part| part.sizes() != parts[0].sizes()) {
+        let (first, other) = (parts[0].sizes(), parts[position].sizes());
         bail!(
             Shape,
             "shapes must be equal: tensor 0 has {}, tensor {position} has {}",

@@ -1,13 +1,16 @@
 //! Sorting and searching. Every real dtype is ordered by way of unsigned keys.
 
-use burnish_ir::{DType, IndexRule, Kind, Number, Prim, Result, Scalar, Tuple, bail};
+use burnish_ir::{ArgSort, DType, IndexRule, KernelOp, Kind, Number, Result, Scalar, Tuple, bail};
 
 use super::bits::{raw, top_bit};
+use super::cumulative::doublings;
 use super::gather::gather;
 use super::shape::axis_of;
-use super::{Expr, take_axis};
+use super::{Derivative, Expr, Rules, take_axis};
 use crate::Value;
-use crate::dispatch::{apply, fused};
+use crate::batch::Operands;
+use crate::composite::{composite, label};
+use crate::dispatch::apply;
 
 const RULE: IndexRule = IndexRule::new("sort", false);
 
@@ -32,37 +35,49 @@ fn keys(x: &Value) -> Result<Expr> {
 /// Stable in both directions.
 pub fn argsort(x: &Value, axis: i64, descending: bool) -> Result<Value> {
     let (axis, last) = (axis_of(axis, x.rank())?, x.rank().saturating_sub(1));
-    fused("argsort", &[axis as u64, descending.into()], &[&x.stop_gradient()], |v| {
+    composite(label!("argsort", axis, descending), &[&x.stop_gradient()], |v| {
         let keys = keys(&v[0].move_axis(axis, last)?)?;
         let keys = if descending { !keys } else { keys }.value()?;
-        apply(Prim::ArgSort, &[&keys], keys.shape(), DType::I64)?.move_axis(last, axis)
+        apply(KernelOp::Argsort(ArgSort {}).into(), &[&keys])?.move_axis(last, axis)
     })
+}
+
+impl Rules for ArgSort {
+    /// Positions have none.
+    fn derivative(&self, _: &Derivative, _: &[bool]) -> Result<Vec<Option<Value>>> {
+        Ok(vec![None])
+    }
+
+    fn batch(&self, b: &Operands) -> Result<Vec<Value>> {
+        b.apply(KernelOp::Argsort(*self).into())
+    }
 }
 
 pub fn sort(x: &Value, axis: i64, descending: bool) -> Result<Value> {
     let position = axis_of(axis, x.rank())?;
-    fused("sort", &[position as u64, descending.into()], &[x], |v| {
+    composite(label!("sort", axis = position, descending), &[x], |v| {
         gather(&v[0], &argsort(&v[0], axis, descending)?, position, RULE)
     })
 }
 
 /// How many elements of the sorted vector `x` are below each of `values` or, with `right`, not above.
 pub fn searchsorted(x: &Value, values: &Value, right: bool) -> Result<Value> {
-    let &[len] = x.shape() else {
-        bail!(Shape, "expected a sorted vector, got shape {}", Tuple(x.shape()); shape = x.shape());
+    let &[len] = x.sizes() else {
+        bail!(Shape, "expected a sorted vector, got shape {}", Tuple(x.sizes()); shape = x.sizes());
     };
     let dtype = x.dtype.promote(values.dtype);
-    fused("searchsorted", &[right.into()], &[&x.stop_gradient(), &values.stop_gradient()], |v| {
+    composite(label!("searchsorted", right), &[&x.stop_gradient(), &values.stop_gradient()], |v| {
         let (sorted, wanted) = (v[0].cast(dtype)?, keys(&v[1].cast(dtype)?)?);
         // With few values, ordering only the elements that are looked at saves a pass over all.
-        let all_keys = (values.numel() > len / 16).then(|| keys(&sorted)).transpose()?;
+        let all_keys =
+            (values.layout.numel() > x.layout.numel() / 16).then(|| keys(&sorted)).transpose()?;
         let key_at = |at: &Value| match &all_keys {
             Some(keys) => take_axis(&keys.value()?, at, 0, RULE),
             None => keys(&take_axis(&sorted, at, 0, RULE)?)?.value(),
         };
-        let mut count = Expr::from(&Value::zeros(values.shape(), DType::I64, x.device));
-        for step in (0..len.checked_ilog2().map_or(0, |k| k + 1)).rev() {
-            let tried = (&count + (1i128 << step)).min(len as i128);
+        let mut count = Expr::from(&Value::zeros(values.sizes(), DType::I64, x.device));
+        for step in doublings(len + 1).collect::<Vec<_>>().into_iter().rev() {
+            let tried = (&count + step as i128).min(len);
             let key = (&tried - 1).map(key_at);
             count = if right { key.le(&wanted) } else { key.lt(&wanted) }.select(tried, count);
         }

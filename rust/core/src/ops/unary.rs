@@ -6,7 +6,8 @@ use burnish_ir::{DType, Kind, Prim, Result, UnaryOp, bail};
 
 use super::{Derivative, binary, full_like};
 use crate::Value;
-use crate::dispatch::{apply, fused};
+use crate::composite::{composite, label};
+use crate::dispatch::{apply, apply_as};
 
 impl Value {
     /// The same elements as `dtype`. Integers wrap, and floats round towards zero to integers.
@@ -14,7 +15,7 @@ impl Value {
         if dtype == self.dtype {
             Ok(self.clone())
         } else {
-            apply(Prim::Cast, &[self], self.shape(), dtype)
+            apply_as(Prim::Cast, &[self], self.sizes(), dtype)
         }
     }
 
@@ -38,7 +39,7 @@ fn unary(op: UnaryOp, x: &Value) -> Result<Value> {
         (Floor | Ceil | Trunc | Round, Kind::Bool | Kind::Int) => Ok(x.clone()),
         (Abs | Relu, Kind::Bool | Kind::Int) if !dtype.is_signed_int() => Ok(x.clone()),
         (Neg | Sign | Not | Abs | Relu, _) | (_, Kind::Float | Kind::Complex) => {
-            apply(Prim::Unary(op), &[x], x.shape(), dtype)
+            apply(Prim::Unary(op), &[x])
         }
         _ => unary(op, &x.cast(dtype.or_float())?),
     }
@@ -59,7 +60,7 @@ primitives! {
 }
 
 pub(super) fn derivative(op: UnaryOp, d: &Derivative) -> Result<Option<Value>> {
-    let (x, y, g) = (&d.inputs[0], d.output, d.cotangent);
+    let (x, y, g) = (&d.inputs[0], d.output(), d.cotangent());
     let one_minus = |x: &Value| binary::subtract(1.0.into(), x.into());
     let gradient = match op {
         UnaryOp::Neg => negative(g),
@@ -105,7 +106,9 @@ pub fn reciprocal(x: &Value) -> Result<Value> {
 }
 
 pub fn rsqrt(x: &Value) -> Result<Value> {
-    fused("rsqrt", &[], &[x], |v| reciprocal(&sqrt(&v[0].widen()?)?)?.cast(x.dtype.or_float()))
+    composite(label!("rsqrt"), &[x], |v| {
+        reciprocal(&sqrt(&v[0].widen()?)?)?.cast(x.dtype.or_float())
+    })
 }
 
 pub fn deg2rad(x: &Value) -> Result<Value> {
@@ -120,7 +123,7 @@ fn in_other_units(name: &'static str, angle: &Value, factor: f64) -> Result<Valu
     if angle.dtype.is_complex() {
         bail!(DType, "expected real angles, got {}", angle.dtype; got = angle.dtype);
     }
-    fused(name, &[], &[angle], |v| v[0].widen()?.mul(factor)?.cast(angle.dtype.or_float()))
+    composite(label!(name), &[angle], |v| v[0].widen()?.mul(factor)?.cast(angle.dtype.or_float()))
 }
 
 pub fn logical_not(x: &Value) -> Result<Value> {
@@ -138,7 +141,7 @@ pub fn isinf(x: &Value) -> Result<Value> {
     if !x.dtype.is_float() {
         return isnan(x);
     }
-    fused("isinf", &[], &[x], |v| abs(&v[0])?.eq(&full_like(x, f64::INFINITY)))
+    composite(label!("isinf"), &[x], |v| abs(&v[0])?.eq(&full_like(x, f64::INFINITY)))
 }
 
 pub fn isfinite(x: &Value) -> Result<Value> {
@@ -148,7 +151,7 @@ pub fn isfinite(x: &Value) -> Result<Value> {
     if !x.dtype.is_float() {
         return x.eq(x);
     }
-    fused("isfinite", &[], &[x], |v| abs(&v[0])?.lt(&full_like(x, f64::INFINITY)))
+    composite(label!("isfinite"), &[x], |v| abs(&v[0])?.lt(&full_like(x, f64::INFINITY)))
 }
 
 pub fn stop_gradient(x: &Value) -> Result<Value> {

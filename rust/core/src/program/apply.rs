@@ -1,27 +1,19 @@
-//! Going through a file's graph at one batch size, under a trace, and checking each node.
-
-use std::collections::BTreeSet;
-use std::sync::Arc;
+//! Going through a file's graph at one set of sizes, under a trace. That checks each node, by the
+//! same rules as any other application of a primitive.
 
 use burnish_ir::{
-    Attention, Conv, DType, Device, Dims, Error, IndexRule, Precision, Prim, Region, Result,
-    Scatter, View, bail, error,
+    DType, Device, Error, KernelOp, Prim, Result, Size, Values, bail, check_shape, error, examples,
 };
-use parking_lot::Mutex;
 
-use super::check;
-use super::schema::{self, Check, Graph, Node, Op, Size, shape_at};
-use crate::dispatch::apply_on;
-use crate::ops::Expr;
-use crate::{MAX_RANK, Value, calls, device};
-
-/// Texts for errors are kept for good, up to this many of up to this length.
-const MAX_TEXTS: usize = 1024;
-const MAX_TEXT_BYTES: usize = 512;
+use super::schema::{Graph, Node, Op};
+use crate::calls::Decomposition;
+use crate::dispatch::{self, apply_on, apply_several};
+use crate::ops::{Expr, attention_kernel};
+use crate::{Value, calls, device};
 
 #[derive(Clone, Copy)]
 pub(super) struct Pass<'a> {
-    pub batch: usize,
+    pub sizes: &'a Values,
     pub device: Device,
     /// The file's tensor of a name.
     pub tensor: &'a dyn Fn(&str) -> Result<Value>,
@@ -49,22 +41,48 @@ impl Pass<'_> {
     }
 
     fn node(&self, node: &Node, inputs: &[Value], made: &[Made]) -> Result<Made> {
-        let value = if let Op::Result { index } = node.op {
-            let call = node.inputs.first().and_then(|&at| made.get(at));
-            let Some(Made::Results(results)) = call else { bail!(Format, "it reads no routine") };
-            results
-                .get(index)
-                .cloned()
-                .ok_or_else(|| error!(Format, "there is no result {index}"))?
-        } else {
-            let operands = values(made, &node.inputs)?;
-            if let Some(results) = self.routine(&node.op, &operands)? {
-                let results = results.iter().map(|y| self.at_home(y));
-                return results.collect::<Result<_>>().map(Made::Results);
-            }
-            self.value(node, inputs, operands)?
+        let (sizes, dtype) = (self.sizes.shape(&node.shape)?, node.dtype);
+        check_shape(&examples(&sizes))?;
+        if dtype.is_complex() {
+            bail!(DType, "a graph holds no {dtype}");
+        }
+        let (device, operands) = (home(self.device, dtype)?, || values(made, &node.inputs));
+        let several = |results: Vec<Value>| {
+            results.iter().map(|y| self.at_home(y)).collect::<Result<_>>().map(Made::Results)
         };
-        let expected = Value::zeros(&shape_at(&node.shape, self.batch)?, node.dtype, value.device);
+        let value = match &node.op {
+            Op::Input(at) => {
+                inputs.get(*at).cloned().ok_or_else(|| error!(Format, "there is no input {at}"))?
+            }
+            Op::Tensor(name) => (self.tensor)(name)?,
+            Op::Fill(value) => value.at(self.sizes, dtype)?.to_value(dtype, &sizes, device)?,
+            Op::Result(index) => {
+                let Some(Made::Results(results)) = node.inputs.first().and_then(|&at| made.get(at))
+                else {
+                    bail!(Format, "it reads no operation with several results")
+                };
+                results
+                    .get(*index)
+                    .cloned()
+                    .ok_or_else(|| error!(Format, "there is no result {index}"))?
+            }
+            Op::Prim(prim) => {
+                let (prim, mut operands) = (prim.map(|&it| self.sizes.integer(it))?, operands()?);
+                let is_apart = operands.iter().any(|x| x.device != device);
+                let device = if is_apart { Device::CPU } else { device };
+                operands = operands.iter().map(|x| x.to_device(device)).collect::<Result<_>>()?;
+                match prim {
+                    Prim::Kernel(op) if op.has_several_results() => {
+                        return several(kernel(op, operands)?);
+                    }
+                    prim => {
+                        apply_on(prim, &Vec::from_iter(&operands), Some((&sizes, dtype)), device)?
+                    }
+                }
+            }
+            op => return several(self.call(op, &operands()?)?),
+        };
+        let expected = Value::zeros(&sizes, dtype, value.device);
         if !value.same_type(&expected) {
             bail!(Shape, "it gives {value}, and should give {expected}");
         }
@@ -75,111 +93,19 @@ impl Pass<'_> {
         value.to_device(home(self.device, value.dtype)?)
     }
 
-    fn value(&self, node: &Node, inputs: &[Value], mut operands: Vec<Value>) -> Result<Value> {
-        let (shape, dtype) = (shape_at(&node.shape, self.batch)?, node.dtype);
-        if dtype.is_complex() {
-            bail!(DType, "a graph holds no {dtype}");
-        }
-        let mut device = home(self.device, dtype)?;
-        let prim = match &node.op {
-            Op::Input { index } => {
-                return inputs
-                    .get(*index)
-                    .cloned()
-                    .ok_or_else(|| error!(Format, "there is no input {index}"));
-            }
-            Op::Tensor { name } => return (self.tensor)(name),
-            Op::Fill { value } => {
-                return Ok(Value::splat(value.at(self.batch, dtype)?, &shape, device));
-            }
-            op => self.primitive(op)?,
-        };
-        let prim = check::primitive(prim, &operands, &shape, dtype)?;
-        if operands.iter().any(|x| x.device != device) {
-            device = Device::CPU;
-            operands = operands.iter().map(|x| x.to_device(device)).collect::<Result<_>>()?;
-        }
-        match &prim {
-            // These three leave out what changes nothing, which a backend is never given.
-            Prim::Reduce(op, axes) => return operands[0].reduce(*op, *axes),
-            Prim::View(View::Reshape) => return operands[0].reshape(&shape),
-            Prim::View(View::Broadcast) => return operands[0].broadcast_to(&shape),
-            // The kernels trust the limits, whose values no check can see.
-            &Prim::Attention(part, how) => {
-                let keys = operands[1].shape()[shape.len() - 2] as i128;
-                operands[3] = Expr::from(&operands[3]).min(keys).max(0).value()?;
-                return crate::ops::attention_part(part, how, &operands);
-            }
-            _ => {}
-        }
-        apply_on(prim, &operands.iter().collect::<Vec<_>>(), &shape, dtype, device)
-    }
-
-    fn primitive(&self, op: &Op) -> Result<Prim> {
-        let precision = |tf32| if tf32 { Precision::Tf32 } else { Precision::Highest };
-        let region = |starts: &[Size], steps: &[isize]| -> Result<_> {
-            let starts = starts.iter().map(|start| start.at(self.batch)).collect::<Result<_>>()?;
-            Ok(Arc::new(Region { starts, steps: steps.into() }))
-        };
-        let window = |window: &schema::Window| {
-            let [size, stride, dilation, padding] =
-                [&window.size, &window.stride, &window.dilation, &window.padding]
-                    .map(|list| Dims::from_slice(list));
-            burnish_ir::Window { size, stride, dilation, padding }
-        };
-        Ok(match *op {
-            Op::Iota => Prim::Iota,
-            Op::Unary { function } => Prim::Unary(function),
-            Op::Binary { function } => Prim::Binary(function),
-            Op::Select => Prim::Select,
-            Op::Cast => Prim::Cast,
-            Op::Bitcast => Prim::View(View::Bitcast),
-            Op::Reduce { ref axes, .. } if axes.iter().any(|&axis| axis >= MAX_RANK) => {
-                bail!(Shape, "an axis is out of range")
-            }
-            Op::Reduce { function, ref axes } => {
-                Prim::Reduce(function, axes.iter().copied().collect())
-            }
-            Op::Cumulative { function, axis } => Prim::Cumulative(function, axis),
-            Op::Argsort => Prim::ArgSort,
-            Op::Reshape => Prim::View(View::Reshape),
-            Op::Broadcast => Prim::View(View::Broadcast),
-            Op::Permute { ref axes } => Prim::View(View::Permute(Dims::from_slice(axes))),
-            Op::Slice { ref starts, ref steps } => Prim::View(View::Slice(region(starts, steps)?)),
-            Op::Update { ref starts, ref steps } => Prim::Update(region(starts, steps)?),
-            Op::Concat { axis } => Prim::Concat { axis },
-            Op::Gather { axis, ref check } => Prim::Gather { axis, rule: rule(check) },
-            Op::Scatter { axis, ref check, adds } => {
-                Prim::Scatter(Scatter { axis, rule: rule(check), adds })
-            }
-            Op::Matmul { tf32 } => Prim::Matmul(precision(tf32)),
-            Op::Dequantize { scheme } => Prim::Dequantize(scheme),
-            Op::QuantizedMatmul { scheme } => Prim::QuantizedMatmul(scheme),
-            Op::Conv { kind, window: ref given, ref groups, tf32 } => {
-                let (window, groups) = (window(given), groups.at(self.batch)?);
-                Prim::Conv(kind, Arc::new(Conv { window, groups, precision: precision(tf32) }))
-            }
-            Op::Pool { kind, window: ref given } => Prim::Pool(kind, Arc::new(window(given))),
-            Op::Attention { part, scale, tf32 } => Prim::Attention(
-                part,
-                Attention { scale_bits: scale.to_bits(), precision: precision(tf32) },
-            ),
-            _ => unreachable!("the caller has dealt with it"),
-        })
-    }
-
-    /// The results of `op`, if it is a routine. Those check their bodies' types themselves.
-    fn routine(&self, op: &Op, operands: &[Value]) -> Result<Option<Vec<Value>>> {
+    /// The results of control flow, which checks its bodies' types itself, and the like.
+    fn call(&self, op: &Op, operands: &[Value]) -> Result<Vec<Value>> {
         let inner = Pass { tensor: &|_| bail!(Format, "a body holds a tensor"), ..*self };
         let split = |at: usize| {
             operands.split_at_checked(at).ok_or_else(|| error!(Format, "it has too few inputs"))
         };
         let on_host =
             || operands.iter().map(|x| x.to_device(Device::CPU)).collect::<Result<Vec<_>>>();
-        let results = match *op {
-            Op::Scan { ref body, carries, sequences, ref length, reverse } => {
+        match *op {
+            Op::Composite { ref body, .. } => inner.graph(body, operands),
+            Op::Scan { ref body, carries, sequences, length, reverse } => {
                 let (looped, constants) = split(carries.saturating_add(sequences))?;
-                let ((init, xs), length) = (looped.split_at(carries), length.at(self.batch)?);
+                let ((init, xs), length) = (looped.split_at(carries), self.sizes.size(length)?);
                 calls::scan(init, xs, Some(length), reverse, |given| {
                     inner.graph(body, &[given, constants].concat())
                 })
@@ -197,20 +123,34 @@ impl Pass<'_> {
             Op::Call { ref body } => calls::apart(operands, |given| inner.graph(body, given)),
             Op::Fourier { inverse } => {
                 let [pairs] = &on_host()?[..] else { bail!(Format, "it takes one input") };
-                let result = calls::fourier(&check::complex(pairs)?, inverse)?;
-                Ok(vec![result.real_form().clone()])
+                Ok(vec![calls::fourier(&complex(pairs)?, inverse)?.real_form().clone()])
             }
-            Op::Linalg { routine: kind, complex } => {
-                let dress = |x: &Value| if complex { check::complex(x) } else { Ok(x.clone()) };
+            Op::Linalg { routine, complex: is_complex } => {
+                let dress = |x: &Value| if is_complex { complex(x) } else { Ok(x.clone()) };
                 let given = on_host()?.iter().map(dress).collect::<Result<Vec<_>>>()?;
-                check::linalg(kind, &given)?;
-                let results = calls::decompose(kind, &given[0], given.get(1))?;
+                check_linalg(routine, &given)?;
+                let results = calls::decompose(routine, &given[0], given.get(1))?;
                 Ok(results.iter().map(|y| y.real_form().clone()).collect())
             }
-            _ => return Ok(None),
-        };
-        results.map(Some)
+            Op::Input(_) | Op::Tensor(_) | Op::Fill(_) | Op::Result(_) | Op::Prim(_) => {
+                unreachable!("the caller has dealt with it")
+            }
+        }
     }
+}
+
+/// Applies a primitive that has several results.
+fn kernel(op: KernelOp, mut operands: Vec<Value>) -> Result<Vec<Value>> {
+    let (how, apply): (_, fn(_, &[Value]) -> _) = match &op {
+        KernelOp::Attention(how) => (*how, attention_kernel::forward),
+        KernelOp::AttentionGrad(gradient) => (gradient.0, attention_kernel::backward),
+        _ => return apply_several(op, &operands),
+    };
+    dispatch::infer(&op.into(), &Vec::from_iter(&operands), None)?;
+    // The kernels trust the limits, whose values no rule can see.
+    let keys: Size = operands[1].sizes()[operands[1].rank() - 2];
+    operands[3] = Expr::from(&operands[3]).min(keys).max(0).value()?;
+    apply(how, &operands)
 }
 
 fn values(made: &[Made], positions: &[usize]) -> Result<Vec<Value>> {
@@ -221,18 +161,25 @@ fn values(made: &[Made], positions: &[usize]) -> Result<Vec<Value>> {
     positions.iter().map(one).collect()
 }
 
-fn rule(check: &Check) -> IndexRule {
-    let op = kept(&check.name).unwrap_or("program");
-    IndexRule { op, wraps: check.wraps, refusal: check.refusal.as_deref().and_then(kept) }
+/// The complex value whose parts `pairs` holds.
+fn complex(pairs: &Value) -> Result<Value> {
+    if pairs.layout.shape.last() != Some(&2) || !pairs.typed().is_wide_float() {
+        bail!(Shape, "{pairs} holds no complex numbers");
+    }
+    Ok(pairs.clone().complex_if(true))
 }
 
-/// `text` for as long as the process lives, unless files have brought too much of it.
-fn kept(text: &str) -> Option<&'static str> {
-    static TEXTS: Mutex<BTreeSet<&'static str>> = Mutex::new(BTreeSet::new());
-    let mut texts = TEXTS.lock();
-    let is_plain = text.len() <= MAX_TEXT_BYTES && !text.contains(char::is_control);
-    if is_plain && texts.len() < MAX_TEXTS && !texts.contains(text) {
-        texts.insert(String::leak(text.into()));
+/// What `decompose` leaves to its callers.
+fn check_linalg(kind: Decomposition, inputs: &[Value]) -> Result<()> {
+    let holds = match (kind, inputs) {
+        (Decomposition::Solve | Decomposition::SolveTriangular { .. }, given) => given.len() == 2,
+        (Decomposition::CofactorSlope, [a, b]) => a.same_type(b) && !a.dtype.is_complex(),
+        (Decomposition::Cofactors, [a]) => !a.dtype.is_complex(),
+        (Decomposition::CofactorSlope | Decomposition::Cofactors, _) => false,
+        (_, given) => given.len() == 1,
+    };
+    if !holds {
+        bail!(Shape, "{kind:?} cannot take these {} inputs", inputs.len());
     }
-    texts.get(text).copied()
+    Ok(())
 }

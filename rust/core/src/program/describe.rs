@@ -1,12 +1,13 @@
-//! From a traced graph to the file's form of it, with every size still fixed.
+//! From a traced graph to the file's form of it.
 
-use burnish_ir::{IndexRule, Precision, Prim, Result, View, bail};
+use burnish_ir::{Formula, Freezer, KernelOp, Prim, Quantity, Result, Size, Symbols, bail};
+use serde_json::{Value as Json, json};
 
-use super::schema::{self, Check, Fill, Op, Size, sizes};
+use super::schema::{self, Fill, Op};
+use crate::Value;
 use crate::calls::{Call, CallKind};
-use crate::compiler::remove_dead;
+use crate::composite::Attribute;
 use crate::graph::{Graph, NodeOp};
-use crate::{MAX_RANK, Value};
 
 /// What an input or a constant of a graph stands for.
 pub(super) trait Sources {
@@ -18,7 +19,7 @@ struct OfBody;
 
 impl Sources for OfBody {
     fn input(&mut self, index: usize) -> Result<Op> {
-        Ok(Op::Input { index })
+        Ok(Op::Input(index))
     }
 
     fn constant(&mut self, _: &Value) -> Result<Op> {
@@ -26,106 +27,112 @@ impl Sources for OfBody {
     }
 }
 
-pub(super) fn graph(graph: Graph, sources: &mut dyn Sources) -> Result<schema::Graph> {
-    let graph = remove_dead(graph)?;
-    let (mut nodes, mut places) = (Vec::new(), Vec::<usize>::new());
-    for node in &graph.nodes {
-        let op = match &node.op {
-            // A file names no device.
-            NodeOp::Prim(Prim::Transfer) => {
-                places.push(places[node.inputs[0]]);
-                continue;
-            }
-            NodeOp::Input(index) => sources.input(*index)?,
-            NodeOp::Constant(at) if node.numel() == 1 => {
-                Op::Fill { value: Fill::of(graph.constants[*at].scalar()?) }
-            }
-            NodeOp::Constant(at) => sources.constant(&graph.constants[*at])?,
-            NodeOp::Prim(prim) => primitive(prim)?,
-            NodeOp::Call(call) => routine(call)?,
-            NodeOp::Result(index) => Op::Result { index: *index },
-            NodeOp::Stop | NodeOp::Product(..) => unreachable!("a trace of `jit` has none"),
-        };
-        let inputs = node.inputs.iter().map(|&input| places[input]).collect();
-        places.push(nodes.len());
-        nodes.push(schema::Node { op, inputs, dtype: node.dtype, shape: sizes(&node.shape) });
+pub(super) struct Describer<'a> {
+    pub symbols: &'a mut Symbols,
+    pub freezer: Freezer,
+}
+
+impl Describer<'_> {
+    pub fn formula(&mut self, quantity: impl Into<Quantity>) -> Formula {
+        self.freezer.formula(self.symbols, quantity.into())
     }
-    Ok(schema::Graph { nodes, outputs: graph.outputs.iter().map(|&at| places[at]).collect() })
-}
 
-fn primitive(prim: &Prim) -> Result<Op> {
-    let check = |rule: IndexRule| Check {
-        wraps: rule.wraps,
-        name: rule.op.into(),
-        refusal: rule.refusal.map(Into::into),
-    };
-    let window = |window: &burnish_ir::Window| schema::Window {
-        size: window.size.to_vec(),
-        stride: window.stride.to_vec(),
-        dilation: window.dilation.to_vec(),
-        padding: window.padding.to_vec(),
-    };
-    let is_tf32 = |precision| precision == Precision::Tf32;
-    Ok(match *prim {
-        Prim::Fill(scalar) => Op::Fill { value: Fill::of(scalar) },
-        Prim::Iota => Op::Iota,
-        Prim::Unary(function) => Op::Unary { function },
-        Prim::Binary(function) => Op::Binary { function },
-        Prim::Select => Op::Select,
-        Prim::Cast => Op::Cast,
-        Prim::Reduce(function, axes) => {
-            Op::Reduce { function, axes: (0..MAX_RANK).filter(|&at| axes.contains(at)).collect() }
-        }
-        Prim::Cumulative(function, axis) => Op::Cumulative { function, axis },
-        Prim::ArgSort => Op::Argsort,
-        Prim::View(View::Reshape) => Op::Reshape,
-        Prim::View(View::Broadcast) => Op::Broadcast,
-        Prim::View(View::Bitcast) => Op::Bitcast,
-        Prim::View(View::Permute(ref axes)) => Op::Permute { axes: axes.to_vec() },
-        Prim::View(View::Slice(ref region)) => {
-            Op::Slice { starts: sizes(&region.starts), steps: region.steps.to_vec() }
-        }
-        Prim::Update(ref region) => {
-            Op::Update { starts: sizes(&region.starts), steps: region.steps.to_vec() }
-        }
-        Prim::Concat { axis } => Op::Concat { axis },
-        Prim::Gather { axis, rule } => Op::Gather { axis, check: check(rule) },
-        Prim::Scatter(how) => {
-            Op::Scatter { axis: how.axis, check: check(how.rule), adds: how.adds }
-        }
-        Prim::Matmul(precision) => Op::Matmul { tf32: is_tf32(precision) },
-        Prim::Dequantize(scheme) => Op::Dequantize { scheme },
-        Prim::QuantizedMatmul(scheme) => Op::QuantizedMatmul { scheme },
-        Prim::Conv(kind, ref conv) => Op::Conv {
-            kind,
-            window: window(&conv.window),
-            groups: Size::Fixed(conv.groups),
-            tf32: is_tf32(conv.precision),
-        },
-        Prim::Pool(kind, ref pooled) => Op::Pool { kind, window: window(pooled) },
-        Prim::Attention(_, how) if !how.scale().is_finite() => {
-            bail!(Argument, "the scale of attention is {}, and has to be finite", how.scale())
-        }
-        Prim::Attention(part, how) => {
-            Op::Attention { part, scale: how.scale(), tf32: is_tf32(how.precision) }
-        }
-        Prim::Transfer => unreachable!("transfers are left out"),
-    })
-}
+    pub fn formulas(&mut self, sizes: &[Size]) -> Vec<Formula> {
+        sizes.iter().map(|&size| self.formula(size)).collect()
+    }
 
-fn routine(call: &Call) -> Result<Op> {
-    let body = |at: usize| graph(call.body(at)?, &mut OfBody);
-    Ok(match call.kind() {
-        CallKind::Scan { carries, sequences, length, reverse } => {
-            Op::Scan { body: body(0)?, carries, sequences, length: Size::Fixed(length), reverse }
+    /// The bodies of `graph` have been flattened.
+    pub fn graph(&mut self, graph: &Graph, sources: &mut dyn Sources) -> Result<schema::Graph> {
+        let (mut nodes, mut places) = (Vec::new(), Vec::<usize>::new());
+        for node in &graph.nodes {
+            let op = match &node.op {
+                // A file names no device.
+                NodeOp::Prim(Prim::Transfer) => {
+                    places.push(places[node.inputs[0]]);
+                    continue;
+                }
+                NodeOp::Input(index) => sources.input(*index)?,
+                NodeOp::Constant(at) if graph.constants[*at].numel() == 1 => {
+                    Op::Fill(graph.constants[*at].scalar()?.into())
+                }
+                NodeOp::Constant(at) => sources.constant(&graph.constants[*at])?,
+                &NodeOp::Number(number) => Op::Fill(match self.formula(number) {
+                    named @ Formula::Named { .. } => Fill::Free(named),
+                    _ => burnish_ir::Scalar::new(number.example(), node.dtype).into(),
+                }),
+                NodeOp::Prim(prim) => self.primitive(prim)?,
+                NodeOp::Call(call) => self.call(call)?,
+                NodeOp::Result(index) => Op::Result(*index),
+                NodeOp::Stop => unreachable!("only a body that has not been flattened has one"),
+            };
+            let inputs = node.inputs.iter().map(|&input| places[input]).collect();
+            places.push(nodes.len());
+            nodes.push(schema::Node {
+                op,
+                inputs,
+                dtype: node.dtype,
+                shape: self.formulas(&node.shape),
+            });
         }
-        CallKind::While => Op::While { body: body(0)? },
-        CallKind::Cond => Op::Cond { if_true: body(0)?, if_false: body(1)? },
-        CallKind::Body => Op::Call { body: body(0)? },
-        CallKind::Fourier { inverse } => Op::Fourier { inverse },
-        CallKind::Linalg { kind, complex } => Op::Linalg { routine: kind, complex },
-        CallKind::Host => {
-            bail!(Trace, "{call} runs Python, which a file cannot hold; call it around the program")
+        Ok(schema::Graph { nodes, outputs: graph.outputs.iter().map(|&at| places[at]).collect() })
+    }
+
+    fn primitive(&mut self, prim: &Prim<Size>) -> Result<Op> {
+        match prim {
+            &Prim::Fill(scalar) => Ok(Op::Fill(scalar.into())),
+            Prim::Kernel(KernelOp::External(kernel)) => {
+                bail!(Trace, "a file cannot hold the kernel {kernel:?}, which is machine code")
+            }
+            Prim::Kernel(KernelOp::Attention(how)) if !how.scale.get().is_finite() => {
+                bail!(
+                    Argument,
+                    "the scale of attention is {}, and has to be finite",
+                    how.scale.get()
+                )
+            }
+            _ => prim.map(|&size| Ok(self.formula(size))).map(Op::Prim),
         }
-    })
+    }
+
+    fn call(&mut self, call: &Call) -> Result<Op> {
+        let bodies = call.graphs().map(|body| self.graph(body, &mut OfBody));
+        let mut bodies = bodies.collect::<Result<Vec<_>>>()?.into_iter();
+        let mut body = || bodies.next().expect("it has this body");
+        Ok(match (call.kind(), call.label()) {
+            (CallKind::Body, Some(label)) => {
+                let attribute = |(key, value): &(&str, _)| ((*key).into(), self.attribute(value));
+                let attributes = label.attributes.iter().map(attribute).collect();
+                Op::Composite { name: label.name.into(), attributes, body: body() }
+            }
+            (CallKind::Body, None) => Op::Call { body: body() },
+            (CallKind::Scan { carries, sequences, length, reverse }, _) => {
+                Op::Scan { body: body(), carries, sequences, length: self.formula(length), reverse }
+            }
+            (CallKind::While, _) => Op::While { body: body() },
+            (CallKind::Cond, _) => Op::Cond { if_true: body(), if_false: body() },
+            (CallKind::Fourier { inverse }, _) => Op::Fourier { inverse },
+            (CallKind::Linalg { kind, complex }, _) => Op::Linalg { routine: kind, complex },
+            (CallKind::Host, _) => {
+                bail!(
+                    Trace,
+                    "{call} runs Python, which a file cannot hold; call it around the program"
+                )
+            }
+        })
+    }
+
+    fn attribute(&mut self, attribute: &Attribute) -> Json {
+        match attribute {
+            Attribute::None => Json::Null,
+            Attribute::Bool(it) => json!(it),
+            Attribute::Int(it) => json!(it),
+            Attribute::Float(it) => json!(Fill::of(burnish_ir::Number::Float(it.get()))),
+            Attribute::Text(it) => json!(it),
+            Attribute::DType(it) => json!(it),
+            Attribute::Axes(it) => json!(it),
+            Attribute::Size(it) => json!(self.formula(*it)),
+            Attribute::Sizes(it) => json!(self.formulas(it)),
+            Attribute::Window(it) => json!(**it),
+        }
+    }
 }

@@ -8,12 +8,12 @@ use std::path::Path;
 use burnish_ir::{DType, Device, Error, ErrorKind, Result, bail, error};
 use crc32fast::Hasher;
 
-use super::Program;
+use super::{Program, version1};
 use crate::weights::{self, TextMap, file_error};
 use crate::{Value, device, eager};
 
 const SIGNATURE: &[u8; 8] = b"BURNISH\0";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const FRONT: usize = 16;
 const KEY: &str = "program";
 
@@ -76,11 +76,11 @@ impl Program {
             return Err(refused(format!("is no Burnish program: {}", guess(&front))));
         }
         let word = |at: usize| u32::from_le_bytes(front[at..at + 4].try_into().expect("4 bytes"));
-        if word(8) != VERSION {
+        if !(1..=VERSION).contains(&word(8)) {
             let version = word(8);
             let advice = if version > VERSION { "upgrade Burnish" } else { "it is damaged" };
             return Err(refused(format!(
-                "has format version {version}, and this release reads version {VERSION}; {advice}"
+                "has format version {version}, and this release reads up to version {VERSION}; {advice}"
             ))
             .with("version", version as usize));
         }
@@ -93,8 +93,16 @@ impl Program {
         }
         tensors.iter().try_for_each(check_tensor).map_err(damaged)?;
         let text = metadata.get(KEY).map_or("", String::as_str);
-        let description = serde_json::from_str(text)
-            .map_err(|cause| refused(format!("is damaged: {:.200}", cause.to_string())))?;
+        let unparsed =
+            |cause: serde_json::Error| refused(format!("is damaged: {:.200}", cause.to_string()));
+        let description = match word(8) {
+            1 => {
+                let old = serde_json::from_str(text).map_err(unparsed)?;
+                serde_json::from_value(version1::migrate(&old).map_err(damaged)?)
+            }
+            _ => serde_json::from_str(text),
+        };
+        let description = description.map_err(unparsed)?;
         Program::new(description, tensors, device).map_err(damaged)
     }
 }

@@ -1,31 +1,32 @@
-//! Exported programs: a graph with a free batch size, its weights and its state.
+//! Exported programs: a graph with free sizes, its weights and its state.
 //!
 //! A program is compiled by tracing its description, so it runs as a function under `jit` does.
 
 mod apply;
-mod check;
 mod describe;
 mod file;
-mod generalise;
 mod record;
 mod schema;
+mod version1;
 
 use std::sync::Arc;
 
-use burnish_ir::{Device, Error, Layout, Result, Tuple, bail, error};
-use parking_lot::Mutex;
+use burnish_ir::{
+    Device, Dims, Error, Layout, Result, Size, Sizes, Tuple, Values, bail, check_shape, error,
+    examples,
+};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::apply::{Pass, home};
-pub use self::record::{Names, Recorder};
-use self::schema::{Description, Single, Size, shape_at};
-pub use self::schema::{Port, Returns};
+pub use self::record::{FreeSizes, Names, Recorder};
+use self::schema::{Case, Description};
+pub use self::schema::{Port, PortSize, Returns};
 use crate::jit::{self, Compiled, Outcome};
+use crate::lru::Lru;
 use crate::{Tensor, Value, autodiff, eager, scope, tensor};
 
-/// What a program keeps of its compiled forms, one for each batch size. The one that was used
-/// longest ago goes first.
-const MAX_COMPILED: usize = 64;
+/// What a program keeps of its compiled forms, one for each set of sizes.
+const MAX_COMPILED: usize = 1024;
 const MAX_COMPILED_BYTES: usize = 256 << 20;
 
 pub struct Program {
@@ -36,12 +37,13 @@ pub struct Program {
     /// The places of the convolutions' weights on the CPU that no call writes.
     filters: Vec<usize>,
     device: Device,
-    /// By batch size, with the latest in use last.
-    compiled: Mutex<Vec<(usize, Arc<Compiled>)>>,
+    /// The number of each free size of the inputs, in the order that they first appear.
+    symbols: FxHashMap<String, usize>,
+    compiled: Lru<Dims, Arc<Compiled>>,
 }
 
 impl Program {
-    /// Checks everything that does not depend on the batch size, and the rest for the smallest.
+    /// Checks everything, and each graph at the sizes of its example.
     fn new(
         description: Description,
         tensors: Vec<(String, Value)>,
@@ -56,15 +58,23 @@ impl Program {
             let tensors = tensors.into_iter().map(handle).collect::<Result<_>>()?;
             let filters = description.filters().filter(|_| device == Device::CPU);
             let filters = filters.filter_map(|name| places.get(name).copied()).collect();
-            let compiled = Mutex::default();
-            let program = Program { description, tensors, places, filters, device, compiled };
+            let mut symbols = FxHashMap::default();
+            for size in description.inputs.iter().flat_map(|port| &port.shape) {
+                if let PortSize::Free(name) = size {
+                    let next = symbols.len();
+                    symbols.entry(name.clone()).or_insert(next);
+                }
+            }
+            let compiled = Lru::new(MAX_COMPILED, MAX_COMPILED_BYTES);
+            let program =
+                Program { description, tensors, places, filters, device, symbols, compiled };
             program.check().map_err(|error| error!(Format, "{}", error.reason()))?;
             Ok(program)
         })
     }
 
     fn check(&self) -> Result<()> {
-        let Description { inputs, outputs, returns, writes, single, .. } = &self.description;
+        let Description { inputs, outputs, returns, writes, cases } = &self.description;
         let names = |ports: &[Port]| -> Vec<String> {
             ports.iter().map(|port| port.name.clone()).collect()
         };
@@ -75,21 +85,27 @@ impl Program {
                 bail!(Format, "the name {name:?} is repeated, or holds a zero byte");
             }
         }
-        let is_known = |(axis, size): (usize, &Size)| {
-            matches!(size, Size::Fixed(_)) || (axis == 0 && size.is_batch())
-        };
-        if !inputs.iter().all(|port| port.shape.iter().enumerate().all(is_known)) {
-            bail!(Format, "an input has a free size other than its batch");
-        }
         if *returns == Returns::Tensor && outputs.len() != 1 {
             bail!(Format, "it returns one tensor, and has {} outputs", outputs.len());
+        } else if cases.is_empty() {
+            bail!(Format, "it has no graph");
         }
-        let least = if matches!(single, Single::Refused) { 2 } else { 1 };
-        for batch in least..=if self.has_free_batch() { 2 } else { least } {
-            jit::trace_types(&self.input_types(batch)?, |inputs| self.apply(batch, inputs))?;
-        }
-        if least > 1 && !self.has_free_batch() {
-            bail!(Format, "it refuses its only batch size");
+        for case @ Case { sizes, example, .. } in cases {
+            let is_ours = |(at, name): (usize, &String)| self.symbols.get(name) == Some(&at);
+            if [sizes.symbols.len(), example.len()] != [self.symbols.len(); 2]
+                || !sizes.symbols.iter().enumerate().all(is_ours)
+                || example.contains(&0)
+            {
+                bail!(Format, "a graph has other free sizes than the inputs");
+            }
+            sizes.check()?;
+            let example: Sizes = example.iter().map(|&size| size.into()).collect();
+            let values = sizes
+                .evaluate(&example)
+                .map_err(|_| error!(Format, "an example breaks its own conditions"))?;
+            jit::trace_types(&self.input_types(&example)?, false, |inputs| {
+                self.apply(case, &values, inputs)
+            })?;
         }
         Ok(())
     }
@@ -113,6 +129,14 @@ impl Program {
 
     pub fn device(&self) -> Device {
         self.device
+    }
+
+    /// What its free sizes have to satisfy, as text, for each of the cases that it tries in turn.
+    pub fn conditions(&self) -> Vec<Vec<String>> {
+        let texts = |Case { sizes, .. }: &Case| {
+            sizes.conditions.iter().map(|&it| sizes.condition_text(it)).collect()
+        };
+        self.description.cases.iter().map(texts).collect()
     }
 
     /// The JSON that its file holds.
@@ -153,41 +177,40 @@ impl Program {
         })
     }
 
-    fn has_free_batch(&self) -> bool {
-        self.inputs().iter().any(|port| port.shape.first().is_some_and(Size::is_batch))
+    fn input_types(&self, symbols: &[Size]) -> Result<Vec<Value>> {
+        let zeros = |port: &Port| {
+            let size = |size: &PortSize| match size {
+                &PortSize::Fixed(size) => size.into(),
+                PortSize::Free(name) => symbols[self.symbols[name]],
+            };
+            let sizes: Sizes = port.shape.iter().map(size).collect();
+            check_shape(&[&examples(&sizes)[..], &[2][..port.dtype.is_complex().into()]].concat())?;
+            Ok(Value::zeros(&sizes, port.dtype, home(self.device, port.dtype)?))
+        };
+        self.inputs().iter().map(zeros).collect()
     }
 
-    fn input_types(&self, batch: usize) -> Result<Vec<Value>> {
-        self.inputs().iter().map(|port| self.zeros(port, batch)).collect()
-    }
-
-    fn zeros(&self, port: &Port, batch: usize) -> Result<Value> {
-        let zeros = Value::zeros(
-            &shape_at(&port.shape, batch)?,
-            port.dtype,
-            home(self.device, port.dtype)?,
-        );
-        crate::value::check_shape(zeros.real_form().shape()).map(|()| zeros)
-    }
-
-    /// Checks `inputs` against the ports, and gives the batch size: 1 if that is not free.
-    fn batch_of(&self, inputs: &[Value]) -> Result<usize> {
+    /// Checks `inputs` against the ports, and gives the value of each symbol.
+    fn bind(&self, inputs: &[Value]) -> Result<Sizes> {
         let ports = self.inputs();
         if inputs.len() != ports.len() {
             let names: Vec<&str> = ports.iter().map(|port| port.name.as_str()).collect();
             bail!(Argument, "expected the inputs {names:?}, got {} tensors", inputs.len());
         }
-        let mut batch: Option<(usize, &str)> = None;
-        for (port @ Port { name, dtype, .. }, x) in ports.iter().zip(inputs) {
-            let (sizes, got) = (port.shape(), x.shape());
-            let fits = |(size, &got): (&Option<usize>, &usize)| size.map_or(got > 0, |n| n == got);
-            if sizes.len() != got.len() || !sizes.iter().zip(got).all(fits) {
-                let show = |size: &Option<usize>| size.map_or("batch".into(), |n| n.to_string());
+        let mut found = Vec::<(Size, &str)>::new();
+        for (Port { name, dtype, shape }, x) in ports.iter().zip(inputs) {
+            let got = x.sizes();
+            let fits = |(size, &got): (&PortSize, &Size)| {
+                size.fixed().map_or_else(|| got > 0, |n| got == n)
+            };
+            if shape.len() != got.len() || !shape.iter().zip(got).all(fits) {
+                let is_empty =
+                    |(size, got): (&PortSize, &Size)| size.fixed().is_none() && got.example() == 0;
                 bail!(
                     Shape,
                     "expected the input {name:?} to have shape {}{}, got {}",
-                    Tuple(&sizes.iter().map(show).collect::<Vec<String>>()),
-                    if got.first() == Some(&0) { " with a batch of at least 1" } else { "" },
+                    Tuple(shape),
+                    if shape.iter().zip(got).any(is_empty) { " with free sizes of at least 1" } else { "" },
                     Tuple(got);
                     input = name.clone(), got = got
                 );
@@ -198,44 +221,70 @@ impl Program {
                     x.dtype;
                     input = name.clone(), expected = *dtype, got = x.dtype
                 );
-            } else if sizes.first() == Some(&None) {
-                let (size, first) = *batch.get_or_insert((got[0], name));
-                if size != got[0] {
-                    bail!(
+            }
+            for (size, &own) in shape.iter().zip(got) {
+                let PortSize::Free(symbol) = size else { continue };
+                match found.get(self.symbols[symbol]) {
+                    None => found.push((own, name)),
+                    Some(&(size, first)) if size != own => bail!(
                         Shape,
-                        "the input {first:?} has a batch of {size}, and {name:?} one of {}",
-                        got[0];
+                        "the input {first:?} has a {symbol} of {size}, and {name:?} one of {own}";
                         input = name.clone(), got = got
-                    );
+                    ),
+                    Some(_) => {}
                 }
             }
         }
-        Ok(batch.map_or(1, |(size, _)| size))
+        Ok(found.into_iter().map(|(size, _)| size).collect())
     }
 
-    /// Goes through the graph and assigns the state, as the exported function did.
-    fn apply(&self, batch: usize, inputs: &[Value]) -> Result<Vec<Value>> {
-        let Description { outputs: ports, writes, graph, single, .. } = &self.description;
-        let graph = match single {
-            Single::Refused if batch == 1 => bail!(Shape, "the exported function refused it"),
-            Single::Graph(own) if batch == 1 => own,
-            _ => graph,
+    /// Goes through the first case whose conditions hold for `symbols`.
+    fn apply_for(&self, symbols: &[Size], inputs: &[Value]) -> Result<Vec<Value>> {
+        let cases = &self.description.cases;
+        let refused = |error: Error| {
+            let each = cases[0].sizes.symbols.iter().zip(symbols);
+            let sizes: Vec<_> = each.map(|(name, size)| format!("{name} = {size}")).collect();
+            let reason =
+                format!("the program cannot take {}: {}", sizes.join(", "), error.reason());
+            Error::new(error.kind(), reason).with("sizes", symbols)
         };
+        let mut outcomes =
+            cases.iter().map(|case| case.sizes.evaluate(symbols).map(|it| (case, it)));
+        let first = outcomes.next().expect("it has a case");
+        let (case, values) =
+            first.or_else(|broken| outcomes.flatten().next().ok_or(broken)).map_err(|broken| {
+                let condition = cases[0].sizes.condition_text(broken);
+                let reason = error!(Shape, "it was exported on the condition {condition}");
+                refused(reason).with("condition", condition)
+            })?;
+        self.apply(case, &values, inputs).map_err(refused)
+    }
+
+    /// Goes through a graph and assigns the state, as the exported function did.
+    fn apply(&self, case: &Case, sizes: &Values, inputs: &[Value]) -> Result<Vec<Value>> {
+        let Description { outputs: ports, writes, .. } = &self.description;
         let tensor = |name: &str| self.tensor(name)?.get();
         let inputs: Vec<Value> = inputs.iter().map(|x| x.real_form().clone()).collect();
         let mut outputs =
-            Pass { batch, device: self.device, tensor: &tensor }.graph(graph, &inputs)?;
+            Pass { sizes, device: self.device, tensor: &tensor }.graph(&case.graph, &inputs)?;
 
-        let mut types =
-            ports.iter().map(|port| self.zeros(port, batch)).collect::<Result<Vec<_>>>()?;
-        for name in writes {
-            types.push(tensor(name)?);
+        let unlisted = || error!(Shape, "the graph's outputs are not those that the program lists");
+        let is_listed = |(y, Port { dtype, shape, .. }): (&Value, &Port)| {
+            let pair = dtype.is_complex().then_some(Some(2));
+            let sizes: Vec<_> = shape.iter().map(PortSize::fixed).chain(pair).collect();
+            let fits = |(size, own): (&Option<usize>, &usize)| size.is_none_or(|size| size == *own);
+            (y.dtype, y.rank()) == (dtype.real(), sizes.len())
+                && sizes.iter().zip(&y.layout.shape).all(fits)
+        };
+        if outputs.len() != ports.len() + writes.len() || !outputs.iter().zip(ports).all(is_listed)
+        {
+            return Err(unlisted());
         }
-        let fits = |(y, like): (&Value, &Value)| y.same_type(like.real_form());
-        if outputs.len() != types.len() || !outputs.iter().zip(&types).all(fits) {
-            bail!(Shape, "the graph's outputs are not those that the program lists");
+        let next = outputs.split_off(ports.len());
+        for (name, next) in writes.iter().zip(&next) {
+            next.same_type(&tensor(name)?).then_some(()).ok_or_else(unlisted)?;
         }
-        for (name, next) in writes.iter().zip(outputs.split_off(ports.len())) {
+        for (name, next) in writes.iter().zip(next) {
             self.tensor(name)?.set(next)?;
         }
         Ok(outputs
@@ -245,28 +294,19 @@ impl Program {
             .collect())
     }
 
-    fn compiled(&self, batch: usize) -> Result<Arc<Compiled>> {
-        {
-            let mut kept = self.compiled.lock();
-            if let Some(at) = kept.iter().rposition(|(size, _)| *size == batch) {
-                kept[at..].rotate_left(1);
-                return Ok(kept[kept.len() - 1].1.clone());
-            }
-        }
-        let new = eager::run_long(usize::MAX, || {
-            let args: Vec<Tensor> = self.input_types(batch)?.into_iter().map(Tensor::new).collect();
+    fn compiled(&self, symbols: &[Size]) -> Result<Arc<Compiled>> {
+        let compile = || {
+            let args: Vec<Tensor> =
+                self.input_types(symbols)?.into_iter().map(Tensor::new).collect();
             jit::compile(&args, |args| {
-                let inputs = args.iter().map(Tensor::get).collect::<Result<Vec<_>>>()?;
-                self.apply(batch, &inputs).map_err(|error| unsuited(batch, error))
+                self.apply_for(symbols, &args.iter().map(Tensor::get).collect::<Result<Vec<_>>>()?)
             })
-        })?;
-        let (new, mut kept) = (Arc::new(new), self.compiled.lock());
-        let mut bytes = new.bytes() + kept.iter().map(|(_, old)| old.bytes()).sum::<usize>();
-        while kept.len() >= MAX_COMPILED || (bytes > MAX_COMPILED_BYTES && !kept.is_empty()) {
-            bytes -= kept.remove(0).1.bytes();
-        }
-        kept.push((batch, new.clone()));
-        Ok(new)
+        };
+        self.compiled.get_or_make(examples(symbols), || {
+            let compiled = eager::run_long(usize::MAX, compile)?;
+            let bytes = compiled.bytes();
+            Ok((Arc::new(compiled), bytes))
+        })
     }
 
     /// Stores the filters channels-last, as a convolution reads them. Gathering them in each call
@@ -277,7 +317,7 @@ impl Program {
             for &at in &self.filters {
                 let mut guard = self.tensors[at].1.lock();
                 let value = guard.as_ref().ok_or_else(tensor::freed)?;
-                // The graph that names it may be one that no batch size runs, and so unchecked.
+                // The graph that names it may be one that no call runs, and so unchecked.
                 if value.rank() > 2
                     && let Some(arranged) =
                         eager::fit(value, &Layout::channels_last(value.shape()))?
@@ -291,7 +331,7 @@ impl Program {
 
     /// Runs it, on inputs from any device. An error leaves its state as it was.
     pub fn run(&self, inputs: &[Value]) -> Result<Vec<Value>> {
-        let batch = self.batch_of(inputs)?;
+        let symbols = self.bind(inputs)?;
         // A file keeps no `stop_gradient` and no `custom_vjp`, so a gradient could be wrong.
         if scope::in_body() || inputs.iter().any(autodiff::is_tracked) {
             bail!(
@@ -303,12 +343,15 @@ impl Program {
         let moved = inputs.iter().map(|x| x.to_device(home(self.device, x.dtype)?));
         let moved = moved.collect::<Result<Vec<_>>>()?;
         if scope::is_tracing() || moved.iter().any(Value::is_traced) {
-            return self.apply(batch, &moved).map_err(|error| unsuited(batch, error));
+            return self.apply_for(&symbols, &moved);
         }
         scope::untraced(|| {
             self.arrange_filters()?;
             let args: Vec<Tensor> = moved.into_iter().map(Tensor::new).collect();
-            match self.compiled(batch)?.call(&args)? {
+            match self
+                .compiled(&symbols.iter().map(|size| size.fixed().into()).collect::<Sizes>())?
+                .call(&args)?
+            {
                 Outcome::Done(results) => Ok(results),
                 Outcome::Miss(_) => {
                     unreachable!("the inputs have been checked, and the tensors keep their types")
@@ -316,9 +359,4 @@ impl Program {
             }
         })
     }
-}
-
-fn unsuited(batch: usize, error: Error) -> Error {
-    let reason = format!("the program cannot take a batch of {batch}: {}", error.reason());
-    Error::new(error.kind(), reason).with("batch", batch)
 }

@@ -187,7 +187,7 @@ impl Tensor {
             && is_view((&part.data, &whole.data))
             && ops::is_small_part(&part, &whole)
         {
-            return dispatch::apply(Prim::Cast, &[&part], part.shape(), part.dtype);
+            return dispatch::apply_as(Prim::Cast, &[&part], part.sizes(), part.dtype);
         }
         Ok(part)
     }

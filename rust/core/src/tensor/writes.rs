@@ -139,7 +139,7 @@ impl Tensor {
             self.set(new(&old)?)?;
             return Ok(old);
         }
-        eager::run_long(device::effort(old.device, old.numel()), || {
+        eager::run_long(device::effort(old.device, old.layout.numel()), || {
             let mut guard = self.lock();
             let value = guard.as_mut().ok_or_else(freed)?;
             let new = self.storable(new(value)?)?;
@@ -201,7 +201,7 @@ impl Tensor {
         let is_eager = scope::with(|context| context.trace.is_none() && context.levels.is_empty());
         let is_simple = is_eager && is_recorded && !old.dtype.is_complex();
         let step = if is_simple { write.as_primitive(&old)? } else { None };
-        let work = device::effort(write.values.device, write.values.numel());
+        let work = device::effort(write.values.device, write.values.layout.numel());
         let in_place = || in_place::write(self.lock().as_ref().ok_or_else(freed)?, &write);
         if !(is_eager && (!is_recorded || step.is_some()) && eager::run_long(work, in_place)?) {
             return self.set(write.applied_to(&self.get()?)?);
@@ -253,13 +253,13 @@ impl Tensor {
 
 /// `new` with the shape, dtype and device of `old`, if it may replace it.
 fn conform(old: &Value, new: Term) -> Result<Value> {
-    if let Some(new) = new.value().filter(|new| new.shape() != old.shape()) {
+    if let Some(new) = new.value().filter(|new| new.sizes() != old.sizes()) {
         bail!(
             Shape,
             "expected a value of shape {}, got {}",
-            Tuple(old.shape()), Tuple(new.shape());
-            expected = old.shape(), got = new.shape()
+            Tuple(old.sizes()), Tuple(new.sizes());
+            expected = old.sizes(), got = new.sizes()
         );
     }
-    ops::storable(new, old, old.shape())
+    ops::storable(new, old, old.sizes())
 }

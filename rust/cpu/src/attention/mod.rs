@@ -7,10 +7,13 @@ mod single;
 
 use std::ops::Range;
 
-use burnish_ir::{Arg, Attention, AttentionPart as Part, DType, Layout, Operand, Result};
+use burnish_ir::{
+    Arg, Attention, AttentionGrad, AttentionResult, DType, KernelCall, Layout, Operand, Result,
+    Task, Use,
+};
 
 use self::single::Single;
-use crate::executable::Launch;
+use crate::executable::{CpuKernel, Launch, operands};
 use crate::memory::{self, Scratch};
 use crate::product::{Matrix, Offsets, Small};
 use crate::softmax_tile::{Float, QUERIES, Row, Softmax, TileArgs};
@@ -26,7 +29,7 @@ struct Stack {
     strides: [isize; 2],
 }
 
-/// The operands, in the order of the primitive's inputs and then of [`Part`].
+/// The operands, in the order of the primitive's inputs and then of [`AttentionResult`].
 #[derive(Clone, Copy)]
 enum Role {
     Query,
@@ -58,13 +61,18 @@ pub struct AttentionPlan<T> {
     softmax: Softmax<T>,
     scores: Small<T>,
     score_grads: Option<Small<T>>,
-    /// The product that adds to each of the results, by [`Part`].
+    /// The product that adds to each of the results, by [`AttentionResult`].
     sums: [Option<Small<T>>; 5],
     single: Option<Single<T>>,
 }
 
 impl<T: Float> AttentionPlan<T> {
-    pub fn new(how: Attention, parts: &[Part], inputs: &[Operand], outputs: &[Operand]) -> Self {
+    pub fn new(
+        how: Attention,
+        results: &[AttentionResult],
+        inputs: &[Operand],
+        outputs: &[Operand],
+    ) -> Self {
         let (query, key) = (&inputs[0].layout, &inputs[1].layout);
         let head_axis = query.shape.len() - 3;
         let group = query.shape[head_axis] / key.shape[head_axis];
@@ -79,9 +87,10 @@ impl<T: Float> AttentionPlan<T> {
             let strides = [strides[head_axis + 1], strides[head_axis + 2]];
             Stack { operand: operand.clone(), heads, strides }
         };
-        let given = if parts[0].is_gradient() { Role::Mask } else { Role::Cotangent } as usize;
+        let given = if results[0].is_gradient() { Role::Mask } else { Role::Cotangent } as usize;
         let roles = (0..inputs.len()).map(|at| if at < given { at } else { Role::Mask as usize });
-        let roles = roles.chain(parts.iter().map(|&part| Role::Output as usize + part as usize));
+        let roles =
+            roles.chain(results.iter().map(|&result| Role::Output as usize + result as usize));
         let mut stacks: [_; ROLES] = Default::default();
         for (at, (role, operand)) in roles.zip(inputs.iter().chain(outputs)).enumerate() {
             stacks[role] = Some((at, stack(operand)));
@@ -99,21 +108,22 @@ impl<T: Float> AttentionPlan<T> {
         let of_queries = |width, x, sum| small([KEYS, QUERIES, width], by_key, strides(x), sum);
         let tile = |width, x, y| small([KEYS, width, QUERIES], strides(x), turned(y), by_key);
         let is_single =
-            !parts[0].is_gradient() && query.shape[head_axis + 1] <= single::MAX_QUERIES;
+            !results[0].is_gradient() && query.shape[head_axis + 1] <= single::MAX_QUERIES;
         let given =
             [Role::Query, Role::Key, Role::Value].map(|role| strides(role).expect("it is given"));
         AttentionPlan {
-            single: is_single.then(|| Single::new(how.scale(), [key_width, value_width], given)),
+            single: is_single
+                .then(|| Single::new(how.scale.get(), [key_width, value_width], given)),
             heads: query.shape[..=head_axis].iter().product(),
             group,
             queries: query.shape[head_axis + 1],
             keys: key.shape[head_axis + 1],
             key_width,
             value_width,
-            softmax: Softmax::new(how.scale()),
+            softmax: Softmax::new(how.scale.get()),
             scores: tile(key_width, Role::Key, Role::Query).expect("both are given"),
             score_grads: tile(value_width, Role::Value, Role::Cotangent)
-                .filter(|_| parts != [Part::ValueGrad]),
+                .filter(|_| results != [AttentionResult::ValueGrad]),
             sums: [
                 of_keys(value_width, Role::Value, strides(Role::Output)),
                 None,
@@ -279,7 +289,7 @@ impl<T: Float> Panel<'_, T> {
             self.clear(Role::Output, rows());
             self.tiles(|keys, tile| {
                 let shrinkage = plan.softmax.advance(&tile, &mut peaks, &mut totals);
-                let Some(sum) = &plan.sums[Part::Output as usize] else { return };
+                let Some(sum) = &plan.sums[AttentionResult::Output as usize] else { return };
                 if keys.start > 0 {
                     scale(shrinkage);
                 }
@@ -347,3 +357,31 @@ impl<T: Float> Panel<'_, T> {
         }
     }
 }
+
+/// Both primitives take any layouts, and share one kernel.
+macro_rules! kernels {
+    ($($primitive:ident: |$it:ident| $how:expr,)+) => {$(
+        impl CpuKernel for $primitive {
+            fn input_layout(&self, _: &[usize]) -> Option<Layout> {
+                None
+            }
+
+            fn result_layout(&self, index: usize, shape: &[usize], inputs: &[Use]) -> Layout {
+                Self::RESULTS[index].layout(shape, inputs)
+            }
+
+            fn prepare(&self, call: &KernelCall, task: &Task) -> Box<dyn Launch> {
+                let $it = *self;
+                let results: Vec<_> = call.results.iter().map(|&at| Self::RESULTS[at]).collect();
+                let (inputs, outputs) = (operands(&task.inputs), operands(&task.outputs));
+                if outputs[0].dtype == DType::F32 {
+                    Box::new(AttentionPlan::<f32>::new($how, &results, &inputs, &outputs))
+                } else {
+                    Box::new(AttentionPlan::<f64>::new($how, &results, &inputs, &outputs))
+                }
+            }
+        }
+    )+};
+}
+
+kernels! { Attention: |it| it, AttentionGrad: |it| it.0, }

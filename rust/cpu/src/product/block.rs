@@ -35,14 +35,14 @@ pub struct Block<'a, T> {
     pub columns: Range<usize>,
     pub depth: Range<usize>,
     /// Takes each finished part: its offset from `c`, and its rows and columns.
-    pub finish: Option<&'a dyn Fn(isize, [usize; 2])>,
+    pub on_block: Option<&'a dyn Fn(isize, [usize; 2])>,
 }
 
 impl<T> Block<'_, T> {
-    pub fn finish(&self, rows: Range<usize>) {
-        if let Some(finish) = self.finish {
+    pub fn on_block(&self, rows: Range<usize>) {
+        if let Some(on_block) = self.on_block {
             let first = self.c_rows.at(rows.start) + self.columns.start as isize;
-            finish(first, [rows.len(), self.columns.len()]);
+            on_block(first, [rows.len(), self.columns.len()]);
         }
     }
 }
@@ -209,7 +209,7 @@ impl<T: Real> Blocking<T> {
                     row += height;
                 }
                 if last {
-                    block.finish(group..group + count);
+                    block.on_block(group..group + count);
                 }
             }
         }

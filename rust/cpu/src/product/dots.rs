@@ -66,7 +66,7 @@ impl<T: Real> Dots<T> {
                 }
             }
         }
-        block.finish(block.rows.clone());
+        block.on_block(block.rows.clone());
     }
 }
 

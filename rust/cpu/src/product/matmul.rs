@@ -1,35 +1,49 @@
 //! Matmul as a product.
 
 use burnish_ir::{
-    Arg, BinaryOp, Epilogue, Fused, Layout, Level, Operand, Result, Step, StepOp, UnaryOp,
+    Arg, BinaryOp, DType, Fused, KernelCall, Layout, Level, Matmul, Operand, Result, Step, StepOp,
+    Task, UnaryOp,
 };
 
-use super::{Finish, Geometry, Offsets, Pointers, Producer, Product, dots};
-use crate::executable::Launch;
+use super::{Geometry, Offsets, OnBlock, Pointers, Producer, Product, dots};
+use crate::executable::{CpuKernel, Launch};
 use crate::simd::Real;
-use crate::{fused, memory};
+use crate::{epilogue, fused, memory};
 
-pub struct Matmul<T> {
+impl CpuKernel for Matmul {
+    fn input_layout(&self, _: &[usize]) -> Option<Layout> {
+        None
+    }
+
+    fn prepare(&self, call: &KernelCall, task: &Task) -> Box<dyn Launch> {
+        let across = task.inputs[0].operand.layout.shape.len() - 1;
+        epilogue::prepare(call, task, across, |inputs, result, relu| match inputs[0].dtype {
+            DType::F32 => Box::new(MatmulPlan::<f32>::new(inputs, result, relu)),
+            _ => Box::new(MatmulPlan::<f64>::new(inputs, result, relu)),
+        })
+    }
+}
+
+struct MatmulPlan<T> {
     product: Product<T>,
     bias_offset: isize,
-    /// If the product makes the result's transpose: what turns it back, and applies the epilogue.
+    /// If the product makes the result's transpose: what turns it back, and applies any bias and ReLU.
     turning: Option<fused::FusedPlan>,
 }
 
-impl<T: Real> Matmul<T> {
-    pub fn new(inputs: &[Operand], c: &Layout, epilogue: Epilogue) -> Self {
+impl<T: Real> MatmulPlan<T> {
+    fn new(inputs: &[Operand], c: &Layout, relu: bool) -> Self {
         let geometry = geometry(&inputs[0].layout, &inputs[1].layout, c);
         let bias_offset = inputs.get(2).map_or(0, |bias| bias.layout.offset);
         match transposed(&geometry) {
             Some(transposed) => {
-                let turning = Some(turning::<T>(&geometry, epilogue, bias_offset));
-                Matmul { product: Product::new(transposed, false), bias_offset, turning }
+                let turning =
+                    Some(turning::<T>(&geometry, inputs.get(2).map(|_| bias_offset), relu));
+                MatmulPlan { product: Product::new(transposed, false), bias_offset, turning }
             }
-            None => Matmul {
-                product: Product::new(geometry, epilogue.relu),
-                bias_offset,
-                turning: None,
-            },
+            None => {
+                MatmulPlan { product: Product::new(geometry, relu), bias_offset, turning: None }
+            }
         }
     }
 }
@@ -75,18 +89,18 @@ fn transposed(g: &Geometry) -> Option<Geometry> {
 }
 
 /// From the transposed result and the bias to the result.
-fn turning<T: Real>(g: &Geometry, epilogue: Epilogue, bias_offset: isize) -> fused::FusedPlan {
+fn turning<T: Real>(g: &Geometry, bias_offset: Option<isize>, relu: bool) -> fused::FusedPlan {
     let (shape, dtype) = ([g.c_rows.len(), g.columns], T::DTYPE);
     let operand = |strides: [isize; 2], offset| Operand {
         dtype,
         layout: Layout { shape: shape[..].into(), strides: strides[..].into(), offset },
     };
     let (mut inputs, mut ops) = (vec![operand([1, shape[0] as isize], 0)], vec![StepOp::Load(0)]);
-    if epilogue.bias {
+    if let Some(bias_offset) = bias_offset {
         inputs.push(operand([0, 1], bias_offset));
         ops.extend([StepOp::Load(1), StepOp::Binary(BinaryOp::Add, 0, 1)]);
     }
-    ops.extend(epilogue.relu.then_some(StepOp::Unary(UnaryOp::Relu, ops.len() - 1)));
+    ops.extend(relu.then_some(StepOp::Unary(UnaryOp::Relu, ops.len() - 1)));
     let kernel = Fused {
         outputs: vec![ops.len() - 1],
         steps: ops.into_iter().map(|op| Step { op, dtype, level: Level::Element }).collect(),
@@ -95,17 +109,22 @@ fn turning<T: Real>(g: &Geometry, epilogue: Epilogue, bias_offset: isize) -> fus
     fused::FusedPlan::new(&kernel, &inputs, &[operand([shape[1] as isize, 1], g.starts[2])])
 }
 
-impl<T: Real> Producer for Matmul<T> {
+impl<T: Real> Producer for MatmulPlan<T> {
     fn has_blocks(&self, pitch: usize) -> bool {
         self.turning.is_none() && self.product.has_blocks(pitch)
     }
 
-    unsafe fn produce(&self, inputs: &[Arg], output: &Arg, finish: Option<Finish>) -> Result<()> {
+    unsafe fn produce(
+        &self,
+        inputs: &[Arg],
+        output: &Arg,
+        on_block: Option<OnBlock>,
+    ) -> Result<()> {
         // SAFETY: the geometry comes from the layouts that the caller's buffers cover, and the
         // buffer for a transposed result is as large as that.
         unsafe {
             let Some(turning) = &self.turning else {
-                return self.product.run(Pointers::new(inputs, output, self.bias_offset), finish);
+                return self.product.run(Pointers::new(inputs, output, self.bias_offset), on_block);
             };
             let g = &self.product.geometry;
             let buffer = memory::allocate(g.c_rows.len() * g.columns * size_of::<T>())?;

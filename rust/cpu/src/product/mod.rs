@@ -16,7 +16,6 @@ use burnish_ir::{Arg, Result};
 
 use self::block::Blocking;
 use self::channels::Channels;
-pub use self::matmul::Matmul;
 pub use self::offsets::Offsets;
 pub use self::small::{Matrix, Small};
 use crate::memory;
@@ -68,18 +67,19 @@ impl<T> Pointers<T> {
 }
 
 /// Takes a finished block of a result: the offset of its first element, and its rows and columns.
-pub type Finish<'a> = &'a (dyn Fn(usize, [usize; 2]) + Sync);
+pub type OnBlock<'a> = &'a (dyn Fn(usize, [usize; 2]) + Sync);
 
 /// A matmul or a convolution.
 pub trait Producer: Send + Sync {
     /// Whether it makes its result in blocks, whose rows are `pitch` apart.
     fn has_blocks(&self, pitch: usize) -> bool;
 
-    /// `finish` is given only if it has blocks.
+    /// `on_block` is given only if it has blocks.
     ///
     /// # Safety
     /// That of `Launch::run`.
-    unsafe fn produce(&self, inputs: &[Arg], output: &Arg, finish: Option<Finish>) -> Result<()>;
+    unsafe fn produce(&self, inputs: &[Arg], output: &Arg, on_block: Option<OnBlock>)
+    -> Result<()>;
 }
 
 pub struct Product<T> {
@@ -108,7 +108,7 @@ impl<T: Real> Product<T> {
 
     /// # Safety
     /// The pointers cover the geometry, and nothing else touches `c`.
-    pub unsafe fn run(&self, pointers: Pointers<T>, finish: Option<Finish>) -> Result<()> {
+    pub unsafe fn run(&self, pointers: Pointers<T>, on_block: Option<OnBlock>) -> Result<()> {
         let g = &self.geometry;
         let has_own_biases = pointers.bias.is_null() || g.bias_batch == 1;
         if let Some(channels) = self.channels.as_ref().filter(|_| has_own_biases) {
@@ -145,11 +145,11 @@ impl<T: Real> Product<T> {
                     bias.wrapping_add(batch * g.bias_batch),
                 ),
             };
-            let finish = finish.map(|finish| {
-                move |first: isize, sides| finish((start(2) + first) as usize, sides)
+            let on_block = on_block.map(|on_block| {
+                move |first: isize, sides| on_block((start(2) + first) as usize, sides)
             });
             let block = block::Block {
-                finish: finish.as_ref().map(|finish| finish as _),
+                on_block: on_block.as_ref().map(|on_block| on_block as _),
                 pointers: Pointers { a, b, c, bias },
                 c_rows,
                 relu: self.relu && partials.is_none(),

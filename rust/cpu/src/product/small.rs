@@ -45,8 +45,8 @@ impl<T: Real> Small<T> {
     pub unsafe fn run(&self, sizes: [usize; 3], a: *const T, b: *const T, c: *mut T, adds: bool) {
         let [rows, depth, columns] = sizes.map(|size| 0..size);
         let (pointers, g) = (Pointers { a, b, c, bias: std::ptr::null() }, &self.geometry);
-        let (c_rows, finish) = (&g.c_rows, None);
-        let block = Block { pointers, c_rows, relu: false, adds, rows, columns, depth, finish };
+        let (c_rows, on_block) = (&g.c_rows, None);
+        let block = Block { pointers, c_rows, relu: false, adds, rows, columns, depth, on_block };
         // SAFETY: the caller's contract.
         unsafe { self.blocking.run(g, &block) }
     }

@@ -4,10 +4,10 @@ mod blocks;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-use burnish_ir::{Arg, Operand, Result, Scheme};
+use burnish_ir::{Arg, Dequantize, KernelCall, Operand, QuantizedMatmul, Result, Scheme, Task};
 
 use self::blocks::{Row, Rows};
-use crate::executable::Launch;
+use crate::executable::{CpuKernel, Launch, operands};
 use crate::memory::{self, Scratch};
 use crate::product::Small;
 use crate::simd::Entry;
@@ -26,15 +26,15 @@ fn bytes(scheme: Scheme, values: usize) -> usize {
     values / each * size * scheme.dtype().size()
 }
 
-pub struct Dequantize {
+pub struct DequantizePlan {
     scheme: Scheme,
     decode: Entry<Row>,
     operands: [Operand; 2],
 }
 
-impl Dequantize {
+impl DequantizePlan {
     pub fn new(scheme: Scheme, input: &Operand, output: &Operand) -> Self {
-        Dequantize {
+        DequantizePlan {
             scheme,
             decode: blocks::kernels(scheme).0,
             operands: [input.clone(), output.clone()],
@@ -42,7 +42,7 @@ impl Dequantize {
     }
 }
 
-impl Launch for Dequantize {
+impl Launch for DequantizePlan {
     unsafe fn run(&self, inputs: &[Arg], outputs: &[Arg]) -> Result<()> {
         let (each, len) = (self.scheme.block().0, self.operands[1].layout.numel());
         let [from, to] = &self.operands;
@@ -66,7 +66,7 @@ impl Launch for Dequantize {
     }
 }
 
-pub struct Matmul {
+pub struct QuantizedPlan {
     scheme: Scheme,
     decode: Entry<Row>,
     dot: Entry<Rows>,
@@ -87,7 +87,7 @@ struct Pointers {
 /// Between the rows of a decoded panel. An odd number of cache lines spreads them over the sets.
 const PITCH: usize = DEPTH + 16;
 
-impl Matmul {
+impl QuantizedPlan {
     pub fn new(scheme: Scheme, inputs: &[Operand], output: &Operand) -> Self {
         let (decode, dot) = blocks::kernels(scheme);
         #[cfg(target_arch = "x86_64")]
@@ -96,7 +96,7 @@ impl Matmul {
             [output.layout.shape[0], inputs[0].layout.shape[1], output.layout.shape[1]];
         let panel = [rows, depth.min(DEPTH), columns.min(PANEL)];
         let product = Small::new(panel, [depth as isize, 1], [1, PITCH as isize], columns as isize);
-        Matmul {
+        QuantizedPlan {
             scheme,
             decode,
             dot,
@@ -183,7 +183,7 @@ impl Matmul {
     }
 }
 
-impl Launch for Matmul {
+impl Launch for QuantizedPlan {
     unsafe fn run(&self, inputs: &[Arg], outputs: &[Arg]) -> Result<()> {
         let [x, blocks, y] = &self.operands;
         let pointers = Pointers {
@@ -196,5 +196,22 @@ impl Launch for Matmul {
             if self.sizes[0] <= FEW_ROWS { self.run_few(pointers) } else { self.run_many(pointers) }
         };
         Ok(())
+    }
+}
+
+impl CpuKernel for Dequantize {
+    fn prepare(&self, _: &KernelCall, task: &Task) -> Box<dyn Launch> {
+        Box::new(DequantizePlan::new(
+            self.scheme,
+            &task.inputs[0].operand,
+            &task.outputs[0].operand,
+        ))
+    }
+}
+
+impl CpuKernel for QuantizedMatmul {
+    fn prepare(&self, _: &KernelCall, task: &Task) -> Box<dyn Launch> {
+        let (inputs, output) = (operands(&task.inputs), &task.outputs[0].operand);
+        Box::new(QuantizedPlan::new(self.scheme, &inputs, output))
     }
 }

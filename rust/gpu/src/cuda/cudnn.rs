@@ -78,7 +78,7 @@ impl Library {
     }
 
     pub fn prepare(&self, problem: &ConvProblem) -> Option<Arc<dyn Routine>> {
-        let ConvProblem { kind, conv, shapes, dtype } = problem;
+        let ConvProblem { conv, shapes, dtype } = problem;
         let (element, math) = match (dtype, conv.precision) {
             (DType::F16, _) => (Type::CUDNN_DATA_HALF, Math::CUDNN_TENSOR_OP_MATH),
             (DType::BF16, _) => (Type::CUDNN_DATA_BFLOAT16, Math::CUDNN_TENSOR_OP_MATH),
@@ -115,7 +115,11 @@ impl Library {
                 sums,
             ))
             .ok()?;
-            call!(CUDNN.cudnnSetConvolutionGroupCount(how.get(), conv.groups as i32)).ok()?;
+            call!(
+                CUDNN
+                    .cudnnSetConvolutionGroupCount(how.get(), (shapes[0][1] / shapes[1][1]) as i32)
+            )
+            .ok()?;
             call!(CUDNN.cudnnSetConvolutionMathType(how.get(), math)).ok()?;
 
             // The best of the `allowed` algorithms that works with our own kind of arithmetic.
@@ -152,7 +156,7 @@ impl Library {
                 }};
             }
             #[rustfmt::skip]
-            let (algorithm, workspace_bytes) = match kind {
+            let (algorithm, workspace_bytes) = match conv.kind {
                 ConvKind::Forward => choose!(
                     Forward, cudnnGetConvolutionForwardAlgorithm_v7,
                     cudnnGetConvolutionForwardWorkspaceSize, x, w, y,

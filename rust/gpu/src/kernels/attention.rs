@@ -5,7 +5,8 @@
 //! memory into the product that adds them to the results, so no two groups write the same element.
 
 use burnish_ir::{
-    Attention, AttentionPart as Part, BinaryOp, DType, FastPath, Number, ReduceOp, Scalar, UnaryOp,
+    Attention, AttentionGrad, AttentionResult, BinaryOp, DType, FastPath, Layout, Number, ReduceOp,
+    Scalar, UnaryOp, Use,
 };
 
 use super::elementwise::{binary, combine, decode, identity, scalar, unary};
@@ -13,7 +14,7 @@ use super::math::{choose, is_zero};
 use super::sums::{Grid, SIDE, fills_cores};
 use super::tiles::{Lines, Matrix, Tiles};
 use super::walk::{Divisor, Walk};
-use super::{Array, LaunchPlan};
+use super::{Array, GpuKernel, LaunchPlan, Operands};
 use crate::code::{Buffer, Local, Term, Var, offset, repeat, select, size, when, word};
 
 const QUERY: usize = 0;
@@ -31,7 +32,7 @@ struct Job<'a> {
     arrays: Vec<&'a Array>,
     mask: Option<usize>,
     /// Each result's kind and place in `arrays`.
-    results: Vec<(Part, usize)>,
+    results: Vec<(AttentionResult, usize)>,
     /// Over the query's heads, with a stream for each array.
     heads: Walk,
     /// How many of them share a head of the key.
@@ -42,21 +43,23 @@ struct Job<'a> {
     owner: usize,
 }
 
-pub fn plan(
+fn add(
     plan: &mut LaunchPlan,
     how: Attention,
-    parts: &[Part],
+    results: &[AttentionResult],
     inputs: &[Array],
     outputs: &[Array],
 ) {
     let (query, key) = (&inputs[QUERY].layout.shape, &inputs[KEY].layout.shape);
     let head = query.len() - 3;
-    let given = if parts[0].is_gradient() { DELTAS } else { LIMITS } + 1;
+    let given = if results[0].is_gradient() { DELTAS } else { LIMITS } + 1;
     for owner in [QUERY, KEY] {
-        let is_owned = |part| matches!(part, Part::KeyGrad | Part::ValueGrad) == (owner == KEY);
-        let (parts, outputs): (Vec<Part>, Vec<&Array>) =
-            parts.iter().copied().zip(outputs).filter(|&(part, _)| is_owned(part)).unzip();
-        if parts.is_empty() {
+        let is_owned = |kind| {
+            matches!(kind, AttentionResult::KeyGrad | AttentionResult::ValueGrad) == (owner == KEY)
+        };
+        let (results, outputs): (Vec<AttentionResult>, Vec<&Array>) =
+            results.iter().copied().zip(outputs).filter(|&(kind, _)| is_owned(kind)).unzip();
+        if results.is_empty() {
             continue;
         }
         let arrays: Vec<&Array> = inputs.iter().chain(outputs).collect();
@@ -70,7 +73,7 @@ pub fn plan(
             how,
             dtype: inputs[QUERY].dtype.widened(),
             mask: (inputs.len() > given).then_some(given),
-            results: parts.into_iter().zip(inputs.len()..).collect(),
+            results: results.into_iter().zip(inputs.len()..).collect(),
             arrays,
             heads,
             group,
@@ -186,7 +189,7 @@ impl Work<'_> {
     }
 
     fn scale(&self) -> Var {
-        scalar(Scalar::new(Number::Float(self.job.how.scale()), self.job.dtype))
+        scalar(Scalar::new(Number::Float(self.job.how.scale.get()), self.job.dtype))
     }
 
     fn hidden(&self) -> Var {
@@ -218,8 +221,8 @@ impl Work<'_> {
         })
     }
 
-    fn result(&self, part: Part) -> Option<usize> {
-        self.job.results.iter().find(|result| result.0 == part).map(|result| result.1)
+    fn result(&self, kind: AttentionResult) -> Option<usize> {
+        self.job.results.iter().find(|result| result.0 == kind).map(|result| result.1)
     }
 
     fn own_lines(&self) -> Lines {
@@ -229,8 +232,8 @@ impl Work<'_> {
     fn forward(&self, head: Var) {
         let (m, tiles, dtype) = (&self.matrices(head), &self.tiles, self.job.dtype);
         let (zero, output) =
-            (0.0.of(dtype), self.result(Part::Output).map(|at| (at, tiles.sums())));
-        // A query's peak is the same in all its threads, and each has a part of its total.
+            (0.0.of(dtype), self.result(AttentionResult::Output).map(|at| (at, tiles.sums())));
+        // A query's peak is the same in all its threads, and each has a kind of its total.
         let (peaks, totals) = (tiles.per_line(self.hidden()), tiles.per_line(zero));
         let shift = |peak: Var| choose(self.is_hidden(peak), zero, peak);
         self.walk(m, |lines| {
@@ -260,7 +263,7 @@ impl Work<'_> {
             tiles
                 .store(&m[*at], self.own_lines(), self.column, |i, j| sums[i][j].get() * shares[i]);
         }
-        if let Some(at) = self.result(Part::Statistics) {
+        if let Some(at) = self.result(AttentionResult::Statistics) {
             let is_shift = |j: usize| tiles.places[2][j].eq(0);
             let statistic = |i: usize, j| choose(is_shift(j), shift(peaks[i].get()), shares[i]);
             tiles.store(&m[at], self.own_lines(), self.column, statistic);
@@ -292,10 +295,10 @@ impl Work<'_> {
                         choose(self.is_hidden(scores[i][j]), score_grad.like(0.0), score_grad)
                     })
                 };
-                for (&(part, _), sums) in job.results.iter().zip(&sums) {
-                    let (weights, factor) = match part {
-                        Part::QueryGrad => (score_grads(), KEY),
-                        Part::KeyGrad => (score_grads(), QUERY),
+                for (&(kind, _), sums) in job.results.iter().zip(&sums) {
+                    let (weights, factor) = match kind {
+                        AttentionResult::QueryGrad => (score_grads(), KEY),
+                        AttentionResult::KeyGrad => (score_grads(), QUERY),
                         _ => (probabilities.clone(), COTANGENT),
                     };
                     tiles.accumulate(sums, &weights, &m[factor], lines[1 - job.owner], self.column);
@@ -308,3 +311,26 @@ impl Work<'_> {
         }
     }
 }
+
+/// Both primitives take any layouts, and share their tiles.
+macro_rules! kernels {
+    ($($primitive:ident: |$it:ident| $how:expr,)+) => {$(
+        impl GpuKernel for $primitive {
+            fn input_layout(&self, _: &[usize]) -> Option<Layout> {
+                None
+            }
+
+            fn result_layout(&self, index: usize, shape: &[usize], inputs: &[Use]) -> Layout {
+                Self::RESULTS[index].layout(shape, inputs)
+            }
+
+            fn plan(&self, plan: &mut LaunchPlan, launch: &Operands) {
+                let ($it, stored) = (*self, launch.call.results.iter());
+                let results: Vec<_> = stored.map(|&at| Self::RESULTS[at]).collect();
+                add(plan, $how, &results, launch.inputs, launch.outputs);
+            }
+        }
+    )+};
+}
+
+kernels! { Attention: |it| it, AttentionGrad: |it| it.0, }

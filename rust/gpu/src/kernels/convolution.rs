@@ -3,28 +3,34 @@
 //! The left factor is the operand that the window slides over. Its positions depend on both a row
 //! and the depth, and fall outside it where there is padding.
 
-use burnish_ir::{Conv, ConvKind, Layout, Window};
+use burnish_ir::{Conv, ConvKind, Layout, Use, Window};
 
-use super::Array;
 use super::product::{Bound, LEFT, Product, RESULT, RIGHT, STREAMS};
 use super::walk::Walk;
+use super::{Array, GpuKernel, LaunchPlan, Operands};
 
-pub fn product<'a>(
-    kind: ConvKind,
-    conv: &Conv,
-    inputs: &'a [Array],
-    result: &Layout,
-) -> Product<'a> {
-    let Window { size, stride, dilation, padding } = &conv.window;
+impl GpuKernel for Conv {
+    fn input_layout(&self, _: &[usize]) -> Option<Layout> {
+        None
+    }
+
+    fn result_layout(&self, _: usize, shape: &[usize], _: &[Use]) -> Layout {
+        self.channels_innermost(shape)
+    }
+
+    fn plan(&self, plan: &mut LaunchPlan, launch: &Operands) {
+        let product = product(self, &launch.inputs[..2], &launch.epilogue().result.layout);
+        launch.plan_product(plan, product, self.precision);
+    }
+}
+
+fn product<'a>(conv: &Conv, inputs: &'a [Array], result: &Layout) -> Product<'a> {
+    let Window { size, stride, dilation, padding } = &*conv.window;
     let layouts = [&inputs[0].layout, &inputs[1].layout, result];
-    // Which stream is the input, which the weight, and which the output.
-    let (x, w, y) = match kind {
-        ConvKind::Forward => (LEFT, RIGHT, RESULT),
-        ConvKind::InputGrad => (RESULT, RIGHT, LEFT),
-        ConvKind::WeightGrad => (LEFT, RESULT, RIGHT),
-    };
+    let (kind, groups) = (conv.kind, conv.groups(layouts));
+    let [x, w, y] = conv.roles([LEFT, RIGHT, RESULT]);
     let transposed = kind == ConvKind::InputGrad;
-    let (ins, outs) = (layouts[w].shape[1], layouts[w].shape[0] / conv.groups);
+    let (ins, outs) = (layouts[w].shape[1], layouts[w].shape[0] / groups);
     let streams = STREAMS + size.len();
     // One step along an axis of each of some streams.
     let step = |moves: &[(usize, usize)]| {
@@ -75,7 +81,7 @@ pub fn product<'a>(
     Product {
         inputs,
         packed: None,
-        batches: Walk::new(streams).with(conv.groups, group),
+        batches: Walk::new(streams).with(groups, group),
         rows,
         columns: Walk::new(streams).with(columns.0, columns.1.clone()),
         depth,

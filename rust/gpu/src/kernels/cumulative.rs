@@ -3,17 +3,23 @@
 //! A line is cut into chunks, and each is run through alone. The chunks' totals are then run
 //! through in the same way, and each chunk takes in the total of those before it.
 
-use burnish_ir::{Layout, ReduceOp};
+use burnish_ir::{Cumulative, Layout, ReduceOp};
 
 use super::elementwise::{combine, identity};
 use super::walk::Divisor;
-use super::{Array, LaunchPlan};
+use super::{Array, GpuKernel, LaunchPlan, Operands};
 use crate::code::{Local, Shared, THREADS, barrier, repeat, select, size, when};
 
 /// The chunk that one thread takes in order.
 const SERIAL: usize = 64;
 
-pub fn plan(plan: &mut LaunchPlan, op: ReduceOp, axis: usize, input: &Array, out: &Array) {
+impl GpuKernel for Cumulative {
+    fn plan(&self, plan: &mut LaunchPlan, launch: &Operands) {
+        add(plan, self.function, self.axis, &launch.inputs[0], &launch.outputs[0]);
+    }
+}
+
+fn add(plan: &mut LaunchPlan, op: ReduceOp, axis: usize, input: &Array, out: &Array) {
     let (shape, dtype, reach) = (&out.layout.shape, out.dtype, out.reach());
     let [outer, len, inner]: [usize; 3] =
         [shape[..axis].iter().product(), shape[axis], shape[axis + 1..].iter().product()];
@@ -64,7 +70,7 @@ pub fn plan(plan: &mut LaunchPlan, op: ReduceOp, axis: usize, input: &Array, out
     }
 
     let running = per_chunk(plan);
-    self::plan(plan, op, 1, &totals, &running);
+    add(plan, op, 1, &totals, &running);
     plan.for_each("cumulative_carry", out.layout.numel(), reach, |index| {
         let (rest, column) = Divisor::new(inner).divide(index);
         let (line, position) = Divisor::new(len).divide(rest);

@@ -1,12 +1,10 @@
 //! Handing a product to the vendor's library, with our own kernels before and after it.
 
-use std::sync::Arc;
+use burnish_ir::{Conv, DType, FastPath, Fused, KernelOp, Layout, Operand, Precision};
 
-use burnish_ir::{Conv, ConvKind, DType, FastPath, Fused, Layout, Op, Precision};
-
-use super::ending::Ending;
+use super::epilogue::BoundEpilogue;
 use super::walk::Walk;
-use super::{Array, LaunchPlan, fused};
+use super::{Array, LaunchPlan, Operands, fused};
 use crate::launch::{LibraryStep, Step};
 use crate::native::{ConvProblem, MatmulProblem, Matrix, OPERAND_ALIGNMENT, Problem};
 
@@ -16,8 +14,9 @@ const MIN_WORK: usize = 1 << 20;
 const MAX_REACH: usize = i32::MAX as usize;
 
 /// Adds the product, unless no library takes it.
-pub fn plan(plan: &mut LaunchPlan, op: &Op, factors: &[Array], ending: Ending) -> Option<()> {
-    let (gpu, dtype, result) = (plan.gpu, factors[0].dtype, ending.result);
+pub fn plan(plan: &mut LaunchPlan, launch: &Operands) -> Option<()> {
+    let (op, factors, result) = (&launch.call.op, &launch.inputs[..2], &launch.epilogue().result);
+    let (gpu, dtype) = (plan.gpu, factors[0].dtype);
     let is_large = |reach: usize| reach > MAX_REACH;
     if !plan.has_libraries
         || dtype == DType::F64
@@ -27,19 +26,23 @@ pub fn plan(plan: &mut LaunchPlan, op: &Op, factors: &[Array], ending: Ending) -
     {
         return None;
     }
-    // A half is rounded only once, so whatever comes before that has to be the library's work.
-    let bias = ending.bias.map(|(bias, _)| bias);
-    let takes_bias =
-        matches!(op, Op::Matmul(..)) && bias.is_some_and(|it| it.dtype == dtype && is_aligned(it));
-    let is_final = result.dtype == dtype && (bias.is_none() || takes_bias);
-    let (bias, sums) = (bias.filter(|_| is_final), if is_final { dtype } else { DType::F32 });
+    // A 16-bit result is rounded only once, so whatever comes before that is the library's work.
+    let (mut rest, mut bias) = (launch.epilogue().clone(), None);
+    if let KernelOp::Matmul(_) = op {
+        let fits = |bias: &Operand| bias.dtype == dtype && is_aligned(dtype, &bias.layout);
+        bias = rest.take_bias(&launch.task.inputs, result.layout.shape.len() - 1, fits);
+    }
+    if dtype != result.dtype && !rest.take_rounding(|rounded| rounded == dtype) {
+        (rest, bias) = (launch.epilogue().clone(), None);
+    }
+    let sums = rest.result.dtype;
     let (problem, layout) = match op {
-        &Op::Matmul(precision, _) => (
-            matmul(factors, &result.layout, sums, bias.is_some(), precision)?,
+        KernelOp::Matmul(how) => (
+            matmul(factors, &result.layout, sums, bias.is_some(), how.precision)?,
             result.layout.clone(),
         ),
-        Op::Conv(kind, conv, _) if sums == dtype => (
-            convolution(*kind, conv, factors, &result.layout)?,
+        KernelOp::Conv(conv) if sums == dtype => (
+            convolution(conv, factors, &result.layout)?,
             Layout::channels_last(&result.layout.shape),
         ),
         _ => return None,
@@ -54,33 +57,32 @@ pub fn plan(plan: &mut LaunchPlan, op: &Op, factors: &[Array], ending: Ending) -
     crate::trust::note_use(path);
 
     let mut arrays = factors.to_vec();
-    for factor in arrays.iter_mut().filter(|_| matches!(op, Op::Conv(..))) {
+    for factor in arrays.iter_mut().filter(|_| matches!(op, KernelOp::Conv(_))) {
         let layout = Layout::channels_last(&factor.layout.shape);
-        if !(factor.layout.same_strides(&layout) && is_aligned(factor)) {
+        if !(factor.layout.same_strides(&layout) && is_aligned(dtype, &factor.layout)) {
             let (kernel, copy) =
                 (Fused::copy(&layout.shape, dtype, dtype), plan.scratch(dtype, layout.numel()));
             let given = std::mem::replace(factor, Array { layout, ..copy });
             fused::plan(plan, &kernel, &[given], std::slice::from_ref(factor));
         }
     }
-    let rest = Ending { bias: ending.bias.filter(|_| bias.is_none()), ..ending };
-    let is_done = rest.is_plain() && sums == result.dtype && layout.same_strides(&result.layout);
+    let is_done = rest.is_plain(&launch.task.outputs) && layout.same_strides(&result.layout);
     arrays.push(match is_done {
-        true => ending.outputs[0].clone(),
+        true => launch.outputs[0].clone(),
         false => Array { layout: layout.clone(), ..plan.scratch(sums, layout.numel()) },
     });
     arrays.push(plan.scratch(DType::U8, routine.workspace_bytes().max(1)));
-    arrays.extend(bias.cloned());
+    arrays.extend(bias.map(|at| launch.inputs[at].clone()));
     let bindings = arrays.iter().enumerate().map(|(at, array)| array.binding(matches!(at, 2 | 3)));
     plan.steps.push(Step::Library(LibraryStep { routine, bindings: bindings.collect() }));
     if !is_done {
-        rest.after(arrays.swap_remove(2)).plan(plan);
+        BoundEpilogue::new(rest, launch.inputs, launch.outputs).plan(plan, arrays.swap_remove(2));
     }
     Some(())
 }
 
-fn is_aligned(array: &Array) -> bool {
-    (array.layout.offset.unsigned_abs() * array.dtype.size()).is_multiple_of(OPERAND_ALIGNMENT)
+fn is_aligned(dtype: DType, layout: &Layout) -> bool {
+    (layout.offset.unsigned_abs() * dtype.size()).is_multiple_of(OPERAND_ALIGNMENT)
 }
 
 fn matmul(
@@ -104,7 +106,11 @@ fn matmul(
             };
             let batch_stride = usize::try_from(batches.stride(0)?).ok()?;
             let fits = (shape[inner] == 1 || strides[inner] == 1) && pitch >= shape[inner];
-            (fits && is_aligned(array)).then_some(Matrix { by_rows, pitch, batch_stride })
+            (fits && is_aligned(array.dtype, &array.layout)).then_some(Matrix {
+                by_rows,
+                pitch,
+                batch_stride,
+            })
         };
         lies(true).or_else(|| lies(false))
     };
@@ -122,19 +128,9 @@ fn matmul(
     }))
 }
 
-fn convolution(
-    kind: ConvKind,
-    conv: &Arc<Conv>,
-    factors: &[Array],
-    result: &Layout,
-) -> Option<Problem> {
-    let (a, b) = (&factors[0].layout, &factors[1].layout);
-    let [x, w, y] = match kind {
-        ConvKind::Forward => [a, b, result],
-        ConvKind::InputGrad => [result, b, a],
-        ConvKind::WeightGrad => [a, result, b],
-    }
-    .map(|layout| <[usize; 4]>::try_from(&layout.shape[..]).ok());
+fn convolution(conv: &Conv, factors: &[Array], result: &Layout) -> Option<Problem> {
+    let layouts = conv.roles([&factors[0].layout, &factors[1].layout, result]);
+    let [x, w, y] = layouts.map(|layout| <[usize; 4]>::try_from(&layout.shape[..]).ok());
     let (shapes @ [x, w, y], window) = ([x?, w?, y?], &conv.window);
     let is_even = |d: usize| {
         let room =
@@ -144,7 +140,6 @@ fn convolution(
         is_small && room.map(|room| room / window.stride[d] + 1) == Some(y[2 + d])
     };
     let work = y.iter().chain(&w[1..]).fold(1, |work: usize, &size| work.saturating_mul(size));
-    (is_even(0) && is_even(1) && work >= MIN_WORK).then(|| {
-        Problem::Conv(ConvProblem { kind, conv: conv.clone(), shapes, dtype: factors[0].dtype })
-    })
+    (is_even(0) && is_even(1) && work >= MIN_WORK)
+        .then(|| Problem::Conv(ConvProblem { conv: conv.clone(), shapes, dtype: factors[0].dtype }))
 }

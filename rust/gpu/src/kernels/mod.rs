@@ -4,7 +4,7 @@ mod attention;
 mod convolution;
 mod cumulative;
 mod elementwise;
-mod ending;
+mod epilogue;
 mod fused;
 mod horizontal;
 mod library;
@@ -21,9 +21,13 @@ mod sums;
 mod tiles;
 mod walk;
 
-use burnish_ir::{Backend, DType, FastPath, Fused, Layout, Op, Operand, Task, Use, cost};
+use burnish_ir::{
+    Backend, DType, Epilogue, External, FastPath, KernelCall, Layout, Op, Precision, Task, Use,
+    cost, kernel_as,
+};
 
-use self::ending::Ending;
+use self::epilogue::BoundEpilogue;
+use self::product::Product;
 pub use self::rollback::{Shortcuts, plan as plan_program};
 use self::steps::Steps;
 use crate::capabilities::Capabilities;
@@ -63,6 +67,49 @@ impl Array {
     fn reach(&self) -> usize {
         let (low, high) = self.layout.span();
         self.layout.numel().max(high.abs_diff(low))
+    }
+}
+
+/// What this backend has for each primitive with a kernel of its own.
+pub trait GpuKernel {
+    /// The dense layout that an input must have, or `None` if any will do.
+    fn input_layout(&self, shape: &[usize]) -> Option<Layout> {
+        Some(Layout::contiguous(shape))
+    }
+
+    fn result_layout(&self, _index: usize, shape: &[usize], _inputs: &[Use]) -> Layout {
+        Layout::contiguous(shape)
+    }
+
+    fn plan(&self, plan: &mut LaunchPlan, launch: &Operands);
+}
+
+/// Those of one launch of such a primitive.
+pub struct Operands<'a> {
+    call: &'a KernelCall,
+    task: &'a Task,
+    inputs: &'a [Array],
+    outputs: &'a [Array],
+}
+
+impl<'a> Operands<'a> {
+    /// That of a matmul or a convolution.
+    fn epilogue(&self) -> &'a Epilogue {
+        self.call.epilogue.as_ref().expect("a product has one")
+    }
+
+    /// Adds our own kernels for `product`, unless a vendor's library takes it.
+    fn plan_product(&self, plan: &mut LaunchPlan, product: Product, precision: Precision) {
+        if library::plan(plan, self).is_none() {
+            let epilogue = BoundEpilogue::new(self.epilogue().clone(), self.inputs, self.outputs);
+            product.plan(plan, precision, epilogue);
+        }
+    }
+}
+
+impl GpuKernel for External {
+    fn plan(&self, _: &mut LaunchPlan, _: &Operands) {
+        unreachable!("the core moves the operands of {self:?} to the CPU")
     }
 }
 
@@ -139,51 +186,11 @@ impl LaunchPlan {
                 });
                 horizontal::plan(self, parts.collect());
             }
-            Op::Matmul(..) | Op::Conv(..) => {
-                self.product(&task.op, &inputs, &task.outputs[0].operand, None, &outputs);
-            }
-            Op::Followed(how) => {
-                let (factors, others) = inputs.split_at(how.factors);
-                self.product(
-                    &how.product,
-                    factors,
-                    &how.result,
-                    Some((&how.tail, others)),
-                    &outputs,
-                );
-            }
-            Op::QuantizedMatmul(scheme) => quantized::matmul(self, *scheme, &inputs, &outputs),
-            Op::Dequantize(scheme) => quantized::dequantize(self, *scheme, &inputs[0], &outputs[0]),
-            Op::Pool(kind, window) => pool::plan(self, *kind, window, &inputs, &outputs[0]),
-            Op::Attention(how, parts) => attention::plan(self, *how, parts, &inputs, &outputs),
             Op::Scatter(how) => scatter::plan(self, *how, &inputs, &outputs[0]),
-            Op::Cumulative(op, axis) => cumulative::plan(self, *op, *axis, &inputs[0], &outputs[0]),
-            Op::ArgSort => sort::plan(self, &inputs[0], &outputs[0]),
-        }
-    }
-
-    fn product(
-        &mut self,
-        op: &Op,
-        inputs: &[Array],
-        result: &Operand,
-        tail: Option<(&Fused, &[Array])>,
-        outputs: &[Array],
-    ) {
-        let (factors, layout) = (&inputs[..2], &result.layout);
-        let (product, precision, epilogue, axis) = match op {
-            Op::Matmul(precision, epilogue) => {
-                (product::matmul(factors, layout), *precision, epilogue, layout.shape.len() - 1)
+            Op::Kernel(call) => {
+                let launch = Operands { call, task, inputs: &inputs, outputs: &outputs };
+                kernel_as!(&call.op, GpuKernel).plan(self, &launch);
             }
-            Op::Conv(kind, conv, epilogue) => {
-                (convolution::product(*kind, conv, factors, layout), conv.precision, epilogue, 1)
-            }
-            _ => unreachable!("{op:?} is no product"),
-        };
-        let bias = inputs.get(2).map(|bias| (bias, axis));
-        let ending = Ending { result, bias, relu: epilogue.relu, tail, outputs };
-        if library::plan(self, op, factors, ending).is_none() {
-            product.plan(self, precision, &ending);
         }
     }
 

@@ -1,9 +1,9 @@
 //! Pooling and its transposes. Each thread gathers one result, so no sum needs atomics.
 
-use burnish_ir::{DType, Layout, PoolKind, Window};
+use burnish_ir::{DType, Layout, Pool, PoolKind, Use, Window};
 
 use super::walk::{Divisor, Walk};
-use super::{Array, LaunchPlan, math};
+use super::{Array, GpuKernel, LaunchPlan, Operands, math};
 use crate::code::{Local, Term, Var, offset, repeat, select, size, word};
 
 struct Pooling<'a> {
@@ -13,7 +13,21 @@ struct Pooling<'a> {
     small: &'a Layout,
 }
 
-pub fn plan(plan: &mut LaunchPlan, kind: PoolKind, window: &Window, inputs: &[Array], out: &Array) {
+impl GpuKernel for Pool {
+    fn input_layout(&self, shape: &[usize]) -> Option<Layout> {
+        Some(Layout::channels_last(shape))
+    }
+
+    fn result_layout(&self, _: usize, shape: &[usize], _: &[Use]) -> Layout {
+        Layout::channels_last(shape)
+    }
+
+    fn plan(&self, plan: &mut LaunchPlan, launch: &Operands) {
+        add(plan, self.kind, &self.window, launch.inputs, &launch.outputs[0]);
+    }
+}
+
+fn add(plan: &mut LaunchPlan, kind: PoolKind, window: &Window, inputs: &[Array], out: &Array) {
     let (first, dtype) = (&inputs[0], out.dtype);
     let pooling = match kind {
         PoolKind::Max | PoolKind::Sum => {

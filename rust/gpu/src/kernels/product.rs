@@ -5,14 +5,14 @@
 //! each thread keeps a block of sums in registers. If there are too few tiles to fill the device,
 //! the depth is cut into parts, which a second kernel adds up.
 
-use burnish_ir::{DType, FastPath, Layout, Precision, Scheme};
+use burnish_ir::{DType, FastPath, Layout, Matmul, Precision, Scheme};
 
 use super::elementwise::decode;
-use super::ending::Ending;
+use super::epilogue::BoundEpilogue;
 use super::steps::clamp;
 use super::sums::{SIDE, Slice, Sums, fills_cores};
 use super::walk::{Divisor, Walk};
-use super::{Array, LaunchPlan, quantized};
+use super::{Array, GpuKernel, LaunchPlan, Operands, quantized};
 use crate::code::{
     Buffer, Local, Narrow, THREADS, TensorCore, Var, barrier, offset, repeat, select, size, when,
 };
@@ -81,20 +81,19 @@ struct Tiling {
 }
 
 impl Product<'_> {
-    pub fn plan(&self, plan: &mut LaunchPlan, precision: Precision, ending: &Ending) {
+    pub fn plan(&self, plan: &mut LaunchPlan, precision: Precision, epilogue: BoundEpilogue) {
         let tiling = self.tiling(plan, precision);
         let groups = self.batches.len() * tiling.tiles[0] * tiling.tiles[1] * tiling.parts;
         let reach =
             self.inputs.iter().map(Array::reach).fold(self.reach.max(self.depth.len()), usize::max);
-        let len = ending.result.layout.numel();
+        let len = epilogue.count();
         if tiling.parts == 1 {
-            let finish = ending.after_sums();
             return plan.kernel(
                 "product",
                 groups,
-                reach.max(finish.steps().reach()),
+                reach.max(epilogue.steps().reach()),
                 |group, thread| {
-                    let write = finish.writer();
+                    let write = epilogue.writer();
                     self.write(&tiling, group, thread, |_, at, sum, valid| write(at, sum, valid));
                 },
             );
@@ -106,7 +105,7 @@ impl Product<'_> {
                 when(valid, || buffer.store(part * len + at, sum.bits()));
             });
         });
-        ending.after_sums().add_parts(plan, &parts, tiling.parts);
+        epilogue.add_parts(plan, &parts, tiling.parts);
     }
 
     fn tiling(&self, plan: &LaunchPlan, precision: Precision) -> Tiling {
@@ -281,5 +280,16 @@ impl<'a> Factor<'a> {
         for (share, &value) in self.shares.iter().zip(values) {
             self.slice.put(share.depth, share.line, value);
         }
+    }
+}
+
+impl GpuKernel for Matmul {
+    fn input_layout(&self, _: &[usize]) -> Option<Layout> {
+        None
+    }
+
+    fn plan(&self, plan: &mut LaunchPlan, launch: &Operands) {
+        let product = matmul(&launch.inputs[..2], &launch.epilogue().result.layout);
+        launch.plan_product(plan, product, self.precision);
     }
 }

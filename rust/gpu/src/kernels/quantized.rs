@@ -1,14 +1,16 @@
 //! Weights in blocks of few bits, decoded one value at a time where they are used.
 
-use burnish_ir::{DType, Layout, Operand, Precision, Scheme};
+use burnish_ir::{
+    DType, Dequantize, Epilogue, Layout, Operand, Precision, QuantizedMatmul, Scheme,
+};
 
 use super::elementwise::decode;
-use super::ending::Ending;
+use super::epilogue::BoundEpilogue;
 use super::math::{from_half, settle};
 use super::product::{self, Product};
 use super::steps::clamp;
 use super::walk::Divisor;
-use super::{Array, LaunchPlan};
+use super::{Array, GpuKernel, LaunchPlan, Operands};
 use crate::code::{
     Buffer, Local, Shared, THREADS, Term, Var, barrier, fma, repeat, select, size, when,
 };
@@ -58,7 +60,19 @@ pub fn value(blocks: Buffer, scheme: Scheme, index: Var) -> Var {
     }
 }
 
-pub fn dequantize(plan: &mut LaunchPlan, scheme: Scheme, blocks: &Array, output: &Array) {
+impl GpuKernel for Dequantize {
+    fn plan(&self, plan: &mut LaunchPlan, launch: &Operands) {
+        dequantize(plan, self.scheme, &launch.inputs[0], &launch.outputs[0]);
+    }
+}
+
+impl GpuKernel for QuantizedMatmul {
+    fn plan(&self, plan: &mut LaunchPlan, launch: &Operands) {
+        matmul(plan, self.scheme, launch.inputs, launch.outputs);
+    }
+}
+
+fn dequantize(plan: &mut LaunchPlan, scheme: Scheme, blocks: &Array, output: &Array) {
     plan.for_each(
         "dequantize",
         output.layout.numel(),
@@ -69,7 +83,7 @@ pub fn dequantize(plan: &mut LaunchPlan, scheme: Scheme, blocks: &Array, output:
     );
 }
 
-pub fn matmul(plan: &mut LaunchPlan, scheme: Scheme, inputs: &[Array], outputs: &[Array]) {
+fn matmul(plan: &mut LaunchPlan, scheme: Scheme, inputs: &[Array], outputs: &[Array]) {
     let ([x, blocks], [y]) = (inputs, outputs) else { unreachable!("it has these operands") };
     let (rows, depth, columns) = (x.layout.shape[0], x.layout.shape[1], y.layout.shape[1]);
     if rows > FEW_ROWS {
@@ -80,12 +94,8 @@ pub fn matmul(plan: &mut LaunchPlan, scheme: Scheme, inputs: &[Array], outputs: 
             reach: blocks.reach(),
             ..product::matmul(&factors, &y.layout)
         };
-        let result = &Operand { dtype: y.dtype, layout: y.layout.clone() };
-        return product.plan(
-            plan,
-            Precision::Highest,
-            &Ending { result, bias: None, relu: false, tail: None, outputs },
-        );
+        let stored = Epilogue::plain(Operand { dtype: y.dtype, layout: y.layout.clone() });
+        return product.plan(plan, Precision::Highest, BoundEpilogue::new(stored, &[], outputs));
     }
     let reach =
         [x.reach(), blocks.reach(), y.reach(), depth * columns].into_iter().fold(0, usize::max);

@@ -3,16 +3,22 @@
 //! In each pass an element counts those that go before it, and so knows its place: at first among
 //! a few neighbours, and then, by bisection, in the sorted run next to its own.
 
-use burnish_ir::DType;
+use burnish_ir::{ArgSort, DType};
 
 use super::walk::Divisor;
-use super::{Array, LaunchPlan};
+use super::{Array, GpuKernel, LaunchPlan, Operands};
 use crate::code::{Local, Var, repeat, select, size, word};
 
 /// The length of the first sorted runs.
 const FIRST_RUN: usize = 32;
 
-pub fn plan(plan: &mut LaunchPlan, keys: &Array, out: &Array) {
+impl GpuKernel for ArgSort {
+    fn plan(&self, plan: &mut LaunchPlan, launch: &Operands) {
+        add(plan, &launch.inputs[0], &launch.outputs[0]);
+    }
+}
+
+fn add(plan: &mut LaunchPlan, keys: &Array, out: &Array) {
     let (count, len) = (out.layout.numel(), *out.layout.shape.last().expect("there is an axis"));
     let merges = len.div_ceil(FIRST_RUN).next_power_of_two().ilog2() as usize;
     // Passes write to the two sides in turn, and the last to the output.

@@ -1,16 +1,18 @@
 //! Functions that make tensors.
 
 use burnish_core::ops::{self, Term};
-use burnish_core::{DType, Device, Number, Tensor, Value, bail};
+use burnish_core::{DType, Device, Number, Size, Tensor, Value, bail};
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyMemoryView};
+use pyo3::types::{PyBytes, PyInt, PyMemoryView};
 
-use crate::arguments::{Int, Ints, Object, Operand, Site, number, value, wrong_type};
-use crate::arrays;
+use crate::arguments::{
+    Int, Integer, Length, Object, Operand, Shape, Site, number, value, wrong_type,
+};
 use crate::devices::{device_or_default, existing};
 use crate::dtypes::optional_dtype;
 use crate::entry::{Outcome, entry};
 use crate::tensor::{PyTensor, converted, make};
+use crate::{arrays, sizes};
 
 /// A tensor of a number, nested lists, a NumPy array or a tensor.
 ///
@@ -118,14 +120,14 @@ fn frombuffer(
 }
 
 fn filled(
-    shape: &[i64],
+    shape: &[Size],
     fill: Term,
     default: DType,
     dtype: Option<&Object>,
     device: Option<&Object>,
 ) -> Outcome<Value> {
     Ok(ops::full(
-        &ops::shape_of(shape)?,
+        ops::check_sizes(shape)?,
         fill,
         optional_dtype(dtype)?.unwrap_or(default),
         device_or_default(device)?,
@@ -140,7 +142,7 @@ fn filled_like(
 ) -> Outcome<Value> {
     let x = value(x)?;
     Ok(ops::full(
-        x.shape(),
+        x.sizes(),
         fill,
         optional_dtype(dtype)?.unwrap_or(x.dtype()),
         device.map_or(Ok(x.device()), existing)?,
@@ -154,7 +156,7 @@ macro_rules! constants {
         #[pyfunction]
         #[pyo3(signature = (shape, dtype = None, *, device = None))]
         fn $name(
-            shape: Ints,
+            shape: Shape,
             dtype: Option<&Object>,
             device: Option<&Object>,
         ) -> PyResult<PyTensor> {
@@ -189,7 +191,7 @@ constants! {
 #[pyfunction]
 #[pyo3(signature = (shape, fill_value, dtype = None, *, device = None))]
 fn full(
-    shape: Ints,
+    shape: Shape,
     fill_value: &Object,
     dtype: Option<&Object>,
     device: Option<&Object>,
@@ -231,6 +233,25 @@ fn arange(
     device: Option<&Object>,
 ) -> PyResult<PyTensor> {
     make("arange", || {
+        let given = || [Some(start), stop, step].into_iter().flatten();
+        let is_free = |bound: &Object| sizes::free_integer(bound).is_some();
+        let is_small = |bound: &Object| {
+            bound.is_exact_instance_of::<PyInt>() && bound.extract::<i32>().is_ok()
+        };
+        if given().any(is_free) && given().all(|bound| is_free(bound) || is_small(bound)) {
+            let (first, step) = (Size::read(start)?, step.map_or(Ok(Size::ONE), Size::read)?);
+            let (start, stop) = match stop {
+                Some(stop) => (first, Size::read(stop)?),
+                None => (Size::ZERO, first),
+            };
+            return Ok(ops::range(
+                start,
+                stop,
+                step,
+                optional_dtype(dtype)?,
+                device_or_default(device)?,
+            )?);
+        }
         let read = |object: &Object| match object.cast::<PyTensor>() {
             Ok(tensor) => Ok(tensor.get().0.get()?.item()?),
             Err(_) => number(object)?.ok_or_else(|| wrong_type("a number", object)),
@@ -254,14 +275,15 @@ fn arange(
     text_signature = "(n_rows, n_cols=None, /, *, k=0, dtype=None, device=None)"
 )]
 fn eye(
-    n_rows: Int,
-    n_cols: Option<Int>,
+    n_rows: Length,
+    n_cols: Option<Length>,
     k: Int,
     dtype: Option<&Object>,
     device: Option<&Object>,
 ) -> PyResult<PyTensor> {
     make("eye", || {
-        let shape = ops::shape_of(&[n_rows.0, n_cols.unwrap_or(n_rows).0])?;
+        let shape = [n_rows.0, n_cols.unwrap_or(n_rows).0];
+        ops::check_sizes(&shape)?;
         Ok(ops::eye(
             shape[0],
             shape[1],

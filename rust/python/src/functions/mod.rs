@@ -10,6 +10,7 @@ mod random;
 pub mod reductions;
 pub mod shapes;
 
+pub use parts::kept;
 use pyo3::prelude::*;
 
 pub fn register(m: &Bound<'_, PyModule>) -> PyResult<()> {

@@ -90,7 +90,7 @@ fn require(op: &str, condition: &Object, reason: &str) -> PyResult<PyTensor> {
 }
 
 /// A lasting copy of one of the package's own constant texts.
-fn kept(text: &str) -> &'static str {
+pub fn kept(text: &str) -> &'static str {
     static TEXTS: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
     let mut texts = TEXTS.lock().unwrap_or_else(PoisonError::into_inner);
     let kept = texts.get(text).copied().unwrap_or_else(|| text.to_owned().leak());

@@ -1,13 +1,14 @@
 //! The draws behind `burnish.random`. Each advances `state`, a uint64 tensor `[key, counter]`.
 
 use burnish_core::ops::random::{self, Draw};
-use burnish_core::{DType, Number, ops};
+use burnish_core::{DType, Number, Value, ops};
 use pyo3::prelude::*;
 
-use crate::arguments::{Ints, Object, Operand, Site, number, wrong_type};
+use crate::arguments::{Object, Operand, Shape, Site, number, wrong_type};
 use crate::devices::existing;
 use crate::dtypes::optional_dtype;
 use crate::entry::Outcome;
+use crate::sizes;
 use crate::tensor::{PyTensor, make};
 
 fn integer(object: &Object) -> Outcome<i128> {
@@ -17,13 +18,20 @@ fn integer(object: &Object) -> Outcome<i128> {
     }
 }
 
+fn integers(draw: Draw, low: &Object, high: &Object) -> Outcome<Value> {
+    Ok(match (integer(low)?, sizes::free_integer(high)) {
+        (0, Some(high)) => random::indices(draw, high)?,
+        (low, _) => random::integers(draw, low, integer(high)?)?,
+    })
+}
+
 /// Each row is a name, the core's function, its parameters and their kind, and the default dtype.
 macro_rules! draws {
     ($($name:ident: $op:ident($($parameter:ident),+ => $kind:ident) $default:ident;)+) => {
         $(#[pyfunction]
         fn $name(
             state: &PyTensor,
-            shape: Ints,
+            shape: Shape,
             $($parameter: &Object,)+
             dtype: Option<&Object>,
             device: Option<&Object>,
@@ -32,11 +40,11 @@ macro_rules! draws {
                 let site = Site::at(device.map(existing).transpose()?).or(Site::of([$($parameter),+]));
                 let draw = Draw {
                     state: &state.0,
-                    shape: &ops::shape_of(&shape)?,
+                    shape: ops::check_sizes(&shape)?,
                     dtype: optional_dtype(dtype)?.unwrap_or(DType::$default),
                     device: site.device()?,
                 };
-                Ok(random::$op(draw, $(draws!(@$kind site $parameter)),+)?)
+                draws!(@$kind $op draw site $($parameter)+)
             })
         })+
 
@@ -45,8 +53,10 @@ macro_rules! draws {
             Ok(())
         }
     };
-    (@term $site:ident $x:ident) => { Operand::new($x, $site)?.term() };
-    (@integer $site:ident $x:ident) => { integer($x)? };
+    (@term $op:ident $draw:ident $site:ident $($x:ident)+) => {
+        Ok(random::$op($draw, $(Operand::new($x, $site)?.term()),+)?)
+    };
+    (@integer $op:ident $draw:ident $site:ident $($x:ident)+) => { $op($draw, $($x),+) };
 }
 
 draws! {

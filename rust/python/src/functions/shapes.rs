@@ -3,7 +3,7 @@
 use burnish_core::ops;
 use pyo3::prelude::*;
 
-use crate::arguments::{Int, Ints, Object, Site, value, values};
+use crate::arguments::{Int, Ints, Object, Shape, Site, value, values};
 use crate::tensor::{PyTensor, make};
 
 /// The same elements, in row-major order, in another shape. One size may be -1.
@@ -14,7 +14,7 @@ use crate::tensor::{PyTensor, make};
 /// (2, 3)
 #[pyfunction]
 #[pyo3(signature = (x, /, shape, *, copy = None))]
-fn reshape(x: &Object, shape: Ints, copy: Option<bool>) -> PyResult<PyTensor> {
+fn reshape(x: &Object, shape: Shape, copy: Option<bool>) -> PyResult<PyTensor> {
     make("reshape", || {
         let reshaped = ops::reshape(&value(x)?, &shape)?;
         Ok(if copy == Some(true) { reshaped.owned()? } else { reshaped })
@@ -67,8 +67,8 @@ fn matrix_transpose(x: &Object) -> PyResult<PyTensor> {
 /// [[1, 2], [1, 2]]
 #[pyfunction]
 #[pyo3(signature = (x, /, shape))]
-fn broadcast_to(x: &Object, shape: Ints) -> PyResult<PyTensor> {
-    make("broadcast_to", || Ok(value(x)?.broadcast_to(&ops::shape_of(&shape)?)?))
+fn broadcast_to(x: &Object, shape: Shape) -> PyResult<PyTensor> {
+    make("broadcast_to", || Ok(value(x)?.broadcast_to(ops::check_sizes(&shape)?)?))
 }
 
 /// With a new axis of size 1 at `axis`, or at each of several.

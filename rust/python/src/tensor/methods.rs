@@ -1,18 +1,17 @@
 //! NumPy's method forms. Each is the function of the same name, with NumPy's own argument names.
 
-use burnish_core::bail;
-use burnish_core::ops;
+use burnish_core::{Size, bail, ops};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use super::{PyTensor, converted};
-use crate::arguments::{Int, Ints, Object, Site};
+use crate::arguments::{Int, Integer, Integers, Ints, Object, Site};
 use crate::dtypes::{dtype, optional_dtype};
 use crate::entry::{Outcome, entry};
 use crate::functions::{elementwise, reductions::over, shapes};
 
 /// Sizes or axes, given one by one or as one sequence.
-fn spread(arguments: &Bound<'_, PyTuple>) -> PyResult<Ints> {
+fn spread<T: Integer>(arguments: &Bound<'_, PyTuple>) -> PyResult<Integers<T>> {
     if arguments.len() == 1 { arguments.get_item(0)?.extract() } else { arguments.extract() }
 }
 
@@ -123,7 +122,7 @@ impl PyTensor {
         if axes.is_empty() || (axes.len() == 1 && axes.get_item(0)?.is_none()) {
             return self.map("transpose", ops::transpose);
         }
-        let (is_pair, axes) = (axes.len() == 2, spread(axes)?);
+        let (is_pair, axes) = (axes.len() == 2, spread::<i64>(axes)?);
         self.map("transpose", |x| match axes[..] {
             [a @ (0 | -2), b @ (1 | -1)] if is_pair && x.rank() == 2 => {
                 bail!(
@@ -155,11 +154,11 @@ impl PyTensor {
     }
 
     fn flatten(&self) -> PyResult<PyTensor> {
-        self.map("flatten", |x| ops::reshape(x, &[-1]))
+        self.map("flatten", |x| ops::reshape(x, &[Size::new(-1)]))
     }
 
     fn ravel(&self) -> PyResult<PyTensor> {
-        self.map("ravel", |x| ops::reshape(x, &[-1]))
+        self.map("ravel", |x| ops::reshape(x, &[Size::new(-1)]))
     }
 
     #[pyo3(signature = (indices, axis = None))]

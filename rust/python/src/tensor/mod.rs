@@ -12,6 +12,7 @@ use crate::arguments::{Object, Operand, Site};
 use crate::devices::{PyDevice, existing};
 use crate::dtypes::{self, PyDType};
 use crate::entry::{Outcome, attempt, entry};
+use crate::sizes;
 
 /// A handle on an immutable array. Make one with `asarray` or a creation function.
 ///
@@ -130,7 +131,13 @@ impl PyTensor {
 
     #[getter]
     fn shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
-        self.read("shape", |x| Ok(PyTuple::new(py, x.shape())?))
+        self.read("shape", |x| {
+            if !x.sizes().iter().any(|size| size.is_free()) {
+                return Ok(PyTuple::new(py, x.shape())?);
+            }
+            let sizes = x.sizes().iter().map(|&size| sizes::to_python(py, size));
+            Ok(PyTuple::new(py, sizes.collect::<PyResult<Vec<_>>>()?)?)
+        })
     }
 
     #[getter]
@@ -140,13 +147,13 @@ impl PyTensor {
 
     /// The number of elements.
     #[getter]
-    fn size(&self) -> PyResult<usize> {
-        self.read("size", |x| Ok(x.numel()))
+    fn size<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
+        self.read("size", |x| Ok(sizes::to_python(py, x.size())?))
     }
 
     #[getter]
-    fn nbytes(&self) -> PyResult<usize> {
-        self.read("nbytes", |x| Ok(x.numel() * x.dtype().size()))
+    fn nbytes<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
+        self.read("nbytes", |x| Ok(sizes::to_python(py, x.size() * x.dtype().size())?))
     }
 
     #[getter]

@@ -17,7 +17,7 @@ type Binary = fn(Term, Term) -> burnish_core::Result<Value>;
 
 fn matmul(a: Term, b: Term) -> burnish_core::Result<Value> {
     let device = a.value().or(b.value()).expect("one side is a tensor").device();
-    let value = |x: Term| x.to_value(x.dtype(), x.shape(), device);
+    let value = |x: Term| x.to_value(x.dtype(), x.sizes(), device);
     ops::matmul(&value(a)?, &value(b)?)
 }
 
@@ -173,8 +173,8 @@ impl PyTensor {
 }
 
 fn rows(x: &Value) -> burnish_core::Result<usize> {
-    match x.shape().first() {
-        Some(&rows) => Ok(rows),
+    match x.sizes().first() {
+        Some(rows) => Ok(rows.fixed()),
         // Python and NumPy take a TypeError to mean that this is not a sequence.
         None => bail!(
             DType,
@@ -197,8 +197,8 @@ impl Rows {
     }
 
     fn __next__(&mut self) -> PyResult<Option<PyTensor>> {
-        let row = |position| {
-            let row = || ops::index(&self.value, &[Index::Int(position as i64)]);
+        let row = |position: usize| {
+            let row = || ops::index(&self.value, &[Index::Int(position.into())]);
             entry("iter", || Ok(PyTensor(Tensor::row(row()?))))
         };
         self.positions.next().map(row).transpose()

@@ -190,7 +190,7 @@ impl PyTensor {
             };
             let hides_shape = x.is_traced() || x.numel() == 0 || elements.contains("...");
             let shape =
-                if hides_shape { format!(", shape={}", Tuple(x.shape())) } else { String::new() };
+                if hides_shape { format!(", shape={}", Tuple(x.sizes())) } else { String::new() };
             let records = if slf.get().0.is_leaf() { ", requires_grad=True" } else { "" };
             let place = match x.device() {
                 Device::CPU => String::new(),

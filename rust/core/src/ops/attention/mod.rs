@@ -1,13 +1,13 @@
 //! Scaled dot-product attention.
 
-pub(super) mod parts;
+pub(crate) mod kernel;
 
-use burnish_ir::{AttentionPart, DType, Result, Tuple, bail};
+use burnish_ir::{DType, FloatBits, Result, Size, Tuple, bail, same_sizes};
 
 use super::gather::as_indices;
-use super::promote::{common_shape, layer_dtype};
-use super::{Expr, positions};
-use crate::dispatch::fused;
+use super::promote::{common_shape, layer_dtype, stretched};
+use super::{Expr, Term, positions};
+use crate::composite::{composite, label};
 use crate::{Value, precision};
 
 pub struct Attention {
@@ -26,25 +26,27 @@ pub struct Attention {
 }
 
 /// How many heads of the query share each one of the key and the value.
-fn sharing(query: &Value, key: &Value, value: &Value) -> usize {
-    let heads = |x: &Value| x.rank().checked_sub(3).map_or(1, |axis| x.shape()[axis]);
+fn sharing(query: &Value, key: &Value, value: &Value) -> Size {
+    let heads = |x: &Value| x.rank().checked_sub(3).map_or(Size::ONE, |axis| x.sizes()[axis]);
     let (own, shared) = (heads(query), heads(key));
-    if shared == heads(value) && own > shared && own.is_multiple_of(shared) {
-        own / shared
-    } else {
-        1
-    }
+    // Equal heads share nothing, whether they are asked to or not.
+    let is_grouped = !own.matches(shared)
+        && shared == heads(value)
+        && shared > 0
+        && own > shared
+        && own % shared == 0;
+    if is_grouped { own / shared } else { Size::ONE }
 }
 
 /// The shape of the scores.
-fn check_shapes(query: &Value, key: &Value, value: &Value, group: usize) -> Result<Vec<usize>> {
-    let [q, k, v] = [query, key, value].map(|x| x.shape().split_last_chunk::<2>());
+fn check_shapes(query: &Value, key: &Value, value: &Value, group: Size) -> Result<Vec<Size>> {
+    let [q, k, v] = [query, key, value].map(|x| x.sizes().split_last_chunk::<2>());
     if let (Some((q, &[queries, width])), Some((k, &[keys, key_width])), Some((v, &[values, _]))) =
         (q, k, v)
         && (width, keys) == (key_width, values)
     {
         let [k, v] = [k, v].map(|stack| match stack {
-            [rest @ .., _] if group > 1 => [rest, &[1]].concat(),
+            [rest @ .., _] if group > 1 => [rest, &[Size::ONE]].concat(),
             _ => stack.to_vec(),
         });
         if let Ok(stack) = common_shape(&[q, &k, &v]) {
@@ -55,23 +57,23 @@ fn check_shapes(query: &Value, key: &Value, value: &Value, group: usize) -> Resu
         Shape,
         "expected a query of (.., heads, L, E), a key of (.., shared heads, S, E) and a value of \
          (.., shared heads, S, V), got {}, {} and {}",
-        Tuple(query.shape()), Tuple(key.shape()), Tuple(value.shape());
-        query = query.shape(), key = key.shape(), value = value.shape()
+        Tuple(query.sizes()), Tuple(key.sizes()), Tuple(value.sizes());
+        query = query.sizes(), key = key.sizes(), value = value.sizes()
     )
 }
 
 /// Integers along the first axes, shaped to broadcast against scores of `shape`.
-fn leading(name: &str, x: &Value, shape: &[usize]) -> Result<Value> {
-    let fits = |(&size, &full): (&usize, &usize)| size == 1 || size == full;
-    if x.rank() + 2 > shape.len() || !x.shape().iter().zip(shape).all(fits) {
+fn leading(name: &str, x: &Value, shape: &[Size]) -> Result<Value> {
+    let fits = |(&size, &full): (&Size, &Size)| stretched(size, full).is_some();
+    if x.rank() + 2 > shape.len() || !x.sizes().iter().zip(shape).all(fits) {
         bail!(
             Shape,
             "expected {name} to be one integer, or one along the first axes of {}, got shape {}",
-            Tuple(&shape[..shape.len() - 2]), Tuple(x.shape());
-            shape = x.shape()
+            Tuple(&shape[..shape.len() - 2]), Tuple(x.sizes());
+            shape = x.sizes()
         );
     }
-    as_indices(x)?.reshape(&[x.shape(), &vec![1; shape.len() - x.rank()]].concat())
+    as_indices(x)?.reshape(&[x.sizes(), &vec![Size::ONE; shape.len() - x.rank()]].concat())
 }
 
 /// A query that sees no key gives zeros.
@@ -84,7 +86,7 @@ pub fn attention(query: &Value, key: &Value, value: &Value, options: &Attention)
     let shape = check_shapes(query, key, value, group)?;
     let (last, scale) = (
         shape.len() - 1,
-        scale.unwrap_or((query.shape()[query.rank() - 1].max(1) as f64).powf(-0.5)),
+        scale.unwrap_or_else(|| (query.sizes()[query.rank() - 1].fix().max(1) as f64).powf(-0.5)),
     );
     if *causal && q_offset.is_none() && shape[last - 1] != shape[last] {
         bail!(
@@ -100,39 +102,48 @@ pub fn attention(query: &Value, key: &Value, value: &Value, options: &Attention)
     {
         bail!(DType, "expected a mask of bools or floats, got {}", mask.dtype; got = mask.dtype);
     }
-    let fits = |mask: &Value| common_shape(&[mask.shape(), &shape]).is_ok_and(|it| *it == *shape);
+    let fits = |mask: &Value| {
+        common_shape(&[mask.sizes(), &shape]).is_ok_and(|it| same_sizes(&it, &shape))
+    };
     if let Some(mask) = mask.as_ref().filter(|mask| !fits(mask)) {
         bail!(
             Shape,
             "expected a mask that broadcasts to the scores of {}, got shape {}",
-            Tuple(&shape), Tuple(mask.shape());
-            mask = mask.shape(), scores = &shape[..]
+            Tuple(&shape), Tuple(mask.sizes());
+            mask = mask.sizes(), scores = &shape[..]
         );
     }
 
     let optional = [mask, q_offset, kv_lengths, keep];
     let inputs: Vec<&Value> =
         [query, key, value].into_iter().chain(optional.into_iter().flatten()).collect();
-    let precision = precision::current().matmul;
-    let settings = [(*causal).into(), scale.to_bits(), precision as u64];
-    let settings = [&settings[..], &optional.map(|given| given.is_some().into())].concat();
-    fused("attention", &settings, &inputs, |v| {
+    let [has_mask, has_q_offset, has_kv_lengths, has_keep] = optional.map(Option::is_some);
+    let label = label!(
+        "attention",
+        causal = *causal,
+        scale,
+        has_mask,
+        has_q_offset,
+        has_kv_lengths,
+        has_keep
+    );
+    composite(label, &inputs, |v| {
         let mut rest = v[3..].iter();
         let [mask, q_offset, kv_lengths, keep] =
             optional.map(|given| given.as_ref().and_then(|_| rest.next()));
         // The primitive always has an axis of heads.
-        let full = [&[1][..usize::from(shape.len() == 2)], &shape].concat();
+        let full = [&[Size::ONE][..usize::from(shape.len() == 2)], &shape].concat();
         let (stack, &[queries, keys]) = full.split_last_chunk().expect("it has two axes");
-        let stacked = |x: &Value, group: usize| {
-            let mut shape = [stack, &x.shape()[x.rank() - 2..]].concat();
-            shape[stack.len() - 1] /= group;
+        let stacked = |x: &Value, group: Size| {
+            let mut shape = [stack, &x.sizes()[x.rank() - 2..]].concat();
+            shape[stack.len() - 1] = shape[stack.len() - 1] / group;
             x.widen()?.broadcast_to(&shape)
         };
-        let mut inputs = vec![stacked(&v[0], 1)?, stacked(&v[1], group)?, stacked(&v[2], group)?];
+        let mut inputs =
+            vec![stacked(&v[0], Size::ONE)?, stacked(&v[1], group)?, stacked(&v[2], group)?];
         let (work, device) = (inputs[0].dtype, inputs[0].device);
 
-        let (queries, keys) = (queries as i128, keys as i128);
-        let mut limits = Expr::from(Value::zeros(&[], DType::I64, device).add(keys));
+        let mut limits = Expr::from(Term::from(keys).to_value(DType::I64, &[], device));
         if let Some(lengths) = kv_lengths {
             limits = limits.min(leading("kv_lengths", lengths, &shape));
         }
@@ -144,19 +155,21 @@ pub fn attention(query: &Value, key: &Value, value: &Value, options: &Attention)
             }
             limits = limits.min(seen);
         }
-        inputs
-            .push(limits.max(0).value()?.broadcast_to(&[stack, &[queries as usize, 1]].concat())?);
+        inputs.push(limits.max(0).value()?.broadcast_to(&[stack, &[queries, Size::ONE]].concat())?);
         let fitted = |x: &Value, dtype| x.cast(dtype)?.broadcast_to(&shape)?.reshape(&full);
         if let Some(mask) = mask {
             inputs.push(fitted(mask, if mask.dtype == DType::Bool { DType::Bool } else { work })?);
         }
 
-        let how = burnish_ir::Attention { scale_bits: scale.to_bits(), precision };
-        let keep = keep.map(|keep| fitted(keep, work)).transpose()?;
-        let output = match keep.is_none() && inputs.iter().all(|x| x.numel() > 0) {
-            true => parts::part(AttentionPart::Output, how, &inputs)?,
-            false => parts::composed(how, &inputs, keep.as_ref())?,
+        let how = burnish_ir::Attention {
+            scale: FloatBits::new(scale),
+            precision: precision::current().matmul,
         };
-        output.reshape(&output.shape()[full.len() - shape.len()..])?.cast(dtype)
+        let keep = keep.map(|keep| fitted(keep, work)).transpose()?;
+        let output = match keep.is_none() && inputs.iter().all(|x| !x.is_empty()) {
+            true => kernel::forward(how, &inputs)?.swap_remove(0),
+            false => kernel::composed(how, &inputs, keep.as_ref())?,
+        };
+        output.reshape(&output.sizes()[full.len() - shape.len()..])?.cast(dtype)
     })
 }

@@ -3,7 +3,8 @@
 mod functions;
 
 use burnish_ir::{
-    BinaryOp, DType, Device, Number, Prim, ReduceOp, Result, Scalar, UnaryOp, bail, error,
+    BinaryOp, Cumulative, DType, Device, KernelOp, Number, Prim, ReduceOp, Result, Scalar, Size,
+    Sizes, UnaryOp, bail, error,
 };
 
 pub(super) use self::functions::Z;
@@ -12,10 +13,11 @@ use super::formula::floats;
 use super::shape::with_extra_axis;
 use super::{Expr, Term, iota, zeros_like};
 use crate::Value;
-use crate::dispatch::{apply, apply_on, fused};
+use crate::composite::{composite, label};
+use crate::dispatch::{Asked, apply, apply_on};
 
 fn part(x: &Value, at: usize) -> Result<Value> {
-    x.real_form().narrow(x.rank(), at, 1)?.reshape(x.shape())
+    x.real_form().narrow(x.rank(), at, 1)?.reshape(x.sizes())
 }
 
 pub fn real(x: &Value) -> Result<Value> {
@@ -39,9 +41,13 @@ pub fn complex(real: Term, imag: Term) -> Result<Value> {
 pub(super) fn constant(number: Number, dtype: DType, device: Device) -> Result<Value> {
     let parts =
         [number.to_f64(), number.imaginary()].map(|x| Scalar::new(Number::Float(x), dtype.real()));
-    let [real, imag] = parts.map(|part| Value::splat(part, &[2], device));
-    Ok(if parts[0] == parts[1] { real } else { iota(2, device)?.eq(0)?.select(&real, &imag)? }
-        .complex_if(true))
+    let [real, imag] = parts.map(|part| Value::splat(part, &[2.into()], device));
+    Ok(if parts[0] == parts[1] {
+        real
+    } else {
+        iota(2.into(), device)?.eq(0)?.select(&real, &imag)?
+    }
+    .complex_if(true))
 }
 
 impl Z {
@@ -56,7 +62,7 @@ impl Z {
 
 /// `f` of each element, as one program.
 pub(super) fn map(name: &'static str, x: &Value, f: fn(&Z) -> Z) -> Result<Value> {
-    fused(name, &[], &[x], |v| f(&Z::of(&v[0])).value())
+    composite(label!("complex", function = name), &[x], |v| f(&Z::of(&v[0])).value())
 }
 
 pub(super) fn abs(x: &Value) -> Result<Value> {
@@ -72,10 +78,10 @@ pub(super) fn power(x: &Value, exponent: Number) -> Result<Value> {
         || whole.fract() != 0.0
         || !(1.0..100.0).contains(&whole.abs())
     {
-        let exponent = Term::Number(exponent).to_value(x.dtype, x.shape(), x.device)?;
+        let exponent = Term::Number(exponent).to_value(x.dtype, x.sizes(), x.device)?;
         return super::pow(x.into(), (&exponent).into());
     }
-    fused("whole_power", &[whole.to_bits()], &[x], |v| {
+    composite(label!("complex_power", exponent = whole), &[x], |v| {
         let (base, count) = (Z::of(&v[0]), whole.abs() as u32);
         let power =
             (0..count.ilog2()).rev().fold(base.clone(), |power, bit| match count >> bit & 1 {
@@ -88,16 +94,16 @@ pub(super) fn power(x: &Value, exponent: Number) -> Result<Value> {
 
 /// Carries out a primitive that has a complex operand or result.
 pub(crate) fn lower(
-    prim: Prim,
+    prim: Prim<Size>,
     inputs: &[&Value],
-    shape: &[usize],
-    dtype: DType,
+    asked: Asked,
     device: Device,
 ) -> Result<Value> {
     use {BinaryOp as B, UnaryOp as U};
     let x = inputs[0];
-    let combine = |name, f: fn(&Z, &Z) -> Result<Value>| {
-        fused(name, &[], inputs, |v| f(&Z::of(&v[0]), &Z::of(&v[1])))
+    let dtype = asked.map_or(x.dtype, |(_, dtype)| dtype);
+    let combine = |name: &'static str, f: fn(&Z, &Z) -> Result<Value>| {
+        composite(label!("complex", function = name), inputs, |v| f(&Z::of(&v[0]), &Z::of(&v[1])))
     };
     match prim {
         Prim::Cast if !x.dtype.is_complex() => {
@@ -125,18 +131,17 @@ pub(crate) fn lower(
         Prim::Binary(B::Pow) => return combine("pow", |a, b| a.pow(b).value()),
         Prim::Binary(B::Eq) => return combine("equal", |a, b| a.equals(b).value()),
         Prim::Binary(B::Ne) => return combine("not_equal", |a, b| (!a.equals(b)).value()),
-        Prim::Matmul(_) => {
+        Prim::Kernel(KernelOp::Matmul(_)) => {
             let (a, b) = (Z::of(x), Z::of(inputs[1]));
-            let dot =
-                |a: &Expr, b: &Expr| a.zip(b, |a, b| apply(prim.clone(), &[a, b], shape, a.dtype));
+            let dot = |a: &Expr, b: &Expr| a.zip(b, |a, b| apply(prim.clone(), &[a, b]));
             return Z::new(
                 dot(&a.re, &b.re) - dot(&a.im, &b.im),
                 dot(&a.re, &b.im) + dot(&a.im, &b.re),
             )
             .value();
         }
-        Prim::Cumulative(ReduceOp::Prod, axis) => {
-            return doublings(shape[axis])
+        Prim::Kernel(KernelOp::Cumulative(Cumulative { function: ReduceOp::Prod, axis })) => {
+            return doublings(x.sizes()[axis])
                 .try_fold(x.clone(), |x, by| x.mul(&shifted(&x, axis, by, 1.0)?));
         }
         Prim::Reduce(ReduceOp::Prod, axes) => {
@@ -150,7 +155,7 @@ pub(crate) fn lower(
         Prim::Cast
         | Prim::Unary(U::Neg | U::Round)
         | Prim::Binary(B::Add | B::Sub)
-        | Prim::Cumulative(ReduceOp::Sum, _)
+        | Prim::Kernel(KernelOp::Cumulative(_))
         | Prim::Select
         | Prim::View(_)
         | Prim::Gather { .. }
@@ -158,26 +163,34 @@ pub(crate) fn lower(
         | Prim::Update(_)
         | Prim::Concat { .. }
         | Prim::Transfer => {}
-        _ => return Err(error!(DType, "expected real numbers, got {}", x.dtype; got = x.dtype)),
+        Prim::Unary(_)
+        | Prim::Binary(_)
+        | Prim::Reduce(..)
+        | Prim::Kernel(_)
+        | Prim::Fill(_)
+        | Prim::Iota => {
+            return Err(error!(DType, "expected real numbers, got {}", x.dtype; got = x.dtype));
+        }
     }
     let paired = |x: &&Value| match x.dtype.is_complex() {
         true => Ok(x.real_form().clone()),
-        false => x.unsqueeze(x.rank())?.broadcast_to(&[x.shape(), &[2]].concat()),
+        false => x.unsqueeze(x.rank())?.broadcast_to(&[x.sizes(), &[2.into()]].concat()),
     };
     let pairs = inputs.iter().map(paired).collect::<Result<Vec<_>>>()?;
-    let (prim, shape) = (with_extra_axis(&prim, shape.len()), [shape, &[2]].concat());
-    Ok(apply_on(prim, &pairs.iter().collect::<Vec<_>>(), &shape, dtype.real(), device)?
-        .complex_if(true))
+    let prim = if prim.kernel().is_some() { prim } else { with_extra_axis(&prim, x.rank()) };
+    let sizes = asked.map(|(sizes, _)| [sizes, &[2.into()]].concat());
+    let asked = sizes.as_deref().map(|sizes| (sizes, dtype.real()));
+    Ok(apply_on(prim, &Vec::from_iter(&pairs), asked, device)?.complex_if(true))
 }
 
 /// The product along `axis`, by halving it.
 fn product(mut x: Value, axis: usize) -> Result<Value> {
-    if x.shape()[axis] == 0 {
-        let mut shape = x.shape().to_vec();
-        shape[axis] = 1;
+    if x.sizes()[axis] == 0 {
+        let mut shape = Sizes::from_slice(x.sizes());
+        shape[axis] = Size::ONE;
         return Term::from(1).to_value(x.dtype, &shape, x.device);
     }
-    while let len @ 2.. = x.shape()[axis] {
+    while let len @ 2.. = x.sizes()[axis].fixed() {
         let halves = x.narrow(axis, 0, len / 2)?.mul(&x.narrow(axis, len / 2, len / 2)?)?;
         x = super::concat(&[halves, x.narrow(axis, len / 2 * 2, len % 2)?], Some(axis as i64))?;
     }

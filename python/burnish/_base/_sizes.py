@@ -1,0 +1,56 @@
+"""What keeps sizes free in traced Python, and what makes plain numbers of them afterwards."""
+
+import builtins
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from burnish import _core
+
+_sqrt = math.sqrt
+
+
+def _free_sqrt(x: Any, /) -> Any:
+    root = _core.free_sqrt(x)
+    return _sqrt(x) if root is None else root
+
+
+# CPython makes an `int` of what `__len__` returns, and `math` a `float` of what it is given.
+_STAND_INS = (
+    (vars(builtins), "len", len, _core.free_len),
+    (vars(math), "sqrt", _sqrt, _free_sqrt),
+)
+_ORIGINALS = {id(stand_in): function for _, _, function, stand_in in _STAND_INS}
+# One entry for each trace with free sizes that is under way, on any thread.
+_traces: list[None] = []
+
+
+def original(value: Any) -> Any:
+    """Return the function that `value` stands in for, or else `value`."""
+    return _ORIGINALS.get(id(value), value)
+
+
+@contextlib.contextmanager
+def keeping_sizes_free() -> Iterator[None]:
+    """Replace `len` and `math.sqrt` by functions that differ only for free sizes."""
+    _traces.append(None)
+    try:
+        for namespace, name, function, stand_in in _STAND_INS:
+            if namespace.get(name) is function:
+                namespace[name] = stand_in
+        yield
+    finally:
+        _traces.pop()
+        for namespace, name, function, stand_in in () if _traces else _STAND_INS:
+            if namespace.get(name) is stand_in:
+                namespace[name] = function
+
+
+def is_free(value: object) -> bool:
+    return type(value) is _core.Size
+
+
+def settled(value: Any) -> Any:
+    """Return the plain number of a size whose trace has ended, or else `value`."""
+    return value.real if is_free(value) else value

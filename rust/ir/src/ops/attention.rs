@@ -1,0 +1,174 @@
+//! Scaled dot-product attention, and its gradient.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Precision, Primitive, ensure};
+use crate::{DType, FloatBits, Layout, Size, Sizes, Type, Typed, Types, Use};
+
+/// `softmax(query @ key.T * scale + mask) @ value`, on float32 or float64.
+///
+/// The operands are a query of `(batch.., heads, L, E)`, a key of `(batch.., shared heads, S, E)`,
+/// a value of `(batch.., shared heads, S, V)`, and int64 *limits* of `(batch.., heads, L, 1)`: how
+/// many of the first keys each query sees. They lie from 0 to `S`, and never fall along `L`. A last
+/// operand, if there is one, is a mask of `(batch.., heads, L, S)`: bools, or floats to add.
+///
+/// Its results are the output and the statistics.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Attention {
+    pub scale: FloatBits,
+    pub precision: Precision,
+}
+
+/// The gradients by the query, the key and the value. After the limits, it also takes the output's
+/// cotangent, the statistics, and each query's *delta*: the dot product of its output and cotangent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct AttentionGrad(pub Attention);
+
+/// The results of both, for kernels that they share.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AttentionResult {
+    Output,
+    /// For each query, `(a, b)` such that a probability is `exp(score - a) * b`. One logarithm of
+    /// the total would lose `b` beside the huge scores that masks make.
+    Statistics,
+    QueryGrad,
+    KeyGrad,
+    ValueGrad,
+}
+
+impl AttentionResult {
+    pub fn is_gradient(self) -> bool {
+        !matches!(self, Self::Output | Self::Statistics)
+    }
+
+    /// The input that its heads are best laid out like, so that those which were split off a wider
+    /// row go back into one with no copy.
+    pub fn layout(self, shape: &[usize], inputs: &[Use]) -> Layout {
+        let like = match self {
+            Self::Output | Self::Statistics | Self::QueryGrad => &inputs[0].operand.layout,
+            Self::KeyGrad => &inputs[1].operand.layout,
+            Self::ValueGrad => &inputs[2].operand.layout,
+        };
+        let last = shape.len() - 1;
+        let order = if like.is_broadcast() { (0..last).collect() } else { like.order() };
+        Layout::dense(shape, order.into_iter().filter(|&axis| axis != last).chain([last]))
+    }
+}
+
+impl Attention {
+    pub const RESULTS: [AttentionResult; 2] =
+        [AttentionResult::Output, AttentionResult::Statistics];
+}
+
+impl AttentionGrad {
+    pub const RESULTS: [AttentionResult; 3] =
+        [AttentionResult::QueryGrad, AttentionResult::KeyGrad, AttentionResult::ValueGrad];
+}
+
+/// Checks the operands of either.
+fn check(inputs: &[Typed], is_gradient: bool) -> Option<()> {
+    let [query, key, value, ..] = inputs else { return None };
+    let (stack, &[heads, queries, width]) = query.shape.split_last_chunk()?;
+    let (&[shared, keys, _], &out) = (key.shape.last_chunk()?, value.shape.last()?);
+    let of_queries = |last| [stack, &[heads, queries, last]].concat();
+    let of_keys = |last| [stack, &[shared, keys, last]].concat();
+
+    let mut expected = vec![of_queries(width), of_keys(width), of_keys(out), of_queries(1)];
+    if is_gradient {
+        expected.extend([out, 2, 1].map(of_queries));
+    }
+    let (given, mask) = inputs.split_at_checked(expected.len())?;
+    for (at, (x, shape)) in given.iter().zip(&expected).enumerate() {
+        ensure!(x.is(if at == 3 { DType::I64 } else { query.dtype }, shape) && !x.is_empty());
+    }
+    let masks = |mask: &Typed| {
+        mask.shape == of_queries(keys) && [DType::Bool, query.dtype].contains(&mask.dtype)
+    };
+    ensure!(mask.len() <= 1 && mask.iter().all(masks));
+    (query.is_wide_float() && heads.is_multiple_of(shared)).then_some(())
+}
+
+/// It counts every pair of query and key.
+fn multiply_adds(inputs: &[Use], results: impl Iterator<Item = AttentionResult>) -> usize {
+    let (key, value) = (inputs[0].last_size(), inputs[2].last_size());
+    let (mut widths, mut scores) = (0, key);
+    for result in results {
+        scores = if result.is_gradient() { key + value } else { key };
+        widths += match result {
+            AttentionResult::Statistics => 0,
+            AttentionResult::QueryGrad | AttentionResult::KeyGrad => key,
+            AttentionResult::Output | AttentionResult::ValueGrad => value,
+        };
+    }
+    let keys = &inputs[1].operand.layout.shape;
+    let pairs = inputs[3].operand.layout.numel().saturating_mul(keys[keys.len() - 2]);
+    pairs.saturating_mul(scores + widths)
+}
+
+impl Primitive for Attention {
+    fn name(&self) -> String {
+        "attention".into()
+    }
+
+    fn infer(&self, inputs: &[Typed], _: Option<Typed>) -> Option<Types> {
+        check(inputs, false)?;
+        let (query, last) = (inputs[0], inputs[0].rank() - 1);
+        let of_queries = |width: Size| {
+            let mut sizes = Sizes::from_slice(query.sizes);
+            sizes[last] = width;
+            Type { dtype: query.dtype, sizes }
+        };
+        Some([inputs[2].sizes[last], 2.into()].into_iter().map(of_queries).collect())
+    }
+
+    fn has_several_results(&self) -> bool {
+        true
+    }
+
+    fn can_skip_results(&self) -> bool {
+        true
+    }
+
+    fn writes_any_rows(&self) -> bool {
+        true
+    }
+
+    fn takes_halves(&self) -> bool {
+        true
+    }
+
+    fn multiply_adds(&self, inputs: &[Use], results: &[usize], _: &Layout) -> usize {
+        multiply_adds(inputs, results.iter().map(|&at| Attention::RESULTS[at]))
+    }
+}
+
+impl Primitive for AttentionGrad {
+    fn name(&self) -> String {
+        "attention_grad".into()
+    }
+
+    fn infer(&self, inputs: &[Typed], _: Option<Typed>) -> Option<Types> {
+        check(inputs, true)?;
+        Some(inputs[..3].iter().map(|x| Type::new(x.dtype, x.sizes)).collect())
+    }
+
+    fn has_several_results(&self) -> bool {
+        true
+    }
+
+    fn can_skip_results(&self) -> bool {
+        true
+    }
+
+    fn writes_any_rows(&self) -> bool {
+        true
+    }
+
+    fn takes_halves(&self) -> bool {
+        true
+    }
+
+    fn multiply_adds(&self, inputs: &[Use], results: &[usize], _: &Layout) -> usize {
+        multiply_adds(inputs, results.iter().map(|&at| AttentionGrad::RESULTS[at]))
+    }
+}
