@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, SupportsIndex, Ty
 import numpy as np
 
 from burnish import _core
-from burnish._base._arguments import as_float
+from burnish._base._arguments import as_float, whole
 from burnish._core import Device, DType, Tensor
 from burnish._errors import (
     ArgumentError,
@@ -179,8 +179,8 @@ def integers(given: _Ints) -> tuple[int, ...]:
     if isinstance(given, _NO_SEQUENCES):
         raise TypeError(f"expected an int or a sequence of ints, got {type(given).__name__}")
     if isinstance(given, Iterable) and getattr(given, "ndim", 1) > 0:
-        return tuple(operator.index(item) for item in given)
-    return (operator.index(given),)  # type: ignore[arg-type]
+        return tuple(map(whole, given))
+    return (whole(given),)
 
 
 def axis_indices(axes: _Ints | None, ndim: int) -> tuple[int, ...]:
@@ -196,7 +196,7 @@ def axis_indices(axes: _Ints | None, ndim: int) -> tuple[int, ...]:
 
 def natural(name: str, value: SupportsIndex, low: int = 0) -> int:
     """Return `value` as an `int`, which must be at least `low`."""
-    number = operator.index(value)
+    number = whole(value)
     if number < low:
         raise ArgumentError("", f"{name} must be at least {low}, got {number}", {name: number})
     return number

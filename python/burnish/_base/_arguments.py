@@ -2,9 +2,17 @@
 
 import math
 import numbers
+import operator
 from collections.abc import Iterable
+from typing import Any
 
+from burnish._core import Size
 from burnish._errors import ArgumentError
+
+
+def whole(value: Any) -> int:
+    """As `operator.index`, but a free size stays free."""
+    return value if type(value) is Size and isinstance(value, int) else operator.index(value)
 
 
 def integer(
@@ -13,10 +21,11 @@ def integer(
     """Return `value` as an `int`, which must be at least `low` and at most `high`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{op}: {name} must be an int, got {type(value).__name__}")
-    result = int(value)
+    result = whole(value)
     if low is not None and result < low:
         raise ArgumentError(op, f"{name} must be at least {low}, got {result}", {name: result})
-    if result > high:
+    # No free size comes near the default bound, and to compare one with it would fix it.
+    if (type(result) is int or high < 2**62) and result > high:
         raise ArgumentError(op, f"{name} must be at most {high}, got {result}", {name: result})
     return result
 
@@ -25,6 +34,8 @@ def as_float(op: str, name: str, value: object) -> float:
     """Return a real number as a `float`. An `int` beyond every float counts as infinite."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{op}: {name} must be a number, got {type(value).__name__}")
+    if type(value) is Size:
+        return value * 1.0
     try:
         return float(value)
     except OverflowError:
