@@ -15,20 +15,8 @@ import torch
 
 import burnish as bn
 from burnish import _core, nn, optim
+from export.values import BATCHES, RNG, close, floats
 from ops.compare import raises
-
-RNG = np.random.default_rng(0)
-BATCHES = (1, 2, 7, 33)
-
-
-def floats(*shape):
-    return RNG.standard_normal(shape).astype(np.float32)
-
-
-def close(got, expected, tolerance=2e-5):
-    expected = np.asarray(expected)
-    assert got.shape == expected.shape
-    np.testing.assert_allclose(got.numpy(), expected, rtol=tolerance, atol=tolerance)
 
 
 def small_cnn(layers):
@@ -105,102 +93,6 @@ def test_an_error_leaves_the_state_as_it_was(exported):
     with raises(bn.IndexOutOfRange, "cross_entropy", ["7"]):
         program(floats(2, 3), np.array([0, 7]))
     assert all(bn.array_equal(x, before[name]) for name, x in program.state_dict().items())
-
-
-def _rows(xp, x):
-    return xp.arange(x.shape[0]).astype(x.dtype)[:, None]
-
-
-FORMULAS = {
-    "mean": lambda xp, x: x.mean(axis=0),
-    "mean of many": lambda xp, x: xp.broadcast_to(x[..., None], (*x.shape, 12345)).mean(),
-    "reciprocal": lambda xp, x: x * (0.3 / x.shape[0]),
-    "root": lambda xp, x: x * x.shape[0] ** -0.5 + (x.shape[0] + 2) ** 0.5,
-    "affine": lambda xp, x: x * (0.25 * x.shape[0] + 0.1),
-    "pairs": lambda xp, x: ((x @ x.T).reshape(-1), (x @ x.T).mean(), xp.eye(len(x))),
-    "positions": lambda xp, x: x + _rows(xp, x),
-    "last and reversed": lambda xp, x: (x[-1], x[::-1], x[1:]),
-    "doubled": lambda xp, x: xp.concat([x, x[:1], -x]),
-    "count as an array": lambda xp, x: x / xp.asarray(np.float32(len(x))),
-    "sorted": lambda xp, x: xp.cumsum(xp.sort(x, axis=0), axis=0),
-    "only one": lambda xp, x: x + 1 if len(x) == 1 else x - x.mean(axis=0),
-    "transform": lambda xp, x: xp.fft.fft(x, axis=0),
-    "singular values": lambda xp, x: xp.linalg.svdvals(x.reshape(-1, 1, 3)),
-}
-
-
-@pytest.mark.parametrize("name", FORMULAS)
-def test_the_batch_size_is_free_wherever_it_is_used(exported, name):
-    formula = FORMULAS[name]
-    program = exported(lambda x: formula(bn, x), floats(4, 3))
-    for batch in (*BATCHES, 1500):
-        x = floats(batch, 3)
-        got, expected = program(x), formula(np, x.astype(np.float64))
-        for pair in zip(bn.tree.leaves(got), bn.tree.leaves(expected), strict=True):
-            close(*pair, tolerance=1e-4)
-
-
-@pytest.mark.parametrize(
-    ("function", "mentions"),
-    [
-        (lambda x: sum(row for row in x), "which operations"),
-        (lambda x: x[::2], "a size of a slice"),
-        (lambda x: x * 2 if len(x) > 100 else x * 3, "a constant is"),
-        (lambda x: x[:5], "batch size"),
-        (lambda x: x * float(np.log(len(x))), "a constant is"),
-        (lambda x: x + np.arange(len(x), dtype=np.float32)[:, None], "an array"),
-        (lambda x: x.sum(axis=len(x) % 2), "batch size"),
-        (lambda x: {str(len(x)): x}, "returns"),
-    ],
-)
-def test_a_batch_size_that_cannot_be_free_is_refused(exported, function, mentions):
-    with raises(bn.TraceError, "export", [mentions]):
-        exported(function, floats(4, 3))
-    program, x = exported(function, floats(4, 3), dynamic_batch=False), floats(4, 3)
-    for pair in zip(*map(bn.tree.leaves, (program(x), function(x))), strict=True):
-        close(*pair)
-    with raises(bn.ShapeError, "program", ["(4, 3)", "(5, 3)"]):
-        program(floats(5, 3))
-
-
-@pytest.mark.slow
-def test_the_users_own_error_comes_out_with_the_batch_that_was_tried(exported):
-    def function(x):
-        assert len(x) == 4, "mine"
-        return x
-
-    with pytest.raises(AssertionError, match=r"(?s)mine.*a batch of 2.*dynamic_batch=False"):
-        exported(function, floats(4, 3))
-
-
-def test_a_batch_of_one_is_refused_if_the_function_refuses_it(exported):
-    norm = nn.BatchNorm1d(3)
-    program = exported(lambda x: norm(x), floats(4, 3))
-    with raises(bn.ShapeError, "program", ["a batch of 1"]):
-        program(floats(1, 3))
-    x = floats(6, 3)
-    program(x)
-    close(program.state_dict()["running_var"], 0.9 + 0.1 * x.var(axis=0, ddof=1))
-
-
-def test_a_bare_squeeze_keeps_the_batch_axis(exported):
-    program, x = exported(lambda x: x[:, :1].squeeze(), floats(4, 3)), floats(1, 3)
-    close(program(x), x[:, 0])
-
-
-def test_only_some_inputs_have_a_batch(exported):
-    def function(x, table, scale):
-        return x @ table * scale
-
-    program = exported(function, (floats(2, 3), floats(3, 4), np.array(1, np.float32)))
-    assert [port.shape for port in program.inputs.values()] == [(None, 3), (3, 4), ()]
-    with raises(bn.ShapeError):
-        exported(function, (floats(3, 3), floats(3, 4), 2))
-    with pytest.raises(bn.ArgumentError, match="only the first axis"):
-        exported(function, (floats(3, 3), floats(3, 4), 2), dynamic_batch={"x": [0, 1]})
-    program = exported(function, (floats(3, 3), floats(3, 4), 2), dynamic_batch=["x"])
-    x, table = floats(5, 3), floats(3, 4)
-    close(program(x, table), x @ table * 2)
 
 
 def test_loops_and_branches(exported, device):
@@ -424,7 +316,7 @@ def test_inspect(tmp_path):
     bn.export(model, floats(1, 32), tmp_path / "m.burnish", input_names=["pixels"])
     command = [Path(sys.executable).with_name("burnish"), "inspect", "--tensors"]
     text = subprocess.check_output([*command, tmp_path / "m.burnish"], text=True, timeout=60)
-    for part in ("'pixels': float32(?, 32)", "float32(?, 2)", "quantized_matmul[q8_0]", "(2, 34)"):
+    for part in ("'pixels': float32(batch, 32)", "(batch, 2)", "quantized_linear[q8_0]", "(2, 34)"):
         assert part in text
     bad = subprocess.run([*command, __file__], capture_output=True, text=True, timeout=60)
     assert bad.returncode == 1 and "no Burnish program" in bad.stderr

@@ -1,6 +1,6 @@
 """Which axes of a program's inputs are free, and what their sizes are called."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -20,12 +20,8 @@ def free_axes(
     examples: dict[str, Tensor],
     dynamic_batch: bool | Sequence[str],
     dynamic_axes: DynamicAxes | None,
-    outputs: Collection[str],
 ) -> tuple[Names, dict[str, int]]:
-    """Return the names of the free axes, and each name's size in the examples.
-
-    Entries for `outputs` are allowed, as in PyTorch, and ignored: their sizes follow.
-    """
+    """Return the names of the free axes, and each name's size in the examples."""
     names: dict[str, list[str | None]] = {name: [None] * x.ndim for name, x in examples.items()}
     for name in _batched(dynamic_batch, examples):
         names[name][0] = BATCH
@@ -35,9 +31,6 @@ def free_axes(
     for name, axes in (dynamic_axes or {}).items():
         if name in names:
             _name_axes(name, axes, names[name])
-        elif name not in outputs and not str(name).startswith("output"):
-            reason = f"dynamic_axes names {name!r}; the inputs are {list(names)}"
-            raise ArgumentError(_OP, reason, {"argument": "dynamic_axes"})
 
     found: dict[str, dict[str, int]] = {}
     for name, x in examples.items():
@@ -47,8 +40,17 @@ def free_axes(
     for symbol, sizes in found.items():
         if len({*sizes.values()}) > 1 or 0 in sizes.values():
             reason = f"expected one {symbol} size of at least 1 in the examples, got {sizes}"
+            if symbol == BATCH and dynamic_axes:
+                reason += "; if the first axis is not the batch, pass dynamic_batch=False"
             raise ShapeError(_OP, reason)
     return list(names.values()), {symbol: max(sizes.values()) for symbol, sizes in found.items()}
+
+
+def check_entries(dynamic_axes: DynamicAxes | None, inputs: list[str], outputs: list[str]) -> None:
+    """Entries for outputs are allowed, as in PyTorch, and ignored: their sizes follow."""
+    if unknown := [name for name in dynamic_axes or () if name not in (*inputs, *outputs)]:
+        reason = f"dynamic_axes names {unknown}; the inputs are {inputs}, and the outputs {outputs}"
+        raise ArgumentError(_OP, reason, {"argument": "dynamic_axes"})
 
 
 def _batched(dynamic_batch: bool | Sequence[str], examples: dict[str, Tensor]) -> list[str]:
@@ -70,7 +72,7 @@ def _batched(dynamic_batch: bool | Sequence[str], examples: dict[str, Tensor]) -
 def _name_axes(
     name: str, axes: Mapping[int, str] | Sequence[int] | int, names: list[str | None]
 ) -> None:
-    listed = axes if isinstance(axes, Mapping | list | tuple | range) else [axes]
+    listed = axes if isinstance(axes, Mapping | list | tuple | range | set) else [axes]
     for axis in listed:
         if not isinstance(axis, int | np.integer) or isinstance(axis, bool):
             raise TypeError(f"{_OP}: dynamic_axes[{name!r}] must hold axes, got {axis!r}")

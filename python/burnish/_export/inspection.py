@@ -9,6 +9,8 @@ from typing import Any
 from burnish._export.program import Port, load_program, shown
 
 _BODIES = ("body", "if_true", "if_false")
+# These compute nothing.
+_UNCOUNTED = ("input", "tensor", "fill", "result", "reshape", "broadcast", "permute", "slice")
 
 
 def describe(path: str, *, tensors: bool) -> str:
@@ -16,13 +18,13 @@ def describe(path: str, *, tensors: bool) -> str:
     program = load_program(path, device="cpu")
     description, state = json.loads(program._core.description()), program.state_dict()
     free = description["cases"][0]["sizes"]["symbols"]
-    conditions = " or ".join(f"({' and '.join(case)})" for case in program.conditions if case)
+    cases = [" and ".join(case) for case in program.conditions]
     counts = Counter(_operations(description["cases"][0]["graph"]))
     writes = set(program.writes)
     lines = [
         f"{path}: a Burnish program of {os.path.getsize(path):,} bytes",
         f"free sizes: {', '.join(free) or 'none'}",
-        f"conditions: {conditions if all(program.conditions) else 'none'}",
+        f"conditions: {'; or '.join(cases) if all(cases) else 'none'}",
         "inputs:",
         *map(_port, description["inputs"]),
         "outputs:",
@@ -33,7 +35,8 @@ def describe(path: str, *, tensors: bool) -> str:
     ]
     for name, x in state.items() if tensors else ():
         lines.append(f"  {name!r}: {shown(Port(x.dtype, x.shape))}{', written' * (name in writes)}")
-    return "\n".join(lines)
+    # A file chooses the names of its sizes and composites, which must not steer the terminal.
+    return "\n".join(line if line.isprintable() else repr(line)[1:-1] for line in lines)
 
 
 def _port(port: dict[str, Any]) -> str:
@@ -47,11 +50,16 @@ def _operations(graph: dict[str, Any]) -> Iterator[str]:
         op = node["op"]
         name, details = next(iter(op.items())) if isinstance(op, dict) else (op, None)
         if name == "composite":
-            yield details["name"]
+            yield _with_scheme(details["name"], details["attributes"])
         elif name in ("unary", "binary"):
             yield details
-        elif name not in ("input", "tensor", "fill", "result", "view"):
-            yield name
-            for key in _BODIES if isinstance(details, dict) else ():
-                if key in details:
-                    yield from _operations(details[key])
+        elif name not in _UNCOUNTED:
+            attributes = details if isinstance(details, dict) else {}
+            yield _with_scheme(name, attributes)
+            for key in _BODIES:
+                if key in attributes:
+                    yield from _operations(attributes[key])
+
+
+def _with_scheme(name: str, attributes: dict[str, Any]) -> str:
+    return f"{name}[{attributes['scheme']}]" if "scheme" in attributes else name

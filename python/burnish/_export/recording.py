@@ -10,11 +10,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from burnish import _core
-from burnish._base._sizes import keeping_sizes_free
+from burnish._base._sizes import is_free, keeping_sizes_free
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, TraceError, error_context
 from burnish._export import naming
-from burnish._export.axes import DynamicAxes, Names, free_axes
+from burnish._export.axes import DynamicAxes, Names, check_entries, free_axes
+from burnish._export.locating import first_line
 from burnish._guards import Watch, run_once
 from burnish._io._files import write_atomically
 from burnish._io._serialize import as_path
@@ -77,7 +78,7 @@ def export(
     traces = _Traces(model_or_function, args)
     inputs = naming.chosen("input_names", input_names, traces.input_names)
     examples = dict(zip(inputs, traces.examples, strict=True))
-    axes, sizes = free_axes(examples, dynamic_batch, dynamic_axes, output_names or ())
+    axes, sizes = free_axes(examples, dynamic_batch, dynamic_axes)
     with contextlib.ExitStack() as stack:
         if isinstance(model_or_function, Module):
             stack.enter_context(in_mode(model_or_function, training=False, private=True))
@@ -85,6 +86,7 @@ def export(
         tensors = naming.of_tensors(traces.reached, traces.captured)
 
     outputs = naming.chosen("output_names", output_names, defaults)
+    check_entries(dynamic_axes, inputs, outputs)
     program = traces.recorder.finish(inputs, outputs, returns, tensors)
     if suffix == ".onnx":
         from burnish._export import onnx
@@ -114,6 +116,8 @@ class _Traces:
         self.recorder = _core.Recorder()
         # The objects that the function can get at.
         self.reached: list[Any] = []
+        # The free sizes of the trace that is under way.
+        self._free: list[Any] = []
 
     def record(self, axes: Names, sizes: dict[str, int]) -> tuple[list[str], str]:
         """Make all the traces. Return the outputs' names, and how they are returned.
@@ -130,12 +134,9 @@ class _Traces:
         if fixed := {
             name: usual[name] for name, at in zip(usual, equals, strict=True) if at is None
         }:
-            reason = (
-                f"the function works only for {_shown(fixed)}, since it needs that size as a "
-                "plain number: in `range`, `int`, `float`, NumPy, a loop over rows or a fixed shape"
-            )
-            raise TraceError(_OP, f"{reason}. {_REMEDY}", {"sizes": _shown(fixed)})
-        for ones in _subsets(list(dict.fromkeys(equals))):
+            raise self._refusal(axes, usual, fixed)
+        own = tuple(at for at, size in zip(equals, sizes.values(), strict=True) if size == 1)
+        for ones in (*_subsets(list(dict.fromkeys(equals))), own):
             case = {
                 name: 1 if at in ones else usual[name]
                 for name, at in zip(usual, equals, strict=True)
@@ -153,10 +154,25 @@ class _Traces:
         }
         return [used[at] for at in sorted(used)]
 
+    def _refusal(self, axes: Names, sizes: dict[str, int], fixed: dict[str, int]) -> TraceError:
+        """Trace once more, line by line, to say where a size was fixed."""
+        self.recorder, self._free = _core.Recorder(), []
+        # Arithmetic on a size gives a plain number once its value is known.
+        line = first_line(
+            lambda: self._trace(axes, sizes), lambda: not all(is_free(n + 0) for n in self._free)
+        )
+        reason = (
+            f"the function works only for {_shown(fixed)}, since {line or 'it'} needs that size as "
+            "a plain number. `range`, `int`, `float`, NumPy, a loop over rows and a match with a "
+            f"fixed shape all do; arithmetic, `bn.arange` and `bn.scan` do not. {_REMEDY}"
+        )
+        return TraceError(_OP, reason, {"sizes": _shown(fixed), "line": line})
+
     def _trace(
         self, axes: Names, sizes: dict[str, int], like: tuple[list[str], str] | None = None
     ) -> tuple[list[int | None], tuple[list[str], str]]:
         def call(stand_ins: list[Tensor]) -> tuple[list[Tensor], tuple[list[str], str]]:
+            self._free = [size for x in stand_ins for size in x.shape if is_free(size)]
             leaves = list(self._leaves)
             for at, stand_in in zip(self._places, stand_ins, strict=True):
                 leaves[at] = stand_in
