@@ -148,3 +148,19 @@ def test_a_path_that_cannot_be_used_is_named(lib, counter, tmp_path):
         assert lib.raw("program_save", program, path) == BN.ERROR_FILE
         assert str(path) in lib.error()
     assert sorted(os.listdir(tmp_path)) == ["counter.burnish", "folder"]
+
+
+def test_a_free_length_takes_any_size_that_meets_the_condition(lib, place, tmp_path):
+    positions, path = bn.arange(4.0), tmp_path / "lengths.burnish"
+    axes = {"x": {1: "length"}}
+    bn.export(lambda x: x + positions[: x.shape[1]], X, path, input_names=["x"], dynamic_axes=axes)
+    program = lib.program_load(path, place)
+    assert lib.ports(program, "input") == [("x", "float32", [BN.FREE_SIZE] * 2)]
+
+    with pytest.raises(Failure, match=r"length = 5.*length <= 4") as raised:
+        lib.run(program, lib.put(np.ones((2, 5), np.float32)))
+    assert raised.value.status == BN.ERROR_SHAPE
+    for batch, length in [(2, 4), (1, 1), (7, 2)]:
+        x = np.arange(batch * length, dtype=np.float32).reshape(batch, length)
+        (y,) = lib.run(program, lib.put(x))
+        assert lib.get(y).tolist() == (x + np.arange(length)).tolist()

@@ -99,7 +99,7 @@ def test_a_full_batch_does_not_wait_and_a_partial_one_does():
         assert [y.item() for y in results(futures[:8])] == list(range(0, 16, 2))
         assert not any(future.done() or future.running() for future in futures[8:])
     assert [y.item() for y in results(futures[8:])] == [16, 18, 20]
-    assert [batch.tolist() for batch in double.batches[-2:]] == [[4, 5, 6, 7], [8, 9, 10, 10]]
+    assert [batch.tolist() for batch in double.batches[-2:]] == [[4, 5, 6, 7], [8, 9, 10]]
 
 
 def test_a_partial_batch_runs_once_its_time_has_passed():
@@ -107,12 +107,10 @@ def test_a_partial_batch_runs_once_its_time_has_passed():
         assert batcher.submit(3).result(PATIENCE).item() == -3
 
 
-def test_a_module_is_compiled_for_a_few_sizes_only():
-    traced = []
-
+def test_new_sizes_of_batch_do_not_run_a_modules_python(capsys):
     class Double(nn.Module):
         def forward(self, x):
-            traced.append(len(x))
+            print("ran")
             return 2 * x
 
     with Batcher(Double(), 12, FOR_EVER, independent_rows=True) as batcher:
@@ -122,7 +120,7 @@ def test_a_module_is_compiled_for_a_few_sizes_only():
                 batcher._scheduler.hurry()
                 futures = [batcher.submit(i) for i in range(count)]
             assert [y.item() for y in results(futures)] == list(range(0, 2 * count, 2))
-    assert set(traced) == {1, 2, 4, 8, 12}
+    assert capsys.readouterr().out.count("ran") <= 3
 
 
 def test_shapes_and_dtypes_are_batched_apart():

@@ -16,7 +16,7 @@ import pytest
 
 from burnish import _cli
 
-from .common import FOR_EVER, PATIENCE, assert_close, mlp, rows
+from .common import FOR_EVER, PATIENCE, assert_close, exported, mlp, rows
 from .servers import INFER, Client, message, reply, until
 
 ORACLE = mlp()[1]
@@ -95,6 +95,12 @@ def test_more_clients_than_files_and_bad_requests_leave_it_serving_with_a_short_
         _, log = process.communicate(timeout=PATIENCE)
     assert log.count("Invalid HTTP request") == 5 and "connections are in use" in log
     assert len(log.splitlines()) <= 10
+
+
+def test_independent_rows_lets_it_regroup_rows_whatever_the_graph_shows(tmp_path):
+    file = exported(tmp_path, lambda x: x * len(x), rows(2), input_names=["x"], output_names=["y"])
+    with launched(file, "--independent-rows", "--max-batch-size", 2) as (_, server):
+        assert_close(server.infer({"x": rows(4)}).as_numpy("y"), 2 * rows(4))
 
 
 def test_the_name_is_the_stem_and_the_limits_are_the_flags(mlp_file, tmp_path):

@@ -1,24 +1,28 @@
-"""Requests are merged and padded only where that cannot change an answer."""
+"""Requests are merged only where that cannot change an answer."""
+
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import burnish as bn
-from burnish import _core, nn
-from burnish.serve import Batcher, _independence
+from burnish import nn
+from burnish.serve import Batcher
 
 from .common import FOR_EVER, Recorded, assert_close, program, results, rows
 
 # Each is written once, for NumPy as the oracle and for Burnish.
 DEPENDENT = {
-    "mean": lambda xp, x: x - x.mean(axis=0),
-    "maximum": lambda xp, x: x / xp.abs(x).max(),
-    "running sum": lambda xp, x: xp.cumulative_sum(x, axis=0),
-    "order": lambda xp, x: xp.flip(x, axis=0),
-    "position": lambda xp, x: x + xp.cumulative_sum(xp.ones_like(x), axis=0),
-    "size": lambda xp, x: x / xp.ones_like(x).sum(axis=0),
-    "faint": lambda xp, x: x + 1e-4 * x.mean(axis=0),
-    "bools": lambda xp, x: x > x.mean(axis=0),
+    "'mean' works along": lambda xp, x: x - x.mean(axis=0),
+    "'max' works along": lambda xp, x: x / xp.maximum(xp.abs(x).max() / 1000, 1),
+    "'cumulative_sum' works along": lambda xp, x: xp.cumulative_sum(x, axis=0),
+    "'slice' works along": lambda xp, x: xp.flip(x, axis=0),
+    "'sum' works along": lambda xp, x: x / xp.ones_like(x).sum(axis=0),
+    "'arange' numbers the rows": lambda xp, x: x + xp.arange(len(x))[:, None],
+    "uses the size of the batch": lambda xp, x: x + 1e-3 * len(x),
+    "pairs each row with every other": lambda xp, x: x @ x.T @ x,
+    "on the condition batch <= 2": lambda xp, x: -x if len(x) > 2 else x,
+    "on the condition batch % 2 == 0": lambda xp, x: -x if len(x) % 2 else x,
 }
 
 
@@ -30,17 +34,20 @@ def assert_each_as_if_alone(model, oracle, x):
 
 @pytest.mark.parametrize("exports", [False, True])
 @pytest.mark.parametrize("name", DEPENDENT)
-def test_rows_that_affect_each_other_run_alone(name, exports, tmp_path, caplog):
+def test_rows_that_affect_each_other_run_alone_and_the_log_says_why(
+    name, exports, tmp_path, caplog
+):
     def model(x):
         return DEPENDENT[name](bn, x)
 
     if exports:
-        model = program(tmp_path, model, rows(3))
+        model = program(tmp_path, model, rows(2))
         Batcher(model).close()
-        assert "one by one: rows that run together" in caplog.text
+        assert name in caplog.text
         caplog.clear()
     assert_each_as_if_alone(model, lambda x: DEPENDENT[name](np, x), rows(11))
     assert [record.message.count("one by one") for record in caplog.records] == [1]
+    assert name in caplog.text
 
 
 def test_a_norm_without_running_statistics_is_noticed():
@@ -51,49 +58,80 @@ def test_a_norm_without_running_statistics_is_noticed():
     assert_each_as_if_alone(model, oracle, rows(16).reshape(8, 2, 4))
 
 
-def test_equal_rows_prove_nothing_about_later_ones_but_are_still_batched(capsys):
-    def model(x):
-        print(len(x))
-        return x - x.mean(axis=0)
-
-    x = np.concatenate([np.ones((12, 4), np.float32), rows(4)])
-    assert_each_as_if_alone(model, np.zeros_like, x)
-    # One request and the trace; a batch and its test; three more batches.
-    assert " ".join(capsys.readouterr().out.split()[:10]) == "1 1" + " 4 1 4 1 4" + " 4 4 4"
-
-
-def test_rows_of_nan_prove_nothing():
-    x = rows(8)
-    x[[0, 3]] = np.nan
-    assert_each_as_if_alone(lambda x: x - x.mean(axis=0), lambda x: x * 0, x)
-
-
-def test_each_shape_is_tested_for_itself():
+def test_each_shape_is_examined_for_itself():
     with Batcher(lambda x: nn.functional.softmax(x, -1), 4, FOR_EVER) as batcher:
         results([batcher.submit(x) for x in rows(4)])
         assert [y.item() for y in results([batcher.submit(i / 2) for i in range(4)])] == [1] * 4
 
 
-def test_what_seeded_inputs_miss_is_caught_on_real_ones(tmp_path):
-    model = program(tmp_path, lambda x: bn.where(x.max() > 1e4, -x, x), rows(2))
-    x = rows(4)
-    x[1, 0] = 1e5
-    assert_each_as_if_alone(model, lambda x: -x if x.max() > 1e4 else x, x)
+def test_a_function_is_traced_once_for_each_shape_and_sees_no_row_twice(capsys):
+    def model(x):
+        print(repr(len(x)))
+        return -x
+
+    assert_each_as_if_alone(model, np.negative, rows(11))
+    assert capsys.readouterr().out.split() == ["1", "batch", "3", "4", "3"]
 
 
-def test_a_program_for_positive_inputs_is_still_tested(tmp_path, caplog):
-    Batcher(program(tmp_path, lambda x: bn.log(x).sum(axis=1), rows(2))).close()
+def test_a_condition_that_every_batch_meets_is_no_obstacle(tmp_path, caplog):
+    model = program(tmp_path, lambda x: x if len(x) > 4 else -x, rows(2))
+    assert_each_as_if_alone(model, np.negative, rows(8))
     assert not caplog.records
-    Batcher(program(tmp_path, lambda x: bn.log(x).sum(axis=1) - bn.log(x).sum(), rows(2))).close()
-    assert "rows that run together" in caplog.text
+    Batcher(model, 5).close()
+    assert "on the condition batch <= 4" in caplog.text
+
+
+SINGLE = {
+    "other function": (bn.negative, bn.abs),
+    "other number": (lambda x: x * 2, lambda x: x * 3),
+    "other axis": (lambda x: x.reshape(-1, 2, 2).sum(1), lambda x: x.reshape(-1, 2, 2).sum(2)),
+    "other part": (lambda x: x[:, :2], lambda x: x[:, 2:]),
+    "other order": (lambda x: x, lambda x: x[:, ::-1]),
+    "transposed": (lambda x: x, lambda x: x.reshape(2, 2).T.reshape(1, 4)),
+    "other broadcast": (
+        lambda x: x.reshape(-1, 2, 2) * x[:, :2, None],
+        lambda x: x.reshape(-1, 2, 2) * x[:, None, :2],
+    ),
+    "same": (lambda x: bn.exp(x) * x.sum(1)[:, None], lambda x: (bn.exp(x[0]) * x.sum())[None]),
+}
+
+
+@pytest.mark.parametrize("exports", [False, True])
+@pytest.mark.parametrize("name", SINGLE)
+def test_a_way_of_its_own_for_one_row_has_to_compute_the_same(name, exports, tmp_path, caplog):
+    several, one = SINGLE[name]
+
+    def model(x):
+        return one(x) if len(x) == 1 else several(x)
+
+    served = program(tmp_path, model, rows(2)) if exports else model
+    assert_each_as_if_alone(served, lambda x: one(bn.asarray(x)), rows(8))
+    assert (
+        ("on the condition batch != 1" in caplog.text) == bool(caplog.records) == (name != "same")
+    )
+
+
+def test_a_function_whose_result_for_one_row_has_another_rank_runs_alone():
+    def model(x):
+        return x[:, 0] if len(x) == 1 else x[:, :1]
+
+    assert_each_as_if_alone(model, model, rows(8))
+
+
+def test_a_program_of_version_1_is_merged(caplog):
+    model = bn.load_program(Path(__file__).parents[1] / "formats" / "program-v1-encoder.burnish")
+    assert_each_as_if_alone(model, model, rows(24).reshape(8, 3, 4))
+    assert not caplog.records
+
+
+def test_an_output_that_may_have_fewer_rows_loses_its_batch_axis_too(tmp_path):
+    assert_each_as_if_alone(program(tmp_path, lambda x: -x[:3], rows(2)), np.negative, rows(8))
 
 
 @pytest.mark.parametrize(
     ("model", "example", "reason"),
     [
-        (lambda x: bn.sqrt(-1 - x * x), rows(2), "no finite result"),
-        (lambda i: bn.arange(3.0)[i - 1000], np.full(2, 1000), "refused seeded inputs"),
-        (lambda x: x.reshape(-1), rows(2), "one row for each row"),
+        (lambda x: x.reshape(-1), rows(2), "does not have the batch on axis 0"),
         (lambda x: x.sum(axis=0), rows(2), "does not have the batch on axis 0"),
         (lambda x: x.T, rows(2), "does not have the batch on axis 0"),
         (lambda x: x @ x.T, rows(2), "does not have the batch on axis 0"),
@@ -207,12 +245,24 @@ def test_what_a_function_makes_at_its_first_call_is_no_side_effect(caplog):
     made = {}
 
     def model(x):
-        if len(x) not in made:
-            made[len(x)] = bn.ones_like(x) * 2
-        return x * made[len(x)]
+        if x.shape[1] not in made:
+            made[x.shape[1]] = bn.full(x.shape[1], 2.0)
+        return x * made[x.shape[1]]
 
     assert_each_as_if_alone(model, lambda x: 2 * x, rows(9))
     assert not caplog.records
+
+
+def test_the_trace_leaves_nothing_in_a_cache_that_grows_with_the_batch():
+    cache = {"twos": bn.full((1, 4), 2.0)}
+
+    def model(x):
+        if len(cache["twos"]) < len(x):
+            cache["twos"] = bn.ones_like(x) * 2
+        return x * cache["twos"][: len(x)]
+
+    assert_each_as_if_alone(model, lambda x: 2 * x, rows(9))
+    assert_close(model(bn.asarray(rows(2))), 2 * rows(2))
 
 
 def test_a_fixed_batch_and_an_input_without_one_are_given_whole(tmp_path):
@@ -229,49 +279,6 @@ def test_with_batches_of_one_a_function_sees_each_example_once_in_order():
     with Batcher(model, 1, FOR_EVER) as batcher:
         results([batcher.submit(x) for x in examples])
     assert [batch.tolist() for batch in model.batches] == [[x] for x in examples]
-
-
-def test_a_result_near_zero_is_judged_by_the_scale_of_its_batch(caplog):
-    # As if another size of batch summed in another order.
-    with Batcher(lambda x: x + 1e-7 * len(x), 2, FOR_EVER) as batcher:
-        results([batcher.submit(x) for x in (0.0, 1.0)])
-    assert not caplog.records
-
-
-@pytest.mark.parametrize("variant", ["float32", "bfloat16", "q8_0", "conv", "attention"])
-def test_rounding_is_not_taken_for_dependence(variant, device, tmp_path, caplog):
-    bn.random.seed(0)
-    model = nn.Sequential(*(m for _ in range(3) for m in (nn.Linear(256, 256), nn.GELU())))
-    x = bn.random.normal((8, 256))
-    if variant == "bfloat16":
-        if not _core.supports(device, bn.bfloat16):
-            pytest.skip(f"{device} has no bfloat16")
-        model, x = model.to(bn.bfloat16), x.astype(bn.bfloat16)
-    elif variant == "q8_0":
-        model = bn.quantize(model, "q8_0")
-    elif variant == "conv":
-        model = nn.Sequential(nn.Conv2d(4, 8, 3), nn.BatchNorm2d(8), nn.Conv2d(8, 8, 3))
-        x = x.reshape(8, 4, 8, 8)
-    elif variant == "attention":
-        model, x = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True), x.reshape(8, 8, 32)
-    with Batcher(program(tmp_path, model, x[:2]), 8, FOR_EVER) as batcher:
-        results([batcher.submit(row) for row in x])
-    assert not caplog.records
-
-
-def test_an_update_during_the_test_of_rows_does_not_count_against_them(monkeypatch, caplog):
-    def update_first(*arguments):
-        monkeypatch.undo()
-        model.bias.assign(model.bias + 1)
-        return _independence.agrees(*arguments)
-
-    model, x = nn.Linear(4, 2), np.eye(4, dtype=np.float32)
-    monkeypatch.setattr(_independence, "agrees", update_first)
-    with Batcher(model, 4, FOR_EVER) as batcher:
-        results([batcher.submit(row) for row in x])
-        later = results([batcher.submit(row) for row in x])
-    assert_close(np.stack(later), model.weight.numpy().T + model.bias.numpy())
-    assert not caplog.records
 
 
 CHANGE = None
@@ -301,7 +308,7 @@ def test_a_model_is_examined_again_after_a_value_changes(kind, place, change, mo
 
 def test_an_update_of_the_weights_is_no_reason_to_examine_again(capsys):
     def model(x):
-        print(len(x))
+        print(repr(len(x)))
         return layer(x)
 
     layer = nn.Linear(rows(1).shape[1], 2)

@@ -50,14 +50,27 @@ class Limits:
 class Service:
     """One program behind the Open Inference Protocol."""
 
-    def __init__(self, name: str, program: Program, limits: Limits, token: str | None) -> None:
+    def __init__(
+        self,
+        name: str,
+        program: Program,
+        limits: Limits,
+        token: str | None,
+        *,
+        independent_rows: bool = False,
+    ) -> None:
         self.limits = limits
         self._protocol = Protocol(name, program, limits.max_rows)
         self._budget = _bodies.Budget(_bodies.BODIES_HELD * limits.max_body_bytes)
         self._token = None if token is None else _digest(token)
         self._metrics = metrics = Metrics()
         model = ProgramModel(program)
-        runner = _runner.Runner(model, limits.max_batch_size, observe=metrics.batch_rows.observe)
+        runner = _runner.Runner(
+            model,
+            limits.max_batch_size,
+            independent_rows=independent_rows,
+            observe=metrics.batch_rows.observe,
+        )
         self.scheduler = Scheduler(
             "serve", runner, limits.max_wait_ms, limits.max_queue_size, lambda out: out.leaves
         )
@@ -122,11 +135,11 @@ class Service:
         limit = self.limits.max_body_bytes
         body = await _bodies.read(request, limit, charge)
         inference = self._protocol.decode(body, request.headers.get(JSON_LENGTH))
-        size = self._protocol.output_bytes(inference.rows)
-        if inference.rows > 1 and size > limit:
+        size = inference.output_bytes
+        if inference.can_shrink and size > limit:
             raise Refusal(
                 f"the outputs for {inference.rows} rows would have {size} bytes, and the limit is "
-                f"{limit}; send fewer rows at a time, or raise --max-body-mb",
+                f"{limit}; send fewer or shorter rows, or raise --max-body-mb",
                 413,
             )
         charge(size + sum(x.nbytes for x in inference.inputs))

@@ -20,10 +20,10 @@ class Batcher:
     called as it is; or a `Program`. A batch runs once it has `max_batch_size` examples of one shape
     and dtype, or its oldest has waited `max_wait_ms`. At most `max_queue_size` examples wait.
 
-    Batches are padded to a power of two with copies of a row, and one that fails is split until
-    the bad example fails alone. A model that has side effects, that cannot be traced, or whose rows
-    turn out to affect each other gets its examples one by one, and a warning is logged. With
-    `independent_rows=True`, a function or a module is always given batches.
+    Examples are merged only where the model's graph shows that no row affects another. Any other
+    model, such as one that has side effects or cannot be traced, gets them one by one, and a
+    warning is logged. With `independent_rows=True`, a function or a module is always given batches.
+    A batch that fails is split until the bad example fails alone.
 
     >>> with bn.serve.Batcher(nn.Linear(3, 2), max_batch_size=8) as batcher:
     ...     futures = [batcher.submit(np.full(3, i / 10)) for i in range(20)]

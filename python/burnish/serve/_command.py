@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     number("--port", int, 8000, "0 takes any free port")
     add("--device", help="such as cpu or cuda:0; by default, the best")
     number("--max-batch-size", int, 32, "the rows in a batch; 1 runs each request as it came")
+    add("--independent-rows", action="store_true", help="merge requests, whatever the graph shows")
     number("--max-wait-ms", float, 2, "how long a request waits for others")
     number("--max-queue-size", int, 1024, "the requests that may wait")
     number("--max-rows", int, 1024, "the rows in one request")
@@ -80,7 +81,8 @@ def _serve(arguments: argparse.Namespace) -> None:
     )
     token, name = _token(arguments), Path(arguments.file).stem
     program = load_program(arguments.file, device=arguments.device)
-    serve(Service(name, program, limits, token), name, arguments.host, arguments.port)
+    service = Service(name, program, limits, token, independent_rows=arguments.independent_rows)
+    serve(service, name, arguments.host, arguments.port)
 
 
 def _token(arguments: argparse.Namespace) -> str | None:

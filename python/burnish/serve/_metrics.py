@@ -23,7 +23,7 @@ class Metrics:
         )
         self.batch_rows = Histogram(
             "burnish_batch_rows",
-            "The rows of the requests that ran together, before padding.",
+            "The rows of the requests that ran together.",
             buckets=_ROWS,
             registry=registry,
         )

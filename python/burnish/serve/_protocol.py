@@ -11,6 +11,7 @@ from burnish._core import Tensor
 from burnish._errors import DTypeError
 from burnish._export.program import Program
 from burnish.serve._refusal import Refusal, quoted
+from burnish.serve._sizes import Signature
 from burnish.serve._tensors import DATATYPES, from_json, to_json
 
 _T = TypeVar("_T")
@@ -22,6 +23,9 @@ JSON_LENGTH = "Inference-Header-Content-Length"
 _UNSUPPORTED = ("classification", "sequence_id", "shared_memory_region")
 # The lists and objects that a request may have besides those of its tensors.
 _SPARE_CONTAINERS = 4096
+# The same for the nested data of inputs that have free sizes besides the batch.
+_FREE_CONTAINERS = 1 << 18
+_MAX_EMPTY = 1 << 31
 _KINDS = {dict: "an object", list: "a list", str: "a string", bool: "a boolean", int: "an integer"}
 
 
@@ -32,6 +36,9 @@ class Inference(NamedTuple):
     # In the program's order.
     inputs: list[Tensor]
     rows: int
+    # Whether some free size is over 1, so that a smaller request is possible.
+    can_shrink: bool
+    output_bytes: int
     # The outputs to send, in order, and whether each goes as binary data.
     outputs: dict[str, bool]
 
@@ -42,14 +49,17 @@ class Protocol:
     def __init__(self, name: str, program: Program, max_rows: int) -> None:
         self.name, self._max_rows = name, max_rows
         self._inputs, self._outputs = program.inputs, program.outputs
+        self._signature = signature = Signature(program._core)
         for key, (dtype, _) in (*self._inputs.items(), *self._outputs.items()):
             if dtype not in DATATYPES:
                 reason = f"{key!r} is {dtype.name}, which the protocol has no datatype for"
                 raise DTypeError("serve", f"{reason}; export real and imaginary parts instead")
         self._max_containers = _SPARE_CONTAINERS + 3 * len(self._outputs)
-        for _, shape in self._inputs.values():
-            sizes = [max_rows if size is None else size for size in shape]
-            self._max_containers += 4 + sum(math.prod(sizes[:axis]) for axis in range(len(sizes)))
+        for shape in signature.inputs.values():
+            sizes = [max_rows if size in signature.batch else size for size in shape[:-1]]
+            self._max_containers += _FREE_CONTAINERS * any(isinstance(n, str) for n in sizes)
+            fixed = [1 if isinstance(size, str) else size for size in sizes]
+            self._max_containers += 4 + sum(math.prod(fixed[:axis]) for axis in range(len(shape)))
 
     def metadata(self) -> dict[str, Any]:
         """Return the model's metadata."""
@@ -63,13 +73,6 @@ class Protocol:
         inputs, outputs = described(self._inputs), described(self._outputs)
         return {"name": self.name, "platform": "burnish", "inputs": inputs, "outputs": outputs}
 
-    def output_bytes(self, rows: int) -> int:
-        """Estimate the size of all the outputs, taking each size that varies to be `rows`."""
-        return sum(
-            dtype.itemsize * math.prod(rows if size is None else size for size in shape)
-            for dtype, shape in self._outputs.values()
-        )
-
     def decode(self, body: bytes, json_length: str | None) -> Inference:
         """Read an inference request. Nothing is allocated for a shape that the data lacks."""
         offset = len(body) if json_length is None else _json_length(json_length, len(body))
@@ -79,7 +82,7 @@ class Protocol:
         rows: int | None = None
         for name, entry in _named(message, "input", self._inputs):
             shape = self._shape(name, entry, rows)
-            rows = shape[0] if None in self._inputs[name].shape else rows
+            rows = shape[0] if self._has_batch(name) else rows
             tensors[name], offset = self._tensor(name, entry, shape, body, offset)
         if missing := [name for name in self._inputs if name not in tensors]:
             raise Refusal(
@@ -93,10 +96,13 @@ class Protocol:
             at = f"output {name!r}"
             binary = _field(at, _parameters(at, entry), "binary_data", bool)
             outputs[name] = bool(all_binary if binary is None else binary)
+        symbols = self._signature.bind({name: x.shape for name, x in tensors.items()}) or {}
         return Inference(
             _field(where, message, "id", str),
             [tensors[name] for name in self._inputs],
             rows or 1,
+            any(size.constant > 1 for size in symbols.values()),
+            self._signature.output_bytes(symbols),
             outputs or dict.fromkeys(self._outputs, bool(all_binary)),
         )
 
@@ -117,6 +123,9 @@ class Protocol:
         text = dumps({"model_name": self.name, **identity, "outputs": entries})
         return b"".join([text, *buffers]), len(text) if buffers else None
 
+    def _has_batch(self, name: str) -> bool:
+        return self._signature.has_batch(self._signature.inputs[name])
+
     def _shape(self, name: str, entry: dict[str, Any], rows: int | None) -> list[int]:
         """Check an input's datatype and shape. `rows` is the batch of those before it."""
         where, (dtype, expected) = f"input {name!r}", self._inputs[name]
@@ -129,11 +138,16 @@ class Protocol:
             and all(type(size) is int for size in shape)
             and all(n >= 1 if e is None else n == e for n, e in zip(shape, expected, strict=True))
         ):
-            note = ", where -1 is a batch of at least 1" * (None in expected)
+            is_batch = self._has_batch(name) and expected.count(None) == 1
+            free = "a batch" if is_batch else "a free size"
+            note = f", where -1 is {free} of at least 1" * (None in expected)
             raise Refusal(
                 f"{where}: expected shape {_declared(expected)}{note}, got {quoted(shape)}"
             )
-        if None in expected:
+        # With a fixed size of 0, no data bounds the free ones.
+        if 0 in expected and None in expected and math.prod(filter(None, shape)) > _MAX_EMPTY:
+            raise Refusal(f"{where}: the shape {quoted(shape)} is too large for an empty tensor")
+        if self._has_batch(name):
             if shape[0] > self._max_rows:
                 reason = f"expected at most {self._max_rows} rows, got {quoted(shape[0])}"
                 raise Refusal(f"{where}: {reason}; send fewer at a time, or raise --max-rows", 413)

@@ -9,12 +9,11 @@ from typing import Any
 from burnish import _core
 from burnish._core import Tensor
 from burnish._guards import Watch
-from burnish.serve import _independence
 from burnish.serve._models import Model, Names, Outputs, ProgramModel, check_rows
 
 log = logging.getLogger("burnish.serve")
 
-# How many kinds of request are remembered as tested. One that is forgotten is tested again.
+# How many kinds of request are remembered as examined. One that is forgotten is examined again.
 _KINDS_KEPT = 1024
 
 
@@ -35,17 +34,14 @@ class _Finding(Enum):
     NOTHING = auto()
     # One call has had an effect, which may have been only to fill a cache.
     WARM = auto()
-    STATELESS = auto()
-    # The test of independence passed, but on equal rows, which proves less.
-    ALIKE = auto()
     INDEPENDENT = auto()
     UNMERGEABLE = auto()
 
 
 class Runner:
-    """Runs batches for one thread. `observe` is told how many rows each one had, before padding.
+    """Runs batches for one thread. `observe` is told how many rows each one had.
 
-    With `independent_rows`, the model is neither traced nor tested before its requests are merged.
+    With `independent_rows`, requests are merged without a look at the model's graph.
     """
 
     def __init__(
@@ -57,16 +53,18 @@ class Runner:
         observe: Callable[[int], Any] = lambda rows: None,
     ) -> None:
         self._model, self._observe = model, observe
-        self._size = max_batch_size
+        self._size, self._is_vouched_for = max_batch_size, independent_rows
         self._found: dict[Hashable, _Finding] = {}
         # What the model's Python read when each kind was traced, on which its finding rests.
-        self._read: dict[Hashable, Watch] = {}
+        self._read: dict[Hashable, list[Watch]] = {}
+        # A free length makes many kinds, which mostly share one reason.
+        self._reported: set[str] = set()
         self._presumed = _Finding.INDEPENDENT if independent_rows else _Finding.NOTHING
         if max_batch_size > 1 and isinstance(model, ProgramModel):
-            obstacle = model.obstacle
-            if not independent_rows:
-                self._presumed = _Finding.STATELESS
-                obstacle = obstacle or _independence.rehearse(model, max_batch_size)
+            obstacle = model.obstacle()
+            if not (obstacle or independent_rows or model.has_other_free_sizes()):
+                self._presumed = _Finding.INDEPENDENT
+                obstacle = model.dependence({}, max_batch_size)
             if obstacle:
                 log.warning("requests will run one by one: %s", obstacle)
                 self._size = 1
@@ -78,10 +76,9 @@ class Runner:
     def run(self, batch: list[Request]) -> Iterator[Outputs | BaseException]:
         """Yield the outcome of each request, in order. They are all of one kind."""
         kind = batch[0].kind
-        if len(batch) > 1 and kind in self._read and self._read[kind].is_outdated():
+        if len(batch) > 1 and any(watch.is_outdated() for watch in self._read.get(kind, ())):
             del self._read[kind], self._found[kind]
-        # Nothing runs twice, or padded, until the model is known to have no effects.
-        while len(batch) > 1 and self._finding(kind) in (_Finding.NOTHING, _Finding.WARM):
+        while len(batch) > 1 and self._is_unknown(kind) and self._model.has_python:
             first, *batch = batch
             yield self._examined(first)
         outcomes: list[Outputs] | list[BaseException] | None
@@ -98,44 +95,52 @@ class Runner:
             yield from outcomes
 
     def _examined(self, request: Request) -> Outputs | BaseException:
-        """Run a request alone, and learn whether the model has effects in Python or on tensors."""
+        """Run a request alone to see the model's effects in Python, and then read its graph."""
         watch = self._model.watch()
         try:
             outputs = self._model.run(request.names, request.inputs, watch)
         except BaseException as error:
             return error
         self._observe(request.rows)
-        if not watch.impure:
-            # A compiled part runs its Python only in the trace.
-            read = self._model.watch()
-            obstacle = self._model.trace(request.names, request.inputs, read)
-            self._note(request, _Finding.UNMERGEABLE if obstacle else _Finding.STATELESS, obstacle)
-            if not obstacle:
-                self._read[request.kind] = read
-        elif self._finding(request.kind) is _Finding.NOTHING:
+        if watch.impure and self._finding(request.kind) is _Finding.NOTHING:
             self._note(request, _Finding.WARM)
-        else:
+            return outputs
+        # A compiled part runs its Python only in a trace, so each of those is watched too.
+        watches: list[Watch] = []
+        obstacle = None
+        if not watch.impure:
+            obstacle = self._model.trace(request.names, request.inputs, watches, self._size)
+        if effects := [each.impure for each in (watch, *watches) if each.impure]:
             remedy = "if that may happen for each batch instead, pass independent_rows=True"
-            reason = f"the model has a side effect, since {watch.impure}; {remedy}"
-            self._note(request, _Finding.UNMERGEABLE, reason)
+            obstacle = f"the model has a side effect, since {effects[0]}; {remedy}"
+        self._conclude(request, obstacle)
+        if not obstacle:
+            self._read[request.kind] = watches
         return outputs
 
     def _finding(self, kind: Hashable) -> _Finding:
         return self._found.get(kind, self._presumed)
 
-    def _note(self, request: Request, finding: _Finding, obstacle: str | None = None) -> None:
+    def _is_unknown(self, kind: Hashable) -> bool:
+        return self._finding(kind) in (_Finding.NOTHING, _Finding.WARM)
+
+    def _note(self, request: Request, finding: _Finding) -> None:
         if len(self._found) == _KINDS_KEPT:
-            self._found, self._read = {}, {}
+            self._found, self._read, self._reported = {}, {}, set()
         self._found[request.kind] = finding
-        if obstacle:
-            self._read.pop(request.kind, None)
+
+    def _conclude(self, request: Request, obstacle: str | None) -> None:
+        self._note(request, _Finding.UNMERGEABLE if obstacle else _Finding.INDEPENDENT)
+        if obstacle and obstacle not in self._reported:
+            self._reported.add(obstacle)
             shapes = ", ".join(str(x.shape[1:]) for x in request.inputs)
             log.warning("requests with rows of shape %s will run one by one: %s", shapes, obstacle)
 
     def _attempt(self, batch: list[Request]) -> list[Outputs] | None:
         """Return each request's results, or `None` if several have to be run apart."""
         first, rows = batch[0], sum(request.rows for request in batch)
-        if rows > 1 and self.capacity(first.kind) > 1 and (merged := self._merged(batch, rows)):
+        if (len(batch) > 1 or rows > self._size) and self._can_regroup(first):
+            merged = self._merged(batch, rows)
             self._observe(rows)
             return list(_split(merged, batch))
         if len(batch) > 1:
@@ -144,48 +149,39 @@ class Runner:
         self._observe(rows)
         return [outputs]
 
-    def _merged(self, batch: list[Request], rows: int) -> Outputs | None:
+    def _can_regroup(self, request: Request) -> bool:
+        """Whether its rows may run in other batches than the one that they came in."""
+        model = self._model
+        if self.capacity(request.kind) == 1:
+            return False
+        if self._is_vouched_for or not isinstance(model, ProgramModel):
+            return True
+        symbols = model.symbols(request.names, request.inputs)
+        if symbols is None:
+            return False
+        if self._is_unknown(request.kind):
+            self._conclude(request, model.dependence(symbols, self._size))
+        # The finding covers batches up to the usual size, and a condition may part larger ones.
+        return self.capacity(request.kind) > 1 and (
+            request.rows <= self._size or model.goes_one_way(symbols, request.rows)
+        )
+
+    def _merged(self, batch: list[Request], rows: int) -> Outputs:
         """Run all the rows, in several pieces if a single request has more than a batch holds."""
         columns = [_join(column) for column in zip(*(each.inputs for each in batch), strict=True)]
         pieces = []
         for start in range(0, rows, self._size):
             if all(request.is_abandoned for request in batch):
                 raise CancelledError
-            count = min(self._size, rows - start)
-            size = min(1 << (count - 1).bit_length(), self._size)
-            # Zeros may be no valid input, so the padding repeats a real row.
-            inputs = [_padded(x[start : start + count], size) for x in columns]
+            inputs = [x[start : start + self._size] for x in columns]
             outputs = self._model.run(batch[0].names, inputs)
-            check_rows(outputs.leaves, size)
-            if size > 1 and not self._is_independent(batch[0], inputs, outputs):
-                return None
-            pieces.append([x[:count] for x in outputs.leaves])
+            check_rows(outputs.leaves, len(inputs[0]))
+            pieces.append(outputs.leaves)
         return Outputs([_join(parts) for parts in zip(*pieces, strict=True)], outputs.structure)
-
-    def _is_independent(self, request: Request, inputs: list[Tensor], outputs: Outputs) -> bool:
-        """Test the first batch of each kind against its rows alone."""
-        known = self._finding(request.kind)
-        if known is _Finding.INDEPENDENT:
-            return True
-        alike = _independence.unlike_first(inputs) is None
-        if alike and known is _Finding.ALIKE:
-            return True
-        verdict = _independence.agrees(self._model, request.names, inputs, outputs)
-        if verdict is None:
-            return False
-        if verdict:
-            self._note(request, _Finding.ALIKE if alike else _Finding.INDEPENDENT)
-        elif _independence.repeats(self._model, request.names, inputs, outputs):
-            self._note(request, _Finding.UNMERGEABLE, _independence.DEPENDENT)
-        return verdict
 
 
 def _join(parts: tuple[Tensor, ...]) -> Tensor:
     return parts[0] if len(parts) == 1 else _core.concat(parts)
-
-
-def _padded(x: Tensor, size: int) -> Tensor:
-    return _join((x, *[x[-1:]] * (size - len(x))))
 
 
 def _split(outputs: Outputs, batch: list[Request]) -> Iterator[Outputs]:
