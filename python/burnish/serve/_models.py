@@ -93,6 +93,7 @@ class Model:
                 if not recorder.accepts([1]):
                     recorder.trace(like, [(BATCH, 1)], axes, traced)
             program = recorder.finish([f"input_{name}" for name in names], outputs, "tuple", [])
+            reason = dependence(Signature(program), {}, max_rows)
         # It has just run on one such row, so any error comes of the trace or of the second row.
         except BaseException as error:
             return f"the model cannot be traced ({type(error).__name__}: {error}); {remedy}"
@@ -100,7 +101,6 @@ class Model:
             return "the model writes state, or draws random numbers"
         if forms[0] != forms[-1]:
             return "what the model returns for one row has another form than for several"
-        reason = dependence(Signature(program), {}, max_rows)
         return reason and f"{reason}; {remedy}"
 
     def as_batch(self, name: int | str, example: object) -> Tensor:

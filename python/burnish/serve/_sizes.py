@@ -139,12 +139,12 @@ class Signature:
         found = {BATCH} & {*leading} if BATCH in self.symbols else {*leading[:1]}
         names = {at: name for at, name in enumerate(self.symbols) if name in leading}
         equal = [
-            {names.get(side["size"]) if isinstance(side, dict) else None for side in (a, b)}
+            {names[a["size"]], names[b["size"]]}
             for a, relation, b in self._cases[0]["sizes"]["conditions"]
-            if relation == "eq"
+            if relation == "eq" and all(isinstance(x, dict) and x["size"] in names for x in (a, b))
         ]
         for _ in equal:
-            found.update(*(pair for pair in equal if pair & found and None not in pair))
+            found.update(*[pair for pair in equal if pair & found])
         return found
 
 
