@@ -28,6 +28,7 @@ stream.permutation(3)
 
 nn.LogSigmoid()(x), nn.Sigmoid()(x), nn.Tanh()(x)
 
+bn.export(bn.sin, (x,), "a.burnish", input_names=["x"], dynamic_axes={"x": {1: "n"}})
 bn.export(nn.Linear(2, 1), (x,), "a.burnish")
 program = bn.load_program("a.burnish")
 program.load_state_dict(program.state_dict())

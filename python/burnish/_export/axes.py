@@ -80,7 +80,7 @@ def _name_axes(
             reason = f"dynamic_axes names axis {axis} of {name!r}, which has {len(names)} axes"
             raise AxisError(_OP, reason, {"argument": "dynamic_axes"})
         default = names[axis] or f"{name}.shape[{axis % len(names)}]"
-        symbol = axes[axis] if isinstance(axes, Mapping) else default
+        symbol = axes[int(axis)] if isinstance(axes, Mapping) else default
         if not (isinstance(symbol, str) and symbol and symbol.isprintable()):
             reason = f"expected a printable name for axis {axis} of {name!r}, got {symbol!r}"
             raise ArgumentError(_OP, reason, {"argument": "dynamic_axes"})

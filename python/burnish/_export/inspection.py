@@ -48,11 +48,11 @@ def _operations(graph: dict[str, Any]) -> Iterator[str]:
     """Yield the name of each node that computes something, also in the bodies of control flow."""
     for node in graph["nodes"]:
         op = node["op"]
-        name, details = next(iter(op.items())) if isinstance(op, dict) else (op, None)
+        name, details = next(iter(op.items())) if isinstance(op, dict) else (op, {})
         if name == "composite":
             yield _with_scheme(details["name"], details["attributes"])
         elif name in ("unary", "binary"):
-            yield details
+            yield str(details)
         elif name not in _UNCOUNTED:
             attributes = details if isinstance(details, dict) else {}
             yield _with_scheme(name, attributes)
