@@ -285,6 +285,8 @@ def fuzz(seed, count, folder):
     path = folder / "mutant.burnish"
     for number in range(count):
         description, tensors = rng.choice(originals)
+        # Some file systems wait for the disk when a file is written over.
+        path.unlink(missing_ok=True)
         path.write_bytes(mutant(rng, description, tensors, words))
         outcome = "refused"
         with contextlib.suppress(bn.FormatError):
