@@ -16,9 +16,21 @@ kinds = pytest.mark.parametrize("name", ["LSTM", "GRU"])
 @kinds
 def test_the_program_does_not_grow_with_the_sequence(name):
     layer = getattr(nn, name)(3, 4, 2, bidirectional=True)
-    grad = bn.jit(bn.grad(lambda layer, x: layer(x)[0].sum()))
-    short, long = (grad.explain(layer, bn.ones((n, 2, 3))).splitlines() for n in (5, 5000))
-    assert len(long) == len(short)
+
+    def plan(length):
+        grad = bn.jit(bn.grad(lambda layer, x: layer(x)[0].sum()))
+        return grad.explain(layer, bn.ones((length, 2, 3))).splitlines()
+
+    assert len(plan(5000)) == len(plan(5))
+
+
+@kinds
+def test_jit_with_lengths_and_batches_that_change(name):
+    ours, theirs = twin_layers(Made(name, 3, 4, bidirectional=True))
+    compiled = bn.jit(lambda x: ours(x)[0])
+    for length, batch in [(5, 2), (6, 3), (1, 3), (9, 1), (1, 1)]:
+        x = rng().normal(size=(length, batch, 3)).astype(np.float32)
+        assert_close(compiled(bn.asarray(x)), theirs(to_torch(x))[0])
 
 
 @kinds

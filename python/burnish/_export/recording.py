@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -91,7 +90,7 @@ def export(
     if suffix == ".onnx":
         from burnish._export import onnx
 
-        onnx.write(json.loads(program.description()), dict(program.snapshot()), path)
+        onnx.write(program, path)
     else:
         with error_context(_OP):
             write_atomically(_OP, path, program.save)

@@ -15,6 +15,7 @@ from burnish._array.common import (
     widened,
 )
 from burnish._base import _arguments
+from burnish._base._sizes import is_free
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, ShapeError
 from burnish._transforms.control import scan
@@ -27,7 +28,10 @@ if TYPE_CHECKING:
 
 __all__ = ["GRU", "LSTM", "GRUCell", "LSTMCell"]
 
+# `(h,)` for a GRU, and `(h, c)` for an LSTM.
 _State = tuple[Tensor, ...]
+# Those of one cell, by their names without its suffix.
+_Weights = dict[str, Tensor]
 
 
 def _gates(x: Tensor, count: int) -> list[Tensor]:
@@ -50,6 +54,61 @@ def _gru(from_input: Tensor, from_state: Tensor, state: _State) -> _State:
     return (new + _core.sigmoid(keep_x + keep_h) * (state[0] - new),)
 
 
+def _linear(x: Tensor, kind: str, weights: _Weights) -> Tensor:
+    return functional.linear(x, weights[f"weight_{kind}"], weights.get(f"bias_{kind}"))
+
+
+def _step(from_input: Tensor, state: _State, weights: _Weights) -> _State:
+    """Return the next state, in the dtype of this one."""
+    from_state, dtype = _linear(state[0], "hh", weights), state[0].dtype
+    rule = _lstm if len(state) == 2 else _gru
+    h, *rest = rule(widened(from_input), widened(from_state), state)
+    if "weight_hr" in weights:
+        h = _linear(cast(h, dtype), "hr", weights)
+    return tuple(cast(part, dtype) for part in (h, *rest))
+
+
+def _sweep(
+    x: Tensor, present: Tensor | None, start: _State, weights: _Weights, reverse: bool
+) -> tuple[_State, Tensor]:
+    """Return the last state and the outputs of one direction of one layer."""
+
+    def turn(state: _State, given: list[Tensor]) -> tuple[_State, Tensor]:
+        new = _step(given[0], state, weights)
+        if present is None:
+            return new, new[0]
+        kept = tuple(_core.where(given[1], *pair) for pair in zip(new, state, strict=True))
+        return kept, _core.where(given[1], new[0], 0)
+
+    # One matmul gives the input's share of every step.
+    steps, length = [_linear(x, "ih", weights), *([] if present is None else [present])], x.shape[0]
+    # A decoder calls with one step at a time, which is not worth tracing a loop for. Nor is an
+    # empty batch, whose loop would not count as reaching the weights.
+    if (not is_free(length) and length == 1) or (not x.size and length):
+        end, output = turn(start, [each[0] for each in steps])
+        return end, _core.broadcast_to(output[None], (length, *output.shape))
+    return scan(turn, start, steps, reverse=reverse)
+
+
+def _named_sweep(
+    x: Tensor, present: Tensor | None, start: _State, weights: _Weights, reverse: bool
+) -> tuple[_State, Tensor]:
+    """`_sweep` as the composite `lstm` or `gru`, if it is one that an exporter may claim."""
+    # Eager code would compile a composite again for each length, which it does not do for a loop.
+    if not _core.is_tracing() or present is not None or "weight_hr" in weights:
+        return _sweep(x, present, start, weights, reverse)
+
+    def define(inputs: list[Tensor]) -> list[Tensor]:
+        state, rest = inputs[1 : 1 + len(start)], inputs[1 + len(start) :]
+        own = dict(zip(weights, rest, strict=True))
+        end, output = _sweep(inputs[0], None, tuple(state), own, reverse)
+        return [*end, output]
+
+    name, inputs = "lstm" if len(start) == 2 else "gru", [x, *start, *weights.values()]
+    *end, output = _core.composite(name, {"reverse": reverse}, define, inputs)
+    return tuple(end), output
+
+
 def _is_present(op: str, lengths: _TensorLike, x: Tensor) -> Tensor:
     """Return which steps of `x`, whose first axis is time, are not padding, as (L, .., 1)."""
     ends, steps = index_tensor(lengths, x.device), x.shape[0]
@@ -63,7 +122,7 @@ def _is_present(op: str, lengths: _TensorLike, x: Tensor) -> Tensor:
 
 
 class _Recurrent(Module):
-    """A state is `(h,)` or `(h, c)`. The weights of one cell share a suffix, such as `_l0`."""
+    """The weights of one cell share a suffix, such as `_l0`."""
 
     _is_lstm: ClassVar[bool]
 
@@ -93,18 +152,10 @@ class _Recurrent(Module):
         for name, shape in shapes.items():
             setattr(self, name + suffix, shape and make.uniform(shape, self.hidden_size))
 
-    def _linear(self, x: Tensor, kind: str, suffix: str) -> Tensor:
-        weight = getattr(self, f"weight_{kind}{suffix}")
-        return functional.linear(x, weight, getattr(self, f"bias_{kind}{suffix}", None))
-
-    def _step(self, from_input: Tensor, state: _State, suffix: str) -> _State:
-        """Return the next state, in the dtype of this one."""
-        from_state, dtype = self._linear(state[0], "hh", suffix), state[0].dtype
-        rule = _lstm if self._is_lstm else _gru
-        h, *rest = rule(widened(from_input), widened(from_state), state)
-        if self._proj_size:
-            h = self._linear(cast(h, dtype), "hr", suffix)
-        return tuple(cast(part, dtype) for part in (h, *rest))
+    def _weights(self, suffix: str) -> _Weights:
+        names = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")
+        found = {name: getattr(self, name + suffix, None) for name in names}
+        return {name: weight for name, weight in found.items() if weight is not None}
 
     def _read(self, input: _TensorLike, weight: Tensor, layouts: dict[int, str]) -> Tensor:
         x = tensor(input, weight.device)
@@ -153,7 +204,8 @@ class _Cell(_Recurrent):
     def _run(self, input: _TensorLike, hx: object) -> _State:
         x = self._read(input, self.weight_ih, {2: "batch, ", 1: ""})
         state = self._start(hx, x.shape[:-1], self.weight_ih)
-        return self._step(self._linear(x, "ih", ""), state, "")
+        weights = self._weights("")
+        return _step(_linear(x, "ih", weights), state, weights)
 
     def extra_repr(self) -> str:
         return f"{self.input_size}, {self.hidden_size}" + ("" if self.bias else ", bias=False")
@@ -212,31 +264,13 @@ class _Layers(_Recurrent):
             outputs = []
             for suffix in self._suffixes(layer):
                 own_start = tuple(part[len(ends)] for part in start)
-                end, output = self._sweep(x, present, own_start, suffix)
+                weights, reverse = self._weights(suffix), suffix.endswith("reverse")
+                end, output = _named_sweep(x, present, own_start, weights, reverse)
                 ends.append(end)
                 outputs.append(output)
             x = _core.concat(outputs, -1) if self.bidirectional else outputs[0]
         state = tuple(_core.stack(parts) for parts in zip(*ends, strict=True))
         return x.swapaxes(0, 1) if is_swapped else x, state
-
-    def _sweep(
-        self, x: Tensor, present: Tensor | None, start: _State, suffix: str
-    ) -> tuple[_State, Tensor]:
-        def turn(state: _State, given: list[Tensor]) -> tuple[_State, Tensor]:
-            new = self._step(given[0], state, suffix)
-            if present is None:
-                return new, new[0]
-            kept = tuple(_core.where(given[1], *pair) for pair in zip(new, state, strict=True))
-            return kept, _core.where(given[1], new[0], 0)
-
-        # One matmul gives the input's share of every step.
-        steps = [self._linear(x, "ih", suffix), *([] if present is None else [present])]
-        # A decoder calls with one step at a time, which is not worth tracing a loop for. Nor is an
-        # empty batch, whose loop would not count as reaching the weights.
-        if x.shape[0] == 1 or (x.shape[0] and not x.size):
-            end, output = turn(start, [each[0] for each in steps])
-            return end, _core.broadcast_to(output[None], (x.shape[0], *output.shape))
-        return scan(turn, start, steps, reverse=suffix.endswith("reverse"))
 
     def extra_repr(self) -> str:
         defaults = {

@@ -29,7 +29,7 @@ def test_names_and_shapes(tmp_path):
     exported = Exported(lambda x: (layer(x), bn.concat([x, x])), [X], tmp_path, **names)
     model = onnx.load(exported.path)
     assert declared(model.graph.input) == {"weight": ["batch", 32]}
-    assert declared(model.graph.output) == {"bias": ["batch", 2], "constant": ["2*batch", 32]}
+    assert declared(model.graph.output) == {"bias": ["batch", 2], "constant": ["2 * batch", 32]}
     assert [(x.domain, x.version) for x in model.opset_import] == [("", 20)]
     assert (model.producer_name, model.producer_version) == ("burnish", bn.__version__)
     np.testing.assert_allclose(exported(X)[0], layer(X), atol=1e-5)

@@ -49,21 +49,6 @@ def nested(x):
     return bn.scan(turn, bn.zeros(x.shape[0]), x.T, reverse=True)
 
 
-def written_norm(x, count=6, axis=-1):
-    y = x - x.sum(-1, keepdims=True) / count
-    return y * bn.rsqrt((y * y).sum(axis, keepdims=True) / count + 0.1)
-
-
-def written_softmax(x, first, second):
-    odds = bn.exp(x - x.max(first, keepdims=True))
-    return odds * (1 / odds.sum(second, keepdims=True))
-
-
-def softmax_of_column(column, shape):
-    odds = bn.exp(column - bn.broadcast_to(column, shape).max(1, keepdims=True))
-    return odds * (1 / bn.broadcast_to(odds, shape).sum(1, keepdims=True))
-
-
 # Functions of (batch, 6).
 OF_ROWS = {
     "itself": lambda x: (x, x, bn.arange(3), bn.ones_like(x)),
@@ -99,12 +84,11 @@ OF_ROWS = {
     "while for each example": bn.vmap(halved_until_small),
     "gradient of a scan": slope(lambda x: nested(x)[1]),
     "checkpoint": slope(bn.checkpoint(bn.tanh)),
-    "almost a layer norm": lambda x: (written_norm(x, 5), written_norm(x, axis=0)),
-    "a norm with other terms": lambda x: (written_norm(x) * x, written_norm(x) * x[0] + x[:, :1]),
-    "almost a softmax": lambda x: (written_softmax(x, 0, 1), written_softmax(x, (0, 1), (0, 1))),
+    "a norm with free terms": lambda x: (F.layer_norm(x, 6, x[0], x[-1]), F.rms_norm(x, 6, x[0])),
+    "a norm over the batch": lambda x: (F.layer_norm(x, x.shape, x), F.rms_norm(x, x.shape)),
     "softmax of a broadcast": lambda x: F.softmax(bn.broadcast_to(x[:, :1], x.shape), -1),
-    "softmax of one column": lambda x: softmax_of_column(x[:, :1], x.shape),
-    "almost a clip": lambda x: bn.where(x <= 1, 1, bn.where(x >= -1, -1, x)),
+    "clips": lambda x: (bn.clip(x, 1, -1), bn.clip(x, x[0], 1), bn.clip(x, max=len(x) / 9)),
+    "scan that may have no turns": lambda x: bn.scan(lambda c, row: (c + row, c), x[0], x[1:]),
 }
 # Functions of (batch, 4, 7, 6).
 OF_IMAGES = {
@@ -125,7 +109,7 @@ OF_IMAGES = {
     ),
     "gradient of attention": slope(
         lambda x: F.scaled_dot_product_attention(
-            x, x[:, :2] * 2, x[:, 2:], x[..., :1] > 0, is_causal=True, enable_gqa=True
+            x, x[:, :2] * 2, x[:, 2:], x[..., :1] > 0, is_causal=True, scale=0.4, enable_gqa=True
         )
     ),
 }

@@ -5,6 +5,7 @@ import pytest
 
 import burnish as bn
 from burnish import nn
+from burnish.nn import functional as F
 from nn.twins import rng
 
 from .runtime import Exported, assert_same, check_batches, in_python, normal
@@ -61,7 +62,7 @@ MODELS = {
 EXPECTED = {
     "gpt2": {"LayerNormalization": 5, "Softmax": 2, "Gelu": 2, "Gather": 1, "Shape": 0},
     "llama": {"ReduceMean": 5, "Softmax": 2, "Sigmoid": 2, "Gather": 1, "Shape": 0},
-    "bert-padded": {"LayerNormalization": 5, "Softmax": 2, "Gelu": 2, "Shape": 0},
+    "bert-padded": {"LayerNormalization": 5, "Softmax": 2, "Gelu": 2, "If": 0},
     "resnet": {"Conv": 12, "Add": 3, "Sub": 0, "Mul": 0, "MaxPool": 1, "GlobalAveragePool": 1},
 }
 
@@ -70,7 +71,12 @@ EXPECTED = {
 def test_a_model_at_other_batch_sizes(name, tmp_path):
     build, draw = MODELS[name]
     operators = check_batches(randomised(build()), draw, tmp_path, program=True).operators
-    expected = {"Expand": 0, "GatherElements": 0, **EXPECTED.get(name, {})}
+    # Each input is expanded, to its own shape, if the batch sizes of several have to be checked.
+    expected = {
+        "Expand": 3 * (draw is padded_tokens),
+        "GatherElements": 0,
+        **EXPECTED.get(name, {}),
+    }
     assert {op: operators[op] for op in expected} == expected
 
 
@@ -154,20 +160,20 @@ def test_a_nan_reaches_the_later_steps_of_its_own_example(name, tmp_path):
     assert np.isnan(exported(*draw(7))[0]).sum() == (4 + 3 + 6) * 5
 
 
-@pytest.mark.parametrize("change", ["none", "gates", "state", "output"])
-def test_a_scan_that_is_almost_an_lstm(change, tmp_path):
-    on_input, on_state = nn.Linear(3, 20), nn.Linear(5, 20)
-
-    def turn(state, row):
-        h, c = state
-        gates = bn.split(row + on_state(c if change == "state" else h), 4, -1)
-        admit, forget, new, show = gates[::-1] if change == "gates" else gates
-        c = bn.sigmoid(forget) * c + bn.sigmoid(admit) * bn.tanh(new)
-        h = bn.sigmoid(show) * bn.tanh(c)
-        return (h, c), c if change == "output" else h
+def test_a_scan_of_the_users_own_cell_stays_a_scan(tmp_path):
+    cell = nn.LSTMCell(3, 5)
 
     def function(x):
-        return bn.scan(turn, (bn.zeros((x.shape[0], 5)),) * 2, on_input(x.swapaxes(0, 1)))
+        start = (bn.zeros((x.shape[0], 5)),) * 2
+        return bn.scan(lambda state, row: (cell(row, state), state[1]), start, x.swapaxes(0, 1))
 
     operators = check_batches(function, normal((6, 3)), tmp_path).operators
-    assert operators["LSTM"] == (change == "none")
+    assert (operators["Scan"], operators["LSTM"]) == (1, 0)
+
+
+def test_an_activation_is_the_operator_of_that_name(tmp_path):
+    def function(x):
+        return F.leaky_relu(x, 0.2), bn.clip(x, -1, 0.5), F.gelu(x, "tanh"), F.log_softmax(x, 0)
+
+    operators = check_batches(function, normal((5,)), tmp_path).operators
+    assert operators == {"LeakyRelu": 1, "Clip": 1, "Gelu": 1, "LogSoftmax": 1}

@@ -1,19 +1,18 @@
 """Writing a program as an ONNX model.
 
 `source` reads the program's graph, and `translate` gives each of its nodes to a rule that adds ONNX
-operators to a `Builder`. `model` makes the protobuf of those, and alone needs the `onnx` package.
+operators to a `Builder`. `composites` has the rules that take a whole composite by its name, and
+`guards` checks the program's conditions. `model` makes the protobuf, and alone needs `onnx`.
 """
 
 from __future__ import annotations
 
-from typing import Any
-
+from burnish import _core
 from burnish._base._extras import import_extra
-from burnish._core import Tensor
 from burnish._export.onnx import files, translate
 
 
-def write(description: dict[str, Any], tensors: dict[str, Tensor], path: str) -> None:
-    """Write the program that docs/program-format.md describes to `path`, as ONNX."""
+def write(program: _core.Program, path: str) -> None:
+    """Write `program` to `path`, as ONNX."""
     onnx = import_extra("export", "onnx", "onnx")
-    files.write(onnx, translate.program(description, tensors), path)
+    files.write(onnx, translate.program(program), path)

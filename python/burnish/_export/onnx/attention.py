@@ -3,46 +3,54 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from burnish._export.onnx import reductions, views
 from burnish._export.onnx.builder import Value
+from burnish._export.onnx.formulas import Size, quotient
 from burnish._export.onnx.products import multiply
-from burnish._export.onnx.sizes import Size, ranked
-from burnish._export.onnx.source import Node, fixed
+from burnish._export.onnx.shapes import ranked
+from burnish._export.onnx.source import Node
 
 
 class _Attention:
-    """What the parts share. The queries of the heads that share a key are rows of one matrix."""
+    """What the output and the gradients share.
+
+    The queries of the heads that share a key are rows of one matrix. Without `limits`, some query
+    sees each key, and each query sees some key unless the mask hides it.
+    """
 
     def __init__(
-        self, node: Node, operands: list[Value], limits: Value, mask: Value | None
+        self,
+        operands: list[Value],
+        scale: float,
+        mask: Value | None,
+        limits: Value | None,
+        is_causal: bool = False,
     ) -> None:
-        self.query, key, value = operands
-        self.heads, self.shared = self.query.shape[-3], key.shape[-3]
-        self.length, self.last = self.query.shape[-2], self.query.rank - 1
-        self.group = 1
-        if self.heads != self.shared:
-            self.group = fixed(node, self.heads) // fixed(node, self.shared)
-        self.scale = self.query.like(node["scale"])
+        self.query, self.key, self.value = query, key, value = operands
+        self.heads, self.shared = query.shape[-3], key.shape[-3]
+        self.length, self.last = query.shape[-2], query.rank - 1
+        self.group, self.scale = quotient(self.heads, self.shared), query.like(scale)
 
-        count = key.shape[-2]
-        places, limits = views.positions(key.builder, count), views.with_rank(limits, key.rank)
-        is_seen = views.reshape(places, (count, 1)) < self._longest(limits)
-        # A probability of 0 would not cancel a NaN in a key or a value that no query sees.
-        self.key, self.value = is_seen.select(key, 0), is_seen.select(value, 0)
+        places = views.positions(key.builder, key.shape[-2])
+        column = views.reshape(places, (key.shape[-2], 1))
+        visible = places <= column if is_causal else None
+        self.sees_any = key.builder.constant(True, "bool")
+        if limits is not None:
+            limits = views.with_rank(limits, key.rank)
+            visible, self.sees_any = places < limits, limits > 0
+            # A probability of 0 would not cancel a NaN in a key or a value that no query sees.
+            is_seen = column < self._longest(limits)
+            self.key, self.value = is_seen.select(key, 0), is_seen.select(value, 0)
 
-        scores = self.by_head(multiply(self.grouped(self.query), views.swap_last(key)) * self.scale)
-        is_unlimited = isinstance(count, int) and limits.is_all(count)
-        visible = None if is_unlimited else places < limits
-        counted = visible
+        scores = self.by_head(multiply(self.grouped(query), views.swap_last(key)) * self.scale)
         if mask is not None:
             allowed = mask if mask.dtype == "bool" else ~mask.equals(-math.inf)
             counted = allowed if visible is None else allowed & visible
             scores, visible = (scores, counted) if allowed is mask else (scores + mask, visible)
-        self.scores = scores if visible is None else visible.select(scores, -math.inf)
-        self.sees_any = limits > 0
-        if mask is not None and counted is not None:
             self.sees_any = reductions.any_over(views.with_rank(counted, key.rank), [self.last])
+        self.scores = scores if visible is None else visible.select(scores, -math.inf)
 
     def _longest(self, limits: Value) -> Value:
         """Return how many keys of each shared head any query sees."""
@@ -69,24 +77,43 @@ class _Attention:
         mixed = self.by_head(multiply(self.grouped(self.chances()), self.value))
         return self.sees_any.select(mixed, 0)
 
-    def gradient(self, part: str, cotangent: Value, overlaps: Value) -> Value:
+    def gradients(self, cotangent: Value, deltas: Value) -> list[Value]:
+        """Return those by the query, the key and the value."""
         chances = self.grouped(self.sees_any.select(self.chances(), 0))
         cotangent = self.grouped(cotangent)
-        if part == "value_grad":
-            return multiply(views.swap_last(chances), cotangent)
         by_chances = multiply(cotangent, views.swap_last(self.value))
-        by_products = chances * (by_chances - self.grouped(overlaps)) * self.scale
-        if part == "query_grad":
-            return self.by_head(multiply(by_products, self.key))
-        return multiply(views.swap_last(by_products), self.grouped(self.query))
+        by_products = chances * (by_chances - self.grouped(deltas)) * self.scale
+        return [
+            self.by_head(multiply(by_products, self.key)),
+            multiply(views.swap_last(by_products), self.grouped(self.query)),
+            multiply(views.swap_last(chances), cotangent),
+        ]
 
 
-def attention(node: Node, *inputs: Value) -> Value:
-    part = node["part"]
-    if part == "statistics":
-        # Only the gradients take these, and ours work the probabilities out again instead.
-        return inputs[0].like(math.nan)
+def _of_primitive(node: Node, inputs: Sequence[Value], masks: Sequence[Value]) -> _Attention:
     # The limits and the mask stay compact.
-    whole, masks = views.whole(node, inputs), inputs[4:] if part == "output" else inputs[7:]
-    shared = _Attention(node, whole[:3], inputs[3], masks[0] if masks else None)
-    return shared.output() if part == "output" else shared.gradient(part, whole[4], whole[6])
+    operands = views.whole(node, inputs[:3])
+    return _Attention(operands, node["scale"], masks[0] if masks else None, inputs[3])
+
+
+def forward(node: Node, *inputs: Value) -> list[Value]:
+    # Only the gradients take the statistics, and ours work the probabilities out again instead.
+    return [_of_primitive(node, inputs, inputs[4:]).output(), inputs[0].like(math.nan)]
+
+
+def gradients(node: Node, *inputs: Value) -> list[Value]:
+    whole = views.whole(node, inputs)
+    return _of_primitive(node, inputs, inputs[7:]).gradients(whole[4], whole[6])
+
+
+def layer(node: Node, *inputs: Value) -> Value | None:
+    """Return the composite, if it needs no limits but those of a causal mask."""
+    primitive = next((each for each in node["body"].nodes if each.op == "attention"), None)
+    if primitive is None or node["has_kv_lengths"]:
+        return None
+    queries, keys = (each.shape[-2] for each in primitive.inputs[:2])
+    if node["has_q_offset"] and not (inputs[-1].is_all(0) and queries == keys):
+        return None
+    operands, mask = views.whole(primitive, inputs[:3]), inputs[3] if node["has_mask"] else None
+    output = _Attention(operands, node["scale"], mask, None, node["causal"]).output()
+    return views.reshape(output, node["body"].outputs[0].shape)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -10,11 +12,14 @@ import numpy as np
 
 from burnish._export.onnx import dtypes, folding
 from burnish._export.onnx.dtypes import CODES, HALVES, Array
-from burnish._export.onnx.sizes import BATCH, Shape, Size, common
+from burnish._export.onnx.formulas import Call, Number, Polynomial, Size, atom
+from burnish._export.onnx.shapes import Shape, common
 
 Type: TypeAlias = tuple[str, Shape]
 Operand: TypeAlias = "Value | float"
 
+# A step that only gives its input another type. The file has one name for both.
+ALIAS = "alias"
 _PREDICATES = ("Equal", "Less", "LessOrEqual", "IsNaN", "IsInf")
 
 # Integers that ONNX Runtime has no kernel for, and the type that carries them there and back.
@@ -30,6 +35,7 @@ class Step:
     inputs: Sequence[Value | None]
     attributes: dict[str, Any]
     outputs: list[Value] = field(default_factory=list)
+    name: str = ""
 
 
 @dataclass(eq=False)
@@ -41,6 +47,8 @@ class Scope:
     outputs: list[Value] = field(default_factory=list)
     # Only the main graph's outputs have names that matter.
     output_names: list[str] = field(default_factory=list)
+    # Their shapes as the program gives them, with the text of each free size.
+    output_shapes: list[list[int | str]] = field(default_factory=list)
     # The steps' results by what they compute, so that nothing is computed twice.
     made: dict[object, Value] = field(default_factory=dict)
 
@@ -56,6 +64,8 @@ class Value:
     # Its elements, if they are known now.
     array: Array | None = None
     name: str = ""
+    # Whether the file has to state its type.
+    is_declared: bool = False
 
     @property
     def rank(self) -> int:
@@ -169,6 +179,8 @@ class Builder:
     def __init__(self) -> None:
         self.main = Scope()
         self._open = [self.main]
+        # The value and the axis that each symbol is read from.
+        self.symbols: dict[Polynomial, tuple[Value, int]] = {}
 
     def constant(self, values: Any, dtype: str = "int64") -> Value:
         array = dtypes.stored(values, dtype)
@@ -211,28 +223,58 @@ class Builder:
         self._open.pop()
         return scope
 
-    def batch(self) -> Value:
-        """Return the batch size, as an int64 vector of one."""
-        x = next(x for x in self.main.inputs if BATCH in x.shape)
-        axis = x.shape.index(BATCH)
+    def read_symbols_from(self, inputs: Sequence[Value]) -> None:
+        self.symbols = {}
+        for x in inputs:
+            for axis, size in enumerate(x.shape):
+                if isinstance(size, Polynomial):
+                    self.symbols.setdefault(size, (x, axis))
+
+    def axis_size(self, x: Value, axis: int) -> Value:
         return self.add("Shape", [x], "int64", (1,), start=axis, end=axis + 1)
 
-    def polynomial(self, terms: Sequence[float], dtype: str = "int64") -> Value:
-        """Return `terms[0] + terms[1] n + ..` for a batch of `n`, as a vector of one."""
-        batch, total = self.batch().cast(dtype), self.constant([terms[-1]], dtype)
-        for term in reversed(terms[:-1]):
-            total = batch if total.is_all(1) else total * batch
-            total = total + term if term else total
-        return total
+    def number(self, number: Number) -> Value:
+        """Return it as a vector of one int64 or float64, which no loop works out again."""
+        if isinstance(number, int | float):
+            return self.constant([number], "int64" if isinstance(number, int) else "float64")
+        nested, self._open = self._open, [self.main]
+        value = self._call(number) if isinstance(number, Call) else self._polynomial(number)
+        self._open = nested
+        return value
+
+    def _polynomial(self, size: Polynomial) -> Value:
+        terms = []
+        for factors, coefficient in size.terms:
+            values = [
+                self._call(x) if isinstance(x, Call) else self.axis_size(*self.symbols[atom(x)])
+                for x in factors
+            ]
+            if coefficient != 1 or not values:
+                values.append(self.number(coefficient))
+            terms.append(functools.reduce(operator.mul, values))
+        return functools.reduce(operator.add, terms)
+
+    def _call(self, call: Call) -> Value:
+        a, b = self.number(call.a), self.number(call.b)
+        match call.function:
+            case "sqrt":
+                return a.cast("float64").apply("Sqrt")
+            case "floor":
+                return a.apply("Floor").cast("int64")
+            case "floor_div" | "rem":
+                # A divisor is 0 only where a condition is broken, and must not stop the process.
+                b = b.equals(0).select(1, b)
+                rest = a.apply("Mod", b)
+                return rest if call.function == "rem" else (a - rest) / b
+            case "min" | "max":
+                return a.apply(call.function.capitalize(), b)
+        return a.cast("float64").apply(call.function.capitalize(), b.cast("float64"))
 
     def sizes(self, sizes: Sequence[Size]) -> Value:
         """Return `sizes` as an int64 vector."""
         if all(isinstance(size, int) for size in sizes):
             return self.constant(np.array(sizes, np.int64))
-        parts = [
-            self.constant([size]) if isinstance(size, int) else self.polynomial(size.terms)
-            for size in sizes
-        ]
+        parts = [self.number(size) for size in sizes]
         if len(parts) == 1:
             return parts[0]
         return self.add("Concat", parts, "int64", (len(parts),), axis=0)

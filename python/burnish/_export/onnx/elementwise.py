@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from burnish._export.onnx import dtypes, floats, integers, views
 from burnish._export.onnx.builder import Builder, Value
+from burnish._export.onnx.formulas import Call, Polynomial
 from burnish._export.onnx.source import Node
 
 _Function = Callable[..., Value]
@@ -79,9 +80,6 @@ def cast(node: Node, x: Value) -> Value:
 
 def fill(b: Builder, node: Node) -> Value:
     value = node["value"]
-    if not isinstance(value, dict):
-        return b.constant(float(value) if isinstance(value, str) else value, node.dtype)
-    total = b.polynomial(value["batch"], "float64" if dtypes.is_float(node.dtype) else "int64")
-    if value.get("power", 1) != 1:
-        total = total.apply("Pow", value["power"])
-    return views.reshape(total.cast(node.dtype), ())
+    if isinstance(value, Polynomial | Call):
+        return views.reshape(b.number(value).cast(node.dtype), ())
+    return b.constant(float(value) if isinstance(value, str) else value, node.dtype)

@@ -11,7 +11,7 @@ import numpy as np
 
 from burnish._export.onnx import dtypes
 from burnish._export.onnx.dtypes import Array
-from burnish._export.onnx.sizes import Shape
+from burnish._export.onnx.shapes import Shape
 
 if TYPE_CHECKING:
     from burnish._export.onnx.builder import Value

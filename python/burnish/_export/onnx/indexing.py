@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from burnish._export.onnx import views
 from burnish._export.onnx.builder import Value
-from burnish._export.onnx.sizes import common, ranked, resized
+from burnish._export.onnx.shapes import common, ranked, resized
 from burnish._export.onnx.source import Node
 
 # The core makes these indices itself, and a bad one is far outside the axis.
@@ -13,8 +13,8 @@ _MADE_BY_THE_CORE = ("sort", "index")
 
 def _checked(node: Node, index: Value) -> Value:
     """Put an index that must not be negative past the end, since ONNX counts it from the back."""
-    check = node["check"]
-    if check["wraps"] or check["refusal"] or check["name"] in _MADE_BY_THE_CORE:
+    rule = node["rule"]
+    if rule["wraps"] or rule["refusal"] or rule["op"] in _MADE_BY_THE_CORE:
         return index
     size = node.inputs[0].shape[node["axis"]]
     return (index < 0).select(views.scalar(index.builder, size), index)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from burnish._export.onnx import dtypes, loops, views
 from burnish._export.onnx.builder import Value
-from burnish._export.onnx.sizes import common
+from burnish._export.onnx.shapes import common
 
 
 def _divisor(b: Value) -> tuple[Value, Value]:

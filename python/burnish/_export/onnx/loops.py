@@ -1,12 +1,13 @@
-"""ONNX's Scan and Loop."""
+"""ONNX's Scan, Loop and If."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from burnish._export.onnx import views
 from burnish._export.onnx.builder import Value
+from burnish._export.onnx.formulas import is_positive
 
 Turn: TypeAlias = Callable[..., Sequence[Value]]
 
@@ -21,14 +22,33 @@ def scan(
     b, length = sequences[0].builder, sequences[0].shape[0]
     body = b.subgraph([x.type for x in carried] + [(x.dtype, x.shape[1:]) for x in sequences], turn)
     stacks = [(y.dtype, (length, *y.shape)) for y in body.outputs[len(carried) :]]
-    directions = {"scan_input_directions": (1,) * len(sequences)} if reverse else {}
+    keys: dict[str, Any] = {"body": body, "num_scan_inputs": len(sequences)}
+    if reverse:
+        keys["scan_input_directions"] = (1,) * len(sequences)
     if reverse and stacks:
-        directions["scan_output_directions"] = (1,) * len(stacks)
-    types = [x.type for x in carried] + stacks
-    inputs = [*carried, *sequences]
-    return b.add_many(
-        "Scan", inputs, types, body=body, num_scan_inputs=len(sequences), **directions
+        keys["scan_output_directions"] = (1,) * len(stacks)
+
+    def some_turns() -> list[Value]:
+        return b.add_many(
+            "Scan", [*carried, *sequences], [x.type for x in carried] + stacks, **keys
+        )
+
+    def no_turns() -> list[Value]:
+        return [*carried, *(views.expand(b.constant(0, dtype), shape) for dtype, shape in stacks)]
+
+    # ONNX Runtime's Scan fails for a length of 0.
+    if isinstance(length, int):
+        return some_turns() if length else no_turns()
+    return (
+        some_turns() if is_positive(length) else branch(b.number(length) > 0, some_turns, no_turns)
     )
+
+
+def branch(condition: Value, if_true: Turn, if_false: Turn) -> list[Value]:
+    b = condition.builder
+    yes, no = b.subgraph([], if_true), b.subgraph([], if_false)
+    types = [y.type for y in yes.outputs]
+    return b.add_many("If", [condition], types, then_branch=yes, else_branch=no)
 
 
 def repeat(carried: Sequence[Value], turn: Turn) -> list[Value]:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from burnish import _core
 from burnish._export.onnx import dtypes, folding
-from burnish._export.onnx.builder import Scope, Step, Value
+from burnish._export.onnx.builder import ALIAS, Scope, Step, Value
+from burnish._export.onnx.formulas import Size, atom
 
 OPSET = 20
 # The version of the format that came with that opset. A runtime refuses one that is newer than it.
@@ -25,6 +26,14 @@ def _reads(step: Step) -> Iterator[Value]:
 
 def _is_small(x: Value) -> bool:
     return x.array is not None and x.array.size <= folding.SMALL
+
+
+def _declared(size: Size | str) -> int | str | None:
+    """A runtime takes sizes of one name to be equal, so a text that was cut short is no name."""
+    if isinstance(size, int | str):
+        return None if "…" in str(size) else size
+    name = size.terms[-1][0][0] if len(size.terms) == 1 else None
+    return name if isinstance(name, str) and size == atom(name) else None
 
 
 class Model:
@@ -84,20 +93,25 @@ class Model:
         return name
 
     def _name(self, x: Value) -> str:
+        if same := x.operands(ALIAS):
+            return self._name(same[0])
         if x not in self._names:
             made = x.step.op.lower() if x.step else "value"
             self._names[x] = self._fresh(x.name or ("constant" if x in self._stored else made))
         return self._names[x]
 
-    def _info(self, name: str, x: Value) -> Any:
-        shape = [size if isinstance(size, int) else str(size) for size in x.shape]
-        return self._onnx.helper.make_tensor_value_info(name, dtypes.CODES[x.dtype], shape)
+    def _info(self, name: str, x: Value, shape: Sequence[Size | str] | None = None) -> Any:
+        sizes = [*map(_declared, x.shape if shape is None else shape)]
+        return self._onnx.helper.make_tensor_value_info(name, dtypes.CODES[x.dtype], sizes)
 
-    def _node(self, op: str, inputs: list[str], outputs: list[str], **attributes: Any) -> Any:
-        return self._onnx.helper.make_node(op, inputs, outputs, self._fresh(op), **attributes)
+    def _node(
+        self, op: str, inputs: list[str], outputs: list[str], name: str = "", **attributes: Any
+    ) -> Any:
+        name = self._fresh(name or op)
+        return self._onnx.helper.make_node(op, inputs, outputs, name, **attributes)
 
     def _graph(self, scope: Scope, title: str) -> Any:
-        steps = [step for step in scope.steps if step in self._live]
+        steps = [step for step in scope.steps if step in self._live and step.op != ALIAS]
         made = {y for step in steps for y in step.outputs}
         names = scope.output_names or [self._fresh("result") for _ in scope.outputs]
         outputs = list(zip(names, scope.outputs, strict=True))
@@ -111,14 +125,20 @@ class Model:
                 for key, value in step.attributes.items()
             }
             inputs = ["" if x is None else self._name(x) for x in step.inputs]
-            nodes.append(
-                self._node(step.op, inputs, [*map(self._name, step.outputs)], **attributes)
-            )
+            results = [*map(self._name, step.outputs)]
+            nodes.append(self._node(step.op, inputs, results, step.name, **attributes))
         # Each output has to be made in its own graph, and under its own name.
         for name, y in outputs:
             if self._name(y) != name:
                 nodes.append(self._node("Identity", [self._name(y)], [name]))
-        declared = [self._info(self._name(x), x) for x in scope.inputs]
+        shapes: Sequence[Sequence[Size | str]] = scope.output_shapes or [
+            y.shape for y in scope.outputs
+        ]
+        declared = [y for step in steps for y in step.outputs if y.is_declared]
         return self._onnx.helper.make_graph(
-            nodes, title, declared, [self._info(name, y) for name, y in outputs]
+            nodes,
+            title,
+            [self._info(self._name(x), x) for x in scope.inputs],
+            [self._info(name, y, shape) for (name, y), shape in zip(outputs, shapes, strict=True)],
+            value_info=[self._info(self._name(y), y) for y in declared],
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from burnish._export.onnx import dtypes, views
 from burnish._export.onnx.builder import Value
-from burnish._export.onnx.sizes import common, product
+from burnish._export.onnx.shapes import common, product
 from burnish._export.onnx.source import Node, refusal
 
 
@@ -27,6 +27,14 @@ def matmul(node: Node, *inputs: Value) -> Value:
         for x, source in zip(inputs, node.inputs, strict=True)
     )
     return multiply(a, b).cast(node.dtype)
+
+
+def linear(node: Node, *inputs: Value) -> Value:
+    x, weight, *bias = views.whole(node, inputs)
+    shape = (*x.shape[:-1], weight.shape[0])
+    if x.rank == 2:
+        return x.builder.add("Gemm", [x, weight, *bias], x.dtype, shape, transB=1)
+    return sum(bias, x.builder.add("MatMul", [x, views.swap_last(weight)], x.dtype, shape))
 
 
 def _values(node: Node, blocks: Value) -> Value:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from burnish._export.onnx import dtypes, loops, views
 from burnish._export.onnx.builder import Value
-from burnish._export.onnx.sizes import BATCH
+from burnish._export.onnx.formulas import is_positive
 from burnish._export.onnx.source import Node
 
 
@@ -56,8 +56,8 @@ def reduce(node: Node, x: Value) -> Value:
         return over("ReduceSum", x, axes).cast(node.dtype)
     # ONNX Runtime reduces integers in float64, which suits only small ones such as those.
     for axis in axes:
-        if x.shape[axis] != BATCH and not isinstance(x.shape[axis], int):
-            # For some batch, it may be empty.
+        if not is_positive(x.shape[axis]):
+            # It may be empty.
             x = views.pad(x, axis, 1, 0, int(node.name == "prod"))
         x = views.narrow(_running(node.name, x, axis), axis, x.shape[axis] - 1, 1)
     return x.cast(node.dtype)

@@ -7,13 +7,26 @@ from dataclasses import dataclass
 from typing import Any
 
 from burnish._errors import TraceError
-from burnish._export.onnx.sizes import Shape, Size, polynomial
+from burnish._export.onnx.formulas import Formulas, Size
+from burnish._export.onnx.shapes import Shape
 
 _BODIES = ("body", "if_true", "if_false")
+# The names of the attributes that a file gives without any.
+_UNNAMED = {
+    "input": "index",
+    "result": "index",
+    "tensor": "name",
+    "fill": "value",
+    "unary": "function",
+    "binary": "function",
+    "permute": "axes",
+}
 
 
 @dataclass(eq=False)
 class Node:
+    """An operation. One with several results has no type; the `result` nodes after it do."""
+
     op: str
     inputs: list[Node]
     dtype: str
@@ -27,13 +40,10 @@ class Node:
 
     @property
     def name(self) -> str:
-        """The function of a unary, a binary or a reduce, and the op of any other."""
+        """The function of a unary, a binary or a reduce, a composite's name, or else the op."""
+        if self.op == "composite":
+            return str(self["name"])
         return str(self["function"]) if self.op in ("unary", "binary", "reduce") else self.op
-
-    @property
-    def bare(self) -> Node:
-        """The node before any broadcast."""
-        return self.inputs[0].bare if self.op == "broadcast" else self
 
 
 @dataclass(eq=False)
@@ -50,35 +60,33 @@ class Graph:
                     yield from node[key].walk()
 
 
-def read(graph: dict[str, Any]) -> Graph:
+def read(graph: dict[str, Any], formulas: Formulas) -> Graph:
     """Return a graph of the program's JSON."""
     nodes: list[Node] = []
     for given in graph["nodes"]:
-        keys = {key: _setting(key, value) for key, value in given.items()}
-        inputs = [nodes[at] for at in given.get("inputs", ())]
-        nodes.append(Node(given["op"], inputs, keys.get("dtype", ""), keys.get("shape", ()), keys))
+        op, attributes = _operation(given["op"])
+        keys = {
+            key: read(value, formulas) if key in _BODIES else formulas.read(value)
+            for key, value in attributes.items()
+        }
+        inputs = [nodes[at] for at in given["inputs"]]
+        nodes.append(Node(op, inputs, given["dtype"], formulas.read(given["shape"]), keys))
     outputs = [nodes[at] for at in graph["outputs"]]
     for used in outputs + [operand for node in nodes for operand in node.inputs]:
         used.uses += 1
     return Graph(nodes, outputs)
 
 
-def _setting(key: str, value: Any) -> Any:
-    if key in _BODIES:
-        return read(value)
-    # A fill's terms need not be whole, so it is no size.
-    return value if key == "value" else with_sizes(value)
-
-
-def with_sizes(value: Any) -> Any:
-    """Return JSON with tuples for its lists, and polynomials for what depends on the batch."""
-    if isinstance(value, list):
-        return tuple(map(with_sizes, value))
-    if not isinstance(value, dict):
-        return value
-    if "batch" in value:
-        return polynomial(value["batch"])
-    return {key: with_sizes(each) for key, each in value.items()}
+def _operation(given: str | dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """Return its name and its attributes."""
+    if isinstance(given, str):
+        return given, {}
+    ((op, attributes),) = given.items()
+    if op == "reduce":
+        return op, dict(zip(("function", "axes"), attributes, strict=True))
+    if op == "composite":
+        return op, attributes["attributes"] | {key: attributes[key] for key in ("name", "body")}
+    return op, {_UNNAMED[op]: attributes} if op in _UNNAMED else attributes
 
 
 def refusal(operation: str, what: str, remedy: str = "") -> TraceError:
@@ -90,6 +98,6 @@ def refusal(operation: str, what: str, remedy: str = "") -> TraceError:
 def fixed(node: Node, size: Size) -> int:
     """Return a setting of `node` that ONNX takes as an attribute."""
     if not isinstance(size, int):
-        what = f"a {node.op} with a setting that depends on the batch size"
-        raise refusal(node.op, what, "pass dynamic_batch=False")
+        what = f"a {node.name} with a setting that depends on the batch or another free size"
+        raise refusal(node.name, what, "leave that size fixed, as dynamic_batch=False does")
     return size

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import json
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -14,20 +15,21 @@ from burnish._errors import ArgumentError
 from burnish._export.onnx import (
     attention,
     bits,
+    composites,
     dtypes,
     elementwise,
     epilogues,
+    guards,
     indexing,
     loops,
-    patterns,
     products,
-    recurrent,
     reductions,
     source,
     views,
     windows,
 )
 from burnish._export.onnx.builder import Builder, Scope, Value
+from burnish._export.onnx.formulas import Condition, Formulas, atom
 from burnish._export.onnx.source import Graph, Node, refusal
 
 _SOURCES = ("tensor", "fill", "iota")
@@ -54,20 +56,42 @@ _RULES: dict[str, Callable[..., Value]] = {
     "quantized_matmul": products.quantized_matmul,
     "conv": windows.conv,
     "pool": windows.pool,
-    "attention": attention.attention,
+}
+# These give a list of compact values.
+_SEVERAL: dict[str, Callable[..., list[Value]]] = {
+    "attention": attention.forward,
+    "attention_grad": attention.gradients,
+    "fourier": products.fourier,
 }
 
+_Case: TypeAlias = tuple[list[Condition], Graph]
 
-def program(description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Scope:
+
+def program(given: _core.Program) -> Scope:
     """Return the main graph, with the program's names on its inputs and outputs."""
-    graph, b = source.read(description["graph"]), Builder()
-    _check(description, graph)
-    b.main.inputs = [
-        Value(b, each["dtype"], source.with_sizes(each["shape"]), name=each["name"])
-        for each in description["inputs"]
-    ]
-    b.main.outputs = _Translator(b, tensors).graph(graph, b.main.inputs)
+    description, b = json.loads(given.description()), Builder()
+    cases: list[_Case] = []
+    for case, texts in zip(description["cases"], given.conditions(), strict=True):
+        formulas = Formulas(case["sizes"], texts)
+        cases.append((formulas.conditions, source.read(case["graph"], formulas)))
+        _check(description, cases[-1][1])
+    for each in description["inputs"]:
+        shape = tuple(size if isinstance(size, int) else atom(size) for size in each["shape"])
+        b.main.inputs.append(Value(b, each["dtype"], shape, name=each["name"]))
+    b.read_symbols_from(inputs := b.main.inputs)
+
+    zero = guards.verdict(b, [conditions for conditions, _ in cases])
+    if zero is not None:
+        # Nothing may run before the checks, since it could fail with a message that says less.
+        is_free = [not all(isinstance(size, int) for size in x.shape) for x in inputs]
+        inputs = [guards.after(zero, x) if it else x for x, it in zip(inputs, is_free, strict=True)]
+        b.read_symbols_from(inputs)
+    outputs = _Translator(b, dict(given.snapshot())).cases(cases, inputs)
+    if zero is not None:
+        outputs = [y if guards.waits_for(zero, y) else guards.after(zero, y) for y in outputs]
+    b.main.outputs = outputs
     b.main.output_names = [each["name"] for each in description["outputs"]]
+    b.main.output_shapes = [each["shape"] for each in description["outputs"]]
     return b.main
 
 
@@ -92,37 +116,47 @@ def _check(description: Mapping[str, Any], graph: Graph) -> None:
         raise ArgumentError("export", reason, {"name": repeated[0]})
 
 
-def _outputs(graph: Graph, values: Mapping[Node, Value]) -> list[Value]:
-    return [views.expand(values[node], node.shape) for node in graph.outputs]
-
-
 class _Translator:
     def __init__(self, builder: Builder, tensors: Mapping[str, Tensor]) -> None:
         self._builder, self._tensors = builder, tensors
+        # The cases share them, so that each is stored once.
+        self._weights: dict[str, Value] = {}
+
+    def cases(self, cases: Sequence[_Case], inputs: Sequence[Value]) -> list[Value]:
+        """Return the outputs of the first case that holds, given that some case does."""
+        (conditions, graph), *rest = cases
+        if not rest:
+            return self.graph(graph, inputs)
+        branches = (lambda: self.graph(graph, inputs)), (lambda: self.cases(rest, inputs))
+        return loops.branch(guards.holds(self._builder, conditions), *branches)
 
     def graph(self, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
         """Return the whole outputs of a graph, given its compact inputs."""
-        return _outputs(graph, self._values(graph, inputs))
+        pairs = zip(self._compact(graph, inputs), graph.outputs, strict=True)
+        return [views.expand(y, node.shape) for y, node in pairs]
 
-    def _values(self, graph: Graph, inputs: Sequence[Value]) -> dict[Node, Value]:
+    def _compact(self, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
         values: dict[Node, Value] = {}
         results: dict[Node, list[Value]] = {}
         for node in graph.nodes:
             if node.op == "input":
-                values[node] = inputs[node["index"]]
+                value = inputs[node["index"]]
             elif node.op == "result":
-                values[node] = results[node.inputs[0]][node["index"]]
+                value = results[node.inputs[0]][node["index"]]
             elif node.op in _RULES or node.op in _SOURCES:
-                values[node] = patterns.recognise(node, values) or self._primitive(node, values)
+                value = self._primitive(node, [values[x] for x in node.inputs])
             else:
-                results[node] = self._routine(node, values)
-        return values
+                results[node] = self._several(node, [values[x] for x in node.inputs])
+                continue
+            values[node] = views.conformed(value, node.shape)
+        return [values[node] for node in graph.outputs]
 
-    def _primitive(self, node: Node, values: Mapping[Node, Value]) -> Value:
-        inputs = [values[x] for x in node.inputs]
+    def _primitive(self, node: Node, inputs: list[Value]) -> Value:
         match node.op:
             case "tensor":
-                return self._tensor(node)
+                if node["name"] not in self._weights:
+                    self._weights[node["name"]] = self._tensor(node)
+                return self._weights[node["name"]]
             case "fill":
                 return elementwise.fill(self._builder, node)
             case "iota":
@@ -131,22 +165,29 @@ class _Translator:
                 return absorbed
         return _RULES[node.op](node, *inputs)
 
-    def _routine(self, node: Node, values: Mapping[Node, Value]) -> list[Value]:
-        inputs = [values[x] for x in node.inputs]
+    def _several(self, node: Node, inputs: list[Value]) -> list[Value]:
         match node.op:
+            case "composite":
+                return composites.claim(node, inputs) or self._compact(node["body"], inputs)
+            case "call":
+                return self._compact(node["body"], inputs)
             case "scan":
-                return self._scan(node, values)
+                return self._scan(node, *inputs)
             case "while":
                 return self._while(node, *inputs)
             case "cond":
-                return self._cond(node, *inputs)
-            case "call":
-                return self.graph(node["body"], inputs)
-            case "fourier":
-                return products.fourier(node, *inputs)
+                yes, no = (
+                    functools.partial(self.graph, node[key], inputs[1:])
+                    for key in ("if_true", "if_false")
+                )
+                return loops.branch(inputs[0], yes, no)
             case "linalg":
-                raise refusal("linalg", f"the linalg routine {node['routine']}")
-        raise refusal(node.op, f"the operation {node.op}")
+                routine = node["routine"]
+                name = routine if isinstance(routine, str) else next(iter(routine))
+                raise refusal("linalg", f"the linalg routine {name}")
+        if node.op not in _SEVERAL:
+            raise refusal(node.op, f"the operation {node.op}")
+        return _SEVERAL[node.op](node, *inputs)
 
     def _tensor(self, node: Node) -> Value:
         tensor = self._tensors[node["name"]].to("cpu")
@@ -155,26 +196,17 @@ class _Translator:
         array = np.asarray(tensor, dtypes.storage(node.dtype))
         return Value(self._builder, node.dtype, array.shape, array=array, name=node["name"])
 
-    def _scan(self, node: Node, outer: Mapping[Node, Value]) -> list[Value]:
-        inputs = [outer[x] for x in node.inputs]
+    def _scan(self, node: Node, *inputs: Value) -> list[Value]:
         body, carries, length = node["body"], node["carries"], node["length"]
         count = carries + node["sequences"]
         given, constants = views.whole(node, inputs[:count]), inputs[count:]
-        if length == 0:
-            outputs = [
-                (self._builder.constant(0, y.dtype), y.shape) for y in body.outputs[carries:]
-            ]
-            return given[:carries] + [views.expand(zero, (0, *row)) for zero, row in outputs]
         # Scan needs a sequence to count the turns by.
         sequences = given[carries:] or [views.positions(self._builder, length)]
-        inner: dict[Node, Value] = {}
 
         def turn(*values: Value) -> list[Value]:
-            inner.update(self._values(body, [*values[:count], *constants]))
-            return _outputs(body, inner)
+            return self.graph(body, [*values[:count], *constants])
 
-        results = loops.scan(given[:carries], sequences, turn, node["reverse"])
-        return recurrent.recognise(node, outer, inner) or results
+        return loops.scan(given[:carries], sequences, turn, node["reverse"])
 
     def _while(self, node: Node, *inputs: Value) -> list[Value]:
         count = len(node["body"].outputs)
@@ -183,11 +215,3 @@ class _Translator:
             return self.graph(node["body"], [*carried, *inputs[count:]])
 
         return loops.repeat(views.whole(node, inputs[:count]), turn)
-
-    def _cond(self, node: Node, condition: Value, *inputs: Value) -> list[Value]:
-        yes, no = (
-            self._builder.subgraph([], functools.partial(self.graph, node[key], inputs))
-            for key in ("if_true", "if_false")
-        )
-        types = [y.type for y in yes.outputs]
-        return self._builder.add_many("If", [condition], types, then_branch=yes, else_branch=no)

@@ -10,8 +10,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from burnish._export.onnx.builder import Builder, Value
-from burnish._export.onnx.sizes import Shape, Size, is_negative, product, ranked, resized
+from burnish._export.onnx.builder import ALIAS, Builder, Value
+from burnish._export.onnx.formulas import Size, is_positive
+from burnish._export.onnx.shapes import Shape, product, ranked, resized
 from burnish._export.onnx.source import Node
 
 _BEFORE_THE_FIRST = int(np.iinfo(np.int64).min)
@@ -28,14 +29,22 @@ def reshape(x: Value, shape: Shape) -> Value:
     x, b = unreshaped(x), x.builder
     if x.shape == shape:
         return x
-    free = [axis for axis, size in enumerate(shape) if not isinstance(size, int)]
-    if len(free) > 1 or 0 in shape:
+    # 0 copies the input's size, which lets a runtime see that it is the same, and -1 is the rest.
+    target = [
+        size if isinstance(size, int) else 0 if x.shape[axis : axis + 1] == (size,) else -1
+        for axis, size in enumerate(shape)
+    ]
+    given = [size for size, stated in zip(shape, target, strict=True) if stated != -1]
+    if target.count(-1) > 1 or 0 in shape or (-1 in target and not all(map(is_positive, given))):
         return b.add("Reshape", [x, b.sizes(shape)], x.dtype, shape, allowzero=1)
-    target = shape
-    for axis in free:
-        # 0 copies the input's size, which lets a runtime see that it is the same.
-        target = resized(shape, axis, 0 if x.shape[axis : axis + 1] == (shape[axis],) else -1)
     return b.add("Reshape", [x, b.sizes(target)], x.dtype, shape)
+
+
+def conformed(x: Value, shape: Shape) -> Value:
+    """Return a compact value with the formulas that `shape` has for its sizes."""
+    ends = zip(x.shape, shape[len(shape) - x.rank :], strict=True)
+    sizes = tuple(1 if own == 1 else size for own, size in ends)
+    return x if sizes == x.shape else x.builder.add_many(ALIAS, [x], [(x.dtype, sizes)])[0]
 
 
 def with_rank(x: Value, rank: int) -> Value:
@@ -83,23 +92,23 @@ def scalar(b: Builder, size: Size) -> Value:
     return b.constant(size) if isinstance(size, int) else reshape(b.sizes([size]), ())
 
 
-def positions(b: Builder, count: Size, start: Size = 0, step: Size = 1) -> Value:
+def positions(b: Builder, count: Size, start: Size = 0, step: int = 1) -> Value:
     """Return `start, start + step, ..` as an int64 vector."""
     bounds = [scalar(b, size) for size in (start, start + count * step, step)]
     return b.add("Range", bounds, "int64", (count,))
 
 
-def narrow(x: Value, axis: int, start: Size, count: Size, step: Size = 1) -> Value:
+def narrow(x: Value, axis: int, start: Size, count: Size, step: int = 1) -> Value:
     """Return `count` elements along `axis`."""
     b, shape, end = x.builder, resized(x.shape, axis, count), start + count * step
     if (start, count, step) == (0, x.shape[axis], 1):
         return x
-    if is_negative(step) and not (isinstance(start, int) and isinstance(end, int)):
-        # Slice would count an end that some batch makes negative from the back.
+    if step < 0 and not (isinstance(start, int) and isinstance(end, int)):
+        # Slice would count an end that some size makes negative from the back.
         whole_axis = [b.sizes([size]) for size in (-1, _BEFORE_THE_FIRST, axis, -1)]
         flipped = b.add("Slice", [x, *whole_axis], *x.type)
-        return narrow(flipped, axis, x.shape[axis] - 1 - start, count, step * -1)
-    if isinstance(end, int) and end < 0:
+        return narrow(flipped, axis, x.shape[axis] - 1 - start, count, -step)
+    if isinstance(end, int) and end < 0 and count != 0:
         end = _BEFORE_THE_FIRST
     bounds = [b.sizes([size]) for size in (start, end, axis, step)]
     return b.add("Slice", [x, *bounds], x.dtype, shape)
@@ -167,7 +176,7 @@ def update_rule(node: Node, *inputs: Value) -> Value:
         if step == 1:
             end = start + count
             rest = narrow(x, axis, end, x.shape[axis] - end)
-            return concat([narrow(x, axis, 0, start), inner, rest], axis)
+            return conformed(concat([narrow(x, axis, 0, start), inner, rest], axis), x.shape)
         places = positions(x.builder, count, start, step)
         index = expand(reshape(places, resized((1,) * x.rank, axis, count)), inner.shape)
         return x.builder.add("ScatterElements", [x, index, inner], *x.type, axis=axis)

@@ -55,8 +55,18 @@ def _apply(formula: Callable[[Tensor], Tensor], input: _TensorLike) -> Tensor:
     return cast(formula(widened(x)), x.dtype)
 
 
+def _named(name: str, formula: Callable[[Tensor], Tensor], x: Tensor, **settings: float) -> Tensor:
+    """Apply `formula`, which in a trace is a composite that an exporter may know by its name."""
+    if not _core.is_tracing():
+        return formula(x)
+    return _core.composite(name, settings, lambda inputs: [formula(inputs[0])], [x])[0]
+
+
 def _clamp(x: Tensor, low: float, high: float) -> Tensor:
-    return _core.where(x <= low, low, _core.where(x >= high, high, x))
+    def formula(x: Tensor) -> Tensor:
+        return _core.where(x <= low, low, _core.where(x >= high, high, x))
+
+    return _named("clamp", formula, x, low=low, high=high)
 
 
 def _elu(x: Tensor, alpha: float) -> Tensor:
@@ -92,7 +102,11 @@ def leaky_relu(input: _TensorLike, negative_slope: float = 0.01, inplace: bool =
     [-0.5, 2.0]
     """
     slope = number("leaky_relu", "negative_slope", negative_slope)
-    return _apply(lambda x: _core.where(x > 0, x, slope * x), input)
+
+    def formula(x: Tensor) -> Tensor:
+        return _core.where(x > 0, x, slope * x)
+
+    return _apply(lambda x: _named("leaky_relu", formula, x, slope=slope), input)
 
 
 @operation

@@ -1,0 +1,68 @@
+"""An input that breaks a condition fails, and one that another case takes is right."""
+
+import math
+
+import numpy as np
+import pytest
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+
+import burnish as bn
+from burnish import nn
+
+from .runtime import Exported, assert_same, check_batches, in_python, normal
+
+rows = normal((3,))
+# A function, the batch sizes that it takes, and the condition that each of some others breaks.
+CONDITIONAL = {
+    "a branch": (lambda x: x * (2 if len(x) % 16 == 0 else 3), (1, 33), {32: "batch % 16 != 0"}),
+    "a float": (lambda x: x * min(1, len(x) / 2048), (1, 2047), {4096: "batch / 2048 < 1"}),
+    "a reshape": (lambda x: x.reshape(len(x) // 2, 6), (2, 4098), {5: "batch"}),
+    "an index": (lambda x: x[2], (3, 9), {2: "batch"}),
+    "a result that is constant": (lambda x: bn.asarray(len(x) < 9), (1, 8), {9: "batch < 9"}),
+    "two conditions": (
+        lambda x: x + (len(x) < 9) + (len(x) != 6),
+        (1, 8),
+        {9: "batch < 9", 6: "batch != 6", 0: "batch >= 1"},
+    ),
+    "a division by zero": (lambda x: x + 12 // (len(x) - 2), (1, 3, 7), {2: "batch"}),
+}
+
+
+@pytest.mark.parametrize("name", CONDITIONAL)
+def test_a_broken_condition_is_named(name, tmp_path):
+    function, taken, refused = CONDITIONAL[name]
+    exported = Exported(function, rows(4), tmp_path)
+    for arrays in map(rows, taken):
+        assert_same(exported(*arrays), in_python(function, arrays))
+    for size, text in refused.items():
+        with pytest.raises(InvalidArgument, match=f"Name:'expected [^']*{text}"):
+            exported(*rows(size))
+
+
+def test_axes_of_one_name_must_have_one_size(tmp_path):
+    exported = Exported(lambda a, b: a.var(0) + b.var(0), [*rows(4), *rows(4)], tmp_path)
+    with pytest.raises(InvalidArgument, match=r"expected b.shape\[0\] == a.shape\[0\]"):
+        exported(*rows(4), *rows(5))
+
+
+def test_a_size_of_one_has_its_own_case_and_shares_the_weights(tmp_path):
+    layer = nn.Linear(200, 100)
+
+    def function(x):
+        return layer(x - x.mean() if len(x) > 1 else x), bn.arange(len(x))
+
+    exported = check_batches(function, normal((2, 200)), tmp_path)
+    assert exported.operators["If"] == 1
+    assert [x.dims for x in exported.graph.initializer if 200 in x.dims] == [[200, 100]]
+
+
+def test_formulas_are_worked_out_as_in_python(tmp_path):
+    def numbers(n):
+        return (n - 9) // 4, (n - 9) % 4, 7 // n, n % -3, n * n - 2 * n, n**0.5 / 3, math.sqrt(n)
+
+    def function(x):
+        return [bn.full((), number, bn.float64) for number in numbers(len(x))]
+
+    exported = Exported(function, rows(4), tmp_path)
+    for size in (1, 2, 8, 9, 10, 5000):
+        np.testing.assert_allclose(exported(*rows(size)), numbers(size), rtol=1e-15)
