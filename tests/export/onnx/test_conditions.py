@@ -56,6 +56,27 @@ def test_a_size_of_one_has_its_own_case_and_shares_the_weights(tmp_path):
     assert [x.dims for x in exported.graph.initializer if 200 in x.dims] == [[200, 100]]
 
 
+def test_cases_whose_results_have_other_sizes(tmp_path):
+    def function(x):
+        return x * sum(size > 1 for size in x.shape), x.sum(1)[: 1 if len(x) == 1 else -1]
+
+    exported = Exported(function, rows(4), tmp_path, dynamic_axes={"x": [1]})
+    for shape in [(1, 1), (1, 4), (4, 1), (2, 5)]:
+        arrays = normal(shape[1:])(shape[0])
+        assert_same(exported(*arrays), in_python(function, arrays))
+
+
+def test_a_size_that_is_used_twice_at_each_step_does_not_double_the_graph(tmp_path):
+    def function(x):
+        for step in range(30):
+            x = x[: len(x) - len(x) // (50 + step)]
+        return x
+
+    exported = Exported(function, rows(400), tmp_path)
+    assert_same(exported(*(arrays := rows(5000))), in_python(function, arrays))
+    assert exported.operators.total() < 3000
+
+
 def test_formulas_are_worked_out_as_in_python(tmp_path):
     def numbers(n):
         return (n - 9) // 4, (n - 9) % 4, 7 // n, n % -3, n * n - 2 * n, n**0.5 / 3, math.sqrt(n)

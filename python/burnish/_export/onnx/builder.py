@@ -181,6 +181,7 @@ class Builder:
         self._open = [self.main]
         # The value and the axis that each symbol is read from.
         self.symbols: dict[Polynomial, tuple[Value, int]] = {}
+        self._calls: dict[Call, Value] = {}
 
     def constant(self, values: Any, dtype: str = "int64") -> Value:
         array = dtypes.stored(values, dtype)
@@ -224,7 +225,7 @@ class Builder:
         return scope
 
     def read_symbols_from(self, inputs: Sequence[Value]) -> None:
-        self.symbols = {}
+        self.symbols, self._calls = {}, {}
         for x in inputs:
             for axis, size in enumerate(x.shape):
                 if isinstance(size, Polynomial):
@@ -255,6 +256,11 @@ class Builder:
         return functools.reduce(operator.add, terms)
 
     def _call(self, call: Call) -> Value:
+        if call not in self._calls:
+            self._calls[call] = self._computed(call)
+        return self._calls[call]
+
+    def _computed(self, call: Call) -> Value:
         a, b = self.number(call.a), self.number(call.b)
         match call.function:
             case "sqrt":

@@ -6,10 +6,11 @@ compare as equal are equal. Two that do not may still be, as `n` and `min(n, 2 *
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 _OF_REALS = ("div", "pow", "sqrt")
@@ -19,9 +20,15 @@ _OF_REALS = ("div", "pow", "sqrt")
 class Call:
     """One of the file's functions of two numbers. Those of one ignore the second."""
 
-    function: str
-    a: Number
-    b: Number
+    function: str = field(compare=False, repr=False)
+    a: Number = field(compare=False, repr=False)
+    b: Number = field(compare=False, repr=False)
+    # It stands for the three in comparisons, since their tree can double with each call.
+    digest: bytes = field(init=False)
+
+    def __post_init__(self) -> None:
+        text = repr((self.function, self.a, self.b))
+        object.__setattr__(self, "digest", hashlib.sha256(text.encode()).digest())
 
 
 # The factors of a term, each a symbol or a call that gives an integer, in the order of their text.
@@ -70,6 +77,10 @@ def _collected(terms: Iterable[tuple[Factors, int]]) -> Size:
 
 def atom(factor: str | Call) -> Polynomial:
     return Polynomial((((factor,), 1),))
+
+
+# A size that has no formula, and that nothing may be computed from.
+UNKNOWN = atom(Call("unknown", 0, 0))
 
 
 def quotient(a: Size, b: Size) -> Size:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from burnish._export.onnx import views
 from burnish._export.onnx.builder import Value
-from burnish._export.onnx.formulas import is_positive
+from burnish._export.onnx.formulas import UNKNOWN, is_positive
 
 Turn: TypeAlias = Callable[..., Sequence[Value]]
 
@@ -47,7 +47,11 @@ def scan(
 def branch(condition: Value, if_true: Turn, if_false: Turn) -> list[Value]:
     b = condition.builder
     yes, no = b.subgraph([], if_true), b.subgraph([], if_false)
-    types = [y.type for y in yes.outputs]
+    types = []
+    for one, other in zip(yes.outputs, no.outputs, strict=True):
+        # A size on which the two disagree is only known to be free. A runtime trusts a fixed one.
+        sizes = zip(one.shape, other.shape, strict=True)
+        types.append((one.dtype, tuple(m if m == n else UNKNOWN for m, n in sizes)))
     return b.add_many("If", [condition], types, then_branch=yes, else_branch=no)
 
 
