@@ -19,21 +19,27 @@ INSTALL := $(RUN) -m pip install --quiet --no-compile
 PYTEST := $(RUN) -m pytest -q -n auto --dist worksteal
 
 BUILD_ARGS := $(if $(FEATURES),--config-settings maturin.build-args='--features "$(FEATURES)"')
+COMMA := ,
 CUDA := $(findstring cuda,$(FEATURES))
 BENCH := $(VENV)/.group-bench$(if $(CUDA),-cuda)
 # This follows the other groups, so that it completes the CUDA release that PyTorch has pinned.
 INSTALL_NVRTC := $(if $(CUDA),$(INSTALL) --group cuda)
 
-.PHONY: demo test test-quick bench docs lint format build core capi header stubs card-kit card-kit-rehearsal
+.PHONY: demo test test-rust test-quick bench docs lint format build core capi header stubs card-kit card-kit-rehearsal
 .PRECIOUS: $(VENV)/.group-%
 
 demo: core $(VENV)/.group-demo
 	$(INSTALL_NVRTC)
 	$(RUN) examples/mnist.py
 
-test: core capi $(VENV)/.group-test
+test: core capi test-rust $(VENV)/.group-test
 	$(INSTALL_NVRTC)
 	$(PYTEST) $(PYTEST_ARGS)
+
+# With the same profile and features, it shares the core's dependencies.
+test-rust:
+	cargo test --release --locked --quiet --lib --package burnish-ir --package burnish-core \
+		$(if $(FEATURES),--features "$(addprefix burnish-core/,$(subst $(COMMA), ,$(FEATURES)))")
 
 test-quick: core $(VENV)/.group-test
 	$(PYTEST) --quick $(PYTEST_ARGS)
@@ -43,6 +49,7 @@ bench: core $(BENCH)
 	$(RUN) bench/run.py --device $(DEVICE)
 	$(RUN) bench/fit.py --device $(DEVICE)
 	$(RUN) bench/jit_costs.py
+	$(RUN) bench/sizes.py
 
 # The reference is read from the package, so this needs a build.
 docs: core $(VENV)/.group-docs

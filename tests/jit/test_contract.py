@@ -226,7 +226,7 @@ class TestBoundedCache:
     @pytest.mark.filterwarnings("ignore:jit")
     def test_the_entry_used_longest_ago_goes(self, monkeypatch):
         monkeypatch.setattr(cache, "MAX_ENTRIES", 4)
-        f = Counted(lambda x: x.sum())
+        f = Counted(lambda x: sum(x))
         for n in range(2, 6):
             f(bn.ones(1))
             f(bn.ones(n))
@@ -235,7 +235,7 @@ class TestBoundedCache:
 
     def test_constants_count_against_the_bytes(self, monkeypatch):
         monkeypatch.setattr(cache, "MAX_BYTES", 3 << 20)
-        f = bn.jit(lambda x: (x.sum() * np.full(1 << 18, 2, np.float32)).sum())
+        f = bn.jit(lambda x: (x.sum() * np.full(1 << 18, 2, np.float32)).sum() + 0 * sum(x))
         gc.collect()
         before = bn.memory_stats()["in_use"]
         for n in range(1, 9):
@@ -243,7 +243,7 @@ class TestBoundedCache:
         assert 1 << 20 <= bn.memory_stats()["in_use"] - before <= 3 << 20
 
     def test_repeated_compilations_warn_once_with_the_cause(self):
-        f = bn.jit(lambda x: x * 2)
+        f = bn.jit(lambda x: sum(x))
         with pytest.warns(RuntimeWarning, match=r"10 times.*float64\(10, 2\)") as caught:
             for n in range(1, 14):
                 f(np.ones((n, 2)))

@@ -139,6 +139,9 @@ class Cache:
 
         There is no proof if the function has to run as plain code, as it may in `grad` or `vmap`.
         """
+        # A trace ends at an empty tensor, and a gradient has to go on.
+        if _core.in_transform() and not all(x.size for x in call.inputs):
+            return None, []
         free, proof = self._axes.wanted(call.inputs), Proof(function, call)
         try:
             proof.run(free)

@@ -117,6 +117,8 @@ pub fn composite_of_several(
         (None, false) => eager::run_composite(label, inputs, common_device(inputs)?, define),
         // A trace gets its derivative and its batching from its parts, and fuses those itself.
         (Some(_), true) | (Some(false), _) => define(&owned()),
+        // A trace ends at an empty tensor, and a tape goes on.
+        (None, true) if inputs.iter().any(|x| x.is_empty()) => define(&owned()),
         (Some(true), false) | (None, true) => definition(label, &owned(), define)?.call(&owned()),
     }
 }

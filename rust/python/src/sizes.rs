@@ -9,7 +9,8 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyTuple, PyType};
 
-use crate::arguments::Object;
+use crate::arguments::{Length, Object};
+use crate::arrays;
 use crate::tensor::PyTensor;
 
 /// A higher power of an integer fixes its base.
@@ -55,13 +56,18 @@ pub fn free_integer(object: &Object) -> Option<Size> {
     if let Quantity::Size(size) = free(object)? { Some(size) } else { None }
 }
 
-/// What can be an operand of a formula. NumPy's scalars cannot, since they keep their own types.
+/// What can be an operand of a formula. NumPy's 64-bit scalars keep their own types, so they can only
+/// in an export, from which no number escapes.
 fn operand(object: &Object) -> Option<Quantity> {
     if object.is_exact_instance_of::<PyInt>() || object.is_exact_instance_of::<PyBool>() {
         let fits = |integer: &i64| integer.unsigned_abs() < Size::LIMIT as u64;
         object.extract().ok().filter(fits).map(|integer| Size::new(integer).into())
     } else if let Ok(float) = object.cast_exact::<PyFloat>() {
         float.value().is_finite().then(|| float.value().into())
+    } else if MUST_STAY_FREE.get() && arrays::is_scalar(object).ok()? {
+        let name = object.get_type().name().ok()?;
+        (name == "int64" || name == "float64")
+            .then(|| operand(&object.call_method0("item").ok()?))?
     } else {
         free(object)
     }
@@ -263,7 +269,11 @@ impl PySize {
             if is_unrelated || other.is_instance_of::<PyTensor>() {
                 return Ok(py.NotImplemented().into_bound(py));
             }
-            return self.value(py)?.rich_compare(other, comparison);
+            // Such a number is NaN, or beyond every size.
+            let is_beyond = other.is_exact_instance_of::<PyFloat>()
+                || self.is_integer() && other.is_exact_instance_of::<PyInt>();
+            let value = if is_beyond { plain(py, a.example())? } else { self.value(py)? };
+            return value.rich_compare(other, comparison);
         };
         let holds = match comparison {
             CompareOp::Eq => a.test(Relation::Eq, b),
@@ -311,6 +321,11 @@ impl PySize {
         self.value(py)?.hash()
     }
 
+    fn __str__(&self, py: Python<'_>) -> PyResult<String> {
+        self.__format__(py, "")
+    }
+
+    /// In an export, `print(x.shape)` shows formulas, and so fixes nothing.
     fn __repr__(&self, py: Python<'_>) -> PyResult<String> {
         match Symbols::describe(self.0).filter(|_| MUST_STAY_FREE.get()) {
             Some(formula) => Ok(formula),
@@ -320,10 +335,7 @@ impl PySize {
 
     #[pyo3(signature = (spec, /))]
     fn __format__(&self, py: Python<'_>, spec: &str) -> PyResult<String> {
-        match spec {
-            "" => self.__repr__(py),
-            _ => self.value(py)?.call_method1("__format__", (spec,))?.extract(),
-        }
+        self.value(py)?.call_method1("__format__", (spec,))?.extract()
     }
 
     #[pyo3(signature = (dtype = None, **_options))]
@@ -333,7 +345,7 @@ impl PySize {
         dtype: Option<&Object<'py>>,
         _options: Option<&Bound<'py, PyDict>>,
     ) -> PyResult<Object<'py>> {
-        crate::arrays::numpy(py)?.call_method1("asarray", (self.value(py)?, dtype))
+        arrays::numpy(py)?.call_method1("asarray", (self.value(py)?, dtype))
     }
 
     /// As NumPy treats Python's own numbers, which take the dtype of the arrays beside them.
@@ -345,6 +357,22 @@ impl PySize {
         inputs: Vec<Object<'py>>,
         options: Option<&Bound<'py, PyDict>>,
     ) -> PyResult<Object<'py>> {
+        let function = match &*ufunc.getattr("__name__")?.extract::<String>()? {
+            "add" => Some(Function::Add),
+            "subtract" => Some(Function::Sub),
+            "multiply" => Some(Function::Mul),
+            "divide" => Some(Function::Div),
+            "floor_divide" => Some(Function::FloorDiv),
+            "sqrt" => Some(Function::Sqrt),
+            _ => None,
+        };
+        let is_plain =
+            MUST_STAY_FREE.get() && method == "__call__" && options.is_none_or(|it| it.is_empty());
+        let as_formula =
+            |function| formula(function, operand(inputs.first()?)?, operand(inputs.last()?)?);
+        if let Some(result) = function.filter(|_| is_plain).and_then(as_formula) {
+            return to_python(ufunc.py(), result);
+        }
         let inputs = inputs.iter().map(fixed).collect::<PyResult<Vec<_>>>()?;
         ufunc.call_method(method, PyTuple::new(ufunc.py(), inputs)?, options)
     }
@@ -393,8 +421,29 @@ fn free_sqrt<'py>(x: &Object<'py>) -> PyResult<Option<Object<'py>>> {
     root.map(|root| to_python(x.py(), root)).transpose()
 }
 
+/// The lesser of two integers, with no condition on which that is.
+#[pyfunction]
+#[pyo3(signature = (a, b, /))]
+fn min_size(py: Python<'_>, a: Length, b: Length) -> PyResult<Object<'_>> {
+    to_python(py, a.0.min(b.0))
+}
+
+/// The greater of two integers, with no condition on which that is.
+#[pyfunction]
+#[pyo3(signature = (a, b, /))]
+fn max_size(py: Python<'_>, a: Length, b: Length) -> PyResult<Object<'_>> {
+    to_python(py, a.0.max(b.0))
+}
+
+/// An integer's value in this call, for a choice that is right either way. It records nothing.
+#[pyfunction]
+#[pyo3(signature = (size, /))]
+fn example_size(size: Length) -> i64 {
+    size.0.example()
+}
+
 pub fn register(m: &Bound<'_, PyModule>) -> PyResult<()> {
     m.add_class::<PySize>()?;
-    crate::export!(m: free_len free_sqrt);
+    crate::export!(m: free_len free_sqrt min_size max_size example_size);
     Ok(())
 }

@@ -30,6 +30,7 @@ use self::memory::Schedule;
 pub(crate) use self::pipeline::Pipeline;
 use self::program::DeviceProgram;
 pub(crate) use self::program::prepare;
+pub(crate) use self::stages::Origin;
 use crate::{device, graph};
 
 // The compiler knows no free sizes.

@@ -1,10 +1,12 @@
 //! A compiled function: one program, or stages if it spans devices or has control flow or host calls.
 
 use std::fmt;
+use std::sync::Arc;
 
 use burnish_ir::{DType, Device, Layout, Result};
 use rustc_hash::FxHashMap;
 
+use super::memory::Output;
 use super::stages::{self, Draft, Origin};
 use super::{DeviceProgram, Target};
 use super::{Graph, NodeOp};
@@ -13,7 +15,17 @@ use crate::{Value, eager};
 
 pub(crate) enum Pipeline {
     Single(DeviceProgram),
-    Staged { inputs: Vec<(DType, Layout)>, stages: Vec<Stage>, outputs: Vec<Origin> },
+    Staged {
+        inputs: Vec<(DType, Layout)>,
+        stages: Vec<Stage>,
+        outputs: Vec<Origin>,
+    },
+    /// `tail` takes the same inputs and then the first outputs of `head`, and others share it.
+    Chained {
+        head: Box<Pipeline>,
+        tail: Arc<Pipeline>,
+        outputs: Vec<Origin>,
+    },
 }
 
 pub(crate) struct Stage {
@@ -65,7 +77,7 @@ impl Pipeline {
         Ok(Pipeline::Staged { inputs: graph.inputs, stages, outputs })
     }
 
-    /// The sum of `of_program` and `of_call` over the stages.
+    /// The sum of `of_program` and `of_call` over the stages, but for a shared tail.
     fn total(&self, of_program: fn(&DeviceProgram) -> usize, of_call: fn(&Call) -> usize) -> usize {
         let of_stage = |stage: &Stage| match &stage.work {
             Work::Program(program) => of_program(program),
@@ -77,15 +89,41 @@ impl Pipeline {
             Pipeline::Staged { stages, .. } => {
                 stages.iter().map(of_stage).fold(0, usize::saturating_add)
             }
+            Pipeline::Chained { head, .. } => head.total(of_program, of_call),
         }
     }
 
     /// The strides that an input must have.
     pub fn layout(&self, input: usize) -> &Layout {
+        &self.inputs()[input].1
+    }
+
+    fn inputs(&self) -> &[(DType, Layout)] {
         match self {
             Pipeline::Single(DeviceProgram { inputs, .. }) | Pipeline::Staged { inputs, .. } => {
-                &inputs[input].1
+                inputs
             }
+            Pipeline::Chained { head, .. } => head.inputs(),
+        }
+    }
+
+    /// A dense layout for an output of `shape`: its own, if that is known and dense.
+    pub fn likely_layout(&self, output: usize, shape: &[usize]) -> Layout {
+        let made = match self {
+            Pipeline::Single(program) => Some(&program.plan.outputs[output]),
+            Pipeline::Staged { stages, outputs, .. } => match outputs[output] {
+                Origin::Stage(stage, at) if let Work::Program(program) = &stages[stage].work => {
+                    Some(&program.plan.outputs[at])
+                }
+                _ => None,
+            },
+            Pipeline::Chained { .. } => None,
+        };
+        match made {
+            Some(Output::Stored(it)) if it.operand.layout.is_dense() => {
+                Layout { offset: 0, ..it.operand.layout.clone() }
+            }
+            _ => Layout::contiguous(shape),
         }
     }
 
@@ -93,6 +131,9 @@ impl Pipeline {
     pub fn passes_through(&self, input: usize) -> bool {
         match self {
             Pipeline::Single(program) => program.passes_through(input),
+            Pipeline::Chained { head, tail, .. } => {
+                head.passes_through(input) || tail.passes_through(input)
+            }
             Pipeline::Staged { stages, .. } => {
                 stages.iter().any(|Stage { work, reads, .. }| {
                     let at = reads.iter().position(|&read| read == Origin::Input(input));
@@ -103,7 +144,8 @@ impl Pipeline {
     }
 
     pub fn work(&self) -> usize {
-        self.total(|program| program.work, |_| usize::MAX)
+        let shared = if let Pipeline::Chained { tail, .. } = self { tail.work() } else { 0 };
+        self.total(|program| program.work, |_| usize::MAX).saturating_add(shared)
     }
 
     pub fn retained_bytes(&self) -> usize {
@@ -115,6 +157,9 @@ impl Pipeline {
         let (stages, outputs) = match self {
             Pipeline::Single(program) => return program.run(inputs),
             Pipeline::Staged { stages, outputs, .. } => (stages, outputs),
+            Pipeline::Chained { head, tail, outputs } => {
+                return run_chain([head, tail], inputs, outputs);
+            }
         };
         fn find<'a>(
             inputs: &[&'a Value],
@@ -155,10 +200,32 @@ impl Pipeline {
     }
 }
 
+fn run_chain(
+    [head, tail]: [&Pipeline; 2],
+    inputs: &[&Value],
+    outputs: &[Origin],
+) -> Result<Vec<Value>> {
+    let mut first = head.run(inputs)?;
+    for (x, (_, layout)) in first.iter_mut().zip(&tail.inputs()[inputs.len()..]) {
+        if let Some(copy) = eager::fit(x, layout)? {
+            *x = copy;
+        }
+    }
+    let second = tail.run(&inputs.iter().copied().chain(&first).collect::<Vec<_>>())?;
+    let output = |origin: &Origin| match *origin {
+        Origin::Input(at) => inputs[at].clone(),
+        Origin::Stage(stage, at) => [&first, &second][stage][at].clone(),
+    };
+    Ok(outputs.iter().map(output).collect())
+}
+
 impl fmt::Display for Pipeline {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let stages = match self {
             Pipeline::Single(program) => return write!(f, "{program}"),
+            Pipeline::Chained { head, tail, .. } => {
+                return write!(f, "{head}\nthen, for all sizes:\n{tail}");
+            }
             Pipeline::Staged { stages, .. } => stages,
         };
         let texts = stages.iter().filter_map(|stage| match &stage.work {

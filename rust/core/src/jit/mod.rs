@@ -11,6 +11,7 @@ mod recording;
 mod replay;
 mod structure;
 mod survivors;
+mod tail;
 mod template;
 mod trace;
 mod transformable;

@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 
 use super::programs::Runner;
 use super::replay::{Compiled, Outcome};
+use super::tail::Tail;
 use crate::compiler::{self, Target};
 use crate::graph::{Graph, NodeOp};
 use crate::lru::Lru;
@@ -31,6 +32,8 @@ pub struct Template {
     prototype: Compiled,
     graph: Graph,
     targets: Vec<Target>,
+    /// With one, `graph` is its head.
+    tail: Option<Tail>,
     /// Where each symbol's value comes from.
     axes: Vec<FreeAxis>,
     formulas: Formulas,
@@ -49,11 +52,16 @@ impl Template {
     /// `prototype` runs `graph` one operation at a time. `examples` are the sizes that were traced.
     pub(super) fn new(
         mut prototype: Compiled,
-        targets: Vec<Target>,
+        mut targets: Vec<Target>,
         (mut symbols, axes, examples): (Symbols, Vec<FreeAxis>, Dims),
         numbers: &[Quantity],
     ) -> Result<Template> {
-        let graph = prototype.take_graph().pruned();
+        let mut graph = prototype.take_graph().pruned();
+        let compile = |head: &Graph, targets: &[Target]| {
+            compiler::compile(head.resized(&mut |size| Ok(size.constant()))?, targets)
+        };
+        let tail =
+            eager::run_long(usize::MAX, || Tail::split_off(&mut graph, &mut targets, compile))?;
         let (mut freezer, mut sizes) = (symbols.freezer(), FxHashMap::default());
         graph.resized(&mut |size| {
             sizes.entry(size).or_insert_with(|| freezer.formula(&mut symbols, size));
@@ -63,7 +71,7 @@ impl Template {
         let (formulas, sizes) = (freezer.finish(&symbols), sizes.into_iter().collect());
         let programs = Lru::new(MAX_PROGRAMS, MAX_BYTES);
         let template =
-            Template { prototype, graph, targets, axes, formulas, sizes, numbers, programs };
+            Template { prototype, graph, targets, tail, axes, formulas, sizes, numbers, programs };
         template.instance(examples)?;
         Ok(template)
     }
@@ -99,7 +107,11 @@ impl Template {
         if !graph.check()? {
             graph = without_empty_tensors(graph)?;
         }
-        let pipeline = Arc::new(compiler::compile(graph, &self.targets)?);
+        let head = compiler::compile(graph, &self.targets)?;
+        let pipeline = Arc::new(match &self.tail {
+            Some(tail) => tail.after(head),
+            None => head,
+        });
         let runner = Runner::Compiled { pipeline, literals: Vec::new() };
         let number = |&formula: &Formula| Ok(values.quantity(formula)?.example());
         let numbers = self.numbers.iter().map(number).collect::<Result<_>>()?;
@@ -147,7 +159,7 @@ impl Template {
     }
 
     pub(super) fn bytes(&self) -> usize {
-        self.programs.bytes()
+        self.programs.bytes() + self.tail.as_ref().map_or(0, Tail::bytes)
     }
 }
 

@@ -1,6 +1,9 @@
 //! Reductions, and the composites that broadcast one back.
 
-use burnish_ir::{Axes, DType, Kind, Number, Prim, ReduceOp, Result, Size, Tuple, bail};
+use burnish_ir::{
+    Axes, DType, Function, Kind, Number, Prim, Quantity, ReduceOp, Relation, Result, Size, Tuple,
+    bail,
+};
 
 use super::creation::positions;
 use super::shape::{axes_of, axis_of};
@@ -133,7 +136,12 @@ fn average(x: &Value, axes: Axes, correction: f64) -> Result<Value> {
     let count = axes.count(x.sizes());
     let count: Term = match correction.fract() == 0.0 && correction.abs() < 1e9 {
         true => (count - Size::new(correction as i64)).max(0).into(),
-        false => (count.fix() as f64 - correction).max(0.0).into(),
+        false => {
+            let rest = Quantity::from(count).apply(Function::Sub, correction.into());
+            let positive = rest.filter(|&rest| Quantity::from(0.0).test(Relation::Lt, rest));
+            positive
+                .map_or_else(|| (count.example() as f64 - correction).max(0.0).into(), Term::from)
+        }
     };
     Ok(x.total(axes)?.real_form().div(count)?.complex_if(x.dtype.is_complex()))
 }

@@ -29,6 +29,9 @@ use crate::{Tensor, Value, autodiff, eager, scope, tensor};
 const MAX_COMPILED: usize = 1024;
 const MAX_COMPILED_BYTES: usize = 256 << 20;
 
+/// Each is checked against all the inputs.
+const MAX_CASES: usize = 256;
+
 pub struct Program {
     description: Description,
     /// In the order of their handles' ids.
@@ -89,6 +92,8 @@ impl Program {
             bail!(Format, "it returns one tensor, and has {} outputs", outputs.len());
         } else if cases.is_empty() {
             bail!(Format, "it has no graph");
+        } else if cases.len() > MAX_CASES {
+            bail!(Format, "it has {} cases, and a program has at most {MAX_CASES}", cases.len());
         }
         for case @ Case { sizes, example, .. } in cases {
             let is_ours = |(at, name): (usize, &String)| self.symbols.get(name) == Some(&at);

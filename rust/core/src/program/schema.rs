@@ -7,7 +7,9 @@ use std::fmt;
 use burnish_ir::{DType, Formula, Formulas, Number, Prim, Quantity, Result, Scalar, Values, bail};
 use burnish_linalg::Kind;
 use rustc_hash::FxHashSet;
-use serde::{Deserialize, Serialize};
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{self, DeserializeSeed, IntoDeserializer, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::ops::Term;
 
@@ -104,7 +106,7 @@ pub(super) struct Node {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case", expecting = "an operation is unknown, or its attributes are wrong")]
+#[serde(remote = "Self", rename_all = "snake_case")]
 #[rustfmt::skip]
 pub(super) enum Op {
     Input(usize),
@@ -119,8 +121,91 @@ pub(super) enum Op {
     Call { body: Graph },
     Fourier { inverse: bool },
     Linalg { #[serde(with = "RoutineName")] routine: Kind, complex: bool },
-    #[serde(untagged)]
+    /// It has no tag of its own.
+    #[serde(skip)]
     Prim(Prim<Formula>),
+}
+
+const TAGS: [&str; 11] = [
+    "input",
+    "tensor",
+    "fill",
+    "result",
+    "composite",
+    "scan",
+    "while",
+    "cond",
+    "call",
+    "fourier",
+    "linalg",
+];
+
+impl Serialize for Op {
+    fn serialize<S: Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
+        if let Op::Prim(prim) = self {
+            prim.serialize(serializer)
+        } else {
+            Op::serialize(self, serializer)
+        }
+    }
+}
+
+/// For an untagged variant, serde would copy each body once for each body around it.
+impl<'de> Deserialize<'de> for Op {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Op, D::Error> {
+        deserializer.deserialize_any(OpVisitor)
+    }
+}
+
+struct OpVisitor;
+
+impl<'de> Visitor<'de> for OpVisitor {
+    type Value = Op;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("an operation")
+    }
+
+    fn visit_str<E: de::Error>(self, name: &str) -> std::result::Result<Op, E> {
+        Prim::deserialize(name.into_deserializer()).map(Op::Prim).map_err(|_: E| unknown(name))
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> std::result::Result<Op, A::Error> {
+        let tag: String = map.next_key()?.unwrap_or_default();
+        let whole = MapAccessDeserializer::new(Tagged(Some(&tag), map));
+        match TAGS.contains(&&*tag) {
+            true => Op::deserialize(whole),
+            false => Prim::deserialize(whole).map(Op::Prim).map_err(|_| unknown(&tag)),
+        }
+    }
+}
+
+fn unknown<E: de::Error>(name: &str) -> E {
+    E::custom(format_args!("the operation {name:.60?} is unknown, or its attributes are wrong"))
+}
+
+/// A map, with its first key put back.
+struct Tagged<'a, A>(Option<&'a str>, A);
+
+impl<'de, A: MapAccess<'de>> MapAccess<'de> for Tagged<'_, A> {
+    type Error = A::Error;
+
+    fn next_key_seed<K: DeserializeSeed<'de>>(
+        &mut self,
+        seed: K,
+    ) -> std::result::Result<Option<K::Value>, A::Error> {
+        match self.0.take() {
+            Some(tag) => seed.deserialize(tag.into_deserializer()).map(Some),
+            None => self.1.next_key_seed(seed),
+        }
+    }
+
+    fn next_value_seed<V: DeserializeSeed<'de>>(
+        &mut self,
+        seed: V,
+    ) -> std::result::Result<V::Value, A::Error> {
+        self.1.next_value_seed(seed)
+    }
 }
 
 impl Op {

@@ -238,7 +238,7 @@ impl Formulas {
             Formula::Int(value) => return text.push_str(&value.to_string()),
             Formula::Float(value) => return text.push_str(&format!("{value:?}")),
             Formula::Named { size } => match size.checked_sub(self.symbols.len()) {
-                None => return text.push_str(&self.symbols[size]),
+                None => return text.extend(self.symbols[size].chars().take(MAX_TEXT)),
                 Some(step) if step < self.steps.len() => self.steps[step],
                 Some(_) => return text.push('?'),
             },
