@@ -134,3 +134,24 @@ def test_bad_lengths(name, lengths, error, text):
     for call in (layer, bn.jit(layer)):
         with pytest.raises(error, match=f"{name}: {text}"):
             call(bn.ones((4, 2, 3)), lengths=bn.asarray(lengths))
+
+
+TRACED = {
+    "jit": bn.jit,
+    "checkpoint": bn.checkpoint,
+    "scan": lambda f: lambda x: bn.scan(lambda c, row: (c, f(row)), 0, x[None])[1][0],
+    "vmap in jit": lambda f: bn.jit(lambda x: bn.vmap(f)(bn.stack([x, -x]))[0]),
+}
+
+
+@kinds
+@pytest.mark.parametrize("how", TRACED)
+def test_a_traced_layer_has_the_same_two_derivatives(name, how):
+    ours, theirs = twin_layers(Made(name, 3, 4, bidirectional=True))
+    x = rng().normal(size=(5, 2, 3)).astype(np.float32)
+    slope = bn.grad(lambda x: TRACED[how](lambda x: ours(x)[0])(x).sum())
+    given = to_torch(x).requires_grad_()
+    (first,) = torch.autograd.grad(theirs(given)[0].sum(), given, create_graph=True)
+    assert_close(slope(bn.asarray(x)), first)
+    (second,) = torch.autograd.grad((first**2).sum(), given)
+    assert_close(bn.grad(lambda x: (slope(x) ** 2).sum())(bn.asarray(x)), second)
