@@ -84,7 +84,8 @@ def _sweep(
     steps, length = [_linear(x, "ih", weights), *([] if present is None else [present])], x.shape[0]
     # A decoder calls with one step at a time, which is not worth tracing a loop for. Nor is an
     # empty batch, whose loop would not count as reaching the weights.
-    if (not is_free(length) and length == 1) or (not x.size and length):
+    is_empty = any(not is_free(size) and size == 0 for size in x.shape[1:])
+    if (not is_free(length) and length == 1) or (is_empty and length):
         end, output = turn(start, [each[0] for each in steps])
         return end, _core.broadcast_to(output[None], (length, *output.shape))
     return scan(turn, start, steps, reverse=reverse)

@@ -78,6 +78,19 @@ def test_a_recurrent_layer_of_any_length(name, proj_size, tmp_path):
     assert not [node.name for node in exported.graph.node if node.name.startswith("expected")]
 
 
+@pytest.mark.parametrize("name", ["LSTM", "GRU"])
+def test_a_recurrent_layer_whose_input_may_be_empty(name, tmp_path):
+    layer = getattr(nn, name)(3, 5, batch_first=True)
+
+    def function(x):
+        return layer(x[1:, 1:])
+
+    exported = Exported(function, normal((6, 3))(4), tmp_path, **LENGTH)
+    for batch, length in [(1, 1), (3, 1), (1, 3), (2, 2)]:
+        arrays = normal((length, 3))(batch)
+        assert_same(exported(*arrays), in_python(function, arrays))
+
+
 def test_padded_sequences_of_any_length(tmp_path):
     layer = nn.LSTM(3, 5, batch_first=True, bidirectional=True)
 

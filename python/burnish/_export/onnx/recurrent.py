@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
+
 import numpy as np
 
-from burnish._export.onnx import dtypes, reductions, views
+from burnish._export.onnx import dtypes, loops, reductions, views
 from burnish._export.onnx.builder import Value
+from burnish._export.onnx.formulas import is_positive
+from burnish._export.onnx.shapes import product
 from burnish._export.onnx.source import Node, fixed
 
 # Where each of ONNX's gates is among ours.
@@ -21,7 +26,18 @@ def layer(node: Node, *inputs: Value) -> list[Value] | None:
     has_halves = any(each.dtype in dtypes.HALVES for each in node["body"].walk())
     if has_halves or not all(w.array is not None and np.isfinite(w.array).all() for w in weights):
         return None
-    b, size = x.builder, fixed(node, states[0].shape[-1])
+    steps, outputs = product(x.shape[:-1]), node["body"].outputs[-1]
+    operator = functools.partial(_operator, node, x, inputs[1 : 1 + count], weights)
+    if is_positive(steps):
+        return operator()
+    # They also end the process for an empty batch.
+    nothing = [*states, views.expand(x.like(0), outputs.shape)]
+    return loops.branch(x.builder.number(steps) > 0, operator, lambda: nothing)
+
+
+def _operator(node: Node, x: Value, states: Sequence[Value], weights: list[Value]) -> list[Value]:
+    """The states are compact, so that zeros are known to hold no NaN."""
+    b, size = x.builder, fixed(node, node.inputs[1].shape[-1])
     length, batch = x.shape[0], x.shape[1] if x.rank == 3 else 1
     x = views.reshape(x, (length, batch, x.shape[-1]))
     order = _ORDERS[node.name]
@@ -29,7 +45,7 @@ def layer(node: Node, *inputs: Value) -> list[Value] | None:
     w, r, *biases = (
         b.add("Gather", [each, places], each.dtype, (1, *each.shape), axis=0) for each in weights
     )
-    starts = [views.reshape(each, (1, batch, size)) for each in states]
+    starts = [views.expand(each, (1, batch, size)) for each in states]
     outputs, *ends = b.add_many(
         node.name.upper(),
         [x, w, r, views.concat(biases, 1) if biases else None, None, *starts],
@@ -41,7 +57,7 @@ def layer(node: Node, *inputs: Value) -> list[Value] | None:
 
     # ONNX Runtime's kernels turn a NaN into a number. It has to reach every later step instead.
     spoiled = _nans(x)
-    for state in inputs[1 : 1 + count]:
+    for state in states:
         if state.array is None or np.isnan(state.array).any():
             spoiled = spoiled + _nans(views.with_rank(state, 2))
     so_far = b.add("CumSum", [spoiled, b.constant(0)], *spoiled.type, reverse=int(node["reverse"]))
