@@ -74,6 +74,7 @@ OF_ROWS = {
         f(indices(x, 2)[1:].reshape(-1) + 1) for f in (bn.sum, bn.prod)
     ],
     "trigonometry": lambda x: (bn.sin(x), bn.cos(x), bn.atan2(x, x[:, ::-1]), bn.logsumexp(x, 0)),
+    "a reciprocal times a factor of one": lambda x: (slope(bn.atan)(x), slope(F.softplus)(x)),
     "fourier": lambda x: (abs(bn.fft.fft(x)), bn.fft.irfft(bn.fft.rfft(x) * 2j)),
     "scan over the batch": lambda x: bn.scan(lambda c, row: (c * 0.5 + row, c.sum()), x[0], x),
     "scan of no sequence": lambda x: bn.scan(lambda c, _: (c * x, c), x, None, length=3),

@@ -137,6 +137,9 @@ class Value:
         return self.apply("Mul", other)
 
     def __truediv__(self, other: Operand) -> Value:
+        # ONNX Runtime rewrites `1 / a * b`, into a broken graph if it also removes what made `b`.
+        if dtypes.is_float(self.dtype) and self.is_all(1):
+            return (-self).apply("Div", -self.like(other))
         return self.apply("Div", other)
 
     def __rtruediv__(self, other: float) -> Value:

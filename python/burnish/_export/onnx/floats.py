@@ -28,7 +28,7 @@ def log1p(x: Value) -> Value:
 
 def sigmoid(x: Value) -> Value:
     """ONNX Runtime's Sigmoid is off by up to 2e-7, which leaves no digit of a small probability."""
-    return 1 / ((-x).apply("Exp") + 1)
+    return -1 / (x.like(-1) - (-x).apply("Exp"))
 
 
 def trunc(x: Value) -> Value:
