@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from burnish import _core
+from burnish._base._sizes import is_always
 from burnish._core import Tensor
 from burnish.nn.functional._attention import scaled_dot_product_attention
 
@@ -23,13 +22,13 @@ class Cache:
 
     def __init__(self, stores: Sequence[Tensor], starts: Tensor, capacity: int) -> None:
         self._stores, self._starts, self._capacity = stores, starts, capacity
-        # Every layer writes to the same rows.
-        self._rows: dict[tuple[int, ...], Tensor] = {}
+        # Every layer with as many heads writes to the same rows.
+        self._rows: dict[int, Tensor] = {}
 
     def positions(self, length: int) -> Tensor:
         """Return the positions of the next `length` tokens, as int64 (batch, length)."""
         positions = self._starts[:, None]
-        if length == 1:
+        if is_always(length, 1):
             return positions
         steps = _core.arange(length, device=positions.device)
         return _core.minimum(positions + steps, self._capacity - 1)
@@ -39,14 +38,16 @@ class Cache:
     ) -> Tensor:
         """Keep `k` and `v`, and attend to all so far. Each is (batch, heads, length, width)."""
         batch, heads, length, _ = k.shape
-        if (rows := self._rows.get(k.shape)) is None:
-            firsts = np.arange(batch * heads, dtype=np.int64).reshape(batch, heads, 1)
+        if (rows := self._rows.get(heads)) is None:
+            firsts = _core.arange(batch * heads, device=k.device).reshape(batch, heads, 1)
             rows = self.positions(length)[:, None] + firsts * self._capacity
-            self._rows[k.shape] = rows
+            self._rows[heads] = rows
         stores = self._stores[2 * layer_index : 2 * layer_index + 2]
         for store, new in zip(stores, (k, v), strict=True):
             store[rows] = new.astype(store.dtype)
-        keys, values = (store.reshape(batch, heads, self._capacity, -1) for store in stores)
+        keys, values = (
+            store.reshape(batch, heads, self._capacity, store.shape[1]) for store in stores
+        )
         return scaled_dot_product_attention(
             q.astype(keys.dtype),
             keys,

@@ -18,7 +18,7 @@ from burnish._jit import Jitted
 from burnish.models._cache import Cache
 from burnish.nn._modes import in_mode
 
-# The cache's length and a prompt's last chunk are rounded up, so that few traces serve all calls.
+# The cache's length and a prompt's last chunk are rounded up, so that few programs serve all calls.
 CAPACITY_STEP = 256
 CHUNKS = (1, 16, 32, 64, 96, 128, 192, 256)
 # A large batch reads shorter chunks, to bound the activations.
@@ -35,14 +35,16 @@ def advance(
     """Read (batch, length) `tokens`, and return the float32 logits at each row's index in `lasts`.
 
     The cache is passed, so a trace holds none, and serves any number of sequences at once.
+    One token for each row comes as (batch,), so that its trace is apart from that of chunks.
     """
+    chunk = tokens if tokens.ndim == 2 else tokens[:, None]
     with lock(_MODES):
         training = any(module.training for module in model.modules())
         with in_mode(model, training=False, private=True) if training else nullcontext():
-            features = model.features(tokens, Cache(stores, starts, capacity))
+            features = model.features(chunk, Cache(stores, starts, capacity))
             batch, length, width = features.shape
-            if length > 1:
-                rows = lasts + np.arange(batch, dtype=np.int64) * length
+            if tokens.ndim == 2:
+                rows = lasts + _core.arange(batch, device=lasts.device) * length
                 features = features.reshape(-1, width)[rows][:, None]
             logits: Tensor = model.logits(features)
     return logits[:, 0].astype(_core.float32)
@@ -79,7 +81,8 @@ class Decoder:
 
     def _run(self, parts: Sequence[Sequence[int]], length: int) -> npt.NDArray[np.float32]:
         # Lists are quicker here: the weights have pushed NumPy out of the processor's caches.
-        tokens = [[*part] + [0] * (length - len(part)) for part in parts]
+        rows = [[*part] + [0] * (length - len(part)) for part in parts]
+        tokens: Any = rows if length > 1 else [row[0] for row in rows]
         lasts = [max(len(part) - 1, 0) for part in parts]
         starts = self._lengths
         self._lengths = [start + len(part) for start, part in zip(starts, parts, strict=True)]

@@ -90,15 +90,27 @@ def test_text_streams_in_whole_characters(llama):
     assert ["".join(p for row, p in pairs if row == i) for i in (0, 1)] == expected
 
 
-def test_two_traces_serve_all_positions_settings_and_calls(llama, monkeypatch):
-    model = llama.load()
-    # The short-lived models of other tests may have used up its budget of proofs.
+@pytest.fixture
+def untraced(monkeypatch):
+    """The short-lived models of other tests may have used up the budget of proofs."""
     monkeypatch.setattr(_decoding.advance, "_cache", Cache(warns=False))
+
+
+def test_two_traces_serve_all_positions_settings_and_calls(llama, untraced, monkeypatch):
+    model = llama.load()
     traces = count_traces(monkeypatch)
     model.generate(ids(5), max_new_tokens=100)
     model.generate(ids(12), max_new_tokens=30, temperature=0.7, top_p=0.9, seed=1)
     model.generate(ids(1), max_new_tokens=40, temperature=1.3, top_k=5, seed=2)
     assert len(traces) == 2
+
+
+def test_two_more_serve_all_batches_and_chunks(llama, untraced, monkeypatch):
+    model, traces = llama.load(), count_traces(monkeypatch)
+    for rows, length in (1, 5), (2, 20), (3, 40), (1, 70), (5, 3):
+        got = model.generate([ids(length)] * rows, max_new_tokens=3)
+        assert got == [llama.expected(ids(length), 3)] * rows
+    assert len(traces) == 4
 
 
 def test_changes_between_calls_are_seen(llama):
@@ -148,7 +160,7 @@ def test_streams_and_threads_do_not_mix(gpt2):
     assert np.transpose(list(steps)).tolist() == expected
 
 
-def test_traces_keep_no_model_and_no_cache(llama):
+def test_traces_keep_no_model_and_no_cache(llama, untraced):
     gc.collect()
     empty = bn.memory_stats()["in_use"]
     model = llama.load().clone()
