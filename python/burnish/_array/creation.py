@@ -17,6 +17,7 @@ from burnish._array.common import (
     widened,
 )
 from burnish._base._devices import float64_device
+from burnish._base._sizes import larger
 from burnish._core import Tensor
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ __all__ = ["linspace", "meshgrid"]
 
 def _spaced(start: Tensor, stop: Tensor, num: int, endpoint: bool) -> Tensor:
     """Return the points between real bounds, which are exact at both ends."""
-    steps = max(num - 1 if endpoint else num, 1)
+    steps = larger(num - 1 if endpoint else num, 1)
     index = _core.arange(num, device=start.device).reshape(num, *[1] * max(start.ndim, stop.ndim))
     span = stop - start
     # Halves, where the whole span would overflow.

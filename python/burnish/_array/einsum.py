@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from burnish import _core
 from burnish._array.common import cast, operation, promoted, widened
 from burnish._array.matrices import diagonal
+from burnish._base._sizes import example, is_always, stretches
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, ShapeError
 
@@ -88,19 +89,26 @@ def _sizes(terms: list[_Term]) -> dict[Label, int]:
         own: dict[Label, int] = {}
         for label, size in zip(labels, x.shape, strict=True):
             known = own.get(label, sizes.get(label, 1))
-            if size != known and (label in own or 1 not in (size, known)):
+            if label in own:
+                full = size if size == known else None
+            elif is_always(known, 1):
+                full = size
+            else:
+                full = known if stretches(size, known) else size if known == 1 else None
+            if full is None:
                 name = repr(label) if isinstance(label, str) else f"axis {label} of '...'"
                 reason = f"expected size {known} for {name}, got {size} in operand {place}"
                 details = {"operand": place, "shape": x.shape}
                 raise ShapeError("", f"{reason}, of shape {x.shape}", details)
-            own[label], sizes[label] = size, known if size == 1 else size
+            own[label], sizes[label] = size, sizes[label] if label in own else full
     return sizes
 
 
 def _distinct(term: _Term) -> _Term:
     """Drop each axis of size 1, and take the diagonal of axes that share a label."""
-    labels = [label for label, size in zip(term.labels, term.x.shape, strict=True) if size != 1]
-    x = term.x.reshape([size for size in term.x.shape if size != 1])
+    shape = term.x.shape
+    axes = [axis for axis, size in enumerate(shape) if not is_always(size, 1)]
+    labels, x = [term.labels[axis] for axis in axes], term.x.reshape([shape[axis] for axis in axes])
     while repeated := [label for label in labels if labels.count(label) > 1]:
         first, second = [axis for axis, label in enumerate(labels) if label == repeated[0]][:2]
         x = diagonal(x, axis1=first, axis2=second)
@@ -152,9 +160,8 @@ def _contracted(given: list[_Term], output: list[Label], sizes: dict[Label, int]
         key = next(keys)
         for other_key, other in terms.items():
             growth = math.prod(sizes[n] for n in kept(term, other)) - term.x.size - other.x.size
-            heapq.heappush(
-                pairs, (set(term.labels).isdisjoint(other.labels), growth, other_key, key)
-            )
+            is_outer = set(term.labels).isdisjoint(other.labels)
+            heapq.heappush(pairs, (is_outer, example(growth), other_key, key))
         terms[key] = term
 
     for term in given:

@@ -17,6 +17,7 @@ from burnish._array.common import (
     widened,
 )
 from burnish._array.fallback import on_cpu
+from burnish._base._sizes import is_always, is_free
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, DTypeError, ShapeError
 
@@ -77,9 +78,10 @@ def _factor(steps: list[Step], norm: Norm, inverse: bool) -> float:
 
 def _fitted(x: Tensor, axis: int, n: int) -> Tensor:
     """Return `x` cut or padded with zeros to length `n`."""
-    missing = n - x.shape[axis]
-    if missing <= 0:
-        return x[along(axis, slice(n))]
+    if is_free(missing := n - x.shape[axis]) or missing <= 0:
+        x = x[along(axis, slice(n))]
+        if is_always(missing := n - x.shape[axis], 0):
+            return x
     zeros = _core.zeros(resized(x.shape, axis, missing), x.dtype, device=x.device)
     return _core.concat([x, zeros], axis)
 
@@ -91,7 +93,7 @@ def _transformed(x: Tensor, steps: list[Step], inverse: bool) -> Tensor:
 
 
 def _scaled(x: Tensor, factor: float) -> Tensor:
-    if factor == 1:
+    if is_always(factor, 1):
         return x
     # A complex product would turn an infinity in one part into NaN in the other.
     return _core.complex(x.real * factor, x.imag * factor) if x.dtype.kind == "c" else x * factor

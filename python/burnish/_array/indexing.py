@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +21,8 @@ from burnish._array.common import (
     operation,
     tensor,
 )
+from burnish._base._arguments import whole
+from burnish._base._sizes import is_always
 from burnish._core import Tensor
 from burnish._errors import IndexOutOfRange, ShapeError
 
@@ -121,7 +122,7 @@ def put(x: Tensor, indices: _TensorLike, values: _TensorLike, /) -> None:
             values = _core.asarray(given, x.dtype, device=x.device).ravel()
         if values.size == 0:
             return
-        if values.size != indices.size:
+        if not is_always(values.size - indices.size, 0):
             values = values[_core.arange(indices.size, device=x.device) % values.size]
     _put_flat("put", x, indices, values)
 
@@ -167,11 +168,11 @@ def _first(op: str, start: Any, length: int, x: Tensor, axis: int) -> int | Tens
         )
 
     if not isinstance(start, Tensor):
-        start = operator.index(start)
-        first = start + size if start < 0 else start
+        place = whole(start)
+        first = place + size if place < 0 else place
         if not 0 <= first <= size - length:
-            raise refusal(start)
-        return int(first)
+            raise refusal(place)
+        return first
     check_rank(start, 0, 0, "each start")
     start = _positions(start, "starts")
     position = _core.where(start < 0, start + size, start)

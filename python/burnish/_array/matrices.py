@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -19,6 +18,8 @@ from burnish._array.common import (
     tensor,
     widened,
 )
+from burnish._base._arguments import whole
+from burnish._base._sizes import is_always, larger, smaller
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, ShapeError
 
@@ -31,8 +32,8 @@ __all__ = ["diag", "diagonal", "dot", "outer", "tensordot", "trace", "tril", "tr
 def _triangle(x: Tensor, k: int, upper: bool) -> Tensor:
     check_rank(x, 2)
     rows, columns = x.shape[-2:]
-    k = max(-rows, min(operator.index(k), columns))
-    if x.size == 0:
+    k = larger(-rows, smaller(whole(k), columns))
+    if is_always(x.size, 0):
         return x.copy()
     edge = _core.arange(k, k + rows, device=x.device)[:, None]
     column = _core.arange(columns, device=x.device)
@@ -66,11 +67,11 @@ def diagonal(x: _TensorLike, /, offset: int = 0, axis1: int = 0, axis2: int = 1)
     >>> bn.diagonal([[1, 2, 3], [4, 5, 6]], offset=1).tolist()
     [2, 6]
     """
-    x, offset = tensor(x), operator.index(offset)
+    x, offset = tensor(x), whole(offset)
     check_rank(x, 2)
     x = _core.moveaxis(x, axis_indices((axis1, axis2), x.ndim), (-2, -1))
-    x = x[..., max(-offset, 0) :, max(offset, 0) :]
-    index = _core.arange(min(x.shape[-2:]), device=x.device)
+    x = x[..., larger(-offset, 0) :, larger(offset, 0) :]
+    index = _core.arange(smaller(*x.shape[-2:]), device=x.device)
     return x[..., index, index]
 
 
@@ -98,14 +99,15 @@ def diag(x: _TensorLike, /, k: int = 0) -> Tensor:
     >>> bn.diag([1, 2]).tolist(), bn.diag([[1, 2], [3, 4]]).tolist()
     ([[1, 0], [0, 2]], [1, 4])
     """
-    x, k = tensor(x), operator.index(k)
+    x, k = tensor(x), whole(k)
     check_rank(x, 1, 2)
     if x.ndim == 2:
         return diagonal(x, k)
-    size = x.size + abs(k)
+    down, right = larger(-k, 0), larger(k, 0)
+    size = x.size + down + right
     zeros = _core.zeros((size, size), x.dtype, device=x.device)
     index = _core.arange(x.size, device=x.device)
-    return _core.assign_at(zeros, (index + max(-k, 0), index + max(k, 0)), x, False)
+    return _core.assign_at(zeros, (index + down, index + right), x, False)
 
 
 def _check_contracted(x1: Tensor, first: Sequence[int], x2: Tensor, second: Sequence[int]) -> None:
@@ -148,7 +150,7 @@ def tensordot(x1: _TensorLike, x2: _TensorLike, /, axes: int | Sequence[_Ints] =
 
 
 def _inner(x1: Tensor, x2: Tensor) -> Tensor:
-    if x1.shape == x2.shape and x1.dtype.kind in "fc":
+    if x1.ndim == x2.ndim and x1.shape == x2.shape and x1.dtype.kind in "fc":
         # A sum is pairwise, and so rounds less than a matrix product.
         return cast((widened(x1) * x2).sum(-1), x1.dtype)
     return (x1[..., None, :] @ x2[..., None])[..., 0, 0]
@@ -178,7 +180,7 @@ def dot(x1: _TensorLike, x2: _TensorLike, /) -> Tensor:
     x1, x2 = promoted(x1, x2)
     if x1.ndim == 0 or x2.ndim == 0:
         return x1 * x2
-    if x1.ndim == 1 and x1.shape == x2.shape:
+    if x1.ndim == x2.ndim == 1 and x1.shape == x2.shape:
         return _inner(x1, x2)
     return tensordot(x1, x2, (-1, max(x2.ndim - 2, 0)))
 

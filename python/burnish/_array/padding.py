@@ -16,6 +16,7 @@ from burnish._array.common import (
     resized,
     tensor,
 )
+from burnish._base._sizes import is_always, larger
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, DTypeError, ShapeError
 
@@ -45,12 +46,12 @@ def _for_each_end(name: str, given: Any, ndim: int) -> list[tuple[Any, Any]]:
 
 def _sources(places: Tensor, size: int, mode: _Mode) -> Tensor:
     """Return the entry of an axis of `size` that each of `places`, which lie outside it, copies."""
-    if mode == "edge" or size == 1:
+    if mode == "edge":
         return places.clip(0, size - 1)
     if mode == "wrap":
         return places % size
     repeated = int(mode == "symmetric")
-    period = 2 * (size - 1 + repeated)
+    period = larger(2 * (size - 1 + repeated), 1)
     phase = places % period
     return _core.minimum(phase, period - repeated - phase)
 
@@ -90,7 +91,7 @@ def pad(
     values = 0 if constant_values is None else constant_values
     for axis, fills in enumerate(_for_each_end("constant_values", values, x.ndim)):
         (before, after), size = widths[axis], x.shape[axis]
-        if before == after == 0:
+        if is_always(before + after, 0):
             continue
         if mode == "constant":
             left, right = (
@@ -102,8 +103,8 @@ def pad(
             raise ShapeError("", f"{reason}; use the mode 'constant'", {"shape": x.shape})
         else:
             left, right = (
-                x.take(_sources(_core.arange(*ends, device=x.device), size, mode), axis)
-                for ends in ((-before, 0), (size, size + after))
+                x.take(_sources(_core.arange(width, device=x.device) + first, size, mode), axis)
+                for first, width in ((-before, before), (size, after))
             )
         x = _core.concat([left, x, right], axis)
     return x.copy()

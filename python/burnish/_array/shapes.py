@@ -22,6 +22,7 @@ from burnish._array.common import (
     tensor,
     tensors,
 )
+from burnish._base._sizes import is_always, larger, smaller, stretches
 from burnish._core import Tensor
 from burnish._errors import OutOfMemory, ShapeError
 
@@ -59,14 +60,19 @@ def broadcast_shapes(*shapes: _Ints) -> tuple[int, ...]:
     given = [integers(shape) for shape in shapes]
     common = []
     for sizes in itertools.zip_longest(*map(reversed, given), fillvalue=1):
-        if min(sizes) < 0:
-            raise ShapeError("", f"sizes must be at least 0, got {min(sizes)}", {"shapes": given})
-        size, *others = sorted(set(sizes) - {1}) or [1]
-        if others:
-            listed = " and ".join(map(str, given))
-            reason = f"shapes {listed} cannot be broadcast together: sizes {size} and {others[0]}"
-            raise ShapeError("", f"{reason} differ", {"shapes": given})
-        common.append(size)
+        full = 1
+        for size in sizes:
+            if size < 0:
+                raise ShapeError("", f"sizes must be at least 0, got {size}", {"shapes": given})
+            if is_always(full, 1):
+                full = size
+            elif not stretches(size, full):
+                if full != 1:
+                    reason = f"shapes {' and '.join(map(str, given))} cannot be broadcast together"
+                    pair = f"sizes {min(size, full)} and {max(size, full)} differ"
+                    raise ShapeError("", f"{reason}: {pair}", {"shapes": given})
+                full = size
+        common.append(full)
     return tuple(reversed(common))
 
 
@@ -182,10 +188,11 @@ def _split(x: Tensor, where: _Ints, axis: int, is_even: bool) -> list[Tensor]:
     if not isinstance(where, Sequence) and not getattr(where, "ndim", 0):
         count = natural("the number of sections", cuts[0], 1)
         each, extra = divmod(size, count)
-        if extra and is_even:
+        if is_even and extra:
             reason = f"expected a number of sections that divides {size}, got {count}"
             raise ShapeError("", f"{reason}; array_split allows unequal ones", {"shape": x.shape})
-        cuts = tuple(part * each + min(part, extra) for part in _parts(count)[1:])
+        extra = 0 if is_even else extra
+        cuts = tuple(part * each + smaller(part, extra) for part in _parts(count)[1:])
     return [x[along(axis, slice(*ends))] for ends in itertools.pairwise((0, *cuts, size))]
 
 
@@ -228,7 +235,7 @@ def roll(x: _TensorLike, /, shift: _Ints, axis: _Ints | None = None) -> Tensor:
         reason = f"expected one shift, or one for each of the axes {axis}, got {shift}"
         raise ShapeError("", reason, {"shift": shifts, "axis": tuple(axes)})
     for by, each in zip(shifts, axes, strict=True):
-        if cut := -by % max(x.shape[each], 1):
+        if not is_always(cut := -by % larger(x.shape[each], 1), 0):
             x = _core.concat([x[along(each, slice(cut, None))], x[along(each, slice(cut))]], each)
     return x.copy()
 
@@ -244,11 +251,12 @@ def tile(x: _TensorLike, repetitions: _Ints, /) -> Tensor:
     x = _at_least(tensor(x), len(counts))
     counts = [1] * (x.ndim - len(counts)) + counts
     shape = tuple(map(operator.mul, counts, x.shape))
-    if 0 in shape:
+    if any(is_always(size, 0) for size in shape):
         return _core.broadcast_to(x.ravel()[:0].sum(dtype=x.dtype), shape)
     # Each axis gets a new one in front to be repeated. Those that stay 1 would only raise the rank.
     pairs = zip(counts, x.shape, strict=True)
-    sizes = [s for count, size in pairs for s in ((1, count), (size, size)) if s[1] != 1]
+    axes = [axis for count, size in pairs for axis in ((1, count), (size, size))]
+    sizes = [(old, new) for old, new in axes if not is_always(new, 1)]
     spread = _core.broadcast_to(x.reshape([old for old, _ in sizes]), [new for _, new in sizes])
     return spread.reshape(shape)
 

@@ -23,6 +23,7 @@ from burnish._array.common import (
     widened,
 )
 from burnish._base._devices import float64_device
+from burnish._base._sizes import is_always, is_free
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, DTypeError, ShapeError
 
@@ -134,7 +135,7 @@ def diff(
     if len(parts) > 1 and n > 0:
         entry = resized(x.shape, axis, 1)
         x = _core.concat([p if p.ndim else _core.broadcast_to(p, entry) for p in parts], axis)
-    if n >= x.shape[axis] or x.size == 0:
+    if (not is_free(x.shape[axis]) and n >= x.shape[axis]) or is_always(x.size, 0):
         return x[along(axis, slice(n, None))]
     step = _core.not_equal if x.dtype.kind == "b" else _core.subtract
     for _ in range(n):
@@ -201,10 +202,10 @@ def median(x: _TensorLike, /, axis: _Ints | None = None, *, keepdims: bool = Fal
     """
     x = tensor(x)
     ordered, shape = _ordered(x, axis, keepdims)
-    half, is_odd = divmod(ordered.shape[1], 2)
-    middle = ordered[:, half : half + 1]
-    if not is_odd:
-        below = ordered[:, half - 1 : half]
+    count = ordered.shape[1]
+    middle = ordered[:, count // 2, None]
+    if not is_always(count % 2, 1):
+        below = ordered[:, (count - 1) // 2, None]
         total = below + middle
         middle = _core.where(_core.isinf(total), below / 2 + middle / 2, total / 2)
     return _statistic(middle, ordered, x).reshape(shape)

@@ -17,6 +17,7 @@ from burnish._array.common import (
     tensor,
     widened,
 )
+from burnish._base._sizes import is_always, larger
 from burnish._core import DType, Tensor
 from burnish._errors import ArgumentError, DTypeError
 
@@ -67,7 +68,9 @@ def _margins(
         if padding.lower() == "valid":
             return [(0, 0)] * len(shape)
         # The last of ceil(n / s) windows starts (n - 1) % s elements before the last element.
-        totals = [max(r - 1 - (n - 1) % s, 0) for n, r, s in zip(shape, reach, step, strict=True)]
+        totals = [
+            larger(r - 1 - (n - 1) % s, 0) for n, r, s in zip(shape, reach, step, strict=True)
+        ]
         return [(total // 2, total - total // 2) for total in totals]
     is_listed = isinstance(padding, Sequence) or getattr(padding, "ndim", 0) > 0
     entries: Any = padding if is_listed else [padding] * len(shape)
@@ -79,7 +82,7 @@ def _margins(
 
 
 def _padded(x: Tensor, axis: int, margin: tuple[int, int], value: float) -> Tensor:
-    if not any(margin):
+    if is_always(sum(margin), 0):
         return x
     before, after = (
         _core.full(resized(x.shape, axis, n), value, x.dtype, device=x.device) for n in margin
@@ -98,7 +101,7 @@ def _slide(
     def run(start: int, length: int, stride: int) -> Tensor:
         return x[along(axis, slice(start, start + (length - 1) * stride + 1, max(stride, 1)))]
 
-    step = step if count > 1 else 0
+    step = 0 if is_always(count, 1) else step
     rest = None
     while True:
         if size % 2:
@@ -145,7 +148,7 @@ def reduce_window(
     reach = [(size - 1) * gap + 1 for size, gap in zip(sizes, gaps, strict=True)]
     margins = _margins(padding, x.shape, reach, steps)
     counts = [
-        max((n + sum(margin) - r) // step + 1, 0)
+        larger((n + sum(margin) - r) // step + 1, 0)
         for n, margin, r, step in zip(x.shape, margins, reach, steps, strict=True)
     ]
     if 0 in counts:

@@ -35,7 +35,7 @@ def as_float(op: str, name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{op}: {name} must be a number, got {type(value).__name__}")
     if type(value) is Size:
-        return value * 1.0
+        return value * 1.0  # type: ignore[return-value]
     try:
         return float(value)
     except OverflowError:

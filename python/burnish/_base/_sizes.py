@@ -54,3 +54,28 @@ def is_free(value: object) -> bool:
 def settled(value: Any) -> Any:
     """Return the plain number of a size whose trace has ended, or else `value`."""
     return value.real if is_free(value) else value
+
+
+def is_always(size: float, value: float) -> bool:
+    """Whether `size` is `value` in every call. It records no condition, so it suits a shortcut."""
+    return type(size) is not _core.Size and size == value
+
+
+def smaller(a: int, b: int) -> int:
+    """As `min`, but of a free size it is a formula, and records no condition."""
+    return _core.min_size(a, b) if _core.Size in (type(a), type(b)) else min(a, b)
+
+
+def larger(a: int, b: int) -> int:
+    """As `max`, but of a free size it is a formula, and records no condition."""
+    return _core.max_size(a, b) if _core.Size in (type(a), type(b)) else max(a, b)
+
+
+def example(size: int) -> int:
+    """Return `size` as it is in this call, with no condition, for a choice that is right anyway."""
+    return _core.example_size(size) if is_free(size) else size
+
+
+def stretches(size: int, full: int) -> bool:
+    """Whether an axis of `size` broadcasts to `full`, by the test that records the least."""
+    return is_always(size, 1) or size in (full, 1)

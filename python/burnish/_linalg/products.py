@@ -16,6 +16,7 @@ from burnish._array.common import (
     tensors,
     widened,
 )
+from burnish._base._sizes import stretches
 from burnish._core import Tensor
 from burnish._errors import DTypeError, ShapeError
 from burnish._linalg.matrices import matrices
@@ -39,7 +40,8 @@ def cross(x1: _TensorLike, x2: _TensorLike, /, *, axis: int = -1) -> Tensor:
         raise DTypeError("", "expected numbers, got bool; convert with astype")
     a, b = (_core.moveaxis(x, axis_index(axis, x.ndim), -1) for x in (x1, x2))
     sizes = zip(a.shape[::-1], b.shape[::-1], strict=False)
-    if {a.shape[-1], b.shape[-1]} != {3} or any(1 not in (m, n) and m != n for m, n in sizes):
+    can_meet = all(stretches(m, n) or n == 1 for m, n in sizes)
+    if not (a.shape[-1] == b.shape[-1] == 3 and can_meet):
         reason = (
             f"expected shapes that have 3 along axis {axis} and broadcast together, "
             f"got {x1.shape} and {x2.shape}"

@@ -16,6 +16,7 @@ from burnish._array.common import (
     widened,
 )
 from burnish._array.fallback import on_cpu
+from burnish._base._sizes import example, larger, stretches
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, DTypeError, ShapeError
 from burnish._linalg.matrices import adjoint, decompose, matrices
@@ -107,14 +108,14 @@ def _epsilon(x: Tensor) -> float:
 def _significant(s: Tensor, shape: tuple[int, ...], rtol: _TensorLike | None) -> Tensor:
     """Return which of the singular values `s`, of matrices of `shape`, count as more than zero."""
     if rtol is None:
-        rtol = max(shape[-2:]) * _epsilon(s)
+        rtol = larger(*shape[-2:]) * _epsilon(s)
     tolerance = _core.asarray(rtol, device=s.device)
     if tolerance.dtype.kind == "c":
         raise DTypeError("", f"expected a real tolerance, got {tolerance.dtype.name}")
     # Read again, so that a Python number does not pass through float32.
     tolerance = _core.asarray(rtol, s.dtype, device=s.device)
     sizes = zip(tolerance.shape[::-1], s.shape[-2::-1], strict=False)
-    if any(1 not in pair and pair[0] != pair[1] for pair in sizes):
+    if not all(stretches(m, n) or n == 1 for m, n in sizes):
         reason = f"expected a tolerance for each matrix of {shape}, got shape {tolerance.shape}"
         raise ShapeError("", reason, {"shape": shape, "tolerance": tolerance.shape})
     return s > tolerance[..., None] * s[..., :1]
@@ -151,7 +152,7 @@ def _forward(a: Tensor, inverse: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]
 
 def _backward(saved: tuple[Tensor, Tensor], g: Tensor) -> tuple[Tensor, None]:
     a, p = saved
-    if a.shape[-2] < a.shape[-1]:
+    if example(a.shape[-2]) < example(a.shape[-1]):
         return _backward((a.mT, p.mT), g.mT)[0].mT, None
     # -p' g p' + (1 - a p) g' p p' + p' p g' (1 - p a), with no square of the longer side.
     left, right = g.mT @ (p @ p.mT), p.mT @ (p @ g.mT)

@@ -138,7 +138,12 @@ class Targets:
         return [axis]
 
     def _labelled_axis(self, output: tuple[int, ...], target: tuple[int, ...]) -> int:
-        fitting = [a for a in self._axes(output) if output[:a] + output[a + 1 :] == target]
+        axes = self._axes(output)
+        # To try the other axis too would ask whether a free length is the number of classes.
+        known = self.reading.found_axes.get(len(output))
+        if known in axes and output[:known] + output[known + 1 :] == target:
+            return known
+        fitting = [a for a in axes if output[:a] + output[a + 1 :] == target]
         if not fitting:
             axis = (
                 f"axis {self.reading.class_axis}" if self.has_class_axis else "second or last axis"

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from burnish import _core
 from burnish._array.common import cast, check_rank, operation, resized, tensor, widened
 from burnish._base import _arguments
+from burnish._base._sizes import is_always, is_free
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, ShapeError
 from burnish.nn._common import check_floats
@@ -58,10 +59,11 @@ def _windows(x: Tensor, axis: int, count: int) -> tuple[Tensor, Tensor | None]:
     A window that is shorter than the widest repeats its last value.
     """
     size = x.shape[axis]
-    if size % count == 0:
+    if is_always(size % count, 0):
         return x.reshape(resized(x.shape, axis, count, size // count)), None
     # The fractional parts of i * size / count are multiples of gcd / count.
-    width = -(-(size + count - math.gcd(size, count)) // count)
+    gcd = 1 if is_free(size) or is_free(count) else math.gcd(size, count)
+    width = (size + 2 * count - gcd - 1) // count
     window = _core.arange(count, device=x.device)[:, None]
     last = ((window + 1) * size - 1) // count
     indices = window * size // count + _core.arange(width, device=x.device)
@@ -72,7 +74,7 @@ def average(op: str, input: _TensorLike, output_size: OutputSize, axes: int) -> 
     """Average over the last `axes` axes, one after another."""
     x, counts = _read(op, input, output_size, axes)
     y = widened(x)
-    if set(counts.values()) == {1}:
+    if all(is_always(count, 1) for count in counts.values()):
         return cast(y.mean(tuple(counts), keepdims=True), x.dtype)
     for axis, count in counts.items():
         y, is_real = _windows(y, axis, count)
@@ -87,6 +89,13 @@ def average(op: str, input: _TensorLike, output_size: OutputSize, axes: int) -> 
 def maximum(op: str, input: _TensorLike, output_size: OutputSize, axes: int) -> Tensor:
     """Lay the windows side by side, so that plain pooling settles ties and NaN as it does."""
     x, counts = _read(op, input, output_size, axes)
+    if any(is_free(x.shape[axis]) or is_free(count) for axis, count in counts.items()):
+        # A pool's window has a fixed size. From the last axis, so that the first of equals wins.
+        for axis, count in reversed(counts.items()):
+            windows, _ = _windows(x, axis, count)
+            best = windows.argmax(axis + 1, keepdims=True)
+            x = _core.take_along_axis(windows, best, axis + 1).squeeze(axis + 1)
+        return x
     widths = []
     for axis, count in counts.items():
         windows, _ = _windows(x, axis, count)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING
 
 from burnish import _core
 from burnish._array.common import cast, check_integers, check_rank, operation, tensors, widened
 from burnish._base import _arguments
+from burnish._base._sizes import is_always, larger, stretches
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, ShapeError
 from burnish.nn._common import check_floats, number
@@ -55,7 +57,7 @@ def scaled_dot_product_attention(
     if q_offset is not None and not is_causal:
         raise ArgumentError("", "q_offset places the causal mask, so it needs is_causal=True")
     heads, shared = (x.shape[-3] if x.ndim > 2 else 1 for x in (q, k))
-    if heads > shared > 1 and not enable_gqa:
+    if not (enable_gqa or is_always(shared, 1)) and heads > shared > 1:
         raise ShapeError(
             "",
             f"the query has {heads} heads but the key has {shared}; pass enable_gqa=True if groups "
@@ -75,7 +77,9 @@ def _scores_shape(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, ...]:
     """Return the shape of the scores. Whether the three agree is for the core to check."""
     rank = max(q.ndim, k.ndim, v.ndim)
     stacks = [(1,) * (rank - x.ndim) + x.shape[:-2] for x in (q, k, v)]
-    sizes = (0 if 0 in axis else max(axis) for axis in zip(*stacks, strict=True))
+    sizes = (
+        0 if 0 in axis else functools.reduce(larger, axis) for axis in zip(*stacks, strict=True)
+    )
     return (*sizes, q.shape[-2], k.shape[-2])
 
 
@@ -120,7 +124,7 @@ def rope(
         reason = f"expected {expected} features on the last axis, got shape {x.shape}"
         raise ShapeError("", reason, {"shape": x.shape, "dims": dims})
     sizes = zip(start.shape, stack, strict=False)
-    if start.ndim > len(stack) or any(size not in (1, full) for size, full in sizes):
+    if start.ndim > len(stack) or not all(stretches(size, full) for size, full in sizes):
         reason = f"expected one offset, or one along the first axes of {tuple(stack)}, got shape"
         raise ShapeError("", f"{reason} {start.shape}", {"input": x.shape, "offset": start.shape})
 

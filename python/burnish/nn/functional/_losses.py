@@ -16,6 +16,7 @@ from burnish._array.common import (
     widened,
 )
 from burnish._base import _arguments
+from burnish._base._sizes import stretches
 from burnish._core import DType, Tensor
 from burnish._errors import ArgumentError, DTypeError, ShapeError
 from burnish.nn._common import check_floats, check_shapes, narrowed, operands
@@ -59,7 +60,7 @@ def _factor(name: str, given: _TensorLike, x: Tensor) -> Tensor:
     """Return weights that broadcast to the input's shape without enlarging it."""
     factor = tensor(given, x.device)
     sizes = zip(reversed(factor.shape), reversed(x.shape), strict=False)
-    if factor.ndim > x.ndim or any(size not in (1, full) for size, full in sizes):
+    if factor.ndim > x.ndim or not all(stretches(size, full) for size, full in sizes):
         reason = f"expected a {name} that broadcasts to {x.shape}, got shape {factor.shape}"
         raise ShapeError("", reason, {"input": x.shape, name: factor.shape})
     return cast(factor, x.dtype)

@@ -189,7 +189,6 @@ def batch_norm(
         seen = widened(_core.stop_gradient(x))
         biased = seen.var(axes)
         _move(mean, seen.mean(axes), momentum)
-        # `export` can state `count - 1` for any batch size, and not a ratio of two counts.
         _move(var, biased + biased / (count - 1), momentum)
     return y
 

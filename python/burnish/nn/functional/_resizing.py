@@ -7,6 +7,8 @@ import numbers
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from burnish import _core
 from burnish._array.common import (
     along,
@@ -19,6 +21,7 @@ from burnish._array.common import (
     widened,
 )
 from burnish._base import _arguments
+from burnish._base._sizes import example, is_always, is_free, larger
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, ShapeError
 from burnish.nn._common import check_floats, sides
@@ -67,26 +70,28 @@ def pad(
     for axis, before, after in zip(
         reversed(range(x.ndim)), amounts[::2], amounts[1::2], strict=False
     ):
-        if before or after:
+        if not (is_always(before, 0) and is_always(after, 0)):
             y = _padded(y, axis, before, after, mode, 0 if value is None else value)
     return y
 
 
 def _padded(x: Tensor, axis: int, before: int, after: int, mode: str, value: float) -> Tensor:
-    start, stop = max(-before, 0), x.shape[axis] + min(after, 0)
+    start, cut = larger(-before, 0), larger(-after, 0)
+    stop = x.shape[axis] - cut
     if start > stop:
         reason = f"cannot crop {(before, after)} from axis {axis}, of size {x.shape[axis]}"
         raise ShapeError("", reason, {"axis": axis, "pad": (before, after)})
     kept = x[along(axis, slice(start, stop))]
     # As in PyTorch, a circle closes after the crop, and a mirror shows what was there before it.
     source = kept if mode == "circular" else x
-    size, before, after = source.shape[axis], max(before, 0), max(after, 0)
-    limit = {"reflect": size - 1, "circular": size, "replicate": math.inf if size else 0}
-    if max(before, after) > limit.get(mode, math.inf):
+    size, before, after = source.shape[axis], before + start, after + cut
+    limit = size - 1 if mode == "reflect" else size
+    is_limited = mode in ("reflect", "circular") or (mode == "replicate" and size == 0)
+    if is_limited and larger(before, after) > limit:
         raise ShapeError(
             "",
             f"mode {mode!r} can pad axis {axis}, of size {size}, by at most "
-            f"{max(limit[mode], 0)}, got {max(before, after)}",
+            f"{max(limit, 0)}, got {max(before, after)}",
             {"axis": axis, "size": size, "pad": (before, after)},
         )
 
@@ -144,7 +149,8 @@ def interpolate(
     check_floats(x)
     y = widened(x)
     # Shrinking first keeps what lies between no larger than the input or the result.
-    for axis in sorted(range(2, x.ndim), key=lambda axis: counts[axis - 2] / x.shape[axis]):
+    growths = [example(new) / example(old) for new, old in zip(counts, x.shape[2:], strict=True)]
+    for axis in sorted(range(2, x.ndim), key=lambda axis: growths[axis - 2]):
         y = _blended(y, axis, counts[axis - 2], steps[axis - 2], bool(align_corners), mode)
     return cast(y, x.dtype)
 
@@ -169,20 +175,36 @@ def _grid(
         if len(factors) != len(shape):
             reason = f"scale_factor must be one number or {len(shape)} of them, got {scale_factor}"
             raise ArgumentError(op, reason, {"scale_factor": scale_factor})
-        counts = tuple(math.floor(n * f) for n, f in zip(shape, factors, strict=True))
+        counts = tuple(map(_scaled, shape, factors))
     if 0 in shape or 0 in counts:
         reason = f"expected spatial sizes above 0, got {shape} to be resized to {counts}"
         raise ShapeError(op, reason, {"input": shape, "output": counts})
     if factors and not recompute:
         return counts, [1 / factor for factor in factors]
-    return counts, [n / count for n, count in zip(shape, counts, strict=True)]
+    return counts, list(map(_step, shape, counts))
+
+
+def _scaled(size: int, factor: float) -> int:
+    """Return `floor(size * factor)`, in integers where it can be, since such formulas simplify."""
+    if is_free(size) and not is_free(factor):
+        numerator, denominator = factor.as_integer_ratio()
+        if max(numerator, denominator) <= 1024:
+            return size * numerator // denominator
+    return math.floor(size * factor)
+
+
+def _step(size: int, count: int) -> float:
+    """Return `size / count`, which is a plain number if `count` is a fixed multiple of `size`."""
+    times = count // size
+    return 1 / times if is_always(count % size, 0) and not is_free(times) else size / count
 
 
 def _nearest(x: Tensor, axis: int, count: int, step: float, centre: float) -> Tensor:
     size = x.shape[axis]
-    if count % size == 0 and step == size / count:
+    times, rest = divmod(count, size)
+    if is_always(size, 1) or (is_always(rest, 0) and _repeats(times, step)):
         # Plain repeats, whose gradient is a sum and not a scatter.
-        spread = resized(x.shape, axis, size, count // size)
+        spread = resized(x.shape, axis, size, times)
         repeats = _core.broadcast_to(_core.expand_dims(x, axis + 1), spread)
         return repeats.reshape(resized(x.shape, axis, count))
     # PyTorch rounds these products to float32, which decides some of the neighbours.
@@ -190,13 +212,22 @@ def _nearest(x: Tensor, axis: int, count: int, step: float, centre: float) -> Te
     return x.take(_core.minimum(places.astype(_core.int64), size - 1), axis)
 
 
+def _repeats(times: int, step: float) -> bool:
+    """Whether each value comes `times` times. In float32, 41 steps of 1 / 41 fall short of 1."""
+    if is_free(times) or not is_always(step, 1 / times):
+        return False
+    return bool(np.float32(times) * np.float32(step) >= 1)
+
+
 def _blended(x: Tensor, axis: int, count: int, step: float, aligned: bool, mode: str) -> Tensor:
     size = x.shape[axis]
-    if count == size and (mode != "bicubic" or step == 1):
+    # As in PyTorch, an axis that keeps its size is copied, but for a cubic with another step.
+    may_copy = mode != "bicubic" or is_free(step) or step == 1
+    if may_copy and is_always(count - size, 0):
         return x.copy()
     places = _core.arange(count, dtype=x.dtype, device=x.device)
     if aligned:
-        places = places * ((size - 1) / (count - 1) if count > 1 else 0.0)
+        places = places * ((size - 1) / larger(count - 1, 1))
     else:
         places = (places + 0.5) * step - 0.5
         places = places if mode == "bicubic" else _core.maximum(places, 0.0)
@@ -210,7 +241,14 @@ def _blended(x: Tensor, axis: int, count: int, step: float, aligned: bool, mode:
         weight * x.take(_core.clip(below.astype(_core.int64) + shift, 0, size - 1), axis)
         for shift, weight in weights.items()
     )
-    return sum(rest, first)
+    y = sum(rest, first)
+    if not (may_copy and is_free(count - size)):
+        return y
+    own = x.take(_core.minimum(_core.arange(count, device=x.device), size - 1), axis)
+    is_copy = _core.asarray(count, device=x.device) == size
+    if mode == "bicubic":
+        is_copy &= _core.asarray(step, x.dtype, device=x.device) == 1
+    return _core.where(is_copy, own, y)
 
 
 def _near(distance: Tensor) -> Tensor:
