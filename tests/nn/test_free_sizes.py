@@ -28,7 +28,7 @@ def fixed(name, shapes):
 
 
 def sample(rows):
-    return list(enumerate(rows))[:: 1 if IS_FULL else len(rows) // 2 + 1]
+    return rows if IS_FULL else rows[:: len(rows) // 2 + 1]
 
 
 def stays_free(name, function, call, folder, module=None):
@@ -59,18 +59,18 @@ def stays_free(name, function, call, folder, module=None):
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_a_function(name, tmp_path, subtests):
-    for number, call in sample(FUNCTIONS[name]):
-        with subtests.test(call=number):
-            stays_free(name, getattr(nn.functional, name), call, tmp_path)
+def test_a_function(name, tmp_path):
+    function = getattr(nn.functional, name)
+    assert sum(stays_free(name, function, call, tmp_path) for call in sample(FUNCTIONS[name]))
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_a_layer(name, tmp_path, subtests):
-    for number, row in sample(LAYERS[name]):
-        with subtests.test(row=number):
-            layer = row.build(nn).to(np.float64)
-            stays_free(name, layer, row.call, tmp_path, layer if name in WEIGHTED else None)
+def test_a_layer(name, tmp_path):
+    checked = 0
+    for row in sample(LAYERS[name]):
+        layer = row.build(nn).to(np.float64)
+        checked += stays_free(name, layer, row.call, tmp_path, layer if name in WEIGHTED else None)
+    assert checked
 
 
 def test_resizing_a_free_size_to_itself_spreads_no_infinity(tmp_path):
@@ -80,3 +80,15 @@ def test_resizing_a_free_size_to_itself_spreads_no_infinity(tmp_path):
     bn.export(resize, bn.ones((1, 1, 5)), tmp_path / "resize.burnish", dynamic_axes={"x": [2]})
     x = [[[1.0, np.inf, 2.0]]]
     assert bn.load_program(tmp_path / "resize.burnish")(x).tolist() == x
+
+
+@pytest.mark.parametrize("family", ["BERT", "GPT2", "Llama"])
+def test_a_model_of_text(family, tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 9}
+    model = getattr(bn.models, family)({**sizes, "num_hidden_layers": 1}).eval()
+    random, shapes = rng(), [(3, 5)] * (2 if family == "BERT" else 1)
+
+    def draw(shapes):
+        return [random.integers(9, size=shape) for shape in shapes]
+
+    assert assert_stays_free(with_gradients(model, [], model), draw, shapes, tmp_path)

@@ -63,12 +63,15 @@ def stays_free(op, call, folder):
     return assert_stays_free(function, draw, shapes, folder, fixed(op, call), op.initialises)
 
 
-@each([op for op in TABLE if sized_calls(op)])
-def test_the_sizes_of_operands(op, tmp_path, subtests):
-    calls = sized_calls(op)
-    for call in calls if IS_FULL else calls[:: len(calls) // 2 + 1]:
-        with subtests.test(call=repr(call)), noting(call):
-            stays_free(op, call, tmp_path)
+# No size may change in the rows of these two, so `PASSED_ON` has them.
+@each([op for op in TABLE if sized_calls(op) and op.name not in ("broadcast_to", "linalg.svd")])
+def test_the_sizes_of_operands(op, tmp_path):
+    calls, checked = sized_calls(op), 0
+    for call in calls if IS_FULL else calls[:: len(calls) // 2 + 1] + calls:
+        if IS_FULL or checked < 2:
+            with noting(call):
+                checked += stays_free(op, call, tmp_path)
+    assert checked
 
 
 # Functions of a matrix that pass its sizes on as arguments.
@@ -78,6 +81,8 @@ PASSED_ON = {
     "full": lambda x, m, n: bn.full((n, m), m / n),
     "linspace": lambda x, m, n: bn.linspace(0, 1, n),
     "linspace of tensors": lambda x, m, n: bn.linspace(x[0], x[-1], m, endpoint=False),
+    "broadcast_to": lambda x, m, n: bn.broadcast_to(x[:, :1], (n, m, n)),
+    "svd": lambda x, m, n: bn.linalg.svd(x[..., None, None] + np.diag([9, 20])).S,
     "tile": lambda x, m, n: bn.tile(x[:1], (m, n)),
     "repeat": lambda x, m, n: bn.repeat(x, m, axis=1),
     "roll": lambda x, m, n: bn.roll(x, m, axis=1),
