@@ -82,7 +82,7 @@ PASSED_ON = {
     "linspace": lambda x, m, n: bn.linspace(0, 1, n),
     "linspace of tensors": lambda x, m, n: bn.linspace(x[0], x[-1], m, endpoint=False),
     "broadcast_to": lambda x, m, n: bn.broadcast_to(x[:, :1], (n, m, n)),
-    "svd": lambda x, m, n: bn.linalg.svd(x[..., None, None] + np.diag([9, 20])).S,
+    "svd": lambda x, m, n: bn.linalg.svd(x[..., None, None] + bn.diag([9, 20])).S,
     "tile": lambda x, m, n: bn.tile(x[:1], (m, n)),
     "repeat": lambda x, m, n: bn.repeat(x, m, axis=1),
     "roll": lambda x, m, n: bn.roll(x, m, axis=1),
