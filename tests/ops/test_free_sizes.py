@@ -35,6 +35,9 @@ def fixed(op, call):
         # These take a round for each doubling of a size: in the gradient, or in the bisection.
         searched = others[0] if op.name == "isin" else first
         return [searched[call.kwargs["axis"]]] if "axis" in call.kwargs else searched
+    if op.name == "fft.irfftn":
+        # Two terms have none between them, and what is empty in a trace has to stay empty.
+        return [2]
     return ()
 
 
@@ -92,9 +95,11 @@ PASSED_ON = {
     "diag": lambda x, m, n: bn.diag(x[0], m - 4),
     "topk": lambda x, m, n: bn.topk(x, (n + 1) // 2),
     "dynamic_slice": lambda x, m, n: bn.dynamic_slice(x, [m // 2, 0], [1, n]),
-    "pad": lambda x, m, n: bn.pad(x, ((0, -m % 4), (m, 0))),
-    "pad by reflection": lambda x, m, n: bn.pad(x, m, "reflect"),
-    "pad or crop": lambda x, m, n: F.pad(x, (0, 6 - n)),
+    "pad": lambda x, m, n: bn.pad(x, ((0, -m % 3), (m, 0))),
+    "pad by reflection": lambda x, m, n: bn.pad(x, -m % 3, "reflect"),
+    "pad or crop": lambda x, m, n: F.pad(x, (0, 5 - n), value=2.5),
+    "pad to a multiple": lambda x, m, n: F.pad(x, (-1, -m % 3), "reflect"),
+    "pad in a circle": lambda x, m, n: F.pad(x, (-m % 3, 0), "circular"),
     "one_hot": lambda x, m, n: F.one_hot(x.argmax(1), n),
     "layer_norm": lambda x, m, n: F.layer_norm(x, (n,)),
     "rope": lambda x, m, n: F.rope(bn.stack([x, x], -1), m),

@@ -12,11 +12,11 @@ from burnish._array.common import (
     check_choice,
     integers,
     natural,
-    resized,
     tensor,
     widened,
 )
 from burnish._array.fallback import on_cpu
+from burnish._array.padding import padded
 from burnish._base._sizes import is_always, is_free
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, DTypeError, ShapeError
@@ -82,8 +82,7 @@ def _fitted(x: Tensor, axis: int, n: int) -> Tensor:
         x = x[along(axis, slice(n))]
         if is_always(missing := n - x.shape[axis], 0):
             return x
-    zeros = _core.zeros(resized(x.shape, axis, missing), x.dtype, device=x.device)
-    return _core.concat([x, zeros], axis)
+    return padded(x, axis, (0, missing), "constant")
 
 
 def _transformed(x: Tensor, steps: list[Step], inverse: bool) -> Tensor:
@@ -136,8 +135,13 @@ def to_real(
     half = _fitted(_transformed(widened(on_cpu("fft", x)), steps[:-1], inverse), axis, n // 2 + 1)
     # The first term, and the middle one of an even length, are their own mirror images, so real.
     middle = (n + 1) // 2
-    first, paired, last = (
-        half[along(axis, part)] for part in (slice(1), slice(1, middle), slice(middle, None))
-    )
-    whole = _core.concat([first.real, paired, last.real, _core.flip(paired, axis).conj()], axis)
+    paired = half[along(axis, slice(1, middle))]
+    if is_free(n):
+        # A slice for the middle term would be empty for an odd length, and have to stay so.
+        terms = _core.arange(n // 2 + 1, device=half.device).reshape(-1, *[1] * (x.ndim - axis - 1))
+        parts = [_core.where(2 * terms % n == 0, half.real, half)]
+    else:
+        first, last = (half[along(axis, part)] for part in (slice(1), slice(middle, None)))
+        parts = [first.real, paired, last.real]
+    whole = _core.concat([*parts, _core.flip(paired, axis).conj()], axis)
     return _scaled(_transformed(whole, [(axis, n)], inverse).real, factor).to(x.device)

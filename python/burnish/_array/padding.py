@@ -8,6 +8,7 @@ import numpy as np
 
 from burnish import _core
 from burnish._array.common import (
+    along,
     beside,
     check_choice,
     device_of,
@@ -16,7 +17,7 @@ from burnish._array.common import (
     resized,
     tensor,
 )
-from burnish._base._sizes import is_always, larger
+from burnish._base._sizes import is_always, is_free, larger
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, DTypeError, ShapeError
 
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 
 __all__ = ["pad"]
 
-_Mode = Literal["constant", "edge", "reflect", "symmetric", "wrap"]
+Mode = Literal["constant", "edge", "reflect", "symmetric", "wrap"]
 _MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 
 
@@ -44,8 +45,8 @@ def _for_each_end(name: str, given: Any, ndim: int) -> list[tuple[Any, Any]]:
     return [(row[0], row[-1]) for row in (rows * ndim if len(rows) == 1 else rows)]
 
 
-def _sources(places: Tensor, size: int, mode: _Mode) -> Tensor:
-    """Return the entry of an axis of `size` that each of `places`, which lie outside it, copies."""
+def _sources(places: Tensor, size: int, mode: Mode) -> Tensor:
+    """Return the entry of an axis of `size` that each of `places`, inside it or not, copies."""
     if mode == "edge":
         return places.clip(0, size - 1)
     if mode == "wrap":
@@ -66,9 +67,34 @@ def _constant(x: Tensor, shape: tuple[int, ...], value: Any) -> Tensor:
     return _core.broadcast_to(fill, shape)
 
 
+def padded(
+    x: Tensor, axis: int, widths: tuple[int, int], mode: Mode, fills: tuple[Any, Any] = (0, 0)
+) -> Tensor:
+    """Return `x` with `widths` more entries before and after `axis`.
+
+    A free width gets no tensor of its own, since one that is empty in a trace has to stay empty.
+    """
+    (before, after), size = widths, x.shape[axis]
+    total, spare = before + size + after, int(is_free(before) or is_free(after))
+    if mode == "constant":
+        left, right = (
+            _constant(x, resized(x.shape, axis, width + spare), fill)
+            for width, fill in zip(widths, fills, strict=True)
+        )
+        x = _core.concat([left, x, right], axis)
+        return x[along(axis, slice(1, 1 + total))] if spare else x
+
+    def copied(first: int, count: int) -> Tensor:
+        return x.take(_sources(_core.arange(count, device=x.device) + first, size, mode), axis)
+
+    if spare:
+        return copied(-before, total)
+    return _core.concat([copied(-before, before), x, copied(size, after)], axis)
+
+
 @operation
 def pad(
-    x: _TensorLike, /, pad_width: Any, mode: _Mode = "constant", *, constant_values: Any = None
+    x: _TensorLike, /, pad_width: Any, mode: Mode = "constant", *, constant_values: Any = None
 ) -> Tensor:
     """`x` with `pad_width` more entries before and after each axis, first axis first, as in NumPy.
 
@@ -90,21 +116,10 @@ def pad(
     ]
     values = 0 if constant_values is None else constant_values
     for axis, fills in enumerate(_for_each_end("constant_values", values, x.ndim)):
-        (before, after), size = widths[axis], x.shape[axis]
-        if is_always(before + after, 0):
+        if is_always(sum(widths[axis]), 0):
             continue
-        if mode == "constant":
-            left, right = (
-                _constant(x, resized(x.shape, axis, width), fill)
-                for width, fill in zip(widths[axis], fills, strict=True)
-            )
-        elif size == 0:
+        if mode != "constant" and x.shape[axis] == 0:
             reason = f"the mode {mode!r} needs entries to copy, and axis {axis} is empty"
             raise ShapeError("", f"{reason}; use the mode 'constant'", {"shape": x.shape})
-        else:
-            left, right = (
-                x.take(_sources(_core.arange(width, device=x.device) + first, size, mode), axis)
-                for first, width in ((-before, before), (size, after))
-            )
-        x = _core.concat([left, x, right], axis)
+        x = padded(x, axis, widths[axis], mode, fills)
     return x.copy()

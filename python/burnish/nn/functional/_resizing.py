@@ -20,6 +20,7 @@ from burnish._array.common import (
     tensor,
     widened,
 )
+from burnish._array.padding import Mode, padded
 from burnish._base import _arguments
 from burnish._base._sizes import example, is_always, is_free, larger
 from burnish._core import Tensor
@@ -42,6 +43,12 @@ MODES = {
     "bicubic": 2,
     "trilinear": 3,
 }
+_NUMPY_MODES: dict[str, Mode] = {
+    "constant": "constant",
+    "reflect": "reflect",
+    "replicate": "edge",
+    "circular": "wrap",
+}
 
 
 @operation
@@ -56,7 +63,7 @@ def pad(
     >>> nn.functional.pad([[1, 2, 3]], (2, 1), "reflect").tolist()
     [[3, 2, 1, 2, 3, 2]]
     """
-    check_choice("mode", mode, ("constant", "reflect", "replicate", "circular"))
+    check_choice("mode", mode, tuple(_NUMPY_MODES))
     x, amounts = tensor(input), [_arguments.integer("pad", "each amount", n) for n in pad]
     if len(amounts) % 2 or len(amounts) > 2 * x.ndim:
         reason = f"expected two amounts for each of at most {x.ndim} axes, got {tuple(amounts)}"
@@ -83,7 +90,7 @@ def _padded(x: Tensor, axis: int, before: int, after: int, mode: str, value: flo
         raise ShapeError("", reason, {"axis": axis, "pad": (before, after)})
     kept = x[along(axis, slice(start, stop))]
     # As in PyTorch, a circle closes after the crop, and a mirror shows what was there before it.
-    source = kept if mode == "circular" else x
+    source = x if mode in ("reflect", "replicate") else kept
     size, before, after = source.shape[axis], before + start, after + cut
     limit = size - 1 if mode == "reflect" else size
     is_limited = mode in ("reflect", "circular") or (mode == "replicate" and size == 0)
@@ -94,6 +101,10 @@ def _padded(x: Tensor, axis: int, before: int, after: int, mode: str, value: flo
             f"{max(limit, 0)}, got {max(before, after)}",
             {"axis": axis, "size": size, "pad": (before, after)},
         )
+
+    if is_free(before) or is_free(after):
+        y = padded(source, axis, (before, after), _NUMPY_MODES[mode], (value, value))
+        return y if source is kept else y[along(axis, slice(start, y.shape[axis] - cut))]
 
     def part(first: int, count: int) -> Tensor:
         return source[along(axis, slice(first, first + count))]
