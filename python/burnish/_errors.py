@@ -79,6 +79,10 @@ class OutOfMemory(BurnishError, MemoryError):
     """An allocation does not fit on the device."""
 
 
+class SizeOverflow(ShapeError, OutOfMemory):
+    """A shape has more elements than can be counted."""
+
+
 class FormatError(BurnishError, ValueError):
     """A file or a state dict is damaged, or is not what it should be."""
 

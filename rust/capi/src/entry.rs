@@ -41,7 +41,7 @@ impl From<Error> for Failure {
             ErrorKind::DType => BN_ERROR_DTYPE,
             ErrorKind::Index => BN_ERROR_INDEX,
             ErrorKind::Device => BN_ERROR_DEVICE,
-            ErrorKind::OutOfMemory => BN_ERROR_OUT_OF_MEMORY,
+            ErrorKind::OutOfMemory | ErrorKind::Overflow => BN_ERROR_OUT_OF_MEMORY,
             ErrorKind::Format => BN_ERROR_FORMAT,
             ErrorKind::Argument | ErrorKind::Trace => BN_ERROR_ARGUMENT,
             ErrorKind::File => BN_ERROR_FILE,

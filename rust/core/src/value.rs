@@ -250,5 +250,5 @@ impl fmt::Display for Value {
 /// right for empty tensors too.
 #[inline]
 pub(crate) fn is_known_empty(sizes: &[Size]) -> bool {
-    sizes.iter().any(|size| size.matches(0))
+    sizes.iter().any(|size| size.vanishes())
 }

@@ -18,6 +18,8 @@ pub enum ErrorKind {
     Device,
     Trace,
     OutOfMemory,
+    /// A shape whose count of elements overflows, which is a fault of both shape and memory.
+    Overflow,
     Format,
     Argument,
     File,

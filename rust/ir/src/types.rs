@@ -82,7 +82,7 @@ pub fn check_shape(shape: &[usize]) -> Result<()> {
     let count = shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size.max(1)));
     if count.is_none_or(|count| count > usize::MAX >> 6) {
         bail!(
-            OutOfMemory,
+            Overflow,
             "shape {} has too many elements for any device",
             Tuple(shape);
             shape = shape

@@ -103,6 +103,7 @@ fn raise(error: Error) -> PyErr {
         ErrorKind::Device => "DeviceError",
         ErrorKind::Trace => "TraceError",
         ErrorKind::OutOfMemory => "OutOfMemory",
+        ErrorKind::Overflow => "SizeOverflow",
         ErrorKind::Format => "FormatError",
         ErrorKind::Argument => "ArgumentError",
         ErrorKind::File => "FileError",

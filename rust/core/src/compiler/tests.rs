@@ -11,7 +11,8 @@ type Function<'a> = &'a dyn Fn(&[Value]) -> Result<Vec<Value>>;
 
 /// Seeded numbers from -1 to 1.
 fn numbers(shape: &[usize], seed: usize) -> Value {
-    let number = |at: usize| (((at + 7 * seed) * 2_654_435_761 % 2001) as f32 / 1000.0 - 1.0).to_ne_bytes();
+    let number =
+        |at: usize| (((at + 7 * seed) * 2_654_435_761 % 2001) as f32 / 1000.0 - 1.0).to_ne_bytes();
     let bytes: Vec<u8> = (0..shape.iter().product()).flat_map(number).collect();
     Value::from_bytes(&bytes, shape, DType::F32, Device::CPU).unwrap()
 }
@@ -26,9 +27,12 @@ fn elements(x: &Value) -> Vec<f32> {
 
 /// Compiles `f`, and checks its results against those of one operation at a time.
 fn program_for(shapes: &[&[usize]], targets: &[Target], f: Function) -> DeviceProgram {
-    let inputs = || shapes.iter().enumerate().map(|(seed, shape)| numbers(shape, seed)).collect::<Vec<_>>();
+    let inputs =
+        || shapes.iter().enumerate().map(|(seed, shape)| numbers(shape, seed)).collect::<Vec<_>>();
     let graph = jit::trace_types(&inputs(), false, f).unwrap();
-    let Pipeline::Single(program) = compile(graph, targets).unwrap() else { panic!("it has stages") };
+    let Pipeline::Single(program) = compile(graph, targets).unwrap() else {
+        panic!("it has stages")
+    };
     let found = program.run(&Vec::from_iter(&inputs())).unwrap();
     for (found, expected) in found.iter().zip(f(&inputs()).unwrap()) {
         assert_eq!(found.shape(), expected.shape());
@@ -100,10 +104,13 @@ fn convolutions_stay_in_the_layout_that_the_backend_chooses() {
         layer(&layer(&layer(&x[0])?)?)
     });
     let steps = &program.plan.steps;
-    let convolutions: Vec<_> = steps.iter().filter(|step| matches!(step.op, Op::Kernel(_))).collect();
+    let convolutions: Vec<_> =
+        steps.iter().filter(|step| matches!(step.op, Op::Kernel(_))).collect();
     assert_eq!(convolutions.len(), 3);
     for step in &convolutions {
-        assert!(step.outputs[0].operand.layout.same_strides(&Layout::channels_last(&[2, 16, 9, 9])));
+        assert!(
+            step.outputs[0].operand.layout.same_strides(&Layout::channels_last(&[2, 16, 9, 9]))
+        );
     }
     let mut later = steps.iter().skip_while(|step| !matches!(step.op, Op::Kernel(_)));
     assert!(!later.any(|step| step.is_plain_copy()), "{program}");
@@ -120,17 +127,27 @@ fn an_output_has_the_layout_that_is_asked_for() {
 
 #[test]
 fn a_chain_of_any_length_takes_turns_in_two_buffers() {
-    let chain = |x: &[Value]| (0..12).try_fold(x[0].clone(), |y, _| ops::tanh(&ops::matmul(&y, &x[1])?));
+    let chain =
+        |x: &[Value]| (0..12).try_fold(x[0].clone(), |y, _| ops::tanh(&ops::matmul(&y, &x[1])?));
     assert_eq!(temporaries(&program(&[&[32, 32], &[32, 32]], chain)), [4096; 2]);
 }
 
 #[test]
 fn state_is_updated_in_place_only_once_nothing_can_fail() {
-    let in_place = |program: &DeviceProgram| (0..program.plan.slots.len()).any(|at| program.plan.state(at).is_some());
+    let in_place = |program: &DeviceProgram| {
+        (0..program.plan.slots.len()).any(|at| program.plan.state(at).is_some())
+    };
     let shapes: &[&[usize]] = &[&[8, 8], &[8, 8]];
-    let last = |x: &[Value]| Ok(vec![x[0].add(&ops::softmax(&ops::matmul(&x[1], &x[1])?, 0)?)?]);
+    let last = |x: &[Value]| {
+        Ok(vec![x[0].add(&ops::mean(
+            &ops::matmul(&x[1], &x[1])?,
+            Over { axes: None, keepdims: false },
+            None,
+        )?)?])
+    };
     assert!(in_place(&program_for(shapes, &[Target::State(0)], &last)));
-    let first = |x: &[Value]| x[0].add(1.0).and_then(|next| Ok(vec![ops::matmul(&next, &x[1])?, next]));
+    let first =
+        |x: &[Value]| x[0].add(1.0).and_then(|next| Ok(vec![ops::matmul(&next, &x[1])?, next]));
     assert!(!in_place(&program_for(shapes, &[Target::Any, Target::State(0)], &first)));
 }
 
@@ -151,7 +168,9 @@ fn seeded_programs_give_what_one_operation_at_a_time_does() {
                     0 => ops::tanh(&ops::matmul(&a, &b)?)?,
                     1 => ops::transpose(&a)?,
                     2 => ops::flip(&a, Some(&axis))?,
-                    3 => a.sub(&ops::mean(&b, Over { axes: Some(&axis), keepdims: true }, None)?)?,
+                    3 => {
+                        a.sub(&ops::mean(&b, Over { axes: Some(&axis), keepdims: true }, None)?)?
+                    }
                     4 => ops::softmax(&a, axis[0])?,
                     5 => ops::sin(&a.mul(&b)?)?,
                     _ => a.add(&b)?,
@@ -160,7 +179,11 @@ fn seeded_programs_give_what_one_operation_at_a_time_does() {
             Ok(vec![made[below(made.len())].clone(), made[17].clone(), made[16].clone()])
         };
         let side = if seed % 20 == 0 { 264 } else { 12 };
-        program_for(&[&[side, side], &[side, side]], &[Target::Any, Target::State(0), Target::State(1)], &f);
+        program_for(
+            &[&[side, side], &[side, side]],
+            &[Target::Any, Target::State(0), Target::State(1)],
+            &f,
+        );
     }
 }
 
@@ -174,12 +197,18 @@ impl ExternalKernel for Sums {
 
     fn infer(&self, inputs: &[Typed]) -> Option<Types> {
         let [x @ Typed { dtype: DType::F32, sizes: [_], .. }] = inputs else { return None };
-        Some([x.sizes, &[]].map(|sizes| Type { dtype: x.dtype, sizes: sizes.into() }).into_iter().collect())
+        Some(
+            [x.sizes, &[]]
+                .map(|sizes| Type { dtype: x.dtype, sizes: sizes.into() })
+                .into_iter()
+                .collect(),
+        )
     }
 
     fn run(&self, inputs: &[HostArray<&[u8]>], results: &mut [HostArray<&mut [u8]>]) -> Result<()> {
         let mut total = 0.0;
-        for (x, sum) in floats(inputs[0].bytes).into_iter().zip(results[0].bytes.as_chunks_mut().0) {
+        for (x, sum) in floats(inputs[0].bytes).into_iter().zip(results[0].bytes.as_chunks_mut().0)
+        {
             total += x;
             *sum = total.to_ne_bytes();
         }
@@ -196,7 +225,13 @@ fn a_kernel_from_outside_is_one_launch_with_several_results() {
     };
     let program = program(&[&[2]], shares);
     assert_eq!(launches(&program).iter().filter(|name| *name == "sums").count(), 1);
-    let x = Value::from_bytes(&[3f32, 1.0].map(f32::to_ne_bytes).concat(), &[2], DType::F32, Device::CPU).unwrap();
+    let x = Value::from_bytes(
+        &[3f32, 1.0].map(f32::to_ne_bytes).concat(),
+        &[2],
+        DType::F32,
+        Device::CPU,
+    )
+    .unwrap();
     assert_eq!(elements(&program.run(&[&x]).unwrap()[0]), [0.1, 1.0]);
     assert!(ops::external(Arc::new(Sums), &[numbers(&[2, 2], 0)]).is_err());
 }

@@ -114,14 +114,17 @@ pub fn range(
     } else {
         (start - stop).max(0).div_ceil(-step)
     };
-    if step == 0 || len.matches(0) {
+    if step != 0 && len.vanishes() {
+        return Ok(Value::zeros(&[Size::ZERO], dtype, device));
+    } else if step == 0 {
         let [start, stop, step] = [start, stop, step].map(|it| Number::Int(it.fix().into()));
         return arange(start, stop, step, Some(dtype), device);
     }
     let (least, greatest) = dtype.int_range();
     let fits = |end: &Size| *end >= Size::new(least) && *end <= Size::new(greatest);
     let is_narrow = dtype.kind() == Kind::Int && dtype.size() < 8 || dtype.is_unsigned_int();
-    if let Some(end) = [start, start + (len - 1) * step].iter().find(|end| is_narrow && !fits(end))
+    if let Some(end) =
+        [start, start + (len - 1).max(0) * step].iter().find(|end| is_narrow && !fits(end))
     {
         Term::from(*end).to_value(dtype, &[], device)?;
     }

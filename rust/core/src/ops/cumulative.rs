@@ -47,7 +47,8 @@ pub(super) fn shifted(x: &Value, axis: usize, by: usize, fill: f64) -> Result<Va
 /// 1, 2, 4 and so on, up to at least half of `len`. More do no harm, so a free length only gets a
 /// bound. A file cannot be traced again, and so gets a high one.
 pub(super) fn doublings(len: Size) -> impl Iterator<Item = usize> {
-    let is_kept = || crate::scope::with(|context| context.trace.as_ref().is_some_and(|it| it.keeps_names));
+    let is_kept =
+        || crate::scope::with(|context| context.trace.as_ref().is_some_and(|it| it.keeps_names));
     let least = if len.known().is_none() && is_kept() { 1 << 24 } else { 1 };
     let bound = (len.example() as usize).max(least).next_power_of_two();
     assert!(len <= bound);

@@ -49,15 +49,17 @@ impl<const N: usize> Rule for Formula<N> {
     }
 
     fn forward(&self, args: &[Value]) -> Result<Forward> {
-        let (outputs, derivatives) = (custom(Arc::new(*self), args)?, self.derivatives);
+        let (outputs, formula) = (custom(Arc::new(*self), args)?, *self);
         let backward = move |saved: &[Value], cotangents: &[Value], wanted: &[bool]| {
-            let derivatives = derivatives(widened(saved), saved[N].widen().into());
-            let gradient = |(derivative, &wanted): (&Expr, &bool)| {
-                wanted
-                    .then(|| (derivative * &cotangents[0]).value()?.cast(saved[N].dtype))
-                    .transpose()
+            let gradient = |by: usize| {
+                let define = |all: &[Value]| {
+                    let derivatives = (formula.derivatives)(widened(all), all[N].widen().into());
+                    (&derivatives[by] * &all[N + 1]).value()?.cast(all[N].dtype)
+                };
+                let inputs: Vec<_> = saved.iter().chain(cotangents).collect();
+                composite(label!("gradient", of = formula.name, by), &inputs, define)
             };
-            derivatives.iter().zip(wanted).map(gradient).collect()
+            (0..N).map(|by| wanted[by].then(|| gradient(by)).transpose()).collect()
         };
         Ok(Forward { residuals: [args, &outputs].concat(), outputs, backward: Arc::new(backward) })
     }

@@ -102,6 +102,7 @@ impl Recorder {
             bail!(Trace, "call it outside any function that is being traced");
         }
         let mut symbols = Symbols::default();
+        symbols.keeps_empty = true;
         let own = free.names.iter().zip(&free.examples);
         let own: Sizes = own.map(|(name, &example)| symbols.fresh(name.clone(), example)).collect();
         let sizes = |(x, axes): (&Value, &Vec<Option<usize>>)| {

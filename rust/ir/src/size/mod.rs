@@ -122,6 +122,13 @@ impl Size {
         self.example() == other.example() && self.test(Relation::Eq, other)
     }
 
+    /// Whether a tensor with this size can be left out of the graph. A no records nothing.
+    #[inline]
+    pub fn vanishes(self) -> bool {
+        let is_kept = || self.is_free() && symbols::with(|it| it.keeps_empty) == Some(true);
+        self.example() == 0 && if is_kept() { self.is(0) } else { self.matches(0) }
+    }
+
     #[inline]
     fn test(self, relation: Relation, other: Size) -> bool {
         let holds = relation.holds(self.example().cmp(&other.example()).into());

@@ -11,6 +11,8 @@ use super::{Formula, Freezer, Function, ID_BITS, Quantity, Real, Relation, Size}
 
 #[derive(Default)]
 pub struct Symbols {
+    /// Whether the graph is never run for its examples, so that it may hold what is empty in those.
+    pub keeps_empty: bool,
     pub(super) names: Vec<String>,
     pub(super) facts: Facts,
     /// By their bits. A size that is not here belongs to a trace that has ended.

@@ -197,7 +197,8 @@ fn result_type<'py>(
     entry("result_type", || -> Outcome<_> {
         let (mut found, mut numbers) = (Vec::new(), Vec::new());
         for item in arrays_and_dtypes {
-            match number(&item)? {
+            let free = crate::sizes::free(&item).map(|it| it.example());
+            match free.map_or_else(|| number(&item), |it| Ok(Some(it)))? {
                 Some(number) => numbers.push(number),
                 None if item.is_instance_of::<PyTensor>() || crate::arrays::is_array(&item)? => {
                     found.push(dtypes::dtype(&item.getattr("dtype")?)?);
