@@ -31,7 +31,7 @@ pub struct Recording {
 /// What stands for later calls.
 pub enum Replay {
     /// With the numbers that the function returns.
-    Fixed(Compiled, Vec<Number>),
+    Fixed(Box<Compiled>, Vec<Number>),
     Free(Box<Template>),
     InTransform(Box<Transformable>),
 }
@@ -185,7 +185,10 @@ impl Recording {
             let fixed = self.fixed();
             let runner = |graph, targets| programs.runner(fixed(graph)?, targets, by);
             let compiled = self.trace.compile(&values, pinned, Some(self.settings), runner)?;
-            return Ok(Replay::Fixed(compiled, numbers.iter().map(|it| it.example()).collect()));
+            return Ok(Replay::Fixed(
+                Box::new(compiled),
+                numbers.iter().map(|it| it.example()).collect(),
+            ));
         }
         let mut kept = Vec::new();
         let prototype =

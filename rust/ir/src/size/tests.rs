@@ -27,7 +27,7 @@ fn conditions(f: impl FnOnce([Size; 2]) -> bool) -> Vec<String> {
 fn equal_expressions_have_one_form() {
     assert_eq!(text(|[a, b]| (a + 1) * b - b), "a * b");
     assert_eq!(text(|[a, b]| (a * b * 12 - a * 12) / (b * 4 - 4)), "3 * a");
-    assert_eq!(text(|[a, _]| (a * 6 + 5) % 1), "0");
+    assert_eq!(text(|[a, _]| (a * 6 + 9) % 3), "0");
     assert_eq!(text(|[_, b]| ((b - 1) / 2 + 1 - 1) / 2), "(b + 3) // 4 - 1");
     assert_eq!(text(|[a, b]| (a * b).max(a).min(a * b + b)), "a * b");
     assert_eq!(text(|[a, _]| a.min(512).min(a)), "min(a, 512)");

@@ -141,8 +141,7 @@ pub(crate) fn lower(
             .value();
         }
         Prim::Kernel(KernelOp::Cumulative(Cumulative { function: ReduceOp::Prod, axis })) => {
-            return doublings(x.sizes()[axis])
-                .try_fold(x.clone(), |x, by| x.mul(&shifted(&x, axis, by, 1.0)?));
+            return running_product(x, axis);
         }
         Prim::Reduce(ReduceOp::Prod, axes) => {
             return (0..x.rank()).filter(|&axis| axes.contains(axis)).try_fold(x.clone(), product);
@@ -183,12 +182,18 @@ pub(crate) fn lower(
     Ok(apply_on(prim, &Vec::from_iter(&pairs), asked, device)?.complex_if(true))
 }
 
-/// The product along `axis`, by halving it.
+fn running_product(x: &Value, axis: usize) -> Result<Value> {
+    doublings(x.sizes()[axis]).try_fold(x.clone(), |x, by| x.mul(&shifted(&x, axis, by, 1.0)?))
+}
+
+/// The product along `axis`, by halving it unless its size is free.
 fn product(mut x: Value, axis: usize) -> Result<Value> {
     if x.sizes()[axis] == 0 {
         let mut shape = Sizes::from_slice(x.sizes());
         shape[axis] = Size::ONE;
         return Term::from(1).to_value(x.dtype, &shape, x.device);
+    } else if x.sizes()[axis].known().is_none() {
+        return running_product(&x, axis)?.narrow(axis, x.sizes()[axis] - 1, 1);
     }
     while let len @ 2.. = x.sizes()[axis].fixed() {
         let halves = x.narrow(axis, 0, len / 2)?.mul(&x.narrow(axis, len / 2, len / 2)?)?;
