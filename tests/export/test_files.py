@@ -283,6 +283,18 @@ def test_a_size_with_no_value_raises_at_that_call(load, step, mentions):
         program(bn.ones(5))
 
 
+def test_too_many_cases_are_refused(load):
+    description = of_nodes([V4], node("reshape", [0], F32, [4]))
+    with raises(bn.FormatError, "load_program", ["257 cases", "256"]):
+        load(pack(description | {"cases": description["cases"] * 257}, {}))
+
+
+def test_a_long_name_is_cut_short_in_each_condition(load):
+    text = json.dumps(of_nodes([(F32, [N])], conditions=[[N, "lt", 9]]))
+    program = load(pack(json.loads(text.replace('"n"', f'"{"n" * 50_000}"')), {}))
+    assert program.conditions == [[f"{'n' * 200} < 9"]]
+
+
 def test_inspect_keeps_a_files_text_short_and_plain(load, tmp_path):
     steps = [["max", {"size": at}, {"size": at}] for at in range(200)]
     description = of_nodes([(F32, [N])], steps=steps, conditions=[[{"size": 200}, "lt", 9]])

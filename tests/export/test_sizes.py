@@ -34,6 +34,9 @@ FORMULAS = {
     "the first few": lambda xp, x: (x[:5], x[-5:], x[:1024].sum(axis=0) / 32),
     "floor and remainder": lambda xp, x: x * (len(x) // 3) + len(x) % 5 + math.ceil(len(x) / 4),
     "math": lambda xp, x: x.reshape(math.prod(x.shape)) / math.sqrt(len(x)),
+    "type": lambda xp, x: x * (2 if type(len(x)) is int else 3),
+    "NumPy's scalars": lambda xp, x: x * (len(x) * np.int64(3)) / np.sqrt(len(x)),
+    "empty in the example": lambda xp, x: (x[4:] * 2, xp.exp(x[4:]).sum(axis=0)),
     "sorted": lambda xp, x: xp.cumsum(xp.sort(x, axis=0), axis=0),
     "only one": lambda xp, x: x + 1 if len(x) == 1 else x - x.mean(axis=0),
     "transform": lambda xp, x: xp.fft.fft(x, axis=0),
@@ -60,6 +63,7 @@ FIXING = {
     "ufunc": lambda x: x * float(np.log(len(x))),
     "product": lambda x: x.reshape(np.prod(x.shape)),
     "array": lambda x: x + np.arange(len(x), dtype=np.float32)[:, None],
+    "text": lambda x: x * {"4": 2}.get(str(len(x)), 1),
     "fixed shape": lambda x: x + bn.ones((4, 3)),
     "equality": lambda x: x if len(x) == 4 else -x,
 }

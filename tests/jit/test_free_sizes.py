@@ -44,6 +44,7 @@ FORMULAS = {
     "stepped": lambda xp, x: x[::-3],
     "positions": lambda xp, x: x * xp.arange(len(x))[:, None] / len(x),
     "made": lambda xp, x: xp.full((len(x) + 1, 2), len(x)),
+    "type": lambda xp, x: x * (2 if type(x.shape[0]) is int and isinstance(int, type) else 3),
     "listed": lambda xp, x: xp.asarray(x.shape),
     "copied": lambda xp, x: x * copy.deepcopy(x.shape)[0] if isinstance(len(x), int) else x,
 }
@@ -71,7 +72,6 @@ NUMBERS = {
     "text": lambda xp, x: x * len(f"{x.shape}"),
     "json": lambda xp, x: x * len(json.dumps(x.shape)),
     "bits": lambda xp, x: x * len(x).bit_length() + (len(x) & 3),
-    "type": lambda xp, x: x * (2 if type(x.shape[0]) is int else 3),
     "repeat": lambda xp, x: xp.stack([x[0]] * len(x)),
     "weak": lambda xp, x: x + np.float32(1) / len(x),
 }
@@ -171,7 +171,7 @@ def test_len_and_sqrt_are_themselves_afterwards_and_work_on_other_threads():
     for thread in threads:
         thread.join()
     assert sorted(found) == sorted([1, 2, 4, 8] * 4)
-    assert (builtins.len, math.sqrt) == before
+    assert (builtins.len, math.sqrt) == before and "type" not in globals()
 
 
 def network(nn):

@@ -79,6 +79,21 @@ def test_a_function_that_reads_its_values_runs_as_plain_code():
     assert [bn.grad(f)(bn.asarray(x)).item() for x in (1.0, -1.0, 1.0)] == [2, 5, 2]
 
 
+def test_sizes_that_never_recur_are_seldom_compiled():
+    f = bn.jit(lambda x: (x * x).sum())
+    for n in range(1, 200):
+        assert bn.grad(f)(bn.ones(n)).tolist() == [2] * n
+    assert len(f._cache._replays) < 12
+
+
+def test_a_half_gradient_is_summed_in_float32_across_the_call():
+    def term(w):
+        return (w.astype(bn.float32) * 60000).sum()
+
+    twice = bn.jit(lambda w: term(w) + term(w))
+    assert bn.grad(lambda w: twice(w) - term(w))(bn.ones(1, bn.float16)).tolist() == [60000]
+
+
 def test_an_empty_batch_has_a_gradient_of_zeros():
     model = nn.Linear(4, 2)
     compiled = bn.jit(model)

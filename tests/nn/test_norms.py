@@ -125,3 +125,9 @@ def test_zeros_give_zeros_and_pytorchs_gradient(name):
 def test_the_default_eps_of_rms_norm_is_pytorchs(dtype):
     x = (batches(1, 2, 8)[0] * {"float64": 1e-8}.get(dtype, 1e-4)).astype(dtype)
     assert_close(F.rms_norm(x, 8), torch.nn.functional.rms_norm(torch.tensor(x), (8,)), roundings=4)
+
+
+def test_normalize_has_its_curvature_at_an_element_of_zero():
+    x = np.float32([0, 3, 4])
+    ours = bn.hessian(lambda x: F.normalize(x, dim=0)[1])(bn.asarray(x))
+    assert_close(ours, torch.func.hessian(lambda x: (x / (x * x).sum().sqrt())[1])(torch.tensor(x)))

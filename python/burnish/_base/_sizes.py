@@ -16,12 +16,28 @@ def _free_sqrt(x: Any, /) -> Any:
     return _sqrt(x) if root is None else root
 
 
+class _AsType(type):
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        return args[0].__class__ if len(args) == 1 and is_free(args[0]) else type(*args, **kwargs)
+
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, type)
+
+    def __subclasscheck__(cls, kind: type) -> bool:
+        return issubclass(kind, type)
+
+
+class FreeType(type, metaclass=_AsType):
+    """Stands in for `type` in the globals of code that may ask `type(n) is int`."""
+
+
 # CPython makes an `int` of what `__len__` returns, and `math` a `float` of what it is given.
 _STAND_INS = (
     (vars(builtins), "len", len, _core.free_len),
     (vars(math), "sqrt", _sqrt, _free_sqrt),
 )
 _ORIGINALS = {id(stand_in): function for _, _, function, stand_in in _STAND_INS}
+_ORIGINALS[id(FreeType)] = type
 # One entry for each trace with free sizes that is under way, on any thread.
 _traces: list[None] = []
 
@@ -45,6 +61,10 @@ def keeping_sizes_free() -> Iterator[None]:
         for namespace, name, function, stand_in in () if _traces else _STAND_INS:
             if namespace.get(name) is stand_in:
                 namespace[name] = function
+
+
+def may_be_free() -> bool:
+    return bool(_traces)
 
 
 def is_free(value: object) -> bool:

@@ -6,6 +6,7 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
+from burnish._base import _sizes
 from burnish._guards import bytecode, known, objects
 from burnish._guards.layouts import of_class
 from burnish._guards.reach import Reach
@@ -23,8 +24,8 @@ class Scopes:
         self.constants: list[Any] = []
         # The attributes that untrusted code names.
         self._untrusted_names: set[str] = set()
-        # Whether it may ask `type(n) is int`, which a free size would answer wrongly.
-        self.tells_numbers_by_type = False
+        # The globals that have been given a stand-in for `type`.
+        self._lent: list[dict[str, Any]] = []
         # By the id of a code object: its `Names.subjects`.
         self.subjects: dict[int, Sequence[tuple[str, tuple[str, ...]]]] = {}
 
@@ -60,6 +61,12 @@ class Scopes:
                 self._reach.doubt("it takes the id of an object that may differ from call to call")
         self.settle()
 
+    def take_back(self) -> None:
+        """Remove the stand-ins for `type`."""
+        while self._lent:
+            if (namespace := self._lent.pop()).get("type") is _sizes.FreeType:
+                del namespace["type"]
+
     def settle(self) -> None:
         objects.settle(self._reach)
         while any([self._search(node) for node in [*self._reach.loose_modules]]):
@@ -78,8 +85,6 @@ class Scopes:
             reach.open_all()
         for name in sorted(names.attributes & known.ESCAPES):
             reach.doubt(f"it uses {name}, which cannot be followed")
-        used = {chain[0] for chain in names.chains}
-        self.tells_numbers_by_type |= "type" in used and not used.isdisjoint(("int", "float"))
         for first, *rest in names.chains:
             namespace = frame.f_globals
             if type(namespace) is not dict:
@@ -90,6 +95,10 @@ class Scopes:
                     self._look_up(namespace, first)
                     continue
             self._follow_chain(namespace, [first, *rest])
+        used = {chain[0] for chain in names.chains} if _sizes.may_be_free() else set()
+        if "type" in used and used & {"int", "float"} and "type" not in frame.f_globals:
+            self._lent.append(frame.f_globals)
+            frame.f_globals["type"] = _sizes.FreeType
         for name, level in names.imports:
             package = str(frame.f_globals.get("__package__")).rsplit(".", max(level - 1, 0))[0]
             full = f"{package}.{name}".rstrip(".") if level else name

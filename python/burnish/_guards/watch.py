@@ -87,6 +87,7 @@ class Watch:
         try:
             current = sys.getprofile()
             sys.setprofile(None)
+            self._scopes.take_back()
             is_replaced = current is not None and current is not self._hook()
             if current is None or is_replaced or not self._saw_exit:
                 self._reach.doubt("a debugger or a profiler hid a part of the call")
@@ -123,9 +124,6 @@ class Watch:
         for effect in self._effects:
             if effect.place is not None:
                 rewrite(*effect.place, replace)
-
-    def tells_numbers_by_type(self) -> bool:
-        return self._scopes.tells_numbers_by_type
 
     def look_for_all_writes(self) -> None:
         """Have it read even the largest arrays, before the run and after it."""

@@ -33,7 +33,6 @@ PLAIN_STREAK = 32
 MAX_UNCHECKED = 127
 # A function whose conditions sort its sizes into more cases than this is traced for each size.
 MAX_CASES = 6
-ALL_AXES = (1 << 32) - 1
 
 _clock = itertools.count(1)
 _last_used = operator.attrgetter("last_used")
@@ -64,6 +63,11 @@ class Budget:
         self.debt = max(self.debt + cost, 0.0)
 
 
+def _kind(key: tuple[Hashable, Hashable]) -> Hashable:
+    """No size is free inside `grad` or `vmap`, so there all calls pay for each other's proofs."""
+    return None if _core.in_transform() else key[0]
+
+
 class Cache:
     def __init__(self, *, warns: bool) -> None:
         self.programs = _core.Programs(MAX_ENTRIES, MAX_BYTES)
@@ -90,19 +94,19 @@ class Cache:
                 replay.last_used, self._streak = next(_clock), 0
                 if cause is not None and isinstance(group, list):
                     group.sort(key=_last_used, reverse=True)
-                if self._unpaid and (budget := self._unpaid.get(key[0])):
+                if self._unpaid and (budget := self._unpaid.get(kind := _kind(key))):
                     budget.add(-1 if replay.has_served else -FIRST_USE)
                     replay.has_served = True
                     if not budget.debt:
-                        self._unpaid.pop(key[0], None)
+                        self._unpaid.pop(kind, None)
                 return replay.result(outcome, call.inputs)
             cause, cases = cause or outcome, cases + (not changed)
         if cases >= MAX_CASES:
             free = self._axes.wanted(call.inputs)
             self._axes.settle(call.inputs, free, free)
-        budget = self._unpaid.get(key[0])
+        budget = self._unpaid.get(kind := _kind(key))
         if (budget is None or budget.allows()) and self._proving.allows():
-            result = self._prove(function, call, key[0])
+            result = self._prove(function, call, kind)
         elif not _core.in_transform() and self._tracing.allows():
             result = self._trace(function, call)
         else:
@@ -161,10 +165,7 @@ class Cache:
 
     def _replay(self, proof: Proof, free: list[int], *, at_once: bool) -> Replay:
         inputs = proof.call.inputs
-        fixed = proof.recording.fixed_axes(len(inputs))
-        if proof.watch.tells_numbers_by_type():
-            fixed = [ALL_AXES] * len(inputs)
-        self._axes.settle(inputs, free, fixed)
+        self._axes.settle(inputs, free, proof.recording.fixed_axes(len(inputs)))
         return Replay(proof, self.programs, at_once=at_once)
 
     def _prove(self, function: Callable[..., Any], call: Call, kind: Hashable) -> Any:
@@ -186,7 +187,7 @@ class Cache:
             proof.recording.abandon()
             raise
         key = call.signature(self._axes)
-        self._owe(key[0])
+        self._owe(_kind(key))
         self._note_trace(replay.program.is_compiled, proof.has_snapshots)
         outcome = replay.program.call(call.inputs)
         if isinstance(outcome, str):

@@ -261,7 +261,8 @@ def normalize(input: _TensorLike, p: float = 2.0, dim: _Ints = 1, eps: float = 1
     if p == math.inf:
         norm = abs(wide).max(axes, keepdims=True)
     else:
-        total = _power(abs(wide), p).sum(axes, keepdims=True)
+        # The derivative of `abs` at 0 would hide the square's curvature.
+        total = (wide * wide if p == 2 else _power(abs(wide), p)).sum(axes, keepdims=True)
         norm = _power(total, 1 / p)
     return narrowed(wide / _core.maximum(norm, eps), x.dtype)
 

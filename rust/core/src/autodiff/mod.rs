@@ -252,10 +252,11 @@ impl Pullback {
     }
 
     /// The gradient of each primal, for the outputs that have a cotangent. `None` stands for zeros.
+    /// A sum of 16-bit terms stays in float32, since the caller has more to add.
     pub(crate) fn call_for_some(&self, cotangents: &[Option<Value>]) -> Result<Vec<Option<Value>>> {
         let seeds = self.outputs.iter().zip(cotangents);
         let seeds = seeds.filter_map(|(output, given)| Some((output, given.clone()?)));
-        let mut found = walk::walk(self.tape, seeds.collect(), Vec::new())?;
+        let mut found = walk::walk(self.tape, seeds.collect(), Vec::new(), false)?;
         Ok(self.sources.iter().map(|(node, _)| found.remove(&node.id)).collect())
     }
 
@@ -282,7 +283,7 @@ impl Pullback {
             (node.clone(), Sum::new(zero, Some(sum.clone())))
         };
         let starts = self.sources.iter().rev().zip(sums.iter().rev()).map(start).collect();
-        let found = walk::walk(self.tape, seeds, starts)?;
+        let found = walk::walk(self.tape, seeds, starts, true)?;
         let gradient =
             |(node, zero): &(Arc<Node>, Value)| found.get(&node.id).unwrap_or(zero).clone();
         Ok(self.sources.iter().map(gradient).collect())
@@ -324,7 +325,7 @@ pub fn backward(loss: &Value) -> Result<Vec<(u64, Value)>> {
     let seed = unit_cotangent(loss)?;
     let was_paused = scope::with(|context| std::mem::replace(&mut context.in_backward, true));
     let _resume = OnExit(|| scope::with(|context| context.in_backward = was_paused));
-    let found = walk::walk(BACKWARD, vec![(loss, seed)], Vec::new())?;
+    let found = walk::walk(BACKWARD, vec![(loss, seed)], Vec::new(), true)?;
     let mut gradients: Vec<_> = found.into_iter().collect();
     gradients.sort_by_key(|&(key, _)| key);
     // Only now, so that a failure above leaves the tape whole.

@@ -39,11 +39,12 @@ impl Pending {
 }
 
 /// Carries each seed's cotangent back along `tape`, and gives the sums at the nodes where it
-/// begins. A sum that has one of `starts` is not rounded to 16 bits.
+/// begins. A sum that has one of `starts` is not rounded to 16 bits, and none is unless it `rounds`.
 pub(super) fn walk(
     tape: u64,
     seeds: Vec<(&Value, Value)>,
     starts: Vec<(Arc<Node>, Sum)>,
+    rounds: bool,
 ) -> Result<FxHashMap<u64, Value>> {
     let started: FxHashSet<u64> = starts.iter().map(|(node, _)| node.id).collect();
     let entry = |(node, sum): (Arc<Node>, Sum)| (node.id, (node, Sums::from_buf([Some(sum)])));
@@ -69,7 +70,9 @@ pub(super) fn walk(
             Kind::Identity => {
                 match wanted.iter().position(|&wanted| wanted) {
                     Some(at) => pending.add(&inputs[at], 0, only().finish()?)?,
-                    None if started.contains(&id) => _ = found.insert(id, only().unrounded()?),
+                    None if !rounds || started.contains(&id) => {
+                        _ = found.insert(id, only().unrounded()?)
+                    }
                     None => _ = found.insert(id, only().finish()?),
                 }
                 continue;
@@ -140,7 +143,10 @@ pub(super) fn walk(
         };
         for (input, gradient) in inputs.iter().zip(gradients) {
             if let Some(gradient) = gradient {
-                debug_assert_eq!(gradient.to_string(), input.to_string(), "a rule's type is wrong");
+                debug_assert_eq!(
+                    gradient.layout.shape, input.layout.shape,
+                    "a rule's shape is wrong"
+                );
                 pending.add(input, 0, gradient)?;
             }
         }

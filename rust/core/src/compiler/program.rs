@@ -14,7 +14,7 @@ use crate::value::Data;
 use crate::{Value, device, profile};
 
 /// About what a prepared launch and its description take.
-const BYTES_PER_STEP: usize = 4 << 10;
+const BYTES_PER_STEP: usize = 8 << 10;
 
 pub(crate) struct DeviceProgram {
     /// The dtype and strides that each input must have.

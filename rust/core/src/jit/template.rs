@@ -18,7 +18,7 @@ use crate::{Tensor, Value, eager, jit};
 
 /// What it keeps of the programs for its sizes.
 const MAX_PROGRAMS: usize = 4096;
-const MAX_BYTES: usize = 256 << 20;
+const MAX_BYTES: usize = 128 << 20;
 
 /// An axis of an argument.
 #[derive(Clone, Copy)]
