@@ -138,13 +138,7 @@ fn state_is_updated_in_place_only_once_nothing_can_fail() {
         (0..program.plan.slots.len()).any(|at| program.plan.state(at).is_some())
     };
     let shapes: &[&[usize]] = &[&[8, 8], &[8, 8]];
-    let last = |x: &[Value]| {
-        Ok(vec![x[0].add(&ops::mean(
-            &ops::matmul(&x[1], &x[1])?,
-            Over { axes: None, keepdims: false },
-            None,
-        )?)?])
-    };
+    let last = |x: &[Value]| Ok(vec![x[0].add(&ops::flip(&ops::matmul(&x[1], &x[1])?, None)?)?]);
     assert!(in_place(&program_for(shapes, &[Target::State(0)], &last)));
     let first =
         |x: &[Value]| x[0].add(1.0).and_then(|next| Ok(vec![ops::matmul(&next, &x[1])?, next]));
