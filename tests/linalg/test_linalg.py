@@ -333,5 +333,7 @@ def test_jit_shows_the_fallback_in_its_plan(gpu, heard):
     program = bn.jit(lambda x: bn.fft.rfft(linalg.inv(x * 2)).real + 1)
     assert program(bn.eye(2)).device == gpu
     plan = program.explain(bn.eye(2))
-    assert "solve on cpu" in plan and "fft on cpu" in plan
+    stages = [stage.splitlines() for stage in plan.split("\nstage ")[1:]]
+    on_cpu = "\n".join(line for stage in stages if stage[0].endswith("on cpu") for line in stage)
+    assert ". solve:" in on_cpu and ". fft:" in on_cpu
     assert not heard
