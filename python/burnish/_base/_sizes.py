@@ -36,7 +36,7 @@ _STAND_INS = (
     (vars(builtins), "len", len, _core.free_len),
     (vars(math), "sqrt", _sqrt, _free_sqrt),
 )
-_ORIGINALS = {id(stand_in): function for _, _, function, stand_in in _STAND_INS}
+_ORIGINALS: dict[int, Any] = {id(stand_in): function for _, _, function, stand_in in _STAND_INS}
 _ORIGINALS[id(FreeType)] = type
 # One entry for each trace with free sizes that is under way, on any thread.
 _traces: list[None] = []
