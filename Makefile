@@ -21,6 +21,7 @@ PYTEST := $(RUN) -m pytest -q -n auto --dist worksteal
 BUILD_ARGS := $(if $(FEATURES),--config-settings maturin.build-args='--features "$(FEATURES)"')
 COMMA := ,
 CUDA := $(findstring cuda,$(FEATURES))
+ON_CPU := $(filter cpu,$(DEVICE))
 BENCH := $(VENV)/.group-bench$(if $(CUDA),-cuda)
 # This follows the other groups, so that it completes the CUDA release that PyTorch has pinned.
 INSTALL_NVRTC := $(if $(CUDA),$(INSTALL) --group cuda)
@@ -46,12 +47,11 @@ test-rust:
 test-quick: core $(VENV)/.group-test
 	$(PYTEST) --quick $(PYTEST_ARGS)
 
-bench: core $(BENCH)
+bench: core $(if $(ON_CPU),capi) $(BENCH)
 	$(INSTALL_NVRTC)
-	$(RUN) bench/run.py --device $(DEVICE)
+	$(RUN) $(if $(ON_CPU),bench/wide.py,bench/run.py --device $(DEVICE))
 	$(RUN) bench/fit.py --device $(DEVICE)
 	$(RUN) bench/jit_costs.py
-	$(RUN) bench/sizes.py
 
 # The reference is read from the package, so this needs a build.
 docs: core $(VENV)/.group-docs

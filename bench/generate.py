@@ -26,7 +26,7 @@ import numpy as np
 
 import burnish as bn
 from report import Report, show_bytes
-from timing import SETTLE_SECONDS, Absent, Crashed, Mismatch, in_new_process
+from timing import Absent, Crashed, Mismatch, in_new_process, settle
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SCHEMES = ("q8_0", "q4_0")
@@ -134,7 +134,7 @@ def speed_rows(report: Report, file: Path, device: bn.Device, threads: int, roun
     for task, (length, new, flags, target) in TASKS.items():
         ours, theirs = [], []
         for _ in range(rounds):
-            time.sleep(SETTLE_SECONDS)
+            settle()
             theirs.append(their_rate(file, flags, device, threads))
             # The other side has just had the processor's caches, and warms up in each round too.
             our_rate(model, length, new)

@@ -1,24 +1,18 @@
 """Making a peer's side. PyTorch and JAX are imported only by a run that needs them."""
 
 import os
-from functools import partial
 from importlib.util import find_spec
-
-import numpy as np
 
 import burnish as bn
 import ours
 from cards import LIBRARIES, same_card
 from timing import Absent, Side
-from work import Routine, Work
+from work import Work
 from workloads import Peer
 
 
 def side(peer: Peer, work: Work, device: bn.Device) -> Side:
     """Return a side that has yet to make an update, or raise `Absent`."""
-    if peer is Peer.NUMPY:
-        assert isinstance(work, Routine)
-        return Side(partial(work.function, np, *work.arrays()), lambda _: None, np.asarray)
     if peer is Peer.OWN_CUDA:
         return _own_cuda(work, device)
     if peer is Peer.JAX:

@@ -14,18 +14,6 @@ from workloads import MEASURED, Goal, Peer, Workload
 
 
 @dataclass(frozen=True)
-class Ratio:
-    """The quartiles of a peer's time divided by ours."""
-
-    workload: Workload
-    peer: Peer
-    low: float
-    median: float
-    high: float
-    target: float | None
-
-
-@dataclass(frozen=True)
 class Times:
     """The seconds that a call took in each round, and why any side could not run."""
 
@@ -58,10 +46,10 @@ def measure(workload: Workload, device: bn.Device, rounds: int) -> Times:
 
 def table(
     chosen: list[Workload], device: bn.Device, rounds: int, report: Report
-) -> tuple[dict[str, float], list[Ratio]]:
-    """Print the table. Return our median time for each workload that ran, and the ratios."""
+) -> dict[str, float]:
+    """Print the table. Return our median time for each workload that ran."""
     report.table("Workload", "Peer", "Burnish", "Peer's time", "Ratio", "Quartiles", "Target")
-    seconds, ratios = {}, []
+    seconds = {}
     for workload in chosen:
         with report.attempt(workload.name):
             try:
@@ -71,12 +59,12 @@ def table(
             else:
                 seconds[workload.name] = statistics.median(times.ours)
             for goal in workload.goals:
-                ratios += _rows(workload, goal, times, report)
+                _rows(workload, goal, times, report)
         _release_memory(device)
-    return seconds, ratios
+    return seconds
 
 
-def _rows(workload: Workload, goal: Goal, times: Times, report: Report) -> list[Ratio]:
+def _rows(workload: Workload, goal: Goal, times: Times, report: Report) -> None:
     """Print a row for each peer. The target is on that of the fastest, or of one that is absent."""
     quartiles = {
         peer: statistics.quantiles(
@@ -87,12 +75,10 @@ def _rows(workload: Workload, goal: Goal, times: Times, report: Report) -> list[
     # An absent peer might have been the fastest, so the target cannot be met without it.
     judge = min(goal.peers, key=lambda peer: quartiles[peer][1] if peer in quartiles else -1)
     our_time = show_seconds(statistics.median(times.ours)) if times.ours else "absent"
-    ratios = []
     for peer in goal.peers:
         target, label = goal.target if peer is judge else None, str(peer)
         if peer in quartiles:
             low, median, high = quartiles[peer]
-            ratios.append(Ratio(workload, peer, low, median, high, target))
             their_time = show_seconds(statistics.median(times.theirs[peer]))
             cells = their_time, f"{median:.2f}", f"{low:.2f} to {high:.2f}"
             met = target is not None and median >= target
@@ -104,7 +90,6 @@ def _rows(workload: Workload, goal: Goal, times: Times, report: Report) -> list[
             text = "measured" if target == MEASURED else f"{target:g}"
             verdict = report.verdict(f"{workload.name} ({peer})", text, met)
         report.row(f"`{workload.name}`", label, our_time, *cells, verdict)
-    return ratios
 
 
 def _release_memory(device: bn.Device) -> None:

@@ -1,10 +1,13 @@
 """Printing Markdown tables, and keeping count of what fell short."""
 
+import importlib.metadata
+import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import burnish as bn
+from cards import LIBRARIES
 from timing import Absent, Crashed, Mismatch
 
 
@@ -17,6 +20,22 @@ def show_seconds(seconds: float) -> str:
 
 def show_bytes(size: int) -> str:
     return f"{size / 2**20:,.1f} MiB"
+
+
+def machine(device: bn.Device | str) -> str:
+    info = bn.device_info(device)
+    about = info["driver"] if "driver" in info else f"{info['simd']}, {info['threads']} threads"
+    libraries = f", vendor libraries: {os.environ.get(LIBRARIES) or 'those installed'}"
+    return f"{device}: {info['name']}, {about}{libraries * str(device).startswith('cuda')}"
+
+
+def versions(packages: dict[str, str]) -> str:
+    """Return the title and the version of each package that is installed."""
+    found = []
+    for title, package in packages.items():
+        with suppress(importlib.metadata.PackageNotFoundError):
+            found.append(f"{title} {importlib.metadata.version(package)}")
+    return ", ".join(found)
 
 
 class Report:

@@ -1,4 +1,4 @@
-"""Time each workload beside its peers, and print the results as Markdown tables.
+"""Time a few standard workloads on any device beside their peers, and print Markdown tables.
 
 A ratio is the peer's time divided by ours, so above 1 Burnish is faster. The exit status is 1 if a
 workload fails, or if its results differ from a peer's.
@@ -6,12 +6,8 @@ workload fails, or if its results differ from a peer's.
 
 import argparse
 import fnmatch
-import importlib.metadata
-import importlib.util
 import os
 import sys
-from contextlib import suppress
-from pathlib import Path
 
 import burnish as bn
 import checkpointing
@@ -20,7 +16,7 @@ import ratios
 import step_costs
 import traffic
 from cards import LIBRARIES
-from report import Report
+from report import Report, machine, versions
 from work import Step
 from workloads import SEED, Workload, workloads
 
@@ -43,16 +39,10 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument(
         "--ratios-only", action="store_true", help="skip the steps' floors, first calls and memory"
     )
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the ratios as an SVG")
     parser.add_argument("--strict", action="store_true", help="also fail if a target is missed")
     arguments = parser.parse_args()
     if arguments.rounds < 2:
         parser.error("--rounds must be at least 2")
-    # A run is too long to learn only at its end that the plot cannot be written.
-    if arguments.plot and (arguments.plot.suffix != ".svg" or not arguments.plot.parent.is_dir()):
-        parser.error(f"--plot must name an .svg file in a folder that exists, got {arguments.plot}")
-    if arguments.plot and not importlib.util.find_spec("matplotlib"):
-        parser.error("--plot needs matplotlib")
     if arguments.device.startswith("vulkan"):
         # The steps' peer is the same kernels on CUDA, which reads this as it starts.
         os.environ.setdefault(LIBRARIES, "none")
@@ -71,51 +61,28 @@ def _arguments() -> argparse.Namespace:
     return arguments
 
 
-def _machine(device: bn.Device) -> str:
-    info = bn.device_info(device)
-    about = info["driver"] if "driver" in info else f"{info['simd']}, {info['threads']} threads"
-    libraries = f", vendor libraries: {os.environ.get(LIBRARIES) or 'those installed'}"
-    return f"{device}: {info['name']}, {about}{libraries * (device.kind == 'cuda')}"
-
-
-def _versions() -> str:
-    found = []
-    for name, package in (("PyTorch", "torch"), ("JAX", "jax"), ("NumPy", "numpy")):
-        with suppress(importlib.metadata.PackageNotFoundError):
-            found.append(f"{name} {importlib.metadata.version(package)}")
-    return ", ".join(found)
-
-
-def _time(
-    chosen: list[Workload], arguments: argparse.Namespace, report: Report
-) -> list[ratios.Ratio]:
+def _time(chosen: list[Workload], arguments: argparse.Namespace, report: Report) -> None:
     device, rounds, seed = arguments.device, arguments.rounds, arguments.seed
     if variants := [each for each in chosen if each.original]:
         report.table("Variant", f"Shapes drawn with seed {seed}")
         for each in variants:
             report.row(f"`{each.name}`", each.work)
-    seconds, measured = ratios.table(chosen, device, rounds, report)
+    seconds = ratios.table(chosen, device, rounds, report)
     steps = [each for each in chosen if isinstance(each.work, Step) and each.name in seconds]
     if steps and not arguments.ratios_only:
         timed = [(each, seconds[each.name]) for each in steps]
         step_costs.table(timed, seed, device, rounds, report)
-    return measured
 
 
 def main() -> int:
     arguments, report = _arguments(), Report()
     device, names = arguments.device, arguments.workloads
     bn.set_default_device(device)
-    print(f"{_machine(device)}; {_versions()}")
+    print(f"{machine(device)}; {versions({'PyTorch': 'torch', 'JAX': 'jax'})}")
     found = workloads(device.kind, arguments.seed)
     chosen = [each for each in found if each.name in names]
-    measured = _time(chosen, arguments, report) if chosen else []
-    if arguments.plot and measured:
-        import plot
-
-        plot.save(measured, _machine(device), arguments.plot)
-    elif arguments.plot:
-        report.failed.append(f"{arguments.plot}: no ratio was measured, so there is no plot")
+    if chosen:
+        _time(chosen, arguments, report)
     if steps := {each.name: each.work for name, each in _counted(found).items() if name in names}:
         traffic.table(steps, device, report)
     if first_call.NAME in names:

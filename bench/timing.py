@@ -1,6 +1,7 @@
 """Comparing and timing the sides of a workload."""
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -13,8 +14,9 @@ import numpy as np
 import numpy.typing as npt
 
 SECONDS_PER_ROUND = 0.15
-# Both libraries' idle threads spin for a while. This lets them go to sleep before the other runs.
-SETTLE_SECONDS = 0.03
+# Idle threads spin for a while, in some libraries for 0.2 s. They count as asleep once the process
+# has done nearly nothing for this long, which is more than a tick of the scheduler.
+SETTLE_SECONDS = 0.012
 # As a share of the largest result. Two right answers in bfloat16 may differ in their last bit.
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2**-7}
 
@@ -71,13 +73,24 @@ def in_new_process(script: str, arguments: list[str], variables: dict[str, str])
     return json.loads(child.stdout.splitlines()[-1])
 
 
-def take_turns(sides: Sequence[Side], rounds: int) -> list[list[float]]:
-    """Return, for each side, the seconds that a call took in each round."""
-    calls = [_calls_per_round(side) for side in sides]
+def settle() -> None:
+    """Wait until this process's other threads sleep, or for half a second if they never do."""
+    for _ in range(40):
+        start = time.process_time()
+        time.sleep(SETTLE_SECONDS)
+        if time.process_time() - start < 1e-3:
+            return
+
+
+def take_turns(
+    sides: Sequence[Side], rounds: int, seconds: float | None = None
+) -> list[list[float]]:
+    """Return, for each side, the seconds that a call took in each round of about `seconds`."""
+    calls = [_calls_per_round(side, seconds or SECONDS_PER_ROUND) for side in sides]
     times: list[list[float]] = [[] for _ in sides]
     for _ in range(rounds):
         for side, count, own in zip(sides, calls, times, strict=True):
-            time.sleep(SETTLE_SECONDS)
+            settle()
             # This wakes the threads and fills the caches, which a long call does not notice.
             if count > 1:
                 side.time(1)
@@ -85,8 +98,9 @@ def take_turns(sides: Sequence[Side], rounds: int) -> list[list[float]]:
     return times
 
 
-def _calls_per_round(side: Side) -> int:
+def _calls_per_round(side: Side, seconds: float) -> int:
+    settle()
     calls = 1
-    while side.time(calls) * calls < SECONDS_PER_ROUND / 2:
-        calls *= 2
+    while (taken := side.time(calls) * calls) < seconds / 2:
+        calls = min(8 * calls, math.ceil(0.7 * calls * seconds / taken))
     return calls

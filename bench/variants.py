@@ -5,10 +5,10 @@ logarithm. Depths and kernel sizes are drawn once. The rest are drawn again unti
 that cheap structures are not preferred.
 """
 
-import random
 from collections.abc import Iterator
 from dataclasses import replace
 
+from draws import Draw
 from models import Cnn, Gpt, Mlp, Model, ResNet
 from work import Formula, Product, Step
 
@@ -16,29 +16,14 @@ from work import Formula, Product, Step
 COST_FACTOR = 1.25
 
 
-class _Draw(random.Random):
-    """Everything goes through `random()`, the one method that Python keeps stable for a seed."""
-
-    def among(self, *options: int) -> int:
-        return options[int(self.random() * len(options))]
-
-    def size(self, original: float) -> int:
-        return max(1, round(original * 2 ** (2 * self.random() - 1)))
-
-    def width(self, original: int) -> int:
-        """Half are multiples of 8, as people choose them. Libraries have other paths for those."""
-        size = self.size(original)
-        return max(8, 8 * round(size / 8)) if self.random() < 0.5 else size
-
-
 def variant(work: Formula | Step, seed: str) -> Formula | Step:
-    draw = _Draw(seed)
+    draw = Draw(seed)
     drawn = _steps(work, draw) if isinstance(work, Step) else _formulas(work, draw)
     fits = (each for each in drawn if 1 / COST_FACTOR <= each.cost() / work.cost() <= COST_FACTOR)
     return next(each for each in fits if each != work)
 
 
-def _formulas(work: Formula, draw: _Draw) -> Iterator[Formula]:
+def _formulas(work: Formula, draw: Draw) -> Iterator[Formula]:
     first = work.shapes[0]
     while True:
         if isinstance(work, Product):
@@ -50,12 +35,12 @@ def _formulas(work: Formula, draw: _Draw) -> Iterator[Formula]:
             yield replace(work, shapes=(tuple(map(draw.size, sides)),) * len(work.shapes))
 
 
-def _steps(work: Step, draw: _Draw) -> Iterator[Step]:
+def _steps(work: Step, draw: Draw) -> Iterator[Step]:
     for model in _models(work.model, draw):
         yield replace(work, model=model, batch=draw.size(work.batch))
 
 
-def _models(model: Model, draw: _Draw) -> Iterator[Model]:
+def _models(model: Model, draw: Draw) -> Iterator[Model]:
     match model:
         case Mlp():
             return _mlps(model, draw)
@@ -72,13 +57,13 @@ def _stretched(widths: tuple[int, ...], count: int) -> list[int]:
     return [widths[at * len(widths) // count] for at in range(count)]
 
 
-def _mlps(model: Mlp, draw: _Draw) -> Iterator[Mlp]:
+def _mlps(model: Mlp, draw: Draw) -> Iterator[Mlp]:
     hidden = _stretched(model.widths[1:-1], draw.size(len(model.widths) - 2))
     while True:
         yield Mlp((*map(draw.width, (model.widths[0], *hidden)), draw.size(model.classes)))
 
 
-def _cnns(model: Cnn, draw: _Draw) -> Iterator[Cnn]:
+def _cnns(model: Cnn, draw: Draw) -> Iterator[Cnn]:
     # The least side, 14, is too small for a fourth pool.
     kernels = tuple(draw.among(2, 3, 4, 5, 7) for _ in range(draw.among(2, 3)))
     colours, widths = draw.among(1, 3), _stretched(model.channels[1:], len(kernels))
@@ -88,14 +73,14 @@ def _cnns(model: Cnn, draw: _Draw) -> Iterator[Cnn]:
         yield Cnn(draw.size(model.side), channels, kernels, hidden, classes)
 
 
-def _gpts(model: Gpt, draw: _Draw) -> Iterator[Gpt]:
+def _gpts(model: Gpt, draw: Draw) -> Iterator[Gpt]:
     depth = draw.size(model.depth)
     while True:
         heads, head_size = draw.size(model.heads), draw.width(model.head_size)
         yield Gpt(depth, heads, head_size, draw.width(model.classes), draw.size(model.length))
 
 
-def _resnets(model: ResNet, draw: _Draw) -> Iterator[ResNet]:
+def _resnets(model: ResNet, draw: Draw) -> Iterator[ResNet]:
     # A block's kernel is odd, so that its result has the side of its input.
     stem, kernels = draw.among(3, 5, 7), tuple(draw.among(3, 5) for _ in model.kernels)
     blocks = tuple(map(draw.size, model.blocks))

@@ -72,14 +72,4 @@ class Step:
         return f"{self.model}; batch {self.batch}"
 
 
-@dataclass(frozen=True)
-class Routine:
-    """`function(library, *arrays())`, where the library is `burnish` or `numpy`."""
-
-    function: Callable[..., Any]
-    arrays: Callable[[], list[npt.NDArray[Any]]]
-    dtype = "float32"
-    compiled = False
-
-
-Work = Formula | Step | Routine
+Work = Formula | Step

@@ -5,7 +5,6 @@ from enum import StrEnum
 from typing import Any
 
 from models import Cnn, Gpt, Mlp, ResNet
-from routines import routines
 from variants import variant
 from work import Formula, Product, Step, Work
 
@@ -26,7 +25,6 @@ class Peer(StrEnum):
     COMPILED = "torch.compile"
     GRAPH = "PyTorch CUDA graph"
     JAX = "jax.jit"
-    NUMPY = "NumPy"
     OWN_CUDA = "Burnish on CUDA"
 
 
@@ -55,18 +53,9 @@ def workloads(kind: str, seed: int = SEED) -> list[Workload]:
     """Return what is measured on a kind of device, with each variant after its original."""
     found = []
     for each in _formulas(kind) + _steps(kind):
-        assert isinstance(each.work, Formula | Step)
         work = variant(each.work, f"{seed} {each.name}")
         found += [each, replace(each, name=f"{each.name}-variant", work=work, original=each.name)]
-    return found + (beside_numpy(6, 1) + beside_numpy(7, MEASURED) if kind == "cpu" else [])
-
-
-def beside_numpy(power: int, target: float) -> list[Workload]:
-    """Return the array routines on `10**power` elements."""
-    goals = (Goal(target, (Peer.NUMPY,)),)
-    return [
-        Workload(f"{name}-1e{power}", work, goals) for name, work in routines(10**power).items()
-    ]
+    return found
 
 
 def _softmax(xp: Any, a: Any) -> Any:

@@ -7,7 +7,6 @@ import time
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
-from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -212,11 +211,11 @@ def test_a_peer_is_given_the_same_card(bench, monkeypatch):
 
 def test_vendor_libraries_are_named_and_are_no_peer_of_vulkan(bench, monkeypatch):
     monkeypatch.setattr(bn, "device_info", lambda device: {"name": "A", "driver": "1"})
-    cuda, vulkan = SimpleNamespace(kind="cuda"), SimpleNamespace(kind="vulkan")
+    cuda, vulkan = "cuda:0", SimpleNamespace(kind="vulkan")
     monkeypatch.delenv("BURNISH_CUDA_LIBRARIES", raising=False)
-    assert bench.run._machine(cuda).endswith("vendor libraries: those installed")
+    assert bench.report.machine(cuda).endswith("vendor libraries: those installed")
     monkeypatch.setenv("BURNISH_CUDA_LIBRARIES", "cublaslt,cudnn")
-    assert bench.run._machine(cuda).endswith("vendor libraries: cublaslt,cudnn")
+    assert bench.report.machine(cuda).endswith("vendor libraries: cublaslt,cudnn")
     with pytest.raises(bench.timing.Absent, match="portable"):
         bench.peers.side(bench.workloads.Peer.OWN_CUDA, bench.workloads.MLP, vulkan)
 
@@ -224,7 +223,7 @@ def test_vendor_libraries_are_named_and_are_no_peer_of_vulkan(bench, monkeypatch
 @pytest.mark.parametrize("kind", ["cpu", "cuda"])
 def test_each_seed_draws_other_shapes_of_the_same_cost_and_targets(bench, kind):
     runs = [bench.workloads.workloads(kind, seed) for seed in (0, 0, *range(1, 30))]
-    originals = [e for e in runs[0] if not (e.original or isinstance(e.work, bench.work.Routine))]
+    originals = [e for e in runs[0] if not e.original]
     for original in originals:
         variants = [each for run in runs for each in run if each.original == original.name]
         first, again, *others = (str(each.work) for each in variants)
@@ -321,27 +320,6 @@ def test_each_peak_holds_the_weights_and_only_that_librarys(bench, monkeypatch):
     ours, theirs = bench.footprint.measure("mlp-variant", seed, CPU)
     # The weights and Adam's two moments.
     assert min(ours.peak, theirs) > 3 * weights
-
-
-def test_array_routines_agree_with_numpy(bench, main, monkeypatch):
-    status, rows = main("*-1e4", only=bench.workloads.beside_numpy(4, 0))
-    assert status == 0 and [row[1] for row in rows] == ["NumPy"] * 8
-
-    monkeypatch.setattr(bn, "sort", lambda x, stable: x)
-    assert main("sort-*") == (1, [["`sort-1e4`", "failed", *[""] * 5]])
-
-
-def test_a_plot_keeps_its_text_and_is_the_same_each_time(bench, main, monkeypatch, tmp_path):
-    times = bench.ratios.Times([1.0] * 2, {bench.workloads.Peer.EAGER: [1.5, 3.0]}, {})
-    monkeypatch.setattr(bench.ratios, "measure", lambda *_: times)
-    first, second = tmp_path / "first.svg", tmp_path / "second.svg"
-    for path in (first, second):
-        assert main("--plot", str(path), "add*", "sum")[0] == 0
-    assert first.read_bytes() == second.read_bytes()
-    texts = [each.text for each in ElementTree.parse(first).iterfind(".//{*}text")]
-    assert [text for text in texts if " vs " in text] == ["add vs PyTorch", "sum vs PyTorch"]
-    with pytest.raises(SystemExit):
-        main("--plot", str(tmp_path / "missing" / "plot.svg"), "add")
 
 
 @pytest.mark.slow
