@@ -30,6 +30,8 @@ def check(pair: Pair, ours: dict[str, Any], theirs: dict[str, Any], dtype: str) 
         if not halves:
             raise
         raise Absent(str(error)) from error
+    # Asked first, since reading a result changes what its storage says of itself.
+    peer_writes = not all(_is_view(each, theirs) for each in expected)
     before = bn.memory_stats()["in_use"]
     results = _run(pair.ours, ours)
     stored = bn.memory_stats()["in_use"] - before
@@ -48,7 +50,7 @@ def check(pair: Pair, ours: dict[str, Any], theirs: dict[str, Any], dtype: str) 
     if "out" in ours:
         return stored < 0
     needed = sum(each.nbytes for each in results if isinstance(each, bn.Tensor) and each.ndim)
-    return 2 * stored < needed and not all(_is_view(each, theirs) for each in expected)
+    return 2 * stored < needed and peer_writes
 
 
 def _run(statement: str, variables: dict[str, Any]) -> list[Any]:
@@ -92,6 +94,7 @@ def _compare_samples(ours: Array, theirs: Array) -> None:
 def _is_view(result: Any, variables: dict[str, Any]) -> bool:
     if not torch.is_tensor(result):
         return False
+    # Memory that PyTorch has borrowed, as from a buffer, is not resizable.
     storage = result.untyped_storage()
     operands = [each.untyped_storage() for each in variables.values() if torch.is_tensor(each)]
     return not storage.resizable() or storage.data_ptr() in {each.data_ptr() for each in operands}
