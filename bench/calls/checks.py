@@ -36,16 +36,14 @@ def check(pair: Pair, ours: dict[str, Any], theirs: dict[str, Any], dtype: str) 
     results = _run(pair.ours, ours)
     stored = bn.memory_stats()["in_use"] - before
 
-    observed = [pair.observe([_read(each) for each in side]) for side in (results, expected)]
-    if len(observed[0]) != len(observed[1]):
-        raise Mismatch(f"there are {len(observed[0])} and {len(observed[1])} results")
-    for a, b in zip(*observed, strict=True):
-        if a.shape != b.shape:
-            raise Mismatch(f"the results have shapes {a.shape} and {b.shape}")
-        if pair.random:
-            _compare_samples(a, b)
-        elif a.size:
-            _compare(a, b, TOLERANCES[dtype])
+    try:
+        _compare_results(pair, results, expected, dtype)
+    except Mismatch:
+        if not halves or "out" in theirs:
+            raise
+        # Some of PyTorch's kernels count or sum in 16 bits, and overflow or drift.
+        widened = {name: _widen(value) for name, value in theirs.items()}
+        _compare_results(pair, results, _run(pair.peer_statement, widened), dtype)
 
     if "out" in ours:
         return stored < 0
@@ -61,11 +59,30 @@ def _run(statement: str, variables: dict[str, Any]) -> list[Any]:
     return list(result) if isinstance(result, tuple | list) else [result]
 
 
+def _widen(value: Any) -> Any:
+    if torch.is_tensor(value):
+        return value.to(_widen(value.dtype))
+    return torch.float32 if value is torch.float16 or value is torch.bfloat16 else value
+
+
 def _read(result: Any) -> Array:
     if torch.is_tensor(result):
         result = result.to(_READ_AS.get(result.dtype, result.dtype)).resolve_conj().resolve_neg()
     array = np.asarray(result)
     return array.astype(np.float32) if array.dtype.name in ("float16", "bfloat16") else array
+
+
+def _compare_results(pair: Pair, results: list[Any], expected: list[Any], dtype: str) -> None:
+    observed = [pair.observe([_read(each) for each in side]) for side in (results, expected)]
+    if len(observed[0]) != len(observed[1]):
+        raise Mismatch(f"there are {len(observed[0])} and {len(observed[1])} results")
+    for a, b in zip(*observed, strict=True):
+        if a.shape != b.shape:
+            raise Mismatch(f"the results have shapes {a.shape} and {b.shape}")
+        if pair.random:
+            _compare_samples(a, b)
+        elif a.size:
+            _compare(a, b, TOLERANCES[dtype])
 
 
 def _compare(ours: Array, theirs: Array, tolerance: float) -> None:

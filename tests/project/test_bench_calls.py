@@ -69,6 +69,13 @@ def test_sides_that_differ_are_not_timed(untimed, pair):
     assert (len(results.failures), results.cases) == (1, [])
 
 
+def test_a_peer_that_overflows_in_16_bits_is_compared_in_32(untimed):
+    overflowing = "torch.sum(positive) / n"
+    pairs = [("bn.mean(positive)", overflowing), ("bn.max(positive)", overflowing)]
+    results = untimed(*pairs, size="middling", dtypes=["float16"])
+    assert ([case.call for case in results.cases], len(results.failures)) == (["mean(positive)"], 1)
+
+
 def test_a_view_is_not_counted_against_a_copy(calls, untimed):
     pairs = [("x.T",), ("x.T", "x.T.contiguous()"), ("x + y",), ("out += y",)]
     cases = untimed(*pairs, dtypes=["float32"]).cases
