@@ -5,7 +5,7 @@ exporter, and like ours has fixed sizes.
 """
 
 import hashlib
-import io
+import shutil
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
@@ -70,25 +70,22 @@ def _cases(name: str, network: Network) -> Iterator[tuple[str, Batch]]:
 
 
 def _onnx_file(name: str, seed: int, network: Network, inputs: Batch) -> Path:
-    """Exporting is slow, so a file is kept for as long as its weights and its code are the same."""
-    weights, digest = weights_of(network), hashlib.sha256(str([x.shape for x in inputs]).encode())
+    """Exporting is slow, so a network's files are kept until its weights or its code change."""
+    weights, digest = weights_of(network), hashlib.sha256(str(seed).encode())
     sources = sorted((_HERE / "networks").glob("*.py"))
-    for part in (
-        *(file.read_bytes() for file in sources),
-        *(w.tobytes() for w in weights.values()),
-    ):
+    for part in (*map(Path.read_bytes, sources), *(w.tobytes() for w in weights.values())):
         digest.update(part)
-    path = CACHE / f"{name}-{seed}-{digest.hexdigest()[:16]}.onnx"
+    path = CACHE / name / digest.hexdigest()[:16] / f"{len(inputs[0])}.onnx"
+    if not path.parent.exists():
+        shutil.rmtree(CACHE / name, ignore_errors=True)
+        path.parent.mkdir(parents=True)
     if not path.exists():
         import torch
 
-        model, file = their_network(name, seed, weights).model.eval(), io.BytesIO()
+        model, unfinished = their_network(name, seed, weights).model.eval(), path.with_suffix("")
         with warnings.catch_warnings(action="ignore"):
-            torch.onnx.export(model, tuple(map(torch.from_numpy, inputs)), file, dynamo=False)
-        CACHE.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=CACHE, delete=False) as partial_file:
-            partial_file.write(file.getbuffer())
-        Path(partial_file.name).replace(path)
+            torch.onnx.export(model, tuple(map(torch.from_numpy, inputs)), unfinished, dynamo=False)
+        unfinished.rename(path)
     return path
 
 

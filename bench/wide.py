@@ -105,12 +105,13 @@ def _profile(name: str, mode: str, seed: int, count: int) -> list[tuple[str, Cou
         (times,) = take_turns([side], QUICK.rounds, QUICK.seconds)
         with bn.profile() as profile:
             side.call()
-        shares: Counter[str] = Counter()
+        # Profiling has a cost of its own, so the whole is the time of a plain call.
+        seconds, shares = statistics.median(times), Counter[str]()
+        whole = max(seconds, sum(kernel.seconds for kernel in profile.kernels))
         for kernel in profile.kernels:
-            kind = kernel.name.partition("[")[0].partition("+")[0]
-            shares[kind] += kernel.seconds / profile.seconds
+            shares[kernel.name.partition("[")[0].partition("+")[0]] += kernel.seconds / whole
         shares["outside kernels"] = 1 - shares.total()
-        heading = f"{label} ({mode}): {show_seconds(statistics.median(times))}"
+        heading = f"{label} ({mode}): {show_seconds(seconds)}"
         found.append((f"\n{heading}\n{profile.table(count)}", shares))
     return found
 

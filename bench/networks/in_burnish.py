@@ -50,6 +50,10 @@ def sum_rows(x: Tensor, indices: Tensor, count: int) -> Tensor:
     return zeros((count, *x.shape[1:])).at[indices].add(x)
 
 
+def grouped_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+
 def solve_lower(a: Tensor, b: Tensor) -> Tensor:
     return linalg.solve_triangular(a, b, lower=True)
 

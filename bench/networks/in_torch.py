@@ -47,6 +47,14 @@ def sum_rows(x: Tensor, indices: Tensor, count: int) -> Tensor:
     return x.new_zeros((count, *x.shape[1:])).scatter_add_(0, spread, x)
 
 
+def grouped_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    # The exporter has no form for `enable_gqa`.
+    if torch.jit.is_tracing():
+        k, v = (x.repeat_interleave(int(q.shape[1] // x.shape[1]), 1) for x in (k, v))
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+
 def solve_lower(a: Tensor, b: Tensor) -> Tensor:
     return linalg.solve_triangular(a, b, upper=False)
 

@@ -86,8 +86,7 @@ def llama(xp: Library, draw: Draw) -> Network:
         def forward(self, x: Tensor) -> Tensor:
             shape = *x.shape[:2], -1, size
             q, k, v = (f(x).reshape(shape).swapaxes(1, 2) for f in (self.q, self.k, self.v))
-            q, k = self.rotate(q), self.rotate(k)
-            y = xp.F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+            y = xp.grouped_attention(self.rotate(q), self.rotate(k), v)
             return self.out(y.swapaxes(1, 2).reshape(x.shape))
 
     class SwiGlu(nn.Module):
