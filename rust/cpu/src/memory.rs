@@ -207,6 +207,11 @@ pub fn address<T>(arg: &Arg, offset: isize) -> *mut T {
     start(arg).cast::<T>().wrapping_offset(arg.offset + offset)
 }
 
+/// The address of a buffer's first element.
+pub fn first<T>(buffer: &Buffer) -> *mut T {
+    address(&Arg { buffer, offset: 0 }, 0)
+}
+
 /// The address of `operand`'s first element in `arg`.
 pub fn operand_address(arg: &Arg, operand: &Operand) -> *mut u8 {
     start(arg).wrapping_offset((arg.offset + operand.layout.offset) * operand.dtype.size() as isize)

@@ -102,6 +102,12 @@ pub fn registers() -> (usize, usize) {
     }
 }
 
+/// How many bytes a kernel's working set may take. It is under half of the L2 cache, which is 1 MB
+/// or more with AVX-512.
+pub fn cache_share() -> usize {
+    if level() == Level::Avx512 { 384 << 10 } else { 256 << 10 }
+}
+
 /// How many bytes ahead to ask for a stream. The hardware's own prefetching stops at each page.
 pub const PAGE_AHEAD: usize = 4096;
 

@@ -1,6 +1,7 @@
 //! The one thread pool. It starts at the first parallel job, and again after `fork`.
 
 use std::any::Any;
+use std::cell::Cell;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering::*};
@@ -19,13 +20,30 @@ const SPIN: Duration = Duration::from_micros(400);
 static COUNT: AtomicUsize = AtomicUsize::new(0);
 static WORKERS: PerProcess<Workers> = PerProcess::new();
 
+thread_local! {
+    static IN_JOB: Cell<bool> = const { Cell::new(false) };
+}
+
 /// How many threads share a job, the caller included.
 pub fn thread_count() -> usize {
     if COUNT.load(Relaxed) == 0 {
-        let cores = thread::available_parallelism().map_or(1, usize::from);
-        let _ = COUNT.compare_exchange(0, cores, Relaxed, Relaxed);
+        let _ = COUNT.compare_exchange(0, default_count(), Relaxed, Relaxed);
     }
     COUNT.load(Relaxed)
+}
+
+/// One for each core that the process may use, within its container's quota, or as few as
+/// `OMP_NUM_THREADS` says. That may be a list, whose first number is for the outermost level.
+fn default_count() -> usize {
+    let cores = thread::available_parallelism().map_or(1, usize::from);
+    let setting = std::env::var("OMP_NUM_THREADS").unwrap_or_default();
+    let asked = setting.split(',').next().and_then(|first| first.trim().parse().ok());
+    asked.filter(|&count: &usize| count > 0).map_or(cores, |count| count.min(cores))
+}
+
+/// How many threads would share a job that this one posted now.
+pub fn available() -> usize {
+    if IN_JOB.get() { 1 } else { thread_count() }
 }
 
 pub fn set_thread_count(count: usize) {
@@ -47,7 +65,10 @@ pub fn share(total: usize, parts: usize, index: usize) -> Range<usize> {
 /// one element is 1. Less than two tasks' worth stays on the calling thread.
 pub fn task_count(items: usize, work: usize) -> usize {
     const WORK_PER_TASK: usize = 48 << 10;
-    match thread_count() {
+    if work < 2 * WORK_PER_TASK {
+        return 1;
+    }
+    match available() {
         1 => 1,
         threads => (work / WORK_PER_TASK).min(items).clamp(1, 8 * threads),
     }
@@ -91,6 +112,12 @@ pub fn for_each(tasks: usize, task: &(dyn Fn(usize) + Sync)) {
     }
 }
 
+/// Calls `task` with ranges that cover `0..items`: as many as [`task_count`] makes of `work`.
+pub fn share_out(items: usize, work: usize, task: &(dyn Fn(Range<usize>) + Sync)) {
+    let tasks = task_count(items, work);
+    for_each(tasks, &|index| task(share(items, tasks, index)));
+}
+
 /// One thread's tasks, on a cache line of its own.
 #[repr(align(128))]
 struct Queue {
@@ -114,7 +141,10 @@ impl Job<'_> {
                 std::iter::from_fn(claim).for_each(self.task);
             }
         };
-        if let Err(panic) = catch_unwind(AssertUnwindSafe(drain)) {
+        IN_JOB.set(true);
+        let outcome = catch_unwind(AssertUnwindSafe(drain));
+        IN_JOB.set(false);
+        if let Err(panic) = outcome {
             *self.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(panic);
         }
     }

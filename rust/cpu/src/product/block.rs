@@ -1,9 +1,10 @@
 //! One thread's share of a product: blocking for the caches, packing, and the loop over tiles.
 
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use super::dots::Dots;
-use super::tile::{self, Kernels, Tile};
+use super::tile::{Tile, Tiler};
 use super::{Geometry, Offsets, Pointers};
 use crate::copy::{Copier, CopyArgs, copier};
 use crate::memory::Scratch;
@@ -48,15 +49,11 @@ impl<T> Block<'_, T> {
 }
 
 pub struct Blocking<T> {
-    kernels: Kernels<T>,
+    tiler: Tiler<T>,
     dots: Option<Dots<T>>,
     copy: Copier,
     /// The strides of `a`, if its rows are copied before use.
     copied_strides: Option<(isize, isize)>,
-    lanes: usize,
-    /// A tile's rows, and its columns, which are a panel's.
-    height: usize,
-    panel: usize,
     depth: usize,
     /// How many panels are packed at once.
     panels: usize,
@@ -64,12 +61,7 @@ pub struct Blocking<T> {
 
 impl<T: Real> Blocking<T> {
     pub fn new(g: &Geometry, slices: usize) -> Self {
-        let (vector_bytes, registers) = simd::registers();
-        let lanes = vector_bytes / size_of::<T>();
-        let vectors = g.columns.div_ceil(lanes);
-        let vectors = vectors.div_ceil(vectors.div_ceil(registers / 8));
-        // The panels take up to half of the L2 cache, which is 1 MB or more with AVX-512.
-        let packed_bytes = if vector_bytes == 64 { 384 << 10 } else { 256 << 10 };
+        let tiler = Tiler::new(g.columns);
         // Far-apart steps along the depth of `a` would use a sliver of each cache line and crowd
         // into a few cache sets, so each group of its rows is then copied first.
         let far = |stride: &isize| stride.unsigned_abs() * size_of::<T>() >= 512;
@@ -80,21 +72,18 @@ impl<T: Real> Blocking<T> {
         let depth = g.a_depth.len().div_ceil(slices);
         let depth = depth.div_ceil(depth.div_ceil(deepest));
         Blocking {
-            kernels: tile::kernels(),
             dots: Dots::new(g),
             copy: copier(size_of::<T>()),
             copied_strides,
-            lanes,
-            height: tile::rows_that_fit(vectors, registers),
-            panel: vectors * lanes,
             depth,
-            panels: (packed_bytes / (depth * vectors * vector_bytes)).max(1),
+            panels: (simd::cache_share() / (depth * tiler.panel * size_of::<T>())).max(1),
+            tiler,
         }
     }
 
     /// Into how many parts to cut the rows and the columns of each of `matrices`.
     pub fn split(&self, g: &Geometry, matrices: usize) -> (usize, usize) {
-        let (rows, panels) = (g.c_rows.len(), g.columns.div_ceil(self.panel));
+        let (rows, panels) = (g.c_rows.len(), g.columns.div_ceil(self.tiler.panel));
         let tasks = threads::task_count(usize::MAX, work(g));
         let wanted = tasks.min(4 * threads::thread_count()).div_ceil(matrices);
         let needed = tasks.min(threads::thread_count()).div_ceil(matrices);
@@ -109,8 +98,8 @@ impl<T: Real> Blocking<T> {
 
     /// The columns of one of `parts`, in whole panels.
     pub fn columns(&self, g: &Geometry, parts: usize, part: usize) -> Range<usize> {
-        let panels = threads::share(g.columns.div_ceil(self.panel), parts, part);
-        panels.start * self.panel..g.columns.min(panels.end * self.panel)
+        let panels = threads::share(g.columns.div_ceil(self.tiler.panel), parts, part);
+        panels.start * self.tiler.panel..g.columns.min(panels.end * self.tiler.panel)
     }
 
     /// # Safety
@@ -121,8 +110,8 @@ impl<T: Real> Blocking<T> {
             return unsafe { dots.run(g, block) };
         }
         let Pointers { a, b, c, bias } = block.pointers;
-        let panels = block.columns.len().div_ceil(self.panel);
-        let packed_len = panels * self.panel * self.depth;
+        let panels = block.columns.len().div_ceil(self.tiler.panel);
+        let packed_len = panels * self.tiler.panel * self.depth;
         // An odd number of cache lines spreads the rows over the cache's sets.
         let pitch = (self.depth.div_ceil(16) | 1) * 16;
         let copied_len = self.copied_strides.map_or(0, |_| ROW_GROUP * pitch);
@@ -132,30 +121,34 @@ impl<T: Real> Blocking<T> {
 
         // `b` is read in place if its rows are already like a panel's, or are each used only once.
         let in_place = g.b_depth.stride().filter(|stride| {
-            let compact = stride.unsigned_abs() <= self.panel || block.rows.len() <= self.height;
-            compact && g.b_column == 1 && block.columns.len().is_multiple_of(self.lanes)
+            let compact =
+                stride.unsigned_abs() <= self.tiler.panel || block.rows.len() <= self.tiler.height;
+            compact && g.b_column == 1 && block.columns.len().is_multiple_of(self.tiler.lanes)
         });
 
         let a_in_runs = self.copied_strides.is_some() || g.a_depth.stride() == Some(1);
-        let (mut a_depth, mut a_rows, mut c_rows) =
-            ([0; MAX_DEPTH], [0; ROW_GROUP], [0; ROW_GROUP]);
+        let mut a_depth = [MaybeUninit::uninit(); MAX_DEPTH];
+        let [mut a_rows, mut c_rows] = [[MaybeUninit::uninit(); ROW_GROUP]; 2];
+        let (b, c) = (
+            b.wrapping_offset(block.columns.start as isize * g.b_column),
+            c.wrapping_add(block.columns.start),
+        );
 
         for first in block.depth.clone().step_by(self.depth) {
             let depth = self.depth.min(block.depth.end - first);
             let last = first + depth == block.depth.end;
-            let b = b.wrapping_offset(block.columns.start as isize * g.b_column);
-            let (b, panel_stride) = match in_place {
-                Some(stride) => (b.wrapping_offset(first as isize * stride), self.panel),
+            let b = match in_place {
+                Some(stride) => b.wrapping_offset(first as isize * stride),
                 None => {
                     // SAFETY: the caller's contract, and the scratch holds all the panels.
                     unsafe { self.pack(g, b, first..first + depth, block.columns.len(), packed) };
-                    (packed.cast_const(), self.panel * depth)
+                    packed.cast_const()
                 }
             };
-            match self.copied_strides {
+            let a_depth = match self.copied_strides {
                 Some(_) => Offsets::line(depth, 1).fill(0, &mut a_depth[..depth]),
                 None => g.a_depth.fill(first, &mut a_depth[..depth]),
-            }
+            };
 
             for group in block.rows.clone().step_by(ROW_GROUP) {
                 let count = ROW_GROUP.min(block.rows.end - group);
@@ -163,51 +156,28 @@ impl<T: Real> Blocking<T> {
                     let from = a.wrapping_offset(group as isize * down + first as isize * along);
                     // SAFETY: these rows are inside `a`, and the scratch has room for them.
                     unsafe { self.copy_rows(copied, pitch, from, [down, along], [count, depth]) };
-                    Offsets::line(count, pitch as isize).fill(0, &mut a_rows[..count]);
-                    copied.cast_const()
+                    (
+                        copied.cast_const(),
+                        Offsets::line(count, pitch as isize).fill(0, &mut a_rows[..count]),
+                    )
                 } else {
-                    g.a_rows.fill(group, &mut a_rows[..count]);
-                    a
+                    (a, g.a_rows.fill(group, &mut a_rows[..count]))
                 };
-                block.c_rows.fill(group, &mut c_rows[..count]);
-                let mut row = 0;
-                while row < count {
-                    // Two middling tiles at the end are faster than a full one and a sliver.
-                    let left = count - row;
-                    let height = if left < 2 * self.height && left > self.height {
-                        left / 2
+                let c = (c, block.c_rows.fill(group, &mut c_rows[..count]));
+                let has_bias = last && !bias.is_null();
+                let whole = Tile {
+                    a_in_runs,
+                    accumulate: block.adds || first != block.depth.start,
+                    bias: if has_bias {
+                        bias.wrapping_add(block.columns.start)
                     } else {
-                        left.min(self.height)
-                    };
-                    let mut tile = Tile {
-                        a,
-                        a_rows: a_rows[row..].as_ptr(),
-                        a_depth: a_depth.as_ptr(),
-                        a_in_runs,
-                        depth,
-                        b,
-                        b_stride: in_place.unwrap_or(self.panel as isize),
-                        c,
-                        c_rows: c_rows[row..].as_ptr(),
-                        columns: 0,
-                        accumulate: block.adds || first != block.depth.start,
-                        bias: std::ptr::null(),
-                        relu: last && block.relu,
-                    };
-                    let mut column = block.columns.start;
-                    while column < block.columns.end {
-                        tile.columns = self.panel.min(block.columns.end - column);
-                        tile.c = c.wrapping_add(column);
-                        if last && !bias.is_null() {
-                            tile.bias = bias.wrapping_add(column);
-                        }
-                        let vectors = (tile.columns - 1) >> self.lanes.ilog2();
-                        // SAFETY: the tile lies in the block, and its panel has whole vectors.
-                        unsafe { self.kernels[vectors][height - 1](&tile) };
-                        (tile.b, column) = (tile.b.wrapping_add(panel_stride), column + self.panel);
-                    }
-                    row += height;
-                }
+                        std::ptr::null()
+                    },
+                    relu: last && block.relu,
+                    ..Tile::new(a, a_depth, b, c, block.columns.len())
+                };
+                // SAFETY: these rows lie in the block, and `b` has whole vectors.
+                unsafe { self.tiler.sweep(whole, count, in_place) };
                 if last {
                     block.on_block(group..group + count);
                 }
@@ -227,25 +197,20 @@ impl<T: Real> Blocking<T> {
         columns: usize,
         to: *mut T,
     ) {
-        for column in (0..columns).step_by(self.panel) {
-            let width = self.panel.min(columns - column);
+        for column in (0..columns).step_by(self.tiler.panel) {
+            let width = self.tiler.panel.min(columns - column);
             // SAFETY: the caller vouches for `b` and for room at `to`.
             unsafe {
                 let (b, to) =
                     (b.offset(column as isize * g.b_column), to.add(column * depth.len()));
-                if !width.is_multiple_of(self.lanes) {
+                let pitch = width.next_multiple_of(self.tiler.lanes);
+                if pitch != width {
                     // Stale lanes are never stored, but subnormals among them would be slow.
-                    to.write_bytes(0, self.panel * depth.len());
+                    to.write_bytes(0, pitch * depth.len());
                 }
                 for (at, offset, stride, rows) in g.b_depth.lines(depth.clone()) {
-                    let to = to.add(at * self.panel);
-                    self.copy_rows(
-                        to,
-                        self.panel,
-                        b.offset(offset),
-                        [stride, g.b_column],
-                        [rows, width],
-                    );
+                    let (to, from) = (to.add(at * pitch), b.offset(offset));
+                    self.copy_rows(to, pitch, from, [stride, g.b_column], [rows, width]);
                 }
             }
         }

@@ -1,8 +1,9 @@
-//! HorizontalPlan products of one column that lie side by side, as in a depthwise convolution.
+//! Products of one column that lie side by side, as in a depthwise convolution.
 //!
 //! A vector's lanes then go across the products, where the ordinary kernel would use just one.
 
 use std::marker::PhantomData;
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use burnish_ir::{Arg, Result};
@@ -120,7 +121,8 @@ impl<T: Real> Channels<T> {
         [rows, depth]: [Range<usize>; 2],
         relu: bool,
     ) {
-        let (mut a_table, mut c_table) = ([0; ROW_GROUP], [0; ROW_GROUP]);
+        let [mut a_table, mut c_table] = [[MaybeUninit::uninit(); ROW_GROUP]; 2];
+        let mut depths = [MaybeUninit::uninit(); DEPTH];
         for first in depth.clone().step_by(DEPTH) {
             let is_last = first + DEPTH >= depth.end;
             let mut tile = Tile {
@@ -136,12 +138,14 @@ impl<T: Real> Channels<T> {
                 bias: if is_last { bias } else { std::ptr::null() },
                 relu: relu && is_last,
             };
-            g.a_depth.fill(first, &mut tile.a_depth[..tile.depth]);
-            b_depth.fill(first, &mut tile.b_depth[..tile.depth]);
+            tile.a_depth[..tile.depth]
+                .copy_from_slice(g.a_depth.fill(first, &mut depths[..tile.depth]));
+            tile.b_depth[..tile.depth]
+                .copy_from_slice(b_depth.fill(first, &mut depths[..tile.depth]));
             for group in rows.clone().step_by(ROW_GROUP) {
                 let count = ROW_GROUP.min(rows.end - group);
-                g.a_rows.fill(group, &mut a_table[..count]);
-                c_rows.fill(group, &mut c_table[..count]);
+                let a_table = g.a_rows.fill(group, &mut a_table[..count]);
+                let c_table = c_rows.fill(group, &mut c_table[..count]);
                 for row in (0..count).step_by(ROWS) {
                     let rows: [usize; ROWS] = std::array::from_fn(|at| (row + at).min(count - 1));
                     tile.a = rows.map(|row| a.wrapping_offset(a_table[row]));

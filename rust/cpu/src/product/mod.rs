@@ -18,6 +18,7 @@ use self::block::Blocking;
 use self::channels::Channels;
 pub use self::offsets::Offsets;
 pub use self::small::{Matrix, Small};
+pub use self::tile::{Tile, Tiler};
 use crate::memory;
 use crate::simd::Real;
 use crate::threads::{self, Shared};
@@ -202,4 +203,24 @@ impl<T: Real> Product<T> {
         let tasks = threads::task_count(lines, 2 * self.slices * lines * columns);
         threads::for_each(tasks, &|task| threads::share(lines, tasks, task).for_each(add_line));
     }
+}
+
+/// Adds to the `len` elements of `sums` each of `count` runs of as many at `parts`, in order.
+///
+/// # Safety
+/// The pointers cover those elements, and nothing else touches `sums`.
+pub unsafe fn add_parts<T: Real>(sums: *mut T, parts: *const T, count: usize, len: usize) {
+    let shared = Shared::new((sums, parts));
+    threads::share_out(len, 2 * count * len, &|own| {
+        let (sums, parts) = *shared.get();
+        // SAFETY: the caller's contract, and each task has its own elements.
+        unsafe {
+            let sums = std::slice::from_raw_parts_mut(sums.add(own.start), own.len());
+            for part in 0..count {
+                let terms =
+                    std::slice::from_raw_parts(parts.add(part * len + own.start), own.len());
+                sums.iter_mut().zip(terms).for_each(|(sum, &term)| *sum += term);
+            }
+        }
+    });
 }

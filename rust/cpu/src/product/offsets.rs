@@ -1,5 +1,6 @@
 //! Several strided axes, counted through as if they were one.
 
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use smallvec::SmallVec;
@@ -43,12 +44,13 @@ impl Offsets {
     }
 
     pub fn at(&self, mut index: usize) -> isize {
+        let Some((&(_, outermost), inner)) = self.0.split_first() else { return 0 };
         let mut offset = 0;
-        for &(size, stride) in self.0.iter().rev() {
+        for &(size, stride) in inner.iter().rev() {
             offset += (index % size) as isize * stride;
             index /= size;
         }
-        offset
+        offset + index as isize * outermost
     }
 
     /// Cuts `range` into evenly strided lines: where in the range each starts, its first offset,
@@ -64,13 +66,15 @@ impl Offsets {
         })
     }
 
-    /// Writes the offsets from position `start` on.
-    pub fn fill(&self, start: usize, table: &mut [isize]) {
+    /// Fills `table` with the offsets from position `start` on.
+    pub fn fill<'a>(&self, start: usize, table: &'a mut [MaybeUninit<isize>]) -> &'a [isize] {
         for (at, mut offset, stride, len) in self.lines(start..start + table.len()) {
             for entry in &mut table[at..at + len] {
-                *entry = offset;
+                entry.write(offset);
                 offset += stride;
             }
         }
+        // SAFETY: the lines cover the whole table.
+        unsafe { table.assume_init_ref() }
     }
 }

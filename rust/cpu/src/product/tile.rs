@@ -32,10 +32,97 @@ pub struct Tile<T> {
     pub relu: bool,
 }
 
-/// The kernels, by vectors and then by rows, each less one.
-pub type Kernels<T> = [[Entry<Tile<T>>; MAX_ROWS]; MAX_VECTORS];
+impl<T> Tile<T> {
+    /// One that overwrites `c`. `a` and `c` each come with the offsets of their rows.
+    pub fn new(
+        (a, a_rows): (*const T, &[isize]),
+        a_depth: &[isize],
+        b: *const T,
+        (c, c_rows): (*mut T, &[isize]),
+        columns: usize,
+    ) -> Self {
+        Tile {
+            a,
+            a_rows: a_rows.as_ptr(),
+            a_depth: a_depth.as_ptr(),
+            depth: a_depth.len(),
+            a_in_runs: false,
+            b,
+            b_stride: 0,
+            c,
+            c_rows: c_rows.as_ptr(),
+            columns,
+            accumulate: false,
+            bias: std::ptr::null(),
+            relu: false,
+        }
+    }
+}
 
-pub fn kernels<T: Real>() -> Kernels<T> {
+/// The shape of a product's tiles, and the loop over them.
+pub struct Tiler<T> {
+    kernels: Kernels<T>,
+    pub lanes: usize,
+    /// A tile's rows, and its columns, which are a panel's.
+    pub height: usize,
+    pub panel: usize,
+}
+
+impl<T: Real> Tiler<T> {
+    pub fn new(columns: usize) -> Self {
+        let (vector_bytes, registers) = simd::registers();
+        let lanes = vector_bytes / size_of::<T>();
+        let vectors = columns.div_ceil(lanes);
+        let vectors = vectors.div_ceil(vectors.div_ceil(registers / 8));
+        let height = rows_that_fit(vectors, registers);
+        Tiler { kernels: kernels(), lanes, height, panel: vectors * lanes }
+    }
+
+    /// The offset of `row` in the panel of `width` that starts at `column` of a packed matrix. Such a
+    /// matrix is its panels in order, and each of their rows has whole vectors.
+    pub fn packed_at(&self, depth: usize, row: usize, column: usize, width: usize) -> usize {
+        column * depth + row * width.next_multiple_of(self.lanes)
+    }
+
+    /// Works out `whole`, which has any number of `rows` and columns. Its `b` has rows that are
+    /// `b_stride` apart, or else is packed.
+    ///
+    /// # Safety
+    /// The contract of [`Tile`].
+    pub unsafe fn sweep(&self, whole: Tile<T>, rows: usize, b_stride: Option<isize>) {
+        let (mut tile, mut row) = (whole, 0);
+        while row < rows {
+            // Two middling tiles at the end are faster than a full one and a sliver.
+            let left = rows - row;
+            let height = match left < 2 * self.height && left > self.height {
+                true => left / 2,
+                false => left.min(self.height),
+            };
+            (tile.a_rows, tile.c_rows) =
+                (whole.a_rows.wrapping_add(row), whole.c_rows.wrapping_add(row));
+            let mut column = 0;
+            while column < whole.columns {
+                tile.columns = self.panel.min(whole.columns - column);
+                let last_vector = (tile.columns - 1) >> self.lanes.trailing_zeros();
+                let skipped = if b_stride.is_some() { column } else { column * whole.depth };
+                (tile.b, tile.c) = (whole.b.wrapping_add(skipped), whole.c.wrapping_add(column));
+                tile.b_stride = b_stride.unwrap_or(((last_vector + 1) * self.lanes) as isize);
+                if !whole.bias.is_null() {
+                    tile.bias = whole.bias.wrapping_add(column);
+                }
+                // SAFETY: the caller's contract, and the tile lies in the whole.
+                unsafe { self.kernels[last_vector][height - 1](&tile) };
+                column += self.panel;
+            }
+            row += height;
+        }
+    }
+}
+
+/// The kernels, by vectors and then by rows, each less one.
+type Kernels<T> = [[Entry<Tile<T>>; MAX_ROWS]; MAX_VECTORS];
+
+fn kernels<T: Real>() -> Kernels<T> {
     macro_rules! table {
         ($($vectors:literal)+) => { [$(table!(@$vectors: 1 2 3 4 5 6 7 8)),+] };
         (@$vectors:literal: $($rows:literal)+) => {
@@ -46,7 +133,7 @@ pub fn kernels<T: Real>() -> Kernels<T> {
 }
 
 /// How many rows of `vectors` sums fit in the registers, beside a row of `b` and an element of `a`.
-pub const fn rows_that_fit(vectors: usize, registers: usize) -> usize {
+const fn rows_that_fit(vectors: usize, registers: usize) -> usize {
     let rows = (registers - 1) / vectors - 1;
     if rows < MAX_ROWS { rows } else { MAX_ROWS }
 }

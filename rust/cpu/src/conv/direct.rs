@@ -3,40 +3,20 @@
 //! The operand that the window slides over is first copied into a zero-padded, channels-last
 //! buffer, unless it can be read as it is.
 
-use burnish_ir::{
-    Arg, Axes, Conv, ConvKind, DType, Dims, Fused, KernelCall, Layout, Level, Operand, Region,
-    Result, Scalar, Step, StepOp, Strides, Task, Use, Window,
-};
+use burnish_ir::{Arg, Conv, ConvKind, Dims, Layout, Operand, Result, Strides, Window};
 
-use crate::executable::{CpuKernel, Launch};
+use super::padding::{Padding, zero};
+use crate::executable::Launch;
 use crate::product::{Geometry, Offsets, OnBlock, Pointers, Producer, Product};
 use crate::simd::Real;
-use crate::{epilogue, fused, memory};
-
-impl CpuKernel for Conv {
-    fn input_layout(&self, _: &[usize]) -> Option<Layout> {
-        None
-    }
-
-    fn result_layout(&self, _: usize, shape: &[usize], _: &[Use]) -> Layout {
-        self.channels_innermost(shape)
-    }
-
-    fn prepare(&self, call: &KernelCall, task: &Task) -> Box<dyn Launch> {
-        let across = usize::from(self.kind != ConvKind::WeightGrad);
-        epilogue::prepare(call, task, across, |inputs, result, relu| match inputs[0].dtype {
-            DType::F32 => Box::new(ConvPlan::<f32>::new(self, inputs, result, relu)),
-            _ => Box::new(ConvPlan::<f64>::new(self, inputs, result, relu)),
-        })
-    }
-}
+use crate::{fused, memory};
 
 struct Grouped<'a> {
     window: &'a Window,
     groups: usize,
 }
 
-struct ConvPlan<T> {
+pub struct Direct<T> {
     padding: Option<Padding>,
     /// Zeroes the output, if the products leave some of it unwritten.
     clear: Option<fused::FusedPlan>,
@@ -44,8 +24,8 @@ struct ConvPlan<T> {
     bias_offset: isize,
 }
 
-impl<T: Real> ConvPlan<T> {
-    fn new(conv: &Conv, inputs: &[Operand], out: &Layout, relu: bool) -> Self {
+impl<T: Real> Direct<T> {
+    pub fn new(conv: &Conv, inputs: &[Operand], out: &Layout, relu: bool) -> Self {
         let (kind, slid, other) = (conv.kind, &inputs[0].layout, &inputs[1].layout);
         let conv = &Grouped { window: &conv.window, groups: conv.groups([slid, other, out]) };
         let margins = match kind {
@@ -67,11 +47,11 @@ impl<T: Real> ConvPlan<T> {
         };
         let products = geometries.into_iter().map(|g| Product::new(g, relu)).collect();
         let bias_offset = inputs.get(2).map_or(0, |bias| bias.layout.offset);
-        ConvPlan { padding, clear, products, bias_offset }
+        Direct { padding, clear, products, bias_offset }
     }
 }
 
-impl<T: Real> Producer for ConvPlan<T> {
+impl<T: Real> Producer for Direct<T> {
     fn has_blocks(&self, pitch: usize) -> bool {
         self.clear.is_none() && matches!(&self.products[..], [only] if only.has_blocks(pitch))
     }
@@ -88,69 +68,13 @@ impl<T: Real> Producer for ConvPlan<T> {
         // and from that of the padded buffer, whose margins hold every tap.
         unsafe {
             if let Some(padding) = &self.padding {
-                buffer = memory::allocate(padding.len.saturating_mul(size_of::<T>()))?;
-                let padded = [Arg { buffer: &buffer, offset: 0 }];
-                padding.margins.iter().try_for_each(|margin| margin.run(&[], &padded))?;
-                padding.interior.run(&inputs[..1], &padded)?;
-                pointers.a = memory::address(&padded[0], 0);
+                buffer = padding.copy(&inputs[0])?;
+                pointers.a = memory::first(&buffer);
             }
             self.clear.iter().try_for_each(|clear| clear.run(&[], &[*output]))?;
             self.products.iter().try_for_each(|product| product.run(pointers, on_block))
         }
     }
-}
-
-/// The kernels that fill a padded copy.
-struct Padding {
-    len: usize,
-    interior: fused::FusedPlan,
-    margins: Vec<fused::FusedPlan>,
-}
-
-impl Padding {
-    /// Also gives the layout to read the operand by: positions within the margins, which are
-    /// `(before, after)` for each spatial axis, lie outside its shape and read as zero.
-    fn new(x: &Operand, margins: &[(usize, usize)]) -> (Option<Padding>, Layout) {
-        let (dtype, shape) = (x.dtype, &x.layout.shape);
-        if margins.iter().all(|&margin| margin == (0, 0))
-            && (shape[1] == 1 || x.layout.strides[1] == 1)
-        {
-            return (None, x.layout.clone());
-        }
-        let (mut padded, mut region) = (shape.clone(), Region::along(shape.len(), 0, 0));
-        for (axis, &(before, after)) in (2..).zip(margins) {
-            padded[axis] += before + after;
-            region.starts[axis] = before;
-        }
-        let whole = Layout::channels_last(&padded);
-        let layout = whole.slice(&region, shape);
-        let slabs = (2..).zip(margins).flat_map(|(axis, &(before, after))| {
-            [(axis, 0, before), (axis, before + shape[axis], after)]
-        });
-        let margins =
-            slabs.filter(|&(.., thickness)| thickness > 0).map(|(axis, start, thickness)| {
-                let mut slab = padded.clone();
-                slab[axis] = thickness;
-                zero(dtype, whole.slice(&Region::along(slab.len(), axis, start), &slab))
-            });
-        let target = Operand { dtype, layout: layout.clone() };
-        let interior = fused::FusedPlan::new(
-            &Fused::copy(shape, dtype, dtype),
-            std::slice::from_ref(x),
-            &[target],
-        );
-        (Some(Padding { len: whole.numel(), interior, margins: margins.collect() }), layout)
-    }
-}
-
-fn zero(dtype: DType, layout: Layout) -> fused::FusedPlan {
-    let kernel = Fused {
-        steps: vec![Step { op: StepOp::Scalar(0), dtype, level: Level::Element }],
-        outputs: vec![0],
-        scalars: vec![Scalar::zero(dtype)],
-        ..Fused::empty(&layout.shape, Axes::default())
-    };
-    fused::FusedPlan::new(&kernel, &[], &[Operand { dtype, layout }])
 }
 
 /// How far the windows of `y` reach outside `x`.
