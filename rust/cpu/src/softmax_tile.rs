@@ -46,7 +46,7 @@ macro_rules! floats {
     )+};
 }
 
-floats!(f32: math::exp, f64: f64::exp);
+floats!(f32: math::single::exp, f64: math::double::exp);
 
 /// Two separate tiles of `keys` rows, which nothing else touches.
 #[derive(Clone, Copy)]

@@ -1,9 +1,11 @@
-//! Loading narrow numbers into the 32-bit lanes of a vector, which `pulp` has no portable form of.
+//! Moving narrow numbers to and from the 32-bit lanes of a vector, which `pulp` has no portable form of.
 
 use bytemuck::{Pod, Zeroable, cast_slice_mut};
+use half::f16;
+use half::slice::HalfFloatSliceExt;
 use pulp::Simd;
 
-/// Each load reads as many numbers as a vector has lanes, and needs them to be readable.
+/// Each load or store takes as many numbers as a vector has lanes, and needs them to be valid.
 pub trait Widening: Simd {
     #[inline(always)]
     unsafe fn load_bytes(self, from: *const u8) -> Self::u32s {
@@ -21,6 +23,13 @@ pub trait Widening: Simd {
     unsafe fn load_float16(self, from: *const u8) -> Self::f32s {
         // SAFETY: the caller's contract.
         by_lane(|lane| from_float16(unsafe { from.cast::<u16>().add(lane).read_unaligned() }))
+    }
+
+    #[inline(always)]
+    unsafe fn store_float16(self, to: *mut f16, x: Self::f32s) {
+        // SAFETY: the caller's contract.
+        let run = unsafe { std::slice::from_raw_parts_mut(to, size_of::<Self::f32s>() / 4) };
+        run.convert_from_f32_slice(bytemuck::cast_slice(&[x]));
     }
 
     /// Of numbers below 2^31.
@@ -46,6 +55,14 @@ pub fn from_float16(bits: u16) -> f32 {
     f32::from_bits(sign | if size < 0x400 { subnormal } else { normal })
 }
 
+/// The bits of the nearest bfloat16, with no branch.
+#[inline(always)]
+pub fn to_bfloat16(x: f32) -> u16 {
+    let bits = x.to_bits();
+    let rounded = bits.wrapping_add(0x7FFF + (bits >> 16 & 1));
+    ((if x.is_nan() { bits | 0x40_0000 } else { rounded }) >> 16) as u16
+}
+
 #[cfg(not(target_arch = "aarch64"))]
 impl Widening for pulp::Scalar128b {}
 #[cfg(target_arch = "aarch64")]
@@ -62,11 +79,17 @@ mod x86 {
 
     /// Each expression is safe under the trait's contract, on a CPU that `simd::level` accepts.
     macro_rules! widening {
-        ($isa:ty, |$from:ident| $bytes:expr, $shorts:expr, $float16:expr, $floats:ident) => {
+        ($isa:ty, |$from:ident| $bytes:expr, $shorts:expr, $float16:expr, $floats:ident, $narrow:ident) => {
             impl Widening for $isa {
                 widening!(@load_bytes u32s $from $bytes);
                 widening!(@load_shorts u32s $from $shorts);
                 widening!(@load_float16 f32s $from $float16);
+
+                #[inline(always)]
+                unsafe fn store_float16(self, to: *mut half::f16, x: Self::f32s) {
+                    // SAFETY: the caller's contract, and `self` shows that the CPU has the instruction.
+                    unsafe { std::ptr::write_unaligned(to.cast(), $narrow::<_MM_FROUND_TO_NEAREST_INT>(cast(x))) }
+                }
 
                 #[inline(always)]
                 fn to_floats(self, x: Self::u32s) -> Self::f32s {
@@ -89,13 +112,15 @@ mod x86 {
         |from| _mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast())),
         _mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast())),
         _mm512_cvtph_ps(_mm256_loadu_si256(from.cast())),
-        _mm512_cvtepi32_ps
+        _mm512_cvtepi32_ps,
+        _mm512_cvtps_ph
     );
     widening!(
         V3,
         |from| _mm256_cvtepu8_epi32(_mm_loadl_epi64(from.cast())),
         _mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast())),
         _mm256_cvtph_ps(_mm_loadu_si128(from.cast())),
-        _mm256_cvtepi32_ps
+        _mm256_cvtepi32_ps,
+        _mm256_cvtps_ph
     );
 }

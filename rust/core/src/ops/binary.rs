@@ -147,7 +147,7 @@ pub fn pow(a: Term, b: Term) -> Result<Value> {
         if dtype.kind() == Kind::Int && exponent.to_f64() < 0.0 {
             return Err(BinaryOp::negative_power(exponent.to_f64() as i64));
         }
-        // NumPy's shortcuts. Each rounds once, and is many times faster than the general power.
+        // Each shortcut is many times faster than the general power.
         let x = base.cast(dtype)?;
         match exponent.to_f64() {
             _ if dtype.is_complex() => return super::complex::power(&x, exponent),
@@ -161,10 +161,26 @@ pub fn pow(a: Term, b: Term) -> Result<Value> {
                 });
             }
             -1.0 => return unary::reciprocal(&x),
+            exponent @ (3.0 | 4.0 | -2.0 | -0.5) => return short_power(&x, exponent),
             _ => {}
         }
     }
     binary(BinaryOp::Pow, a, b)
+}
+
+/// A power of two or three steps, each of which rounds.
+fn short_power(x: &Value, exponent: f64) -> Result<Value> {
+    composite(label!("short_power", exponent), &[x], |v| {
+        let base = v[0].cast(x.dtype.widened())?;
+        let power = |x: &Value, exponent: f64| pow(x.into(), exponent.into());
+        match exponent {
+            3.0 => base.mul(&base)?.mul(&base),
+            4.0 => unary::square(&base.mul(&base)?),
+            -2.0 => unary::square(&power(&base, -1.0)?),
+            _ => unary::reciprocal(&power(&base, 0.5)?),
+        }?
+        .cast(x.dtype)
+    })
 }
 
 pub(super) fn derivative(op: BinaryOp, d: &Derivative, input: usize) -> Result<Option<Value>> {

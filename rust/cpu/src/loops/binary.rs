@@ -6,7 +6,7 @@ use std::ops::{Add, BitAnd, BitXor, Mul, Neg, Sub};
 
 use burnish_ir::{BinaryOp, DType};
 
-use super::{Element, Loop, LoopArgs, stored, with_type};
+use super::{Element, Loop, LoopArgs, stored, with_math, with_type};
 use crate::math;
 use crate::simd::{self, Isa, Routine};
 
@@ -22,6 +22,16 @@ trait Function {
     type In: Element;
     type Out: Element;
     fn apply(a: Self::In, b: Self::In) -> Self::Out;
+
+    /// Whether [`Self::apply`] is right for these. Rare others are done again, one by one.
+    #[inline(always)]
+    fn is_usual(_a: Self::In, _b: Self::In) -> bool {
+        true
+    }
+
+    fn apply_unusual(a: Self::In, b: Self::In) -> Self::Out {
+        Self::apply(a, b)
+    }
 }
 
 struct Zip<F, const FORM: u8>(PhantomData<F>);
@@ -32,23 +42,27 @@ impl<F: Function, const FORM: u8> Routine for Zip<F, FORM> {
 
     #[inline(always)]
     unsafe fn run<S: Isa>(_: S, args: &LoopArgs) {
+        let [left, right] =
+            [Operands::ScalarLeft, Operands::ScalarRight].map(|it| FORM == it as u8);
         // SAFETY: the contract of `LoopArgs`.
         unsafe {
-            let out = args.output::<F::Out>().iter_mut();
-            if FORM == Operands::ScalarLeft as u8 {
-                let a = *args.inputs[0].cast();
-                for (y, &b) in out.zip(args.input(1)) {
-                    *y = F::apply(a, b);
-                }
-            } else if FORM == Operands::ScalarRight as u8 {
-                let b = *args.inputs[1].cast();
-                for (y, &a) in out.zip(args.input(0)) {
-                    *y = F::apply(a, b);
-                }
-            } else {
-                for ((y, &a), &b) in out.zip(args.input(0)).zip(args.input(1)) {
-                    *y = F::apply(a, b);
-                }
+            let (a, b) = (args.inputs[0].cast::<F::In>(), args.inputs[1].cast::<F::In>());
+            let (out, firsts, mut unusual) = (args.output::<F::Out>(), (*a, *b), 0);
+            let pair = |at: usize| {
+                (
+                    if left { firsts.0 } else { *a.add(at) },
+                    if right { firsts.1 } else { *b.add(at) },
+                )
+            };
+            for (at, y) in out.iter_mut().enumerate() {
+                let (a, b) = pair(at);
+                *y = F::apply(a, b);
+                unusual |= u32::from(!F::is_usual(a, b));
+            }
+            if unusual != 0 {
+                let pairs =
+                    (0..args.len).map(pair).zip(out).filter(|&((a, b), _)| !F::is_usual(a, b));
+                pairs.for_each(|((a, b), y)| *y = F::apply_unusual(a, b));
             }
         }
     }
@@ -65,19 +79,6 @@ fn any_form<F: Function>(operands: Operands) -> Loop {
         Operands::ScalarLeft => simd::select::<Zip<F, { Operands::ScalarLeft as u8 }>>(),
         Operands::ScalarRight => simd::select::<Zip<F, { Operands::ScalarRight as u8 }>>(),
     }
-}
-
-/// Python's `divmod` for floats, which is also NumPy's.
-macro_rules! float_divmod {
-    ($a:ident, $b:ident) => {{
-        let rest = $a % $b;
-        let wraps = rest != 0.0 && ($b < 0.0) != (rest < 0.0);
-        let quotient = ($a - rest) / $b - if wraps { 1.0 } else { 0.0 };
-        // The division is exact but for rounding, so the nearest integer is the answer.
-        let nearest = quotient.floor() + if quotient - quotient.floor() > 0.5 { 1.0 } else { 0.0 };
-        let rest = if wraps { rest + $b } else { rest };
-        (if $b == 0.0 { $a / $b } else { nearest.copysign($a / $b) }, rest.copysign($b))
-    }};
 }
 
 pub fn binary(op: BinaryOp, dtype: DType, operands: Operands) -> Loop {
@@ -101,6 +102,32 @@ pub fn binary(op: BinaryOp, dtype: DType, operands: Operands) -> Loop {
     }
     macro_rules! float {
         (|$a:ident, $b:ident| $body:expr) => { zip!(any_form, floats, T => T, |$a, $b| $body) };
+    }
+    macro_rules! divmod {
+        ($part:tt) => {
+            with_math!(dtype, T, math => {
+                struct This;
+                impl Function for This {
+                    type In = T;
+                    type Out = T;
+
+                    #[inline(always)]
+                    fn apply(a: T, b: T) -> T {
+                        math::floored(a, b, math::remainder(a, b)).$part
+                    }
+
+                    #[inline(always)]
+                    fn is_usual(a: T, b: T) -> bool {
+                        math::has_small_quotient(a, b)
+                    }
+
+                    fn apply_unusual(a: T, b: T) -> T {
+                        math::floored(a, b, a % b).$part
+                    }
+                }
+                any_form::<This>(operands)
+            })
+        };
     }
     macro_rules! int {
         ($types:tt, |$a:ident, $b:ident| $body:expr) => {
@@ -127,9 +154,12 @@ pub fn binary(op: BinaryOp, dtype: DType, operands: Operands) -> Loop {
         BinaryOp::Sub if float => float!(|a, b| a - b),
         BinaryOp::Mul if float => float!(|a, b| a * b),
         BinaryOp::Div => float!(|a, b| a / b),
-        BinaryOp::FloorDiv if float => float!(|a, b| float_divmod!(a, b).0),
-        BinaryOp::Rem if float => float!(|a, b| float_divmod!(a, b).1),
-        BinaryOp::Pow if float => float!(|a, b| a.powf(b)),
+        BinaryOp::FloorDiv if float => divmod!(0),
+        BinaryOp::Rem if float => divmod!(1),
+        BinaryOp::Pow if dtype == DType::F32 => {
+            zip!(any_form, [F32 f32], T => T, |a, b| math::powf(a, b))
+        }
+        BinaryOp::Pow if float => zip!(any_form, [F64 f64], T => T, |a, b| math::pow(a, b)),
         BinaryOp::Max if float => float!(|a, b| if (a > b) | a.is_nan() { a } else { b }),
         BinaryOp::Min if float => float!(|a, b| if (a < b) | a.is_nan() { a } else { b }),
 

@@ -58,8 +58,8 @@ macro_rules! elements {
     )+};
 }
 
-elements!(true: f32 f64 i32 i64 u8 u64);
-elements!(false: i8 i16 u16 u32);
+elements!(true: f32 f64 i32 i64 u8 u16 u32 u64);
+elements!(false: i8 i16);
 
 /// Evaluates `$body` with `$t` as the Rust type of `$dtype`, for the listed dtypes.
 macro_rules! with_type {
@@ -92,6 +92,24 @@ macro_rules! with_type {
 }
 use with_type;
 
+/// Evaluates `$body` with `$t` as the Rust type of the float `$dtype`, and `$m` as its functions.
+macro_rules! with_math {
+    ($dtype:expr, $t:ident, $m:ident => $body:expr) => {
+        with_math!(@$dtype, $t, $m, $body, F32 f32 single, F64 f64 double)
+    };
+    (@$dtype:expr, $t:ident, $m:ident, $body:expr, $($name:ident $type:ident $module:ident),+) => {
+        match $dtype {
+            $(burnish_ir::DType::$name => {
+                use $crate::math::$module as $m;
+                type $t = $type;
+                $body
+            })+
+            other => unreachable!("no such loop for {other}"),
+        }
+    };
+}
+use with_math;
+
 /// The dtype whose loops serve `dtype`.
 fn stored(dtype: burnish_ir::DType) -> burnish_ir::DType {
     if dtype == burnish_ir::DType::Bool { burnish_ir::DType::U8 } else { dtype }
@@ -102,6 +120,16 @@ trait Function {
     type In: Element;
     type Out: Element;
     fn apply(x: Self::In) -> Self::Out;
+
+    /// Whether [`Self::apply`] is right for `x`. Rare others are done again, one by one.
+    #[inline(always)]
+    fn is_usual(_x: Self::In) -> bool {
+        true
+    }
+
+    fn apply_unusual(x: Self::In) -> Self::Out {
+        Self::apply(x)
+    }
 }
 
 struct Map<F>(PhantomData<F>);
@@ -114,8 +142,14 @@ impl<F: Function> Routine for Map<F> {
     unsafe fn run<S: Isa>(_: S, args: &LoopArgs) {
         // SAFETY: the contract of `LoopArgs`.
         let (out, input) = unsafe { (args.output::<F::Out>(), args.input::<F::In>(0)) };
+        let mut unusual = 0;
         for (y, &x) in out.iter_mut().zip(input) {
             *y = F::apply(x);
+            unusual |= u32::from(!F::is_usual(x));
+        }
+        if unusual != 0 {
+            let pairs = out.iter_mut().zip(input).filter(|&(_, &x)| !F::is_usual(x));
+            pairs.for_each(|(y, &x)| *y = F::apply_unusual(x));
         }
     }
 }
@@ -126,7 +160,7 @@ fn map_loop<F: Function>() -> Loop {
 
 /// The loop of a function of one element: `map!(f32 => f32, |x| -x)`.
 macro_rules! map {
-    ($input:ty => $output:ty, |$x:ident| $body:expr) => {{
+    ($input:ty => $output:ty, |$x:ident| $body:expr $(, if $is_usual:expr, else $unusual:expr)?) => {{
         struct This;
         impl $crate::loops::Function for This {
             type In = $input;
@@ -136,6 +170,15 @@ macro_rules! map {
             fn apply($x: $input) -> $output {
                 $body
             }
+
+            $(#[inline(always)]
+            fn is_usual($x: $input) -> bool {
+                $is_usual
+            }
+
+            fn apply_unusual($x: $input) -> $output {
+                $unusual
+            })?
         }
         $crate::loops::map_loop::<This>()
     }};
