@@ -1,6 +1,10 @@
-//! Scatter. It runs on one thread, so repeated indices are written in a fixed order.
+//! Scatter. Each element of the output belongs to one thread, so repeated indices are written in a
+//! fixed order.
 
 use std::marker::PhantomData;
+use std::ops::Range;
+use std::slice::{from_raw_parts, from_raw_parts_mut};
+use std::sync::OnceLock;
 
 use burnish_ir::{Arg, DType, IndexRule, Layout, Operand, Result, Scatter};
 
@@ -8,6 +12,7 @@ use crate::executable::Launch;
 use crate::journal::Journal;
 use crate::memory;
 use crate::product::Offsets;
+use crate::threads::{self, Shared};
 
 pub fn plan(how: Scatter, inputs: &[Operand], out: &Operand) -> Box<dyn Launch> {
     let (dtype, out) = (out.dtype, &out.layout);
@@ -29,9 +34,11 @@ struct ScatterPlan<T, F> {
     /// The size and stride of the output's indexed axis.
     axis: (usize, isize),
     /// For the indices, the values and the output: the first offset, the offsets of the lines
-    /// along the last axis that is longer than 1, and the stride within a line.
+    /// along the values' innermost axes, and the stride within a line.
     streams: [(isize, Offsets, isize); 3],
     line: usize,
+    /// Whether the lines lie along the indexed axis, so that no two meet in the output.
+    are_apart: bool,
     /// From the old element and a value to the new element.
     combine: F,
     element: PhantomData<fn(T)>,
@@ -41,15 +48,35 @@ impl<T: Copy + 'static, F: Fn(T, T) -> T + Send + Sync + 'static> ScatterPlan<T,
     fn boxed(how: Scatter, inputs: &[Operand], out: &Layout, combine: F) -> Box<dyn Launch> {
         let Scatter { axis, rule, .. } = how;
         let shape = &inputs[1].layout.shape;
-        let inner = shape.iter().rposition(|&size| size > 1).unwrap_or(0);
         let mut target = Layout { shape: shape.clone(), ..out.clone() };
         target.strides[axis] = 0;
-        let stream = |l: &Layout| (l.offset, l.axes().take(inner).collect(), l.strides[inner]);
+        let layouts = [&inputs[0].layout, &inputs[1].layout, &target];
+        let leader = if layouts[1].is_broadcast() { out } else { layouts[1] };
+        let mut order = leader.order();
+        order.retain(|&mut at| shape[at] > 1);
+        let inner = order.pop().unwrap_or(0);
+        let mut line = shape[inner];
+        let continues = |at: usize, line: usize| {
+            let follows = |it: &&Layout| it.strides[at] == it.strides[inner] * line as isize;
+            at != axis && inner != axis && layouts.iter().all(follows)
+        };
+        while let Some(&at) = order.last().filter(|&&at| continues(at, line)) {
+            line *= shape[at];
+            order.pop();
+        }
+        let stream = |l: &Layout| {
+            (
+                l.offset,
+                order.iter().map(|&at| (shape[at], l.strides[at])).collect(),
+                l.strides[inner],
+            )
+        };
         Box::new(ScatterPlan {
             rule,
             axis: (out.shape[axis], out.strides[axis]),
-            streams: [&inputs[0].layout, &inputs[1].layout, &target].map(stream),
-            line: shape[inner],
+            streams: layouts.map(stream),
+            line,
+            are_apart: inner == axis,
             combine,
             element: PhantomData,
         })
@@ -60,50 +87,91 @@ impl<T: Copy, F: Fn(T, T) -> T + Send + Sync> Launch for ScatterPlan<T, F> {
     unsafe fn run(&self, inputs: &[Arg], outputs: &[Arg]) -> Result<()> {
         let write = |out: *mut T, values: *const T, len: usize| {
             // SAFETY: the caller's contract, and `visit` gives runs of the operands.
-            (0..len)
-                .for_each(|i| unsafe { *out.add(i) = (self.combine)(*out.add(i), *values.add(i)) });
+            let (out, values) =
+                unsafe { (from_raw_parts_mut(out, len), from_raw_parts(values, len)) };
+            out.iter_mut().zip(values).for_each(|(old, &new)| *old = (self.combine)(*old, new));
         };
-        // SAFETY: the caller's contract.
-        unsafe { self.visit(inputs, outputs, write) }
+        let (lines, size) = (self.streams[1].1.len(), self.axis.0);
+        // Lines that may meet are all seen by each thread, which writes to its own positions alone.
+        let parts = if self.are_apart {
+            lines
+        } else if self.is_by_rows() && self.line >= 16 {
+            size
+        } else {
+            1
+        };
+        let tasks = threads::task_count(parts.min(threads::available()), 3 * lines * self.line);
+        let (failures, starts) = (
+            Vec::from_iter((0..tasks).map(|_| OnceLock::new())),
+            Shared::new(self.starts(inputs, outputs)),
+        );
+        threads::for_each(tasks, &|task| {
+            let own = threads::share(parts, tasks, task);
+            let ranges = match self.are_apart {
+                true => [own, 0..size],
+                false => [0..lines, if tasks > 1 { own } else { 0..size }],
+            };
+            // SAFETY: the caller's contract, and no two tasks write the same element.
+            if let Err(error) = unsafe { self.visit(*starts.get(), ranges, write) } {
+                failures[task].get_or_init(|| error);
+            }
+        });
+        failures.into_iter().find_map(OnceLock::into_inner).map_or(Ok(()), Err)
     }
 
     unsafe fn note(&self, inputs: &[Arg], outputs: &[Arg], journal: &mut Journal) -> Result<()> {
+        let all = [0..self.streams[1].1.len(), 0..self.axis.0];
         // SAFETY: the caller's contract, and `visit` gives runs of the output.
-        unsafe { self.visit(inputs, outputs, |out, _, len| journal.keep(out, len)) }
+        unsafe {
+            self.visit(self.starts(inputs, outputs), all, |out, _, len| journal.keep(out, len))
+        }
     }
 }
 
 impl<T, F> ScatterPlan<T, F> {
+    /// Whether each line has one index, and is one run of the values and of the output.
+    fn is_by_rows(&self) -> bool {
+        self.streams.each_ref().map(|stream| stream.2) == [0, 1, 1]
+    }
+
+    fn starts(&self, inputs: &[Arg], outputs: &[Arg]) -> (*mut i64, *mut T, *mut T) {
+        let [indices, values, out] = self.streams.each_ref().map(|stream| stream.0);
+        let (indices, values) =
+            (memory::address(&inputs[0], indices), memory::address(&inputs[1], values));
+        (indices, values, memory::address(&outputs[0], out))
+    }
+
     /// Calls `f` with each run of the output, the run of values that goes there, and their length.
+    /// It takes these `lines`, and of whole rows only those that go to these `positions`.
     ///
     /// # Safety
-    /// As [`Launch::run`].
+    /// As [`Launch::run`], for the operands at these starts.
     #[inline(always)]
     unsafe fn visit(
         &self,
-        inputs: &[Arg],
-        outputs: &[Arg],
+        (indices, values, out): (*mut i64, *mut T, *mut T),
+        [lines, positions]: [Range<usize>; 2],
         mut f: impl FnMut(*mut T, *const T, usize),
     ) -> Result<()> {
-        let ((size, stride), rule) = (self.axis, self.rule);
-        let locate = |index| match rule.locate(index, size) {
-            Some(position) => Ok(position as isize * stride),
-            None => Err(rule.out_of_range(index, size)),
-        };
+        let ((size, stride), rule, is_by_rows) = (self.axis, self.rule, self.is_by_rows());
+        let locate = |index| rule.locate(index, size).ok_or_else(|| rule.out_of_range(index, size));
         let steps = self.streams.each_ref().map(|stream| stream.2);
-        for line in 0..self.streams[1].1.len() {
-            let starts = self.streams.each_ref().map(|(start, lines, _)| start + lines.at(line));
-            let indices = memory::address::<i64>(&inputs[0], starts[0]);
-            let values = memory::address::<T>(&inputs[1], starts[1]);
-            let out = memory::address::<T>(&outputs[0], starts[2]);
+        for line in lines {
+            let start = |stream: usize| self.streams[stream].1.at(line);
             // SAFETY: the caller's contract, and each index is checked before it is used.
             unsafe {
-                if steps == [0, 1, 1] {
-                    f(out.offset(locate(*indices)?), values, self.line);
+                let indices = indices.offset(start(0));
+                if is_by_rows {
+                    let position = locate(*indices)?;
+                    if positions.contains(&position) {
+                        let out = out.offset(start(2) + position as isize * stride);
+                        f(out, values.offset(start(1)), self.line);
+                    }
                     continue;
                 }
+                let (values, out) = (values.offset(start(1)), out.wrapping_offset(start(2)));
                 for i in 0..self.line as isize {
-                    let position = locate(*indices.offset(i * steps[0]))?;
+                    let position = locate(*indices.offset(i * steps[0]))? as isize * stride;
                     f(out.offset(position + i * steps[2]), values.offset(i * steps[1]), 1);
                 }
             }

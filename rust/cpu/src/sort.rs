@@ -1,4 +1,4 @@
-//! A stable sort of unsigned keys.
+//! A stable sort of unsigned keys, or of the least of them.
 //!
 //! Each key is packed above its position. No two such words are equal, so any sort is stable.
 
@@ -10,9 +10,16 @@ use crate::executable::{CpuKernel, Launch};
 use crate::memory;
 use crate::threads::{self, Shared};
 
+/// Up to this many of the least keys are kept in order as a row goes by.
+const FEW: usize = 4;
+/// How many keys are compared with a bound at once.
+const RUN: usize = 16;
+
 struct SortPlan {
     rows: usize,
     len: usize,
+    /// How many of each row's positions are wanted.
+    first: usize,
     offsets: [isize; 2],
     wide_keys: bool,
 }
@@ -23,7 +30,13 @@ impl CpuKernel for ArgSort {
         let len = *out.layout.shape.last().expect("there is an axis");
         let offsets = [keys.layout.offset, out.layout.offset];
         let wide_keys = keys.dtype == DType::U64;
-        Box::new(SortPlan { rows: out.layout.numel() / len, len, offsets, wide_keys })
+        Box::new(SortPlan {
+            rows: out.layout.numel() / len,
+            len,
+            first: self.first.unwrap_or(len),
+            offsets,
+            wide_keys,
+        })
     }
 }
 
@@ -32,14 +45,14 @@ impl SortPlan {
     ///
     /// # Safety
     /// That of [`Launch::run`], with keys of type `K`.
-    unsafe fn sort<K: Copy, W: Copy + Ord>(
+    unsafe fn sort<K: Copy + Ord, W: Copy + Ord>(
         &self,
         [keys, out]: [&Arg; 2],
         pack: impl Fn(K, usize) -> W + Sync,
         unpack: impl Fn(W) -> i64 + Sync,
     ) -> Result<()> {
-        let SortPlan { rows, len, offsets, .. } = *self;
-        let tasks = threads::task_count(rows, 8 * rows * len * (len.ilog2() as usize + 1));
+        let SortPlan { rows, len, first, offsets, .. } = *self;
+        let tasks = threads::task_count(rows, 8 * rows * len * (first.ilog2() as usize + 1));
         let scratch = memory::allocate(tasks * len * size_of::<W>())?;
         let pointers = Shared::new((
             memory::address::<K>(keys, offsets[0]),
@@ -57,15 +70,65 @@ impl SortPlan {
                         from_raw_parts_mut(words.add(task * len), len),
                     )
                 };
-                for (position, (word, &key)) in words.iter_mut().zip(keys).enumerate() {
-                    *word = pack(key, position);
-                }
+                let words = select(keys, first, words, &pack, &unpack);
                 words.sort_unstable();
                 out.iter_mut().zip(words).for_each(|(out, word)| *out = unpack(*word));
             }
         });
         Ok(())
     }
+}
+
+/// The words of the `count` least keys, in any order. `words` has room for all.
+fn select<'a, K: Copy + Ord, W: Copy + Ord>(
+    keys: &[K],
+    count: usize,
+    words: &'a mut [W],
+    pack: impl Fn(K, usize) -> W,
+    unpack: impl Fn(W) -> i64,
+) -> &'a mut [W] {
+    let seen = if count <= FEW { count } else { keys.len().min(4 * count) };
+    for (position, (word, &key)) in words.iter_mut().zip(&keys[..seen]).enumerate() {
+        *word = pack(key, position);
+    }
+    if count <= FEW {
+        // Each word sinks to its place with no branch, since those would be mispredicted.
+        let least = &mut words[..count];
+        least.sort_unstable();
+        for (start, run) in (count..).step_by(RUN).zip(keys[count..].chunks(RUN)) {
+            if has_less(run, keys[unpack(least[count - 1]) as usize]) {
+                for (position, &key) in (start..).zip(run) {
+                    let mut word = pack(key, position);
+                    least
+                        .iter_mut()
+                        .for_each(|it| (*it, word) = ((*it).min(word), (*it).max(word)));
+                }
+            }
+        }
+        return least;
+    }
+    // Later keys matter only if they are below the greatest of the best so far, which few are.
+    let (mut kept, mut position) = (seen, seen);
+    while kept > count {
+        let bound = keys[unpack(*words[..kept].select_nth_unstable(count - 1).1) as usize];
+        kept = count;
+        while kept < 4 * count && position < keys.len() {
+            let run = &keys[position..keys.len().min(position + RUN)];
+            if has_less(run, bound) {
+                for (position, &key) in (position..).zip(run) {
+                    words[kept] = pack(key, position);
+                    kept += usize::from(key < bound);
+                }
+            }
+            position += run.len();
+        }
+    }
+    &mut words[..count]
+}
+
+#[inline]
+fn has_less<K: Copy + Ord>(keys: &[K], bound: K) -> bool {
+    keys.iter().fold(false, |found, &key| found | (key < bound))
 }
 
 impl Launch for SortPlan {

@@ -88,18 +88,23 @@ impl KernelBuilder {
         step
     }
 
-    /// The memory order of the first operand that fills the kernel's shape, or else row-major.
+    /// The memory order of the first operand that fills the kernel's shape, or else of one that is
+    /// gathered by whole rows, or else row-major.
     pub fn order(&self) -> Dims {
-        let loaded = |step: &Step| {
-            if let StepOp::Load(input) = step.op {
-                Some(&self.inputs[input].operand.layout)
-            } else {
-                None
-            }
+        let layout = |input: usize| &self.inputs[input].operand.layout;
+        let loaded = |step: &Step| match step.op {
+            StepOp::Load(input) => Some(layout(input)).filter(|it| it.shape == self.kernel.shape),
+            _ => None,
         };
-        let mut layouts = self.kernel.steps.iter().filter_map(loaded);
-        let leader =
-            layouts.find(|layout| layout.shape == self.kernel.shape && !layout.is_broadcast());
+        let gathered = |step: &Step| match step.op {
+            StepOp::Gather { input, axis, .. } => {
+                Some(layout(input)).filter(|it| it.innermost() != Some(axis))
+            }
+            _ => None,
+        };
+        let steps = || self.kernel.steps.iter();
+        let mut layouts = steps().filter_map(loaded).chain(steps().filter_map(gathered));
+        let leader = layouts.find(|layout| !layout.is_broadcast());
         leader.map_or_else(|| (0..self.kernel.shape.len()).collect(), Layout::order)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use burnish_ir::{BinaryOp, Device, Number, Prim, Result, Scalar, Size, View};
+use burnish_ir::{ArgSort, BinaryOp, Device, KernelOp, Number, Prim, Result, Scalar, Size, View};
 use rustc_hash::FxHashMap;
 
 use super::{Graph, Node, NodeOp};
@@ -30,6 +30,7 @@ pub(super) fn simplify(graph: Graph, folding: bool) -> Result<Graph> {
     graph.rebuild(|graph, _, mut node| {
         merge_views(graph, &mut node);
         read_before_sweep(graph, &sweeps, &mut node);
+        select_in_place_of_sorting(graph, &mut node);
         if let Some(same) = identity(graph, &node).or_else(|| forwarded(graph, &node)) {
             return Ok(same);
         }
@@ -68,6 +69,20 @@ fn read_before_sweep(graph: &Graph, sweeps: &FxHashMap<usize, Sweep>, node: &mut
         && (read.starts[axis] >= range.end || read.starts[axis] + node.shape[axis] <= range.start)
     {
         node.inputs[0] = base;
+    }
+}
+
+/// Gives a slice of the first few of an order a sort of its own, which need find only those.
+fn select_in_place_of_sorting(graph: &mut Graph, node: &mut Node) {
+    if let Some(Prim::View(View::Slice(read))) = node.prim()
+        && let sort = &graph.nodes[node.inputs[0]]
+        && sort.kernel() == Some(&KernelOp::Argsort(ArgSort { first: None }))
+        && let last = node.shape.len() - 1
+        && let end = read.starts[last] + node.shape[last]
+        && (read.steps[last] == 1 && end <= sort.shape[last] / 2 && sort.device == Device::CPU)
+    {
+        let op = NodeOp::Prim(KernelOp::Argsort(ArgSort { first: Some(end) }).into());
+        node.inputs[0] = graph.push(sort.remade(op, &sort.inputs));
     }
 }
 

@@ -38,7 +38,7 @@ pub fn argsort(x: &Value, axis: i64, descending: bool) -> Result<Value> {
     composite(label!("argsort", axis, descending), &[&x.stop_gradient()], |v| {
         let keys = keys(&v[0].move_axis(axis, last)?)?;
         let keys = if descending { !keys } else { keys }.value()?;
-        apply(KernelOp::Argsort(ArgSort {}).into(), &[&keys])?.move_axis(last, axis)
+        apply(KernelOp::Argsort(ArgSort { first: None }).into(), &[&keys])?.move_axis(last, axis)
     })
 }
 

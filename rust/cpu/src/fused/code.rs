@@ -5,7 +5,7 @@
 
 use burnish_ir::{BinaryOp, DType, Fused, Level, Operand, Step, StepOp, UnaryOp};
 
-use super::instruction::{Access, Instruction, Reg, Register, Stage, Total};
+use super::instruction::{Access, Indices, Instruction, Reg, Register, Stage, Total};
 use super::tiling::{Folding, Tiling};
 use super::{prefetch, registers};
 use crate::copy::copier;
@@ -189,7 +189,15 @@ impl Builder<'_> {
                     Folding::Columns => [0, 1],
                     Folding::Whole => [0, 0],
                 };
-                self.define(level, wide, |to| Instruction::Spread { to, from, strides, copy })
+                if self.tiling.folding != Folding::Columns || self.tiling.reduced.len() == 1 {
+                    self.define(level, wide, |to| Instruction::Spread { to, from, strides, copy })
+                } else {
+                    // Each tile of the pass needs the same rows, or fewer of them.
+                    let to = self.register(level, wide.size());
+                    self.registers[to].pinned = true;
+                    self.stage().invariants.push(Instruction::Spread { to, from, strides, copy });
+                    to
+                }
             }
             StepOp::Reduce(..) => unreachable!("a reduction is finished before its stage"),
         };
@@ -204,7 +212,7 @@ impl Builder<'_> {
         match step.op {
             StepOp::Load(input) => self.load(input, level, dtype),
             StepOp::Gather { input, axis, index, rule } => {
-                let (index, from) = (self.value(index), self.access(input, level, dtype));
+                let (index, from) = (self.indices(index), self.access(input, level, dtype));
                 let layout = &self.inputs[input].layout;
                 let axis = (layout.shape[axis], layout.strides[axis]);
                 self.define(level, dtype, |to| Instruction::Gather { to, from, index, axis, rule })
@@ -225,6 +233,15 @@ impl Builder<'_> {
                 self.convert(level, wide, dtype.widened(), dtype)
             }
         }
+    }
+
+    fn indices(&mut self, index: usize) -> Indices {
+        if let Step { op: StepOp::Load(input), level, dtype } = self.kernel.steps[index]
+            && let access @ Access { strides: [_, 0], .. } = self.access(input, level, dtype)
+        {
+            return Indices::ByRow(access);
+        }
+        Indices::Each(self.value(index))
     }
 
     /// One loop for a sum whose term is something times a scalar, as in every optimizer's update.

@@ -18,6 +18,13 @@ pub struct Access {
 }
 
 #[derive(Clone, Copy)]
+pub enum Indices {
+    Each(Reg),
+    /// An input that has one for each row of the tile.
+    ByRow(Access),
+}
+
+#[derive(Clone, Copy)]
 pub enum Instruction {
     /// Points `to` at a tile of memory, or at a copy of it if it is not contiguous.
     Load {
@@ -38,7 +45,7 @@ pub enum Instruction {
     Gather {
         to: Reg,
         from: Access,
-        index: Reg,
+        index: Indices,
         axis: (usize, isize),
         rule: IndexRule,
     },
@@ -91,6 +98,8 @@ pub struct Total {
 pub struct Stage {
     pub rows: Vec<Instruction>,
     pub totals: Vec<Total>,
+    /// What is the same for each tile of the pass, and so runs before the first alone.
+    pub invariants: Vec<Instruction>,
     pub elements: Vec<Instruction>,
 }
 
@@ -115,7 +124,8 @@ impl Instruction {
             Self::Load { to, .. } | Self::Point { to, .. } | Self::Index { to, .. } => {
                 (Some(*to), &[])
             }
-            Self::Gather { to, index: from, .. } | Self::Spread { to, from, .. } => {
+            Self::Gather { to, index: Indices::ByRow(_), .. } => (Some(*to), &[]),
+            Self::Gather { to, index: Indices::Each(from), .. } | Self::Spread { to, from, .. } => {
                 (Some(*to), from_ref(from))
             }
             Self::Call { to, inputs, .. } => (Some(*to), inputs),

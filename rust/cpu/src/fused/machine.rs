@@ -4,11 +4,12 @@
 
 use std::ops::Range;
 
-use burnish_ir::{BinaryOp, IndexRule, Result};
+use burnish_ir::{BinaryOp, Result};
 use smallvec::{SmallVec, smallvec};
 
 use super::FusedPlan;
-use super::instruction::{Access, Instruction, Reg, Stage};
+use super::gather::Source;
+use super::instruction::{Access, Indices, Instruction, Reg, Stage};
 use super::tiling::{Cursor, Folding, is_run};
 use crate::copy::{Copier, CopyArgs};
 use crate::loops::{FoldArgs, LoopArgs};
@@ -124,6 +125,10 @@ impl<'a> Machine<'a> {
         self.chunk.seek(chunks.start);
         let mut sides = [1; 2];
         self.block.measure(&mut sides);
+        if !stage.invariants.is_empty() {
+            // SAFETY: the caller's contract.
+            unsafe { self.execute(&stage.invariants, [self.plan.tiling.height, sides[1]])? };
+        }
         for _ in chunks {
             self.chunk.measure(&mut sides);
             // SAFETY: the caller's contract.
@@ -258,15 +263,20 @@ impl<'a> Machine<'a> {
                         }
                     }
                     Instruction::Gather { to, ref from, index, axis, rule } => {
-                        let indices = std::slice::from_raw_parts(self.slots[index].at.cast(), len);
+                        let indices = match index {
+                            Indices::Each(register) => (self.slots[register].at.cast(), None),
+                            Indices::ByRow(it) => {
+                                (self.address(&it).cast_const().cast(), Some(it.strides[0]))
+                            }
+                        };
                         let source =
                             Source { start: self.address(from), strides: from.strides, axis, rule };
                         let out = self.target(to, sides);
                         match from.size {
-                            1 => source.gather::<u8>(out.cast(), indices, width)?,
-                            2 => source.gather::<u16>(out.cast(), indices, width)?,
-                            4 => source.gather::<u32>(out.cast(), indices, width)?,
-                            _ => source.gather::<u64>(out.cast(), indices, width)?,
+                            1 => source.gather::<u8>(out.cast(), indices, sides)?,
+                            2 => source.gather::<u16>(out.cast(), indices, sides)?,
+                            4 => source.gather::<u32>(out.cast(), indices, sides)?,
+                            _ => source.gather::<u64>(out.cast(), indices, sides)?,
                         }
                     }
                     Instruction::CheckExponent { from, size } => {
@@ -296,34 +306,6 @@ impl<'a> Machine<'a> {
         }
         // SAFETY: the caller's contract.
         unsafe { fetch(from.copy, target, address, from.strides, sides) }
-    }
-}
-
-/// The operand of a gather, at one tile.
-struct Source {
-    start: *const u8,
-    strides: [isize; 2],
-    /// The size and stride of the indexed axis.
-    axis: (usize, isize),
-    rule: IndexRule,
-}
-
-impl Source {
-    /// # Safety
-    /// `out` has room for an element for each index, and the source covers the tile.
-    unsafe fn gather<T: Copy>(&self, out: *mut T, indices: &[i64], width: usize) -> Result<()> {
-        let (Source { strides: [down, across], rule, .. }, (size, stride)) = (self, self.axis);
-        for (row, indices) in indices.chunks_exact(width).enumerate() {
-            for (column, &index) in indices.iter().enumerate() {
-                let position =
-                    rule.locate(index, size).ok_or_else(|| rule.out_of_range(index, size))?;
-                let offset =
-                    row as isize * down + column as isize * across + position as isize * stride;
-                // SAFETY: the position was checked, and the caller vouches for both tiles.
-                unsafe { *out.add(row * width + column) = *self.start.cast::<T>().offset(offset) };
-            }
-        }
-        Ok(())
     }
 }
 

@@ -5,6 +5,7 @@
 //! of one tile each, and a [`machine`] runs them. This file shares the tiles out among threads.
 
 mod code;
+mod gather;
 mod horizontal;
 mod instruction;
 mod machine;

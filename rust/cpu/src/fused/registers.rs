@@ -20,7 +20,8 @@ pub fn assign(stages: &[Stage], registers: &mut [Register], tiling: &Tiling) -> 
         register.home = claim(rows * register.size);
     }
 
-    let code: Vec<_> = stages.iter().flat_map(|stage| &stage.elements).collect();
+    let code: Vec<_> =
+        stages.iter().flat_map(|stage| stage.invariants.iter().chain(&stage.elements)).collect();
     let mut last_read = vec![usize::MAX; registers.len()];
     for (at, instruction) in code.iter().enumerate() {
         instruction.registers().1.iter().for_each(|&read| last_read[read] = at);

@@ -7,7 +7,11 @@ use crate::{DType, Type, Typed, Types};
 
 /// The int64 positions that put the last axis of uint32 or uint64 in order. Ties keep theirs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct ArgSort {}
+pub struct ArgSort {
+    /// The compiler sets this where only so many of the first are read. A kernel may skip the rest.
+    #[serde(skip)]
+    pub first: Option<usize>,
+}
 
 impl Primitive for ArgSort {
     fn name(&self) -> String {
