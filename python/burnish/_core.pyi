@@ -837,6 +837,13 @@ class Recording:
     def abandon(self) -> None: ...
 
 @final
+class CompiledOp:
+    def __new__(
+        cls, name: str, function: Callable[..., Any], gather: Callable[[list[Tensor]], Any] | None
+    ) -> CompiledOp: ...
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], /) -> Any: ...
+
+@final
 class Checks:
     def __new__(
         cls, checks: list[tuple[str, int, Any, list[tuple[str, Any, int]]]], slots: int

@@ -46,7 +46,7 @@ def named(op: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
             try:
                 return function(*args, **kwargs)
             except BurnishError as error:
-                error.op, error.args = op, (f"{op}: {error.reason}",)
+                _rename(error, op)
                 raise
 
         return run
@@ -57,6 +57,33 @@ def named(op: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
 def operation(function: Callable[P, R]) -> Callable[P, R]:
     """Make each error that leaves `function` carry its name, so code within may give `op` as ""."""
     return named(function.__name__)(function)
+
+
+def compiled(
+    function: Callable[P, R], gather: Callable[[list[Tensor]], R] | None = None
+) -> Callable[P, R]:
+    """As `operation`, for a function whose Python eager code need run only once for a kind of call.
+
+    Later calls with the same types and other arguments run one compiled program, and so does their
+    gradient. So `function` must have no effect, such as a warning or a draw, and may read nothing
+    but its arguments. It returns one tensor, or several that `gather` makes of a list.
+    """
+    op = function.__name__
+    call = _core.CompiledOp(op, function, gather).run
+
+    @functools.wraps(function)
+    def run(*args: P.args, **kwargs: P.kwargs) -> R:
+        try:
+            return call(args, kwargs)  # type: ignore[no-any-return]
+        except BurnishError as error:
+            _rename(error, op)
+            raise
+
+    return run
+
+
+def _rename(error: BurnishError, op: str) -> None:
+    error.op, error.args = op, (f"{op}: {error.reason}",)
 
 
 # The count for an argument that nothing else refers to differs between versions of Python.

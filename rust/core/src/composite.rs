@@ -40,6 +40,8 @@ pub enum Attribute {
     Size(Size),
     Sizes(Sizes),
     Window(Arc<Window>),
+    /// A key that only the caller can read.
+    Words(Vec<u64>),
 }
 
 /// A [`Label`], as in `label!("softmax", axes)` or `label!("take", axis = 0)`.

@@ -193,15 +193,15 @@ impl Value {
 
     /// This value or, if its memory is borrowed and so may change, a copy.
     pub fn owned(&self) -> Result<Value> {
-        let buffer = match &self.data {
-            Data::Buffer(buffer) => buffer,
-            Data::Complex(pair) => return Ok(pair.owned()?.complex_if(true)),
-            _ => return Ok(self.clone()),
-        };
-        if buffer.is_owned() {
-            return Ok(self.clone());
+        match &self.data {
+            _ if !self.is_borrowed() => Ok(self.clone()),
+            Data::Complex(pair) => Ok(pair.owned()?.complex_if(true)),
+            _ => Ok(Value { history: self.history.clone(), ..self.copy_as(self.dtype)? }),
         }
-        Ok(Value { history: self.history.clone(), ..self.copy_as(self.dtype)? })
+    }
+
+    pub fn is_borrowed(&self) -> bool {
+        matches!(&self.real_form().data, Data::Buffer(buffer) if !buffer.is_owned())
     }
 
     /// The elements where they lie, with no copy on the CPU.

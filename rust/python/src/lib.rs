@@ -4,6 +4,7 @@
 mod arguments;
 mod arrays;
 mod checks;
+mod compiled_op;
 mod devices;
 mod dlpack;
 mod dtypes;
@@ -44,6 +45,7 @@ fn _core(m: &Bound<'_, PyModule>) -> PyResult<()> {
     sizes::register(m)?;
     checks::register(m)?;
     routines::register(m)?;
+    compiled_op::register(m)?;
     dlpack::register(m)?;
     files::register(m)?;
     profile::register(m)?;

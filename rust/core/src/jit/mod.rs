@@ -91,6 +91,9 @@ pub(crate) fn trace_values(
     let inputs: Vec<Value> = values.iter().map(stand_in).collect();
     let (outputs, mut trace) = in_trace(trace, || define(&inputs));
     let outputs = outputs?;
+    if !trace.states.is_empty() {
+        crate::bail!(Trace, "a composite has to take all its tensors as inputs");
+    }
     trace.graph.outputs = outputs.iter().map(|y| trace.node(y)).collect::<crate::Result<_>>()?;
     Ok((trace.graph, outputs.iter().map(|y| y.dtype.is_complex()).collect()))
 }

@@ -133,6 +133,7 @@ impl Describer<'_> {
             Attribute::Size(it) => json!(self.formula(*it)),
             Attribute::Sizes(it) => json!(self.formulas(it)),
             Attribute::Window(it) => json!(**it),
+            Attribute::Words(it) => json!(it),
         }
     }
 }
