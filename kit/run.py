@@ -107,8 +107,8 @@ def tests(options: argparse.Namespace, backend: str, seconds: float) -> Stage:
     # Workers that take few tests at a time keep to the order.
     command += ["-n", str(options.workers), "--maxschedchunk=4", "--max-worker-restart=200"]
     command += [f"--test-seconds={90 * options.patience}", *shlex.split(options.pytest_args)]
-    # The oracles would otherwise take every core, and JAX most of the card's memory.
-    variables = {"BURNISH_TEST_REQUIRE": backend, "OMP_NUM_THREADS": "1", "JAX_PLATFORMS": "cpu"}
+    # JAX would otherwise take most of the card's memory.
+    variables = {"BURNISH_TEST_REQUIRE": backend, "JAX_PLATFORMS": "cpu"}
 
     def digest(output: str) -> str:
         return tally.read_text() if tally.exists() else output

@@ -8,7 +8,9 @@ from pathlib import Path
 
 # The oracles read these as they load, and so do the processes that tests start. On inputs as small
 # as ours, their further threads only spin, and XLA's optimiser takes longer than it saves.
-os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", JAX_DISABLE_MOST_OPTIMIZATIONS="1")
+os.environ.update(MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", JAX_DISABLE_MOST_OPTIMIZATIONS="1")
+# Burnish follows this one, and its kernels are to be tested on every core.
+os.environ.pop("OMP_NUM_THREADS", None)
 
 import hypothesis
 import pytest
