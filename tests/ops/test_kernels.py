@@ -9,6 +9,7 @@ import pytest
 
 import burnish as bn
 from compiler import test_joins
+from cpu.common import thread_count
 from ops import test_convolution, test_matmul, test_reductions, test_values
 from ops.modes import compiled
 from ops.table import BY_NAME
@@ -31,6 +32,8 @@ REPRESENTATIVE = [
     "test_convolution.py::test_random_convolutions",
     "test_convolution.py::test_random_pooling",
     "test_convolution.py::test_chains_of_layers",
+    "../cpu/test_math.py",
+    "../cpu/test_winograd.py",
     "../nn/test_attention_kernels.py::test_ragged_sizes",
     "../nn/test_attention_few_queries.py",
     "../quantize/test_kernels.py",
@@ -71,10 +74,8 @@ def test_lower_simd_levels(level):
 
 @pytest.fixture(params=[1, 3])
 def threads(request):
-    before = bn.get_num_threads()
-    bn.set_num_threads(request.param)
-    yield request.param
-    bn.set_num_threads(before)
+    with thread_count(request.param):
+        yield request.param
 
 
 def test_other_thread_counts(threads):
