@@ -32,7 +32,8 @@ def precision(*, matmul: _Precision = "highest", conv: _Precision = "tf32") -> I
     """Say how exact float32 matmul and convolution must be in a `with` block, for this thread.
 
     `"tf32"` lets an NVIDIA card round the factors to 11 significant bits and use its tensor cores.
-    Other devices always use full float32. The defaults are PyTorch's, and hold outside any block.
+    It lets the CPU convolve by Winograd's method, whose error is a few times larger. Other
+    devices always use full float32. The defaults are PyTorch's, and hold outside any block.
 
     >>> with bn.precision(matmul="tf32"):
     ...     (bn.ones((2, 3)) @ bn.ones(3)).tolist()

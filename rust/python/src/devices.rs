@@ -278,7 +278,8 @@ fn set_num_threads(n: crate::arguments::Int) -> PyResult<()> {
     entry("set_num_threads", || Ok(device::set_thread_count(n.0)?))
 }
 
-/// How many threads share a CPU kernel. At first, one for each core that the process may use.
+/// How many threads share a CPU kernel. At first, one for each core that the process may use, within
+/// its container's quota, or as few as `OMP_NUM_THREADS` says.
 ///
 /// >>> bn.get_num_threads() >= 1
 /// True
