@@ -2,6 +2,7 @@
 
 import gc
 import os
+import random
 import signal
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ os.environ.update(MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", JAX_DISABLE_MOS
 os.environ.pop("OMP_NUM_THREADS", None)
 
 import hypothesis
+import numpy as np
 import pytest
 
 import burnish as bn
@@ -101,6 +103,23 @@ def bench_scripts(monkeypatch):
     yield names
     for name in names:
         sys.modules.pop(name, None)
+
+
+@pytest.fixture
+def no_old_garbage():
+    """For a test that counts memory, which would fall if older tensors were collected meanwhile."""
+    gc.collect()
+
+
+@pytest.fixture(autouse=True)
+def same_draws():
+    """Seeds the global streams, so that no test depends on chance or on those before it."""
+    seed = 104_729  # No test's own, so a test that forgets to seed does not pass by luck.
+    bn.random.seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seed)
 
 
 @pytest.fixture(autouse=True)

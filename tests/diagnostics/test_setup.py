@@ -65,7 +65,7 @@ def test_a_missing_device_is_named_and_changes_nothing(call, name):
     assert bn.ones(1).device == before
 
 
-def test_memory_stats_follow_a_tensor():
+def test_memory_stats_follow_a_tensor(no_old_garbage):
     before = bn.memory_stats()["in_use"]
     x = bn.asarray(np.ones(2**20, np.float32))
     during = bn.memory_stats()

@@ -186,7 +186,7 @@ def test_products_are_float32_unless_less_is_asked_for(gpu):
         assert set(bn.matmul(a, b).numpy().flat) == {64 + 2.0**-8}
 
 
-def test_memory_is_counted_reused_and_given_back():
+def test_memory_is_counted_reused_and_given_back(no_old_garbage):
     bn.empty_cache()
     before, size = bn.memory_stats(), 2**24
     x = bn.ones(size, "uint8")

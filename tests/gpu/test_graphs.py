@@ -149,7 +149,7 @@ def test_threads_replay_graphs_that_share_their_workspace():
             assert x.tolist() == [[seed + 150] * 4] * 4
 
 
-def test_a_dropped_function_gives_its_memory_back(gpu):
+def test_a_dropped_function_gives_its_memory_back(gpu, no_old_garbage):
     bn.empty_cache()
     compiled, x = bn.jit(chain), bn.ones((64, 64))
     before = bn.memory_stats()

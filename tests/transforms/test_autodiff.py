@@ -232,7 +232,7 @@ class TestBackward:
 
         close(bn.grad(f)(X), 6 * X)
 
-    def test_it_consumes_the_tape_and_frees_it(self):
+    def test_it_consumes_the_tape_and_frees_it(self, no_old_garbage):
         x = bn.asarray(np.ones(100_000), requires_grad=True)
         before = bn.memory_stats()["in_use"]
         loss = bn.exp(bn.sin(x)).sum()

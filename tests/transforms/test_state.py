@@ -190,7 +190,7 @@ def test_backward_goes_through_every_transform(device):
 
 
 @maybe_compiled
-def test_checkpoint_does_not_keep_what_it_computes(wrap):
+def test_checkpoint_does_not_keep_what_it_computes(wrap, no_old_garbage):
     x, weight, live = bn.ones((256, 64)), bn.eye(64), {}
 
     def block(x):
