@@ -11,8 +11,8 @@ from burnish._array.common import (
     axis_index,
     cast,
     check_choice,
+    compiled,
     inexact,
-    operation,
     tensor,
     tensors,
     widened,
@@ -64,7 +64,8 @@ def _named(name: str, formula: Callable[[Tensor], Tensor], x: Tensor, **settings
 
 def _clamp(x: Tensor, low: float, high: float) -> Tensor:
     def formula(x: Tensor) -> Tensor:
-        return _core.where(x <= low, low, _core.where(x >= high, high, x))
+        floored = _core.relu(x) if low == 0 else _core.where(x <= low, low, x)
+        return _core.where(floored >= high, high, floored)
 
     return _named("clamp", formula, x, low=low, high=high)
 
@@ -72,6 +73,29 @@ def _clamp(x: Tensor, low: float, high: float) -> Tensor:
 def _elu(x: Tensor, alpha: float) -> Tensor:
     # The exponential of a large input would overflow, and spoil the other branch's gradient.
     return _core.where(x > 0, x, alpha * _core.expm1(_core.where(x > 0, 0.0, x)))
+
+
+def _decay(x: Tensor) -> Tensor:
+    """Return `exp(-abs(x))`, which at 0 has the derivatives of `exp(x)`."""
+    return _core.exp(_core.where(x > 0, -x, x))
+
+
+def soft_relu(x: Tensor) -> Tensor:
+    """Return `log(1 + exp(x))`."""
+    return _core.relu(x) + _core.log1p(_decay(x))
+
+
+def log_sigmoid(x: Tensor) -> Tensor:
+    """Return `-soft_relu(-x)`, in steps that it can share with `soft_relu(x)`."""
+    return _core.where(x > 0, 0.0, x) - _core.log1p(_decay(x))
+
+
+def _mish(x: Tensor) -> Tensor:
+    # With e = exp(x), the tanh is (e * e + 2 * e) / (e * e + 2 * e + 2). For a positive x, both
+    # sides are divided by e * e.
+    decay = _decay(x)
+    above = _core.where(x > 0, 2 * decay + 1, decay * (decay + 2))
+    return x * (above / (above + _core.where(x > 0, 2 * decay * decay, 2.0)))
 
 
 @takes_inplace
@@ -85,6 +109,7 @@ def relu(input: _TensorLike, inplace: bool = False) -> Tensor:
 
 
 @takes_inplace
+@compiled
 def relu6(input: _TensorLike, inplace: bool = False) -> Tensor:
     """`min(max(x, 0), 6)`.
 
@@ -95,6 +120,7 @@ def relu6(input: _TensorLike, inplace: bool = False) -> Tensor:
 
 
 @takes_inplace
+@compiled
 def leaky_relu(input: _TensorLike, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """`x` where it is positive, and `negative_slope * x` elsewhere.
 
@@ -109,7 +135,7 @@ def leaky_relu(input: _TensorLike, negative_slope: float = 0.01, inplace: bool =
     return _apply(lambda x: _named("leaky_relu", formula, x, slope=slope), input)
 
 
-@operation
+@compiled
 def prelu(input: _TensorLike, weight: _TensorLike) -> Tensor:
     """`leaky_relu` with a tensor of slopes: one, or one for each channel on axis 1.
 
@@ -129,6 +155,7 @@ def prelu(input: _TensorLike, weight: _TensorLike) -> Tensor:
 
 
 @takes_inplace
+@compiled
 def elu(input: _TensorLike, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere.
 
@@ -140,6 +167,7 @@ def elu(input: _TensorLike, alpha: float = 1.0, inplace: bool = False) -> Tensor
 
 
 @takes_inplace
+@compiled
 def selu(input: _TensorLike, inplace: bool = False) -> Tensor:
     """`elu`, scaled so that it keeps a mean of 0 and a variance of 1.
 
@@ -149,7 +177,7 @@ def selu(input: _TensorLike, inplace: bool = False) -> Tensor:
     return _apply(lambda x: 1.0507009873554805 * _elu(x, 1.6732632423543772), input)
 
 
-@operation
+@compiled
 def gelu(input: _TensorLike, approximate: Literal["none", "tanh"] = "none") -> Tensor:
     """`x` times the normal distribution function at `x`, or its approximation by `tanh`.
 
@@ -171,16 +199,17 @@ def silu(input: _TensorLike, inplace: bool = False) -> Tensor:
 
 
 @takes_inplace
+@compiled
 def mish(input: _TensorLike, inplace: bool = False) -> Tensor:
     """`x * tanh(softplus(x))`.
 
     >>> round(nn.functional.mish(1.0).item(), 4)
     0.8651
     """
-    return _apply(lambda x: x * _core.tanh(_core.logaddexp(x, 0.0)), input)
+    return _apply(_mish, input)
 
 
-@operation
+@compiled
 def softplus(input: _TensorLike, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     """`log(1 + exp(beta * x)) / beta`, or `x` itself where `beta * x` is above `threshold`.
 
@@ -193,7 +222,7 @@ def softplus(input: _TensorLike, beta: float = 1.0, threshold: float = 20.0) -> 
 
     def formula(x: Tensor) -> Tensor:
         scaled = x * beta
-        return _core.where(scaled > threshold, x, _core.logaddexp(scaled, 0.0) / beta)
+        return _core.where(scaled > threshold, x, soft_relu(scaled) / beta)
 
     return _apply(formula, input)
 
@@ -216,17 +245,18 @@ def tanh(input: _TensorLike) -> Tensor:
     return _core.tanh(input)
 
 
-@operation
+@compiled
 def logsigmoid(input: _TensorLike) -> Tensor:
     """`log(sigmoid(x))`, without underflow.
 
     >>> nn.functional.logsigmoid([-1000.0]).tolist()
     [-1000.0]
     """
-    return _apply(lambda x: -_core.logaddexp(-x, 0.0), input)
+    return _apply(log_sigmoid, input)
 
 
 @takes_inplace
+@compiled
 def hardtanh(
     input: _TensorLike, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
 ) -> Tensor:
@@ -249,6 +279,7 @@ def bounds(op: str, min_val: float, max_val: float) -> tuple[float, float]:
 
 
 @takes_inplace
+@compiled
 def hardsigmoid(input: _TensorLike, inplace: bool = False) -> Tensor:
     """`relu6(x + 3) / 6`.
 
@@ -259,6 +290,7 @@ def hardsigmoid(input: _TensorLike, inplace: bool = False) -> Tensor:
 
 
 @takes_inplace
+@compiled
 def hardswish(input: _TensorLike, inplace: bool = False) -> Tensor:
     """`x * hardsigmoid(x)`.
 
@@ -268,7 +300,7 @@ def hardswish(input: _TensorLike, inplace: bool = False) -> Tensor:
     return _apply(lambda x: x * (_clamp(x + 3, 0.0, 6.0) / 6), input)
 
 
-@operation
+@compiled
 def glu(input: _TensorLike, dim: int = -1) -> Tensor:
     """The first half along `dim`, times the sigmoid of the second half.
 
@@ -287,7 +319,7 @@ def glu(input: _TensorLike, dim: int = -1) -> Tensor:
     return _apply(formula, input)
 
 
-@operation
+@compiled
 def swiglu(gate: _TensorLike, value: _TensorLike) -> Tensor:
     """`silu(gate) * value`, for two tensors of one shape.
 

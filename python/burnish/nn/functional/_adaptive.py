@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 from burnish import _core
-from burnish._array.common import cast, check_rank, operation, resized, tensor, widened
+from burnish._array.common import cast, check_rank, compiled, resized, tensor, widened
 from burnish._base import _arguments
 from burnish._base._sizes import is_always, is_free
 from burnish._core import Tensor
@@ -104,7 +104,7 @@ def maximum(op: str, input: _TensorLike, output_size: OutputSize, axes: int) -> 
     return (_core.max_pool1d, _core.max_pool2d, _core.max_pool3d)[axes - 1](x, widths)
 
 
-@operation
+@compiled
 def adaptive_avg_pool1d(input: _TensorLike, output_size: OutputSize) -> Tensor:
     """The means of `output_size` windows that cover `(batch, channels, length)`.
 
@@ -114,7 +114,7 @@ def adaptive_avg_pool1d(input: _TensorLike, output_size: OutputSize) -> Tensor:
     return average("adaptive_avg_pool1d", input, output_size, 1)
 
 
-@operation
+@compiled
 def adaptive_avg_pool2d(input: _TensorLike, output_size: OutputSize) -> Tensor:
     """The means of `output_size` windows that cover `(batch, channels, height, width)`.
 
@@ -124,7 +124,7 @@ def adaptive_avg_pool2d(input: _TensorLike, output_size: OutputSize) -> Tensor:
     return average("adaptive_avg_pool2d", input, output_size, 2)
 
 
-@operation
+@compiled
 def adaptive_avg_pool3d(input: _TensorLike, output_size: OutputSize) -> Tensor:
     """The means of `output_size` windows that cover `(batch, channels, depth, height, width)`.
 
@@ -134,7 +134,7 @@ def adaptive_avg_pool3d(input: _TensorLike, output_size: OutputSize) -> Tensor:
     return average("adaptive_avg_pool3d", input, output_size, 3)
 
 
-@operation
+@compiled
 def adaptive_max_pool1d(input: _TensorLike, output_size: OutputSize) -> Tensor:
     """The maxima of `output_size` windows that cover `(batch, channels, length)`.
 
@@ -144,7 +144,7 @@ def adaptive_max_pool1d(input: _TensorLike, output_size: OutputSize) -> Tensor:
     return maximum("adaptive_max_pool1d", input, output_size, 1)
 
 
-@operation
+@compiled
 def adaptive_max_pool2d(input: _TensorLike, output_size: OutputSize) -> Tensor:
     """The maxima of `output_size` windows that cover `(batch, channels, height, width)`.
 
@@ -154,7 +154,7 @@ def adaptive_max_pool2d(input: _TensorLike, output_size: OutputSize) -> Tensor:
     return maximum("adaptive_max_pool2d", input, output_size, 2)
 
 
-@operation
+@compiled
 def adaptive_max_pool3d(input: _TensorLike, output_size: OutputSize) -> Tensor:
     """The maxima of `output_size` windows that cover `(batch, channels, depth, height, width)`.
 

@@ -6,7 +6,15 @@ import functools
 from typing import TYPE_CHECKING
 
 from burnish import _core
-from burnish._array.common import cast, check_integers, check_rank, operation, tensors, widened
+from burnish._array.common import (
+    cast,
+    check_integers,
+    check_rank,
+    compiled,
+    operation,
+    tensors,
+    widened,
+)
 from burnish._base import _arguments
 from burnish._base._sizes import is_always, larger, stretches
 from burnish._core import Tensor
@@ -112,8 +120,15 @@ def rope(
     >>> [round(value, 4) for value in y.flatten().tolist()]
     [1.0, 0.0, 0.5403, 0.8415]
     """
-    dims, base = rope_settings("rope", dims, base)
     x, start = tensors(input, offset)
+    # A number would be compiled in, and a decoder has another in each call.
+    stored = start + _core.arange(1, dtype=start.dtype, device=start.device).reshape(())
+    return _rotated(x, stored, dims, base, interleaved)
+
+
+@compiled
+def _rotated(x: Tensor, start: Tensor, dims: int | None, base: float, interleaved: bool) -> Tensor:
+    dims, base = rope_settings("rope", dims, base)
     check_floats(x)
     check_integers(start, "offsets")
     check_rank(x, 2, name="an input")

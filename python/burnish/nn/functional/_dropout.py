@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from burnish import random
-from burnish._array.common import check_rank, tensor
+from burnish._array.common import cast, check_rank, compiled, operation, tensor
 from burnish._base import _arguments
 from burnish._core import Tensor
 from burnish.nn._common import check_floats
@@ -21,12 +21,17 @@ def _dropped(x: Tensor, p: float, shape: tuple[int, ...]) -> Tensor:
     check_floats(x)
     if p == 1:
         return x * 0
-    keep = random.bernoulli(shape, p=1 - p, dtype=x.dtype, device=x.device)
+    return _masked(x, random.bernoulli(shape, p=1 - p, device=x.device), 1 / (1 - p))
+
+
+@compiled
+def _masked(x: Tensor, keep: Tensor, factor: float) -> Tensor:
     # A product, not a selection, so that a NaN in a dropped element still shows.
-    return x * keep * (1 / (1 - p))
+    return x * cast(keep, x.dtype) * factor
 
 
 @takes_inplace
+@operation
 def dropout(
     input: _TensorLike, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Tensor:
@@ -42,6 +47,7 @@ def dropout(
 
 
 @takes_inplace
+@operation
 def dropout2d(
     input: _TensorLike, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Tensor:

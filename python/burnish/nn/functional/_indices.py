@@ -9,6 +9,7 @@ from burnish._array.common import (
     cast,
     check_integers,
     check_rank,
+    compiled,
     device_of,
     index_tensor,
     operation,
@@ -44,14 +45,21 @@ def embedding(input: _TensorLike, weight: _TensorLike, padding_idx: int | None =
     >>> nn.functional.embedding([1, 1, 0], [[1.0, 2.0], [3.0, 4.0]]).tolist()
     [[3.0, 4.0], [3.0, 4.0], [1.0, 2.0]]
     """
-    device = device_of(input, weight)
-    indices, table = index_tensor(input, device), tensor(weight, device)
+    if isinstance(input, Tensor) and isinstance(weight, Tensor):
+        indices, table = input, weight
+    else:
+        device = device_of(input, weight)
+        indices, table = index_tensor(input, device), tensor(weight, device)
     check_integers(indices, "indices")
     check_rank(table, 2, 2, name="a weight")
+    if padding_idx is None:
+        return _core.lookup("embedding", table, indices)
     padding = padding_row("embedding", padding_idx, table.shape[0])
-    rows = _core.lookup("embedding", table, indices)
-    if padding is None:
-        return rows
+    return _without_gradient(_core.lookup("embedding", table, indices), indices, padding)
+
+
+@compiled
+def _without_gradient(rows: Tensor, indices: Tensor, padding: int | None) -> Tensor:
     is_padding = cast(indices, _core.int64)[..., None] == padding
     return _core.where(is_padding, _core.stop_gradient(rows), rows)
 
@@ -74,6 +82,11 @@ def one_hot(tensor: _TensorLike, num_classes: int = -1) -> Tensor:
         if _core.is_traced(largest := indices.max()):
             raise TraceError("", "the shape would depend on traced values; give num_classes")
         count = max(largest.item(), 0) + 1
+    return _one_hot(indices, count)
+
+
+@compiled
+def _one_hot(indices: Tensor, count: int) -> Tensor:
     classes = _core.arange(count, device=indices.device)
     # Looking each index up refuses those outside the classes.
     return (_core.lookup("one_hot", classes, indices)[..., None] == classes).astype(_core.int64)

@@ -1,12 +1,13 @@
 """PyTorch's `inplace` argument."""
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from burnish import _core
-from burnish._array.common import _UNSHARED, is_lost, operation
+from burnish._array.common import _UNSHARED, is_lost
 from burnish._core import Tensor
 from burnish._errors import ArgumentError
 from burnish.nn._parameter import Parameter, is_recorded
@@ -14,12 +15,12 @@ from burnish.nn._parameter import Parameter, is_recorded
 _F = TypeVar("_F", bound=Callable[..., Tensor])
 
 
-def takes_inplace(function: _F) -> _F:
-    """As `operation`, and with `inplace=True` assign the result to the input, and return that."""
-    op, compute = function.__name__, operation(function)
-    position = function.__code__.co_varnames.index("inplace")
+def takes_inplace(compute: _F) -> _F:
+    """With `inplace=True`, assign the result to the input, and return that."""
+    op = compute.__name__
+    position = inspect.unwrap(compute).__code__.co_varnames.index("inplace")
 
-    @functools.wraps(function)
+    @functools.wraps(compute)
     def run(input: Any, *args: Any, **kwargs: Any) -> Tensor:
         if not (args[position - 1] if len(args) >= position else kwargs.get("inplace")):
             return compute(input, *args, **kwargs)

@@ -10,7 +10,7 @@ from burnish._array.common import (
     check_choice,
     check_integers,
     check_rank,
-    operation,
+    compiled,
     tensor,
     tensors,
     widened,
@@ -20,6 +20,7 @@ from burnish._base._sizes import stretches
 from burnish._core import DType, Tensor
 from burnish._errors import ArgumentError, DTypeError, ShapeError
 from burnish.nn._common import check_floats, check_shapes, narrowed, operands
+from burnish.nn.functional._activations import log_sigmoid, soft_relu
 
 if TYPE_CHECKING:
     from burnish._core import _Reduction, _TensorLike
@@ -73,7 +74,7 @@ def _reduced(losses: Tensor, reduction: str, dtype: DType) -> Tensor:
     return narrowed(losses, dtype)
 
 
-@operation
+@compiled
 def l1_loss(input: _TensorLike, target: _TensorLike, *, reduction: _Reduction = "mean") -> Tensor:
     """The mean absolute difference.
 
@@ -98,7 +99,7 @@ def check_delta(op: str, delta: float) -> float:
     return float(delta)
 
 
-@operation
+@compiled
 def huber_loss(
     input: _TensorLike, target: _TensorLike, reduction: _Reduction = "mean", delta: float = 1.0
 ) -> Tensor:
@@ -111,7 +112,7 @@ def huber_loss(
     return _reduced(_huber(x - y, check_delta("huber_loss", delta)), reduction, dtype)
 
 
-@operation
+@compiled
 def smooth_l1_loss(
     input: _TensorLike, target: _TensorLike, *, reduction: _Reduction = "mean", beta: float = 1.0
 ) -> Tensor:
@@ -125,7 +126,7 @@ def smooth_l1_loss(
     return _reduced(_huber(x - y, beta) / beta if beta else abs(x - y), reduction, dtype)
 
 
-@operation
+@compiled
 def binary_cross_entropy(
     input: _TensorLike,
     target: _TensorLike,
@@ -143,7 +144,7 @@ def binary_cross_entropy(
     p, y, dtype = _pair(input, target)
     zero = _core.require(
         "binary_cross_entropy",
-        ~((p < 0) | (p > 1) | (y < 0) | (y > 1)),
+        ~((p < 0) | (p > 1) | (y < 0) | (y > 1)).any(),
         "expected probabilities and targets from 0 to 1, got some outside; for logits use "
         "binary_cross_entropy_with_logits",
     )
@@ -152,9 +153,11 @@ def binary_cross_entropy(
     # the logarithms are constants, and a term whose value is zero carries the derivative.
     fixed = _core.stop_gradient(p)
     is_edge = fixed * (1 - fixed) < 1e-12
-    inner = _core.where(is_edge, 0.5, p)
-    log_yes = _core.where(is_edge, _core.maximum(_core.log(fixed), -100.0), _core.log(inner))
-    log_no = _core.where(is_edge, _core.maximum(_core.log1p(-fixed), -100.0), _core.log1p(-inner))
+    inner = _core.where(is_edge, fixed, p)
+    log_yes, log_no = (
+        _core.where(is_edge, _core.maximum(_core.stop_gradient(log), -100.0), log)
+        for log in (_core.log(inner), _core.log1p(-inner))
+    )
     derivative = _core.where(is_edge, (fixed - y) * 1e12, 0.0)
     losses = derivative * (p - fixed) - y * log_yes - (1 - y) * log_no
     if weight is not None:
@@ -162,7 +165,7 @@ def binary_cross_entropy(
     return _reduced(losses, reduction, dtype)
 
 
-@operation
+@compiled
 def binary_cross_entropy_with_logits(
     input: _TensorLike,
     target: _TensorLike,
@@ -180,13 +183,13 @@ def binary_cross_entropy_with_logits(
     """
     x, y, dtype = _pair(input, target)
     positive = y if pos_weight is None else y * _factor("pos_weight", pos_weight, x)
-    losses = positive * _core.logaddexp(-x, 0.0) + (1 - y) * _core.logaddexp(x, 0.0)
+    losses = (1 - y) * soft_relu(x) - positive * log_sigmoid(x)
     if weight is not None:
         losses = losses * _factor("weight", weight, x)
     return _reduced(losses, reduction, dtype)
 
 
-@operation
+@compiled
 def nll_loss(
     input: _TensorLike,
     target: _TensorLike,
@@ -228,7 +231,7 @@ def nll_loss(
     return _reduced(losses, reduction, x.dtype)
 
 
-@operation
+@compiled
 def kl_div(
     input: _TensorLike,
     target: _TensorLike,

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 from burnish import _core
 from burnish._array.common import (
+    P,
     axis_index,
     axis_indices,
     cast,
     check_rank,
+    compiled,
     operation,
     tensor,
     tensors,
@@ -56,7 +58,7 @@ def _reshaped(x: Tensor | None, shape: tuple[int, ...]) -> Tensor | None:
     return None if x is None else x.reshape(shape)
 
 
-@operation
+@compiled
 def layer_norm(
     input: _TensorLike,
     normalized_shape: int | Sequence[int],
@@ -77,7 +79,7 @@ def layer_norm(
     return _core.normalize(x, _trailing_axes(x, shape), scale, shift, eps, True)
 
 
-@operation
+@compiled
 def rms_norm(
     input: _TensorLike,
     normalized_shape: int | Sequence[int],
@@ -101,7 +103,7 @@ def rms_norm(
     return _core.normalize(x, _trailing_axes(x, shape), scale, None, eps, False)
 
 
-@operation
+@compiled
 def group_norm(
     input: _TensorLike,
     num_groups: int,
@@ -121,15 +123,43 @@ def group_norm(
     x, (scale, shift) = operands(input, weight, bias)
     check_floats(x, weight=scale, bias=shift)
     check_rank(x, 2, name="an input")
-    batch, channels, *space = x.shape
+    channels = x.shape[1]
     if channels % groups:
         reason = f"expected a number of channels that {groups} groups divide, got shape {x.shape}"
         raise ShapeError("", reason, {"input": x.shape, "num_groups": groups})
     check_shapes((channels,), weight=scale, bias=shift)
-    each = (groups, channels // groups, 1)
-    grouped = x.reshape((batch, *each[:2], math.prod(space)))
-    scale, shift = _reshaped(scale, each), _reshaped(shift, each)
-    return _core.normalize(grouped, (2, 3), scale, shift, eps, True).reshape(x.shape)
+    return narrowed(_by_groups(widened(x), groups, scale, shift, eps), x.dtype)
+
+
+def _by_groups(
+    x: Tensor, groups: int, scale: Tensor | None, shift: Tensor | None, eps: float
+) -> Tensor:
+    """Take each channel's moments, and pool those within groups.
+
+    Every pass over `x` then runs along all of the channels or all of the positions, whichever lie
+    side by side in memory, and never along one group's few channels.
+    """
+    batch, channels, *space = x.shape
+    axes, count = tuple(range(2, x.ndim)), math.prod(space)
+    each, grouped = (batch, channels) + (1,) * len(space), (batch, groups, channels // groups)
+    # The result is the same for any pivot, so that needs no gradient.
+    mean = x.sum(axes, keepdims=True) / count
+    pivot = _core.stop_gradient(mean)
+    deviations = x - pivot
+    spread = (deviations * deviations).sum(axes, keepdims=True) / count
+    spread = spread - (mean - pivot) * (mean - pivot)
+
+    means = mean.reshape(grouped)
+    centre = means.mean(2, keepdims=True)
+    apart = means - centre
+    variance = (spread.reshape(grouped) + apart * apart).mean(2, keepdims=True)
+    factor = _core.broadcast_to(_core.rsqrt(variance + eps), grouped)
+    if scale is not None:
+        factor = factor * scale.reshape(grouped[1:])
+    offset = (pivot.reshape(grouped) - centre) * factor
+    if shift is not None:
+        offset = offset + shift.reshape(grouped[1:])
+    return offset.reshape(each) - (pivot - x) * factor.reshape(each)
 
 
 @operation
@@ -155,6 +185,34 @@ def batch_norm(
     >>> mean.tolist(), var.tolist()
     ([1.0], [1.5])
     """
+    found = _batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
+    return found[0] if len(found) == 1 else _assigned(found, running_mean, running_var)
+
+
+def _assigned(found: Sequence[Tensor], running_mean: Any, running_var: Any) -> Tensor:
+    """Return a norm's result, and assign the running statistics that follow it."""
+    y, mean, var = found
+    running_mean.assign(mean)
+    running_var.assign(var)
+    return y
+
+
+def _with_statistics(norm: Callable[P, list[Tensor]]) -> Callable[P, list[Tensor]]:
+    """Compile a function that gives a norm's result, and then any new running statistics."""
+    return compiled(norm, list)
+
+
+@_with_statistics
+def _batch_norm(
+    input: _TensorLike,
+    running_mean: _TensorLike | None,
+    running_var: _TensorLike | None,
+    weight: _TensorLike | None,
+    bias: _TensorLike | None,
+    training: bool,
+    momentum: float | Tensor,
+    eps: float,
+) -> list[Tensor]:
     eps = _arguments.real("batch_norm", "eps", eps)
     if not isinstance(momentum, Tensor):
         momentum = _arguments.real("batch_norm", "momentum", momentum, at_most=1)
@@ -170,8 +228,8 @@ def batch_norm(
     if mean is not None and var is not None and not training:
         factor = _core.rsqrt(widened(var) + eps)
         factor = factor if scale is None else factor * scale
-        y = (x - widened(mean).reshape(each)) * factor.reshape(each)
-        return narrowed(y if shift is None else y + shift.reshape(each), x.dtype)
+        offset = -(mean * factor) if shift is None else shift - mean * factor
+        return [narrowed(x * factor.reshape(each) + offset.reshape(each), x.dtype)]
 
     axes = (0, *range(2, x.ndim))
     count = math.prod(x.shape[axis] for axis in axes)
@@ -185,17 +243,17 @@ def batch_norm(
     if mean is not running_mean or var is not running_var:
         raise TypeError("batch_norm: training assigns to the running statistics; pass tensors")
     y = _core.normalize(x, axes, _reshaped(scale, each), _reshaped(shift, each), eps, True)
-    if mean is not None and var is not None and count:
-        seen = widened(_core.stop_gradient(x))
-        biased = seen.var(axes)
-        _move(mean, seen.mean(axes), momentum)
-        _move(var, biased + biased / (count - 1), momentum)
-    return y
+    if mean is None or var is None or not count:
+        return [y]
+    seen = widened(_core.stop_gradient(x))
+    biased = seen.var(axes)
+    unbiased = biased + biased / (count - 1)
+    return [y, _moved(mean, seen.mean(axes), momentum), _moved(var, unbiased, momentum)]
 
 
-def _move(running: Tensor, value: Tensor, momentum: float | Tensor) -> None:
+def _moved(running: Tensor, value: Tensor, momentum: float | Tensor) -> Tensor:
     moved = (1 - momentum) * widened(running) + momentum * value
-    running.assign(_core.stop_gradient(cast(moved, running.dtype)))
+    return _core.stop_gradient(cast(moved, running.dtype))
 
 
 @operation
@@ -217,6 +275,23 @@ def instance_norm(
     >>> nn.functional.instance_norm([[[1.0, 3.0]], [[8.0, 0.0]]], eps=0).tolist()
     [[[-1.0, 1.0]], [[1.0, -1.0]]]
     """
+    found = _instance_norm(
+        input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps
+    )
+    return found[0] if len(found) == 1 else _assigned(found, running_mean, running_var)
+
+
+@_with_statistics
+def _instance_norm(
+    input: _TensorLike,
+    running_mean: _TensorLike | None,
+    running_var: _TensorLike | None,
+    weight: _TensorLike | None,
+    bias: _TensorLike | None,
+    use_input_stats: bool,
+    momentum: float,
+    eps: float,
+) -> list[Tensor]:
     eps = _arguments.real("instance_norm", "eps", eps)
     momentum = _arguments.real("instance_norm", "momentum", momentum, at_most=1)
     x, (mean, var, scale, shift) = operands(input, running_mean, running_var, weight, bias)
@@ -228,7 +303,7 @@ def instance_norm(
             "", "expected both running_mean and running_var, or neither and use_input_stats=True"
         )
     if not use_input_stats:
-        return batch_norm(x, mean, var, scale, shift, eps=eps)
+        return [batch_norm(x, mean, var, scale, shift, eps=eps)]
     if math.prod(x.shape[2:]) == 1:
         reason = f"expected more than one value in each channel of an example, got shape {x.shape}"
         raise ShapeError("", reason, {"input": x.shape})
@@ -236,14 +311,14 @@ def instance_norm(
         raise TypeError("instance_norm: it assigns to the running statistics; pass tensors")
     axes, each = tuple(range(2, x.ndim)), (x.shape[1],) + (1,) * (x.ndim - 2)
     y = _core.normalize(x, axes, _reshaped(scale, each), _reshaped(shift, each), eps, True)
-    if mean is not None and var is not None and x.size:
-        seen = widened(_core.stop_gradient(x))
-        _move(mean, seen.mean((0, *axes)), momentum)
-        _move(var, seen.var(axes, ddof=1).mean(0), momentum)
-    return y
+    if mean is None or var is None or not x.size:
+        return [y]
+    seen = widened(_core.stop_gradient(x))
+    means, variances = seen.mean(axes).mean(0), seen.var(axes, ddof=1).mean(0)
+    return [y, _moved(mean, means, momentum), _moved(var, variances, momentum)]
 
 
-@operation
+@compiled
 def normalize(input: _TensorLike, p: float = 2.0, dim: _Ints = 1, eps: float = 1e-12) -> Tensor:
     """Divide by the `p`-norm along `dim`, or by `eps` if that is larger.
 
@@ -267,7 +342,7 @@ def normalize(input: _TensorLike, p: float = 2.0, dim: _Ints = 1, eps: float = 1
     return narrowed(wide / _core.maximum(norm, eps), x.dtype)
 
 
-@operation
+@compiled
 def cosine_similarity(x1: _TensorLike, x2: _TensorLike, dim: int = 1, eps: float = 1e-8) -> Tensor:
     """Return the cosine of the angle between vectors along `dim`. The two inputs broadcast.
 

@@ -15,7 +15,7 @@ from burnish._array.common import (
     cast,
     check_choice,
     check_rank,
-    operation,
+    compiled,
     resized,
     tensor,
     widened,
@@ -51,7 +51,7 @@ _NUMPY_MODES: dict[str, Mode] = {
 }
 
 
-@operation
+@compiled
 def pad(
     input: _TensorLike, pad: Sequence[int], mode: str = "constant", value: float | None = None
 ) -> Tensor:
@@ -122,7 +122,7 @@ def _padded(x: Tensor, axis: int, before: int, after: int, mode: str, value: flo
     return _core.concat([ends[0], kept, ends[1]], axis)
 
 
-@operation
+@compiled
 def interpolate(
     input: _TensorLike,
     size: int | Sequence[int] | None = None,
