@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from burnish import _core
 from burnish._guards import known, reads, streams
 from burnish._guards.layouts import Layout, module_of, of_class
 from burnish._guards.reach import Reach
@@ -23,7 +24,7 @@ _DESCRIPTORS = (*METHODS, types.ClassMethodDescriptorType, types.GetSetDescripto
 # The instances of these have nothing to change and nothing to follow.
 _INERT = (
     *(object, re.Pattern, types.CodeType, types.UnionType, types.NotImplementedType),
-    *(type(np.concatenate), type(vars(abc.ABC)["_abc_impl"])),
+    *(type(np.concatenate), type(vars(abc.ABC)["_abc_impl"]), _core.CompiledOp),
 )
 _INERT_NAMES = frozenset({"_tuplegetter", "TypeVar", "ParamSpec", "Union", "Struct"})
 _LRU_CACHE = type(functools.cache(len))
