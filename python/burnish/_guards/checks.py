@@ -27,6 +27,10 @@ class Guards:
         self._list, self._places, self._owners = plan.checks, plan.places, plan.owners
         self._references = plan.references
 
+    def hold(self, function: object, leaves: Sequence[object]) -> bool:
+        """Return whether nothing has changed."""
+        return self._checks.first_failure([function, *leaves]) is None
+
     def mismatch(self, function: object, leaves: Sequence[object]) -> str | None:
         """Say what has changed, if anything has."""
         failed = self._checks.first_failure([function, *leaves])

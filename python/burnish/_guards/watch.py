@@ -237,7 +237,7 @@ class Watch:
         # An inner watch's own work is no part of the function, but what it watches is.
         if module.startswith(__package__) and code.co_name != "run_once":
             self._saw_exit |= code is Watch.__exit__.__code__
-            if code is Guards.mismatch.__code__:
+            if code is Guards.mismatch.__code__ or code is Guards.hold.__code__:
                 self._reach.doubt("it replays another compiled function")
             return True
         if (module, code.co_name) == ("random", "seed") and frame.f_locals.get("a") is None:

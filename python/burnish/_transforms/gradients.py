@@ -13,6 +13,7 @@ from burnish import _core
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, DTypeError, TraceError
 from burnish._grads import Grads, Notes, linked, with_mark
+from burnish._transforms.parameters import trainable_parameters
 from burnish._transforms.transformed import Transformed
 from burnish._trees import _tree
 
@@ -56,9 +57,7 @@ class Recording:
         leaves, self._structure = _tree.flatten(primals)
         self._result_structure = _of_gradients(self._structure, iter(leaves))
         # Each leaf is one tensor, or a module with its trainable parameters by name.
-        self._parameters = [
-            x._trainable_parameters() if _tree.is_member(x) else None for x in leaves
-        ]
+        self._parameters = [trainable_parameters(x) if _tree.is_member(x) else None for x in leaves]
         handles: list[tuple[Tensor, bool]] = []
         for leaf, parameters in zip(leaves, self._parameters, strict=True):
             if parameters is not None:
