@@ -48,8 +48,9 @@ OWN_STATE = {
     "burnish.distributed._world": {"_place": True, "_world": False},
 }
 
-# Attributes of Burnish's objects that serve only to check the data, once, and never shape a graph.
-OWN_CHECKS = {"Targets": ("whole", "_checked")}
+# Attributes of Burnish's objects that never shape a graph: they serve to check the data, once, or
+# hold programs for plain code.
+UNGUARDED = {"Targets": ("whole", "_checked"), "Optimizer": ("_update_programs",)}
 
 # Those that are filled at first use, with tensors from outside the trace.
 OWN_CACHES = {"Optimizer": ("_slots",)}

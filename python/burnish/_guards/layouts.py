@@ -109,5 +109,5 @@ def layout_of(cls: type, natives: dict[int, bool]) -> Layout:
         is_callable=any("__call__" in of_class(each, "__dict__") for each in order),
         is_record="Module" in own or module_of(cls) == "collections" or _names.is_record(cls),
         settings=frozenset(name for code in constructors for name in bytecode.stored(code) or ()),
-        unguarded=frozenset(name for each in own for name in known.OWN_CHECKS.get(each, ())),
+        unguarded=frozenset(name for each in own for name in known.UNGUARDED.get(each, ())),
     )

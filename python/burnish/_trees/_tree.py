@@ -274,8 +274,17 @@ def covering(structure: Structure, other: Structure) -> Structure:
     return structure._replace(children=tuple(map(covering, structure.children, theirs)))
 
 
+def is_flat_grads(tree: Any) -> TypeGuard[Grads]:
+    """Whether `tree` is one `Grads` of plain tensors, all reached, as most gradients are."""
+    return type(tree) is Grads and not tree._marks and {*map(type, tree.values())} <= {Tensor}
+
+
 def map_leaves(op: str, f: Callable[..., Any], tree: Any, rest: Sequence[Any] = ()) -> Any:
     """Do `tree.map`. A gradient stays unreached if all its terms are, and a shared one shared."""
+    if is_flat_grads(tree) and all(type(x) is Grads and [*x] == [*tree] for x in rest):
+        names, links = [*tree], [*tree._names.items()]
+        values = [*zip(tree.values(), *[x.values() for x in rest], strict=True)]
+        return linked(zip(names, [f(*row) for row in values], strict=True), links)
     structure = flatten(tree)[1]
     rows = list(zip(*(places(structure, each, op) for each in (tree, *rest)), strict=True))
     # Before `f`, which may write to the leaves.

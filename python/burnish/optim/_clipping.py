@@ -4,7 +4,7 @@ import math
 from typing import Any, TypeVar
 
 from burnish import _core
-from burnish._array.common import cast, operation, tensor, widened
+from burnish._array.common import cast, compiled, operation, tensor, widened
 from burnish._base import _arguments
 from burnish._core import Tensor
 from burnish._errors import DTypeError, ShapeError
@@ -42,9 +42,12 @@ def clip_by_global_norm(grads: _T, max_norm: float | Tensor) -> _T:
     limit = _limit("clip_by_global_norm", "max_norm", max_norm)
     norm, unit = _norm(_gradients("clip_by_global_norm", grads))
     factor = _core.minimum(_beside(limit, norm) / unit / (norm + 1e-6 / unit), 1)
+    dtype, device = factor.dtype, factor.device
 
     def scaled(leaf: object) -> Tensor:
         g = tensor(leaf)
+        if g.dtype == dtype and g.device == device:
+            return g * factor
         return (widened(g) * _beside(factor, widened(g))).astype(g.dtype)
 
     return _tree.map_leaves("clip_by_global_norm", scaled, grads)  # type: ignore[no-any-return]
@@ -69,7 +72,12 @@ def clip_by_value(grads: _T, clip_value: float | Tensor) -> _T:
 
 def sum_of_squares(grads: object) -> Tensor:
     """Return the square of `global_norm`, which may overflow, and costs less."""
-    return _total([_core.square(widened(g)).sum() for g in _gradients("fit", grads)])
+    return _total([_squares(g) for g in _gradients("fit", grads)])
+
+
+@compiled
+def _squares(g: Tensor) -> Tensor:
+    return _core.square(widened(g)).sum()
 
 
 def _norm(leaves: list[Tensor]) -> tuple[Tensor, Tensor | float]:
@@ -78,8 +86,7 @@ def _norm(leaves: list[Tensor]) -> tuple[Tensor, Tensor | float]:
     One pass sums the squares twice: as they are, and in a unit so large that none overflows.
     Scaling by the largest element would take a second pass, and some devices have no float64.
     """
-    leaves = [widened(g) for g in leaves]
-    total = _total([_core.square(g).sum() for g in leaves])
+    total = _total([_squares(g) for g in leaves])
     overflows = _core.isinf(total)
     # Eager code would make further passes, and on the CPU it can look at no cost.
     if total.device.kind == "cpu" and settled(overflows) is False:
@@ -88,7 +95,7 @@ def _norm(leaves: list[Tensor]) -> tuple[Tensor, Tensor | float]:
     # overflowed it is far below rounding.
     unit, shift = (2.0**560, 2.0**60) if total.dtype == _core.float64 else (2.0**80, 2.0**20)
     small = [(cast(g, total.dtype) + shift) * (1 / unit) for g in leaves]
-    large = _total([_core.square(g).sum() for g in small])
+    large = _total([_squares(g) for g in small])
     norm = _core.sqrt(_core.where(overflows, large, total))
     return norm, _core.where(overflows, unit, _core.ones_like(norm))
 
@@ -102,6 +109,8 @@ def _total(parts: list[Tensor]) -> Tensor:
 
 def _gradients(op: str, grads: object) -> list[Tensor]:
     """Check the gradients, and return each that is reached, once."""
+    if _tree.is_flat_grads(grads) and all(g.dtype.kind == "f" for g in grads.values()):
+        return [*grads.values()]
     found = []
     for place in _tree.places(_tree.flatten(grads)[1], grads, op):
         if not (hasattr(leaf := place.leaf, "__array__") or isinstance(leaf, int | float)):

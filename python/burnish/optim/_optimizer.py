@@ -13,10 +13,12 @@ from burnish._base import _arguments, _hints
 from burnish._base._devices import float64_device
 from burnish._core import Device, DType, Tensor
 from burnish._errors import ShapeError
+from burnish._transforms.parameters import trainable_parameters
 from burnish._trees import _names
 from burnish.nn._module import Module
 from burnish.nn._parameter import unrecorded
 from burnish.optim import _checkpoint, _schedules, _selection
+from burnish.optim._programs import UpdatePrograms
 from burnish.optim._schedules import Curve, Schedule
 
 __all__ = ["Optimizer"]
@@ -39,6 +41,8 @@ class Optimizer(ABC):
     _is_tree_leaf = True
     # The modules that it was given, which may gain parameters later. A pickle leaves them out.
     _modules: Mapping[str, Module] = MappingProxyType({})
+    # None until the first update outside `jit`, and once a slot has been replaced.
+    _update_programs: UpdatePrograms | None = None
 
     def __init__(
         self,
@@ -65,6 +69,7 @@ class Optimizer(ABC):
         self._scale = _core.ones((), _core.float64, device=device)
         self._custom_schedule: Schedule | None = None
         self._slots: dict[str, tuple[Tensor, ...]] = {}
+        self._update_programs = None
         self.lr = lr
         self._prepare([name for name, p in self._params.items() if _selection.is_trainable(p)])
 
@@ -132,11 +137,52 @@ class Optimizer(ABC):
         matched, flags, others = _selection.match_gradients(grads, self._params)
         if others:
             self._check_modules("update")
+        # A subclass may read settings of its own, which no guard of a program would see.
+        if _core.in_transform() or not _is_built_in(type(self)):
+            self._prepare(list(matched))
+            self._write(matched, flags, only_if, self._current_rate())
+        else:
+            self._write_in_place(matched, flags, only_if)
+
+    def _write_in_place(
+        self, matched: dict[str, Tensor], flags: dict[str, Tensor], only_if: Tensor | None
+    ) -> None:
+        """Do `_write` as one program, which passes over each parameter once."""
+        rate = None
+        if self._custom_schedule is not None:
+            # A user's schedule runs as plain code, on a count that has to be on its device.
+            self._prepare([])
+            rate = self._current_rate()
+        key = (*matched,), (*flags,), only_if is None, rate is None
+        inputs = [
+            *matched.values(),
+            *flags.values(),
+            *[x for x in (only_if, rate) if x is not None],
+        ]
+        if (programs := self._update_programs) and programs.replay(key, inputs):
+            return
+
+        def write() -> None:
+            self._write(matched, flags, only_if, self._current_rate() if rate is None else rate)
+
         self._prepare(list(matched))
+        programs = self._update_programs = self._update_programs or UpdatePrograms()
+        programs.add(key, inputs, self._params.values(), write)
+        if not programs.replay(key, inputs):
+            write()
+
+    def _write(
+        self,
+        matched: dict[str, Tensor],
+        flags: dict[str, Tensor],
+        only_if: Tensor | None,
+        rate: Tensor,
+    ) -> None:
+        """Assign the next values of the matched parameters, their slots and the counts."""
         settings = [self._groups.get(name, {}) for name in self._params]
         decays = [each.get("weight_decay", self._weight_decay) for each in settings]
         scales = self._floats([each.get("lr_scale", 1) for each in settings])
-        rates = self._current_rate() * self._scale * scales
+        rates = rate * self._scale * scales
         moved = [int(name in matched) for name in self._params]
         counts = self._counts + _core.asarray(moved, device=self._counts.device)
         if flags:
@@ -250,7 +296,8 @@ class Optimizer(ABC):
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_modules"}
+        state = {name: value for name, value in vars(self).items() if name != "_modules"}
+        return state | {"_update_programs": None}
 
     if not TYPE_CHECKING:
 
@@ -286,7 +333,7 @@ class Optimizer(ABC):
         newcomers = [
             _names.join(prefix, name)
             for prefix, module in self._modules.items()
-            for name, parameter in module._trainable_parameters().items()
+            for name, parameter in trainable_parameters(module).items()
             if id(parameter) not in own
         ]
         _selection.refuse_new_parameters(op, newcomers)
@@ -327,6 +374,7 @@ class Optimizer(ABC):
             if slots is None or [(slot.dtype, slot.device) for slot in slots] != wanted:
                 # Slots made inside a trace would be reset by every call.
                 self._slots[name] = _core.untraced(partial(self._fitted_slots, param, slots))
+                self._update_programs = None
 
     def _fitted_slots(self, param: Tensor, old: tuple[Tensor, ...] | None) -> tuple[Tensor, ...]:
         """Return the rule's slots for `param`, and after them its master copy if it needs one."""
@@ -349,8 +397,11 @@ def _chosen(condition: Tensor, values: list[Tensor], handles: list[Tensor]) -> l
 
 def _settings_of(kind: type) -> set[str]:
     """Return the arguments of a built-in rule. A subclass may keep its own as attributes."""
-    is_built_in = kind.__module__.startswith("burnish.")
-    return set(inspect.signature(kind).parameters) if is_built_in else set()
+    return set(inspect.signature(kind).parameters) if _is_built_in(kind) else set()
+
+
+def _is_built_in(kind: type) -> bool:
+    return kind.__module__.startswith("burnish.")
 
 
 def _working_dtype(param: Tensor) -> DType:

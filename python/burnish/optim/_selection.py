@@ -146,6 +146,8 @@ class Matched(NamedTuple):
 
 def match_gradients(grads: object, params: dict[str, Tensor]) -> Matched:
     """Find each trainable parameter's gradient, if reached: by handle in a `Grads`, or by name."""
+    if type(grads) is Grads and not grads._marks and (usual := _all_by_handle(grads, params)):
+        return usual
     if not isinstance(grads, dict | list | tuple | Tensor | np.ndarray):
         raise TypeError(f"update: expected gradients from bn.grad, got {type(grads).__name__}")
     leaves = list(_names.named_leaves(_as_container(grads), stop=(Grads,)))
@@ -201,6 +203,22 @@ def match_gradients(grads: object, params: dict[str, Tensor]) -> Matched:
         if isinstance(reached, Tensor):
             matched.flags[name] = reached
     return matched
+
+
+def _all_by_handle(grads: Grads, params: dict[str, Tensor]) -> Matched | None:
+    """Match one `Grads` with no marks, unless it lacks an entry."""
+    names, entries = grads._names.copy(), dict(grads.items())
+    if not names:
+        return None
+    found = {}
+    for name, p in params.items():
+        key = _core.gradient_key(p)
+        gradient = entries.get(names.pop(key)) if key in names else None
+        if is_trainable(p):
+            if gradient is None:
+                return None
+            found[name] = _checked(name, gradient, p)
+    return Matched(found, {}, {key for key, name in names.items() if name in entries})
 
 
 def _checked(name: str, grad: object, param: Tensor) -> Tensor:
