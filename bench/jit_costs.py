@@ -56,7 +56,7 @@ def replays(rounds: int, report: Report) -> None:
             compiled(tokens := bn.zeros((batch, DEEP.length), bn.int64))
         compare(compiled(tokens), model(tokens), "float32")
         call = Call((tokens,), {})
-        (replay,) = compiled._cache._replays[call.signature(compiled._cache._axes)]
+        (replay,) = compiled._cache._replays[call.signature(compiled._cache.axes)]
         guards = partial(replay.guards.mismatch, model, call.objects)
         sides += [_side(guards), _side(partial(compiled, tokens))]
     times = _medians(sides, rounds)

@@ -1,8 +1,10 @@
 """A program that has been read from a file."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from burnish import _core
 from burnish._base._arguments import listed
@@ -12,6 +14,8 @@ from burnish._io._files import write_atomically
 from burnish._io._serialize import as_path
 from burnish.data._frames import is_frame
 from burnish.nn._loading import IncompatibleKeys, load_into
+
+_CPU = Device("cpu")
 
 
 class Port(NamedTuple):
@@ -39,6 +43,7 @@ class Program:
             {name: Port(dtype, tuple(shape)) for name, dtype, shape in ports}
             for ports in (_program.inputs(), _program.outputs())
         )
+        self._dtypes = [port.dtype for port in self._inputs.values()]
         self._returns = _program.returns()
 
     @property
@@ -73,18 +78,17 @@ class Program:
                 reason = f"expected the inputs {listed(rest)} by name, got {listed(kwargs)}"
                 raise ArgumentError("program", reason)
             args = (*args, *(kwargs[name] for name in rest))
-        outputs = self._run(list(args))
+        outputs = self._run(args)
         if self._returns == "tensor":
             return outputs[0]
         if self._returns == "dict":
             return dict(zip(self._outputs, outputs, strict=True))
         return tuple(outputs)
 
-    def _run(self, inputs: list[Any]) -> list[Tensor]:
+    def _run(self, inputs: Sequence[Any]) -> list[Tensor]:
         """Take and give flat lists."""
-        dtypes = [port.dtype for port in self._inputs.values()]
-        if len(inputs) == len(dtypes):
-            inputs = list(map(_as_input, inputs, dtypes))
+        if len(inputs) == len(self._dtypes):
+            inputs = [*map(_as_input, inputs, self._dtypes)]
         return self._core.run(inputs)
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -119,6 +123,8 @@ def _as_input(x: Any, dtype: DType) -> Tensor:
     """Python's numbers have no width, so they take the input's, unless that drops a fraction."""
     if isinstance(x, Tensor):
         return x
+    if type(x) is np.ndarray:
+        return _core.asarray(x, device=_CPU)
     if is_frame(x):
         reason = "it knows no column's name; pass frame[columns].to_numpy(), in the trained order"
         raise TypeError(f"program: expected a tensor or an array, since {reason}")

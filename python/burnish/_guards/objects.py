@@ -12,6 +12,7 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
+from burnish import _core
 from burnish._core import Tensor
 from burnish._guards import known, natives, reads
 from burnish._guards.atoms import is_plain
@@ -193,7 +194,11 @@ def _class(reach: Reach, node: Node) -> None:
             reach.follow(node, read, at)
         else:
             reach.follow_if_named(node, read, at, key)
-    reach.follow(node, node.read("call", _bases, name="__bases__"))
+    # An attribute is quicker to read, but a metaclass could answer for it.
+    if type(cls) is type:
+        reach.follow(node, node.read("attribute", "__bases__", name="__bases__"))
+    else:
+        reach.follow(node, node.read("call", _bases, name="__bases__"))
     if trust != "burnish":
         reach.follow(node, node.read("call", _class_name, name="__name__"))
         reach.follow(node, node.read("type"))
@@ -221,6 +226,8 @@ def _is_special(name: str, member: object) -> bool:
 def _function(reach: Reach, node: Node) -> None:
     function = node.target
     reach.functions_by_globals.setdefault(id(function.__globals__), function)
+    if _is_fixed(function):
+        return
     if id(function.__code__) in reach.has_run:
         _enclosed(reach, node, NAMED)
     else:
@@ -235,6 +242,28 @@ def _function(reach: Reach, node: Node) -> None:
             reach.doubt(f"it calls {function.__module__}.{function.__name__}, which keeps state")
         for name in () if is_trusted else ("__name__", *_OF_A_CALL):
             reach.follow_if_named(node, node.read("attribute", name, name=name), 0, name)
+
+
+def _is_fixed(value: Any, depth: int = 0) -> bool:
+    """Return whether a value is a function of Burnish's that leads to nothing which could change.
+
+    Such is one that a module or a class defines, with its decorators.
+    """
+    if type(value) is types.BuiltinFunctionType:
+        return vars(_core).get(value.__name__) is value and known.is_pure_native(value)
+    if type(value) is not types.FunctionType or "<locals>" in value.__qualname__ or depth > 8:
+        return False
+    if known.trust_in(known.module_name(value.__globals__)) != "burnish":
+        return False
+    names = value.__code__.co_freevars
+    try:
+        cells = zip(names, value.__closure__ or (), strict=True)
+        # The cell `__class__` serves `super`, which finds all else through the instance.
+        held = [cell.cell_contents for name, cell in cells if name != "__class__"]
+    except ValueError:
+        return False
+    held += vars(value).values()
+    return all(is_plain(each) or _is_fixed(each, depth + 1) for each in held)
 
 
 def _enclosed(reach: Reach, node: Node, use: int) -> None:

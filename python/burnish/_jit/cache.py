@@ -14,7 +14,7 @@ from typing import Any
 
 from burnish import _core
 from burnish._errors import TraceError
-from burnish._jit.call import Call, HostArrays
+from burnish._jit.call import Call, HostArrays, Signature
 from burnish._jit.replay import Proof, Replay, with_snapshots
 
 # For replays, and for programs. The one that was used longest ago goes first.
@@ -63,7 +63,7 @@ class Budget:
         self.debt = max(self.debt + cost, 0.0)
 
 
-def _kind(key: tuple[Hashable, Hashable]) -> Hashable:
+def _kind(key: Signature) -> Hashable:
     """No size is free inside `grad` or `vmap`, so there all calls pay for each other's proofs."""
     return None if _core.in_transform() else key[0]
 
@@ -71,9 +71,11 @@ def _kind(key: tuple[Hashable, Hashable]) -> Hashable:
 class Cache:
     def __init__(self, *, warns: bool) -> None:
         self.programs = _core.Programs(MAX_ENTRIES, MAX_BYTES)
-        self._axes = _core.FreeAxes()
+        self.axes = _core.FreeAxes()
+        # The replay that served the last call, if another such call needs no bookkeeping.
+        self.recent: Replay | None = None
         # By the kind of call and its numbers, from the one that was used last.
-        self._replays: dict[tuple[Hashable, Hashable], list[Replay]] = {}
+        self._replays: dict[Signature, list[Replay]] = {}
         # For each kind of call whose replays have not yet paid for their proofs.
         self._unpaid: dict[Hashable, Budget] = {}
         # For proofs that fail, of whatever kind of call.
@@ -86,7 +88,8 @@ class Cache:
         self._streak = self.unchecked = 0
 
     def run(self, function: Callable[..., Any], call: Call) -> Any:
-        key, cause, cases = call.signature(self._axes), None, 0
+        key, cause, cases = call.signature(self.axes), None, 0
+        self.recent = None
         for replay in (group := self._replays.get(key, ())):
             changed = replay.guards.mismatch(function, call.objects)
             outcome = changed or replay.run(call)
@@ -99,11 +102,13 @@ class Cache:
                     replay.has_served = True
                     if not budget.debt:
                         self._unpaid.pop(kind, None)
+                elif replay.form is not None:
+                    replay.types, self.recent = key[0][0], replay
                 return replay.result(outcome, call.inputs)
             cause, cases = cause or outcome, cases + (not changed)
         if cases >= MAX_CASES:
-            free = self._axes.wanted(call.inputs)
-            self._axes.settle(call.inputs, free, free)
+            free = self.axes.wanted(call.inputs)
+            self.axes.settle(call.inputs, free, free)
         budget = self._unpaid.get(kind := _kind(key))
         if (budget is None or budget.allows()) and self._proving.allows():
             result = self._prove(function, call, kind)
@@ -146,7 +151,7 @@ class Cache:
         # A trace ends at an empty tensor, and a gradient has to go on.
         if _core.in_transform() and not all(x.size for x in call.inputs):
             return None, []
-        free, proof = self._axes.wanted(call.inputs), Proof(function, call)
+        free, proof = self.axes.wanted(call.inputs), Proof(function, call)
         try:
             proof.run(free)
             return proof, free
@@ -160,12 +165,12 @@ class Cache:
         # It has had no effect, and may need true integers. If not, it fails in its own words.
         proof = Proof(function, call)
         proof.run()
-        self._axes.settle(call.inputs, free, free)
+        self.axes.settle(call.inputs, free, free)
         return proof, [0] * len(free)
 
     def _replay(self, proof: Proof, free: list[int], *, at_once: bool) -> Replay:
         inputs = proof.call.inputs
-        self._axes.settle(inputs, free, proof.recording.fixed_axes(len(inputs)))
+        self.axes.settle(inputs, free, proof.recording.fixed_axes(len(inputs)))
         return Replay(proof, self.programs, at_once=at_once)
 
     def _prove(self, function: Callable[..., Any], call: Call, kind: Hashable) -> Any:
@@ -186,7 +191,7 @@ class Cache:
         except BaseException:
             proof.recording.abandon()
             raise
-        key = call.signature(self._axes)
+        key = call.signature(self.axes)
         self._owe(_kind(key))
         self._note_trace(replay.program.is_compiled, proof.has_snapshots)
         outcome = replay.program.call(call.inputs)
@@ -200,7 +205,7 @@ class Cache:
         self._unpaid.setdefault(kind, Budget(2 * PROOF_COST)).add(PROOF_COST)
 
     def explain(self, function: Callable[..., Any], call: Call) -> str:
-        for replay in self._replays.get(call.signature(self._axes), ()):
+        for replay in self._replays.get(call.signature(self.axes), ()):
             if not (
                 replay.guards.mismatch(function, call.objects)
                 or isinstance(replay.program.call(call.inputs, run=False), str)
@@ -217,11 +222,11 @@ class Cache:
             except BaseException:
                 proof.recording.abandon()
                 raise
-            self._keep(call.signature(self._axes), replay)
+            self._keep(call.signature(self.axes), replay)
         plan = replay.program.explain(call.inputs)
         return f"python: not run again, since guards cover all that it reads\n{plan}"
 
-    def _keep(self, key: tuple[Hashable, Hashable], replay: Replay) -> None:
+    def _keep(self, key: Signature, replay: Replay) -> None:
         """Hold a replay, and so the tensors that it captured, until an object in it dies."""
         # The callback holds both weakly, to keep them out of a cycle.
         owner, weak = weakref.ref(self), weakref.ref(replay)
@@ -234,7 +239,7 @@ class Cache:
                 if is_module:
                     cache.programs = _core.Programs(MAX_ENTRIES, MAX_BYTES)
 
-        replay.last_used = next(_clock)
+        replay.last_used, self.recent = next(_clock), None
         self._replays.setdefault(key, []).insert(0, replay)
         replay.expire_with_referents(forget)
         kept = [(key, each) for key, group in self._replays.copy().items() for each in group[:]]
@@ -244,7 +249,9 @@ class Cache:
             if at >= MAX_ENTRIES or (at and total > MAX_BYTES):
                 self._drop(*entry)
 
-    def _drop(self, key: tuple[Hashable, Hashable], replay: Replay) -> None:
+    def _drop(self, key: Signature, replay: Replay) -> None:
+        if self.recent is replay:
+            self.recent = None
         group = self._replays.get(key, [])
         with suppress(ValueError):
             group.remove(replay)

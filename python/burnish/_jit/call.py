@@ -13,13 +13,20 @@ from burnish import _core
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, TraceError
 from burnish._grads import Grads, marked_anew
-from burnish._guards import atom_key
+from burnish._guards.atoms import atom_key, is_plain
 from burnish._jit.caught import uncaught
 from burnish._trees import _tree
 
 _R = TypeVar("_R")
 # The NumPy arrays that a function has been seen to reach by itself, by id.
 HostArrays: TypeAlias = weakref.WeakValueDictionary[int, npt.NDArray[Any]]
+# The kind of a call, which starts with the key of its tensors' types, and its numbers.
+Signature: TypeAlias = tuple[tuple[Any, ...], Hashable]
+# By id: each array and its tensor.
+_Converted: TypeAlias = dict[int, tuple[npt.NDArray[Any], Tensor]]
+
+# In the form of a flat call, these stand for a tensor or an array, and for a model or an optimizer.
+INPUT, SEALED = object(), object()
 
 
 class Call:
@@ -56,8 +63,7 @@ class Call:
         self.inputs: list[Any] = []
         self.objects: list[Any] = []
         self.containers: list[Any] = []
-        # By id: each array and its tensor.
-        self._arrays: dict[int, tuple[npt.NDArray[Any], Tensor]] | None = None
+        self._arrays: _Converted | None = None
         # Each `Grads` that may have unreached entries.
         self._marked: tuple[Grads, ...] = ()
         self._scan((*args, *kwargs.values()) if kwargs else args, 0)
@@ -65,7 +71,10 @@ class Call:
             first: dict[int, int] = {}
             self._keys.append(tuple(first.setdefault(id(x), len(first)) for x in self.containers))
         if self._arrays is not None:
-            self._convert(self._arrays)
+            self._arrays = convert_arrays(self.inputs, self.objects)
+            # Each container that holds an array, its copy, and what the copy held at first.
+            self._copies: dict[int, tuple[Any, Any, tuple[Any, ...]]] = {}
+            self._written: list[tuple[npt.NDArray[Any], Tensor]] = []
 
     def _scan(self, nodes: Iterable[Any], depth: int) -> None:
         keys, inputs = self._keys, self.inputs
@@ -121,23 +130,21 @@ class Call:
         else:
             self._keys.append((key,))
 
-    def _convert(self, arrays: dict[int, tuple[npt.NDArray[Any], Tensor]]) -> None:
-        # Each container that holds an array, its copy, and what the copy held at first.
-        self._copies: dict[int, tuple[Any, Any, tuple[Any, ...]]] = {}
-        self._written: list[tuple[npt.NDArray[Any], Tensor]] = []
-        # Arrays go beside the first tensor that is passed, if any is.
-        inputs, device = self.inputs, None
-        for x in inputs + self.objects:
-            if isinstance(x, Tensor):
-                device = x.device
-                break
-        for at, x in enumerate(inputs):
-            if type(x) is not Tensor:
-                if (pair := arrays.get(id(x))) is None:
-                    pair = arrays[id(x)] = x, _core.asarray(x, device=device)
-                inputs[at] = pair[1]
+    def flat_form(self) -> tuple[Any, ...] | None:
+        """Return `INPUT`, `SEALED` or the atom for each argument, if all are such, by position."""
+        form = []
+        for arg in self._args:
+            if (kind := type(arg)) is Tensor or kind is np.ndarray:
+                form.append(INPUT)
+            elif _tree.is_sealed(kind):
+                form.append(SEALED)
+            elif kind is not tuple and is_plain(arg):
+                form.append(arg)
+            else:
+                return None
+        return None if self._kwargs else tuple(form)
 
-    def signature(self, axes: _core.FreeAxes) -> tuple[Hashable, Hashable]:
+    def signature(self, axes: _core.FreeAxes) -> Signature:
         """Return a key for the kind of call, and one for its numbers."""
         kind = axes.key(self.inputs), *self._keys
         for grads in self._marked:
@@ -241,6 +248,22 @@ class Call:
                     refill(node, names, [originals.get(id(child), child) for child in children])
         for array, tensor in self._written:
             array[...] = tensor.numpy()
+
+
+def convert_arrays(inputs: list[Any], objects: list[Any]) -> _Converted:
+    """Replace each array in `inputs` by a tensor, beside the first that is passed if any is."""
+    arrays: _Converted = {}
+    device = None
+    for x in inputs + objects:
+        if isinstance(x, Tensor):
+            device = x.device
+            break
+    for at, x in enumerate(inputs):
+        if type(x) is not Tensor:
+            if (pair := arrays.get(id(x))) is None:
+                pair = arrays[id(x)] = x, _core.asarray(x, device=device)
+            inputs[at] = pair[1]
+    return arrays
 
 
 def _contents(container: Any) -> tuple[Any, ...]:

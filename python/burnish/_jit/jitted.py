@@ -10,6 +10,7 @@ from burnish._errors import TraceError
 from burnish._guards.atoms import PLAIN
 from burnish._jit.cache import Cache
 from burnish._jit.call import Call
+from burnish._jit.replay import MISSED
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -32,7 +33,13 @@ class Jitted(Generic[_P, _R]):
 
     def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         cache = self._cache
-        if cache.unchecked > 0 and not kwargs:
+        if (recent := cache.recent) is not None and not kwargs:
+            result = recent.repeat(self._function, args, cache.axes)
+            if result is not MISSED:
+                return result  # type: ignore[no-any-return]
+            # The replay may be dropped during this call, and its tensors with it.
+            del recent
+        elif cache.unchecked > 0 and not kwargs:
             for arg in args:
                 if type(arg) not in _FLAT:
                     break

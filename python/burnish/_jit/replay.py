@@ -7,14 +7,20 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from burnish import _core, _grads
 from burnish._base import _sizes
 from burnish._core import Tensor
 from burnish._errors import TraceError
 from burnish._guards import Watch, atom_key
-from burnish._jit.call import Call, refill
+from burnish._guards.atoms import same
+from burnish._jit.call import INPUT, SEALED, Call, convert_arrays, refill
 from burnish._jit.caught import refuse_placeholders
 from burnish._trees import _tree
+
+# What `Replay.repeat` gives for a call that it leaves alone.
+MISSED = object()
 
 
 def with_snapshots(result: Any, call: Call) -> tuple[Any, bool]:
@@ -137,6 +143,8 @@ class Replay:
         leaves = [places[id(x)] if id(x) in places else _getter(x) for x in proof.leaves]
         self._leaves = None if leaves == list(range(len(made) + len(numbers))) else leaves
         self._structure = proof.structure
+        # For `repeat`: the form of its calls, and the key of their tensors' types.
+        self.form, self.types = proof.call.flat_form(), 0
 
     def expire_with_referents(self, forget: Callable[..., None]) -> None:
         """Have `forget` called when an object dies without which no later call could match."""
@@ -156,6 +164,35 @@ class Replay:
         if self.written:
             call.claim(inputs[at] for at in self.written)
         return self.program.call(inputs)
+
+    def repeat(self, function: object, args: tuple[Any, ...], axes: _core.FreeAxes) -> Any:
+        """Do what `Cache.run` would for a call of its flat `form`, without building a `Call`."""
+        form = self.form
+        if form is None or len(args) != len(form) or _core.jit_is_off():
+            return MISSED
+        inputs, objects, has_arrays = [], [], False
+        for at, arg in enumerate(args):
+            if (expected := form[at]) is INPUT:
+                if type(arg) is not Tensor:
+                    if type(arg) is not np.ndarray or self.written:
+                        return MISSED
+                    has_arrays = True
+                inputs.append(arg)
+            elif expected is SEALED:
+                # The guards know it by its identity.
+                objects.append(arg)
+            elif not same(arg, expected):
+                return MISSED
+        if not self.guards.hold(function, objects):
+            return MISSED
+        if self.reachable and not self.reachable.isdisjoint(map(id, inputs)):
+            return MISSED
+        if has_arrays:
+            convert_arrays(inputs, objects)
+        if axes.key(inputs) != self.types:
+            return MISSED
+        outputs = self.program.call(inputs)
+        return MISSED if isinstance(outputs, str) else self.result(outputs, inputs)
 
     def result(self, leaves: list[Any], inputs: list[Tensor]) -> Any:
         if self._leaves is not None:
