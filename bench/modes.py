@@ -16,7 +16,7 @@ class Table(NamedTuple):
     title: str
     peer: str
     show: Callable[[float], str] = show_seconds
-    # It is not just a closer look at another table, so it is in the plot.
+    # It is not just a closer look at another table, so it is in the plot and the summary.
     is_main: bool = True
 
 
@@ -26,6 +26,8 @@ class Mode(NamedTuple):
     measure: Callable[[str, int, Effort], list[list[Row]]]
     # Given a network's name and a seed, gives the calls to profile.
     ours: Callable[[str, int], dict[str, Side]] | None = None
+    # Otherwise it is measured once.
+    by_network: bool = True
 
 
 def _steps(title: str, compiled: bool) -> Mode:
@@ -38,13 +40,18 @@ def _inference(title: str, way: inference.Way) -> Mode:
     return Mode((Table(title, "ONNX Runtime"),), *functions)
 
 
-def _calls(_: str, seed: int, effort: Effort) -> list[list[Row]]:
+def _measure_calls(varied: str | None, _: str, seed: int, effort: Effort) -> list[list[Row]]:
     import calls
 
-    return [list(calls.measure(seed))]
+    others = {"dtypes": calls.DTYPES[1:], "layouts": calls.LAYOUTS[1:]}
+    return calls.measure(seed, **{varied: others[varied]} if varied else {})
 
 
-CALLS = "calls"
+def _calls(title: str, varied: str | None = None) -> Mode:
+    return Mode((Table(title, "PyTorch"),), partial(_measure_calls, varied), by_network=False)
+
+
+FIRST_CALL = Table("First call's extra", "The limit", is_main=False)
 MODES = {
     "compiled": _steps("Compiled steps", compiled=True),
     "eager": _steps("Eager steps", compiled=False),
@@ -58,13 +65,14 @@ MODES = {
     "jit": _inference("Inference under jit", inference.under_jit),
     "program": _inference("Inference of a program", inference.from_a_program),
     "c": _inference("Inference from C", inference.through_c),
-    CALLS: Mode((Table("Eager calls", "PyTorch"),), _calls),
+    "calls": _calls("Eager calls"),
+    "dtypes": _calls("Eager calls in other float dtypes", "dtypes"),
+    "layouts": _calls("Eager calls on strided tensors", "layouts"),
     "memory": Mode(
-        (
-            Table("Peak memory", "PyTorch", show_bytes, is_main=False),
-            Table("First call's extra", "The limit", is_main=False),
-        ),
+        (Table("Peak memory of compiled steps", "PyTorch", show_bytes), FIRST_CALL),
         training.footprints,
     ),
 }
+# ONNX Runtime cannot be held to AVX2, and memory does not depend on it.
+WITH_AVX2 = "compiled", "eager", "sizes", "calls"
 TABLES = {table.title: table for mode in MODES.values() for table in mode.tables}

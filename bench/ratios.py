@@ -27,7 +27,7 @@ def measure(workload: Workload, device: bn.Device, rounds: int) -> Times:
     work, our_side = workload.work, ours.side(workload.work, device)
     sides: dict[Peer, Side] = {}
     absent: dict[Peer, str] = {}
-    for peer in (peer for goal in workload.goals for peer in goal.peers):
+    for peer in (goal.peer for goal in workload.goals):
         try:
             sides[peer] = peers.side(peer, work, device)
         except Absent as reason:
@@ -55,41 +55,28 @@ def table(
             try:
                 times = measure(workload, device, rounds)
             except Absent as reason:
-                times = Times([], {}, {p: str(reason) for g in workload.goals for p in g.peers})
+                times = Times([], {}, {goal.peer: str(reason) for goal in workload.goals})
             else:
                 seconds[workload.name] = statistics.median(times.ours)
             for goal in workload.goals:
-                _rows(workload, goal, times, report)
+                _row(workload, goal, times, report)
         _release_memory(device)
     return seconds
 
 
-def _rows(workload: Workload, goal: Goal, times: Times, report: Report) -> None:
-    """Print a row for each peer. The target is on that of the fastest, or of one that is absent."""
-    quartiles = {
-        peer: statistics.quantiles(
-            [b / a for a, b in zip(times.ours, own, strict=True)], n=4, method="inclusive"
-        )
-        for peer, own in times.theirs.items()
-    }
-    # An absent peer might have been the fastest, so the target cannot be met without it.
-    judge = min(goal.peers, key=lambda peer: quartiles[peer][1] if peer in quartiles else -1)
+def _row(workload: Workload, goal: Goal, times: Times, report: Report) -> None:
+    peer, target, verdict = goal.peer, goal.target, ""
+    if theirs := times.theirs.get(peer):
+        ratios = [b / a for a, b in zip(times.ours, theirs, strict=True)]
+        low, median, high = statistics.quantiles(ratios, n=4, method="inclusive")
+        cells = show_seconds(statistics.median(theirs)), f"{median:.2f}", f"{low:.2f} to {high:.2f}"
+    else:
+        cells = f"absent: {times.absent[peer]}", "", ""
+    if target is not None:
+        text, met = "measured" if target == MEASURED else f"{target:g}", bool(theirs)
+        verdict = report.verdict(f"{workload.name} ({peer})", text, met and median >= target)
     our_time = show_seconds(statistics.median(times.ours)) if times.ours else "absent"
-    for peer in goal.peers:
-        target, label = goal.target if peer is judge else None, str(peer)
-        if peer in quartiles:
-            low, median, high = quartiles[peer]
-            their_time = show_seconds(statistics.median(times.theirs[peer]))
-            cells = their_time, f"{median:.2f}", f"{low:.2f} to {high:.2f}"
-            met = target is not None and median >= target
-            label += " (the faster)" * (peer is judge and len(goal.peers) > 1)
-        else:
-            cells, met = (f"absent: {times.absent[peer]}", "", ""), False
-        verdict = ""
-        if target is not None:
-            text = "measured" if target == MEASURED else f"{target:g}"
-            verdict = report.verdict(f"{workload.name} ({peer})", text, met)
-        report.row(f"`{workload.name}`", label, our_time, *cells, verdict)
+    report.row(f"`{workload.name}`", peer, our_time, *cells, verdict)
 
 
 def _release_memory(device: bn.Device) -> None:

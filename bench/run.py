@@ -1,7 +1,8 @@
-"""Time a few standard workloads on any device beside their peers, and print Markdown tables.
+"""Time a few standard workloads on a GPU beside their peers, and print Markdown tables.
 
 A ratio is the peer's time divided by ours, so above 1 Burnish is faster. The exit status is 1 if a
-workload fails, or if its results differ from a peer's.
+workload fails, or if its results differ from a peer's. They run on the CPU too, but its benchmark
+is `wide.py`.
 """
 
 import argparse

@@ -22,7 +22,7 @@ def table(
             rate = f"{best.flops_per_second / 1e9:,.0f} GFLOP/s"
             print(f"Peak of {dtype} matmul: {rate}, by {best.library} at {best.side} square.")
 
-    times = "Burnish", "Floor", "Multiple of floor", "First call's extra", "Target"
+    times = "Burnish", "Floor", "Multiple of floor", "First call's extra"
     report.table("Step", *times, "Peak memory", "PyTorch's", "Target")
     for workload, seconds in timed:
         name, work = workload.name, workload.work
@@ -35,16 +35,10 @@ def table(
                 # The new processes need the room.
                 bn.empty_cache()
             ours, their_peak = footprint.measure(name, seed, device)
-            first_call = _first_call(workload, ours.extra, report)
             memory = _memory(workload, ours.peak, their_peak, report)
-            report.row(f"`{name}`", show_seconds(seconds), *floors, *first_call, *memory)
-
-
-def _first_call(workload: Workload, extra: float, report: Report) -> list[str]:
-    verdict = ""
-    if (limit := workload.first_call_limit) is not None:
-        verdict = report.verdict(f"{workload.name} (first call)", f"under {limit} s", extra < limit)
-    return [show_seconds(extra), verdict]
+            report.row(
+                f"`{name}`", show_seconds(seconds), *floors, show_seconds(ours.extra), *memory
+            )
 
 
 def _memory(workload: Workload, ours: int | None, theirs: int | None, report: Report) -> list[str]:

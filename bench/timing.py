@@ -25,6 +25,10 @@ class Mismatch(Exception):
     """Two sides did not compute the same numbers."""
 
 
+class SomeDiffer(Mismatch):
+    """Its arguments are what differed, and the results of the rest of the work."""
+
+
 class Absent(Exception):
     """A side cannot run here, for the reason that is given."""
 

@@ -2,9 +2,11 @@
 
 import json
 import math
+import multiprocessing
 import statistics
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -108,7 +110,11 @@ def footprints(name: str, seed: int, effort: Effort) -> list[list[Row]]:
         raise Absent("peak memory is measured only on Linux")
     theirs = math.nan
     if effort.with_peer:
-        theirs, _ = in_new_process(__file__, ["torch", name, str(seed)], {})
+        # Importing takes seconds, so the process is forked from one that has done nothing else.
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["torch._dynamo", "numpy.random"])
+        with ProcessPoolExecutor(1, context) as pool:
+            theirs, _ = pool.submit(_footprint, "torch", name, seed).result()
     return [[Row(name, peak, theirs)], [Row(name, max(extra, 1e-6), FIRST_CALL_LIMIT)]]
 
 

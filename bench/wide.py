@@ -13,6 +13,7 @@ import math
 import os
 import statistics
 import sys
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -20,12 +21,14 @@ from typing import Any
 
 import burnish as bn
 import rows
+import summary
 from effort import QUICK, Effort
-from modes import CALLS, MODES, TABLES
+from modes import MODES, TABLES, WITH_AVX2
 from networks import KINDS
 from report import Report, machine, show_seconds, versions
 from rows import Row
-from timing import Absent, Crashed, Mismatch, take_turns
+from summary import Results
+from timing import Absent, Crashed, Mismatch, SomeDiffer, take_turns
 from worker import Worker
 
 # ONNX Runtime has no such setting. It takes the widest instructions that the processor has.
@@ -38,13 +41,11 @@ AVX2 = {
 # The seconds after which one network, or all the calls, count as hung.
 NETWORK_LIMIT, CALLS_LIMIT = 300, 3600
 
-Results = dict[str, list[Row]]
-
 
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    add, usual = parser.add_argument, ",".join(name for name in MODES if name != "memory")
-    add("--modes", help=f"of {', '.join(MODES)}; by default, all but memory")
+    add = parser.add_argument
+    add("--modes", help=f"of {', '.join(MODES)}; all, or with --avx2 {', '.join(WITH_AVX2)}")
     add("--networks", default="*", help=f"names or patterns, with commas: {', '.join(KINDS)}")
     add("--seed", type=int, default=0, help="draws the shapes")
     add("--quick", action="store_true", help="fewer and shorter rounds, and fewer batches")
@@ -53,7 +54,7 @@ def _arguments() -> argparse.Namespace:
     add("--avx2", action="store_true", help="hold us and PyTorch to AVX2; ONNX Runtime cannot be")
     add("--worst", type=int, default=10, help="how many rows of each table to print; 0 for all")
     add("--profile", type=int, nargs="?", const=8, metavar="N", help="list our N costliest kernels")
-    add("--json", type=Path, metavar="FILE", help="add the rows to those of like runs in FILE")
+    add("--json", type=Path, metavar="FILE", help="add the rows to FILE, and summarise it all")
     add("--ours-only", action="store_true", help="take the peers' times from that file, unchecked")
     add("--plot", type=Path, metavar="FILE", help="draw the ratios, and that file's, as an SVG")
     arguments = parser.parse_args()
@@ -64,7 +65,8 @@ def _arguments() -> argparse.Namespace:
             parser.error(f"nothing is called {', '.join(unknown)}; choose from {', '.join(names)}")
         return list(dict.fromkeys(name for matches in found.values() for name in matches))
 
-    arguments.modes = choose(arguments.modes or ("compiled" if arguments.profile else usual), MODES)
+    usual = "compiled" if arguments.profile else ",".join(WITH_AVX2 if arguments.avx2 else MODES)
+    arguments.modes = choose(arguments.modes or usual, MODES)
     arguments.networks = choose(arguments.networks, KINDS)
     counts = {key: getattr(arguments, key) for key in ("rounds", "batches")}
     counts = {key: count for key, count in counts.items() if count is not None}
@@ -87,12 +89,15 @@ def _each(
     worker: Worker, mode: str, names: list[str], report: Report, function: Any, *arguments: Any
 ) -> Iterator[Any]:
     """Yield the result for each network that gives one."""
-    limit, names = (CALLS_LIMIT, [CALLS]) if mode == CALLS else (NETWORK_LIMIT, names)
+    limit, names = (NETWORK_LIMIT, names) if MODES[mode].by_network else (CALLS_LIMIT, ["calls"])
     for name in names:
         try:
             yield worker.run(limit, function, name, *arguments)
         except Absent as reason:
             print(f"Left out of {mode}: {name}, since {reason}", flush=True)
+        except SomeDiffer as error:
+            report.failed.append(f"{name} ({mode}): {error.args[0]}")
+            yield error.args[1]
         except (Crashed, Mismatch) as error:
             report.failed.append(f"{name} ({mode}): {error}")
 
@@ -131,7 +136,7 @@ def _profiles(worker: Worker, mode: str, arguments: argparse.Namespace, report: 
 def _measure(
     worker: Worker, mode: str, arguments: argparse.Namespace, earlier: Results, report: Report
 ) -> Results:
-    tables, measure, _ = MODES[mode]
+    tables, measure, *_ = MODES[mode]
     settings = arguments.seed, arguments.effort
     found = list(_each(worker, mode, arguments.networks, report, measure, *settings))
     results = {}
@@ -160,42 +165,35 @@ def _read(path: Path | None) -> dict[str, Results]:
     }
 
 
-def _summary(results: Results, report: Report) -> None:
-    report.table("Work", "Peer", "Rows", "Mean", "Worst")
-    for title, found in results.items():
-        worst = rows.worst_first(found)[0]
-        cells = f"{rows.mean(found):.2f}", f"{worst.ratio:.2f} (`{worst.name}`)"
-        report.row(title, TABLES[title].peer, len(found), *cells)
-
-
 def main() -> int:
-    arguments, report, results = _arguments(), Report(), Results()
-    os.environ.update({"BURNISH_DEVICE": "cpu"} | (AVX2 if arguments.avx2 else {}))
+    arguments, report = _arguments(), Report()
     runs = _read(arguments.json)
+    peers = versions({"PyTorch": "torch", "ONNX Runtime": "onnxruntime"})
+    heading = f"{machine('cpu')}; {peers}; seed {arguments.seed}"
+    plain, held = (runs.setdefault(each, {}) for each in (heading, f"{heading}; held to AVX2"))
+    stored = held if arguments.avx2 else plain
+    os.environ.update({"BURNISH_DEVICE": "cpu"} | (AVX2 if arguments.avx2 else {}))
     with Worker() as worker:
-        about = worker.run(NETWORK_LIMIT, machine, "cpu")
-        peers = versions({"PyTorch": "torch", "ONNX Runtime": "onnxruntime"})
-        print(heading := f"{about}; {peers}; seed {arguments.seed}", flush=True)
-        if arguments.avx2:
-            print("ONNX Runtime is not held to AVX2, since it has no setting for that.")
-        stored = runs.setdefault(heading, {})
+        print(worker.run(NETWORK_LIMIT, machine, "cpu"), flush=True)
         for mode in arguments.modes:
             if arguments.profile:
                 _profiles(worker, mode, arguments, report)
                 continue
-            results |= (found := _measure(worker, mode, arguments, stored, report))
-            for title, new in found.items():
+            start = time.perf_counter()
+            for title, new in _measure(worker, mode, arguments, stored, report).items():
                 stored[title] = list({r.name: r for r in stored.get(title, []) + new}.values())
+            print(f"Measured in {time.perf_counter() - start:.0f} s", flush=True)
             if arguments.json:
                 arguments.json.write_text(json.dumps(runs))
-    if results:
-        _summary(results, report)
+    if stored and not arguments.profile:
+        print(f"\n## Summary\n\n{heading}")
+        summary.show(plain, held, report)
     if arguments.plot and stored:
         import plot
 
         main_tables = (title for title in TABLES if TABLES[title].is_main and title in stored)
         lines = {f"{title}\nvs {TABLES[title].peer}": stored[title] for title in main_tables}
-        plot.save(lines, heading, arguments.plot)
+        plot.save(lines, heading + "; held to AVX2" * arguments.avx2, arguments.plot)
     return report.finish(strict=False)
 
 

@@ -1,4 +1,4 @@
-"""The workloads, their peers and their targets."""
+"""The workloads of a GPU, their peers and their targets. The CPU runs them with no targets."""
 
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -30,10 +30,10 @@ class Peer(StrEnum):
 
 @dataclass(frozen=True)
 class Goal:
-    """The least ratio that is wanted, if any, against the fastest of some peers."""
+    """The least ratio that is wanted, if any, against a peer."""
 
     target: float | None
-    peers: tuple[Peer, ...] = (Peer.EAGER,)
+    peer: Peer = Peer.EAGER
 
 
 @dataclass(frozen=True)
@@ -41,9 +41,7 @@ class Workload:
     name: str
     work: Work
     goals: tuple[Goal, ...]
-    # For a step: the most seconds that its first call is wanted to add, and whether its peak memory
-    # is wanted to be no more than PyTorch's.
-    first_call_limit: float | None = None
+    # For a step, whether its peak memory is wanted to be no more than PyTorch's.
     memory_is_limited: bool = False
     # For a variant, the name of the workload that it was drawn from.
     original: str | None = None
@@ -67,46 +65,39 @@ def _chain(xp: Any, a: Any) -> Any:
 
 
 def _formulas(kind: str) -> list[Workload]:
-    def formula(name: str, work: Formula, **targets: float) -> Workload:
+    def formula(name: str, work: Formula, on_cuda: float | None = None) -> Workload:
         peer = Peer.JAX if work.compiled else Peer.EAGER
-        return Workload(name, work, (Goal(targets.get(kind), (peer,)),))
+        return Workload(name, work, (Goal(on_cuda if kind == "cuda" else None, peer),))
 
     vector, side = ((LARGE,),), 1024 if kind == "cpu" else 4096
-    halves = formula("matmul-bfloat16", Product.of(side, side, side, "bfloat16"), cuda=0.95)
+    halves = formula("matmul-bfloat16", Product.of(side, side, side, "bfloat16"), on_cuda=0.95)
     return [
-        formula("small-op", Formula(lambda _, a: a + a, ((16,),)), cpu=2),
-        formula("add", Formula(lambda _, a, b: a + b, vector * 2), cpu=1.5, cuda=1),
-        formula("exp", Formula(lambda xp, a: xp.exp(a), vector), cpu=1.5, cuda=1),
-        formula("softmax", Formula(_softmax, ((LARGE // 1024, 1024),)), cpu=1.5, cuda=1),
-        formula("sum", Formula(lambda xp, a: xp.sum(a), vector), cpu=1),
-        formula("matmul", Product.of(side, side, side), cpu=1, cuda=0.95),
+        formula("small-op", Formula(lambda _, a: a + a, ((16,),))),
+        formula("add", Formula(lambda _, a, b: a + b, vector * 2), on_cuda=1),
+        formula("exp", Formula(lambda xp, a: xp.exp(a), vector), on_cuda=1),
+        formula("softmax", Formula(_softmax, ((LARGE // 1024, 1024),)), on_cuda=1),
+        formula("sum", Formula(lambda xp, a: xp.sum(a), vector)),
+        formula("matmul", Product.of(side, side, side), on_cuda=0.95),
         *([] if kind == "cpu" else [halves]),
-        formula("chain", Formula(_chain, vector, compiled=True), cpu=1.5, cuda=1),
+        formula("chain", Formula(_chain, vector, compiled=True), on_cuda=1),
     ]
 
 
 def _steps(kind: str) -> list[Workload]:
     if kind == "cpu":
-        steps = [
-            Workload("mlp", MLP, (Goal(2), Goal(1, (Peer.JAX,)))),
-            Workload("cnn", CNN, (Goal(2),)),
-            Workload("gpt-small", GPT_SMALL, (Goal(1.2, (Peer.EAGER, Peer.COMPILED)),)),
-            Workload("resnet-18", RESNET_18, (Goal(1.1),)),
-        ]
-        return [replace(each, first_call_limit=0.25, memory_is_limited=True) for each in steps]
-    small, large = (
-        (Goal(4), Goal(1.1, (Peer.GRAPH,))),
-        (Goal(1.1), Goal(MEASURED, (Peer.COMPILED,))),
-    )
+        named = {"mlp": MLP, "cnn": CNN, "gpt-small": GPT_SMALL, "resnet-18": RESNET_18}
+        return [Workload(name, work, (Goal(None),)) for name, work in named.items()]
+    small = Goal(4), Goal(1.1, Peer.GRAPH)
+    large = Goal(1.1), Goal(MEASURED, Peer.COMPILED)
     resnet = replace(RESNET_18, batch=256, dtype="bfloat16")
     steps = [
         Workload("mlp", MLP, small),
         Workload("cnn", CNN, small),
-        Workload("gpt-small", GPT_SMALL, (Goal(2), Goal(1, (Peer.GRAPH,)))),
+        Workload("gpt-small", GPT_SMALL, (Goal(2), Goal(1, Peer.GRAPH))),
         Workload("gpt-124m", GPT_124M, large, memory_is_limited=True),
         Workload("resnet-18", resnet, large, memory_is_limited=True),
     ]
     if kind == "cuda":
         return steps
-    goal = Goal(0.7, (Peer.OWN_CUDA,)) if kind == "vulkan" else Goal(None)
+    goal = Goal(0.7, Peer.OWN_CUDA) if kind == "vulkan" else Goal(None)
     return [Workload(each.name, each.work, (goal,)) for each in steps]

@@ -7,20 +7,21 @@ it is elementwise and PyTorch has it by the same name.
 from collections.abc import Sequence
 
 from calls.grid import run
+from calls.scope import DTYPES, LAYOUTS
 from calls.sizes import SIZES
 from rows import Row
-from timing import Mismatch
+from timing import SomeDiffer
 
 
 def measure(
     seed: int,
-    pattern: str = "",
     sizes: Sequence[str] = SIZES,
-    dtypes: Sequence[str] | None = ("float32",),
-    layouts: Sequence[str] | None = None,
-) -> list[Row]:
-    """Return the rows of `grid.run` that count towards a mean, which the lazy ones do not."""
-    results = run(seed, pattern, sizes, dtypes, layouts)
+    dtypes: Sequence[str] = DTYPES[:1],
+    layouts: Sequence[str] = LAYOUTS[:1],
+) -> list[list[Row]]:
+    """Return one table, of the rows that count towards a mean, which the lazy ones do not."""
+    results = run(seed, "", sizes, dtypes, layouts)
+    tables = [[case.row for case in results.cases if not case.lazy]]
     if results.failures:
-        raise Mismatch("\n".join(results.failures))
-    return [case.row for case in results.cases if not case.lazy]
+        raise SomeDiffer("\n".join(results.failures), tables)
+    return tables

@@ -74,29 +74,21 @@ def test_other_results_are_a_mismatch(bench, ours, theirs):
         bench.timing.compare(ours, theirs, "float32")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("idle", ["PyTorch", "jax.jit"])
-def test_a_peer_that_skips_its_updates_fails_the_run_and_no_other_row(
-    bench, main, monkeypatch, idle
-):
+def test_a_peer_that_skips_its_updates_fails_the_run_and_no_other_row(bench, main, monkeypatch):
     def side(peer, work, device):
-        skips = peer == idle and work == bench.workloads.MLP
-        return real(peer, replace(work, lr=0.0) if skips else work, device)
+        return real(peer, replace(work, lr=0.0) if work == bench.workloads.MLP else work, device)
 
     real = bench.peers.side
     monkeypatch.setattr(bench.peers, "side", side)
-    status, (_, mlp, *variant) = main("--ratios-only", "mlp", "mlp-variant")
-    assert (status, mlp[1]) == (1, "failed")
-    assert [row[1] for row in variant if float(row[4]) > 0] == ["PyTorch", "jax.jit"]
+    status, (_, mlp, variant) = main("--ratios-only", "mlp", "mlp-variant")
+    assert (status, mlp[1]) == (1, "failed") and float(variant[4]) > 0
 
 
 @pytest.mark.slow
-def test_the_jax_step_is_adam(bench):
-    # At the benchmark's own rate, other rules would give nearly the same losses.
-    work = replace(small_step(bench, "mlp"), lr=0.05)
-    sides = [bench.peers.side(bench.workloads.Peer(p), work, CPU) for p in ("jax.jit", "PyTorch")]
-    losses, expected = ([side.result() for _ in range(12)] for side in sides)
-    np.testing.assert_allclose(losses, expected, rtol=1e-4)
+def test_a_compiled_formula_is_timed_beside_jax(bench, main):
+    chain = named(bench, "chain")
+    status, (row,) = main("chain", only=[replace(chain, work=replace(chain.work, shapes=((99,),)))])
+    assert (status, row[1]) == (0, "jax.jit") and float(row[4]) > 0
 
 
 @pytest.mark.parametrize(("target", "verdict", "strict"), [(0, "measured", 0), (1e9, "missed", 1)])
@@ -112,26 +104,10 @@ def test_ours_is_timed_when_the_peer_is_absent(bench, main, monkeypatch):
         raise bench.timing.Absent("no card")
 
     monkeypatch.setattr(bench.torch_peer, "place_of", absent)
-    status, (row,) = main("small-op")
+    only = [replace(named(bench, "small-op"), goals=(bench.workloads.Goal(2),))]
+    status, (row,) = main("small-op", only=only)
     assert status == 0 and row[2].endswith("s")
     assert row[3:7] == ["absent: no card", "", "", "2, missed"]
-
-
-@pytest.mark.parametrize(
-    ("eager", "compiled", "expected"),
-    [
-        (3.0, 1.1, [["PyTorch", ""], ["torch.compile (the faster)", "1.2, missed"]]),
-        (1.3, 3.0, [["PyTorch (the faster)", "1.2"], ["torch.compile", ""]]),
-    ],
-)
-def test_the_faster_of_two_peers_decides(bench, main, monkeypatch, eager, compiled, expected):
-    peer = bench.workloads.Peer
-    times = bench.ratios.Times(
-        [1.0] * 2, {peer.EAGER: [eager] * 2, peer.COMPILED: [compiled] * 2}, {}
-    )
-    monkeypatch.setattr(bench.ratios, "measure", lambda *_: times)
-    _, rows = main("--ratios-only", "gpt-small")
-    assert [[row[1], row[6]] for row in rows] == expected
 
 
 def test_no_target_is_met_if_torch_compile_cannot_run(bench, main, monkeypatch):
@@ -140,7 +116,7 @@ def test_no_target_is_met_if_torch_compile_cannot_run(bench, main, monkeypatch):
 
     monkeypatch.setattr(torch, "compile", lambda *_, **options: broken)
     workload = named(bench, "gpt-small")
-    goals = (replace(workload.goals[0], target=1e-9),)
+    goals = *workload.goals, bench.workloads.Goal(1e-9, bench.workloads.Peer.COMPILED)
     only = [replace(workload, work=small_step(bench, "gpt"), goals=goals)]
     status, (eager, compiled) = main("--strict", "--ratios-only", "gpt-small", only=only)
     assert status == 1 and float(eager[4]) > 0 and eager[6] == ""
@@ -260,28 +236,23 @@ def test_traffic_is_that_of_a_steady_call_and_needs_no_peer(bench, main, monkeyp
 
 
 @pytest.mark.parametrize(
-    ("extra", "peak", "theirs", "verdicts"),
-    [
-        (0.2, MIB, MIB, ["under 0.25 s", "no more"]),
-        (0.3, MIB, MIB, ["under 0.25 s, missed", "no more"]),
-        (0.2, MIB + 1, MIB, ["under 0.25 s", "no more, missed"]),
-        (0.2, MIB, None, ["under 0.25 s", "no more, missed"]),
-    ],
+    ("peak", "theirs", "verdict"),
+    [(MIB, MIB, "no more"), (MIB + 1, MIB, "no more, missed"), (MIB, None, "no more, missed")],
 )
-def test_the_costs_of_a_step(bench, main, monkeypatch, extra, peak, theirs, verdicts):
-    peer, work = bench.workloads.Peer, bench.workloads.MLP
-    times = bench.ratios.Times([0.003] * 2, {peer.EAGER: [1.0] * 2, peer.JAX: [1.0] * 2}, {})
+def test_the_costs_of_a_step(bench, main, monkeypatch, peak, theirs, verdict):
+    work, only = bench.workloads.MLP, [replace(named(bench, "mlp"), memory_is_limited=True)]
+    times = bench.ratios.Times([0.003] * 2, {bench.workloads.Peer.EAGER: [1.0] * 2}, {})
     # Three products for each layer, but for the gradient of the input.
     flops = 2 * (3 * work.cost() - 128 * 784 * 256)
-    footprint = bench.footprint.Footprint(extra, peak)
+    footprint = bench.footprint.Footprint(0.2, peak)
     monkeypatch.setattr(bench.ratios, "measure", lambda *_: times)
     monkeypatch.setattr(
         bench.peak_rate, "measure", lambda *_: bench.peak_rate.Rate(flops / 2e-3, "", 0)
     )
     monkeypatch.setattr(bench.footprint, "measure", lambda *_: (footprint, theirs))
-    status, (*_, row) = main("--strict", "mlp")
-    assert row[1:4] == ["3 ms", "2 ms", "1.50"] and [row[5], row[8]] == verdicts
-    assert status == ("missed" in "".join(verdicts))
+    status, (_, row) = main("--strict", "mlp", only=only)
+    assert row[1:5] == ["3 ms", "2 ms", "1.50", "200 ms"] and row[7] == verdict
+    assert status == ("missed" in verdict)
 
 
 def test_the_peak_rate_is_the_best_of_either_library_at_any_size(bench, monkeypatch):

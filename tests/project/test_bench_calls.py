@@ -80,7 +80,7 @@ def test_a_view_is_not_counted_against_a_copy(calls, untimed):
     pairs = [("x.T",), ("x.T", "x.T.contiguous()"), ("x + y",), ("out += y",)]
     cases = untimed(*pairs, dtypes=["float32"]).cases
     assert [case.lazy for case in cases] == [False, True, False, False]
-    assert len(calls.measure(0, sizes=["small"])) == 3
+    assert len(*calls.measure(0, sizes=["small"])) == 3
 
 
 def test_a_call_is_timed_in_the_dtypes_and_layouts_that_bear_on_it(untimed):

@@ -120,13 +120,48 @@ def test_the_means_the_worst_rows_and_the_stored_peers(bench, main, tmp_path):
     file = "--json", tmp_path / "runs.json"
     status, out, err = main(measure, "--networks", "mlp,gru,vgg", "--worst", 1, *file)
     assert (status, err) == (1, "Failed: gru (compiled): they differ\n")
-    assert "| 2 | 2.00 | 0.50 (`vgg`) |" in out and "`mlp`" not in out
+    assert "| Compiled steps | PyTorch | 2.00 |" in out and "| `mlp`" not in out
+    assert "| Compiled steps | 1 of 2 | 0.50 `vgg`; 8.00 `mlp` |" in out
     status, out, _ = main(measure, "--networks", "mlp", "--ours-only", *file)
-    assert status == 0 and "| 1 | 16.00 | 16.00 (`mlp`) |" in out
-    (results,) = json.loads(file[1].read_text()).values()
+    assert status == 0 and "| 0.50 `vgg`; 16.00 `mlp` |" in out
+    results, _ = json.loads(file[1].read_text()).values()
     assert results == {"Compiled steps": [["mlp", 0.5, 8], ["vgg", 1, 0.5]]}
     status, _, err = main(measure, "--networks", "mlp", "--ours-only", "--seed", 1, *file)
     assert status == 1 and "no peer's time" in err
+
+
+def test_a_run_that_is_held_to_avx2_is_shown_beside_the_other(bench, main, tmp_path):
+    def measure(name, *_):
+        return [[bench.rows.Row(name, 1.0, 2.0 if os.environ["ATEN_CPU_CAPABILITY"] else 3.0)]]
+
+    os.environ["ATEN_CPU_CAPABILITY"], file = "", ("--json", tmp_path / "runs.json")
+    main(measure, *file)
+    _, out, _ = main(measure, "--avx2", *file)
+    assert "| Compiled steps | PyTorch | 3.00 | 2.00 |" in out
+    assert f"| Compiled steps with AVX2 | 0 of {KINDS} | 2.00 " in out
+
+
+def test_a_call_that_differs_fails_the_run_and_no_other_row(bench, main):
+    def measure(*_):
+        raise bench.timing.SomeDiffer("exp differs", [[bench.rows.Row("sin", 1.0, 3.0)]])
+
+    status, out, err = main(measure, "--networks", "mlp")
+    assert status == 1 and "exp differs" in err and "3.00 `sin`" in out
+
+
+def test_a_slow_first_call_is_named(bench, main, monkeypatch):
+    def in_new_process(script, arguments, variables):
+        return 1, {"mlp": 0.1, "gru": 0.2, "vgg": 0.3}[arguments[1]]
+
+    def measure(name, seed, effort):
+        _, extras = bench.training.footprints(name, seed, replace(effort, with_peer=False))
+        return [[], extras]
+
+    monkeypatch.setattr(bench.training, "in_new_process", in_new_process)
+    monkeypatch.setitem(bench.modes.MODES, "compiled", bench.modes.MODES["memory"])
+    _, out, err = main(measure, "--networks", "mlp,gru,vgg")
+    assert "200 ms at the median, and at most 300 ms (`vgg`)" in out
+    assert err == "Targets missed: vgg (first call)\n"
 
 
 def test_a_plot_keeps_its_text_and_is_the_same_each_time(bench, main, tmp_path):
