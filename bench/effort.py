@@ -19,6 +19,8 @@ class Effort:
     seconds: float = 0.15
     # Of a run whose sizes change.
     batches: int = 200
+    # Of the eager calls in other dtypes and layouts, one in so many is timed.
+    one_in: int = 1
     # Without one, results are not compared, and the peer's times are NaN.
     with_peer: bool = True
 
@@ -29,7 +31,7 @@ class Effort:
         return Row(name, statistics.median(own), ratio * statistics.median(own))
 
 
-QUICK = Effort(rounds=3, seconds=0.04, batches=20)
+QUICK = Effort(rounds=3, seconds=0.04, batches=20, one_in=5)
 
 
 def on_cpu(call: Callable[[], Any]) -> Side:

@@ -44,7 +44,9 @@ def _measure_calls(varied: str | None, _: str, seed: int, effort: Effort) -> lis
     import calls
 
     others = {"dtypes": calls.DTYPES[1:], "layouts": calls.LAYOUTS[1:]}
-    return calls.measure(seed, **{varied: others[varied]} if varied else {})
+    return calls.measure(
+        seed, **{varied: others[varied], "one_in": effort.one_in} if varied else {}
+    )
 
 
 def _calls(title: str, varied: str | None = None) -> Mode:

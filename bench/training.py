@@ -53,10 +53,11 @@ def _norm(x: Array) -> float:
     return math.sqrt(np.square(x).sum())
 
 
-def side(trainer: Trainer) -> Side:
-    """Return a step that has run once."""
+def side(trainer: Trainer, is_warm: bool = False) -> Side:
+    """Return a step that has run before."""
     result = on_cpu(partial(trainer.step, *trainer.tensors(trainer.network.batch())))
-    result.call()
+    if not is_warm:
+        result.call()
     return result
 
 
@@ -65,12 +66,14 @@ def our_side(name: str, seed: int, compiled: bool) -> dict[str, Side]:
 
 
 def steps(name: str, seed: int, effort: Effort, compiled: bool) -> list[list[Row]]:
-    ours, their_side = Ours(name, seed, compiled), None
+    ours, their_side, is_warm = Ours(name, seed, compiled), None, False
     if effort.with_peer:
         theirs = Theirs(name, seed, ours.weights())
         check(ours, theirs)
-        their_side = side(theirs)
-    return [[effort.row(name, side(ours), their_side)]]
+        # A network that draws numbers was checked in the other mode.
+        is_warm = not ours.network.random
+        their_side = side(theirs, is_warm)
+    return [[effort.row(name, side(ours, is_warm), their_side)]]
 
 
 def changing_sizes(name: str, seed: int, effort: Effort) -> list[list[Row]]:

@@ -48,7 +48,7 @@ def _arguments() -> argparse.Namespace:
     add("--modes", help=f"of {', '.join(MODES)}; all, or with --avx2 {', '.join(WITH_AVX2)}")
     add("--networks", default="*", help=f"names or patterns, with commas: {', '.join(KINDS)}")
     add("--seed", type=int, default=0, help="draws the shapes")
-    add("--quick", action="store_true", help="fewer and shorter rounds, and fewer batches")
+    add("--quick", action="store_true", help="fewer and shorter rounds, batches and calls")
     add("--rounds", type=int, help="how often each side is timed")
     add("--batches", type=int, help="the length of a run whose sizes change")
     add("--avx2", action="store_true", help="hold us and PyTorch to AVX2; ONNX Runtime cannot be")

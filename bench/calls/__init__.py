@@ -18,9 +18,10 @@ def measure(
     sizes: Sequence[str] = SIZES,
     dtypes: Sequence[str] = DTYPES[:1],
     layouts: Sequence[str] = LAYOUTS[:1],
+    one_in: int = 1,
 ) -> list[list[Row]]:
     """Return one table, of the rows that count towards a mean, which the lazy ones do not."""
-    results = run(seed, "", sizes, dtypes, layouts)
+    results = run(seed, "", sizes, dtypes, layouts, one_in)
     tables = [[case.row for case in results.cases if not case.lazy]]
     if results.failures:
         raise SomeDiffer("\n".join(results.failures), tables)

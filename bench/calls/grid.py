@@ -60,13 +60,16 @@ def run(
     sizes: Sequence[str] = SIZES,
     dtypes: Sequence[str] | None = None,
     layouts: Sequence[str] | None = None,
+    one_in: int = 1,
 ) -> Results:
     """Time the calls in whose names `pattern` is found, in each of `dtypes` in each of `layouts`.
 
-    With neither given, that is each dtype contiguous, and float32 in each layout.
+    With neither given, that is each dtype contiguous, and float32 in each layout. With `one_in`,
+    the seed picks a sample of the calls.
     """
     torch.set_num_threads(bn.get_num_threads())
     pairs, results = [pair for pair in PAIRS if re.search(pattern, pair.name)], Results()
+    pairs = pairs[seed % one_in :: one_in]
     for size, dtype in itertools.product(sizes, dtypes or (DTYPES[:1] if layouts else DTYPES)):
         scope = Scope(size, dtype, seed)
         for layout in layouts or (LAYOUTS[:1] if dtypes or dtype != DTYPES[0] else LAYOUTS):
@@ -110,9 +113,10 @@ def _dtype(pair: Pair, scope: Scope) -> str | None:
 def _seconds(statement: str, variables: dict[str, Any]) -> float:
     """Return the least time that a call took, in samples that are long beside the clock's tick."""
     timer = timeit.Timer(statement, "global out", globals=variables)
-    samples = [timer.timeit(1)]
-    if samples[0] < SECONDS_PER_CASE / SAMPLES:
-        calls = max(1, int(SECONDS_PER_CASE / SAMPLES / timer.timeit(1)))
+    # Two, since one may be interrupted or may compile.
+    samples = timer.repeat(2, 1)
+    if min(samples) < SECONDS_PER_CASE / SAMPLES:
+        calls = int(SECONDS_PER_CASE / SAMPLES / min(samples))
         return min(timer.repeat(SAMPLES, calls)) / calls
     while len(samples) < SAMPLES and sum(samples) < SECONDS_PER_LONG_CASE:
         samples.append(timer.timeit(1))

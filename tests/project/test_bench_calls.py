@@ -96,6 +96,13 @@ def test_a_call_is_timed_in_the_dtypes_and_layouts_that_bear_on_it(untimed):
     }
 
 
+def test_the_samples_of_successive_seeds_make_up_all_the_calls(calls, untimed):
+    untimed(("-x",), ("x + y",), ("x * y",), dtypes=["float32"])
+    samples = (calls.measure(seed, sizes=["small"], one_in=2)[0] for seed in (0, 1))
+    names = [[row.name.partition(":")[0] for row in rows] for rows in samples]
+    assert names == [["-x", "x * y"], ["x + y"]]
+
+
 def test_a_layout_changes_the_strides_and_not_the_values(calls):
     scope, pair = calls.scope.Scope("small", "float32", 0), calls.pair.Pair("x + y")
     plain = scope.variables(pair, "torch", "contiguous")["x"]
