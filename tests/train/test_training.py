@@ -1,5 +1,6 @@
 """Whole training steps: against PyTorch, across a restart, and under `jit`."""
 
+import os
 import subprocess
 import sys
 
@@ -201,22 +202,26 @@ def step(x, y):
 class Heap(ctypes.Structure):
     _fields_ = [(f"field{at}", ctypes.c_size_t) for at in range(10)]
 
-mallinfo2 = ctypes.CDLL(None).mallinfo2
-mallinfo2.restype = Heap
+libc = ctypes.CDLL(None)
+libc.mallinfo2.restype = Heap
 for _ in range(6):
     for _ in range(4):
         for x, y in loader:
             step(x, y).item()
-    stats, heap = bn.memory_stats(), mallinfo2()
+    libc.malloc_trim(0)
+    stats, heap = bn.memory_stats(), libc.mallinfo2()
     allocated = heap.field4 + heap.field7  # In mapped blocks, and in the arenas.
     with open("/proc/self/statm") as file:
         resident = int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     print(opt.state_dict()["step"], stats["in_use"], stats["reserved"], allocated, resident)
 """
-    output = subprocess.check_output([sys.executable, "-c", script], text=True)
+    # Under a GPU, a block of a megabyte is replaced again and again. Left to itself, glibc puts it
+    # in a thread's arena, whose freed pages stay resident. A fixed threshold maps it by itself.
+    variables = os.environ | {"MALLOC_MMAP_THRESHOLD_": str(2**17)}
+    output = subprocess.check_output([sys.executable, "-c", script], text=True, env=variables)
     growth = np.diff([np.array(line.split(), int) for line in output.splitlines()], axis=0)
     steps, in_use, reserved, allocated, _ = growth.sum(axis=0)
     assert (steps, in_use, reserved) == (1000, 0, 0)
     assert allocated < 2**17
-    # A leak shows in each stretch. A driver's threads touch a free megabyte only now and then.
+    # A leak shows in each stretch, while the pages that small blocks hold come and go.
     assert np.median(growth[:, -1]) * len(growth) < 2**20
