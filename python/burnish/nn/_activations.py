@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Literal
 
+from burnish import _core
 from burnish._array.common import tensor
 from burnish._base import _arguments
 from burnish._core import Tensor
@@ -57,7 +58,7 @@ class ReLU(_Activation):
     """
 
     def forward(self, input: _TensorLike) -> Tensor:
-        return functional.relu(input, self.inplace)
+        return functional.relu(input, True) if self.inplace else _core.relu(input)
 
 
 class ReLU6(_Activation):
@@ -112,7 +113,7 @@ class SiLU(_Activation):
     """
 
     def forward(self, input: _TensorLike) -> Tensor:
-        return functional.silu(input, self.inplace)
+        return functional.silu(input, True) if self.inplace else _core.silu(input)
 
 
 class Mish(_Activation):

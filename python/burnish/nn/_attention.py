@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from burnish import _core
-from burnish._array.common import cast, named, tensor, widened
+from burnish._array.common import cast, compiled, named, tensor, widened
 from burnish._base import _arguments
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, DTypeError, ShapeError
@@ -94,111 +94,150 @@ class MultiheadAttention(Module):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        given = [tensor(x, like_weight(self.out_proj).device) for x in (query, key, value)]
-        self._check(*given)
-        is_batched = given[0].ndim == 3
-        q, k, v = (self._batch_first(x) for x in self._projected(given))
-        mask = self._mask(q, k, attn_mask, key_padding_mask, is_batched)
-        (batch, queries, _), keys = q.shape, k.shape[1]
-        # Beside a mask, PyTorch takes `is_causal` only as a hint of what the mask holds.
-        is_causal = is_causal and (attn_mask is None or queries == keys)
-        if is_causal and queries != keys:
-            reason = f"is_causal is ambiguous for {queries} queries and {keys} keys; give attn_mask"
-            raise ArgumentError("", reason, {"queries": queries, "keys": keys})
-
-        k, v = self._extended(k, self.bias_k), self._extended(v, self.bias_v)
-        if is_causal and (need_weights or k.shape[1] > keys):
-            places = _core.arange(keys, device=q.device)
-            mask, is_causal = _added(mask, places > places[:, None], q), False
-        if mask is not None and k.shape[1] > keys:
-            mask = functional.pad(mask, (0, k.shape[1] - keys))
-
-        q, k, v = (
-            x.reshape(batch, x.shape[1], self.num_heads, self.head_dim).swapaxes(1, 2)
-            for x in (q, k, v)
-        )
-        p, weights = self.dropout if self.training else 0.0, None
-        if need_weights:
-            weights = cast(functional.dropout(_weights(q, k, mask), p), v.dtype)
-            heads = weights @ v
-            weights = weights.mean(1) if average_attn_weights else weights
-            weights = weights if is_batched else weights[0]
-        else:
-            heads = functional.scaled_dot_product_attention(q, k, v, mask, p, is_causal)
-        output = self.out_proj(heads.swapaxes(1, 2).reshape(batch, queries, self.embed_dim))
-        return self._batch_first(output) if is_batched else output[0], weights
-
-    def _check(self, q: Tensor, k: Tensor, v: Tensor) -> None:
-        for x in (q, k, v):
-            check_floats(x, weight=like_weight(self.out_proj))
-        widths, axis = (self.embed_dim, self.kdim, self.vdim), 0 if self.batch_first else 1
-        if not (
-            q.ndim in (2, 3)
-            and q.ndim == k.ndim
-            and k.shape[:-1] == v.shape[:-1]
-            and (q.shape[-1], k.shape[-1], v.shape[-1]) == widths
-            and (q.ndim == 2 or q.shape[axis] == k.shape[axis])
-        ):
-            layout = "(batch, {}, {})" if self.batch_first else "({}, batch, {})"
-            query, key, value = map(layout.format, "LSS", widths)
-            raise ShapeError(
-                "",
-                f"expected a query of {query}, a key of {key} and a value of {value}, or all "
-                f"three without the batch axis, got {q.shape}, {k.shape} and {v.shape}",
-                {"query": q.shape, "key": k.shape, "value": v.shape},
-            )
-
-    def _projected(self, given: list[Tensor]) -> list[Tensor]:
-        packed, bias, width = self.in_proj_weight, self.in_proj_bias, self.embed_dim
-        thirds = [slice(i * width, (i + 1) * width) for i in range(3)]
-        if packed is not None and given[0] is given[1] is given[2]:
-            together = functional.linear(given[0], packed, bias)
-            return [together[..., third] for third in thirds]
-        own = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
-        weights = (
-            [w for w in own if w is not None] if packed is None else [packed[t] for t in thirds]
-        )
-        return [
-            functional.linear(x, weight, None if bias is None else bias[third])
-            for x, weight, third in zip(given, weights, thirds, strict=True)
+        given = [
+            x if isinstance(x, Tensor) else tensor(x, like_weight(self.out_proj).device)
+            for x in (query, key, value)
         ]
+        if (packed := self.in_proj_weight) is None:
+            weights: list[Any] = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
+        else:
+            weights = [packed]
+            # The last of the inputs stands for those after it too, and one product serves them.
+            if key is value:
+                del given[1 if query is key else 2 :]
+        p = self.dropout if self.training else 0.0
+        heads, *shares = (_attend if p else _attend_without_draws)(
+            given,
+            weights,
+            self.in_proj_bias,
+            (self.bias_k, self.bias_v, self.add_zero_attn),
+            (attn_mask, key_padding_mask, is_causal),
+            (self.num_heads, self.batch_first, need_weights, average_attn_weights),
+            p,
+        )
+        return self.out_proj(heads), shares[0] if shares else None
 
-    def _batch_first(self, x: Tensor) -> Tensor:
-        """Return `x` as (batch, length, features). Given that, return the layer's own layout."""
-        if x.ndim == 2:
-            return x[None]
-        return x if self.batch_first else x.swapaxes(0, 1)
 
-    def _extended(self, x: Tensor, learned: Tensor | None) -> Tensor:
-        """Append the rows of `add_bias_kv` and `add_zero_attn` to keys or values."""
-        if learned is not None:
-            row = _core.broadcast_to(cast(learned, x.dtype), (len(x), 1, self.embed_dim))
-            x = _core.concat([x, row], 1)
-        return functional.pad(x, (0, 0, 0, 1)) if self.add_zero_attn else x
+def _attend(
+    given: list[Tensor],
+    weights: list[Tensor],
+    bias: Tensor | None,
+    extras: tuple[Tensor | None, Tensor | None, bool],
+    masks: tuple[_TensorLike | None, _TensorLike | None, bool],
+    options: tuple[int, bool, bool, bool],
+    p: float,
+) -> list[Tensor]:
+    """Return the heads side by side in the inputs' layout, and the weights if they are needed."""
+    bias_k, bias_v, add_zero_attn = extras
+    attn_mask, key_padding_mask, is_causal = masks
+    num_heads, batch_first, need_weights, average_attn_weights = options
+    _check([*given, given[-1], given[-1]][:3], (weights * 3)[:3], batch_first)
+    is_batched = given[0].ndim == 3
+    q, k, v = (
+        x[None] if not is_batched else x if batch_first else x.swapaxes(0, 1)
+        for x in _projected(given, weights, bias)
+    )
+    (batch, queries, width), keys = q.shape, k.shape[1]
+    mask = _mask(q, k, attn_mask, key_padding_mask, num_heads, is_batched)
+    # Beside a mask, PyTorch takes `is_causal` only as a hint of what the mask holds.
+    is_causal = is_causal and (attn_mask is None or queries == keys)
+    if is_causal and queries != keys:
+        reason = f"is_causal is ambiguous for {queries} queries and {keys} keys; give attn_mask"
+        raise ArgumentError("", reason, {"queries": queries, "keys": keys})
 
-    def _mask(
-        self,
-        q: Tensor,
-        k: Tensor,
-        attn_mask: _TensorLike | None,
-        key_padding_mask: _TensorLike | None,
-        is_batched: bool,
-    ) -> Tensor | None:
-        """Return the two masks as one that adds to scores of (batch, heads, queries, keys)."""
-        (batch, queries, _), keys, total = q.shape, k.shape[1], None
-        if attn_mask is not None:
-            mask = tensor(attn_mask, q.device)
-            if mask.ndim == 3:
-                check_shapes((batch * self.num_heads, queries, keys), attn_mask=mask)
-                mask = mask.reshape(batch, self.num_heads, queries, keys)
-            else:
-                check_shapes((queries, keys), attn_mask=mask)
-            total = _added(total, mask, q)
-        if key_padding_mask is not None:
-            mask = tensor(key_padding_mask, q.device)
-            check_shapes((batch, keys) if is_batched else (keys,), key_padding_mask=mask)
-            total = _added(total, mask.reshape(batch, 1, 1, keys), q)
-        return total
+    k, v = _extended(k, bias_k, add_zero_attn), _extended(v, bias_v, add_zero_attn)
+    if is_causal and (need_weights or k.shape[1] > keys):
+        places = _core.arange(keys, device=q.device)
+        mask, is_causal = _added(mask, places > places[:, None], q), False
+    if mask is not None and k.shape[1] > keys:
+        mask = functional.pad(mask, (0, k.shape[1] - keys))
+
+    q, k, v = (
+        x.reshape(batch, x.shape[1], num_heads, width // num_heads).swapaxes(1, 2)
+        for x in (q, k, v)
+    )
+    wanted = []
+    if need_weights:
+        shares = cast(functional.dropout(_weights(q, k, mask), p), v.dtype)
+        heads = shares @ v
+        shares = shares.mean(1) if average_attn_weights else shares
+        wanted = [shares if is_batched else shares[0]]
+    else:
+        heads = functional.scaled_dot_product_attention(q, k, v, mask, p, is_causal)
+    if is_batched and not batch_first:
+        return [_core.permute_dims(heads, (2, 0, 1, 3)).reshape(queries, batch, width), *wanted]
+    joined = heads.swapaxes(1, 2).reshape(batch, queries, width)
+    return [joined if is_batched else joined[0], *wanted]
+
+
+_attend_without_draws = compiled(_attend, list)
+
+
+def _check(given: list[Tensor], weights: list[Tensor], batch_first: bool) -> None:
+    for x, weight in zip(given, weights, strict=True):
+        check_floats(x, weight=weight)
+    (q, k, v), axis = given, 0 if batch_first else 1
+    widths = tuple(weight.shape[1] for weight in weights)
+    if not (
+        q.ndim in (2, 3)
+        and q.ndim == k.ndim
+        and k.shape[:-1] == v.shape[:-1]
+        and (q.shape[-1], k.shape[-1], v.shape[-1]) == widths
+        and (q.ndim == 2 or q.shape[axis] == k.shape[axis])
+    ):
+        layout = "(batch, {}, {})" if batch_first else "({}, batch, {})"
+        query, key, value = map(layout.format, "LSS", widths)
+        raise ShapeError(
+            "",
+            f"expected a query of {query}, a key of {key} and a value of {value}, or all "
+            f"three without the batch axis, got {q.shape}, {k.shape} and {v.shape}",
+            {"query": q.shape, "key": k.shape, "value": v.shape},
+        )
+
+
+def _projected(given: list[Tensor], weights: list[Tensor], bias: Tensor | None) -> list[Tensor]:
+    """Return the queries, keys and values, by three `weights` or by one that holds them all."""
+    width, parts = weights[0].shape[1], []
+    for at, x in enumerate(given):
+        count = 3 - at if at == len(given) - 1 else 1
+        rows = slice(at * width, (at + count) * width)
+        weight = weights[0][rows] if len(weights) == 1 else weights[at]
+        y = functional.linear(x, weight, None if bias is None else bias[rows])
+        parts += [y[..., i * width : (i + 1) * width] for i in range(count)]
+    return parts
+
+
+def _extended(x: Tensor, learned: Tensor | None, add_zeros: bool) -> Tensor:
+    """Append the rows of `add_bias_kv` and `add_zero_attn` to keys or values."""
+    if learned is not None:
+        row = _core.broadcast_to(cast(learned, x.dtype), (len(x), 1, x.shape[2]))
+        x = _core.concat([x, row], 1)
+    return functional.pad(x, (0, 0, 0, 1)) if add_zeros else x
+
+
+def _mask(
+    q: Tensor,
+    k: Tensor,
+    attn_mask: _TensorLike | None,
+    key_padding_mask: _TensorLike | None,
+    num_heads: int,
+    is_batched: bool,
+) -> Tensor | None:
+    """Return the two masks as one that adds to scores of (batch, heads, queries, keys)."""
+    (batch, queries, _), keys, total = q.shape, k.shape[1], None
+    if attn_mask is not None:
+        mask = tensor(attn_mask, q.device)
+        if mask.ndim == 3:
+            check_shapes((batch * num_heads, queries, keys), attn_mask=mask)
+            mask = mask.reshape(batch, num_heads, queries, keys)
+        else:
+            check_shapes((queries, keys), attn_mask=mask)
+        total = _added(total, mask, q)
+    if key_padding_mask is not None:
+        mask = tensor(key_padding_mask, q.device)
+        check_shapes((batch, keys) if is_batched else (keys,), key_padding_mask=mask)
+        total = _added(total, mask.reshape(batch, 1, 1, keys), q)
+    return total
 
 
 def _added(total: Tensor | None, mask: Tensor, q: Tensor) -> Tensor:

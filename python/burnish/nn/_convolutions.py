@@ -13,6 +13,7 @@ from burnish._errors import ArgumentError, ShapeError
 from burnish.nn import functional
 from burnish.nn._common import Maker, check_option, sides
 from burnish.nn._module import Module
+from burnish.nn.functional._resizing import padded_for_convolution
 
 if TYPE_CHECKING:
     from burnish._core import _DeviceLike, _DTypeLike, _TensorLike
@@ -20,6 +21,15 @@ if TYPE_CHECKING:
 __all__ = ["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d"]
 
 _Sides = int | Sequence[int]
+
+# By the number of spatial axes.
+_CONVOLUTIONS = {1: functional.conv1d, 2: functional.conv2d, 3: functional.conv3d}
+_TRANSPOSES = {
+    1: functional.conv_transpose1d,
+    2: functional.conv_transpose2d,
+    3: functional.conv_transpose3d,
+}
+_PADDINGS = {axes: named(f"conv{axes}d")(padded_for_convolution) for axes in _CONVOLUTIONS}
 
 
 class _Convolution(Module):
@@ -118,20 +128,16 @@ class _Conv(_Convolution):
         self._draw(Maker(op, device, dtype), self.out_channels, self.in_channels, bias)
 
     def forward(self, input: _TensorLike) -> Tensor:
-        x, padding = tensor(input, self.weight.device), self.padding
-        conv = (functional.conv1d, functional.conv2d, functional.conv3d)[self._axes - 1]
+        weight, padding, conv = self.weight, self.padding, _CONVOLUTIONS[self._axes]
+        x = input if isinstance(input, Tensor) else tensor(input, weight.device)
         # The convolution refuses too few axes in its own words.
         if self.padding_mode != "zeros" and padding != "valid" and x.ndim > self._axes:
             if padding == "same":
                 ends = [(span // 2, span - span // 2) for span in self._spans()]
             else:
                 ends = [(side, side) for side in padding]
-            amounts = [amount for pair in reversed(ends) for amount in pair]
-            x, padding = (
-                named(conv.__name__)(functional.pad)(x, amounts, self.padding_mode),
-                "valid",
-            )
-        return conv(x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
+            x, padding = _PADDINGS[self._axes](x, ends, self.padding_mode), "valid"
+        return conv(x, weight, self.bias, self.stride, padding, self.dilation, self.groups)
 
 
 class _ConvTranspose(_Convolution):
@@ -161,15 +167,11 @@ class _ConvTranspose(_Convolution):
         self._draw(Maker(op, device, dtype), self.in_channels, self.out_channels, bias)
 
     def forward(self, input: _TensorLike, output_size: Sequence[int] | None = None) -> Tensor:
-        x = tensor(input, self.weight.device)
+        weight, conv = self.weight, _TRANSPOSES[self._axes]
+        x = input if isinstance(input, Tensor) else tensor(input, weight.device)
         extra = self.output_padding if output_size is None else self._reaching(x, output_size)
-        conv = (
-            functional.conv_transpose1d,
-            functional.conv_transpose2d,
-            functional.conv_transpose3d,
-        )[self._axes - 1]
         return conv(
-            x, self.weight, self.bias, self.stride, self.padding, extra, self.groups, self.dilation
+            x, weight, self.bias, self.stride, self.padding, extra, self.groups, self.dilation
         )
 
     def _reaching(self, x: Tensor, output_size: Sequence[int]) -> tuple[int, ...]:

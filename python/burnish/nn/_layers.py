@@ -144,9 +144,9 @@ class Flatten(Module):
         self.end_dim = _arguments.integer("Flatten", "end_dim", end_dim)
 
     def forward(self, input: _TensorLike) -> Tensor:
-        x = tensor(input)
+        x, start, end = tensor(input), self.start_dim, self.end_dim
         shape = x.shape or (1,)
-        start, end = (dim + len(shape) * (dim < 0) for dim in (self.start_dim, self.end_dim))
+        start, end = start + len(shape) * (start < 0), end + len(shape) * (end < 0)
         if not 0 <= start <= end < len(shape):
             raise ShapeError(
                 "Flatten",
@@ -244,7 +244,9 @@ class Dropout(_Dropout):
     """
 
     def forward(self, input: _TensorLike) -> Tensor:
-        return functional.dropout(input, self.p, self.training, self.inplace)
+        if self.p == 0 or not self.training:
+            return tensor(input)
+        return functional.dropout(input, self.p, True, self.inplace)
 
 
 class Dropout2d(_Dropout):

@@ -94,7 +94,7 @@ class _ChannelNorm(Module):
 class _BatchNorm(_ChannelNorm):
     def forward(self, input: _TensorLike) -> Tensor:
         mean, var, batches = self.running_mean, self.running_var, self.num_batches_tracked
-        x = tensor(input, device_of(self.weight, mean))
+        x = input if isinstance(input, Tensor) else tensor(input, device_of(self.weight, mean))
         if x.ndim not in self._layouts or x.shape[1] != self.num_features:
             shapes = (f"(batch, {self.num_features}{rest})" for rest in self._layouts.values())
             reason = f"expected an input of {' or '.join(shapes)}, got shape {x.shape}"
@@ -164,7 +164,7 @@ class _InstanceNorm(_ChannelNorm):
 
     def forward(self, input: _TensorLike) -> Tensor:
         mean, var = self.running_mean, self.running_var
-        x = tensor(input, device_of(self.weight, mean))
+        x = input if isinstance(input, Tensor) else tensor(input, device_of(self.weight, mean))
         [(rank, rest)] = self._layouts.items()
         if x.ndim not in (rank - 1, rank) or x.shape[1 - rank] != self.num_features:
             one = f"{self.num_features}{rest}"
@@ -306,7 +306,7 @@ class GroupNorm(Module):
         self.bias = make.full((self.num_channels,), 0.0) if affine and bias else None
 
     def forward(self, input: _TensorLike) -> Tensor:
-        x = tensor(input, device_of(self.weight))
+        x = input if isinstance(input, Tensor) else tensor(input, device_of(self.weight))
         if self.affine and x.shape[1:2] != (self.num_channels,):
             reason = f"expected an input of (batch, {self.num_channels}, ..), got shape {x.shape}"
             raise ShapeError("GroupNorm", reason, {"input": x.shape})

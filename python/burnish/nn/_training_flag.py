@@ -43,7 +43,7 @@ def _is_own_work(models: list[Any]) -> bool:
 
 
 def _get(module: Any) -> Any:
-    flags = _flags_for(module)
+    flags = _flags_for(module) if _local.flags or _local.loans else None
     return vars(module).get("training", True) if flags is None else flags[id(module)]
 
 

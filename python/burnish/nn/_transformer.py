@@ -80,6 +80,9 @@ class _TransformerLayer(Module):
             self.norm3, self.dropout3 = norm(), Dropout(dropout)
         self.activation: _Block = activation
 
+    def _tensor(self, x: _TensorLike) -> Tensor:
+        return x if isinstance(x, Tensor) else tensor(x, like_weight(self.linear1).device)
+
     def _residual(self, x: Tensor, block: _Block, norm: _Block, dropout: _Block) -> Tensor:
         return x + dropout(block(norm(x))) if self.norm_first else norm(x + dropout(block(x)))
 
@@ -127,7 +130,7 @@ class TransformerEncoderLayer(_TransformerLayer):
         src_key_padding_mask: _TensorLike | None = None,
         is_causal: bool = False,
     ) -> Tensor:
-        x = tensor(src, like_weight(self.linear1).device)
+        x = self._tensor(src)
         attend = _attending(self.self_attn, None, src_mask, src_key_padding_mask, is_causal)
         x = self._residual(x, attend, self.norm1, self.dropout1)
         return self._residual(x, self._feed_forward, self.norm2, self.dropout2)
@@ -154,7 +157,7 @@ class TransformerDecoderLayer(_TransformerLayer):
         tgt_is_causal: bool = False,
         memory_is_causal: bool = False,
     ) -> Tensor:
-        x, memory = (tensor(given, like_weight(self.linear1).device) for given in (tgt, memory))
+        x, memory = self._tensor(tgt), self._tensor(memory)
         attend = _attending(self.self_attn, None, tgt_mask, tgt_key_padding_mask, tgt_is_causal)
         recall = _attending(
             self.multihead_attn, memory, memory_mask, memory_key_padding_mask, memory_is_causal

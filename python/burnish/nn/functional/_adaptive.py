@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 from burnish import _core
-from burnish._array.common import cast, check_rank, compiled, resized, tensor, widened
+from burnish._array.common import along, cast, check_rank, compiled, resized, tensor, widened
 from burnish._base import _arguments
 from burnish._base._sizes import is_always, is_free
 from burnish._core import Tensor
@@ -28,6 +28,11 @@ __all__ = [
 ]
 
 OutputSize: TypeAlias = int | Sequence[int | None]
+
+# Up to this many unequal windows along an axis are sliced out, and more are gathered.
+_FEW_WINDOWS = 4
+# A pool adds one value after another, so a larger window is left to the more accurate `mean`.
+_MAX_POOLED = 256
 
 
 def output_sizes(op: str, given: OutputSize, axes: int) -> tuple[int | None, ...]:
@@ -71,19 +76,30 @@ def _windows(x: Tensor, axis: int, count: int) -> tuple[Tensor, Tensor | None]:
 
 
 def average(op: str, input: _TensorLike, output_size: OutputSize, axes: int) -> Tensor:
-    """Average over the last `axes` axes, one after another."""
+    """Average over the last `axes` axes."""
     x, counts = _read(op, input, output_size, axes)
     y = widened(x)
     if all(is_always(count, 1) for count in counts.values()):
         return cast(y.mean(tuple(counts), keepdims=True), x.dtype)
+    widths = [divmod(x.shape[axis], count) for axis, count in counts.items()]
+    window = [width for width, rest in widths if is_always(rest, 0) and not is_free(width)]
+    if len(window) == axes and math.prod(window) <= _MAX_POOLED:
+        return (_core.avg_pool1d, _core.avg_pool2d, _core.avg_pool3d)[axes - 1](x, window)
     for axis, count in counts.items():
-        y, is_real = _windows(y, axis, count)
-        if is_real is None:
-            y = y.mean(axis + 1)
-        else:
-            is_real = is_real.reshape(is_real.shape + (1,) * (y.ndim - axis - 2))
-            y = _core.where(is_real, y, 0.0).sum(axis + 1) / is_real.sum(1)
+        y = _means(y, axis, count)
     return cast(y, x.dtype)
+
+
+def _means(x: Tensor, axis: int, count: int) -> Tensor:
+    size = x.shape[axis]
+    if not (is_free(size) or is_free(count)) and size % count and count <= _FEW_WINDOWS:
+        spans = (slice(i * size // count, -(-(i + 1) * size // count)) for i in range(count))
+        return _core.concat([x[along(axis, at)].mean(axis, keepdims=True) for at in spans], axis)
+    windows, is_real = _windows(x, axis, count)
+    if is_real is None:
+        return windows.mean(axis + 1)
+    is_real = is_real.reshape(is_real.shape + (1,) * (x.ndim - axis - 1))
+    return _core.where(is_real, windows, 0.0).sum(axis + 1) / is_real.sum(1)
 
 
 def maximum(op: str, input: _TensorLike, output_size: OutputSize, axes: int) -> Tensor:

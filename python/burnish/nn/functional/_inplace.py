@@ -22,6 +22,8 @@ def takes_inplace(compute: _F) -> _F:
 
     @functools.wraps(compute)
     def run(input: Any, *args: Any, **kwargs: Any) -> Tensor:
+        if not (args or kwargs):
+            return compute(input)
         if not (args[position - 1] if len(args) >= position else kwargs.get("inplace")):
             return compute(input, *args, **kwargs)
         is_unwritable = sys.getrefcount(input) <= _UNSHARED or not isinstance(input, Tensor)

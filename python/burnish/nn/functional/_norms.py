@@ -159,7 +159,7 @@ def _by_groups(
     offset = (pivot.reshape(grouped) - centre) * factor
     if shift is not None:
         offset = offset + shift.reshape(grouped[1:])
-    return offset.reshape(each) - (pivot - x) * factor.reshape(each)
+    return deviations * factor.reshape(each) + offset.reshape(each)
 
 
 @operation
@@ -310,7 +310,12 @@ def _instance_norm(
     if mean is not running_mean or var is not running_var:
         raise TypeError("instance_norm: it assigns to the running statistics; pass tensors")
     axes, each = tuple(range(2, x.ndim)), (x.shape[1],) + (1,) * (x.ndim - 2)
-    y = _core.normalize(x, axes, _reshaped(scale, each), _reshaped(shift, each), eps, True)
+    # With a weight for each example, its gradient shares the sums that the input's needs.
+    scale, shift = (
+        None if term is None else _core.broadcast_to(term.reshape(each), (x.shape[0], *each))
+        for term in (scale, shift)
+    )
+    y = _core.normalize(x, axes, scale, shift, eps, True)
     if mean is None or var is None or not x.size:
         return [y]
     seen = widened(_core.stop_gradient(x))
