@@ -12,7 +12,17 @@ from typing import TYPE_CHECKING
 
 from burnish import _core
 from burnish._array import fourier
-from burnish._array.common import axis_index, integers, natural, operation, scalar, tensor
+from burnish._array.common import (
+    axis_index,
+    compiled,
+    integers,
+    natural,
+    operation,
+    scalar,
+    site,
+    tensor,
+)
+from burnish._array.fallback import compiled_on_cpu
 from burnish._array.fourier import Norm
 from burnish._array.shapes import roll
 from burnish._core import Tensor
@@ -39,7 +49,7 @@ __all__ = [
 ]
 
 
-@operation
+@compiled_on_cpu
 def fft(x: _TensorLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
     """The transform along `axis`: `sum(x[j] * exp(-2j * pi * j * k / n))` for each `k` below `n`.
 
@@ -49,7 +59,7 @@ def fft(x: _TensorLike, /, n: int | None = None, axis: int = -1, norm: Norm = "b
     return fourier.of_complex(x, fourier.one_length(n), (axis,), norm, inverse=False)
 
 
-@operation
+@compiled_on_cpu
 def ifft(
     x: _TensorLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward"
 ) -> Tensor:
@@ -61,7 +71,7 @@ def ifft(
     return fourier.of_complex(x, fourier.one_length(n), (axis,), norm, inverse=True)
 
 
-@operation
+@compiled_on_cpu
 def fftn(
     x: _TensorLike, /, s: _Ints | None = None, axes: _Ints | None = None, norm: Norm = "backward"
 ) -> Tensor:
@@ -73,7 +83,7 @@ def fftn(
     return fourier.of_complex(x, s, axes, norm, inverse=False)
 
 
-@operation
+@compiled_on_cpu
 def ifftn(
     x: _TensorLike, /, s: _Ints | None = None, axes: _Ints | None = None, norm: Norm = "backward"
 ) -> Tensor:
@@ -85,7 +95,7 @@ def ifftn(
     return fourier.of_complex(x, s, axes, norm, inverse=True)
 
 
-@operation
+@compiled_on_cpu
 def rfft(
     x: _TensorLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward"
 ) -> Tensor:
@@ -97,7 +107,7 @@ def rfft(
     return fourier.of_real(x, fourier.one_length(n), (axis,), norm, inverse=False)
 
 
-@operation
+@compiled_on_cpu
 def irfft(
     x: _TensorLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward"
 ) -> Tensor:
@@ -109,7 +119,7 @@ def irfft(
     return fourier.to_real(x, fourier.one_length(n), (axis,), norm, inverse=True)
 
 
-@operation
+@compiled_on_cpu
 def rfftn(
     x: _TensorLike, /, s: _Ints | None = None, axes: _Ints | None = None, norm: Norm = "backward"
 ) -> Tensor:
@@ -121,7 +131,7 @@ def rfftn(
     return fourier.of_real(x, s, axes, norm, inverse=False)
 
 
-@operation
+@compiled_on_cpu
 def irfftn(
     x: _TensorLike, /, s: _Ints | None = None, axes: _Ints | None = None, norm: Norm = "backward"
 ) -> Tensor:
@@ -133,7 +143,7 @@ def irfftn(
     return fourier.to_real(x, s, axes, norm, inverse=True)
 
 
-@operation
+@compiled_on_cpu
 def hfft(
     x: _TensorLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward"
 ) -> Tensor:
@@ -145,7 +155,7 @@ def hfft(
     return fourier.to_real(x, fourier.one_length(n), (axis,), norm, inverse=False)
 
 
-@operation
+@compiled_on_cpu
 def ihfft(
     x: _TensorLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward"
 ) -> Tensor:
@@ -157,12 +167,16 @@ def ihfft(
     return fourier.of_real(x, fourier.one_length(n), (axis,), norm, inverse=True)
 
 
-def _frequencies(steps: Tensor, n: int, d: float, dtype: _DTypeLike | None) -> Tensor:
+@compiled
+def _frequencies(place: Tensor, n: int, d: float, dtype: _DTypeLike | None, half: bool) -> Tensor:
+    n = natural("n", n, low=1)
     dtype = _core.float32 if dtype is None else _core.as_dtype(dtype)
     if dtype.kind != "f":
         raise DTypeError("", f"expected a real float dtype, got {dtype.name}", {"dtype": dtype})
     if (d := scalar("fftfreq", "d", d)) == 0:
         raise ArgumentError("", "expected a spacing d other than 0, got 0", {"d": d})
+    steps = _core.arange(n // 2 + 1 if half else n, device=place.device)
+    steps = steps if half else _core.where(steps < (n + 1) // 2, steps, steps - n)
     return (steps.astype(_core.result_type(dtype, _core.float32)) / (n * d)).astype(dtype)
 
 
@@ -180,9 +194,7 @@ def fftfreq(
     >>> bn.fft.fftfreq(4, d=0.5).tolist()
     [0.0, 0.5, -1.0, -0.5]
     """
-    n = natural("n", n, low=1)
-    steps = _core.arange(n, device=device)
-    return _frequencies(_core.where(steps < (n + 1) // 2, steps, steps - n), n, d, dtype)
+    return _frequencies(site(device), n, d, dtype, False)
 
 
 @operation
@@ -199,8 +211,7 @@ def rfftfreq(
     >>> bn.fft.rfftfreq(4, d=0.5).tolist()
     [0.0, 0.5, 1.0]
     """
-    n = natural("n", n, low=1)
-    return _frequencies(_core.arange(n // 2 + 1, device=device), n, d, dtype)
+    return _frequencies(site(device), n, d, dtype, True)
 
 
 def _shifted(x: Tensor, axes: _Ints | None, direction: int) -> Tensor:
@@ -210,7 +221,7 @@ def _shifted(x: Tensor, axes: _Ints | None, direction: int) -> Tensor:
     return roll(x, tuple(direction * (x.shape[axis] // 2) for axis in chosen), axis=tuple(chosen))
 
 
-@operation
+@compiled
 def fftshift(x: _TensorLike, /, axes: _Ints | None = None) -> Tensor:
     """`x` rolled along `axes`, or all axes, so that frequency 0 is in the middle.
 
@@ -220,7 +231,7 @@ def fftshift(x: _TensorLike, /, axes: _Ints | None = None) -> Tensor:
     return _shifted(tensor(x), axes, 1)
 
 
-@operation
+@compiled
 def ifftshift(x: _TensorLike, /, axes: _Ints | None = None) -> Tensor:
     """The inverse of `fftshift`.
 

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from burnish import _core
-from burnish._array.common import cast, check_rank, natural, operation, widened
+from burnish._array.common import cast, check_rank, compiled, natural, operation, widened
 from burnish._array.dtypes import iinfo
 from burnish._base import _arguments
 from burnish._core import DType, Tensor
@@ -49,11 +49,26 @@ def _first_state(op: str, seed: int | None) -> Tensor:
 
 def _index_dtype(dtype: _DTypeLike | None, count: int) -> DType:
     """Return `dtype`, or int64, which must hold the integers below `count`."""
-    dtype = _core.int64 if dtype is None else _core.as_dtype(dtype)
+    if dtype is None:
+        return _core.int64
+    dtype = _core.as_dtype(dtype)
     if dtype.kind not in "iu" or count - 1 > iinfo(dtype).max:
         reason = f"expected an integer dtype that holds {count - 1}, got {dtype}"
         raise DTypeError("", reason, {"got": dtype})
     return dtype
+
+
+@compiled
+def _first_to_finish(logits: Tensor, words: Tensor, dtype: DType) -> Tensor:
+    """Each class waits an exponential time at its own rate, and the first to finish is drawn."""
+    logits = widened(logits)
+    peak = logits.max(-1, keepdims=True)
+    reason = "expected a finite logit in each row and no NaN or +inf; mask a class with -inf"
+    zero = _core.require("categorical", _core.isfinite(peak[..., 0]), reason)
+    # Short waits decide, so they get all 32 bits, and no wait is 0 or infinite.
+    unit = _core.minimum((words.astype(logits.dtype) + 0.5) * 2.0**-32, 1 - 2.0**-24)
+    scores = logits - peak - _core.log(-_core.log1p(-unit))
+    return cast(scores.argmax(-1) + zero, dtype)
 
 
 class Generator:
@@ -191,20 +206,15 @@ class Generator:
         device: _DeviceLike | None = None,
     ) -> Tensor:
         """Draw from this stream as `bn.random.categorical` does."""
-        logits = widened(_core.stop_gradient(_core.asarray(logits, device=device)))
+        logits = _core.stop_gradient(_core.asarray(logits, device=device))
         if logits.shape[-1:] in ((), (0,)):
             reason = f"expected logits with a last axis of classes, got shape {logits.shape}"
             raise ShapeError("", reason, {"shape": logits.shape})
+        if logits.dtype.kind == "c":
+            raise DTypeError("", f"expected real logits, got {logits.dtype}", {"got": logits.dtype})
         dtype = _index_dtype(dtype, logits.shape[-1])
-        peak = logits.max(-1, keepdims=True)
-        reason = "expected a finite logit in each row and no NaN or +inf; mask a class with -inf"
-        zero = _core.require("categorical", _core.isfinite(peak[..., 0]), reason)
-        # Each class waits an exponential time at its own rate, and the first to finish is drawn.
-        # Short waits decide, so they get all 32 bits, and no wait is 0 or infinite.
         words = self.integers(logits.shape, high=2**32, dtype=_core.uint32, device=logits.device)
-        unit = _core.minimum((words.astype(logits.dtype) + 0.5) * 2.0**-32, 1 - 2.0**-24)
-        scores = logits - peak - _core.log(-_core.log1p(-unit))
-        return cast(scores.argmax(-1) + zero, dtype)
+        return _first_to_finish(logits, words, dtype)
 
 
 class _Local(threading.local):

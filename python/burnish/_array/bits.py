@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from burnish import _core
-from burnish._array.common import cast, operation, tensor
+from burnish._array.common import cast, compiled, tensor
 from burnish._array.dtypes import real_dtype
 from burnish._core import DType, Tensor
 from burnish._errors import DTypeError, ShapeError
@@ -20,7 +20,7 @@ def _unsigned(dtype: DType) -> DType:
     return _core.as_dtype(f"uint{8 * dtype.itemsize}")
 
 
-@operation
+@compiled
 def bitcast(x: _TensorLike, dtype: _DTypeLike, /) -> Tensor:
     """The same bits as another integer or float dtype, as in `jax.lax.bitcast_convert_type`.
 
@@ -77,7 +77,7 @@ def reinterpret(x: Tensor, dtype: DType) -> Tensor:
     return cast(x.reshape(shape), dtype)
 
 
-@operation
+@compiled
 def bitwise_count(x: _TensorLike, /) -> Tensor:
     """How many bits of an integer's absolute value are set, as uint8.
 

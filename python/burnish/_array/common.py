@@ -25,7 +25,7 @@ from burnish._errors import (
 )
 
 if TYPE_CHECKING:
-    from burnish._core import _Ints
+    from burnish._core import _DeviceLike, _Ints
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -82,6 +82,13 @@ def compiled(
     return run
 
 
+def compiled_into(
+    gather: Callable[[list[Tensor]], Any], by: Callable[..., Any] = compiled
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """As `compiled`, or the variant `by`, for a function of several results."""
+    return lambda function: by(function, gather)
+
+
 def _rename(error: BurnishError, op: str) -> None:
     error.op, error.args = op, (f"{op}: {error.reason}",)
 
@@ -128,17 +135,26 @@ def tensor(x: object, device: Device | None = None) -> Tensor:
     return x if isinstance(x, Tensor) else _core.asarray(x, device=device)
 
 
+def site(device: _DeviceLike | None) -> Tensor:
+    """Return a tensor that stands for `device` in a `compiled` call, which needs at least one."""
+    return _core.zeros((), device=device)
+
+
 def device_of(*arguments: object) -> Device | None:
     """Return the one device of the tensors among `arguments`, if there are any."""
-    devices = [x.device for x in arguments if isinstance(x, Tensor)]
-    for other in devices[1:]:
-        if other != devices[0]:
+    device = None
+    for x in arguments:
+        if not isinstance(x, Tensor):
+            continue
+        if device is None:
+            device = x.device
+        elif (other := x.device) != device:
             raise DeviceError(
                 "",
-                f"expected tensors on one device, got {devices[0]} and {other}; move one with `to`",
-                {"devices": (str(devices[0]), str(other))},
+                f"expected tensors on one device, got {device} and {other}; move one with `to`",
+                {"devices": (str(device), str(other))},
             )
-    return devices[0] if devices else None
+    return device
 
 
 def tensors(*arguments: object) -> list[Tensor]:

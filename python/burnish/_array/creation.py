@@ -9,10 +9,13 @@ from burnish._array.common import (
     NUMBERS,
     cast,
     check_choice,
+    compiled,
+    compiled_into,
     inexact,
     natural,
     operation,
     promoted,
+    site,
     tensors,
     widened,
 )
@@ -37,6 +40,34 @@ def _spaced(start: Tensor, stop: Tensor, num: int, endpoint: bool) -> Tensor:
     return _core.where(index == 0, start, _core.where(index == steps, stop, points))
 
 
+@compiled
+def _points(
+    start: _TensorLike,
+    stop: _TensorLike,
+    num: int,
+    dtype: _DTypeLike | None,
+    endpoint: bool,
+    place: Tensor | None,
+) -> Tensor:
+    """Return the points of `linspace`. Those between numbers are on the device of `place`."""
+    num = natural("num", num)
+    if place is not None:
+        default = _core.result_type(start, stop, _core.float32)
+        work, maker = _core.result_type(default, _core.float64), float64_device(place.device)
+        first, last = (_core.asarray(bound, work, device=maker) for bound in (start, stop))
+    else:
+        first, last = map(inexact, promoted(start, stop))
+        default = first.dtype
+    dtype = default if dtype is None else _core.as_dtype(dtype)
+    first, last = widened(first), widened(last)
+    points = _spaced(first.real, last.real, num, endpoint)
+    if first.dtype.kind == "c":
+        points = _core.complex(points, _spaced(first.imag, last.imag, num, endpoint))
+    elif dtype.kind in "iu":
+        points = _core.floor(points)
+    return cast(points, dtype).to((points if place is None else place).device)
+
+
 @operation
 def linspace(
     start: _TensorLike,
@@ -55,25 +86,12 @@ def linspace(
     >>> bn.linspace(0, 1, 5).tolist(), bn.linspace(0, 1, 2, endpoint=False).tolist()
     ([0.0, 0.25, 0.5, 0.75, 1.0], [0.0, 0.5])
     """
-    num = natural("num", num)
     if isinstance(start, NUMBERS) and isinstance(stop, NUMBERS):
-        default = _core.result_type(start, stop, _core.float32)
-        device = _core.default_device() if device is None else _core.Device(device)
-        work, maker = _core.result_type(default, _core.float64), float64_device(device)
-        first, last = (_core.asarray(bound, work, device=maker) for bound in (start, stop))
-    else:
-        first, last = map(inexact, promoted(start, stop))
-        default, first, last = first.dtype, widened(first), widened(last)
-    dtype = default if dtype is None else _core.as_dtype(dtype)
-    points = _spaced(first.real, last.real, num, endpoint)
-    if first.dtype.kind == "c":
-        points = _core.complex(points, _spaced(first.imag, last.imag, num, endpoint))
-    elif dtype.kind in "iu":
-        points = _core.floor(points)
-    return _core.asarray(cast(points, dtype), device=device)
+        return _points(start, stop, num, dtype, endpoint, site(device))
+    return _core.asarray(_points(start, stop, num, dtype, endpoint, None), device=device)
 
 
-@operation
+@compiled_into(list)
 def meshgrid(*arrays: _TensorLike, indexing: Literal["xy", "ij"] = "xy") -> list[Tensor]:
     """The coordinates of every point of a grid, from a vector for each axis.
 

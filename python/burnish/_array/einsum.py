@@ -10,7 +10,7 @@ from collections import Counter
 from typing import TYPE_CHECKING, NamedTuple
 
 from burnish import _core
-from burnish._array.common import cast, operation, promoted, widened
+from burnish._array.common import cast, compiled, promoted, widened
 from burnish._array.matrices import diagonal
 from burnish._base._sizes import example, is_always, stretches
 from burnish._core import Tensor
@@ -177,7 +177,7 @@ def _contracted(given: list[_Term], output: list[Label], sizes: dict[Label, int]
     return terms.popitem()[1]
 
 
-@operation
+@compiled
 def einsum(subscripts: str, /, *operands: _TensorLike, optimize: object = True) -> Tensor:
     """A sum of products, in NumPy's notation: `"ij,jk->ik"` is a matrix product.
 

@@ -7,7 +7,16 @@ import operator
 from typing import TYPE_CHECKING
 
 from burnish import _core
-from burnish._array.common import cast, inexact, operation, promoted, tensor, tensors, widened
+from burnish._array.common import (
+    cast,
+    compiled,
+    inexact,
+    operation,
+    promoted,
+    tensor,
+    tensors,
+    widened,
+)
 from burnish._array.dtypes import finfo, iinfo, real_dtype
 from burnish._core import Tensor
 
@@ -47,9 +56,11 @@ def round(x: _TensorLike, /, decimals: int = 0) -> Tensor:
     ([2.0, 2.0], [1200, 1400])
     """
     decimals = operator.index(decimals)
-    if decimals == 0:
-        return _core.round(x)
-    x = tensor(x)
+    return _core.round(x) if decimals == 0 else _to_decimals(tensor(x), decimals)
+
+
+@compiled
+def _to_decimals(x: Tensor, decimals: int) -> Tensor:
     if x.dtype.kind == "c":
         return _core.complex(round(x.real, decimals), round(x.imag, decimals))
     if x.dtype.kind == "f":
@@ -57,7 +68,7 @@ def round(x: _TensorLike, /, decimals: int = 0) -> Tensor:
     return _core.round(x) if decimals > 0 else _round_integers(x, -decimals)
 
 
-@operation
+@compiled
 def exp2(x: _TensorLike, /) -> Tensor:
     """`2 ** x`, as floats.
 
@@ -67,7 +78,7 @@ def exp2(x: _TensorLike, /) -> Tensor:
     return _core.pow(2.0, inexact(tensor(x)))
 
 
-@operation
+@compiled
 def angle(x: _TensorLike, /, deg: bool = False) -> Tensor:
     """The angle of a complex number, from -pi to pi, or in degrees.
 
@@ -80,7 +91,7 @@ def angle(x: _TensorLike, /, deg: bool = False) -> Tensor:
     return cast(radians * (180 / math.pi) if deg else radians, real_dtype(x.dtype))
 
 
-@operation
+@compiled
 def nan_to_num(
     x: _TensorLike, /, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> Tensor:
@@ -96,13 +107,16 @@ def nan_to_num(
     low = finfo(x).min if neginf is None else neginf
 
     def mend(part: Tensor) -> Tensor:
-        bounded = _core.where(part == math.inf, high, _core.where(part == -math.inf, low, part))
+        if posinf is None and neginf is None:
+            bounded = _core.clip(part, low, high)
+        else:
+            bounded = _core.where(part == math.inf, high, _core.where(part == -math.inf, low, part))
         return _core.where(_core.isnan(part), nan, bounded).astype(part.dtype, copy=False)
 
     return _core.complex(mend(x.real), mend(x.imag)) if x.dtype.kind == "c" else mend(x)
 
 
-@operation
+@compiled
 def isclose(
     x1: _TensorLike,
     x2: _TensorLike,
@@ -128,7 +142,7 @@ def isclose(
     return close | (_core.isnan(x1) & _core.isnan(x2)) if equal_nan else close
 
 
-@operation
+@compiled
 def allclose(
     x1: _TensorLike,
     x2: _TensorLike,
@@ -145,7 +159,7 @@ def allclose(
     return isclose(x1, x2, rtol, atol, equal_nan).all()
 
 
-@operation
+@compiled
 def array_equal(x1: _TensorLike, x2: _TensorLike, /, equal_nan: bool = False) -> Tensor:
     """Whether the shapes and all elements are equal: a scalar tensor, where NumPy gives a `bool`.
 

@@ -1,9 +1,12 @@
 """Announcing work that leaves a GPU for the CPU."""
 
+import functools
 import inspect
 import warnings
+from collections.abc import Callable
 
 from burnish import _core
+from burnish._array.common import P, R, compiled, operation
 from burnish._core import Tensor
 
 _announced: set[str] = set()
@@ -24,6 +27,20 @@ def on_cpu(kind: str, x: Tensor) -> Tensor:
             stacklevel=_depth_of_caller(),
         )
     return x.to("cpu")
+
+
+def compiled_on_cpu(
+    function: Callable[P, R], gather: Callable[[list[Tensor]], R] | None = None
+) -> Callable[P, R]:
+    """As `compiled`, for a function that calls `on_cpu`. On a GPU its Python runs, and can warn."""
+    program, python = compiled(function, gather), operation(function)
+
+    @functools.wraps(function)
+    def run(*args: P.args, **kwargs: P.kwargs) -> R:
+        is_on_cpu = args and isinstance(x := args[0], Tensor) and x.device.kind == "cpu"
+        return (program if is_on_cpu else python)(*args, **kwargs)
+
+    return run
 
 
 def _depth_of_caller() -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,16 +14,17 @@ from burnish._array.common import (
     cast,
     check_integers,
     check_rank,
+    compiled,
+    compiled_into,
     device_of,
     in_place,
     index_tensor,
     integers,
     named,
-    operation,
     tensor,
 )
 from burnish._base._arguments import whole
-from burnish._base._sizes import is_always
+from burnish._base._sizes import example, is_always
 from burnish._core import Tensor
 from burnish._errors import IndexOutOfRange, ShapeError
 
@@ -30,6 +32,9 @@ if TYPE_CHECKING:
     from burnish._core import _Ints, _TensorLike
 
 __all__ = ["dynamic_slice", "dynamic_update_slice", "put", "put_along_axis"]
+
+# A copy of this many elements costs less than another call.
+_SMALL = 4096
 
 
 class Indexer:
@@ -91,17 +96,32 @@ def _from_front(op: str, indices: Tensor, size: int) -> Tensor:
     return _checked(op, _core.where(wraps, indices + size, indices), size)
 
 
-def _put_flat(op: str, x: Tensor, indices: Tensor, values: _TensorLike) -> None:
-    indices = _from_front(op, indices, x.size)
-    if x.ndim == 0:
-        x.assign(_core.assign_at(x[None], indices, values, False)[0])
-        return
-    # An index for each axis, so that the write costs no more than its values.
-    key = []
-    for size in reversed(x.shape[1:]):
+def _is_dense(x: Tensor, indices: Tensor) -> bool:
+    """Whether a write reaches so much of `x` that a new tensor costs no more than one in place."""
+    return example(x.size) <= max(_SMALL, 4 * example(indices.size))
+
+
+@compiled
+def _with_flat(op: str, x: Tensor, indices: Tensor, values: _TensorLike) -> Tensor:
+    positions = _from_front(op, indices, x.size)
+    return _core.assign_at(x.ravel(), positions, values, False).reshape(x.shape)
+
+
+@compiled_into(tuple)
+def _flat_key(op: str, shape: tuple[int, ...], indices: Tensor) -> tuple[Tensor, ...]:
+    """Return an index for each axis, so that a write costs no more than its values."""
+    indices, key = _from_front(op, indices, math.prod(shape)), []
+    for size in reversed(shape[1:]):
         key.append(indices % size)
         indices = indices // size
-    x[(indices, *reversed(key))] = values
+    return (indices, *reversed(key))
+
+
+def _put_flat(op: str, x: Tensor, indices: Tensor, values: _TensorLike) -> None:
+    if _is_dense(x, indices):
+        x.assign(_with_flat(op, x, indices, values))
+    else:
+        x[_flat_key(op, x.shape, indices)] = values
 
 
 @in_place
@@ -142,14 +162,27 @@ def put_along_axis(
     if axis is None:
         check_rank(indices, 1, 1, "indices")
         return _put_flat("put_along_axis", x, indices, values)
-    axis = axis_index(axis, x.ndim)
-    check_rank(indices, x.ndim, x.ndim, "indices")
-    indices = _from_front("put_along_axis", indices, x.shape[axis])
-    key = [
-        indices if each == axis else _core.arange(size, device=x.device)[_before(x.ndim - each)]
-        for each, size in enumerate(x.shape)
-    ]
-    x[tuple(key)] = values
+    if _is_dense(x, indices):
+        x.assign(_with_along(x, indices, values, axis))
+    else:
+        x[_key_along(x.shape, indices, axis)] = values
+
+
+@compiled_into(tuple)
+def _key_along(shape: tuple[int, ...], indices: Tensor, axis: int) -> tuple[Tensor, ...]:
+    ndim, device = len(shape), indices.device
+    axis = axis_index(axis, ndim)
+    check_rank(indices, ndim, ndim, "indices")
+    indices = _from_front("put_along_axis", indices, shape[axis])
+    return tuple(
+        indices if each == axis else _core.arange(size, device=device)[_before(ndim - each)]
+        for each, size in enumerate(shape)
+    )
+
+
+@compiled
+def _with_along(x: Tensor, indices: Tensor, values: _TensorLike, axis: int) -> Tensor:
+    return _core.assign_at(x, _key_along(x.shape, indices, axis), values, False)
 
 
 def _before(ndim: int) -> tuple[Any, ...]:
@@ -209,7 +242,7 @@ def _listed(starts: Any) -> list[Any]:
     )
 
 
-@operation
+@compiled
 def dynamic_slice(x: _TensorLike, starts: _TensorLike, sizes: _Ints) -> Tensor:
     """The window of shape `sizes` at `starts`: a vector, or an int or scalar tensor for each axis.
 
@@ -223,7 +256,7 @@ def dynamic_slice(x: _TensorLike, starts: _TensorLike, sizes: _Ints) -> Tensor:
     return x[_window("dynamic_slice", x, each, integers(sizes))]
 
 
-@operation
+@compiled
 def dynamic_update_slice(x: _TensorLike, v: _TensorLike, starts: _TensorLike) -> Tensor:
     """A new tensor: `x` with `v`, of the same rank, at `starts`, which are as in `dynamic_slice`.
 

@@ -12,14 +12,14 @@ from burnish._array.common import (
     axis_indices,
     cast,
     check_rank,
+    compiled,
     natural,
-    operation,
     promoted,
     tensor,
     widened,
 )
 from burnish._base._arguments import whole
-from burnish._base._sizes import is_always, larger, smaller
+from burnish._base._sizes import is_always, is_free, larger, smaller
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, ShapeError
 
@@ -40,7 +40,7 @@ def _triangle(x: Tensor, k: int, upper: bool) -> Tensor:
     return _core.where(column >= edge if upper else column <= edge, x, False)
 
 
-@operation
+@compiled
 def tril(x: _TensorLike, /, k: int = 0) -> Tensor:
     """Matrices with zeros above the diagonal that is `k` places above the main one.
 
@@ -50,7 +50,7 @@ def tril(x: _TensorLike, /, k: int = 0) -> Tensor:
     return _triangle(tensor(x), k, upper=False)
 
 
-@operation
+@compiled
 def triu(x: _TensorLike, /, k: int = 0) -> Tensor:
     """Matrices with zeros below the diagonal that is `k` places above the main one.
 
@@ -60,7 +60,7 @@ def triu(x: _TensorLike, /, k: int = 0) -> Tensor:
     return _triangle(tensor(x), k, upper=True)
 
 
-@operation
+@compiled
 def diagonal(x: _TensorLike, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
     """The diagonal of two axes, as a new last axis. `linalg.diagonal` takes the last two.
 
@@ -70,12 +70,17 @@ def diagonal(x: _TensorLike, /, offset: int = 0, axis1: int = 0, axis2: int = 1)
     x, offset = tensor(x), whole(offset)
     check_rank(x, 2)
     x = _core.moveaxis(x, axis_indices((axis1, axis2), x.ndim), (-2, -1))
-    x = x[..., larger(-offset, 0) :, larger(offset, 0) :]
-    index = _core.arange(smaller(*x.shape[-2:]), device=x.device)
-    return x[..., index, index]
+    (*batch, rows, columns), down, right = x.shape, larger(-offset, 0), larger(offset, 0)
+    if any(map(is_free, (rows, columns, offset))):
+        # The step of a slice cannot be free.
+        x = x[..., down:, right:]
+        index = _core.arange(smaller(*x.shape[-2:]), device=x.device)
+        return x[..., index, index]
+    steps = x.reshape(*batch, rows * columns)[..., down * columns + right :: columns + 1]
+    return steps[..., : max(columns - right, 0)]
 
 
-@operation
+@compiled
 def trace(
     x: _TensorLike,
     /,
@@ -92,7 +97,7 @@ def trace(
     return diagonal(x, offset, axis1, axis2).sum(-1, dtype)
 
 
-@operation
+@compiled
 def diag(x: _TensorLike, /, k: int = 0) -> Tensor:
     """A square matrix with a vector on its diagonal `k`, or that diagonal of a matrix.
 
@@ -121,7 +126,7 @@ def _check_contracted(x1: Tensor, first: Sequence[int], x2: Tensor, second: Sequ
         )
 
 
-@operation
+@compiled
 def tensordot(x1: _TensorLike, x2: _TensorLike, /, axes: int | Sequence[_Ints] = 2) -> Tensor:
     """Sums of products over the last `axes` axes of `x1` and the first of `x2`.
 
@@ -156,7 +161,7 @@ def _inner(x1: Tensor, x2: Tensor) -> Tensor:
     return (x1[..., None, :] @ x2[..., None])[..., 0, 0]
 
 
-@operation
+@compiled
 def vecdot(x1: _TensorLike, x2: _TensorLike, /, *, axis: int = -1) -> Tensor:
     """The sum of `conj(x1) * x2` along `axis`. The other axes broadcast.
 
@@ -168,7 +173,7 @@ def vecdot(x1: _TensorLike, x2: _TensorLike, /, *, axis: int = -1) -> Tensor:
     return _inner(_core.moveaxis(x1, axis, -1).conj(), _core.moveaxis(x2, axis, -1))
 
 
-@operation
+@compiled
 def dot(x1: _TensorLike, x2: _TensorLike, /) -> Tensor:
     """Sums of products over the last axis of `x1` and the last but one, or only, of `x2`.
 
@@ -185,7 +190,7 @@ def dot(x1: _TensorLike, x2: _TensorLike, /) -> Tensor:
     return tensordot(x1, x2, (-1, max(x2.ndim - 2, 0)))
 
 
-@operation
+@compiled
 def outer(x1: _TensorLike, x2: _TensorLike, /) -> Tensor:
     """The matrix of products of each element of `x1` with each of `x2`.
 

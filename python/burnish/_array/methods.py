@@ -15,6 +15,7 @@ from burnish._array.common import (
     beside,
     check_choice,
     check_rank,
+    compiled,
     in_place,
     named,
     operation,
@@ -116,7 +117,7 @@ def at(self: Tensor) -> indexing.Indexer:
 
 
 @_method
-@operation
+@compiled
 def cumsum(
     self: Tensor, axis: int | None = None, dtype: _DTypeLike | None = None, *, out: None = None
 ) -> Tensor:
@@ -126,7 +127,7 @@ def cumsum(
 
 
 @_method
-@operation
+@compiled
 def cumprod(
     self: Tensor, axis: int | None = None, dtype: _DTypeLike | None = None, *, out: None = None
 ) -> Tensor:
@@ -136,7 +137,7 @@ def cumprod(
 
 
 @_method
-@operation
+@compiled
 def round(self: Tensor, decimals: int = 0, *, out: None = None) -> Tensor:
     """As `bn.round`."""
     _refuse_out(out)

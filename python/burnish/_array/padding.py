@@ -11,9 +11,9 @@ from burnish._array.common import (
     along,
     beside,
     check_choice,
+    compiled,
     device_of,
     natural,
-    operation,
     resized,
     tensor,
 )
@@ -92,7 +92,7 @@ def padded(
     return _core.concat([copied(-before, before), x, copied(size, after)], axis)
 
 
-@operation
+@compiled
 def pad(
     x: _TensorLike, /, pad_width: Any, mode: Mode = "constant", *, constant_values: Any = None
 ) -> Tensor:

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from burnish import _core
 from burnish._array import exact
-from burnish._array.common import axis_index, operation, promoted, tensor
+from burnish._array.common import axis_index, compiled, compiled_into, operation, promoted, tensor
+from burnish._base._sizes import is_free
 from burnish._core import Tensor
 
 if TYPE_CHECKING:
     from burnish._core import _TensorLike
 
 __all__ = ["isin", "unique", "unique_all", "unique_counts", "unique_inverse", "unique_values"]
+
+# To compare with each of this many values is quicker than a search among them.
+_FEW = 16
 
 
 class UniqueAll(NamedTuple):
@@ -39,53 +45,67 @@ class UniqueInverse(NamedTuple):
     inverse_indices: Tensor
 
 
+@compiled_into(tuple)
+def _runs(x: Tensor, equal_nan: bool) -> tuple[Tensor, Tensor]:
+    """Return the order that sorts the first axis, and where each run of equal entries starts."""
+    size = x.shape[0]
+    keys = _core.stop_gradient(x).reshape(size, math.prod(x.shape[1:]))
+    if keys.dtype.kind == "c":
+        parts = [keys.real, keys.imag]
+        # A number with NaN in either part is NaN, and sorts last.
+        parts = [_core.where(_core.isnan(keys), math.nan, part) for part in parts]
+        keys = _core.stack(parts, axis=-1).reshape(size, 2 * keys.shape[1])
+    # Stable sorts from the last column to the first give the order of a dictionary.
+    if size > 1 and keys.shape[1]:
+        order = _core.argsort(keys[:, -1], 0, False)
+        for column in reversed(range(keys.shape[1] - 1)):
+            order = order[_core.argsort(keys[:, column][order], 0, False)]
+    else:
+        order = _core.arange(size, device=x.device)
+    keys = keys[order]
+    differs = keys[1:] != keys[:-1]
+    if equal_nan:
+        differs &= ~(_core.isnan(keys[1:]) & _core.isnan(keys[:-1]))
+    first = _core.ones(min(size, 1), _core.bool, device=x.device)
+    return order, _core.concat([first, differs.any(1)])
+
+
+@compiled
+def _taken(x: Tensor, order: Tensor, starts: Tensor) -> Tensor:
+    return x[order[starts]]
+
+
+@compiled
+def _numbered(order: Tensor, is_start: Tensor) -> Tensor:
+    numbers = _core.cumulative_sum(is_start, 0, None) - 1
+    return _core.assign_at(numbers, order, numbers, False)
+
+
+@compiled
+def _lengths(starts: Tensor, size: int) -> Tensor:
+    end = _core.full(min(size, 1), size, device=starts.device)
+    return _core.concat([starts[1:], end]) - starts
+
+
 class _Groups:
     """The entries of the first axis of `x`, sorted into runs of equal ones."""
 
     def __init__(self, x: Tensor, equal_nan: bool = False) -> None:
         self.x, self.size = x, x.shape[0]
-        keys = _core.stop_gradient(x).reshape(self.size, math.prod(x.shape[1:]))
-        if keys.dtype.kind == "c":
-            parts = [keys.real, keys.imag]
-            # A number with NaN in either part is NaN, and sorts last.
-            parts = [_core.where(_core.isnan(keys), math.nan, part) for part in parts]
-            keys = _core.stack(parts, axis=-1).reshape(self.size, 2 * keys.shape[1])
-        # Stable sorts from the last column to the first give the order of a dictionary.
-        self.order = _core.arange(self.size, device=x.device)
-        for column in reversed(range(keys.shape[1] if self.size > 1 else 0)):
-            self.order = self.order[_core.argsort(keys[:, column][self.order], 0, False)]
-        keys = keys[self.order]
-        differs = keys[1:] != keys[:-1]
-        if equal_nan:
-            differs &= ~(_core.isnan(keys[1:]) & _core.isnan(keys[:-1]))
-        first = _core.ones(min(self.size, 1), _core.bool, device=x.device)
-        self.is_start = _core.concat([first, differs.any(1)])
-        self._starts: Tensor | None = None
-        self._indices: Tensor | None = None
+        self.order, self.is_start = _runs(x, equal_nan)
+        (self.starts,) = _core.nonzero(self.is_start)
 
-    # On Python 3.11, `cached_property` holds one lock for all threads, which `fork` would inherit.
-    @property
-    def starts(self) -> Tensor:
-        if self._starts is None:
-            self._starts = _core.nonzero(self.is_start)[0]
-        return self._starts
-
-    @property
     def indices(self) -> Tensor:
-        if self._indices is None:
-            self._indices = self.order[self.starts]
-        return self._indices
+        return self.order[self.starts]
 
     def values(self) -> Tensor:
-        return self.x[self.indices]
+        return _taken(self.x, self.order, self.starts)
 
     def inverse(self) -> Tensor:
-        numbers = _core.cumulative_sum(self.is_start, 0, None) - 1
-        return _core.assign_at(numbers, self.order, numbers, False)
+        return _numbered(self.order, self.is_start)
 
     def counts(self) -> Tensor:
-        end = _core.full(min(self.size, 1), self.size, device=self.x.device)
-        return _core.concat([self.starts[1:], end]) - self.starts
+        return _lengths(self.starts, self.size)
 
 
 @operation
@@ -131,7 +151,7 @@ def unique_all(x: _TensorLike, /) -> UniqueAll:
     x = tensor(x)
     groups = _Groups(x.ravel())
     inverse = groups.inverse().reshape(x.shape)
-    return UniqueAll(groups.values(), groups.indices, inverse, groups.counts())
+    return UniqueAll(groups.values(), groups.indices(), inverse, groups.counts())
 
 
 @operation
@@ -155,9 +175,9 @@ def unique(
     x = tensor(x)
     entries = x.ravel() if axis is None else _core.moveaxis(x, axis_index(axis, x.ndim), 0)
     groups = _Groups(entries, equal_nan and entries.ndim == 1)
-    results = [_core.moveaxis(groups.values(), 0, axis or 0)]
+    results = [_core.moveaxis(groups.values(), 0, axis) if axis else groups.values()]
     if return_index:
-        results.append(groups.indices)
+        results.append(groups.indices())
     if return_inverse:
         results.append(groups.inverse().reshape(x.shape if axis is None else groups.size))
     if return_counts:
@@ -165,7 +185,7 @@ def unique(
     return results[0] if len(results) == 1 else tuple(results)
 
 
-@operation
+@compiled
 def isin(x1: _TensorLike, x2: _TensorLike, /, *, invert: bool = False) -> Tensor:
     """Where an element of `x1` equals any of `x2`, or with `invert` none. Dtypes may differ.
 
@@ -188,9 +208,11 @@ def isin(x1: _TensorLike, x2: _TensorLike, /, *, invert: bool = False) -> Tensor
 def _is_among(x1: Tensor, x2: Tensor) -> Tensor:
     if x2.size == 0:
         return _core.full(x1.shape, False, device=x1.device)
+    if not is_free(x2.size) and x2.size <= _FEW:
+        return functools.reduce(operator.or_, (x1 == each for each in x2))
     if x1.dtype.kind == "c":
         # Complex numbers have no order to search by, but the numbers of their groups do.
-        numbers = _Groups(_core.concat([x1.ravel(), x2])).inverse()
+        numbers = _numbered(*_runs(_core.concat([x1.ravel(), x2]), False))
         x1, x2 = numbers[: x1.size].reshape(x1.shape), numbers[x1.size :]
     x2 = _core.sort(x2, 0, False)
     nearest = x2.take(_core.searchsorted(x2[:-1], x1, False))

@@ -13,6 +13,8 @@ from burnish._array.common import (
     axis_index,
     check_integers,
     check_rank,
+    compiled,
+    compiled_into,
     device_of,
     index_tensor,
     integers,
@@ -22,6 +24,7 @@ from burnish._array.common import (
     tensor,
     tensors,
 )
+from burnish._array.statistics import extremes
 from burnish._base._sizes import is_always, larger, smaller, stretches
 from burnish._core import Tensor
 from burnish._errors import OutOfMemory, ShapeError
@@ -76,7 +79,7 @@ def broadcast_shapes(*shapes: _Ints) -> tuple[int, ...]:
     return tuple(reversed(common))
 
 
-@operation
+@compiled_into(list)
 def broadcast_arrays(*arrays: _TensorLike) -> list[Tensor]:
     """The tensors broadcast to one shape, with no copy.
 
@@ -142,7 +145,7 @@ def atleast_2d(*arrays: _TensorLike) -> Tensor | tuple[Tensor, ...]:
     return results[0] if len(results) == 1 else results
 
 
-@operation
+@compiled
 def hstack(arrays: Sequence[_TensorLike], /) -> Tensor:
     """Tensors joined along their second axis, or vectors end to end.
 
@@ -153,7 +156,7 @@ def hstack(arrays: Sequence[_TensorLike], /) -> Tensor:
     return _core.concat(parts, axis=1 if parts and parts[0].ndim > 1 else 0)
 
 
-@operation
+@compiled
 def vstack(arrays: Sequence[_TensorLike], /) -> Tensor:
     """Tensors joined along their first axis, where a vector counts as a row.
 
@@ -170,7 +173,7 @@ def _parts(count: int) -> range:
     return range(count)
 
 
-@operation
+@compiled_into(tuple)
 def unstack(x: _TensorLike, /, *, axis: int = 0) -> tuple[Tensor, ...]:
     """The slices of `x` along `axis`, each without that axis.
 
@@ -179,7 +182,7 @@ def unstack(x: _TensorLike, /, *, axis: int = 0) -> tuple[Tensor, ...]:
     """
     x = tensor(x)
     axis = axis_index(axis, x.ndim)
-    return tuple(x[along(axis, position)] for position in _parts(x.shape[axis]))
+    return tuple(map(_core.moveaxis(x, axis, 0).__getitem__, _parts(x.shape[axis])))
 
 
 def _split(x: Tensor, where: _Ints, axis: int, is_even: bool) -> list[Tensor]:
@@ -196,7 +199,7 @@ def _split(x: Tensor, where: _Ints, axis: int, is_even: bool) -> list[Tensor]:
     return [x[along(axis, slice(*ends))] for ends in itertools.pairwise((0, *cuts, size))]
 
 
-@operation
+@compiled_into(list)
 def split(x: _TensorLike, /, indices_or_sections: _Ints, axis: int = 0) -> list[Tensor]:
     """`x` cut into a number of equal sections, or at a list of positions, as in NumPy.
 
@@ -206,7 +209,7 @@ def split(x: _TensorLike, /, indices_or_sections: _Ints, axis: int = 0) -> list[
     return _split(tensor(x), indices_or_sections, axis, is_even=True)
 
 
-@operation
+@compiled_into(list)
 def array_split(x: _TensorLike, /, indices_or_sections: _Ints, axis: int = 0) -> list[Tensor]:
     """As `split`, but the first sections are one longer if the number does not divide the axis.
 
@@ -216,7 +219,7 @@ def array_split(x: _TensorLike, /, indices_or_sections: _Ints, axis: int = 0) ->
     return _split(tensor(x), indices_or_sections, axis, is_even=False)
 
 
-@operation
+@compiled
 def roll(x: _TensorLike, /, shift: _Ints, axis: _Ints | None = None) -> Tensor:
     """Elements moved on by `shift` along `axis`, or in row-major order, and around the end.
 
@@ -240,7 +243,7 @@ def roll(x: _TensorLike, /, shift: _Ints, axis: _Ints | None = None) -> Tensor:
     return x.copy()
 
 
-@operation
+@compiled
 def tile(x: _TensorLike, repetitions: _Ints, /) -> Tensor:
     """`x` laid side by side with itself, `repetitions` times along each of the last axes.
 
@@ -265,9 +268,24 @@ def _total(counts: Tensor) -> int:
     """Read the sum of a vector of counts, none of which may be negative."""
     if counts.size == 0:
         return 0
-    natural("repeats", counts.min().item())
-    may_overflow = counts.max().item() * counts.size >= 2**63
-    return int(sum(counts.tolist()) if may_overflow else counts.sum().item())
+    least, greatest = extremes(counts).tolist()
+    natural("repeats", least)
+    return int(sum(counts.tolist()) if greatest * counts.size >= 2**63 else counts.sum().item())
+
+
+@compiled
+def _repeated_evenly(x: Tensor, times: int, axis: int) -> Tensor:
+    size = x.shape[axis]
+    spread = _core.broadcast_to(_core.expand_dims(x, axis + 1), resized(x.shape, axis, size, times))
+    return spread.reshape(resized(x.shape, axis, size * times))
+
+
+@compiled
+def _repeated(x: Tensor, counts: Tensor, total: int, axis: int) -> Tensor:
+    # The source of each place is the number of runs that have ended by then.
+    marks = _core.zeros(total + 1, _core.int64, device=x.device)
+    marks = _core.assign_at(marks, _core.cumulative_sum(counts, 0, _core.int64), 1, True)
+    return _core.take(x, _core.cumulative_sum(marks[:total], 0, None), axis)
 
 
 @operation
@@ -281,26 +299,18 @@ def repeat(x: _TensorLike, repeats: _TensorLike, /, axis: int | None = None) -> 
     """
     x = tensor(x, device_of(x, repeats))
     x, axis = (x.ravel(), 0) if axis is None else (x, axis_index(axis, x.ndim))
-    size = x.shape[axis]
     if isinstance(repeats, int):
-        total, is_uniform = natural("repeats", repeats), True
+        return _repeated_evenly(x, natural("repeats", repeats), axis)
+    counts, size = index_tensor(repeats, x.device), x.shape[axis]
+    check_integers(counts, "repeats")
+    check_rank(counts, 0, 1, "repeats")
+    if counts.size not in (1, size):
+        reason = f"expected 1 count or {size}, one for each entry, got {counts.size}"
+        raise ShapeError("", reason, {"shape": x.shape, "repeats": counts.shape})
+    if isinstance(repeats, Tensor):
+        total = _total(counts.ravel())
     else:
-        counts = index_tensor(repeats, x.device)
-        check_integers(counts, "repeats")
-        check_rank(counts, 0, 1, "repeats")
-        if counts.size not in (1, size):
-            reason = f"expected 1 count or {size}, one for each entry, got {counts.size}"
-            raise ShapeError("", reason, {"shape": x.shape, "repeats": counts.shape})
-        is_uniform = counts.size == 1
-        if isinstance(repeats, Tensor):
-            total = _total(counts.ravel())
-        else:
-            total = _core.untraced(lambda: _total(index_tensor(repeats, _core.Device("cpu"))))
-    if is_uniform:
-        column = _core.expand_dims(x, axis + 1)
-        spread = _core.broadcast_to(column, resized(x.shape, axis, size, total))
-        return spread.reshape(resized(x.shape, axis, size * total))
-    # The source of each place is the number of runs that have ended by then.
-    marks = _core.zeros(total + 1, _core.int64, device=x.device)
-    marks = _core.assign_at(marks, _core.cumulative_sum(counts, 0, _core.int64), 1, True)
-    return _core.take(x, _core.cumulative_sum(marks[:total], 0, None), axis)
+        total = _core.untraced(lambda: _total(index_tensor(repeats, _core.Device("cpu"))))
+    return (
+        _repeated_evenly(x, total, axis) if counts.size == 1 else _repeated(x, counts, total, axis)
+    )

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from burnish import _core
 from burnish._array import exact
 from burnish._array.common import (
-    along,
     axis_index,
     cast,
     check_choice,
     check_rank,
+    compiled,
+    compiled_into,
     device_of,
     index_tensor,
     natural,
@@ -40,7 +41,7 @@ def _to_sort(x: _TensorLike, axis: int | None, kind: str | None) -> tuple[Tensor
     return (tensor(x).ravel(), 0) if axis is None else (tensor(x), axis)
 
 
-@operation
+@compiled
 def sort(
     x: _TensorLike,
     /,
@@ -60,7 +61,7 @@ def sort(
     return _core.sort(*_to_sort(x, axis, kind), bool(descending))
 
 
-@operation
+@compiled
 def argsort(
     x: _TensorLike,
     /,
@@ -78,7 +79,7 @@ def argsort(
     return _core.argsort(*_to_sort(x, axis, kind), bool(descending))
 
 
-@operation
+@compiled_into(TopK._make)
 def topk(x: _TensorLike, /, k: int, axis: int = -1, *, largest: bool = True) -> TopK:
     """The `values` and `indices` of the `k` largest, or smallest, elements along `axis`, in order.
 
@@ -93,11 +94,13 @@ def topk(x: _TensorLike, /, k: int, axis: int = -1, *, largest: bool = True) -> 
     if k > x.shape[axis]:
         reason = f"k must be at most {x.shape[axis]}, the size of axis {axis}, got {k}"
         raise ShapeError("", reason, {"k": k, "shape": x.shape})
-    indices = _core.argsort(x, axis, bool(largest))[along(axis, slice(k))]
+    # The compiler selects in place of sorting if only the start of the last axis is read.
+    first = _core.argsort(_core.moveaxis(x, axis, -1), -1, bool(largest))[..., :k]
+    indices = _core.moveaxis(first, -1, axis)
     return TopK(_core.take_along_axis(x, indices, axis), indices)
 
 
-@operation
+@compiled
 def searchsorted(
     x1: _TensorLike,
     x2: _TensorLike,
@@ -153,7 +156,7 @@ def argwhere(x: _TensorLike, /) -> Tensor:
     return _core.stack(_core.nonzero(x if x.ndim else x[None]), axis=1)[:, : x.ndim]
 
 
-@operation
+@compiled
 def count_nonzero(
     x: _TensorLike, /, axis: _Ints | None = None, *, keepdims: bool = False
 ) -> Tensor:

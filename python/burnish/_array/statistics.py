@@ -13,6 +13,7 @@ from burnish._array.common import (
     cast,
     check_integers,
     check_rank,
+    compiled,
     device_of,
     index_tensor,
     natural,
@@ -55,7 +56,7 @@ def _after(initial: int, x: Tensor, axis: int) -> Tensor:
     return _core.concat([first, x], axis)
 
 
-@operation
+@compiled
 def cumulative_sum(
     x: _TensorLike,
     /,
@@ -74,7 +75,7 @@ def cumulative_sum(
     return _after(0, sums, axis) if include_initial else sums
 
 
-@operation
+@compiled
 def cumulative_prod(
     x: _TensorLike,
     /,
@@ -93,7 +94,7 @@ def cumulative_prod(
     return _after(1, products, axis) if include_initial else products
 
 
-@operation
+@compiled
 def cumsum(x: _TensorLike, /, axis: int | None = None, dtype: _DTypeLike | None = None) -> Tensor:
     """Running sums along `axis`; by default, of the flattened tensor.
 
@@ -103,7 +104,7 @@ def cumsum(x: _TensorLike, /, axis: int | None = None, dtype: _DTypeLike | None 
     return cumulative_sum(tensor(x).ravel() if axis is None else x, axis=axis, dtype=dtype)
 
 
-@operation
+@compiled
 def cumprod(x: _TensorLike, /, axis: int | None = None, dtype: _DTypeLike | None = None) -> Tensor:
     """Running products along `axis`; by default, of the flattened tensor.
 
@@ -113,7 +114,7 @@ def cumprod(x: _TensorLike, /, axis: int | None = None, dtype: _DTypeLike | None
     return cumulative_prod(tensor(x).ravel() if axis is None else x, axis=axis, dtype=dtype)
 
 
-@operation
+@compiled
 def diff(
     x: _TensorLike,
     /,
@@ -143,6 +144,12 @@ def diff(
     return x.copy()
 
 
+@compiled
+def extremes(x: Tensor) -> Tensor:
+    """Return the least element and the greatest as one vector, so that one read gives both."""
+    return _core.stack([x.min(), x.max()])
+
+
 @operation
 def bincount(x: _TensorLike, /, weights: _TensorLike | None = None, minlength: int = 0) -> Tensor:
     """How often each of 0, 1, 2 and so on occurs in a vector, or the sum of its `weights`.
@@ -157,8 +164,14 @@ def bincount(x: _TensorLike, /, weights: _TensorLike | None = None, minlength: i
     check_integers(x, "the values to count")
     check_rank(x, 1, 1)
     if x.size:
-        natural("each value", x.min().item())
-        size = max(size, x.max().item() + 1)
+        least, greatest = extremes(x).tolist()
+        natural("each value", least)
+        size = max(size, greatest + 1)
+    return _counted(x, weights, size)
+
+
+@compiled
+def _counted(x: Tensor, weights: _TensorLike | None, size: int) -> Tensor:
     if weights is None:
         return _core.assign_at(_core.zeros(size, _core.int64, device=x.device), x, 1, True)
     weights = tensor(weights, x.device)
@@ -173,27 +186,29 @@ def bincount(x: _TensorLike, /, weights: _TensorLike | None = None, minlength: i
     return cast(_core.assign_at(zeros, x, cast(weights, wide), True), dtype)
 
 
-def _ordered(x: Tensor, axis: _Ints | None, keepdims: bool) -> tuple[Tensor, tuple[int, ...]]:
-    """Return floats with `axis` merged into a sorted last axis, and the shape of a statistic."""
+def _rows(x: Tensor, axis: _Ints | None, keepdims: bool) -> tuple[Tensor, tuple[int, ...]]:
+    """Return a matrix with `axis` merged into its last axis, and the shape of a statistic."""
     axes = axis_indices(axis, x.ndim)
     kept = [size for each, size in enumerate(x.shape) if each not in axes]
     shape = [1 if each in axes else size for each, size in enumerate(x.shape)] if keepdims else kept
     count = math.prod(x.shape[each] for each in axes)
     rows = _core.moveaxis(x, axes, range(-len(axes), 0)).reshape(math.prod(kept), count)
-    if count == 0:
-        # The statistic of nothing is NaN, as the mean of nothing is.
-        rows = rows.mean(1, keepdims=True)
-    return widened(_core.sort(rows, 1, False)), tuple(shape)
+    # The statistic of nothing is NaN, as the mean of nothing is.
+    return rows.mean(1, keepdims=True) if count == 0 else rows, tuple(shape)
 
 
-def _statistic(values: Tensor, ordered: Tensor, x: Tensor) -> Tensor:
+def _picked(rows: Tensor, positions: Tensor) -> Tensor:
+    return widened(_core.take_along_axis(rows, positions, 1))
+
+
+def _statistic(values: Tensor, rows: Tensor, x: Tensor) -> Tensor:
     """Return `values` in the dtype of the result, with NaN in each row that holds one."""
-    last = ordered[:, -1:]
-    values = _core.where(_core.isnan(last), last, values)
-    return cast(values, x.dtype) if x.dtype.kind == "f" else values
+    if x.dtype.kind != "f":
+        return values
+    return cast(_core.where(_core.isnan(rows).any(1, keepdims=True), math.nan, values), x.dtype)
 
 
-@operation
+@compiled
 def median(x: _TensorLike, /, axis: _Ints | None = None, *, keepdims: bool = False) -> Tensor:
     """The middle element, or the mean of the middle two. Integers give float32.
 
@@ -201,23 +216,24 @@ def median(x: _TensorLike, /, axis: _Ints | None = None, *, keepdims: bool = Fal
     3.0
     """
     x = tensor(x)
-    ordered, shape = _ordered(x, axis, keepdims)
-    count = ordered.shape[1]
-    middle = ordered[:, count // 2, None]
+    rows, shape = _rows(x, axis, keepdims)
+    count = rows.shape[1]
+    # One slice, so that the compiler can select its positions in place of sorting.
+    pair = _picked(rows, _core.argsort(rows, 1, False)[:, (count - 1) // 2 : count // 2 + 1])
+    below, middle = pair[:, :1], pair[:, -1:]
     if not is_always(count % 2, 1):
-        below = ordered[:, (count - 1) // 2, None]
         total = below + middle
         middle = _core.where(_core.isinf(total), below / 2 + middle / 2, total / 2)
-    return _statistic(middle, ordered, x).reshape(shape)
+    return _statistic(middle, rows, x).reshape(shape)
 
 
-def _places(q: _TensorLike, ordered: Tensor) -> tuple[Tensor, Tensor]:
+def _places(q: _TensorLike, rows: Tensor) -> tuple[Tensor, Tensor]:
     """Return the index below each quantile, and the fraction of the way to the next."""
     reason = "q must be from 0 to 1; divide a percentage by 100"
     if isinstance(q, Tensor):
         if q.dtype.kind == "c":
             raise DTypeError("", f"expected a real q, got {q.dtype}", {"got": q.dtype})
-        q = cast(q, _core.result_type(q, ordered))
+        q = cast(q, _core.result_type(q, rows))
         zero: Tensor | int = _core.require("quantile", (q >= 0) & (q <= 1), reason)
     else:
         given = _core.untraced(
@@ -226,14 +242,14 @@ def _places(q: _TensorLike, ordered: Tensor) -> tuple[Tensor, Tensor]:
         if bad := [each for each in given if not 0 <= each <= 1]:
             raise ArgumentError("", reason.replace(";", f", got {bad[0]};"), {"q": bad[0]})
         # In float32, the place in a long axis would be off by whole elements.
-        q, zero = _core.asarray(q, _core.float64, device=float64_device(ordered.device)), 0
-    last = ordered.shape[1] - 1
+        q, zero = _core.asarray(q, _core.float64, device=float64_device(rows.device)), 0
+    last = rows.shape[1] - 1
     place = q * last
     below = _core.floor(place).astype(_core.int64).clip(0, last) + zero
-    return below.to(ordered.device), cast(place - below, ordered.dtype).to(ordered.device)
+    return below.to(rows.device), cast(place - below, rows.dtype).to(rows.device)
 
 
-@operation
+@compiled
 def quantile(
     x: _TensorLike, q: _TensorLike, /, axis: _Ints | None = None, *, keepdims: bool = False
 ) -> Tensor:
@@ -245,13 +261,14 @@ def quantile(
     [5.0, 20.0]
     """
     x = tensor(x, device_of(x, q))
-    ordered, shape = _ordered(x, axis, keepdims)
-    index, fraction = _places(q, ordered)
+    rows, shape = _rows(x, axis, keepdims)
+    order = _core.argsort(rows, 1, False)
+    index, fraction = _places(q, widened(rows))
     shape, index, fraction = index.shape + shape, index.ravel(), fraction.ravel()
-    below = ordered.take(index, 1)
-    above = ordered.take(_core.minimum(index + 1, ordered.shape[1] - 1), 1)
+    below = _picked(rows, order.take(index, 1))
+    above = _picked(rows, order.take(_core.minimum(index + 1, rows.shape[1] - 1), 1))
     gap = above - below
     # From the nearer end, so that both ends are exact. An infinite gap needs the weighted form.
     near = _core.where(fraction < 0.5, below + gap * fraction, above - gap * (1 - fraction))
     far = _core.where(fraction == 0, below, below * (1 - fraction) + above * fraction)
-    return _statistic(_core.where(_core.isfinite(gap), near, far), ordered, x).T.reshape(shape)
+    return _statistic(_core.where(_core.isfinite(gap), near, far), rows, x).T.reshape(shape)

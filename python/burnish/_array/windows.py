@@ -10,9 +10,9 @@ from burnish import _core
 from burnish._array.common import (
     along,
     check_choice,
+    compiled,
     integers,
     natural,
-    operation,
     resized,
     tensor,
     widened,
@@ -117,7 +117,7 @@ def _slide(
         step, gap = step // stride, 2 * gap // stride
 
 
-@operation
+@compiled
 def reduce_window(
     x: _TensorLike,
     op: Literal["sum", "max", "min"],

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from burnish._array.common import check_choice, operation
+from burnish._array.common import check_choice, compiled_into
+from burnish._array.fallback import compiled_on_cpu
 from burnish._core import Tensor
 from burnish._linalg.matrices import adjoint, decompose, matrices
 
@@ -46,7 +47,7 @@ class SVDResult(NamedTuple):
     Vh: Tensor
 
 
-@operation
+@compiled_on_cpu
 def cholesky(x: _TensorLike, /, *, upper: bool = False) -> Tensor:
     """The lower or upper Cholesky factor of each positive definite matrix in `(..., n, n)`.
 
@@ -61,7 +62,7 @@ def cholesky(x: _TensorLike, /, *, upper: bool = False) -> Tensor:
     return decompose("cholesky", x)[0]
 
 
-@operation
+@compiled_on_cpu
 def det(x: _TensorLike, /) -> Tensor:
     """The determinant of each matrix in `(..., n, n)`.
 
@@ -71,7 +72,7 @@ def det(x: _TensorLike, /) -> Tensor:
     return decompose("det", matrices(x, square=True))[0]
 
 
-@operation
+@compiled_into(SlogdetResult._make, compiled_on_cpu)
 def slogdet(x: _TensorLike, /) -> SlogdetResult:
     """Each determinant as `(sign, logabsdet)`, which cannot overflow. Zero gives `(0, -inf)`.
 
@@ -81,7 +82,7 @@ def slogdet(x: _TensorLike, /) -> SlogdetResult:
     return SlogdetResult(*decompose("slogdet", matrices(x, square=True)))
 
 
-@operation
+@compiled_into(QRResult._make, compiled_on_cpu)
 def qr(x: _TensorLike, /, mode: Literal["reduced", "complete"] = "reduced") -> QRResult:
     """`(Q, R)`, with orthonormal columns and upper triangular, whose product is `x`.
 
@@ -96,7 +97,7 @@ def qr(x: _TensorLike, /, mode: Literal["reduced", "complete"] = "reduced") -> Q
     return QRResult(*decompose("qr" if mode == "reduced" else "qr_complete", matrices(x)))
 
 
-@operation
+@compiled_into(EigResult._make, compiled_on_cpu)
 def eigh(x: _TensorLike, /) -> EigResult:
     """`(eigenvalues, eigenvectors)` of symmetric or Hermitian matrices, from the lower triangle.
 
@@ -110,7 +111,7 @@ def eigh(x: _TensorLike, /) -> EigResult:
     return EigResult(*decompose("eigh", matrices(x, square=True)))
 
 
-@operation
+@compiled_on_cpu
 def eigvalsh(x: _TensorLike, /) -> Tensor:
     """The ascending eigenvalues of symmetric or Hermitian matrices, from the lower triangle.
 
@@ -120,7 +121,7 @@ def eigvalsh(x: _TensorLike, /) -> Tensor:
     return decompose("eigvalsh", matrices(x, square=True))[0]
 
 
-@operation
+@compiled_into(EigResult._make, compiled_on_cpu)
 def eig(x: _TensorLike, /) -> EigResult:
     """`(eigenvalues, eigenvectors)` of any square matrices, in no set order and with no gradient.
 
@@ -133,7 +134,7 @@ def eig(x: _TensorLike, /) -> EigResult:
     return EigResult(*decompose("eig", matrices(x, square=True)))
 
 
-@operation
+@compiled_on_cpu
 def eigvals(x: _TensorLike, /) -> Tensor:
     """The complex eigenvalues of any square matrices, in no set order and with no gradient.
 
@@ -143,7 +144,7 @@ def eigvals(x: _TensorLike, /) -> Tensor:
     return decompose("eig", matrices(x, square=True))[0]
 
 
-@operation
+@compiled_into(SVDResult._make, compiled_on_cpu)
 def svd(x: _TensorLike, /, full_matrices: bool = True) -> SVDResult:
     """`(U, S, Vh)`: the singular values `S`, descending, and the vectors on each side.
 
@@ -159,7 +160,7 @@ def svd(x: _TensorLike, /, full_matrices: bool = True) -> SVDResult:
     return SVDResult(u, s, vh)
 
 
-@operation
+@compiled_on_cpu
 def svdvals(x: _TensorLike, /) -> Tensor:
     """The singular values of each matrix, descending.
 

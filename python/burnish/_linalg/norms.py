@@ -10,7 +10,7 @@ from burnish import _core
 from burnish._array.common import (
     axis_indices,
     cast,
-    operation,
+    compiled,
     tensor,
     widened,
 )
@@ -46,14 +46,21 @@ def _power_of_two_near(size: Tensor) -> Tensor:
     return power.clip(1 / limit, limit)
 
 
+def _root_of_squares(x: Tensor, axes: Axes) -> Tensor:
+    total = _core.square(x).sum(axes, keepdims=True)
+    # The root is infinitely steep at 0, so it must not see one even in the branch not taken.
+    vanishes = total == 0
+    return where(vanishes, 0, _core.sqrt(where(vanishes, 1, total)))
+
+
 def _euclidean(x: Tensor, axes: Axes) -> Tensor:
     if x.dtype.kind == "c":
         return _core.hypot(_euclidean(x.real, axes), _euclidean(x.imag, axes))
+    if x.dtype == _core.float32 and x.device.kind == "cpu":
+        # Float64 holds the square of every float32, which saves the pass that finds a scale.
+        return cast(_root_of_squares(cast(x, _core.float64), axes), x.dtype)
     scale = _power_of_two_near(_extreme(abs(_core.stop_gradient(x)), axes, largest=True))
-    total = _core.square(x / scale).sum(axes, keepdims=True)
-    # The root is infinitely steep at 0, so it must not see one even in the branch not taken.
-    vanishes = total == 0
-    return where(vanishes, 0, _core.sqrt(where(vanishes, 1, total))) * scale
+    return _root_of_squares(x / scale, axes) * scale
 
 
 def _power_mean(sizes: Tensor, axes: Axes, p: float) -> Tensor:
@@ -103,7 +110,7 @@ def _finished(size: Tensor, x: Tensor, axes: Axes, keepdims: bool) -> Tensor:
     return size if keepdims else size.squeeze(axes)
 
 
-@operation
+@compiled
 def vector_norm(
     x: _TensorLike, /, *, axis: _Ints | None = None, keepdims: bool = False, ord: float = 2
 ) -> Tensor:
@@ -120,7 +127,7 @@ def vector_norm(
     return _finished(_of_vectors(widened(x), axes, ord), x, axes, keepdims)
 
 
-@operation
+@compiled
 def matrix_norm(
     x: _TensorLike,
     /,
@@ -141,7 +148,7 @@ def matrix_norm(
     return norm(x, ord, (-2, -1), keepdims)
 
 
-@operation
+@compiled
 def norm(
     x: _TensorLike,
     ord: float | Literal["fro", "nuc"] | None = None,

@@ -11,11 +11,12 @@ from burnish._array.common import (
     axis_index,
     cast,
     check_rank,
-    operation,
+    compiled,
     promoted,
     tensors,
     widened,
 )
+from burnish._array.fallback import compiled_on_cpu
 from burnish._base._sizes import stretches
 from burnish._core import Tensor
 from burnish._errors import DTypeError, ShapeError
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 __all__ = ["cross", "diagonal", "matrix_power", "outer", "trace"]
 
 
-@operation
+@compiled
 def cross(x1: _TensorLike, x2: _TensorLike, /, *, axis: int = -1) -> Tensor:
     """The cross products of the vectors of three along `axis`. The other axes broadcast.
 
@@ -53,7 +54,7 @@ def cross(x1: _TensorLike, x2: _TensorLike, /, *, axis: int = -1) -> Tensor:
     return cast(_core.stack(parts, axis), x1.dtype)
 
 
-@operation
+@compiled_on_cpu
 def matrix_power(x: _TensorLike, n: int, /) -> Tensor:
     """Each matrix in `(..., m, m)` to the integer power `n`, which inverts it if negative.
 
@@ -72,7 +73,7 @@ def matrix_power(x: _TensorLike, n: int, /) -> Tensor:
     return power
 
 
-@operation
+@compiled
 def outer(x1: _TensorLike, x2: _TensorLike, /) -> Tensor:
     """The `(m, n)` products of the elements of two vectors. `bn.outer` flattens other shapes.
 
@@ -85,7 +86,7 @@ def outer(x1: _TensorLike, x2: _TensorLike, /) -> Tensor:
     return _numpy_forms.outer(x1, x2)
 
 
-@operation
+@compiled
 def diagonal(x: _TensorLike, /, *, offset: int = 0) -> Tensor:
     """The diagonal of each matrix in `(..., m, n)`, or the one `offset` places above it.
 
@@ -95,7 +96,7 @@ def diagonal(x: _TensorLike, /, *, offset: int = 0) -> Tensor:
     return _numpy_forms.diagonal(matrices(x), offset=offset, axis1=-2, axis2=-1)
 
 
-@operation
+@compiled
 def trace(x: _TensorLike, /, *, offset: int = 0, dtype: _DTypeLike | None = None) -> Tensor:
     """The sum of each `diagonal`, in the dtype that `sum` would give.
 

@@ -8,14 +8,14 @@ from burnish import _core
 from burnish._array.common import (
     cast,
     check_rank,
+    compiled_into,
     inexact,
-    operation,
     promoted,
     scalar,
     tensors,
     widened,
 )
-from burnish._array.fallback import on_cpu
+from burnish._array.fallback import compiled_on_cpu, on_cpu
 from burnish._base._sizes import example, larger, stretches
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, DTypeError, ShapeError
@@ -47,7 +47,7 @@ def _solve(kind: str, a: Tensor, b: Tensor) -> Tensor:
     return x.squeeze(-1) if b.ndim == 1 else x
 
 
-@operation
+@compiled_on_cpu
 def solve(x1: _TensorLike, x2: _TensorLike, /) -> Tensor:
     """The `x` for which `x1 @ x` is `x2`. A singular matrix raises `ArgumentError`.
 
@@ -60,7 +60,7 @@ def solve(x1: _TensorLike, x2: _TensorLike, /) -> Tensor:
     return _solve("solve", matrices(a, square=True), b)
 
 
-@operation
+@compiled_on_cpu
 def solve_triangular(
     a: _TensorLike,
     b: _TensorLike,
@@ -88,7 +88,7 @@ def solve_triangular(
     return _solve(("unit_" if unit_diagonal else "") + ("lower" if lower else "upper"), a, b)
 
 
-@operation
+@compiled_on_cpu
 def inv(x: _TensorLike, /) -> Tensor:
     """The inverse of each matrix in `(..., n, n)`. A singular one raises `ArgumentError`.
 
@@ -121,7 +121,7 @@ def _significant(s: Tensor, shape: tuple[int, ...], rtol: _TensorLike | None) ->
     return s > tolerance[..., None] * s[..., :1]
 
 
-@operation
+@compiled_on_cpu
 def matrix_rank(x: _TensorLike, /, *, rtol: _TensorLike | None = None) -> Tensor:
     """How many singular values of each matrix exceed `rtol` times the largest.
 
@@ -173,7 +173,7 @@ def _pseudo_inverse(a: Tensor, rtol: _TensorLike | None) -> tuple[Tensor, Tensor
     return _as_function_of(spread, inverse), values, kept
 
 
-@operation
+@compiled_on_cpu
 def pinv(x: _TensorLike, /, *, rtol: _TensorLike | None = None) -> Tensor:
     """The Moore-Penrose pseudo-inverse `(..., n, m)` of each matrix in `(..., m, n)`.
 
@@ -188,7 +188,7 @@ def pinv(x: _TensorLike, /, *, rtol: _TensorLike | None = None) -> Tensor:
     return cast(inverse, x.dtype).to(x.device)
 
 
-@operation
+@compiled_into(tuple, compiled_on_cpu)
 def lstsq(
     a: _TensorLike, b: _TensorLike, rcond: float | None = None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
