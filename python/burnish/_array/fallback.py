@@ -8,6 +8,7 @@ from collections.abc import Callable
 from burnish import _core
 from burnish._array.common import P, R, compiled, operation
 from burnish._core import Tensor
+from burnish._errors import BurnishError
 
 _announced: set[str] = set()
 
@@ -37,7 +38,11 @@ def compiled_on_cpu(
 
     @functools.wraps(function)
     def run(*args: P.args, **kwargs: P.kwargs) -> R:
-        is_on_cpu = args and isinstance(x := args[0], Tensor) and x.device.kind == "cpu"
+        try:
+            is_on_cpu = args and isinstance(x := args[0], Tensor) and x.device.kind == "cpu"
+        except BurnishError:
+            # The function refuses a freed tensor in its own name.
+            is_on_cpu = False
         return (program if is_on_cpu else python)(*args, **kwargs)
 
     return run

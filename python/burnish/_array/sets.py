@@ -63,11 +63,11 @@ def _runs(x: Tensor, equal_nan: bool) -> tuple[Tensor, Tensor]:
     else:
         order = _core.arange(size, device=x.device)
     keys = keys[order]
-    differs = keys[1:] != keys[:-1]
+    before = _core.concat([keys[:1], keys[:-1]])
+    differs = keys != before
     if equal_nan:
-        differs &= ~(_core.isnan(keys[1:]) & _core.isnan(keys[:-1]))
-    first = _core.ones(min(size, 1), _core.bool, device=x.device)
-    return order, _core.concat([first, differs.any(1)])
+        differs &= ~(_core.isnan(keys) & _core.isnan(before))
+    return order, differs.any(1) | (_core.arange(size, device=x.device) == 0)
 
 
 @compiled
