@@ -8,6 +8,7 @@ import pytest
 
 import burnish as bn
 from burnish._array.common import compiled
+from counted import Counted
 
 
 def counted(function, **options):
@@ -148,6 +149,13 @@ def test_transforms_see_through_it(device):
     check()
     assert not runs
     assert bn.jit(bn.grad(f))(x, w).tolist() == [6, 36, 108]
+
+
+def test_a_function_under_jit_that_calls_one_is_replayed():
+    f = Counted(lambda x: bn.tril(bn.linalg.inv(x)))
+    for scale in (1, 2, 4):
+        assert f(bn.eye(2) * scale).tolist() == [[1 / scale, 0], [0, 1 / scale]]
+    assert f.runs == 1
 
 
 def test_autocast_has_its_own_programs():
