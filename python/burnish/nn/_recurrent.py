@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -9,6 +10,7 @@ from burnish import _core
 from burnish._array.common import (
     cast,
     check_integers,
+    compiled,
     index_tensor,
     named,
     tensor,
@@ -72,6 +74,10 @@ def _sweep(
     x: Tensor, present: Tensor | None, start: _State, weights: _Weights, reverse: bool
 ) -> tuple[_State, Tensor]:
     """Return the last state and the outputs of one direction of one layer."""
+    if len(start) == 2 and "bias_ih" in weights and "bias_hh" in weights:
+        # An LSTM's biases meet at once. So the loop need add none, nor sum the gradient of one.
+        weights = dict(weights)
+        weights["bias_ih"] = weights["bias_ih"] + weights.pop("bias_hh")
 
     def turn(state: _State, given: list[Tensor]) -> tuple[_State, Tensor]:
         new = _step(given[0], state, weights)
@@ -91,12 +97,28 @@ def _sweep(
     return scan(turn, start, steps, reverse=reverse)
 
 
+@functools.partial(compiled, gather=list)
+def _compiled_sweep(
+    x: Tensor, present: Tensor | None, start: _State, reverse: bool, **weights: Tensor
+) -> list[Tensor]:
+    """Eager code would trace and compile the loop on each call, and twice more for its gradient."""
+    end, output = _sweep(x, present, start, weights, reverse)
+    return [*end, output]
+
+
+@functools.partial(compiled, gather=tuple)
+def _compiled_step(x: Tensor, state: _State, **weights: Tensor) -> _State:
+    return _step(_linear(x, "ih", weights), state, weights)
+
+
 def _named_sweep(
     x: Tensor, present: Tensor | None, start: _State, weights: _Weights, reverse: bool
 ) -> tuple[_State, Tensor]:
     """`_sweep` as the composite `lstm` or `gru`, if it is one that an exporter may claim."""
-    # Eager code would compile a composite again for each length, which it does not do for a loop.
-    if not _core.is_tracing() or present is not None or "weight_hr" in weights:
+    if not _core.is_tracing():
+        *end, output = _compiled_sweep(x, present, start, reverse, **weights)
+        return tuple(end), output
+    if present is not None or "weight_hr" in weights:
         return _sweep(x, present, start, weights, reverse)
 
     def define(inputs: list[Tensor]) -> list[Tensor]:
@@ -205,8 +227,7 @@ class _Cell(_Recurrent):
     def _run(self, input: _TensorLike, hx: object) -> _State:
         x = self._read(input, self.weight_ih, {2: "batch, ", 1: ""})
         state = self._start(hx, x.shape[:-1], self.weight_ih)
-        weights = self._weights("")
-        return _step(_linear(x, "ih", weights), state, weights)
+        return _compiled_step(x, state, **self._weights(""))
 
     def extra_repr(self) -> str:
         return f"{self.input_size}, {self.hidden_size}" + ("" if self.bias else ", bias=False")
