@@ -166,7 +166,11 @@ pub(crate) fn run(
             check_known(input)?;
             return match input.layout.view(view, shape) {
                 Some(layout) => Ok(Value::new(input.data.clone(), dtype, layout, device)),
-                None => Ok(Value { layout: Layout::contiguous(shape), ..input.copy_as(dtype)? }),
+                None => {
+                    let dense = input.layout.for_reshape(shape);
+                    let layout = dense.view(view, shape).expect("it is made for this");
+                    Ok(Value { layout, ..copy(input, dtype, &dense)? })
+                }
             };
         }
         Prim::Transfer => return inputs[0].transfer(device),

@@ -174,9 +174,18 @@ fn scalar(number: Quantity, dtype: DType) -> Result<Scalar> {
 impl Graph {
     /// Goes through its operations on `inputs`, as the traced function itself would.
     pub fn apply(&self, inputs: &[Value]) -> Result<Vec<Value>> {
+        self.apply_with(inputs, |_, _| Ok(None))
+    }
+
+    /// The same, where `instead` gets each primitive's node and operands, and may give its result.
+    pub fn apply_with(
+        &self,
+        inputs: &[Value],
+        mut instead: impl FnMut(usize, &[&Value]) -> Result<Option<Value>>,
+    ) -> Result<Vec<Value>> {
         let mut values: Vec<SmallVec<[Value; 1]>> = Vec::with_capacity(self.nodes.len());
         let mut uses = self.use_counts();
-        for node in &self.nodes {
+        for (index, node) in self.nodes.iter().enumerate() {
             let Node { op, shape, dtype, device, .. } = node;
             let operands = || node.inputs.iter().map(|&input| &values[input][0]);
             let owned = || operands().cloned().collect::<Vec<_>>();
@@ -193,7 +202,10 @@ impl Graph {
                 }
                 NodeOp::Prim(prim) => {
                     let operands: SmallVec<[_; 3]> = operands().collect();
-                    one(apply_on(prim.clone(), &operands, Some((shape, *dtype)), *device)?)
+                    one(match instead(index, &operands)? {
+                        Some(result) => result,
+                        None => apply_on(prim.clone(), &operands, Some((shape, *dtype)), *device)?,
+                    })
                 }
                 NodeOp::Stop => one(values[node.inputs[0]][0].stop_gradient()),
                 NodeOp::Result(at) => one(values[node.inputs[0]][*at].clone()),

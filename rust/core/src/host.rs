@@ -31,6 +31,11 @@ impl Host {
         start.wrapping_offset(self.layout.offset * self.dtype.size() as isize)
     }
 
+    /// For memory that goes to a library which may ignore that it is read-only.
+    pub fn expose(&self) {
+        self.buffer.expose();
+    }
+
     /// The elements, if they are contiguous.
     pub fn bytes(&self) -> Option<&[u8]> {
         let len = self.layout.numel() * self.dtype.size();

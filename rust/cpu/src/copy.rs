@@ -76,6 +76,15 @@ impl<T: Copy> Routine for Rectangle<T> {
                 match (to_column, from_column) {
                     (1, 0) => std::slice::from_raw_parts_mut(to, width).fill(*from),
                     (1, 1) if done.0 == 0 => copy_run(to, from, width, 8 * from_row),
+                    // One part of complex numbers. A constant stride lets the compiler use shuffles.
+                    (1, 2) if done.0 == 0 => {
+                        let to = std::slice::from_raw_parts_mut(to, width);
+                        to.iter_mut().enumerate().for_each(|(at, to)| *to = *from.add(2 * at));
+                    }
+                    (2, 1) => {
+                        let from = std::slice::from_raw_parts(from, width);
+                        from.iter().enumerate().for_each(|(at, &it)| *to.add(2 * at) = it);
+                    }
                     _ => {
                         for column in (if row < done.0 { done.1 } else { 0 })..width as isize {
                             // Volatile keeps the compiler from using gathers, which are slower.

@@ -6,7 +6,7 @@ use burnish_ir::{
 use smallvec::SmallVec;
 
 use crate::journal::Journal;
-use crate::{fused, memory, scatter};
+use crate::{fused, memory, packed, scatter};
 
 /// What this backend has for each primitive with a kernel of its own.
 pub trait CpuKernel {
@@ -65,6 +65,15 @@ impl CpuExecutable {
 
 impl Executable for CpuExecutable {
     unsafe fn run(&self, args: &[Option<Arg>]) -> Result<()> {
+        // SAFETY: the contract is the same. After an error, what has been written is put back.
+        unsafe { self.run_steps(args) }.inspect_err(|_| packed::forget_all())
+    }
+}
+
+impl CpuExecutable {
+    /// # Safety
+    /// That of [`Executable::run`].
+    unsafe fn run_steps(&self, args: &[Option<Arg>]) -> Result<()> {
         let mut own = SmallVec::<[Option<Buffer>; 8]>::with_capacity(args.len());
         for bytes in &self.scratch {
             own.push(bytes.map(memory::allocate).transpose()?);
@@ -82,6 +91,7 @@ impl Executable for CpuExecutable {
                 donated = Some(step.outputs[0]).filter(|&slot| slot != step.inputs[0]).or(donated);
                 continue;
             }
+            writes.iter().for_each(|arg| packed::forget(arg.buffer));
             // SAFETY: the caller's contract, and each scratch buffer is as large as its slot.
             unsafe {
                 if donated == Some(step.outputs[0]) {

@@ -16,6 +16,7 @@ mod journal;
 mod loops;
 mod math;
 mod memory;
+mod packed;
 mod pool;
 mod product;
 mod quantized;
@@ -33,7 +34,7 @@ use burnish_ir::{
 
 use self::executable::CpuKernel;
 pub use memory::borrow;
-pub use threads::{set_thread_count, stop_threads, thread_count};
+pub use threads::{for_each, set_thread_count, stop_threads, task_count, thread_count};
 
 pub struct Cpu;
 
@@ -69,6 +70,14 @@ impl Backend for Cpu {
         inputs: &[Use],
     ) -> Layout {
         kernel_as!(op, CpuKernel).result_layout(index, shape, inputs)
+    }
+
+    fn multiplies_bf16(&self) -> bool {
+        simd::has_fast_bf16()
+    }
+
+    fn has_attention_variants(&self) -> bool {
+        true
     }
 
     fn allocate(&self, bytes: usize) -> Result<Buffer> {

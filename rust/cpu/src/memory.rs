@@ -10,6 +10,7 @@ use burnish_ir::{Arg, Buffer, MemoryStats, Operand, Result, Storage, error};
 use bytes::Bytes;
 
 use crate::fork::PerProcess;
+use crate::packed::{self, Reads};
 
 /// A cache line, and the widest vector.
 const ALIGN: usize = 64;
@@ -23,10 +24,10 @@ static PEAK: AtomicUsize = AtomicUsize::new(0);
 static POOL: PerProcess<Pool> = PerProcess::new();
 
 /// Memory of which `size` bytes from `start` are usable.
-struct Block {
+pub struct Block {
     _memory: Vec<u8>,
-    start: *mut u8,
-    size: usize,
+    pub start: *mut u8,
+    pub size: usize,
 }
 
 // SAFETY: `start` points into the vector, which is `Send` and `Sync`. Writes through it follow the
@@ -36,7 +37,7 @@ unsafe impl Send for Block {}
 unsafe impl Sync for Block {}
 
 impl Block {
-    fn new(size: usize) -> Option<Block> {
+    pub fn new(size: usize) -> Option<Block> {
         // Zeroed memory comes from the system untouched, so it costs nothing until it is used.
         let mut memory =
             bytemuck::allocation::try_zeroed_vec::<u8>(size.checked_add(ALIGN)?).ok()?;
@@ -91,25 +92,33 @@ impl Pool {
     }
 }
 
-struct Pooled(Option<Block>);
+pub struct Pooled {
+    block: Option<Block>,
+    pub reads: Reads,
+}
 
 impl Storage for Pooled {
     fn bytes(&self) -> usize {
-        self.0.as_ref().map_or(0, |block| block.size)
+        self.block.as_ref().map_or(0, |block| block.size)
     }
 
     fn host(&self) -> Option<*mut u8> {
-        self.0.as_ref().map(|block| block.start)
+        self.block.as_ref().map(|block| block.start)
     }
 
     fn is_owned(&self) -> bool {
         true
     }
+
+    fn expose(&self) {
+        self.reads.expose();
+    }
 }
 
 impl Drop for Pooled {
     fn drop(&mut self) {
-        if let Some(block) = self.0.take() {
+        self.reads.reset();
+        if let Some(block) = self.block.take() {
             IN_USE.fetch_sub(block.size, Relaxed);
             POOL.lock().put(block);
         }
@@ -162,7 +171,7 @@ pub fn allocate(bytes: usize) -> Result<Buffer> {
     if in_use > PEAK.load(Relaxed) {
         PEAK.fetch_max(in_use, Relaxed);
     }
-    Ok(Arc::new(Pooled(Some(block))))
+    Ok(Arc::new(Pooled { block: Some(block), reads: Reads::default() }))
 }
 
 fn grow(size: usize) -> Option<Block> {
@@ -195,10 +204,12 @@ pub fn capacity() -> u64 {
 
 pub fn stats() -> MemoryStats {
     let in_use = IN_USE.load(Relaxed);
-    MemoryStats { in_use, peak: PEAK.load(Relaxed), reserved: in_use + POOL.lock().kept }
+    let reserved = in_use + packed::bytes() + POOL.lock().kept;
+    MemoryStats { in_use, peak: PEAK.load(Relaxed), reserved }
 }
 
 pub fn empty_cache() {
+    packed::forget_all();
     POOL.lock().trim(0);
 }
 

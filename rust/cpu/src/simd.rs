@@ -171,6 +171,53 @@ unsafe fn enter<R: Routine, S: Isa>(args: &R::Args) {
     simd.vectorize(Call::<R, S>(simd, args));
 }
 
+/// Whether the processor multiplies bfloat16 faster than float32. Intel's have the same instruction,
+/// at a lower rate than their multiply-add.
+pub fn has_fast_bf16() -> bool {
+    static HAS: OnceLock<bool> = OnceLock::new();
+    *HAS.get_or_init(|| {
+        #[cfg(target_arch = "x86_64")]
+        if level() == Level::Avx512 && is_x86_feature_detected!("avx512bf16") {
+            return std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth";
+        }
+        false
+    })
+}
+
+/// As [`select`], for a routine that calls [`dot_bf16`].
+pub fn select_bf16<R: Routine>() -> Entry<R::Args> {
+    assert!(has_fast_bf16());
+    #[cfg(target_arch = "x86_64")]
+    {
+        #[target_feature(enable = "avx512f,avx512bw,avx512cd,avx512dq,avx512vl,avx512bf16")]
+        #[target_feature(enable = "bmi1,bmi2,lzcnt,popcnt")]
+        unsafe fn enter<R: Routine>(args: &R::Args) {
+            // SAFETY: the CPU has these instructions, and the caller upholds the routine's contract.
+            unsafe { R::run(pulp::x86::V4::assume(), args) }
+        }
+        enter::<R>
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    unreachable!("only x86-64 has them")
+}
+
+/// To each float32 of `c`, adds the products of the two bfloat16 values in that lane of `a` and `b`.
+///
+/// # Safety
+/// The routine has come from [`select_bf16`].
+#[inline(always)]
+pub unsafe fn dot_bf16<V: Pod>(abc: [V; 3]) -> V {
+    #[cfg(target_arch = "x86_64")]
+    if const { size_of::<V>() == 64 } {
+        use std::mem::transmute_copy as cast;
+        let [a, b, c] = &abc;
+        // SAFETY: the caller vouches for the instruction, and all these types are 64 plain bytes.
+        return unsafe { cast(&std::arch::x86_64::_mm512_dpbf16_ps(cast(c), cast(a), cast(b))) };
+    }
+    let _ = abc;
+    unreachable!("only AVX-512 has it")
+}
+
 /// A float type with explicit vectors.
 pub trait Real: Pod + Send + Sync + PartialOrd + std::ops::AddAssign + From<f32> {
     const DTYPE: DType;

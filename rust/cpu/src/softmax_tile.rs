@@ -4,6 +4,8 @@ use std::marker::PhantomData;
 use std::ops::{Add, Div, Mul, Sub};
 use std::slice::from_raw_parts_mut;
 
+use burnish_ir::Attention;
+
 use crate::math;
 use crate::simd::{self, Entry, Isa, Real, Routine};
 
@@ -21,6 +23,7 @@ pub trait Float:
 
     fn narrow(x: f64) -> Self;
     fn exponential(self) -> Self;
+    fn hyperbolic_tangent(self) -> Self;
 
     /// What to subtract from scores with this maximum.
     #[inline(always)]
@@ -30,7 +33,7 @@ pub trait Float:
 }
 
 macro_rules! floats {
-    ($($t:ty: $exp:path),+) => {$(
+    ($($t:ty: $math:ident),+) => {$(
         impl Float for $t {
             const HIDDEN: $t = <$t>::NEG_INFINITY;
 
@@ -40,42 +43,80 @@ macro_rules! floats {
 
             #[inline(always)]
             fn exponential(self) -> $t {
-                $exp(self)
+                math::$math::exp(self)
+            }
+
+            #[inline(always)]
+            fn hyperbolic_tangent(self) -> $t {
+                math::$math::tanh(self)
             }
         }
     )+};
 }
 
-floats!(f32: math::single::exp, f64: math::double::exp);
+floats!(f32: single, f64: double);
 
-/// Two separate tiles of `keys` rows, which nothing else touches.
+/// Separate tiles of `keys` rows, which nothing else touches.
 #[derive(Clone, Copy)]
-pub struct TileArgs<T> {
+pub struct TileArgs<'a, T> {
     pub scores: *mut Row<T>,
     /// The derivative by each probability, and then by each product.
     pub score_grads: *mut Row<T>,
+    /// Under a soft cap, the derivative of each score by its scaled product.
+    pub slopes: *mut Row<T>,
+    pub mask: Mask<T>,
+    pub first_key: usize,
     pub keys: usize,
-    /// How many of the keys each query sees.
-    pub seen: Row<i32>,
+    /// From which of the tile's keys each query sees them, and up to which.
+    pub seen: [Row<i32>; 2],
+    /// Each query's seed, and the least draw that is kept.
+    pub dropout: Option<&'a [Row<u32>; 2]>,
 }
 
-/// A tile, the scale, and three rows that nothing else touches.
-type Args<T> = (*const TileArgs<T>, T, *mut [Row<T>; 3]);
+#[derive(Clone, Copy)]
+pub enum Mask<T> {
+    None,
+    Bools(*const Row<u8>),
+    Biases(*const Row<T>),
+}
+
+impl<T: Float> TileArgs<'_, T> {
+    /// Zeroes those of a key's row that dropout takes. A NaN among them still shows.
+    #[inline(always)]
+    fn drop_out(&self, key: usize, row: &mut Row<T>) {
+        let Some([seeds, least]) = self.dropout else { return };
+        for query in 0..QUERIES {
+            let draw = Attention::draw(seeds[query], (self.first_key + key) as u32);
+            row[query] = row[query] * T::from(if draw >= least[query] { 1.0 } else { 0.0 });
+        }
+    }
+}
+
+/// A tile, the scale and any soft cap, and three rows that nothing else touches.
+type Args<T> = (*const TileArgs<'static, T>, (T, Option<T>), *mut [Row<T>; 3]);
 
 /// Its functions need a tile as [`TileArgs`] describes it.
 pub struct Softmax<T> {
-    scale: T,
+    settings: (T, Option<T>),
     steps: [Entry<Args<T>>; 3],
 }
 
 impl<T: Float> Softmax<T> {
-    pub fn new(scale: f64) -> Self {
+    pub fn new(how: Attention) -> Self {
         let steps = [
             simd::select::<Prepare<T>>(),
             simd::select::<Advance<T>>(),
             simd::select::<Differentiate<T>>(),
         ];
-        Softmax { scale: T::narrow(scale), steps }
+        let cap = how.softcap.map(|cap| T::narrow(cap.get()));
+        Softmax { settings: (T::narrow(how.scale.get()), cap), steps }
+    }
+
+    /// # Safety
+    /// The tile's pointers cover a row for each of its keys, and the step's `rows` are valid.
+    unsafe fn run(&self, step: usize, tile: &TileArgs<T>, rows: *mut [Row<T>; 3]) {
+        // SAFETY: the caller's contract, and the step keeps nothing.
+        unsafe { self.steps[step](&(std::ptr::from_ref(tile).cast(), self.settings, rows)) }
     }
 
     /// Turns products into scores.
@@ -84,7 +125,7 @@ impl<T: Float> Softmax<T> {
     /// The tile's pointers cover a row for each of its keys.
     pub unsafe fn prepare(&self, tile: &TileArgs<T>) {
         // SAFETY: the caller's contract. This step takes no rows.
-        unsafe { self.steps[0](&(tile, self.scale, std::ptr::null_mut())) }
+        unsafe { self.run(0, tile, std::ptr::null_mut()) }
     }
 
     /// Turns scores into odds against the new peaks, and gives the factor for earlier odds.
@@ -99,7 +140,7 @@ impl<T: Float> Softmax<T> {
     ) -> Row<T> {
         let mut rows = [*peaks, *totals, *totals];
         // SAFETY: the caller's contract.
-        unsafe { self.steps[1](&(tile, self.scale, &mut rows)) };
+        unsafe { self.run(1, tile, &mut rows) };
         (*peaks, *totals) = (rows[0], rows[1]);
         rows[2]
     }
@@ -110,7 +151,7 @@ impl<T: Float> Softmax<T> {
     /// The tile's pointers cover a row for each of its keys.
     pub unsafe fn differentiate(&self, tile: &TileArgs<T>, given: &[Row<T>; 3]) {
         // SAFETY: the caller's contract.
-        unsafe { self.steps[2](&(tile, self.scale, &mut { *given })) }
+        unsafe { self.run(2, tile, &mut { *given }) }
     }
 }
 
@@ -120,13 +161,34 @@ impl<T: Float> Routine for Prepare<T> {
     type Args = Args<T>;
 
     #[inline(always)]
-    unsafe fn run<S: Isa>(_: S, &(tile, scale, _): &Args<T>) {
+    unsafe fn run<S: Isa>(_: S, &(tile, (scale, cap), _): &Args<T>) {
         // SAFETY: the contract of `Args`.
-        let (scores, seen) =
-            unsafe { (from_raw_parts_mut((*tile).scores, (*tile).keys), (*tile).seen) };
-        for (key, row) in (0..).zip(scores) {
-            for (score, seen) in row.iter_mut().zip(seen) {
-                *score = if key < seen { *score * scale } else { T::HIDDEN };
+        unsafe {
+            let TileArgs { scores, slopes, mask, keys, seen: [starts, ends], .. } = *tile;
+            for key in 0..keys {
+                let mut row = *scores.add(key);
+                row.iter_mut().for_each(|score| *score = *score * scale);
+                if let Some(cap) = cap {
+                    for (score, slope) in row.iter_mut().zip(&mut *slopes.add(key)) {
+                        let share = (*score / cap).hyperbolic_tangent();
+                        (*score, *slope) = (share * cap, T::from(1.0) - share * share);
+                    }
+                }
+                match mask {
+                    Mask::None => {}
+                    Mask::Bools(mask) => {
+                        for (score, &keep) in row.iter_mut().zip(&*mask.add(key)) {
+                            *score = if keep != 0 { *score } else { T::HIDDEN };
+                        }
+                    }
+                    Mask::Biases(mask) => {
+                        row.iter_mut().zip(&*mask.add(key)).for_each(|(score, &it)| *score += it);
+                    }
+                }
+                for (query, score) in (*scores.add(key)).iter_mut().enumerate() {
+                    let is_seen = (starts[query] <= key as i32) & ((key as i32) < ends[query]);
+                    *score = if is_seen { row[query] } else { T::HIDDEN };
+                }
             }
         }
     }
@@ -140,8 +202,8 @@ impl<T: Float> Routine for Advance<T> {
     #[inline(always)]
     unsafe fn run<S: Isa>(_: S, &(tile, _, rows): &Args<T>) {
         // SAFETY: the contract of `Args`.
-        let (scores, [peaks, totals, shrinkage]) =
-            unsafe { (from_raw_parts_mut((*tile).scores, (*tile).keys), &mut *rows) };
+        let (tile, scores, [peaks, totals, shrinkage]) =
+            unsafe { (&*tile, from_raw_parts_mut((*tile).scores, (*tile).keys), &mut *rows) };
         // A NaN is passed over here, and reaches the total through its own odds.
         let mut highest = *peaks;
         for row in &*scores {
@@ -151,11 +213,12 @@ impl<T: Float> Routine for Advance<T> {
         }
         let (mut shifts, mut sums) = (highest, [T::from(0.0); QUERIES]);
         shifts.iter_mut().for_each(|shift| *shift = shift.or_zero());
-        for row in scores {
+        for (key, row) in scores.iter_mut().enumerate() {
             for query in 0..QUERIES {
                 row[query] = (row[query] - shifts[query]).exponential();
                 sums[query] += row[query];
             }
+            tile.drop_out(key, row);
         }
         for query in 0..QUERIES {
             shrinkage[query] = (peaks[query] - shifts[query]).exponential();
@@ -171,21 +234,28 @@ impl<T: Float> Routine for Differentiate<T> {
     type Args = Args<T>;
 
     #[inline(always)]
-    unsafe fn run<S: Isa>(_: S, &(tile, scale, rows): &Args<T>) {
+    unsafe fn run<S: Isa>(_: S, &(tile, (scale, cap), rows): &Args<T>) {
         // SAFETY: the contract of `Args`.
-        let ([scores, score_grads], [shifts, shares, deltas]) = unsafe {
-            let TileArgs { scores, score_grads, keys, .. } = *tile;
-            ([from_raw_parts_mut(scores, keys), from_raw_parts_mut(score_grads, keys)], *rows)
-        };
-        for (scores, score_grads) in scores.iter_mut().zip(score_grads) {
-            let (given, mut found) = (*scores, *score_grads);
-            for query in 0..QUERIES {
-                let probability = (given[query] - shifts[query]).exponential() * shares[query];
-                let score_grad = probability * (found[query] - deltas[query]) * scale;
-                scores[query] = probability;
-                found[query] = if given[query] == T::HIDDEN { 0.0.into() } else { score_grad };
+        unsafe {
+            let (tile, [shifts, shares, deltas]) = (&*tile, *rows);
+            for key in 0..tile.keys {
+                let (scores, mut found) = (&mut *tile.scores.add(key), *tile.score_grads.add(key));
+                let given = *scores;
+                let mut scales = [scale; QUERIES];
+                if cap.is_some() {
+                    scales = *tile.slopes.add(key);
+                    scales.iter_mut().for_each(|slope| *slope = *slope * scale);
+                }
+                tile.drop_out(key, &mut found);
+                for query in 0..QUERIES {
+                    let probability = (given[query] - shifts[query]).exponential() * shares[query];
+                    let score_grad = probability * (found[query] - deltas[query]) * scales[query];
+                    scores[query] = probability;
+                    found[query] = if given[query] == T::HIDDEN { 0.0.into() } else { score_grad };
+                }
+                tile.drop_out(key, scores);
+                *tile.score_grads.add(key) = found;
             }
-            *score_grads = found;
         }
     }
 }

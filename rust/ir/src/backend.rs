@@ -18,6 +18,9 @@ pub trait Storage: Any + Send + Sync {
 
     /// False for borrowed memory, which is never written.
     fn is_owned(&self) -> bool;
+
+    /// Another library is given its address, and cannot be kept from writing there.
+    fn expose(&self) {}
 }
 
 /// Shared memory. It is written only while there is one reference to it.
@@ -99,6 +102,16 @@ pub trait Backend: Send + Sync {
 
     /// Whether matmul, convolution and attention may have 16-bit operands and results.
     fn takes_halves(&self) -> bool {
+        false
+    }
+
+    /// Whether it gains from knowing that a product's factors are bfloat16 values.
+    fn multiplies_bf16(&self) -> bool {
+        false
+    }
+
+    /// Whether attention's kernels have windows, dropout and a soft cap.
+    fn has_attention_variants(&self) -> bool {
         false
     }
 

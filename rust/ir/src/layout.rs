@@ -174,6 +174,33 @@ impl Layout {
         Layout { shape: Dims::from_slice(shape), strides, offset: self.offset + start }
     }
 
+    /// A dense layout for a copy that can be seen in `shape`. If the reshape leaves the innermost
+    /// axis whole, as upsampling does the channels, the axes keep their order in memory.
+    pub fn for_reshape(&self, shape: &[usize]) -> Layout {
+        let products = |shape: &[usize]| -> Dims {
+            let mut product = 1;
+            let times = |size| {
+                product *= size;
+                product
+            };
+            shape.iter().map(times).collect()
+        };
+        let (own, ends) = (products(&self.shape), products(shape));
+        // The axes that merge or split together stay row-major among themselves.
+        let moving: Dims = (0..own.len()).filter(|&axis| self.shape[axis] > 1).collect();
+        let mut groups: Vec<&[usize]> =
+            moving.split_inclusive(|&axis| ends.contains(&own[axis])).collect();
+        if !self.innermost().is_some_and(|axis| groups.contains(&&[axis][..])) {
+            return Layout::contiguous(&self.shape);
+        }
+        let strides = |group: &[usize]| {
+            group.iter().map(|&axis| self.strides[axis].unsigned_abs()).filter(|&it| it > 0).min()
+        };
+        groups.sort_by_key(|group| Reverse(strides(group).unwrap_or(usize::MAX)));
+        let units = (0..own.len()).filter(|axis| !moving.contains(axis));
+        Layout::dense(&self.shape, units.chain(groups.concat()))
+    }
+
     /// Deals out the old axes to the new ones from the innermost. Old axes merge into one run
     /// only while each continues where the one before it ends.
     fn reshaped_strides(&self, shape: &[usize]) -> Option<Strides> {
@@ -242,6 +269,21 @@ mod tests {
             }
         }
         assert_eq!(views, 10);
+    }
+
+    #[test]
+    fn a_copy_for_a_reshape_is_dense_and_keeps_the_channels_innermost() {
+        let shapes: [&[usize]; 5] = [&[24], &[6, 4], &[2, 12], &[2, 3, 2, 2], &[3, 1, 8]];
+        for (layout, shape) in layouts().iter().flat_map(|it| shapes.map(|shape| (it, shape))) {
+            let copy = layout.for_reshape(shape);
+            assert!(copy.is_dense() && copy.view(&View::Reshape, shape).is_some());
+        }
+        let pixels = Layout::channels_last(&[2, 3, 4, 1]);
+        let doubled = pixels.view(&View::Broadcast, &[2, 3, 4, 2]).unwrap().for_reshape(&[2, 3, 8]);
+        assert_eq!(
+            doubled.view(&View::Reshape, &[2, 3, 8]),
+            Some(Layout::channels_last(&[2, 3, 8]))
+        );
     }
 
     #[test]

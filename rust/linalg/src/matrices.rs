@@ -7,6 +7,9 @@ use faer::linalg::solvers::{DenseSolveCore, Eigen, PartialPivLu, Solve};
 use faer::traits::ComplexField;
 use faer::{Mat, MatMut, MatRef, Side, c64};
 
+use crate::blocked::{self, by_columns};
+use crate::{Threads, small};
+
 /// What to work out of `a`, and of `b` for a solve.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kind {
@@ -54,6 +57,7 @@ pub enum Failure {
 /// Matrices are row-major and not empty. A complex one has its parts interleaved.
 pub struct Job<'a, 'b> {
     pub kind: Kind,
+    pub threads: Threads,
     pub rows: usize,
     pub columns: usize,
     pub inputs: &'a [&'b [f64]],
@@ -92,6 +96,14 @@ fn size<T: Field>(x: T) -> f64 {
 fn store<T: Field>(out: &mut [f64], matrix: MatRef<T>) {
     MatMut::from_row_major_slice_mut(cast_slice_mut(out), matrix.nrows(), matrix.ncols())
         .copy_from(matrix);
+}
+
+/// `out` as a matrix of `rows`, filled with the right side of a solve.
+fn unknowns<'a, T: Field>(out: &'a mut [f64], right_side: &[f64], rows: usize) -> MatMut<'a, T> {
+    out.copy_from_slice(right_side);
+    let out: &mut [T] = cast_slice_mut(out);
+    let columns = out.len() / rows;
+    MatMut::from_row_major_slice_mut(out, rows, columns)
 }
 
 fn has_zero_pivot<T: Field>(triangle: MatRef<T>) -> bool {
@@ -189,12 +201,15 @@ fn cofactor_slope<T: Field>(a: MatRef<T>, direction: MatRef<T>) -> Result<Mat<T>
 }
 
 impl Job<'_, '_> {
-    pub fn run(self, complex: bool) -> Result<(), Failure> {
-        if complex { self.run_as::<c64>() } else { self.run_as::<f64>() }
+    pub fn run(mut self, complex: bool) -> Result<(), Failure> {
+        match complex {
+            true => self.run_as::<c64>(),
+            false => small::run(&mut self).unwrap_or_else(|| self.run_as::<f64>()),
+        }
     }
 
     fn run_as<T: Field>(self) -> Result<(), Failure> {
-        let Job { kind, rows, columns, inputs, outputs: out } = self;
+        let Job { kind, threads, rows, columns, inputs, outputs: out } = self;
         let a = MatRef::<T>::from_row_major_slice(cast_slice(inputs[0]), rows, columns);
         let right_side = || {
             let b: &[T] = cast_slice(inputs[1]);
@@ -212,28 +227,34 @@ impl Job<'_, '_> {
         };
         match kind {
             Kind::Cholesky => {
-                store(
-                    out[0],
-                    lower().llt(Side::Lower).map_err(|_| Failure::NotPositiveDefinite)?.L(),
-                );
+                let factor: &mut [T] = cast_slice_mut(out[0]);
+                factor.copy_from_slice(cast_slice(inputs[0]));
+                factor.iter_mut().step_by(rows + 1).for_each(|it| *it = it.widen().re.into());
+                blocked::cholesky(threads, MatMut::from_row_major_slice_mut(factor, rows, rows))?;
+                let lines = factor.chunks_exact_mut(rows).enumerate();
+                lines.for_each(|(i, row)| row[i + 1..].fill(0.0.into()));
             }
             Kind::Solve => {
                 let lu = a.partial_piv_lu();
                 if has_zero_pivot(lu.U()) {
                     return Err(Failure::Singular);
                 }
-                store(out[0], lu.solve(right_side()).as_ref());
+                by_columns(threads, unknowns::<T>(out[0], inputs[1], rows), |_, x| {
+                    lu.solve_in_place(x)
+                });
+            }
+            Kind::SolveTriangular { unit: false, .. } if has_zero_pivot(a) => {
+                return Err(Failure::Singular);
             }
             Kind::SolveTriangular { upper, unit } => {
-                let mut x = right_side();
-                match (upper, unit) {
-                    (_, false) if has_zero_pivot(a) => return Err(Failure::Singular),
-                    (false, false) => a.solve_lower_triangular_in_place(&mut x),
-                    (false, true) => a.solve_unit_lower_triangular_in_place(&mut x),
-                    (true, false) => a.solve_upper_triangular_in_place(&mut x),
-                    (true, true) => a.solve_unit_upper_triangular_in_place(&mut x),
-                }
-                store(out[0], x.as_ref());
+                by_columns(threads, unknowns::<T>(out[0], inputs[1], rows), |_, x| {
+                    match (upper, unit) {
+                        (false, false) => a.solve_lower_triangular_in_place(x),
+                        (false, true) => a.solve_unit_lower_triangular_in_place(x),
+                        (true, false) => a.solve_upper_triangular_in_place(x),
+                        (true, true) => a.solve_unit_upper_triangular_in_place(x),
+                    }
+                });
             }
             Kind::Det => cast_slice_mut(out[0])[0] = determinant(&a.partial_piv_lu()),
             Kind::LogDet => {

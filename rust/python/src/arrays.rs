@@ -1,13 +1,16 @@
 //! NumPy arrays and nested lists in, and NumPy arrays out.
 
+use std::ffi::c_int;
+use std::ptr::null;
+
 use burnish_core::ops::{self, Term};
 use burnish_core::{DType, Device, Host, Layout, MAX_RANK, Value, bail, error};
 use pyo3::buffer::PyUntypedBuffer;
 use pyo3::exceptions::{PyOverflowError, PyTypeError, PyValueError};
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyDict, PyFloat, PyInt, PyTuple, PyType};
+use pyo3::types::{PyFloat, PyInt, PyType};
+use pyo3::{ffi, intern};
 
 use crate::arguments::{Object, Site, is_sequence, number, values};
 use crate::entry::{Failure, Outcome};
@@ -215,33 +218,72 @@ fn from_array(
     Ok(if device == Device::CPU { copy } else { copy.transfer(device)? })
 }
 
+/// NumPy's `PyArrayInterface`.
+#[repr(C)]
+struct Interface {
+    two: c_int,
+    rank: c_int,
+    kind: u8,
+    item_size: c_int,
+    flags: c_int,
+    shape: *const isize,
+    strides: *const isize,
+    data: *const u8,
+    dtype: *mut ffi::PyObject,
+}
+
+/// It is aligned, in this machine's byte order, has a dtype, and is not writable.
+const FLAGS: c_int = 0x100 | 0x200 | 0x800;
+
 /// The base of an array that shows a tensor's memory, which stays unchanged while this lives.
 #[pyclass(frozen, module = "burnish._core")]
-struct Exported(Host);
+struct Exported {
+    host: Host,
+    dtype: Py<PyAny>,
+}
 
 #[pymethods]
 impl Exported {
     #[getter]
-    fn __array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        let (layout, size) = (self.0.layout(), self.0.dtype().size());
-        let interface = PyDict::new(py);
-        interface.set_item("version", 3)?;
-        interface.set_item("shape", PyTuple::new(py, &layout.shape)?)?;
-        interface.set_item(
-            "strides",
-            PyTuple::new(py, layout.strides.iter().map(|s| s * size as isize))?,
-        )?;
-        // Words of the right size. The dtype itself is put on by `view`.
-        interface.set_item("typestr", format!("={}{size}", if size > 8 { 'c' } else { 'u' }))?;
-        interface.set_item("data", (self.0.address() as usize, true))?;
-        Ok(interface)
+    fn __array_struct__<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
+        /// With the shape and the strides. NumPy itself keeps the `Exported` alive.
+        #[repr(C)]
+        struct Whole(Interface, Vec<isize>);
+
+        unsafe extern "C" fn release(capsule: *mut ffi::PyObject) {
+            // SAFETY: the capsule holds the box from below, and is released once.
+            drop(unsafe {
+                Box::from_raw(ffi::PyCapsule_GetPointer(capsule, null()).cast::<Whole>())
+            });
+        }
+
+        let Exported { host, dtype } = self;
+        let (Layout { shape, strides, .. }, size) = (host.layout(), host.dtype().size());
+        let in_bytes = strides.iter().map(|stride| stride * size as isize);
+        let axes: Vec<isize> = shape.iter().map(|&it| it as isize).chain(in_bytes).collect();
+        let interface = Interface {
+            two: 2,
+            rank: shape.len() as c_int,
+            kind: b'V',
+            item_size: size as c_int,
+            flags: FLAGS,
+            shape: axes.as_ptr(),
+            strides: axes[shape.len()..].as_ptr(),
+            data: host.address(),
+            dtype: dtype.as_ptr(),
+        };
+        let whole = Box::into_raw(Box::new(Whole(interface, axes))).cast();
+        // SAFETY: the capsule is a new reference or an error. NumPy takes only one with no name.
+        unsafe {
+            Bound::from_owned_ptr_or_err(py, ffi::PyCapsule_New(whole, null(), Some(release)))
+        }
     }
 }
 
 /// A read-only array on the value's own memory, or on a copy of it if that is a GPU's.
 pub fn export<'py>(py: Python<'py>, value: &Value) -> Outcome<Object<'py>> {
-    let described = dtypes::to_numpy(py, value.dtype())?;
-    Ok(numpy(py)?
-        .call_method1("asarray", (Exported(value.to_host()?),))?
-        .call_method1("view", (described,))?)
+    static AS_ARRAY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let dtype = dtypes::to_numpy(py, value.dtype())?.unbind();
+    let exported = Exported { host: value.to_host()?, dtype };
+    Ok(AS_ARRAY.import(py, "numpy", "asarray")?.call1((exported,))?)
 }

@@ -4,7 +4,7 @@
 //! tensors' types and their other arguments.
 
 use burnish_core::composite::{self, Attribute, Label};
-use burnish_core::{Value, bail};
+use burnish_core::{Value, bail, device};
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
@@ -112,7 +112,10 @@ struct CompiledOp {
 impl CompiledOp {
     fn arguments(&self, args: &Bound<PyTuple>, kwargs: &Bound<PyDict>) -> Option<Arguments> {
         let mut found = Arguments { key: Vec::with_capacity(16), inputs: SmallVec::new() };
-        found.key.push(self.number);
+        // A list among the arguments may become a tensor on the default device.
+        let default =
+            device::known_default().map(|it| (it.kind as u64) << 16 | u64::from(it.index));
+        found.key.extend([self.number, default.unwrap_or(u64::MAX)]);
         found.scan(args, 0)?;
         kwargs.iter().try_for_each(|(name, x)| found.scan(&name, 0).and(found.scan(&x, 1)))?;
         (!found.inputs.is_empty()).then_some(found)

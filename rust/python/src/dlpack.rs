@@ -211,6 +211,7 @@ impl PyTensor {
                 false if x.device() != Device::CPU => (host, IS_COPIED),
                 false => (x.copy_as(x.dtype())?.to_host()?, IS_COPIED),
             };
+            host.expose();
             Ok(match max_version {
                 Some((1.., _)) => lend::<Versioned>(py, host, flags)?,
                 _ => lend::<Unversioned>(py, host, flags)?,

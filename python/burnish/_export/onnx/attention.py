@@ -27,6 +27,7 @@ class _Attention:
         mask: Value | None,
         limits: Value | None,
         is_causal: bool = False,
+        softcap: float | None = None,
     ) -> None:
         self.query, self.key, self.value = query, key, value = operands
         self.heads, self.shared = query.shape[-3], key.shape[-3]
@@ -38,13 +39,22 @@ class _Attention:
         visible = places <= column if is_causal else None
         self.sees_any = key.builder.constant(True, "bool")
         if limits is not None:
-            limits = views.with_rank(limits, key.rank)
+            columns = views.with_rank(limits, key.rank)
+            limits = views.narrow(columns, self.last, 0, 1)
             visible, self.sees_any = places < limits, limits > 0
+            if columns.shape[-1] != 1:
+                starts = views.narrow(columns, self.last, 1, 1)
+                visible, self.sees_any = visible & (starts <= places), starts < limits
             # A probability of 0 would not cancel a NaN in a key or a value that no query sees.
             is_seen = column < self._longest(limits)
             self.key, self.value = is_seen.select(key, 0), is_seen.select(value, 0)
 
         scores = self.by_head(multiply(self.grouped(query), views.swap_last(key)) * self.scale)
+        self.slopes = self.scale
+        if softcap is not None:
+            shares = (scores * query.like(1 / softcap)).apply("Tanh")
+            scores = shares * query.like(softcap)
+            self.slopes = self.grouped(query.like(1) - shares * shares) * self.scale
         if mask is not None:
             allowed = mask if mask.dtype == "bool" else ~mask.equals(-math.inf)
             counted = allowed if visible is None else allowed & visible
@@ -82,7 +92,7 @@ class _Attention:
         chances = self.grouped(self.sees_any.select(self.chances(), 0))
         cotangent = self.grouped(cotangent)
         by_chances = multiply(cotangent, views.swap_last(self.value))
-        by_products = chances * (by_chances - self.grouped(deltas)) * self.scale
+        by_products = chances * (by_chances - self.grouped(deltas)) * self.slopes
         return [
             self.by_head(multiply(by_products, self.key)),
             multiply(views.swap_last(by_products), self.grouped(self.query)),
@@ -93,7 +103,8 @@ class _Attention:
 def _of_primitive(node: Node, inputs: Sequence[Value], masks: Sequence[Value]) -> _Attention:
     # The limits and the mask stay compact.
     operands = views.whole(node, inputs[:3])
-    return _Attention(operands, node["scale"], masks[0] if masks else None, inputs[3])
+    mask, softcap = masks[0] if masks else None, node.keys.get("softcap")
+    return _Attention(operands, node["scale"], mask, inputs[3], softcap=softcap)
 
 
 def forward(node: Node, *inputs: Value) -> list[Value]:
@@ -109,11 +120,12 @@ def gradients(node: Node, *inputs: Value) -> list[Value]:
 def layer(node: Node, *inputs: Value) -> Value | None:
     """Return the composite, if it needs no limits but those of a causal mask."""
     primitive = next((each for each in node["body"].nodes if each.op == "attention"), None)
-    if primitive is None or node["has_kv_lengths"]:
+    if primitive is None or node["has_kv_lengths"] or primitive.inputs[3].shape[-1] != 1:
         return None
     queries, keys = (each.shape[-2] for each in primitive.inputs[:2])
     if node["has_q_offset"] and not (inputs[-1].is_all(0) and queries == keys):
         return None
     operands, mask = views.whole(primitive, inputs[:3]), inputs[3] if node["has_mask"] else None
-    output = _Attention(operands, node["scale"], mask, None, node["causal"]).output()
+    softcap = primitive.keys.get("softcap")
+    output = _Attention(operands, node["scale"], mask, None, node["causal"], softcap).output()
     return views.reshape(output, node["body"].outputs[0].shape)

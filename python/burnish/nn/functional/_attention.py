@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING
 
-from burnish import _core
+from burnish import _core, random
 from burnish._array.common import (
     cast,
     check_integers,
@@ -20,12 +20,14 @@ from burnish._base._sizes import is_always, larger, stretches
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, ShapeError
 from burnish.nn._common import check_floats, number
-from burnish.nn.functional._dropout import dropout
 
 if TYPE_CHECKING:
     from burnish._core import _TensorLike
 
 __all__ = ["rope", "scaled_dot_product_attention"]
+
+# Dropout draws one of this many numbers for each probability.
+_DRAWS = 2**32
 
 
 @operation
@@ -41,6 +43,8 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
     q_offset: _TensorLike | None = None,
     kv_lengths: _TensorLike | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
 ) -> Tensor:
     """`softmax(query @ key.mT * scale) @ value`, for (.., L, E), (.., S, E) and (.., S, V).
 
@@ -50,6 +54,9 @@ def scaled_dot_product_attention(
     With `is_causal`, query `i` sees the keys up to `q_offset + i`; unequal lengths need that
     offset. Keys from `kv_lengths` on are ignored, whatever they hold. Each of the two is an
     integer or a tensor of them along the first axes, such as one for each example.
+
+    With `window`, a query sees only the keys that are fewer than that many positions from its own.
+    With `softcap`, a score `s` becomes `softcap * tanh(s / softcap)`, before the mask is added.
 
     >>> q, v = bn.zeros((2, 4)), bn.asarray([[2.0], [6.0]])
     >>> nn.functional.scaled_dot_product_attention(q, q, v, is_causal=True).tolist()
@@ -62,7 +69,12 @@ def scaled_dot_product_attention(
     for name, x in (("a query", q), ("a key", k), ("a value", v)):
         check_rank(x, 2, name=name)
     check_floats(q, key=k, value=v)
-    if q_offset is not None and not is_causal:
+    if window is not None:
+        window = _arguments.integer(op, "window", window, low=1)
+    if softcap is not None and not 1e-30 < (softcap := number(op, "softcap", softcap)) < 1e30:
+        reason = f"softcap must be positive and finite, got {softcap}"
+        raise ArgumentError("", reason, {"softcap": softcap})
+    if q_offset is not None and not is_causal and window is None:
         raise ArgumentError("", "q_offset places the causal mask, so it needs is_causal=True")
     heads, shared = (x.shape[-3] if x.ndim > 2 else 1 for x in (q, k))
     if not (enable_gqa or is_always(shared, 1)) and heads > shared > 1:
@@ -72,23 +84,23 @@ def scaled_dot_product_attention(
             "of query heads share a key head",
             {"query": q.shape, "key": k.shape},
         )
-    keep = None
+    dropout = None
     if p:
-        ones = _core.ones(
-            _scores_shape(q, k, v), _core.result_type(q, _core.float32), device=q.device
-        )
-        keep = dropout(ones, p)
-    return _core.attention(q, k, v, attn_mask, bool(is_causal), scale, q_offset, kv_lengths, keep)
+        seeds = random.integers(_seeds_shape(q, k, v), high=_DRAWS, device=q.device)
+        dropout = seeds, _core.asarray(p * _DRAWS, dtype=_core.int64, device=q.device)
+    options = bool(is_causal), scale, q_offset, kv_lengths, window, softcap, dropout
+    output = _core.attention(q, k, v, attn_mask, *options)
+    return output * (0.0 if p == 1 else 1 / (1 - p)) if p else output
 
 
-def _scores_shape(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, ...]:
-    """Return the shape of the scores. Whether the three agree is for the core to check."""
+def _seeds_shape(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, ...]:
+    """Return a shape with one for each query. Whether the three agree is for the core to check."""
     rank = max(q.ndim, k.ndim, v.ndim)
     stacks = [(1,) * (rank - x.ndim) + x.shape[:-2] for x in (q, k, v)]
     sizes = (
         0 if 0 in axis else functools.reduce(larger, axis) for axis in zip(*stacks, strict=True)
     )
-    return (*sizes, q.shape[-2], k.shape[-2])
+    return (*sizes, q.shape[-2], 1)
 
 
 def rope_settings(op: str, dims: int | None, base: float) -> tuple[int | None, float]:

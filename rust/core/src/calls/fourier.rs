@@ -6,6 +6,7 @@ use std::sync::Arc;
 use burnish_ir::{
     DType, Device, ExternalKernel, HostArray, Result, Size, Tuple, Typed, Types, bail,
 };
+use bytemuck::cast_slice_mut;
 
 use super::{Call, CallKind, Callee, typed};
 use crate::Value;
@@ -46,13 +47,18 @@ impl ExternalKernel for Fourier {
     fn run(&self, inputs: &[HostArray<&[u8]>], results: &mut [HostArray<&mut [u8]>]) -> Result<()> {
         let (HostArray { dtype, shape, bytes }, rows) = (&inputs[0], &mut *results[0].bytes);
         let len = shape[shape.len() - 2];
-        rows.copy_from_slice(bytes);
-        match dtype {
-            DType::F32 => {
-                burnish_linalg::fourier32(bytemuck::cast_slice_mut(rows), len, self.inverse)
+        let (row_bytes, inverse) = (2 * len * dtype.size(), self.inverse);
+        let count = rows.len() / row_bytes;
+        let tasks = burnish_cpu::task_count(count, 2 * count * len * (len.ilog2() as usize + 1));
+        let each = count.div_ceil(tasks) * row_bytes;
+        let parts = rows.chunks_mut(each).zip(bytes.chunks(each)).collect();
+        burnish_linalg::each(burnish_cpu::for_each, parts, |(rows, given): (&mut [u8], _)| {
+            rows.copy_from_slice(given);
+            match dtype {
+                DType::F32 => burnish_linalg::fourier32(cast_slice_mut(rows), len, inverse),
+                _ => burnish_linalg::fourier64(cast_slice_mut(rows), len, inverse),
             }
-            _ => burnish_linalg::fourier64(bytemuck::cast_slice_mut(rows), len, self.inverse),
-        }
+        });
         Ok(())
     }
 }

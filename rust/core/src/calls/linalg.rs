@@ -8,6 +8,8 @@ use burnish_ir::{
     check_shape, error, examples,
 };
 use burnish_linalg::{Failure, Job, Kind};
+use parking_lot::Mutex;
+use smallvec::SmallVec;
 
 use super::{Call, CallKind, Callee, linalg_derivatives, widened};
 use crate::autodiff::MultiVjp;
@@ -156,17 +158,35 @@ impl ExternalKernel for Linalg {
         let shape = &inputs[0].shape[..inputs[0].shape.len() - usize::from(self.complex)];
         let (stack, &[rows, columns]) = shape.split_last_chunk().expect("it has two axes");
         let count: usize = stack.iter().product();
-        let reads = inputs.iter().map(|it| bytemuck::cast_slice::<_, f64>(it.bytes));
-        let writes = results.iter_mut().map(|it| bytemuck::cast_slice_mut::<_, f64>(it.bytes));
-        let mut reads: Vec<_> = reads.map(|all| all.chunks(all.len() / count)).collect();
-        let mut writes: Vec<_> = writes.map(|all| all.chunks_mut(all.len() / count)).collect();
-        for index in 0..count {
-            let inputs = &reads.iter_mut().flat_map(Iterator::next).collect::<Vec<_>>();
-            let outputs = &mut writes.iter_mut().flat_map(Iterator::next).collect::<Vec<_>>();
-            let job = Job { kind: self.kind, rows, columns, inputs, outputs };
-            job.run(self.complex).map_err(|failure| self.error(failure, index, count))?;
+        let work = (count * rows * columns).saturating_mul(4 * rows.min(columns) + 64);
+        let per_task = count.div_ceil(burnish_cpu::task_count(count, work));
+        let mut tasks: Vec<(usize, SmallVec<[_; 3]>)> =
+            (0..count).step_by(per_task).map(|first| (first, SmallVec::new())).collect();
+        for result in results {
+            let all = bytemuck::cast_slice_mut::<_, f64>(result.bytes);
+            let len = all.len() / count;
+            for ((_, writes), own) in tasks.iter_mut().zip(all.chunks_mut(per_task * len)) {
+                writes.push(own.chunks_mut(len));
+            }
         }
-        Ok(())
+        let (threads, failures) = (burnish_cpu::for_each, Mutex::new(Vec::new()));
+        burnish_linalg::each(threads, tasks, |(first, mut writes)| {
+            for index in first..count.min(first + per_task) {
+                let inputs = inputs.iter().map(|it| {
+                    let all = bytemuck::cast_slice::<_, f64>(it.bytes);
+                    &all[all.len() / count * index..][..all.len() / count]
+                });
+                let inputs = &inputs.collect::<SmallVec<[_; 2]>>();
+                let outputs = writes.iter_mut().flat_map(Iterator::next);
+                let outputs = &mut outputs.collect::<SmallVec<[_; 3]>>();
+                let job = Job { kind: self.kind, threads, rows, columns, inputs, outputs };
+                if let Err(failure) = job.run(self.complex) {
+                    return failures.lock().push((index, failure));
+                }
+            }
+        });
+        let first = failures.into_inner().into_iter().min_by_key(|&(index, _)| index);
+        first.map_or(Ok(()), |(index, failure)| Err(self.error(failure, index, count)))
     }
 }
 

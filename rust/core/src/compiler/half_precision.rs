@@ -3,7 +3,7 @@
 //! Operations widen a half before they compute with it. Here a product takes the half itself, and
 //! any other reader gets a cast of its own, which fuses with it. So the wide form is never stored.
 
-use burnish_ir::{DType, Prim, Result, View};
+use burnish_ir::{Conv, DType, KernelOp, Matmul, Precision, Prim, Result, View};
 
 use super::fuse::is_fusible;
 use super::{Graph, Node, NodeOp};
@@ -59,5 +59,27 @@ fn reroute(graph: &mut Graph, node: &mut Node, halves: &[Option<usize>]) {
             }
             _ => {}
         }
+    }
+}
+
+/// Tells each product whose factors are widened bfloat16 values so, for a backend that reads them
+/// in float32.
+pub(super) fn mark_bf16(graph: &mut Graph) {
+    let mut is_bf16: Vec<bool> = Vec::with_capacity(graph.nodes.len());
+    for Node { op, inputs, dtype, .. } in &mut graph.nodes {
+        let all_are = inputs.iter().all(|&input| is_bf16[input]);
+        is_bf16.push(match op {
+            _ if *dtype == DType::BF16 => true,
+            NodeOp::Prim(Prim::Cast) => all_are && *dtype == DType::F32,
+            NodeOp::Prim(Prim::View(view)) => all_are && *view != View::Bitcast,
+            NodeOp::Prim(Prim::Kernel(
+                KernelOp::Matmul(Matmul { precision })
+                | KernelOp::Conv(Conv { precision: precision @ Precision::Tf32, .. }),
+            )) if all_are => {
+                *precision = Precision::Bf16;
+                false
+            }
+            _ => false,
+        });
     }
 }

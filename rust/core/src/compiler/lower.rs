@@ -166,9 +166,10 @@ impl Lowering<'_> {
                             (Source::Slot(slot), operand.layout)
                         }
                         None => {
-                            let dense = Layout::contiguous(&base.operand.layout.shape);
-                            let copy = self.stored_as(node.inputs[0], dense);
-                            (Source::Slot(copy.slot), Layout::contiguous(&node.shape))
+                            let dense = base.operand.layout.for_reshape(&node.shape);
+                            let layout =
+                                dense.view(view, &node.shape).expect("it is made for this");
+                            (Source::Slot(self.stored_as(node.inputs[0], dense).slot), layout)
                         }
                     }
                 }
@@ -296,17 +297,31 @@ impl Lowering<'_> {
         self.plan.steps.push(Task { op: Op::Kernel(Box::new(call)), inputs, outputs });
     }
 
-    /// Lowers a primitive that is made of copies. It keeps its first operand's order, if that has one.
+    /// The order in memory of the largest operand that has one. An axis of 1 has no place in that,
+    /// unless it is the batch.
+    fn following(&mut self, node: &Node) -> Layout {
+        let (shape, mut best) = (&node.shape, None::<Layout>);
+        let is_flat = |it: &Layout, axis: usize| it.shape[axis] == 1 && axis > 0 && shape[axis] > 1;
+        for &input in node.inputs.iter().filter(|&&x| self.graph.nodes[x].dtype == node.dtype) {
+            let layout = self.place(input).operand.layout;
+            let has_order = layout.shape.len() == shape.len()
+                && !layout.is_broadcast()
+                && !(0..shape.len()).any(|axis| is_flat(&layout, axis));
+            if has_order && best.as_ref().is_none_or(|best| layout.numel() > best.numel()) {
+                best = Some(layout);
+            }
+        }
+        let Some(best) = best else { return Layout::contiguous(shape) };
+        let (units, others): (Dims, Dims) =
+            best.order().into_iter().partition(|&axis| best.shape[axis] == 1);
+        Layout::dense(shape, units.into_iter().chain(others))
+    }
+
+    /// Lowers a primitive that is made of copies.
     fn copies(&mut self, index: usize, preferred: Option<&Layout>) {
         let node = &self.graph.nodes[index];
-        let (shape, rank) = (&node.shape, node.shape.len());
-        let layout =
-            preferred.cloned().unwrap_or_else(|| match self.place(node.inputs[0]).operand.layout {
-                first if first.is_broadcast() || first.shape.contains(&1) => {
-                    Layout::contiguous(shape)
-                }
-                first => Layout::dense(shape, first.order().into_iter()),
-            });
+        let rank = node.shape.len();
+        let layout = preferred.cloned().unwrap_or_else(|| self.following(node));
         let output = self.temporary(node.dtype, layout);
         self.places[index] = Some(output.clone().into());
         let whole = Region::along(rank, 0, 0);

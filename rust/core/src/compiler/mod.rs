@@ -19,6 +19,7 @@ mod post_layout;
 mod program;
 mod recompute;
 mod simplify;
+mod sparse_update;
 mod stages;
 mod state;
 #[cfg(test)]
@@ -82,6 +83,7 @@ pub(crate) fn compile(graph: graph::Graph, targets: &[Target]) -> Result<Pipelin
 fn optimise(graph: Graph) -> Result<Graph> {
     let graph = simplify::simplify(graph, true)?.pruned();
     let graph = max_pool_grad::hoist(assemble::assemble(graph)?)?.pruned();
+    let graph = sparse_update::scatter_into_tables(graph)?.pruned();
     Ok(simplify::simplify(graph, false)?.pruned())
 }
 
@@ -115,6 +117,8 @@ fn schedule(mut graph: Graph, targets: &[Target], device: Device) -> Result<Sche
     let backend = device::backend(device)?;
     if backend.takes_halves() && graph.nodes.iter().any(half_precision::is_half) {
         graph = half_precision::narrow(graph)?.pruned();
+    } else if backend.multiplies_bf16() {
+        half_precision::mark_bf16(&mut graph);
     }
     let mut units = fuse::schedule(&graph, backend);
     if let Some(repeated) = recompute::repeat(&graph, &units)? {

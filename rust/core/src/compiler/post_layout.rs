@@ -76,7 +76,7 @@ impl Fuser<'_> {
         let is_fused = |task: &Task| matches!(task.op, Op::Fused(_));
         let is_near = between.iter().all(is_fused);
         let can_rise = between.iter().all(|task| !feeds(task, b));
-        let can_sink = is_fused(a) && is_near && between.iter().all(|task| !feeds(a, task));
+        let can_sink = is_near && between.iter().all(|task| !feeds(a, task));
         let is_related = is_near || feeds(a, b);
         if !(is_fused(b)
             && is_related

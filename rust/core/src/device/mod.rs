@@ -127,9 +127,14 @@ pub fn release_resources() {
     empty_cache();
 }
 
+/// This thread's default device, if nothing has to be started to know it.
+pub fn known_default() -> Option<Device> {
+    OVERRIDE.get().or_else(|| *DEFAULT.read())
+}
+
 /// This thread's default device.
 pub fn default() -> Result<Device> {
-    if let Some(device) = OVERRIDE.get().or_else(|| *DEFAULT.read()) {
+    if let Some(device) = known_default() {
         return Ok(device);
     }
     let first = first_default()?;

@@ -125,8 +125,7 @@ fn convolve(args: &[Tensor]) -> Result<Vec<Value>> {
 }
 
 fn attend(args: &[Tensor]) -> Result<Vec<Value>> {
-    let (mask, scale, q_offset, kv_lengths, keep) = Default::default();
-    let options = ops::Attention { causal: true, mask, scale, q_offset, kv_lengths, keep };
+    let options = ops::Attention { causal: true, ..Default::default() };
     with_gradients(args, |x| ops::attention(&x[0], &x[1], &x[2], &options))
 }
 

@@ -107,7 +107,7 @@ macro_rules! methods {
 }
 
 methods! {
-    abs sqrt exp expm1 log log1p sin cos sinh cosh asinh erf round trunc isnan isinf isfinite
+    abs sqrt exp expm1 log log1p sin cos sinh cosh tanh asinh erf round trunc isnan isinf isfinite
     signbit;
     eq equal, lt less, le less_equal, gt greater, ge greater_equal, max maximum,
     min minimum, atan2 atan2, hypot hypot, copysign copysign,
@@ -151,7 +151,7 @@ macro_rules! operators {
 
 operators! {
     Add add add, Sub sub subtract, Mul mul multiply, Div div divide, BitAnd bitand bitwise_and,
-    BitOr bitor bitwise_or, Shr shr bitwise_right_shift,
+    BitOr bitor bitwise_or, BitXor bitxor bitwise_xor, Shr shr bitwise_right_shift,
 }
 
 macro_rules! prefixes {

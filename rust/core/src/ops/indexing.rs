@@ -169,9 +169,20 @@ pub fn nonzero(x: &Value) -> Result<Vec<Value>> {
     let positions = |axis: usize| {
         let stride: usize = covered[axis + 1..].iter().product();
         Value::from_fill(&[count], DType::I64, mask.device, |bytes| {
-            let found = flags.iter().enumerate().filter(|&(_, &flag)| flag != 0);
-            for (word, (at, _)) in bytes.chunks_exact_mut(8).zip(found) {
-                word.copy_from_slice(&((at / stride % covered[axis]) as i64).to_le_bytes());
+            let (words, mut found) = (bytes.as_chunks_mut::<8>().0, 0);
+            // Each element is written down, and stays only if it counts, so that nothing branches.
+            let mut note = |position: usize, flag: u8| {
+                if let Some(word) = words.get_mut(found) {
+                    *word = (position as i64).to_le_bytes();
+                }
+                found += usize::from(flag != 0);
+            };
+            for block in flags.chunks((stride * covered[axis]).max(1)) {
+                match stride {
+                    1 => block.iter().enumerate().for_each(|(at, &flag)| note(at, flag)),
+                    _ => (block.chunks(stride).enumerate())
+                        .for_each(|(at, run)| run.iter().for_each(|&flag| note(at, flag))),
+                }
             }
             Ok(())
         })

@@ -10,7 +10,7 @@ use crate::dispatch::apply;
 use crate::{Value, precision};
 
 /// `(batch.., m, k)` by `(batch.., k, n)`, of one dtype.
-pub(super) fn product(a: &Value, b: &Value, precision: Precision) -> Result<Value> {
+pub(crate) fn product(a: &Value, b: &Value, precision: Precision) -> Result<Value> {
     let last = a.rank() - 1;
     let mut shape = Sizes::from_slice(a.sizes());
     shape[last] = b.sizes()[last];

@@ -50,6 +50,7 @@ pub(crate) use self::external::run_external;
 pub use self::gather::*;
 pub use self::indexing::*;
 pub use self::loss::*;
+pub(crate) use self::matmul::product as matrix_product;
 pub use self::matmul::*;
 pub use self::norm::*;
 pub use self::pool::*;

@@ -13,6 +13,7 @@ use super::creation::iota;
 use super::{Term, unary};
 use crate::composite::{composite, label};
 use crate::dispatch::apply;
+use crate::value::Data;
 use crate::{Tensor, Value, batch, device};
 
 /// What to draw, and from which state.
@@ -79,6 +80,17 @@ fn advance(state: &Value, by: Size) -> Result<Value> {
             state.dtype,
             Tuple(state.sizes())
         );
+    }
+    if let Data::Buffer(_) = state.data
+        && state.device == Device::CPU
+        && !crate::is_tracing()
+    {
+        let mut words = [0u64; 2];
+        let host = state.to_contiguous_host()?;
+        bytemuck::cast_slice_mut(&mut words)
+            .copy_from_slice(host.bytes().expect("made contiguous"));
+        words[1] = words[1].wrapping_add(by.fix() as u64);
+        return Value::from_bytes(bytemuck::cast_slice(&words), &[2], DType::U64, Device::CPU);
     }
     composite(label!("advance", by), &[state], |v| {
         v[0].add(&iota(2.into(), state.device)?.cast(DType::U64)?.mul(by)?)

@@ -134,7 +134,7 @@ impl Value {
     }
 
     /// The inverse of [`Self::pull_out`].
-    pub(super) fn fold_into(&self, axis: usize) -> Result<Value> {
+    pub(crate) fn fold_into(&self, axis: usize) -> Result<Value> {
         self.move_axis(0, axis)?.merge_axes(axis)
     }
 

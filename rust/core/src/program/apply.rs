@@ -8,7 +8,7 @@ use burnish_ir::{
 use super::schema::{Graph, Node, Op};
 use crate::calls::Decomposition;
 use crate::dispatch::{self, apply_on, apply_several};
-use crate::ops::{Expr, attention_kernel};
+use crate::ops::{Expr, attention_kernel, positions};
 use crate::{Value, calls, device};
 
 #[derive(Clone, Copy)]
@@ -149,7 +149,12 @@ fn kernel(op: KernelOp, mut operands: Vec<Value>) -> Result<Vec<Value>> {
     dispatch::infer(&op.into(), &Vec::from_iter(&operands), None)?;
     // The kernels trust the limits, whose values no rule can see.
     let keys: Size = operands[1].sizes()[operands[1].rank() - 2];
-    operands[3] = Expr::from(&operands[3]).min(keys).max(0).value()?;
+    let (limits, last) = (Expr::from(&operands[3]), operands[3].rank() - 1);
+    let within = limits.min(keys).max(0);
+    operands[3] = match operands[3].sizes()[last] == 1 {
+        true => within.value()?,
+        false => Expr::from(positions(&operands[3], last)).eq(0).select(within, limits).value()?,
+    };
     apply(how, &operands)
 }
 

@@ -8,15 +8,16 @@ mod single;
 use std::ops::Range;
 
 use burnish_ir::{
-    Arg, Attention, AttentionGrad, AttentionResult, DType, KernelCall, Layout, Operand, Result,
-    Task, Use,
+    Arg, Attention, AttentionGrad, AttentionResult, DType, KernelCall, Layout, Limit, Operand,
+    Result, Task, Use,
 };
 
 use self::single::Single;
+use crate::copy::{CopyArgs, copier};
 use crate::executable::{CpuKernel, Launch, operands};
 use crate::memory::{self, Scratch};
 use crate::product::{Matrix, Offsets, Small};
-use crate::softmax_tile::{Float, QUERIES, Row, Softmax, TileArgs};
+use crate::softmax_tile::{Float, Mask, QUERIES, Row, Softmax, TileArgs};
 use crate::threads::{self, Shared};
 
 /// The keys in a tile. Two such tiles stay in the second-level cache.
@@ -58,6 +59,8 @@ pub struct AttentionPlan<T> {
     keys: usize,
     key_width: usize,
     value_width: usize,
+    /// How many columns the limits have.
+    limits: usize,
     softmax: Softmax<T>,
     scores: Small<T>,
     score_grads: Option<Small<T>>,
@@ -107,8 +110,11 @@ impl<T: Float> AttentionPlan<T> {
         let of_keys = |width, x, sum| small([QUERIES, KEYS, width], by_query, strides(x), sum);
         let of_queries = |width, x, sum| small([KEYS, QUERIES, width], by_key, strides(x), sum);
         let tile = |width, x, y| small([KEYS, width, QUERIES], strides(x), turned(y), by_key);
-        let is_single =
-            !results[0].is_gradient() && query.shape[head_axis + 1] <= single::MAX_QUERIES;
+        let limits = inputs[Role::Limits as usize].layout.shape[head_axis + 2];
+        let is_plain = limits == 1 && how.softcap.is_none();
+        let is_single = is_plain
+            && !results[0].is_gradient()
+            && query.shape[head_axis + 1] <= single::MAX_QUERIES;
         let given =
             [Role::Query, Role::Key, Role::Value].map(|role| strides(role).expect("it is given"));
         AttentionPlan {
@@ -120,7 +126,8 @@ impl<T: Float> AttentionPlan<T> {
             keys: key.shape[head_axis + 1],
             key_width,
             value_width,
-            softmax: Softmax::new(how.scale.get()),
+            limits,
+            softmax: Softmax::new(how),
             scores: tile(key_width, Role::Key, Role::Query).expect("both are given"),
             score_grads: tile(value_width, Role::Value, Role::Cotangent)
                 .filter(|_| results != [AttentionResult::ValueGrad]),
@@ -154,7 +161,7 @@ impl<T: Float> Launch for AttentionPlan<T> {
         let each = (8 + self.key_width / 2) * if self.single.is_some() { 4 } else { 1 };
         let tasks = threads::task_count(items, pairs.saturating_mul(each));
         threads::for_each(tasks, &|task| {
-            let mut scratch = Scratch::new(2 * KEYS * size_of::<Row<T>>());
+            let mut scratch = Scratch::new(4 * KEYS * size_of::<Row<T>>());
             let (scores, items) = (scratch.start().cast(), threads::share(items, tasks, task));
             for item in items.start * together..items.end * together {
                 let (head, first) = (item / panels, item % panels * QUERIES);
@@ -182,7 +189,7 @@ struct Panel<'a, T> {
     bases: &'a [*mut u8; ROLES],
     head: usize,
     rows: Range<usize>,
-    /// Room for two tiles.
+    /// Room for four tiles.
     scores: *mut Row<T>,
 }
 
@@ -213,51 +220,58 @@ impl<T: Float> Panel<'_, T> {
         let (plan, count) = (self.plan, self.rows.len());
         // SAFETY: the caller's contract. The limits do not exceed the number of keys.
         unsafe {
-            let limits = self.lanes::<i64>(Role::Limits, 0, 0);
-            let end = limits[count - 1] as usize;
-            for first in (0..end).step_by(KEYS) {
-                let keys = first..end.min(first + KEYS);
+            let column = |at: Limit| match (at as usize) < plan.limits {
+                true => self.lanes::<i64>(Role::Limits, at as usize, 0),
+                false => [0; QUERIES],
+            };
+            let limits = [Limit::Start, Limit::End].map(column);
+            let end = limits[1][count - 1];
+            let start = limits[0][..count].iter().fold(end, |least, &it| least.min(it.max(0)));
+            let dropout = (plan.limits > Limit::Seed as usize).then(|| {
+                let thresholds = column(Limit::Threshold).map(|it| it.clamp(0, u32::MAX.into()));
+                [column(Limit::Seed), thresholds].map(|row| row.map(|it| it as u32))
+            });
+            for first in (start as usize..end as usize).step_by(KEYS) {
+                let keys = first..(end as usize).min(first + KEYS);
                 let (key, query) =
                     (self.start(Role::Key, first), self.start(Role::Query, self.rows.start));
                 let sizes = [keys.len(), plan.key_width, count];
                 plan.scores.run(sizes, key, query, self.scores.cast(), false);
+                let in_tile =
+                    |at: i64| at.saturating_sub(first as i64).clamp(0, KEYS as i64) as i32;
                 let tile = TileArgs {
                     scores: self.scores,
                     score_grads: self.scores.add(KEYS),
+                    slopes: self.scores.add(2 * KEYS),
+                    mask: self.mask(keys.clone(), self.scores.add(3 * KEYS)),
+                    first_key: first,
                     keys: keys.len(),
-                    seen: limits.map(|limit| (limit - first as i64).clamp(0, KEYS as i64) as i32),
+                    seen: limits.map(|row| row.map(in_tile)),
+                    dropout: dropout.as_ref(),
                 };
                 plan.softmax.prepare(&tile);
-                self.mask(&tile, first);
                 f(keys, tile);
             }
         }
     }
 
-    unsafe fn mask(&self, tile: &TileArgs<T>, first_key: usize) {
-        let Some((_, stack)) = &self.plan.stacks[Role::Mask as usize] else { return };
-        // SAFETY: the caller's contract, and the mask's type is its operand's.
-        unsafe {
-            if stack.operand.dtype == DType::Bool {
-                let hide = |score, keep: u8| if keep != 0 { score } else { T::HIDDEN };
-                self.combine(tile, first_key, hide)
-            } else {
-                self.combine(tile, first_key, |score, bias: T| score + bias)
-            }
-        }
-    }
-
-    unsafe fn combine<E: Copy>(&self, tile: &TileArgs<T>, first_key: usize, f: impl Fn(T, E) -> T) {
-        let mask = self.matrix::<E>(Role::Mask, self.rows.start).expect("there is one");
-        for query in 0..self.rows.len() {
-            for key in 0..tile.seen[query] as usize {
-                // SAFETY: the query sees this key, which is in the tile and the mask.
-                unsafe {
-                    let score = &mut (*tile.scores.add(key))[query];
-                    *score = f(*score, *mask.at(query, first_key + key));
-                }
-            }
-        }
+    /// Copies any mask of `keys` into the tile at `to`.
+    unsafe fn mask(&self, keys: Range<usize>, to: *mut Row<T>) -> Mask<T> {
+        let Some((_, stack)) = &self.plan.stacks[Role::Mask as usize] else { return Mask::None };
+        let (dtype, [down, across]) = (stack.operand.dtype, stack.strides);
+        let (row, column) = (self.rows.start as isize, keys.start as isize);
+        let offset = stack.heads.at(self.head) + row * down + column * across;
+        let copy = CopyArgs {
+            to: to.cast(),
+            to_strides: [QUERIES as isize, 1],
+            from: self.bases[Role::Mask as usize].wrapping_offset(offset * dtype.size() as isize),
+            from_strides: [across, down],
+            height: keys.len(),
+            width: self.rows.len(),
+        };
+        // SAFETY: the caller's contract, and these queries and keys are in the mask.
+        unsafe { copier(dtype.size())(&copy) };
+        if dtype == DType::Bool { Mask::Bools(to.cast()) } else { Mask::Biases(to) }
     }
 
     /// Calls `f` with the number and the elements of `rows` of a result, if that is wanted.

@@ -26,6 +26,7 @@ pub struct Direct<T> {
 
 impl<T: Real> Direct<T> {
     pub fn new(conv: &Conv, inputs: &[Operand], out: &Layout, relu: bool) -> Self {
+        let precision = conv.precision;
         let (kind, slid, other) = (conv.kind, &inputs[0].layout, &inputs[1].layout);
         let conv = &Grouped { window: &conv.window, groups: conv.groups([slid, other, out]) };
         let margins = match kind {
@@ -45,7 +46,7 @@ impl<T: Real> Direct<T> {
                 geometries
             }
         };
-        let products = geometries.into_iter().map(|g| Product::new(g, relu)).collect();
+        let products = geometries.into_iter().map(|g| Product::new(g, relu, precision)).collect();
         let bias_offset = inputs.get(2).map_or(0, |bias| bias.layout.offset);
         Direct { padding, clear, products, bias_offset }
     }
@@ -72,7 +73,7 @@ impl<T: Real> Producer for Direct<T> {
                 pointers.a = memory::first(&buffer);
             }
             self.clear.iter().try_for_each(|clear| clear.run(&[], &[*output]))?;
-            self.products.iter().try_for_each(|product| product.run(pointers, on_block))
+            self.products.iter().try_for_each(|product| product.run(pointers, &inputs[1], on_block))
         }
     }
 }

@@ -4,9 +4,9 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use super::dots::Dots;
+use super::packing::Packer;
 use super::tile::{Tile, Tiler};
 use super::{Geometry, Offsets, Pointers};
-use crate::copy::{Copier, CopyArgs, copier};
 use crate::memory::Scratch;
 use crate::simd::{self, Real};
 use crate::threads;
@@ -28,6 +28,8 @@ pub fn work(g: &Geometry) -> usize {
 /// Part of one matrix of the batch.
 pub struct Block<'a, T> {
     pub pointers: Pointers<T>,
+    /// All the columns of `b` at the block's depths, as [`Blocking::pack_all`] leaves them.
+    pub packed: Option<*const T>,
     pub c_rows: &'a Offsets,
     pub relu: bool,
     /// Whether the product adds to what `c` holds.
@@ -51,33 +53,73 @@ impl<T> Block<'_, T> {
 pub struct Blocking<T> {
     tiler: Tiler<T>,
     dots: Option<Dots<T>>,
-    copy: Copier,
-    /// The strides of `a`, if its rows are copied before use.
-    copied_strides: Option<(isize, isize)>,
+    packer: Packer,
+    /// Whether the rows of `a` are copied before use.
+    copies_rows: bool,
     depth: usize,
     /// How many panels are packed at once.
     panels: usize,
 }
 
 impl<T: Real> Blocking<T> {
-    pub fn new(g: &Geometry, slices: usize) -> Self {
-        let tiler = Tiler::new(g.columns);
+    /// With `is_bf16`, the factors are bfloat16 values and the processor can multiply those.
+    pub fn new(g: &Geometry, slices: usize, is_bf16: bool) -> Self {
+        // A smaller product would spend more on pairing its factors than that saves.
+        let in_pairs = is_bf16 && g.c_rows.len() >= 16 && g.a_depth.len().min(g.columns) >= 32;
+        let tiler = if in_pairs { Tiler::of_pairs(g.columns) } else { Tiler::new(g.columns) };
         // Far-apart steps along the depth of `a` would use a sliver of each cache line and crowd
         // into a few cache sets, so each group of its rows is then copied first.
-        let far = |stride: &isize| stride.unsigned_abs() * size_of::<T>() >= 512;
-        let copied_strides = g.a_rows.stride().zip(g.a_depth.stride().filter(far));
+        let is_far = |stride: isize| stride.unsigned_abs() * size_of::<T>() >= 512;
+        let is_scattered = g.a_rows.stride().is_some() && g.a_depth.stride().is_some_and(is_far);
         // Only a strip that is read in runs stays in the L1 cache at the full depth.
         let in_runs = g.a_depth.lines(0..1).all(|(_, _, stride, _)| stride == 1);
         let deepest = if in_runs { MAX_DEPTH } else { MAX_DEPTH / 2 };
         let depth = g.a_depth.len().div_ceil(slices);
         let depth = depth.div_ceil(depth.div_ceil(deepest));
+        let (depth, packer) =
+            (depth.next_multiple_of(1 + usize::from(in_pairs)), Packer::new::<T>(in_pairs));
+        let panel_bytes = packer.steps(depth) * tiler.panel * size_of::<T>();
         Blocking {
             dots: Dots::new(g),
-            copy: copier(size_of::<T>()),
-            copied_strides,
+            copies_rows: in_pairs || is_scattered,
+            panels: (simd::cache_share() / panel_bytes).max(1),
+            packer,
             depth,
-            panels: (simd::cache_share() / (depth * tiler.panel * size_of::<T>())).max(1),
             tiler,
+        }
+    }
+
+    /// The stride of the rows of `b`, if `rows` by `columns` of the result read it in place: if
+    /// those are already like a panel's, or are each used only once.
+    fn in_place(&self, g: &Geometry, rows: usize, columns: usize) -> Option<isize> {
+        g.b_depth.stride().filter(|stride| {
+            let compact = stride.unsigned_abs() <= self.tiler.panel || rows <= self.tiler.height;
+            let is_whole = g.b_column == 1 && columns.is_multiple_of(self.tiler.lanes);
+            compact && is_whole && !self.packer.in_pairs()
+        })
+    }
+
+    /// Numbers that tell the packed form of `b` from any other, if there is one.
+    pub fn key(&self, g: &Geometry, slices: usize) -> Option<Vec<isize>> {
+        let is_packed =
+            self.dots.is_none() && self.in_place(g, g.c_rows.len(), g.columns).is_none();
+        let sizes = [size_of::<T>(), self.packer.steps(2), self.depth, slices, g.columns];
+        let numbers = sizes.map(|size| size as isize).into_iter().chain([g.starts[1], g.b_column]);
+        is_packed.then(|| numbers.chain(g.batches[1].key()).chain(g.b_depth.key()).collect())
+    }
+
+    /// How many elements all the columns of `b` take at `depth` of its rows, once they are packed.
+    pub fn packed_len(&self, g: &Geometry, depth: usize) -> usize {
+        self.packer.steps(depth) * g.columns.next_multiple_of(self.tiler.lanes)
+    }
+
+    /// # Safety
+    /// `b` covers the rows `depth`, and `to` has room for [`Self::packed_len`] elements.
+    pub unsafe fn pack_all(&self, g: &Geometry, b: *const T, depth: Range<usize>, to: *mut T) {
+        for first in depth.clone().step_by(self.depth) {
+            let (rows, before) = (first..depth.end.min(first + self.depth), first - depth.start);
+            // SAFETY: the caller's contract.
+            unsafe { self.pack(g, b, rows, g.columns, to.add(self.packed_len(g, before))) };
         }
     }
 
@@ -111,22 +153,18 @@ impl<T: Real> Blocking<T> {
         }
         let Pointers { a, b, c, bias } = block.pointers;
         let panels = block.columns.len().div_ceil(self.tiler.panel);
-        let packed_len = panels * self.tiler.panel * self.depth;
+        let in_place = self.in_place(g, block.rows.len(), block.columns.len());
+        let (steps, packs) =
+            (self.packer.steps(self.depth), in_place.is_none() && block.packed.is_none());
+        let packed_len = if packs { panels * self.tiler.panel * steps } else { 0 };
         // An odd number of cache lines spreads the rows over the cache's sets.
-        let pitch = (self.depth.div_ceil(16) | 1) * 16;
-        let copied_len = self.copied_strides.map_or(0, |_| ROW_GROUP * pitch);
+        let pitch = (steps.div_ceil(16) | 1) * 16;
+        let copied_len = if self.copies_rows { ROW_GROUP * pitch } else { 0 };
         let mut scratch = Scratch::new((packed_len + copied_len) * size_of::<T>());
         let packed = scratch.start().cast::<T>();
         let copied = packed.wrapping_add(packed_len);
 
-        // `b` is read in place if its rows are already like a panel's, or are each used only once.
-        let in_place = g.b_depth.stride().filter(|stride| {
-            let compact =
-                stride.unsigned_abs() <= self.tiler.panel || block.rows.len() <= self.tiler.height;
-            compact && g.b_column == 1 && block.columns.len().is_multiple_of(self.tiler.lanes)
-        });
-
-        let a_in_runs = self.copied_strides.is_some() || g.a_depth.stride() == Some(1);
+        let a_in_runs = self.copies_rows || g.a_depth.stride() == Some(1);
         let mut a_depth = [MaybeUninit::uninit(); MAX_DEPTH];
         let [mut a_rows, mut c_rows] = [[MaybeUninit::uninit(); ROW_GROUP]; 2];
         let (b, c) = (
@@ -137,25 +175,29 @@ impl<T: Real> Blocking<T> {
         for first in block.depth.clone().step_by(self.depth) {
             let depth = self.depth.min(block.depth.end - first);
             let last = first + depth == block.depth.end;
-            let b = match in_place {
-                Some(stride) => b.wrapping_offset(first as isize * stride),
-                None => {
+            let steps = self.packer.steps(depth);
+            let b = match (in_place, block.packed) {
+                (Some(stride), _) => b.wrapping_offset(first as isize * stride),
+                (None, Some(all)) => all
+                    .wrapping_add(self.packed_len(g, first - block.depth.start))
+                    .wrapping_add(block.columns.start * steps),
+                (None, None) => {
                     // SAFETY: the caller's contract, and the scratch holds all the panels.
                     unsafe { self.pack(g, b, first..first + depth, block.columns.len(), packed) };
                     packed.cast_const()
                 }
             };
-            let a_depth = match self.copied_strides {
-                Some(_) => Offsets::line(depth, 1).fill(0, &mut a_depth[..depth]),
-                None => g.a_depth.fill(first, &mut a_depth[..depth]),
+            let a_depth = match self.copies_rows {
+                true => Offsets::line(steps, 1).fill(0, &mut a_depth[..steps]),
+                false => g.a_depth.fill(first, &mut a_depth[..depth]),
             };
 
             for group in block.rows.clone().step_by(ROW_GROUP) {
                 let count = ROW_GROUP.min(block.rows.end - group);
-                let a = if let Some((down, along)) = self.copied_strides {
-                    let from = a.wrapping_offset(group as isize * down + first as isize * along);
+                let a = if self.copies_rows {
+                    let (from, rows) = ((a, &g.a_rows, &g.a_depth), group..group + count);
                     // SAFETY: these rows are inside `a`, and the scratch has room for them.
-                    unsafe { self.copy_rows(copied, pitch, from, [down, along], [count, depth]) };
+                    unsafe { self.packer.rows((copied, pitch), from, rows, first..first + depth) };
                     (
                         copied.cast_const(),
                         Offsets::line(count, pitch as isize).fill(0, &mut a_rows[..count]),
@@ -199,37 +241,13 @@ impl<T: Real> Blocking<T> {
     ) {
         for column in (0..columns).step_by(self.tiler.panel) {
             let width = self.tiler.panel.min(columns - column);
+            let (pitch, steps) =
+                (width.next_multiple_of(self.tiler.lanes), self.packer.steps(depth.len()));
             // SAFETY: the caller vouches for `b` and for room at `to`.
             unsafe {
-                let (b, to) =
-                    (b.offset(column as isize * g.b_column), to.add(column * depth.len()));
-                let pitch = width.next_multiple_of(self.tiler.lanes);
-                if pitch != width {
-                    // Stale lanes are never stored, but subnormals among them would be slow.
-                    to.write_bytes(0, pitch * depth.len());
-                }
-                for (at, offset, stride, rows) in g.b_depth.lines(depth.clone()) {
-                    let (to, from) = (to.add(at * pitch), b.offset(offset));
-                    self.copy_rows(to, pitch, from, [stride, g.b_column], [rows, width]);
-                }
+                let from = (b.offset(column as isize * g.b_column), &g.b_depth, g.b_column);
+                self.packer.panel((to.add(column * steps), pitch), from, depth.clone(), width);
             }
         }
-    }
-
-    /// Copies a rectangle into contiguous rows that are `pitch` apart.
-    ///
-    /// # Safety
-    /// Each pointer covers its rectangle, and the two do not overlap.
-    unsafe fn copy_rows(
-        &self,
-        to: *mut T,
-        pitch: usize,
-        from: *const T,
-        from_strides: [isize; 2],
-        [height, width]: [usize; 2],
-    ) {
-        let (to, from, to_strides) = (to.cast(), from.cast(), [pitch as isize, 1]);
-        // SAFETY: the caller vouches for both rectangles.
-        unsafe { (self.copy)(&CopyArgs { to, to_strides, from, from_strides, height, width }) }
     }
 }

@@ -1,8 +1,8 @@
 //! Matmul as a product.
 
 use burnish_ir::{
-    Arg, BinaryOp, DType, Fused, KernelCall, Layout, Level, Matmul, Operand, Result, Step, StepOp,
-    Task, UnaryOp,
+    Arg, BinaryOp, DType, Fused, KernelCall, Layout, Level, Matmul, Operand, Precision, Result,
+    Step, StepOp, Task, UnaryOp,
 };
 
 use super::{Geometry, Offsets, OnBlock, Pointers, Producer, Product, dots};
@@ -18,8 +18,8 @@ impl CpuKernel for Matmul {
     fn prepare(&self, call: &KernelCall, task: &Task) -> Box<dyn Launch> {
         let across = task.inputs[0].operand.layout.shape.len() - 1;
         epilogue::prepare(call, task, across, |inputs, result, relu| match inputs[0].dtype {
-            DType::F32 => Box::new(MatmulPlan::<f32>::new(inputs, result, relu)),
-            _ => Box::new(MatmulPlan::<f64>::new(inputs, result, relu)),
+            DType::F32 => Box::new(MatmulPlan::<f32>::new(inputs, result, relu, self.precision)),
+            _ => Box::new(MatmulPlan::<f64>::new(inputs, result, relu, self.precision)),
         })
     }
 }
@@ -32,18 +32,24 @@ struct MatmulPlan<T> {
 }
 
 impl<T: Real> MatmulPlan<T> {
-    fn new(inputs: &[Operand], c: &Layout, relu: bool) -> Self {
+    fn new(inputs: &[Operand], c: &Layout, relu: bool, precision: Precision) -> Self {
         let geometry = geometry(&inputs[0].layout, &inputs[1].layout, c);
         let bias_offset = inputs.get(2).map_or(0, |bias| bias.layout.offset);
         match transposed(&geometry) {
             Some(transposed) => {
                 let turning =
                     Some(turning::<T>(&geometry, inputs.get(2).map(|_| bias_offset), relu));
-                MatmulPlan { product: Product::new(transposed, false), bias_offset, turning }
+                MatmulPlan {
+                    product: Product::new(transposed, false, Precision::Highest),
+                    bias_offset,
+                    turning,
+                }
             }
-            None => {
-                MatmulPlan { product: Product::new(geometry, relu), bias_offset, turning: None }
-            }
+            None => MatmulPlan {
+                product: Product::new(geometry, relu, precision),
+                bias_offset,
+                turning: None,
+            },
         }
     }
 }
@@ -124,12 +130,17 @@ impl<T: Real> Producer for MatmulPlan<T> {
         // buffer for a transposed result is as large as that.
         unsafe {
             let Some(turning) = &self.turning else {
-                return self.product.run(Pointers::new(inputs, output, self.bias_offset), on_block);
+                let pointers = Pointers::new(inputs, output, self.bias_offset);
+                return self.product.run(pointers, &inputs[1], on_block);
             };
             let g = &self.product.geometry;
             let buffer = memory::allocate(g.c_rows.len() * g.columns * size_of::<T>())?;
             let turned = Arg { buffer: &buffer, offset: 0 };
-            self.product.run(Pointers::new(&[inputs[1], inputs[0]], &turned, 0), None)?;
+            self.product.run(
+                Pointers::new(&[inputs[1], inputs[0]], &turned, 0),
+                &inputs[0],
+                None,
+            )?;
             turning.run(&[turned, inputs[inputs.len() - 1]][..inputs.len() - 1], &[*output])
         }
     }

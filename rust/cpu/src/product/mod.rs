@@ -9,17 +9,23 @@ mod channels;
 mod dots;
 mod matmul;
 mod offsets;
+mod packing;
 mod small;
 mod tile;
+mod tiny;
 
-use burnish_ir::{Arg, Result};
+use std::sync::Arc;
+
+use burnish_ir::{Arg, Precision, Result};
 
 use self::block::Blocking;
 use self::channels::Channels;
 pub use self::offsets::Offsets;
 pub use self::small::{Matrix, Small};
 pub use self::tile::{Tile, Tiler};
-use crate::memory;
+use self::tiny::Tiny;
+use crate::memory::{self, Block};
+use crate::packed;
 use crate::simd::Real;
 use crate::threads::{self, Shared};
 
@@ -87,34 +93,76 @@ pub struct Product<T> {
     geometry: Geometry,
     blocking: Blocking<T>,
     channels: Option<Channels<T>>,
+    tiny: Option<Tiny<T>>,
     relu: bool,
     slices: usize,
+    /// Names the packed form of `b`, if the kernel reads one.
+    packing: Option<Vec<isize>>,
 }
 
 impl<T: Real> Product<T> {
-    pub fn new(geometry: Geometry, relu: bool) -> Self {
+    pub fn new(geometry: Geometry, relu: bool, precision: Precision) -> Self {
         let results = geometry.batches[2].len() * geometry.c_rows.len() * geometry.columns;
         let slices = (geometry.a_depth.len() / SLICE_DEPTH).min(MAX_PARTIALS / results);
         // A power of two shares out evenly among the usual numbers of threads.
         let slices = 1 << slices.clamp(1, MAX_SLICES).ilog2();
-        let (blocking, channels) = (Blocking::new(&geometry, slices), Channels::new(&geometry));
-        Product { blocking, channels, geometry, relu, slices }
+        let blocking = Blocking::new(&geometry, slices, precision == Precision::Bf16);
+        let (channels, packing) = (Channels::new(&geometry), blocking.key(&geometry, slices));
+        let tiny = Tiny::new(&geometry).filter(|_| !relu);
+        Product { blocking, channels, tiny, geometry, relu, slices, packing }
+    }
+
+    /// All of `b` in panels, matrix by matrix and slice by slice, if it is a weight that stays so.
+    ///
+    /// # Safety
+    /// `b` covers the geometry.
+    unsafe fn packed(&self, b: &Arg) -> Option<Arc<Block>> {
+        let (g, each) = (&self.geometry, self.packed_len());
+        let (batches, depth) = (g.batches[2].len(), g.a_depth.len());
+        let bytes = (batches * self.slices).saturating_mul(each * size_of::<T>());
+        packed::form((b.buffer, b.offset), self.packing.as_ref()?, bytes, |to| {
+            for matrix in 0..batches * self.slices {
+                let from = memory::address(b, g.starts[1] + g.batches[1].at(matrix % batches));
+                let rows = threads::share(depth, self.slices, matrix / batches);
+                // SAFETY: the caller's contract, and there is room for each matrix.
+                unsafe { self.blocking.pack_all(g, from, rows, to.cast::<T>().add(matrix * each)) };
+            }
+        })
+    }
+
+    fn packed_len(&self) -> usize {
+        self.blocking.packed_len(&self.geometry, self.geometry.a_depth.len().div_ceil(self.slices))
     }
 
     pub fn has_blocks(&self, pitch: usize) -> bool {
         let rows = &self.geometry.c_rows;
         let is_even = rows.len() == 1 || rows.stride() == Some(pitch as isize);
-        is_even && self.geometry.columns <= pitch && self.slices == 1 && self.channels.is_none()
+        is_even
+            && self.geometry.columns <= pitch
+            && self.slices == 1
+            && self.channels.is_none()
+            && self.tiny.is_none()
     }
 
     /// # Safety
-    /// The pointers cover the geometry, and nothing else touches `c`.
-    pub unsafe fn run(&self, pointers: Pointers<T>, on_block: Option<OnBlock>) -> Result<()> {
+    /// The pointers cover the geometry, that to `b` is made of `factor`, and nothing else touches
+    /// `c`.
+    pub unsafe fn run(
+        &self,
+        pointers: Pointers<T>,
+        factor: &Arg,
+        on_block: Option<OnBlock>,
+    ) -> Result<()> {
         let g = &self.geometry;
         let has_own_biases = pointers.bias.is_null() || g.bias_batch == 1;
         if let Some(channels) = self.channels.as_ref().filter(|_| has_own_biases) {
             // SAFETY: the caller's contract.
             return unsafe { channels.run(g, pointers, self.slices, self.relu) };
+        }
+        if let Some(tiny) = self.tiny.as_ref().filter(|_| pointers.bias.is_null()) {
+            // SAFETY: the caller's contract.
+            unsafe { tiny.run(g, pointers) };
+            return Ok(());
         }
         let (batches, rows, depth) = (g.batches[2].len(), g.c_rows.len(), g.a_depth.len());
         let results = batches * rows * g.columns;
@@ -125,6 +173,8 @@ impl<T: Real> Product<T> {
         let dense_rows = Offsets::line(rows, g.columns as isize);
         let partials =
             partials.as_ref().map(|buffer| memory::address::<T>(&Arg { buffer, offset: 0 }, 0));
+        // SAFETY: the caller's contract.
+        let packed = unsafe { self.packed(factor) };
         let shared = Shared::new((pointers, partials));
 
         let (row_parts, column_parts) = self.blocking.split(g, batches * self.slices);
@@ -152,6 +202,9 @@ impl<T: Real> Product<T> {
             let block = block::Block {
                 on_block: on_block.as_ref().map(|on_block| on_block as _),
                 pointers: Pointers { a, b, c, bias },
+                packed: packed.as_ref().map(|all| {
+                    all.start.cast::<T>().wrapping_add(matrix * self.packed_len()).cast_const()
+                }),
                 c_rows,
                 relu: self.relu && partials.is_none(),
                 adds: false,

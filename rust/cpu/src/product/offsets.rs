@@ -43,6 +43,12 @@ impl Offsets {
         }
     }
 
+    /// Numbers that tell it from any other.
+    pub fn key(&self) -> impl Iterator<Item = isize> {
+        let axes = self.0.iter().flat_map(|&(size, stride)| [size as isize, stride]);
+        [self.0.len() as isize].into_iter().chain(axes)
+    }
+
     pub fn at(&self, mut index: usize) -> isize {
         let Some((&(_, outermost), inner)) = self.0.split_first() else { return 0 };
         let mut offset = 0;

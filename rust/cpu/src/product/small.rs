@@ -35,7 +35,7 @@ impl<T: Real> Small<T> {
             columns,
             ..Geometry::default()
         };
-        Small { blocking: Blocking::new(&geometry, 1), geometry }
+        Small { blocking: Blocking::new(&geometry, 1, false), geometry }
     }
 
     /// `c = a @ b`, or with `adds`, `c += a @ b`.
@@ -45,8 +45,9 @@ impl<T: Real> Small<T> {
     pub unsafe fn run(&self, sizes: [usize; 3], a: *const T, b: *const T, c: *mut T, adds: bool) {
         let [rows, depth, columns] = sizes.map(|size| 0..size);
         let (pointers, g) = (Pointers { a, b, c, bias: std::ptr::null() }, &self.geometry);
-        let (c_rows, on_block) = (&g.c_rows, None);
-        let block = Block { pointers, c_rows, relu: false, adds, rows, columns, depth, on_block };
+        let (c_rows, packed, on_block) = (&g.c_rows, None, None);
+        let block =
+            Block { pointers, packed, c_rows, relu: false, adds, rows, columns, depth, on_block };
         // SAFETY: the caller's contract.
         unsafe { self.blocking.run(g, &block) }
     }

@@ -59,6 +59,16 @@ impl<T> Tile<T> {
     }
 }
 
+macro_rules! table {
+    (simd::$select:ident, $pairs:literal) => { table!($select, $pairs: 1 2 3 4) };
+    ($select:ident, $pairs:literal: $($vectors:literal)+) => {
+        [$(table!($select, $pairs, $vectors: 1 2 3 4 5 6 7 8)),+]
+    };
+    ($select:ident, $pairs:literal, $vectors:literal: $($rows:literal)+) => {
+        [$(simd::$select::<TileLoop<T, $rows, $vectors, $pairs>>()),+]
+    };
+}
+
 /// The shape of a product's tiles, and the loop over them.
 pub struct Tiler<T> {
     kernels: Kernels<T>,
@@ -75,7 +85,13 @@ impl<T: Real> Tiler<T> {
         let vectors = columns.div_ceil(lanes);
         let vectors = vectors.div_ceil(vectors.div_ceil(registers / 8));
         let height = rows_that_fit(vectors, registers);
-        Tiler { kernels: kernels(), lanes, height, panel: vectors * lanes }
+        let kernels = table!(simd::select, false);
+        Tiler { kernels, lanes, height, panel: vectors * lanes }
+    }
+
+    /// One whose factors' elements are pairs of bfloat16 values, for a processor that has those.
+    pub fn of_pairs(columns: usize) -> Self {
+        Tiler { kernels: table!(simd::select_bf16, true), ..Tiler::new(columns) }
     }
 
     /// The offset of `row` in the panel of `width` that starts at `column` of a packed matrix. Such a
@@ -122,16 +138,6 @@ impl<T: Real> Tiler<T> {
 /// The kernels, by vectors and then by rows, each less one.
 type Kernels<T> = [[Entry<Tile<T>>; MAX_ROWS]; MAX_VECTORS];
 
-fn kernels<T: Real>() -> Kernels<T> {
-    macro_rules! table {
-        ($($vectors:literal)+) => { [$(table!(@$vectors: 1 2 3 4 5 6 7 8)),+] };
-        (@$vectors:literal: $($rows:literal)+) => {
-            [$(simd::select::<TileLoop<T, $rows, $vectors>>()),+]
-        };
-    }
-    table!(1 2 3 4)
-}
-
 /// How many rows of `vectors` sums fit in the registers, beside a row of `b` and an element of `a`.
 const fn rows_that_fit(vectors: usize, registers: usize) -> usize {
     let rows = (registers - 1) / vectors - 1;
@@ -158,9 +164,11 @@ macro_rules! unroll {
     }};
 }
 
-struct TileLoop<T, const ROWS: usize, const VECTORS: usize>(PhantomData<T>);
+struct TileLoop<T, const ROWS: usize, const VECTORS: usize, const PAIRS: bool>(PhantomData<T>);
 
-impl<T: Real, const ROWS: usize, const VECTORS: usize> Routine for TileLoop<T, ROWS, VECTORS> {
+impl<T: Real, const ROWS: usize, const VECTORS: usize, const PAIRS: bool> Routine
+    for TileLoop<T, ROWS, VECTORS, PAIRS>
+{
     type Args = Tile<T>;
 
     #[inline(always)]
@@ -169,6 +177,8 @@ impl<T: Real, const ROWS: usize, const VECTORS: usize> Routine for TileLoop<T, R
         let tile = &{ *tile };
         if const { VECTORS > S::REGISTERS / 8 || ROWS > rows_that_fit(VECTORS, S::REGISTERS) } {
             unreachable!("this tile does not fit in the registers");
+        } else if const { PAIRS && size_of::<T>() != 4 } {
+            unreachable!("a pair is one word");
         } else {
             let zero = T::splat(simd, 0.0.into());
             let mut sums = [[zero; VECTORS]; ROWS];
@@ -217,7 +227,9 @@ impl<T: Real, const ROWS: usize, const VECTORS: usize> Routine for TileLoop<T, R
 }
 
 /// The parts of the kernel, under its contract.
-impl<T: Real, const ROWS: usize, const VECTORS: usize> TileLoop<T, ROWS, VECTORS> {
+impl<T: Real, const ROWS: usize, const VECTORS: usize, const PAIRS: bool>
+    TileLoop<T, ROWS, VECTORS, PAIRS>
+{
     /// Adds the outer product of a column of `a`, at `offset` from its rows, and the row `b`.
     #[inline(always)]
     unsafe fn step<S: Isa>(
@@ -238,7 +250,10 @@ impl<T: Real, const ROWS: usize, const VECTORS: usize> TileLoop<T, ROWS, VECTORS
             let row = row.read_unaligned();
             unroll!(i < ROWS => {
                 let a = T::splat(simd, *a[i].wrapping_offset(offset));
-                unroll!(j < VECTORS => sums[i][j] = T::mul_add(simd, [a, row[j], sums[i][j]]));
+                unroll!(j < VECTORS => sums[i][j] = match PAIRS {
+                    true => simd::dot_bf16([a, row[j], sums[i][j]]),
+                    false => T::mul_add(simd, [a, row[j], sums[i][j]]),
+                });
             });
         }
     }

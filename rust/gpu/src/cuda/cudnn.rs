@@ -83,7 +83,7 @@ impl Library {
             (DType::F16, _) => (Type::CUDNN_DATA_HALF, Math::CUDNN_TENSOR_OP_MATH),
             (DType::BF16, _) => (Type::CUDNN_DATA_BFLOAT16, Math::CUDNN_TENSOR_OP_MATH),
             (_, Precision::Tf32) => (Type::CUDNN_DATA_FLOAT, Math::CUDNN_TENSOR_OP_MATH),
-            (_, Precision::Highest) => (Type::CUDNN_DATA_FLOAT, Math::CUDNN_FMA_MATH),
+            _ => (Type::CUDNN_DATA_FLOAT, Math::CUDNN_FMA_MATH),
         };
         let window = [&conv.window.padding, &conv.window.stride, &conv.window.dilation];
         let [padding, stride, dilation] = window.map(|pair| [pair[0] as i32, pair[1] as i32]);

@@ -12,11 +12,28 @@ use crate::{DType, FloatBits, Layout, Size, Sizes, Type, Typed, Types, Use};
 /// many of the first keys each query sees. They lie from 0 to `S`, and never fall along `L`. A last
 /// operand, if there is one, is a mask of `(batch.., heads, L, S)`: bools, or floats to add.
 ///
+/// The limits may have further [columns](Limit), for a window and for dropout.
+///
 /// Its results are the output and the statistics.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Attention {
     pub scale: FloatBits,
     pub precision: Precision,
+    /// Before the mask, a score `s` becomes `softcap * tanh(s / softcap)`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub softcap: Option<FloatBits>,
+}
+
+/// The columns of the limits. They have the first one, two or four.
+#[derive(Clone, Copy)]
+pub enum Limit {
+    End,
+    /// How many of the first keys the query does not see.
+    Start,
+    /// A key's probability becomes 0 if [`Attention::draw`] of this and the key is below the
+    /// threshold.
+    Seed,
+    Threshold,
 }
 
 /// The gradients by the query, the key and the value. After the limits, it also takes the output's
@@ -58,6 +75,19 @@ impl AttentionResult {
 impl Attention {
     pub const RESULTS: [AttentionResult; 2] =
         [AttentionResult::Output, AttentionResult::Statistics];
+
+    /// The step from key to key, and then the shifts and factors of MurmurHash3's finaliser.
+    pub const KEY_STEP: u32 = 0x9E37_79B9;
+    pub const MIXING: [(u32, u32); 3] = [(16, 0x85EB_CA6B), (13, 0xC2B2_AE35), (16, 1)];
+
+    /// A random word for a key. The gradient draws it again, so that no mask is stored.
+    #[inline(always)]
+    pub fn draw(seed: u32, key: u32) -> u32 {
+        let mix =
+            |word: u32, (shift, factor): (u32, u32)| (word ^ word >> shift).wrapping_mul(factor);
+        let [first, second, third] = Self::MIXING;
+        mix(mix(mix(seed.wrapping_add(key.wrapping_mul(Self::KEY_STEP)), first), second), third)
+    }
 }
 
 impl AttentionGrad {
@@ -73,7 +103,8 @@ fn check(inputs: &[Typed], is_gradient: bool) -> Option<()> {
     let of_queries = |last| [stack, &[heads, queries, last]].concat();
     let of_keys = |last| [stack, &[shared, keys, last]].concat();
 
-    let mut expected = vec![of_queries(width), of_keys(width), of_keys(out), of_queries(1)];
+    let columns = *inputs.get(3)?.shape.last().filter(|count| [1, 2, 4].contains(*count))?;
+    let mut expected = vec![of_queries(width), of_keys(width), of_keys(out), of_queries(columns)];
     if is_gradient {
         expected.extend([out, 2, 1].map(of_queries));
     }
@@ -101,7 +132,7 @@ fn multiply_adds(inputs: &[Use], results: impl Iterator<Item = AttentionResult>)
         };
     }
     let keys = &inputs[1].operand.layout.shape;
-    let pairs = inputs[3].operand.layout.numel().saturating_mul(keys[keys.len() - 2]);
+    let pairs = (inputs[0].operand.layout.numel() / key).saturating_mul(keys[keys.len() - 2]);
     pairs.saturating_mul(scores + widths)
 }
 

@@ -12,6 +12,9 @@ pub enum Precision {
     Highest,
     /// Round them to 11 significant bits, for NVIDIA's tensor cores. Sums stay float32.
     Tf32,
+    /// They are bfloat16 values already, as the compiler has found. Subnormals may count as zero.
+    #[serde(skip)]
+    Bf16,
 }
 
 /// `(batch.., m, k)` by `(batch.., k, n)`, on float32 or float64.

@@ -144,7 +144,7 @@ fn normalize(
 
 /// Attention, with `keep` as a factor for the probabilities.
 #[pyfunction]
-#[pyo3(signature = (query, key, value, mask, causal, scale, q_offset, kv_lengths, keep, /))]
+#[pyo3(signature = (query, key, value, mask, causal, scale, q_offset, kv_lengths, window, softcap, dropout, /))]
 #[allow(clippy::too_many_arguments, reason = "its caller in Python names them")]
 fn attention(
     query: &Object,
@@ -155,14 +155,18 @@ fn attention(
     scale: Option<f64>,
     q_offset: Option<&Object>,
     kv_lengths: Option<&Object>,
-    keep: Option<&Object>,
+    window: Option<usize>,
+    softcap: Option<f64>,
+    dropout: Option<(Object, Object)>,
 ) -> PyResult<PyTensor> {
     make("scaled_dot_product_attention", || {
         let site = Site::of([query, key, value]);
         let read = |given: Option<&Object>| given.map(|x| site.value(x)).transpose();
-        let (mask, keep, q_offset, kv_lengths) =
-            (read(mask)?, read(keep)?, read(q_offset)?, read(kv_lengths)?);
-        let options = Attention { mask, causal, scale, q_offset, kv_lengths, keep };
+        let (mask, q_offset, kv_lengths) = (read(mask)?, read(q_offset)?, read(kv_lengths)?);
+        let (seeds, threshold) = dropout.unzip();
+        let dropout = read(seeds.as_ref())?.zip(read(threshold.as_ref())?);
+        let options =
+            Attention { mask, causal, scale, q_offset, kv_lengths, window, softcap, dropout };
         Ok(ops::attention(&site.value(query)?, &site.value(key)?, &site.value(value)?, &options)?)
     })
 }

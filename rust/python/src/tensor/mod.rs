@@ -248,7 +248,8 @@ impl PyTensor {
             let (keys, gradients): (Vec<u64>, Vec<Value>) =
                 autodiff::backward(loss)?.into_iter().unzip();
             let gradients: Vec<PyTensor> = gradients.into_iter().map(PyTensor::from).collect();
-            Ok(py.import("burnish._grads")?.call_method1("numbered", (keys, gradients))?)
+            static NUMBERED: pyo3::sync::PyOnceLock<Py<PyAny>> = pyo3::sync::PyOnceLock::new();
+            Ok(NUMBERED.import(py, "burnish._grads", "numbered")?.call1((keys, gradients))?)
         })
     }
 

@@ -111,6 +111,9 @@ impl PyTensor {
                 bail!(Argument, "copy=False cannot read a tensor on {}", x.device());
             }
             let array = export(py, x)?;
+            if dtype.is_none() && copy != Some(true) {
+                return Ok(array);
+            }
             let converted = numpy(py)?.call_method1("asarray", (&array, dtype))?;
             match (copy, converted.getattr("dtype")?.eq(array.getattr("dtype")?)?) {
                 (Some(false), false) => {

@@ -1,7 +1,7 @@
 //! Attention's two primitives, what they compute in other operations, and their derivatives.
 
 use burnish_ir::{
-    Attention, AttentionGrad, Axes, DType, FastPath, KernelOp, ReduceOp, Result, Size, Sizes,
+    Attention, AttentionGrad, Axes, DType, FastPath, KernelOp, Limit, ReduceOp, Result, Size, Sizes,
 };
 
 use crate::batch::Operands;
@@ -20,22 +20,42 @@ fn regrouped(x: &Value, heads: Size) -> Result<Value> {
     x.reshape(&shape)
 }
 
-/// The output of the primitive, by way of the whole matrix of scores. `keep` is a factor for the
-/// probabilities.
-pub(super) fn composed(how: Attention, inputs: &[Value], keep: Option<&Value>) -> Result<Value> {
+/// [`Attention::draw`] for each query's seed and each key.
+fn draws(seeds: &Value, keys: &Value) -> Result<Value> {
+    let steps = Expr::from(keys.cast(DType::U32)) * i128::from(Attention::KEY_STEP);
+    let mix = |word: Expr, (shift, factor): (u32, u32)| {
+        (&word ^ &word >> i128::from(shift)) * i128::from(factor)
+    };
+    Attention::MIXING
+        .into_iter()
+        .fold(steps + seeds.cast(DType::U32), mix)
+        .value()?
+        .cast(DType::I64)
+}
+
+/// The output of the primitive, by way of the whole matrix of scores.
+pub(super) fn composed(how: Attention, inputs: &[Value]) -> Result<Value> {
     let [query, key, value, limits, mask @ ..] = inputs else { unreachable!("there are four") };
     let last = query.rank() - 1;
+    let column = |at: Limit| {
+        let is_given = limits.sizes()[last] > at as usize;
+        is_given.then(|| limits.narrow(last, at as usize, 1)).transpose()
+    };
+    let ends = &column(Limit::End)?.expect("there is one");
     let (heads, shared) = (query.sizes()[last - 2], key.sizes()[last - 2]);
     let grouped = |a: &Value, b: &Value| {
         regrouped(&product(&regrouped(a, shared)?, b, how.precision)?, heads)
     };
     // A probability of 0 would not cancel a NaN in a key that no query sees.
-    let longest = regrouped(limits, shared)?.reduce(ReduceOp::Max, Axes::from_iter([last - 1]))?;
+    let longest = regrouped(ends, shared)?.reduce(ReduceOp::Max, Axes::from_iter([last - 1]))?;
     let is_seen = positions(key, last - 1)?.lt(&longest)?;
     let (key, value) = (is_seen.select(key, 0.0)?, is_seen.select(value, 0.0)?);
 
     let products = grouped(query, &matrix_transpose(&key)?)?;
     let mut scores = Expr::from(&products) * how.scale.get();
+    if let Some(cap) = how.softcap {
+        scores = (scores / cap.get()).tanh() * cap.get();
+    }
     match mask {
         [mask] if mask.dtype == DType::Bool => {
             scores = Expr::from(mask).select(scores, f64::NEG_INFINITY)
@@ -43,33 +63,46 @@ pub(super) fn composed(how: Attention, inputs: &[Value], keep: Option<&Value>) -
         [mask] => scores = scores + mask,
         _ => {}
     }
-    scores = Expr::from(positions(&products, last)).lt(limits).select(scores, f64::NEG_INFINITY);
+    let keys = &positions(&products, last)?;
+    scores = Expr::from(keys).lt(ends).select(scores, f64::NEG_INFINITY);
+    if let Some(starts) = &column(Limit::Start)? {
+        scores = Expr::from(keys).ge(starts).select(scores, f64::NEG_INFINITY);
+    }
 
     let axes = Axes::from_iter([last]);
     let highest = scores.map(|scores| peak(scores, axes));
     let odds = (scores - highest.eq(f64::NEG_INFINITY).select(0.0, &highest)).exp();
     let total = odds.map(|odds| odds.total(axes));
-    let probabilities = odds * (1.0 / total.eq(0.0).select(1.0, &total));
-    grouped(
-        &keep.iter().fold(probabilities, |probabilities, &keep| probabilities * keep).value()?,
-        &value,
-    )
+    let mut probabilities = odds * (1.0 / total.eq(0.0).select(1.0, &total));
+    if let Some((seeds, thresholds)) = column(Limit::Seed)?.zip(column(Limit::Threshold)?) {
+        let is_kept = Expr::from(draws(&seeds, keys)).ge(&thresholds);
+        probabilities = probabilities * is_kept.map(|is_kept| is_kept.cast(query.dtype));
+    }
+    grouped(&probabilities.value()?, &value)
 }
 
-/// The results of [`Attention`] or, on a device whose kernel for it does not work, what it computes.
+/// Whether the device has a kernel for these operands that works.
+fn has_kernel(how: Attention, inputs: &[Value]) -> Result<bool> {
+    let (device, limits) = (inputs[0].device, &inputs[3]);
+    let is_plain = how.softcap.is_none() && limits.sizes()[limits.rank() - 1] == 1;
+    let is_there = is_plain || device::backend(device)?.has_attention_variants();
+    Ok(is_there && device::trusts(device, FastPath::Attention)?)
+}
+
+/// The results of [`Attention`] or, on a device with no kernel for it, what it computes.
 pub(crate) fn forward(how: Attention, inputs: &[Value]) -> Result<Vec<Value>> {
-    if device::trusts(inputs[0].device, FastPath::Attention)? {
+    if has_kernel(how, inputs)? {
         return apply_several(KernelOp::Attention(how), inputs);
     }
     // Only the kernel of the gradients reads the statistics.
     let (query, mut sizes) = (&inputs[0], Sizes::from_slice(inputs[0].sizes()));
     sizes[query.rank() - 1] = 2.into();
-    Ok(vec![composed(how, inputs, None)?, Value::zeros(&sizes, query.dtype, query.device)])
+    Ok(vec![composed(how, inputs)?, Value::zeros(&sizes, query.dtype, query.device)])
 }
 
 /// The same for [`AttentionGrad`].
 pub(crate) fn backward(how: Attention, inputs: &[Value]) -> Result<Vec<Value>> {
-    match device::trusts(inputs[0].device, FastPath::Attention)? {
+    match has_kernel(how, inputs)? {
         true => apply_several(KernelOp::AttentionGrad(AttentionGrad(how)), inputs),
         false => composed_gradients(how, inputs),
     }
@@ -79,14 +112,14 @@ pub(crate) fn backward(how: Attention, inputs: &[Value]) -> Result<Vec<Value>> {
 fn composed_gradients(how: Attention, inputs: &[Value]) -> Result<Vec<Value>> {
     let (given, forward) = (&inputs[4], [&inputs[..4], &inputs[7..]].concat());
     let wanted: Vec<bool> = (0..forward.len()).map(|at| at < 3).collect();
-    let output = |inputs: &[Value]| Ok(vec![composed(how, inputs, None)?]);
+    let output = |inputs: &[Value]| Ok(vec![composed(how, inputs)?]);
     autodiff::pull(&forward, &wanted, &[Some(given.clone())], output)
 }
 
 /// Only the first derivative by the query, the key and the value has a kernel.
 impl Rules for Attention {
     fn derivative(&self, d: &Derivative, wanted: &[bool]) -> Result<Vec<Option<Value>>> {
-        let (how, output) = (*self, |x: &[Value]| Ok(vec![composed(*self, x, None)?]));
+        let (how, output) = (*self, |x: &[Value]| Ok(vec![composed(*self, x)?]));
         let cotangent = d.cotangents[0].clone().unwrap_or_else(|| zeros_like(&d.outputs[0]));
         if wanted.get(4) == Some(&true) {
             let found = autodiff::pull(d.inputs, wanted, &[Some(cotangent)], output)?;
@@ -97,6 +130,7 @@ impl Rules for Attention {
             "attention_gradients",
             scale = how.scale.get(),
             precision = how.precision as i64,
+            softcap = how.softcap.map_or(0.0, |cap| cap.get()),
             by_query,
             by_key,
             by_value

@@ -10,6 +10,7 @@ use super::{Expr, Term, positions};
 use crate::composite::{composite, label};
 use crate::{Value, precision};
 
+#[derive(Default)]
 pub struct Attention {
     /// Bools that say which keys take part, or floats that add to the scores.
     pub mask: Option<Value>,
@@ -21,8 +22,12 @@ pub struct Attention {
     pub q_offset: Option<Value>,
     /// How many keys are real. The others may hold anything.
     pub kv_lengths: Option<Value>,
-    /// A factor for the probabilities.
-    pub keep: Option<Value>,
+    /// A query sees only the keys that are fewer than this many positions from it.
+    pub window: Option<usize>,
+    /// A bound on the size of the scores, which they near as `tanh` does 1.
+    pub softcap: Option<f64>,
+    /// A random 32-bit seed for each query, and how many in 2^32 of the probabilities become 0.
+    pub dropout: Option<(Value, Value)>,
 }
 
 /// How many heads of the query share each one of the key and the value.
@@ -78,7 +83,7 @@ fn leading(name: &str, x: &Value, shape: &[Size]) -> Result<Value> {
 
 /// A query that sees no key gives zeros.
 pub fn attention(query: &Value, key: &Value, value: &Value, options: &Attention) -> Result<Value> {
-    let Attention { mask, causal, scale, q_offset, kv_lengths, keep } = options;
+    let Attention { mask, causal, scale, q_offset, kv_lengths, window, softcap, dropout } = options;
     let [query, key, value] =
         &[precision::factor(query)?, precision::factor(key)?, precision::factor(value)?];
     let (dtype, group) =
@@ -88,11 +93,12 @@ pub fn attention(query: &Value, key: &Value, value: &Value, options: &Attention)
         shape.len() - 1,
         scale.unwrap_or_else(|| (query.sizes()[query.rank() - 1].fix().max(1) as f64).powf(-0.5)),
     );
-    if *causal && q_offset.is_none() && shape[last - 1] != shape[last] {
+    if (*causal || window.is_some()) && q_offset.is_none() && shape[last - 1] != shape[last] {
         bail!(
             Argument,
-            "is_causal is ambiguous for {} queries and {} keys; give q_offset, the position of the \
-             first query among the keys",
+            "{} is ambiguous for {} queries and {} keys; give q_offset, the position of the first \
+             query among the keys",
+            if *causal { "is_causal" } else { "a window" },
             shape[last - 1],
             shape[last]
         );
@@ -114,10 +120,11 @@ pub fn attention(query: &Value, key: &Value, value: &Value, options: &Attention)
         );
     }
 
-    let optional = [mask, q_offset, kv_lengths, keep];
+    let (seeds, threshold) = &dropout.clone().unzip();
+    let optional = [mask, q_offset, kv_lengths, seeds, threshold];
     let inputs: Vec<&Value> =
         [query, key, value].into_iter().chain(optional.into_iter().flatten()).collect();
-    let [has_mask, has_q_offset, has_kv_lengths, has_keep] = optional.map(Option::is_some);
+    let [has_mask, has_q_offset, has_kv_lengths, has_dropout, _] = optional.map(Option::is_some);
     let label = label!(
         "attention",
         causal = *causal,
@@ -125,11 +132,13 @@ pub fn attention(query: &Value, key: &Value, value: &Value, options: &Attention)
         has_mask,
         has_q_offset,
         has_kv_lengths,
-        has_keep
+        has_dropout,
+        window = window.map_or(0, |window| window as i64),
+        softcap = softcap.unwrap_or(0.0)
     );
     composite(label, &inputs, |v| {
         let mut rest = v[3..].iter();
-        let [mask, q_offset, kv_lengths, keep] =
+        let [mask, q_offset, kv_lengths, seeds, threshold] =
             optional.map(|given| given.as_ref().and_then(|_| rest.next()));
         // The primitive always has an axis of heads.
         let full = [&[Size::ONE][..usize::from(shape.len() == 2)], &shape].concat();
@@ -147,15 +156,27 @@ pub fn attention(query: &Value, key: &Value, value: &Value, options: &Attention)
         if let Some(lengths) = kv_lengths {
             limits = limits.min(leading("kv_lengths", lengths, &shape));
         }
-        if *causal {
-            let mut seen = Expr::from(positions(&inputs[0], stack.len())) + 1;
-            if let Some(offset) = q_offset {
-                seen =
-                    seen + Expr::from(leading("q_offset", offset, &shape)).min(keys).max(-queries);
-            }
-            limits = limits.min(seen);
+        // A larger offset or window would change nothing, but might overflow.
+        let reach = window.map(|window| window.min(1 << 60) as i128);
+        let mut place = Expr::from(positions(&inputs[0], stack.len()));
+        if let Some(offset) = q_offset {
+            let offset = Expr::from(leading("q_offset", offset, &shape));
+            place = place + offset.min(1 << 61).max(-1 << 61);
         }
-        inputs.push(limits.max(0).value()?.broadcast_to(&[stack, &[queries, Size::ONE]].concat())?);
+        if let Some(ahead) = if *causal { Some(1) } else { reach } {
+            limits = limits.min(&place + ahead);
+        }
+        let mut columns = vec![limits.max(0)];
+        if reach.is_some() || seeds.is_some() {
+            columns.push(reach.map_or(&columns[0] * 0, |reach| (&place - (reach - 1)).max(0)));
+        }
+        columns.extend(seeds.into_iter().chain(threshold).map(Expr::from));
+        let of_queries = [stack, &[queries, Size::ONE]].concat();
+        let columns = columns.iter().map(|it| it.value()?.broadcast_to(&of_queries));
+        inputs.push(match &columns.collect::<Result<Vec<_>>>()?[..] {
+            [ends] => ends.clone(),
+            columns => super::concat(columns, Some(-1))?,
+        });
         let fitted = |x: &Value, dtype| x.cast(dtype)?.broadcast_to(&shape)?.reshape(&full);
         if let Some(mask) = mask {
             inputs.push(fitted(mask, if mask.dtype == DType::Bool { DType::Bool } else { work })?);
@@ -164,11 +185,11 @@ pub fn attention(query: &Value, key: &Value, value: &Value, options: &Attention)
         let how = burnish_ir::Attention {
             scale: FloatBits::new(scale),
             precision: precision::current().matmul,
+            softcap: softcap.map(FloatBits::new),
         };
-        let keep = keep.map(|keep| fitted(keep, work)).transpose()?;
-        let output = match keep.is_none() && inputs.iter().all(|x| !x.is_empty()) {
+        let output = match inputs.iter().all(|x| !x.is_empty()) {
             true => kernel::forward(how, &inputs)?.swap_remove(0),
-            false => kernel::composed(how, &inputs, keep.as_ref())?,
+            false => kernel::composed(how, &inputs)?,
         };
         output.reshape(&output.sizes()[full.len() - shape.len()..])?.cast(dtype)
     })

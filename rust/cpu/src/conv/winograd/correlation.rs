@@ -6,7 +6,7 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use burnish_ir::{Layout, Result};
+use burnish_ir::{Arg, Layout, Result};
 
 use super::Matrices;
 use super::grid::{Grid, three};
@@ -14,8 +14,8 @@ use super::transform::{Cells, TransformArgs, Transforms};
 use crate::copy::{CopyArgs, copier};
 use crate::memory::{self, Scratch};
 use crate::product::{Offsets, OnBlock, Pointers, Tile, Tiler};
-use crate::simd;
 use crate::threads::{self, Shared};
+use crate::{packed, simd};
 
 /// The most that a group's transformed weights take, unless one panel takes more.
 const GROUP_BYTES: usize = 3 << 20;
@@ -35,6 +35,8 @@ pub struct Correlation {
     /// The offsets of a plane's taps, for each channel that is read.
     weight_rows: Offsets,
     is_mirrored: bool,
+    /// Names the transformed weight.
+    key: Vec<isize>,
     read: usize,
     made: usize,
     relu: bool,
@@ -62,7 +64,9 @@ impl Correlation {
         let [planes, rows, columns] = three(&w.strides[2..], 0);
         let [along, across] = if is_mirrored { [0, 1] } else { [1, 0] }.map(|at| w.strides[at]);
         let taps = [(read, along), (grid.taps[1], rows), (grid.taps[2], columns)];
+        let axes = w.axes().flat_map(|(size, stride)| [size as isize, stride]);
         Correlation {
+            key: [-1, is_mirrored.into(), w.offset].into_iter().chain(axes).collect(),
             transforms: Transforms::new(grid.taps[2], grid.is_planar()),
             starts: [x.offset, w.offset, y.offset],
             weight_strides: [across, planes],
@@ -90,26 +94,47 @@ impl Correlation {
     /// Tells whether all the results are finite.
     ///
     /// # Safety
-    /// The pointers cover their layouts, and nothing else touches the result.
-    pub unsafe fn run(&self, pointers: Pointers<f32>, on_block: Option<OnBlock>) -> Result<bool> {
+    /// The pointers cover their layouts, that to the weight is made of `weight`, and nothing else
+    /// touches the result.
+    pub unsafe fn run(
+        &self,
+        pointers: Pointers<f32>,
+        weight: &Arg,
+        on_block: Option<OnBlock>,
+    ) -> Result<bool> {
         let (groups, pitch) =
             (self.made.div_ceil(self.group), Matrices::pitch(self.depth() * self.group));
+        let (len, threads) = (self.grid.points() * pitch, threads::thread_count());
+        let columns = |group: usize| group * self.group..self.made.min((group + 1) * self.group);
+        let matrices = |all: *mut f32, at| Matrices { start: all.wrapping_add(at * len), pitch };
+        let bytes = len * size_of::<f32>();
+        let kept = packed::form((weight.buffer, weight.offset), &self.key, groups * bytes, |to| {
+            for group in 0..groups {
+                // SAFETY: the caller's contract, and there is room for each group.
+                unsafe { self.transform(pointers.b, matrices(to.cast(), group), columns(group)) };
+            }
+        });
         // With few tiles, a thread has groups of its own, whose weights stay in its caches.
-        let is_by_group = self.grid.len() < 4 * self.block * threads::thread_count()
-            && groups >= threads::thread_count();
-        let (parts, len) =
-            (if is_by_group { threads::thread_count() } else { 1 }, self.grid.points() * pitch);
-        let buffer = memory::allocate(parts * len * size_of::<f32>())?;
-        let (shared, is_finite) =
-            (Shared::new((pointers, memory::first::<f32>(&buffer))), AtomicBool::new(true));
+        let is_by_group = self.grid.len() < 4 * self.block * threads && groups >= threads;
+        let (parts, buffer) = (if is_by_group { threads } else { 1 }, std::cell::OnceCell::new());
+        let start = match &kept {
+            Some(kept) => kept.start.cast(),
+            None => memory::allocate(parts * bytes)
+                .map(|own| memory::first(buffer.get_or_init(|| own)))?,
+        };
+        let (shared, is_finite) = (Shared::new((pointers, start)), AtomicBool::new(true));
         threads::for_each(parts, &|part| {
             let (pointers, start) = *shared.get();
-            let weights = Matrices { start: start.wrapping_add(part * len), pitch };
             for group in threads::share(groups, parts, part) {
-                let columns = group * self.group..self.made.min((group + 1) * self.group);
+                let weights = matrices(start, if kept.is_some() { group } else { part });
                 // SAFETY: the caller's contract. Each part has its own columns and its own memory.
-                if !unsafe { self.run_group(pointers, weights, columns, on_block) } {
-                    is_finite.store(false, Relaxed);
+                unsafe {
+                    if kept.is_none() {
+                        self.transform(pointers.b, weights, columns(group));
+                    }
+                    if !self.run_group(pointers, weights, columns(group), on_block) {
+                        is_finite.store(false, Relaxed);
+                    }
                 }
             }
         });
@@ -117,7 +142,20 @@ impl Correlation {
     }
 
     /// # Safety
-    /// That of [`Self::run`], for these columns of the result. `weights` has room for a group's.
+    /// `w` covers the weight, and `weights` has room for a group's.
+    unsafe fn transform(&self, w: *const f32, weights: Matrices, columns: Range<usize>) {
+        let (shared, each) =
+            (Shared::new((w, weights)), self.grid.points() * self.depth() * columns.len());
+        threads::share_out(self.read.div_ceil(CHUNK), 2 * each, &|own| {
+            let (w, weights) = *shared.get();
+            let channels = own.start * CHUNK..self.read.min(own.end * CHUNK);
+            // SAFETY: the caller's contract, and each task has its own rows of the matrices.
+            unsafe { self.transform_weights(w, weights, channels, columns.clone()) }
+        });
+    }
+
+    /// # Safety
+    /// That of [`Self::run`], for these columns of the result, whose `weights` have been transformed.
     unsafe fn run_group(
         &self,
         pointers: Pointers<f32>,
@@ -127,14 +165,6 @@ impl Correlation {
     ) -> bool {
         let (shared, is_finite) = (Shared::new((pointers, weights)), AtomicBool::new(true));
         let each = self.grid.points() * self.depth() * columns.len();
-        let chunks = self.read.div_ceil(CHUNK);
-        threads::share_out(chunks, 2 * each, &|own| {
-            let (pointers, weights) = *shared.get();
-            let channels = own.start * CHUNK..self.read.min(own.end * CHUNK);
-            // SAFETY: the caller's contract, and each task has its own rows of the matrices.
-            unsafe { self.transform_weights(pointers.b, weights, channels, columns.clone()) }
-        });
-
         let tiles = self.grid.len();
         let helpers = threads::available().min(tiles.div_ceil(self.tiler.height));
         let blocks = tiles.div_ceil(self.block).next_multiple_of(helpers).min(tiles);

@@ -118,7 +118,7 @@ impl Winograd {
             pointers.a = copies[0].as_ref().map_or(pointers.a, |it| memory::first(it));
             pointers.b = copies[1].as_ref().map_or(pointers.b, |it| memory::first(it));
             match &self.direction {
-                Direction::Correlation(it) => it.run(pointers, on_block),
+                Direction::Correlation(it) => it.run(pointers, &inputs[1], on_block),
                 Direction::WeightGrad(it) => it.run(pointers),
             }
         }

@@ -2,6 +2,8 @@
 //!
 //! Each key is packed above its position. No two such words are equal, so any sort is stable.
 
+mod radix;
+
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use burnish_ir::{Arg, ArgSort, DType, KernelCall, Result, Task};
@@ -50,10 +52,11 @@ impl SortPlan {
         [keys, out]: [&Arg; 2],
         pack: impl Fn(K, usize) -> W + Sync,
         unpack: impl Fn(W) -> i64 + Sync,
+        key: impl Fn(W) -> u64 + Sync,
     ) -> Result<()> {
         let SortPlan { rows, len, first, offsets, .. } = *self;
         let tasks = threads::task_count(rows, 8 * rows * len * (first.ilog2() as usize + 1));
-        let scratch = memory::allocate(tasks * len * size_of::<W>())?;
+        let scratch = memory::allocate(2 * tasks * len * size_of::<W>())?;
         let pointers = Shared::new((
             memory::address::<K>(keys, offsets[0]),
             memory::address::<i64>(out, offsets[1]),
@@ -67,11 +70,15 @@ impl SortPlan {
                     (
                         from_raw_parts(keys.add(row * len), len),
                         from_raw_parts_mut(out.add(row * len), len),
-                        from_raw_parts_mut(words.add(task * len), len),
+                        from_raw_parts_mut(words.add(2 * task * len), 2 * len),
                     )
                 };
+                let (words, spare) = words.split_at_mut(len);
                 let words = select(keys, first, words, &pack, &unpack);
-                words.sort_unstable();
+                match first == len && len > FEW {
+                    true => radix::sort(words, spare, &key),
+                    false => words.sort_unstable(),
+                }
                 out.iter_mut().zip(words).for_each(|(out, word)| *out = unpack(*word));
             }
         });
@@ -135,16 +142,21 @@ impl Launch for SortPlan {
     unsafe fn run(&self, inputs: &[Arg], outputs: &[Arg]) -> Result<()> {
         let args = [&inputs[0], &outputs[0]];
         let wide = |key: u64, position: usize| u128::from(key) << 64 | position as u128;
-        let low_half = |word: u128| word as i64;
+        let (low_half, high_half) = (|word: u128| word as i64, |word: u128| (word >> 64) as u64);
         // SAFETY: the caller's contract, and the keys' type is the operand's.
         unsafe {
             if self.wide_keys {
-                self.sort(args, wide, low_half)
+                self.sort(args, wide, low_half, high_half)
             } else if self.len > u32::MAX as usize {
-                self.sort(args, |key: u32, position| wide(key.into(), position), low_half)
+                self.sort(
+                    args,
+                    |key: u32, position| wide(key.into(), position),
+                    low_half,
+                    high_half,
+                )
             } else {
                 let pack = |key: u32, position: usize| u64::from(key) << 32 | position as u64;
-                self.sort(args, pack, |word| i64::from(word as u32))
+                self.sort(args, pack, |word| i64::from(word as u32), |word| word >> 32)
             }
         }
     }

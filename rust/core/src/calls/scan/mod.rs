@@ -1,5 +1,7 @@
 //! `scan`: a function applied along an axis, which carries values from turn to turn.
 
+mod gradient;
+
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,7 +13,6 @@ use burnish_ir::{
 
 use super::tracer::{Tracer, check_types};
 use super::{Body, Call, CallKind, Callee, typed, widened};
-use crate::autodiff::{self, MultiVjp};
 use crate::graph::{Resize, resize};
 use crate::interrupt::Watch;
 use crate::value::Data;
@@ -25,8 +26,9 @@ const PATIENCE: Duration = Duration::from_secs(1);
 struct Scan {
     body: Body,
     turns: Turns,
-    /// Whether the last outputs of a turn are the values carried into it, which a gradient needs.
-    saves: bool,
+    /// For a gradient, the last outputs of a turn are this many of its products, and then the values
+    /// carried into it.
+    saved_products: Option<usize>,
 }
 
 #[derive(Clone, Copy)]
@@ -57,7 +59,7 @@ pub fn scan(
         bail!(Shape, "`length` and the first axes of `xs` must agree, got {}", Tuple(&lengths));
     }
     let turns = Turns { carries: init.len(), sequences: xs.len(), length, reverse };
-    turns.traced(&[init, xs].concat(), &[], false, f)
+    turns.traced(&[init, xs].concat(), &[], None, f)
 }
 
 impl Turns {
@@ -69,7 +71,7 @@ impl Turns {
         self,
         given: &[Value],
         counters: &[usize],
-        saves: bool,
+        saved_products: Option<usize>,
         f: impl FnOnce(&[Value]) -> Result<Vec<Value>>,
     ) -> Result<Vec<Value>> {
         let in_a_turn = |(at, x): (usize, &Value)| {
@@ -89,7 +91,7 @@ impl Turns {
                 false => typed(y, &[&[self.length], y.sizes()].concat()),
             };
             let results: Vec<Value> = body.outputs.iter().enumerate().map(result).collect();
-            Call::new(Scan { body, turns: Turns { carries, ..self }, saves }, results)
+            Call::new(Scan { body, turns: Turns { carries, ..self }, saved_products }, results)
         })
     }
 }
@@ -180,7 +182,7 @@ impl Callee for Scan {
             given[at] = ops::swapaxes(&given[at], 0, 1)?;
         }
         let map = |given: &[Value]| self.body.map(size, given, &flags, &whole);
-        let mut results = self.turns.traced(&given, &self.body.counters, false, map)?;
+        let mut results = self.turns.traced(&given, &self.body.counters, None, map)?;
         for at in (self.turns.carries..results.len()).filter(|&at| whole[at]) {
             results[at] = ops::swapaxes(&results[at], 0, 1)?;
         }
@@ -188,20 +190,7 @@ impl Callee for Scan {
     }
 
     fn instead(&self, inputs: &[Value], is_recorded: bool) -> Result<Option<Vec<Value>>> {
-        if self.saves || !is_recorded {
-            return Ok(None);
-        }
-        // A number stands for a carry that is only written to, whose every version would be kept.
-        let reads = self.body.reads();
-        let saving = |given: &[Value]| {
-            let saved =
-                |(x, &is_read): (&Value, _)| if is_read { x.clone() } else { typed(x, &[]) };
-            let saved = given[..self.turns.carries].iter().zip(&reads).map(saved);
-            Ok(self.body.apply(given)?.into_iter().chain(saved).collect())
-        };
-        let mut results = self.turns.traced(inputs, &self.body.counters, true, saving)?;
-        results.truncate(self.body.outputs.len());
-        Ok(Some(results))
+        (is_recorded && self.saved_products.is_none()).then(|| self.saving(inputs)).transpose()
     }
 
     fn bodies(&self) -> &[Body] {
@@ -215,69 +204,6 @@ impl Callee for Scan {
     fn resized(&self, bodies: Vec<Body>, by: Resize) -> Result<Arc<dyn Callee>> {
         let turns = Turns { length: resize(self.turns.length, by)?, ..self.turns };
         Ok(Arc::new(Scan { body: super::only(bodies), turns, ..*self }))
-    }
-}
-
-/// A scan the other way, each turn of which runs the body again and pulls back through it. It
-/// carries the cotangents of the carried floats, and the sums of those of the constants.
-impl MultiVjp for Scan {
-    fn pull_back(
-        &self,
-        inputs: &[Value],
-        outputs: &[Value],
-        cotangents: &[Option<Value>],
-        wanted: &[bool],
-    ) -> Result<Vec<Option<Value>>> {
-        let (carries, sequences) = (self.turns.carries, self.turns.sequences());
-        let floats: Vec<usize> = (0..carries).filter(|&at| inputs[at].dtype.is_float()).collect();
-        let sliced: Vec<usize> = sequences.clone().filter(|&at| wanted[at]).collect();
-        let summed: Vec<usize> = (sequences.end..inputs.len()).filter(|&at| wanted[at]).collect();
-        let seeded: Vec<usize> =
-            (carries..outputs.len()).filter(|&at| cotangents[at].is_some()).collect();
-        let cotangent =
-            |&at: &usize| cotangents[at].clone().unwrap_or_else(|| ops::zeros_like(&outputs[at]));
-
-        let mut given: Vec<Value> = floats.iter().map(cotangent).collect();
-        // Sums of 16-bit floats are kept in float32, where small terms still count.
-        let wide_zeros = |x: &Value| Value::zeros(x.sizes(), x.dtype.widened(), x.device);
-        given.extend(summed.iter().map(|&at| wide_zeros(&inputs[at])));
-        let turns = Turns {
-            carries: given.len(),
-            sequences: seeded.len() + sequences.end,
-            reverse: !self.turns.reverse,
-            ..self.turns
-        };
-        given.extend(seeded.iter().map(cotangent));
-        given.extend_from_slice(&outputs[outputs.len() - carries..]);
-        given.extend_from_slice(&inputs[carries..]);
-
-        let results = turns.traced(&given, &[], false, |given| {
-            let (carried, rest) = given.split_at(floats.len());
-            let (sums, rest) = rest.split_at(summed.len());
-            let (seeds, saved) = rest.split_at(seeded.len());
-            let restored = |(saved, like): (&Value, &Value)| match saved.same_type(like) {
-                true => saved.clone(),
-                false => like.clone(),
-            };
-            let inputs: Vec<Value> = saved.iter().zip(&self.body.inputs).map(restored).collect();
-            let mut cotangents = vec![None; outputs.len()];
-            for (&at, cotangent) in floats.iter().zip(carried).chain(seeded.iter().zip(seeds)) {
-                cotangents[at] = Some(cotangent.clone());
-            }
-            let is_wanted =
-                |at: usize| if at < carries { inputs[at].dtype.is_float() } else { wanted[at] };
-            let wanted: Vec<bool> = (0..inputs.len()).map(is_wanted).collect();
-            let turn = |inputs: &[Value]| self.body.apply(inputs);
-            let gradients = autodiff::pull_onto(sums, &inputs, &wanted, &cotangents, turn)?;
-            let (carried, rest) = gradients.split_at(floats.len());
-            let (slices, sums) = rest.split_at(sliced.len());
-            Ok([carried, sums, slices].concat())
-        })?;
-        let mut gradients = vec![None; inputs.len()];
-        for (&at, gradient) in floats.iter().chain(&summed).chain(&sliced).zip(results) {
-            gradients[at] = Some(gradient.cast(inputs[at].dtype)?);
-        }
-        Ok(gradients)
     }
 }
 

@@ -1,0 +1,74 @@
+//! Updating only the rows of a table that a batch has touched.
+//!
+//! The gradient of a gather is zero but for those rows. Plain gradient descent subtracts a multiple
+//! of it, which leaves all other rows as they were.
+
+use burnish_ir::{BinaryOp, DType, Device, Prim, Result, Scalar, Scatter, UnaryOp, View};
+
+use super::{Graph, Node, NodeOp};
+
+/// Turns `table - rate * scatter(zeros, index, rows)` into `scatter(table, index, -rate * rows)`.
+pub(super) fn scatter_into_tables(graph: Graph) -> Result<Graph> {
+    let (counts, mut is_single) = (graph.use_counts(), Vec::new());
+    graph.rebuild(|graph, index, node| {
+        let new = update(graph, &node, &is_single).unwrap_or_else(|| graph.push(node));
+        is_single.resize(graph.nodes.len(), false);
+        is_single[new] = counts[index] == 1;
+        Ok(new)
+    })
+}
+
+/// The node with one element that `at` repeats.
+fn repeated(graph: &Graph, at: usize) -> Option<usize> {
+    let node = &graph.nodes[at];
+    match node.prim()? {
+        Prim::Fill(_) => Some(at),
+        Prim::View(View::Broadcast) if graph.nodes[node.inputs[0]].numel() == 1 => Some(at),
+        _ => None,
+    }
+}
+
+/// The scatters that `sum` adds up, if it is nothing else, and nothing else reads them.
+fn scatters(graph: &Graph, sum: usize, is_single: &[bool]) -> Option<Vec<Node>> {
+    let (mut pending, mut found) = (vec![sum], Vec::new());
+    while let Some(at) = pending.pop() {
+        let node = &graph.nodes[at];
+        match node.prim()? {
+            Prim::Fill(scalar) if *scalar == Scalar::zero(node.dtype) => {}
+            Prim::Binary(BinaryOp::Add) if is_single[at] => pending.extend(&node.inputs),
+            Prim::Scatter(Scatter { adds: true, .. }) if is_single[at] => {
+                pending.push(node.inputs[0]);
+                found.push(node.clone());
+            }
+            _ => return None,
+        }
+    }
+    Some(found)
+}
+
+fn update(graph: &mut Graph, node: &Node, is_single: &[bool]) -> Option<usize> {
+    let (Prim::Binary(BinaryOp::Sub), &[table, step]) = (node.prim()?, &node.inputs[..]) else {
+        return None;
+    };
+    let suits = node.device == Device::CPU
+        && matches!(node.dtype, DType::F32 | DType::F64)
+        && matches!(graph.nodes[table].op, NodeOp::Input(_))
+        && graph.nodes[step].prim() == Some(&Prim::Binary(BinaryOp::Mul))
+        && is_single[step];
+    let factors = suits.then(|| graph.nodes[step].inputs.clone())?;
+    let (rate, found) = [0, 1].into_iter().find_map(|at| {
+        Some((repeated(graph, factors[at])?, scatters(graph, factors[1 - at], is_single)?))
+    })?;
+    // With many terms for each element, one rounding of their sum would become many.
+    let touched: usize = found.iter().map(|it| graph.nodes[it.inputs[2]].numel()).sum();
+    (touched > 0 && touched <= node.numel()).then_some(())?;
+    Some(found.into_iter().fold(table, |table, scatter| {
+        let (rows, rate) = (graph.nodes[scatter.inputs[2]].clone(), graph.nodes[rate].clone());
+        let rate = graph.push(rows.remade(rate.op, &rate.inputs));
+        let mut apply =
+            |prim, inputs: &[usize]| graph.push(rows.remade(NodeOp::Prim(prim), inputs));
+        let steps = apply(Prim::Binary(BinaryOp::Mul), &[rate, scatter.inputs[2]]);
+        let steps = apply(Prim::Unary(UnaryOp::Neg), &[steps]);
+        graph.push(scatter.remade(scatter.op.clone(), &[table, scatter.inputs[1], steps]))
+    }))
+}
