@@ -53,6 +53,9 @@ def resamplings():
         x = X(2, 2, *(5, 4, 3)[:axes])
         yield Call(x, (8, 3, 6)[:axes], mode=mode)
         yield from (Call(x, scale_factor=factor, mode=mode) for factor in (3, 1.7, 0.5))
+    # With many channels, these are moved to the end.
+    yield Call(X(2, 9, 5), 7, mode="linear")
+    yield Call(X(1, 8, 3, 4, 2), (6, 3, 5), mode="trilinear")
     # In float32, 41 steps of 1 / 41 fall short of the next value.
     yield Call(X(1, 1, 1, 3), (1, 123))
 

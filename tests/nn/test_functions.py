@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 import burnish as bn
 from burnish.nn import functional as F
@@ -48,3 +49,17 @@ def test_vmap_is_a_loop(name):
     expected = [call(oracle(name), [to_torch(a) for a in arrays]).numpy() for arrays in examples]
     stacked = [bn.asarray(np.stack(arrays)) for arrays in zip(*examples, strict=True)]
     assert_close(bn.vmap(lambda *xs: call(getattr(F, name), xs))(*stacked), np.stack(expected))
+
+
+@pytest.mark.parametrize("name", ["softplus", "logsigmoid", "mish"])
+def test_a_smooth_activation_is_accurate_in_its_tails_and_curved_at_zero(name, device):
+    x = np.float32([-60, -20, -3, -1e-4, 0, 1e-4, 3, 15, 60])
+    ours, theirs = getattr(F, name), to_torch(x).requires_grad_()
+    expected = oracle(name)(theirs)
+    (slope,) = torch.autograd.grad(expected.sum(), theirs, create_graph=True)
+    first = bn.grad(lambda x: ours(x).sum())
+    np.testing.assert_allclose(ours(x).numpy(), expected.detach(), rtol=1e-5)
+    np.testing.assert_allclose(first(x).numpy(), slope.detach(), rtol=1e-5)
+    assert_close(bn.grad(lambda x: first(x).sum())(x), *torch.autograd.grad(slope.sum(), theirs))
+    ends = np.float32([-np.inf, np.inf, np.nan])
+    assert_close(ours(bn.asarray(ends)), oracle(name)(to_torch(ends)))

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import burnish as bn
-from burnish import optim
+from burnish import nn, optim
 from burnish.nn import functional as F
 from nn.layer_table import Made
 from nn.twins import assert_close, rng, to_torch, twin_layers
@@ -131,3 +131,23 @@ def test_normalize_has_its_curvature_at_an_element_of_zero():
     x = np.float32([0, 3, 4])
     ours = bn.hessian(lambda x: F.normalize(x, dim=0)[1])(bn.asarray(x))
     assert_close(ours, torch.func.hessian(lambda x: (x / (x * x).sum().sqrt())[1])(torch.tensor(x)))
+
+
+@everywhere
+def test_group_norm_of_channels_whose_means_lie_far_apart(run):
+    x = batches(1, 2, 6, 33)[0] + np.float32([3000, 0, -500, 7, 7, 7])[:, None]
+    assert_close(run(lambda x: F.group_norm(x, 2), x), torch.group_norm(to_torch(x), 2))
+
+
+def test_group_norm_has_its_second_derivatives():
+    x = batches(1, 1, 4, 3)[0].astype(np.float64)
+    ours = bn.hessian(lambda x: bn.sin(F.group_norm(x, 2)).sum())(bn.asarray(x))
+    theirs = torch.autograd.functional.hessian(
+        lambda x: torch.group_norm(x, 2).sin().sum(), to_torch(x)
+    )
+    assert_close(ours, theirs)
+
+
+def test_group_norm_of_no_positions_gives_its_weights_no_gradient():
+    grads = bn.grad(lambda layer: layer(bn.ones((2, 4, 0))).sum())(nn.GroupNorm(2, 4))
+    assert [grad.tolist() for grad in grads.values()] == [[0] * 4] * 2

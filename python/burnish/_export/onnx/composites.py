@@ -68,6 +68,20 @@ def _normalize(node: Node, x: Value, *terms: Value) -> Value | None:
     return sum(biases, y)
 
 
+def _group_norm(node: Node, x: Value, *terms: Value) -> Value | None:
+    x, *terms = views.whole(node, [x, *terms])
+    (batch, channels, *space), groups = x.shape, node["groups"]
+    if not (isinstance(channels, int) and isinstance(groups, int) and all(map(is_positive, space))):
+        return None
+    row = (channels // groups, *space)
+    inputs = [views.reshape(x, (batch, groups, *row)), views.expand(x.like(1), row)]
+    eps = float(node["eps"])
+    y = x.builder.add("LayerNormalization", inputs, *inputs[0].type, axis=2, epsilon=eps)
+    y, each = views.reshape(y, x.shape), (channels, *[1] * len(space))
+    others = [views.reshape(term, each) for term in terms]
+    return sum(others[1:], y * others[0]) if node["weighted"] else sum(others, y)
+
+
 def _clip(_: Node, x: Value, *bounds: Value) -> Value | None:
     numbers = [each.array.item() for each in bounds if each.array is not None and not each.shape]
     return x.apply("Clip", *numbers) if len(numbers) == 2 and numbers[0] <= numbers[1] else None
@@ -105,6 +119,7 @@ _RULES: dict[str, Callable[..., Value | Sequence[Value] | None]] = {
     "log_softmax": _softmax,
     "mean": _mean,
     "normalize": _normalize,
+    "group_norm": _group_norm,
     "gelu": lambda _, x: x.apply("Gelu"),
     "gelu_tanh": lambda _, x: x.apply("Gelu", approximate="tanh"),
     "silu": lambda _, x: x * x.apply("Sigmoid"),

@@ -62,6 +62,26 @@ def scaled_dot_product_attention(
     >>> nn.functional.scaled_dot_product_attention(q, q, v, is_causal=True).tolist()
     [[2.0], [4.0]]
     """
+    # A draw is an effect, and a decoder's offset or length would make each call a new kind.
+    is_pure = type(dropout_p) is float and not dropout_p and q_offset is kv_lengths is None
+    options = dropout_p, is_causal, scale, enable_gqa, q_offset, kv_lengths, window, softcap
+    return (_attend_compiled if is_pure else _attend)(query, key, value, attn_mask, *options)
+
+
+def _attend(
+    query: _TensorLike,
+    key: _TensorLike,
+    value: _TensorLike,
+    attn_mask: _TensorLike | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+    q_offset: _TensorLike | None,
+    kv_lengths: _TensorLike | None,
+    window: int | None,
+    softcap: float | None,
+) -> Tensor:
     op = "scaled_dot_product_attention"
     p = _arguments.real(op, "dropout_p", dropout_p, at_most=1)
     scale = None if scale is None else number(op, "scale", scale)
@@ -91,6 +111,9 @@ def scaled_dot_product_attention(
     options = bool(is_causal), scale, q_offset, kv_lengths, window, softcap, dropout
     output = _core.attention(q, k, v, attn_mask, *options)
     return output * (0.0 if p == 1 else 1 / (1 - p)) if p else output
+
+
+_attend_compiled = compiled(_attend)
 
 
 def _seeds_shape(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, ...]:
@@ -133,9 +156,10 @@ def rope(
     [1.0, 0.0, 0.5403, 0.8415]
     """
     x, start = tensors(input, offset)
-    # A number would be compiled in, and a decoder has another in each call.
-    stored = start + _core.arange(1, dtype=start.dtype, device=start.device).reshape(())
-    return _rotated(x, stored, dims, base, interleaved)
+    if type(offset) is int and offset:
+        # A constant would be compiled in, and a decoder has another offset in each call.
+        start = start + _core.arange(1, device=x.device).reshape(())
+    return _rotated(x, start, dims, base, interleaved)
 
 
 @compiled

@@ -27,7 +27,8 @@ def _dropped(x: Tensor, p: float, shape: tuple[int, ...]) -> Tensor:
 @compiled
 def _masked(x: Tensor, keep: Tensor, factor: float) -> Tensor:
     # A product, not a selection, so that a NaN in a dropped element still shows.
-    return x * cast(keep, x.dtype) * factor
+    # The result is laid out as the operand that is used first, which the negation makes `x`.
+    return -x * cast(keep, x.dtype) * -factor
 
 
 @takes_inplace

@@ -21,6 +21,7 @@ from burnish._array.common import (
 )
 from burnish._array.shapes import broadcast_shapes
 from burnish._base import _arguments
+from burnish._base._sizes import larger
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, ShapeError
 from burnish.nn._common import check_floats, check_shapes, narrowed, number, operands
@@ -128,7 +129,14 @@ def group_norm(
         reason = f"expected a number of channels that {groups} groups divide, got shape {x.shape}"
         raise ShapeError("", reason, {"input": x.shape, "num_groups": groups})
     check_shapes((channels,), weight=scale, bias=shift)
-    return narrowed(_by_groups(widened(x), groups, scale, shift, eps), x.dtype)
+    terms = [term for term in (scale, shift) if term is not None]
+
+    def define(inputs: list[Tensor]) -> list[Tensor]:
+        own = (None if scale is None else inputs[1], None if shift is None else inputs[-1])
+        return [narrowed(_by_groups(widened(inputs[0]), groups, *own, eps), inputs[0].dtype)]
+
+    settings = {"groups": groups, "eps": eps, "weighted": scale is not None}
+    return _core.composite("group_norm", settings, define, [x, *terms])[0]
 
 
 def _by_groups(
@@ -140,7 +148,7 @@ def _by_groups(
     side by side in memory, and never along one group's few channels.
     """
     batch, channels, *space = x.shape
-    axes, count = tuple(range(2, x.ndim)), math.prod(space)
+    axes, count = tuple(range(2, x.ndim)), larger(math.prod(space), 1)
     each, grouped = (batch, channels) + (1,) * len(space), (batch, groups, channels // groups)
     # The result is the same for any pivot, so that needs no gradient.
     mean = x.sum(axes, keepdims=True) / count
