@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from burnish import _core
 from burnish._array.common import (
-    P,
     axis_index,
     axis_indices,
     cast,
     check_rank,
     compiled,
+    compiled_into,
     operation,
     tensor,
     tensors,
@@ -205,12 +205,7 @@ def _assigned(found: Sequence[Tensor], running_mean: Any, running_var: Any) -> T
     return y
 
 
-def _with_statistics(norm: Callable[P, list[Tensor]]) -> Callable[P, list[Tensor]]:
-    """Compile a function that gives a norm's result, and then any new running statistics."""
-    return compiled(norm, list)
-
-
-@_with_statistics
+@compiled_into(list)
 def _batch_norm(
     input: _TensorLike,
     running_mean: _TensorLike | None,
@@ -221,6 +216,7 @@ def _batch_norm(
     momentum: float | Tensor,
     eps: float,
 ) -> list[Tensor]:
+    """Return the result, and then any new running statistics."""
     eps = _arguments.real("batch_norm", "eps", eps)
     if not isinstance(momentum, Tensor):
         momentum = _arguments.real("batch_norm", "momentum", momentum, at_most=1)
@@ -289,7 +285,7 @@ def instance_norm(
     return found[0] if len(found) == 1 else _assigned(found, running_mean, running_var)
 
 
-@_with_statistics
+@compiled_into(list)
 def _instance_norm(
     input: _TensorLike,
     running_mean: _TensorLike | None,
@@ -300,6 +296,7 @@ def _instance_norm(
     momentum: float,
     eps: float,
 ) -> list[Tensor]:
+    """Return the result, and then any new running statistics."""
     eps = _arguments.real("instance_norm", "eps", eps)
     momentum = _arguments.real("instance_norm", "momentum", momentum, at_most=1)
     x, (mean, var, scale, shift) = operands(input, running_mean, running_var, weight, bias)
