@@ -101,9 +101,19 @@ def _is_dense(x: Tensor, indices: Tensor) -> bool:
     return example(x.size) <= max(_SMALL, 4 * example(indices.size))
 
 
+def _late_name(op: str, x: Tensor) -> str | None:
+    """Return `op` if a write to `x` reports a bad index too late for its caller to name it."""
+    return op if _core.is_tracing() or x.device.kind != "cpu" else None
+
+
+def _to_write(op: str | None, indices: Tensor, size: int) -> Tensor:
+    """Return indices for a write, which checks them itself unless that has to be in `op`'s name."""
+    return _positions(indices, "indices") if op is None else _from_front(op, indices, size)
+
+
 @compiled
-def _with_flat(op: str, x: Tensor, indices: Tensor, values: _TensorLike) -> Tensor:
-    positions = _from_front(op, indices, x.size)
+def _with_flat(op: str | None, x: Tensor, indices: Tensor, values: _TensorLike) -> Tensor:
+    positions = _to_write(op, indices, x.size)
     return _core.assign_at(x.ravel(), positions, values, False).reshape(x.shape)
 
 
@@ -119,7 +129,7 @@ def _flat_key(op: str, shape: tuple[int, ...], indices: Tensor) -> tuple[Tensor,
 
 def _put_flat(op: str, x: Tensor, indices: Tensor, values: _TensorLike) -> None:
     if _is_dense(x, indices):
-        x.assign(_with_flat(op, x, indices, values))
+        x.assign(_with_flat(_late_name(op, x), x, indices, values))
     else:
         x[_flat_key(op, x.shape, indices)] = values
 
@@ -162,18 +172,21 @@ def put_along_axis(
     if axis is None:
         check_rank(indices, 1, 1, "indices")
         return _put_flat("put_along_axis", x, indices, values)
+    op = _late_name("put_along_axis", x)
     if _is_dense(x, indices):
-        x.assign(_with_along(x, indices, values, axis))
+        x.assign(_with_along(op, x, indices, values, axis))
     else:
-        x[_key_along(x.shape, indices, axis)] = values
+        x[_key_along(op, x.shape, indices, axis)] = values
 
 
 @compiled_into(tuple)
-def _key_along(shape: tuple[int, ...], indices: Tensor, axis: int) -> tuple[Tensor, ...]:
+def _key_along(
+    op: str | None, shape: tuple[int, ...], indices: Tensor, axis: int
+) -> tuple[Tensor, ...]:
     ndim, device = len(shape), indices.device
     axis = axis_index(axis, ndim)
     check_rank(indices, ndim, ndim, "indices")
-    indices = _from_front("put_along_axis", indices, shape[axis])
+    indices = _to_write(op, indices, shape[axis])
     return tuple(
         indices if each == axis else _core.arange(size, device=device)[_before(ndim - each)]
         for each, size in enumerate(shape)
@@ -181,8 +194,10 @@ def _key_along(shape: tuple[int, ...], indices: Tensor, axis: int) -> tuple[Tens
 
 
 @compiled
-def _with_along(x: Tensor, indices: Tensor, values: _TensorLike, axis: int) -> Tensor:
-    return _core.assign_at(x, _key_along(x.shape, indices, axis), values, False)
+def _with_along(
+    op: str | None, x: Tensor, indices: Tensor, values: _TensorLike, axis: int
+) -> Tensor:
+    return _core.assign_at(x, _key_along(op, x.shape, indices, axis), values, False)
 
 
 def _before(ndim: int) -> tuple[Any, ...]:

@@ -153,7 +153,7 @@ def argwhere(x: _TensorLike, /) -> Tensor:
     [[0, 1], [1, 0]]
     """
     x = tensor(x)
-    return _core.stack(_core.nonzero(x if x.ndim else x[None]), axis=1)[:, : x.ndim]
+    return _core.stack(_core.nonzero(x), axis=1) if x.ndim else argwhere(x[None])[:, :0]
 
 
 @compiled
