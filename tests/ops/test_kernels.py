@@ -33,8 +33,12 @@ REPRESENTATIVE = [
     "test_convolution.py::test_random_pooling",
     "test_convolution.py::test_chains_of_layers",
     "../cpu/test_math.py",
+    "../cpu/test_packed.py::test_each_call_gives_the_bits_of_the_first",
+    "../cpu/test_products.py",
     "../cpu/test_winograd.py",
     "../nn/test_attention_kernels.py::test_ragged_sizes",
+    "../nn/test_attention_variants.py::test_a_mask_comes_after_the_cap_and_within_the_window",
+    "../nn/test_attention_variants.py::test_the_gradient_drops_what_the_output_dropped",
     "../nn/test_attention_few_queries.py",
     "../quantize/test_kernels.py",
 ]

@@ -1,11 +1,21 @@
-"""The first few of an order, which are selected and not sorted, against NumPy's stable sort."""
+"""Long rows, which are sorted by their leading bits, and the first few, which are only selected."""
 
 import numpy as np
 import pytest
 
 import burnish as bn
 from cpu.common import thread_count
-from ops.arrays import BFLOAT16, FLOAT32, FLOAT64, INT64, cast, rng_for, special_values, widen
+from ops.arrays import (
+    BFLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    REALS,
+    cast,
+    rng_for,
+    special_values,
+    widen,
+)
 from ops.compare import assert_equal, noting
 from ops.layouts import STRIDED, lay_out
 from ops.modes import compiled, in_both_modes
@@ -89,3 +99,43 @@ def test_topk_under_vmap_and_its_gradient():
     np.put_along_axis(expected, order(array, descending=True)[:, :6], np.arange(6.0), -1)
     weighted = bn.grad(lambda row: (bn.topk(row, 6).values * bn.arange(6)).sum())
     assert_equal(compiled(bn.vmap(weighted), array), expected)
+
+
+@pytest.mark.parametrize("dtype", REALS, ids=str)
+def test_long_rows_are_sorted_stably(dtype):
+    for size in 256, 257, 1031:
+        array = hard_rows(size, dtype)
+        for descending in False, True:
+            with noting(size, descending):
+                assert_equal(bn.argsort(array, descending=descending), order(array, -1, descending))
+    assert_equal(bn.sort(array), np.take_along_axis(array, order(array), -1), signed_zeros=True)
+    assert_equal(bn.argsort(array.T, 0), order(array.T, 0))
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64, INT64], ids=str)
+def test_one_long_row_of_skewed_keys_that_threads_share(dtype):
+    rng, size = rng_for("skewed"), 20_011
+    small, high = rng.integers(0, 50, size), 2.0**62
+    rows = [
+        rng.normal(size=size) * 1e6,
+        np.exp2(rng.uniform(0, 62, size)),
+        np.where(rng.random(size) < 0.001, high, small),
+        np.where(rng.random(size) < 0.5, -high, 2**20 + small),
+    ]
+    for at, row in enumerate(cast(rows, dtype)):
+        for count in 1, 3:
+            with thread_count(count), noting(at, count):
+                assert_equal(bn.argsort(row), order(row))
+                check_topk(compiled, row, row, 700)
+
+
+@pytest.mark.parametrize("share", [0, 0.001, 0.5, 1])
+@pytest.mark.parametrize("shape", [(1,), (7,), (70_001,), (67, 131), (5, 1, 33, 9)], ids=str)
+def test_nonzero(shape, share):
+    rng = rng_for(shape)
+    values = cast(rng.choice([np.nan, 1, -1e-40], shape), FLOAT32)
+    array = np.where(rng.random(shape) < share, values, np.float32(-0.0))
+    for layout in STRIDED[0], STRIDED[4]:
+        for given, tensor in lay_out(layout, array), (array != 0, bn.asarray(array != 0)):
+            for found, expected in zip(bn.nonzero(tensor), np.nonzero(given), strict=True):
+                assert_equal(found, expected)
