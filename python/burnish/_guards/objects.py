@@ -3,6 +3,7 @@
 import abc
 import contextvars
 import functools
+import gc
 import operator
 import sys
 import threading
@@ -110,7 +111,9 @@ def _instance(reach: Reach, node: Node, layout: Layout) -> None:
         reach.follow(node, node.read("call", _GETTERS[base]))
         node.hold = "strong" if base is contextvars.ContextVar else node.hold
     elif base in _HOLDERS:
-        _follow_all(reach, node, node.read("elements", via=reads.held))
+        # Each module's class has a proxy, for which a guard need run no Python.
+        via = gc.get_referents if base is types.MappingProxyType else reads.held
+        _follow_all(reach, node, node.read("elements", via=via))
         if base in known.REFLECTIVE_CLASSES and node.use & NAMED:
             reach.open_all()
     elif base is types.SimpleNamespace and node.use & NAMED:

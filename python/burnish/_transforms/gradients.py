@@ -5,7 +5,7 @@ import itertools
 import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
 
@@ -50,6 +50,17 @@ def _of_gradients(structure: _tree.Structure, leaves: Iterator[Any]) -> _tree.St
     return structure._replace(children=tuple(_of_gradients(c, leaves) for c in structure.children))
 
 
+def _released(tree: Any) -> Any:
+    leaves, structure = _tree.flatten(tree, flags=True)
+    return _tree.unflatten(
+        structure, [_core.release(x) if type(x) is Tensor else x for x in leaves]
+    )
+
+
+def _are_several(argnums: int | Sequence[int]) -> TypeGuard[Sequence[int]]:
+    return type(argnums) is not int and isinstance(argnums, Sequence)
+
+
 class Recording:
     """A function's outputs at some primals, and the way back from their cotangents."""
 
@@ -89,12 +100,12 @@ class Recording:
         finally:
             _open.recordings -= 1
         self.output = _tree.unflatten(self.output_structure, self.pullback.outputs())
-        aux_leaves, aux_structure = _tree.flatten(aux, flags=True)
-        released = [_core.release(x) if type(x) is Tensor else x for x in aux_leaves]
-        self.aux = _tree.unflatten(aux_structure, released)
+        self.aux = None if aux is None else _released(aux)
 
     def _groups(self, items: Sequence[_T]) -> list[list[_T]]:
         """Deal out one item for each handle to the leaves."""
+        if len(self._parameters) == 1:
+            return [[*items]]
         remaining = iter(items)
         counts = [1 if parameters is None else len(parameters) for parameters in self._parameters]
         return [list(itertools.islice(remaining, count)) for count in counts]
@@ -124,8 +135,8 @@ class Recording:
             if parameters is None:
                 leaves.append(group[0])
             else:
-                keys = [_core.gradient_key(p) for p in parameters.values()]
-                own = [shared.setdefault(k, g) for k, g in zip(keys, group, strict=True)]
+                keys = [*map(_core.gradient_key, parameters.values())]
+                own = map(shared.setdefault, keys, group)
                 names = zip(keys, parameters, strict=True)
                 leaves.append(linked(zip(parameters, own, strict=True), names))
         tree = _tree.unflatten(self._result_structure, leaves)
@@ -160,17 +171,19 @@ def record_at(
     kwargs: dict[str, Any],
 ) -> Recording:
     """Record a call of `f`, whose primals are the arguments at `argnums`."""
-    positions = tuple(argnums) if isinstance(argnums, Sequence) else (argnums,)
+    positions: Any = argnums if _are_several(argnums) else (argnums,)
     chosen = [p % len(args) for p in map(operator.index, positions) if -len(args) <= p < len(args)]
     if len(set(chosen)) != len(positions):
         reason = f"argnums={argnums} must name distinct ones of {len(args)} positional arguments"
         raise ArgumentError(op, reason, {"argnums": argnums})
 
     def of_chosen(*primals: Any) -> Any:
-        replaced = dict(zip(chosen, primals, strict=True))
-        return f(*[replaced.get(i, arg) for i, arg in enumerate(args)], **kwargs)
+        own = [*args]
+        for at, position in enumerate(chosen):
+            own[position] = primals[at]
+        return f(*own, **kwargs)
 
-    return Recording(op, of_chosen, tuple(args[p] for p in chosen), has_aux)
+    return Recording(op, of_chosen, tuple(map(args.__getitem__, chosen)), has_aux)
 
 
 def _check_differentiable(f: object) -> None:
@@ -187,7 +200,7 @@ def _value_and_gradient(
         raise ArgumentError("grad", f"expected one scalar, got {got}; for more, set has_aux=True")
     gradients = recording.scalar_gradients()
     value = (recording.output, recording.aux) if has_aux else recording.output
-    return value, gradients if isinstance(argnums, Sequence) else gradients[0]
+    return value, gradients if _are_several(argnums) else gradients[0]
 
 
 def value_and_grad(

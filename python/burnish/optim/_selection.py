@@ -1,7 +1,7 @@
 """Which tensors an optimizer trains, which group each is in, and which gradient is whose."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -144,50 +144,40 @@ class Matched(NamedTuple):
     others: set[int]
 
 
+# A gradient, and any `Grads` that holds it with its name there.
+_Entry: TypeAlias = tuple[Any, Grads | None, Any]
+
+
 def match_gradients(grads: object, params: dict[str, Tensor]) -> Matched:
     """Find each trainable parameter's gradient, if reached: by handle in a `Grads`, or by name."""
-    if type(grads) is Grads and not grads._marks and (usual := _all_by_handle(grads, params)):
-        return usual
-    if not isinstance(grads, dict | list | tuple | Tensor | np.ndarray):
-        raise TypeError(f"update: expected gradients from bn.grad, got {type(grads).__name__}")
-    leaves = list(_names.named_leaves(_as_container(grads), stop=(Grads,)))
-    by_handle: list[Grads] = []
-    by_name: dict[str, Place] = {}
-    for path, leaf in leaves:
-        if not isinstance(leaf, Grads):
-            by_name[path] = Place(leaf)
-        elif leaf._names:
-            by_handle.append(leaf)
-        else:
-            by_name |= {_names.join(path, k): Place(g, leaf, k) for k, g in leaf.items()}
-    by_name = {name: place for name, place in by_name.items() if place.leaf is not None}
-
+    holders, by_name = ([grads], {}) if type(grads) is Grads and grads._names else _sorted(grads)
     if unknown := [name for name in by_name if name not in params]:
         reason = f"got gradients named {listed(unknown)}, but the parameters are {listed(params)}"
-        if isinstance(grads, tuple) and len(grads) == 2 and by_handle:
+        if isinstance(grads, tuple) and len(grads) == 2 and holders:
             reason += "; value_and_grad and has_aux give a pair, so pass only its gradients"
         raise ArgumentError("update", reason, {"unexpected": unknown})
-    holders: dict[int, list[Grads]] = {}
-    for each in by_handle:
-        for key, name in each._names.items():
-            if name in each:
-                holders.setdefault(key, []).append(each)
-    found, missing = {}, []
+    by_handle: dict[int, list[_Entry]] = {}
+    for each in holders:
+        held = dict(each.items())
+        for key, label in each._names.items():
+            if label in held:
+                by_handle.setdefault(key, []).append((held[label], each, label))
+    found, missing = [], []
     for name, p in params.items():
-        own = holders.pop(_core.gradient_key(p), ())
-        if is_trainable(p):
-            given = [Place(each[p], each, each._name(p)) for each in own]
-            if any(other.leaf is not given[0].leaf for other in given):
-                raise ArgumentError(
-                    "update",
-                    f"got {len(given)} gradients for {name!r}; add them up with bn.tree.map",
-                    {"name": name},
-                )
-            place = given[0] if given else by_name.get(name)
-            if place is None or place.leaf is None:
-                missing.append(name)
-            else:
-                found[name] = place
+        given = by_handle.pop(_core.gradient_key(p), None)
+        if not is_trainable(p):
+            continue
+        if given and len(given) > 1 and any(other[0] is not given[0][0] for other in given):
+            raise ArgumentError(
+                "update",
+                f"got {len(given)} gradients for {name!r}; add them up with bn.tree.map",
+                {"name": name},
+            )
+        entry = given[0] if given else by_name.get(name)
+        if entry is None or entry[0] is None:
+            missing.append(name)
+        else:
+            found.append((name, p, entry))
     if missing:
         raise ArgumentError(
             "update",
@@ -195,30 +185,32 @@ def match_gradients(grads: object, params: dict[str, Tensor]) -> Matched:
             "was given, and freeze what should not be trained",
             {"missing": missing},
         )
-    matched = Matched({}, {}, set(holders))
-    for name, place in found.items():
-        gradient, reached = _checked(name, place.leaf, params[name]), place.reached()
-        if reached is not False:
-            matched.gradients[name] = gradient
-        if isinstance(reached, Tensor):
-            matched.flags[name] = reached
-    return matched
+    gradients, flags = {}, {}
+    for name, p, (leaf, holder, label) in found:
+        gradient = _checked(name, leaf, p)
+        if holder is None or holder._marks:
+            if (reached := Place(leaf, holder, label).reached()) is False:
+                continue
+            if isinstance(reached, Tensor):
+                flags[name] = reached
+        gradients[name] = gradient
+    return Matched(gradients, flags, set(by_handle))
 
 
-def _all_by_handle(grads: Grads, params: dict[str, Tensor]) -> Matched | None:
-    """Match one `Grads` with no marks, unless it lacks an entry."""
-    names, entries = grads._names.copy(), dict(grads.items())
-    if not names:
-        return None
-    found = {}
-    for name, p in params.items():
-        key = _core.gradient_key(p)
-        gradient = entries.get(names.pop(key)) if key in names else None
-        if is_trainable(p):
-            if gradient is None:
-                return None
-            found[name] = _checked(name, gradient, p)
-    return Matched(found, {}, {key for key, name in names.items() if name in entries})
+def _sorted(grads: object) -> tuple[list[Grads], dict[str, _Entry]]:
+    """Return each `Grads` that knows its parameters, and the other gradients by name."""
+    if not isinstance(grads, dict | list | tuple | Tensor | np.ndarray):
+        raise TypeError(f"update: expected gradients from bn.grad, got {type(grads).__name__}")
+    holders: list[Grads] = []
+    by_name: dict[str, _Entry] = {}
+    for path, leaf in _names.named_leaves(_as_container(grads), stop=(Grads,)):
+        if not isinstance(leaf, Grads):
+            by_name[path] = leaf, None, None
+        elif leaf._names:
+            holders.append(leaf)
+        else:
+            by_name |= {_names.join(path, k): (g, leaf, k) for k, g in leaf.items()}
+    return holders, {name: entry for name, entry in by_name.items() if entry[0] is not None}
 
 
 def _checked(name: str, grad: object, param: Tensor) -> Tensor:
