@@ -32,7 +32,8 @@ def windows(axes):
 def adaptive(axes):
     x = X(2, 3, *(8, 7, 6)[:axes])
     sizes = [1, 2, 3, 5, 11, (3, None, 2)[:axes]]
-    return [*(Call(x, size) for size in sizes), Call(X(3, *(8, 7, 6)[:axes]), 3)]
+    single = [Call(X(channels, *(8, 7, 6)[:axes]), size) for channels, size in ((3, 3), (9, 5))]
+    return [*(Call(x, size) for size in sizes), *single]
 
 
 def convolutions(axes, **options):
@@ -54,7 +55,7 @@ def resamplings():
         yield Call(x, (8, 3, 6)[:axes], mode=mode)
         yield from (Call(x, scale_factor=factor, mode=mode) for factor in (3, 1.7, 0.5))
     # With many channels, these are moved to the end.
-    yield Call(X(2, 9, 5), 7, mode="linear")
+    yield Call(X(2, 9, 5), 7)
     yield Call(X(1, 8, 3, 4, 2), (6, 3, 5), mode="trilinear")
     # In float32, 41 steps of 1 / 41 fall short of the next value.
     yield Call(X(1, 1, 1, 3), (1, 123))

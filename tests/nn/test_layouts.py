@@ -18,7 +18,10 @@ KEEPERS = {
     "nearest": lambda F, x: F.interpolate(x, (10, 4)),
     "bilinear": lambda F, x: F.interpolate(x, scale_factor=2, mode="bilinear"),
     "bicubic": lambda F, x: F.interpolate(x, (9, 5), mode="bicubic", align_corners=True),
-    "adaptive_avg_pool": lambda F, x: F.adaptive_avg_pool2d(x, (7, 2)),
+    "padded": lambda F, x: F.pad(x, (2, 1, 0, 3), "reflect"),
+    "even means": lambda F, x: F.adaptive_avg_pool2d(x, (7, 2)),
+    "uneven means": lambda F, x: F.adaptive_avg_pool2d(x, (5, 4)),
+    "uneven maxima": lambda F, x: F.adaptive_max_pool2d(x, (3, 4)),
 }
 
 

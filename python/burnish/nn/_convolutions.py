@@ -13,7 +13,6 @@ from burnish._errors import ArgumentError, ShapeError
 from burnish.nn import functional
 from burnish.nn._common import Maker, check_option, sides
 from burnish.nn._module import Module
-from burnish.nn.functional._resizing import padded_for_convolution
 
 if TYPE_CHECKING:
     from burnish._core import _DeviceLike, _DTypeLike, _TensorLike
@@ -29,7 +28,7 @@ _TRANSPOSES = {
     2: functional.conv_transpose2d,
     3: functional.conv_transpose3d,
 }
-_PADDINGS = {axes: named(f"conv{axes}d")(padded_for_convolution) for axes in _CONVOLUTIONS}
+_PADDINGS = {axes: named(f"conv{axes}d")(functional.pad) for axes in _CONVOLUTIONS}
 
 
 class _Convolution(Module):
@@ -136,7 +135,8 @@ class _Conv(_Convolution):
                 ends = [(span // 2, span - span // 2) for span in self._spans()]
             else:
                 ends = [(side, side) for side in padding]
-            x, padding = _PADDINGS[self._axes](x, ends, self.padding_mode), "valid"
+            amounts = [amount for pair in reversed(ends) for amount in pair]
+            x, padding = _PADDINGS[self._axes](x, amounts, self.padding_mode), "valid"
         return conv(x, weight, self.bias, self.stride, padding, self.dilation, self.groups)
 
 

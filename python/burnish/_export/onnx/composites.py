@@ -69,7 +69,7 @@ def _normalize(node: Node, x: Value, *terms: Value) -> Value | None:
 
 
 def _group_norm(node: Node, x: Value, *terms: Value) -> Value | None:
-    x, *terms = views.whole(node, [x, *terms])
+    x, *vectors = views.whole(node, [x, *terms])
     (batch, channels, *space), groups = x.shape, node["groups"]
     if not (isinstance(channels, int) and isinstance(groups, int) and all(map(is_positive, space))):
         return None
@@ -78,7 +78,7 @@ def _group_norm(node: Node, x: Value, *terms: Value) -> Value | None:
     eps = float(node["eps"])
     y = x.builder.add("LayerNormalization", inputs, *inputs[0].type, axis=2, epsilon=eps)
     y, each = views.reshape(y, x.shape), (channels, *[1] * len(space))
-    others = [views.reshape(term, each) for term in terms]
+    others = [views.reshape(vector, each) for vector in vectors]
     return sum(others[1:], y * others[0]) if node["weighted"] else sum(others, y)
 
 

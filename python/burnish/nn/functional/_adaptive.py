@@ -14,6 +14,7 @@ from burnish._base._sizes import is_always, is_free
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, ShapeError
 from burnish.nn._common import check_floats
+from burnish.nn.functional._channels import resampled, take_rows
 
 if TYPE_CHECKING:
     from burnish._core import _TensorLike
@@ -29,7 +30,7 @@ __all__ = [
 
 OutputSize: TypeAlias = int | Sequence[int | None]
 
-# Up to this many unequal windows along an axis are sliced out, and more are gathered.
+# Up to this many windows along each axis are sliced out, and more are gathered.
 _FEW_WINDOWS = 4
 # A pool adds one value after another, so a larger window is left to the more accurate `mean`.
 _MAX_POOLED = 256
@@ -72,7 +73,7 @@ def _windows(x: Tensor, axis: int, count: int) -> tuple[Tensor, Tensor | None]:
     window = _core.arange(count, device=x.device)[:, None]
     last = ((window + 1) * size - 1) // count
     indices = window * size // count + _core.arange(width, device=x.device)
-    return x.take(_core.minimum(indices, last), axis), indices <= last
+    return take_rows(x, _core.minimum(indices, last), axis), indices <= last
 
 
 def average(op: str, input: _TensorLike, output_size: OutputSize, axes: int) -> Tensor:
@@ -85,16 +86,26 @@ def average(op: str, input: _TensorLike, output_size: OutputSize, axes: int) -> 
     window = [width for width, rest in widths if is_always(rest, 0) and not is_free(width)]
     if len(window) == axes and math.prod(window) <= _MAX_POOLED:
         return (_core.avg_pool1d, _core.avg_pool2d, _core.avg_pool3d)[axes - 1](x, window)
-    for axis, count in counts.items():
-        y = _means(y, axis, count)
+    sizes = [*counts.values()]
+    if all(_is_sliced(x.shape[axis], count) for axis, count in counts.items()):
+        for axis, count in counts.items():
+            y = _sliced_means(y, axis, count)
+    else:
+        y = resampled(y, [*range(axes)], lambda y, at, axis: _means(y, axis, sizes[at]))
     return cast(y, x.dtype)
 
 
-def _means(x: Tensor, axis: int, count: int) -> Tensor:
+def _is_sliced(size: int, count: int) -> bool:
+    return not (is_free(size) or is_free(count)) and count <= _FEW_WINDOWS
+
+
+def _sliced_means(x: Tensor, axis: int, count: int) -> Tensor:
     size = x.shape[axis]
-    if not (is_free(size) or is_free(count)) and size % count and count <= _FEW_WINDOWS:
-        spans = (slice(i * size // count, -(-(i + 1) * size // count)) for i in range(count))
-        return _core.concat([x[along(axis, at)].mean(axis, keepdims=True) for at in spans], axis)
+    spans = (slice(i * size // count, -(-(i + 1) * size // count)) for i in range(count))
+    return _core.concat([x[along(axis, span)].mean(axis, keepdims=True) for span in spans], axis)
+
+
+def _means(x: Tensor, axis: int, count: int) -> Tensor:
     windows, is_real = _windows(x, axis, count)
     if is_real is None:
         return windows.mean(axis + 1)
@@ -112,11 +123,14 @@ def maximum(op: str, input: _TensorLike, output_size: OutputSize, axes: int) -> 
             best = windows.argmax(axis + 1, keepdims=True)
             x = _core.take_along_axis(windows, best, axis + 1).squeeze(axis + 1)
         return x
-    widths = []
-    for axis, count in counts.items():
-        windows, _ = _windows(x, axis, count)
-        widths.append(windows.shape[axis + 1])
-        x = windows.reshape(resized(x.shape, axis, count * widths[-1]))
+    sizes = [*counts.values()]
+
+    def side_by_side(y: Tensor, at: int, axis: int) -> Tensor:
+        windows, _ = _windows(y, axis, sizes[at])
+        return windows.reshape(resized(y.shape, axis, sizes[at] * windows.shape[axis + 1]))
+
+    x = resampled(x, [*range(axes)], side_by_side)
+    widths = [x.shape[axis] // count for axis, count in counts.items()]
     return (_core.max_pool1d, _core.max_pool2d, _core.max_pool3d)[axes - 1](x, widths)
 
 

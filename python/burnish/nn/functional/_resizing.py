@@ -27,6 +27,7 @@ from burnish._core import Tensor
 from burnish._errors import ArgumentError, ShapeError
 from burnish.nn._common import check_floats, sides
 from burnish.nn.functional._adaptive import average
+from burnish.nn.functional._channels import are_many, resampled, take_rows
 
 if TYPE_CHECKING:
     from burnish._core import _TensorLike
@@ -49,7 +50,6 @@ _NUMPY_MODES: dict[str, Mode] = {
     "replicate": "edge",
     "circular": "wrap",
 }
-_MANY_CHANNELS = 8
 # Up to this many repeats are stacked, since a sum over so short an axis is slower than additions.
 _FEW_REPEATS = 4
 
@@ -85,31 +85,6 @@ def pad(
     return y
 
 
-@compiled
-def padded_for_convolution(x: Tensor, ends: list[tuple[int, int]], mode: str) -> Tensor:
-    """Pad the last axes, which follow the channels, and keep the channels last in memory."""
-    channels = x.ndim - len(ends) - 1
-    y = _core.moveaxis(x, channels, -1)
-    for axis, (before, after) in reversed([*enumerate(ends, channels)]):
-        if before or after:
-            _check_room(mode, axis + 1, y.shape[axis], before, after)
-            y = _padded(y, axis, before, after, mode, 0)
-    return _core.moveaxis(y, -1, channels)
-
-
-def _check_room(mode: str, axis: int, size: int, before: int, after: int) -> None:
-    """Refuse more padding than `mode` can take from an axis of `size`."""
-    limit = size - 1 if mode == "reflect" else size
-    is_limited = mode in ("reflect", "circular") or (mode == "replicate" and size == 0)
-    if is_limited and larger(before, after) > limit:
-        raise ShapeError(
-            "",
-            f"mode {mode!r} can pad axis {axis}, of size {size}, by at most "
-            f"{max(limit, 0)}, got {max(before, after)}",
-            {"axis": axis, "size": size, "pad": (before, after)},
-        )
-
-
 def _padded(x: Tensor, axis: int, before: int, after: int, mode: str, value: float) -> Tensor:
     start, cut = larger(-before, 0), larger(-after, 0)
     stop = x.shape[axis] - cut
@@ -120,7 +95,15 @@ def _padded(x: Tensor, axis: int, before: int, after: int, mode: str, value: flo
     # As in PyTorch, a circle closes after the crop, and a mirror shows what was there before it.
     source = x if mode in ("reflect", "replicate") else kept
     size, before, after = source.shape[axis], before + start, after + cut
-    _check_room(mode, axis, size, before, after)
+    limit = size - 1 if mode == "reflect" else size
+    is_limited = mode in ("reflect", "circular") or (mode == "replicate" and size == 0)
+    if is_limited and larger(before, after) > limit:
+        raise ShapeError(
+            "",
+            f"mode {mode!r} can pad axis {axis}, of size {size}, by at most "
+            f"{max(limit, 0)}, got {max(before, after)}",
+            {"axis": axis, "size": size, "pad": (before, after)},
+        )
 
     if is_free(before) or is_free(after):
         y = padded(source, axis, (before, after), _NUMPY_MODES[mode], (value, value))
@@ -173,22 +156,24 @@ def interpolate(
     counts, steps = _grid(x.shape[2:], size, scale_factor, bool(recompute_scale_factor))
     if mode == "area":
         return average("interpolate", x, counts, axes)
-    if MODES[mode] is not None:
-        check_floats(x)
-    y = x if MODES[mode] is None else widened(x)
-    # With the channels last, each step moves whole vectors of them, as a convolution likes.
-    is_moved = example(x.shape[1]) >= _MANY_CHANNELS
-    y, first = (_core.moveaxis(y, 1, -1), 1) if is_moved else (y, 2)
-    # Shrinking first keeps what lies between small. The innermost axis is the slowest to resample.
-    grows = [example(new) > example(old) for new, old in zip(counts, x.shape[2:], strict=True)]
-    order = [at for at in range(axes) if not grows[at]]
-    order += sorted((at for at in range(axes) if grows[at]), reverse=not is_moved)
-    for at in order:
-        if MODES[mode] is None:
-            y = _nearest(y, first + at, counts[at], steps[at], 0.0 if mode == "nearest" else 0.5)
-        else:
-            y = _blended(y, first + at, counts[at], steps[at], bool(align_corners), mode)
-    return cast(_core.moveaxis(y, -1, 1) if is_moved else y, x.dtype)
+    # Shrinking first keeps what lies between no larger than the input or the result.
+    grown = [at for at in range(axes) if example(counts[at]) > example(x.shape[2 + at])]
+    order = [at for at in range(axes) if at not in grown]
+    # The innermost axis goes element by element, so it is best done while there are fewest.
+    order += grown if are_many(x.shape[1]) else grown[::-1]
+    if MODES[mode] is None:
+        centre = 0.0 if mode == "nearest" else 0.5
+        return resampled(
+            x, order, lambda y, at, axis: _nearest(y, axis, counts[at], steps[at], centre)
+        )
+    check_floats(x)
+
+    def blend(y: Tensor, at: int, axis: int) -> Tensor:
+        return _blended(y, axis, counts[at], steps[at], bool(align_corners), mode)
+
+    # For one axis, a gather across the channels costs more than it saves.
+    y = blend(widened(x), 0, 2) if axes == 1 else resampled(widened(x), order, blend)
+    return cast(y, x.dtype)
 
 
 def _grid(
@@ -248,13 +233,7 @@ def _nearest(x: Tensor, axis: int, count: int, step: float, centre: float) -> Te
         return repeats.reshape(resized(x.shape, axis, count))
     # PyTorch rounds these products to float32, which decides some of the neighbours.
     places = (_core.arange(count, dtype=_core.float32, device=x.device) + centre) * step
-    return _rows(x, _core.minimum(places.astype(_core.int64), size - 1), axis)
-
-
-def _rows(x: Tensor, indices: Tensor, axis: int) -> Tensor:
-    """As `take`, with the later axes as one, which copies an `x` whose rows are not runs."""
-    rows = x.reshape((*x.shape[: axis + 1], math.prod(x.shape[axis + 1 :])))
-    return rows.take(indices, axis).reshape(resized(x.shape, axis, *indices.shape))
+    return take_rows(x, _core.minimum(places.astype(_core.int64), size - 1), axis)
 
 
 def _repeats(times: int, step: float) -> bool:
@@ -283,7 +262,7 @@ def _blended(x: Tensor, axis: int, count: int, step: float, aligned: bool, mode:
     else:
         weights = {0: 1 - t, 1: t}
     first, *rest = (
-        weight * _rows(x, _core.clip(below.astype(_core.int64) + shift, 0, size - 1), axis)
+        weight * take_rows(x, _core.clip(below.astype(_core.int64) + shift, 0, size - 1), axis)
         for shift, weight in weights.items()
     )
     y = sum(rest, first)
