@@ -654,7 +654,9 @@ def attention(
     scale: float | None,
     q_offset: _TensorLike | None,
     kv_lengths: _TensorLike | None,
-    keep: _TensorLike | None,
+    window: int | None,
+    softcap: float | None,
+    dropout: tuple[_TensorLike, _TensorLike] | None,
     /,
 ) -> Tensor: ...
 def borrow_dlpack(capsule: object, /) -> Tensor: ...
