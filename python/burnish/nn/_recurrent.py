@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -56,17 +55,20 @@ def _gru(from_input: Tensor, from_state: Tensor, state: _State) -> _State:
     return (new + _core.sigmoid(keep_x + keep_h) * (state[0] - new),)
 
 
-def _linear(x: Tensor, kind: str, weights: _Weights) -> Tensor:
-    return functional.linear(x, weights[f"weight_{kind}"], weights.get(f"bias_{kind}"))
+def _from_input(x: Tensor, weights: _Weights) -> Tensor:
+    return functional.linear(x, weights["weight_ih"], weights.get("bias_ih"))
 
 
 def _step(from_input: Tensor, state: _State, weights: _Weights) -> _State:
     """Return the next state, in the dtype of this one."""
-    from_state, dtype = _linear(state[0], "hh", weights), state[0].dtype
+    # The gradient of a loop takes a weight's share of bare products out of it.
+    from_state, dtype = widened(state[0] @ weights["weight_hh"].T), state[0].dtype
+    if "bias_hh" in weights:
+        from_state = from_state + weights["bias_hh"]
     rule = _lstm if len(state) == 2 else _gru
-    h, *rest = rule(widened(from_input), widened(from_state), state)
+    h, *rest = rule(widened(from_input), from_state, state)
     if "weight_hr" in weights:
-        h = _linear(cast(h, dtype), "hr", weights)
+        h = cast(h, dtype) @ weights["weight_hr"].T
     return tuple(cast(part, dtype) for part in (h, *rest))
 
 
@@ -87,7 +89,7 @@ def _sweep(
         return kept, _core.where(given[1], new[0], 0)
 
     # One matmul gives the input's share of every step.
-    steps, length = [_linear(x, "ih", weights), *([] if present is None else [present])], x.shape[0]
+    steps, length = [_from_input(x, weights), *([] if present is None else [present])], x.shape[0]
     # A decoder calls with one step at a time, which is not worth tracing a loop for. Nor is an
     # empty batch, whose loop would not count as reaching the weights.
     is_empty = any(not is_free(size) and size == 0 for size in x.shape[1:])
@@ -97,18 +99,20 @@ def _sweep(
     return scan(turn, start, steps, reverse=reverse)
 
 
-@functools.partial(compiled, gather=list)
-def _compiled_sweep(
+def _flat_sweep(
     x: Tensor, present: Tensor | None, start: _State, reverse: bool, **weights: Tensor
 ) -> list[Tensor]:
-    """Eager code would trace and compile the loop on each call, and twice more for its gradient."""
     end, output = _sweep(x, present, start, weights, reverse)
     return [*end, output]
 
 
-@functools.partial(compiled, gather=tuple)
-def _compiled_step(x: Tensor, state: _State, **weights: Tensor) -> _State:
-    return _step(_linear(x, "ih", weights), state, weights)
+def _whole_step(x: Tensor, state: _State, **weights: Tensor) -> _State:
+    return _step(_from_input(x, weights), state, weights)
+
+
+# Eager code would trace and compile the loop on each call, and twice more for its gradient.
+_compiled_sweep = compiled(_flat_sweep, list)
+_compiled_step = compiled(_whole_step, tuple)
 
 
 def _named_sweep(
