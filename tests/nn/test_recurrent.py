@@ -155,3 +155,19 @@ def test_a_traced_layer_has_the_same_two_derivatives(name, how):
     assert_close(slope(bn.asarray(x)), first)
     (second,) = torch.autograd.grad((first**2).sum(), given)
     assert_close(bn.grad(lambda x: (slope(x) ** 2).sum())(bn.asarray(x)), second)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_each_turn_of_a_gradient_has_one_product(kind):
+    layer, x = kind(3, 5, device="cpu"), bn.ones((7, 2, 3), device="cpu")
+    plan = bn.jit(bn.grad(lambda m: m(x)[0].sum())).explain(layer)
+    in_loops = [line for line in plan.splitlines() if line.startswith(" " * 6)]
+    assert sum("matmul" in line for line in in_loops) == 2
+
+
+def test_eager_code_traces_a_loop_once_for_each_shape(monkeypatch):
+    layer, x = nn.LSTM(3, 5), bn.ones((7, 2, 3))
+    gradient = bn.grad(lambda m: m(x)[0].sum())
+    first = gradient(layer)["weight_hh_l0"].tolist()
+    monkeypatch.setattr(bn._core, "scan", None)
+    assert gradient(layer)["weight_hh_l0"].tolist() == first

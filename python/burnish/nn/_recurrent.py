@@ -41,7 +41,8 @@ def _gates(x: Tensor, count: int) -> list[Tensor]:
 
 
 def _lstm(from_input: Tensor, from_state: Tensor, state: _State) -> _State:
-    admit, forget, new, show = _gates(from_input + from_state, 4)
+    # Sums of slices join the cell's kernel, where a slice of the sum would come from another.
+    admit, forget, new, show = map(_core.add, _gates(from_input, 4), _gates(from_state, 4))
     cell = _core.sigmoid(forget) * state[1] + _core.sigmoid(admit) * _core.tanh(new)
     return _core.sigmoid(show) * _core.tanh(cell), cell
 
