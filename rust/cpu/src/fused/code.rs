@@ -5,9 +5,9 @@
 
 use burnish_ir::{BinaryOp, DType, Fused, Level, Operand, Step, StepOp, UnaryOp};
 
-use super::instruction::{Access, Indices, Instruction, Reg, Register, Stage, Total};
+use super::instruction::{Access, Indices, Instruction, Meaning, Reg, Register, Stage, Total};
 use super::tiling::{Folding, Tiling};
-use super::{prefetch, registers};
+use super::{native, prefetch, registers};
 use crate::copy::copier;
 use crate::loops::{self, Loop, Operands};
 
@@ -43,6 +43,20 @@ struct Builder<'a> {
 
 impl Code {
     pub fn new(kernel: &Fused, inputs: &[Operand], tiling: &Tiling) -> Code {
+        let (mut stages, mut registers) = Code::instructions(kernel, inputs, tiling);
+        if native::gather(&mut stages, &registers, tiling).is_none() {
+            (stages, registers) = Code::instructions(kernel, inputs, tiling);
+        }
+        prefetch::interleave(&mut stages, tiling);
+        let scratch_bytes = registers::assign(&stages, &mut registers, tiling);
+        Code { stages, registers, scratch_bytes }
+    }
+
+    fn instructions(
+        kernel: &Fused,
+        inputs: &[Operand],
+        tiling: &Tiling,
+    ) -> (Vec<Stage>, Vec<Register>) {
         // A step's stage is the longest chain of reductions before it.
         let mut depths: Vec<usize> = Vec::with_capacity(kernel.steps.len());
         for step in &kernel.steps {
@@ -73,10 +87,7 @@ impl Code {
                 builder.emit(level, store);
             }
         }
-        let Builder { mut stages, mut registers, .. } = builder;
-        prefetch::interleave(&mut stages, tiling);
-        let scratch_bytes = registers::assign(&stages, &mut registers, tiling);
-        Code { stages, registers, scratch_bytes }
+        (builder.stages, builder.registers)
     }
 }
 
@@ -106,7 +117,22 @@ impl Builder<'_> {
 
     fn call(&mut self, level: Level, dtype: DType, function: Loop, inputs: &[Reg]) -> Reg {
         let inputs = [0, 1, 2].map(|i| inputs[i.min(inputs.len() - 1)]);
-        self.define(level, dtype, |to| Instruction::Call { to, function, inputs })
+        self.define(level, dtype, |to| Instruction::Call {
+            to,
+            function,
+            meaning: Meaning::Other,
+            inputs,
+        })
+    }
+
+    /// Says what the call that has just made `register` of operands of `dtype` does.
+    fn meaning(&mut self, register: Reg, dtype: DType, what: Meaning) -> Reg {
+        if (dtype, self.registers[register].level) == (DType::F32, Level::Element)
+            && let Some(Instruction::Call { meaning, .. }) = self.stage().elements.last_mut()
+        {
+            *meaning = what;
+        }
+        register
     }
 
     fn convert(&mut self, level: Level, register: Reg, from: DType, to: DType) -> Reg {
@@ -172,7 +198,8 @@ impl Builder<'_> {
             }
             StepOp::Unary(op, a) => {
                 let a = self.value(a);
-                self.call(level, wide, loops::unary(op, wide), &[a])
+                let result = self.call(level, wide, loops::unary(op, wide), &[a]);
+                self.meaning(result, wide, Meaning::Unary(op))
             }
             StepOp::Binary(op, a, b) => match self.add_scaled(level, op, a, b) {
                 Some(sum) => sum,
@@ -180,7 +207,8 @@ impl Builder<'_> {
             },
             StepOp::Select(condition, a, b) => {
                 let inputs = [condition, a, b].map(|operand| self.value(operand));
-                self.call(level, wide, loops::select(wide.size()), &inputs)
+                let result = self.call(level, wide, loops::select(wide.size()), &inputs);
+                self.meaning(result, wide, Meaning::Select)
             }
             StepOp::Spread(row) => {
                 let (from, copy) = (self.value(row), copier(wide.size()));
@@ -265,7 +293,8 @@ impl Builder<'_> {
             {
                 let inputs = [self.value(base), self.value(scaled), self.single(scale)];
                 let function = loops::add_scaled(op == BinaryOp::Sub, dtype.widened());
-                return Some(self.call(level, dtype.widened(), function, &inputs));
+                let sum = self.call(level, dtype.widened(), function, &inputs);
+                return Some(self.meaning(sum, dtype.widened(), Meaning::AddScaled(op)));
             }
         }
         None
@@ -283,7 +312,9 @@ impl Builder<'_> {
         if op.can_fail(dtype) {
             self.emit(level, Instruction::CheckExponent { from: inputs[1], size: dtype.size() });
         }
-        self.call(level, op.result(dtype), loops::binary(op, dtype, operands), &inputs)
+        let result =
+            self.call(level, op.result(dtype), loops::binary(op, dtype, operands), &inputs);
+        self.meaning(result, dtype, Meaning::Binary(op))
     }
 
     /// If the step is a reduction, folds its operand into accumulators during this stage's pass.

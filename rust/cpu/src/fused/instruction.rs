@@ -1,7 +1,8 @@
 //! The instructions of the interpreter, which work on registers of one tile each.
 
-use burnish_ir::{IndexRule, Level};
+use burnish_ir::{BinaryOp, IndexRule, Level, UnaryOp};
 
+use super::native::Run;
 use crate::copy::Copier;
 use crate::loops::{Fold, Loop};
 
@@ -24,8 +25,19 @@ pub enum Indices {
     ByRow(Access),
 }
 
+/// What a loop does, if that is on float32.
 #[derive(Clone, Copy)]
+pub enum Meaning {
+    Unary(UnaryOp),
+    Binary(BinaryOp),
+    /// An addition or a subtraction, whose second operand is a product.
+    AddScaled(BinaryOp),
+    Select,
+    Other,
+}
+
 pub enum Instruction {
+    Run(Box<Run>),
     /// Points `to` at a tile of memory, or at a copy of it if it is not contiguous.
     Load {
         to: Reg,
@@ -52,6 +64,7 @@ pub enum Instruction {
     Call {
         to: Reg,
         function: Loop,
+        meaning: Meaning,
         inputs: [Reg; 3],
     },
     /// Repeats a row register over the tile.
@@ -117,22 +130,23 @@ pub struct Register {
 }
 
 impl Instruction {
-    /// The register written, and those read.
-    pub fn registers(&self) -> (Option<Reg>, &[Reg]) {
+    /// The registers written, and those read.
+    pub fn registers(&self) -> (&[Reg], &[Reg]) {
         use std::slice::from_ref;
         match self {
+            Self::Run(run) => (&run.written, &run.read),
             Self::Load { to, .. } | Self::Point { to, .. } | Self::Index { to, .. } => {
-                (Some(*to), &[])
+                (from_ref(to), &[])
             }
-            Self::Gather { to, index: Indices::ByRow(_), .. } => (Some(*to), &[]),
+            Self::Gather { to, index: Indices::ByRow(_), .. } => (from_ref(to), &[]),
             Self::Gather { to, index: Indices::Each(from), .. } | Self::Spread { to, from, .. } => {
-                (Some(*to), from_ref(from))
+                (from_ref(to), from_ref(from))
             }
-            Self::Call { to, inputs, .. } => (Some(*to), inputs),
-            Self::Prefetch { .. } => (None, &[]),
+            Self::Call { to, inputs, .. } => (from_ref(to), inputs),
+            Self::Prefetch { .. } => (&[], &[]),
             Self::Fold { from, .. }
             | Self::CheckExponent { from, .. }
-            | Self::Store { from, .. } => (None, from_ref(from)),
+            | Self::Store { from, .. } => (&[], from_ref(from)),
         }
     }
 }

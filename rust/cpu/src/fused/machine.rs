@@ -10,6 +10,7 @@ use smallvec::{SmallVec, smallvec};
 use super::FusedPlan;
 use super::gather::Source;
 use super::instruction::{Access, Indices, Instruction, Reg, Stage};
+use super::native::Operand;
 use super::tiling::{Cursor, Folding, is_run};
 use crate::copy::{Copier, CopyArgs};
 use crate::loops::{FoldArgs, LoopArgs};
@@ -213,7 +214,13 @@ impl<'a> Machine<'a> {
             // tile, and no register shares its home with one that its instruction reads.
             unsafe {
                 match *instruction {
-                    Instruction::Call { to, function, inputs } => {
+                    Instruction::Run(ref run) => run.call(sides, |operand| match *operand {
+                        Operand::Stream(ref access) => self.address(access),
+                        Operand::Tile(from) | Operand::Spread(from, _) => self.slots[from].at,
+                        Operand::Target(to) => self.target(to, sides),
+                        Operand::Constant(word) => std::ptr::from_ref(word).cast(),
+                    }),
+                    Instruction::Call { to, function, inputs, .. } => {
                         let inputs = inputs.map(|input| self.slots[input].at);
                         function(&LoopArgs { out: self.target(to, sides), inputs, len });
                     }

@@ -2,13 +2,15 @@
 //! cache, each step a vector loop. It needs no compiler and no compile time.
 //!
 //! [`tiling`] cuts the shape into tiles, [`code`] turns the steps into instructions on registers
-//! of one tile each, and a [`machine`] runs them. This file shares the tiles out among threads.
+//! of one tile each, and a [`machine`] runs them. Where it may, [`native`] joins simple steps in machine
+//! code. This file shares the tiles out among threads.
 
 mod code;
 mod gather;
 mod horizontal;
 mod instruction;
 mod machine;
+mod native;
 mod prefetch;
 mod rectangles;
 mod registers;

@@ -7,11 +7,8 @@
 use super::instruction::{Access, Instruction, Stage};
 use super::tiling::{Tiling, is_run};
 
-/// With fewer tiles than this, the operands are likely to be in the cache already.
-const FEW_TILES: usize = 16;
-
 pub fn interleave(stages: &mut [Stage], tiling: &Tiling) {
-    if tiling.kept.len() * tiling.reduced.len() < FEW_TILES {
+    if !tiling.is_long() {
         return;
     }
     // Passes over a block of one tile all work on the same memory.

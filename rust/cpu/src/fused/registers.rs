@@ -29,7 +29,8 @@ pub fn assign(stages: &[Stage], registers: &mut [Register], tiling: &Tiling) -> 
     let mut free: Vec<Register> = Vec::new();
     for (at, instruction) in code.iter().enumerate() {
         let (written, read) = instruction.registers();
-        if let Some(register) = written.map(|written| &mut registers[written]) {
+        for &written in written {
+            let register = &mut registers[written];
             let spare =
                 free.iter().rposition(|spare| spare.size == register.size && !register.pinned);
             register.home = match spare {

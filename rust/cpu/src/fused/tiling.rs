@@ -12,6 +12,9 @@ const LONGEST_KEPT_ROW: usize = 4096;
 /// A tile's side when an operand is transposed: both directions then use whole cache lines.
 const TRANSPOSED_SIDE: usize = 32;
 
+/// With fewer tiles than this, the operands are likely to be in the cache already.
+const FEW_TILES: usize = 16;
+
 /// One number for each stream. The streams are the inputs, outputs, scalars and indices, in order.
 pub type PerStream = SmallVec<[isize; 12]>;
 
@@ -133,6 +136,11 @@ impl Tiling {
             reduced: Grid::default(),
             ..Tiling::new(kernel, inputs, outputs)
         }
+    }
+
+    /// Whether its operands are worth fetching ahead.
+    pub fn is_long(&self) -> bool {
+        self.kept.len() * self.reduced.len() >= FEW_TILES
     }
 
     /// How far a stream usually moves from one tile to the next, if there is more than one.

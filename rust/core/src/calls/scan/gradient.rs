@@ -9,7 +9,7 @@ use burnish_ir::{KernelOp, Precision, Prim, Result, Size, View, examples};
 
 use super::{Scan, Turns};
 use crate::autodiff::{self, MultiVjp};
-use crate::calls::typed;
+use crate::calls::{Body, typed};
 use crate::graph::{Graph, Node, NodeOp};
 use crate::ops::{matrix_product, matrix_transpose};
 use crate::{Value, ops};
@@ -21,7 +21,40 @@ fn precision(node: &Node) -> Option<Precision> {
     if let Some(KernelOp::Matmul(how)) = node.kernel() { Some(how.precision) } else { None }
 }
 
+/// Adds the nodes of `graph` to `flat`, with each composite as its definition, and gives the outputs.
+fn open(graph: &Graph, inputs: Option<&[usize]>, flat: &mut Graph) -> Vec<usize> {
+    let first_constant = flat.constants.len();
+    flat.constants.extend_from_slice(&graph.constants);
+    // The new nodes of each node's results, and whether that was a composite.
+    let mut made: Vec<(Vec<usize>, bool)> = Vec::new();
+    for node in &graph.nodes {
+        let operands: Vec<usize> = node.inputs.iter().map(|&input| made[input].0[0]).collect();
+        let mut one = |op| (vec![flat.push(node.remade(op, &operands))], false);
+        made.push(match node.op {
+            NodeOp::Input(at) if let Some(inputs) = inputs => (vec![inputs[at]], false),
+            NodeOp::Constant(at) => one(NodeOp::Constant(first_constant + at)),
+            NodeOp::Result(at) if let (results, true) = &made[node.inputs[0]] => {
+                (vec![results[at]], false)
+            }
+            NodeOp::Call(ref call) if call.label().is_some() => {
+                let definition = call.graphs().next().expect("a composite has one");
+                (open(definition, Some(&operands), flat), true)
+            }
+            ref op => one(op.clone()),
+        });
+    }
+    graph.outputs.iter().map(|&output| made[output].0[0]).collect()
+}
+
 impl Scan {
+    /// The same scan, in whose body a layer's matmul shows.
+    pub(super) fn opened(&self) -> Scan {
+        let Body { graph, inputs, counters, carried, .. } = &self.body;
+        let mut flat = Graph { inputs: graph.inputs.clone(), ..Graph::default() };
+        flat.outputs = open(graph, None, &mut flat);
+        Scan { body: Body::new(flat, inputs.clone(), counters.clone(), *carried), ..*self }
+    }
+
     /// Whether each node is a constant of the loop, or a view or a cast of one.
     fn weights(&self) -> Vec<bool> {
         let mut is_weight = Vec::new();

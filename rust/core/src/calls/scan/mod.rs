@@ -190,7 +190,9 @@ impl Callee for Scan {
     }
 
     fn instead(&self, inputs: &[Value], is_recorded: bool) -> Result<Option<Vec<Value>>> {
-        (is_recorded && self.saved_products.is_none()).then(|| self.saving(inputs)).transpose()
+        (is_recorded && self.saved_products.is_none())
+            .then(|| self.opened().saving(inputs))
+            .transpose()
     }
 
     fn bodies(&self) -> &[Body] {
