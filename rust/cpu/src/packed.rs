@@ -109,7 +109,7 @@ pub fn form(
     // A buffer that is read in ever new ways, such as slice by slice, is no weight.
     let has_room = |forms: &Forms| {
         let own = forms.of_buffers.get(&reads.address()).map_or(0, Vec::len);
-        own < 16 && bytes <= limit - forms.bytes
+        own < 64 && bytes <= limit - forms.bytes
     };
     match &*FORMS.lock() {
         forms if let Some(found) = find(forms) => return Some(found),

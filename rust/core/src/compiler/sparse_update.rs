@@ -62,13 +62,17 @@ fn update(graph: &mut Graph, node: &Node, is_single: &[bool]) -> Option<usize> {
     // With many terms for each element, one rounding of their sum would become many.
     let touched: usize = found.iter().map(|it| graph.nodes[it.inputs[2]].numel()).sum();
     (touched > 0 && touched <= node.numel()).then_some(())?;
-    Some(found.into_iter().fold(table, |table, scatter| {
+    // All steps come first, since they may read the table as it was.
+    let steps = |scatter: &Node| {
         let (rows, rate) = (graph.nodes[scatter.inputs[2]].clone(), graph.nodes[rate].clone());
         let rate = graph.push(rows.remade(rate.op, &rate.inputs));
         let mut apply =
             |prim, inputs: &[usize]| graph.push(rows.remade(NodeOp::Prim(prim), inputs));
         let steps = apply(Prim::Binary(BinaryOp::Mul), &[rate, scatter.inputs[2]]);
-        let steps = apply(Prim::Unary(UnaryOp::Neg), &[steps]);
+        apply(Prim::Unary(UnaryOp::Neg), &[steps])
+    };
+    let steps: Vec<usize> = found.iter().map(steps).collect();
+    Some(found.into_iter().zip(steps).fold(table, |table, (scatter, steps)| {
         graph.push(scatter.remade(scatter.op.clone(), &[table, scatter.inputs[1], steps]))
     }))
 }

@@ -3,13 +3,15 @@
 //! The operand that the window slides over is first copied into a zero-padded, channels-last
 //! buffer, unless it can be read as it is.
 
-use burnish_ir::{Arg, Conv, ConvKind, Dims, Layout, Operand, Result, Strides, Window};
+use burnish_ir::{Arg, Conv, ConvKind, Dims, Layout, Operand, Precision, Result, Strides, Window};
 
 use super::padding::{Padding, zero};
 use crate::executable::Launch;
 use crate::product::{Geometry, Offsets, OnBlock, Pointers, Producer, Product};
 use crate::simd::Real;
 use crate::{fused, memory};
+
+const FEW_POSITIONS: usize = 1024;
 
 struct Grouped<'a> {
     window: &'a Window,
@@ -37,7 +39,7 @@ impl<T: Real> Direct<T> {
         let (padding, slid) = Padding::new(&inputs[0], &margins);
         let mut clear = None;
         let geometries = match kind {
-            ConvKind::Forward => vec![forward(conv, &slid, other, out)],
+            ConvKind::Forward => vec![forward(conv, &slid, other, out, precision)],
             ConvKind::WeightGrad => vec![weight_grad(conv, &slid, other, out)],
             ConvKind::InputGrad => {
                 let geometries = input_grad(conv, &slid, other, out);
@@ -127,15 +129,28 @@ fn patches(conv: &Grouped, x: &Layout, y: &Layout) -> (isize, Offsets, Offsets) 
 }
 
 /// `y[position, out] = patch[position, tap] @ w[tap, out]`.
-fn forward(conv: &Grouped, x: &Layout, w: &Layout, y: &Layout) -> Geometry {
-    let (start, a_rows, a_depth) = patches(conv, x, y);
+fn forward(conv: &Grouped, x: &Layout, w: &Layout, y: &Layout, precision: Precision) -> Geometry {
+    let (start, a_rows, mut a_depth) = patches(conv, x, y);
+    let mut b_depth = taps(w);
+    // With few positions, packing takes much of the time, and is fastest in the weight's own order.
+    let own_order: Offsets = w.axes().skip(1).collect();
+    if a_rows.len() <= FEW_POSITIONS
+        && own_order.stride() == Some(1)
+        && precision != Precision::Bf16
+    {
+        let Window { size, dilation, .. } = conv.window;
+        let along = |d: usize| (size[d], dilation[d] as isize * x.strides[2 + d]);
+        let channels = [(w.shape[1], x.strides[1])];
+        (a_depth, b_depth) =
+            (channels.into_iter().chain((0..size.len()).map(along)).collect(), own_order);
+    }
     let columns = w.shape[0] / conv.groups;
     Geometry {
         starts: [start, w.offset, y.offset],
         batches: [groups(conv, x, 1), groups(conv, w, 0), groups(conv, y, 1)],
         a_rows,
         a_depth,
-        b_depth: taps(w),
+        b_depth,
         b_column: w.strides[0],
         c_rows: positions(y),
         columns,

@@ -324,7 +324,7 @@ impl Builder<'_> {
         let (from, accumulator) = (self.value(operand), loops::accumulator(op, dtype));
         let fold = match self.tiling.folding {
             Folding::Columns => loops::fold_columns(op, dtype),
-            Folding::Rows | Folding::Whole => loops::fold_rows(op, dtype),
+            Folding::Rows | Folding::Whole => loops::fold_rows(op, dtype, self.tiling.min_width),
         };
         let size = accumulator.size();
         let total = self.register(Level::Row, size);

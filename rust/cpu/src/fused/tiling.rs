@@ -4,13 +4,14 @@
 //! two of them. A *block* is the tiles that feed the same results of the reductions, and a *chunk*
 //! is one tile of a block. Without reductions, each block is one tile.
 
-use burnish_ir::{Dims, Fused, Layout, Level, Operand, StepOp};
+use burnish_ir::{DType, Dims, Fused, Layout, Level, Operand, Step, StepOp, UnaryOp};
 use smallvec::{SmallVec, smallvec};
 
 /// The longest row that stays in registers from one pass to the next.
 const LONGEST_KEPT_ROW: usize = 4096;
 /// A tile's side when an operand is transposed: both directions then use whole cache lines.
 const TRANSPOSED_SIDE: usize = 32;
+const WIDE_TILE: [usize; 2] = [16, 256];
 
 /// With fewer tiles than this, the operands are likely to be in the cache already.
 const FEW_TILES: usize = 16;
@@ -36,6 +37,8 @@ pub enum Folding {
 pub struct Tiling {
     pub height: usize,
     pub width: usize,
+    /// That of the last tile of a row.
+    pub min_width: usize,
     pub folding: Folding,
     /// Each stream's strides down and across a tile.
     pub strides: Vec<[isize; 2]>,
@@ -84,11 +87,17 @@ impl Tiling {
         let position = axes.iter().rposition(partner).or(axes.len().checked_sub(1));
         let down = position.map_or_else(|| unit(across.reduced), |at| axes.remove(at));
 
-        let capacity = capacity(kernel);
+        // If most operands lie along the tile's rows, those are long enough for them to stream.
+        let memory = || down.strides.iter().zip(&across.strides).take(inputs.len() + outputs.len());
+        let turned = memory().filter(|&(&down, across)| down == 1 && across.abs() > 1).count();
+        let streaming = memory().filter(|&(&down, &across)| down != 0 && across == 1).count();
+        let is_wide = !reduces && turned > 0 && streaming > 2 * turned;
+        let capacity = if is_wide { WIDE_TILE[0] * WIDE_TILE[1] } else { capacity(kernel) };
         let width = if across.reduced && across.size <= LONGEST_KEPT_ROW && !transposed(&down) {
             across.size
         } else if transposed(&down) {
-            even_piece(across.size, TRANSPOSED_SIDE.max(capacity / down.size), 8)
+            let side = if is_wide { WIDE_TILE[1] } else { TRANSPOSED_SIDE };
+            even_piece(across.size, side.max(capacity / down.size), 8)
         } else {
             even_piece(across.size, capacity, 64)
         };
@@ -97,6 +106,7 @@ impl Tiling {
         let mut tiling = Tiling {
             height,
             width,
+            min_width: (across.size - 1) % width + 1,
             folding: match (down.reduced, across.reduced) {
                 (true, true) => Folding::Whole,
                 (false, true) => Folding::Rows,
@@ -174,10 +184,23 @@ pub fn is_run([down, across]: [isize; 2], [height, width]: [usize; 2]) -> bool {
     (across == 1 || width == 1) && (down == width as isize || height == 1)
 }
 
-/// The elements in a tile. A kernel of one step has no registers to keep in the L1 cache.
+/// The elements in a tile. The fewer steps need a register, the larger one stays in the L1 cache.
 fn capacity(kernel: &Fused) -> usize {
-    let computes = |op| !matches!(op, StepOp::Load(_) | StepOp::Scalar(_) | StepOp::Reduce(..));
-    if kernel.steps.iter().filter(|step| computes(step.op)).count() > 1 { 1024 } else { 4096 }
+    let computes =
+        |step: &&Step| !matches!(step.op, StepOp::Load(_) | StepOp::Scalar(_) | StepOp::Reduce(..));
+    let is_simple = |step: &&Step| match step.op {
+        _ if step.level == Level::Row || step.dtype == DType::Bool => true,
+        StepOp::Unary(op, _) if !matches!(op, UnaryOp::Neg | UnaryOp::Relu | UnaryOp::Sqrt) => {
+            false
+        }
+        _ => step.dtype == DType::F32,
+    };
+    let steps = || kernel.steps.iter().filter(computes);
+    match (steps().count(), steps().filter(|step| !is_simple(step)).count()) {
+        (0 | 1, _) => 4096,
+        (_, 0..=2) => 2048,
+        _ => 1024,
+    }
 }
 
 /// The length that cuts `size` into near-equal pieces of at most `limit`, a multiple of `unit`

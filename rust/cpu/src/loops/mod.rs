@@ -5,6 +5,7 @@
 mod binary;
 mod cast;
 mod reduce;
+mod single_folds;
 mod unary;
 
 use std::marker::PhantomData;

@@ -5,6 +5,7 @@ use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use burnish_ir::{DType, ReduceOp};
 
+use super::single_folds::{ColumnSums, RowMaxima, RowSums};
 use super::{Element, stored, with_type};
 use crate::simd::{self, Entry, Isa, Routine};
 
@@ -24,14 +25,23 @@ pub fn accumulator(op: ReduceOp, dtype: DType) -> DType {
     if op == ReduceOp::Sum && dtype == DType::F32 { DType::F64 } else { dtype }
 }
 
-/// Folds each row of a tile into its own accumulator.
-pub fn fold_rows(op: ReduceOp, dtype: DType) -> Fold {
-    fold::<true>(op, stored(dtype))
+/// Folds each row of a tile into its own accumulator. No row is shorter than `min_width`.
+pub fn fold_rows(op: ReduceOp, dtype: DType, min_width: usize) -> Fold {
+    match (op, dtype) {
+        (ReduceOp::Sum, DType::F32) => simd::select::<RowSums>(),
+        (ReduceOp::Max, DType::F32) if min_width >= RowMaxima::MIN_WIDTH => {
+            simd::select::<RowMaxima>()
+        }
+        _ => fold::<true>(op, stored(dtype)),
+    }
 }
 
 /// Folds each column of a tile into its own accumulator.
 pub fn fold_columns(op: ReduceOp, dtype: DType) -> Fold {
-    fold::<false>(op, stored(dtype))
+    match (op, dtype) {
+        (ReduceOp::Sum, DType::F32) => simd::select::<ColumnSums>(),
+        _ => fold::<false>(op, stored(dtype)),
+    }
 }
 
 trait Combine {

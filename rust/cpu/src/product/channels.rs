@@ -8,14 +8,14 @@ use std::ops::Range;
 
 use burnish_ir::{Arg, Result};
 
-use super::{Geometry, Offsets, Pointers};
+use super::{Geometry, Offsets, OnBlock, Pointers};
 use crate::copy::{CopyArgs, copier};
 use crate::memory;
 use crate::simd::{self, Entry, Isa, Real, Routine, lanes};
 use crate::threads::{self, Shared};
 
 /// The rows and the most depth of a tile.
-const ROWS: usize = 4;
+const ROWS: usize = 8;
 const DEPTH: usize = 64;
 /// How many rows have their offsets worked out together.
 const ROW_GROUP: usize = 64;
@@ -47,7 +47,8 @@ impl<T: Real> Channels<T> {
         (suits && b.is_some()).then(|| Channels(simd::select::<ChannelLoop<T>>()))
     }
 
-    /// The depth is cut into `slices`, whose results are added up in order.
+    /// The depth is cut into `slices`, whose results are added up in order. There is only one
+    /// with `on_block`.
     ///
     /// # Safety
     /// The pointers cover the geometry, any bias has a number for each product, and nothing else
@@ -58,6 +59,7 @@ impl<T: Real> Channels<T> {
         pointers: Pointers<T>,
         slices: usize,
         relu: bool,
+        on_block: Option<OnBlock>,
     ) -> Result<()> {
         let (channels, rows, depth) = (g.batches[2].len(), g.c_rows.len(), g.a_depth.len());
         let Pointers { a, b, c, bias } = pointers;
@@ -97,7 +99,16 @@ impl<T: Real> Channels<T> {
             let block =
                 [threads::share(rows, parts, task % parts), threads::share(depth, slices, slice)];
             // SAFETY: the caller's contract, and each task has its own rows of its slice's result.
-            unsafe { self.run_block(g, Pointers { c, ..pointers }, [b_depth, c_rows], block, relu) }
+            unsafe {
+                self.run_block(
+                    g,
+                    Pointers { c, ..pointers },
+                    [b_depth, c_rows],
+                    block,
+                    relu,
+                    on_block,
+                )
+            }
         });
         for (slice, row) in (1..slices).flat_map(|slice| (0..rows).map(move |row| (slice, row))) {
             // SAFETY: these are rows of `c`, and of a matrix that a task has filled.
@@ -120,6 +131,7 @@ impl<T: Real> Channels<T> {
         [b_depth, c_rows]: [&Offsets; 2],
         [rows, depth]: [Range<usize>; 2],
         relu: bool,
+        on_block: Option<OnBlock>,
     ) {
         let [mut a_table, mut c_table] = [[MaybeUninit::uninit(); ROW_GROUP]; 2];
         let mut depths = [MaybeUninit::uninit(); DEPTH];
@@ -153,6 +165,9 @@ impl<T: Real> Channels<T> {
                     tile.rows = ROWS.min(count - row);
                     // SAFETY: the caller's contract. A row past the last reads the last again.
                     unsafe { self.0(&tile) };
+                }
+                if let Some(on_block) = on_block.filter(|_| is_last) {
+                    on_block((g.starts[2] + c_table[0]) as usize, [count, tile.channels]);
                 }
             }
         }

@@ -137,11 +137,9 @@ impl<T: Real> Product<T> {
     pub fn has_blocks(&self, pitch: usize) -> bool {
         let rows = &self.geometry.c_rows;
         let is_even = rows.len() == 1 || rows.stride() == Some(pitch as isize);
-        is_even
-            && self.geometry.columns <= pitch
-            && self.slices == 1
-            && self.channels.is_none()
-            && self.tiny.is_none()
+        let is_whole_rows = self.channels.is_none() || self.geometry.batches[2].len() == pitch;
+        let fits = is_even && is_whole_rows && self.geometry.columns <= pitch;
+        fits && self.slices == 1 && self.tiny.is_none()
     }
 
     /// # Safety
@@ -157,7 +155,7 @@ impl<T: Real> Product<T> {
         let has_own_biases = pointers.bias.is_null() || g.bias_batch == 1;
         if let Some(channels) = self.channels.as_ref().filter(|_| has_own_biases) {
             // SAFETY: the caller's contract.
-            return unsafe { channels.run(g, pointers, self.slices, self.relu) };
+            return unsafe { channels.run(g, pointers, self.slices, self.relu, on_block) };
         }
         if let Some(tiny) = self.tiny.as_ref().filter(|_| pointers.bias.is_null()) {
             // SAFETY: the caller's contract.

@@ -13,7 +13,7 @@ use burnish_ir::{
 
 use super::tracer::{Tracer, check_types};
 use super::{Body, Call, CallKind, Callee, typed, widened};
-use crate::graph::{Resize, resize};
+use crate::graph::{Graph, NodeOp, Resize, resize};
 use crate::interrupt::Watch;
 use crate::value::Data;
 use crate::{Value, compiler, device, ops};
@@ -137,7 +137,20 @@ impl Callee for Scan {
 
     fn run(&self, mut inputs: Vec<Value>, results: &[Value]) -> Result<Vec<Value>> {
         let (Turns { carries, reverse, .. }, length) = (self.turns, self.turns.length.fixed());
-        let stacks = results[carries..].iter().map(Stack::new).collect::<Result<Vec<_>>>()?;
+        // An output that is a sequence's slice, or an earlier output, needs no stack of its own.
+        let Graph { nodes, outputs, .. } = &*self.body.graph;
+        let sequence = |at: usize| match nodes[outputs[at]].op {
+            NodeOp::Input(input) if self.turns.sequences().contains(&input) => {
+                Some(input - carries)
+            }
+            _ => None,
+        };
+        let earlier = |at: usize| (carries..at).find(|&other| outputs[other] == outputs[at]);
+        let stack = |at: usize| match sequence(at).or(earlier(at)) {
+            Some(_) => Ok(None),
+            None => Stack::new(&results[at]),
+        };
+        let stacks = (carries..results.len()).map(stack).collect::<Result<Vec<_>>>()?;
         let (sequences, mut watch) =
             (inputs[self.turns.sequences()].to_vec(), Watch::after(PATIENCE));
         for turn in (0..length).map(|turn| if reverse { length - 1 - turn } else { turn }) {
@@ -155,17 +168,19 @@ impl Callee for Scan {
             }
             inputs.splice(..carries, outputs);
         }
-        let stacked = |(stack, like): (Option<Stack>, &Value)| match stack {
-            Some(Stack { buffer, .. }) => Value::new(
-                Data::Buffer(buffer),
-                like.dtype,
-                Layout::contiguous(like.shape()),
-                like.device,
-            ),
-            None => like.clone(),
-        };
         inputs.truncate(carries);
-        inputs.extend(stacks.into_iter().zip(&results[carries..]).map(stacked));
+        for (at, stack) in (carries..).zip(stacks) {
+            let like = &results[at];
+            inputs.push(match (stack, sequence(at), earlier(at)) {
+                (Some(Stack { buffer, .. }), ..) => {
+                    let layout = Layout::contiguous(like.shape());
+                    Value::new(Data::Buffer(buffer), like.dtype, layout, like.device)
+                }
+                (_, Some(sequence), _) => sequences[sequence].clone(),
+                (_, _, Some(earlier)) => inputs[earlier].clone(),
+                _ => like.clone(),
+            });
+        }
         Ok(inputs)
     }
 

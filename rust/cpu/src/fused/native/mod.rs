@@ -8,14 +8,15 @@ mod memory;
 mod select;
 mod x86;
 
+use std::mem::MaybeUninit;
 use std::sync::OnceLock;
-
-use smallvec::SmallVec;
 
 pub use self::select::gather;
 use self::x86::Header;
 use super::instruction::{Access, Reg};
 use crate::simd::{self, Level};
+
+const MAX_OPERANDS: usize = 64;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Value {
@@ -110,6 +111,7 @@ fn is_on() -> bool {
 
 impl Run {
     fn new(operations: &[Operation], operands: Vec<Operand>) -> Option<Run> {
+        (operands.len() <= MAX_OPERANDS).then_some(())?;
         let strides: Vec<_> = operands.iter().map(|it| it.strides(1)).collect();
         let code = x86::assemble(operations, &strides, simd::level() == Level::Avx512)?;
         let (mut written, mut read) = (Vec::new(), Vec::new());
@@ -131,12 +133,12 @@ impl Run {
     pub unsafe fn call(&self, sides: [usize; 2], mut address: impl FnMut(&Operand) -> *const u8) {
         const HEADER: usize = size_of::<Header>() / 16;
         let ([height, width], mut is_flat) = (sides, true);
-        let mut table = SmallVec::<[[usize; 2]; 32]>::from_slice(&[[0; 2]; HEADER]);
-        table.extend(self.operands.iter().map(|operand| {
+        let mut table = [MaybeUninit::<[usize; 2]>::uninit(); HEADER + MAX_OPERANDS];
+        for (entry, operand) in table[HEADER..].iter_mut().zip(&self.operands) {
             let [down, across] = operand.strides(width);
             is_flat &= down == across * width as isize;
-            [address(operand).expose_provenance(), (4 * down) as usize]
-        }));
+            entry.write([address(operand).expose_provenance(), (4 * down) as usize]);
+        }
         let [rows, len] = if is_flat { [1, height * width] } else { sides };
         let left = len & (self.lanes - 1);
         let rest = match self.lanes {
@@ -149,7 +151,7 @@ impl Run {
             table.as_mut_ptr().cast::<Header>().write(Header { rows, whole: len - left, rest });
             let function = std::ptr::with_exposed_provenance::<u8>(self.function);
             let function: unsafe extern "C" fn(*mut [usize; 2]) = std::mem::transmute(function);
-            function(table.as_mut_ptr());
+            function(table.as_mut_ptr().cast());
         }
     }
 }
