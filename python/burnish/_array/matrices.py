@@ -71,11 +71,12 @@ def diagonal(x: _TensorLike, /, offset: int = 0, axis1: int = 0, axis2: int = 1)
     check_rank(x, 2)
     x = _core.moveaxis(x, axis_indices((axis1, axis2), x.ndim), (-2, -1))
     (*batch, rows, columns), down, right = x.shape, larger(-offset, 0), larger(offset, 0)
-    if any(map(is_free, (rows, columns, offset))):
-        # The step of a slice cannot be free.
+    # The step of a slice cannot be free, and the reshape would copy all of a large strided matrix.
+    if any(map(is_free, (rows, columns, offset))) or rows * columns > 1 << 14:
         x = x[..., down:, right:]
-        index = _core.arange(smaller(*x.shape[-2:]), device=x.device)
-        return x[..., index, index]
+        length = smaller(*x.shape[-2:])
+        index = _core.arange(length, device=x.device).reshape(*[1] * len(batch), length, 1)
+        return _core.take_along_axis(x[..., :length, :], index, axis=-1)[..., 0]
     steps = x.reshape(*batch, rows * columns)[..., down * columns + right :: columns + 1]
     return steps[..., : max(columns - right, 0)]
 
