@@ -54,7 +54,7 @@ def test_a_profiled_step_trains_as_any_other(device):
             if turn in profiled:
                 with bn.profile() as report:
                     seen.append(step(x))
-                assert [each.name for each in report.kernels].count("matmul+bias") == 2
+                assert sum(each.name.startswith("matmul+bias") for each in report.kernels) == 2
             else:
                 seen.append(step(x))
         return [loss.item() for loss in seen]
