@@ -251,6 +251,43 @@ pub const fn lanes<T: Real, S: Isa>() -> usize {
     size_of::<T::Vector<S>>() / size_of::<T>()
 }
 
+/// The first `bytes` of a vector, if it is AVX-512's. `pulp` would jump through a table of routines.
+///
+/// # Safety
+/// Those bytes are readable, and are whole words and less than the vector.
+#[inline(always)]
+unsafe fn load_masked<V: Pod>(from: *const f32, bytes: usize) -> Option<V> {
+    #[cfg(target_arch = "x86_64")]
+    if const { size_of::<V>() == 64 } {
+        let mask = (1 << (bytes / 4)) - 1;
+        // SAFETY: the caller's contract, and only AVX-512 has such vectors.
+        return Some(unsafe {
+            std::mem::transmute_copy(&std::arch::x86_64::_mm512_maskz_loadu_ps(mask, from))
+        });
+    }
+    let _ = (from, bytes);
+    None
+}
+
+/// The same for a store. It tells whether it has been done.
+///
+/// # Safety
+/// Those bytes are writable, and are whole words and less than the vector.
+#[inline(always)]
+unsafe fn store_masked<V: Pod>(to: *mut f32, bytes: usize, value: V) -> bool {
+    #[cfg(target_arch = "x86_64")]
+    if const { size_of::<V>() == 64 } {
+        let mask = (1 << (bytes / 4)) - 1;
+        // SAFETY: the caller's contract, and only AVX-512 has such vectors.
+        unsafe {
+            std::arch::x86_64::_mm512_mask_storeu_ps(to, mask, std::mem::transmute_copy(&value))
+        };
+        return true;
+    }
+    let _ = (to, bytes, value);
+    false
+}
+
 macro_rules! real {
     ($t:ty, $dtype:ident, $vector:ident, $splat:ident, $add:ident, $mul:ident, $mul_add:ident,
      $less:ident, $equal:ident, $select:ident, $load:ident, $store:ident, $total:ident) => {
@@ -294,6 +331,8 @@ macro_rules! real {
                 unsafe {
                     if count >= lanes::<$t, S>() {
                         from.cast::<S::$vector>().read_unaligned()
+                    } else if let Some(part) = load_masked(from.cast(), count * size_of::<$t>()) {
+                        part
                     } else {
                         simd.$load(std::slice::from_raw_parts(from, count))
                     }
@@ -306,7 +345,7 @@ macro_rules! real {
                 unsafe {
                     if count >= lanes::<$t, S>() {
                         to.cast::<S::$vector>().write_unaligned(value)
-                    } else {
+                    } else if !store_masked(to.cast(), count * size_of::<$t>(), value) {
                         simd.$store(std::slice::from_raw_parts_mut(to, count), value)
                     }
                 }

@@ -5,9 +5,9 @@
 
 use burnish_ir::{Arg, Conv, ConvKind, Dims, Layout, Operand, Precision, Result, Strides, Window};
 
-use super::padding::{Padding, zero};
+use super::padding::{Arrangement, Padding, zero};
 use crate::executable::Launch;
-use crate::product::{Geometry, Offsets, OnBlock, Pointers, Producer, Product};
+use crate::product::{FEW_CHANNELS, Geometry, Offsets, OnBlock, Pointers, Producer, Product};
 use crate::simd::Real;
 use crate::{fused, memory};
 
@@ -36,7 +36,19 @@ impl<T: Real> Direct<T> {
             ConvKind::WeightGrad => margins(conv.window, slid, other),
             ConvKind::InputGrad => transposed_margins(conv.window, slid, out),
         };
-        let (padding, slid) = Padding::new(&inputs[0], &margins);
+        let channels = slid.shape[1];
+        let arrangement = match conv.groups {
+            // The kernel reads these one by one, so an image's planes can stay as they are.
+            1 if channels <= FEW_CHANNELS
+                && slid.strides[1] != 1
+                && precision != Precision::Bf16 =>
+            {
+                Arrangement::Planar
+            }
+            groups if groups == channels && channels > 16 => Arrangement::Aligned,
+            _ => Arrangement::ChannelsLast,
+        };
+        let (padding, slid) = Padding::arranged(&inputs[0], &margins, arrangement);
         let mut clear = None;
         let geometries = match kind {
             ConvKind::Forward => vec![forward(conv, &slid, other, out, precision)],
@@ -134,7 +146,9 @@ fn forward(conv: &Grouped, x: &Layout, w: &Layout, y: &Layout, precision: Precis
     let mut b_depth = taps(w);
     // With few positions, packing takes much of the time, and is fastest in the weight's own order.
     let own_order: Offsets = w.axes().skip(1).collect();
-    if a_rows.len() <= FEW_POSITIONS
+    let is_packed = w.shape[0] / conv.groups > FEW_CHANNELS;
+    if is_packed
+        && a_rows.len() <= FEW_POSITIONS
         && own_order.stride() == Some(1)
         && precision != Precision::Bf16
     {

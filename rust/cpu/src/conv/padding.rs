@@ -1,4 +1,4 @@
-//! A zero-padded, channels-last copy of an operand.
+//! A zero-padded copy of an operand.
 
 use burnish_ir::{
     Arg, Axes, Buffer, DType, Fused, Layout, Level, Operand, Region, Result, Scalar, Step, StepOp,
@@ -6,6 +6,14 @@ use burnish_ir::{
 
 use crate::executable::Launch;
 use crate::{fused, memory};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Arrangement {
+    ChannelsLast,
+    /// The same, with each position's channels from the start of a cache line.
+    Aligned,
+    Planar,
+}
 
 /// The kernels that fill a padded copy.
 pub struct Padding {
@@ -18,9 +26,17 @@ impl Padding {
     /// Also gives the layout to read the operand by: positions within the margins, which are
     /// `(before, after)` for each spatial axis, lie outside its shape and read as zero.
     pub fn new(x: &Operand, margins: &[(usize, usize)]) -> (Option<Padding>, Layout) {
+        Padding::arranged(x, margins, Arrangement::ChannelsLast)
+    }
+
+    pub fn arranged(
+        x: &Operand,
+        margins: &[(usize, usize)],
+        how: Arrangement,
+    ) -> (Option<Padding>, Layout) {
         let (dtype, shape) = (x.dtype, &x.layout.shape);
         if margins.iter().all(|&margin| margin == (0, 0))
-            && (shape[1] == 1 || x.layout.strides[1] == 1)
+            && (how == Arrangement::Planar || shape[1] == 1 || x.layout.strides[1] == 1)
         {
             return (None, x.layout.clone());
         }
@@ -29,7 +45,13 @@ impl Padding {
             padded[axis] += before + after;
             region.starts[axis] = before;
         }
-        let whole = Layout::channels_last(&padded);
+        if how == Arrangement::Aligned {
+            padded[1] = padded[1].next_multiple_of(64 / dtype.size());
+        }
+        let whole = match how {
+            Arrangement::Planar => Layout::contiguous(&padded),
+            _ => Layout::channels_last(&padded),
+        };
         let layout = whole.slice(&region, shape);
         let slabs = (2..).zip(margins).flat_map(|(axis, &(before, after))| {
             [(axis, 0, before), (axis, before + shape[axis], after)]

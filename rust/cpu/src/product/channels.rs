@@ -70,16 +70,17 @@ impl<T: Real> Channels<T> {
         );
         let across = g.batches[1].stride().expect("checked in `new`");
         let slices = if relu || !bias.is_null() { 1 } else { slices };
-        let (packed_len, each) = (if across == 1 { 0 } else { depth * channels }, rows * channels);
+        let pitch = channels.next_multiple_of(64 / size_of::<T>());
+        let (packed_len, each) = (if across == 1 { 0 } else { depth * pitch }, rows * channels);
         let buffer = memory::allocate((packed_len + (slices - 1) * each) * size_of::<T>())?;
         let packed = memory::address::<T>(&Arg { buffer: &buffer, offset: 0 }, 0);
 
-        let dense = [depth, rows].map(|len| Offsets::line(len, channels as isize));
+        let dense = [Offsets::line(depth, pitch as isize), Offsets::line(rows, channels as isize)];
         if across != 1 {
             for (at, offset, stride, height) in g.b_depth.lines(0..depth) {
                 let (to, from) =
-                    (packed.wrapping_add(at * channels).cast(), b.wrapping_offset(offset).cast());
-                let (to_strides, from_strides) = ([channels as isize, 1], [stride, across]);
+                    (packed.wrapping_add(at * pitch).cast(), b.wrapping_offset(offset).cast());
+                let (to_strides, from_strides) = ([pitch as isize, 1], [stride, across]);
                 let copy = CopyArgs { to, to_strides, from, from_strides, height, width: channels };
                 // SAFETY: the caller vouches for `b`, and the buffer has room for all of it.
                 unsafe { copier(size_of::<T>())(&copy) };

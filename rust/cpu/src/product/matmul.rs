@@ -8,7 +8,7 @@ use burnish_ir::{
 use super::{Geometry, Offsets, OnBlock, Pointers, Producer, Product, dots};
 use crate::executable::{CpuKernel, Launch};
 use crate::simd::Real;
-use crate::{epilogue, fused, memory};
+use crate::{epilogue, fused, memory, threads};
 
 impl CpuKernel for Matmul {
     fn input_layout(&self, _: &[usize]) -> Option<Layout> {
@@ -25,32 +25,28 @@ impl CpuKernel for Matmul {
 }
 
 struct MatmulPlan<T> {
-    product: Product<T>,
     bias_offset: isize,
-    /// If the product makes the result's transpose: what turns it back, and applies any bias and ReLU.
-    turning: Option<fused::FusedPlan>,
+    /// With both ways, this one is for a weight that stays packed. They add in the same order.
+    straight: Option<Product<T>>,
+    turned: Option<Turned<T>>,
 }
+
+/// The product that makes the result's transpose, and what turns it back, with any bias and ReLU.
+struct Turned<T>(Product<T>, fused::FusedPlan);
 
 impl<T: Real> MatmulPlan<T> {
     fn new(inputs: &[Operand], c: &Layout, relu: bool, precision: Precision) -> Self {
-        let geometry = geometry(&inputs[0].layout, &inputs[1].layout, c);
-        let bias_offset = inputs.get(2).map_or(0, |bias| bias.layout.offset);
-        match transposed(&geometry) {
-            Some(transposed) => {
-                let turning =
-                    Some(turning::<T>(&geometry, inputs.get(2).map(|_| bias_offset), relu));
-                MatmulPlan {
-                    product: Product::new(transposed, false, Precision::Highest),
-                    bias_offset,
-                    turning,
-                }
-            }
-            None => MatmulPlan {
-                product: Product::new(geometry, relu, precision),
-                bias_offset,
-                turning: None,
-            },
-        }
+        let g = geometry(&inputs[0].layout, &inputs[1].layout, c);
+        let bias_offset = inputs.get(2).map(|bias| bias.layout.offset);
+        let turned = transposed(&g).map(|transposed| {
+            Turned(
+                Product::new(transposed, false, Precision::Highest),
+                turning::<T>(&g, bias_offset, relu),
+            )
+        });
+        let is_alike = dots::is_contiguous(&g) && precision != Precision::Bf16;
+        let straight = (turned.is_none() || is_alike).then(|| Product::new(g, relu, precision));
+        MatmulPlan { bias_offset: bias_offset.unwrap_or(0), straight, turned }
     }
 }
 
@@ -117,7 +113,8 @@ fn turning<T: Real>(g: &Geometry, bias_offset: Option<isize>, relu: bool) -> fus
 
 impl<T: Real> Producer for MatmulPlan<T> {
     fn has_blocks(&self, pitch: usize) -> bool {
-        self.turning.is_none() && self.product.has_blocks(pitch)
+        let is_whole = |it: &Product<T>| self.turned.is_none() || it.geometry.columns == pitch;
+        self.straight.as_ref().is_some_and(|it| it.has_blocks(pitch) && is_whole(it))
     }
 
     unsafe fn produce(
@@ -129,19 +126,25 @@ impl<T: Real> Producer for MatmulPlan<T> {
         // SAFETY: the geometry comes from the layouts that the caller's buffers cover, and the
         // buffer for a transposed result is as large as that.
         unsafe {
-            let Some(turning) = &self.turning else {
+            let is_best =
+                |it: &&Product<T>| self.turned.is_none() || it.packed(&inputs[1]).is_some();
+            if let Some(product) = self.straight.as_ref().filter(is_best) {
                 let pointers = Pointers::new(inputs, output, self.bias_offset);
-                return self.product.run(pointers, &inputs[1], on_block);
-            };
-            let g = &self.product.geometry;
-            let buffer = memory::allocate(g.c_rows.len() * g.columns * size_of::<T>())?;
+                return product.run(pointers, &inputs[1], on_block);
+            }
+            let Turned(product, turning) = self.turned.as_ref().expect("there is one way");
+            let (rows, columns) = (product.geometry.columns, product.geometry.c_rows.len());
+            let buffer = memory::allocate(rows * columns * size_of::<T>())?;
             let turned = Arg { buffer: &buffer, offset: 0 };
-            self.product.run(
-                Pointers::new(&[inputs[1], inputs[0]], &turned, 0),
-                &inputs[0],
-                None,
-            )?;
-            turning.run(&[turned, inputs[inputs.len() - 1]][..inputs.len() - 1], &[*output])
+            product.run(Pointers::new(&[inputs[1], inputs[0]], &turned, 0), &inputs[0], None)?;
+            turning.run(&[turned, inputs[inputs.len() - 1]][..inputs.len() - 1], &[*output])?;
+            if let Some((on_block, straight)) = on_block.zip(self.straight.as_ref()) {
+                let start = straight.geometry.starts[2] as usize;
+                threads::share_out(rows, 8 * rows * columns, &|own| {
+                    on_block(start + own.start * columns, [own.len(), columns])
+                });
+            }
         }
+        Ok(())
     }
 }

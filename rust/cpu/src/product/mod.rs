@@ -20,6 +20,7 @@ use burnish_ir::{Arg, Precision, Result};
 
 use self::block::Blocking;
 use self::channels::Channels;
+pub use self::dots::FEW_CHANNELS;
 pub use self::offsets::Offsets;
 pub use self::small::{Matrix, Small};
 pub use self::tile::{Tile, Tiler};

@@ -142,7 +142,7 @@ fn normalize(
     })
 }
 
-/// Attention, with `keep` as a factor for the probabilities.
+/// Attention, for its caller in Python. `dropout` is a seed for each query, and a threshold.
 #[pyfunction]
 #[pyo3(signature = (query, key, value, mask, causal, scale, q_offset, kv_lengths, window, softcap, dropout, /))]
 #[allow(clippy::too_many_arguments, reason = "its caller in Python names them")]
