@@ -170,3 +170,56 @@ def test_files_with_a_free_length_and_batch(name, tmp_path):
             expected = oracle(*(torch.tensor(widen(x)) for x in arrays))
             for result, exact in zip(form(*arrays), expected, strict=True):
                 assert_close(bn.asarray(result), exact.numpy(), FLOAT32, 256, floor=1)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_outputs_that_are_a_row_of_the_sequence_or_repeat(reverse):
+    def loop(xp, h, xs, w, u):
+        def turn(h, x):
+            y = xp.tanh(h @ w + x)
+            return y, (x, y, y, h, w)
+
+        if xp is bn:
+            return bn.scan(turn, h, xs, reverse=reverse)[1]
+        return [
+            unrolled(lambda *it, at=at: (turn(*it)[0], turn(*it)[1][at]), h, xs, reverse)[1]
+            for at in range(5)
+        ]
+
+    def both(xp, library, *inputs):
+        def total(*inputs):
+            return sum(xp.sin(y * at).sum() for at, y in enumerate(loop(xp, *inputs), 1))
+
+        return *loop(xp, *inputs), *by_all(library, total)(*inputs)
+
+    arrays, ours = draw(), functools.partial(both, bn, bn)
+    expected = both(torch, torch.func, *map(torch.tensor, arrays))
+    for function in ours, bn.jit(ours):
+        tensors = [bn.asarray(x) for x in arrays]
+        results = function(*tensors)
+        for result, exact in zip(results, expected, strict=True):
+            assert_close(result, exact.numpy(), FLOAT64, 256, floor=1)
+        results[0][0], results[1][0] = 0, 0
+        assert_equal(tensors[1], arrays[1])
+        assert_close(results[2], expected[2].numpy(), FLOAT64, 256)
+
+
+@pytest.mark.parametrize("name", ["Linear", "GRUCell"])
+def test_a_layer_in_the_loop(name):
+    ours, theirs = getattr(bn.nn, name)(WIDTH, WIDTH), getattr(torch.nn, name)(WIDTH, WIDTH)
+    theirs.load_state_dict({key: torch.tensor(x.numpy()) for key, x in ours.state_dict().items()})
+    h, xs = draw(dtype=FLOAT32)[:2]
+
+    def total(xp, loop, layer, h, xs):
+        def turn(h, x):
+            h = xp.tanh(layer(h) + x) if name == "Linear" else layer(x, h)
+            return h, h
+
+        return xp.sin(loop(turn, h, xs)[1]).sum()
+
+    total(torch, unrolled, theirs, torch.tensor(h), torch.tensor(xs)).backward()
+    gradient = bn.grad(functools.partial(total, bn, bn.scan))
+    for function in gradient, bn.jit(gradient):
+        gradients = function(ours, bn.asarray(h), bn.asarray(xs))
+        for key, parameter in theirs.named_parameters():
+            assert_close(gradients[key], parameter.grad.numpy(), FLOAT32, 32)
