@@ -81,9 +81,9 @@ impl<T: Copy> Routine for Rectangle<T> {
                         let to = std::slice::from_raw_parts_mut(to, width);
                         to.iter_mut().enumerate().for_each(|(at, to)| *to = *from.add(2 * at));
                     }
-                    (2, 1) => {
-                        let from = std::slice::from_raw_parts(from, width);
-                        from.iter().enumerate().for_each(|(at, &it)| *to.add(2 * at) = it);
+                    #[cfg(target_arch = "x86_64")]
+                    (2, 1) if size_of::<T>() == 4 && size_of::<S::f32s>() == 64 => {
+                        interleave(to.cast(), from.cast(), width)
                     }
                     _ => {
                         for column in (if row < done.0 { done.1 } else { 0 })..width as isize {
@@ -119,6 +119,25 @@ unsafe fn copy_run<T>(to: *mut T, from: *const T, len: usize, ahead: isize) {
             simd::prefetch(ahead.wrapping_add(start));
             let line = from.add(start).cast::<Line>().read_unaligned();
             to.add(start).cast::<Line>().write_unaligned(line);
+        }
+    }
+}
+
+/// Copies `len` words to every second place.
+///
+/// # Safety
+/// The CPU has AVX-512, and the pointers cover those words.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+unsafe fn interleave(to: *mut f32, from: *const f32, len: usize) {
+    use std::arch::x86_64::*;
+    for start in (0..len).step_by(8) {
+        let count = 8.min(len - start);
+        // SAFETY: the caller's contract, and the masks leave out all other words.
+        unsafe {
+            let words = _mm512_maskz_loadu_ps((1 << count) - 1, from.add(start));
+            let spread = _mm512_maskz_expand_ps(0x5555, words);
+            _mm512_mask_storeu_ps(to.add(2 * start), 0x5555 >> (2 * (8 - count)), spread);
         }
     }
 }

@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use burnish_ir::{ArgSort, BinaryOp, Device, KernelOp, Number, Prim, Result, Scalar, Size, View};
+use burnish_ir::{
+    ArgSort, BinaryOp, DType, Device, KernelOp, Number, Prim, Result, Scalar, Size, View,
+};
 use rustc_hash::FxHashMap;
 
 use super::{Graph, Node, NodeOp};
@@ -34,7 +36,9 @@ pub(super) fn simplify(graph: Graph, folding: bool) -> Result<Graph> {
         if let Some(same) = identity(graph, &node).or_else(|| forwarded(graph, &node)) {
             return Ok(same);
         }
-        if folding && let Some(folded) = fold(graph, &node)? {
+        if let Some(scalar) = evident(graph, &node) {
+            node = node.remade(NodeOp::Prim(Prim::Fill(scalar)), &[]);
+        } else if folding && let Some(folded) = fold(graph, &node)? {
             node = folded;
         }
         let sweep = sweep_of(graph, &sweeps, &node);
@@ -127,6 +131,19 @@ fn filled_with(node: &Node) -> Option<Scalar> {
     if let Some(&Prim::Fill(scalar)) = node.prim() { Some(scalar) } else { None }
 }
 
+/// The number that `node` is everywhere, if nothing has to run to know that: whether a number is a
+/// NaN, and a broadcast of that.
+fn evident(graph: &Graph, node: &Node) -> Option<Scalar> {
+    let operand = filled_with(&graph.nodes[*node.inputs.first()?])?;
+    match node.prim()? {
+        Prim::Binary(BinaryOp::Ne) if node.inputs[0] == node.inputs[1] => {
+            Some(Scalar::new(Number::Int(operand.number().to_f64().is_nan().into()), DType::Bool))
+        }
+        Prim::View(View::Broadcast | View::Reshape) if node.dtype == DType::Bool => Some(operand),
+        _ => None,
+    }
+}
+
 /// The operand that `node` equals, bit for bit.
 fn identity(graph: &Graph, node: &Node) -> Option<usize> {
     let input = |position: usize| &graph.nodes[node.inputs[position]];
@@ -137,6 +154,7 @@ fn identity(graph: &Graph, node: &Node) -> Option<usize> {
         Prim::View(View::Permute(axes)) if axes.is_sorted() => 0,
         Prim::Binary(BinaryOp::Mul | BinaryOp::Div) if is_one(1) => 0,
         Prim::Binary(BinaryOp::Mul) if is_one(0) => 1,
+        Prim::Binary(BinaryOp::Or) if filled_with(input(1)) == Some(Scalar::zero(node.dtype)) => 0,
         Prim::Select if node.inputs[1] == node.inputs[2] => 1,
         Prim::Select => 2 - filled_with(input(0))?.bits() as usize,
         _ => return None,

@@ -197,6 +197,7 @@ fn capacity(kernel: &Fused) -> usize {
     };
     let steps = || kernel.steps.iter().filter(computes);
     match (steps().count(), steps().filter(|step| !is_simple(step)).count()) {
+        (0, _) if !kernel.axes.is_empty() => 16 << 10,
         (0 | 1, _) => 4096,
         (_, 0..=2) => 2048,
         _ => 1024,

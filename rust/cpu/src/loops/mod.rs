@@ -4,8 +4,8 @@
 
 mod binary;
 mod cast;
+mod float_folds;
 mod reduce;
-mod single_folds;
 mod unary;
 
 use std::marker::PhantomData;

@@ -5,7 +5,7 @@ use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use burnish_ir::{DType, ReduceOp};
 
-use super::single_folds::{ColumnSums, RowMaxima, RowSums};
+use super::float_folds::{ColumnSums, RowMaxima, RowSums};
 use super::{Element, stored, with_type};
 use crate::simd::{self, Entry, Isa, Routine};
 
@@ -28,7 +28,8 @@ pub fn accumulator(op: ReduceOp, dtype: DType) -> DType {
 /// Folds each row of a tile into its own accumulator. No row is shorter than `min_width`.
 pub fn fold_rows(op: ReduceOp, dtype: DType, min_width: usize) -> Fold {
     match (op, dtype) {
-        (ReduceOp::Sum, DType::F32) => simd::select::<RowSums>(),
+        (ReduceOp::Sum, DType::F32) => simd::select::<RowSums<f32>>(),
+        (ReduceOp::Sum, DType::F64) => simd::select::<RowSums<f64>>(),
         (ReduceOp::Max, DType::F32) if min_width >= RowMaxima::MIN_WIDTH => {
             simd::select::<RowMaxima>()
         }
@@ -39,37 +40,30 @@ pub fn fold_rows(op: ReduceOp, dtype: DType, min_width: usize) -> Fold {
 /// Folds each column of a tile into its own accumulator.
 pub fn fold_columns(op: ReduceOp, dtype: DType) -> Fold {
     match (op, dtype) {
-        (ReduceOp::Sum, DType::F32) => simd::select::<ColumnSums>(),
+        (ReduceOp::Sum, DType::F32) => simd::select::<ColumnSums<f32>>(),
+        (ReduceOp::Sum, DType::F64) => simd::select::<ColumnSums<f64>>(),
         _ => fold::<false>(op, stored(dtype)),
     }
 }
 
 trait Combine {
     type Item: Element;
-    type Total: Element + From<Self::Item>;
     /// Whether the compiler may reorder the operation, and so vectorise a plain fold by itself.
     const EXACT: bool;
     fn items(a: Self::Item, b: Self::Item) -> Self::Item;
-    fn totals(a: Self::Total, b: Self::Total) -> Self::Total;
 }
 
 fn fold<const ROWS: bool>(op: ReduceOp, dtype: DType) -> Fold {
     macro_rules! combine {
-        ($types:tt, $t:ident => $total:ty, $exact:literal, |$a:ident, $b:ident| $body:expr) => {
+        ($types:tt, $t:ident, $exact:literal, |$a:ident, $b:ident| $body:expr) => {
             with_type!(dtype, $types, $t => {
                 struct This;
                 impl Combine for This {
                     type Item = $t;
-                    type Total = $total;
                     const EXACT: bool = $exact;
 
                     #[inline(always)]
                     fn items($a: $t, $b: $t) -> $t {
-                        $body
-                    }
-
-                    #[inline(always)]
-                    fn totals($a: $total, $b: $total) -> $total {
                         $body
                     }
                 }
@@ -78,18 +72,18 @@ fn fold<const ROWS: bool>(op: ReduceOp, dtype: DType) -> Fold {
         };
     }
     match (op, dtype.is_float()) {
-        (ReduceOp::Sum, true) => combine!(floats, T => f64, false, |a, b| a + b),
-        (ReduceOp::Prod, true) => combine!(floats, T => T, false, |a, b| a * b),
+        (ReduceOp::Sum, true) => unreachable!("it has loops of its own"),
+        (ReduceOp::Prod, true) => combine!(floats, T, false, |a, b| a * b),
         (ReduceOp::Max, true) => {
-            combine!(floats, T => T, false, |a, b| if (b > a) | b.is_nan() { b } else { a })
+            combine!(floats, T, false, |a, b| if (b > a) | b.is_nan() { b } else { a })
         }
         (ReduceOp::Min, true) => {
-            combine!(floats, T => T, false, |a, b| if (b < a) | b.is_nan() { b } else { a })
+            combine!(floats, T, false, |a, b| if (b < a) | b.is_nan() { b } else { a })
         }
-        (ReduceOp::Sum, false) => combine!(ints, T => T, true, |a, b| a.wrapping_add(b)),
-        (ReduceOp::Prod, false) => combine!(ints, T => T, true, |a, b| a.wrapping_mul(b)),
-        (ReduceOp::Max, false) => combine!(ints, T => T, true, |a, b| a.max(b)),
-        (ReduceOp::Min, false) => combine!(ints, T => T, true, |a, b| a.min(b)),
+        (ReduceOp::Sum, false) => combine!(ints, T, true, |a, b| a.wrapping_add(b)),
+        (ReduceOp::Prod, false) => combine!(ints, T, true, |a, b| a.wrapping_mul(b)),
+        (ReduceOp::Max, false) => combine!(ints, T, true, |a, b| a.max(b)),
+        (ReduceOp::Min, false) => combine!(ints, T, true, |a, b| a.min(b)),
     }
 }
 
@@ -105,7 +99,7 @@ impl<C: Combine, const ROWS: bool> Routine for Folder<C, ROWS> {
         // SAFETY: the contract of `FoldArgs`.
         let (totals, tile) = unsafe {
             (
-                from_raw_parts_mut(args.accumulators.cast::<C::Total>(), count),
+                from_raw_parts_mut(args.accumulators.cast::<C::Item>(), count),
                 from_raw_parts(args.tile.cast::<C::Item>(), args.height * args.width),
             )
         };
@@ -116,16 +110,16 @@ impl<C: Combine, const ROWS: bool> Routine for Folder<C, ROWS> {
             let (a, b, c, d) = (row(0), row(1), row(2), row(3));
             for (at, total) in totals.iter_mut().enumerate() {
                 let four = C::items(C::items(a[at], b[at]), C::items(c[at], d[at]));
-                *total = C::totals(*total, four.into());
+                *total = C::items(*total, four);
             }
         }
         for line in folded..args.height {
             let row = &tile[line * args.width..][..args.width];
             if ROWS {
-                totals[line] = C::totals(totals[line], fold_row::<C>(row).into());
+                totals[line] = C::items(totals[line], fold_row::<C>(row));
             } else {
                 for (total, &x) in totals.iter_mut().zip(row) {
-                    *total = C::totals(*total, x.into());
+                    *total = C::items(*total, x);
                 }
             }
         }

@@ -168,7 +168,7 @@ pub fn attention(query: &Value, key: &Value, value: &Value, options: &Attention)
         }
         let mut columns = vec![limits.max(0)];
         if reach.is_some() || seeds.is_some() {
-            columns.push(reach.map_or(&columns[0] * 0, |reach| (&place - (reach - 1)).max(0)));
+            columns.push(reach.map_or(columns[0].min(0), |reach| (&place - (reach - 1)).max(0)));
         }
         columns.extend(seeds.into_iter().chain(threshold).map(Expr::from));
         let of_queries = [stack, &[queries, Size::ONE]].concat();

@@ -31,7 +31,9 @@ struct Selector<'a> {
 /// Puts runs in the place of the instructions that they can do. `None` means that there was no
 /// memory for their code, and that the stages are spoiled.
 pub fn gather(stages: &mut [Stage], registers: &[Register], tiling: &Tiling) -> Option<()> {
-    if tiling.height * tiling.width < MIN_ELEMENTS || tiling.width < MIN_WIDTH || !super::is_on() {
+    let mut code = stages.iter().flat_map(|stage| &stage.elements);
+    let is_large = tiling.height * tiling.width >= MIN_ELEMENTS && tiling.width >= MIN_WIDTH;
+    if !(is_large && code.any(|it| matches!(it, Instruction::Call { .. })) && super::is_on()) {
         return Some(());
     }
     let (origins, readers) = (vec![Origin::Other; registers.len()], vec![0; registers.len()]);

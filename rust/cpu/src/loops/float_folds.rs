@@ -1,79 +1,89 @@
-//! Sums and maxima of float32, in explicit vectors. The compiler's own are mostly scalar for short
+//! Sums of floats, and maxima of float32, in explicit vectors. The compiler's own are mostly scalar for short
 //! rows. The order of a sum is the same on every instruction set.
+
+use std::marker::PhantomData;
 
 use super::FoldArgs;
 use crate::simd::{self, Isa, Real, Routine, lanes};
 
-/// A row is summed in this many lanes: as many vectors as that takes, which is at most four.
-const LANES: usize = 16;
-/// This many rows add up in float32, before their sum joins the total.
+/// A row is summed in the lanes of a cache line, which is at most four vectors.
+const fn line<T>() -> usize {
+    64 / size_of::<T>()
+}
+/// This many rows add up in their own dtype, before their sum joins the total.
 const ROWS: usize = 32;
 
-type Vector<S> = <f32 as Real>::Vector<S>;
+pub struct RowSums<T>(PhantomData<T>);
 
-pub struct RowSums;
-
-/// Adds up to [`LANES`] elements to `sums`.
+/// Adds up to a line elements to `sums`.
 ///
 /// # Safety
-/// `from` has `count` elements, or [`LANES`] if that is fewer.
+/// `from` has `count` elements, or a line if that is fewer.
 #[inline(always)]
-unsafe fn add_lanes<S: Isa>(simd: S, sums: &mut [Vector<S>; 4], from: *const f32, count: usize) {
-    for (at, sum) in sums.iter_mut().enumerate().take(LANES / lanes::<f32, S>()) {
-        let start = at * lanes::<f32, S>();
+unsafe fn add_lanes<T: Real, S: Isa>(
+    simd: S,
+    sums: &mut [T::Vector<S>; 4],
+    from: *const T,
+    count: usize,
+) {
+    for (at, sum) in sums.iter_mut().enumerate().take(line::<T>() / lanes::<T, S>()) {
+        let start = at * lanes::<T, S>();
         // SAFETY: the caller's contract.
-        let terms =
-            unsafe { f32::load(simd, from.wrapping_add(start), count.saturating_sub(start)) };
-        *sum = simd.add_f32s(*sum, terms);
+        let terms = unsafe { T::load(simd, from.wrapping_add(start), count.saturating_sub(start)) };
+        *sum = T::add(simd, *sum, terms);
     }
 }
 
-impl Routine for RowSums {
+impl<T: Real + Into<f64>> Routine for RowSums<T> {
     type Args = FoldArgs;
 
     #[inline(always)]
     unsafe fn run<S: Isa>(simd: S, &FoldArgs { accumulators, tile, height, width }: &FoldArgs) {
-        let (zero, vectors) = (simd.splat_f32s(0.0), LANES / lanes::<f32, S>());
-        for line in 0..height {
+        let (zero, vectors) = (T::splat(simd, 0.0.into()), line::<T>() / lanes::<T, S>());
+        for at in 0..height {
             // SAFETY: the contract of `FoldArgs`.
             unsafe {
-                let (row, mut sums) = (tile.cast::<f32>().add(line * width), [[zero; 4]; 4]);
-                let whole = width / (4 * LANES) * (4 * LANES);
-                for start in (0..whole).step_by(4 * LANES) {
+                let (row, mut sums) = (tile.cast::<T>().add(at * width), [[zero; 4]; 4]);
+                let whole = width / (4 * line::<T>()) * (4 * line::<T>());
+                for start in (0..whole).step_by(4 * line::<T>()) {
                     for (part, sums) in sums.iter_mut().enumerate() {
-                        let from = row.add(start + part * LANES);
+                        let from = row.add(start + part * line::<T>());
                         simd::prefetch(from.cast::<u8>().wrapping_add(simd::PAGE_AHEAD));
-                        add_lanes(simd, sums, from, LANES);
+                        add_lanes(simd, sums, from, line::<T>());
                     }
                 }
                 let [mut sum, b, c, d] = sums;
                 for at in 0..vectors {
-                    let halves = [simd.add_f32s(sum[at], b[at]), simd.add_f32s(c[at], d[at])];
-                    sum[at] = simd.add_f32s(halves[0], halves[1]);
+                    let halves = [T::add(simd, sum[at], b[at]), T::add(simd, c[at], d[at])];
+                    sum[at] = T::add(simd, halves[0], halves[1]);
                 }
-                for start in (whole..width).step_by(LANES) {
+                for start in (whole..width).step_by(line::<T>()) {
                     add_lanes(simd, &mut sum, row.add(start), width - start);
                 }
                 if vectors == 4 {
-                    sum =
-                        [simd.add_f32s(sum[0], sum[2]), simd.add_f32s(sum[1], sum[3]), zero, zero];
+                    sum = [T::add(simd, sum[0], sum[2]), T::add(simd, sum[1], sum[3]), zero, zero];
                 }
-                let sum = if vectors > 1 { simd.add_f32s(sum[0], sum[1]) } else { sum[0] };
-                let total = match *bytemuck::cast_slice::<_, f32>(&[sum]) {
-                    [a, b, c, d] => (a + c) + (b + d),
-                    _ => simd.reduce_sum_f32s(sum),
+                let sum = if vectors > 1 { T::add(simd, sum[0], sum[1]) } else { sum[0] };
+                let total = match *bytemuck::cast_slice::<_, T>(&[sum]) {
+                    [mut a, mut b, c, d] if size_of::<T>() == 4 => {
+                        a += c;
+                        b += d;
+                        a += b;
+                        a
+                    }
+                    _ => T::total(simd, sum),
                 };
-                *accumulators.cast::<f64>().add(line) += f64::from(total);
+                *accumulators.cast::<f64>().add(at) += total.into();
             }
         }
     }
 }
 
-/// For rows of at least [`LANES`] elements.
+/// For rows of at least [`Self::MIN_WIDTH`] elements.
 pub struct RowMaxima;
 
 impl RowMaxima {
-    pub const MIN_WIDTH: usize = LANES;
+    pub const MIN_WIDTH: usize = line::<f32>();
 }
 
 impl Routine for RowMaxima {
@@ -113,21 +123,27 @@ impl Routine for RowMaxima {
     }
 }
 
-pub struct ColumnSums;
+pub struct ColumnSums<T>(PhantomData<T>);
 
-impl Routine for ColumnSums {
+impl<T: Real + Into<f64>> Routine for ColumnSums<T> {
     type Args = FoldArgs;
 
     #[inline(always)]
     unsafe fn run<S: Isa>(simd: S, &FoldArgs { accumulators, tile, height, width }: &FoldArgs) {
         for first in (0..height).step_by(ROWS) {
             let (rows, tile) =
-                (ROWS.min(height - first), tile.cast::<f32>().wrapping_add(first * width));
-            let (totals, whole) = (accumulators.cast::<f64>(), width / LANES * LANES);
+                (ROWS.min(height - first), tile.cast::<T>().wrapping_add(first * width));
+            let (totals, whole) = (accumulators.cast::<f64>(), width / line::<T>() * line::<T>());
             // SAFETY: the contract of `FoldArgs`.
             unsafe {
-                for column in (0..whole).step_by(LANES) {
-                    Self::strip(simd, totals.add(column), (tile.add(column), width), rows, LANES);
+                for column in (0..whole).step_by(line::<T>()) {
+                    Self::strip(
+                        simd,
+                        totals.add(column),
+                        (tile.add(column), width),
+                        rows,
+                        line::<T>(),
+                    );
                 }
                 if whole < width {
                     Self::strip(
@@ -143,18 +159,18 @@ impl Routine for ColumnSums {
     }
 }
 
-impl ColumnSums {
+impl<T: Real + Into<f64>> ColumnSums<T> {
     /// # Safety
-    /// `totals` has `count` elements, up to [`LANES`], and so has each of the `rows` at `from`.
+    /// `totals` has `count` elements, up to a line, and so has each of the `rows` at `from`.
     #[inline(always)]
     unsafe fn strip<S: Isa>(
         simd: S,
         totals: *mut f64,
-        (from, pitch): (*const f32, usize),
+        (from, pitch): (*const T, usize),
         rows: usize,
         count: usize,
     ) {
-        let [mut even, mut odd] = [[simd.splat_f32s(0.0); 4]; 2];
+        let [mut even, mut odd] = [[T::splat(simd, 0.0.into()); 4]; 2];
         // SAFETY: the caller's contract.
         unsafe {
             for pair in 0..rows / 2 {
@@ -166,12 +182,12 @@ impl ColumnSums {
             if rows % 2 == 1 {
                 add_lanes(simd, &mut even, from.add((rows - 1) * pitch), count);
             }
-            for at in 0..LANES / lanes::<f32, S>() {
-                even[at] = simd.add_f32s(even[at], odd[at]);
+            for at in 0..line::<T>() / lanes::<T, S>() {
+                even[at] = T::add(simd, even[at], odd[at]);
             }
             let totals = std::slice::from_raw_parts_mut(totals, count);
-            for (total, &sum) in totals.iter_mut().zip(bytemuck::cast_slice::<_, f32>(&even)) {
-                *total += f64::from(sum);
+            for (total, &sum) in totals.iter_mut().zip(bytemuck::cast_slice::<_, T>(&even)) {
+                *total += sum.into();
             }
         }
     }
