@@ -15,7 +15,8 @@ from counted import Counted
 
 X = np.array([[0.3, -1.2, 2.0], [0.5, 0.1, -0.7]])
 # A zero and a one are among them, which the compiler folds where they are constants.
-NUMBERS = [1.0, 0.5, 0.0, 2.0, *np.linspace(0.1, 3, 12).tolist(), 1.0]
+# The first five and the last have formulas of their own, as factors or as exponents.
+NUMBERS = [1.0, 0.5, 0.0, 2.0, 3.0, *np.linspace(0.1, 2.9, 12).tolist(), 1.0]
 
 PLACES = {
     "plain": lambda f, x: f(x),
