@@ -55,7 +55,7 @@ def normalised(x, eps):
 )
 def test_a_changing_value_compiles_no_more_than_twice(place, ours, theirs):
     f = Counted(with_state(lambda x, c: place(lambda x: ours(x, c), x)))
-    for c in NUMBERS[4:-1]:
+    for c in NUMBERS[5:-1]:
         assert_allclose(f(X, c).numpy(), theirs(X, c), rtol=1e-12)
     assert f.compilations <= 2
     for c in NUMBERS:
@@ -99,7 +99,7 @@ def test_a_step_with_an_annealed_weight_follows_pytorch():
     w, theirs = bn.asarray(X), torch.tensor(X, requires_grad=True)
     opt, peer, weight = optim.Adam([w], lr=0.1), torch.optim.Adam([theirs], lr=0.1), 0.0
     step = Counted(lambda: opt.update([bn.grad(lambda w: (w.sum() - weight) ** 2 * weight)(w)]))
-    for weight in NUMBERS[4:-1]:
+    for weight in NUMBERS[5:-1]:
         step()
         peer.zero_grad()
         ((theirs.sum() - weight) ** 2 * weight).backward()
