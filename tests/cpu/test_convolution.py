@@ -79,3 +79,18 @@ def test_adam_on_a_weight_whose_gradient_lies_transposed(sizes):
         oracle.step()
         step(x, g)
     assert_close(ours.weight, np.asarray(theirs.weight.detach()), FLOAT32, 16)
+
+
+@in_both_modes
+@pytest.mark.parametrize("layout", [contiguous, channels_last])
+@pytest.mark.parametrize("few", [1, 2, 3, 4, 5])
+def test_few_channels_on_either_side(few, layout, run):
+    for many, window, options in [
+        (33, 1, {}),
+        (16, 3, {"padding": 1}),
+        (19, 5, {"padding": (3, 0), "stride": 2}),
+        (70, 3, {"padding": 2, "dilation": 2}),
+    ]:
+        for read, made in (few, many), (many, few):
+            shapes = [(2, read, 11, 13), (made, read, window, window), (made,)]
+            check_op("conv2d", shapes, options, run, layout=layout)

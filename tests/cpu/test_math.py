@@ -8,7 +8,18 @@ import pytest
 import scipy.special
 
 import burnish as bn
-from ops.arrays import FLOAT32, FLOAT64, HALVES, INTEGERS, UINT64, cast, rng_for, special_values
+from ops.arrays import (
+    COMPLEXES,
+    FLOAT32,
+    FLOAT64,
+    HALVES,
+    INTEGERS,
+    UINT64,
+    cast,
+    rng_for,
+    special_values,
+    whole,
+)
 from ops.compare import assert_all, assert_equal, noting
 from ops.modes import in_both_modes
 
@@ -190,3 +201,30 @@ def test_halves_convert_alike_in_a_vector_and_after_the_last(half):
                 halves = cast(singles, half)
                 assert_equal(bn.astype(singles, half), halves)
                 assert_equal(bn.astype(halves, FLOAT32), halves, FLOAT32)
+
+
+@in_both_floats
+@in_both_modes
+def test_clip_between_numbers(run, dtype):
+    x = special_values(dtype)
+    for bounds in (
+        (np.nan, 1.0),
+        (-1.0, np.nan),
+        (np.nan, None),
+        (None, np.nan),
+        (2.0, -1.0),
+        (-1, 2),
+    ):
+        with noting(bounds):
+            assert_equal(run(lambda x, it=bounds: bn.clip(x, *it), x), np.clip(x, *bounds))
+
+
+@pytest.mark.parametrize("dtype", COMPLEXES, ids=str)
+def test_complex_results_of_each_length(dtype):
+    rng = rng_for("complex")
+    for shape in *((n,) for n in range(1, 36)), (37, 19), (5003,):
+        a, b = whole(-9, 9)(rng, (2, *shape), dtype)
+        x, y = bn.asarray(a), bn.asarray(b)
+        with noting(shape):
+            assert_equal(x * y + x[::-1], a * b + a[::-1])
+            assert_equal(x.real.astype(dtype) - bn.conj(y), a.real - b.conj())

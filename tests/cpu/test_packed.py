@@ -278,3 +278,17 @@ def test_a_kept_form_is_reserved_until_its_end(name, ending, no_old_garbage):
         ending
     ]()
     assert bn.memory_stats()["reserved"] < reserved - size / 2
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT32, FLOAT64], ids=str)
+@pytest.mark.parametrize("rows", [1, 4, 8, 9, 16, 17, 32, 47])
+def test_a_small_batch_keeps_its_bits_when_it_turns_to_the_packed_weight(rows, dtype):
+    for columns, depth in (67, 33), (275, 131), (131, 1301), (70, 4501):
+        shapes = (rows, depth), (columns, depth), (columns,)
+        arrays = [ordinary(rng_for(shape), shape, dtype) for shape in shapes]
+        for call in F.linear, jit(lambda *inputs: bn.relu(F.linear(*inputs)) * 3):
+            tensors = [bn.asarray(array) for array in arrays]
+            first = call(*tensors).numpy()
+            for _ in range(READS):
+                with noting(shapes):
+                    assert_equal(call(*tensors), first)

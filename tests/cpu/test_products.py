@@ -134,3 +134,16 @@ def test_many_tiny_matrices_with_broadcasts_tails_and_special_values(layout):
         )
         assert_equal(compiled(lambda x, y: x @ y + bias, x, y), exact + bias)
         assert_equal(compiled(lambda x, y: bn.relu(x @ y), x, y), np.maximum(exact, 0))
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64], ids=str)
+@pytest.mark.parametrize("depth", [1, 15, 16, 17, 67, 1031])
+def test_a_matrix_by_a_few_vectors(depth, dtype):
+    rng = rng_for("vectors", depth)
+    for rows, count in itertools.product([1, 3, 4, 9, 131], [1, 2, 3, 4, 5]):
+        a, b = (ENTRIES(rng, (size, depth), dtype) for size in (rows, count))
+        a[rows // 2, 0] = np.nan if rows > 1 else 1
+        exact = np.einsum("ik,jk->ij", a, b)
+        with noting(rows, count):
+            assert_equal(bn.asarray(a) @ bn.asarray(b).T, exact)
+            assert_equal(bn.asarray(b) @ bn.asarray(a).T, exact.T)
