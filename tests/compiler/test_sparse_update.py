@@ -118,3 +118,16 @@ def test_an_update_by_hand_with_a_finite_rate_is_that_of_eager_code(rate):
     tensors = [bn.asarray(x) for x in arrays]
     assert_equal(bn.jit(updated)(*tensors), updated(*tensors).numpy())
     assert_equal(tensors[0], arrays[0])
+
+
+@pytest.mark.parametrize("rate", [np.inf, np.nan])
+def test_a_rate_that_would_reach_every_row_is_refused(rate):
+    table = bn.ones((9, 2))
+
+    @bn.jit
+    def update(rate):
+        table.assign(table - rate * bn.zeros_like(table).at[bn.asarray([1])].add(table[:1]))
+
+    with raises(ValueError, mentions=["infinite or NaN"]):
+        update(bn.asarray(rate, bn.float32))
+    assert_equal(table, np.ones((9, 2), FLOAT32))

@@ -3,7 +3,9 @@
 //! The gradient of a gather is zero but for those rows. Plain gradient descent subtracts a multiple
 //! of it, which leaves all other rows as they were.
 
-use burnish_ir::{BinaryOp, DType, Device, Prim, Result, Scalar, Scatter, UnaryOp, View};
+use burnish_ir::{
+    BinaryOp, DType, Device, IndexRule, Prim, Result, Scalar, Scatter, UnaryOp, View,
+};
 
 use super::{Graph, Node, NodeOp};
 
@@ -18,11 +20,11 @@ pub(super) fn scatter_into_tables(graph: Graph) -> Result<Graph> {
     })
 }
 
-/// The node with one element that `at` repeats.
+/// `at`, if it repeats one element, and that is not known to be infinite or NaN.
 fn repeated(graph: &Graph, at: usize) -> Option<usize> {
     let node = &graph.nodes[at];
     match node.prim()? {
-        Prim::Fill(_) => Some(at),
+        Prim::Fill(number) => number.number().to_f64().is_finite().then_some(at),
         Prim::View(View::Broadcast) if graph.nodes[node.inputs[0]].numel() == 1 => Some(at),
         _ => None,
     }
@@ -46,6 +48,20 @@ fn scatters(graph: &Graph, sum: usize, is_single: &[bool]) -> Option<Vec<Node>> 
     Some(found)
 }
 
+/// The one element of `rate`, or an error if that is not finite, and so would reach every row.
+fn checked(graph: &mut Graph, rate: usize) -> usize {
+    let like = graph.nodes[rate].clone();
+    let mut apply = |prim, dtype, inputs: &[usize]| {
+        graph.push(Node { dtype, ..like.remade(NodeOp::Prim(prim), inputs) })
+    };
+    let zero = apply(Prim::Binary(BinaryOp::Sub), like.dtype, &[rate, rate]);
+    let is_bad = apply(Prim::Binary(BinaryOp::Ne), DType::Bool, &[zero, zero]);
+    let index = apply(Prim::Cast, DType::I64, &[is_bad]);
+    let refusal = Some("the learning rate of an embedding is infinite or NaN");
+    let rule = IndexRule { refusal, ..IndexRule::new("jit", false) };
+    apply(Prim::Gather { axis: 0, rule }, like.dtype, &[rate, index])
+}
+
 fn update(graph: &mut Graph, node: &Node, is_single: &[bool]) -> Option<usize> {
     let (Prim::Binary(BinaryOp::Sub), &[table, step]) = (node.prim()?, &node.inputs[..]) else {
         return None;
@@ -62,10 +78,12 @@ fn update(graph: &mut Graph, node: &Node, is_single: &[bool]) -> Option<usize> {
     // With many terms for each element, one rounding of their sum would become many.
     let touched: usize = found.iter().map(|it| graph.nodes[it.inputs[2]].numel()).sum();
     (touched > 0 && touched <= node.numel()).then_some(())?;
+    let mut rate = graph.nodes[rate].clone();
+    rate.inputs.iter_mut().for_each(|number| *number = checked(graph, *number));
     // All steps come first, since they may read the table as it was.
     let steps = |scatter: &Node| {
-        let (rows, rate) = (graph.nodes[scatter.inputs[2]].clone(), graph.nodes[rate].clone());
-        let rate = graph.push(rows.remade(rate.op, &rate.inputs));
+        let rows = graph.nodes[scatter.inputs[2]].clone();
+        let rate = graph.push(rows.remade(rate.op.clone(), &rate.inputs));
         let mut apply =
             |prim, inputs: &[usize]| graph.push(rows.remade(NodeOp::Prim(prim), inputs));
         let steps = apply(Prim::Binary(BinaryOp::Mul), &[rate, scatter.inputs[2]]);
