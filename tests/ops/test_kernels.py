@@ -50,8 +50,8 @@ ON_THE_CPU = ["-m", "not (cuda or vulkan or metal)", *REPRESENTATIVE]
 
 @pytest.fixture
 def device():
-    """Overrides the fixture that runs each test on every device."""
-    with bn.use_device("cpu"):
+    """Overrides the fixture that runs each test on every device. Its sums are exact too."""
+    with bn.use_device("cpu"), bn.precision(conv="highest"):
         yield
 
 
