@@ -55,7 +55,10 @@ impl Trial {
             DType::F16 => 2f64.powi(-10),
             _ => f32::EPSILON.into(),
         };
-        for (found, expected) in self.results(device)?.iter().zip(self.results(Device::CPU)?) {
+        let found = self.results(device)?;
+        // Winograd's method would round the CPU's sums.
+        precision::set(Precisions { conv: Precision::Highest, ..precision::current() });
+        for (found, expected) in found.iter().zip(self.results(Device::CPU)?) {
             let largest = expected.iter().fold(0.0, |largest: f64, x| largest.max(x.abs()));
             let is_close =
                 |(a, b): &(&f64, &f64)| (*a - *b).abs() <= self.roundings * epsilon * largest;
