@@ -25,6 +25,14 @@ CONDITIONAL = {
         {9: "batch < 9", 6: "batch != 6", 0: "batch >= 1"},
     ),
     "a division by zero": (lambda x: x + 12 // (len(x) - 2), (1, 3, 7), {2: "batch"}),
+    "a complex power": (lambda x: x * (len(x) - 3) ** 0.5, (3, 9), {2: r"pow\(.*batch.* real"}),
+    "a root": (lambda x: x * math.sqrt(6.5 - len(x)), (1, 6), {7: r"sqrt\(.*batch.* real"}),
+    "a power of zero": (lambda x: x * (len(x) - 3) ** -1, (1, 2, 9), {3: "finite"}),
+    "a NaN that is compared": (lambda x: x + ((len(x) - 3) ** 0.5 != 5), (3, 9), {2: "real"}),
+    "a product that overflows": (lambda x: x * (len(x) ** 8 / 1e18), (1, 200), {300: "abs"}),
+    "a floor that overflows": (lambda x: x * (math.floor(2.0 ** len(x)) % 7), (1, 60), {70: "abs"}),
+    "a size as int8": (lambda x: (x > 9) + bn.ones(3, bn.int8) * len(x), (1, 127), {128: "<= 127"}),
+    "a size as uint32": (lambda x: bn.ones(3, bn.uint32) * (len(x) - 3), (3, 300), {2: ">= 0"}),
 }
 
 
@@ -37,6 +45,15 @@ def test_a_broken_condition_is_named(name, tmp_path):
     for size, text in refused.items():
         with pytest.raises(InvalidArgument, match=f"Name:'expected [^']*{text}"):
             exported(*rows(size))
+
+
+def test_what_has_a_value_for_every_usual_size_is_not_checked(tmp_path):
+    def function(x):
+        n = len(x)
+        return x * n**-0.5 / math.sqrt(2 * n + 1) / (n * n), bn.ones(3, bn.int32) * (n - 6)
+
+    exported = check_batches(function, rows, tmp_path)
+    assert not [node for node in exported.graph.node if node.name.startswith("expected")]
 
 
 def test_axes_of_one_name_must_have_one_size(tmp_path):

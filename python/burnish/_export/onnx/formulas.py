@@ -123,9 +123,14 @@ class Formulas:
     """The `sizes` of one case of a program, whose conditions read as `texts`."""
 
     def __init__(self, sizes: Mapping[str, Any], texts: Iterable[str]) -> None:
-        self._named: list[Number] = [atom(name) for name in sizes["symbols"]]
-        for function, a, b in sizes["steps"]:
-            self._named.append(_applied(function, self.read(a), self.read(b)))
+        self.symbols: dict[str, Polynomial] = {name: atom(name) for name in sizes["symbols"]}
+        self._named: list[Number] = [*map(atom, sizes["symbols"])]
+        # Each is a function, its two operands, and its result.
+        self.steps: list[tuple[str, Number, Number, Number]] = []
+        for function, *operands in sizes["steps"]:
+            a, b = map(self.read, operands)
+            self._named.append(_applied(function, a, b))
+            self.steps.append((function, a, b, self._named[-1]))
         self.conditions = [
             Condition(self.read(a), relation, self.read(b), text)
             for (a, relation, b), text in zip(sizes["conditions"], texts, strict=True)

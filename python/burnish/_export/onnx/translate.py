@@ -21,6 +21,7 @@ from burnish._export.onnx import (
     epilogues,
     guards,
     indexing,
+    limits,
     loops,
     products,
     reductions,
@@ -73,8 +74,9 @@ def program(given: _core.Program) -> Scope:
     cases: list[_Case] = []
     for case, texts in zip(description["cases"], given.conditions(), strict=True):
         formulas = Formulas(case["sizes"], texts)
-        cases.append((formulas.conditions, source.read(case["graph"], formulas)))
-        _check(description, cases[-1][1])
+        graph = source.read(case["graph"], formulas)
+        cases.append(([*formulas.conditions, *limits.conditions(formulas, graph)], graph))
+        _check(description, graph)
     for each in description["inputs"]:
         shape = tuple(size if isinstance(size, int) else atom(size) for size in each["shape"])
         b.main.inputs.append(Value(b, each["dtype"], shape, name=each["name"]))
