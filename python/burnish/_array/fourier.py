@@ -12,6 +12,7 @@ from burnish._array.common import (
     check_choice,
     integers,
     natural,
+    resized,
     tensor,
     widened,
 )
@@ -133,15 +134,15 @@ def to_real(
     steps = _steps(x, s, axes, halved=True)
     (axis, n), factor = _last(x, steps), _factor(steps, norm, inverse)
     half = _fitted(_transformed(widened(on_cpu("fft", x)), steps[:-1], inverse), axis, n // 2 + 1)
-    # The first term, and the middle one of an even length, are their own mirror images, so real.
-    middle = (n + 1) // 2
-    paired = half[along(axis, slice(1, middle))]
+    # A term and its mirror image add up to twice its real part, so zeros can stand for the images.
+    # The first term, and the middle one of an even length, are their own, so count half.
     if is_free(n):
         # A slice for the middle term would be empty for an odd length, and have to stay so.
         terms = _core.arange(n // 2 + 1, device=half.device).reshape(-1, *[1] * (x.ndim - axis - 1))
-        parts = [_core.where(2 * terms % n == 0, half.real, half)]
+        whole = _core.where(2 * terms % n == 0, half.real / 2, half)
     else:
-        first, last = (half[along(axis, part)] for part in (slice(1), slice(middle, None)))
-        parts = [first.real, paired, last.real]
-    whole = _core.concat([*parts, _core.flip(paired, axis).conj()], axis)
-    return _scaled(_transformed(whole, [(axis, n)], inverse).real, factor).to(x.device)
+        cuts = (slice(1), slice(1, (n + 1) // 2), slice((n + 1) // 2, None))
+        first, paired, last = (half[along(axis, cut)] for cut in cuts)
+        zeros = _core.zeros(resized(half.shape, axis, (n - 1) // 2), half.dtype, device=half.device)
+        whole = _core.concat([first.real / 2, paired, last.real / 2, zeros], axis)
+    return (_transformed(whole, [(axis, n)], inverse).real * (2 * factor)).to(x.device)
