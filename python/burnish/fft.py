@@ -25,6 +25,7 @@ from burnish._array.common import (
 from burnish._array.fallback import compiled_on_cpu
 from burnish._array.fourier import Norm
 from burnish._array.shapes import roll
+from burnish._base._sizes import is_free
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, DTypeError
 
@@ -176,8 +177,12 @@ def _frequencies(place: Tensor, n: int, d: float, dtype: _DTypeLike | None, half
     if (d := scalar("fftfreq", "d", d)) == 0:
         raise ArgumentError("", "expected a spacing d other than 0, got 0", {"d": d})
     steps = _core.arange(n // 2 + 1 if half else n, device=place.device)
+    work = _core.result_type(dtype, _core.float32)
+    if not is_free(n) and n <= 1 << 24:
+        # Floats hold these exactly, and a kernel compares them several times as fast as int64.
+        steps = steps.astype(work)
     steps = steps if half else _core.where(steps < (n + 1) // 2, steps, steps - n)
-    return (steps.astype(_core.result_type(dtype, _core.float32)) / (n * d)).astype(dtype)
+    return (steps.astype(work) / (n * d)).astype(dtype)
 
 
 @operation

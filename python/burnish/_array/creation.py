@@ -20,7 +20,7 @@ from burnish._array.common import (
     widened,
 )
 from burnish._base._devices import float64_device
-from burnish._base._sizes import larger
+from burnish._base._sizes import is_free, larger
 from burnish._core import Tensor
 
 if TYPE_CHECKING:
@@ -28,16 +28,30 @@ if TYPE_CHECKING:
 
 __all__ = ["linspace", "meshgrid"]
 
+# From this many points, it pays to look for the ends only at the ends.
+_MANY = 4096
 
-def _spaced(start: Tensor, stop: Tensor, num: int, endpoint: bool) -> Tensor:
-    """Return the points between real bounds, which are exact at both ends."""
+
+def _spaced(start: Tensor, stop: Tensor, num: int, endpoint: bool) -> list[Tensor]:
+    """Return runs of the points between real bounds, which are exact at both ends."""
     steps = larger(num - 1 if endpoint else num, 1)
-    index = _core.arange(num, device=start.device).reshape(num, *[1] * max(start.ndim, stop.ndim))
     span = stop - start
     # Halves, where the whole span would overflow.
     scale = cast(_core.where(_core.isinf(span), 2, 1), span.dtype)
-    points = (index * ((stop / scale - start / scale) / steps) + start / scale) * scale
-    return _core.where(index == 0, start, _core.where(index == steps, stop, points))
+
+    def indices(first: int, end: int) -> Tensor:
+        index = _core.arange(first, end, device=start.device)
+        return index.reshape(end - first, *[1] * max(start.ndim, stop.ndim))
+
+    def points(index: Tensor) -> Tensor:
+        return (index * ((stop / scale - start / scale) / steps) + start / scale) * scale
+
+    def with_ends(index: Tensor) -> Tensor:
+        return _core.where(index == 0, start, _core.where(index == steps, stop, points(index)))
+
+    if is_free(num) or num < _MANY:
+        return [with_ends(indices(0, num))]
+    return [with_ends(indices(0, 1)), points(indices(1, num - 1)), with_ends(indices(num - 1, num))]
 
 
 @compiled
@@ -60,12 +74,14 @@ def _points(
         default = first.dtype
     dtype = default if dtype is None else _core.as_dtype(dtype)
     first, last = widened(first), widened(last)
-    points = _spaced(first.real, last.real, num, endpoint)
+    runs = _spaced(first.real, last.real, num, endpoint)
     if first.dtype.kind == "c":
-        points = _core.complex(points, _spaced(first.imag, last.imag, num, endpoint))
+        runs = list(map(_core.complex, runs, _spaced(first.imag, last.imag, num, endpoint)))
     elif dtype.kind in "iu":
-        points = _core.floor(points)
-    return cast(points, dtype).to((points if place is None else place).device)
+        runs = list(map(_core.floor, runs))
+    runs = [cast(run, dtype) for run in runs]
+    points = _core.concat(runs) if len(runs) > 1 else runs[0]
+    return points.to((points if place is None else place).device)
 
 
 @operation

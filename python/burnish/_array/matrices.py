@@ -37,6 +37,9 @@ def _triangle(x: Tensor, k: int, upper: bool) -> Tensor:
         return x.copy()
     edge = _core.arange(k, k + rows, device=x.device)[:, None]
     column = _core.arange(columns, device=x.device)
+    if not any(map(is_free, (rows, columns))) and rows + columns <= 1 << 24:
+        # Float32 holds these exactly, and a kernel compares it several times as fast as int64.
+        edge, column = cast(edge, _core.float32), cast(column, _core.float32)
     return _core.where(column >= edge if upper else column <= edge, x, False)
 
 
