@@ -188,7 +188,7 @@ def beside(values: object, x: Tensor) -> Tensor:
 def index_tensor(indices: object, device: Device | None) -> Tensor:
     """Return `indices` as a tensor. An empty list has no dtype, so it counts as integers."""
     result = tensor(indices, device)
-    is_untyped = isinstance(indices, list | tuple) and result.size == 0
+    is_untyped = result is not indices and isinstance(indices, list | tuple) and result.size == 0
     return cast(result, _core.int64) if is_untyped else result
 
 

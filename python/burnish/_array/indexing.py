@@ -98,7 +98,7 @@ def _from_front(op: str, indices: Tensor, size: int) -> Tensor:
 
 def _is_dense(x: Tensor, indices: Tensor) -> bool:
     """Whether a write reaches so much of `x` that a new tensor costs no more than one in place."""
-    return example(x.size) <= max(_SMALL, 4 * example(indices.size))
+    return (size := example(x.size)) <= _SMALL or size <= 4 * example(indices.size)
 
 
 def _late_name(op: str, x: Tensor) -> str | None:
@@ -111,27 +111,33 @@ def _to_write(op: str | None, indices: Tensor, size: int) -> Tensor:
     return _positions(indices, "indices") if op is None else _from_front(op, indices, size)
 
 
-@compiled
+def _repeated(values: _TensorLike, count: int) -> _TensorLike:
+    """Return a number as it is, and a tensor as a vector of `count`."""
+    if not isinstance(values, Tensor):
+        return values
+    if is_always(values.size - count, 0):
+        return values.ravel()
+    return values.ravel()[_core.arange(count, device=values.device) % values.size]
+
+
 def _with_flat(op: str | None, x: Tensor, indices: Tensor, values: _TensorLike) -> Tensor:
-    positions = _to_write(op, indices, x.size)
+    positions = _to_write(op, indices.ravel(), x.size)
     return _core.assign_at(x.ravel(), positions, values, False).reshape(x.shape)
+
+
+@compiled
+def _with_repeated(op: str | None, x: Tensor, indices: Tensor, values: _TensorLike) -> Tensor:
+    return _with_flat(op, x, indices, _repeated(values, indices.size))
 
 
 @compiled_into(tuple)
 def _flat_key(op: str, shape: tuple[int, ...], indices: Tensor) -> tuple[Tensor, ...]:
     """Return an index for each axis, so that a write costs no more than its values."""
-    indices, key = _from_front(op, indices, math.prod(shape)), []
+    indices, key = _from_front(op, indices.ravel(), math.prod(shape)), []
     for size in reversed(shape[1:]):
         key.append(indices % size)
         indices = indices // size
     return (indices, *reversed(key))
-
-
-def _put_flat(op: str, x: Tensor, indices: Tensor, values: _TensorLike) -> None:
-    if _is_dense(x, indices):
-        x.assign(_with_flat(_late_name(op, x), x, indices, values))
-    else:
-        x[_flat_key(op, x.shape, indices)] = values
 
 
 @in_place
@@ -143,18 +149,19 @@ def put(x: Tensor, indices: _TensorLike, values: _TensorLike, /) -> None:
     >>> x.tolist()
     [[7.0, 0.0], [0.0, 7.0]]
     """
-    indices = index_tensor(indices, device_of(x, indices, values)).ravel()
-    if not isinstance(values, NUMBERS):
+    indices = index_tensor(indices, device_of(x, indices, values))
+    if not isinstance(values, (Tensor, *NUMBERS)):
         is_exact = isinstance(values, list | tuple) and x.dtype.kind in "iu"
-        given, values = values, beside(values, x).ravel()
+        given, values = values, beside(values, x)
         if is_exact and values.dtype.kind == "i":
             # Python's integers must fit, and do not wrap.
-            values = _core.asarray(given, x.dtype, device=x.device).ravel()
-        if values.size == 0:
-            return
-        if not is_always(values.size - indices.size, 0):
-            values = values[_core.arange(indices.size, device=x.device) % values.size]
-    _put_flat("put", x, indices, values)
+            values = _core.asarray(given, x.dtype, device=x.device)
+    if isinstance(values, Tensor) and values.size == 0:
+        return
+    if _is_dense(x, indices):
+        x.assign(_with_repeated(_late_name("put", x), x, indices, values))
+    else:
+        x[_flat_key("put", x.shape, indices)] = _repeated(values, indices.size)
 
 
 @in_place
@@ -171,10 +178,11 @@ def put_along_axis(
     indices = index_tensor(indices, device_of(x, indices, values))
     if axis is None:
         check_rank(indices, 1, 1, "indices")
-        return _put_flat("put_along_axis", x, indices, values)
     op = _late_name("put_along_axis", x)
     if _is_dense(x, indices):
         x.assign(_with_along(op, x, indices, values, axis))
+    elif axis is None:
+        x[_flat_key("put_along_axis", x.shape, indices)] = values
     else:
         x[_key_along(op, x.shape, indices, axis)] = values
 
@@ -195,8 +203,10 @@ def _key_along(
 
 @compiled
 def _with_along(
-    op: str | None, x: Tensor, indices: Tensor, values: _TensorLike, axis: int
+    op: str | None, x: Tensor, indices: Tensor, values: _TensorLike, axis: int | None
 ) -> Tensor:
+    if axis is None:
+        return _with_flat(op, x, indices, values)
     return _core.assign_at(x, _key_along(op, x.shape, indices, axis), values, False)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from burnish import _core
 from burnish._array.common import (
+    NUMBERS,
     along,
     beside,
     check_choice,
@@ -92,6 +93,18 @@ def padded(
     return _core.concat([copied(-before, before), x, copied(size, after)], axis)
 
 
+def _suits_a_frame(x: Tensor, widths: list[tuple[int, int]]) -> bool:
+    """Whether a fill and one copy cost less than a copy for each axis."""
+    is_fixed = not any(is_free(n) for sizes in (x.shape, *widths) for n in sizes)
+    return is_fixed and sum(map(any, widths)) > 1
+
+
+def _framed(x: Tensor, widths: list[tuple[int, int]], value: Any) -> Tensor:
+    pairs = list(zip(x.shape, widths, strict=True))
+    frame = _constant(x, tuple(size + sum(ends) for size, ends in pairs), value)
+    return _core.assign_at(frame, tuple(slice(at, at + size) for size, (at, _) in pairs), x, False)
+
+
 @compiled
 def pad(
     x: _TensorLike, /, pad_width: Any, mode: Mode = "constant", *, constant_values: Any = None
@@ -115,6 +128,8 @@ def pad(
         for before, after in _for_each_end("pad_width", pad_width, x.ndim)
     ]
     values = 0 if constant_values is None else constant_values
+    if mode == "constant" and isinstance(values, NUMBERS) and _suits_a_frame(x, widths):
+        return _framed(x, widths, values)
     for axis, fills in enumerate(_for_each_end("constant_values", values, x.ndim)):
         if is_always(sum(widths[axis]), 0):
             continue

@@ -9,7 +9,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from burnish import _core
 from burnish._array import exact
-from burnish._array.common import axis_index, compiled, compiled_into, operation, promoted, tensor
+from burnish._array.common import (
+    axis_index,
+    cast,
+    compiled,
+    compiled_into,
+    operation,
+    promoted,
+    tensor,
+)
+from burnish._array.statistics import extremes
 from burnish._base._sizes import is_free
 from burnish._core import Tensor
 
@@ -20,6 +29,8 @@ __all__ = ["isin", "unique", "unique_all", "unique_counts", "unique_inverse", "u
 
 # To compare with each of this many values is quicker than a search among them.
 _FEW = 16
+# From this many integers, it pays to look at their range.
+_MANY = 512
 
 
 class UniqueAll(NamedTuple):
@@ -108,6 +119,57 @@ class _Groups:
         return _lengths(self.starts, self.size)
 
 
+@compiled
+def _tallied(x: Tensor, ends: Tensor, bins: int) -> Tensor:
+    return _core.assign_at(_core.zeros(bins, _core.int64, device=x.device), _bin(x, ends), 1, True)
+
+
+def _bin(x: Tensor, ends: Tensor) -> Tensor:
+    return cast(x, _core.int64) - cast(ends[0], _core.int64)
+
+
+@compiled
+def _firsts(x: Tensor, ends: Tensor, tallies: Tensor) -> Tensor:
+    # Of several writes to one bin the last stays, so they go backwards.
+    places = _core.arange(x.size, device=x.device)
+    return _core.assign_at(tallies, _bin(x[::-1], ends), places[::-1], False)
+
+
+@compiled
+def _ranks(x: Tensor, ends: Tensor, tallies: Tensor) -> Tensor:
+    return (_core.cumulative_sum(tallies > 0, 0, None) - 1).take(_bin(x, ends))
+
+
+class _Bins:
+    """As `_Groups`, for a vector of integers in a range so narrow that counting beats sorting."""
+
+    def __init__(self, x: Tensor, ends: Tensor, span: int) -> None:
+        self.x, self.size, self.ends = x, x.size, ends
+        # A power of two, so that few programs serve every range.
+        self.tallies = _tallied(x, ends, 1 << span.bit_length())
+        (self.used,) = _core.nonzero(self.tallies)
+
+    def indices(self) -> Tensor:
+        return _firsts(self.x, self.ends, self.tallies)[self.used]
+
+    def values(self) -> Tensor:
+        return self.used.astype(self.x.dtype) + self.ends[0]
+
+    def inverse(self) -> Tensor:
+        return _ranks(self.x, self.ends, self.tallies)
+
+    def counts(self) -> Tensor:
+        return self.tallies[self.used]
+
+
+def _grouped(x: Tensor, equal_nan: bool = False) -> _Groups | _Bins:
+    if x.dtype.kind in "iu" and not _core.in_transform() and x.ndim == 1 and x.size >= _MANY:
+        least, greatest = (ends := extremes(x)).tolist()
+        if greatest - least <= x.size:
+            return _Bins(x, ends, greatest - least)
+    return _Groups(x, equal_nan)
+
+
 @operation
 def unique_values(x: _TensorLike, /) -> Tensor:
     """The distinct elements, in order. Each NaN is distinct.
@@ -115,7 +177,7 @@ def unique_values(x: _TensorLike, /) -> Tensor:
     >>> bn.unique_values([3, 1, 3]).tolist()
     [1, 3]
     """
-    return _Groups(tensor(x).ravel()).values()
+    return _grouped(tensor(x).ravel()).values()
 
 
 @operation
@@ -125,7 +187,7 @@ def unique_counts(x: _TensorLike, /) -> UniqueCounts:
     >>> bn.unique_counts([3, 1, 3]).counts.tolist()
     [1, 2]
     """
-    groups = _Groups(tensor(x).ravel())
+    groups = _grouped(tensor(x).ravel())
     return UniqueCounts(groups.values(), groups.counts())
 
 
@@ -137,7 +199,7 @@ def unique_inverse(x: _TensorLike, /) -> UniqueInverse:
     [1, 0, 1]
     """
     x = tensor(x)
-    groups = _Groups(x.ravel())
+    groups = _grouped(x.ravel())
     return UniqueInverse(groups.values(), groups.inverse().reshape(x.shape))
 
 
@@ -149,7 +211,7 @@ def unique_all(x: _TensorLike, /) -> UniqueAll:
     [1, 0]
     """
     x = tensor(x)
-    groups = _Groups(x.ravel())
+    groups = _grouped(x.ravel())
     inverse = groups.inverse().reshape(x.shape)
     return UniqueAll(groups.values(), groups.indices(), inverse, groups.counts())
 
@@ -174,7 +236,7 @@ def unique(
     """
     x = tensor(x)
     entries = x.ravel() if axis is None else _core.moveaxis(x, axis_index(axis, x.ndim), 0)
-    groups = _Groups(entries, equal_nan and entries.ndim == 1)
+    groups = _grouped(entries, equal_nan and entries.ndim == 1)
     results = [_core.moveaxis(groups.values(), 0, axis) if axis else groups.values()]
     if return_index:
         results.append(groups.indices())

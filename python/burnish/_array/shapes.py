@@ -112,7 +112,14 @@ def transpose(x: _TensorLike, /, axes: _Ints | None = None) -> Tensor:
 
 
 def _at_least(x: Tensor, ndim: int) -> Tensor:
-    return x.reshape((1,) * (ndim - x.ndim) + x.shape)
+    missing = ndim - x.ndim
+    return x[(None,) * missing] if missing > 0 else x.copy()
+
+
+def _each_at_least(arrays: tuple[_TensorLike, ...], ndim: int) -> Tensor | tuple[Tensor, ...]:
+    if len(arrays) == 1:
+        return _at_least(tensor(arrays[0]), ndim)
+    return tuple(_at_least(tensor(x), ndim) for x in arrays)
 
 
 @overload
@@ -126,8 +133,7 @@ def atleast_1d(*arrays: _TensorLike) -> Tensor | tuple[Tensor, ...]:
     >>> bn.atleast_1d(3).shape
     (1,)
     """
-    results = tuple(_at_least(tensor(x), 1) for x in arrays)
-    return results[0] if len(results) == 1 else results
+    return _each_at_least(arrays, 1)
 
 
 @overload
@@ -141,8 +147,7 @@ def atleast_2d(*arrays: _TensorLike) -> Tensor | tuple[Tensor, ...]:
     >>> bn.atleast_2d([1, 2]).shape
     (1, 2)
     """
-    results = tuple(_at_least(tensor(x), 2) for x in arrays)
-    return results[0] if len(results) == 1 else results
+    return _each_at_least(arrays, 2)
 
 
 @compiled
@@ -237,10 +242,20 @@ def roll(x: _TensorLike, /, shift: _Ints, axis: _Ints | None = None) -> Tensor:
     if len(shifts) != len(axes):
         reason = f"expected one shift, or one for each of the axes {axis}, got {shift}"
         raise ShapeError("", reason, {"shift": shifts, "axis": tuple(axes)})
+    totals = dict.fromkeys(sorted(axes), 0)
     for by, each in zip(shifts, axes, strict=True):
-        if not is_always(cut := -by % larger(x.shape[each], 1), 0):
-            x = _core.concat([x[along(each, slice(cut, None))], x[along(each, slice(cut))]], each)
-    return x.copy()
+        totals[each] += by
+    every = ((each, -by % larger(x.shape[each], 1)) for each, by in totals.items())
+    cuts = [(each, cut) for each, cut in every if not is_always(cut, 0)]
+    if not cuts:
+        return x.copy()
+    last, cut = cuts.pop()
+    parts = [x[along(last, slice(cut, None))], x[along(last, slice(cut))]]
+    # Rows are gathered straight into the result, where a join for each axis would copy it all.
+    for each, cut in cuts:
+        rows = (_core.arange(x.shape[each], device=x.device) + cut) % larger(x.shape[each], 1)
+        parts = [part.take(rows, each) for part in parts]
+    return _core.concat(parts, last)
 
 
 @compiled

@@ -145,6 +145,11 @@ def nonzero(x: _TensorLike, /) -> tuple[Tensor, ...]:
     return tuple(_core.nonzero(x))
 
 
+@compiled
+def _as_columns(vectors: list[Tensor]) -> Tensor:
+    return _core.stack(vectors, axis=1)
+
+
 @operation
 def argwhere(x: _TensorLike, /) -> Tensor:
     """A row of indices for each element that is not zero. It raises under `jit`.
@@ -153,7 +158,7 @@ def argwhere(x: _TensorLike, /) -> Tensor:
     [[0, 1], [1, 0]]
     """
     x = tensor(x)
-    return _core.stack(_core.nonzero(x), axis=1) if x.ndim else argwhere(x[None])[:, :0]
+    return _as_columns(_core.nonzero(x)) if x.ndim else argwhere(x[None])[:, :0]
 
 
 @compiled

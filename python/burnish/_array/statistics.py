@@ -227,9 +227,12 @@ def median(x: _TensorLike, /, axis: _Ints | None = None, *, keepdims: bool = Fal
     return _statistic(middle, rows, x).reshape(shape)
 
 
-def _places(q: _TensorLike, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the index below each quantile, and the fraction of the way to the next."""
-    reason = "q must be from 0 to 1; divide a percentage by 100"
+def _places(q: _TensorLike, rows: Tensor) -> tuple[Tensor, Tensor, list[float]]:
+    """Return the index below each quantile, and the fraction of the way to the next.
+
+    After them come numbers whose range covers `q`.
+    """
+    reason, given = "q must be from 0 to 1; divide a percentage by 100", [0.0, 1.0]
     if isinstance(q, Tensor):
         if q.dtype.kind == "c":
             raise DTypeError("", f"expected a real q, got {q.dtype}", {"got": q.dtype})
@@ -246,7 +249,24 @@ def _places(q: _TensorLike, rows: Tensor) -> tuple[Tensor, Tensor]:
     last = rows.shape[1] - 1
     place = q * last
     below = _core.floor(place).astype(_core.int64).clip(0, last) + zero
-    return below.to(rows.device), cast(place - below, rows.dtype).to(rows.device)
+    return below.to(rows.device), cast(place - below, rows.dtype).to(rows.device), given
+
+
+def _ranked(rows: Tensor, ranks: list[Tensor], q: list[float]) -> list[Tensor]:
+    """Return the elements of `ranks` in each row, which are those beside the quantiles `q`.
+
+    The compiler selects in place of sorting if only the start of an order is read.
+    """
+    last = rows.shape[1] - 1
+    if is_free(last) or not q:
+        order = _core.argsort(rows, 1, False)
+    elif min(q) < 0.5:
+        order = _core.argsort(rows, 1, False)[:, : int(max(q) * last) + 2]
+    else:
+        # The flip makes this the exact reverse of the stable order, so gradients go the same way.
+        rows, ranks = _core.flip(rows, 1), [last - rank for rank in ranks]
+        order = _core.argsort(rows, 1, True)[:, : last + 1 - int(min(q) * last)]
+    return [_picked(rows, order.take(rank, 1)) for rank in ranks]
 
 
 @compiled
@@ -262,11 +282,9 @@ def quantile(
     """
     x = tensor(x, device_of(x, q))
     rows, shape = _rows(x, axis, keepdims)
-    order = _core.argsort(rows, 1, False)
-    index, fraction = _places(q, widened(rows))
+    index, fraction, span = _places(q, widened(rows))
     shape, index, fraction = index.shape + shape, index.ravel(), fraction.ravel()
-    below = _picked(rows, order.take(index, 1))
-    above = _picked(rows, order.take(_core.minimum(index + 1, rows.shape[1] - 1), 1))
+    below, above = _ranked(rows, [index, _core.minimum(index + 1, rows.shape[1] - 1)], span)
     gap = above - below
     # From the nearer end, so that both ends are exact. An infinite gap needs the weighted form.
     near = _core.where(fraction < 0.5, below + gap * fraction, above - gap * (1 - fraction))
