@@ -247,16 +247,10 @@ class Module:
         """
         if not isinstance(mode, bool):
             raise TypeError(f"train: mode must be a bool, got {type(mode).__name__}")
-        self.training = mode
-        for _, child in self._children():
-            inside = [module for _, module in child._walk()]
-            if any(module is self for module in inside):
-                # The child refers back to this module, so recursing would never end.
-                for module in inside:
-                    module.training = mode
-            else:
-                # Through the child's own method, so that an override can pin its mode.
-                child.train(mode)
+        members = Members(self)
+        # This refuses a layer that is held where it would keep its mode.
+        members.modules()
+        _switch(self, mode, members, ())
         return self
 
     def eval(self) -> Self:
@@ -419,6 +413,25 @@ class Module:
         """Return the parameters under every one of their names."""
         tensors = self._saved("parameters")
         return {name: p for name, p in tensors.items() if isinstance(p, Parameter)}
+
+
+def _switch(parent: Module, mode: bool, members: Members, above: tuple[int, ...]) -> None:
+    """Do `train` with one search of the model, where each child's own would make another."""
+    parent.training, above = mode, (*above, id(parent))
+    for _, child in members.children(parent):
+        if id(child) in above:
+            continue
+        if getattr(child.train, "__func__", None) is Module.train:
+            _switch(child, mode, members, above)
+            continue
+        inside = [module for _, module in child._walk()]
+        if any(module is parent for module in inside):
+            # The child refers back to its parent, so its own method would never end.
+            for module in inside:
+                module.training = mode
+        else:
+            # Through the child's own method, so that an override can pin its mode.
+            child.train(mode)
 
 
 def require_module(op: str, model: object) -> Module:

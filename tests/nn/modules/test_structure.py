@@ -153,6 +153,27 @@ def test_modes_reach_every_module_through_its_own_train_method():
     assert model.train().blocks[1][0].training
 
 
+def test_a_deep_override_of_train_runs_once_and_holds_beside_a_reference_back():
+    class Pinned(nn.Sequential):
+        def train(self, mode=True):
+            calls.append(mode)
+            return super().train(True)
+
+    calls, pinned, last = [], Pinned(nn.Dropout()), nn.Dropout()
+    model = nn.Sequential(nn.Sequential(nn.Sequential(pinned)), last)
+    last.owner = model
+    model.eval()
+    assert calls == [False]
+    assert [m.training for m in model.modules()] == [False, False, False, True, True, False]
+
+
+def test_eval_refuses_a_layer_that_would_keep_its_mode():
+    model = nn.Module()
+    model.layers = {nn.Dropout()}
+    with pytest.raises(bn.ArgumentError, match="in a set"):
+        model.eval()
+
+
 @pytest.mark.parametrize(
     ("make", "error", "text"),
     [
