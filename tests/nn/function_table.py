@@ -33,7 +33,9 @@ def adaptive(axes):
     x = X(2, 3, *(8, 7, 6)[:axes])
     sizes = [1, 2, 3, 5, 11, (3, None, 2)[:axes]]
     single = [Call(X(channels, *(8, 7, 6)[:axes]), size) for channels, size in ((3, 3), (9, 5))]
-    return [*(Call(x, size) for size in sizes), *single]
+    # Wide windows are sliced out if they are few, and otherwise gathered.
+    wide = [Call(X(1, 2, length), size) for length, size in ((41, 7), (110, 17)) if axes == 1]
+    return [*(Call(x, size) for size in sizes), *single, *wide]
 
 
 def convolutions(axes, **options):

@@ -30,8 +30,10 @@ __all__ = [
 
 OutputSize: TypeAlias = int | Sequence[int | None]
 
-# Up to this many windows along each axis are sliced out, and more are gathered.
+# Up to this many windows along each axis, or its square in all, are sliced out. More are gathered.
 _FEW_WINDOWS = 4
+# A window up to this wide is a sum of gathers, which is one loop with no fold over a short axis.
+_NARROW = 5
 # A pool adds one value after another, so a larger window is left to the more accurate `mean`.
 _MAX_POOLED = 256
 
@@ -67,13 +69,23 @@ def _windows(x: Tensor, axis: int, count: int) -> tuple[Tensor, Tensor | None]:
     size = x.shape[axis]
     if is_always(size % count, 0):
         return x.reshape(resized(x.shape, axis, count, size // count)), None
+    indices, is_real = _places(x, size, count)
+    return take_rows(x, indices, axis), is_real
+
+
+def _width(size: int, count: int) -> int:
+    """Return the number of values in the widest window."""
     # The fractional parts of i * size / count are multiples of gcd / count.
     gcd = 1 if is_free(size) or is_free(count) else math.gcd(size, count)
-    width = (size + 2 * count - gcd - 1) // count
+    return (size + 2 * count - gcd - 1) // count
+
+
+def _places(x: Tensor, size: int, count: int) -> tuple[Tensor, Tensor]:
+    """Return the indices of each window, as (count, width), and which of them are real."""
     window = _core.arange(count, device=x.device)[:, None]
     last = ((window + 1) * size - 1) // count
-    indices = window * size // count + _core.arange(width, device=x.device)
-    return take_rows(x, _core.minimum(indices, last), axis), indices <= last
+    indices = window * size // count + _core.arange(_width(size, count), device=x.device)
+    return _core.minimum(indices, last), indices <= last
 
 
 def average(op: str, input: _TensorLike, output_size: OutputSize, axes: int) -> Tensor:
@@ -87,7 +99,7 @@ def average(op: str, input: _TensorLike, output_size: OutputSize, axes: int) -> 
     if len(window) == axes and math.prod(window) <= _MAX_POOLED:
         return (_core.avg_pool1d, _core.avg_pool2d, _core.avg_pool3d)[axes - 1](x, window)
     sizes = [*counts.values()]
-    if all(_is_sliced(x.shape[axis], count) for axis, count in counts.items()):
+    if _is_sliced(x.shape[-axes:], sizes):
         for axis, count in counts.items():
             y = _sliced_means(y, axis, count)
     else:
@@ -95,8 +107,12 @@ def average(op: str, input: _TensorLike, output_size: OutputSize, axes: int) -> 
     return cast(y, x.dtype)
 
 
-def _is_sliced(size: int, count: int) -> bool:
-    return not (is_free(size) or is_free(count)) and count <= _FEW_WINDOWS
+def _is_sliced(shape: Sequence[int], counts: Sequence[int]) -> bool:
+    if any(map(is_free, (*shape, *counts))):
+        return False
+    if max(counts) <= _FEW_WINDOWS:
+        return True
+    return math.prod(counts) <= _FEW_WINDOWS**2 and max(map(_width, shape, counts)) > _NARROW
 
 
 def _sliced_means(x: Tensor, axis: int, count: int) -> Tensor:
@@ -106,11 +122,22 @@ def _sliced_means(x: Tensor, axis: int, count: int) -> Tensor:
 
 
 def _means(x: Tensor, axis: int, count: int) -> Tensor:
+    size = x.shape[axis]
+    if not (is_free(size) or is_free(count)) and size % count and _width(size, count) <= _NARROW:
+        return _narrow_means(x, axis, count)
     windows, is_real = _windows(x, axis, count)
     if is_real is None:
         return windows.mean(axis + 1)
     is_real = is_real.reshape(is_real.shape + (1,) * (x.ndim - axis - 1))
     return _core.where(is_real, windows, 0.0).sum(axis + 1) / is_real.sum(1)
+
+
+def _narrow_means(x: Tensor, axis: int, count: int) -> Tensor:
+    indices, is_real = _places(x, x.shape[axis], count)
+    is_real = is_real.reshape(is_real.shape + (1,) * (x.ndim - axis - 1))
+    # The widths differ by one at most, so only the last entry may be a repeat.
+    *sure, last = (take_rows(x, column, axis) for column in indices.T)
+    return sum(sure, _core.where(is_real[:, -1], last, 0.0)) / is_real.sum(1)
 
 
 def maximum(op: str, input: _TensorLike, output_size: OutputSize, axes: int) -> Tensor:
