@@ -17,6 +17,7 @@ KEEPERS = {
     "repeated": lambda F, x: F.interpolate(x, scale_factor=(2, 5)),
     "nearest": lambda F, x: F.interpolate(x, (10, 4)),
     "bilinear": lambda F, x: F.interpolate(x, scale_factor=2, mode="bilinear"),
+    "bilinear, far": lambda F, x: F.interpolate(x, (28, 48), mode="bilinear"),
     "bicubic": lambda F, x: F.interpolate(x, (9, 5), mode="bicubic", align_corners=True),
     "padded": lambda F, x: F.pad(x, (2, 1, 0, 3), "reflect"),
     "even means": lambda F, x: F.adaptive_avg_pool2d(x, (7, 2)),
@@ -60,6 +61,14 @@ def test_what_is_not_finite_spreads_as_in_pytorch(name):
     x[0, 1, 3, 2], x[1, 7, 4, 4] = np.nan, np.inf
     expected = KEEPERS[name](torch.nn.functional, to_torch(x)).isfinite()
     assert_close(bn.isfinite(KEEPERS[name](F, channels_last(x))), expected)
+
+
+@pytest.mark.parametrize("factor", [2, 4, 8, 2.25])
+@pytest.mark.parametrize("size", [1, 2, 3, 5])
+def test_linear_blends_of_an_infinity_at_each_place(size, factor, device):
+    x = np.where(np.eye(size + 1, size), np.inf, draw((1, size + 1, size)))
+    expected = torch.nn.functional.interpolate(to_torch(x), None, factor, "linear")
+    np.testing.assert_allclose(F.interpolate(x.astype("f"), None, factor, "linear"), expected, 1e-5)
 
 
 @pytest.mark.parametrize("name", [*KEEPERS, "dropout"])

@@ -29,7 +29,11 @@ def resampled(x: Tensor, order: list[int], step: Callable[[Tensor, int, int], Te
     return _core.moveaxis(y, -1, channels) if is_moved else y
 
 
+def as_rows(x: Tensor, axis: int) -> Tensor:
+    """Return `x` with the axes after `axis` as one, which copies it if its rows are scattered."""
+    return x.reshape((*x.shape[: axis + 1], math.prod(x.shape[axis + 1 :])))
+
+
 def take_rows(x: Tensor, indices: Tensor, axis: int) -> Tensor:
-    """As `take`, with the later axes as one. So an `x` whose rows are scattered is copied first."""
-    rows = x.reshape((*x.shape[: axis + 1], math.prod(x.shape[axis + 1 :])))
-    return rows.take(indices, axis).reshape(resized(x.shape, axis, *indices.shape))
+    """As `take`, on `as_rows`."""
+    return as_rows(x, axis).take(indices, axis).reshape(resized(x.shape, axis, *indices.shape))

@@ -27,7 +27,7 @@ from burnish._core import Tensor
 from burnish._errors import ArgumentError, ShapeError
 from burnish.nn._common import check_floats, sides
 from burnish.nn.functional._adaptive import average
-from burnish.nn.functional._channels import are_many, resampled, take_rows
+from burnish.nn.functional._channels import are_many, as_rows, resampled, take_rows
 
 if TYPE_CHECKING:
     from burnish._core import _TensorLike
@@ -52,6 +52,8 @@ _NUMPY_MODES: dict[str, Mode] = {
 }
 # Up to this many repeats are stacked, since a sum over so short an axis is slower than additions.
 _FEW_REPEATS = 4
+# Factors whose samples lie at exactly the same fractions between each two values, and are few.
+_PHASED = (2, 4, 8)
 
 
 @compiled
@@ -249,6 +251,10 @@ def _blended(x: Tensor, axis: int, count: int, step: float, aligned: bool, mode:
     may_copy = mode != "bicubic" or is_free(step) or step == 1
     if may_copy and is_always(count - size, 0):
         return x.copy()
+    if mode != "bicubic" and not (aligned or is_free(size) or is_free(count) or is_free(step)):
+        times = count // size
+        if size > 1 and times in _PHASED and count == times * size and step == 1 / times:
+            return _interleaved(x, axis, times)
     places = _core.arange(count, dtype=x.dtype, device=x.device)
     if aligned:
         places = places * ((size - 1) / larger(count - 1, 1))
@@ -273,6 +279,20 @@ def _blended(x: Tensor, axis: int, count: int, step: float, aligned: bool, mode:
     if mode == "bicubic":
         is_copy &= _core.asarray(step, x.dtype, device=x.device) == 1
     return _core.where(is_copy, own, y)
+
+
+def _interleaved(x: Tensor, axis: int, times: int) -> Tensor:
+    """Blend linearly from shifted slices, whose gradient is a sum and not a scatter."""
+    size, rows = x.shape[axis], as_rows(x, axis)
+    # A sample before the first value takes that whole, and the second with a weight of zero.
+    second, last = rows[along(axis, slice(1, 2))], rows[along(axis, slice(-1, None))]
+    extended = _core.concat([second, rows, last], axis)
+    before, after = extended[along(axis, slice(-2))], extended[along(axis, slice(2, None))]
+    has_before = cast(_core.arange(size, device=x.device)[:, None] > 0, x.dtype)
+    shifts = [(phase + 0.5) / times - 0.5 for phase in range(times)]
+    terms = [(-t * has_before, before) if t < 0 else (t, after) for t in shifts]
+    phases = [(1 - weight) * rows + weight * other for weight, other in terms]
+    return _core.stack(phases, axis + 1).reshape(resized(x.shape, axis, size * times))
 
 
 def _near(distance: Tensor) -> Tensor:
