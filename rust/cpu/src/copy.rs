@@ -37,22 +37,28 @@ impl<T: Copy> Routine for Rectangle<T> {
     unsafe fn run<S: Isa>(_: S, args: &CopyArgs) {
         let CopyArgs { mut to_strides, mut from_strides, mut height, mut width, .. } = *args;
         // Let the inner loop run along the destination, unless it would be too short to get going.
-        if width == 1 || (width <= 4 && height >= 16) || (height > 1 && to_strides[0] == 1) {
+        let is_short = |side: usize, other: usize| side == 1 || (side <= 4 && other >= 16);
+        if is_short(width, height) || (to_strides[0] == 1 && !is_short(height, width)) {
             to_strides.reverse();
             from_strides.reverse();
             (height, width) = (width, height);
         }
         let ([to_row, to_column], [from_row, from_column]) = (to_strides, from_strides);
         let (to, from) = (args.to.cast::<T>(), args.from.cast::<T>());
-        // The corner that whole 8 x 8 blocks have covered.
-        #[allow(unused_mut)]
-        let mut done = (0, 0);
 
         #[cfg(target_arch = "x86_64")]
-        if size_of::<T>() == 4 && S::FMA && to_column == 1 && from_row == 1 && from_column != 0 {
-            done = (height as isize & !7, width as isize & !7);
-            for column in (0..done.1).step_by(8) {
-                for row in (0..done.0).step_by(8) {
+        if size_of::<T>() == 4
+            && S::FMA
+            && to_column == 1
+            && from_row == 1
+            && from_column != 0
+            && height.min(width) >= 8
+        {
+            // The last block in each direction overlaps the one before.
+            let starts =
+                |side: usize| (0..side).step_by(8).map(move |at| at.min(side - 8) as isize);
+            for column in starts(width) {
+                for row in starts(height) {
                     // SAFETY: the block lies in the rectangle, and an x86 set with FMA has AVX.
                     unsafe {
                         let to = to.offset(row * to_row + column).cast();
@@ -67,6 +73,7 @@ impl<T: Copy> Routine for Rectangle<T> {
                     }
                 }
             }
+            return;
         }
 
         for row in 0..height as isize {
@@ -75,18 +82,16 @@ impl<T: Copy> Routine for Rectangle<T> {
                 let (to, from) = (to.offset(row * to_row), from.offset(row * from_row));
                 match (to_column, from_column) {
                     (1, 0) => std::slice::from_raw_parts_mut(to, width).fill(*from),
-                    (1, 1) if done.0 == 0 => copy_run(to, from, width, 8 * from_row),
-                    // One part of complex numbers. A constant stride lets the compiler use shuffles.
-                    (1, 2) if done.0 == 0 => {
-                        let to = std::slice::from_raw_parts_mut(to, width);
-                        to.iter_mut().enumerate().for_each(|(at, to)| *to = *from.add(2 * at));
-                    }
+                    (1, 1) => copy_run(to, from, width, 8 * from_row),
+                    (1, 2) => take_every::<T, 2>(to, from, width),
+                    (1, 3) => take_every::<T, 3>(to, from, width),
+                    (1, 4) => take_every::<T, 4>(to, from, width),
                     #[cfg(target_arch = "x86_64")]
                     (2, 1) if size_of::<T>() == 4 && size_of::<S::f32s>() == 64 => {
                         interleave(to.cast(), from.cast(), width)
                     }
                     _ => {
-                        for column in (if row < done.0 { done.1 } else { 0 })..width as isize {
+                        for column in 0..width as isize {
                             // Volatile keeps the compiler from using gathers, which are slower.
                             let element = from.offset(column * from_column).read_volatile();
                             to.offset(column * to_column).write(element);
@@ -98,6 +103,19 @@ impl<T: Copy> Routine for Rectangle<T> {
     }
 }
 
+/// One part of complex numbers, points or boxes. A constant step lets the compiler use shuffles.
+///
+/// # Safety
+/// The pointers cover `len` elements, those of `from` a step apart, and do not overlap.
+#[inline(always)]
+unsafe fn take_every<T: Copy, const STEP: usize>(to: *mut T, from: *const T, len: usize) {
+    // SAFETY: the caller's contract.
+    unsafe {
+        let to = std::slice::from_raw_parts_mut(to, len);
+        to.iter_mut().enumerate().for_each(|(at, to)| *to = *from.add(STEP * at));
+    }
+}
+
 /// Copies in whole cache lines, the last of which may overlap the one before. Runs are short, and
 /// a call to `memcpy` for each would cost more than the copy. They are also too far apart for the
 /// hardware to follow, so each asks for the run that lies `ahead` elements on.
@@ -105,14 +123,23 @@ impl<T: Copy> Routine for Rectangle<T> {
 /// # Safety
 /// `to` and `from` each cover `len` elements, and do not overlap.
 #[inline(always)]
-unsafe fn copy_run<T>(to: *mut T, from: *const T, len: usize, ahead: isize) {
+pub unsafe fn copy_run<T>(to: *mut T, from: *const T, len: usize, ahead: isize) {
     type Line = [u64; 8];
     let ahead = from.wrapping_offset(ahead).cast::<u8>();
     let (to, from, bytes) = (to.cast::<u8>(), from.cast::<u8>(), len * size_of::<T>());
     // SAFETY: all offsets are below `bytes`, which the caller vouches for.
     unsafe {
-        if !(64..=1024).contains(&bytes) {
-            return std::ptr::copy_nonoverlapping(from, to, bytes);
+        let both_ends = |size: usize| {
+            to.copy_from_nonoverlapping(from, size);
+            to.add(bytes - size).copy_from_nonoverlapping(from.add(bytes - size), size);
+        };
+        match bytes {
+            64..=1024 => {}
+            32..64 => return both_ends(32),
+            16..32 => return both_ends(16),
+            8..16 => return both_ends(8),
+            4..8 => return both_ends(4),
+            _ => return std::ptr::copy_nonoverlapping(from, to, bytes),
         }
         for start in (0..bytes).step_by(64) {
             let start = start.min(bytes - 64);

@@ -1,20 +1,23 @@
 //! A matmul or a convolution, and its epilogue.
 //!
-//! A bias and a ReLU are applied in registers. Any further steps take each block of the result
-//! while that is in the cache.
+//! The steps of a [`Finish`] are applied in registers. Any further ones take each block of the
+//! result while that is in the cache.
 
-use burnish_ir::{Arg, Epilogue, KernelCall, Layout, Operand, Result, StepOp, Task};
-use smallvec::{SmallVec, smallvec};
+use burnish_ir::{Arg, BinaryOp, Epilogue, KernelCall, Layout, Operand, Result, StepOp, Task};
+use smallvec::SmallVec;
 
 use crate::executable::{Launch, operands};
+use crate::finish::Finish;
 use crate::fused::{FusedPlan, Rectangles};
 use crate::memory;
 use crate::product::{OnBlock, Producer};
 
 struct ProductPlan {
     product: Box<dyn Producer>,
-    /// The positions among the task's inputs of the two factors, and of the bias if there is one.
-    operands: SmallVec<[usize; 3]>,
+    /// The bias, the scale and the shift, each with its position among the task's inputs.
+    vectors: [Option<(usize, Operand)>; 3],
+    relu: bool,
+    ceiling: Option<f32>,
     rest: Option<Rest>,
 }
 
@@ -29,25 +32,26 @@ struct Rest {
     whole: FusedPlan,
 }
 
-/// `produce` gets the factors and any bias, the result's layout, and whether a ReLU follows. The
-/// result's rows lie along its axis `across`.
+/// `produce` gets the factors and the result's layout, whose rows lie along its axis `across`.
 pub fn prepare(
     call: &KernelCall,
     task: &Task,
     across: usize,
-    produce: impl FnOnce(&[Operand], &Layout, bool) -> Box<dyn Producer>,
+    produce: impl FnOnce(&[Operand], &Layout) -> Box<dyn Producer>,
 ) -> Box<dyn Launch> {
     let mut epilogue = call.epilogue.clone().expect("a product has one");
-    let (mut positions, mut relu): (SmallVec<_>, _) = (smallvec![0, 1], false);
+    let (mut vectors, mut relu, mut ceiling) = ([None, None, None], false, None);
     if let Some(axis) = call.op.bias_axis(epilogue.result.layout.shape.len()) {
         let dtype = epilogue.result.dtype;
-        positions.extend(epilogue.take_bias(&task.inputs, axis, |bias| bias.dtype == dtype));
-        relu = epilogue.take_relu();
+        vectors = [BinaryOp::Add, BinaryOp::Mul, BinaryOp::Add].map(|op| {
+            let at = epilogue.take_vector(op, &task.inputs, axis, |it| it.dtype == dtype)?;
+            Some((at, task.inputs[at].operand.clone()))
+        });
+        (relu, ceiling) = (epilogue.take_relu(), epilogue.take_ceiling());
     }
-    let own: Vec<_> = positions.iter().map(|&at: &usize| task.inputs[at].operand.clone()).collect();
-    let product = produce(&own, &epilogue.result.layout, relu);
+    let product = produce(&operands(&task.inputs[..2]), &epilogue.result.layout);
     let rest = (!epilogue.is_plain(&task.outputs)).then(|| Rest::new(epilogue, task, across));
-    Box::new(ProductPlan { product, operands: positions, rest })
+    Box::new(ProductPlan { product, vectors, relu, ceiling, rest })
 }
 
 impl Rest {
@@ -76,10 +80,14 @@ impl Rest {
 
 impl Launch for ProductPlan {
     unsafe fn run(&self, inputs: &[Arg], outputs: &[Arg]) -> Result<()> {
-        let own: SmallVec<[Arg; 3]> = self.operands.iter().map(|&at| inputs[at]).collect();
+        let [bias, scale, shift] = self.vectors.each_ref().map(|vector| match vector {
+            Some((at, operand)) => memory::operand_address(&inputs[*at], operand).cast_const(),
+            None => std::ptr::null(),
+        });
+        let finish = &Finish { bias, scale, shift, relu: self.relu, ceiling: self.ceiling };
         let Some(rest) = &self.rest else {
             // SAFETY: the contract is the same.
-            return unsafe { self.product.produce(&own, &outputs[0], None) };
+            return unsafe { self.product.produce(inputs, &outputs[0], finish, None) };
         };
         let buffer;
         let result = match rest.home {
@@ -98,10 +106,10 @@ impl Launch for ProductPlan {
                 Some(rectangles) => {
                     let (run, width) = (rectangles.bind(&reads, outputs), rest.width);
                     let each: OnBlock = &|first, sides| run([first / width, first % width], sides);
-                    self.product.produce(&own, &result, Some(each))
+                    self.product.produce(inputs, &result, finish, Some(each))
                 }
                 None => {
-                    self.product.produce(&own, &result, None)?;
+                    self.product.produce(inputs, &result, finish, None)?;
                     rest.whole.run(&reads, outputs)
                 }
             }

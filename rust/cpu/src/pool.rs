@@ -13,13 +13,25 @@ use crate::memory;
 use crate::simd::{self, Entry, Isa, Real, Routine, lanes};
 use crate::threads::{self, Shared};
 
+/// With so few channels, the lanes run across the images too.
+fn joins_images(shape: &[usize]) -> bool {
+    shape[1] <= 4
+}
+
+fn layout(shape: &[usize]) -> Layout {
+    match joins_images(shape) {
+        true => Layout::dense(shape, (2..shape.len()).chain(0..2)),
+        false => Layout::channels_last(shape),
+    }
+}
+
 impl CpuKernel for Pool {
     fn input_layout(&self, shape: &[usize]) -> Option<Layout> {
-        Some(Layout::channels_last(shape))
+        Some(layout(shape))
     }
 
     fn result_layout(&self, _: usize, shape: &[usize], _: &[Use]) -> Layout {
-        Layout::channels_last(shape)
+        layout(shape)
     }
 
     fn prepare(&self, _: &KernelCall, task: &Task) -> Box<dyn Launch> {
@@ -34,6 +46,8 @@ impl CpuKernel for Pool {
 
 struct PoolPlan<T> {
     kind: PoolKind,
+    /// Whether it stands for the transpose of a sum, and so goes from the windows to their inputs.
+    gathers: bool,
     window: Window,
     /// The spatial sizes before and after pooling.
     large: Dims,
@@ -50,13 +64,19 @@ impl<T: Real> PoolPlan<T> {
     fn new(kind: PoolKind, window: &Window, inputs: &[Operand], out: &Layout) -> Self {
         let input = &inputs[0].layout;
         let (large, small) = if transposed(kind) { (out, input) } else { (input, out) };
+        let joined = if joins_images(&out.shape) { out.shape[0] } else { 1 };
+        // An input's share of sums is itself a sum, over the run of outputs whose windows hold it.
+        let gathers = kind == PoolKind::SumGrad && window.dilation.iter().all(|&step| step == 1);
+        let (kind, large, small) =
+            if gathers { (PoolKind::Sum, small, large) } else { (kind, large, small) };
         PoolPlan {
             kind,
+            gathers,
             window: window.clone(),
             large: Dims::from_slice(&large.shape[2..]),
             small: Dims::from_slice(&small.shape[2..]),
-            batch: out.shape[0],
-            channels: out.shape[1],
+            batch: out.shape[0] / joined,
+            channels: out.shape[1] * joined,
             offsets: [input.offset, inputs[inputs.len() - 1].layout.offset, out.offset],
 
             line: match kind {
@@ -71,6 +91,10 @@ impl<T: Real> PoolPlan<T> {
     /// The inputs on axis `d` under the window of `output`, to be stepped by the dilation.
     fn inputs(&self, d: usize, output: usize) -> Range<usize> {
         let Window { size, stride, dilation, padding } = &self.window;
+        if self.gathers {
+            let first = (output + padding[d] + 1).saturating_sub(size[d]).div_ceil(stride[d]);
+            return first..((output + padding[d]) / stride[d] + 1).min(self.large[d]);
+        }
         let start = output * stride[d];
         let skipped = padding[d].saturating_sub(start).next_multiple_of(dilation[d]);
         let end = (start + (size[d] - 1) * dilation[d] + 1).saturating_sub(padding[d]);
@@ -116,7 +140,7 @@ impl<T: Real> Launch for PoolPlan<T> {
         // Windows may overlap, so a transpose gives each image to one thread.
         let unit = if transposed(self.kind) { lines } else { 1 };
         let units = self.batch * lines / unit;
-        let tasks = threads::task_count(units, 4 * self.batch * image);
+        let tasks = threads::task_count(units, 4 * self.batch * image.max(lines * line));
         threads::for_each(tasks, &|task| {
             let (units, mut rows) = (threads::share(units, tasks, task), Vec::new());
             let (large, small, x) = *shared.get();
@@ -213,7 +237,21 @@ impl<T: Real, const MAX: bool, const TRANSPOSED: bool> PoolLoop<T, MAX, TRANSPOS
             }
             // Taps are numbered in floats, so that one kind of vector serves throughout.
             let (mut best, mut chosen, mut tap) = (lowest, zero, zero);
-            if MAX {
+            if MAX && !TRANSPOSED && large.cast_const() == x {
+                // A NaN wins over anything. Kept apart, it leaves one step from tap to tap.
+                let mut nan = zero;
+                each_tap!(|at| {
+                    let x = T::load(simd, x.add(at), count);
+                    best = T::if_less(simd, [best, x, x, best]);
+                    nan = T::if_equal(simd, [x, x, nan, x]);
+                });
+                return T::store(
+                    simd,
+                    small.add(channel),
+                    count,
+                    T::if_equal(simd, [nan, nan, best, nan]),
+                );
+            } else if MAX {
                 each_tap!(|at| {
                     let x = T::load(simd, x.add(at), count);
                     // A NaN wins over anything.
@@ -232,8 +270,6 @@ impl<T: Real, const MAX: bool, const TRANSPOSED: bool> PoolLoop<T, MAX, TRANSPOS
                     T::store(simd, large.add(at), count, sum);
                     tap = T::add(simd, tap, one);
                 });
-            } else if MAX && large.cast_const() == x {
-                T::store(simd, small.add(channel), count, best);
             } else {
                 let mut result = zero;
                 each_tap!(|at| {

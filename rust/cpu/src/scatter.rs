@@ -10,9 +10,12 @@ use burnish_ir::{Arg, DType, IndexRule, Layout, Operand, Result, Scatter};
 
 use crate::executable::Launch;
 use crate::journal::Journal;
-use crate::memory;
 use crate::product::Offsets;
 use crate::threads::{self, Shared};
+use crate::{memory, simd};
+
+/// How many rows ahead to ask for one of the output, since the hardware cannot guess it.
+const ROWS_AHEAD: usize = 6;
 
 pub fn plan(how: Scatter, inputs: &[Operand], out: &Operand) -> Box<dyn Launch> {
     let (dtype, out) = (out.dtype, &out.layout);
@@ -156,12 +159,21 @@ impl<T, F> ScatterPlan<T, F> {
         let ((size, stride), rule, is_by_rows) = (self.axis, self.rule, self.is_by_rows());
         let locate = |index| rule.locate(index, size).ok_or_else(|| rule.out_of_range(index, size));
         let steps = self.streams.each_ref().map(|stream| stream.2);
+        let last = lines.end.saturating_sub(1);
         for line in lines {
             let start = |stream: usize| self.streams[stream].1.at(line);
             // SAFETY: the caller's contract, and each index is checked before it is used.
             unsafe {
-                let indices = indices.offset(start(0));
+                let (all_indices, indices) = (indices, indices.offset(start(0)));
                 if is_by_rows {
+                    let later =
+                        *all_indices.offset(self.streams[0].1.at(last.min(line + ROWS_AHEAD)));
+                    if positions.contains(&(later as usize)) {
+                        let row =
+                            out.wrapping_offset(start(2) + later as isize * stride).cast::<u8>();
+                        let bytes = (self.line * size_of::<T>()).min(512);
+                        (0..bytes).step_by(64).for_each(|at| simd::prefetch(row.wrapping_add(at)));
+                    }
                     let position = locate(*indices)?;
                     if positions.contains(&position) {
                         let out = out.offset(start(2) + position as isize * stride);

@@ -218,6 +218,27 @@ pub unsafe fn dot_bf16<V: Pod>(abc: [V; 3]) -> V {
     unreachable!("only AVX-512 has it")
 }
 
+/// Each word of the result is the word of `vector` at that one of the `positions`.
+///
+/// # Safety
+/// `V` is a vector of the instruction set that the caller is compiled for.
+#[inline(always)]
+pub unsafe fn permute<V: Pod>(vector: V, positions: &[u32; 16]) -> V {
+    // SAFETY: the caller vouches for the instructions, and all these types are plain bytes.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        use std::arch::x86_64::{_mm256_permutevar8x32_ps, _mm512_permutexvar_ps};
+        use std::mem::transmute_copy as cast;
+        if const { size_of::<V>() == 64 } {
+            return cast(&_mm512_permutexvar_ps(cast(positions), cast(&vector)));
+        } else if const { size_of::<V>() == 32 } {
+            return cast(&_mm256_permutevar8x32_ps(cast(&vector), cast(positions)));
+        }
+    }
+    let words: [u32; 4] = bytemuck::cast(vector);
+    bytemuck::cast([0, 1, 2, 3].map(|at| words[positions[at] as usize % 4]))
+}
+
 /// A float type with explicit vectors.
 pub trait Real: Pod + Send + Sync + PartialOrd + std::ops::AddAssign + From<f32> {
     const DTYPE: DType;
@@ -225,6 +246,7 @@ pub trait Real: Pod + Send + Sync + PartialOrd + std::ops::AddAssign + From<f32>
 
     fn splat<S: Isa>(simd: S, x: Self) -> Self::Vector<S>;
     fn add<S: Isa>(simd: S, a: Self::Vector<S>, b: Self::Vector<S>) -> Self::Vector<S>;
+    fn mul<S: Isa>(simd: S, a: Self::Vector<S>, b: Self::Vector<S>) -> Self::Vector<S>;
     /// `a * b + c`.
     fn mul_add<S: Isa>(simd: S, abc: [Self::Vector<S>; 3]) -> Self::Vector<S>;
     /// The sum of the lanes.
@@ -303,6 +325,11 @@ macro_rules! real {
             #[inline(always)]
             fn add<S: Isa>(simd: S, a: S::$vector, b: S::$vector) -> S::$vector {
                 simd.$add(a, b)
+            }
+
+            #[inline(always)]
+            fn mul<S: Isa>(simd: S, a: S::$vector, b: S::$vector) -> S::$vector {
+                simd.$mul(a, b)
             }
 
             #[inline(always)]

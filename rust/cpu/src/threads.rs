@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use smallvec::SmallVec;
 
 use crate::fork::PerProcess;
+use crate::placement;
 
 /// How long an idle worker watches for a job before it sleeps. Waking it takes longer than many
 /// kernels run, and this spans the Python code between two training steps.
@@ -158,6 +159,11 @@ struct Board {
     /// How many workers may be reading `job`.
     inside: AtomicUsize,
     stop: AtomicBool,
+    /// For each thread, whether it has gone to sleep since it was last woken.
+    asleep: Vec<AtomicBool>,
+    /// The core that workers were last woken from, and whether one has ever come to share it.
+    waker: AtomicUsize,
+    is_crowded: AtomicBool,
 }
 
 #[derive(Default)]
@@ -170,7 +176,8 @@ struct Workers {
 impl Workers {
     /// A worker that the system refuses to start costs only speed: the others take its tasks.
     fn start(wanted: usize) -> Workers {
-        let board = Arc::<Board>::default();
+        let asleep = (0..wanted).map(|_| AtomicBool::new(false)).collect();
+        let board = Arc::new(Board { asleep, ..Board::default() });
         let spawn = |index| {
             let board = board.clone();
             let builder = thread::Builder::new().name(format!("burnish-{index}"));
@@ -184,7 +191,15 @@ impl Workers {
         board.job.store(std::ptr::from_ref(job).cast_mut().cast(), SeqCst);
         board.posted.fetch_add(1, SeqCst);
         let tasks = job.queues.last().map_or(0, |queue| queue.end);
-        self.threads.iter().take(tasks - 1).for_each(|handle| handle.thread().unpark());
+        for (handle, asleep) in self.threads.iter().zip(&board.asleep[1..]).take(tasks - 1) {
+            let was_asleep = asleep.load(Relaxed) && asleep.swap(false, Relaxed);
+            let core = was_asleep.then(placement::current_core).flatten();
+            core.inspect(|&core| board.waker.store(core, Relaxed));
+            match core.filter(|_| board.is_crowded.load(Relaxed)) {
+                Some(core) => placement::wake_away_from(handle, core),
+                None => handle.thread().unpark(),
+            }
+        }
         job.work(0);
         // Every task is claimed now, so nobody waits for a worker that is still waking.
         board.job.store(std::ptr::null_mut(), SeqCst);
@@ -208,7 +223,12 @@ impl Board {
             let idle_since = Instant::now();
             while !spin_until(|| self.posted.load(SeqCst) != seen) {
                 if idle_since.elapsed() > SPIN {
+                    self.asleep[thread].store(true, Relaxed);
                     thread::park();
+                    self.asleep[thread].store(false, Relaxed);
+                    if placement::current_core() == Some(self.waker.load(Relaxed)) {
+                        self.is_crowded.store(true, Relaxed);
+                    }
                 }
             }
             seen = self.posted.load(SeqCst);

@@ -38,11 +38,21 @@ impl Epilogue {
         axis: usize,
         accepts: impl Fn(&Operand) -> bool,
     ) -> Option<usize> {
+        self.take_vector(BinaryOp::Add, inputs, axis, accepts)
+    }
+
+    /// The same for any `op` whose operands commute.
+    pub fn take_vector(
+        &mut self,
+        op: BinaryOp,
+        inputs: &[Use],
+        axis: usize,
+        accepts: impl Fn(&Operand) -> bool,
+    ) -> Option<usize> {
         let (at, steps) = (self.next()?, &self.kernel.steps);
-        let (StepOp::Binary(BinaryOp::Add, 0, term) | StepOp::Binary(BinaryOp::Add, term, 0)) =
-            steps[at].op
-        else {
-            return None;
+        let term = match steps[at].op {
+            StepOp::Binary(own, 0, term) | StepOp::Binary(own, term, 0) if own == op => term,
+            _ => return None,
         };
         let stored = match steps[term].op {
             StepOp::Cast(half) if steps[half].dtype.widened() == steps[term].dtype => half,
@@ -60,6 +70,30 @@ impl Epilogue {
     /// Takes off a ReLU, if that comes first.
     pub fn take_relu(&mut self) -> bool {
         self.take(|step| step.op == StepOp::Unary(UnaryOp::Relu, 0))
+    }
+
+    /// Takes off `where(bound <= x, bound, x)` for a positive number, if that comes first.
+    pub fn take_ceiling(&mut self) -> Option<f32> {
+        let Fused { steps, outputs, scalars, .. } = &self.kernel;
+        let readers = |step: usize| -> Vec<usize> {
+            (0..steps.len()).filter(|&at| steps[at].op.operands().any(|it| it == step)).collect()
+        };
+        let number = |step: usize| match steps[step].op {
+            StepOp::Scalar(at) => Some(scalars[at].number().to_f64()),
+            _ => None,
+        };
+        let [test, choice] = readers(0)[..] else { return None };
+        let (StepOp::Binary(BinaryOp::Le, bound, 0), StepOp::Select(condition, chosen, 0)) =
+            (steps[test].op, steps[choice].op)
+        else {
+            return None;
+        };
+        let bound = number(bound).filter(|&it| it > 0.0 && f64::from(it as f32) == it)?;
+        let is_private =
+            readers(test) == [choice] && !outputs.iter().any(|&it| it == 0 || it == test);
+        (is_private && condition == test && number(chosen) == Some(bound)).then_some(())?;
+        self.start_at(choice);
+        Some(bound as f32)
     }
 
     /// Takes off the rounding to a 16-bit float that the backend `accepts`, if that comes first.

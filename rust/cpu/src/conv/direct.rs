@@ -7,6 +7,7 @@ use burnish_ir::{Arg, Conv, ConvKind, Dims, Layout, Operand, Precision, Result, 
 
 use super::padding::{Arrangement, Padding, zero};
 use crate::executable::Launch;
+use crate::finish::Finish;
 use crate::product::{FEW_CHANNELS, Geometry, Offsets, OnBlock, Pointers, Producer, Product};
 use crate::simd::Real;
 use crate::{fused, memory};
@@ -23,11 +24,10 @@ pub struct Direct<T> {
     /// Zeroes the output, if the products leave some of it unwritten.
     clear: Option<fused::FusedPlan>,
     products: Vec<Product<T>>,
-    bias_offset: isize,
 }
 
 impl<T: Real> Direct<T> {
-    pub fn new(conv: &Conv, inputs: &[Operand], out: &Layout, relu: bool) -> Self {
+    pub fn new(conv: &Conv, inputs: &[Operand], out: &Layout) -> Self {
         let precision = conv.precision;
         let (kind, slid, other) = (conv.kind, &inputs[0].layout, &inputs[1].layout);
         let conv = &Grouped { window: &conv.window, groups: conv.groups([slid, other, out]) };
@@ -45,7 +45,6 @@ impl<T: Real> Direct<T> {
             {
                 Arrangement::Planar
             }
-            groups if groups == channels && channels > 16 => Arrangement::Aligned,
             _ => Arrangement::ChannelsLast,
         };
         let (padding, slid) = Padding::arranged(&inputs[0], &margins, arrangement);
@@ -60,9 +59,8 @@ impl<T: Real> Direct<T> {
                 geometries
             }
         };
-        let products = geometries.into_iter().map(|g| Product::new(g, relu, precision)).collect();
-        let bias_offset = inputs.get(2).map_or(0, |bias| bias.layout.offset);
-        Direct { padding, clear, products, bias_offset }
+        let products = geometries.into_iter().map(|g| Product::new(g, precision)).collect();
+        Direct { padding, clear, products }
     }
 }
 
@@ -75,9 +73,10 @@ impl<T: Real> Producer for Direct<T> {
         &self,
         inputs: &[Arg],
         output: &Arg,
+        finish: &Finish<u8>,
         on_block: Option<OnBlock>,
     ) -> Result<()> {
-        let mut pointers = Pointers::new(inputs, output, self.bias_offset);
+        let mut pointers = Pointers::new(inputs, output, finish);
         let buffer;
         // SAFETY: the plans and geometries come from the layouts that the caller's buffers cover,
         // and from that of the padded buffer, whose margins hold every tap.
@@ -113,12 +112,12 @@ fn transposed_margins(window: &Window, g: &Layout, x: &Layout) -> Vec<(usize, us
 }
 
 /// The batch and spatial axes of an activation.
-fn positions(layout: &Layout) -> Offsets {
+pub fn positions(layout: &Layout) -> Offsets {
     layout.axes().take(1).chain(layout.axes().skip(2)).collect()
 }
 
 /// The spatial and input-channel axes of a weight.
-fn taps(w: &Layout) -> Offsets {
+pub fn taps(w: &Layout) -> Offsets {
     w.axes().skip(2).chain([(w.shape[1], w.strides[1])]).collect()
 }
 
@@ -168,7 +167,7 @@ fn forward(conv: &Grouped, x: &Layout, w: &Layout, y: &Layout, precision: Precis
         b_column: w.strides[0],
         c_rows: positions(y),
         columns,
-        bias_batch: columns,
+        finish_batch: columns,
     }
 }
 
@@ -184,7 +183,7 @@ fn weight_grad(conv: &Grouped, x: &Layout, g: &Layout, dw: &Layout) -> Geometry 
         b_column: g.strides[1],
         c_rows: taps(dw),
         columns: dw.shape[0] / conv.groups,
-        bias_batch: 0,
+        finish_batch: 0,
     }
 }
 
@@ -262,7 +261,7 @@ fn input_grad(conv: &Grouped, g: &Layout, w: &Layout, dx: &Layout) -> Vec<Geomet
             b_column: w.strides[1],
             c_rows: c_rows.into_iter().collect(),
             columns: w.shape[1],
-            bias_batch: 0,
+            finish_batch: 0,
         }
     };
     combinations.into_iter().map(geometry).collect()

@@ -1,17 +1,24 @@
 //! Convolution, by the method that suits its window and its sizes.
 
 mod direct;
+mod grouped;
+mod lines;
 mod padding;
+mod scattered;
 mod winograd;
 
 use std::sync::Arc;
 
-use burnish_ir::{Conv, ConvKind, DType, KernelCall, Layout, Task, Use, Window};
+use burnish_ir::{Conv, ConvKind, DType, KernelCall, Layout, Operand, Task, Use, Window};
 
 use self::direct::Direct;
+use self::grouped::Grouped;
+use self::scattered::Scattered;
 use self::winograd::Winograd;
 use crate::epilogue;
 use crate::executable::{CpuKernel, Launch};
+use crate::product::Producer;
+use crate::simd::Real;
 
 impl CpuKernel for Conv {
     fn input_layout(&self, _: &[usize]) -> Option<Layout> {
@@ -25,15 +32,26 @@ impl CpuKernel for Conv {
     fn prepare(&self, call: &KernelCall, task: &Task) -> Box<dyn Launch> {
         let across = usize::from(self.kind != ConvKind::WeightGrad);
         let conv = &spread(self, task, &call.epilogue.as_ref().expect("it has one").result.layout);
-        epilogue::prepare(call, task, across, |inputs, result, relu| {
-            if inputs[0].dtype != DType::F32 {
-                return Box::new(Direct::<f64>::new(conv, inputs, result, relu));
-            }
-            match Winograd::new(conv, inputs, result, relu) {
-                Some(winograd) => Box::new(winograd),
-                None => Box::new(Direct::<f32>::new(conv, inputs, result, relu)),
-            }
+        epilogue::prepare(call, task, across, |inputs, result| match inputs[0].dtype {
+            DType::F32 => choose::<f32>(conv, inputs, result),
+            _ => choose::<f64>(conv, inputs, result),
         })
+    }
+}
+
+/// About how many times as fast as the direct sum Winograd's method is.
+const WINOGRAD_GAIN: f64 = 2.5;
+
+fn choose<T: Real>(conv: &Conv, inputs: &[Operand], result: &Layout) -> Box<dyn Producer> {
+    if let Some(grouped) = Grouped::<T>::new(conv, inputs, result) {
+        return Box::new(grouped);
+    }
+    let winograd = (T::DTYPE == DType::F32).then(|| Winograd::new(conv, inputs, result)).flatten();
+    let rival = if winograd.is_some() { WINOGRAD_GAIN } else { 1.0 };
+    match (Scattered::<T>::new(conv, inputs, result, rival), winograd) {
+        (Some(scattered), _) => Box::new(scattered),
+        (None, Some(winograd)) => Box::new(winograd),
+        (None, None) => Box::new(Direct::<T>::new(conv, inputs, result)),
     }
 }
 

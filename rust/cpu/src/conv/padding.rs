@@ -5,13 +5,12 @@ use burnish_ir::{
 };
 
 use crate::executable::Launch;
+use crate::product::Pointers;
 use crate::{fused, memory};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Arrangement {
     ChannelsLast,
-    /// The same, with each position's channels from the start of a cache line.
-    Aligned,
     Planar,
 }
 
@@ -45,12 +44,9 @@ impl Padding {
             padded[axis] += before + after;
             region.starts[axis] = before;
         }
-        if how == Arrangement::Aligned {
-            padded[1] = padded[1].next_multiple_of(64 / dtype.size());
-        }
         let whole = match how {
             Arrangement::Planar => Layout::contiguous(&padded),
-            _ => Layout::channels_last(&padded),
+            Arrangement::ChannelsLast => Layout::channels_last(&padded),
         };
         let layout = whole.slice(&region, shape);
         let slabs = (2..).zip(margins).flat_map(|(axis, &(before, after))| {
@@ -83,6 +79,23 @@ impl Padding {
             self.interior.run(&[*x], &padded)?;
         }
         Ok(buffer)
+    }
+
+    /// Makes the `copies` of a product's factors, and points at them for as long as they are held.
+    ///
+    /// # Safety
+    /// That of [`Self::copy`], for each.
+    pub unsafe fn copy_factors<T>(
+        copies: &[Option<Padding>; 2],
+        factors: &[Arg],
+        pointers: &mut Pointers<T>,
+    ) -> Result<[Option<Buffer>; 2]> {
+        // SAFETY: the caller's contract.
+        let copy = |at: usize| copies[at].as_ref().map(|it| unsafe { it.copy(&factors[at]) });
+        let copies = [copy(0).transpose()?, copy(1).transpose()?];
+        pointers.a = copies[0].as_ref().map_or(pointers.a, |it| memory::first(it));
+        pointers.b = copies[1].as_ref().map_or(pointers.b, |it| memory::first(it));
+        Ok(copies)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use burnish_ir::{IndexRule, Result};
 
-use crate::simd;
+use crate::{copy, simd};
 
 /// How many rows ahead to ask for one, since the hardware cannot guess it.
 const ROWS_AHEAD: usize = 4;
@@ -46,10 +46,12 @@ impl Source {
                     continue;
                 };
                 let later = *indices.offset((row + ROWS_AHEAD).min(height - 1) as isize * step);
-                simd::prefetch(start.wrapping_offset((later as isize).wrapping_mul(stride)).cast());
-                let line = start.offset(locate(*indices.offset(row as isize * step))?);
-                if across == 1 && width > 4 {
-                    out.copy_from_slice(std::slice::from_raw_parts(line, width));
+                let later = (later as isize).wrapping_mul(stride);
+                simd::prefetch(start.wrapping_offset(later).cast());
+                let own = locate(*indices.offset(row as isize * step))?;
+                let line = start.offset(own);
+                if across == 1 {
+                    copy::copy_run(out.as_mut_ptr(), line, width, later.wrapping_sub(own));
                 } else {
                     (0..).zip(out).for_each(|(column, y)| *y = *line.offset(column * across));
                 }

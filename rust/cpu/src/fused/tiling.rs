@@ -13,6 +13,11 @@ const LONGEST_KEPT_ROW: usize = 4096;
 const TRANSPOSED_SIDE: usize = 32;
 const WIDE_TILE: [usize; 2] = [16, 256];
 
+/// A tile with fewer elements spends most of its time on starting each step.
+const SMALL_TILE: usize = 256;
+/// Rows that are reduced, and any others, are too short for a vector below these lengths.
+const SHORT_ROWS: [usize; 2] = [16, 4];
+
 /// With fewer tiles than this, the operands are likely to be in the cache already.
 const FEW_TILES: usize = 16;
 
@@ -72,28 +77,35 @@ impl Tiling {
         let uniform = (0..streams).map(|s| axes.iter().all(|axis| axis.strides[s] == 0)).collect();
         let repeats = (0..streams).map(|s| axes.iter().any(|axis| axis.strides[s] == 0)).collect();
         let unit = |reduced| Axis { size: 1, reduced, strides: smallvec![0; streams] };
-        let across = axes.pop().unwrap_or_else(|| unit(false));
+        let mut across = axes.pop().unwrap_or_else(|| unit(false));
 
         // The other side is of the other kind if there is one. In a map, it is the axis along which
         // a transposed operand is contiguous.
         let reduces = across.reduced || axes.iter().any(|axis| axis.reduced);
-        let transposed = |axis: &Axis| {
-            let mut memory =
-                axis.strides.iter().zip(&across.strides).take(inputs.len() + outputs.len());
-            memory.any(|(&down, across)| down == 1 && across.abs() > 1)
-        };
+        let transposed = |axis: &Axis| is_transposed(axis, &across, inputs.len() + outputs.len());
         let partner =
             |axis: &Axis| if reduces { axis.reduced != across.reduced } else { transposed(axis) };
         let position = axes.iter().rposition(partner).or(axes.len().checked_sub(1));
-        let down = position.map_or_else(|| unit(across.reduced), |at| axes.remove(at));
+        let position = position.map(|at| longer(&axes, at, across.size));
+        let mut down = position.map_or_else(|| unit(across.reduced), |at| axes.remove(at));
+        // The axes that lie within the tile's rows stay within them, so that memory is read once.
+        let inner =
+            axes.split_off(position.filter(|_| across.size < SMALL_TILE).unwrap_or(axes.len()));
+        let is_turned = is_better_turned(kernel, &down, &across, inputs.len() + outputs.len());
+        if is_turned {
+            std::mem::swap(&mut down, &mut across);
+        }
+        let transposed = |axis: &Axis| is_transposed(axis, &across, inputs.len() + outputs.len());
 
         // If most operands lie along the tile's rows, those are long enough for them to stream.
         let memory = || down.strides.iter().zip(&across.strides).take(inputs.len() + outputs.len());
         let turned = memory().filter(|&(&down, across)| down == 1 && across.abs() > 1).count();
         let streaming = memory().filter(|&(&down, &across)| down != 0 && across == 1).count();
-        let is_wide = !reduces && turned > 0 && streaming > 2 * turned;
+        let is_wide = !reduces && !is_turned && turned > 0 && streaming > 2 * turned;
         let capacity = if is_wide { WIDE_TILE[0] * WIDE_TILE[1] } else { capacity(kernel) };
-        let width = if across.reduced && across.size <= LONGEST_KEPT_ROW && !transposed(&down) {
+        let width = if is_turned {
+            even_piece(across.size, capacity / down.size, 16)
+        } else if across.reduced && across.size <= LONGEST_KEPT_ROW && !transposed(&down) {
             across.size
         } else if transposed(&down) {
             let side = if is_wide { WIDE_TILE[1] } else { TRANSPOSED_SIDE };
@@ -122,8 +134,9 @@ impl Tiling {
             first_index: streams - kernel.indices.len(),
         };
         let outer = axes.into_iter().map(|axis| (axis, 1, None));
-        for (axis, length, side) in outer.chain([(down, height, Some(0)), (across, width, Some(1))])
-        {
+        let inner = inner.into_iter().map(|axis| (axis, 1, None));
+        let sides = [(down, height, Some(0)), (across, width, Some(1))];
+        for (axis, length, side) in outer.chain(sides).chain(inner) {
             let count = axis.size.div_ceil(length);
             let grid = if axis.reduced { &mut tiling.reduced } else { &mut tiling.kept };
             grid.0.push(GridAxis {
@@ -182,6 +195,45 @@ impl Tiling {
 #[inline(always)]
 pub fn is_run([down, across]: [isize; 2], [height, width]: [usize; 2]) -> bool {
     (across == 1 || width == 1) && (down == width as isize || height == 1)
+}
+
+/// Whether one of the first `streams` is contiguous `down` a tile, and not `across` it.
+fn is_transposed(down: &Axis, across: &Axis, streams: usize) -> bool {
+    let mut memory = down.strides.iter().zip(&across.strides).take(streams);
+    memory.any(|(&down, across)| down == 1 && across.abs() > 1)
+}
+
+/// The axis `at`, unless that makes a small tile with rows of `width` and another of its kind is longer.
+fn longer(axes: &[Axis], at: usize, width: usize) -> usize {
+    let is_small = |at: usize| axes[at].size * width < SMALL_TILE;
+    let alike = (0..axes.len()).rev().filter(|&other| axes[other].reduced == axes[at].reduced);
+    let longer = |best: usize, other: usize| match is_small(best)
+        && axes[other].size > 2 * axes[best].size
+    {
+        true => other,
+        false => best,
+    };
+    alike.fold(at, longer)
+}
+
+/// Whether the rows are so short that it pays to transpose each tile on its way in and out.
+fn is_better_turned(kernel: &Fused, down: &Axis, across: &Axis, streams: usize) -> bool {
+    let has = |is_it: fn(&StepOp) -> bool| {
+        kernel.steps.iter().any(|step| step.level == Level::Element && is_it(&step.op))
+    };
+    let moving = || down.strides.iter().zip(&across.strides).take(streams).filter(|it| *it.0 != 0);
+    let runs = moving().filter(|&(&down, &step)| step == 1 && down == across.size as isize).count();
+    let gains = match (down.reduced, across.reduced) {
+        (false, false) => {
+            2 * runs < moving().count()
+                && has(|op| !matches!(op, StepOp::Load(_) | StepOp::Scalar(_)))
+        }
+        (down, across) => down != across,
+    };
+    gains
+        && across.size < SHORT_ROWS[usize::from(!across.reduced)]
+        && down.size >= TRANSPOSED_SIDE
+        && !has(|op| matches!(op, StepOp::Gather { .. }))
 }
 
 /// The elements in a tile. The fewer steps need a register, the larger one stays in the L1 cache.
@@ -293,7 +345,7 @@ impl<'a> Cursor<'a> {
     #[inline]
     pub fn measure(&self, sides: &mut [usize; 2]) {
         for (axis, &position) in self.grid.0.iter().zip(&self.position).rev() {
-            let Some((side, length, last)) = axis.side else { return };
+            let Some((side, length, last)) = axis.side else { continue };
             sides[side] = if position + 1 == axis.count { last } else { length };
         }
     }

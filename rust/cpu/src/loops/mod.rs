@@ -46,7 +46,7 @@ impl LoopArgs {
     }
 }
 
-trait Element: Copy + PartialOrd + 'static {
+trait Element: Copy + Default + PartialOrd + 'static {
     /// Whether models use this type enough to compile its loops for the wider vectors.
     const COMMON: bool;
 }
@@ -120,6 +120,8 @@ fn stored(dtype: burnish_ir::DType) -> burnish_ir::DType {
 trait Function {
     type In: Element;
     type Out: Element;
+    /// Whether the compiler's scalar loop for the last few elements would be a large share of the time.
+    const IS_COSTLY: bool;
     fn apply(x: Self::In) -> Self::Out;
 
     /// Whether [`Self::apply`] is right for `x`. Rare others are done again, one by one.
@@ -143,9 +145,14 @@ impl<F: Function> Routine for Map<F> {
     unsafe fn run<S: Isa>(_: S, args: &LoopArgs) {
         // SAFETY: the contract of `LoopArgs`.
         let (out, input) = unsafe { (args.output::<F::Out>(), args.input::<F::In>(0)) };
-        let mut unusual = 0;
+        let (in_blocks, mut unusual) = (F::IS_COSTLY && args.len > 2, 0);
+        if in_blocks {
+            map_in_blocks::<F>(out, input);
+        }
         for (y, &x) in out.iter_mut().zip(input) {
-            *y = F::apply(x);
+            if !in_blocks {
+                *y = F::apply(x);
+            }
             unusual |= u32::from(!F::is_usual(x));
         }
         if unusual != 0 {
@@ -155,17 +162,46 @@ impl<F: Function> Routine for Map<F> {
     }
 }
 
+/// The last block overlaps the one before, and a run that is shorter than one is padded.
+#[inline(always)]
+fn map_in_blocks<F: Function>(out: &mut [F::Out], input: &[F::In]) {
+    const BLOCK: usize = 16;
+    let (len, mut padded) = (input.len(), ([F::Out::default(); BLOCK], [F::In::default(); BLOCK]));
+    let (to, from) = match len < BLOCK {
+        true => {
+            padded.1[..len].copy_from_slice(input);
+            (&mut padded.0[..], &padded.1[..])
+        }
+        false => (&mut *out, input),
+    };
+    #[inline(always)]
+    fn block<F: Function>(to: &mut [F::Out], from: &[F::In]) {
+        for at in 0..BLOCK {
+            to[at] = F::apply(from[at]);
+        }
+    }
+    for start in (0..len).step_by(BLOCK) {
+        let start = start.min(from.len() - BLOCK);
+        block::<F>(&mut to[start..][..BLOCK], &from[start..][..BLOCK]);
+    }
+    if len < BLOCK {
+        out.copy_from_slice(&padded.0[..len]);
+    }
+}
+
 fn map_loop<F: Function>() -> Loop {
     simd::select::<Map<F>>()
 }
 
 /// The loop of a function of one element: `map!(f32 => f32, |x| -x)`.
 macro_rules! map {
-    ($input:ty => $output:ty, |$x:ident| $body:expr $(, if $is_usual:expr, else $unusual:expr)?) => {{
+    (costly $($rest:tt)+) => { map!(@true, $($rest)+) };
+    (@$is_costly:literal, $input:ty => $output:ty, |$x:ident| $body:expr $(, if $is_usual:expr, else $unusual:expr)?) => {{
         struct This;
         impl $crate::loops::Function for This {
             type In = $input;
             type Out = $output;
+            const IS_COSTLY: bool = $is_costly;
 
             #[inline(always)]
             fn apply($x: $input) -> $output {
@@ -183,5 +219,6 @@ macro_rules! map {
         }
         $crate::loops::map_loop::<This>()
     }};
+    ($($rest:tt)+) => { map!(@false, $($rest)+) };
 }
 use map;

@@ -21,13 +21,13 @@ fn float(op: UnaryOp, dtype: DType) -> Loop {
         (|$x:ident| $body:expr) => { with_type!(dtype, floats, T => map!(T => T, |$x| $body)) };
     }
     macro_rules! each {
-        ($name:ident) => { with_math!(dtype, T, math => map!(T => T, |x| math::$name(x))) };
+        ($name:ident) => { with_math!(dtype, T, math => map!(costly T => T, |x| math::$name(x))) };
     }
     // A NaN is usual.
     macro_rules! sine {
         ($quadrants:literal, $name:ident) => {
             with_math!(dtype, T, math => map!(
-                T => T, |x| math::sin_quadrants(x, $quadrants),
+                costly T => T, |x| math::sin_quadrants(x, $quadrants),
                 if (x.abs() <= math::SIN_LIMIT) | x.is_nan(), else libm::Libm::<T>::$name(x)
             ))
         };

@@ -31,7 +31,6 @@ pub struct Block<'a, T> {
     /// All the columns of `b` at the block's depths, as [`Blocking::pack_all`] leaves them.
     pub packed: Option<*const T>,
     pub c_rows: &'a Offsets,
-    pub relu: bool,
     /// Whether the product adds to what `c` holds.
     pub adds: bool,
     pub rows: Range<usize>,
@@ -151,7 +150,8 @@ impl<T: Real> Blocking<T> {
             // SAFETY: the caller's contract.
             return unsafe { dots.run(g, block) };
         }
-        let Pointers { a, b, c, bias } = block.pointers;
+        let Pointers { a, b, c, finish } = block.pointers;
+        let finish = finish.starting_at(block.columns.start);
         let panels = block.columns.len().div_ceil(self.tiler.panel);
         let in_place = self.in_place(g, block.rows.len(), block.columns.len());
         let (steps, packs) =
@@ -206,16 +206,10 @@ impl<T: Real> Blocking<T> {
                     (a, g.a_rows.fill(group, &mut a_rows[..count]))
                 };
                 let c = (c, block.c_rows.fill(group, &mut c_rows[..count]));
-                let has_bias = last && !bias.is_null();
                 let whole = Tile {
                     a_in_runs,
                     accumulate: block.adds || first != block.depth.start,
-                    bias: if has_bias {
-                        bias.wrapping_add(block.columns.start)
-                    } else {
-                        std::ptr::null()
-                    },
-                    relu: last && block.relu,
+                    finish: finish.if_any().filter(|_| last).map(|it| (std::ptr::from_ref(it), 0)),
                     ..Tile::new(a, a_depth, b, c, block.columns.len())
                 };
                 // SAFETY: these rows lie in the block, and `b` has whole vectors.

@@ -113,6 +113,13 @@ impl<T: Real> Dots<T> {
                 }
             }
         }
+        if let Some(finish) = pointers.finish.starting_at(block.columns.start).if_any() {
+            for row in block.rows.clone() {
+                let c = pointers.c.wrapping_offset(block.c_rows.at(row));
+                // SAFETY: the caller's contract, and these are the block's columns.
+                unsafe { finish.apply_to_row(c.add(block.columns.start), block.columns.len()) };
+            }
+        }
         block.on_block(block.rows.clone());
     }
 }
@@ -121,17 +128,13 @@ impl<T: Real> Dots<T> {
 /// The element, in the row at this offset, lies in the block, and no other task writes it.
 #[inline(always)]
 unsafe fn store<T: Real>(block: &Block<T>, row: isize, column: usize, mut sum: T) {
-    let (c, bias) = (block.pointers.c, block.pointers.bias);
-    // SAFETY: the caller vouches for the element, and the bias has one for each column.
+    // SAFETY: the caller vouches for the element.
     unsafe {
-        let c = c.offset(row).add(column);
+        let c = block.pointers.c.wrapping_offset(row).add(column);
         if block.adds {
             sum += *c;
         }
-        if !bias.is_null() {
-            sum += *bias.add(column);
-        }
-        *c = if block.relu && sum < 0.0.into() { 0.0.into() } else { sum };
+        *c = sum;
     }
 }
 
@@ -139,6 +142,7 @@ struct DotLoop<T, const COUNT: usize>(PhantomData<T>);
 
 impl<T: Real, const COUNT: usize> DotLoop<T, COUNT> {
     /// Adds the products of up to a vector of elements, of which `left` remain, from these offsets.
+    /// The lines that come next lie `ahead` elements on.
     ///
     /// # Safety
     /// The lines have those elements.
@@ -148,9 +152,10 @@ impl<T: Real, const COUNT: usize> DotLoop<T, COUNT> {
         sums: &mut [[T::Vector<S>; MANY]; COUNT],
         (few, done): (&[*const T; TOGETHER], usize),
         (many, at): (&[*const T; MANY], isize),
-        left: usize,
+        (left, ahead): (usize, isize),
     ) {
         for j in 0..MANY {
+            simd::prefetch(many[j].wrapping_offset(at + ahead).cast());
             // SAFETY: the caller's contract.
             unsafe {
                 let y = T::load(simd, many[j].wrapping_offset(at), left);
@@ -176,6 +181,7 @@ impl<T: Real, const COUNT: usize> Routine for DotLoop<T, COUNT> {
                 for (j, line) in own.iter_mut().enumerate() {
                     *line = many.wrapping_offset(offsets[j.min(offsets.len() - 1)]);
                 }
+                let ahead = MANY as isize * (offsets[1.min(offsets.len() - 1)] - offsets[0]);
                 let (mut sums, mut done) = ([[T::splat(simd, 0.0.into()); MANY]; COUNT], 0);
                 for &(start, len) in &*runs {
                     let whole = len / lanes * lanes;
@@ -185,12 +191,12 @@ impl<T: Real, const COUNT: usize> Routine for DotLoop<T, COUNT> {
                             &mut sums,
                             (&few, done + at),
                             (&own, start + at as isize),
-                            lanes,
+                            (lanes, ahead),
                         );
                     }
                     if whole < len {
                         let (few, own) = ((&few, done + whole), (&own, start + whole as isize));
-                        Self::step(simd, &mut sums, few, own, len - whole);
+                        Self::step(simd, &mut sums, few, own, (len - whole, ahead));
                     }
                     done += len;
                 }

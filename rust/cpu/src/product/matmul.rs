@@ -1,14 +1,14 @@
 //! Matmul as a product.
 
-use burnish_ir::{
-    Arg, BinaryOp, DType, Fused, KernelCall, Layout, Level, Matmul, Operand, Precision, Result,
-    Step, StepOp, Task, UnaryOp,
-};
+use burnish_ir::{Arg, DType, KernelCall, Layout, Matmul, Operand, Precision, Result, Task};
 
 use super::{Geometry, Offsets, OnBlock, Pointers, Producer, Product, dots};
+use crate::copy::{CopyArgs, copier};
 use crate::executable::{CpuKernel, Launch};
+use crate::finish::Finish;
 use crate::simd::Real;
-use crate::{epilogue, fused, memory, threads};
+use crate::threads::Shared;
+use crate::{epilogue, memory, threads};
 
 impl CpuKernel for Matmul {
     fn input_layout(&self, _: &[usize]) -> Option<Layout> {
@@ -17,36 +17,29 @@ impl CpuKernel for Matmul {
 
     fn prepare(&self, call: &KernelCall, task: &Task) -> Box<dyn Launch> {
         let across = task.inputs[0].operand.layout.shape.len() - 1;
-        epilogue::prepare(call, task, across, |inputs, result, relu| match inputs[0].dtype {
-            DType::F32 => Box::new(MatmulPlan::<f32>::new(inputs, result, relu, self.precision)),
-            _ => Box::new(MatmulPlan::<f64>::new(inputs, result, relu, self.precision)),
+        epilogue::prepare(call, task, across, |inputs, result| match inputs[0].dtype {
+            DType::F32 => Box::new(MatmulPlan::<f32>::new(inputs, result, self.precision)),
+            _ => Box::new(MatmulPlan::<f64>::new(inputs, result, self.precision)),
         })
     }
 }
 
 struct MatmulPlan<T> {
-    bias_offset: isize,
     /// With both ways, this one is for a weight that stays packed. They add in the same order.
     straight: Option<Product<T>>,
-    turned: Option<Turned<T>>,
+    /// The product that makes the result's transpose.
+    turned: Option<Product<T>>,
+    /// The offset of the result.
+    start: isize,
 }
 
-/// The product that makes the result's transpose, and what turns it back, with any bias and ReLU.
-struct Turned<T>(Product<T>, fused::FusedPlan);
-
 impl<T: Real> MatmulPlan<T> {
-    fn new(inputs: &[Operand], c: &Layout, relu: bool, precision: Precision) -> Self {
+    fn new(inputs: &[Operand], c: &Layout, precision: Precision) -> Self {
         let g = geometry(&inputs[0].layout, &inputs[1].layout, c);
-        let bias_offset = inputs.get(2).map(|bias| bias.layout.offset);
-        let turned = transposed(&g).map(|transposed| {
-            Turned(
-                Product::new(transposed, false, Precision::Highest),
-                turning::<T>(&g, bias_offset, relu),
-            )
-        });
+        let turned = transposed(&g).map(|it| Product::new(it, Precision::Highest));
         let is_alike = dots::is_contiguous(&g) && precision != Precision::Bf16;
-        let straight = (turned.is_none() || is_alike).then(|| Product::new(g, relu, precision));
-        MatmulPlan { bias_offset: bias_offset.unwrap_or(0), straight, turned }
+        let straight = (turned.is_none() || is_alike).then(|| Product::new(g, precision));
+        MatmulPlan { straight, turned, start: c.offset }
     }
 }
 
@@ -65,7 +58,7 @@ fn geometry(a: &Layout, b: &Layout, c: &Layout) -> Geometry {
         b_column: b.strides[column],
         c_rows: rows(c),
         columns: c.shape[column],
-        bias_batch: 0,
+        finish_batch: 0,
     }
 }
 
@@ -90,27 +83,6 @@ fn transposed(g: &Geometry) -> Option<Geometry> {
     })
 }
 
-/// From the transposed result and the bias to the result.
-fn turning<T: Real>(g: &Geometry, bias_offset: Option<isize>, relu: bool) -> fused::FusedPlan {
-    let (shape, dtype) = ([g.c_rows.len(), g.columns], T::DTYPE);
-    let operand = |strides: [isize; 2], offset| Operand {
-        dtype,
-        layout: Layout { shape: shape[..].into(), strides: strides[..].into(), offset },
-    };
-    let (mut inputs, mut ops) = (vec![operand([1, shape[0] as isize], 0)], vec![StepOp::Load(0)]);
-    if let Some(bias_offset) = bias_offset {
-        inputs.push(operand([0, 1], bias_offset));
-        ops.extend([StepOp::Load(1), StepOp::Binary(BinaryOp::Add, 0, 1)]);
-    }
-    ops.extend(relu.then_some(StepOp::Unary(UnaryOp::Relu, ops.len() - 1)));
-    let kernel = Fused {
-        outputs: vec![ops.len() - 1],
-        steps: ops.into_iter().map(|op| Step { op, dtype, level: Level::Element }).collect(),
-        ..Fused::empty(&shape, Default::default())
-    };
-    fused::FusedPlan::new(&kernel, &inputs, &[operand([shape[1] as isize, 1], g.starts[2])])
-}
-
 impl<T: Real> Producer for MatmulPlan<T> {
     fn has_blocks(&self, pitch: usize) -> bool {
         let is_whole = |it: &Product<T>| self.turned.is_none() || it.geometry.columns == pitch;
@@ -121,29 +93,40 @@ impl<T: Real> Producer for MatmulPlan<T> {
         &self,
         inputs: &[Arg],
         output: &Arg,
+        finish: &Finish<u8>,
         on_block: Option<OnBlock>,
     ) -> Result<()> {
         // SAFETY: the geometry comes from the layouts that the caller's buffers cover, and the
         // buffer for a transposed result is as large as that.
         unsafe {
+            let pointers = Pointers::<T>::new(inputs, output, finish);
             let is_best =
                 |it: &&Product<T>| self.turned.is_none() || it.packed(&inputs[1]).is_some();
             if let Some(product) = self.straight.as_ref().filter(is_best) {
-                let pointers = Pointers::new(inputs, output, self.bias_offset);
                 return product.run(pointers, &inputs[1], on_block);
             }
-            let Turned(product, turning) = self.turned.as_ref().expect("there is one way");
+            let product = self.turned.as_ref().expect("there is one way");
             let (rows, columns) = (product.geometry.columns, product.geometry.c_rows.len());
             let buffer = memory::allocate(rows * columns * size_of::<T>())?;
-            let turned = Arg { buffer: &buffer, offset: 0 };
-            product.run(Pointers::new(&[inputs[1], inputs[0]], &turned, 0), &inputs[0], None)?;
-            turning.run(&[turned, inputs[inputs.len() - 1]][..inputs.len() - 1], &[*output])?;
-            if let Some((on_block, straight)) = on_block.zip(self.straight.as_ref()) {
-                let start = straight.geometry.starts[2] as usize;
-                threads::share_out(rows, 8 * rows * columns, &|own| {
-                    on_block(start + own.start * columns, [own.len(), columns])
+            let (a, b, c) = (pointers.b, pointers.a, memory::first::<T>(&buffer));
+            product.run(Pointers { a, b, c, finish: Finish::NONE }, &inputs[0], None)?;
+            let shared = Shared::new((c, pointers));
+            threads::share_out(rows.div_ceil(8), 8 * rows * columns, &|own| {
+                let (turned, Pointers { c, finish, .. }) = *shared.get();
+                let (first, height) = (8 * own.start, rows.min(8 * own.end) - 8 * own.start);
+                let start = self.start as usize + first * columns;
+                copier(size_of::<T>())(&CopyArgs {
+                    to: c.add(start).cast(),
+                    to_strides: [columns as isize, 1],
+                    from: turned.add(first).cast(),
+                    from_strides: [1, rows as isize],
+                    height,
+                    width: columns,
                 });
-            }
+                (0..height)
+                    .for_each(|row| finish.apply_to_row(c.add(start + row * columns), columns));
+                on_block.inspect(|on_block| on_block(start, [height, columns]));
+            });
         }
         Ok(())
     }

@@ -5,7 +5,6 @@
 //! is packed, a block at a time, into panels that stay in the L2 cache.
 
 mod block;
-mod channels;
 mod dots;
 mod matmul;
 mod offsets;
@@ -19,12 +18,12 @@ use std::sync::Arc;
 use burnish_ir::{Arg, Precision, Result};
 
 use self::block::Blocking;
-use self::channels::Channels;
 pub use self::dots::FEW_CHANNELS;
 pub use self::offsets::Offsets;
 pub use self::small::{Matrix, Small};
 pub use self::tile::{Tile, Tiler};
 use self::tiny::Tiny;
+use crate::finish::Finish;
 use crate::memory::{self, Block};
 use crate::packed;
 use crate::simd::Real;
@@ -36,6 +35,12 @@ const SLICE_DEPTH: usize = 1024;
 const MAX_SLICES: usize = 32;
 /// The most elements that the slices' partial results may take.
 const MAX_PARTIALS: usize = 1 << 19;
+
+/// Into how many slices to cut the `depth` of a product that has so many `results`.
+pub fn slices(depth: usize, results: usize) -> usize {
+    // A power of two shares out evenly among the usual numbers of threads.
+    1 << (depth / SLICE_DEPTH).min(MAX_PARTIALS / results).clamp(1, MAX_SLICES).ilog2()
+}
 
 /// Where the elements of `c[batch] = a[batch] @ b[batch]` lie. A row of `c` is contiguous.
 #[derive(Clone, Default)]
@@ -49,8 +54,8 @@ pub struct Geometry {
     pub b_column: isize,
     pub c_rows: Offsets,
     pub columns: usize,
-    /// How far the bias moves from one batch to the next.
-    pub bias_batch: usize,
+    /// How far the vectors of a [`Finish`] move from one batch to the next.
+    pub finish_batch: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -58,18 +63,17 @@ pub struct Pointers<T> {
     pub a: *const T,
     pub b: *const T,
     pub c: *mut T,
-    /// Null without a bias.
-    pub bias: *const T,
+    pub finish: Finish<T>,
 }
 
 impl<T> Pointers<T> {
-    /// For a launch whose inputs are `a`, `b` and perhaps a bias that starts at `bias_offset`.
-    pub fn new(inputs: &[Arg], output: &Arg, bias_offset: isize) -> Self {
+    /// For a launch whose first inputs are `a` and `b`.
+    pub fn new(inputs: &[Arg], output: &Arg, finish: &Finish<u8>) -> Self {
         Pointers {
             a: memory::address(&inputs[0], 0),
             b: memory::address(&inputs[1], 0),
             c: memory::address(output, 0),
-            bias: inputs.get(2).map_or(std::ptr::null(), |bias| memory::address(bias, bias_offset)),
+            finish: finish.cast(),
         }
     }
 }
@@ -85,32 +89,32 @@ pub trait Producer: Send + Sync {
     /// `on_block` is given only if it has blocks.
     ///
     /// # Safety
-    /// That of `Launch::run`.
-    unsafe fn produce(&self, inputs: &[Arg], output: &Arg, on_block: Option<OnBlock>)
-    -> Result<()>;
+    /// That of `Launch::run`, and `finish` covers the result's columns.
+    unsafe fn produce(
+        &self,
+        inputs: &[Arg],
+        output: &Arg,
+        finish: &Finish<u8>,
+        on_block: Option<OnBlock>,
+    ) -> Result<()>;
 }
 
 pub struct Product<T> {
     geometry: Geometry,
     blocking: Blocking<T>,
-    channels: Option<Channels<T>>,
     tiny: Option<Tiny<T>>,
-    relu: bool,
     slices: usize,
     /// Names the packed form of `b`, if the kernel reads one.
     packing: Option<Vec<isize>>,
 }
 
 impl<T: Real> Product<T> {
-    pub fn new(geometry: Geometry, relu: bool, precision: Precision) -> Self {
+    pub fn new(geometry: Geometry, precision: Precision) -> Self {
         let results = geometry.batches[2].len() * geometry.c_rows.len() * geometry.columns;
-        let slices = (geometry.a_depth.len() / SLICE_DEPTH).min(MAX_PARTIALS / results);
-        // A power of two shares out evenly among the usual numbers of threads.
-        let slices = 1 << slices.clamp(1, MAX_SLICES).ilog2();
+        let slices = slices(geometry.a_depth.len(), results);
         let blocking = Blocking::new(&geometry, slices, precision == Precision::Bf16);
-        let (channels, packing) = (Channels::new(&geometry), blocking.key(&geometry, slices));
-        let tiny = Tiny::new(&geometry).filter(|_| !relu);
-        Product { blocking, channels, tiny, geometry, relu, slices, packing }
+        let (tiny, packing) = (Tiny::new(&geometry), blocking.key(&geometry, slices));
+        Product { blocking, tiny, geometry, slices, packing }
     }
 
     /// All of `b` in panels, matrix by matrix and slice by slice, if it is a weight that stays so.
@@ -138,9 +142,7 @@ impl<T: Real> Product<T> {
     pub fn has_blocks(&self, pitch: usize) -> bool {
         let rows = &self.geometry.c_rows;
         let is_even = rows.len() == 1 || rows.stride() == Some(pitch as isize);
-        let is_whole_rows = self.channels.is_none() || self.geometry.batches[2].len() == pitch;
-        let fits = is_even && is_whole_rows && self.geometry.columns <= pitch;
-        fits && self.slices == 1 && self.tiny.is_none()
+        is_even && self.geometry.columns <= pitch && self.slices == 1 && self.tiny.is_none()
     }
 
     /// # Safety
@@ -153,12 +155,7 @@ impl<T: Real> Product<T> {
         on_block: Option<OnBlock>,
     ) -> Result<()> {
         let g = &self.geometry;
-        let has_own_biases = pointers.bias.is_null() || g.bias_batch == 1;
-        if let Some(channels) = self.channels.as_ref().filter(|_| has_own_biases) {
-            // SAFETY: the caller's contract.
-            return unsafe { channels.run(g, pointers, self.slices, self.relu, on_block) };
-        }
-        if let Some(tiny) = self.tiny.as_ref().filter(|_| pointers.bias.is_null()) {
+        if let Some(tiny) = &self.tiny {
             // SAFETY: the caller's contract.
             unsafe { tiny.run(g, pointers) };
             return Ok(());
@@ -179,20 +176,17 @@ impl<T: Real> Product<T> {
         let (row_parts, column_parts) = self.blocking.split(g, batches * self.slices);
         let parts = row_parts * column_parts;
         let task = |task: usize| {
-            let (Pointers { a, b, c, bias }, partials) = *shared.get();
+            let (Pointers { a, b, c, finish }, partials) = *shared.get();
             let (part, matrix) = (task % parts, task / parts);
             let (batch, slice) = (matrix % batches, matrix / batches);
             let start = |operand: usize| g.starts[operand] + g.batches[operand].at(batch);
             let (a, b) = (a.wrapping_offset(start(0)), b.wrapping_offset(start(1)));
-            let (c, c_rows, bias) = match partials {
-                Some(c) => {
-                    (c.wrapping_add(matrix * rows * g.columns), &dense_rows, std::ptr::null())
-                }
-                None if bias.is_null() => (c.wrapping_offset(start(2)), &g.c_rows, bias),
+            let (c, c_rows, finish) = match partials {
+                Some(c) => (c.wrapping_add(matrix * rows * g.columns), &dense_rows, Finish::NONE),
                 None => (
                     c.wrapping_offset(start(2)),
                     &g.c_rows,
-                    bias.wrapping_add(batch * g.bias_batch),
+                    finish.starting_at(batch * g.finish_batch),
                 ),
             };
             let on_block = on_block.map(|on_block| {
@@ -200,12 +194,11 @@ impl<T: Real> Product<T> {
             });
             let block = block::Block {
                 on_block: on_block.as_ref().map(|on_block| on_block as _),
-                pointers: Pointers { a, b, c, bias },
+                pointers: Pointers { a, b, c, finish },
                 packed: packed.as_ref().map(|all| {
                     all.start.cast::<T>().wrapping_add(matrix * self.packed_len()).cast_const()
                 }),
                 c_rows,
-                relu: self.relu && partials.is_none(),
                 adds: false,
                 rows: threads::share(rows, row_parts, part / column_parts),
                 columns: self.blocking.columns(g, column_parts, part % column_parts),
@@ -233,23 +226,18 @@ impl<T: Real> Product<T> {
         let lines = g.batches[2].len() * rows;
         let shared = Shared::new((pointers, partials));
         let add_line = |line: usize| {
-            let ((Pointers { c, bias, .. }, partials), batch) = (*shared.get(), line / rows);
+            let ((Pointers { c, finish, .. }, partials), batch) = (*shared.get(), line / rows);
             let offset = g.starts[2] + g.batches[2].at(batch) + g.c_rows.at(line % rows);
             // SAFETY: the caller's contract, and each line is written by one task.
             unsafe {
                 let out = std::slice::from_raw_parts_mut(c.offset(offset), columns);
                 out.fill(0.0.into());
-                let slices =
-                    (0..self.slices).map(|slice| partials.add((slice * lines + line) * columns));
-                for term in slices.chain((!bias.is_null()).then(|| bias.add(batch * g.bias_batch)))
-                {
-                    out.iter_mut()
-                        .zip(std::slice::from_raw_parts(term, columns))
-                        .for_each(|(y, &x)| *y += x);
+                for slice in 0..self.slices {
+                    let terms = partials.add((slice * lines + line) * columns);
+                    let terms = std::slice::from_raw_parts(terms, columns);
+                    out.iter_mut().zip(terms).for_each(|(y, &x)| *y += x);
                 }
-                if self.relu {
-                    out.iter_mut().filter(|y| **y < 0.0.into()).for_each(|y| *y = 0.0.into());
-                }
+                finish.starting_at(batch * g.finish_batch).apply_to_row(out.as_mut_ptr(), columns);
             }
         };
         let tasks = threads::task_count(lines, 2 * self.slices * lines * columns);

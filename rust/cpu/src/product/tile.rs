@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 use std::slice::from_raw_parts;
 
+use crate::finish::Finish;
 use crate::simd::{self, Entry, Isa, Real, Routine, lanes};
 
 pub const MAX_ROWS: usize = 8;
@@ -10,7 +11,7 @@ pub const MAX_VECTORS: usize = 4;
 
 /// `c[c_rows[i] + j] = sum(a[a_rows[i] + a_depth[k]] * b[k * b_stride + j] for k < depth)`.
 ///
-/// All those elements are valid, `b` for whole vectors and `c` and `bias` for `columns`, and
+/// All those elements are valid, `b` for whole vectors and `c` and `finish` for `columns`, and
 /// nothing else touches those of `c`.
 #[derive(Clone, Copy)]
 pub struct Tile<T> {
@@ -27,9 +28,8 @@ pub struct Tile<T> {
     pub columns: usize,
     /// Adds to `c` in place of overwriting it.
     pub accumulate: bool,
-    /// Null, or a row to add.
-    pub bias: *const T,
-    pub relu: bool,
+    /// What follows the sums, and which of its columns the tile starts at.
+    pub finish: Option<(*const Finish<T>, usize)>,
 }
 
 impl<T> Tile<T> {
@@ -53,8 +53,7 @@ impl<T> Tile<T> {
             c_rows: c_rows.as_ptr(),
             columns,
             accumulate: false,
-            bias: std::ptr::null(),
-            relu: false,
+            finish: None,
         }
     }
 }
@@ -123,9 +122,7 @@ impl<T: Real> Tiler<T> {
                 let skipped = if b_stride.is_some() { column } else { column * whole.depth };
                 (tile.b, tile.c) = (whole.b.wrapping_add(skipped), whole.c.wrapping_add(column));
                 tile.b_stride = b_stride.unwrap_or(((last_vector + 1) * self.lanes) as isize);
-                if !whole.bias.is_null() {
-                    tile.bias = whole.bias.wrapping_add(column);
-                }
+                tile.finish = whole.finish.map(|(finish, first)| (finish, first + column));
                 // SAFETY: the caller's contract, and the tile lies in the whole.
                 unsafe { self.kernels[last_vector][height - 1](&tile) };
                 column += self.panel;
@@ -187,7 +184,7 @@ impl<T: Real, const ROWS: usize, const VECTORS: usize, const PAIRS: bool> Routin
                 let mut a = [tile.a; ROWS];
                 unroll!(i < ROWS => a[i] = tile.a.wrapping_offset(*tile.a_rows.add(i)));
                 unroll!(i < ROWS => {
-                    let c = tile.c.offset(*tile.c_rows.add(i)).cast::<u8>();
+                    let c = tile.c.wrapping_offset(*tile.c_rows.add(i)).cast::<u8>();
                     let bytes = size_of::<[T::Vector<S>; VECTORS]>();
                     (0..bytes).step_by(64).for_each(|at| simd::prefetch(c.wrapping_add(at)));
                 });
@@ -214,12 +211,12 @@ impl<T: Real, const ROWS: usize, const VECTORS: usize, const PAIRS: bool> Routin
                     Self::step(simd, &mut sums, &a, offset, b);
                 }
 
-                let mut bias = [zero; VECTORS];
-                if !tile.bias.is_null() {
-                    unroll!(j < VECTORS => bias[j] = Self::load(simd, tile, tile.bias, j));
-                }
-                unroll!(i < ROWS => {
-                    Self::store(simd, tile, tile.c.offset(*tile.c_rows.add(i)), sums[i], bias);
+                let mut c = [tile.c; ROWS];
+                unroll!(i < ROWS => c[i] = tile.c.wrapping_offset(*tile.c_rows.add(i)));
+                unroll!(j < VECTORS => {
+                    let mut column = [zero; ROWS];
+                    unroll!(i < ROWS => column[i] = sums[i][j]);
+                    Self::store(simd, tile, &c, j, column);
                 });
             }
         }
@@ -258,42 +255,29 @@ impl<T: Real, const ROWS: usize, const VECTORS: usize, const PAIRS: bool>
         }
     }
 
-    /// How many of the tile's columns lie in or after vector `j`. Only the last can be partial.
-    #[inline(always)]
-    fn count<S: Isa>(tile: &Tile<T>, j: usize) -> usize {
-        if j + 1 == VECTORS { tile.columns - j * lanes::<T, S>() } else { lanes::<T, S>() }
-    }
-
-    #[inline(always)]
-    unsafe fn load<S: Isa>(simd: S, tile: &Tile<T>, row: *const T, j: usize) -> T::Vector<S> {
-        // SAFETY: the row has the tile's columns.
-        unsafe { T::load(simd, row.add(j * lanes::<T, S>()), Self::count::<S>(tile, j)) }
-    }
-
-    /// Finishes one row of sums, and writes it to `c`.
+    /// Finishes the sums of vector `j` of each row, and writes them to the rows `c`.
     #[inline(always)]
     unsafe fn store<S: Isa>(
         simd: S,
         tile: &Tile<T>,
-        c: *mut T,
-        mut sums: [T::Vector<S>; VECTORS],
-        bias: [T::Vector<S>; VECTORS],
+        c: &[*mut T; ROWS],
+        j: usize,
+        mut sums: [T::Vector<S>; ROWS],
     ) {
-        let zero = T::splat(simd, 0.0.into());
-        // SAFETY: the row has the tile's columns.
+        // Only the last vector can be partial.
+        let column = j * lanes::<T, S>();
+        let count = if j + 1 == VECTORS { tile.columns - column } else { lanes::<T, S>() };
+        // SAFETY: the rows have the tile's columns.
         unsafe {
             if tile.accumulate {
-                unroll!(j < VECTORS => {
-                    sums[j] = T::add(simd, sums[j], Self::load(simd, tile, c, j));
+                unroll!(i < ROWS => {
+                    sums[i] = T::add(simd, sums[i], T::load(simd, c[i].add(column), count));
                 });
             }
-            unroll!(j < VECTORS => sums[j] = T::add(simd, sums[j], bias[j]));
-            if tile.relu {
-                unroll!(j < VECTORS => sums[j] = T::if_less(simd, [sums[j], zero, zero, sums[j]]));
+            if let Some((finish, first)) = tile.finish {
+                (*finish).apply(simd, &mut sums, first + column, count);
             }
-            unroll!(j < VECTORS => {
-                T::store(simd, c.add(j * lanes::<T, S>()), Self::count::<S>(tile, j), sums[j]);
-            });
+            unroll!(i < ROWS => T::store(simd, c[i].add(column), count, sums[i]));
         }
     }
 }

@@ -19,13 +19,12 @@ impl<T: Real> Tiny<T> {
     pub fn new(g: &Geometry) -> Option<Self> {
         let axes = [&g.a_rows, &g.a_depth, &g.b_depth, &g.c_rows];
         let is_tiny = axes.iter().all(|it| it.len() <= SIDE && it.stride().is_some());
-        let volume = g.c_rows.len().min(SIDE) * g.a_depth.len().min(SIDE);
-        (is_tiny && g.columns <= SIDE && volume <= 64 && g.batches[2].len() > 1)
+        (is_tiny && g.columns <= SIDE && g.batches[2].len() > 1)
             .then(|| Tiny(simd::select::<TinyLoop<T>>()))
     }
 
     /// # Safety
-    /// The pointers cover the geometry, there is no bias, and nothing else touches `c`.
+    /// The pointers cover the geometry, and nothing else touches `c`.
     pub unsafe fn run(&self, g: &Geometry, pointers: Pointers<T>) {
         let (shared, batches) = (Shared::new(pointers), g.batches[2].len());
         let work = batches * 8 * (8 + g.c_rows.len() * g.a_depth.len());
@@ -40,10 +39,10 @@ impl<T: Real> Routine for TinyLoop<T> {
     type Args = Args<T>;
 
     #[inline(always)]
-    unsafe fn run<S: Isa>(simd: S, (g, Pointers { a, b, c, .. }, batches): &Args<T>) {
+    unsafe fn run<S: Isa>(simd: S, (g, Pointers { a, b, c, finish }, batches): &Args<T>) {
         // SAFETY: the contract of `Args`.
         unsafe {
-            let (g, zero) = (&**g, T::splat(simd, 0.0.into()));
+            let (g, zero, finish) = (&**g, T::splat(simd, 0.0.into()), finish.if_any());
             let [a_row, a_step, b_step, c_row] =
                 [&g.a_rows, &g.a_depth, &g.b_depth, &g.c_rows].map(|it| it.stride().unwrap_or(0));
             let (rows, depth) = (g.c_rows.len() as isize, g.a_depth.len());
@@ -51,6 +50,7 @@ impl<T: Real> Routine for TinyLoop<T> {
             for batch in batches.clone() {
                 let start = |operand: usize| g.starts[operand] + g.batches[operand].at(batch);
                 let (a, c) = (a.offset(start(0)), c.offset(start(2)));
+                let first_column = batch * g.finish_batch;
                 let (mut b, mut b_step) = (b.offset(start(1)), b_step);
                 if g.b_column != 1 {
                     for (k, row) in (0..).zip(&mut turned[..depth]) {
@@ -71,7 +71,11 @@ impl<T: Real> Routine for TinyLoop<T> {
                             let own = T::splat(simd, *a.offset(i * a_row + k * a_step));
                             sum = T::mul_add(simd, [own, it, sum]);
                         }
-                        T::store(simd, c.offset(i * c_row).add(column), left, sum);
+                        let mut sums = [sum];
+                        if let Some(finish) = finish {
+                            finish.apply(simd, &mut sums, first_column + column, left);
+                        }
+                        T::store(simd, c.offset(i * c_row).add(column), left, sums[0]);
                     }
                 }
             }

@@ -39,7 +39,6 @@ pub struct Correlation {
     key: Vec<isize>,
     read: usize,
     made: usize,
-    relu: bool,
     /// The columns of a group, and the tiles of a block, at most.
     group: usize,
     block: usize,
@@ -49,7 +48,7 @@ pub struct Correlation {
 
 impl Correlation {
     /// For the layouts of the operand that the window slides over, the weight and the result.
-    pub fn new(grid: Grid, [x, w, y]: [&Layout; 3], is_mirrored: bool, relu: bool) -> Self {
+    pub fn new(grid: Grid, [x, w, y]: [&Layout; 3], is_mirrored: bool) -> Self {
         let (read, made, tiler) = (x.shape[1], y.shape[1], Tiler::new(y.shape[1]));
         let (depth, point_bytes) = (grid.taps[0] * read, grid.points() * size_of::<f32>());
         let panels = made.div_ceil(tiler.panel);
@@ -77,7 +76,6 @@ impl Correlation {
             is_mirrored,
             read,
             made,
-            relu,
             group,
             block,
         }
@@ -241,7 +239,7 @@ impl Correlation {
     /// That of [`Self::run`], for these tiles and columns, whose `weights` have been transformed.
     unsafe fn run_block(
         &self,
-        Pointers { a, c, bias, .. }: Pointers<f32>,
+        Pointers { a, c, finish, .. }: Pointers<f32>,
         weights: Matrices,
         tiles: Range<usize>,
         columns: Range<usize>,
@@ -254,7 +252,7 @@ impl Correlation {
         let sums = Matrices { start: inputs.at(points), pitch: pitches[1] };
         let x = a.wrapping_offset(self.starts[0]);
         let y = c.wrapping_offset(self.starts[2]).wrapping_add(columns.start);
-        let bias = if bias.is_null() { bias } else { bias.wrapping_add(columns.start) };
+        let finish = finish.starting_at(columns.start);
         let mut is_finite = true;
         // SAFETY: the caller's contract, and the scratch holds a row for each tile at each point.
         unsafe {
@@ -283,8 +281,7 @@ impl Correlation {
                 let (from, to) = (sums.cells(row as usize), self.grid.place(tile).output(y));
                 let args = TransformArgs::new(from, to, columns.len());
                 (self.transforms.output)(&TransformArgs {
-                    bias,
-                    relu: self.relu,
+                    finish: finish.if_any().map(std::ptr::from_ref),
                     is_finite: &mut is_finite,
                     ..args
                 });

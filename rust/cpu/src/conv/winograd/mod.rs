@@ -19,8 +19,9 @@ use self::transform::{Cells, POINTS};
 use self::weight_grad::WeightGrad;
 use super::direct::Direct;
 use super::padding::Padding;
+use crate::finish::Finish;
 use crate::product::{OnBlock, Pointers, Producer};
-use crate::{memory, simd};
+use crate::simd;
 
 /// Transforming the weight takes about as long as the products of this many tiles.
 const WEIGHT_COST: usize = 6;
@@ -36,15 +37,14 @@ pub struct Winograd {
     direction: Direction,
     /// For each factor that has positions, and whose channels are not innermost.
     copies: [Option<Padding>; 2],
-    bias_offset: isize,
     /// What the direct sum is made from, when it is first needed.
-    given: (Conv, Vec<Operand>, Layout, bool),
+    given: (Conv, Vec<Operand>, Layout),
     direct: OnceLock<Direct<f32>>,
 }
 
 impl Winograd {
     /// `None` unless it is allowed, and faster than the direct sum.
-    pub fn new(conv: &Conv, inputs: &[Operand], out: &Layout, relu: bool) -> Option<Winograd> {
+    pub fn new(conv: &Conv, inputs: &[Operand], out: &Layout) -> Option<Winograd> {
         let (window, layouts) = (&*conv.window, [&inputs[0].layout, &inputs[1].layout, out]);
         let [planes, rows, columns] = three(&window.size, 1);
         let suits = conv.precision != Precision::Highest
@@ -88,14 +88,13 @@ impl Winograd {
             kind => {
                 let is_mirrored = kind == ConvKind::InputGrad;
                 let layouts = [&first, &second, out];
-                Direction::Correlation(Correlation::new(grid, layouts, is_mirrored, relu))
+                Direction::Correlation(Correlation::new(grid, layouts, is_mirrored))
             }
         };
         Some(Winograd {
             direction,
             copies: [first_copy, second_copy],
-            bias_offset: inputs.get(2).map_or(0, |bias| bias.layout.offset),
-            given: (conv.clone(), inputs.to_vec(), out.clone(), relu),
+            given: (conv.clone(), inputs.to_vec(), out.clone()),
             direct: OnceLock::new(),
         })
     }
@@ -108,15 +107,13 @@ impl Winograd {
         &self,
         inputs: &[Arg],
         output: &Arg,
+        finish: &Finish<u8>,
         on_block: Option<OnBlock>,
     ) -> Result<bool> {
-        let mut pointers = Pointers::new(inputs, output, self.bias_offset);
+        let mut pointers = Pointers::new(inputs, output, finish);
         // SAFETY: the caller's contract, and each direction was made for the layouts of the copies.
         unsafe {
-            let copy = |at: usize| self.copies[at].as_ref().map(|it| it.copy(&inputs[at]));
-            let copies = [copy(0).transpose()?, copy(1).transpose()?];
-            pointers.a = copies[0].as_ref().map_or(pointers.a, |it| memory::first(it));
-            pointers.b = copies[1].as_ref().map_or(pointers.b, |it| memory::first(it));
+            let _copies = Padding::copy_factors(&self.copies, inputs, &mut pointers)?;
             match &self.direction {
                 Direction::Correlation(it) => it.run(pointers, &inputs[1], on_block),
                 Direction::WeightGrad(it) => it.run(pointers),
@@ -135,16 +132,17 @@ impl Producer for Winograd {
         &self,
         inputs: &[Arg],
         output: &Arg,
+        finish: &Finish<u8>,
         on_block: Option<OnBlock>,
     ) -> Result<()> {
         // SAFETY: the caller's contract.
         unsafe {
-            if self.attempt(inputs, output, on_block)? {
+            if self.attempt(inputs, output, finish, on_block)? {
                 return Ok(());
             }
-            let (conv, operands, out, relu) = &self.given;
-            let direct = self.direct.get_or_init(|| Direct::new(conv, operands, out, *relu));
-            direct.produce(inputs, output, None)?;
+            let (conv, operands, out) = &self.given;
+            let direct = self.direct.get_or_init(|| Direct::new(conv, operands, out));
+            direct.produce(inputs, output, finish, None)?;
         }
         let columns = self.given.2.shape[1];
         on_block.inspect(|on_block| on_block(0, [self.given.2.numel() / columns, columns]));

@@ -5,6 +5,7 @@
 
 use std::marker::PhantomData;
 
+use crate::finish::Finish;
 use crate::simd::{self, Entry, Isa, Real, Routine, lanes};
 
 pub const POINTS: usize = 6;
@@ -47,17 +48,15 @@ pub struct TransformArgs {
     pub from: Cells,
     pub to: Cells,
     pub channels: usize,
-    /// The rest is for transforms that give results. Null, or a number to add for each channel.
-    pub bias: *const f32,
-    pub relu: bool,
+    /// The rest is for transforms that give results.
+    pub finish: Option<*const Finish<f32>>,
     /// Cleared if a result is infinite or NaN.
     pub is_finite: *mut bool,
 }
 
 impl TransformArgs {
     pub fn new(from: Cells, to: Cells, channels: usize) -> TransformArgs {
-        let (bias, is_finite) = (std::ptr::null(), std::ptr::null_mut());
-        TransformArgs { from, to, channels, bias, relu: false, is_finite }
+        TransformArgs { from, to, channels, finish: None, is_finite: std::ptr::null_mut() }
     }
 }
 
@@ -215,7 +214,7 @@ impl<L: Line, const PLANAR: bool> TransformLoop<L, PLANAR> {
     #[inline(always)]
     unsafe fn vector<S: Isa>(
         simd: S,
-        &TransformArgs { from, to, bias, relu, .. }: &TransformArgs,
+        &TransformArgs { from, to, finish, .. }: &TransformArgs,
         at: usize,
         count: usize,
         check: &mut Vector<S>,
@@ -238,15 +237,16 @@ impl<L: Line, const PLANAR: bool> TransformLoop<L, PLANAR> {
                     row[column] = y;
                 }
             }
-            let has_bias = L::GIVES_RESULTS && !bias.is_null();
-            let bias = if has_bias { f32::load(simd, bias.add(at), count) } else { zero };
             for (row, line) in grid.into_iter().enumerate().take(rows_out) {
-                for (column, mut y) in L::apply(simd, line).into_iter().enumerate().take(L::OUT) {
+                let sums = L::apply(simd, line);
+                let mut results = sums;
+                if let Some(finish) = finish.filter(|_| L::GIVES_RESULTS) {
+                    (*finish).apply(simd, &mut results, at, count);
+                }
+                for (column, y) in results.into_iter().enumerate().take(L::OUT) {
                     let Some(cell) = to.at(row, column) else { continue };
                     if L::GIVES_RESULTS {
-                        *check = scaled_sum(simd, y, 0.0, *check);
-                        y = simd.add_f32s(y, bias);
-                        y = if relu { f32::if_less(simd, [y, zero, zero, y]) } else { y };
+                        *check = scaled_sum(simd, sums[column], 0.0, *check);
                     }
                     f32::store(simd, cell.add(at), written, y);
                 }
