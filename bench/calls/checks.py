@@ -73,6 +73,9 @@ def _read(result: Any) -> Array:
 
 
 def _compare_results(pair: Pair, results: list[Any], expected: list[Any], dtype: str) -> None:
+    # A cast rounds to its result's dtype, whatever its operand's.
+    made = [str(each.dtype).removeprefix("torch.") for each in expected if torch.is_tensor(each)]
+    tolerance = max(TOLERANCES[name] for name in (dtype, *made) if name in (dtype, "bfloat16"))
     observed = [pair.observe([_read(each) for each in side]) for side in (results, expected)]
     if len(observed[0]) != len(observed[1]):
         raise Mismatch(f"there are {len(observed[0])} and {len(observed[1])} results")
@@ -82,7 +85,7 @@ def _compare_results(pair: Pair, results: list[Any], expected: list[Any], dtype:
         if pair.random:
             _compare_samples(a, b)
         elif a.size:
-            _compare(a, b, TOLERANCES[dtype])
+            _compare(a, b, tolerance)
 
 
 def _compare(ours: Array, theirs: Array, tolerance: float) -> None:

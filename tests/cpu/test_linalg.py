@@ -1,7 +1,10 @@
 """Tiny matrices, blocked ones, and stacks and transforms that threads share, against NumPy."""
 
+from functools import partial
+
 import numpy as np
 import pytest
+import torch
 
 import burnish as bn
 from cpu.common import thread_count
@@ -132,3 +135,20 @@ def test_fourier_transforms_of_rows_that_threads_share(shape, dtype):
     assert_close(
         in_any_threads(bn.fft.rfft, real), np.fft.rfft(real.astype(FLOAT64)), COMPLEX64, 16
     )
+
+
+@pytest.mark.parametrize("n", [1, 2, 3, 4, 9, 64, 101, 250])
+def test_real_fourier_transforms_and_their_gradients(n):
+    rng = rng_for(n)
+    signal, spectrum = ordinary(rng, (67, n), FLOAT64), ordinary(rng, (67, n // 2 + 1), COMPLEX128)
+    for name, x in [("rfft", signal), ("ihfft", signal), ("irfft", spectrum), ("hfft", spectrum)]:
+        exact = getattr(np.fft, name)(x, n)
+        assert_close(in_any_threads(partial(getattr(bn.fft, name), n=n), x), exact, exact.dtype, 16)
+
+    def loss(xp, x, weights):
+        return (xp.fft.irfft(xp.fft.rfft(x) ** 2 * weights, n) ** 3).sum()
+
+    theirs = torch.tensor(signal, requires_grad=True)
+    loss(torch, theirs, torch.tensor(spectrum)).backward()
+    ours = bn.grad(partial(loss, bn))(bn.asarray(signal), bn.asarray(spectrum))
+    np.testing.assert_allclose(ours, theirs.grad, atol=1e-13 * float(theirs.grad.abs().max()))

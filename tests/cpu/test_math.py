@@ -228,3 +228,25 @@ def test_complex_results_of_each_length(dtype):
         with noting(shape):
             assert_equal(x * y + x[::-1], a * b + a[::-1])
             assert_equal(x.real.astype(dtype) - bn.conj(y), a.real - b.conj())
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int16, np.int32, np.int64])
+def test_integer_division_on_both_sides_of_what_floats_hold(dtype):
+    info = np.iinfo(dtype)
+    near = [
+        sign * 2**bits + step for sign in (1, -1) for bits in (0, 7, 31, 53) for step in (-1, 0, 1)
+    ]
+    numbers = [n for n in [*near, 7, -7, 46341, info.min, info.max] if info.min <= n <= info.max]
+    a, b = np.meshgrid(*[np.array(numbers, dtype)] * 2)
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(bn.floor_divide(a, b), a // b)
+        np.testing.assert_array_equal(bn.remainder(a, b), a % b)
+
+
+@pytest.mark.parametrize("name", ["exp", "tanh", "sin", "log1p"])
+def test_a_function_gives_the_same_in_a_run_of_any_length(name):
+    x = np.linspace(0, 9, 70, dtype=np.float32)
+    x[5] = 1e7
+    whole = getattr(bn, name)(x).numpy()
+    for length in range(1, len(x)):
+        np.testing.assert_array_equal(getattr(bn, name)(x[:length]), whole[:length])

@@ -3,6 +3,8 @@
 import os
 import subprocess
 import sys
+import time
+from pathlib import Path
 
 import pytest
 
@@ -44,3 +46,14 @@ def test_the_count_follows_the_cores_that_the_process_may_use():
 
 def test_set_num_threads_overrides_the_variable():
     assert first_count("1", "import burnish; burnish.set_num_threads(3)") == 3
+
+
+def test_workers_that_sleep_and_wake_keep_their_cores():
+    x, allowed = bn.ones(1 << 20), os.sched_getaffinity(0)
+    for _ in range(30):
+        time.sleep(0.002)
+        assert (x + x).sum().item() == 1 << 21
+    names = Path("/proc/self/task").glob("*/comm")
+    workers = [int(name.parent.name) for name in names if name.read_text().startswith("burnish-")]
+    assert len(workers) >= bn.get_num_threads() - 1
+    assert all(os.sched_getaffinity(worker) == allowed for worker in workers)

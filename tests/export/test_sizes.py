@@ -1,5 +1,6 @@
 """Free sizes: which axes have them, what may be done with them, and the conditions on them."""
 
+import io
 import itertools
 import math
 import sys
@@ -64,6 +65,9 @@ FIXING = {
     "product": lambda x: x.reshape(np.prod(x.shape)),
     "array": lambda x: x + np.arange(len(x), dtype=np.float32)[:, None],
     "text": lambda x: x * {"4": 2}.get(str(len(x)), 1),
+    "repr": lambda x: x * len(repr(len(x))),
+    "text of a shape": lambda x: x * len(f"{x.shape}"),
+    "printed text": lambda x: print(x.shape, file=(f := io.StringIO())) or x * len(f.getvalue()),
     "fixed shape": lambda x: x + bn.ones((4, 3)),
     "equality": lambda x: x if len(x) == 4 else -x,
 }
@@ -79,6 +83,14 @@ def test_a_batch_size_that_cannot_be_free_is_refused_with_its_line(exported, nam
     close(program(x), function(bn.asarray(x)))
     with raises(bn.ShapeError, "program", ["(4, 3)", "(5, 3)"]):
         program(floats(5, 3))
+
+
+def test_a_printed_shape_shows_its_formula_and_stays_free(exported, capsys):
+    original = print
+    program = exported(lambda x: print("got", x[1:].shape) or x * 2, floats(4, 3))
+    assert "got (batch - 1, 3)" in capsys.readouterr().out
+    assert print is original
+    close(program(x := floats(11, 3)), x * 2)
 
 
 def test_the_line_is_the_innermost_of_the_users_that_fixed_a_size(exported):

@@ -32,6 +32,8 @@ REPRESENTATIVE = [
     "test_convolution.py::test_random_convolutions",
     "test_convolution.py::test_random_pooling",
     "test_convolution.py::test_chains_of_layers",
+    "../cpu/test_convolution.py::test_groups_that_share_a_vector",
+    "../cpu/test_convolution.py::test_a_frozen_norm_and_a_clamp_after_a_convolution",
     "../cpu/test_machine_code.py::test_random_programs",
     "../cpu/test_machine_code.py::test_each_step_on_each_pair_of_special_values",
     "../cpu/test_math.py",

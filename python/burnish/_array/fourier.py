@@ -12,7 +12,6 @@ from burnish._array.common import (
     check_choice,
     integers,
     natural,
-    resized,
     tensor,
     widened,
 )
@@ -122,7 +121,13 @@ def of_real(
         raise DTypeError("", reason, {"dtype": x.dtype})
     steps = _steps(x, s, axes)
     (axis, n), factor = _last(x, steps), _factor(steps, norm, inverse)
-    half = _fitted(_transformed(widened(on_cpu("fft", x)), [(axis, n)], inverse), axis, n // 2 + 1)
+    signal = widened(on_cpu("fft", x))
+    # The kernel for real signals is made for one length.
+    if is_free(n):
+        half = _fitted(_transformed(signal, [(axis, n)], inverse), axis, n // 2 + 1)
+    else:
+        half = _core.fourier(_fitted(signal, axis, n).swapaxes(axis, -1), False, n)
+        half = (half.conj() if inverse else half).swapaxes(axis, -1)
     return _scaled(_transformed(half, steps[-2::-1], inverse), factor).to(x.device)
 
 
@@ -134,15 +139,11 @@ def to_real(
     steps = _steps(x, s, axes, halved=True)
     (axis, n), factor = _last(x, steps), _factor(steps, norm, inverse)
     half = _fitted(_transformed(widened(on_cpu("fft", x)), steps[:-1], inverse), axis, n // 2 + 1)
+    if not is_free(n):
+        signal = _core.fourier((half if inverse else half.conj()).swapaxes(axis, -1), True, n)
+        return _scaled(signal.swapaxes(axis, -1), factor).to(x.device)
     # A term and its mirror image add up to twice its real part, so zeros can stand for the images.
     # The first term, and the middle one of an even length, are their own, so count half.
-    if is_free(n):
-        # A slice for the middle term would be empty for an odd length, and have to stay so.
-        terms = _core.arange(n // 2 + 1, device=half.device).reshape(-1, *[1] * (x.ndim - axis - 1))
-        whole = _core.where(2 * terms % n == 0, half.real / 2, half)
-    else:
-        cuts = (slice(1), slice(1, (n + 1) // 2), slice((n + 1) // 2, None))
-        first, paired, last = (half[along(axis, cut)] for cut in cuts)
-        zeros = _core.zeros(resized(half.shape, axis, (n - 1) // 2), half.dtype, device=half.device)
-        whole = _core.concat([first.real / 2, paired, last.real / 2, zeros], axis)
+    terms = _core.arange(n // 2 + 1, device=half.device).reshape(-1, *[1] * (x.ndim - axis - 1))
+    whole = _core.where(2 * terms % n == 0, half.real / 2, half)
     return (_transformed(whole, [(axis, n)], inverse).real * (2 * factor)).to(x.device)

@@ -93,13 +93,14 @@ def padded(
     return _core.concat([copied(-before, before), x, copied(size, after)], axis)
 
 
-def _suits_a_frame(x: Tensor, widths: list[tuple[int, int]]) -> bool:
+def suits_a_frame(x: Tensor, widths: list[tuple[int, int]]) -> bool:
     """Whether a fill and one copy cost less than a copy for each axis."""
     is_fixed = not any(is_free(n) for sizes in (x.shape, *widths) for n in sizes)
     return is_fixed and sum(map(any, widths)) > 1
 
 
-def _framed(x: Tensor, widths: list[tuple[int, int]], value: Any) -> Tensor:
+def framed(x: Tensor, widths: list[tuple[int, int]], value: Any) -> Tensor:
+    """Return `x` with `value` all round it, to `widths` before and after each axis."""
     pairs = list(zip(x.shape, widths, strict=True))
     frame = _constant(x, tuple(size + sum(ends) for size, ends in pairs), value)
     return _core.assign_at(frame, tuple(slice(at, at + size) for size, (at, _) in pairs), x, False)
@@ -128,8 +129,8 @@ def pad(
         for before, after in _for_each_end("pad_width", pad_width, x.ndim)
     ]
     values = 0 if constant_values is None else constant_values
-    if mode == "constant" and isinstance(values, NUMBERS) and _suits_a_frame(x, widths):
-        return _framed(x, widths, values)
+    if mode == "constant" and isinstance(values, NUMBERS) and suits_a_frame(x, widths):
+        return framed(x, widths, values)
     for axis, fills in enumerate(_for_each_end("constant_values", values, x.ndim)):
         if is_always(sum(widths[axis]), 0):
             continue

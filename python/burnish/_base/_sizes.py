@@ -3,17 +3,28 @@
 import builtins
 import contextlib
 import math
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 from burnish import _core
 
-_sqrt = math.sqrt
+_print, _sqrt = print, math.sqrt
 
 
 def _free_sqrt(x: Any, /) -> Any:
     root = _core.free_sqrt(x)
     return _sqrt(x) if root is None else root
+
+
+def _free_print(*values: Any, **options: Any) -> None:
+    # Text that the function could read back has to be that of the plain number.
+    is_shown = any(options.get("file") is each for each in (None, sys.stdout, sys.stderr))
+    outer = _core.show_formulas(is_shown)
+    try:
+        _print(*values, **options)
+    finally:
+        _core.show_formulas(outer)
 
 
 class _AsType(type):
@@ -34,6 +45,7 @@ class FreeType(type, metaclass=_AsType):
 # CPython makes an `int` of what `__len__` returns, and `math` a `float` of what it is given.
 _STAND_INS = (
     (vars(builtins), "len", len, _core.free_len),
+    (vars(builtins), "print", _print, _free_print),
     (vars(math), "sqrt", _sqrt, _free_sqrt),
 )
 _ORIGINALS: dict[int, Any] = {id(stand_in): function for _, _, function, stand_in in _STAND_INS}
@@ -49,7 +61,7 @@ def original(value: Any) -> Any:
 
 @contextlib.contextmanager
 def keeping_sizes_free() -> Iterator[None]:
-    """Replace `len` and `math.sqrt` by functions that differ only for free sizes."""
+    """Replace `len`, `print` and `math.sqrt` by functions that differ only for free sizes."""
     _traces.append(None)
     try:
         for namespace, name, function, stand_in in _STAND_INS:

@@ -193,6 +193,6 @@ def noted_calls() -> dict[int, Call]:
         for each in stateful
         if type(each) is types.BuiltinFunctionType and each is not os.fspath
     }
-    calls[id(print)] = calls[id(warnings.warn)] = "prints"
+    calls[id(original(print))] = calls[id(warnings.warn)] = "prints"
     calls[id(os.urandom)], calls[id(next)] = "draws", "advances"
     return calls | dict.fromkeys(map(id, (*REFLECTIVE, id)), "reflects")

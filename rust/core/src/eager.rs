@@ -8,8 +8,8 @@ use std::rc::Rc;
 use std::sync::OnceLock;
 
 use burnish_ir::{
-    Arg, DType, DenseArg, DenseOp, Device, Dims, KernelOp, Layout, Prim, Result, Scalar, Size,
-    Strides, Type,
+    Arg, DType, DenseArg, DenseOp, Device, Dims, KernelOp, Layout, Prim, Result, Size, Strides,
+    Type,
 };
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
@@ -89,13 +89,15 @@ impl Programs {
 pub(crate) fn forget_programs() {
     PROGRAMS.take();
     composite::forget_definitions();
+    crate::in_place::forget_kernels();
 }
 
 #[derive(PartialEq, Eq, Hash)]
 struct Key {
     work: Work,
     device: Device,
-    inputs: SmallVec<[Signature; 3]>,
+    /// Each input's dtype, rank, shape and strides, and its value if it is a splat.
+    inputs: Words,
 }
 
 #[derive(PartialEq, Eq, Hash)]
@@ -106,8 +108,7 @@ enum Work {
     Copy(DType, Strides),
 }
 
-/// An input's dtype, shape and strides, and its value if it is a splat.
-type Signature = (DType, Dims, Strides, Option<Scalar>);
+type Words = SmallVec<[u64; 15]>;
 
 /// Refuses a value whose elements are not known now. Any free size of it is fixed.
 pub(crate) fn check_known(value: &Value) -> Result<()> {
@@ -121,11 +122,19 @@ pub(crate) fn check_known(value: &Value) -> Result<()> {
     }
 }
 
-fn signature(value: &Value) -> Result<Signature> {
+fn describe(value: &Value, words: &mut Words) -> Result<()> {
     check_known(value)?;
     let Value { data, layout, .. } = value.real_form();
-    let scalar = if let Data::Splat(scalar) = *data { Some(scalar) } else { None };
-    Ok((value.dtype, layout.shape.clone(), layout.strides.clone(), scalar))
+    let bits = if let Data::Splat(scalar) = data { Some(scalar.bits()) } else { None };
+    words.push(
+        (layout.shape.len() as u64) << 16 | (value.dtype as u64) << 1 | u64::from(bits.is_some()),
+    );
+    for (size, stride) in layout.axes() {
+        words.push(size as u64);
+        words.push(stride as u64);
+    }
+    bits.into_iter().for_each(|bits| words.push(bits));
+    Ok(())
 }
 
 fn run_program(
@@ -135,8 +144,8 @@ fn run_program(
     target: Target,
     define: impl FnOnce(&[Value]) -> Result<Vec<Value>>,
 ) -> Result<Vec<Value>> {
-    let key =
-        Key { work, device, inputs: inputs.iter().map(|x| signature(x)).collect::<Result<_>>()? };
+    let mut key = Key { work, device, inputs: Words::new() };
+    inputs.iter().try_for_each(|x| describe(x, &mut key.inputs))?;
     let compiled = match PROGRAMS.with_borrow(|programs| programs.by_key.get(&key).cloned()) {
         Some(compiled) => compiled,
         None => {
@@ -149,8 +158,15 @@ fn run_program(
     let buffers =
         inputs.iter().map(|x| x.real_form()).filter(|x| matches!(x.data, Data::Buffer(_)));
     let ((program, complex), buffers) = (&*compiled, buffers.collect::<SmallVec<[_; 4]>>());
-    let outputs = run_long(program.work(), || program.run(&buffers))?.into_iter();
-    Ok(outputs.zip(complex).map(|(output, &complex)| output.complex_if(complex)).collect())
+    let outputs = run_long(program.work(), || program.run(&buffers))?;
+    if !complex.contains(&true) {
+        return Ok(outputs);
+    }
+    Ok(outputs
+        .into_iter()
+        .zip(complex)
+        .map(|(output, &complex)| output.complex_if(complex))
+        .collect())
 }
 
 pub(crate) fn run(

@@ -28,9 +28,9 @@ mod value;
 pub mod weights;
 
 pub use burnish_ir::{
-    Axes, DType, Detail, Device, DeviceKind, Dims, Error, ErrorKind, ExternalKernel, FloatBits,
-    Function, HostArray, Kind, Layout, MAX_RANK, Number, Precision, Processor, Quantity, Real,
-    Relation, Result, Size, Sizes, Symbols, Tuple, Type, Typed, Types, bail, error, sizes,
+    Axes, BinaryOp, DType, Detail, Device, DeviceKind, Dims, Error, ErrorKind, ExternalKernel,
+    FloatBits, Function, HostArray, Kind, Layout, MAX_RANK, Number, Precision, Processor, Quantity,
+    Real, Relation, Result, Size, Sizes, Symbols, Tuple, Type, Typed, Types, bail, error, sizes,
 };
 pub use eager::{LongCallHook, set_long_call_hook};
 pub use host::Host;

@@ -162,6 +162,7 @@ unsafe fn interleave(to: *mut f32, from: *const f32, len: usize) {
         let count = 8.min(len - start);
         // SAFETY: the caller's contract, and the masks leave out all other words.
         unsafe {
+            simd::prefetch(to.add(2 * start).cast::<u8>().wrapping_add(simd::PAGE_AHEAD));
             let words = _mm512_maskz_loadu_ps((1 << count) - 1, from.add(start));
             let spread = _mm512_maskz_expand_ps(0x5555, words);
             _mm512_mask_storeu_ps(to.add(2 * start), 0x5555 >> (2 * (8 - count)), spread);

@@ -41,10 +41,10 @@ pub fn prepare(
 ) -> Box<dyn Launch> {
     let mut epilogue = call.epilogue.clone().expect("a product has one");
     let (mut vectors, mut relu, mut ceiling) = ([None, None, None], false, None);
-    if let Some(axis) = call.op.bias_axis(epilogue.result.layout.shape.len()) {
+    if call.op.bias_axis(epilogue.result.layout.shape.len()) == Some(across) {
         let dtype = epilogue.result.dtype;
         vectors = [BinaryOp::Add, BinaryOp::Mul, BinaryOp::Add].map(|op| {
-            let at = epilogue.take_vector(op, &task.inputs, axis, |it| it.dtype == dtype)?;
+            let at = epilogue.take_vector(op, &task.inputs, across, |it| it.dtype == dtype)?;
             Some((at, task.inputs[at].operand.clone()))
         });
         (relu, ceiling) = (epilogue.take_relu(), epilogue.take_ceiling());

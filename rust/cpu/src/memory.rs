@@ -2,7 +2,6 @@
 //! than most kernels' arithmetic.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
@@ -55,7 +54,8 @@ impl Block {
 
 #[derive(Default)]
 struct Pool {
-    classes: BTreeMap<usize, Class>,
+    /// By [`class_of`] their size.
+    classes: Vec<Class>,
     kept: usize,
     clock: u64,
 }
@@ -69,7 +69,7 @@ struct Class {
 
 impl Pool {
     fn take(&mut self, size: usize) -> Option<Block> {
-        let block = self.classes.get_mut(&size)?.blocks.pop()?;
+        let block = self.classes.get_mut(class_of(size))?.blocks.pop()?;
         self.kept -= size;
         Some(block)
     }
@@ -77,7 +77,11 @@ impl Pool {
     fn put(&mut self, block: Block) {
         self.clock += 1;
         self.kept += block.size;
-        let class = self.classes.entry(block.size).or_default();
+        let number = class_of(block.size);
+        if number >= self.classes.len() {
+            self.classes.resize_with(number + 1, Class::default);
+        }
+        let class = &mut self.classes[number];
         class.last_used = self.clock;
         class.blocks.push(block);
     }
@@ -85,8 +89,9 @@ impl Pool {
     /// Frees blocks, those of the sizes longest unused first, until at most `limit` bytes are kept.
     fn trim(&mut self, limit: usize) {
         while self.kept > limit {
-            let stocked = self.classes.iter().filter(|(_, class)| !class.blocks.is_empty());
-            let Some((&size, _)) = stocked.min_by_key(|(_, class)| class.last_used) else { return };
+            let stocked =
+                self.classes.iter().filter_map(|it| Some((it.last_used, it.blocks.last()?.size)));
+            let Some((_, size)) = stocked.min() else { return };
             while self.kept > limit && self.take(size).is_some() {}
         }
     }
@@ -150,6 +155,12 @@ pub fn borrow(owner: impl AsRef<[u8]> + Send + 'static) -> Buffer {
 fn size_class(bytes: usize) -> Option<usize> {
     let bytes = bytes.max(ALIGN);
     bytes.checked_next_multiple_of((1 << (bytes.ilog2() - 3)).max(ALIGN))
+}
+
+/// A small number for each size that [`size_class`] gives.
+fn class_of(size: usize) -> usize {
+    let shift = size.ilog2() as usize - 3;
+    8 * shift + (size >> shift & 7)
 }
 
 pub fn allocate(bytes: usize) -> Result<Buffer> {

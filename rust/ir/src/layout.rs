@@ -53,11 +53,27 @@ impl FromIterator<usize> for Axes {
 
 /// Element `i` lies at `offset + sum(i[axis] * strides[axis])`, counted in elements. A stride
 /// may be negative, or zero for a broadcast axis.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Debug, PartialEq, Eq, Hash)]
 pub struct Layout {
     pub shape: Dims,
     pub strides: Strides,
     pub offset: isize,
+}
+
+/// Every operation clones some, and a `SmallVec` would do that an element at a time.
+impl Clone for Layout {
+    #[inline]
+    fn clone(&self) -> Layout {
+        if self.shape.spilled() || self.strides.spilled() {
+            return Layout {
+                shape: self.shape[..].into(),
+                strides: self.strides[..].into(),
+                ..*self
+            };
+        }
+        // SAFETY: it holds only plain numbers, and owns no memory.
+        unsafe { std::ptr::read(self) }
+    }
 }
 
 impl Layout {

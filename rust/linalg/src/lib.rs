@@ -1,4 +1,4 @@
-//! Decompositions and solves from `faer`, and Fourier transforms from `rustfft`, on host memory.
+//! Decompositions and solves from `faer`, and Fourier transforms from `rustfft` and `realfft`, on host memory.
 //!
 //! No type of those libraries shows outside, so they are compiled once, with this crate.
 
@@ -9,7 +9,7 @@ mod small;
 
 use std::sync::Mutex;
 
-pub use fourier::{fourier32, fourier64};
+pub use fourier::{Transform, fourier32, fourier64};
 pub use matrices::{Failure, Job, Kind};
 
 /// Calls a task once for each index below a count, perhaps on several threads.

@@ -1,6 +1,7 @@
 //! The guards of a compiled function on Python objects, as a flat list that one call goes through.
 //! `burnish._guards` makes the list.
 
+use std::cell::OnceCell;
 use std::ptr::null_mut;
 
 use pyo3::exceptions::PyValueError;
@@ -66,40 +67,53 @@ fn equal(a: &Object, b: &Object) -> PyResult<bool> {
     Ok(attempt(a.py(), a.eq(b))?.unwrap_or(false))
 }
 
-struct Slots<'py>(Vec<Option<Object<'py>>>);
+/// Whether `weak` refers to `value`. It takes no new reference.
+fn refers_to(weak: &Py<PyWeakrefReference>, value: &Object) -> bool {
+    // SAFETY: `weak` is a weak reference, and the borrowed result is only compared. That of a dead
+    // one is `None`, which cannot be referred to.
+    #[allow(deprecated, reason = "the stable interface keeps it")]
+    let referent = unsafe { ffi::PyWeakref_GetObject(weak.as_ptr()) };
+    referent == value.as_ptr() && !value.is_none()
+}
+
+/// Each is set at most once, so what it holds can be borrowed while others are set.
+struct Slots<'py>(Vec<OnceCell<Object<'py>>>);
 
 impl<'py> Slots<'py> {
-    fn meets(&mut self, expected: &Expectation, value: Option<Object<'py>>) -> PyResult<bool> {
+    fn store(&self, expected: &Expectation, value: &Object<'py>) {
+        expected.store.inspect(|&slot| _ = self.0[slot].get_or_init(|| value.clone()));
+    }
+
+    fn meets(&self, expected: &Expectation, value: Option<&Object<'py>>) -> PyResult<bool> {
         let Some(value) = value else { return Ok(matches!(expected.test, Test::Absent)) };
-        let holds = match &expected.test {
+        self.store(expected, value);
+        Ok(match &expected.test {
             Test::Is(object) => value.is(object),
-            Test::IsReferent(weak) => {
-                weak.bind(value.py()).upgrade().is_some_and(|it| it.is(&value))
-            }
-            Test::Equal(object) => equal(&value, object.bind(value.py()))?,
+            Test::IsReferent(weak) => refers_to(weak, value),
+            Test::Equal(object) => equal(value, object.bind(value.py()))?,
             Test::Absent => false,
             Test::Present => true,
-        };
-        if let Some(slot) = expected.store {
-            self.0[slot] = Some(value);
-        }
-        Ok(holds)
+        })
+    }
+
+    fn each_is_met(&self, check: &Check, value: Option<&Object<'py>>) -> PyResult<bool> {
+        check.expectations.iter().try_fold(true, |holds, it| Ok(holds && self.meets(it, value)?))
     }
 
     fn all_meet(
-        &mut self,
+        &self,
         check: &Check,
         values: impl ExactSizeIterator<Item = Object<'py>>,
     ) -> PyResult<bool> {
         let fits = values.len() == check.expectations.len();
         let mut pairs = check.expectations.iter().zip(values);
-        pairs.try_fold(fits, |holds, (expected, x)| Ok(holds && self.meets(expected, Some(x))?))
+        pairs.try_fold(fits, |holds, (expected, x)| Ok(holds && self.meets(expected, Some(&x))?))
     }
 
     /// Whether `dict` holds the very keys and values that are expected. That is so nearly always, and
     /// takes no new references to tell.
     fn are_identical(
-        &mut self,
+        &self,
         dict: &Bound<'py, PyDict>,
         keys: &[Py<PyAny>],
         all: &[Expectation],
@@ -115,25 +129,25 @@ impl<'py> Slots<'py> {
             };
             let holds = match &expected.test {
                 Test::Is(object) | Test::Equal(object) => value.is(object),
-                Test::IsReferent(weak) => weak.bind(py).upgrade().is_some_and(|it| it.is(&*value)),
+                Test::IsReferent(weak) => refers_to(weak, &value),
                 Test::Absent => false,
                 Test::Present => true,
             };
-            if let Some(slot) = expected.store {
-                // What a slot has held is still held where it came from, so nothing is freed.
-                self.0[slot] = Some(value.to_owned());
+            let is_identical = holds && key == own.as_ptr();
+            if is_identical {
+                self.store(expected, &value);
             }
-            holds && key == own.as_ptr()
+            is_identical
         };
         [keys.len(), all.len()] == [dict.len(); 2] && keys.iter().zip(all).all(&mut is_next)
     }
 
-    fn passes(&mut self, py: Python<'py>, check: &Check) -> PyResult<bool> {
-        let value = match (&check.read, self.0[check.slot].clone()) {
-            (Read::Constant(object), _) => Some(object.bind(py).clone()),
+    fn passes(&self, py: Python<'py>, check: &Check) -> PyResult<bool> {
+        let value = match (&check.read, self.0[check.slot].get()) {
+            (Read::Constant(object), _) => return self.each_is_met(check, Some(object.bind(py))),
             (Read::Referent(weak), _) => weak.bind(py).upgrade(),
             (_, None) => return Ok(false),
-            (Read::Itself, object) => object,
+            (Read::Itself, object) => return self.each_is_met(check, object),
             (Read::Type, Some(object)) => Some(object.get_type().into_any()),
             (Read::Vars, Some(object)) => {
                 // SAFETY: the object is alive, and the call gives a new reference or sets an error.
@@ -174,8 +188,7 @@ impl<'py> Slots<'py> {
                 };
             }
         };
-        let mut expectations = check.expectations.iter();
-        expectations.try_fold(true, |holds, it| Ok(holds && self.meets(it, value.clone())?))
+        self.each_is_met(check, value.as_ref())
     }
 }
 
@@ -251,8 +264,9 @@ impl Checks {
         py: Python<'py>,
         roots: Vec<Object<'py>>,
     ) -> PyResult<Option<usize>> {
-        let mut slots = Slots(roots.into_iter().map(Some).collect());
-        slots.0.resize(self.slots, None);
+        let roots = roots.into_iter().map(OnceCell::from);
+        let slots =
+            Slots(roots.chain(std::iter::repeat_with(OnceCell::new)).take(self.slots).collect());
         for (index, check) in self.checks.iter().enumerate() {
             if !slots.passes(py, check)? {
                 return Ok(Some(index));

@@ -19,6 +19,8 @@ const MAX_EXPONENT: i64 = 8;
 thread_local! {
     /// Whether the free sizes are those of an export, which fails if one is fixed.
     pub static MUST_STAY_FREE: Cell<bool> = const { Cell::new(false) };
+    /// Whether text is being made for `print`, and so cannot reach the traced function.
+    static SHOWS_FORMULAS: Cell<bool> = const { Cell::new(false) };
 }
 
 /// An `int` or a `float` that is computed from free sizes.
@@ -327,7 +329,7 @@ impl PySize {
 
     /// In an export, `print(x.shape)` shows formulas, and so fixes nothing.
     fn __repr__(&self, py: Python<'_>) -> PyResult<String> {
-        match Symbols::describe(self.0).filter(|_| MUST_STAY_FREE.get()) {
+        match Symbols::describe(self.0).filter(|_| MUST_STAY_FREE.get() && SHOWS_FORMULAS.get()) {
             Some(formula) => Ok(formula),
             None => self.value(py)?.repr()?.extract(),
         }
@@ -442,8 +444,15 @@ fn example_size(size: Length) -> i64 {
     size.0.example()
 }
 
+/// Sets whether `repr` gives an export's sizes as formulas on this thread, and returns what held.
+#[pyfunction]
+#[pyo3(signature = (shows, /))]
+fn show_formulas(shows: bool) -> bool {
+    SHOWS_FORMULAS.replace(shows)
+}
+
 pub fn register(m: &Bound<'_, PyModule>) -> PyResult<()> {
     m.add_class::<PySize>()?;
-    crate::export!(m: free_len free_sqrt min_size max_size example_size);
+    crate::export!(m: free_len free_sqrt min_size max_size example_size show_formulas);
     Ok(())
 }

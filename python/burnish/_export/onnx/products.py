@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from burnish._export.onnx import dtypes, views
 from burnish._export.onnx.builder import Value
 from burnish._export.onnx.shapes import common, product
@@ -62,6 +64,16 @@ def fourier(node: Node, *inputs: Value) -> list[Value]:
         return views.narrow(pairs, 2, 1, 2, -1) if node["inverse"] else pairs
 
     (x,) = views.whole(node, inputs)
-    rows = swapped(views.reshape(x, (product(x.shape[:-2]), *x.shape[-2:]))).cast("float64")
-    (y,) = x.builder.add_many("DFT", [rows, None, x.builder.constant(1)], [rows.type])
-    return [views.reshape(swapped(y.cast(x.dtype)), x.shape)]
+    rows, n = views.reshape(x, (product(x.shape[:-2]), *x.shape[-2:])).cast("float64"), node["real"]
+    if n is not None and node["inverse"]:
+        # Zeros stand for the mirrored terms, and the others count twice.
+        weights = [[1.0, 0.0] if 2 * k % n == 0 else [2.0, 2.0] for k in range(n // 2 + 1)]
+        rows = rows.builder.add("Mul", [rows, rows.builder.constant(np.array(weights))], *rows.type)
+        rows = views.pad(rows, 1, 0, n - len(weights), 0.0)
+    elif n is not None:
+        rows = views.pad(rows, 2, 0, 1, 0.0)
+    (y,) = x.builder.add_many("DFT", [swapped(rows), None, x.builder.constant(1)], [rows.type])
+    y = swapped(y.cast(x.dtype))
+    if n is not None:
+        y = views.narrow(y, 2, 0, 1) if node["inverse"] else views.narrow(y, 1, 0, n // 2 + 1)
+    return [views.reshape(y, (*x.shape[:-2], *y.shape[1:]))]

@@ -20,7 +20,7 @@ from burnish._array.common import (
     tensor,
     widened,
 )
-from burnish._array.padding import Mode, padded
+from burnish._array.padding import Mode, framed, padded, suits_a_frame
 from burnish._base import _arguments
 from burnish._base._sizes import example, is_always, is_free, larger
 from burnish._core import Tensor
@@ -78,6 +78,10 @@ def pad(
     if value and mode != "constant":
         reason = f"only mode 'constant' takes a value, got {value} with {mode!r}"
         raise ArgumentError("", reason, {"mode": mode, "value": value})
+    widths = [*zip(amounts[::2], amounts[1::2], strict=True), *[(0, 0)] * x.ndim][: x.ndim][::-1]
+    if mode == "constant" and suits_a_frame(x, widths) and min(amounts) >= 0:
+        fill = _core.full((), 0 if value is None else value, x.dtype, device=x.device)
+        return framed(x, widths, fill)
     y = x.copy()
     for axis, before, after in zip(
         reversed(range(x.ndim)), amounts[::2], amounts[1::2], strict=False

@@ -58,6 +58,7 @@ pub(crate) enum CallKind {
     Body,
     Fourier {
         inverse: bool,
+        real: Option<usize>,
     },
     Linalg {
         kind: Decomposition,

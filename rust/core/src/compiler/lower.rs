@@ -298,10 +298,15 @@ impl Lowering<'_> {
     }
 
     /// The order in memory of the largest operand that has one. An axis of 1 has no place in that,
-    /// unless it is the batch.
+    /// unless it is the batch, or is the last and holds the parts of each element.
     fn following(&mut self, node: &Node) -> Layout {
         let (shape, mut best) = (&node.shape, None::<Layout>);
-        let is_flat = |it: &Layout, axis: usize| it.shape[axis] == 1 && axis > 0 && shape[axis] > 1;
+        let is_part = |it: &Layout, axis: usize| {
+            axis + 1 == shape.len() && [it.shape[axis], shape[axis]] == [1, 2]
+        };
+        let is_flat = |it: &Layout, axis: usize| {
+            it.shape[axis] == 1 && axis > 0 && shape[axis] > 1 && !is_part(it, axis)
+        };
         for &input in node.inputs.iter().filter(|&&x| self.graph.nodes[x].dtype == node.dtype) {
             let layout = self.place(input).operand.layout;
             let has_order = layout.shape.len() == shape.len()
@@ -314,7 +319,9 @@ impl Lowering<'_> {
         let Some(best) = best else { return Layout::contiguous(shape) };
         let (units, others): (Dims, Dims) =
             best.order().into_iter().partition(|&axis| best.shape[axis] == 1);
-        Layout::dense(shape, units.into_iter().chain(others))
+        let (parts, units): (Dims, Dims) =
+            units.into_iter().partition(|&axis| is_part(&best, axis));
+        Layout::dense(shape, units.into_iter().chain(others).chain(parts))
     }
 
     /// Lowers a primitive that is made of copies.

@@ -83,7 +83,10 @@ fn select_in_place_of_sorting(graph: &mut Graph, node: &mut Node) {
         && sort.kernel() == Some(&KernelOp::Argsort(ArgSort { first: None }))
         && let last = node.shape.len() - 1
         && let end = read.starts[last] + node.shape[last]
-        && (read.steps[last] == 1 && end <= sort.shape[last] / 2 && sort.device == Device::CPU)
+        && (read.steps[last] == 1
+            && end <= sort.shape[last] / 2 + 1
+            && end < sort.shape[last]
+            && sort.device == Device::CPU)
     {
         let op = NodeOp::Prim(KernelOp::Argsort(ArgSort { first: Some(end) }).into());
         node.inputs[0] = graph.push(sort.remade(op, &sort.inputs));

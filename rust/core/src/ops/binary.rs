@@ -46,6 +46,19 @@ fn binary(op: BinaryOp, a: Term, b: Term) -> Result<Value> {
     }
 }
 
+fn logical(op: BinaryOp, a: Term, b: Term) -> Result<Value> {
+    match (a, b) {
+        (Term::Value(a), Term::Value(b))
+            if a.dtype != DType::Bool && a.is_plain() && b.is_plain() =>
+        {
+            composite(label!("logical", op = op as i64), &[a, b], |v| {
+                binary_as(op, (&v[0]).into(), (&v[1]).into(), DType::Bool)
+            })
+        }
+        _ => binary_as(op, a, b, DType::Bool),
+    }
+}
+
 /// Compares exactly where promotion would round or overflow, as NumPy does.
 fn compare(op: BinaryOp, a: Term, b: Term) -> Result<Value> {
     let dtype = common_dtype(&[a, b]);
@@ -130,9 +143,9 @@ functions! {
     bitwise_xor: |a, b| binary(BinaryOp::Xor, a, b);
     bitwise_left_shift: |a, b| binary(BinaryOp::Shl, a, b);
     bitwise_right_shift, shr: |a, b| binary(BinaryOp::Shr, a, b);
-    logical_and: |a, b| binary_as(BinaryOp::And, a, b, DType::Bool);
-    logical_or: |a, b| binary_as(BinaryOp::Or, a, b, DType::Bool);
-    logical_xor: |a, b| binary_as(BinaryOp::Xor, a, b, DType::Bool);
+    logical_and: |a, b| logical(BinaryOp::And, a, b);
+    logical_or: |a, b| logical(BinaryOp::Or, a, b);
+    logical_xor: |a, b| logical(BinaryOp::Xor, a, b);
     equal, eq: |a, b| compare(BinaryOp::Eq, a, b);
     not_equal, ne: |a, b| compare(BinaryOp::Ne, a, b);
     less, lt: |a, b| compare(BinaryOp::Lt, a, b);

@@ -139,6 +139,11 @@ pub fn eye(rows: Size, columns: Size, k: i64, dtype: DType, device: Device) -> R
     device::backend(device)?;
     let k = Value::splat(Scalar::new(Number::Int(k.into()), DType::I64), &[], device);
     composite(label!("eye", rows, columns, dtype), &[&k], |v| {
-        iota(columns, device)?.sub(&iota(rows, device)?.along(2, 0)?)?.eq(&v[0])?.cast(dtype)
+        let (across, down) = (iota(columns, device)?.sub(&v[0])?, iota(rows, device)?.along(2, 0)?);
+        // Floats compare in one short loop, and no larger number rounds to a row's.
+        if dtype == DType::F32 && rows.known().is_some_and(|rows| rows < 1 << 24) {
+            return across.cast(dtype)?.eq(&down.cast(dtype)?)?.select(1.0, 0.0);
+        }
+        across.eq(&down)?.cast(dtype)
     })
 }

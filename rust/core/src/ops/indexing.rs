@@ -9,7 +9,7 @@ use super::gather::{locate, take_axis};
 use super::promote::common_shape;
 use crate::Value;
 use crate::composite::{composite, label};
-use crate::value::is_known_empty;
+use crate::value::{Data, is_known_empty};
 
 pub(super) const RULE: IndexRule = IndexRule::new("index", true);
 /// For offsets that [`flat_offsets`] has checked.
@@ -203,16 +203,38 @@ pub fn index(x: &Value, indices: &[Index]) -> Result<Value> {
     let mut merged: Sizes = order.iter().map(|&axis| shape[axis]).collect();
     order.insert_many(place, indexed());
     merged.insert(place, indexed().map(|axis| &shape[axis]).product());
-    let x = x.permute(order)?.reshape(&merged)?;
+    let x = x.permute(order)?;
     if arrays.len() == 1 {
-        return take_axis(&x, first, place, RULE);
+        return take_axis(&x.reshape(&merged)?, first, place, RULE);
     }
 
     let sizes: Sizes = indexed().map(|axis| shape[axis]).collect();
     let arrays: Vec<Value> = arrays.iter().map(|(array, _)| array.clone()).collect();
     selection.common_shape()?;
-    let flat = flat_offsets(&arrays, &sizes, &row_major(&sizes))?;
-    take_axis(&x, &flat, place, CHECKED)
+    let (x, strides) = match spanned(&x, place..place + arrays.len()) {
+        Some(found) => found,
+        None => (x.reshape(&merged)?, row_major(&sizes)),
+    };
+    take_axis(&x, &flat_offsets(&arrays, &sizes, &strides)?, place, CHECKED)
+}
+
+/// `x` with one axis for all the memory that `axes` span, and their strides along that. It saves the
+/// copy that a reshape may need, where there is nothing to record.
+fn spanned(x: &Value, axes: std::ops::Range<usize>) -> Option<(Value, Sizes)> {
+    let own = || x.layout.axes().take(axes.end).skip(axes.start);
+    let is_stored = matches!(x.data, Data::Buffer(_)) && crate::in_place::suits(x);
+    (is_stored
+        && x.device == burnish_ir::Device::CPU
+        && own().all(|(size, stride)| size == 1 || stride >= 0))
+    .then_some(())?;
+    let strides = || own().map(|(size, stride)| if size == 1 { 0 } else { stride as usize });
+    let last: usize = own().zip(strides()).map(|((size, _), stride)| (size - 1) * stride).sum();
+    let mut layout = x.layout.clone();
+    layout.shape.drain(axes.start + 1..axes.end);
+    layout.strides.drain(axes.start + 1..axes.end);
+    (layout.shape[axes.start], layout.strides[axes.start]) = (last + 1, 1);
+    let view = Value::new(x.data.clone(), x.dtype, layout, x.device);
+    Some((view, strides().map(Size::from).collect()))
 }
 
 /// The strides of a contiguous tensor.

@@ -14,7 +14,10 @@ pub(crate) fn product(a: &Value, b: &Value, precision: Precision) -> Result<Valu
     let last = a.rank() - 1;
     let mut shape = Sizes::from_slice(a.sizes());
     shape[last] = b.sizes()[last];
-    if a.dtype.real().is_float() {
+    // A stack of outer products has no sums.
+    if a.dtype.is_float() && a.rank() > 2 && a.sizes()[last].is(1) {
+        return a.mul(b);
+    } else if a.dtype.real().is_float() {
         return apply(KernelOp::Matmul(Matmul { precision }).into(), &[a, b]);
     }
     // Integers stay exact: this is one fused kernel, which never stores the terms.

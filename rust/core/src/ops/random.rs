@@ -36,7 +36,7 @@ impl Draw<'_> {
         define: impl FnOnce(&[Value], &[Value]) -> Result<Value>,
     ) -> Result<Value> {
         check_shape(&examples(self.shape))?;
-        for argument in arguments {
+        for argument in arguments.iter().filter(|it| it.rank() > 0) {
             argument.broadcast_to(self.shape)?;
         }
         let count: Size = self.shape.iter().product();
@@ -53,7 +53,8 @@ impl Draw<'_> {
             let key = part(0)?.broadcast_to(self.shape)?;
             let positions = iota(count, self.device)?.reshape(self.shape)?.cast(DType::U64)?;
             let word = |word: usize| {
-                let counter = positions.add(&part(1)?.add(count * word)?)?;
+                let start = if word == 0 { part(1)? } else { part(1)?.add(count * word)? };
+                let counter = positions.add(&start)?;
                 apply(Prim::Binary(BinaryOp::Philox), &[&key, &counter])
             };
             define(&(0..words).map(word).collect::<Result<Vec<_>>>()?, &v[1..])?.cast(self.dtype)

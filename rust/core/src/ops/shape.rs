@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use burnish_ir::{
-    Axes, Dims, Prim, ReduceOp, Region, Result, Scatter, Size, Sizes, Tuple, View, bail,
+    Axes, Dims, Layout, Prim, ReduceOp, Region, Result, Scatter, Size, Sizes, Tuple, View, bail,
     check_shape, error, examples, same_sizes,
 };
 
 use super::promote::{promote, stretched};
 use super::{Derivative, zeros_like};
 use crate::dispatch::{apply, apply_as};
+use crate::value::Data;
 use crate::{Value, in_place};
 
 /// An axis of a tensor of `rank`, where negative numbers count from the end.
@@ -156,6 +157,18 @@ impl Value {
                 shape = self.sizes(), target = shape
             );
         };
+        // With nothing to record, the two views are one change of strides.
+        if matches!(self.data, Data::Buffer(_))
+            && crate::in_place::suits(self)
+            && shape.iter().all(|size| size.known().is_some_and(|size| size > 0))
+        {
+            let (shape, extra) = (examples(shape), shape.len() - self.rank());
+            check_shape(&shape)?;
+            let own = self.layout.axes().map(|(size, stride)| if size == 1 { 0 } else { stride });
+            let strides = std::iter::repeat_n(0, extra).chain(own).collect();
+            let layout = Layout { shape, strides, offset: self.layout.offset };
+            return Ok(Value::new(self.data.clone(), self.dtype, layout, self.device));
+        }
         let ranked = self.reshape(&padded)?;
         if same_sizes(&padded, shape) { Ok(ranked) } else { ranked.view(View::Broadcast, shape) }
     }

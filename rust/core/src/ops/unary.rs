@@ -127,7 +127,7 @@ fn in_other_units(name: &'static str, angle: &Value, factor: f64) -> Result<Valu
 }
 
 pub fn logical_not(x: &Value) -> Result<Value> {
-    bitwise_invert(&x.cast(DType::Bool)?)
+    if x.dtype == DType::Bool { bitwise_invert(x) } else { x.eq(0) }
 }
 
 pub fn isnan(x: &Value) -> Result<Value> {

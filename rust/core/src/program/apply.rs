@@ -121,9 +121,20 @@ impl Pass<'_> {
                 calls::cond(&condition[0], branch(if_true), branch(if_false))
             }
             Op::Call { ref body } => calls::apart(operands, |given| inner.graph(body, given)),
-            Op::Fourier { inverse } => {
-                let [pairs] = &on_host()?[..] else { bail!(Format, "it takes one input") };
-                Ok(vec![calls::fourier(&complex(pairs)?, inverse)?.real_form().clone()])
+            Op::Fourier { inverse, real } => {
+                let [parts] = &on_host()?[..] else { bail!(Format, "it takes one input") };
+                let x = match parts.sizes().split_last() {
+                    Some((one, sizes)) if one.is(1) && real.is_some() && !inverse => {
+                        parts.reshape(sizes)?
+                    }
+                    _ => complex(parts)?,
+                };
+                let y = calls::fourier(&x, inverse, real)?;
+                Ok(vec![if y.dtype.is_complex() {
+                    y.real_form().clone()
+                } else {
+                    y.unsqueeze(y.rank())?
+                }])
             }
             Op::Linalg { routine, complex: is_complex } => {
                 let dress = |x: &Value| if is_complex { complex(x) } else { Ok(x.clone()) };

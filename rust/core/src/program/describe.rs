@@ -110,7 +110,7 @@ impl Describer<'_> {
             }
             (CallKind::While, _) => Op::While { body: body() },
             (CallKind::Cond, _) => Op::Cond { if_true: body(), if_false: body() },
-            (CallKind::Fourier { inverse }, _) => Op::Fourier { inverse },
+            (CallKind::Fourier { inverse, real }, _) => Op::Fourier { inverse, real },
             (CallKind::Linalg { kind, complex }, _) => Op::Linalg { routine: kind, complex },
             (CallKind::Host, _) => {
                 bail!(

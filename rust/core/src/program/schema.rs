@@ -119,7 +119,7 @@ pub(super) enum Op {
     While { body: Graph },
     Cond { if_true: Graph, if_false: Graph },
     Call { body: Graph },
-    Fourier { inverse: bool },
+    Fourier { inverse: bool, real: Option<usize> },
     Linalg { #[serde(with = "RoutineName")] routine: Kind, complex: bool },
     /// It has no tag of its own.
     #[serde(skip)]

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use burnish_ir::{Result, Tuple, bail};
+use burnish_ir::{BinaryOp, Result, Tuple, bail};
 use smallvec::SmallVec;
 
 use super::{Locked, Tensor, freed};
@@ -145,6 +145,22 @@ impl Tensor {
             let new = self.storable(new(value)?)?;
             Ok(std::mem::replace(value, new))
         })
+    }
+
+    /// Applies one of the four operations of arithmetic in the value's own memory, and tells whether
+    /// it could.
+    pub fn combine_in_place(&self, op: BinaryOp, other: Term) -> Result<bool> {
+        self.check_writable()?;
+        if self.is_leaf() || scope::with(|context| context.trace.is_some() || context.root() != 0) {
+            return Ok(false);
+        }
+        let work = self.stored()?.layout.numel();
+        let in_place = || in_place::combine(op, self.lock().as_ref().ok_or_else(freed)?, other);
+        let is_done = work >= in_place::WORTH_UPDATING && eager::run_long(work, in_place)?;
+        if is_done {
+            scope::with(|context| self.0.crossing.note_write(context));
+        }
+        Ok(is_done)
     }
 
     /// `value` as this handle holds it, for a write that no scope has to know of.

@@ -6,6 +6,7 @@
 use burnish_ir::{Arg, Conv, ConvKind, Dims, Layout, Operand, Precision, Result, Strides, Window};
 
 use super::padding::{Arrangement, Padding, zero};
+use super::planar;
 use crate::executable::Launch;
 use crate::finish::Finish;
 use crate::product::{FEW_CHANNELS, Geometry, Offsets, OnBlock, Pointers, Producer, Product};
@@ -24,11 +25,13 @@ pub struct Direct<T> {
     /// Zeroes the output, if the products leave some of it unwritten.
     clear: Option<fused::FusedPlan>,
     products: Vec<Product<T>>,
+    /// Whether the weight is their left factor.
+    is_turned: bool,
 }
 
 impl<T: Real> Direct<T> {
     pub fn new(conv: &Conv, inputs: &[Operand], out: &Layout) -> Self {
-        let precision = conv.precision;
+        let (precision, is_planar) = (conv.precision, super::is_planar(conv, inputs, out));
         let (kind, slid, other) = (conv.kind, &inputs[0].layout, &inputs[1].layout);
         let conv = &Grouped { window: &conv.window, groups: conv.groups([slid, other, out]) };
         let margins = match kind {
@@ -38,6 +41,7 @@ impl<T: Real> Direct<T> {
         };
         let channels = slid.shape[1];
         let arrangement = match conv.groups {
+            _ if is_planar => Arrangement::Planar,
             // The kernel reads these one by one, so an image's planes can stay as they are.
             1 if channels <= FEW_CHANNELS
                 && slid.strides[1] != 1
@@ -59,8 +63,20 @@ impl<T: Real> Direct<T> {
                 geometries
             }
         };
-        let products = geometries.into_iter().map(|g| Product::new(g, precision)).collect();
-        Direct { padding, clear, products }
+        let is_turned = is_planar && kind != ConvKind::WeightGrad;
+        let product = |g| match is_turned {
+            true => {
+                let g = planar::turned(g, out.shape[out.shape.len() - 1], out.strides[1]);
+                Product::new(g, Precision::Highest).of_no_weight()
+            }
+            false => Product::new(g, precision),
+        };
+        Direct {
+            padding,
+            clear,
+            products: geometries.into_iter().map(product).collect(),
+            is_turned,
+        }
     }
 }
 
@@ -84,6 +100,9 @@ impl<T: Real> Producer for Direct<T> {
             if let Some(padding) = &self.padding {
                 buffer = padding.copy(&inputs[0])?;
                 pointers.a = memory::first(&buffer);
+            }
+            if self.is_turned {
+                (pointers.a, pointers.b) = (pointers.b, pointers.a);
             }
             self.clear.iter().try_for_each(|clear| clear.run(&[], &[*output]))?;
             self.products.iter().try_for_each(|product| product.run(pointers, &inputs[1], on_block))

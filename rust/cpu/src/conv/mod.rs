@@ -4,6 +4,7 @@ mod direct;
 mod grouped;
 mod lines;
 mod padding;
+mod planar;
 mod scattered;
 mod winograd;
 
@@ -16,7 +17,7 @@ use self::grouped::Grouped;
 use self::scattered::Scattered;
 use self::winograd::Winograd;
 use crate::epilogue;
-use crate::executable::{CpuKernel, Launch};
+use crate::executable::{CpuKernel, Launch, operands};
 use crate::product::Producer;
 use crate::simd::Real;
 
@@ -25,13 +26,23 @@ impl CpuKernel for Conv {
         None
     }
 
-    fn result_layout(&self, _: usize, shape: &[usize], _: &[Use]) -> Layout {
-        self.channels_innermost(shape)
+    fn result_layout(&self, _: usize, shape: &[usize], inputs: &[Use]) -> Layout {
+        match self.kind != ConvKind::WeightGrad
+            && planar::suits(self, &inputs[0].operand.layout.shape, shape)
+        {
+            true => Layout::contiguous(shape),
+            false => self.channels_innermost(shape),
+        }
     }
 
     fn prepare(&self, call: &KernelCall, task: &Task) -> Box<dyn Launch> {
-        let across = usize::from(self.kind != ConvKind::WeightGrad);
-        let conv = &spread(self, task, &call.epilogue.as_ref().expect("it has one").result.layout);
+        let result = &call.epilogue.as_ref().expect("it has one").result.layout;
+        let conv = &spread(self, task, result);
+        let across = match self.kind {
+            ConvKind::WeightGrad => 0,
+            _ if is_planar(conv, &operands(&task.inputs), result) => result.shape.len() - 1,
+            _ => 1,
+        };
         epilogue::prepare(call, task, across, |inputs, result| match inputs[0].dtype {
             DType::F32 => choose::<f32>(conv, inputs, result),
             _ => choose::<f64>(conv, inputs, result),
@@ -39,11 +50,18 @@ impl CpuKernel for Conv {
     }
 }
 
+fn is_planar(conv: &Conv, inputs: &[Operand], result: &Layout) -> bool {
+    let made = if conv.kind == ConvKind::WeightGrad { &inputs[1].layout } else { result };
+    planar::suits(conv, &inputs[0].layout.shape, &made.shape)
+}
+
 /// About how many times as fast as the direct sum Winograd's method is.
 const WINOGRAD_GAIN: f64 = 2.5;
 
 fn choose<T: Real>(conv: &Conv, inputs: &[Operand], result: &Layout) -> Box<dyn Producer> {
-    if let Some(grouped) = Grouped::<T>::new(conv, inputs, result) {
+    if is_planar(conv, inputs, result) {
+        return Box::new(Direct::<T>::new(conv, inputs, result));
+    } else if let Some(grouped) = Grouped::<T>::new(conv, inputs, result) {
         return Box::new(grouped);
     }
     let winograd = (T::DTYPE == DType::F32).then(|| Winograd::new(conv, inputs, result)).flatten();

@@ -34,8 +34,9 @@ impl Padding {
         how: Arrangement,
     ) -> (Option<Padding>, Layout) {
         let (dtype, shape) = (x.dtype, &x.layout.shape);
+        let innermost = if how == Arrangement::Planar { shape.len() - 1 } else { 1 };
         if margins.iter().all(|&margin| margin == (0, 0))
-            && (how == Arrangement::Planar || shape[1] == 1 || x.layout.strides[1] == 1)
+            && (shape[innermost] == 1 || x.layout.strides[innermost] == 1)
         {
             return (None, x.layout.clone());
         }

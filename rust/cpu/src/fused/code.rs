@@ -3,10 +3,10 @@
 //! A kernel whose reductions feed later steps takes several passes over a block. If the block is
 //! one tile, values stay in their registers between passes; otherwise each pass computes its own.
 
-use burnish_ir::{BinaryOp, DType, Fused, Level, Operand, Step, StepOp, UnaryOp};
+use burnish_ir::{BinaryOp, DType, Fused, Level, Operand, ReduceOp, Step, StepOp, UnaryOp};
 
 use super::instruction::{Access, Indices, Instruction, Meaning, Reg, Register, Stage, Total};
-use super::tiling::{Folding, Tiling};
+use super::tiling::{Folding, Tiling, is_run};
 use super::{native, prefetch, registers};
 use crate::copy::copier;
 use crate::loops::{self, Loop, Operands};
@@ -317,14 +317,39 @@ impl Builder<'_> {
         self.meaning(result, dtype, Meaning::Binary(op))
     }
 
+    /// The loads that a step multiplies, if a sum can read them where they lie. It then does not
+    /// wait for memory in one loop and add in another.
+    fn factors(&self, index: usize) -> Option<[usize; 2]> {
+        let (steps, tiling) = (&self.kernel.steps, self.tiling);
+        let Step {
+            op: StepOp::Binary(BinaryOp::Mul, a, b), dtype: DType::F32 | DType::F64, ..
+        } = steps[index]
+        else {
+            return None;
+        };
+        let factors = match steps[a].op {
+            StepOp::Cast(narrow) if a == b && steps[narrow].dtype == DType::F32 => [narrow; 2],
+            _ => [a, b],
+        };
+        let is_in_place = |&step: &usize| match steps[step].op {
+            StepOp::Load(input) => is_run(tiling.strides[input], [tiling.height, tiling.width]),
+            _ => false,
+        };
+        (self.known[index].is_none() && factors.iter().all(is_in_place)).then_some(factors)
+    }
+
     /// If the step is a reduction, folds its operand into accumulators during this stage's pass.
     fn start_reduction(&mut self, index: usize) -> Option<(Reg, DType)> {
         let StepOp::Reduce(op, operand) = self.kernel.steps[index].op else { return None };
         let dtype = self.kernel.steps[index].dtype.widened();
-        let (from, accumulator) = (self.value(operand), loops::accumulator(op, dtype));
-        let fold = match self.tiling.folding {
-            Folding::Columns => loops::fold_columns(op, dtype),
-            Folding::Rows | Folding::Whole => loops::fold_rows(op, dtype, self.tiling.min_width),
+        let accumulator = loops::accumulator(op, dtype);
+        let (from, fold) = match (self.tiling.folding, self.factors(operand)) {
+            (Folding::Columns, _) => ([self.value(operand); 2], loops::fold_columns(op, dtype)),
+            (_, Some(factors)) if op == ReduceOp::Sum => {
+                let fold = loops::sum_products(dtype, self.kernel.steps[factors[0]].dtype);
+                (factors.map(|factor| self.value(factor)), fold)
+            }
+            _ => ([self.value(operand); 2], loops::fold_rows(op, dtype, self.tiling.min_width)),
         };
         let size = accumulator.size();
         let total = self.register(Level::Row, size);

@@ -76,7 +76,7 @@ pub enum Instruction {
     },
     Fold {
         total: Reg,
-        from: Reg,
+        from: [Reg; 2],
         fold: Fold,
     },
     /// Fails if a signed integer of `size` bytes is negative.
@@ -144,9 +144,8 @@ impl Instruction {
             }
             Self::Call { to, inputs, .. } => (from_ref(to), inputs),
             Self::Prefetch { .. } => (&[], &[]),
-            Self::Fold { from, .. }
-            | Self::CheckExponent { from, .. }
-            | Self::Store { from, .. } => (&[], from_ref(from)),
+            Self::Fold { from, .. } => (&[], from),
+            Self::CheckExponent { from, .. } | Self::Store { from, .. } => (&[], from_ref(from)),
         }
     }
 }

@@ -5,7 +5,7 @@
 use std::ops::Range;
 
 use burnish_ir::{BinaryOp, Result};
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use super::FusedPlan;
 use super::gather::Source;
@@ -35,7 +35,8 @@ struct Slot {
 pub struct Machine<'a> {
     plan: &'a FusedPlan,
     bases: &'a Bases,
-    slots: SmallVec<[Slot; 32]>,
+    /// They lie in the scratch memory, after the registers.
+    slots: &'a mut [Slot],
     block: Cursor<'a>,
     chunk: Cursor<'a>,
     scratch: *mut u8,
@@ -63,27 +64,38 @@ unsafe fn fetch(
 /// Its `unsafe` functions have the contract of `Launch::run` for the operands at its bases, and no
 /// two machines may run the same tile at once.
 impl<'a> Machine<'a> {
+    #[inline(always)]
     pub fn new(plan: &'a FusedPlan, bases: &'a Bases, block: usize) -> Self {
         let streams = plan.tiling.strides.len();
         let empty = Slot { at: std::ptr::null(), holds: (std::ptr::null(), [0; 2]) };
-        let mut scratch = Scratch::new(plan.code.scratch_bytes);
+        let (count, homes) = (plan.code.registers.len(), plan.code.scratch_bytes);
+        let mut scratch = Scratch::new(homes + count * size_of::<Slot>());
+        // SAFETY: the homes take whole cache lines, the slots fit after them, and the machine keeps
+        // the scratch memory for as long as it has the slots.
+        let slots = unsafe {
+            let first = scratch.start().add(homes).cast::<Slot>();
+            (0..count).for_each(|at| first.add(at).write(empty));
+            std::slice::from_raw_parts_mut(first, count)
+        };
         let mut machine = Machine {
             plan,
             bases,
-            slots: smallvec![empty; plan.code.registers.len()],
+            slots,
             block: Cursor::new(&plan.tiling.kept, streams),
             chunk: Cursor::new(&plan.tiling.reduced, streams),
             scratch: scratch.start(),
             _scratch: scratch,
         };
-        machine.block.seek(block);
+        if block > 0 {
+            machine.block.seek(block);
+        }
         machine
     }
 
     /// A machine for part of a pass over `block`, which reads this one's row registers.
     pub fn helper(&self, block: usize) -> Machine<'a> {
-        let mut helper = Machine::new(self.plan, self.bases, block);
-        helper.slots.iter_mut().zip(&self.slots).for_each(|(slot, own)| slot.at = own.at);
+        let helper = Machine::new(self.plan, self.bases, block);
+        helper.slots.iter_mut().zip(&*self.slots).for_each(|(slot, own)| slot.at = own.at);
         helper
     }
 
@@ -154,10 +166,10 @@ impl<'a> Machine<'a> {
     pub fn merge<'p>(&mut self, stage: &Stage, partials: impl Iterator<Item = &'p Vec<Vec<u64>>>) {
         self.reset_totals(stage);
         for (total, partial) in partials.flat_map(|partials| stage.totals.iter().zip(partials)) {
-            let (accumulators, tile) = (self.home(total.register), partial.as_ptr().cast());
+            let (accumulators, tiles) = (self.home(total.register), [partial.as_ptr().cast(); 2]);
             // SAFETY: both have one element for each row.
             unsafe {
-                (total.merge)(&FoldArgs { accumulators, tile, height: 1, width: self.rows() })
+                (total.merge)(&FoldArgs { accumulators, tiles, height: 1, width: self.rows() })
             };
         }
     }
@@ -252,8 +264,9 @@ impl<'a> Machine<'a> {
                     Instruction::Fold { total, from, fold } => {
                         let whole = self.plan.tiling.folding == Folding::Whole;
                         let [height, width] = if whole { [1, len] } else { sides };
-                        let (accumulators, tile) = (self.home(total), self.slots[from].at);
-                        fold(&FoldArgs { accumulators, tile, height, width });
+                        let (accumulators, tiles) =
+                            (self.home(total), from.map(|it| self.slots[it].at));
+                        fold(&FoldArgs { accumulators, tiles, height, width });
                     }
                     Instruction::Spread { to, from, strides, copy } => {
                         let from = self.slots[from].at;

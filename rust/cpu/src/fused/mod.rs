@@ -113,6 +113,10 @@ impl Launch for FusedPlan {
     unsafe fn run(&self, inputs: &[Arg], outputs: &[Arg]) -> Result<()> {
         let bases = Shared::new(self.bases(inputs, outputs));
         let (blocks, chunks) = (self.tiling.kept.len(), self.tiling.reduced.len());
+        if blocks == 1 && chunks == 1 {
+            // SAFETY: the caller's contract.
+            return unsafe { Machine::new(self, bases.get(), 0).run_blocks(1) };
+        }
         let segments = (self.work / blocks / WORK_PER_SEGMENT).min(chunks).min(MAX_SEGMENTS);
         if blocks < FEW_BLOCKS && segments > 1 {
             // SAFETY: the caller's contract.

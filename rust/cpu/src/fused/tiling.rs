@@ -315,6 +315,7 @@ pub struct Cursor<'a> {
 }
 
 impl<'a> Cursor<'a> {
+    #[inline(always)]
     pub fn new(grid: &'a Grid, streams: usize) -> Self {
         Cursor { grid, position: smallvec![0; grid.0.len()], offsets: smallvec![0; streams] }
     }

@@ -166,14 +166,12 @@ pub fn binary(op: BinaryOp, dtype: DType, operands: Operands) -> Loop {
         BinaryOp::Add => int!(ints, |a, b| a.wrapping_add(b)),
         BinaryOp::Sub => int!(ints, |a, b| a.wrapping_sub(b)),
         BinaryOp::Mul => int!(ints, |a, b| a.wrapping_mul(b)),
-        BinaryOp::FloorDiv if signed => int!(signed, |a, b| match b {
-            0 => 0,
-            _ => a.wrapping_div(b) - T::from(a.wrapping_rem(b) != 0 && (a < 0) != (b < 0)),
-        }),
-        BinaryOp::Rem if signed => int!(signed, |a, b| match a.checked_rem(b).unwrap_or(0) {
-            rest if rest != 0 && (rest < 0) != (b < 0) => rest + b,
-            rest => rest,
-        }),
+        BinaryOp::FloorDiv if signed => {
+            with_type!(dtype, signed, T => vectors::<Floored<T, false>>(operands))
+        }
+        BinaryOp::Rem if signed => {
+            with_type!(dtype, signed, T => vectors::<Floored<T, true>>(operands))
+        }
         BinaryOp::FloorDiv => int!(unsigned, |a, b| a.checked_div(b).unwrap_or(0)),
         BinaryOp::Rem => int!(unsigned, |a, b| a.checked_rem(b).unwrap_or(0)),
         BinaryOp::Pow => int!(ints, |a, b| wrapping_power(a as _, b as _) as T),
@@ -191,6 +189,44 @@ pub fn binary(op: BinaryOp, dtype: DType, operands: Operands) -> Loop {
         BinaryOp::Philox => int!([U64 u64], |key, counter| math::philox(key, counter)),
     }
 }
+
+/// The floored quotient of signed integers, or what remains. Both are 0 for a divisor of 0.
+struct Floored<T, const REST: bool>(PhantomData<T>);
+
+macro_rules! floored {
+    ($($t:ty)+) => {$(
+        impl<const REST: bool> Function for Floored<$t, REST> {
+            type In = $t;
+            type Out = $t;
+
+            /// No vector unit divides integers, and a float64 holds a quotient of these closely enough.
+            #[inline(always)]
+            fn apply(a: $t, b: $t) -> $t {
+                let quotient = (f64::from(a as i32) / f64::from(b as i32)).floor();
+                // Adding this leaves an integer in the low bits.
+                let quotient = (quotient + 1.5 / f64::EPSILON).to_bits() as i32 as $t;
+                if REST { a.wrapping_sub(quotient.wrapping_mul(b)) } else { quotient }
+            }
+
+            #[inline(always)]
+            fn is_usual(a: $t, b: $t) -> bool {
+                let fits = |x: $t| (x as i64).unsigned_abs() < 1 << 31;
+                fits(a) & fits(b) & (b != 0)
+            }
+
+            fn apply_unusual(a: $t, b: $t) -> $t {
+                let rest = a.checked_rem(b).unwrap_or(0);
+                let wraps = rest != 0 && (rest < 0) != (b < 0);
+                match REST {
+                    true => if wraps { rest + b } else { rest },
+                    false => if b == 0 { 0 } else { a.wrapping_div(b) - <$t>::from(wraps) },
+                }
+            }
+        }
+    )+};
+}
+
+floored!(i8 i16 i32 i64);
 
 #[inline(always)]
 fn in_word(count: u64, bits: u32) -> bool {

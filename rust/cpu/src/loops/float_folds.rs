@@ -13,43 +13,121 @@ const fn line<T>() -> usize {
 /// This many rows add up in their own dtype, before their sum joins the total.
 const ROWS: usize = 32;
 
-pub struct RowSums<T>(PhantomData<T>);
+/// What a sum adds up.
+pub trait Terms<T: Real> {
+    /// The terms from `at` on of the `tiles`: `count` of them, or a vector if that is fewer.
+    ///
+    /// # Safety
+    /// The tiles have those elements.
+    unsafe fn load<S: Isa>(simd: S, tiles: Tiles, at: usize, count: usize) -> T::Vector<S>;
+
+    /// Asks for what the tiles hold some `bytes` after the term `at`.
+    #[inline(always)]
+    fn prefetch(tiles: Tiles, at: usize, bytes: usize) {
+        simd::prefetch(tiles[0].wrapping_add(at * size_of::<T>() + bytes));
+    }
+}
+
+type Tiles = [*const u8; 2];
+
+/// The first tile's own elements.
+pub struct Elements;
+
+impl<T: Real> Terms<T> for Elements {
+    #[inline(always)]
+    unsafe fn load<S: Isa>(simd: S, tiles: Tiles, at: usize, count: usize) -> T::Vector<S> {
+        // SAFETY: the caller's contract.
+        unsafe { T::load(simd, tiles[0].cast::<T>().wrapping_add(at), count) }
+    }
+}
+
+/// The rounded products of the two tiles.
+pub struct Products;
+
+impl<T: Real> Terms<T> for Products {
+    #[inline(always)]
+    unsafe fn load<S: Isa>(simd: S, [a, b]: Tiles, at: usize, count: usize) -> T::Vector<S> {
+        let [a, b] = [a.cast::<T>().wrapping_add(at), b.cast::<T>().wrapping_add(at)];
+        // SAFETY: the caller's contract.
+        unsafe { T::mul(simd, T::load(simd, a, count), T::load(simd, b, count)) }
+    }
+
+    #[inline(always)]
+    fn prefetch(tiles: Tiles, at: usize, bytes: usize) {
+        simd::prefetch(tiles[0].wrapping_add(at * size_of::<T>() + bytes));
+        simd::prefetch(tiles[1].wrapping_add(at * size_of::<T>() + bytes));
+    }
+}
+
+/// The squares in float64 of a tile of float32.
+pub struct WideSquares;
+
+impl Terms<f64> for WideSquares {
+    #[inline(always)]
+    unsafe fn load<S: Isa>(simd: S, tiles: Tiles, at: usize, count: usize) -> S::f64s {
+        let (from, lanes) = (tiles[0].cast::<f32>().wrapping_add(at), lanes::<f64, S>());
+        // SAFETY: the caller's contract, and both arrays have at least a vector of float64's lanes.
+        unsafe {
+            let part;
+            let mut wide = [0.0; 8];
+            let from = match count < lanes {
+                true => {
+                    part = f32::load(simd, from, count);
+                    (&raw const part).cast()
+                }
+                false => from,
+            };
+            for (lane, wide) in wide.iter_mut().enumerate().take(lanes) {
+                *wide = f64::from(*from.add(lane));
+            }
+            let x = f64::load(simd, wide.as_ptr(), lanes);
+            simd.mul_f64s(x, x)
+        }
+    }
+
+    #[inline(always)]
+    fn prefetch(tiles: Tiles, at: usize, bytes: usize) {
+        simd::prefetch(tiles[0].wrapping_add(at * size_of::<f32>() + bytes));
+    }
+}
+
+pub struct RowSums<T, Of = Elements>(PhantomData<(T, Of)>);
 
 /// Adds up to a line elements to `sums`.
 ///
 /// # Safety
-/// `from` has `count` elements, or a line if that is fewer.
+/// The tiles have `count` elements from `first` on, or a line if that is fewer.
 #[inline(always)]
-unsafe fn add_lanes<T: Real, S: Isa>(
+unsafe fn add_lanes<T: Real, Of: Terms<T>, S: Isa>(
     simd: S,
     sums: &mut [T::Vector<S>; 4],
-    from: *const T,
+    (tiles, first): (Tiles, usize),
     count: usize,
 ) {
     for (at, sum) in sums.iter_mut().enumerate().take(line::<T>() / lanes::<T, S>()) {
         let start = at * lanes::<T, S>();
         // SAFETY: the caller's contract.
-        let terms = unsafe { T::load(simd, from.wrapping_add(start), count.saturating_sub(start)) };
+        let terms = unsafe { Of::load(simd, tiles, first + start, count.saturating_sub(start)) };
         *sum = T::add(simd, *sum, terms);
     }
 }
 
-impl<T: Real + Into<f64>> Routine for RowSums<T> {
+impl<T: Real + Into<f64>, Of: Terms<T>> Routine for RowSums<T, Of> {
     type Args = FoldArgs;
 
     #[inline(always)]
-    unsafe fn run<S: Isa>(simd: S, &FoldArgs { accumulators, tile, height, width }: &FoldArgs) {
+    unsafe fn run<S: Isa>(simd: S, &FoldArgs { accumulators, tiles, height, width }: &FoldArgs) {
         let (zero, vectors) = (T::splat(simd, 0.0.into()), line::<T>() / lanes::<T, S>());
         for at in 0..height {
             // SAFETY: the contract of `FoldArgs`.
             unsafe {
-                let (row, mut sums) = (tile.cast::<T>().add(at * width), [[zero; 4]; 4]);
+                let (row, mut sums) = (at * width, [[zero; 4]; 4]);
                 let whole = width / (4 * line::<T>()) * (4 * line::<T>());
                 for start in (0..whole).step_by(4 * line::<T>()) {
                     for (part, sums) in sums.iter_mut().enumerate() {
-                        let from = row.add(start + part * line::<T>());
-                        simd::prefetch(from.cast::<u8>().wrapping_add(simd::PAGE_AHEAD));
-                        add_lanes(simd, sums, from, line::<T>());
+                        let from = row + start + part * line::<T>();
+                        Of::prefetch(tiles, from, simd::PAGE_AHEAD);
+                        add_lanes::<T, Of, S>(simd, sums, (tiles, from), line::<T>());
                     }
                 }
                 let [mut sum, b, c, d] = sums;
@@ -58,7 +136,7 @@ impl<T: Real + Into<f64>> Routine for RowSums<T> {
                     sum[at] = T::add(simd, halves[0], halves[1]);
                 }
                 for start in (whole..width).step_by(line::<T>()) {
-                    add_lanes(simd, &mut sum, row.add(start), width - start);
+                    add_lanes::<T, Of, S>(simd, &mut sum, (tiles, row + start), width - start);
                 }
                 if vectors == 4 {
                     sum = [T::add(simd, sum[0], sum[2]), T::add(simd, sum[1], sum[3]), zero, zero];
@@ -90,7 +168,10 @@ impl Routine for RowMaxima {
     type Args = FoldArgs;
 
     #[inline(always)]
-    unsafe fn run<S: Isa>(simd: S, &FoldArgs { accumulators, tile, height, width }: &FoldArgs) {
+    unsafe fn run<S: Isa>(
+        simd: S,
+        &FoldArgs { accumulators, tiles: [tile, _], height, width }: &FoldArgs,
+    ) {
         let (lanes, zero) = (lanes::<f32, S>(), simd.splat_f32s(0.0));
         for line in 0..height {
             // SAFETY: the contract of `FoldArgs`. The last vector overlaps those before it.
@@ -129,7 +210,10 @@ impl<T: Real + Into<f64>> Routine for ColumnSums<T> {
     type Args = FoldArgs;
 
     #[inline(always)]
-    unsafe fn run<S: Isa>(simd: S, &FoldArgs { accumulators, tile, height, width }: &FoldArgs) {
+    unsafe fn run<S: Isa>(
+        simd: S,
+        &FoldArgs { accumulators, tiles: [tile, _], height, width }: &FoldArgs,
+    ) {
         for first in (0..height).step_by(ROWS) {
             let (rows, tile) =
                 (ROWS.min(height - first), tile.cast::<T>().wrapping_add(first * width));
@@ -176,11 +260,16 @@ impl<T: Real + Into<f64>> ColumnSums<T> {
             for pair in 0..rows / 2 {
                 let from = from.add(2 * pair * pitch);
                 simd::prefetch(from.cast::<u8>().wrapping_add(2 * simd::PAGE_AHEAD));
-                add_lanes(simd, &mut even, from, count);
-                add_lanes(simd, &mut odd, from.add(pitch), count);
+                add_lanes::<T, Elements, S>(simd, &mut even, ([from.cast(); 2], 0), count);
+                add_lanes::<T, Elements, S>(simd, &mut odd, ([from.cast(); 2], pitch), count);
             }
             if rows % 2 == 1 {
-                add_lanes(simd, &mut even, from.add((rows - 1) * pitch), count);
+                add_lanes::<T, Elements, S>(
+                    simd,
+                    &mut even,
+                    ([from.cast(); 2], (rows - 1) * pitch),
+                    count,
+                );
             }
             for at in 0..line::<T>() / lanes::<T, S>() {
                 even[at] = T::add(simd, even[at], odd[at]);

@@ -13,7 +13,7 @@ use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 pub use binary::{Operands, add_scaled, binary, select};
 pub use cast::{cast, ramp};
-pub use reduce::{Fold, FoldArgs, accumulator, fold_columns, fold_rows};
+pub use reduce::{Fold, FoldArgs, accumulator, fold_columns, fold_rows, sum_products};
 pub use unary::unary;
 
 use crate::simd::{self, Entry, Isa, Routine};

@@ -5,15 +5,15 @@ use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use burnish_ir::{DType, ReduceOp};
 
-use super::float_folds::{ColumnSums, RowMaxima, RowSums};
+use super::float_folds::{ColumnSums, Products, RowMaxima, RowSums, WideSquares};
 use super::{Element, stored, with_type};
 use crate::simd::{self, Entry, Isa, Routine};
 
-/// `tile` has `height * width` readable elements. `accumulators` overlaps none of them, and has
+/// Each of the `tiles` has `height * width` readable elements, and only a sum of products reads the second. `accumulators` overlaps none of them, and has
 /// one element for each row or for each column.
 pub struct FoldArgs {
     pub accumulators: *mut u8,
-    pub tile: *const u8,
+    pub tiles: [*const u8; 2],
     pub height: usize,
     pub width: usize,
 }
@@ -34,6 +34,16 @@ pub fn fold_rows(op: ReduceOp, dtype: DType, min_width: usize) -> Fold {
             simd::select::<RowMaxima>()
         }
         _ => fold::<true>(op, stored(dtype)),
+    }
+}
+
+/// As [`fold_rows`], for the sums in `dtype` of the products of two tiles of `factors`. Those are
+/// either of that dtype, or one and the same tile of float32.
+pub fn sum_products(dtype: DType, factors: DType) -> Fold {
+    match (dtype, factors) {
+        (DType::F32, _) => simd::select::<RowSums<f32, Products>>(),
+        (_, DType::F64) => simd::select::<RowSums<f64, Products>>(),
+        _ => simd::select::<RowSums<f64, WideSquares>>(),
     }
 }
 
@@ -100,7 +110,7 @@ impl<C: Combine, const ROWS: bool> Routine for Folder<C, ROWS> {
         let (totals, tile) = unsafe {
             (
                 from_raw_parts_mut(args.accumulators.cast::<C::Item>(), count),
-                from_raw_parts(args.tile.cast::<C::Item>(), args.height * args.width),
+                from_raw_parts(args.tiles[0].cast::<C::Item>(), args.height * args.width),
             )
         };
         // Four rows at a time read and write the accumulators less often.

@@ -51,7 +51,7 @@ impl<T> Block<'_, T> {
 
 pub struct Blocking<T> {
     tiler: Tiler<T>,
-    dots: Option<Dots<T>>,
+    pub dots: Option<Dots<T>>,
     packer: Packer,
     /// Whether the rows of `a` are copied before use.
     copies_rows: bool,

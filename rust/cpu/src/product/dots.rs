@@ -35,8 +35,11 @@ pub fn suit(g: &Geometry) -> bool {
     let (rows, depth) = (g.c_rows.len(), g.a_depth.len());
     let first_run = g.a_depth.lines(0..depth).next();
     let has_runs = first_run.is_some_and(|(_, _, stride, len)| stride == 1 && len >= MIN_RUN);
-    let is_narrow = has_runs && g.columns <= FEW_CHANNELS && rows >= GROUP;
-    depth >= MIN_DEPTH && (is_narrow || (is_contiguous(g) && rows.min(g.columns) <= FEW))
+    let is_narrow = has_runs && g.columns <= FEW_CHANNELS && (rows >= GROUP || depth >= 8 * GROUP);
+    // A small weight stays packed, and a tile then has no lanes to add up.
+    let is_small_layer = rows > TOGETHER && depth <= 512 && (256..=2048).contains(&g.columns);
+    let has_few = rows.min(g.columns) <= FEW && !(is_small_layer && g.batches[2].len() == 1);
+    depth >= MIN_DEPTH && (is_narrow || (is_contiguous(g) && has_few))
 }
 
 /// Each line of `few` has the depth in a row. Each of the others, at `lines` from `many`, has it in
@@ -74,7 +77,7 @@ impl<T: Real> Dots<T> {
             unsafe { Packer::new::<T>(false).rows((to, depth), from, all, block.depth.clone()) };
             (b, columns) = (to, Offsets::line(g.columns, depth as isize));
         }
-        let is_wide = g.c_rows.len() <= g.columns;
+        let is_wide = g.c_rows.len() <= g.columns && g.a_depth.stride() == Some(1);
         let runs: SmallVec<[_; 16]> = match is_wide {
             true => smallvec::smallvec![(0, depth)],
             false => {

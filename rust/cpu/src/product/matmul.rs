@@ -36,8 +36,12 @@ struct MatmulPlan<T> {
 impl<T: Real> MatmulPlan<T> {
     fn new(inputs: &[Operand], c: &Layout, precision: Precision) -> Self {
         let g = geometry(&inputs[0].layout, &inputs[1].layout, c);
-        let turned = transposed(&g).map(|it| Product::new(it, Precision::Highest));
         let is_alike = dots::is_contiguous(&g) && precision != Precision::Bf16;
+        let turned = transposed(&g).map(|it| {
+            let mut product = Product::new(it, Precision::Highest);
+            product.blocking.dots.take_if(|_| is_alike);
+            product
+        });
         let straight = (turned.is_none() || is_alike).then(|| Product::new(g, precision));
         MatmulPlan { straight, turned, start: c.offset }
     }

@@ -117,6 +117,11 @@ impl<T: Real> Product<T> {
         Product { blocking, tiny, geometry, slices, packing }
     }
 
+    /// The same for a `b` whose packed form is never kept.
+    pub fn of_no_weight(self) -> Self {
+        Product { packing: None, ..self }
+    }
+
     /// All of `b` in panels, matrix by matrix and slice by slice, if it is a weight that stays so.
     ///
     /// # Safety

@@ -30,6 +30,17 @@ impl Offsets {
         [(size, stride)].into_iter().collect()
     }
 
+    /// These axes, and within them the `inner` ones.
+    pub fn around(&self, inner: &Offsets) -> Offsets {
+        self.0.iter().chain(&inner.0).copied().collect()
+    }
+
+    /// Every `step`th position, where that divides the innermost axis.
+    pub fn every(&self, step: usize) -> Offsets {
+        let (&(size, stride), outer) = self.0.split_last().expect("there are that many");
+        outer.iter().copied().chain([(size / step, stride * step as isize)]).collect()
+    }
+
     pub fn len(&self) -> usize {
         self.0.iter().map(|&(size, _)| size).product()
     }

@@ -2,8 +2,9 @@
 
 use burnish_core::ops::{self, Term};
 use burnish_core::{DType, Device, Number, Size, Tensor, Value, bail};
+use pyo3::buffer::PyUntypedBuffer;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyInt, PyMemoryView};
+use pyo3::types::{PyInt, PyMemoryView};
 
 use crate::arguments::{
     Int, Integer, Length, Object, Operand, Shape, Site, number, value, wrong_type,
@@ -79,20 +80,21 @@ fn frombuffer(
     make("frombuffer", || {
         let (dtype, Int(count), Int(offset)) =
             (optional_dtype(dtype)?.unwrap_or(DType::F32), count, offset);
-        let held: Bound<PyBytes> = match buffer.cast::<PyBytes>() {
-            Ok(bytes) => bytes.clone(),
-            Err(_) => PyMemoryView::from(buffer)?
-                .call_method0("tobytes")?
-                .extract()
-                .map_err(PyErr::from)?,
+        let mut view = PyMemoryView::from(buffer)?.into_any();
+        if !view.getattr("c_contiguous")?.is_truthy()? || view.getattr("ndim")?.eq(0)? {
+            view = view.call_method0("tobytes")?;
+        }
+        let held = PyUntypedBuffer::get(&view)?;
+        let all = match held.len_bytes() {
+            0 => &[],
+            // SAFETY: these are the buffer's own bytes, which stay in place while it is held.
+            len => unsafe { std::slice::from_raw_parts(held.buf_ptr().cast::<u8>(), len) },
         };
-        let Some(bytes) =
-            usize::try_from(offset).ok().and_then(|offset| held.as_bytes().get(offset..))
-        else {
+        let Some(bytes) = usize::try_from(offset).ok().and_then(|offset| all.get(offset..)) else {
             bail!(
                 Argument,
                 "offset {offset} is outside the buffer's {} bytes",
-                held.as_bytes().len();
+                all.len();
                 offset = offset
             );
         };

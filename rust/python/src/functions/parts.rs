@@ -99,10 +99,11 @@ pub fn kept(text: &str) -> &'static str {
 }
 
 /// The discrete Fourier transform along the last axis, with no scaling in either direction.
+/// With the length of a `real` signal, it goes from that to half its spectrum, or back.
 #[pyfunction]
-#[pyo3(signature = (x, inverse, /))]
-fn fourier(x: &Object, inverse: bool) -> PyResult<PyTensor> {
-    make("fft", || Ok(calls::fourier(&value(x)?, inverse)?))
+#[pyo3(signature = (x, inverse, real = None, /))]
+fn fourier(x: &Object, inverse: bool, real: Option<usize>) -> PyResult<PyTensor> {
+    make("fft", || Ok(calls::fourier(&value(x)?, inverse, real)?))
 }
 
 /// The results of a decomposition of `a`, or of a solve for the matrices `b`.

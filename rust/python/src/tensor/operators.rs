@@ -4,7 +4,7 @@
 #![allow(unsafe_op_in_unsafe_fn)]
 
 use burnish_core::ops::{self, Index, Term};
-use burnish_core::{Tensor, Value, bail};
+use burnish_core::{BinaryOp, Tensor, Value, bail};
 use pyo3::IntoPyObjectExt;
 use pyo3::basic::CompareOp;
 use pyo3::prelude::*;
@@ -44,6 +44,16 @@ impl PyTensor {
     fn update(&self, op: &'static str, f: Binary, other: &Object) -> PyResult<()> {
         entry(op, || {
             let other = Operand::new(other, self.site())?;
+            let arithmetic = match op {
+                "add" => Some(BinaryOp::Add),
+                "subtract" => Some(BinaryOp::Sub),
+                "multiply" => Some(BinaryOp::Mul),
+                "divide" => Some(BinaryOp::Div),
+                _ => None,
+            };
+            if arithmetic.map_or(Ok(false), |op| self.0.combine_in_place(op, other.term()))? {
+                return Ok(());
+            }
             Ok(self.0.modify(|x| f(x.into(), other.term())).map(drop)?)
         })
     }

@@ -65,10 +65,6 @@ impl Z {
         self.re.eq(&other.re) & self.im.eq(&other.im)
     }
 
-    pub fn conj(&self) -> Z {
-        Z::new(&self.re, -&self.im)
-    }
-
     pub fn times(&self, Z { re: c, im: d }: &Z) -> Z {
         Z::new(&self.re * c - &self.im * d, &self.re * d + &self.im * c)
     }

@@ -29,7 +29,14 @@ pub fn imag(x: &Value) -> Result<Value> {
 }
 
 pub fn conj(x: &Value) -> Result<Value> {
-    if x.dtype.is_complex() { map("conj", x, Z::conj) } else { Ok(x.clone()) }
+    if !x.dtype.is_complex() {
+        return Ok(x.clone());
+    }
+    // As a product of the pairs, it need not take them apart.
+    composite(label!("complex", function = "conj"), &[x], |v| {
+        let signs = iota(2.into(), x.device)?.mul(-2)?.add(1)?.cast(x.dtype.real())?;
+        Ok(v[0].real_form().mul(&signs)?.complex_if(true))
+    })
 }
 
 /// `real + i imag`.

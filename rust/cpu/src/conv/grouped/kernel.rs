@@ -10,7 +10,16 @@ use crate::simd::{self, Entry, Isa, Real, Routine, lanes};
 
 /// The most positions of a block, and the most taps of a run.
 pub const POSITIONS: usize = 8;
-pub const TAPS: usize = 3;
+pub const TAPS: usize = 7;
+
+/// The longest run that a kernel has for at most so many `taps`.
+pub fn run_len(taps: usize, permutes: bool) -> usize {
+    match taps {
+        5 | TAPS.. if !permutes => taps.min(TAPS),
+        4 => 2,
+        _ => taps.min(3),
+    }
+}
 
 /// What padding reads as.
 static ZEROS: [u64; 8] = [0; 8];
@@ -130,6 +139,9 @@ impl<T: Real, const COUNT: usize, const PERMUTES: bool, const TO_WEIGHTS: bool>
                         match run.len {
                             1 => Self::run_of::<S, 1>(simd, block, run, x, w, &mut own),
                             2 => Self::run_of::<S, 2>(simd, block, run, x, w, &mut own),
+                            3 => Self::run_of::<S, 3>(simd, block, run, x, w, &mut own),
+                            _ if PERMUTES => unreachable!("its runs are short"),
+                            5 => Self::run_of::<S, 5>(simd, block, run, x, w, &mut own),
                             _ => Self::run_of::<S, TAPS>(simd, block, run, x, w, &mut own),
                         }
                     }
@@ -182,7 +194,7 @@ impl<T: Real, const COUNT: usize, const PERMUTES: bool, const TO_WEIGHTS: bool>
                     address = address.wrapping_offset(block.step.wrapping_mul(block.pitch));
                 })+};
             }
-            loads!(0 1 2 3 4 5 6 7 8 9);
+            loads!(0 1 2 3 4 5 6 7 8 9 10 11 12 13);
             let _ = (column, address);
             if TO_WEIGHTS {
                 for (tap, &number) in taps.into_iter().zip(&run.taps) {

@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use burnish_ir::{Arg, Conv, ConvKind, Layout, Operand, Result};
 
-use self::kernel::{Block, Channels, POSITIONS, Run, TAPS};
+use self::kernel::{Block, Channels, POSITIONS, Run};
 use super::lines::Lines;
 use super::padding::Padding;
 use crate::finish::Finish;
@@ -36,6 +36,9 @@ pub struct Grouped<T> {
     phases: Vec<Vec<Run>>,
     /// The columns that are read and that are made, from one position of a phase to the next.
     steps: [usize; 2],
+    /// How many positions ahead to ask for memory, or 0, and how many elements each newly reads.
+    ahead: usize,
+    read_per_position: f64,
     /// Names the packed weight.
     key: Vec<isize>,
     kernels: [Entry<Block<T>>; POSITIONS],
@@ -59,9 +62,8 @@ impl<T: Real> Grouped<T> {
         let (all, last) = ([inputs[0].layout.shape[1], made.shape[1]], window.size.len() - 1);
         let group = all.map(|channels| channels / groups);
         let together = lanes::<T>() / group[0].max(group[1]);
-        // A single group fills the lanes of a matmul as well, and only runs of taps beat that.
-        (groups > 1 && (together > 1 || (together == 1 && window.size[last] >= TAPS)))
-            .then_some(())?;
+        // A single group fills the lanes of a matmul as well.
+        (groups > 1 && together > 1).then_some(())?;
 
         let margins = vec![(0, 0); last + 1];
         let (first_copy, read) = Padding::new(&inputs[0], &margins);
@@ -82,7 +84,15 @@ impl<T: Real> Grouped<T> {
         let axes = weight.axes().flat_map(|(size, stride)| [size as isize, stride]);
         let kind =
             [-2, is_transposed.into(), groups as isize, size_of::<T>() as isize, weight.offset];
+        let is_large =
+            (lines.read.numel() + lines.made.numel()) * size_of::<T>() > 2 * simd::cache_share();
+        let reach = match last {
+            0 => 4 * POSITIONS + window.size[0],
+            _ => line(&lines.made).0 * (window.size[last - 1] / 2 + 1),
+        };
         Some(Grouped {
+            ahead: if is_large && !to_weights { reach } else { 0 },
+            read_per_position: lines.read.numel() as f64 / (lines.made.numel() / all[1]) as f64,
             channels: Channels {
                 all,
                 in_vector: group.map(|channels| channels * together),
@@ -91,7 +101,7 @@ impl<T: Real> Grouped<T> {
                 weights: window.size.iter().product::<usize>() * group[0] * lanes::<T>(),
             },
             key: kind.into_iter().chain(axes).collect(),
-            phases: phases(&lines, steps),
+            phases: phases(&lines, steps, permutes),
             kernels: kernel::kernels(permutes, to_weights),
             copies: [first_copy, second_copy],
             weight: weight.clone(),
@@ -137,6 +147,21 @@ impl<T: Real> Grouped<T> {
         }
     }
 
+    /// Asks for the share of the operands that `count` positions will need, some way after this one.
+    /// The kernel goes through each block by channel, which the hardware does not follow.
+    fn prefetch(&self, starts: [*const T; 2], position: usize, count: usize) {
+        let (Lines { read, made, .. }, channels) = (&self.lines, self.channels.all[1]);
+        let ratios = [self.read_per_position, channels as f64];
+        for ((start, layout), ratio) in starts.into_iter().zip([read, made]).zip(ratios) {
+            let first = layout.offset + ((position + self.ahead) as f64 * ratio) as isize;
+            let (first, bytes) = (
+                start.wrapping_offset(first).cast::<u8>(),
+                (count as f64 * ratio) as usize * size_of::<T>(),
+            );
+            (0..bytes).step_by(64).for_each(|at| simd::prefetch(first.wrapping_add(at)));
+        }
+    }
+
     /// Runs some `segments`, which are counted through all the lines, for some `vectors`.
     ///
     /// # Safety
@@ -162,6 +187,10 @@ impl<T: Real> Grouped<T> {
                 let (mut at, mut blocks) = (first, count.div_ceil(POSITIONS));
                 while blocks > 0 {
                     let own = (first + count - at).div_ceil(blocks);
+                    if self.ahead > 0 {
+                        let skipped = first * made_step + phase * count + at - first;
+                        self.prefetch([a, c], segment / in_line * len + skipped, own);
+                    }
                     let block = Block {
                         channels: &self.channels,
                         vectors: vectors.clone(),
@@ -257,7 +286,7 @@ impl<T: Real> Grouped<T> {
 }
 
 /// For each position of a line up to the first that repeats another, the runs of the taps that reach it.
-fn phases(lines: &Lines, [step, made_step]: [usize; 2]) -> Vec<Vec<Run>> {
+fn phases(lines: &Lines, [step, made_step]: [usize; 2], permutes: bool) -> Vec<Vec<Run>> {
     let (window, last) = (&lines.window, lines.window.size.len() - 1);
     let (step, period) = (step as isize, made_step as isize);
     let mut taps = vec![Vec::new(); made_step.min(line(&lines.made).0)];
@@ -276,7 +305,15 @@ fn phases(lines: &Lines, [step, made_step]: [usize; 2]) -> Vec<Vec<Run>> {
             taps: std::array::from_fn(|at| taps.get(at).map_or(0, |it| it.1)),
             len: taps.len(),
         };
-        taps.chunk_by(|a, b| b.0 - a.0 == step).flat_map(|it| it.chunks(TAPS)).map(run).collect()
+        let mut runs = Vec::new();
+        for mut chain in taps.chunk_by(|a, b| b.0 - a.0 == step) {
+            while !chain.is_empty() {
+                let own;
+                (own, chain) = chain.split_at(kernel::run_len(chain.len(), permutes));
+                runs.push(run(own));
+            }
+        }
+        runs
     };
     taps.into_iter().map(runs).collect()
 }
