@@ -109,10 +109,24 @@ def _convolve(x, w, dy, stride, padding, dilation, groups):
 
 @np.errstate(invalid="ignore")
 def check_convolution(
-    kind, image, filters, stride=(1, 1), padding=(0, 0), dilation=(1, 1), groups=1, non_finite=False
+    kind,
+    image,
+    filters,
+    stride=(1, 1),
+    padding=(0, 0),
+    dilation=(1, 1),
+    groups=1,
+    non_finite=False,
+    channels_last=False,
 ):
     """All three directions."""
-    (x, exact_x), (w, exact_w) = draw(kind, image, non_finite), draw(kind, filters)
+
+    def draw_image(shape, non_finite=False):
+        order = np.array([0, 2, 3, 1] if channels_last else range(4))
+        drawn = draw(kind, np.take(shape, order), non_finite)
+        return [each.transpose(np.argsort(order).tolist()) for each in drawn]
+
+    (x, exact_x), (w, exact_w) = draw_image(image, non_finite), draw(kind, filters)
     settings = (stride, padding, dilation, groups)
 
     def convolve(x, w):
@@ -120,7 +134,7 @@ def check_convolution(
 
     with precision(kind):
         y = convolve(x, w)
-        dy, exact_dy = draw(kind, y.shape)
+        dy, exact_dy = draw_image(y.shape)
         found = (y, *gradients(convolve, dy, x, w))
     expected = _convolve(exact_x, exact_w, exact_dy, *settings)
     for name, *pair in zip(("y", "dx", "dw"), found, expected, strict=True):
@@ -150,7 +164,8 @@ def check_attention(kind, watch, queries, keys, *, causal=False, masked=False, l
     visible, options = np.ones((rows, columns), bool), {"enable_gqa": queries[1] != keys[1]}
     if masked:
         visible = rng.random(visible.shape) < 0.7
-        visible[3] = False  # This query sees no key, and gives zeros.
+        if rows > 1:
+            visible[min(3, rows - 1)] = False  # This query sees no key, and gives zeros.
         options["attn_mask"] = bn.asarray(visible)
     if causal:
         visible = visible & np.tri(rows, columns, columns - rows, bool)

@@ -8,8 +8,9 @@ process, `Driver` reads counters and injects failures. These variables change th
     FAKE_CUDA_VERSION       The driver's version (13000).
     FAKE_CUDA_ARCH          The compute capability (90).
     FAKE_CUDA_RUN           With 0, kernels are not compiled for the host and do nothing.
+    FAKE_CUDA_FILL          With 0, new memory is not filled, and so takes no room until it is used.
     FAKE_CUDA_WRONG         A list of parts that give wrong numbers: `tensor-cores`, `attention`,
-                            `atomics`, `graphs`, `cublaslt` and `cudnn`.
+                            `atomics`, `subgroups`, `graphs`, `cublaslt` and `cudnn`.
     FAKE_CUDA_DUMP          A folder that receives each kernel's options and source.
     FAKE_CUDA_REAL_NVRTC    NVIDIA's library, which then has to accept each kernel too.
     FAKE_CUDA_REAL_INCLUDE  Its headers (`../include` from the library's folder).

@@ -14,16 +14,26 @@ pytestmark = pytest.mark.nvrtc
 DRIVER = "from gpu import simulator; driver = simulator.Driver()\n"
 
 
-def test_the_tests_of_a_gpu_pass(simulated):
-    tests = [
-        "gpu/test_bad_indices.py::test_a_replayed_graph_changes_nothing",
-        "gpu/test_bad_indices.py::test_an_eager_write_raises_before_it_writes",
-        "gpu/test_bad_indices.py::test_threads_that_look_up_at_once_each_get_their_own_errors",
-        "gpu/test_devices.py",
-        "gpu/test_graphs.py",
-        "gpu/test_processes.py",
-        "ops/test_convolution.py::test_chains_of_layers",
-    ]
+@pytest.mark.parametrize(
+    "tests",
+    [
+        [
+            "gpu/test_large_kernels.py",
+            "quantize/test_kernels.py::test_products_of_any_number_of_rows",
+        ],
+        [
+            "gpu/test_bad_indices.py::test_a_replayed_graph_changes_nothing",
+            "gpu/test_bad_indices.py::test_an_eager_write_raises_before_it_writes",
+            "gpu/test_bad_indices.py::test_threads_that_look_up_at_once_each_get_their_own_errors",
+            "gpu/test_devices.py",
+            "gpu/test_graphs.py",
+            "gpu/test_processes.py",
+            "ops/test_convolution.py::test_chains_of_layers",
+        ],
+    ],
+    ids=["kernels", "devices"],
+)
+def test_the_tests_of_a_gpu_pass(simulated, tests):
     # A kernel that kills the process names itself on stderr, which must not be captured.
     options = ["-qx", "-pno:cacheprovider", "--capture=sys", "-mcuda"]
     finished = subprocess.run(

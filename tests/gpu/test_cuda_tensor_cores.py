@@ -74,8 +74,9 @@ def test_convolution(simulated):
 @pytest.mark.parametrize(
     ("kind", "queries", "keys", "options"),
     [
-        ("float16", (1, 4, 70, 32), (1, 2, 70, 32), {"causal": True}),
-        ("bfloat16", (1, 1, 70, 40), (1, 1, 83, 40), {"masked": True}),
+        # Flash attention does not take these widths.
+        ("float16", (1, 4, 70, 36), (1, 2, 70, 36), {"causal": True}),
+        ("bfloat16", (1, 1, 70, 44), (1, 1, 83, 44), {"masked": True}),
         ("tf32", (2, 2, 70, 32), (2, 1, 90, 32), {"causal": True, "lengths": [90, 37]}),
         ("float32", (1, 1, 70, 32), (1, 1, 70, 32), {"causal": True}),
     ],
@@ -102,4 +103,5 @@ def test_nvrtc_compiles_halves_that_fit_a_small_card(simulated, architecture, dt
         bn.synchronize()
     """
     run(script, simulated(run=0, real_nvrtc=NVRTC, arch=architecture, dump=tmp_path))
-    assert any("mma_sync" in file.read_text() for file in tmp_path.iterdir())
+    code = "".join(file.read_text() for file in tmp_path.iterdir())
+    assert "mma_sync" in code and ("ldmatrix" in code) == (architecture >= 80)

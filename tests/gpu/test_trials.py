@@ -16,20 +16,25 @@ from gpu.test_graphs import follows_the_cpu
 driver = simulator.Driver()
 IMAGE, FILTERS = (3, 14, 19, 17), (18, 14, 3, 3)
 
-def attention(kind):
+def attention(kind, width=40):
     # These are the trial's own sizes, whose programs must not outlive it.
-    shapes = (1, 2, 70, 40), (1, 1, 70, 40)
+    shapes = (1, 2, 70, width), (1, 1, 70, width)
     products.check_attention(kind, contextlib.nullcontext, *shapes, causal=True)
 
 def counts():
     rows = bn.asarray(np.arange(300) % 3)
     assert bn.grad(lambda x: x[rows].sum())(bn.ones(3)).tolist() == [100] * 3
 
+def sums_of_rows():
+    assert (bn.arange(2**18) % 2**9).reshape(-1, 2**9).sum(axis=1).tolist() == [511 * 256] * 512
+
 USES = {
     "tensor cores (float16)": lambda: products.check_matmul("float16", (70, 45, 75)),
     "attention": lambda: attention("float32"),
-    "attention on tensor cores (float16)": lambda: attention("float16"),
+    "attention on tensor cores (float16)": lambda: attention("float16", width=36),
+    "flash attention (float16)": lambda: attention("float16"),
     "atomics (float32)": counts,
+    "subgroups": sums_of_rows,
     "graphs": lambda: follows_the_cpu(lambda run: run.train(6), "cuda:0"),
     "cuBLASLt (float32)": lambda: products.check_matmul("float32", (151, 131, 109)),
     "cuDNN (float32)": lambda: products.check_convolution("float32", IMAGE, FILTERS),
@@ -75,7 +80,7 @@ def test_wrong_paths_are_turned_off_with_one_warning_each(simulated):
         assert bn.device_info()["fast_paths"]["attention"] is None
         assert _core.counters()["replays"] == _core.counters()["library_calls"] == 0
     """
-    wrong = "tensor-cores,atomics,graphs,cublaslt,cudnn"
+    wrong = "tensor-cores,atomics,subgroups,graphs,cublaslt,cudnn"
     scenario(simulated, script, 2, libraries=True, wrong=wrong)
 
 

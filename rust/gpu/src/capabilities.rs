@@ -1,7 +1,7 @@
 //! What a device can do, as far as kernels depend on it.
 
 use burnish_ir::{DType, DeviceKind, Precision};
-use cubecl_core::ir::features::{AtomicUsage, TypeUsage};
+use cubecl_core::ir::features::{AtomicUsage, Plane, TypeUsage};
 use cubecl_core::ir::{AddressType, DeviceProperties, Type};
 
 use crate::code::{Narrow, TensorCore, element};
@@ -14,11 +14,16 @@ const GROUPS_PER_CORE: u32 = 8;
 const MAX_BUFFERS: usize = 1024;
 const ADDED: [DType; 4] = [DType::F32, DType::F64, DType::U32, DType::U64];
 
-const LIMITS: [&str; 8] = [
+/// A kernel on this many elements is worth a longer compilation.
+const LARGE: usize = 1 << 18;
+
+const LIMITS: [&str; 10] = [
+    "all-large",
     "narrow-addresses",
     "no-atomics",
     "no-float-atomics",
     "no-float64",
+    "no-subgroups",
     "no-tensor-cores",
     "no-trials",
     "short-submissions",
@@ -60,6 +65,14 @@ pub struct Capabilities {
     /// Whether a conversion may take its operand for signed, or unsigned, because another use of
     /// the same bits does. CubeCL's SPIR-V has one value for both, and keeps the latest type.
     pub mixes_signs: bool,
+    /// Whether a kernel may have instructions of NVIDIA's.
+    pub has_ptx: bool,
+    /// Whether it has those of Ampere, as every later card does.
+    pub is_ampere: bool,
+    /// How many neighbouring threads can always exchange values with no barrier.
+    pub subgroup: usize,
+    /// From how many elements on a kernel is written for speed, and not for a quick compilation.
+    pub large: usize,
     /// For each of `Narrow::ALL`.
     tensor_cores: [Option<TensorCore>; 3],
     /// Whether a group may have 48 KB of shared memory. Every device gives it 32.
@@ -111,10 +124,18 @@ impl Capabilities {
                 .filter(|_| has_large_shared_memory || factors != Narrow::Tf32)
         };
         let cores = hardware.num_streaming_multiprocessors.unwrap_or(ASSUMED_CORES);
+        let has_ptx = kind == DeviceKind::Cuda;
+        let mut products = properties.features.matmul.cmma.iter();
+        let exchanges =
+            properties.features.plane.contains(Plane::Ops) && !is_limited("no-subgroups");
         Capabilities {
             exact_floats: kind == DeviceKind::Cuda,
             overruns_loops: software,
             mixes_signs: kind == DeviceKind::Vulkan,
+            has_ptx,
+            is_ampere: has_ptx && products.any(|it| it.a_type == Narrow::BF16.element()),
+            subgroup: if exchanges { hardware.plane_size_min.clamp(1, 32) as usize } else { 1 },
+            large: if is_limited("all-large") { 0 } else { LARGE },
             tensor_cores: Narrow::ALL.map(tensor_core),
             has_large_shared_memory,
             max_buffers: (hardware.max_bindings as usize)

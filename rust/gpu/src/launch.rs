@@ -8,7 +8,7 @@ use cubecl_core::server::{Handle, KernelArguments, MetadataBindingInfo};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use crate::code::{Binding, GRID_WIDTH, Kernel, Source, Variant};
+use crate::code::{Binding, GRID_WIDTH, Kernel, Source, Variant, VariantKey};
 use crate::device::{Gpu, Outcome};
 use crate::memory::{ALIGNMENT, Block};
 use crate::native::{OPERAND_ALIGNMENT, Pin, Routine};
@@ -111,12 +111,19 @@ pub struct Call {
 impl Call {
     pub fn new<'a>(kernel: &Kernel, find: impl Fn(Source) -> Place<'a>) -> Call {
         let places: SmallVec<[Place; 8]> = kernel.bindings.iter().map(|b| find(b.source)).collect();
-        let (mut aliases, mut buffers) = (SmallVec::new(), SmallVec::new());
+        let (mut aliases, mut unpacked) = (SmallVec::new(), SmallVec::new());
+        let mut buffers = SmallVec::new();
         let mut parameters = kernel.parameters.clone();
-        // For each block: its first binding, the lowest element of any, and whether any writes.
+        let is_aligned = |binding: &Binding, offset: isize| {
+            (offset + binding.offset).unsigned_abs().is_multiple_of(binding.run)
+        };
+        // For each block: its first binding, the lowest element of any, whether any writes, and
+        // whether all can move runs of one length.
         let mut uses = FxHashMap::default();
         for (index, (binding, (block, offset))) in kernel.bindings.iter().zip(&places).enumerate() {
-            let (_, lowest, written) = uses.entry(block.id).or_insert((index, isize::MAX, false));
+            let (earliest, lowest, written, agree) =
+                uses.entry(block.id).or_insert((index, isize::MAX, false, true));
+            *agree &= binding.run == kernel.bindings[*earliest].run && is_aligned(binding, *offset);
             (*lowest, *written) =
                 ((*lowest).min(offset + binding.span.0), *written | binding.written);
         }
@@ -124,7 +131,10 @@ impl Call {
         {
             check_bounds(binding, (block, offset));
             // Bindings of a block that is written share one pointer.
-            let (earliest, shared_lowest, written) = uses[&block.id];
+            let (earliest, shared_lowest, written, agree) = uses[&block.id];
+            if binding.run > 1 && !(if written { agree } else { is_aligned(binding, offset) }) {
+                unpacked.push(index as u16);
+            }
             let lowest = if written { shared_lowest } else { offset + binding.span.0 };
             let skipped = match block.size >= HUGE {
                 true => lowest as usize * binding.element_size / ALIGNMENT * ALIGNMENT,
@@ -141,8 +151,9 @@ impl Call {
                 false => buffers.push((block.handle.clone().offset_start(skipped as u64), written)),
             }
         }
+        let key = VariantKey { hash: kernel.hash, aliases, unpacked };
         Call {
-            variant: Variant::new(kernel, aliases),
+            variant: Variant { code: kernel.code.clone(), key },
             buffers,
             parameters,
             groups: kernel.groups,

@@ -44,7 +44,11 @@ impl Verdicts {
     /// It must not be called on the device's thread, nor with a lock that a launch takes.
     pub fn allow(&self, gpu: &Gpu, path: FastPath) -> bool {
         match TRYING.get() {
-            Some((FastPath::AttentionOnTensorCores(_), _)) if path == FastPath::Attention => true,
+            Some((FastPath::AttentionOnTensorCores(_) | FastPath::FlashAttention(_), _))
+                if path == FastPath::Attention =>
+            {
+                true
+            }
             Some((tried, _)) => tried == path,
             None => {
                 let verdict = self.known.lock().entry(path).or_default().clone();

@@ -11,8 +11,12 @@ pub enum FastPath {
     TensorCores(DType),
     Attention,
     AttentionOnTensorCores(DType),
+    /// On halves, with NVIDIA's own instructions.
+    FlashAttention(DType),
     /// For scatters, which add as this dtype. Those that put go with uint32.
     Atomics(DType),
+    /// For threads that combine their values with no barrier.
+    Subgroups,
     Graphs,
     CublasLt(DType),
     Cudnn(DType),
@@ -24,7 +28,12 @@ impl FastPath {
             [Self::TensorCores, Self::AttentionOnTensorCores, Self::CublasLt, Self::Cudnn];
         let products = products.map(|path| [DType::F32, DType::F16, DType::BF16].map(path));
         let atomics = [DType::F32, DType::F64, DType::U32, DType::U64].map(Self::Atomics);
-        products.into_iter().flatten().chain(atomics).chain([Self::Attention, Self::Graphs])
+        let flash = [DType::F16, DType::BF16].map(Self::FlashAttention);
+        products.into_iter().flatten().chain(flash).chain(atomics).chain([
+            Self::Attention,
+            Self::Subgroups,
+            Self::Graphs,
+        ])
     }
 }
 
@@ -34,7 +43,9 @@ impl fmt::Display for FastPath {
             Self::TensorCores(dtype) => write!(f, "tensor cores ({dtype})"),
             Self::Attention => write!(f, "attention"),
             Self::AttentionOnTensorCores(dtype) => write!(f, "attention on tensor cores ({dtype})"),
+            Self::FlashAttention(dtype) => write!(f, "flash attention ({dtype})"),
             Self::Atomics(dtype) => write!(f, "atomics ({dtype})"),
+            Self::Subgroups => write!(f, "subgroups"),
             Self::Graphs => write!(f, "graphs"),
             Self::CublasLt(dtype) => write!(f, "cuBLASLt ({dtype})"),
             Self::Cudnn(dtype) => write!(f, "cuDNN ({dtype})"),

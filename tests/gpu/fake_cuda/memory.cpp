@@ -35,7 +35,7 @@ static char* allocate(Context* owner, size_t size) {
     require(size > 0, INVALID_VALUE);
     require(!owner || size <= available(owner), OUT_OF_MEMORY);
     char* start = map_guarded(round_up(size, ALIGNMENT));
-    memset(start, UNWRITTEN, round_up(size, ALIGNMENT));
+    if (setting("FAKE_CUDA_FILL", 1)) memset(start, UNWRITTEN, round_up(size, ALIGNMENT));
     allocations[start] = {size, owner};
     if (owner) owner->used += size;
     (owner ? counters.live_bytes : counters.pinned_bytes) += size;

@@ -53,7 +53,7 @@ static Strings split(const string& text, const char* pattern) {
     return parts;
 }
 
-// Rewrites the two constructs that no macro can turn into host code.
+// Rewrites the constructs that no macro can turn into host code.
 static string for_host(string text) {
     const char* shared = R"(extern __shared__[^;]* (\w+) (\w+)\[\];)";
     const char* atomic = R"re(asm volatile\("atom\.relaxed\.(\w+)\.\w+ [^"]*" : )re"
@@ -62,7 +62,16 @@ static string for_host(string text) {
         text = p[0] + "auto " + p[2] + " = (" + p[1] + "*)sim::self->shared;" + p[3];
     for (Strings p; !(p = split(text, atomic)).empty();)
         text = p[0] + p[2] + " = sim::atom_" + p[1] + "(" + p[3] + ", " + p[4] + ");" + p[5];
-    return text;
+    const char* other = R"re(asm (volatile)?\("([a-z0-9.]+) [^"]*" :([^:;]*):([^;]*)\);)re";
+    string done;
+    for (Strings p; !(p = split(text, other)).empty(); text = p[5]) {
+        std::replace(p[2].begin(), p[2].end(), '.', '_');
+        string operands = p[3].find('=') == string::npos ? p[4] : p[3] + "," + p[4];
+        for (size_t at; (at = operands.find('"')) != string::npos;)
+            operands.erase(at, operands.find('"', at + 1) + 1 - at);
+        done += p[0] + "sim::ptx::" + p[2] + "(__COUNTER__," + operands + ");";
+    }
+    return done + text;
 }
 
 static std::vector<char*> pointers(Strings& strings) {
@@ -190,7 +199,7 @@ static void compile(Program& program, const Strings& options) {
     string object = runs ? compile_for_host(source, name, includes, image.arch) : "";
     memcpy(image.magic, image.MAGIC, sizeof image.magic);
     image.max_threads = kernel[2].empty() ? -1 : std::stoi(kernel[2]);
-    image.waits = !split(source, "__sync|wmma").empty();
+    image.waits = !split(source, R"(__sync|wmma|\.sync\.)").empty();
     image.name_size = name.size();
     image.object_size = object.size();
     string bytes = string(reinterpret_cast<char*>(&image), sizeof image) + name + object;

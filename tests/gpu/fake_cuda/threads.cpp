@@ -83,7 +83,7 @@ static void resume(Fiber& next) {
 
 static void require_together(const Fiber& one, const Fiber& other) {
     if (one.stop != other.stop)
-        fail("a barrier or matrix operation that not all threads reach alike");
+        fail("a barrier, shuffle or matrix operation that not all threads reach alike");
 }
 
 // A warp runs on until it needs the others, which gives a missing barrier its best chance to show.
@@ -117,7 +117,7 @@ void run_grid(const char* name, const sim::Entry& entry, bool waits, sim::Dim gr
     static char* shared_end = map_guarded(MAX_SHARED) + MAX_SHARED;
     shared = (shared + 31) / 32 * 32;  // Matrix loads need this alignment.
     thread = {{}, {}, block, grid, shared_end - shared, false, yield, fail, counters.tile_products,
-              is_wrong("tensor-cores"), is_wrong("atomics")};
+              is_wrong("tensor-cores"), is_wrong("atomics"), is_wrong("subgroups")};
     kernel_name = name, kernel = &entry, kernel_arguments = arguments;
     size_t count = 0;
     each(block, [&](sim::Dim index) { fibers[count++].index = index; });

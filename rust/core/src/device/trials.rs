@@ -6,7 +6,7 @@
 use burnish_ir::{DType, Device, FastPath, IndexRule, Precision, Result, Scatter, bail};
 
 use crate::jit::{self, Outcome};
-use crate::ops::{self, ConvOptions, Padding};
+use crate::ops::{self, ConvOptions, Over, Padding};
 use crate::precision::{self, Precisions};
 use crate::{Tensor, Value, autodiff, eager};
 
@@ -28,8 +28,11 @@ pub fn run(device: Device, path: FastPath) -> Result<()> {
         FastPath::Attention => attention(DType::F32, 256.0),
         // TF32 has the digits of float16.
         FastPath::AttentionOnTensorCores(DType::F32) => attention(DType::F32, 4.0 * 8192.0),
-        FastPath::AttentionOnTensorCores(dtype) => attention(dtype, 4.0),
+        FastPath::AttentionOnTensorCores(dtype) | FastPath::FlashAttention(dtype) => {
+            attention(dtype, 4.0)
+        }
         FastPath::Atomics(dtype) => trial(dtype, &[&[7, 3], &[301, 3]], scatter),
+        FastPath::Subgroups => trial(DType::F32, &[&[1001, 264], &[65, 4120]], add_rows),
         FastPath::Graphs => {
             Trial { calls: 8, roundings: 256.0, ..trial(DType::F32, &[&[5, 5], &[5, 5]], step) }
         }
@@ -130,6 +133,12 @@ fn convolve(args: &[Tensor]) -> Result<Vec<Value>> {
 fn attend(args: &[Tensor]) -> Result<Vec<Value>> {
     let options = ops::Attention { causal: true, ..Default::default() };
     with_gradients(args, |x| ops::attention(&x[0], &x[1], &x[2], &options))
+}
+
+/// The rows are shorter and longer than one subgroup takes, and enough for a large kernel.
+fn add_rows(args: &[Tensor]) -> Result<Vec<Value>> {
+    let over = Over { axes: Some(&[1]), keepdims: false };
+    values(args)?.iter().map(|x| ops::sum(x, over, None)).collect()
 }
 
 /// Many values go to each of a few rows.

@@ -4,7 +4,8 @@ use burnish_ir::{DType, Layout};
 
 use super::var::Term;
 use super::{
-    Binding, Instruction, Narrow, Place, Source, Var, emit, offset, statement, when, with,
+    Binding, BufferType, Instruction, Narrow, Place, Source, Var, emit, offset, statement, when,
+    with,
 };
 
 /// A thread's own variable.
@@ -29,7 +30,7 @@ impl Local {
 
 /// An array that a group's threads share.
 #[derive(Clone, Copy)]
-pub struct Shared(Var);
+pub struct Shared(pub(super) Var);
 
 impl Shared {
     /// A `narrow` one is read only by tensor cores. It rounds the float32 that it is given, and
@@ -54,26 +55,32 @@ impl Shared {
 /// Device memory, indexed from an operand's first element.
 #[derive(Clone, Copy)]
 pub struct Buffer {
-    index: usize,
-    element: DType,
-    first: Var,
+    pub(super) index: usize,
+    pub(super) element: DType,
+    pub(super) first: Var,
 }
 
 impl Buffer {
     /// Holds unsigned integers of the size of `dtype`, so that operands of different dtypes can
     /// be one buffer.
     pub fn new(source: Source, dtype: DType, layout: &Layout) -> Buffer {
-        Buffer::declare(source, dtype.bits(), false, layout)
+        Buffer::declare(
+            source,
+            BufferType { element: dtype.bits(), is_atomic: false, run: 1 },
+            layout,
+        )
     }
 
     pub fn atomic(source: Source, dtype: DType, layout: &Layout) -> Buffer {
-        Buffer::declare(source, dtype, true, layout)
+        Buffer::declare(source, BufferType { element: dtype, is_atomic: true, run: 1 }, layout)
     }
 
-    fn declare(source: Source, element: DType, atomic: bool, layout: &Layout) -> Buffer {
+    pub(super) fn declare(source: Source, ty: BufferType, layout: &Layout) -> Buffer {
+        let BufferType { element, run, .. } = ty;
         let index = with(|draft| {
-            draft.code.buffers.push((element, atomic));
-            draft.bindings.push(Binding::new(source, element, layout, draft.parameters.len()));
+            let binding = Binding::new(source, element, layout, draft.parameters.len());
+            draft.code.buffers.push(ty);
+            draft.bindings.push(Binding { run, ..binding });
             draft.bindings.len() - 1
         });
         Buffer { index, element, first: offset(0) }
@@ -89,8 +96,12 @@ impl Buffer {
     }
 
     pub fn store(self, index: Var, value: Var) {
-        let store = Instruction::Store(self.at(index, true), value.of(self.element).id);
+        self.write(Instruction::Store(self.at(index, true), value.of(self.element).id));
+    }
+
+    pub(super) fn write(self, store: Instruction) {
         let condition = with(|draft| {
+            draft.bindings[self.index].written = true;
             let (sources, condition) = draft.guard.as_ref()?;
             sources.contains(&draft.bindings[self.index].source).then_some(*condition)
         });

@@ -6,6 +6,8 @@
 
 mod cores;
 mod memory;
+mod packed;
+pub mod ptx;
 mod translate;
 mod var;
 
@@ -17,6 +19,7 @@ use cubecl_common::hash::StableHasher;
 
 pub use self::cores::{Fragment, Narrow, Side, TensorCore};
 pub use self::memory::{Buffer, Local, Shared};
+pub use self::packed::{Packed, WIDEST_ACCESS};
 pub use self::translate::{Variant, VariantKey, element};
 pub use self::var::{Term, Var, constant, fma, select};
 use crate::capabilities::Capabilities;
@@ -95,6 +98,15 @@ enum Instruction {
     },
     Load(Place),
     Store(Place, Id),
+    /// One access to a buffer's words, from an index and so many accesses further on.
+    LoadWords(usize, Id, usize),
+    StoreWords(usize, Id, usize, [Option<Id>; 4]),
+    /// One of the results of a load of words, or of an instruction of NVIDIA's.
+    Word(Id, usize),
+    /// The value in the subgroup's thread whose number differs in these bits.
+    Exchange(Id, usize),
+    /// The kernel's instruction of NVIDIA's with this number.
+    Ptx(usize),
     AtomicAdd(Place, Id),
     AtomicMax(Place, Id),
     AtomicSwap(Place, Id),
@@ -118,13 +130,21 @@ enum Instruction {
     Unload(Id, Place, Id),
 }
 
+#[derive(Clone, Copy, Debug, Hash)]
+struct BufferType {
+    element: DType,
+    is_atomic: bool,
+    /// The elements that one access moves.
+    run: usize,
+}
+
 /// What decides a kernel's machine code.
 #[derive(Debug, Default, Hash)]
 pub struct Code {
     name: &'static str,
     instructions: Vec<(Instruction, DType)>,
-    /// The element type of each buffer, and whether it is accessed atomically.
-    buffers: Vec<(DType, bool)>,
+    buffers: Vec<BufferType>,
+    ptx: Vec<ptx::Ptx>,
     parameters: usize,
     wide_addresses: bool,
 }
@@ -144,6 +164,8 @@ pub struct Binding {
     pub source: Source,
     pub written: bool,
     pub element_size: usize,
+    /// The elements that one access moves, if the first lies at a multiple of them.
+    pub run: usize,
     /// The offset of the first element, and of the lowest and one past the highest that are used.
     pub offset: isize,
     pub span: (isize, isize),
@@ -154,7 +176,7 @@ pub struct Binding {
 impl Binding {
     pub fn new(source: Source, dtype: DType, layout: &Layout, parameter: usize) -> Binding {
         let (element_size, offset, span) = (dtype.size(), layout.offset, layout.span());
-        Binding { source, written: false, element_size, offset, span, parameter }
+        Binding { source, written: false, element_size, run: 1, offset, span, parameter }
     }
 }
 

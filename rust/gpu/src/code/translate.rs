@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use burnish_ir::{DType, Number};
 use cubecl_common::hash::StableHasher;
+use cubecl_core::ir::dialect::asm::{InlineAsmOp, InputKind, InputSpec, MemoryClobbers, RegSpec};
 use cubecl_core::ir::dialect::atomic::{
     AtomicCompareExchangeWeakOp, AtomicExchangeOp, AtomicFAddOp, AtomicIAddOp, AtomicUMaxOp,
 };
@@ -12,11 +13,13 @@ use cubecl_core::ir::dialect::general::{
     BoolAndOp, BoolNotOp, BoolOrOp, ReadBuiltinOp, ReadScalarOp, SelectOp,
 };
 use cubecl_core::ir::dialect::memory::{IndexOp, LoadOp, StoreOp};
-use cubecl_core::ir::dialect::{bitwise, cmp, math, matrix};
+use cubecl_core::ir::dialect::vector::{CompositeConstructOp, CompositeExtractOp};
+use cubecl_core::ir::dialect::{bitwise, cmp, math, matrix, plane};
+use cubecl_core::ir::pliron::r#type::TypeHandle;
 use cubecl_core::ir::pliron::value::Value;
 use cubecl_core::ir::settings::Dim3;
 use cubecl_core::ir::types::matrix::{MatrixIdent, MatrixLayout, MatrixType};
-use cubecl_core::ir::types::{ArrayType, AtomicType, MatrixScope};
+use cubecl_core::ir::types::{ArrayType, AtomicType, MatrixScope, VectorType};
 use cubecl_core::ir::{
     AddressType, Builtin, ConstantValue, ElemType, ExpandValue, FloatKind, IntKind, OpInserter,
     Scope, UIntKind,
@@ -25,12 +28,16 @@ use cubecl_core::prelude::{
     CubeKernel, ExecutionMode, KernelBuilder, KernelDefinition, KernelId, KernelMetadata,
     KernelSettings, cast_value, reinterpret_value, sync_cube,
 };
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::{Code, Function, Id, Instruction, Narrow, Operator, Place, Side, THREADS, TensorCore};
+use super::ptx::Ptx;
+use super::{
+    BufferType, Code, Function, Id, Instruction, Narrow, Operator, Place, Side, THREADS, TensorCore,
+};
 
-/// Code for one way in which its buffers coincide. CUDA assumes that no two pointers overlap, so a
-/// kernel that works in place has to use one pointer for both roles.
+/// Code for one way in which its buffers coincide and are aligned. CUDA assumes that no two
+/// pointers overlap, so a kernel that works in place has to use one pointer for both roles.
 #[derive(Clone)]
 pub struct Variant {
     pub code: Arc<Code>,
@@ -42,13 +49,11 @@ pub struct VariantKey {
     pub hash: u128,
     /// Pairs of a buffer and the earlier one that it is.
     pub aliases: SmallVec<[(u16, u16); 4]>,
+    /// The buffers whose runs have to move element by element.
+    pub unpacked: SmallVec<[u16; 4]>,
 }
 
 impl Variant {
-    pub fn new(kernel: &super::Kernel, aliases: SmallVec<[(u16, u16); 4]>) -> Variant {
-        Variant { code: kernel.code.clone(), key: VariantKey { hash: kernel.hash, aliases } }
-    }
-
     /// What profilers and sanitizers call it.
     pub fn entry_point(&self) -> String {
         format!("burnish_{}_{:012x}", self.code.name, StableHasher::hash_one(&self.key) >> 80)
@@ -91,14 +96,14 @@ impl CubeKernel for Variant {
             builder.scalar(element(DType::U32));
         }
         let mut buffers = Vec::new();
-        for (index, &(dtype, atomic)) in self.code.buffers.iter().enumerate() {
-            let mut ty = element(dtype).to_type(builder.ctx());
-            if atomic {
-                ty = AtomicType::get(builder.ctx(), ty).into();
-            }
+        let mut types = self.code.buffers.clone();
+        self.key.unpacked.iter().for_each(|&buffer| types[usize::from(buffer)].run = 1);
+        for (index, &ty) in types.iter().enumerate() {
+            let ty = item(&builder.scope, ty);
             buffers.push(self.alias(index).map_or_else(|| builder.buffer(ty), |at| buffers[at]));
         }
-        let mut translation = Translation { code: &self.code, buffers, values: Vec::new() };
+        let (values, words) = Default::default();
+        let mut translation = Translation { code: &self.code, buffers, types, values, words };
         translation.block(&builder.scope, &builder.scope);
         builder.build()
     }
@@ -117,6 +122,17 @@ pub fn element(dtype: DType) -> ElemType {
         DType::F64 => ElemType::Float(FloatKind::F64),
         _ => unreachable!("a kernel holds {dtype} in a wider type"),
     }
+}
+
+/// What one access to a buffer moves.
+fn item(scope: &Scope, ty: BufferType) -> TypeHandle {
+    let words = vector(scope, ty.word(), ty.words());
+    if ty.is_atomic { AtomicType::get(scope.ctx(), words).into() } else { words }
+}
+
+fn vector(scope: &Scope, dtype: DType, len: usize) -> TypeHandle {
+    let one = element(dtype).to_type(scope.ctx());
+    if len == 1 { one } else { VectorType::get(scope.ctx(), one, len).into() }
 }
 
 fn literal(scope: &Scope, number: Number, dtype: DType) -> Value {
@@ -140,8 +156,12 @@ macro_rules! add {
 struct Translation<'a> {
     code: &'a Code,
     buffers: Vec<Value>,
+    /// As they are declared in this variant.
+    types: Vec<BufferType>,
     /// What each instruction so far has made.
     values: Vec<Option<Value>>,
+    /// The results of the instructions that may have several.
+    words: FxHashMap<Id, Vec<Value>>,
 }
 
 impl Translation<'_> {
@@ -155,8 +175,92 @@ impl Translation<'_> {
             Place::Shared(array, index) => (self.value(array), index),
             Place::Buffer(buffer, index) => (self.buffers[buffer], index),
         };
-        let index = cast_value(scope, self.value(index), ElemType::Index.to_type(scope.ctx()));
-        scope.register_with_result(&IndexOp::maybe_checked(scope.ctx_mut(), array, index, false))
+        index_into(scope, array, self.value(index))
+    }
+
+    /// The items of a buffer that make up the `nth` run from `index`: one, unless it is unpacked.
+    fn pointers(&self, scope: &Scope, buffer: usize, index: Id, nth: usize) -> Vec<Value> {
+        let (run, dtype) = (self.types[buffer].run, self.code.instructions[index as usize].1);
+        let number = |n: usize| literal(scope, Number::Int(n as i128), dtype);
+        // After the shift a constant cannot overflow, so compilers fold it into the address.
+        let (index, shift) = (self.value(index), number(run.ilog2() as usize));
+        let first = operator(scope, Operator::Shr, dtype, index, shift);
+        let at = |n: usize| operator(scope, Operator::Add, dtype, first, number(n));
+        let items = self.code.buffers[buffer].run / run;
+        (0..items).map(|n| index_into(scope, self.buffers[buffer], at(nth * items + n))).collect()
+    }
+
+    fn load_words(&self, scope: &Scope, buffer: usize, index: Id, nth: usize) -> Vec<Value> {
+        let ty = self.code.buffers[buffer];
+        let pointers = self.pointers(scope, buffer, index, nth).into_iter();
+        let items: Vec<Value> = pointers.map(|pointer| add!(scope, LoadOp, pointer)).collect();
+        if items.len() < ty.words() {
+            return (0..ty.words())
+                .map(|at| add!(scope, CompositeExtractOp, items[0], at))
+                .collect();
+        }
+        let word = ty.word();
+        let placed = |(at, &item): (usize, &Value)| {
+            let item = cast_value(scope, item, element(word).to_type(scope.ctx()));
+            operator(scope, Operator::Shl, word, item, shift_of(scope, ty, at))
+        };
+        let join = |items: &[Value]| {
+            let items = items.iter().enumerate().map(placed);
+            items.reduce(|a, b| operator(scope, Operator::Or, word, a, b)).expect("some items")
+        };
+        items.chunks(items.len() / ty.words()).map(join).collect()
+    }
+
+    fn store_words(&self, scope: &Scope, buffer: usize, pointers: Vec<Value>, words: Vec<Value>) {
+        let (ty, item) = (self.code.buffers[buffer], item(scope, self.types[buffer]));
+        let (is_whole, each) = (pointers.len() < words.len(), pointers.len().div_ceil(words.len()));
+        for (at, pointer) in pointers.into_iter().enumerate() {
+            let value = if is_whole {
+                add!(scope, CompositeConstructOp, item, words.clone())
+            } else {
+                let (word, shift) = (words[at / each], shift_of(scope, ty, at % each));
+                cast_value(scope, operator(scope, Operator::Shr, ty.word(), word, shift), item)
+            };
+            scope.register(&StoreOp::new(scope.ctx_mut(), pointer, value));
+        }
+    }
+
+    fn ptx(&self, scope: &Scope, number: usize, dtype: DType) -> Vec<Value> {
+        let &Ptx { text, ref operands, results, is_pure } = &self.code.ptx[number];
+        let operand = |&id: &Id| match self.code.instructions[id as usize].0 {
+            Instruction::Shared { .. } => {
+                index_into(scope, self.value(id), literal(scope, Number::Int(0), DType::U32))
+            }
+            _ => self.value(id),
+        };
+        let operands: Vec<Value> = operands.iter().map(operand).collect();
+        let inputs = vec![InputSpec::new(InputKind::In, RegSpec::Inferred); operands.len()];
+        let types = Vec::from_iter((results > 0).then(|| vector(scope, dtype, results)));
+        let (outputs, memory) = (vec![RegSpec::Inferred; types.len()], MemoryClobbers::Nomem);
+        let op = InlineAsmOp::new(
+            scope.ctx_mut(),
+            types,
+            outputs,
+            text.into(),
+            memory,
+            operands,
+            inputs,
+        );
+        if is_pure {
+            op.set_pure(scope.ctx());
+        }
+        scope.register(&op);
+        match op.results(scope.ctx())[..] {
+            [all] if results > 1 => {
+                (0..results).map(|at| add!(scope, CompositeExtractOp, all, at)).collect()
+            }
+            ref fewer => fewer.to_vec(),
+        }
+    }
+
+    fn keep_words(&mut self, words: Vec<Value>) {
+        self.words.insert(self.values.len() as Id, words);
+        self.values.push(None);
     }
 
     /// Translates up to the end of the current block. Shared memory is declared in `root`.
@@ -199,6 +303,10 @@ impl Translation<'_> {
                     // Tensor cores need 32 bytes, and wide loads 16.
                     self.values.push(Some(root.create_shared(array, Some(32))));
                 }
+                Instruction::LoadWords(buffer, index, nth) => {
+                    self.keep_words(self.load_words(scope, buffer, index, nth))
+                }
+                Instruction::Ptx(number) => self.keep_words(self.ptx(scope, number, dtype)),
                 _ => {
                     let value = self.instruction(scope, instruction, dtype);
                     self.values.push(value);
@@ -227,6 +335,21 @@ impl Translation<'_> {
             Instruction::Load(place) => {
                 let pointer = self.pointer(scope, place);
                 add!(scope, LoadOp, pointer)
+            }
+            Instruction::Word(words, at) => self.words[&words][at],
+            Instruction::StoreWords(buffer, index, nth, words) => {
+                let pointers = self.pointers(scope, buffer, index, nth);
+                self.store_words(
+                    scope,
+                    buffer,
+                    pointers,
+                    words.into_iter().flatten().map(v).collect(),
+                );
+                return None;
+            }
+            Instruction::Exchange(x, mask) => {
+                let mask = literal(scope, Number::Int(mask as i128), DType::U32);
+                add!(scope, plane::ShuffleXorOp, v(x), mask)
             }
             Instruction::AtomicAdd(place, x) => {
                 let pointer = self.pointer(scope, place);
@@ -311,6 +434,16 @@ impl Translation<'_> {
         }
         None
     }
+}
+
+fn index_into(scope: &Scope, array: Value, index: Value) -> Value {
+    let index = cast_value(scope, index, ElemType::Index.to_type(scope.ctx()));
+    scope.register_with_result(&IndexOp::maybe_checked(scope.ctx_mut(), array, index, false))
+}
+
+/// How far up in a word its element `at` lies.
+fn shift_of(scope: &Scope, ty: BufferType, at: usize) -> Value {
+    literal(scope, Number::Int((8 * ty.element.size() * at) as i128), ty.word())
 }
 
 fn function(scope: &Scope, function: Function, dtype: DType, x: Value) -> Value {

@@ -4,7 +4,7 @@ use std::ops;
 
 use burnish_ir::{DType, Number, Scalar};
 
-use super::{Function, Id, Instruction, Operator, emit, with};
+use super::{Function, Id, Instruction, Operator, capabilities, emit, ptx, with};
 
 /// A bool, an integer or a float of 32 or 64 bits. Integer arithmetic wraps.
 #[derive(Clone, Copy, Debug)]
@@ -112,6 +112,15 @@ impl Var {
     /// As a signed integer of the same size.
     pub fn signed(self) -> Var {
         self.bitcast(if self.dtype.size() == 8 { DType::I64 } else { DType::I32 })
+    }
+
+    /// This uint32 in the thread whose number differs in the bits of `mask`, which is below the
+    /// size of a subgroup. Every thread of the group has to come here.
+    pub fn exchange(self, mask: usize) -> Var {
+        match capabilities().has_ptx {
+            true => ptx::exchange(self.of(DType::U32), mask),
+            false => emit(Instruction::Exchange(self.of(DType::U32).id, mask), DType::U32),
+        }
     }
 
     pub fn apply(self, function: Function) -> Var {

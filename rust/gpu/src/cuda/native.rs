@@ -124,7 +124,11 @@ impl Native for Cuda {
             FastPath::TensorCores(_) | FastPath::AttentionOnTensorCores(_) => {
                 self.nvrtc.check_headers().map(|()| String::new())
             }
-            FastPath::Attention | FastPath::Atomics(_) | FastPath::Graphs => Ok(String::new()),
+            FastPath::Attention
+            | FastPath::FlashAttention(_)
+            | FastPath::Atomics(_)
+            | FastPath::Subgroups
+            | FastPath::Graphs => Ok(String::new()),
         }
     }
 

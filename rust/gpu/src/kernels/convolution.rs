@@ -7,7 +7,7 @@ use burnish_ir::{Conv, ConvKind, Layout, Use, Window};
 
 use super::product::{Bound, LEFT, Product, RESULT, RIGHT, STREAMS};
 use super::walk::Walk;
-use super::{Array, GpuKernel, LaunchPlan, Operands};
+use super::{Array, GpuKernel, LaunchPlan, Operands, depthwise, library};
 
 impl GpuKernel for Conv {
     fn input_layout(&self, _: &[usize]) -> Option<Layout> {
@@ -19,8 +19,14 @@ impl GpuKernel for Conv {
     }
 
     fn plan(&self, plan: &mut LaunchPlan, launch: &Operands) {
-        let product = product(self, &launch.inputs[..2], &launch.epilogue().result.layout);
-        launch.plan_product(plan, product, self.precision);
+        if library::plan(plan, launch).is_some() {
+            return;
+        }
+        let (mut factors, result) = (launch.inputs[..2].to_vec(), &launch.epilogue().result.layout);
+        if self.kind != ConvKind::WeightGrad && depthwise::suits(&product(self, &factors, result)) {
+            factors[RIGHT] = depthwise::turn(plan, &factors[RIGHT]);
+        }
+        launch.plan_product(plan, product(self, &factors, result), self.precision);
     }
 }
 

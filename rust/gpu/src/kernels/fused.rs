@@ -2,15 +2,16 @@
 
 use burnish_ir::{Fused, Level};
 
-use super::steps::{Point, Steps, clamp};
-use super::{Array, LaunchPlan, reduction};
-use crate::code::{THREADS, when};
+use super::runs::Runs;
+use super::steps::{Steps, clamp};
+use super::{Array, LaunchPlan, reduction, transpose};
+use crate::code::THREADS;
 
-/// How many elements a thread takes at once. One load at a time does not fill the memory bus, but
-/// more take longer to compile, so they are only for short kernels on many elements.
-pub fn unrolling(fused: &Fused) -> usize {
-    let is_large = fused.shape.iter().product::<usize>() >= 1 << 18;
-    if is_large && fused.steps.len() <= 24 { 4 } else { 1 }
+/// A kernel of at most this many steps is limited by memory, and quick to compile.
+pub const SHORT: usize = 24;
+
+pub fn is_large(plan: &LaunchPlan, fused: &Fused) -> bool {
+    fused.shape.iter().product::<usize>() >= plan.capabilities.large
 }
 
 pub fn plan(plan: &mut LaunchPlan, fused: &Fused, inputs: &[Array], outputs: &[Array]) {
@@ -18,21 +19,36 @@ pub fn plan(plan: &mut LaunchPlan, fused: &Fused, inputs: &[Array], outputs: &[A
     if !fused.axes.is_empty() {
         return reduction::plan(plan, steps);
     }
-    let (walk, unroll) = (steps.walk(false), unrolling(fused));
-    let groups = walk.len().div_ceil(THREADS * unroll);
+    let (walk, is_large) = (steps.walk(false), is_large(plan, fused));
+    if is_large && transpose::plan(plan, steps, &walk).is_some() {
+        return;
+    }
+    let runs = match is_large && fused.steps.len() <= 4 * SHORT {
+        true => Runs::new(steps, walk, None),
+        false => Runs::single(steps, walk),
+    };
+    // One load at a time does not fill the memory bus, but more take longer to compile.
+    let turns = match runs.len {
+        _ if !is_large || fused.steps.len() > SHORT => 1,
+        1 => 4,
+        _ if runs.walk.len() < 2 * THREADS * plan.capabilities.groups => 1,
+        _ if fused.steps.len() > SHORT / 3 => 2,
+        _ => 4,
+    };
+    let groups = runs.walk.len().div_ceil(THREADS * turns);
     plan.kernel("map", groups, steps.reach(), |group, thread| {
-        let (bound, first) = (steps.bind(), group * (THREADS * unroll) + thread);
+        let (memory, first) = (runs.bind(steps), group * (THREADS * turns) + thread);
         let evaluate = |turn: usize| {
-            let (index, valid) = clamp(first + turn * THREADS, walk.len());
-            let mut at = bound.point(walk.offsets(index), valid);
-            for (_, step) in bound.outputs(Level::Element) {
-                bound.value(step, &mut at, &[]);
+            let (index, valid) = clamp(first + turn * THREADS, runs.walk.len());
+            let mut run = memory.load(&runs.walk.offsets(index), valid);
+            for (_, step) in memory.bound.outputs(Level::Element) {
+                run.iter_mut().for_each(|at| _ = memory.bound.value(step, at, &[]));
             }
-            at
+            run
         };
         // Every load comes before the first store, so an output may lie over an input.
-        for at in (0..unroll).map(evaluate).collect::<Vec<Point>>() {
-            when(at.valid, || (0..outputs.len()).for_each(|output| bound.store(output, &at)));
+        for run in (0..turns).map(evaluate).collect::<Vec<_>>() {
+            memory.store(&Vec::from_iter(0..outputs.len()), &run);
         }
     });
 }

@@ -119,7 +119,7 @@ fn write(parts: &[Steps], starts: &[usize], group: Var, thread: Var) {
     }
     for &step in &first.fused.outputs {
         bound.value(step, &mut at, &[]);
-        bound.encode(step, &mut at);
+        at.bits[step] = Some(bound.bits(step, &at));
     }
     when(at.valid, || {
         choose(group, starts, 0..parts.len(), &|part| {

@@ -3,6 +3,7 @@
 mod attention;
 mod convolution;
 mod cumulative;
+mod depthwise;
 mod elementwise;
 mod epilogue;
 mod fused;
@@ -14,11 +15,14 @@ mod product;
 mod quantized;
 mod reduction;
 mod rollback;
+mod runs;
 mod scatter;
 mod sort;
 mod steps;
 mod sums;
+mod team;
 mod tiles;
+mod transpose;
 mod walk;
 
 use burnish_ir::{
@@ -32,7 +36,7 @@ pub use self::rollback::{Shortcuts, plan as plan_program};
 use self::steps::Steps;
 use crate::capabilities::Capabilities;
 use crate::code::{
-    Binding, Buffer, Kernel, Source, THREADS, Var, guard_stores, kernel, size, when,
+    Binding, Buffer, Kernel, Packed, Source, THREADS, Var, guard_stores, kernel, size, when,
 };
 use crate::device::Gpu;
 use crate::faults::has_fault;
@@ -57,6 +61,10 @@ impl Array {
 
     fn buffer(&self) -> Buffer {
         Buffer::new(self.source, self.dtype, &self.layout)
+    }
+
+    fn packed(&self, run: usize) -> Packed {
+        Packed::new(self.source, self.dtype, &self.layout, run)
     }
 
     fn binding(&self, written: bool) -> Binding {
@@ -98,12 +106,10 @@ impl<'a> Operands<'a> {
         self.call.epilogue.as_ref().expect("a product has one")
     }
 
-    /// Adds our own kernels for `product`, unless a vendor's library takes it.
+    /// Adds our own kernels for `product`.
     fn plan_product(&self, plan: &mut LaunchPlan, product: Product, precision: Precision) {
-        if library::plan(plan, self).is_none() {
-            let epilogue = BoundEpilogue::new(self.epilogue().clone(), self.inputs, self.outputs);
-            product.plan(plan, precision, epilogue);
-        }
+        let epilogue = BoundEpilogue::new(self.epilogue().clone(), self.inputs, self.outputs);
+        product.plan(plan, precision, epilogue);
     }
 }
 
@@ -146,6 +152,12 @@ impl LaunchPlan {
 
     fn trusts(&self, path: FastPath) -> bool {
         self.gpu.trusts(path)
+    }
+
+    /// How many threads may exchange values with no barrier.
+    fn subgroup(&self) -> usize {
+        let size = self.capabilities.subgroup;
+        if size > 1 && self.trusts(FastPath::Subgroups) { size } else { 1 }
     }
 
     fn add(&mut self, task: &Task) {

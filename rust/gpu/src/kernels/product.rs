@@ -11,8 +11,8 @@ use super::elementwise::decode;
 use super::epilogue::BoundEpilogue;
 use super::steps::clamp;
 use super::sums::{SIDE, Slice, Sums, fills_cores};
-use super::walk::{Divisor, Walk};
-use super::{Array, GpuKernel, LaunchPlan, Operands, quantized};
+use super::walk::{Divisor, Walk, add_offsets};
+use super::{Array, GpuKernel, LaunchPlan, Operands, depthwise, library, quantized};
 use crate::code::{
     Buffer, Local, Narrow, THREADS, TensorCore, Var, barrier, offset, repeat, select, size, when,
 };
@@ -36,6 +36,9 @@ pub struct Bound {
     pub size: usize,
     pub stride: isize,
 }
+
+/// Takes a part, and a sum's offset in the result, its value and whether it is there at all.
+pub type Store<'a> = &'a dyn Fn(Var, Var, Var, Var);
 
 pub struct Product<'a> {
     pub inputs: &'a [Array],
@@ -82,30 +85,66 @@ struct Tiling {
 
 impl Product<'_> {
     pub fn plan(&self, plan: &mut LaunchPlan, precision: Precision, epilogue: BoundEpilogue) {
+        if depthwise::suits(self) {
+            return depthwise::plan(plan, self, epilogue);
+        }
         let tiling = self.tiling(plan, precision);
         let groups = self.batches.len() * tiling.tiles[0] * tiling.tiles[1] * tiling.parts;
+        self.launch(plan, "product", groups, tiling.parts, epilogue, |group, thread, store| {
+            self.write(&tiling, group, thread, store)
+        });
+    }
+
+    /// Adds a kernel that hands each sum of each part to a [`Store`], and whatever has to follow.
+    pub fn launch(
+        &self,
+        plan: &mut LaunchPlan,
+        name: &'static str,
+        groups: usize,
+        parts: usize,
+        epilogue: BoundEpilogue,
+        body: impl FnOnce(Var, Var, Store),
+    ) {
         let reach =
             self.inputs.iter().map(Array::reach).fold(self.reach.max(self.depth.len()), usize::max);
-        let len = epilogue.count();
-        if tiling.parts == 1 {
+        if parts == 1 {
             return plan.kernel(
-                "product",
+                name,
                 groups,
                 reach.max(epilogue.steps().reach()),
                 |group, thread| {
                     let write = epilogue.writer();
-                    self.write(&tiling, group, thread, |_, at, sum, valid| write(at, sum, valid));
+                    body(group, thread, &|_, at, sum, valid| write(at, sum, valid));
                 },
             );
         }
-        let parts = plan.scratch(self.inputs[0].dtype.widened(), len.saturating_mul(tiling.parts));
-        plan.kernel("product", groups, reach.max(parts.reach()), |group, thread| {
-            let (buffer, len) = (parts.buffer(), size(len));
-            self.write(&tiling, group, thread, |part, at, sum, valid| {
+        let len = epilogue.count();
+        let sums = plan.scratch(self.inputs[0].dtype.widened(), len.saturating_mul(parts));
+        plan.kernel(name, groups, reach.max(sums.reach()), |group, thread| {
+            let (buffer, len) = (sums.buffer(), size(len));
+            body(group, thread, &|part, at, sum, valid| {
                 when(valid, || buffer.store(part * len + at, sum.bits()));
             });
         });
-        epilogue.add_parts(plan, &parts, tiling.parts);
+        epilogue.add_parts(plan, &sums, parts);
+    }
+
+    /// The offset of a factor's element where the streams are, and whether it is within its bounds
+    /// and `valid`.
+    pub fn locate(&self, side: usize, streams: &[Var], mut valid: Var) -> (Var, Var) {
+        let mut at = streams[side];
+        for (stream, bound) in (STREAMS..).zip(&self.bounds).filter(|_| side == LEFT) {
+            // A negative position wraps, and so is too large.
+            let mut position = streams[stream] + offset(bound.start);
+            valid = valid & position.lt(size(bound.size * bound.step));
+            if bound.step > 1 {
+                let between;
+                (position, between) = Divisor::new(bound.step).divide(position);
+                valid = valid & between.eq(0);
+            }
+            at = at + position * offset(bound.stride);
+        }
+        (at, valid)
     }
 
     fn tiling(&self, plan: &LaunchPlan, precision: Precision) -> Tiling {
@@ -132,9 +171,7 @@ impl Product<'_> {
         Tiling { block, tiles: tiles(block), parts, slices: slices_each, depth, core }
     }
 
-    /// Calls `store` with the part, and each sum's offset in the result, its value and whether it
-    /// is there at all.
-    fn write(&self, tiling: &Tiling, group: Var, thread: Var, store: impl Fn(Var, Var, Var, Var)) {
+    fn write(&self, tiling: &Tiling, group: Var, thread: Var, store: Store) {
         let (rest, column_tile) = Divisor::new(tiling.tiles[1]).divide(group);
         let (rest, row_tile) = Divisor::new(tiling.tiles[0]).divide(rest);
         let (part, batch) = Divisor::new(self.batches.len()).divide(rest);
@@ -247,22 +284,11 @@ impl<'a> Factor<'a> {
 
     /// The thread's share of the slice that begins at depth `start`, with zeros from `end` on.
     fn fetch(&self, start: Var, end: Var) -> Vec<Var> {
-        let Product { depth, bounds, inputs, .. } = self.product;
+        let Product { depth, inputs, .. } = self.product;
         let fetch = |share: &Share| {
-            let along = depth.offsets(start + share.depth);
-            let mut valid = share.valid & (start + share.depth).lt(end);
-            let mut at = share.offsets[self.side] + along[self.side];
-            for (stream, bound) in (STREAMS..).zip(bounds).filter(|_| self.side == LEFT) {
-                // A negative position wraps, and so is too large.
-                let mut position = share.offsets[stream] + along[stream] + offset(bound.start);
-                valid = valid & position.lt(size(bound.size * bound.step));
-                if bound.step > 1 {
-                    let between;
-                    (position, between) = Divisor::new(bound.step).divide(position);
-                    valid = valid & between.eq(0);
-                }
-                at = at + position * offset(bound.stride);
-            }
+            let streams = add_offsets(&share.offsets, &depth.offsets(start + share.depth));
+            let valid = share.valid & (start + share.depth).lt(end);
+            let (at, valid) = self.product.locate(self.side, &streams, valid);
             if let Some((scheme, _)) = self.product.packed.filter(|_| self.side == RIGHT) {
                 return select(
                     valid,
@@ -289,7 +315,9 @@ impl GpuKernel for Matmul {
     }
 
     fn plan(&self, plan: &mut LaunchPlan, launch: &Operands) {
-        let product = matmul(&launch.inputs[..2], &launch.epilogue().result.layout);
-        launch.plan_product(plan, product, self.precision);
+        if library::plan(plan, launch).is_none() {
+            let product = matmul(&launch.inputs[..2], &launch.epilogue().result.layout);
+            launch.plan_product(plan, product, self.precision);
+        }
     }
 }

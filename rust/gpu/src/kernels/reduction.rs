@@ -1,24 +1,28 @@
 //! Fused kernels with reductions.
 //!
 //! Some threads, the *lanes*, share a row. They pass over its elements once for each reduction that
-//! the next depends on, and combine what they found through shared memory. If there are too few
+//! the next depends on, and combine what they found. If there are too few
 //! rows to fill the device, each is cut into *parts*, and each pass is a kernel of its own that
 //! begins by combining the parts' results. No sum uses atomics, so results repeat exactly.
 
 use burnish_ir::{DType, Level, ReduceOp, StepOp};
 
-use super::elementwise::{combine, held, identity};
-use super::steps::{Bound, Point, Steps, clamp};
-use super::walk::{Divisor, Walk};
-use super::{Array, LaunchPlan, fused, math};
-use crate::code::{Local, Shared, THREADS, Var, barrier, repeat, select, size, when};
+use super::elementwise::{combine, identity};
+use super::runs::{BoundRuns, Runs};
+use super::steps::{Point, Steps, clamp};
+use super::team::{Combiner, Team, pack, unpack};
+use super::walk::{Divisor, Walk, add_offsets};
+use super::{Array, LaunchPlan, fused};
+use crate::code::{Local, THREADS, Var, repeat, select, size, when};
 
-/// Each round of combining divides the lanes by this.
-const RADIX: usize = 8;
-/// The most turns of a thread's loop, which bounds the rounding error of its own sum.
+/// The most turns of a thread's loop, and the most terms in them, which bound the rounding error of
+/// its own sum.
 const MAX_TURNS: usize = 256;
+const MAX_TERMS: usize = 1024;
 /// A row is cut only into parts of at least this many turns.
 const MIN_TURNS: usize = 8;
+/// The most elements that a thread keeps from pass to pass, so that a row is read once.
+const MAX_KEPT: usize = 24;
 
 #[derive(Clone, Copy)]
 struct Reduction {
@@ -31,11 +35,13 @@ struct Reduction {
 struct Shape<'a> {
     steps: Steps<'a>,
     rows: Walk,
-    elements: Walk,
+    elements: Runs,
     /// Whether neighbouring threads are on one row, and not on neighbouring rows.
     along_rows: bool,
     lanes: usize,
+    /// The runs that a thread takes in a turn.
     unroll: usize,
+    subgroup: usize,
     parts: usize,
     /// In a part.
     turns: usize,
@@ -45,22 +51,42 @@ struct Shape<'a> {
 }
 
 impl<'a> Shape<'a> {
-    fn new(steps: Steps<'a>, wanted_groups: usize) -> Self {
+    fn new(steps: Steps<'a>, plan: &LaunchPlan) -> Self {
         let (rows, elements) = (steps.walk(false), steps.walk(true));
         let along_rows = elements.pace(steps.leader()) <= rows.pace(steps.leader());
-        let unroll = fused::unrolling(steps.fused);
-        let most = match rows.len() {
-            _ if along_rows => THREADS,
-            ..32 => 64,
-            rows if rows < wanted_groups * THREADS => 8,
-            _ => 1,
+        let (wanted_groups, len) = (plan.capabilities.groups, steps.fused.steps.len());
+        let is_large = fused::is_large(plan, steps.fused);
+        let is_swift = is_large && along_rows && len <= 4 * fused::SHORT;
+        let elements = match is_swift {
+            true => Runs::new(steps, elements, Some(&rows)),
+            false => Runs::single(steps, elements),
         };
-        let enough = [1, 8, 64].into_iter().find(|lanes| elements.len() <= 4 * lanes);
-        let lanes = enough.unwrap_or(THREADS).min(most);
+        let (run, runs) = (elements.len, elements.walk.len());
+        let kept = if len <= 2 * fused::SHORT { MAX_KEPT } else { MAX_KEPT / 3 } / run;
+        let (lanes, unroll) = if is_swift && runs <= kept * THREADS {
+            // Eight neighbours read whole lines of the cache.
+            let lanes = runs.div_ceil(kept).max(runs.min(8)).next_power_of_two();
+            (lanes, runs.div_ceil(lanes))
+        } else {
+            let most = match rows.len() {
+                _ if along_rows => THREADS,
+                ..32 => 64,
+                rows if rows < wanted_groups * THREADS => 8,
+                _ => 1,
+            };
+            let enough = [1, 8, 64].into_iter().find(|lanes| runs <= 4 * lanes);
+            let unroll = if run == 1 { 4 } else { 2 };
+            (
+                enough.unwrap_or(THREADS).min(most),
+                if is_large && len <= fused::SHORT { unroll } else { 1 },
+            )
+        };
+        let subgroup = if is_large && along_rows && lanes > 1 { plan.subgroup() } else { 1 };
 
-        let turns = elements.len().div_ceil(lanes * unroll);
+        let turns = runs.div_ceil(lanes * unroll);
         let parts = (wanted_groups / rows.len().div_ceil(THREADS / lanes)).min(turns / MIN_TURNS);
-        let turns_each = turns.div_ceil(parts.max(1)).min(MAX_TURNS);
+        let turns_each =
+            turns.div_ceil(parts.max(1)).min(MAX_TURNS).min(MAX_TERMS / (run * unroll));
         let parts = turns.div_ceil(turns_each);
 
         let (mut pass_of, mut reductions) = (Vec::new(), Vec::new());
@@ -80,6 +106,7 @@ impl<'a> Shape<'a> {
             along_rows,
             lanes,
             unroll,
+            subgroup,
             parts,
             turns,
             pass_of,
@@ -106,7 +133,7 @@ impl<'a> Shape<'a> {
 }
 
 pub fn plan(plan: &mut LaunchPlan, steps: Steps) {
-    let shape = Shape::new(steps, plan.capabilities.groups);
+    let shape = Shape::new(steps, plan);
     let (rows, last) = (shape.rows.len(), shape.last_pass());
     let row_groups = rows.div_ceil(THREADS / shape.lanes);
     if shape.parts == 1 {
@@ -141,41 +168,39 @@ pub fn plan(plan: &mut LaunchPlan, steps: Steps) {
 /// A thread of the kernel that is being written.
 struct Thread<'a> {
     shape: &'a Shape<'a>,
-    bound: Bound<'a>,
-    number: Var,
+    memory: BoundRuns<'a>,
+    team: Team,
+    combiner: Combiner,
     lane: Var,
     part: Var,
     row_index: Var,
     row: Point,
-    /// The thread's elements, if it has so few that it keeps their values from pass to pass.
-    kept: Vec<Point>,
-    /// A word for each thread, of 32 and of 64 bits.
-    shared: [Option<Shared>; 2],
+    /// The thread's runs, if it has so few that it keeps their values from pass to pass.
+    kept: Vec<Vec<Point>>,
 }
 
 impl<'a> Thread<'a> {
     fn new(shape: &'a Shape, group: Var, part: Var, number: Var) -> Self {
         let (lanes, rows_each) = (shape.lanes, THREADS / shape.lanes);
-        let (lane, row) = match shape.along_rows {
-            true => (number % lanes, number / lanes),
-            false => (number / rows_each, number % rows_each),
-        };
+        let (pace, row) =
+            if shape.along_rows { (1, number / lanes) } else { (rows_each, number % rows_each) };
+        let (team, combiner) = (Team { lanes, pace }, Combiner::new(number, shape.subgroup));
         let (row_index, valid) = clamp(group * rows_each + row, shape.rows.len());
-        let bound = shape.steps.bind();
-        let row = bound.point(shape.rows.offsets(row_index), valid);
-        let (kept, shared) = Default::default();
-        Thread { shape, bound, number, lane, part, row_index, row, kept, shared }
+        let memory = shape.elements.bind(shape.steps);
+        let (row, lane) =
+            (memory.bound.point(shape.rows.offsets(row_index), valid), team.lane(number));
+        Thread { shape, memory, team, combiner, lane, part, row_index, row, kept: Vec::new() }
     }
 
-    fn points(&self, turn: Var) -> Vec<Point> {
-        let Shape { lanes, unroll, turns, ref elements, .. } = *self.shape;
+    fn runs(&self, turn: Var) -> Vec<Vec<Point>> {
+        let Shape { lanes, unroll, turns, elements: Runs { ref walk, .. }, .. } = *self.shape;
         let first = (self.part * size(turns) + turn) * (lanes * unroll) + self.lane;
-        let point = |at: usize| {
-            let (index, valid) = clamp(first + at * lanes, elements.len());
-            let offsets = elements.offsets(index).into_iter().zip(&self.row.offsets);
-            self.bound.point(offsets.map(|(a, &b)| a + b).collect(), valid & self.row.valid)
+        let run = |at: usize| {
+            let (index, valid) = clamp(first + at * lanes, walk.len());
+            let offsets = add_offsets(&walk.offsets(index), &self.row.offsets);
+            self.memory.load(&offsets, valid & self.row.valid)
         };
-        (0..unroll).map(point).collect()
+        (0..unroll).map(run).collect()
     }
 
     /// Goes over the part's elements, stores those that are due, and gives the part's reductions.
@@ -183,7 +208,7 @@ impl<'a> Thread<'a> {
         let shape = self.shape;
         for (index, step) in shape.steps.fused.steps.iter().enumerate() {
             if step.level == Level::Row && shape.pass_of[index] <= pass {
-                self.bound.value(index, &mut self.row, &[]);
+                self.memory.bound.value(index, &mut self.row, &[]);
             }
         }
         if !shape.has_work(pass) {
@@ -192,31 +217,31 @@ impl<'a> Thread<'a> {
         let reductions: Vec<_> = shape.gathered_in(pass).map(|(_, reduction)| reduction).collect();
         let totals: Vec<_> =
             reductions.iter().map(|r| Local::new(identity(r.op, r.dtype))).collect();
-        let visit = |thread: &Thread, points: &mut [Point]| {
-            let (bound, rows) = (&thread.bound, &thread.row.values);
+        let visit = |thread: &Thread, runs: &mut [Vec<Point>]| {
+            let (bound, rows) = (&thread.memory.bound, &thread.row.values);
             for (reduction, total) in reductions.iter().zip(&totals) {
-                for at in &mut *points {
-                    let term = bound.value(reduction.operand, at, rows);
-                    reduction.take(total, term, at.valid);
+                for run in &mut *runs {
+                    let terms = run.iter_mut().map(|at| bound.value(reduction.operand, at, rows));
+                    let term = terms.reduce(|a, b| combine(reduction.op, a, b, reduction.dtype));
+                    reduction.take(total, term.expect("a run has elements"), run[0].valid);
                 }
             }
-            let due = || bound.outputs(Level::Element).filter(|due| shape.pass_of[due.1] == pass);
-            for at in &mut *points {
-                due().for_each(|(_, step)| _ = bound.value(step, at, rows));
+            let due = bound.outputs(Level::Element).filter(|due| shape.pass_of[due.1] == pass);
+            let (outputs, steps): (Vec<usize>, Vec<usize>) = due.unzip();
+            for at in runs.iter_mut().flatten() {
+                steps.iter().for_each(|&step| _ = bound.value(step, at, rows));
             }
-            for at in points.iter().filter(|_| due().next().is_some()) {
-                when(at.valid, || due().for_each(|(output, _)| bound.store(output, at)));
-            }
+            runs.iter().for_each(|run| thread.memory.store(&outputs, run));
         };
-        if shape.turns == 1 && shape.unroll > 1 {
+        if shape.turns == 1 && shape.unroll * shape.elements.len > 1 {
             let mut kept = std::mem::take(&mut self.kept);
             if kept.is_empty() {
-                kept = self.points(self.lane.like(0));
+                kept = self.runs(self.lane.like(0));
             }
             visit(self, &mut kept);
             self.kept = kept;
         } else {
-            repeat(size(shape.turns), |turn| visit(self, &mut self.points(turn)));
+            repeat(size(shape.turns), |turn| visit(self, &mut self.runs(turn)));
         }
         reductions.iter().zip(totals).map(|(&r, total)| self.share(r, total.get())).collect()
     }
@@ -231,7 +256,7 @@ impl<'a> Thread<'a> {
             let first = first(number, self.row_index);
             repeat(size(shape.parts.div_ceil(shape.lanes)), |turn| {
                 let (part, valid) = clamp(turn * shape.lanes + self.lane, shape.parts);
-                reduction.take(&total, reduction.unpack(results.load(first + part)), valid);
+                reduction.take(&total, unpack(results.load(first + part), reduction.dtype), valid);
             });
             self.row.values[reduction.step] = Some(self.share(reduction, total.get()));
         }
@@ -245,55 +270,21 @@ impl<'a> Thread<'a> {
     }
 
     /// Combines `value` over the row's lanes, and gives the result to each.
-    fn share(&mut self, reduction: Reduction, mut value: Var) -> Var {
-        let Shape { mut lanes, along_rows, .. } = *self.shape;
-        if lanes == 1 {
-            return value;
-        }
-        let word = pack(value).dtype;
-        let shared = *self.shared[usize::from(word == DType::U64)]
-            .get_or_insert_with(|| Shared::new(word, THREADS, None));
-        let pace = if along_rows { 1 } else { THREADS / lanes };
-        let gather = |first: Var, count: usize, pace: usize| {
-            let values = (0..count).map(|at| reduction.unpack(shared.load(first + at * pace)));
-            values.reduce(|a, b| combine(reduction.op, a, b, reduction.dtype)).expect("some lanes")
-        };
-        shared.store(self.number, pack(value));
-        barrier();
-        while lanes > RADIX {
-            lanes /= RADIX;
-            let combined = || pack(gather(self.number, RADIX, lanes * pace));
-            when(self.lane.lt(lanes), || shared.store(self.number, combined()));
-            barrier();
-        }
-        value = gather(self.number - self.lane * pace, lanes, pace);
-        barrier();
-        if value.dtype.is_float() { math::settle(value) } else { value }
+    fn share(&mut self, reduction: Reduction, value: Var) -> Var {
+        self.combiner.combine(self.team, reduction.op, value, reduction.dtype)
     }
 
     fn store_rows(&self) {
         when(self.row.valid & self.lane.eq(0) & self.part.eq(0), || {
-            let outputs = self.bound.outputs(Level::Row);
-            outputs.for_each(|(output, _)| self.bound.store(output, &self.row));
+            let bound = &self.memory.bound;
+            bound.outputs(Level::Row).for_each(|(output, _)| bound.store(output, &self.row));
         });
     }
-}
-
-fn pack(value: Var) -> Var {
-    if value.dtype == DType::Bool { value.to(DType::U32) } else { value.bits() }
 }
 
 impl Reduction {
     fn take(self, total: &Local, term: Var, valid: Var) {
         let term = select(valid, term, identity(self.op, self.dtype));
         total.set(combine(self.op, total.get(), term, self.dtype));
-    }
-
-    fn unpack(self, word: Var) -> Var {
-        match held(self.dtype) {
-            DType::Bool => word.ne(0),
-            dtype if dtype.size() == 8 => word.bitcast(dtype),
-            dtype => word.to(DType::U32).bitcast(dtype),
-        }
     }
 }

@@ -17,7 +17,7 @@ pub struct Steps<'a> {
 }
 
 impl<'a> Steps<'a> {
-    fn layouts(self) -> impl Iterator<Item = &'a Layout> {
+    pub fn layouts(self) -> impl Iterator<Item = &'a Layout> {
         self.inputs.iter().chain(self.outputs).map(|array| &array.layout).chain(&self.fused.indices)
     }
 
@@ -58,6 +58,18 @@ impl<'a> Steps<'a> {
         walk.in_order_of(stream)
     }
 
+    /// The steps that load an input at each element, each with that input.
+    pub fn loads(self) -> impl Iterator<Item = (usize, usize)> {
+        self.fused.steps.iter().enumerate().filter_map(|(index, step)| match step.op {
+            StepOp::Load(input) if step.level == Level::Element => Some((index, input)),
+            _ => None,
+        })
+    }
+
+    pub fn array(self, stream: usize) -> &'a Array {
+        self.inputs.iter().chain(self.outputs).nth(stream).expect("the stream is an operand")
+    }
+
     pub fn reach(self) -> usize {
         let ramps = self.fused.indices.iter().map(|ramp| ramp.span().1.unsigned_abs());
         let arrays = self.inputs.iter().chain(self.outputs).map(Array::reach);
@@ -66,7 +78,7 @@ impl<'a> Steps<'a> {
 
     /// Declares the buffers in the kernel that is being written.
     pub fn bind(self) -> Bound<'a> {
-        self.bind_some(|_| true)
+        self.bind_some(|_| true).with_scalars()
     }
 
     /// Declares only those of some streams.
@@ -74,13 +86,15 @@ impl<'a> Steps<'a> {
         let arrays = self.inputs.iter().chain(self.outputs).enumerate();
         let buffers =
             arrays.map(|(stream, array)| is_used(stream).then(|| array.buffer())).collect();
-        Bound { steps: self, buffers, reporter: self.fused.can_fail().then(Reporter::new) }
+        let reporter = self.fused.can_fail().then(Reporter::new);
+        Bound { steps: self, buffers, scalars: Vec::new(), reporter }
     }
 }
 
 pub struct Bound<'a> {
-    steps: Steps<'a>,
+    pub steps: Steps<'a>,
     buffers: Vec<Option<Buffer>>,
+    scalars: Vec<Var>,
     reporter: Option<Reporter>,
 }
 
@@ -96,6 +110,12 @@ pub struct Point {
 }
 
 impl Bound<'_> {
+    /// With the scalars declared once, for all its points.
+    pub fn with_scalars(self) -> Self {
+        let scalars = self.steps.fused.scalars.iter().copied().map(elementwise::scalar);
+        Bound { scalars: scalars.collect(), ..self }
+    }
+
     pub fn point(&self, offsets: Vec<Var>, valid: Var) -> Point {
         let unknown = vec![None; self.steps.fused.steps.len()];
         Point { offsets, valid, values: unknown.clone(), bits: unknown }
@@ -111,11 +131,13 @@ impl Bound<'_> {
         let mut operand = |step| self.value(step, at, rows);
         let value = match op {
             StepOp::Load(input) => {
-                let bits = self.buffer(input).load(at.offsets[input]);
-                at.bits[step] = Some(bits);
-                elementwise::decode(bits, dtype)
+                let load = || self.buffer(input).load(at.offsets[input]);
+                elementwise::decode(*at.bits[step].get_or_insert_with(load), dtype)
             }
-            StepOp::Scalar(index) => elementwise::scalar(fused.scalars[index]),
+            StepOp::Scalar(index) if self.scalars.is_empty() => {
+                elementwise::scalar(fused.scalars[index])
+            }
+            StepOp::Scalar(index) => self.scalars[index],
             StepOp::Index(index) => {
                 let moved = at.offsets[inputs.len() + outputs.len() + index];
                 (moved + offset(fused.indices[index].offset)).to(DType::I64)
@@ -164,19 +186,25 @@ impl Bound<'_> {
         outputs.filter(move |&(_, step)| fused.steps[step].level == level)
     }
 
-    /// Works out the bits to store for a step whose value is known, so that several stores share them.
-    pub fn encode(&self, step: usize, at: &mut Point) {
-        let (value, dtype) =
-            (at.values[step].expect("it is known"), self.steps.fused.steps[step].dtype);
-        at.bits[step].get_or_insert_with(|| elementwise::encode(value, dtype));
+    /// The known value of `step`, or the float32 that it is the rounding of. Both store alike.
+    pub fn unrounded(&self, step: usize, at: &Point) -> Var {
+        let steps = &self.steps.fused.steps;
+        let source = match (steps[step].op, steps[step].dtype) {
+            (StepOp::Cast(x), DType::F16 | DType::BF16) if steps[x].dtype == DType::F32 => x,
+            _ => step,
+        };
+        at.values[source].or(at.values[step]).expect("worked out before any store")
     }
 
-    /// Stores an output whose value is known at `at`. A copy keeps every bit.
+    /// The bits to store for a step whose value is known. A copy keeps every bit.
+    pub fn bits(&self, step: usize, at: &Point) -> Var {
+        let dtype = self.steps.fused.steps[step].dtype;
+        at.bits[step].unwrap_or_else(|| elementwise::encode(self.unrounded(step, at), dtype))
+    }
+
     pub fn store(&self, output: usize, at: &Point) {
         let (step, stream) = (self.steps.fused.outputs[output], self.steps.inputs.len() + output);
-        let value = at.values[step].expect("worked out before any store");
-        let encoded = || elementwise::encode(value, self.steps.outputs[output].dtype);
-        self.buffer(stream).store(at.offsets[stream], at.bits[step].unwrap_or_else(encoded));
+        self.buffer(stream).store(at.offsets[stream], self.bits(step, at));
     }
 }
 

@@ -25,7 +25,7 @@ pub struct Lines {
 }
 
 impl Matrix {
-    fn at(&self, row: Var, column: Var) -> Var {
+    pub fn at(&self, row: Var, column: Var) -> Var {
         self.start + row * self.strides[0] + column * self.strides[1]
     }
 

@@ -89,6 +89,33 @@ impl Walk {
         self.axes.last().map_or(usize::MAX, |axis| distance(axis.1[stream]))
     }
 
+    /// The size of the innermost axis, and the stride of `stream` along it.
+    pub fn innermost(&self, stream: usize) -> (usize, isize) {
+        self.axes.last().map_or((1, 0), |axis| (axis.0, axis.1[stream]))
+    }
+
+    /// With one index for each `run` of the innermost axis, whose size is a multiple of that.
+    pub fn in_runs(mut self, run: usize) -> Walk {
+        match self.axes.pop() {
+            Some((size, strides)) => {
+                self.with(size / run, strides.iter().map(|n| n * run as isize))
+            }
+            None => self,
+        }
+    }
+
+    /// Whether `stream` is a multiple of `count` at each index.
+    pub fn is_aligned(&self, stream: usize, count: usize) -> bool {
+        self.axes.iter().all(|axis| axis.1[stream].unsigned_abs().is_multiple_of(count))
+    }
+
+    /// Takes out the axis along which `stream` moves least.
+    pub fn take_nearest(&mut self, stream: usize) -> Walk {
+        let axes = (0..self.axes.len()).rev();
+        let nearest = axes.min_by_key(|&axis| distance(self.axes[axis].1[stream]));
+        Walk { streams: self.streams, axes: Vec::from_iter(nearest.map(|at| self.axes.remove(at))) }
+    }
+
     /// Each stream at `index`.
     pub fn offsets(&self, mut index: Var) -> Vec<Var> {
         let mut coordinates = Vec::new();
@@ -110,6 +137,11 @@ impl Walk {
         }
         offsets
     }
+}
+
+/// The offsets of a place that is reached by two walks.
+pub fn add_offsets(a: &[Var], b: &[Var]) -> Vec<Var> {
+    a.iter().zip(b).map(|(&a, &b)| a + b).collect()
 }
 
 /// A broadcast axis counts as the farthest, since it says nothing of the order in memory.

@@ -22,7 +22,7 @@ struct Thread {
     void (*wait)(Wait scope, size_t tag);  // All threads in the scope must give the same tag.
     void (*fail)(const char* problem);
     size_t* tile_products;  // A count for each `Factor`.
-    bool wrong_tiles, wrong_atomics;
+    bool wrong_tiles, wrong_atomics, wrong_shuffles;
 };
 
 struct Parameter {

@@ -1,4 +1,4 @@
-// The part of CUDA C++ that CubeCL emits for scalar kernels. Standard headers would take longer
+// The part of CUDA C++ that CubeCL emits for our kernels. Standard headers would take longer
 // to compile than the kernel does, so there are none.
 #pragma once
 #include "abi.h"
@@ -124,3 +124,5 @@ template <class T> T atom_max(const void* p, T x) { return device::atomicMax((T*
 }  // namespace sim
 
 using namespace sim::device;
+
+#include "ptx.h"

@@ -1,8 +1,10 @@
 //! Float16 and bfloat16 by integer arithmetic, so that every device has both and rounds alike.
+//! NVIDIA's instructions round the same way, and are used where there are any.
 
 use burnish_ir::DType::{BF16, F32, F64, U32};
 
 use super::*;
+use crate::code::ptx;
 
 /// The difference between float32's and float16's exponent bias, in a float32's bits.
 const REBIAS: i32 = (127 - 15) << 23;
@@ -11,6 +13,9 @@ const REBIAS: i32 = (127 - 15) << 23;
 pub fn from_half(bits: Var, half: DType) -> Var {
     if half == BF16 {
         return (bits << 16).bitcast(F32);
+    }
+    if capabilities().is_ampere {
+        return ptx::widen(bits);
     }
     let size = bits & 0x7FFF;
     let normal = select(size.lt(0x7C00), (size << 13) + REBIAS, size << 13 | 0x7F80_0000);
@@ -21,6 +26,9 @@ pub fn from_half(bits: Var, half: DType) -> Var {
 /// The bits of the nearest half, in a uint32.
 pub fn to_half(x: Var, half: DType) -> Var {
     let x = if x.dtype == F64 && half != BF16 { round_to_odd(x) } else { x.to(F32) };
+    if capabilities().is_ampere {
+        return to_halves([x, x.like(0.0)], half);
+    }
     let rounded =
         |bits: Var, lost: i32| (bits + (bits >> lost & 1) + ((1 << (lost - 1)) - 1)) >> lost;
     if half == BF16 {
@@ -31,6 +39,14 @@ pub fn to_half(x: Var, half: DType) -> Var {
     let subnormal = (abs(x) + 0.5).bits() - x.like(0.5).bits();
     let size = select(magnitude(x).lt(REBIAS + (1 << 23)), subnormal, normal);
     select(is_nan(x), size.like(0x7E00), size) | x.bits() >> 16 & 0x8000
+}
+
+/// The bits of the halves nearest to two float32, the first of them lower.
+pub fn to_halves([low, high]: [Var; 2], half: DType) -> Var {
+    match capabilities().is_ampere {
+        true => ptx::narrow([low, high], half),
+        false => to_half(low, half) | to_half(high, half) << 16,
+    }
 }
 
 /// A float32 whose last bit says whether it is inexact, so that rounding it again rounds once.

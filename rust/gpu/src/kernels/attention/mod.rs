@@ -4,6 +4,10 @@
 //! through the other side. A tile's scores stay in registers. Its weights pass through shared
 //! memory into the product that adds them to the results, so no two groups write the same element.
 
+mod decoding;
+mod flash;
+mod fragments;
+
 use burnish_ir::{
     Attention, AttentionGrad, AttentionResult, BinaryOp, DType, FastPath, Layout, Number, ReduceOp,
     Scalar, UnaryOp, Use,
@@ -15,7 +19,9 @@ use super::sums::{Grid, SIDE, fills_cores};
 use super::tiles::{Lines, Matrix, Tiles};
 use super::walk::{Divisor, Walk};
 use super::{Array, GpuKernel, LaunchPlan, Operands};
-use crate::code::{Buffer, Local, Term, Var, offset, repeat, select, size, when, word};
+use crate::code::{
+    Buffer, Local, TensorCore, Term, Var, WIDEST_ACCESS, offset, repeat, select, size, when, word,
+};
 
 const QUERY: usize = 0;
 const KEY: usize = 1;
@@ -80,7 +86,9 @@ fn add(
             lens: [query[head + 1], key[head + 1]],
             owner,
         };
-        job.plan(plan);
+        if decoding::plan(plan, &job).or_else(|| flash::plan(plan, &job)).is_none() {
+            job.plan(plan);
+        }
     }
 }
 
@@ -89,17 +97,106 @@ impl Job<'_> {
         *self.arrays[array].layout.shape.last().expect("it has columns")
     }
 
+    fn is_gradient(&self) -> bool {
+        self.results[0].0.is_gradient()
+    }
+
+    fn result(&self, kind: AttentionResult) -> Option<usize> {
+        self.results.iter().find(|result| result.0 == kind).map(|result| result.1)
+    }
+
+    fn factors(&self) -> impl Iterator<Item = usize> {
+        [QUERY, KEY, VALUE].into_iter().chain(self.is_gradient().then_some(COTANGENT))
+    }
+
+    fn tensor_core(&self, plan: &LaunchPlan) -> Option<TensorCore> {
+        let dtypes = self.factors().map(|at| self.arrays[at].dtype);
+        plan.capabilities.tensor_core(dtypes, self.how.precision)
+    }
+
+    /// The longest runs in which an array's rows can be read.
+    fn alignment(&self, array: usize) -> usize {
+        let Array { layout, dtype, .. } = self.arrays[array];
+        let axes = layout.shape.iter().zip(&layout.strides).rev().skip(1);
+        let strides = axes.filter(|axis| *axis.0 > 1).map(|axis| axis.1.unsigned_abs());
+        let all = strides.fold(self.width(array) | (WIDEST_ACCESS / dtype.size()), |a, b| a | b);
+        if layout.strides.last() == Some(&1) { 1 << all.trailing_zeros() } else { 1 }
+    }
+
+    /// How many heads the side that a group owns has.
+    fn owning_heads(&self) -> usize {
+        self.heads.len() / if self.owner == KEY { self.group } else { 1 }
+    }
+
+    fn buffers(&self) -> Vec<Buffer> {
+        self.arrays.iter().map(|array| array.buffer()).collect()
+    }
+
+    fn reach(&self) -> usize {
+        self.arrays.iter().map(|array| array.reach()).fold(0, usize::max)
+    }
+
+    /// Each array's matrix for one head of the query.
+    fn matrices(&self, buffers: &[Buffer], head: Var) -> Vec<Matrix> {
+        let matrix = |(at, start): (usize, Var)| {
+            let array = self.arrays[at];
+            let &[.., down, across] = &array.layout.strides[..] else { unreachable!("a matrix") };
+            let (strides, width) = ([offset(down), offset(across)], size(self.width(at)));
+            Matrix { buffer: buffers[at], dtype: array.dtype, start, strides, width }
+        };
+        self.heads.offsets(head).into_iter().enumerate().map(matrix).collect()
+    }
+
+    /// How many keys `query` sees. One past the last sees none.
+    fn limit(&self, m: &[Matrix], query: Var) -> Var {
+        m[LIMITS].bits(query, query.like(0), query.lt(size(self.lens[QUERY]))).to(word())
+    }
+
+    fn scale(&self) -> Var {
+        scalar(Scalar::new(Number::Float(self.how.scale.get()), self.dtype))
+    }
+
+    fn hidden(&self) -> Var {
+        identity(ReduceOp::Max, self.dtype)
+    }
+
+    fn is_hidden(&self, score: Var) -> Var {
+        score.bits().eq(self.hidden().bits())
+    }
+
+    /// The score of a query and a key under the mask. It is hidden unless the key `is_seen`.
+    fn masked(
+        &self,
+        m: &[Matrix],
+        mut score: Var,
+        [query, key]: [Var; 2],
+        mut is_seen: Var,
+    ) -> Var {
+        if let Some(mask) = self.mask.map(|at| &m[at]) {
+            match decode(mask.bits(query, key, is_seen), mask.dtype) {
+                keep if mask.dtype == DType::Bool => is_seen = is_seen & keep,
+                bias => score = binary(BinaryOp::Add, score, bias, mask.dtype),
+            }
+        }
+        choose(is_seen, score, self.hidden())
+    }
+
+    /// What is taken from the scores, whose greatest is `peak`, before their exponential.
+    fn shift(&self, peak: Var) -> Var {
+        choose(self.is_hidden(peak), peak.like(0.0), peak)
+    }
+
+    fn odds(&self, score: Var, shift: Var) -> Var {
+        unary(UnaryOp::Exp, binary(BinaryOp::Sub, score, shift, self.dtype), self.dtype)
+    }
+
     fn plan(&self, plan: &mut LaunchPlan) {
         // These fit in 32 KB of shared memory, or with tensor cores and the most columns in 48.
         let most = 16 / self.dtype.size();
         let fitting = |len: usize, most: usize| len.div_ceil(SIDE).next_power_of_two().min(most);
         let widest = self.results.iter().map(|&(_, at)| self.width(at)).fold(1, usize::max);
         let block = [self.owner, 1 - self.owner].map(|side| fitting(self.lens[side], most));
-        let is_gradient = self.results[0].0.is_gradient();
-        let factors = [QUERY, KEY, VALUE].into_iter().chain(is_gradient.then_some(COTANGENT));
-        let core = plan
-            .capabilities
-            .tensor_core(factors.map(|at| self.arrays[at].dtype), self.how.precision);
+        let core = self.tensor_core(plan);
         let is_cramped = core.is_some() && !plan.capabilities.has_large_shared_memory;
         let columns = fitting(widest, if is_cramped { most } else { 2 * most });
         let counts =
@@ -107,18 +204,21 @@ impl Job<'_> {
         let core = core.filter(|_| fills_cores(block) && fills_cores([block[0], columns]));
         let core = core
             .filter(|_| plan.trusts(FastPath::AttentionOnTensorCores(self.arrays[QUERY].dtype)));
-        let heads = self.heads.len() / if self.owner == KEY { self.group } else { 1 };
-        let reach = self.arrays.iter().map(|array| array.reach()).fold(0, usize::max);
-        plan.kernel("attention", heads * counts[0] * counts[1], reach, |group, thread| {
+        let heads = self.owning_heads();
+        plan.kernel("attention", heads * counts[0] * counts[1], self.reach(), |group, thread| {
             let (rest, chunk) = Divisor::new(counts[0]).divide(group);
             let (head, tile) = Divisor::new(counts[1]).divide(rest);
             let tiles = Tiles::new(self.dtype, block, columns, thread, core);
-            let buffers = self.arrays.iter().map(|array| array.buffer()).collect();
             let (first, column) = (tile * (SIDE * block[0]), chunk * (SIDE * columns));
-            let work = Work { job: self, tiles, buffers, first, column };
-            if is_gradient { work.backward(head) } else { work.forward(head) }
+            let work = Work { job: self, tiles, buffers: self.buffers(), first, column };
+            if self.is_gradient() { work.backward(head) } else { work.forward(head) }
         });
     }
+}
+
+/// What turns odds with this total into probabilities.
+fn share(total: Var) -> Var {
+    total.like(1.0) / select(is_zero(total), total.like(1.0), total)
 }
 
 /// What one group does.
@@ -132,28 +232,12 @@ struct Work<'a> {
 }
 
 impl Work<'_> {
-    /// Each array's matrix for one head of the query.
-    fn matrices(&self, head: Var) -> Vec<Matrix> {
-        let matrix = |(at, start): (usize, Var)| {
-            let array = self.job.arrays[at];
-            let &[.., down, across] = &array.layout.strides[..] else { unreachable!("a matrix") };
-            let (strides, width) = ([offset(down), offset(across)], size(self.job.width(at)));
-            Matrix { buffer: self.buffers[at], dtype: array.dtype, start, strides, width }
-        };
-        self.job.heads.offsets(head).into_iter().enumerate().map(matrix).collect()
-    }
-
-    /// How many keys `query` sees. One past the last sees none.
-    fn limit(&self, m: &[Matrix], query: Var) -> Var {
-        m[LIMITS].bits(query, query.like(0), query.lt(size(self.job.lens[QUERY]))).to(word())
-    }
-
     /// Calls `f` with the queries and the keys of each tile in which some query sees some key.
     fn walk(&self, m: &[Matrix], f: impl FnOnce([Lines; 2])) {
         let (job, block) = (self.job, self.tiles.block);
         let (step, queries) = (SIDE * block[1], size(job.lens[QUERY]));
         let lines = |first_query: Var, count: usize, first_key: Var| {
-            let end = self.limit(m, (first_query + count).min(queries) - 1);
+            let end = self.job.limit(m, (first_query + count).min(queries) - 1);
             [Lines { first: first_query, end: queries }, Lines { first: first_key, end }]
         };
         if job.owner == QUERY {
@@ -188,41 +272,14 @@ impl Work<'_> {
         grid.iter().enumerate().map(row).collect()
     }
 
-    fn scale(&self) -> Var {
-        scalar(Scalar::new(Number::Float(self.job.how.scale.get()), self.job.dtype))
-    }
-
-    fn hidden(&self) -> Var {
-        identity(ReduceOp::Max, self.job.dtype)
-    }
-
-    fn is_hidden(&self, score: Var) -> Var {
-        score.bits().eq(self.hidden().bits())
-    }
-
-    fn odds(&self, score: Var, shift: Var) -> Var {
-        let dtype = self.job.dtype;
-        unary(UnaryOp::Exp, binary(BinaryOp::Sub, score, shift, dtype), dtype)
-    }
-
     fn scores(&self, m: &[Matrix], lines: [Lines; 2]) -> Grid<Var> {
         let [queries, keys] = [QUERY, KEY].map(|side| self.positions(lines, side));
-        let limits: Vec<Var> = queries.iter().map(|&query| self.limit(m, query)).collect();
-        let scale = self.scale();
+        let limits: Vec<Var> = queries.iter().map(|&query| self.job.limit(m, query)).collect();
+        let scale = self.job.scale();
         self.map(&self.products([&m[QUERY], &m[KEY]], lines), |product, [query, key], _| {
-            let (mut score, mut is_seen) = (product * scale, keys[key].lt(limits[query]));
-            if let Some(mask) = self.job.mask.map(|at| &m[at]) {
-                match decode(mask.bits(queries[query], keys[key], is_seen), mask.dtype) {
-                    keep if mask.dtype == DType::Bool => is_seen = is_seen & keep,
-                    bias => score = binary(BinaryOp::Add, score, bias, mask.dtype),
-                }
-            }
-            choose(is_seen, score, self.hidden())
+            let is_seen = keys[key].lt(limits[query]);
+            self.job.masked(m, product * scale, [queries[query], keys[key]], is_seen)
         })
-    }
-
-    fn result(&self, kind: AttentionResult) -> Option<usize> {
-        self.job.results.iter().find(|result| result.0 == kind).map(|result| result.1)
     }
 
     fn own_lines(&self) -> Lines {
@@ -230,22 +287,23 @@ impl Work<'_> {
     }
 
     fn forward(&self, head: Var) {
-        let (m, tiles, dtype) = (&self.matrices(head), &self.tiles, self.job.dtype);
+        let (m, tiles, dtype) =
+            (&self.job.matrices(&self.buffers, head), &self.tiles, self.job.dtype);
         let (zero, output) =
-            (0.0.of(dtype), self.result(AttentionResult::Output).map(|at| (at, tiles.sums())));
+            (0.0.of(dtype), self.job.result(AttentionResult::Output).map(|at| (at, tiles.sums())));
         // A query's peak is the same in all its threads, and each has a kind of its total.
-        let (peaks, totals) = (tiles.per_line(self.hidden()), tiles.per_line(zero));
-        let shift = |peak: Var| choose(self.is_hidden(peak), zero, peak);
+        let (peaks, totals) = (tiles.per_line(self.job.hidden()), tiles.per_line(zero));
+        let shift = |peak: Var| self.job.shift(peak);
         self.walk(m, |lines| {
             let scores = self.scores(m, lines);
             let highest = |(row, peak): (&Vec<Var>, &Local)| {
                 row.iter().fold(peak.get(), |a, &b| combine(ReduceOp::Max, a, b, dtype))
             };
             let highest = tiles.gather(ReduceOp::Max, scores.iter().zip(&peaks).map(highest));
-            let odds =
-                self.map(&scores, |score, [query, _], _| self.odds(score, shift(highest[query])));
+            let odds = self
+                .map(&scores, |score, [query, _], _| self.job.odds(score, shift(highest[query])));
             for (query, row) in odds.iter().enumerate() {
-                let shrinkage = self.odds(peaks[query].get(), shift(highest[query]));
+                let shrinkage = self.job.odds(peaks[query].get(), shift(highest[query]));
                 peaks[query].set(highest[query]);
                 totals[query].set(row.iter().fold(totals[query].get() * shrinkage, |a, &b| a + b));
                 for sum in output.iter().flat_map(|(_, sums)| &sums[query]) {
@@ -257,13 +315,12 @@ impl Work<'_> {
             }
         });
         let totals = tiles.gather(ReduceOp::Sum, totals.iter().map(|total| total.get()));
-        let share = |&total: &Var| total.like(1.0) / select(is_zero(total), total.like(1.0), total);
-        let shares: Vec<Var> = totals.iter().map(share).collect();
+        let shares: Vec<Var> = totals.into_iter().map(share).collect();
         if let Some((at, sums)) = &output {
             tiles
                 .store(&m[*at], self.own_lines(), self.column, |i, j| sums[i][j].get() * shares[i]);
         }
-        if let Some(at) = self.result(AttentionResult::Statistics) {
+        if let Some(at) = self.job.result(AttentionResult::Statistics) {
             let is_shift = |j: usize| tiles.places[2][j].eq(0);
             let statistic = |i: usize, j| choose(is_shift(j), shift(peaks[i].get()), shares[i]);
             tiles.store(&m[at], self.own_lines(), self.column, statistic);
@@ -275,7 +332,7 @@ impl Work<'_> {
         let sums: Vec<_> = job.results.iter().map(|_| tiles.sums()).collect();
         let members = size(if job.owner == KEY { job.group } else { 1 });
         repeat(members, |member| {
-            let m = &self.matrices(head * members + member);
+            let m = &self.job.matrices(&self.buffers, head * members + member);
             self.walk(m, |lines| {
                 let given = |query: Var| {
                     [(STATISTICS, 0), (STATISTICS, 1), (DELTAS, 0)].map(|(at, column)| {
@@ -285,14 +342,14 @@ impl Work<'_> {
                 let given: Vec<_> = self.positions(lines, QUERY).into_iter().map(given).collect();
                 let scores = self.scores(m, lines);
                 let probabilities = self.map(&scores, |score, [query, _], _| {
-                    self.odds(score, given[query][0]) * given[query][1]
+                    self.job.odds(score, given[query][0]) * given[query][1]
                 });
                 let score_grads = || {
                     let (products, scale) =
-                        (self.products([&m[COTANGENT], &m[VALUE]], lines), self.scale());
+                        (self.products([&m[COTANGENT], &m[VALUE]], lines), self.job.scale());
                     self.map(&products, |product, [query, _], [i, j]| {
                         let score_grad = probabilities[i][j] * (product - given[query][2]) * scale;
-                        choose(self.is_hidden(scores[i][j]), score_grad.like(0.0), score_grad)
+                        choose(self.job.is_hidden(scores[i][j]), score_grad.like(0.0), score_grad)
                     })
                 };
                 for (&(kind, _), sums) in job.results.iter().zip(&sums) {
@@ -305,7 +362,7 @@ impl Work<'_> {
                 }
             });
         });
-        let m = self.matrices(head * members);
+        let m = self.job.matrices(&self.buffers, head * members);
         for (&(_, at), sums) in job.results.iter().zip(&sums) {
             tiles.store(&m[at], self.own_lines(), self.column, |i, j| sums[i][j].get());
         }

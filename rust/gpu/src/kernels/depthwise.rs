@@ -1,0 +1,80 @@
+//! Products of one column in many batches that lie side by side, as a depthwise convolution is.
+//!
+//! A tile would be nearly empty, and would read its batch with a stride. Here a thread sums a run of
+//! batches for one row, and its neighbours take the next runs.
+
+use burnish_ir::Layout;
+
+use super::elementwise::decode;
+use super::epilogue::BoundEpilogue;
+use super::product::{LEFT, Product, RESULT, RIGHT};
+use super::steps::clamp;
+use super::walk::{Divisor, Walk, add_offsets};
+use super::{Array, LaunchPlan};
+use crate::code::{Local, THREADS, Term, WIDEST_ACCESS, fma, offset, repeat, size};
+
+/// Bounds on the depth of a part. The upper one bounds rounding error.
+const PART_DEPTHS: (usize, usize) = (64, 1024);
+
+pub fn suits(product: &Product) -> bool {
+    product.columns.len() == 1 && product.batches.innermost(LEFT).1 == 1
+}
+
+/// A copy of `weight` whose first axis lies innermost.
+pub fn turn(plan: &mut LaunchPlan, weight: &Array) -> Array {
+    let Layout { shape, strides, .. } = &weight.layout;
+    let axes = || (1..shape.len()).chain([0]);
+    let walk = axes().fold(Walk::new(1), |walk, axis| walk.with(shape[axis], [strides[axis]]));
+    let copy = plan.scratch(weight.dtype, walk.len());
+    plan.for_each("turn", walk.len(), weight.reach(), |index| {
+        copy.buffer().store(index, weight.buffer().load(walk.offsets(index)[0]));
+    });
+    Array { layout: Layout::dense(shape, axes()), ..copy }
+}
+
+pub fn plan(plan: &mut LaunchPlan, product: &Product, epilogue: BoundEpilogue) {
+    let Product { inputs, rows, depth, .. } = product;
+    let (dtype, batches) = (inputs[LEFT].dtype.widened(), product.batches.innermost(LEFT).0);
+    let run = (WIDEST_ACCESS / inputs[LEFT].dtype.size()).min(1 << batches.trailing_zeros());
+    let runs = product.batches.clone().in_runs(run);
+    let is_packed = [LEFT, RIGHT].map(|side| {
+        let mut strides = product.bounds.iter().filter(|_| side == LEFT).map(|bound| bound.stride);
+        product.batches.innermost(side).1 == 1
+            && [&runs, rows, depth].iter().all(|walk| walk.is_aligned(side, run))
+            && strides.all(|stride| stride.unsigned_abs().is_multiple_of(run))
+    });
+    let count = runs.len() * rows.len();
+    let parts = (plan.capabilities.groups * THREADS / count).min(depth.len() / PART_DEPTHS.0);
+    let each = depth.len().div_ceil(parts.max(1)).min(PART_DEPTHS.1);
+    let parts = depth.len().div_ceil(each);
+    let groups = (count * parts).div_ceil(THREADS);
+    product.launch(plan, "depthwise", groups, parts, epilogue, |group, thread, store| {
+        let (index, valid) = clamp(group * THREADS + thread, count * parts);
+        let (rest, batch) = Divisor::new(runs.len()).divide(index);
+        let (part, row) = Divisor::new(rows.len()).divide(rest);
+        let start = add_offsets(&runs.offsets(batch), &rows.offsets(row));
+        let paces = [LEFT, RIGHT, RESULT].map(|stream| offset(product.batches.innermost(stream).1));
+        let buffers =
+            [LEFT, RIGHT].map(|side| inputs[side].packed(if is_packed[side] { run } else { 1 }));
+        let sums: Vec<Local> = (0..run).map(|_| Local::new(0.0.of(dtype))).collect();
+        let first = part * size(each);
+        repeat((size(depth.len()) - first).min(size(each)), |turn| {
+            let streams = add_offsets(&start, &depth.offsets(first + turn));
+            let [left, right] = [LEFT, RIGHT].map(|side| {
+                let (at, is_there) = product.locate(side, &streams, turn.eq(turn));
+                let one = |n: usize| buffers[side].load_if(is_there, at + paces[side] * n, 1)[0];
+                let bits = match is_packed[side] {
+                    true => buffers[side].load_if(is_there, at, run),
+                    false => (0..run).map(one).collect(),
+                };
+                bits.into_iter().map(|bits| decode(bits, inputs[side].dtype)).collect::<Vec<_>>()
+            });
+            for (sum, (a, b)) in sums.iter().zip(left.into_iter().zip(right)) {
+                sum.set(fma(a, b, sum.get()));
+            }
+        });
+        for (n, sum) in sums.iter().enumerate() {
+            store(part, start[RESULT] + paces[RESULT] * n, sum.get(), valid);
+        }
+    });
+}

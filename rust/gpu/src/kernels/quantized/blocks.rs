@@ -1,0 +1,190 @@
+//! Where a scheme keeps each weight, and reading one or a *strip* of 32.
+//!
+//! In every scheme, each half of a strip has one scale, and its bits lie alike in 16 bytes in a row.
+
+use burnish_ir::{DType, Scheme};
+
+use crate::code::{Buffer, Packed, Term, Var, WIDEST_ACCESS, capabilities, fma, ptx, select};
+use crate::kernels::Array;
+use crate::kernels::elementwise::decode;
+use crate::kernels::math::{from_half, settle};
+
+pub const STRIP: usize = 32;
+const HALF: usize = STRIP / 2;
+
+/// Some bits of each of 16 bytes. The first is `at` a block's byte, and `more` bytes further on.
+#[derive(Clone, Copy)]
+struct Field {
+    at: Var,
+    more: usize,
+    shift: Var,
+    width: usize,
+}
+
+/// What lies above the low bits of a weight.
+enum High {
+    None,
+    Field(Field),
+    /// A bit for each weight.
+    Bits(Var),
+}
+
+/// Half a strip. A weight is `scale * (q - zero) + least`, and the product is exact.
+struct Half {
+    low: Field,
+    high: High,
+    /// `q` is signed where this is 128, and so has its top bit flipped first.
+    zero: i32,
+    scale: Var,
+    least: Option<Var>,
+}
+
+fn float(q: Var) -> Var {
+    q.to(DType::I32).to(DType::F32)
+}
+
+/// The `side` half of a block's `strip`. Its `byte` and `short` are read at a byte and some more.
+fn describe(
+    scheme: Scheme,
+    [strip, side]: [Var; 2],
+    byte: impl Fn(Var, usize) -> Var,
+    short: impl Fn(Var, usize) -> Var,
+) -> Half {
+    let start = strip.like(0);
+    let half = |at: usize| from_half(short(start, at), DType::F16);
+    let field = |at: Var, more, shift: Var, width| Field { at, more, shift, width };
+    let nibbles = |at: usize| field(start, at, side << 2, 4);
+    let fifths = |at: usize| High::Bits(short(side << 1, at));
+    let plain = |low, high, zero, least| Half { low, high, zero, scale: half(0), least };
+    match scheme {
+        Scheme::F16 | Scheme::BF16 => unreachable!("halves have no blocks"),
+        Scheme::Q8_0 => plain(field(side << 4, 2, start, 8), High::None, 128, None),
+        Scheme::Q4_0 => plain(nibbles(2), High::None, 8, None),
+        Scheme::Q4_1 => plain(nibbles(4), High::None, 0, Some(half(2))),
+        Scheme::Q5_0 => plain(nibbles(6), fifths(2), 16, None),
+        Scheme::Q5_1 => plain(nibbles(8), fifths(4), 0, Some(half(2))),
+        Scheme::Q4K | Scheme::Q5K => {
+            let [first, second, third] = [4, 8, 12].map(|at| byte(strip & 3, at));
+            let six =
+                |top: Var, low: Var| float(select(strip.lt(4), top & 63, low | top >> 6 << 4));
+            let (at, high) = match scheme {
+                Scheme::Q5K => (48, High::Field(field(side << 4, 16, strip, 1))),
+                _ => (16, High::None),
+            };
+            Half {
+                low: field(strip >> 1 << 5 | side << 4, at, (strip & 1) << 2, 4),
+                high,
+                zero: 0,
+                scale: half(0) * six(first, third & 15),
+                least: Some(-settle(half(2) * six(second, third >> 4))),
+            }
+        }
+        Scheme::Q6K => Half {
+            low: field(strip >> 2 << 6 | (strip & 1) << 5 | side << 4, 0, (strip & 2) << 1, 4),
+            high: High::Field(field(strip >> 2 << 5 | side << 4, 128, (strip & 3) << 1, 2)),
+            zero: 32,
+            scale: settle(half(208) * float((byte(strip << 1 | side, 192) ^ 128) - 128)),
+            least: None,
+        },
+    }
+}
+
+impl Half {
+    /// A byte for the `q` of each of `count` weights from `first` on, whose bytes `read` gives.
+    fn quants(&self, first: Var, count: usize, read: impl Fn(Field) -> Var) -> Var {
+        let ones = 0x0101_0101_usize >> (8 * (4 - count));
+        let take = |field: Field| (read(field) >> field.shift) & (ones * ((1 << field.width) - 1));
+        let low = take(self.low);
+        match self.high {
+            High::None if self.zero == 128 => low ^ (ones * 128),
+            High::None => low,
+            High::Field(field) => low | take(field) << 4,
+            // The product puts each of four bits at the bottom of a byte.
+            High::Bits(bits) => low | (((bits >> first & 15) * 0x0020_4081) & ones) << 4,
+        }
+    }
+}
+
+/// The value at `index` of blocks that lie one after another.
+pub fn value(blocks: Buffer, scheme: Scheme, index: Var) -> Var {
+    let (values, bytes) = scheme.block();
+    if values == 1 {
+        return decode(blocks.load(index), scheme.dtype());
+    }
+    let (start, i) = (index / values * bytes, (index % values).to(DType::U32));
+    let byte =
+        |at: Var, more: usize| blocks.load(start + (at + more).to(start.dtype)).to(DType::U32);
+    let short = |at: Var, more: usize| byte(at, more) | byte(at, more + 1) << 8;
+    let half = describe(scheme, [i / STRIP, (i / HALF) & 1], byte, short);
+    let q = half.quants(i % HALF, 1, |field| byte(field.at + i % HALF, field.more));
+    let product = half.scale * float(q - half.zero);
+    half.least.map_or(product, |least| settle(product) + least)
+}
+
+/// Blocks, to be read by the strip.
+pub struct Strips {
+    scheme: Scheme,
+    bytes: Packed,
+    shorts: Packed,
+    /// In the widest accesses to which every field is aligned.
+    fields: Packed,
+}
+
+impl Strips {
+    pub fn new(scheme: Scheme, blocks: &Array) -> Strips {
+        let has_shorts = capabilities().supports(DType::U16);
+        let packed = |run: usize| blocks.packed(if run == 2 && !has_shorts { 1 } else { run });
+        let alignment = WIDEST_ACCESS.min(1 << scheme.block().1.trailing_zeros());
+        Strips { scheme, bytes: packed(1), shorts: packed(2), fields: packed(alignment) }
+    }
+
+    /// The weights of strip number `index`.
+    pub fn load(&self, index: Var) -> Vec<Var> {
+        let (values, bytes) = self.scheme.block();
+        let (start, strip) = (index / (values / STRIP) * bytes, index % (values / STRIP));
+        // Up to four bytes in each word.
+        let read = |from: Packed, at: Var, more: usize, len: usize| -> Vec<Var> {
+            let words = from.load_words(start + at.to(start.dtype), more, len);
+            let size = words[0].dtype.size();
+            let join = |words: &[Var]| {
+                let placed =
+                    words.iter().enumerate().map(|(n, it)| it.to(DType::U32) << (8 * size * n));
+                placed.reduce(|a, b| a | b).expect("some words")
+            };
+            words.chunks(4 / size).map(join).collect()
+        };
+        // Blocks that are aligned to whole accesses have all their scales in the first.
+        let head =
+            bytes.is_multiple_of(WIDEST_ACCESS).then(|| read(self.fields, start.like(0), 0, HALF));
+        let small = |from: Packed, at: Var, more: usize, len: usize| match &head {
+            Some(head) => head[more / 4] >> ((at + more % 4) << 3) & ((1 << (8 * len)) - 1),
+            None => read(from, at, more, len)[0],
+        };
+        let byte = |at, more| small(self.bytes, at, more, 1);
+        let short = |at, more| small(self.shorts, at, more, 2);
+        let mut weights = Vec::new();
+        for side in 0..2 {
+            let half =
+                describe(self.scheme, [strip.to(DType::U32), side.of(DType::U32)], byte, short);
+            let least = half.least.unwrap_or_else(|| half.scale * f64::from(-half.zero));
+            for word in 0..HALF / 4 {
+                let field = |it: Field| read(self.fields, it.at, it.more, HALF)[word];
+                let quants = half.quants((4 * word).of(DType::U32), 4, field);
+                let (quants, unit) = as_floats(quants);
+                weights.extend(quants.map(|q| fma(q, half.scale * (1.0 / unit), least)));
+            }
+        }
+        weights
+    }
+}
+
+/// The four bytes of `word` times a power of two, and that power.
+fn as_floats(word: Var) -> ([Var; 4], f64) {
+    if !capabilities().is_ampere {
+        return ([0, 8, 16, 24].map(|shift| (word >> shift & 255).to(DType::F32)), 1.0);
+    }
+    // A byte is a subnormal float16, and NVIDIA's cards widen either half of a word at full speed.
+    let pairs = [word, word >> 8].map(|it| ptx::whole(it & 0x00FF_00FF));
+    let widen = |at: usize| from_half(pairs[at % 2] >> (at / 2 * 16), DType::F16);
+    ([0, 1, 2, 3].map(widen), 0.5f64.powi(24))
+}
