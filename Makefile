@@ -7,6 +7,8 @@ FEATURES =
 DEVICE = cpu
 # The wheels for `make card-kit`, if they are built already: burnish, burnish-cuda and burnish-vulkan.
 WHEELS =
+# What `make machine-code` counts, if not everything.
+PROGRAMS =
 # More arguments for pytest, as in `make test PYTEST_ARGS=--cov`.
 PYTEST_ARGS =
 
@@ -26,7 +28,7 @@ BENCH := $(VENV)/.group-bench$(if $(CUDA),-cuda)
 # This follows the other groups, so that it completes the CUDA release that PyTorch has pinned.
 INSTALL_NVRTC := $(if $(CUDA),$(INSTALL) --group cuda)
 
-.PHONY: demo test test-rust test-quick bench docs lint format build core capi header stubs card-kit card-kit-rehearsal
+.PHONY: demo test test-rust test-quick bench machine-code docs lint format build core capi header stubs card-kit card-kit-rehearsal
 .PRECIOUS: $(VENV)/.group-%
 
 demo: core $(VENV)/.group-demo
@@ -52,6 +54,10 @@ bench: core $(if $(ON_CPU),capi) $(BENCH)
 	$(RUN) $(if $(ON_CPU),bench/wide.py,bench/run.py --device $(DEVICE))
 	$(RUN) bench/fit.py --device $(DEVICE)
 	$(RUN) bench/jit_costs.py
+
+# It needs FEATURES=cuda, but no card.
+machine-code: core $(VENV)/.group-machine-code
+	$(RUN) bench/machine_code.py $(if $(PROGRAMS),--only $(PROGRAMS))
 
 # The reference is read from the package, so this needs a build.
 docs: core $(VENV)/.group-docs
