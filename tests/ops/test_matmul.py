@@ -156,13 +156,15 @@ def check_endings(left, right, dtype, layouts):
         ("matmul+bias+relu", lambda z, bias, skip: [bn.relu(z + bias)], [(exact + bias).clip(0)]),
         ("matmul+fused", lambda z, bias, skip: [2 * z - skip, z], [2 * exact - skip, exact]),
     ]
+    # A batch of products with a depth of 1 is a plain multiplication.
+    is_plain = len(left) > 2 and left[-1] == 1
     for kind, ending, expected in some(endings, 1):
 
         def function(x, y, *others, ending=ending):
             return ending(x @ y, *others)
 
         with noting(left, right, dtype, [layout.__name__ for layout in layouts], kind):
-            assert Plan(function, x, y, offset_bias, skip).kinds == [kind]
+            assert Plan(function, x, y, offset_bias, skip).kinds == ["fused" if is_plain else kind]
             results = compiled(function, x, y, offset_bias, skip)
             for result, array in zip(results, expected, strict=True):
                 assert_equal(result, array, dtype)

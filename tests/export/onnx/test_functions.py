@@ -76,6 +76,11 @@ OF_ROWS = {
     "trigonometry": lambda x: (bn.sin(x), bn.cos(x), bn.atan2(x, x[:, ::-1]), bn.logsumexp(x, 0)),
     "a reciprocal times a factor of one": lambda x: (slope(bn.atan)(x), slope(F.softplus)(x)),
     "fourier": lambda x: (abs(bn.fft.fft(x)), bn.fft.irfft(bn.fft.rfft(x) * 2j)),
+    "real fourier": lambda x: (
+        abs(bn.fft.ihfft(x, 5) + 1j),
+        bn.fft.irfft(x + 1j * x[:, ::-1], 7),
+        bn.fft.hfft(x * (1 + 2j), 14),
+    ),
     "scan over the batch": lambda x: bn.scan(lambda c, row: (c * 0.5 + row, c.sum()), x[0], x),
     "scan of no sequence": lambda x: bn.scan(lambda c, _: (c * x, c), x, None, length=3),
     "scan of no turns": lambda x: bn.scan(lambda c, row: (c + row, c), x[:, 0], x.T[:0]),

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from burnish._export.onnx import dtypes, views
 from burnish._export.onnx.builder import Value
 from burnish._export.onnx.shapes import common, product
@@ -68,7 +66,9 @@ def fourier(node: Node, *inputs: Value) -> list[Value]:
     if n is not None and node["inverse"]:
         # Zeros stand for the mirrored terms, and the others count twice.
         weights = [[1.0, 0.0] if 2 * k % n == 0 else [2.0, 2.0] for k in range(n // 2 + 1)]
-        rows = rows.builder.add("Mul", [rows, rows.builder.constant(np.array(weights))], *rows.type)
+        rows = rows.builder.add(
+            "Mul", [rows, rows.builder.constant(weights, rows.dtype)], *rows.type
+        )
         rows = views.pad(rows, 1, 0, n - len(weights), 0.0)
     elif n is not None:
         rows = views.pad(rows, 2, 0, 1, 0.0)
