@@ -89,6 +89,18 @@ def test_every_half_widens_and_every_tie_rounds_to_even(gpu, dtype):
     assert_array_equal(on_cpu(copied).view(np.uint16), halves.view(np.uint16))
 
 
+@pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
+@pytest.mark.parametrize("count", [4, LARGE])
+def test_a_half_that_is_nan_keeps_its_sign(gpu, dtype, count):
+    require(dtype)
+    bits = np.resize(np.uint16([0x7FC0, 0xFFC0, 0xFFC0, 0x7FC0]), count)
+    moves = bn.jit(lambda x, order: (-x, x[order], x.astype("float32")))
+    found = moves(bn.asarray(bits.view(dtype)), bn.asarray(np.arange(count) ^ 1))
+    is_negative = bits > 0x8000
+    for result, expected in zip(found, (~is_negative, ~is_negative, is_negative), strict=True):
+        assert_array_equal(np.signbit(on_cpu(result)), expected)
+
+
 @pytest.mark.parametrize("dtype", ["bool", FLOAT16, "float32", "int64"], ids=str)
 def test_inputs_that_lie_across_the_output(gpu, dtype):
     a, b = integers((3, 17, 75, 77), dtype), integers((3, 75, 77, 17), dtype)

@@ -109,7 +109,11 @@ impl BoundRuns<'_> {
         let index = run[0].offsets[stream];
         if matches!(dtype, DType::F16 | DType::BF16) && run[0].bits[step].is_none() {
             let round = |pair: &[Point; 2]| {
-                to_halves(pair.each_ref().map(|at| self.bound.unrounded(step, at)), dtype)
+                to_halves(
+                    pair.each_ref().map(|at| self.bound.unrounded(step, at)),
+                    dtype,
+                    self.bound.steps.is_computed(step),
+                )
             };
             return packed
                 .store_words(index, &run.as_chunks().0.iter().map(round).collect::<Vec<_>>());

@@ -66,6 +66,25 @@ impl<'a> Steps<'a> {
         })
     }
 
+    /// Whether a step is the result of arithmetic, or a cast of one.
+    pub fn is_computed(self, step: usize) -> bool {
+        match self.fused.steps[step].op {
+            StepOp::Cast(x) => self.is_computed(x),
+            op => is_arithmetic(op),
+        }
+    }
+
+    /// Whether nothing but arithmetic reads a step, or its casts.
+    fn is_only_operand(self, step: usize) -> bool {
+        let steps = self.fused.steps.iter().enumerate().skip(step);
+        let mut readers = steps.filter(|(_, it)| it.op.operands().any(|operand| operand == step));
+        !self.fused.outputs.contains(&step)
+            && readers.all(|(reader, it)| match it.op {
+                StepOp::Cast(_) => self.is_only_operand(reader),
+                op => is_arithmetic(op),
+            })
+    }
+
     pub fn array(self, stream: usize) -> &'a Array {
         self.inputs.iter().chain(self.outputs).nth(stream).expect("the stream is an operand")
     }
@@ -89,6 +108,11 @@ impl<'a> Steps<'a> {
         let reporter = self.fused.can_fail().then(Reporter::new);
         Bound { steps: self, buffers, scalars: Vec::new(), reporter }
     }
+}
+
+/// Whether the sign of a NaN means nothing in its operands and its result.
+fn is_arithmetic(op: StepOp) -> bool {
+    matches!(op, StepOp::Binary(BinaryOp::Add | BinaryOp::Sub | BinaryOp::Mul | BinaryOp::Div, ..))
 }
 
 pub struct Bound<'a> {
@@ -132,7 +156,11 @@ impl Bound<'_> {
         let value = match op {
             StepOp::Load(input) => {
                 let load = || self.buffer(input).load(at.offsets[input]);
-                elementwise::decode(*at.bits[step].get_or_insert_with(load), dtype)
+                let bits = *at.bits[step].get_or_insert_with(load);
+                match dtype == DType::F16 && self.steps.is_only_operand(step) {
+                    true => math::operand_from_half(bits.to(DType::U32), dtype),
+                    false => elementwise::decode(bits, dtype),
+                }
             }
             StepOp::Scalar(index) if self.scalars.is_empty() => {
                 elementwise::scalar(fused.scalars[index])

@@ -21,7 +21,10 @@ template <class T, class F> void together(size_t tag, T own, F f) {
 inline void mov_b32(size_t, u32& d, u32 a) { d = a; }
 inline void max_f32(size_t, float& d, float a, float b) { d = max(a, b); }
 inline void ex2_approx_ftz_f32(size_t, float& d, float a) { d = a < -126 ? 0 : __builtin_exp2f(a); }
-inline void cvt_f32_f16(size_t, float& d, unsigned short a) { d = __builtin_bit_cast(Float16, a); }
+
+inline void cvt_f32_f16(size_t, float& d, unsigned short a) {
+    d = (a & 0x7fff) > Float16::INFINITE ? float_of(0x7fffffff) : float(__builtin_bit_cast(Float16, a));
+}
 
 template <class Half> void narrow(size_t, u32& d, float high, float low) {
     d = u32(Half(high).bits) << 16 | Half(low).bits;

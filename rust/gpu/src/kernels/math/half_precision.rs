@@ -1,5 +1,6 @@
 //! Float16 and bfloat16 by integer arithmetic, so that every device has both and rounds alike.
-//! NVIDIA's instructions round the same way, and are used where there are any.
+//! NVIDIA's instructions round the same way, and are used where there are any. They drop the sign of
+//! a NaN, as arithmetic may, so it is put back unless the value goes to or comes from arithmetic.
 
 use burnish_ir::DType::{BF16, F32, F64, U32};
 
@@ -15,7 +16,7 @@ pub fn from_half(bits: Var, half: DType) -> Var {
         return (bits << 16).bitcast(F32);
     }
     if capabilities().is_ampere {
-        return ptx::widen(bits);
+        return (ptx::widen(bits).bits() | (bits & 0x8000) << 16).bitcast(F32);
     }
     let size = bits & 0x7FFF;
     let normal = select(size.lt(0x7C00), (size << 13) + REBIAS, size << 13 | 0x7F80_0000);
@@ -23,11 +24,16 @@ pub fn from_half(bits: Var, half: DType) -> Var {
     (select(size.lt(0x0400), subnormal, normal) | (bits & 0x8000) << 16).bitcast(F32)
 }
 
+/// The same, for an operand of arithmetic.
+pub fn operand_from_half(bits: Var, half: DType) -> Var {
+    if half != BF16 && capabilities().is_ampere { ptx::widen(bits) } else { from_half(bits, half) }
+}
+
 /// The bits of the nearest half, in a uint32.
 pub fn to_half(x: Var, half: DType) -> Var {
     let x = if x.dtype == F64 && half != BF16 { round_to_odd(x) } else { x.to(F32) };
     if capabilities().is_ampere {
-        return to_halves([x, x.like(0.0)], half);
+        return to_halves([x, x.like(0.0)], half, false);
     }
     let rounded =
         |bits: Var, lost: i32| (bits + (bits >> lost & 1) + ((1 << (lost - 1)) - 1)) >> lost;
@@ -42,9 +48,12 @@ pub fn to_half(x: Var, half: DType) -> Var {
 }
 
 /// The bits of the halves nearest to two float32, the first of them lower.
-pub fn to_halves([low, high]: [Var; 2], half: DType) -> Var {
+pub fn to_halves([low, high]: [Var; 2], half: DType, are_computed: bool) -> Var {
     match capabilities().is_ampere {
-        true => ptx::narrow([low, high], half),
+        true if are_computed => ptx::narrow([low, high], half),
+        true => {
+            ptx::narrow([low, high], half) | low.bits() >> 16 & 0x8000 | high.bits() & 1u64 << 31
+        }
         false => to_half(low, half) | to_half(high, half) << 16,
     }
 }

@@ -12,7 +12,7 @@ mod trigonometric;
 use burnish_ir::DType;
 
 pub use self::exponential::{erf, exp, expm1, log, log1p, pow, sigmoid, tanh};
-pub use self::half_precision::{from_half, to_half, to_halves};
+pub use self::half_precision::{from_half, operand_from_half, to_half, to_halves};
 pub use self::remainder::divmod;
 pub use self::trigonometric::{cos, sin};
 use crate::code::{Function, Var, capabilities, fma, hide, select};

@@ -7,7 +7,7 @@ use burnish_ir::{DType, Scheme};
 use crate::code::{Buffer, Packed, Term, Var, WIDEST_ACCESS, capabilities, fma, ptx, select};
 use crate::kernels::Array;
 use crate::kernels::elementwise::decode;
-use crate::kernels::math::{from_half, settle};
+use crate::kernels::math::{operand_from_half, settle};
 
 pub const STRIP: usize = 32;
 const HALF: usize = STRIP / 2;
@@ -51,7 +51,7 @@ fn describe(
     short: impl Fn(Var, usize) -> Var,
 ) -> Half {
     let start = strip.like(0);
-    let half = |at: usize| from_half(short(start, at), DType::F16);
+    let half = |at: usize| operand_from_half(short(start, at), DType::F16);
     let field = |at: Var, more, shift: Var, width| Field { at, more, shift, width };
     let nibbles = |at: usize| field(start, at, side << 2, 4);
     let fifths = |at: usize| High::Bits(short(side << 1, at));
@@ -185,6 +185,6 @@ fn as_floats(word: Var) -> ([Var; 4], f64) {
     }
     // A byte is a subnormal float16, and NVIDIA's cards widen either half of a word at full speed.
     let pairs = [word, word >> 8].map(|it| ptx::whole(it & 0x00FF_00FF));
-    let widen = |at: usize| from_half(pairs[at % 2] >> (at / 2 * 16), DType::F16);
+    let widen = |at: usize| operand_from_half(pairs[at % 2] >> (at / 2 * 16), DType::F16);
     ([0, 1, 2, 3].map(widen), 0.5f64.powi(24))
 }
