@@ -66,7 +66,7 @@ def test_each_shape_is_examined_for_itself():
 
 def test_a_function_is_traced_once_for_each_shape_and_sees_no_row_twice(capsys):
     def model(x):
-        print(repr(len(x)))
+        print(len(x))
         return -x
 
     assert_each_as_if_alone(model, np.negative, rows(11))
@@ -308,7 +308,7 @@ def test_a_model_is_examined_again_after_a_value_changes(kind, place, change, mo
 
 def test_an_update_of_the_weights_is_no_reason_to_examine_again(capsys):
     def model(x):
-        print(repr(len(x)))
+        print(len(x))
         return layer(x)
 
     layer = nn.Linear(rows(1).shape[1], 2)

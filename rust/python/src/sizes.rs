@@ -323,11 +323,7 @@ impl PySize {
         self.value(py)?.hash()
     }
 
-    fn __str__(&self, py: Python<'_>) -> PyResult<String> {
-        self.__format__(py, "")
-    }
-
-    /// In an export, `print(x.shape)` shows formulas, and so fixes nothing.
+    /// In an export, `print(len(x), x.shape)` shows formulas, and so fixes nothing.
     fn __repr__(&self, py: Python<'_>) -> PyResult<String> {
         match Symbols::describe(self.0).filter(|_| MUST_STAY_FREE.get() && SHOWS_FORMULAS.get()) {
             Some(formula) => Ok(formula),
