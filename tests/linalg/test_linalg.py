@@ -335,5 +335,5 @@ def test_jit_shows_the_fallback_in_its_plan(gpu, heard):
     plan = program.explain(bn.eye(2))
     stages = [stage.splitlines() for stage in plan.split("\nstage ")[1:]]
     on_cpu = "\n".join(line for stage in stages if stage[0].endswith("on cpu") for line in stage)
-    assert ". solve:" in on_cpu and ". fft:" in on_cpu
+    assert ". solve:" in on_cpu and ". rfft:" in on_cpu
     assert not heard
