@@ -57,6 +57,7 @@ bench: core $(if $(ON_CPU),capi) $(BENCH)
 
 # It needs FEATURES=cuda, but no card.
 machine-code: core $(VENV)/.group-machine-code
+	$(INSTALL_NVRTC)
 	$(RUN) bench/machine_code.py $(if $(PROGRAMS),--only $(PROGRAMS))
 
 # The reference is read from the package, so this needs a build.
