@@ -1,5 +1,7 @@
 """LSTM and GRU over long, empty and divided sequences."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -168,6 +170,8 @@ def test_each_turn_of_a_gradient_has_one_product(kind):
 def test_eager_code_traces_a_loop_once_for_each_shape(monkeypatch):
     layer, x = nn.LSTM(3, 5), bn.ones((7, 2, 3))
     gradient = bn.grad(lambda m: m(x)[0].sum())
-    first = gradient(layer)["weight_hh_l0"].tolist()
-    monkeypatch.setattr(bn._core, "scan", None)
-    assert gradient(layer)["weight_hh_l0"].tolist() == first
+    # Each thread has its own cache. This one's may be nearly full, and then starts afresh.
+    with ThreadPoolExecutor(1) as thread:
+        first = thread.submit(gradient, layer).result()["weight_hh_l0"].tolist()
+        monkeypatch.setattr(bn._core, "scan", None)
+        assert thread.submit(gradient, layer).result()["weight_hh_l0"].tolist() == first
