@@ -10,7 +10,6 @@ import burnish as bn
 from burnish.nn.functional import scaled_dot_product_attention as attend
 from counted import Counted
 from cpu.common import thread_count
-from export.onnx.runtime import Exported, assert_same, in_python
 from nn.test_attention_kernels import SIZES, assert_close, draw, with_gradients
 from ops.compare import raises
 
@@ -135,6 +134,9 @@ def test_vmap():
 )
 @pytest.mark.parametrize("has_gradients", [False, True])
 def test_files_with_a_free_length(has_gradients, options, tmp_path):
+    # Other tests here run under qemu, where importing ONNX Runtime crashes.
+    from export.onnx.runtime import Exported, assert_same, in_python
+
     def function(*inputs):
         return with_gradients(*inputs, **options)[: None if has_gradients else 1]
 
