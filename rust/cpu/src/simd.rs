@@ -102,6 +102,11 @@ pub fn registers() -> (usize, usize) {
     }
 }
 
+/// The lanes of `T` in a vector, at the level in use.
+pub fn lanes_in_use<T>() -> usize {
+    registers().0 / size_of::<T>()
+}
+
 /// How many bytes a kernel's working set may take. It is under half of the L2 cache, which is 1 MB
 /// or more with AVX-512.
 pub fn cache_share() -> usize {

@@ -49,7 +49,7 @@ impl<T: Real> Scattered<T> {
         suits.then_some(())?;
 
         // Each cost is in multiply-adds of a vector.
-        let lanes = simd::registers().0 / size_of::<T>();
+        let lanes = simd::lanes_in_use::<T>();
         let (run, area) = (window.size[last] * channels, columns / channels);
         let phases: f64 = window.stride.iter().map(|&stride| stride as f64).product();
         let of_tap = match channels <= FEW_CHANNELS {

@@ -44,10 +44,6 @@ pub struct Grouped<T> {
     kernels: [Entry<Block<T>>; POSITIONS],
 }
 
-fn lanes<T>() -> usize {
-    simd::registers().0 / size_of::<T>()
-}
-
 /// The size and the stride of the last axis.
 fn line(layout: &Layout) -> (usize, isize) {
     layout.axes().last().expect("it has positions")
@@ -61,7 +57,7 @@ impl<T: Real> Grouped<T> {
             if to_weights { [out, &inputs[1].layout] } else { [&inputs[1].layout, out] };
         let (all, last) = ([inputs[0].layout.shape[1], made.shape[1]], window.size.len() - 1);
         let group = all.map(|channels| channels / groups);
-        let together = lanes::<T>() / group[0].max(group[1]);
+        let together = simd::lanes_in_use::<T>() / group[0].max(group[1]);
         // A single group fills the lanes of a matmul as well.
         (groups > 1 && together > 1).then_some(())?;
 
@@ -98,7 +94,9 @@ impl<T: Real> Grouped<T> {
                 in_vector: group.map(|channels| channels * together),
                 sources: (0..group[0]).filter(|_| permutes).map(source).collect(),
                 line_taps: window.size[last],
-                weights: window.size.iter().product::<usize>() * group[0] * lanes::<T>(),
+                weights: window.size.iter().product::<usize>()
+                    * group[0]
+                    * simd::lanes_in_use::<T>(),
             },
             key: kind.into_iter().chain(axes).collect(),
             phases: phases(&lines, steps, permutes),
@@ -122,12 +120,14 @@ impl<T: Real> Grouped<T> {
 
     fn work(&self) -> usize {
         let positions = self.lines.made.numel() / self.channels.all[1];
-        positions.saturating_mul(self.vectors() * (self.channels.weights + 8 * lanes::<T>())) / 4
+        positions.saturating_mul(
+            self.vectors() * (self.channels.weights + 8 * simd::lanes_in_use::<T>()),
+        ) / 4
     }
 
     /// Calls `f` with the place of each weight among the packed ones, and with its offset.
     fn each_weight(&self, mut f: impl FnMut(usize, isize)) {
-        let (w, [read, made], lanes) = (&self.weight, self.group, lanes::<T>());
+        let (w, [read, made], lanes) = (&self.weight, self.group, simd::lanes_in_use::<T>());
         let taps: Offsets = w.axes().skip(2).collect();
         let taps: Vec<isize> = (0..taps.len()).map(|tap| taps.at(tap)).collect();
         let in_vector = self.channels.in_vector[1];

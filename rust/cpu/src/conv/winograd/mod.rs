@@ -72,7 +72,7 @@ impl Winograd {
         let positions = if conv.kind == ConvKind::WeightGrad { &second } else { out };
         let grid = Grid::new(window, &paddings, [&first, positions]);
 
-        let lanes = simd::registers().0 / size_of::<f32>();
+        let lanes = simd::lanes_in_use::<f32>();
         let [read, made] = [first.shape[1], positions.shape[1]];
         let [products, tiles] =
             [planes * read * made.div_ceil(lanes), grid.len()].map(|n| n as f64);

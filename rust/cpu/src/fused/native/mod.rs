@@ -122,7 +122,7 @@ impl Run {
                 Operand::Stream(_) | Operand::Constant(_) => {}
             }
         }
-        let lanes = simd::registers().0 / size_of::<f32>();
+        let lanes = simd::lanes_in_use::<f32>();
         Some(Run { function: memory::executable(code)?, lanes, operands, written, read })
     }
 
