@@ -57,8 +57,13 @@ impl Packed {
 
     /// The same if `valid`, and otherwise zeros, whatever `index` is.
     pub fn load_if(self, valid: Var, index: Var, len: usize) -> Vec<Var> {
+        self.split(self.load_words_if(valid, index, len).into_iter())
+    }
+
+    /// The words that hold those.
+    pub fn load_words_if(self, valid: Var, index: Var, len: usize) -> Vec<Var> {
         let words = self.load_words(select(valid, index, 0), 0, len);
-        self.split(words.into_iter().map(|word| select(valid, word, 0)))
+        words.into_iter().map(|word| select(valid, word, 0)).collect()
     }
 
     fn split(self, words: impl Iterator<Item = Var>) -> Vec<Var> {

@@ -24,7 +24,10 @@ impl GpuKernel for Conv {
         }
         let (mut factors, result) = (launch.inputs[..2].to_vec(), &launch.epilogue().result.layout);
         if self.kind != ConvKind::WeightGrad && depthwise::suits(&product(self, &factors, result)) {
-            factors[RIGHT] = depthwise::turn(plan, &factors[RIGHT]);
+            // The weight's channels go innermost, as the image's are.
+            let shape = &factors[RIGHT].layout.shape;
+            let layout = Layout::dense(shape, (1..shape.len()).chain([0]));
+            factors[RIGHT] = plan.laid_out(&factors[RIGHT], layout);
         }
         launch.plan_product(plan, product(self, &factors, result), self.precision);
     }

@@ -3,14 +3,12 @@
 //! A tile would be nearly empty, and would read its batch with a stride. Here a thread sums a run of
 //! batches for one row, and its neighbours take the next runs.
 
-use burnish_ir::Layout;
-
+use super::LaunchPlan;
 use super::elementwise::decode;
 use super::epilogue::BoundEpilogue;
 use super::product::{LEFT, Product, RESULT, RIGHT};
 use super::steps::clamp;
-use super::walk::{Divisor, Walk, add_offsets};
-use super::{Array, LaunchPlan};
+use super::walk::{Divisor, add_offsets};
 use crate::code::{Local, THREADS, Term, WIDEST_ACCESS, fma, offset, repeat, size};
 
 /// Bounds on the depth of a part. The upper one bounds rounding error.
@@ -18,18 +16,6 @@ const PART_DEPTHS: (usize, usize) = (64, 1024);
 
 pub fn suits(product: &Product) -> bool {
     product.columns.len() == 1 && product.batches.innermost(LEFT).1 == 1
-}
-
-/// A copy of `weight` whose first axis lies innermost.
-pub fn turn(plan: &mut LaunchPlan, weight: &Array) -> Array {
-    let Layout { shape, strides, .. } = &weight.layout;
-    let axes = || (1..shape.len()).chain([0]);
-    let walk = axes().fold(Walk::new(1), |walk, axis| walk.with(shape[axis], [strides[axis]]));
-    let copy = plan.scratch(weight.dtype, walk.len());
-    plan.for_each("turn", walk.len(), weight.reach(), |index| {
-        copy.buffer().store(index, weight.buffer().load(walk.offsets(index)[0]));
-    });
-    Array { layout: Layout::dense(shape, axes()), ..copy }
 }
 
 pub fn plan(plan: &mut LaunchPlan, product: &Product, epilogue: BoundEpilogue) {

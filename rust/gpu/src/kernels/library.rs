@@ -1,10 +1,10 @@
 //! Handing a product to the vendor's library, with our own kernels before and after it.
 
-use burnish_ir::{Conv, DType, FastPath, Fused, KernelOp, Layout, Operand, Precision};
+use burnish_ir::{Conv, DType, FastPath, KernelOp, Layout, Operand, Precision};
 
 use super::epilogue::BoundEpilogue;
 use super::walk::Walk;
-use super::{Array, LaunchPlan, Operands, fused};
+use super::{Array, LaunchPlan, Operands};
 use crate::launch::{LibraryStep, Step};
 use crate::native::{ConvProblem, MatmulProblem, Matrix, OPERAND_ALIGNMENT, Problem};
 
@@ -60,10 +60,7 @@ pub fn plan(plan: &mut LaunchPlan, launch: &Operands) -> Option<()> {
     for factor in arrays.iter_mut().filter(|_| matches!(op, KernelOp::Conv(_))) {
         let layout = Layout::channels_last(&factor.layout.shape);
         if !(factor.layout.same_strides(&layout) && is_aligned(dtype, &factor.layout)) {
-            let (kernel, copy) =
-                (Fused::copy(&layout.shape, dtype, dtype), plan.scratch(dtype, layout.numel()));
-            let given = std::mem::replace(factor, Array { layout, ..copy });
-            fused::plan(plan, &kernel, &[given], std::slice::from_ref(factor));
+            *factor = plan.laid_out(factor, layout);
         }
     }
     let is_done = rest.is_plain(&launch.task.outputs) && layout.same_strides(&result.layout);

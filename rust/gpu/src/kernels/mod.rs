@@ -26,8 +26,8 @@ mod transpose;
 mod walk;
 
 use burnish_ir::{
-    Backend, DType, Epilogue, External, FastPath, KernelCall, Layout, Op, Precision, Task, Use,
-    cost, kernel_as,
+    Backend, DType, Epilogue, External, FastPath, Fused, KernelCall, Layout, Op, Precision, Task,
+    Use, cost, kernel_as,
 };
 
 use self::epilogue::BoundEpilogue;
@@ -213,6 +213,15 @@ impl LaunchPlan {
         self.scratch.resize(self.scratch.len().max(self.taken), 0);
         self.scratch[index] = self.scratch[index].max(len.saturating_mul(dtype.size()));
         Array { source: Source::Scratch(index), dtype, layout: Layout::contiguous(&[len]) }
+    }
+
+    /// A copy of `array` in a dense `layout`, which lasts for the current task.
+    fn laid_out(&mut self, array: &Array, layout: Layout) -> Array {
+        let kernel = Fused::copy(&layout.shape, array.dtype, array.dtype);
+        let memory = self.scratch(array.dtype, layout.numel());
+        let copy = Array { layout, ..memory };
+        fused::plan(self, &kernel, std::slice::from_ref(array), std::slice::from_ref(&copy));
+        copy
     }
 
     /// A vector that lasts to the end of the program.

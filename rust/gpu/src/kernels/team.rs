@@ -5,8 +5,8 @@
 use burnish_ir::{DType, ReduceOp};
 
 use super::elementwise::{combine, held};
-use super::math::settle;
-use crate::code::{Shared, THREADS, Var, barrier, select, when};
+use super::math::{choose, settle};
+use crate::code::{Shared, THREADS, Var, barrier, when};
 
 /// Each round through shared memory divides the lanes by this.
 const RADIX: usize = 8;
@@ -49,9 +49,7 @@ impl Combiner {
             let [a, b] = match op {
                 ReduceOp::Max | ReduceOp::Min if dtype.is_float() => {
                     let is_first = (thread & team.pace).eq(0);
-                    let ordered =
-                        |a: Var, b: Var| select(is_first, a.bits(), b.bits()).bitcast(a.dtype);
-                    [ordered(own, other), ordered(other, own)]
+                    [choose(is_first, own, other), choose(is_first, other, own)]
                 }
                 _ => [own, other],
             };

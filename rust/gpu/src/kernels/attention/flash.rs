@@ -16,7 +16,6 @@ use crate::code::{
 };
 use crate::kernels::LaunchPlan;
 use crate::kernels::elementwise::encode;
-use crate::kernels::math::choose;
 use crate::kernels::tiles::{Lines, Matrix};
 use crate::kernels::walk::Divisor;
 
@@ -231,7 +230,7 @@ impl<'a> Work<'a> {
 
     fn backward(&self, head: Var) {
         let job = self.job;
-        let members = size(if job.owner == KEY { job.group } else { 1 });
+        let members = size(job.members());
         let first_member = &job.matrices(&self.buffers, head * members);
         let own = [0, 1].map(|which| self.own_factor(first_member, which));
         let tile_for = |kind| &self.tiles[usize::from(kind == AttentionResult::ValueGrad)];
@@ -259,9 +258,8 @@ impl<'a> Work<'a> {
                 let score_grads = || {
                     let scale = job.scale();
                     map(&self.tiles[1].products(&own[1]), |product, block, at| {
-                        let grad =
-                            probabilities[block][at] * (product - given[block][at].delta) * scale;
-                        choose(job.is_hidden(scores[block][at]), grad.like(0.0), grad)
+                        let terms = [scores[block][at], probabilities[block][at], product];
+                        job.product_grad(terms, given[block][at].delta, scale)
                     })
                 };
                 for (&(kind, _), sums) in job.results.iter().zip(&sums) {

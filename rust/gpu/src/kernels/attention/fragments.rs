@@ -44,9 +44,7 @@ impl Seat {
                 return 0.of(U32);
             }
             let line = lines.first + self.lines[line];
-            let valid = line.lt(lines.end);
-            let at = select(valid, from.at(line, self.column(run, 0)), 0);
-            select(valid, pairs.load_words(at, 0, 2)[0], 0)
+            pairs.load_words_if(line.lt(lines.end), from.at(line, self.column(run, 0)), 2)[0]
         };
         let block = |step: usize| std::array::from_fn(|at| pair(2 * step + at / 2, at % 2));
         (0..width.div_ceil(SIDE)).map(block).collect()

@@ -123,9 +123,14 @@ impl Job<'_> {
         if layout.strides.last() == Some(&1) { 1 << all.trailing_zeros() } else { 1 }
     }
 
+    /// How many heads of the query a group goes through.
+    fn members(&self) -> usize {
+        if self.owner == KEY { self.group } else { 1 }
+    }
+
     /// How many heads the side that a group owns has.
     fn owning_heads(&self) -> usize {
-        self.heads.len() / if self.owner == KEY { self.group } else { 1 }
+        self.heads.len() / self.members()
     }
 
     fn buffers(&self) -> Vec<Buffer> {
@@ -184,6 +189,12 @@ impl Job<'_> {
     /// What is taken from the scores, whose greatest is `peak`, before their exponential.
     fn shift(&self, peak: Var) -> Var {
         choose(self.is_hidden(peak), peak.like(0.0), peak)
+    }
+
+    /// The gradient by a query's product with a key, from that by their probability.
+    fn product_grad(&self, [score, probability, grad]: [Var; 3], delta: Var, scale: Var) -> Var {
+        let grad = probability * (grad - delta) * scale;
+        choose(self.is_hidden(score), grad.like(0.0), grad)
     }
 
     fn odds(&self, score: Var, shift: Var) -> Var {
@@ -330,7 +341,7 @@ impl Work<'_> {
     fn backward(&self, head: Var) {
         let (job, tiles) = (self.job, &self.tiles);
         let sums: Vec<_> = job.results.iter().map(|_| tiles.sums()).collect();
-        let members = size(if job.owner == KEY { job.group } else { 1 });
+        let members = size(job.members());
         repeat(members, |member| {
             let m = &self.job.matrices(&self.buffers, head * members + member);
             self.walk(m, |lines| {
@@ -348,8 +359,11 @@ impl Work<'_> {
                     let (products, scale) =
                         (self.products([&m[COTANGENT], &m[VALUE]], lines), self.job.scale());
                     self.map(&products, |product, [query, _], [i, j]| {
-                        let score_grad = probabilities[i][j] * (product - given[query][2]) * scale;
-                        choose(self.job.is_hidden(scores[i][j]), score_grad.like(0.0), score_grad)
+                        job.product_grad(
+                            [scores[i][j], probabilities[i][j], product],
+                            given[query][2],
+                            scale,
+                        )
                     })
                 };
                 for (&(kind, _), sums) in job.results.iter().zip(&sums) {
