@@ -1,14 +1,20 @@
 """Pretrained models: loading and saving them, and generating text."""
 
+import sys as _sys
+
 from burnish._base import _namespaces
-from burnish.models._bert import *
+from burnish.models._families.bert import *
+from burnish.models._families.gpt2 import *
+from burnish.models._families.llama import *
+from burnish.models._families.resnet import *
 from burnish.models._generate import *
-from burnish.models._gpt2 import *
-from burnish.models._llama import *
 from burnish.models._load import *
 from burnish.models._peft import *
-from burnish.models._resnet import *
 from burnish.models._save import *
 from burnish.models._tokenizer import *
 
 _namespaces.publish(globals())
+
+# Stored pickles find these families' classes by such names.
+for _name in ("bert", "gpt2", "llama", "resnet"):
+    _sys.modules[f"{__name__}._{_name}"] = _sys.modules[f"{__name__}._families.{_name}"]

@@ -10,8 +10,7 @@ from burnish._base._devices import use_device
 from burnish._core import Device, DType, Tensor
 from burnish._errors import DTypeError, FormatError, ShapeError
 from burnish._quantize import Packed, pack_layers
-from burnish.models._bert import BERT
-from burnish.models._families import family_of
+from burnish.models._family import family_of
 from burnish.models._pretrained import Origin, Pretrained, sample
 from burnish.models._tokenizer import Tokenizer
 from burnish.nn._common import Maker, blank_parameters
@@ -39,8 +38,8 @@ def assemble(
 ) -> Pretrained:
     """Build the model of a Hugging Face config around `weights`, copying only to convert or move.
 
-    With `transposed`, GPT-2's float projections are (in, out), as Hugging Face keeps them;
-    otherwise they are (out, in), as in GGUF and in `Packed`. One name of a tied weight is enough.
+    With `transposed`, the float weights that the family calls so are (in, out); otherwise they
+    are (out, in), as in GGUF and in `Packed`. One name of a tied weight is enough.
     """
     dtype, device = placement(dtype, device)
     model, given = checked(config, weights, dtype, device, transposed=transposed)
@@ -78,10 +77,7 @@ def checked(
         if (name := family.own_name(source)) and sources.setdefault(name, source) != source:
             reason = f"{sources[name]!r} and {source!r} are the same weight; remove one of the two"
             raise FormatError(_OP, reason, {"names": [sources[name], source]})
-    if isinstance(model, BERT) and not any(name.startswith("pooler.") for name in sources):
-        # Only a classifier that was trained on the pooler's output cannot do without it.
-        is_needed = model.config.classifies == "texts" and config.get("add_pooling_layer", True)
-        model.pooler = model.pooler if is_needed else None
+    model._fit_checkpoint(sources)
     handles = model._saved(_OP)
     _check_names(handles, sources)
 

@@ -11,7 +11,7 @@ from burnish._io._files import unreadable
 from burnish._quantize import Packed, packed_state
 from burnish.models import _layout, _safetensors
 from burnish.models._config import Reader
-from burnish.models._families import family_of
+from burnish.models._family import family_of
 from burnish.models._folder import Folder
 from burnish.models._layout import CONFIG, GENERATION, INDEX, WEIGHTS
 
@@ -71,13 +71,13 @@ def read(folder: Folder, *, mapped: bool) -> Checkpoint:
 
 def unused_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
     """Return the heads of pretraining, less a copy of the embedding that one is tied to."""
-    kept, config = family_of(checkpoint.config).kept, checkpoint.config
-    is_tied = config.get("tie_word_embeddings", True)
+    family = family_of(checkpoint.config)
+    is_tied = checkpoint.config.get("tie_word_embeddings", True)
     return {
         name: weight
         for name, weight in checkpoint.weights.items()
-        if isinstance(weight, Tensor) and re.search(kept, name)
-        if not (is_tied and name.endswith(".decoder.weight"))
+        if isinstance(weight, Tensor) and re.search(family.kept, name)
+        if not (is_tied and re.search(family.tied, name))
     }
 
 

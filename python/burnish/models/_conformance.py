@@ -4,11 +4,10 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from burnish import _core, nn
+from burnish import nn
 from burnish._errors import ArgumentError
-from burnish.models._families import family_of
+from burnish.models._family import built_from
 from burnish.models._pretrained import Pretrained
-from burnish.nn._common import blank_parameters
 
 # These change nothing in evaluation mode.
 _TRAINING_SETTINGS = ("training", "dropout", "momentum", "padding_idx")
@@ -19,12 +18,6 @@ _METHODS = ("forward", "features", "logits", "pool")
 def undescribed(why: str, details: dict[str, Any] | None = None) -> ArgumentError:
     reason = f"the model's layers no longer follow from its config, so save it with bn.save: {why}"
     return ArgumentError("save", reason, details)
-
-
-def built_from(config: dict[str, Any]) -> Pretrained:
-    """Return the model of a config, with parameters that take no memory."""
-    with blank_parameters(_core.float32):
-        return family_of(config).build(config)
 
 
 def check_layers(model: Pretrained, blank: Pretrained) -> None:

@@ -15,7 +15,6 @@ from burnish._base._locks import lock
 from burnish._core import Tensor
 from burnish._errors import ArgumentError
 from burnish._jit import Jitted
-from burnish.models._cache import Cache
 from burnish.nn._modes import in_mode
 
 # The cache's length and a prompt's last chunk are rounded up, so that few programs serve all calls.
@@ -41,7 +40,7 @@ def advance(
     with lock(_MODES):
         training = any(module.training for module in model.modules())
         with in_mode(model, training=False, private=True) if training else nullcontext():
-            features = model.features(chunk, Cache(stores, starts, capacity))
+            features = model.features(chunk, model._cache(stores, starts, capacity))
             batch, length, width = features.shape
             if tokens.ndim == 2:
                 rows = lasts + _core.arange(batch, device=lasts.device) * length
@@ -59,9 +58,9 @@ class Decoder:
         self._capacity = min(longest + -longest % CAPACITY_STEP, config.context)
         example = _activation_like(op, model)
         self._device, self._on_host = example.device, example.device.kind == "cpu"
-        shape = (batch * config.kv_heads * self._capacity, config.head_width)
         self._stores = [
-            _core.zeros(shape, example.dtype, device=self._device) for _ in range(2 * config.layers)
+            _core.zeros(shape, example.dtype, device=self._device)
+            for shape in model._cache_shapes(batch, self._capacity)
         ]
         self._lengths = [0] * batch
 

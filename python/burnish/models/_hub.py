@@ -10,7 +10,7 @@ from typing import NamedTuple, NoReturn
 from burnish._base._extras import import_extra
 from burnish._errors import ArgumentError, FileError
 from burnish.models import _checkpoint, _layout
-from burnish.models._families import family_of
+from burnish.models._family import family_of
 from burnish.models._folder import Folder
 from burnish.models._layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, INDEX, PICKLES, WEIGHTS
 from burnish.models._tokenizer import import_tokenizers
@@ -169,16 +169,16 @@ def _fetch_folder(repository: _Repository) -> str:
     if (found := repository.fetch(first) or repository.fetch(second)) is None:
         raise repository.error(f"it has no {CONFIG}; {remedy}")
     snapshot = _Snapshot(repository, Path(found).parent)
-    has_model = snapshot.has(CONFIG)
     # Before the weights, so that a model that cannot be built costs no large download.
-    if not has_model or family_of(_checkpoint.read_config(snapshot.folder())).has_text:
+    family = family_of(_checkpoint.read_config(snapshot.folder())) if snapshot.has(CONFIG) else None
+    if family is None or family.has_tokenizer:
         snapshot.fetch_tokenizer()
     if snapshot.has(ADAPTER_CONFIG) and not repository.fetch(ADAPTER_WEIGHTS):
         _refuse(repository, [_layout.ADAPTER_PICKLE], f"it has no {ADAPTER_WEIGHTS}")
-    if not has_model:
+    if family is None:
         return str(snapshot.root)
 
-    snapshot.fetch([_layout.GENERATION, _layout.IMAGE_PROCESSOR])
+    snapshot.fetch(family.settings_files)
     if snapshot.has(_layout.MODULES):
         snapshot.fetch(_layout.sentence_files(snapshot.folder()))
     cached = [file for file in (WEIGHTS, INDEX) if (snapshot.root / file).exists()]

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from burnish._errors import FormatError
 from burnish.models._folder import Folder, damaged, is_inside
@@ -11,6 +11,8 @@ CONFIG, GENERATION = "config.json", "generation_config.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 IMAGE_PROCESSOR = "preprocessor_config.json"
+# Any model may have these. A family may name more.
+SETTINGS = (GENERATION, IMAGE_PROCESSOR)
 
 # PEFT's.
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -61,9 +63,11 @@ def sentence_files(folder: Folder) -> Iterator[str]:
         yield from (f"{place}/{file}" for file in (_MODULE_FILES if has_weights else [CONFIG]))
 
 
-def model_files(folder: Folder, *, brings_tokenizer: bool) -> Iterator[str]:
+def model_files(
+    folder: Folder, *, settings: Iterable[str], brings_tokenizer: bool
+) -> Iterator[str]:
     """Yield the name of each file that a new model must not find in its folder."""
-    yield from (CONFIG, GENERATION, IMAGE_PROCESSOR, WEIGHTS, INDEX)
+    yield from (CONFIG, *settings, WEIGHTS, INDEX)
     yield from (ADAPTER_CONFIG, ADAPTER_WEIGHTS)
     # A tokenizer that belongs to no model was put there for the new one.
     if brings_tokenizer or any(map(folder.find, (CONFIG, ADAPTER_CONFIG))):

@@ -13,7 +13,7 @@ from burnish._io._serialize import as_path
 from burnish._quantize.packed import HALF_DTYPES
 from burnish.models import _checkpoint, _hub, _layout, _peft
 from burnish.models._assembly import assemble, placement
-from burnish.models._families import family_of
+from burnish.models._family import family_of
 from burnish.models._folder import Folder
 from burnish.models._pretrained import Origin, Pretrained, files_checksum
 from burnish.models._tokenizer import Tokenizer
@@ -34,7 +34,7 @@ def load(
     revision: str | None = None,
     mmap: bool = False,
 ) -> Any:
-    """Return a pretrained `GPT2`, `Llama`, `BERT` or `ResNet`, in evaluation mode.
+    """Return a pretrained model of its family's class, such as `Llama`, in evaluation mode.
 
     The source is a folder, a GGUF file, or a name on the Hugging Face hub: `owner/model`, or
     `owner/model/file.gguf`, at the branch, tag or commit `revision`. The model computes in
@@ -69,7 +69,7 @@ def load(
     else:
         base = _hub.locate(_OP, *adapter.base(), may_download=True)
         model = _load_base(base, Folder(_OP, base.path), **options)
-        if family_of(model.config.source).has_text and (own := Tokenizer._read(folder)):
+        if family_of(model.config.source).has_tokenizer and (own := Tokenizer._read(folder)):
             model.tokenizer = own
     adapter.apply(model)
     return model
@@ -87,10 +87,10 @@ def _load_base(
     if os.path.isdir(source.path):
         model = _load_folder(folder, dtype, device, mapped)
     else:
-        from burnish.models import _gguf
+        from burnish.models._gguf import loading
 
         _checkpoint.refuse_other_files(source.path)
-        model = _gguf.load(source.path, dtype=dtype, device=device, mapped=mapped)
+        model = loading.load(source.path, dtype=dtype, device=device, mapped=mapped)
     model._origin = dataclasses.replace(model._origin, name=source.name, revision=source.revision)
     return model
 
@@ -99,12 +99,13 @@ def _load_folder(
     folder: Folder, dtype: _DTypeLike | None, device: _DeviceLike | None, mapped: bool
 ) -> Pretrained:
     config, weights, entries, schema = checkpoint = _checkpoint.read(folder, mapped=mapped)
-    tokenizer = Tokenizer._read(folder) if family_of(config).has_text else None
+    family = family_of(config)
+    tokenizer = Tokenizer._read(folder) if family.has_tokenizer else None
     stored = {
         x.dtype.name for x in weights.values() if isinstance(x, Tensor) and x.dtype.kind == "f"
     }
     origin = Origin(
-        files=folder.read([_layout.GENERATION, _layout.IMAGE_PROCESSOR]),
+        files=folder.read(family.settings_files),
         sentence_files=folder.read(
             _layout.sentence_files(folder) if folder.find(_layout.MODULES) else ()
         ),

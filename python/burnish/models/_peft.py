@@ -18,9 +18,8 @@ from burnish._trees import _names
 from burnish.models import _hub, _layout, _safetensors
 from burnish.models._checkpoint import pickle_error
 from burnish.models._config import Config, Reader
-from burnish.models._families import family_of
+from burnish.models._family import family_of
 from burnish.models._folder import Content, Folder, json_bytes, parse_json, replace_files
-from burnish.models._language import LanguageModel
 from burnish.models._layout import ADAPTER_CONFIG, ADAPTER_PICKLE, ADAPTER_WEIGHTS
 from burnish.models._pretrained import Classifier, Pretrained, files_checksum, sample
 from burnish.nn._lora import LoRA, adapters_of, attach_adapters, remove_adapters
@@ -153,7 +152,7 @@ def files(op: str, model: nn.Module) -> dict[str, Content]:
     base = model._origin if isinstance(model, Pretrained) and _is_as_loaded(model) else None
     config = {
         "peft_type": "LORA",
-        "task_type": _task(model, whole),
+        "task_type": model._peft_task(whole) if isinstance(model, Pretrained) else None,
         "base_model_name_or_path": base and base.name,
         "revision": base and base.revision,
         "r": first.rank,
@@ -203,15 +202,6 @@ def _trained(op: str, model: nn.Module, adapters: dict[str, LoRA]) -> dict[str, 
                 raise ArgumentError(op, f"{reason}; freeze them, or use bn.save", {"name": name})
             found[name] = layer
     return found
-
-
-def _task(model: nn.Module, whole: list[str]) -> str | None:
-    if isinstance(model, LanguageModel):
-        return "CAUSAL_LM"
-    # For these tasks PEFT insists on a whole copy of the head, which cannot have an adapter.
-    if isinstance(model, Pretrained) and "classifier" in whole:
-        return "TOKEN_CLS" if getattr(model.config, "classifies", None) == "tokens" else "SEQ_CLS"
-    return None
 
 
 def _is_as_loaded(model: Pretrained) -> bool:
@@ -305,9 +295,10 @@ class Adapter:
         return plain != key and plain in self._tensors
 
     def _fit_head(self, model: Classifier, keys: dict[str, str]) -> None:
+        heads = ("classifier", _Names(model).canonical(model._published_head))
+        weights = [f"{head}{base}.weight" for head in heads for base in ("", ".base_layer")]
         for name, key in keys.items():
-            is_head = re.fullmatch(r"classifier(\.1)?(\.base_layer)?\.weight", name)
-            if is_head and self._tensors[key].ndim == 2:
+            if name in weights and self._tensors[key].ndim == 2:
                 task = {"TOKEN_CLS": True, "SEQ_CLS": False}.get(str(self._read.get("task_type")))
                 model._fit_head(len(self._tensors[key]), task)
                 if self._labels:

@@ -5,15 +5,19 @@ from __future__ import annotations
 import dataclasses
 import json
 import zlib
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
 
 from burnish import _core, nn
 from burnish._core import Tensor
 from burnish._errors import ArgumentError
 from burnish._trees import _names
 from burnish.models._config import Config
+from burnish.models._folder import parse_json
 from burnish.train._tables import forget_schema, schema
+
+_T = TypeVar("_T")
 
 # The keys of a config that describe what its head was trained for.
 _TASK_KEYS = (
@@ -33,6 +37,7 @@ class Origin:
 
     name: str | None = None
     revision: str | None = None
+    # The family's `settings_files`.
     files: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
     sentence_files: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
     # Those of a tokenizer that Burnish cannot run.
@@ -67,6 +72,23 @@ class Pretrained(nn.Module):
     config: Config
     _origin = Origin()
 
+    def _side_file(self, name: str) -> bytes | None:
+        """Return one of the checkpoint's files of settings, or of sentence-transformers."""
+        return self._origin.files.get(name, self._origin.sentence_files.get(name))
+
+    def _side_json(self, op: str, name: str, kind: type[_T]) -> _T:
+        """Return the dict or list in a `_side_file`, which is empty if the file was not there."""
+        if (data := self._side_file(name)) is None:
+            return kind()
+        return parse_json(op, Path(self._origin.name or "", name), data, kind)
+
+    def _fit_checkpoint(self, names: Collection[str]) -> None:
+        """Drop any optional layers that are not among the `names` of the weights being loaded."""
+
+    def _peft_task(self, copied: Collection[str]) -> str | None:
+        """Return the `task_type` of an adapter that holds whole copies of the layers `copied`."""
+        return None
+
     def _published_config(self) -> dict[str, Any]:
         """Return the config of the model as it is, which leaves no doubt to any reader."""
         return self.config.source
@@ -96,6 +118,8 @@ class Classifier(Pretrained):
     """A model whose `classifier` may be replaced. The names of the classes go with that head."""
 
     classifier: nn.Module | None
+    # What a checkpoint calls the head's linear layer.
+    _published_head = "classifier"
 
     def __setattr__(self, name: str, value: Any) -> None:
         had_head = vars(self).get("classifier") is not None
@@ -145,8 +169,8 @@ class Classifier(Pretrained):
         inside = self.classifier.modules() if isinstance(self.classifier, nn.Module) else ()
         return next((m for m in reversed(list(inside)) if isinstance(m, nn.Linear)), None)
 
-    def _head_name(self, name: str, published: str) -> str | None:
-        """Rename a part of the head, whose linear layer a checkpoint has at `published`."""
+    def _head_name(self, name: str) -> str | None:
+        """Return what a checkpoint calls a part of the head, or `None` for any other name."""
         if name.partition(".")[0] != "classifier":
             return None
         layer = self._last_layer()
@@ -154,7 +178,7 @@ class Classifier(Pretrained):
         # An adapter takes its layer's place, and holds it as `base`.
         for each in (place, place.removesuffix(".base")):
             if f"{name}.".startswith(f"{each}."):
-                return published + name.removeprefix(each)
+                return self._published_head + name.removeprefix(each)
         return name
 
     def _task(self) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from burnish.models import _layout, _peft, _safetensors
 from burnish.models._assembly import checked
 from burnish.models._checkpoint import HALF_WEIGHTS_KEY, NOTICE, SCHEMA_KEY, WEIGHTS_KEY
 from burnish.models._conformance import check_layers, undescribed
-from burnish.models._families import family_of
+from burnish.models._family import family_of, registered
 from burnish.models._folder import Content, json_bytes, replace_files
 from burnish.models._pretrained import Pretrained
 from burnish.nn._lora import adapters_of, remove_adapters
@@ -25,9 +25,9 @@ _OP = "save"
 
 
 def save(path: str | os.PathLike[str], model: nn.Module) -> None:
-    """Write a model of one of the four families, with all that came with it, for `load`.
+    """Write a model of any class in `bn.models`, with all that came with it, for `load`.
 
-    A path that ends in `.gguf` becomes a GGUF file, which suits `GPT2` and `Llama`. Any other
+    A path that ends in `.gguf` becomes a GGUF file, which suits most decoders. Any other
     becomes a folder in Hugging Face's layout, with any LoRA adapters in PEFT's. A model that is
     already there is replaced all at once, and other files in the folder stay.
 
@@ -40,15 +40,15 @@ def save(path: str | os.PathLike[str], model: nn.Module) -> None:
     name = os.path.expanduser(as_path(_OP, path))
     if not isinstance(model, Pretrained):
         raise TypeError(
-            f"{_OP}: expected a GPT2, Llama, BERT or ResNet, got {type(model).__name__}; "
+            f"{_OP}: expected a model of bn.models, such as Llama, got {type(model).__name__}; "
             "save any other module with bn.save"
         )
     if _core.is_tracing():
         raise TraceError(_OP, "a model cannot be saved under jit; save it outside the function")
     if name.lower().endswith(".gguf"):
-        from burnish.models import _gguf
+        from burnish.models._gguf import saving
 
-        _gguf.save(name, model)
+        saving.save(name, model)
         return
 
     adapter: dict[str, Content] = {}
@@ -57,7 +57,9 @@ def save(path: str | os.PathLike[str], model: nn.Module) -> None:
         model = remove_adapters(model.clone())
     files = _files(model) | adapter
     has_tokenizer = not files.keys().isdisjoint((*_layout.TOKENIZER_FILES, *_layout.VOCABULARIES))
-    replace_files(_OP, name, files, partial(_layout.model_files, brings_tokenizer=has_tokenizer))
+    settings = [file for _, family in registered() for file in family.settings_files]
+    superseded = partial(_layout.model_files, settings=settings, brings_tokenizer=has_tokenizer)
+    replace_files(_OP, name, files, superseded)
 
 
 def _files(model: Pretrained) -> dict[str, Content]:

@@ -13,6 +13,8 @@ from burnish._errors import ArgumentError, BurnishError
 from burnish._io._files import unreadable
 from burnish.serve._logs import RateLimit
 
+HELP = "answer requests for a .burnish program over HTTP, in the Open Inference Protocol"
+
 _OP = "serve"
 _TOKEN_VARIABLE = "BURNISH_SERVE_TOKEN"
 # With 16 of them held at once, no machine has the memory for more.

@@ -1,6 +1,4 @@
-"""Each family, with each option that changes it, computes what `transformers` does."""
-
-import pickle
+"""What the table of families cannot hold: older spellings, bodies alone, and bad input."""
 
 import numpy as np
 import pytest
@@ -9,62 +7,7 @@ import transformers
 
 import burnish as bn
 
-from .tiny import IMAGES, SIZES, TOKENS, assert_close, edit_config, input_for, outputs, write
-
-# With heads 8 wide, one pair keeps its speed, one lies between, and two are slowed in full.
-LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-LLAMA3 |= {"original_max_position_embeddings": 48, "rope_theta": 300.0}
-LINEAR = {"rope_type": "linear", "factor": 3.0, "rope_theta": 500.0}
-
-VARIANTS = [
-    ("GPT2LMHeadModel", {}),
-    ("GPT2LMHeadModel", {"tie_word_embeddings": False, "n_inner": 40, "layer_norm_epsilon": 0.1}),
-    ("LlamaForCausalLM", {}),
-    ("LlamaForCausalLM", {"tie_word_embeddings": True, "num_key_value_heads": 1}),
-    ("LlamaForCausalLM", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4}),
-    ("LlamaForCausalLM", {"head_dim": 12, "rms_norm_eps": 0.1}),
-    ("LlamaForCausalLM", {"rope_parameters": LINEAR}),
-    ("LlamaForCausalLM", {"rope_parameters": LLAMA3}),
-    ("MistralForCausalLM", {}),
-    ("MistralForCausalLM", {"sliding_window": 64}),
-    ("Qwen2ForCausalLM", {"sliding_window": 4}),
-    ("BertModel", {}),
-    ("BertModel", {"hidden_act": "gelu_new", "layer_norm_eps": 0.1}),
-    ("BertForSequenceClassification", {"num_labels": 3, "hidden_act": "relu"}),
-    ("BertForTokenClassification", {"num_labels": 5}),
-    ("ResNetForImageClassification", {"num_labels": 7}),
-    ("ResNetForImageClassification", {"downsample_in_bottleneck": True}),
-    ("ResNetForImageClassification", {"layer_type": "basic", "embedding_size": 16}),
-    ("ResNetForImageClassification", {"layer_type": "basic", "downsample_in_first_stage": True}),
-]
-
-
-@pytest.mark.parametrize(
-    ("architecture", "options"), VARIANTS, ids=[f"{a}-{'-'.join(o)}" for a, o in VARIANTS]
-)
-def test_outputs_match_and_transformers_reads_what_is_saved(architecture, options, tmp_path):
-    theirs, x = write(tmp_path / "theirs", architecture, **options), input_for(architecture)
-    ours, expected = bn.models.load(tmp_path / "theirs"), outputs(theirs, x)[0]
-    assert not any(module.training for module in ours.modules())
-    assert_close(ours(x), expected)
-
-    bn.models.save(tmp_path / "ours", ours)
-    assert_close(bn.models.load(tmp_path / "ours")(x), expected)
-    assert_close(outputs(type(theirs).from_pretrained(tmp_path / "ours"), x)[0], expected)
-
-
-@pytest.mark.parametrize(
-    "architecture",
-    ["GPT2LMHeadModel", "LlamaForCausalLM", "BertModel", "ResNetForImageClassification"],
-)
-def test_a_model_compiles_on_each_device_and_pickles(architecture, device, tmp_path):
-    x = input_for(architecture)
-    expected = outputs(write(tmp_path, architecture), x)[0]
-    with bn.use_device("cpu"):
-        model = bn.models.load(tmp_path, device=device)
-    assert {str(x.device) for x in model.state_dict().values()} == {str(device)}
-    assert_close(bn.jit(model)(x), expected)
-    assert_close(bn.jit(pickle.loads(pickle.dumps(model.clone())))(x), expected)
+from .tiny import IMAGES, LINEAR, LLAMA3, SIZES, TOKENS, assert_close, edit_config, outputs, write
 
 
 @pytest.mark.parametrize("scaling", [LLAMA3, {"type": "linear", "factor": 3.0, "rope_theta": 50.0}])

@@ -19,6 +19,10 @@ SIZES = {
     "bert": _ENCODER,
     "resnet": {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [2, 1]},
 }
+# With heads 8 wide, one pair keeps its speed, one lies between, and two are slowed in full.
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3 |= {"original_max_position_embeddings": 48, "rope_theta": 300.0}
+LINEAR = {"rope_type": "linear", "factor": 3.0, "rope_theta": 500.0}
 
 TOKENS = np.random.default_rng(0).integers(0, 50, (3, 24))
 IMAGES = np.random.default_rng(0).normal(size=(3, 3, 37, 32)).astype(np.float32)
@@ -28,7 +32,7 @@ def build(architecture, **options):
     """Return a model of `transformers` in which no bias, norm or statistic is neutral."""
     kind = getattr(transformers, architecture)
     torch.manual_seed(0)
-    model = kind(kind.config_class(**SIZES[kind.config_class.model_type] | options)).eval()
+    model = kind(kind.config_class(**SIZES.get(kind.config_class.model_type, {}) | options)).eval()
     for name, tensor in model.state_dict().items():
         if name.endswith("running_var"):
             tensor.uniform_(0.5, 2)

@@ -121,6 +121,11 @@ class File:
         found = _core.asarray(values, device="cpu", copy=self._copies)
         return found.view(_core.bfloat16) if kind == "bfloat16" else found
 
+    def floats(self, name: str) -> Tensor:
+        """Return a tensor of any type as float32."""
+        found = self.tensor(name)
+        return found.unpacked() if isinstance(found, Packed) else found.astype(_core.float32)
+
     def _open(self) -> mmap.mmap:
         try:
             # Opening a pipe would wait for ever.

@@ -1,10 +1,11 @@
-"""From a GPT-2 or a Llama to a GGUF file that llama.cpp runs."""
+"""From a language model to a GGUF file that llama.cpp runs."""
 
 from __future__ import annotations
 
 import functools
 import math
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from burnish import _core
@@ -14,51 +15,48 @@ from burnish._errors import ArgumentError, ShapeError
 from burnish._quantize import Packed, packed_state
 from burnish._quantize.packed import HALF_DTYPES
 from burnish.models._config import LanguageConfig
-from burnish.models._conformance import built_from, check_layers
+from burnish.models._conformance import check_layers
+from burnish.models._family import built_from, family_of
 from burnish.models._gguf import layout, names, tokenizer
+from burnish.models._gguf.architecture import Architecture, Place
 from burnish.models._gguf.writer import Stored, write
-from burnish.models._gpt2 import GPT2
-from burnish.models._llama import Llama, LlamaConfig
-from burnish.nn import Module
+from burnish.models._language import LanguageModel
+from burnish.models._pretrained import Pretrained
 
 
-def save(path: str, model: Module) -> None:
+def save(path: str, model: Pretrained) -> None:
     """Write `model`, with each weight in the scheme or dtype that it has."""
-    if not isinstance(model, GPT2 | Llama):
-        reason = f"GGUF is for GPT2 and Llama, got {type(model).__name__}; save to a folder instead"
-        raise ArgumentError("save", reason, {"model": type(model).__name__})
-    config = model.config
-    architecture = "gpt2"
-    if isinstance(config, LlamaConfig):
-        architecture = "qwen2" if config.source["model_type"] == "qwen2" else "llama"
-    tensors, settings = _tensors(model, architecture), _settings(config)
-    check_layers(model, built_from(config.source))
-    if isinstance(config, LlamaConfig):
-        factors = config.rope_factors
-        if len(set(factors)) > 1:
-            if architecture == "qwen2":
-                reason = "GGUF scales a Qwen2's positions only linearly; save to a folder instead"
-                raise ArgumentError("save", reason)
-            values = _core.asarray(factors, _core.float32, device="cpu")
-            tensors[names.ROPE_FACTORS] = _stored(values, None)
-        elif factors[0] != 1:
-            settings |= {"rope.scaling.type": "linear", "rope.scaling.factor": factors[0]}
+    architecture = family_of(model.config.source).gguf
+    if architecture is None or not isinstance(model, LanguageModel):
+        kind = type(model).__name__
+        reason = (
+            f"GGUF is for decoders such as GPT2 and Llama, got {kind}; save to a folder instead"
+        )
+        raise ArgumentError("save", reason, {"model": kind})
+    config, blank = model.config, built_from(model.config.source)
+    tensors = _tensors(model, architecture, architecture.places(blank))
+    check_layers(model, blank)
+    settings = _sizes(config) | architecture.write(config)
+    for name in architecture.constants:
+        if name in settings:
+            values = _core.asarray(settings.pop(name), _core.float32, device="cpu")
+            tensors[name] = _stored(values, lambda rows: rows)
 
     counts: Counter[str] = Counter()
     for kind, shape, _ in tensors.values():
         counts[kind] += math.prod(shape)
     metadata = {
-        "general.architecture": architecture,
+        "general.architecture": architecture.name,
         "general.file_type": layout.FILE_TYPES[counts.most_common(1)[0][0]],
         "general.quantization_version": 2,
-        **{f"{architecture}.{key}": value for key, value in settings.items()},
+        **{f"{architecture.name}.{key}": value for key, value in settings.items()},
         **tokenizer.describe(model.tokenizer, config.stop_tokens, config.vocabulary),
     }
     write(path, metadata, tensors)
 
 
-def _settings(config: LanguageConfig) -> dict[str, Any]:
-    settings: dict[str, Any] = {
+def _sizes(config: LanguageConfig) -> dict[str, Any]:
+    return {
         "vocab_size": config.vocabulary,
         "block_count": config.layers,
         "context_length": config.context,
@@ -66,21 +64,12 @@ def _settings(config: LanguageConfig) -> dict[str, Any]:
         "feed_forward_length": config.inner_width,
         "attention.head_count": config.heads,
     }
-    if not isinstance(config, LlamaConfig):
-        return settings | {"attention.layer_norm_epsilon": config.eps}
-    return settings | {
-        "attention.head_count_kv": config.kv_heads,
-        "attention.key_length": config.head_width,
-        "attention.value_length": config.head_width,
-        "attention.layer_norm_rms_epsilon": config.eps,
-        "rope.dimension_count": config.head_width,
-        "rope.freq_base": config.rope_base,
-    }
 
 
-def _tensors(model: GPT2 | Llama, architecture: str) -> dict[str, Stored]:
-    config, handles = model.config, model._saved("save")
-    state, places = packed_state(handles), names.places(config)
+def _tensors(
+    model: Pretrained, architecture: Architecture, places: dict[str, Place]
+) -> dict[str, Stored]:
+    state = packed_state(model._saved("save"))
     wanted = [place.name for place in places.values()]
     if odd := [*(n for n in state if n not in wanted), *(n for n in wanted if n not in state)]:
         raise ArgumentError(
@@ -98,13 +87,8 @@ def _tensors(model: GPT2 | Llama, architecture: str) -> dict[str, Stored]:
         if state[ours].shape != shape:
             reason = f"expected shape {shape} for {ours!r}, as in the config, got "
             raise ShapeError("save", reason + str(state[ours].shape), {"name": ours})
-        # llama.cpp turns adjacent features together in a Llama, and distant ones in a Qwen2.
-        regrouping = None
-        if isinstance(config, LlamaConfig) and (".attn_q." in name or ".attn_k." in name):
-            pairs = config.head_width // 2
-            if config.rope_interleaved != (architecture == "llama"):
-                regrouping = (pairs, 2) if config.rope_interleaved else (2, pairs)
-        tensors[name] = _stored(state[ours], regrouping)
+        reorder = functools.partial(architecture.stored, model.config, ours)
+        tensors[name] = _stored(state[ours], reorder)
     return tensors
 
 
@@ -112,7 +96,7 @@ def _data(weight: Tensor | Packed) -> Tensor:
     return weight.blocks if isinstance(weight, Packed) else weight
 
 
-def _stored(weight: Tensor | Packed, regrouping: tuple[int, int] | None) -> Stored:
+def _stored(weight: Tensor | Packed, reorder: Callable[[Tensor], Tensor]) -> Stored:
     if isinstance(weight, Packed):
         kind = weight.scheme
     else:
@@ -120,12 +104,9 @@ def _stored(weight: Tensor | Packed, regrouping: tuple[int, int] | None) -> Stor
         kind = (
             weight.dtype.name if weight.ndim > 1 and weight.dtype.name in HALF_DTYPES else "float32"
         )
-    return Stored(kind, weight.shape, functools.partial(_rows, _data(weight), kind, regrouping))
+    return Stored(kind, weight.shape, functools.partial(_rows, _data(weight), kind, reorder))
 
 
-def _rows(data: Tensor, kind: str, regrouping: tuple[int, int] | None) -> Tensor:
-    """Return `data` as it is stored. `regrouping` is a grid of each head's rows to transpose."""
-    data = data.to("cpu")
-    if regrouping is not None:
-        data = data.reshape(-1, *regrouping, *data.shape[1:]).swapaxes(1, 2).reshape(data.shape)
+def _rows(data: Tensor, kind: str, reorder: Callable[[Tensor], Tensor]) -> Tensor:
+    data = reorder(data.to("cpu"))
     return data.astype(_core.float32) if kind == "float32" else data

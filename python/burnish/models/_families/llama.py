@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from burnish import _core, nn
-from burnish._core import DType, Tensor
+from burnish import nn
+from burnish._core import Tensor
+from burnish._errors import ArgumentError
+from burnish.models._blocks.attention import attend, join_heads, split_heads
+from burnish.models._blocks.inputs import positions
+from burnish.models._blocks.rope import Rotation, read_rope, regrouped
 from burnish.models._config import LanguageConfig, Reader
-from burnish.models._language import LanguageModel, attend, join_heads, positions, split_heads
+from burnish.models._family import Family, register
+from burnish.models._gguf.architecture import Architecture, Metadata
+from burnish.models._language import LanguageModel
 
 if TYPE_CHECKING:
     from burnish._core import _TensorLike
@@ -54,7 +59,7 @@ def read_config(options: Mapping[str, Any]) -> LlamaConfig:
     head_width = read.size("head_dim", width // heads)
     if head_width % 2 or head_width > 2**16:
         raise read.error("head_dim", "even, and at most 65536")
-    base, factors = _read_rope(read, head_width // 2, context)
+    base, factors = read_rope(read, head_width // 2, context)
     has_bias = kind == "llama" and read.flag("attention_bias", False)
     return LlamaConfig(
         read.text(),
@@ -87,60 +92,6 @@ def _slides(read: Reader, kind: str, layers: int) -> bool:
         return not (isinstance(types, list) and all(each == "full_attention" for each in types))
     first = read.get("max_window_layers", 28) if kind == "qwen2" else 0
     return not (isinstance(first, int) and first >= layers)
-
-
-def _read_rope(read: Reader, pairs: int, context: int) -> tuple[float, tuple[float, ...]]:
-    section = "rope_scaling" if read.get("rope_scaling") else "rope_parameters"
-    rope = read.section(section)
-    if any(isinstance(value, Mapping) for value in rope.options.values()):
-        raise read.unsupported(section, "the same for all layers")
-    for place in (read, rope):
-        place.one_of("partial_rotary_factor", 1)
-    base = rope.number("rope_theta", read.number("rope_theta", 10000.0))
-    key = "rope_type" if rope.get("rope_type") else "type"
-    scaling = rope.one_of(key, "default", "linear", "llama3", "longrope")
-    # As in `transformers`, the config's own value overrides that of the section.
-    trained = "original_max_position_embeddings"
-    original = read.size(trained, rope.size(trained, context))
-    given = read.numbers("rope_factors", pairs)
-    if scaling == "longrope":
-        # With one set of factors for all lengths, this is how GGUF scales.
-        if (given := rope.numbers("long_factor", pairs)) != rope.numbers("short_factor", pairs):
-            raise rope.unsupported("long_factor", "the same as short_factor")
-        if rope.get("attention_factor") != 1:
-            raise rope.unsupported("attention_factor", "1")
-
-    def factor(pair: int) -> float:
-        if scaling != "llama3":
-            return rope.number("factor") if scaling == "linear" else 1.0
-        # Pairs that turn often within the original context keep their speed, those that turn
-        # seldom are slowed by the whole factor, and the rest lie between.
-        turns = original * base ** (-pair / pairs) / math.tau
-        low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
-        kept = 1.0 if turns >= high else 0.0 if turns <= low else (turns - low) / (high - low)
-        return 1 / (kept + (1 - kept) / rope.number("factor"))
-
-    return base, tuple(each * factor(pair) for pair, each in enumerate(given))
-
-
-class Rotation:
-    """Turns queries and keys by their positions. All layers share one, and so its sines."""
-
-    def __init__(self, config: LlamaConfig, places: Tensor, dtype: DType) -> None:
-        pairs, wide = len(config.rope_factors), _core.result_type(dtype, _core.float32)
-        rates = [config.rope_base ** (-i / pairs) / f for i, f in enumerate(config.rope_factors)]
-        # (a, b) becomes (a, b) * cos + (b, a) * (-sin, sin), and the sign can go into the angle.
-        self.axis = -1 if config.rope_interleaved else -2
-        sides = [[-rate for rate in rates], rates]
-        signed = list(zip(*sides, strict=True)) if config.rope_interleaved else sides
-        steps = places.astype(wide)[..., None, :, None, None]
-        angles = steps * _core.asarray(signed, wide, device=places.device)
-        self.cos, self.sin = _core.cos(angles), _core.sin(angles)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        pairs = x.reshape(*x.shape[:-1], *self.cos.shape[-2:])
-        turned = pairs * self.cos + _core.flip(pairs, self.axis) * self.sin
-        return turned.astype(x.dtype).reshape(x.shape)
 
 
 class Attention(nn.Module):
@@ -195,8 +146,15 @@ class Body(nn.Module):
         self.norm = nn.RMSNorm(config.width, config.eps)
 
     def forward(self, tokens: _TensorLike, cache: Cache | None = None) -> Any:
-        x = self.embed_tokens(tokens)
-        rotate = Rotation(self.config, positions("Llama", x, self.config.context, cache), x.dtype)
+        x, config = self.embed_tokens(tokens), self.config
+        places = positions("Llama", x, config.context, cache)
+        rotate = Rotation(
+            config.rope_base,
+            config.rope_factors,
+            places,
+            x.dtype,
+            interleaved=config.rope_interleaved,
+        )
         for block in self.layers:
             x = block(x, rotate, cache)
         return self.norm(x)
@@ -249,9 +207,112 @@ class Llama(LanguageModel):
         return config
 
     def _reordered(self, name: str, rows: Tensor, *, publishing: bool) -> Tensor:
-        if not (self.config.rope_interleaved and {"q_proj", "k_proj"} & {*name.split(".")}):
+        if not (self.config.rope_interleaved and _is_rotated(name)):
             return rows
-        # GGUF keeps a head's features in adjacent pairs, and Hugging Face in two halves.
-        pairs = self.config.head_width // 2
-        grid = (pairs, 2) if publishing else (2, pairs)
-        return rows.reshape(-1, *grid, rows[0].size).swapaxes(1, 2).reshape(rows.shape)
+        return regrouped(rows, self.config.head_width, interleaving=not publishing)
+
+
+def _is_rotated(name: str) -> bool:
+    return not {"q_proj", "k_proj"}.isdisjoint(name.split("."))
+
+
+# The tensor that has what each pair of rotary features has its frequency divided by.
+_ROPE_FACTORS = "rope_freqs.weight"
+
+
+class GGUF(Architecture):
+    layers: ClassVar = {
+        "model.embed_tokens": "token_embd",
+        "model.layers.{}.input_layernorm": "blk.{}.attn_norm",
+        "model.layers.{}.self_attn.q_proj": "blk.{}.attn_q",
+        "model.layers.{}.self_attn.k_proj": "blk.{}.attn_k",
+        "model.layers.{}.self_attn.v_proj": "blk.{}.attn_v",
+        "model.layers.{}.self_attn.o_proj": "blk.{}.attn_output",
+        "model.layers.{}.post_attention_layernorm": "blk.{}.ffn_norm",
+        "model.layers.{}.mlp.gate_proj": "blk.{}.ffn_gate",
+        "model.layers.{}.mlp.up_proj": "blk.{}.ffn_up",
+        "model.layers.{}.mlp.down_proj": "blk.{}.ffn_down",
+        "model.norm": "output_norm",
+        "lm_head": "output",
+    }
+    constants = (_ROPE_FACTORS,)
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        # llama.cpp turns adjacent features together in a Llama, and distant ones in a Qwen2.
+        self.interleaved = name == "llama"
+        # A Llama's config has one switch for several biases.
+        self.optional_biases = name == "llama"
+
+    def read(self, metadata: Metadata) -> dict[str, Any]:
+        width, heads, context = map(
+            metadata.size, ["embedding_length", "attention.head_count", "context_length"]
+        )
+        head_width = metadata.size("attention.key_length", width // heads)
+        metadata.one_of("attention.value_length", head_width)
+        metadata.one_of("rope.dimension_count", head_width)
+        metadata.one_of("rope.scaling.attn_factor", 1.0)
+        metadata.one_of("attention.causal", True)
+        metadata.one_of("expert_count", 0)
+        if metadata.get("attention.sliding_window", 0) < context:
+            metadata.one_of("attention.sliding_window", 0)
+        options: dict[str, Any] = {
+            "num_hidden_layers": metadata.depth(),
+            "max_position_embeddings": context,
+            "hidden_size": width,
+            "intermediate_size": metadata.size("feed_forward_length"),
+            "num_attention_heads": heads,
+            "num_key_value_heads": metadata.size("attention.head_count_kv", heads),
+            "head_dim": head_width,
+            "rms_norm_eps": metadata.number("attention.layer_norm_rms_epsilon"),
+            "rope_theta": metadata.number("rope.freq_base", 10000.0),
+            "rope_interleaved": self.interleaved,
+            "attention_bias": metadata.has_tensor(r"\.attn_(q|k|v|output)\.bias$"),
+            "mlp_bias": metadata.has_tensor(r"\.ffn_(gate|up|down)\.bias$"),
+        }
+        if metadata.one_of("rope.scaling.type", "linear", "none") == "linear":
+            older = metadata.get("rope.scale_linear", 0.0)
+            if factor := metadata.get("rope.scaling.factor", older):
+                options["rope_scaling"] = {"rope_type": "linear", "factor": factor}
+        if factors := metadata.constant(_ROPE_FACTORS, head_width // 2):
+            options["rope_factors"] = factors
+        return options
+
+    def write(self, config: LlamaConfig) -> dict[str, Any]:
+        settings: dict[str, Any] = {
+            "attention.head_count_kv": config.kv_heads,
+            "attention.key_length": config.head_width,
+            "attention.value_length": config.head_width,
+            "attention.layer_norm_rms_epsilon": config.eps,
+            "rope.dimension_count": config.head_width,
+            "rope.freq_base": config.rope_base,
+        }
+        factors = config.rope_factors
+        if len(set(factors)) > 1:
+            if self.name == "qwen2":
+                reason = "GGUF scales a Qwen2's positions only linearly; save to a folder instead"
+                raise ArgumentError("save", reason)
+            settings[_ROPE_FACTORS] = factors
+        elif factors[0] != 1:
+            settings |= {"rope.scaling.type": "linear", "rope.scaling.factor": factors[0]}
+        return settings
+
+    def stored(self, config: LlamaConfig, name: str, rows: Tensor) -> Tensor:
+        if config.rope_interleaved == self.interleaved or not _is_rotated(name):
+            return rows
+        return regrouped(rows, config.head_width, interleaving=self.interleaved)
+
+
+_LLAMA = Family(
+    Llama,
+    lambda config: read_config(config).layers,
+    renames={r"^(?=embed_tokens\.|layers\.|norm\.)": "model."},
+    ignored=r"\.rotary_emb\.inv_freq$",
+    defaults={"eos_token_id": 2},
+    gguf=GGUF("llama"),
+)
+_MISTRAL = {"eos_token_id": 2, "intermediate_size": 14336, "num_key_value_heads": 8}
+_QWEN2 = {"vocab_size": 151936, "intermediate_size": 22016, "num_key_value_heads": 32}
+register("llama", _LLAMA)
+register("mistral", replace(_LLAMA, defaults=_MISTRAL))
+register("qwen2", replace(_LLAMA, defaults=_QWEN2, gguf=GGUF("qwen2")))

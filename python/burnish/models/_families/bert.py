@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from burnish import _core, nn
 from burnish._core import Tensor
-from burnish._errors import ShapeError
+from burnish.models._blocks.activations import activation, read_activation
+from burnish.models._blocks.attention import join_heads, split_heads
+from burnish.models._blocks.inputs import per_token, positions, visible_keys
 from burnish.models._config import Config, Reader
-from burnish.models._language import join_heads, positions, split_heads
+from burnish.models._family import Family, register
 from burnish.models._pretrained import Classifier
 
 if TYPE_CHECKING:
@@ -62,7 +64,7 @@ def read_config(options: Mapping[str, Any]) -> BERTConfig:
         layers=read.size("num_hidden_layers", 12),
         heads=read.divisor("num_attention_heads", 12, of=width),
         eps=read.number("layer_norm_eps", 1e-12),
-        activation=read.one_of("hidden_act", "gelu", "gelu_new", "gelu_pytorch_tanh", "relu"),
+        activation=read_activation(read, "hidden_act", "gelu"),
         dropout=dropout,
         attention_dropout=read.probability("attention_probs_dropout_prob", 0.1),
         classifier_dropout=read.probability("classifier_dropout", dropout),
@@ -86,7 +88,9 @@ class Embeddings(nn.Module):
         x = self.word_embeddings(tokens)
         places = positions("BERT", x, self.context)
         types = (
-            _core.zeros_like(places) if types is None else _per_token("token_type_ids", types, x)
+            _core.zeros_like(places)
+            if types is None
+            else per_token("BERT", "token_type_ids", types, x)
         )
         x = x + self.token_type_embeddings(types) + self.position_embeddings(places)
         return self.drop(self.LayerNorm(x))
@@ -121,11 +125,12 @@ class AddAndNorm(nn.Module):
 class Block(nn.Module):
     def __init__(self, config: BERTConfig) -> None:
         super().__init__()
-        gelu = nn.GELU("none" if config.activation == "gelu" else "tanh")
-        activation = nn.ReLU() if config.activation == "relu" else gelu
         self.attention = {"self": SelfAttention(config), "output": AddAndNorm(config, config.width)}
         self.intermediate = nn.Sequential(
-            {"dense": nn.Linear(config.width, config.inner_width), "activation": activation}
+            {
+                "dense": nn.Linear(config.width, config.inner_width),
+                "activation": activation(config.activation),
+            }
         )
         self.output = AddAndNorm(config, config.inner_width)
 
@@ -185,9 +190,7 @@ class BERT(Classifier):
     ) -> Tensor:
         """Return the last layer's state for each token, of (batch, length, width)."""
         x: Tensor = self.embeddings(tokens, token_type_ids)
-        visible = None
-        if attention_mask is not None:
-            visible = (_per_token("attention_mask", attention_mask, x) != 0)[..., None, None, :]
+        visible = visible_keys("BERT", attention_mask, x)
         for block in self.encoder["layer"]:
             x = block(x, visible)
         return x
@@ -196,6 +199,19 @@ class BERT(Classifier):
         """Return the first token's features, through the pooler if the checkpoint has one."""
         first = _core.asarray(features)[..., 0, :]
         return first if self.pooler is None else self.pooler(first)
+
+    def _fit_checkpoint(self, names: Collection[str]) -> None:
+        # Only a classifier that was trained on the pooler's output cannot do without it.
+        is_pooled = self.config.classifies == "texts"
+        is_needed = is_pooled and self.config.source.get("add_pooling_layer", True)
+        if not (is_needed or any(name.startswith("pooler.") for name in names)):
+            self.pooler = None
+
+    def _peft_task(self, copied: Collection[str]) -> str | None:
+        # For these tasks PEFT insists on a whole copy of the head, which cannot have an adapter.
+        if "classifier" not in copied:
+            return None
+        return "TOKEN_CLS" if self.config.classifies == "tokens" else "SEQ_CLS"
 
     def _published_config(self) -> dict[str, Any]:
         if self.classifier is not None:
@@ -212,7 +228,7 @@ class BERT(Classifier):
     def _published_name(self, name: str) -> str:
         if self.classifier is None:
             return name
-        return self._head_name(name, "classifier") or f"bert.{name}"
+        return self._head_name(name) or f"bert.{name}"
 
     def _published_weights(self) -> dict[str, Tensor]:
         weights = super()._published_weights()
@@ -232,10 +248,15 @@ class BERT(Classifier):
         super()._fit_head(classes, per_token)
 
 
-def _per_token(name: str, given: _TensorLike, x: Tensor) -> Tensor:
-    """Return `given`, which must have one entry for each of the embedded tokens `x`."""
-    values = given if isinstance(given, Tensor) else _core.asarray(given, device=x.device)
-    if values.shape != x.shape[:-1]:
-        reason = f"expected {name} of the tokens' shape {x.shape[:-1]}, got {values.shape}"
-        raise ShapeError("BERT", reason, {"expected": x.shape[:-1], "got": values.shape})
-    return values
+register(
+    "bert",
+    Family(
+        BERT,
+        lambda config: read_config(config).layers,
+        renames={r"^bert\.": "", r"\.gamma$": ".weight", r"\.beta$": ".bias"},
+        ignored=r"^cls\.|^embeddings\.(position|token_type)_ids$",
+        kept=r"^cls\.",
+        tied=r"\.decoder\.weight$",
+        defaults={"pad_token_id": 0},
+    ),
+)

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from burnish import nn
 from burnish._array.shapes import split
 from burnish._core import Tensor
+from burnish.models._blocks.attention import attend, join_heads, split_heads
+from burnish.models._blocks.inputs import positions
 from burnish.models._config import LanguageConfig, Reader
-from burnish.models._language import LanguageModel, attend, join_heads, positions, split_heads
+from burnish.models._family import Family, register
+from burnish.models._gguf.architecture import Architecture, Metadata
+from burnish.models._language import LanguageModel
 
 if TYPE_CHECKING:
     from burnish._core import _TensorLike
@@ -145,3 +149,45 @@ class GPT2(LanguageModel):
 
     def _published_config(self) -> dict[str, Any]:
         return self._described("GPT2LMHeadModel")
+
+
+class GGUF(Architecture):
+    layers: ClassVar = {
+        "transformer.wte": "token_embd",
+        "transformer.wpe": "position_embd",
+        "transformer.h.{}.ln_1": "blk.{}.attn_norm",
+        "transformer.h.{}.attn.c_attn": "blk.{}.attn_qkv",
+        "transformer.h.{}.attn.c_proj": "blk.{}.attn_output",
+        "transformer.h.{}.ln_2": "blk.{}.ffn_norm",
+        "transformer.h.{}.mlp.c_fc": "blk.{}.ffn_up",
+        "transformer.h.{}.mlp.c_proj": "blk.{}.ffn_down",
+        "transformer.ln_f": "output_norm",
+        "lm_head": "output",
+    }
+
+    def read(self, metadata: Metadata) -> dict[str, Any]:
+        return {
+            "n_layer": metadata.depth(),
+            "n_positions": metadata.size("context_length"),
+            "n_embd": metadata.size("embedding_length"),
+            "n_inner": metadata.size("feed_forward_length"),
+            "n_head": metadata.size("attention.head_count"),
+            "layer_norm_epsilon": metadata.number("attention.layer_norm_epsilon"),
+        }
+
+    def write(self, config: GPT2Config) -> dict[str, Any]:
+        return {"attention.layer_norm_epsilon": config.eps}
+
+
+register(
+    "gpt2",
+    Family(
+        GPT2,
+        lambda config: read_config(config).layers,
+        renames={r"^(?=wte\.|wpe\.|h\.|ln_f\.)": "transformer."},
+        ignored=r"\.attn\.(masked_)?bias$",
+        transposed=r"\.c_(attn|proj|fc)\.weight$",
+        defaults={"eos_token_id": 50256},
+        gguf=GGUF("gpt2"),
+    ),
+)

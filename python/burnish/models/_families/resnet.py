@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from burnish import _core, nn
 from burnish._core import Tensor
 from burnish.models._config import Config, Reader
+from burnish.models._family import Family, register
 from burnish.models._pretrained import Classifier
 
 if TYPE_CHECKING:
@@ -117,6 +118,7 @@ class ResNet(Classifier):
     """
 
     config: ResNetConfig
+    _published_head = "classifier.1"
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__()
@@ -140,4 +142,14 @@ class ResNet(Classifier):
         return self._described("ResNetForImageClassification" if has_head else "ResNetModel")
 
     def _published_name(self, name: str) -> str:
-        return self._head_name(name, "classifier.1") or name
+        return self._head_name(name) or name
+
+
+register(
+    "resnet",
+    Family(
+        ResNet,
+        lambda config: sum(read_config(config).depths),
+        renames={r"^(?=embedder\.|encoder\.)": "resnet."},
+    ),
+)
