@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from burnish import _core
 from burnish._base._arguments import listed
@@ -28,7 +28,7 @@ def load(
         raise file.error("is one part of several; join them with llama-gguf-split --merge")
     model_type, architecture = _architecture(file)
     metadata = Metadata(file, architecture.name)
-    options = architecture.read(metadata) | {
+    options: dict[str, Any] = architecture.read(metadata) | {
         "model_type": model_type,
         "vocab_size": metadata.shape(names.EMBEDDING)[0],
         "tie_word_embeddings": names.HEAD not in file.entries,
