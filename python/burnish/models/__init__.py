@@ -8,6 +8,9 @@ from burnish.models._families.gpt2 import *
 from burnish.models._families.llama import *
 from burnish.models._families.resnet import *
 from burnish.models._generate import *
+from burnish.models._jobs.classifying import *
+from burnish.models._jobs.embedding import *
+from burnish.models._jobs.tagging import *
 from burnish.models._load import *
 from burnish.models._peft import *
 from burnish.models._save import *

@@ -1,9 +1,14 @@
 """The tokens of one text or one pair, and what is known of each."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from burnish._base import _arguments
 from burnish._errors import ArgumentError, FormatError
+
+# Fewer texts are not worth waking the backend's threads for.
+_PARALLEL_TEXTS = 64
 
 
 class Rendered(str):
@@ -37,13 +42,10 @@ def encode(
     texts = tuple(item) if isinstance(item, tuple | list) and len(item) == 2 else (item,)
     for text in texts:
         check_text(op, text)
-    try:
+    with _encoding(op, item):
         found = backend.encode(
             *texts, add_special_tokens=markers and not isinstance(item, Rendered)
         )
-    except Exception as error:  # It raises nothing narrower.
-        reason = f"the tokenizer cannot encode {item!r:.80}: {error}; check its vocabulary"
-        raise FormatError(op, reason) from error
     row = Encoding(
         input_ids=found.ids,
         token_type_ids=found.type_ids,
@@ -52,17 +54,40 @@ def encode(
     )
     if not truncation or limit is None:
         return row
+    kept = kept_places(op, found, truncation, limit, side)
+    return Encoding({key: [values[i] for i in kept] for key, values in row.items()})
 
+
+def encode_all(op: str, backend: Any, items: Sequence[Any], *, offsets: bool) -> list[Any]:
+    """Return the backend's own encodings of checked texts or pairs, inside their markers."""
+    with _encoding(op, items):
+        if len(items) < _PARALLEL_TEXTS:
+            pairs = ((item,) if isinstance(item, str) else item for item in items)
+            return [backend.encode(*texts) for texts in pairs]
+        return list((backend.encode_batch if offsets else backend.encode_batch_fast)(items))
+
+
+@contextmanager
+def _encoding(op: str, what: object) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # The backend raises nothing narrower.
+        reason = f"the tokenizer cannot encode {what!r:.80}: {error}; check its vocabulary"
+        raise FormatError(op, reason) from error
+
+
+def kept_places(op: str, found: Any, strategy: bool | str, limit: int, side: str) -> list[int]:
+    """Return which tokens of one of the backend's encodings are left by cutting it to `limit`."""
     places: tuple[list[int], list[int]] = [], []
     for place, text in enumerate(found.sequence_ids):
         if text is not None:
             places[text].append(place)
     added = len(found) - sum(map(len, places))
     room = _arguments.integer(op, "max_length", limit, low=added + 1) - added
-    shares, dropped = _shares(op, len(places[0]), len(places[1]), room, truncation), set()
+    shares, dropped = _shares(op, len(places[0]), len(places[1]), room, strategy), set()
     for own, kept in zip(places, shares, strict=True):
         dropped.update(own[kept:] if side == "right" else own[: len(own) - kept])
-    return Encoding({k: [x for i, x in enumerate(v) if i not in dropped] for k, v in row.items()})
+    return [place for place in range(len(found)) if place not in dropped]
 
 
 def _shares(op: str, first: int, second: int, room: int, strategy: bool | str) -> tuple[int, int]:

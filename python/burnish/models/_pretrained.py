@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import zlib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,6 +15,8 @@ from burnish._errors import ArgumentError
 from burnish._trees import _names
 from burnish.models._config import Config
 from burnish.models._folder import parse_json
+from burnish.models._jobs import classifying, embedding, tagging
+from burnish.models._jobs.hook import JobFunctions
 from burnish.train._tables import forget_schema, schema
 
 _T = TypeVar("_T")
@@ -71,6 +73,36 @@ class Pretrained(nn.Module):
 
     config: Config
     _origin = Origin()
+    # Whether the job functions use a batch's `rows` to spend next to nothing on its padding.
+    _packs = False
+
+    def embed(self, texts_or_images: Any, **options: Any) -> Tensor:
+        """Return a vector for each input. The options are those of `bn.models.embed`."""
+        return embedding.embed(self, texts_or_images, **options)
+
+    def rerank(self, query: str, documents: Sequence[str], **options: Any) -> Tensor:
+        """Return a score for each document. The options are those of `bn.models.rerank`."""
+        return classifying.rerank(self, query, documents, **options)
+
+    def classify(self, inputs: Any, **options: Any) -> Any:
+        """Return each input's probabilities. The options are those of `bn.models.classify`."""
+        return classifying.classify(self, inputs, **options)
+
+    def tag(self, texts: Any, **options: Any) -> Any:
+        """Return the entities in each text. The options are those of `bn.models.tag`."""
+        return tagging.tag(self, texts, **options)
+
+    def _job_functions(self) -> JobFunctions:
+        """Return what the model can compute for the jobs, with the heads that it has now."""
+        return {}
+
+    def _pixels(self, op: str, image: Any) -> Any:
+        """Return an image as the NumPy array that the job functions take, without a batch axis."""
+        raise NotImplementedError
+
+    def _is_image(self, item: Any) -> bool:
+        """Tell the inputs apart, for a model that takes both texts and images."""
+        return not isinstance(item, str)
 
     def _side_file(self, name: str) -> bytes | None:
         """Return one of the checkpoint's files of settings, or of sentence-transformers."""

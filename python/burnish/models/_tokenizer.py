@@ -248,15 +248,24 @@ class Tokenizer:
         truncation: bool | str,
         limit: int | None,
     ) -> list[Encoding]:
-        # The backend does not keep this setting through a copy or a pickle.
-        if self._backend.encode_special_tokens != self.split_special_tokens:
-            self._backend.encode_special_tokens = self.split_special_tokens
-        check_option(op, "truncation_side", side := self.truncation_side, ("right", "left"))
+        backend, side = self._ready_backend(op), self.truncation_side
         if isinstance(truncation, str):
             check_option(
                 op, "truncation", truncation, ("longest_first", "only_first", "only_second")
             )
-        return [encode(op, self._backend, item, markers, truncation, limit, side) for item in items]
+        return [encode(op, backend, item, markers, truncation, limit, side) for item in items]
+
+    def _ready_backend(self, op: str) -> Any:
+        # The backend does not keep this setting through a copy or a pickle.
+        if self._backend.encode_special_tokens != self.split_special_tokens:
+            self._backend.encode_special_tokens = self.split_special_tokens
+        check_option(op, "truncation_side", self.truncation_side, ("right", "left"))
+        return self._backend
+
+    def _gives_types(self) -> bool:
+        """Tell whether `transformers` would let a model know which text of a pair a token is in."""
+        names = self._settings.get("model_input_names")
+        return "token_type_ids" in names if isinstance(names, list) else not self._files
 
     def _padding(self) -> int:
         """Return the id that pads a batch: that of the pad token, or else of the end of a text."""

@@ -13,6 +13,7 @@ from burnish.models._blocks.attention import join_heads, split_heads
 from burnish.models._blocks.inputs import per_token, positions, visible_keys
 from burnish.models._config import Config, Reader
 from burnish.models._family import Family, register
+from burnish.models._jobs.hook import JobFunctions
 from burnish.models._pretrained import Classifier
 
 if TYPE_CHECKING:
@@ -199,6 +200,13 @@ class BERT(Classifier):
         """Return the first token's features, through the pooler if the checkpoint has one."""
         first = _core.asarray(features)[..., 0, :]
         return first if self.pooler is None else self.pooler(first)
+
+    def _job_functions(self) -> JobFunctions:
+        functions: dict[Any, Any] = {"token_features": lambda batch: self.features(*batch[:3])}
+        if self.classifier is not None:
+            output = "token_logits" if self.config.classifies == "tokens" else "text_logits"
+            functions[output] = lambda batch: self(*batch[:3])
+        return functions
 
     def _fit_checkpoint(self, names: Collection[str]) -> None:
         # Only a classifier that was trained on the pooler's output cannot do without it.

@@ -1,0 +1,1 @@
+"""Finished jobs: from raw texts or images to the answer. They know no family, only `hook.py`."""
