@@ -13,6 +13,7 @@ from burnish.models._jobs.embedding import *
 from burnish.models._jobs.tagging import *
 from burnish.models._load import *
 from burnish.models._peft import *
+from burnish.models._replies import *
 from burnish.models._save import *
 from burnish.models._tokenizer import *
 

@@ -7,19 +7,17 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
-import numpy as np
-import numpy.typing as npt
-
 from burnish import _core
 from burnish._base._locks import lock
 from burnish._core import Tensor
 from burnish._errors import ArgumentError
 from burnish._jit import Jitted
+from burnish.models._cache import LONGEST_CHUNK
 from burnish.nn._modes import in_mode
 
 # The cache's length and a prompt's last chunk are rounded up, so that few programs serve all calls.
 CAPACITY_STEP = 256
-CHUNKS = (1, 16, 32, 64, 96, 128, 192, 256)
+CHUNKS = (1, 16, 32, 64, 96, 128, 192, LONGEST_CHUNK)
 # A large batch reads shorter chunks, to bound the activations.
 MAX_CHUNK_TOKENS = 2048
 
@@ -29,7 +27,13 @@ _MODES = "a decoder's modes"
 
 @functools.partial(Jitted, warns=False)
 def advance(
-    model: Any, capacity: int, stores: list[Tensor], tokens: Tensor, starts: Tensor, lasts: Tensor
+    model: Any,
+    capacity: int,
+    stores: list[Tensor],
+    tokens: Tensor,
+    starts: Tensor,
+    lasts: Tensor,
+    are_long: Tensor | None,
 ) -> Tensor:
     """Read (batch, length) `tokens`, and return the float32 logits at each row's index in `lasts`.
 
@@ -40,7 +44,10 @@ def advance(
     with lock(_MODES):
         training = any(module.training for module in model.modules())
         with in_mode(model, training=False, private=True) if training else nullcontext():
-            features = model.features(chunk, model._cache(stores, starts, capacity))
+            cache = model._cache(stores, starts, capacity)
+            if are_long is not None:
+                cache.are_long = are_long
+            features = model.features(chunk, cache)
             batch, length, width = features.shape
             if tokens.ndim == 2:
                 rows = lasts + _core.arange(batch, device=lasts.device) * length
@@ -49,47 +56,86 @@ def advance(
     return logits[:, 0].astype(_core.float32)
 
 
+@functools.partial(Jitted, warns=False)
+def _copy(stores: list[Tensor], batch: int, sources: Tensor, targets: Tensor) -> None:
+    for store in stores:
+        size = len(store) // batch
+        rows = _core.arange(size, device=store.device)
+        store[targets[:, None] * size + rows] = store[sources[:, None] * size + rows]
+
+
 class Decoder:
     """The cache of `batch` sequences, each of which stays shorter than `longest` tokens."""
 
     def __init__(self, op: str, model: Any, batch: int, longest: int) -> None:
-        config = model.config
         self._model = model
-        self._capacity = min(longest + -longest % CAPACITY_STEP, config.context)
+        self._capacity = min(longest + -longest % CAPACITY_STEP, model._context)
         example = _activation_like(op, model)
-        self._device, self._on_host = example.device, example.device.kind == "cpu"
+        self._device = example.device
         self._stores = [
             _core.zeros(shape, example.dtype, device=self._device)
             for shape in model._cache_shapes(batch, self._capacity)
         ]
-        self._lengths = [0] * batch
+        # A subclass may add stores that no token changes.
+        self._growing = len(self._stores)
+        self._sequences: list[list[int]] = [[] for _ in range(batch)]
+        self._long_after: int | None = model._long_after
 
-    def read(self, rows: Sequence[Sequence[int]]) -> npt.NDArray[np.float32]:
+    def read(self, rows: Sequence[Sequence[int]]) -> Tensor:
         """Add tokens to each sequence. Return the logits after each, unless it got none."""
+        are_long = None
+        if self._long_after is not None:
+            rows, are_long = self._restarted(rows, self._long_after)
         longest = max(map(len, rows))
         if longest == 1:
-            return self._run(rows, 1)
+            return self._run(rows, 1, are_long)
         chunk = max(n for n in CHUNKS if n <= max(MAX_CHUNK_TOKENS // len(rows), CHUNKS[1]))
-        found: dict[int, npt.NDArray[np.float32]] = {}
         for first in range(0, longest, chunk):
             parts = [row[first : first + chunk] for row in rows]
             left = min(longest - first, chunk)
-            logits = self._run(parts, min(n for n in CHUNKS if n >= left))
-            found |= {i: logits[i] for i, part in enumerate(parts) if part or not first}
-        return np.stack(list(found.values()))
+            newest = self._run(parts, min(n for n in CHUNKS if n >= left), are_long)
+            if not first or all(parts):
+                logits = newest
+            else:
+                goes_on = _core.asarray([[bool(part)] for part in parts], device=self._device)
+                logits = _core.where(goes_on, newest, logits)
+        return logits
 
-    def _run(self, parts: Sequence[Sequence[int]], length: int) -> npt.NDArray[np.float32]:
+    def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        """Make each of the sequences `targets` what its match in `sources` was."""
+        if not targets:
+            return
+        indices = (_core.asarray(x, _core.int64, device=self._device) for x in (sources, targets))
+        _copy(self._stores[: self._growing], len(self._sequences), *indices)
+        copies = [list(self._sequences[source]) for source in sources]
+        for target, sequence in zip(targets, copies, strict=True):
+            self._sequences[target] = sequence
+
+    def _restarted(
+        self, rows: Sequence[Sequence[int]], limit: int
+    ) -> tuple[list[list[int]], Tensor]:
+        """Empty each sequence that is about to pass `limit`, and return all that it has to read."""
+        whole, are_long = [], []
+        for known, row in zip(self._sequences, rows, strict=True):
+            are_long.append(len(known) + len(row) > limit)
+            starts_again = are_long[-1] and len(known) <= limit
+            whole.append([*known, *row] if starts_again else [*row])
+            if starts_again:
+                known.clear()
+        return whole, _core.asarray(are_long, device=self._device)
+
+    def _run(self, parts: Sequence[Sequence[int]], length: int, are_long: Tensor | None) -> Tensor:
         # Lists are quicker here: the weights have pushed NumPy out of the processor's caches.
         rows = [[*part] + [0] * (length - len(part)) for part in parts]
         tokens: Any = rows if length > 1 else [row[0] for row in rows]
         lasts = [max(len(part) - 1, 0) for part in parts]
-        starts = self._lengths
-        self._lengths = [start + len(part) for start, part in zip(starts, parts, strict=True)]
+        starts = [len(known) for known in self._sequences]
+        for known, part in zip(self._sequences, parts, strict=True):
+            known.extend(part)
         inputs = [
             _core.asarray(x, _core.int64, device=self._device) for x in (tokens, starts, lasts)
         ]
-        logits = advance(self._model, self._capacity, self._stores, *inputs)
-        return np.asarray(logits if self._on_host else logits.to("cpu"))
+        return advance(self._model, self._capacity, self._stores, *inputs, are_long)
 
 
 def _activation_like(op: str, model: Any) -> Tensor:

@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from burnish import nn
 from burnish._core import Tensor
+from burnish._errors import ShapeError
 from burnish._trees import _names
 from burnish.models import _generate
-from burnish.models._cache import Cache
+from burnish.models._cache import Cache, slots
 from burnish.models._config import LanguageConfig
+from burnish.models._decoding import Decoder
 from burnish.models._pretrained import Pretrained
 from burnish.models._tokenizer import Tokenizer
 
@@ -18,12 +20,43 @@ if TYPE_CHECKING:
     from burnish._core import _TensorLike
 
 
-class LanguageModel(Pretrained):
+class Generative(Pretrained):
+    """A model that `generate` can run. Its config has a `vocabulary` and `stop_tokens`."""
+
+    tokenizer: Tokenizer | None = None
+
+    def generate(self, prompt: _generate.Prompt, **options: Any) -> Any:
+        """Return what follows `prompt`. The options are those of `bn.models.generate`."""
+        return _generate.generate(self, prompt, **options)
+
+    def stream(self, prompt: _generate.Prompt, **options: Any) -> Iterator[Any]:
+        """Yield what follows `prompt` as it is made. The options are those of `generate`."""
+        return _generate.stream(self, prompt, **options)
+
+    @property
+    def _context(self) -> int:
+        """The most tokens that the decoder holds."""
+        return int(self.config.context)  # type: ignore[attr-defined]
+
+    @property
+    def _long_after(self) -> int | None:
+        """The length past which all of a sequence's keys are others, so its cache is made anew."""
+        return None
+
+    def _prefix(self, op: str, prompt: list[int]) -> list[int]:
+        """Return the tokens that the decoder starts with, or raise if the prompt is too long."""
+        raise NotImplementedError
+
+    def _decoder(self, op: str, prompts: Sequence[list[int]], longest: int) -> Decoder:
+        """Return an empty decoder for each prompt's sequence, of fewer than `longest` tokens."""
+        return Decoder(op, self, len(prompts), longest)
+
+
+class LanguageModel(Generative):
     """A model that scores the next token at each position."""
 
     config: LanguageConfig
     lm_head: nn.Linear
-    tokenizer: Tokenizer | None = None
 
     def forward(self, tokens: _TensorLike, cache: Cache | None = None) -> Tensor:
         """Return logits of (batch, length, vocabulary) for token ids of (batch, length)."""
@@ -38,18 +71,25 @@ class LanguageModel(Pretrained):
         scores: Tensor = self.lm_head(features)
         return scores
 
-    def generate(self, prompt: _generate.Prompt, **options: Any) -> Any:
-        """Return what follows `prompt`. The options are those of `bn.models.generate`."""
-        return _generate.generate(self, prompt, **options)
-
-    def stream(self, prompt: _generate.Prompt, **options: Any) -> Iterator[Any]:
-        """Yield what follows `prompt` as it is made. The options are those of `generate`."""
-        return _generate.stream(self, prompt, **options)
+    def _prefix(self, op: str, prompt: list[int]) -> list[int]:
+        if len(prompt) >= self._context:
+            raise ShapeError(
+                op,
+                f"the prompt has {len(prompt)} tokens, but the model's context length is "
+                f"{self._context}, new tokens included; shorten the prompt",
+                {"length": len(prompt), "context": self._context},
+            )
+        return prompt
 
     def _cache_shapes(self, batch: int, capacity: int) -> list[tuple[int, ...]]:
         """Return the shape of each store of a cache for `batch` sequences of `capacity` tokens."""
         config = self.config
-        return [(batch * config.kv_heads * capacity, config.head_width)] * (2 * config.layers)
+        sizes = (slots(capacity, self._window(layer)) for layer in range(config.layers))
+        return [(batch * config.kv_heads * n, config.head_width) for n in sizes for _ in "kv"]
+
+    def _window(self, layer: int) -> int | None:
+        """Return how many tokens a layer's queries see, their own included, if not all."""
+        return None
 
     def _cache(self, stores: Sequence[Tensor], starts: Tensor, capacity: int) -> Cache:
         """Return what one call of `features` sees of stores that have the `_cache_shapes`."""

@@ -1,20 +1,36 @@
-"""Choosing the next token from a row of logits, on the host."""
+"""Choosing the next tokens from scores, on their device. Only the tokens come to the host."""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 
-from burnish import random
-from burnish._base import _arguments
+from burnish import _core, random
+from burnish._array.sorting import topk
+from burnish._core import Tensor
 from burnish._errors import ArgumentError
+from burnish._jit import Jitted
+from burnish.models._options import Options
 
+_compiled = functools.partial(Jitted, warns=False)
+
+# A draw chooses among blocks of this many tokens, and then within one.
 _BLOCK = 256
+# What a compiled step gives in the place of a token.
+_NOT_FINITE, _REJECTED = -1, -2
+
+
+class Choice(NamedTuple):
+    """A new token. If they were asked for, it has its log-probability and the likeliest tokens'."""
+
+    token: int
+    logprob: float | None = None
+    top_logprobs: dict[int, float] | None = None
 
 
 class Sampler:
@@ -24,78 +40,106 @@ class Sampler:
     a prompt's repeats differ, since asking twice is asking for two samples.
     """
 
-    def __init__(
-        self,
-        op: str,
-        prompts: Sequence[Sequence[int]],
-        temperature: float | None,
-        top_k: int | None,
-        top_p: float | None,
-        seed: int | None,
-    ) -> None:
-        if temperature is None:
-            temperature = 0.0 if top_k is None and top_p is None else 1.0
-        self._op = op
-        self._temperature = _arguments.real(op, "temperature", temperature)
-        self._top_k = None if top_k is None else _arguments.integer(op, "top_k", top_k, low=1)
-        self._top_p = 1.0 if top_p is None else _arguments.real(op, "top_p", top_p, at_most=1)
-        if seed is not None:
-            seed = _arguments.integer(op, "seed", seed, low=0)
+    def __init__(self, op: str, prompts: Sequence[Sequence[int]], options: Options) -> None:
+        self._op, self._options = op, options
         self._streams: list[np.random.Generator] = []
-        if not self._temperature:
+        if not options.temperature:
             return
-        if seed is None:
+        if (seed := options.seed) is None:
             seed = int(random.integers((), high=2**62, device="cpu"))
         seen: Counter[tuple[int, ...]] = Counter()
         for prompt in map(tuple, prompts):
             self._streams.append(np.random.default_rng([*prompt, seen[prompt], seed, len(prompt)]))
             seen[prompt] += 1
 
-    def choose(self, row: int, logits: npt.NDArray[np.float32]) -> int:
-        """Return the next token of prompt number `row`."""
-        best = int(logits.argmax())
-        # NaN counts as the largest.
-        if not math.isfinite(top := logits.item(best)):
-            reason = f"expected finite logits, got {top}; check the weights, or try float32"
-            raise ArgumentError(self._op, reason)
-        if not self._temperature:
-            return best
-        tokens = None
-        if self._top_k is not None and self._top_k < logits.size:
-            tokens = _largest(logits, self._top_k)
-            logits = logits[tokens]
-        with np.errstate(over="ignore", under="ignore"):
-            weights = np.exp((logits - top) * np.float32(min(1 / self._temperature, 1e30)))
-        if self._top_p < 1:
-            kept = _nucleus(weights, self._top_p)
-            tokens, weights = kept if tokens is None else tokens[kept], weights[kept]
-        chosen = _draw(weights, self._streams[row])
-        return chosen if tokens is None else int(tokens[chosen])
+    def choose(self, scores: Tensor, rows: Collection[int]) -> list[int]:
+        """Return a token for each row of (prompts, vocabulary). Only those of `rows` count."""
+        tokens = self._drawn(scores, rows) if self._streams else _best(scores).tolist()
+        for row in rows:
+            if tokens[row] == _NOT_FINITE:
+                top = scores[row].max().item()
+                remedy = "allow some token" if top < 0 else "check the weights, or try float32"
+                raise ArgumentError(self._op, f"expected finite logits, got {top}; {remedy}")
+        return list(tokens)
+
+    def _drawn(self, scores: Tensor, rows: Collection[int]) -> list[int]:
+        """Draw until each token is in the nucleus, which spares sorting the vocabulary.
+
+        A draw outside it rules out every token that is no likelier, so few rounds are needed.
+        """
+        options, device = self._options, scores.device
+        settings = [min(1 / options.temperature, 1e30), options.min_p, options.top_p]
+        ids = None
+        if options.top_k is not None and options.top_k < scores.shape[1]:
+            scores, ids = topk(scores, options.top_k)
+        weights, nucleus = _weigh(scores, _core.asarray(settings, scores.dtype, device=device))
+        tokens, waiting = [0] * len(scores), list(rows)
+        while waiting:
+            times = np.ones((len(scores), sum(weights.shape[1:])), np.float32)
+            for row in waiting:
+                self._streams[row].standard_exponential(dtype=np.float32, out=times[row])
+            drawn, weights = _draw(weights, nucleus, ids, _core.asarray(times, device=device))
+            found = drawn.tolist()
+            for row in waiting:
+                tokens[row] = found[row]
+            waiting = [row for row in waiting if found[row] == _REJECTED]
+        return tokens
 
 
-def _largest(values: npt.NDArray[Any], count: int) -> npt.NDArray[np.intp]:
-    """Return where the `count` largest values are, in order of place. The first of equals wins."""
-    least = np.partition(values, -count)[-count]
-    places = np.flatnonzero(values >= least)
-    ties = np.flatnonzero(values[places] == least)
-    return np.delete(places, ties[ties.size - (places.size - count) :])
+def scored(logits: Tensor, tokens: Sequence[int], count: int) -> list[Choice]:
+    """Return each row's token with its log-probability, and those of the `count` likeliest."""
+    chosen = _core.asarray([max(token, 0) for token in tokens], device=logits.device)
+    own, values, ids = (x.tolist() for x in _logprobs(logits, chosen, count))
+    tops = [dict(zip(*row, strict=True)) for row in zip(ids, values, strict=True)]
+    return list(map(Choice, tokens, own, tops))
 
 
-def _nucleus(weights: npt.NDArray[Any], share: float) -> npt.NDArray[np.intp]:
-    """Return where the fewest weights are that make up `share` of the total."""
-    total = float(weights.sum())
-    # All the weights below this bound together fit in what is left out, so they need no sorting.
-    likely = np.flatnonzero(weights >= min((1 - share) * total / weights.size, 1))
-    weights = weights[likely]
-    sums = np.sort(weights)[::-1].cumsum(dtype=np.float64)
-    return likely[_largest(weights, min(int(sums.searchsorted(share * total)) + 1, sums.size))]
+@_compiled
+def _best(scores: Tensor) -> Tensor:
+    # NaN counts as the largest.
+    return _core.where(_core.isfinite(scores.max(axis=1)), scores.argmax(axis=1), _NOT_FINITE)
 
 
-def _draw(weights: npt.NDArray[Any], stream: np.random.Generator) -> int:
-    """Draw a place in proportion to its weight: a block first, as a long running sum is slow."""
-    first = 0
-    if weights.size > _BLOCK:
-        blocks = np.add.reduceat(weights, np.arange(0, weights.size, _BLOCK))
-        first = _draw(blocks, stream) * _BLOCK
-    sums = weights[first : first + _BLOCK].cumsum(dtype=np.float64)
-    return first + int(sums.searchsorted((1 - stream.random()) * sums[-1]))
+@_compiled
+def _weigh(scores: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the tokens' weights in blocks, and the weight that the nucleus has to reach."""
+    sharpness, min_p, top_p = settings
+    weights = _core.exp((scores - scores.max(axis=1, keepdims=True)) * sharpness)
+    # No rounding of a sum may reject a token when all are wanted.
+    nucleus = weights.sum(axis=1) * _core.where(top_p < 1, top_p, math.inf)
+    weights = _core.where(weights < min_p, 0, weights)
+    rows, size = weights.shape
+    if spare := -size % _BLOCK:
+        zeros = _core.zeros((rows, spare), weights.dtype, device=weights.device)
+        weights = _core.concat([weights, zeros], 1)
+    return weights.reshape(rows, -1, _BLOCK), nucleus
+
+
+@_compiled
+def _draw(
+    weights: Tensor, nucleus: Tensor, ids: Tensor | None, times: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return each row's token, and the weights of only those that rank above it.
+
+    Of weights over exponential `times`, each is the largest in proportion to its size.
+    """
+    count, blocks, _ = weights.shape
+    rows, times = _core.arange(count, device=weights.device), _core.maximum(times, 1e-30)
+    block = (weights.sum(axis=2) / times[:, :blocks]).argmax(axis=1)
+    within = (weights[rows, block] / times[:, blocks:]).argmax(axis=1)
+    own, place = weights[rows, block, within][:, None, None], block * _BLOCK + within
+
+    places = _core.arange(blocks * _BLOCK, device=weights.device).reshape(blocks, _BLOCK)
+    ranks_above = (weights > own) | ((weights == own) & (places < place[:, None, None]))
+    above = _core.where(ranks_above, weights, 0)
+    mass = above.sum(axis=(1, 2))
+    token = place if ids is None else ids[rows, _core.minimum(place, ids.shape[1] - 1)]
+    token = _core.where((mass < nucleus) | (mass == 0), token, _REJECTED)
+    return _core.where(_core.isnan(nucleus), _NOT_FINITE, token), above
+
+
+@_compiled
+def _logprobs(logits: Tensor, tokens: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    total = _core.logsumexp(logits, axis=1, keepdims=True)
+    values, ids = topk(logits, count)
+    return (_core.take_along_axis(logits, tokens[:, None], 1) - total)[:, 0], values - total, ids

@@ -23,8 +23,16 @@ def ids(length, seed=0):
 
 
 def count_traces(monkeypatch):
+    """Count all traces but those of the small programs that choose tokens from their scores."""
     calls, original = [], Call.trace
-    monkeypatch.setattr(Call, "trace", lambda *args: calls.append(1) or original(*args))
+
+    def trace(call, *args):
+        first = call._args[0]
+        if not (isinstance(first, bn.Tensor) and first.dtype == bn.float32):
+            calls.append(1)
+        return original(call, *args)
+
+    monkeypatch.setattr(Call, "trace", trace)
     return calls
 
 

@@ -4,39 +4,69 @@ import numpy as np
 import pytest
 import scipy.stats
 import torch
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    MinPLogitsWarper,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 import burnish as bn
+from burnish.models._options import Options
 from burnish.models._sampling import Sampler
 
 
+def draws(logits, count, device="cpu", **options):
+    """Draw in batches of 200, so that rows are rejected in different rounds."""
+    sampler = Sampler("test", [[0]] * 200, Options(**{"temperature": 1.0, "seed": 0} | options))
+    scores = bn.asarray(np.tile(logits, (200, 1)), device=device)
+    return [token for _ in range(count // 200) for token in sampler.choose(scores, range(200))]
+
+
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
-    ("temperature", "top_k", "top_p"),
-    [(0.8, None, None), (2.0, 7, None), (None, None, 0.6), (1.5, 400, 0.9), (1.0, 5000, 1.0)],
+    ("temperature", "top_k", "top_p", "min_p"),
+    [
+        (0.8, None, 1.0, 0.0),
+        (2.0, 7, 1.0, 0.0),
+        (1.0, None, 0.6, 0.0),
+        (1.5, 400, 0.9, 0.0),
+        (1.0, 5000, 1.0, 0.0),
+        (1.5, None, 1.0, 0.1),
+        (2.0, 300, 0.3, 0.02),
+    ],
 )
-def test_the_distribution(temperature, top_k, top_p):
+def test_the_distribution(temperature, top_k, top_p, min_p, device):
     logits = np.random.default_rng(0).normal(50, 2.5, 1000).astype(np.float32)
     logits[::9] = -np.inf
-    scores = TemperatureLogitsWarper(temperature or 1.0)(None, torch.tensor(logits[None]))
-    scores = TopPLogitsWarper(top_p or 1.0)(None, TopKLogitsWarper(top_k or 1000)(None, scores))
-    expected = 4000 * scores[0].double().softmax(0).numpy()
-    sampler = Sampler("test", [[0]], temperature, top_k, top_p, 0)
-    counts = np.bincount([sampler.choose(0, logits) for _ in range(4000)], minlength=1000)
+    scores = TemperatureLogitsWarper(temperature)(None, torch.tensor(logits[None]))
+    scores = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 1000)(None, scores))
+    expected = 4000 * MinPLogitsWarper(min_p)(None, scores)[0].double().softmax(0).numpy()
+    options = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+    counts = np.bincount(draws(logits, 4000, device, **options), minlength=1000)
     assert not counts[expected == 0].any() and counts[expected > 12].all()
     bins = np.where(expected > 12, np.arange(1000), expected.argmax())
     counts, expected = (np.bincount(bins, each)[np.unique(bins)] for each in (counts, expected))
     assert scipy.stats.chisquare(counts, expected).pvalue > 1e-3
 
 
-@pytest.mark.parametrize("options", [{"top_k": 1}, {"top_p": 0}, {"temperature": 1e-320}])
+@pytest.mark.parametrize(
+    "options", [{"top_k": 1}, {"top_p": 0}, {"min_p": 1}, {"temperature": 1e-320}]
+)
 def test_the_narrowest_settings_are_greedy(llama, options):
     assert llama.ours.generate([5], max_new_tokens=8, **options) == llama.expected([5], 8)
 
 
 def test_ties_do_not_widen_the_choice():
-    for top_k, top_p in ((3, None), (None, 0.25)):
-        sampler = Sampler("test", [[0]], 1.0, top_k, top_p, 0)
-        assert {sampler.choose(0, np.zeros(10, np.float32)) for _ in range(100)} == {0, 1, 2}
+    for options in ({"top_k": 3}, {"top_p": 0.25}):
+        assert set(draws(np.zeros(10, np.float32), 200, **options)) == {0, 1, 2}
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("options", [{}, {"top_k": 3}, {"top_p": 0.0}, {"temperature": 0.0}])
+def test_logits_that_are_not_finite(value, options, device):
+    with pytest.raises(bn.ArgumentError, match=f"finite logits, got {value}"):
+        draws(np.array([1, value, 2, 0], np.float32), 200, device, **options)
 
 
 def test_seeds(llama):

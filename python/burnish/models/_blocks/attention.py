@@ -17,11 +17,23 @@ def join_heads(x: Tensor) -> Tensor:
 
 
 def attend(
-    layer: int, q: Tensor, k: Tensor, v: Tensor, cache: Cache | None, dropout: float
+    layer: int,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cache: Cache | None,
+    dropout: float,
+    *,
+    scale: float | None = None,
+    window: int | None = None,
+    bias: Tensor | None = None,
 ) -> Tensor:
-    """Let each query see the keys up to its own, those in the cache included."""
+    """Let each query see the keys up to its own, those in the cache included.
+
+    With a `window`, it sees only that many. A `bias` adds to the scores.
+    """
     if cache is not None:
-        return cache.attend(layer, q, k, v)
+        return cache.attend(layer, q, k, v, scale, window=window, bias=bias)
     return nn.functional.scaled_dot_product_attention(
-        q, k, v, dropout_p=dropout, is_causal=True, enable_gqa=True
+        q, k, v, bias, dropout, is_causal=True, scale=scale, enable_gqa=True, window=window
     )
