@@ -8,6 +8,7 @@ from burnish._errors import MissingExtra
 # What each extra in pyproject.toml installs.
 PACKAGES = {
     "distributed": "mpi4py",
+    "images": "pillow",
     "models": "huggingface_hub jinja2 'tokenizers<1'",
     "onnx": "onnx",
     "plot": "matplotlib",

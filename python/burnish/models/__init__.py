@@ -4,9 +4,13 @@ import sys as _sys
 
 from burnish._base import _namespaces
 from burnish.models._families.bert import *
+from burnish.models._families.clip import *
+from burnish.models._families.dinov2 import *
 from burnish.models._families.gpt2 import *
 from burnish.models._families.llama import *
 from burnish.models._families.resnet import *
+from burnish.models._families.timm_resnet import *
+from burnish.models._families.vit import *
 from burnish.models._generate import *
 from burnish.models._jobs.classifying import *
 from burnish.models._jobs.embedding import *

@@ -46,6 +46,8 @@ class Family:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     # The names of files of settings to fetch, keep and save back, beside those of every model.
     files: tuple[str, ...] = ()
+    # For a config that leaves its classes unnamed, the model on the hub whose config names them.
+    labels_from: Callable[[Mapping[str, Any]], str | None] | None = None
     gguf: Architecture | None = None
 
     @property
@@ -57,12 +59,18 @@ class Family:
         return (*SETTINGS, *self.files)
 
     def own_name(self, name: str) -> str | None:
-        for pattern, replacement in self.renames.items():
-            name = re.sub(pattern, replacement, name)
+        name = renamed(name, self.renames)
         return None if re.search(self.ignored, name) else name
 
     def is_transposed(self, name: str) -> bool:
         return re.search(self.transposed, name) is not None
+
+
+def renamed(name: str, renames: Mapping[str, str]) -> str:
+    """Return `name` after each pattern has been replaced in turn."""
+    for pattern, replacement in renames.items():
+        name = re.sub(pattern, replacement, name)
+    return name
 
 
 _FAMILIES: dict[str, tuple[Family, ...]] = {}

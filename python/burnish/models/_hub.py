@@ -1,6 +1,7 @@
 """Finding a model on disk, or fetching from the Hugging Face hub just the files that it needs."""
 
 import contextlib
+import json
 import os
 import re
 from collections.abc import Iterable
@@ -10,6 +11,7 @@ from typing import NamedTuple, NoReturn
 from burnish._base._extras import import_extra
 from burnish._errors import ArgumentError, FileError
 from burnish.models import _checkpoint, _layout
+from burnish.models._config import Config
 from burnish.models._family import family_of
 from burnish.models._folder import Folder
 from burnish.models._layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, INDEX, PICKLES, WEIGHTS
@@ -28,6 +30,7 @@ class Source(NamedTuple):
     path: str
     name: str
     revision: str | None
+    is_download: bool = False
 
 
 def locate(op: str, name: str, revision: str | None, *, may_download: bool) -> Source:
@@ -44,7 +47,15 @@ def locate(op: str, name: str, revision: str | None, *, may_download: bool) -> S
         raise FileError(op, f"there is no file or folder {name}; {remedy}", {"path": name})
     repository = _Repository(op, match[1] or match[2], revision)
     path = repository.require(match[3]) if match[3] else _fetch_folder(repository)
-    return Source(path, name, revision)
+    return Source(path, name, revision, is_download=True)
+
+
+def labels_of(op: str, name: str) -> list[str]:
+    """Return the names of the classes of a model on the hub, of which only the config is fetched."""
+    repository = _Repository(op, name, None)
+    cached = repository.cached(CONFIG)
+    path = Path(cached if isinstance(cached, str) else repository.require(CONFIG))
+    return Config(json.dumps(Folder(op, path.parent).json(CONFIG, dict))).labels
 
 
 class _Repository:

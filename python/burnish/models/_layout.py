@@ -11,6 +11,8 @@ CONFIG, GENERATION = "config.json", "generation_config.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 IMAGE_PROCESSOR = "preprocessor_config.json"
+# That of a model with a tokenizer too may hold the image processor's options.
+PROCESSOR = "processor_config.json"
 # Any model may have these. A family may name more.
 SETTINGS = (GENERATION, IMAGE_PROCESSOR)
 

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import warnings
 from typing import TYPE_CHECKING, Any
 
 from burnish import _core
 from burnish._core import Tensor
-from burnish._errors import TraceError
+from burnish._errors import FileError, TraceError
 from burnish._io._serialize import as_path
 from burnish._quantize.packed import HALF_DTYPES
 from burnish.models import _checkpoint, _hub, _layout, _peft
 from burnish.models._assembly import assemble, placement
 from burnish.models._family import family_of
 from burnish.models._folder import Folder
-from burnish.models._pretrained import Origin, Pretrained, files_checksum
+from burnish.models._pretrained import Classifier, Origin, Pretrained, files_checksum
 from burnish.models._tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -92,7 +93,20 @@ def _load_base(
         _checkpoint.refuse_other_files(source.path)
         model = loading.load(source.path, dtype=dtype, device=device, mapped=mapped)
     model._origin = dataclasses.replace(model._origin, name=source.name, revision=source.revision)
+    if source.is_download and isinstance(model, Classifier):
+        _name_classes(model)
     return model
+
+
+def _name_classes(model: Classifier) -> None:
+    """Give a head the names that its config leaves out. A model is of use without them too."""
+    family = family_of(config := model.config.source)
+    if other := family.labels_from and family.labels_from(config):
+        try:
+            model.labels = _hub.labels_of(_OP, other)
+        except FileError as error:
+            message = f"{_OP}: the classes have no names, so assign model.labels; {error.reason}"
+            warnings.warn(message, stacklevel=4)
 
 
 def _load_folder(

@@ -32,7 +32,12 @@ def build(architecture, **options):
     """Return a model of `transformers` in which no bias, norm or statistic is neutral."""
     kind = getattr(transformers, architecture)
     torch.manual_seed(0)
-    model = kind(kind.config_class(**SIZES.get(kind.config_class.model_type, {}) | options)).eval()
+    sizes = SIZES.get(kind.config_class.model_type, {})
+    return randomized(kind(kind.config_class(**sizes | options)))
+
+
+def randomized(model):
+    model.eval()
     for name, tensor in model.state_dict().items():
         if name.endswith("running_var"):
             tensor.uniform_(0.5, 2)

@@ -10,7 +10,8 @@ from burnish import _core, nn
 from burnish._core import Tensor
 from burnish.models._config import Config, Reader
 from burnish.models._family import Family, register
-from burnish.models._pretrained import Classifier
+from burnish.models._vision import ImageModel
+from burnish.nn._lora import like_weight
 
 if TYPE_CHECKING:
     from burnish._core import _TensorLike
@@ -104,7 +105,7 @@ def body(config: ResNetConfig) -> nn.Sequential:
     )
 
 
-class ResNet(Classifier):
+class ResNet(ImageModel):
     """ResNet of any depth, from a Hugging Face config. `bn.models.load` gives a pretrained one.
 
     A call takes normalised images of (batch, channels, height, width), and returns logits of
@@ -119,6 +120,7 @@ class ResNet(Classifier):
 
     config: ResNetConfig
     _published_head = "classifier.1"
+    _image_processor = "ConvNext"
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__()
@@ -136,6 +138,15 @@ class ResNet(Classifier):
     def features(self, images: _TensorLike) -> Tensor:
         """Return the last stage's channels averaged over the image, of (batch, width)."""
         return _core.mean(self.resnet(images), (-2, -1))
+
+    def _image_vectors(self, images: Tensor) -> Tensor:
+        return self.features(images)
+
+    def _channels(self) -> int:
+        return self.config.channels
+
+    def _like(self) -> Tensor:
+        return like_weight(next(m for m in self.resnet.modules() if isinstance(m, nn.Conv2d)))
 
     def _published_config(self) -> dict[str, Any]:
         has_head = self.classifier is not None

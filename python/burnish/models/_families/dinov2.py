@@ -1,0 +1,191 @@
+"""DINOv2: a vision transformer with a learned scale on each branch."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from burnish import _core, nn
+from burnish._core import Tensor
+from burnish.models._blocks import vision
+from burnish.models._config import Config, Reader
+from burnish.models._family import Family, register, renamed
+from burnish.models._vision import ImageModel
+from burnish.nn._common import Maker
+from burnish.nn._lora import like_weight
+
+if TYPE_CHECKING:
+    from burnish._core import _TensorLike
+
+__all__ = ["DINOv2"]
+
+
+@dataclass(frozen=True)
+class DINOv2Config(vision.Tower, Config):
+    patches: vision.Patches
+    gated: bool
+    layer_scale: float
+    drop_path: float
+    classes: int | None
+
+
+def read_config(options: Mapping[str, Any]) -> DINOv2Config:
+    read = Reader("DINOv2", options)
+    has_head = read.architecture("Dinov2Model", "Dinov2ForImageClassification") != "Dinov2Model"
+    inner = int(read.size("hidden_size", 768) * read.number("mlp_ratio", 4))
+    if gated := read.flag("use_swiglu_ffn", False):
+        # Two thirds, since there are three matrices, and then up to a multiple of 8.
+        inner = -(-(inner * 2 // 3) // 8) * 8
+    tower = vision.read_tower(
+        read, width=768, heads=12, inner_width=inner, eps=1e-6, hidden_act="gelu"
+    )
+    return DINOv2Config(
+        read.text(),
+        **vars(tower) | {"inner_width": inner},
+        patches=vision.read_patches(read, 14),
+        gated=gated,
+        layer_scale=read.number("layerscale_value", 1.0),
+        drop_path=read.probability("drop_path_rate", 0.0),
+        classes=read.classes() if has_head else None,
+    )
+
+
+class SwiGLU(nn.Module):
+    def __init__(self, config: DINOv2Config) -> None:
+        super().__init__()
+        self.inner_width = config.inner_width
+        self.weights_in = nn.Linear(config.width, 2 * config.inner_width)
+        self.weights_out = nn.Linear(config.inner_width, config.width)
+
+    def forward(self, x: Tensor) -> Any:
+        x = self.weights_in(x)
+        gate, value = x[..., : self.inner_width], x[..., self.inner_width :]
+        return self.weights_out(nn.functional.silu(gate) * value)
+
+
+class LayerScale(nn.Module):
+    def __init__(self, config: DINOv2Config) -> None:
+        super().__init__()
+        self.lambda1 = Maker("DINOv2", None, None).full((config.width,), config.layer_scale)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.lambda1
+
+
+class Block(nn.Module):
+    def __init__(self, config: DINOv2Config) -> None:
+        super().__init__()
+        self.norm1 = nn.LayerNorm(config.width, config.eps)
+        self.attention = vision.Attention(config)
+        self.layer_scale1 = LayerScale(config)
+        self.norm2 = nn.LayerNorm(config.width, config.eps)
+        self.mlp = SwiGLU(config) if config.gated else vision.mlp(config)
+        self.layer_scale2 = LayerScale(config)
+        self.drop_path = vision.DropPath(config.drop_path)
+
+    def forward(self, x: Tensor, first_only: bool = False) -> Any:
+        mixed = self.attention(self.norm1(x), first_only=first_only)
+        x = vision.leading(x, first_only) + self.drop_path(self.layer_scale1(mixed))
+        return x + self.drop_path(self.layer_scale2(self.mlp(self.norm2(x))))
+
+
+class DINOv2(ImageModel):
+    """DINOv2 of any size, from a Hugging Face config. `bn.models.load` gives a pretrained one.
+
+    A call takes prepared images of (batch, channels, height, width), of any size. While
+    `classifier` is `None` it returns `features`, and with one it returns logits of (batch,
+    classes). A head reads the class token and then the mean of the patches, which is twice
+    `config.width`. An `nn.Linear` of `config.width` inputs is widened with zeros.
+
+    >>> sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
+    >>> model = bn.models.DINOv2(sizes)
+    >>> model(bn.ones((2, 3, 28, 42))).shape
+    (2, 7, 16)
+    >>> model.classifier = nn.Linear(2 * 16, 5)
+    >>> model(bn.ones((2, 3, 28, 42))).shape
+    (2, 5)
+    """
+
+    config: DINOv2Config
+    _image_processor = "Bit"
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.config = settings = read_config({"model_type": "dinov2", **config})
+        self.embeddings = vision.Embeddings("DINOv2", settings, settings.patches)
+        # Only pretraining reads it, but `transformers` expects it in a checkpoint.
+        self.embeddings.mask_token = Maker("DINOv2", None, None).full((1, settings.width), 0.0)
+        self.encoder = {"layer": [Block(settings) for _ in range(settings.layers)]}
+        self.layernorm = nn.LayerNorm(settings.width, settings.eps)
+        classes = settings.classes
+        self.classifier = nn.Linear(2 * settings.width, classes) if classes else None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "classifier":
+            for layer in value.children() if isinstance(value, nn.Sequential) else [value]:
+                if type(layer) is nn.Linear and layer.in_features == self.config.width:
+                    _widen(layer)
+                if not isinstance(layer, nn.Dropout):
+                    break
+        super().__setattr__(name, value)
+
+    def forward(self, images: _TensorLike) -> Any:
+        x = self.features(images)
+        if self.classifier is None:
+            return x
+        return self.classifier(_core.concat([x[:, 0], _core.mean(x[:, 1:], 1)], axis=1))
+
+    def features(self, images: _TensorLike) -> Tensor:
+        """Return the last state of the class token and each patch, of (batch, length, width)."""
+        return self._states(images, first_only=False)
+
+    def pool(self, features: Tensor) -> Tensor:
+        """Return the class token's features."""
+        return _core.asarray(features)[..., 0, :]
+
+    def _states(self, images: _TensorLike, *, first_only: bool) -> Tensor:
+        x = vision.through(self.encoder["layer"], self.embeddings(images), first_only=first_only)
+        x = self.layernorm(x)
+        return x
+
+    def _image_vectors(self, images: Tensor) -> Tensor:
+        return self.pool(self._states(images, first_only=True))
+
+    def _channels(self) -> int:
+        return self.config.patches.channels
+
+    def _like(self) -> Tensor:
+        return like_weight(self.layernorm)
+
+    def _fit_checkpoint(self, names: Collection[str]) -> None:
+        if "embeddings.mask_token" not in names:
+            del self.embeddings.mask_token
+
+    def _published_config(self) -> dict[str, Any]:
+        has_head = self.classifier is not None
+        return self._described("Dinov2ForImageClassification" if has_head else "Dinov2Model")
+
+    def _published_name(self, name: str) -> str:
+        return name if self.classifier is None else self._head_name(name) or f"dinov2.{name}"
+
+    def _published_weights(self) -> dict[str, Tensor]:
+        weights = super()._published_weights()
+        return {renamed(name, vision.STORED_ATTENTION): x for name, x in weights.items()}
+
+
+def _widen(layer: nn.Linear) -> None:
+    """Give a head inputs for the mean of the patches, which at first count for nothing."""
+    weight = _core.concat([layer.weight, _core.zeros_like(layer.weight)], axis=1)
+    _core.rebind(layer.weight, weight)
+    layer.in_features *= 2
+
+
+register(
+    "dinov2",
+    Family(
+        DINOv2,
+        lambda config: read_config(config).layers,
+        renames={r"^dinov2\.": "", **vision.ATTENTION_RENAMES},
+    ),
+)
