@@ -176,7 +176,9 @@ def _sides(read: Reader, key: str) -> tuple[int, int]:
     if not isinstance(value := read.get(key), Mapping):
         return read_sides(read, key)
     if _keys(value) != {"height", "width"}:
-        raise read.unsupported(key, "a height and a width" + ", or a shortest_edge" * (key == "size"))
+        raise read.unsupported(
+            key, "a height and a width" + ", or a shortest_edge" * (key == "size")
+        )
     return read.section(key).size("height"), read.section(key).size("width")
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import os
 import sys
-from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -32,7 +31,7 @@ def import_pillow(op: str, module: str = "Image") -> Any:
 def is_image(value: object) -> bool:
     """Tell one image from several. Any `str` is taken for a path."""
     if isinstance(value, str | bytes | os.PathLike | io.IOBase) or _is_pil(value):
-        return True
+        return not isinstance(value, io.TextIOBase)
     if not hasattr(value, "__array__") or getattr(value, "ndim", None) not in (2, 3):
         return False
     # A table or an array of paths is no picture.
@@ -40,25 +39,8 @@ def is_image(value: object) -> bool:
 
 
 def names_an_image(text: str) -> bool:
-    """Tell a path from a text, where a model takes both.
-
-    A path ends as an image's does. With spaces in it, it also has to exist, or else it is a phrase.
-    """
-    if not text.lower().endswith(_ENDINGS):
-        return False
-    return len(text.split()) == 1 or os.path.exists(os.path.expanduser(text))
-
-
-def as_images(op: str, images: Any) -> list[Any]:
-    """Return a list of the one image, or of the several, none of which has been read."""
-    if is_image(images):
-        return [images]
-    if not isinstance(images, Iterable) or isinstance(images, Mapping | set | frozenset):
-        got = type(images).__name__
-        raise TypeError(f"{op}: expected an image ({_FORMS}) or a list of them, got {got}")
-    if not (items := list(images)):
-        raise ArgumentError(op, "expected at least one image, got none")
-    return items
+    """Tell a path from a text, by its ending alone, so that a wrong path is not read as a text."""
+    return text.lower().endswith(_ENDINGS)
 
 
 def read_image(op: str, source: Any, mode: str, name: str) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import zlib
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -96,8 +96,8 @@ class Pretrained(nn.Module):
         """Return what the model can compute for the jobs, with the heads that it has now."""
         return {}
 
-    def _pixels(self, op: str, image: Any) -> Any:
-        """Return an image as the NumPy array that the job functions take, without a batch axis."""
+    def _pixels(self, op: str, images: Sequence[Any]) -> Iterator[Any]:
+        """Yield each image as the NumPy array that the job functions take, with no batch axis."""
         raise NotImplementedError
 
     def _is_image(self, item: Any) -> bool:

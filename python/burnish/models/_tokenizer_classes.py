@@ -117,6 +117,19 @@ def _xlm_roberta(backend: Tokenizer, read: Reader, special: Mapping[str, str]) -
     backend.decoder = decoders.Metaspace(SPACE, scheme)
 
 
+def _clip(backend: Tokenizer, read: Reader, special: Mapping[str, str]) -> None:
+    _plain_bpe(backend, byte_fallback=False)
+    model: Any = backend.model
+    model.unk_token, model.end_of_word_suffix = special.get("unk_token"), "</w>"
+    spaces = normalizers.Replace(Regex(r"\s+"), " ")
+    backend.normalizer = normalizers.Sequence([normalizers.NFC(), spaces, normalizers.Lowercase()])
+    pattern = r"<\|(?:start|end)oftext\|>|'(?:s|t|re|ve|m|ll|d)|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
+    words = pre_tokenizers.Split(Regex(pattern), "removed", invert=True)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(False)])
+    ends = [decoders.Replace(Regex("</w>$"), ""), decoders.Replace("</w>", " ")]
+    backend.decoder = decoders.Sequence([decoders.ByteLevel(), *ends])
+
+
 _END = "<|endoftext|>"
 _PIECES = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
 _BERT = TokenizerClass(
@@ -128,6 +141,12 @@ _BERT = TokenizerClass(
 )
 CLASSES = {
     **dict.fromkeys(["BertTokenizer", "DistilBertTokenizer", "ElectraTokenizer"], _BERT),
+    "CLIPTokenizer": TokenizerClass(
+        "BPE",
+        dict.fromkeys([*_PIECES, "pad_token"], _END) | {"bos_token": "<|startoftext|>"},
+        _clip,
+        ("bos_token $A eos_token", "bos_token $A eos_token eos_token $B eos_token"),
+    ),
     "GPT2Tokenizer": TokenizerClass("BPE", dict.fromkeys(_PIECES, _END), _gpt2),
     "Qwen2Tokenizer": TokenizerClass(
         "BPE", dict.fromkeys(["unk_token", "eos_token", "pad_token"], _END), _qwen2
@@ -142,7 +161,12 @@ CLASSES = {
     ),
 }
 # For each `model_type`, the class of a tokenizer that names none.
-_USUAL = {"bert": "BertTokenizer", "gpt2": "GPT2Tokenizer", "qwen2": "Qwen2Tokenizer"}
+_USUAL = {
+    "bert": "BertTokenizer",
+    "clip": "CLIPTokenizer",
+    "gpt2": "GPT2Tokenizer",
+    "qwen2": "Qwen2Tokenizer",
+}
 
 
 def class_name(declared: object, model_type: object, parts: Mapping[str, Any]) -> str:

@@ -11,7 +11,7 @@ from burnish import _core
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, ShapeError, TraceError
 from burnish.models._image_recipe import ImageRecipe, transformers_recipe
-from burnish.models._images import as_images, is_image
+from burnish.models._jobs.batching import as_items
 from burnish.models._jobs.hook import JobFunctions, Output
 from burnish.models._layout import IMAGE_PROCESSOR, PROCESSOR
 from burnish.models._pretrained import Classifier
@@ -42,7 +42,7 @@ class ImageModel(Classifier):
         op = "preprocess"
         if _core.in_transform():
             raise TraceError(op, "it reads files and values, so call it outside jit and grad")
-        items, batch = as_images(op, images), None
+        (items, is_single), batch = as_items(op, images), None
         for index, pixels in enumerate(self._pixels(op, items)):
             if batch is None:
                 batch = np.empty((len(items), *pixels.shape), np.float32)
@@ -51,8 +51,10 @@ class ImageModel(Classifier):
                 reason = f"the model's recipe gives a size of {sizes}; pass them one at a time"
                 raise ShapeError(op, reason, {"index": index})
             batch[index] = pixels
+        if batch is None:
+            raise ArgumentError(op, "expected at least one image, got none")
         like = self._like()
-        return _core.asarray(batch[0] if is_image(images) else batch, like.dtype, device=like.device)
+        return _core.asarray(batch[0] if is_single else batch, like.dtype, device=like.device)
 
     def _pixels(self, op: str, images: Sequence[Any]) -> Iterator[Any]:
         recipe = self._recipe(op)

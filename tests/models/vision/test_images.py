@@ -188,7 +188,7 @@ def test_unreadable_files_are_named(model, photo, tmp_path):
     ("images", "kind", "message"),
     [
         ([], bn.ArgumentError, "at least one image"),
-        (None, TypeError, "NoneType"),
+        (None, TypeError, "image 0.*NoneType"),
         ([*[np.zeros((4, 4))] * 20, None], TypeError, "image 20.*NoneType"),
         (b"text", bn.FormatError, "image 0"),
         (np.zeros((8, 9, 10)), bn.ShapeError, r"\(8, 9, 10\)"),

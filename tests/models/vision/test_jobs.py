@@ -54,7 +54,10 @@ def test_embed_gives_each_familys_pooled_features(vit, dinov2, resnet, photos, t
 
 def test_a_model_in_half_precision_takes_images(vit, resnet, photos):
     for folder in (vit, resnet):
-        half, expected = bn.models.load(folder, dtype=bn.bfloat16), bn.models.load(folder).embed(photos)
+        half, expected = (
+            bn.models.load(folder, dtype=bn.bfloat16),
+            bn.models.load(folder).embed(photos),
+        )
         assert half(half.preprocess(photos)).dtype == bn.bfloat16
         # Some dozen layers each round to 8 bits.
         assert_close(half.embed(photos), expected, 12 / 256)
@@ -92,7 +95,10 @@ def test_clips_tokenizer(clip, tmp_path, has_only_older_files):
         (folder / "merges.txt").write_text("\n".join(map(" ".join, pieces["merges"])))
         for name in ("tokenizer.json", "tokenizer_config.json"):
             (folder / name).unlink()
-    ours, theirs = bn.models.load(folder).tokenizer, transformers.AutoTokenizer.from_pretrained(folder)
+    ours, theirs = (
+        bn.models.load(folder).tokenizer,
+        transformers.AutoTokenizer.from_pretrained(folder),
+    )
     for text in TEXTS:
         assert (ids := ours.encode(text)) == theirs.encode(text)
         assert ours.decode(ids[1:-1]) == theirs.decode(ids[1:-1])
@@ -187,7 +193,9 @@ def test_stochastic_depth_drops_whole_examples():
     model = bn.models.DINOv2(vision.SIZES | {"num_hidden_layers": 1, "drop_path_rate": 0.5})
     images = bn.ones((64, 3, 8, 8))
     # Each of two branches is kept or not.
-    counts = [len(np.unique(model.train(x)(images).numpy().round(3), axis=0)) for x in (True, False)]
+    counts = [
+        len(np.unique(model.train(x)(images).numpy().round(3), axis=0)) for x in (True, False)
+    ]
     assert counts == [4, 1]
 
 

@@ -147,7 +147,11 @@ class Attention(nn.Module):
         setattr(self, output, nn.Linear(tower.width, tower.width))
 
     def forward(
-        self, x: Tensor, visible: Tensor | None = None, causal: bool = False, first_only: bool = False
+        self,
+        x: Tensor,
+        visible: Tensor | None = None,
+        causal: bool = False,
+        first_only: bool = False,
     ) -> Any:
         """With `first_only`, the result is that of the class token alone."""
         projected = self.q_proj(leading(x, first_only)), self.k_proj(x), self.v_proj(x)

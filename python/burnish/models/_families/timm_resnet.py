@@ -121,7 +121,9 @@ def _conv(before: int, after: int, size: int, stride: int = 1, groups: int = 1) 
 
 
 class Block(nn.Module):
-    def __init__(self, config: TimmConfig, before: int, after: int, stride: int, skip: float) -> None:
+    def __init__(
+        self, config: TimmConfig, before: int, after: int, stride: int, skip: float
+    ) -> None:
         super().__init__()
         if config.bottleneck:
             inner = after // 4 * config.group_width // 64 * config.groups
@@ -203,7 +205,10 @@ class TimmResNet(ResNet):
     def _published_config(self) -> dict[str, Any]:
         config, names = self.config.source, self._described("").get("id2label") or {}
         labels = [] if self.classifier is None else [names[str(i)] for i in range(len(names))]
-        for section in (config, *(config.get(key) or {} for key in ("pretrained_cfg", "model_args"))):
+        for section in (
+            config,
+            *(config.get(key) or {} for key in ("pretrained_cfg", "model_args")),
+        ):
             for key in ("id2label", "label2id", "num_labels", "label_names"):
                 section.pop(key, None)
             if section is config or "num_classes" in section:

@@ -1,13 +1,12 @@
 """Telling one input from many, and grouping sequences so that little work goes to padding."""
 
-import io
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
 
 from burnish._core import Device, Tensor
+from burnish.models._images import is_image
 
 # The most tokens in a batch, and what one more batch costs, in tokens. Processors want their
 # activations in the cache, and GPUs want much work in each launch.
@@ -24,7 +23,8 @@ def as_items(op: str, inputs: Any) -> tuple[list[Any], bool]:
     if isinstance(inputs, np.ndarray) and inputs.dtype.kind in "OU":
         return (inputs.tolist(), False) if inputs.ndim else ([inputs.item()], True)
     is_single = (
-        isinstance(inputs, str | bytes | os.PathLike | io.BufferedIOBase)
+        isinstance(inputs, str)
+        or is_image(inputs)
         or (isinstance(inputs, np.ndarray | Tensor) and inputs.ndim < 4 and inputs.size > 0)
         or not isinstance(inputs, Iterable)
     )

@@ -12,6 +12,7 @@ from burnish._base import _arguments
 from burnish._core import Tensor
 from burnish._errors import ArgumentError
 from burnish.models._config import Reader
+from burnish.models._jobs import zero_shot
 from burnish.models._jobs.batching import as_items
 from burnish.models._jobs.hook import offered
 from burnish.models._jobs.recipe import RERANKER, recipe_of, unsupported_modules
@@ -29,6 +30,8 @@ def classify(
     inputs: Any,
     *,
     top_k: int | None = None,
+    candidate_labels: Sequence[str] | None = None,
+    hypothesis_template: str = zero_shot.TEMPLATE,
     truncation: bool = False,
     batch_size: int | None = None,
     verbose: bool = True,
@@ -40,6 +43,9 @@ def classify(
     label, or for regression the raw values. `top_k` keeps that many labels. A text that is too long
     raises, unless `truncation` is set. The other options are as in `embed`.
 
+    CLIP chooses among any `candidate_labels`, each of which it reads in the place of the `{}` in
+    `hypothesis_template`.
+
     >>> from tokenizers import Tokenizer, models
     >>> model = bn.models.BERT({"vocab_size": 2, "hidden_size": 12, "num_hidden_layers": 1})
     >>> model.tokenizer = bn.models.Tokenizer(Tokenizer(models.BPE({"a": 0, "b": 1}, [])))
@@ -48,14 +54,24 @@ def classify(
     [['complaint', 'praise']]
     """
     op = "classify"
-    needed = "a head that classifies whole texts or images"
-    output = offered(op, model, needed, "text_logits", "image_logits")[0]
+    labels: list[str] = []
+    if candidate_labels is not None:
+        labels = zero_shot.checked_labels(op, candidate_labels, hypothesis_template)
+        needed = "a text tower to read candidate_labels, as CLIP has"
+        output = offered(op, model, needed, "text_embedding")[0]
+    else:
+        needed = "a head that classifies whole texts or images"
+        output = offered(op, model, needed, "text_logits", "image_logits", "text_embedding")[0]
+        if output == "text_embedding":
+            raise ArgumentError(op, "the model has no classes of its own; pass candidate_labels")
     runner = Runner(op, model, batch_size, verbose)
     if top_k is not None:
         top_k = _arguments.integer(op, "top_k", top_k, low=1)
     problem = Reader(op, model.config.source).one_of("problem_type", *PROBLEM_TYPES)
     items, is_single = as_items(op, inputs)
-    if output == "image_logits":
+    if output == "text_embedding":
+        parts, problem = zero_shot.matches(runner, items, labels, hypothesis_template), SINGLE_LABEL
+    elif output == "image_logits":
         parts = runner.images(output, items)
     else:
         check_texts(op, items, pairs=True)
@@ -65,10 +81,9 @@ def classify(
         parts = runner.texts(output, rows)
 
     results: list[Any] = [None] * len(items)
-    labels: list[str] = []
     for indices, logits in parts:
         labels = labels or labels_of(model, logits.shape[-1])
-        is_shared = problem == SINGLE_LABEL and len(labels) > 1
+        is_shared = problem == SINGLE_LABEL and (len(labels) > 1 or output == "text_embedding")
         if problem != "regression":
             logits = _core.softmax(logits, -1) if is_shared else _core.sigmoid(logits)
         for index, scores in zip(indices, on_host(logits), strict=True):

@@ -65,9 +65,9 @@ class Runner:
                 progress.advance(sum(lengths[i] for i in indices))
 
     def images(self, output: Output, images: Sequence[Any]) -> Iterator[Part]:
-        """Each image is read when its batch is due. Neighbours of one size run together."""
+        """Images are read as their batches come due. Neighbours of one size run together."""
         size = self._batch_size or (_CPU_IMAGES if self.device.kind == "cpu" else _GPU_IMAGES)
-        read = enumerate(self.model._pixels(self.op, image) for image in images)
+        read = enumerate(self.model._pixels(self.op, images))
         with Progress(self.op, len(images), "images", self._verbose) as progress:
             for _, alike in itertools.groupby(read, key=lambda each: each[1].shape):
                 while found := dict(itertools.islice(alike, size)):

@@ -34,7 +34,9 @@ class Timm(Row):
     def write(self, folder):
         torch.manual_seed(0)
         model = tiny.randomized(timm.create_model(self.architecture, **self.options))
-        timm.models._hub.save_for_hf(model, folder, model_args=self.options, safe_serialization=True)
+        timm.models._hub.save_for_hf(
+            model, folder, model_args=self.options, safe_serialization=True
+        )
         return self.read(folder)
 
     def read(self, folder):
