@@ -51,7 +51,7 @@ def locate(op: str, name: str, revision: str | None, *, may_download: bool) -> S
 
 
 def labels_of(op: str, name: str) -> list[str]:
-    """Return the names of the classes of a model on the hub, of which only the config is fetched."""
+    """Return the names of a hub model's classes, for which only its config is fetched."""
     repository = _Repository(op, name, None)
     cached = repository.cached(CONFIG)
     path = Path(cached if isinstance(cached, str) else repository.require(CONFIG))

@@ -73,7 +73,9 @@ def test_it_trains_through_fit_as_in_pytorch(row, theirs, ours):
         optimizer.step()
         losses.append(loss.item())
 
-    data, options = (tuple(row.inputs.values()), targets), {"epochs": 2, "verbose": False}
+    # CLIP scores each image against each text, so its targets depend on the rows' order.
+    options = {"epochs": 2, "shuffle": False, "verbose": False}
+    data = tuple(row.inputs.values()), targets
     history = bn.train.fit(ours, data, loss="mse", optimizer=optim.SGD(ours, lr=0.01), **options)
     assert_close(np.array(history["loss"]), losses)
     assert_close(ours.eval()(*row.inputs.values()), row.expected(theirs.eval()))

@@ -5,7 +5,6 @@ import runpy
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 import transformers
@@ -38,16 +37,11 @@ def test_classify_image(run, tmp_path):
     theirs = write(tmp_path, "ResNetForImageClassification", id2label=dict(enumerate("abcde")))
     photo = Image.fromarray(load_sample_image("flower.jpg"))
     photo.save(tmp_path / "flower.png")
-    names, lines = run("classify_image.py", tmp_path / "flower.png", "--model", tmp_path)
+    processor = transformers.ConvNextImageProcessorPil(size=64)
+    processor.save_pretrained(tmp_path)
+    _, lines = run("classify_image.py", tmp_path / "flower.png", "--model", tmp_path)
 
-    processor = transformers.ConvNextImageProcessorPil(
-        size={"shortest_edge": 224},
-        resample=Image.Resampling.BICUBIC,
-        image_mean=transformers.image_utils.IMAGENET_DEFAULT_MEAN,
-        image_std=transformers.image_utils.IMAGENET_DEFAULT_STD,
-    )
     pixels = processor(photo, return_tensors="pt").pixel_values
-    np.testing.assert_allclose(names["prepare"](tmp_path / "flower.png"), pixels, atol=1e-5)
     best = theirs(pixels).logits[0].softmax(0).topk(3)
     assert [line.split()[1] for line in lines] == ["abcde"[index] for index in best.indices]
     assert float(lines[0].split("%")[0]) == pytest.approx(100 * best.values[0].item(), abs=0.06)

@@ -50,6 +50,9 @@ def timm_resnet(tmp_path):
     vision.TIMM.write(folder := tmp_path / "timm")
     config = json.loads((folder / "config.json").read_text())
     pretrained = config["pretrained_cfg"] | {"input_size": [3, 64, 64]}
+    # `transformers` reads no checkpoint of timm that has this argument.
+    del config["model_args"]["num_classes"]
+    tiny.edit_config(folder, model_args=config["model_args"])
     tiny.edit_config(folder, pretrained_cfg=pretrained, label_names=list(LABELS.values()))
     return folder
 
