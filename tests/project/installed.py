@@ -50,6 +50,11 @@ def distributed():
     assert bn.distributed.all_reduce(bn.ones(2), "sum").tolist() == [1, 1]
 
 
+def images():
+    config = {"architecture": "resnet18", "model_args": {"layers": [1], "channels": [8]}}
+    assert bn.models.TimmResNet(config).embed(np.zeros((30, 40, 3), np.uint8)).shape == (8,)
+
+
 def models():
     model = bn.models.load("HuggingFaceTB/SmolLM2-135M-Instruct")
     question = [{"role": "user", "content": "What is the capital of France?"}]
@@ -93,6 +98,7 @@ def tensorboard():
 EXTRAS = {
     bfloat16: "ml_dtypes",
     distributed: "mpi4py",
+    images: "pillow",
     models: "huggingface_hub",
     onnx: "onnx",
     plot: "matplotlib",
