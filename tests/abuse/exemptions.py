@@ -6,8 +6,8 @@ import re
 _PATTERNS = [
     # These ask for a great deal of work or memory, and rightly get it.
     r"fit epochs=2\*\*",
-    r"(GPT2|Llama|BERT|ResNet) \w+=\{",
     r"(ViT|DINOv2|CLIP) \w+=\{",
+    r"(GPT2|Llama|\w*BERTa?|MPNet|ResNet) \w+=\{",
     r"pad 0=bn.ones\(\(1,\) \* 32",
     r"while_loop [12]=",
     r"(sum|all|any|predict|Loader|RoPE\(\)|conv_transpose.d|[aA]daptive.*) \d=bn.broadcast_to",

@@ -18,6 +18,7 @@ _COMMANDS = {
     "info": "burnish._cli.info",
     "smoke-test": "burnish._cli.smoke_test",
     "generate": "burnish._cli.generate",
+    "embed": "burnish._cli.embed",
     "inspect": "burnish._cli.inspect",
     "serve": "burnish.serve._command",
 }

@@ -28,6 +28,7 @@ def check_layers(model: Pretrained, blank: Pretrained) -> None:
         if now != then and field.name not in ("_json", "classes"):
             raise undescribed(f"config.{field.name} is {now!r}, and config.source gives {then!r}")
 
+    model._fit_blank(blank)
     ours, theirs = dict(_layers(model)), dict(_layers(blank))
     for name in ours | theirs:
         layer, expected, where = ours.get(name), theirs.get(name), name or "the model"

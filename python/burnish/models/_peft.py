@@ -6,6 +6,7 @@ import json
 import math
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -33,6 +34,8 @@ _PREFIX = "base_model.model."
 _FACTORS = (".lora_A.weight", ".lora_B.weight")
 # In the metadata of the weights, since PEFT has no place for them: the names of a head's classes.
 _LABELS_KEY = "burnish.labels"
+# And the head's task, which the config cannot name if the head has an adapter, and its problem.
+_TASK_KEY, _PROBLEM_KEY = "burnish.task", "burnish.problem_type"
 # The options that are followed, and those that the weights themselves reflect. Any other that is
 # set selects a variant, such as DoRA, that computes something else.
 _KNOWN = {
@@ -150,9 +153,13 @@ def files(op: str, model: nn.Module) -> dict[str, Content]:
 
     first = next(iter(layers.values()))
     base = model._origin if isinstance(model, Pretrained) and _is_as_loaded(model) else None
+    task = model._peft_task(whole) if isinstance(model, Pretrained) else None
+    if task:
+        # For a task, PEFT copies the `classifier` as one, and cannot copy its parts as well.
+        whole = list(dict.fromkeys(re.sub(r"^(classifier)\..*", r"\1", key) for key in whole))
     config = {
         "peft_type": "LORA",
-        "task_type": model._peft_task(whole) if isinstance(model, Pretrained) else None,
+        "task_type": task,
         "base_model_name_or_path": base and base.name,
         "revision": base and base.revision,
         "r": first.rank,
@@ -175,6 +182,9 @@ def files(op: str, model: nn.Module) -> dict[str, Content]:
     metadata = {}
     if isinstance(model, Classifier) and model.classifier is not None:
         metadata[_LABELS_KEY] = json.dumps(Config(json.dumps(model._published_config())).labels)
+        every = [names.published(name) for name, _ in model._walk()] + [model._published_head]
+        more = {_TASK_KEY: model._peft_task(every), _PROBLEM_KEY: model.problem_type}
+        metadata |= {key: value for key, value in more.items() if value}
     snapshots = _core.copy_all(list(tensors.values()))
     weights = {_PREFIX + key: x for key, x in zip(tensors, snapshots, strict=True)}
     return {
@@ -189,11 +199,11 @@ def _number(value: float) -> float:
 
 def _trained(op: str, model: nn.Module, adapters: dict[str, LoRA]) -> dict[str, nn.Module]:
     """Return the layers that the base model cannot be trusted to have."""
-    has_head = isinstance(model, Classifier)
+    head = _head_layers(model)
     found = {}
     for name, layer in model._walk():
         own = [x for _, x, _ in _names.walk(vars(layer)) if isinstance(x, nn.Parameter)]
-        in_head = has_head and name.partition(".")[0] == "classifier" and (own or stored(layer))
+        in_head = name.partition(".")[0] in head and (own or stored(layer))
         if name not in adapters and (in_head or any(x._trainable for x in own)):
             # PEFT copies a module whole, so none that is saved may hold an adapter.
             if layer._children() or not name or len(own) > len(_own_tensor_names(layer)):
@@ -204,11 +214,17 @@ def _trained(op: str, model: nn.Module, adapters: dict[str, LoRA]) -> dict[str, 
     return found
 
 
+def _head_layers(model: nn.Module) -> Collection[str]:
+    has_head = isinstance(model, Classifier) and model.classifier is not None
+    return model._head_layers() if isinstance(model, Classifier) and has_head else ()
+
+
 def _is_as_loaded(model: Pretrained) -> bool:
     """Tell whether the frozen weights under the adapters still are those of the checkpoint."""
     base, samples = remove_adapters(model.clone()), model._origin.samples
+    head = _head_layers(model)
     return not any(getattr(layer, "_has_merged", False) for layer in base.modules()) and all(
-        x._trainable or name.startswith("classifier.") or sample(name, x) in samples
+        x._trainable or name.partition(".")[0] in head or sample(name, x) in samples
         for name, x in base.parameters().items()
     )
 
@@ -240,6 +256,8 @@ class Adapter:
         self._tensors = {key.removeprefix(_PREFIX): x for key, x in tensors.items()}
         labels = metadata.get(_LABELS_KEY, "[]").encode()
         self._labels = parse_json(folder.op, folder.root / ADAPTER_WEIGHTS, labels, list)
+        self._task = read.get("task_type") or metadata.get(_TASK_KEY)
+        self._problem = metadata.get(_PROBLEM_KEY)
         folder.check_unchanged()
 
     def base(self) -> tuple[str, str | None]:
@@ -262,6 +280,8 @@ class Adapter:
     def _apply(self, model: nn.Module) -> None:
         names = _Names(model)
         left = {names.canonical(key): key for key in self._tensors if not self._is_spare(key)}
+        if isinstance(model, Pretrained):
+            model._fit_adapter(self._task, left)
         if isinstance(model, Classifier):
             self._fit_head(model, left)
         model.freeze()
@@ -299,10 +319,21 @@ class Adapter:
         weights = [f"{head}{base}.weight" for head in heads for base in ("", ".base_layer")]
         for name, key in keys.items():
             if name in weights and self._tensors[key].ndim == 2:
-                task = {"TOKEN_CLS": True, "SEQ_CLS": False}.get(str(self._read.get("task_type")))
-                model._fit_head(len(self._tensors[key]), task)
+                had = set(model.parameters())
+                model._fit_head(len(self._tensors[key]))
                 if self._labels:
                     model.labels = self._labels
+                if self._problem:
+                    model.problem_type = self._problem
+                self._check_filled(model, set(model.parameters()) - had, keys)
+
+    def _check_filled(self, model: Classifier, new: set[str], keys: dict[str, str]) -> None:
+        """Raise if the head came with layers that would keep their random weights."""
+        names, given = _Names(model), {key.replace(".base_layer.", ".") for key in keys}
+        if lacking := sorted(x for x in new if names.canonical(names.published(x)) not in given):
+            reason = f"neither the model nor the adapter in {self._root} has {listed(lacking, 4)}"
+            remedy = "pass the model that it was trained on"
+            raise FormatError(self._op, f"{reason}; {remedy}", {"missing_keys": lacking})
 
     def _adapter(self, layer: nn.Linear, a: str, b: str) -> LoRA:
         name = a.removesuffix(_FACTORS[0])

@@ -17,6 +17,7 @@ from burnish.models._config import Config
 from burnish.models._folder import parse_json
 from burnish.models._jobs import classifying, embedding, tagging
 from burnish.models._jobs.hook import JobFunctions
+from burnish.nn._common import check_option
 from burnish.train._tables import forget_schema, schema
 
 _T = TypeVar("_T")
@@ -117,6 +118,12 @@ class Pretrained(nn.Module):
     def _fit_checkpoint(self, names: Collection[str]) -> None:
         """Drop any optional layers that are not among the `names` of the weights being loaded."""
 
+    def _fit_blank(self, blank: Any) -> None:
+        """Give a model that was built from this one's checkpoint the layers that loading omits."""
+
+    def _fit_adapter(self, task: str | None, names: Collection[str]) -> None:
+        """Get ready for an adapter of PEFT's `task`, whose weights have these `names`."""
+
     def _peft_task(self, copied: Collection[str]) -> str | None:
         """Return the `task_type` of an adapter that holds whole copies of the layers `copied`."""
         return None
@@ -193,9 +200,29 @@ class Classifier(Pretrained):
         forget_schema(self)
         self._set_task(self._task() | _named(given))
 
+    @property
+    def problem_type(self) -> str | None:
+        """How `classify` reads the head's outputs. Assign one to say so for a new head.
+
+        It is `"single_label_classification"`, which `None` also stands for,
+        `"multi_label_classification"` or `"regression"`.
+        """
+        return self._task().get("problem_type")
+
+    @problem_type.setter
+    def problem_type(self, name: str) -> None:
+        check_option("problem_type", "it", name, classifying.PROBLEM_TYPES)
+        if self._last_layer() is None:
+            raise ArgumentError("problem_type", "it belongs to a head; set the classifier first")
+        self._set_task(self._task() | {"problem_type": name})
+
     def _class_names(self) -> list[str]:
         """Tell `fit` the order in which to number text labels."""
         return self.labels
+
+    def _head_layers(self) -> Collection[str]:
+        """Return the attributes that belong to the head, which a base model may lack."""
+        return ["classifier"]
 
     def _last_layer(self) -> nn.Linear | None:
         inside = self.classifier.modules() if isinstance(self.classifier, nn.Module) else ()
@@ -237,8 +264,8 @@ class Classifier(Pretrained):
             config |= _named(_unnamed(layer.out_features))
         return config
 
-    def _fit_head(self, classes: int, per_token: bool | None) -> None:
-        """Get a head of `classes` outputs, for an adapter to fill. `None` keeps the head's kind."""
+    def _fit_head(self, classes: int) -> None:
+        """Get a head of `classes` outputs, for an adapter to fill."""
         layer = self._last_layer()
         if layer is None or layer.out_features != classes:
             like = next(x for x in self.parameters().values() if x.ndim == 1)

@@ -6,7 +6,7 @@ options in `tokenizer_config.json`, whatever `tokenizer.json` says of them.
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, normalizers, pre_tokenizers, processors
@@ -41,6 +41,8 @@ class TokenizerClass:
     markers: tuple[str, str] | None = None
     inputs: tuple[str, ...] = ("input_ids", "attention_mask")
     padding_side: str = "right"
+    # In place of `markers`: makes the post-processor, once the special tokens have their ids.
+    processor: Callable[[Tokenizer, Reader, Mapping[str, str]], Any] | None = None
 
 
 def set_markers(backend: Tokenizer, single: str, pair: str, special: Mapping[str, str]) -> None:
@@ -82,6 +84,16 @@ def _gpt2(backend: Tokenizer, read: Reader, special: Mapping[str, str]) -> None:
     _plain_bpe(backend, byte_fallback=False)
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(read.flag("add_prefix_space", False))
     backend.decoder = decoders.ByteLevel()
+
+
+def _roberta_markers(backend: Tokenizer, read: Reader, special: Mapping[str, str]) -> Any:
+    def marker(role: str) -> tuple[str, int]:
+        if (token := backend.token_to_id(special.get(role, ""))) is None:
+            raise read.error(role, "a token")
+        return special[role], token
+
+    options = read.flag("trim_offsets", True), read.flag("add_prefix_space", False)
+    return processors.RobertaProcessing(marker("sep_token"), marker("cls_token"), *options)
 
 
 def _qwen2(backend: Tokenizer, read: Reader, special: Mapping[str, str]) -> None:
@@ -132,6 +144,8 @@ def _clip(backend: Tokenizer, read: Reader, special: Mapping[str, str]) -> None:
 
 _END = "<|endoftext|>"
 _PIECES = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+_ROBERTA = _PIECES | {"sep_token": "</s>", "cls_token": "<s>"}
+_ROBERTA |= {"pad_token": "<pad>", "mask_token": "<mask>"}
 _BERT = TokenizerClass(
     "WordPiece",
     {f"{role}_token": f"[{role.upper()}]" for role in ("unk", "sep", "pad", "cls", "mask")},
@@ -140,12 +154,17 @@ _BERT = TokenizerClass(
     ("input_ids", "token_type_ids", "attention_mask"),
 )
 CLASSES = {
-    **dict.fromkeys(["BertTokenizer", "DistilBertTokenizer", "ElectraTokenizer"], _BERT),
     "CLIPTokenizer": TokenizerClass(
         "BPE",
         dict.fromkeys([*_PIECES, "pad_token"], _END) | {"bos_token": "<|startoftext|>"},
         _clip,
         ("bos_token $A eos_token", "bos_token $A eos_token eos_token $B eos_token"),
+    ),
+    **dict.fromkeys(["BertTokenizer", "ElectraTokenizer"], _BERT),
+    "DistilBertTokenizer": replace(_BERT, inputs=("input_ids", "attention_mask")),
+    "RobertaTokenizer": TokenizerClass("BPE", _ROBERTA, _gpt2, processor=_roberta_markers),
+    "MPNetTokenizer": TokenizerClass(
+        "WordPiece", _ROBERTA | {"unk_token": "[UNK]"}, _bert, processor=_roberta_markers
     ),
     "GPT2Tokenizer": TokenizerClass("BPE", dict.fromkeys(_PIECES, _END), _gpt2),
     "Qwen2Tokenizer": TokenizerClass(
@@ -154,8 +173,7 @@ CLASSES = {
     "LlamaTokenizer": TokenizerClass("BPE", _PIECES, _llama, padding_side="left"),
     "XLMRobertaTokenizer": TokenizerClass(
         "Unigram",
-        _PIECES
-        | {"sep_token": "</s>", "cls_token": "<s>", "pad_token": "<pad>", "mask_token": "<mask>"},
+        _ROBERTA,
         _xlm_roberta,
         ("bos_token $A eos_token", "bos_token $A eos_token eos_token $B eos_token"),
     ),
@@ -164,15 +182,21 @@ CLASSES = {
 _USUAL = {
     "bert": "BertTokenizer",
     "clip": "CLIPTokenizer",
+    "distilbert": "BertTokenizer",
     "gpt2": "GPT2Tokenizer",
+    "mpnet": "MPNetTokenizer",
     "qwen2": "Qwen2Tokenizer",
+    "roberta": "RobertaTokenizer",
+    "xlm-roberta": "XLMRobertaTokenizer",
 }
+# For these, `tokenizer.json` is run as it is, whatever class is named.
+_ALWAYS_GENERIC = ("mistral", "modernbert")
 
 
 def class_name(declared: object, model_type: object, parts: Mapping[str, Any]) -> str:
     """Return the class that `AutoTokenizer` picks, given the parts of any `tokenizer.json`."""
     name = str(declared or _USUAL.get(str(model_type), GENERIC)).removesuffix("Fast")
-    if name in (GENERIC.removesuffix("Fast"), "TokenizersBackend") or model_type == "mistral":
+    if name in (GENERIC.removesuffix("Fast"), "TokenizersBackend") or model_type in _ALWAYS_GENERIC:
         return GENERIC
     if model_type == "qwen2":
         return "Qwen2Tokenizer"

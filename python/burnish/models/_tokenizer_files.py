@@ -216,6 +216,9 @@ def _add_markers(
     options: Reader,
     special: Mapping[str, str],
 ) -> None:
+    if kind and kind.processor:
+        backend.post_processor = kind.processor(backend, options, special)
+        return
     markers = kind and kind.markers
     # Beside `tokenizer.json`, its own post-processor says which ends a text gets.
     if not markers and TOKENIZER not in source.files:

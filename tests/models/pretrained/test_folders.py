@@ -204,7 +204,7 @@ REFUSED = [
     ("gpt2", "scale_attn_by_inverse_layer_idx", True),
     ("gpt2", "add_cross_attention", True),
     ("gpt2", "attn_pdrop", 2),
-    ("bert", "architectures", ["BertForQuestionAnswering"]),
+    ("bert", "architectures", ["BertForMultipleChoice"]),
     ("bert", "position_embedding_type", "relative_key"),
     ("bert", "is_decoder", True),
     ("bert", "pruned_heads", {"0": [1]}),

@@ -16,7 +16,9 @@ SIZES = {
     "llama": _DECODER,
     "mistral": {**_DECODER, "sliding_window": None},
     "qwen2": _DECODER,
-    "bert": _ENCODER,
+    **dict.fromkeys(["bert", "roberta", "xlm-roberta", "mpnet", "modernbert"], _ENCODER),
+    "distilbert": {"dim": 32, "hidden_dim": 64, "n_layers": 2, "n_heads": 4, "vocab_size": 50}
+    | {"max_position_embeddings": 64},
     "resnet": {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [2, 1]},
 }
 # With heads 8 wide, one pair keeps its speed, one lies between, and two are slowed in full.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 import tempfile
 import weakref
@@ -60,7 +61,7 @@ class Pooling(nn.Module):
 
 def _pooled(mode: str, x: Tensor, counts: Tensor, places: Tensor) -> Tensor:
     if mode == "max":
-        return _core.where(counts[..., None], x, -_core.inf).max(1)
+        return _core.where(counts[..., None], x, -math.inf).max(1)
     if mode in ("cls", "lasttoken"):
         ranks = counts * (places + 1) if mode == "lasttoken" else counts.astype(places.dtype)
         chosen = places == ranks.argmax(1)[:, None]
