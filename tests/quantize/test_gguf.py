@@ -185,7 +185,7 @@ def test_version_2_another_alignment_and_unused_metadata(whole, path):
         ("tokenizer.ggml.merges", ["a nonesuch"], "nonesuch"),
         ("tokenizer.ggml.tokens", ["a"], "1 tokens"),
         ("tokenizer.ggml.token_type", [1], "token_type"),
-        ("llama.rope.scaling.type", "yarn", "'yarn'"),
+        ("llama.rope.scaling.type", "longrope", "'longrope'"),
         ("llama.rope.dimension_count", 8, "dimension_count"),
         ("llama.attention.sliding_window", 8, "sliding_window"),
         ("llama.attention.head_count", [4, 4], "head_count"),

@@ -51,7 +51,9 @@ def assert_alike(model, path):
     llama("quantize", "--allow-requantize", path, unpacked, "f32", 1)
     tokens, logits = their_logits(unpacked)
     # Its GELU is a table of float16.
-    bound = (1e-3 if isinstance(model, bn.models.GPT2) else 1e-5) * abs(logits).max()
+    bound = (1e-3 if isinstance(model, bn.models.GPT2 | bn.models.Gemma3) else 1e-5) * abs(
+        logits
+    ).max()
     assert_within(model(tokens[None])[0, -1], logits, logits.dtype, bound)
     return logits
 
@@ -61,6 +63,7 @@ def test_it_computes_and_tokenizes_alike(name, tmp_path):
     model, path = tiny.model(name), tmp_path / "tiny.gguf"
     bn.models.save(path, model)
     assert_alike(model, path)
+    assert_alike(bn.models.load(path), path)
     assert their_tokens(path, tiny.TEXT) == model.tokenizer.encode(tiny.TEXT)
 
 
@@ -86,6 +89,27 @@ def test_its_mixes_of_types_load(mix, tmp_path):
     assert_alike(model, path)
 
 
+@pytest.mark.parametrize("name", ["qwen3_moe", "gemma3"])
+def test_other_architectures_that_it_quantizes_load_and_are_saved_so(name, tmp_path):
+    source, path = tmp_path / "source.gguf", tmp_path / "small.gguf"
+    bn.models.save(source, tiny.model(name))
+    llama("quantize", source, path, "q8_0", 1)
+    model = bn.models.load(path)
+    assert_alike(model, path)
+    bn.models.save(source, model)
+    assert_alike(model, source)
+
+
+def test_the_markers_of_phi3_swallow_white_space(tmp_path):
+    path, prefix = tmp_path / "tiny.gguf", "tokenizer.ggml."
+    bn.models.save(path, tiny.model("phi3", layers=1))
+    tokens = gguf.GGUFReader(path).fields[prefix + "tokens"].contents()
+    tokens[-1] = "<|endoftext|>"
+    tiny.rewrite(path, {"general.name": "Phi-3-mini", prefix + "tokens": tokens})
+    text = "the<|end|>\n name<|endoftext|>\n a"
+    assert bn.models.load(path).tokenizer.encode(text) == their_tokens(path, text)
+
+
 def test_q4_k_is_as_close_to_the_weights_as_its_own(tmp_path):
     model, source, path = tiny.model("gpt2", 256, 1), tmp_path / "f32.gguf", tmp_path / "q.gguf"
     table = model.transformer.wte.weight
@@ -107,6 +131,8 @@ def test_q4_k_is_as_close_to_the_weights_as_its_own(tmp_path):
         ("llama3", "llama3"),
         ("llama3", "llama-v3"),
         ("qwen2", "deepseek-r1-qwen"),
+        ("llama3", "dbrx"),
+        ("llama3", "gpt-4o"),
     ],
 )
 def test_other_names_of_pre_tokenizers(name, alias, tmp_path):

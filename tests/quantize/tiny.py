@@ -100,6 +100,16 @@ _LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
 }
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_EXPERTS |= {"norm_topk_prob": True}
+_GEMMA3 = {"head_dim": 32, "query_pre_attn_scalar": 32, "final_logit_softcapping": 3.0}
+_GEMMA3 |= {"sliding_window": 4, "sliding_window_pattern": 2, "rope_local_base_freq": 300.0}
+_GEMMA3 |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+# Any prompt is long enough for the second set, which llama.cpp chooses by the size of its cache.
+_FACTORS = {"short_factor": [1.0, 1.1, 1.2, 1.3], "long_factor": [1.5, 2.0, 4.0, 8.0]}
+_LONGROPE = {"partial_rotary_factor": 0.5, "original_max_position_embeddings": 4}
+_LONGROPE |= {"rope_scaling": {"type": "longrope", **_FACTORS}}
 # The options of each model, and its kind of tokenizer.
 MODELS = {
     "gpt2": ({}, "gpt-2"),
@@ -107,7 +117,12 @@ MODELS = {
     "llama3": ({"rope_scaling": _LLAMA3, "head_dim": 32}, "llama-bpe"),
     "biased": ({"attention_bias": True, "mlp_bias": True}, "smollm"),
     "qwen2": ({"model_type": "qwen2", "rope_scaling": {"type": "linear", "factor": 2.0}}, "qwen2"),
+    "qwen3": ({"model_type": "qwen3", "head_dim": 32, "rope_scaling": _YARN}, "qwen2"),
+    "qwen3_moe": ({"model_type": "qwen3_moe", **_EXPERTS}, "qwen2"),
+    "gemma3": ({"model_type": "gemma3_text", **_GEMMA3}, "sentencepiece"),
+    "phi3": ({"model_type": "phi3", **_LONGROPE}, "sentencepiece"),
 }
+_CLASSES = {"qwen3": "Qwen3", "qwen3_moe": "Qwen3MoE", "gemma3": "Gemma3", "phi3": "Phi3"}
 
 
 def model(name, width=64, layers=2):
@@ -125,7 +140,8 @@ def model(name, width=64, layers=2):
             "num_hidden_layers": layers,
             "max_position_embeddings": 256,
         }
-        made = bn.models.Llama({"vocab_size": VOCABULARY, **sizes, **options})
+        kind_of_model = getattr(bn.models, _CLASSES.get(name, "Llama"))
+        made = kind_of_model({"vocab_size": VOCABULARY, **sizes, **options})
     for key, weight in made.parameters().items():
         values = rng_for(name, key).standard_normal(weight.shape).astype(np.float32)
         is_gain = weight.ndim == 1 and key.endswith("weight")

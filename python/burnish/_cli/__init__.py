@@ -19,6 +19,7 @@ _COMMANDS = {
     "smoke-test": "burnish._cli.smoke_test",
     "generate": "burnish._cli.generate",
     "embed": "burnish._cli.embed",
+    "chat": "burnish._cli.chat",
     "inspect": "burnish._cli.inspect",
     "serve": "burnish.serve._command",
 }

@@ -15,7 +15,7 @@ from burnish._trees import _names
 from burnish.nn import _quantized
 from burnish.nn._attention import MultiheadAttention
 from burnish.nn._convolutions import _Convolution
-from burnish.nn._layers import Embedding, Linear
+from burnish.nn._layers import Embedding
 from burnish.nn._module import Module
 from burnish.nn._parameter import Parameter
 from burnish.nn._recurrent import _Recurrent
@@ -129,7 +129,7 @@ def _fitting(scheme: str, columns: int) -> str:
 
 
 def _can_pack(layer: Module, key: str) -> bool:
-    if isinstance(layer, Linear | Embedding | _Convolution):
+    if isinstance(layer, (*_quantized.QUANTIZED_FORMS, _Convolution)):
         return key == "weight"
     if isinstance(layer, MultiheadAttention):
         return key.endswith("_proj_weight")

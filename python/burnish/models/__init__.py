@@ -7,10 +7,14 @@ from burnish.models._families.bert import *
 from burnish.models._families.clip import *
 from burnish.models._families.dinov2 import *
 from burnish.models._families.distilbert import *
+from burnish.models._families.gemma3 import *
 from burnish.models._families.gpt2 import *
 from burnish.models._families.llama import *
 from burnish.models._families.modernbert import *
 from burnish.models._families.mpnet import *
+from burnish.models._families.phi3 import *
+from burnish.models._families.qwen3 import *
+from burnish.models._families.qwen3_moe import *
 from burnish.models._families.resnet import *
 from burnish.models._families.roberta import *
 from burnish.models._families.timm_resnet import *

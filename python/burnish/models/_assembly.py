@@ -70,6 +70,7 @@ def checked(
         raise FormatError(_OP, f"{reason}; use the config that came with them", {"layers": depth})
     with use_device(device), blank_parameters(dtype):
         model = family.build(config)
+    weights = model._stacked(weights)
 
     # The checkpoint's name for each of the model's.
     sources: dict[str, str] = {}

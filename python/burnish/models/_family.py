@@ -48,6 +48,8 @@ class Family:
     files: tuple[str, ...] = ()
     # For a config that leaves its classes unnamed, the model on the hub whose config names them.
     labels_from: Callable[[Mapping[str, Any]], str | None] | None = None
+    # How the names in an `auto_map` start, if `transformers` has taken that code in as this family.
+    adopted: tuple[str, ...] = ()
     gguf: Architecture | None = None
 
     @property
@@ -90,7 +92,9 @@ def family_of(config: Mapping[str, Any]) -> Family:
     """Return the family of a config, having checked all of the config."""
     read = Reader("load", config)
     families = _candidates(read)
-    if any(key.startswith("AutoModel") for key in read.section("auto_map").options):
+    classes = [x for key, x in read.section("auto_map").options.items() if "AutoModel" in key]
+    # A class in another repository is named after that and two hyphens.
+    if not all(str(x).rpartition("--")[2].startswith(families[0].adopted) for x in classes):
         raise read.unsupported("auto_map", "unset, since it names a model in code of its own")
     if read.get("quantization_config"):
         remedy = "load the float checkpoint and call bn.quantize, or load a GGUF file"

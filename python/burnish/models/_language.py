@@ -18,6 +18,7 @@ from burnish.models._tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from burnish._core import _TensorLike
+    from burnish.models._jobs.hook import JobFunctions
 
 
 class Generative(Pretrained):
@@ -94,6 +95,10 @@ class LanguageModel(Generative):
     def _cache(self, stores: Sequence[Tensor], starts: Tensor, capacity: int) -> Cache:
         """Return what one call of `features` sees of stores that have the `_cache_shapes`."""
         return Cache(stores, starts, capacity)
+
+    def _job_functions(self) -> JobFunctions:
+        # No token sees the padding after it.
+        return {"token_features": lambda batch: self.features(batch.tokens)}
 
     def _peft_task(self, copied: Collection[str]) -> str | None:
         return "CAUSAL_LM"

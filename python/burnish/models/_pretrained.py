@@ -115,6 +115,10 @@ class Pretrained(nn.Module):
             return kind()
         return parse_json(op, Path(self._origin.name or "", name), data, kind)
 
+    def _stacked(self, weights: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Return a checkpoint's weights, with any joined that the model holds as one."""
+        return weights
+
     def _fit_checkpoint(self, names: Collection[str]) -> None:
         """Drop any optional layers that are not among the `names` of the weights being loaded."""
 

@@ -100,7 +100,7 @@ def _weights(model: Pretrained, config: dict[str, Any]) -> tuple[dict[str, Tenso
     for key, weight in published.items():
         name, _, scheme = key.rpartition("_")
         if scheme in HALF_DTYPES:
-            weight = weight.reshape(shapes[family.own_name(name) or name])
+            weight = weight.reshape(shapes.get(family.own_name(name) or name, weight.shape))
             half_weights += [name] * (weight.dtype.name in HALF_DTYPES)
         else:
             name = key

@@ -24,8 +24,15 @@ if TYPE_CHECKING:
     from burnish._core import _TensorLike
 
 
+# For each kind of layer that computes with its packed `weight`, the class that does so.
+QUANTIZED_FORMS: dict[type[Module], type[Quantized]] = {}
+
+
 class Quantized(Module):
-    """What a layer gains when a weight is packed. Reading the weight unpacks it."""
+    """What a layer gains when a weight is packed. Reading the weight unpacks it.
+
+    `class QuantizedX(Quantized, X, plain=X)` lets the `weight` of the layer `X` be packed.
+    """
 
     # The class that the layer had before.
     _plain: type[Module]
@@ -33,6 +40,24 @@ class Quantized(Module):
     _packed: Mapping[str, tuple[str, tuple[int, ...]]]
     # An empty buffer, through which `to` sets the dtype that the weights are unpacked to.
     _floats: Tensor
+
+    def __init_subclass__(cls, plain: type[Module] | None = None, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if plain is not None:
+            cls._plain, QUANTIZED_FORMS[plain] = plain, cls
+
+    def _linear(self, input: _TensorLike, blocks: Tensor, bias: Tensor | None) -> Tensor:
+        """Multiply by some or all rows of the packed `weight`, without unpacking them."""
+        scheme = self._packed["weight"][0]
+        if blocks.dtype.kind == "f":
+            if blocks.dtype.itemsize > 2:
+                return functional.linear(input, self._unpacked(blocks, "weight"), bias)
+            scheme = blocks.dtype.name
+        x = tensor(input, blocks.device)
+        check_floats(x)
+        if x.dtype != _core.float64:
+            x = cast(x, _core.autocast_dtype() or x.dtype)
+        return _core.quantized_linear(x, blocks, scheme, bias)
 
     def _unpacked(self, blocks: Tensor, key: str) -> Tensor:
         if blocks.dtype.kind != "f":
@@ -71,32 +96,19 @@ class Quantized(Module):
         return _blank, (self._plain,), self.__getstate__()
 
 
-class QuantizedLinear(Quantized, Linear):
+class QuantizedLinear(Quantized, Linear, plain=Linear):
     """A `Linear` that multiplies by its blocks without unpacking them."""
-
-    _plain = Linear
 
     @named("linear")
     def forward(self, input: _TensorLike) -> Tensor:
-        blocks, scheme = self._blocks("weight"), self._packed["weight"][0]
-        if blocks.dtype.kind == "f":
-            if blocks.dtype.itemsize > 2:
-                return functional.linear(input, self.weight, self.bias)
-            scheme = blocks.dtype.name
-        x = tensor(input, blocks.device)
-        check_floats(x)
-        if x.dtype != _core.float64:
-            x = cast(x, _core.autocast_dtype() or x.dtype)
-        return _core.quantized_linear(x, blocks, scheme, self.bias)
+        return self._linear(input, self._blocks("weight"), self.bias)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, scheme={scheme_of(self, 'weight')!r}"
 
 
-class QuantizedEmbedding(Quantized, Embedding):
+class QuantizedEmbedding(Quantized, Embedding, plain=Embedding):
     """An `Embedding` that unpacks only the rows that it is asked for."""
-
-    _plain = Embedding
 
     @named("embedding")
     def forward(self, input: _TensorLike) -> Tensor:
@@ -112,7 +124,7 @@ class QuantizedEmbedding(Quantized, Embedding):
 @functools.cache
 def _quantized_class(plain: type) -> type[Quantized]:
     base: type[Quantized] = Quantized
-    for special in (QuantizedLinear, QuantizedEmbedding):
+    for special in QUANTIZED_FORMS.values():
         if plain is special._plain:
             return special
         if issubclass(plain, special._plain):

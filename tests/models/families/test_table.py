@@ -100,10 +100,16 @@ def test_it_takes_lora_that_peft_reads(row, theirs, ours, source, tmp_path):
 def test_it_quantizes_and_is_saved_so(row, theirs, ours, tmp_path):
     inputs, small = row.inputs.values(), bn.quantize(ours, "q8_0")
     assert any(name.endswith("_q8_0") for name in small.state_dict())
-    # Each of some dozen layers rounds its weights and its inputs to one part in 254.
-    # That bounds the error's norm, and not its peak, which a sharp softmax can magnify.
-    got, expected = small(*inputs), row.expected(theirs).numpy()
-    assert 0 < np.linalg.norm(got.numpy() - expected) <= 12 / 254 * np.linalg.norm(expected)
+    # A sharp softmax or a router can magnify rounding at will. So the weights are bounded, and
+    # the outputs are those that the oracle computes from the rounded weights.
+    for name, weight in ours.parameters().items():
+        layer, _, key = name.rpartition(".")
+        rounded = getattr(dict(small.named_modules()).get(layer), key, weight)
+        # Half a step of 127, and the rounding of the step to float16.
+        assert abs(rounded - weight).max() <= (1 / 254 + 2**-11) * abs(weight).max()
+        weight.assign(rounded)
+    bn.models.save(tmp_path / "rounded", ours)
+    assert_close(got := small(*inputs), row.expected(row.read(tmp_path / "rounded")))
     bn.models.save(tmp_path / "small", small)
     assert_close(bn.models.load(tmp_path / "small")(*inputs), got)
 

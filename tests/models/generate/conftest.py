@@ -49,7 +49,7 @@ class Twins:
         return greedy(self.theirs, prompt, count)
 
 
-def greedy(model, prompt, count):
+def greedy(model, prompt, count, **options):
     """The new tokens that `transformers` gives, with no stop token."""
     tokens = torch.tensor([prompt])
     mask = torch.ones_like(tokens)
@@ -57,9 +57,8 @@ def greedy(model, prompt, count):
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        result = model.generate(
-            tokens, attention_mask=mask, max_new_tokens=count, do_sample=False, eos_token_id=None
-        )
+        options |= {"max_new_tokens": count, "do_sample": False, "eos_token_id": None}
+        result = model.generate(tokens, attention_mask=mask, **options)
     finally:
         torch.set_num_threads(threads)
     return result[0, len(prompt) :].tolist()

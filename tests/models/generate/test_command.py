@@ -1,10 +1,12 @@
-"""`burnish generate`, and a real model against `transformers`."""
+"""`burnish generate` and `burnish chat`, and a real model against `transformers`."""
 
 import io
+import json
 import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +18,7 @@ from burnish.models._sampling import Sampler
 
 from .conftest import SMOL, greedy
 
+LONG = "A line that leaves no room for the turns before it. " * 7 + "Does it?"
 FIGURES = r"(\d+) prompt tokens, (\d+) new tokens in [\d.]+ s, [\d.]+ tokens/s\n"
 
 
@@ -102,3 +105,38 @@ def test_a_closed_pipe(folder):
     child = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, timeout=120)
     os.close(writer)
     assert (child.returncode, child.stderr) == (141, b"")
+
+
+def test_chat_remembers_clears_and_forgets_what_does_not_fit(llama, tmp_path, capsys, monkeypatch):
+    model = llama.load()
+    model.tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.role[0] + m.content }}|{% endfor %}"
+    )
+    bn.models.save(tmp_path, model)
+    lines = ["hi", "", "more", "x" * 500, LONG, "/clear", "hi", "/exit", "unread"]
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(lines)))
+    assert main(["chat", str(tmp_path), "--system=S", "-n6", "--repetition-penalty=1.5"]) == 0
+
+    def reply(text):
+        ids = greedy(llama.theirs, model.tokenizer.encode(text), 6, repetition_penalty=1.5)
+        return model.tokenizer.decode(ids)
+
+    first = reply("sS|uhi|")
+    replies = [first, reply(f"sS|uhi|a{first}|umore|"), reply(f"sS|u{LONG}|"), first]
+    out, err = capsys.readouterr()
+    assert out == "".join(f"{each}\n" for each in replies)
+    assert re.fullmatch(r"error: .*context length.*\n.*forgotten: 2\)\n", err)
+
+
+def test_chat_samples_as_its_checkpoint_asks(llama, folder, capsys, monkeypatch):
+    recipe = {"do_sample": True, "temperature": 3.0, "top_k": 9}
+    (Path(folder) / "generation_config.json").write_text(json.dumps(recipe))
+    monkeypatch.setattr(sys, "stdin", io.StringIO("hi"))
+    assert main(["chat", folder, "-n9", "--seed=1"]) == 0
+    sampled = llama.ours.generate("<hi>", max_new_tokens=9, temperature=3.0, top_k=9, seed=1)
+    assert capsys.readouterr().out == f"{sampled}\n"
+
+
+def test_chat_needs_a_template(llama, capsys):
+    assert main(["chat", str(llama.folder)]) == 1
+    assert "chat template" in capsys.readouterr().err

@@ -179,7 +179,7 @@ REFUSED = [
     ("llama", "quantization_config", {"quant_method": "gptq"}),
     ("llama", "hidden_act", "gelu"),
     ("llama", "rope_scaling", {"type": "dynamic", "factor": 2.0}),
-    ("llama", "rope_parameters", {"rope_type": "yarn", "factor": 2.0}),
+    ("llama", "rope_parameters", {"rope_type": "yarn", "factor": -2.0}),
     ("llama", "rope_parameters", {"rope_type": "llama3"}),
     ("llama", "rope_parameters", {"partial_rotary_factor": 0.5}),
     ("llama", "partial_rotary_factor", 0.5),
@@ -198,7 +198,8 @@ REFUSED = [
     ("llama", "rope_parameters", {"rope_type": "longrope", "long_factor": [2.0] * 4}),
     ("gpt2", "is_causal", False),
     ("bert", "is_causal", True),
-    ("mistral", "sliding_window", 63),
+    ("mistral", "sliding_window", 0),
+    ("mistral", "layer_types", ["chunked_attention"] * 2),
     ("gpt2", "activation_function", "relu"),
     ("gpt2", "scale_attn_weights", False),
     ("gpt2", "scale_attn_by_inverse_layer_idx", True),
@@ -230,8 +231,7 @@ def test_qwen2s_window_counts_once_a_layer_slides(copy_of, originals, layers):
     edit_config(folder := copy_of("qwen2"), sliding_window=8, use_sliding_window=True)
     assert_is(folder, originals[1]["qwen2"])
     edit_config(folder, **layers)
-    with pytest.raises(bn.FormatError, match="sliding_window"):
-        bn.models.load(folder)
+    assert_is(folder, type(originals[1]["qwen2"]).from_pretrained(folder))
 
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}

@@ -19,12 +19,24 @@ SIZES = {
     **dict.fromkeys(["bert", "roberta", "xlm-roberta", "mpnet", "modernbert"], _ENCODER),
     "distilbert": {"dim": 32, "hidden_dim": 64, "n_layers": 2, "n_heads": 4, "vocab_size": 50}
     | {"max_position_embeddings": 64},
+    "qwen3": {**_DECODER, "head_dim": 16},
+    "qwen3_moe": {**_DECODER, "num_experts": 6, "num_experts_per_tok": 2}
+    | {"moe_intermediate_size": 32, "norm_topk_prob": True},
+    "gemma3_text": {**_DECODER, "head_dim": 16, "query_pre_attn_scalar": 20, "sliding_window": 5}
+    | {"layer_types": ["sliding_attention", "full_attention"]},
+    "phi3": {**_DECODER, "pad_token_id": 0},
+    "bert": _ENCODER,
     "resnet": {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [2, 1]},
 }
 # With heads 8 wide, one pair keeps its speed, one lies between, and two are slowed in full.
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"original_max_position_embeddings": 48, "rope_theta": 300.0}
 LINEAR = {"rope_type": "linear", "factor": 3.0, "rope_theta": 500.0}
+YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 32}
+YARN |= {"rope_theta": 8.0}
+# For heads of 8 features, of which half turn.
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.1, 1.5], "long_factor": [2.0, 7.0]}
+LONGROPE |= {"partial_rotary_factor": 0.5, "rope_theta": 50.0}
 
 TOKENS = np.random.default_rng(0).integers(0, 50, (3, 24))
 IMAGES = np.random.default_rng(0).normal(size=(3, 3, 37, 32)).astype(np.float32)

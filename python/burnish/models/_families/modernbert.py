@@ -13,7 +13,7 @@ from burnish.models._blocks.encoder import EncoderConfig, read_head, word_embedd
 from burnish.models._blocks.inputs import positions
 from burnish.models._blocks.masked_lm import MaskedLMNames
 from burnish.models._blocks.packing import Layout
-from burnish.models._blocks.rope import Rotation
+from burnish.models._blocks.rope import Rope, Rotation
 from burnish.models._config import Reader
 from burnish.models._encoder import Encoder, register_encoder
 
@@ -178,7 +178,8 @@ class ModernBERT(Encoder):
     def _body(self, x: Tensor, layout: Layout) -> Tensor:
         config, places = self.config, positions("ModernBERT", x, self.config.context)
         factors = [1.0] * (config.width // config.heads // 2)
-        rotations = [Rotation(base, factors, places, x.dtype) for base in config.rope_bases]
+        ropes = [Rope(rope_base=base, rope_factors=factors) for base in config.rope_bases]
+        rotations = [Rotation(rope, places, x.dtype) for rope in ropes]
         near = abs(places - places[:, None]) <= config.reach
         layout = layout._replace(is_first_only=False)
         layouts = layout, layout._replace(mask=near if layout.mask is None else near & layout.mask)

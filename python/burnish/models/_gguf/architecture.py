@@ -13,7 +13,7 @@ from burnish._errors import ShapeError
 if TYPE_CHECKING:
     from burnish._core import Tensor
     from burnish.models._gguf.reader import File
-    from burnish.nn import Module
+    from burnish.models._pretrained import Pretrained
 
 
 class Place(NamedTuple):
@@ -21,6 +21,8 @@ class Place(NamedTuple):
 
     name: str
     shape: tuple[int, ...]
+    # As a file has it.
+    stored_shape: tuple[int, ...]
 
 
 class Architecture(ABC):
@@ -48,13 +50,22 @@ class Architecture(ABC):
         """Return the rows of the model's weight `name`, which may be packed, as a file has them."""
         return rows
 
-    def places(self, model: Module) -> dict[str, Place]:
+    def loaded(self, name: str, vector: Tensor) -> Tensor:
+        """Return the model's vector `name`, such as a norm's weight, given that of a file."""
+        return vector
+
+    def stored_shape(self, config: Any, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """Return a weight's shape in a file, which may split the first axis."""
+        return shape
+
+    def places(self, model: Pretrained) -> dict[str, Place]:
         """Return the parameters of a model, by their names in a file. A tied head is among them."""
         found = {}
         for name, weight in model._saved("save").items():
             layer, _, part = name.rpartition(".")
             theirs = self.layers[re.sub(_NUMBER, "{}", layer)].format(*re.findall(_NUMBER, layer))
-            found[f"{theirs}.{part}"] = Place(name, weight.shape)
+            stored = self.stored_shape(model.config, name, weight.shape)
+            found[f"{theirs}.{part}"] = Place(name, weight.shape, stored)
         return found
 
 

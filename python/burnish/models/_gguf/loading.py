@@ -37,14 +37,19 @@ def load(
     if options["tie_word_embeddings"]:
         del places[names.HEAD]
     lacking = [n for n in places if n.endswith(".bias") and n not in file.entries]
-    zeros = dict(map(places.pop, lacking)) if architecture.optional_biases else {}
+    zeros = list(map(places.pop, lacking)) if architecture.optional_biases else []
     _check(metadata, places, architecture.constants)
 
     text, options["eos_token_id"] = tokenizer.read(file, options["vocab_size"])
     if not mapped:
         file.check_data()
-    weights = {place.name: _weight(file, name, dtype is None) for name, place in places.items()}
-    weights |= {name: _core.zeros(shape, device="cpu") for name, shape in zeros.items()}
+    weights: dict[str, Tensor | Packed] = {
+        ours: _matrix(file, name, shape, dtype is None)
+        if len(shape) > 1
+        else architecture.loaded(ours, file.floats(name))
+        for name, (ours, shape, _) in places.items()
+    }
+    weights |= {name: _core.zeros(shape, device="cpu") for name, shape, _ in zeros}
     return assemble(options, weights, dtype=dtype, device=device, tokenizer=text, transposed=False)
 
 
@@ -63,17 +68,19 @@ def _check(metadata: Metadata, places: dict[str, Place], others: tuple[str, ...]
     """Check that the tensors are those that the metadata imply, before any is read."""
     file = metadata.file
     for name, place in places.items():
-        metadata.check_shape(name, place.shape)
+        metadata.check_shape(name, place.stored_shape)
     if extra := [name for name in file.entries if name not in places and name not in others]:
         reason = f"has the tensors {listed(extra)}, for which Burnish's model has no use"
         raise file.error(reason, unexpected=extra)
 
 
-def _weight(file: File, name: str, packs_half_dtypes: bool) -> Tensor | Packed:
-    kind, shape, _ = file.entries[name]
-    if len(shape) == 1:
+def _matrix(
+    file: File, name: str, shape: tuple[int, ...], packs_half_dtypes: bool
+) -> Tensor | Packed:
+    kind, weight = file.entries[name].kind, file.tensor(name)
+    if name.endswith(names.ROUTER):
         return file.floats(name)
-    weight = file.tensor(name)
-    if isinstance(weight, Tensor) and kind in HALF_DTYPES and packs_half_dtypes:
-        return Packed(weight, kind, shape)
-    return weight
+    if isinstance(weight, Packed):
+        return Packed(weight.blocks, kind, shape)
+    weight = weight.reshape(shape)
+    return Packed(weight, kind, shape) if kind in HALF_DTYPES and packs_half_dtypes else weight

@@ -83,12 +83,12 @@ def _tensors(
         del places[names.HEAD]
 
     tensors = {}
-    for name, (ours, shape) in places.items():
+    for name, (ours, shape, stored_shape) in places.items():
         if state[ours].shape != shape:
             reason = f"expected shape {shape} for {ours!r}, as in the config, got "
             raise ShapeError("save", reason + str(state[ours].shape), {"name": ours})
         reorder = functools.partial(architecture.stored, model.config, ours)
-        tensors[name] = _stored(state[ours], reorder)
+        tensors[name] = _stored(state[ours], reorder)._replace(shape=stored_shape)
     return tensors
 
 

@@ -31,6 +31,18 @@ class _Splitting(NamedTuple):
     composes: bool = False
 
 
+# GPT-4o also ends a word where lower case turns to upper, and keeps a contraction with its word.
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CASED_WORDS = "|".join(
+    [
+        *(
+            rf"[^\r\n\p{{L}}\p{{N}}]?{letters}(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+            for letters in (f"{_UPPER}*{_LOWER}+", f"{_UPPER}+{_LOWER}*")
+        ),
+        r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    ]
+)
+
 # Of several names for one way, the first is the one that is written.
 _SPLITTINGS = {
     "gpt-2": _Splitting(),
@@ -42,6 +54,8 @@ _SPLITTINGS = {
     **dict.fromkeys(
         ["qwen2", "deepseek-r1-qwen"], _Splitting(word_pattern(r"\p{N}"), composes=True)
     ),
+    "dbrx": _Splitting(word_pattern(r"\p{N}{1,3}")),
+    "gpt-4o": _Splitting(_CASED_WORDS),
 }
 
 
@@ -68,9 +82,17 @@ def read(
         reason = f"has a tokenizer of the kind {kind!r}, and Burnish reads 'gpt2' and 'llama'"
         raise file.error(reason, tokenizer=kind)
 
+    is_phi3 = re.search("phi-?3", file.setting("general.name", str, "").lower()) is not None
+
+    def strips(token: str) -> bool:
+        """Phi-3's markers swallow the white space after them, which only its name tells."""
+        return is_phi3 and token not in ("<unk>", "<s>", "<|endoftext|>")
+
     for kinds, special in [((_UNKNOWN, _CONTROL), True), ((_USER_DEFINED,), False)]:
         added = [tokens[i] for i in np.flatnonzero(np.isin(types, kinds))]
-        backend.add_tokens([AddedToken(t, special=special, normalized=False) for t in added])
+        backend.add_tokens(
+            [AddedToken(t, special=special, normalized=False, rstrip=strips(t)) for t in added]
+        )
     ends = {
         end: ids[end]
         for end, default in [("bos", adds_bos), ("eos", False)]
@@ -228,6 +250,9 @@ def _steps(part: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
         for inner in part.get("normalizers") or part.get("pretokenizers") or ():
             yield from _steps(inner)
     elif part:
+        # To keep only what a pattern matches is to isolate it, if it matches everything.
+        if (part.get("behavior"), part.get("invert")) == ("Removed", True):
+            part = part | {"behavior": "Isolated", "invert": False}
         yield {key: value for key, value in part.items() if key != "trim_offsets"}
 
 
@@ -246,13 +271,16 @@ def _name_of(parts: dict[str, Any]) -> str:
 def _describe_sentencepiece(
     parts: dict[str, Any], tokens: list[str], types: Any, merges: list[list[str]]
 ) -> dict[str, Any]:
-    prefixes = False
+    prefixes, has_spaces = False, True
     for step in [*_steps(parts["normalizer"]), *_steps(parts["pre_tokenizer"])]:
         if step == {"type": "Prepend", "prepend": SPACE}:
             prefixes = True
         elif step["type"] == "Metaspace" and step["replacement"] == SPACE:
             prefixes |= step["prepend_scheme"] != "never"
-        elif step != {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}:
+        elif step == {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}:
+            has_spaces = False
+        # Gemma's splits at spaces when none are left.
+        elif has_spaces or (step["type"], step.get("pattern")) != ("Split", {"String": " "}):
             raise _unwritable(f"the step {step}")
     for i, token in enumerate(tokens):
         if re.fullmatch("<0x[0-9A-F]{2}>", token):
