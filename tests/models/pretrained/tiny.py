@@ -25,7 +25,6 @@ SIZES = {
     "gemma3_text": {**_DECODER, "head_dim": 16, "query_pre_attn_scalar": 20, "sliding_window": 5}
     | {"layer_types": ["sliding_attention", "full_attention"]},
     "phi3": {**_DECODER, "pad_token_id": 0},
-    "bert": _ENCODER,
     "resnet": {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [2, 1]},
 }
 # With heads 8 wide, one pair keeps its speed, one lies between, and two are slowed in full.
