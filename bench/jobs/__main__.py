@@ -32,6 +32,8 @@ def main() -> int:
     if not jobs:
         parser.error(f"no such job; choose from {', '.join(job.name for job in known)}")
     os.environ["BURNISH_DEVICE"] = "cpu"
+    # transformers would take the script of this name for a package that it can use.
+    sys.modules.setdefault("kernels", None)
     if options.alone:
         print(json.dumps(_alone(jobs[0], options.alone)))
         return 0

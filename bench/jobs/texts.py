@@ -1,6 +1,7 @@
 """Embedding, ranking, classifying and tagging texts of many lengths."""
 
 import random
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -85,6 +86,8 @@ def onnx_runtime(path: str) -> Any:
 
 
 def openvino(path: str) -> Any:
+    # Its converter reports each import to its makers, and is not needed.
+    sys.modules.setdefault("openvino.tools.ovc", None)
     import openvino as ov
 
     # It would otherwise compute in bfloat16 where the processor can.
