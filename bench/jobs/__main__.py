@@ -14,7 +14,7 @@ from jobs import all_jobs
 from jobs.job import Job
 from timing import Mismatch, Side, in_new_process, take_turns
 
-OURS = "Burnish"
+OURS, SCRIPTS = "Burnish", Path(__file__).resolve().parents[1]
 PACKAGES = {"PyTorch": "torch", "transformers": "transformers", "ONNX Runtime": "onnxruntime"}
 PACKAGES |= {"sentence-transformers": "sentence-transformers", "OpenVINO": "openvino"}
 
@@ -32,15 +32,15 @@ def main() -> int:
     if not jobs:
         parser.error(f"no such job; choose from {', '.join(job.name for job in known)}")
     os.environ["BURNISH_DEVICE"] = "cpu"
-    # transformers would take the script of this name for a package that it can use.
-    sys.modules.setdefault("kernels", None)
     if options.alone:
+        _hide_scripts()
         print(json.dumps(_alone(jobs[0], options.alone)))
         return 0
 
     # These import Burnish, which a peer's own process is to be without.
     from report import Report, machine, show_bytes, show_seconds, versions
 
+    _hide_scripts()
     report = Report()
     print(f"{machine('cpu')}; {versions(PACKAGES)}")
     if not options.costs_only:
@@ -57,7 +57,7 @@ def main() -> int:
             gc.collect()
     if not options.ratios_only:
         report.table("Job", "Library", "Importing and loading", "First call", "Peak memory")
-        paths = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
+        paths = os.pathsep.join([str(SCRIPTS), os.environ.get("PYTHONPATH", "")])
         for job, name in [(each, name) for each in jobs for name in (OURS, *each.peers)]:
             with report.attempt(job.name):
                 arguments = ["jobs", job.name, "--alone", name]
@@ -65,6 +65,11 @@ def main() -> int:
                 memory = show_bytes(peak) if peak else ""
                 report.row(f"`{job.name}`", name, *map(show_seconds, seconds), memory)
     return report.finish(options.strict)
+
+
+def _hide_scripts() -> None:
+    """transformers would take `kernels.py` for the package of that name."""
+    sys.path[:] = [folder for folder in sys.path if Path(folder).resolve() != SCRIPTS]
 
 
 def _times(job: Job, rounds: int) -> list[list[float]]:
