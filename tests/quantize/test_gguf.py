@@ -8,10 +8,12 @@ import tracemalloc
 import gguf
 import numpy as np
 import pytest
+import transformers
 from tokenizers import AddedToken, normalizers, pre_tokenizers
 
 import burnish as bn
 from burnish import nn
+from models.pretrained import tiny as oracle
 from ops.arrays import FLOAT32
 from ops.compare import assert_close, assert_equal, noting, raises
 from quantize import tiny
@@ -130,6 +132,35 @@ def test_a_file_goes_on_to_a_folder_and_a_device(whole, path, device):
         loaded = bn.models.load(source, device=device)
         assert loaded.lm_head.weight_q4_0.device == device
         assert_close(loaded(TOKENS), expected, FLOAT32, 256)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_moe", "gemma3", "phi3"])
+def test_transformers_reads_the_folder_that_a_file_becomes(name, path):
+    model, tokens = tiny.model(name), np.arange(20)[None]
+    bn.models.save(path, model)
+    bn.models.save(path.parent / "folder", bn.models.load(path))
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(path.parent / "folder")
+    oracle.assert_close(model(tokens), oracle.outputs(theirs, tokens).logits)
+
+
+@pytest.mark.parametrize(
+    "kind, options, mention",
+    [
+        ("Llama", {"model_type": "mistral", "sliding_window": 4}, "sliding window"),
+        (
+            "Qwen3",
+            {"rope_scaling": {"type": "yarn", "factor": 2, "attention_factor": 3}},
+            "scaling",
+        ),
+        ("Qwen3MoE", {"num_experts": 8, "moe_intermediate_size": 4}, "norm_topk_prob"),
+        ("Gemma3", {}, "query_pre_attn_scalar"),
+    ],
+)
+def test_a_model_that_llama_cpp_would_run_otherwise_is_not_written(kind, options, mention, path):
+    sizes = {"vocab_size": 9, "hidden_size": 8, "intermediate_size": 8, "head_dim": 4}
+    model = getattr(bn.models, kind)({"num_hidden_layers": 1, **sizes, **options})
+    with pytest.raises(bn.ArgumentError, match=f"{mention}.*save to a folder"):
+        bn.models.save(path, model)
 
 
 def test_halves_stay_packed_unless_a_dtype_is_given(path):

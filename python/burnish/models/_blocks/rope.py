@@ -44,11 +44,7 @@ def read_rope(
 ) -> Rope:
     """Read the section `rope` of a config. Only with `partial` may some features stay unturned."""
     pairs = _pairs(read, rope, head_width, partial)
-    plain = Rope(
-        rope_base=rope.number("rope_theta", base),
-        rope_factors=read.numbers("rope_factors", pairs),
-        rope_interleaved=read.flag("rope_interleaved", False),
-    )
+    plain = Rope(rope_base=rope.number("rope_theta", base), rope_factors=(1.0,) * pairs)
     key = "rope_type" if rope.get("rope_type") else "type"
     scaling = rope.one_of(key, "default", "linear", "llama3", "yarn", "longrope")
     context = read.size("max_position_embeddings")
@@ -78,8 +74,7 @@ def _pairs(read: Reader, rope: Reader, head_width: int, partial: bool) -> int:
 
 def _slowed(plain: Rope, factor: float, shares: Sequence[float]) -> Rope:
     """Move each pair's frequency its share of the way to that frequency over `factor`."""
-    blended = [factor if share == 1 else 1 / (1 - share + share / factor) for share in shares]
-    factors = tuple(a * b for a, b in zip(plain.rope_factors, blended, strict=True))
+    factors = tuple(factor if share == 1 else 1 / (1 - share + share / factor) for share in shares)
     return replace(plain, rope_factors=factors)
 
 

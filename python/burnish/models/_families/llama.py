@@ -46,8 +46,13 @@ def read_config(options: Mapping[str, Any]) -> LlamaConfig:
     elif kind == "qwen2":
         windows = decoder.read_qwen_windows(read)
     has_bias = kind == "llama" and read.flag("attention_bias", False)
+    shared = decoder.read_decoder(read)
+    # These two keys are Burnish's own, for what a GGUF file has.
+    scaled, more = shared["rope_factors"], read.numbers("rope_factors", shared["head_width"] // 2)
+    shared["rope_factors"] = tuple(a * b for a, b in zip(scaled, more, strict=True))
+    shared["rope_interleaved"] = read.flag("rope_interleaved", False)
     return LlamaConfig(
-        **decoder.read_decoder(read),
+        **shared,
         qkv_bias=has_bias or kind == "qwen2",
         output_bias=has_bias,
         mlp_bias=kind == "llama" and read.flag("mlp_bias", False),
