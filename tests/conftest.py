@@ -31,6 +31,8 @@ hypothesis.settings.load_profile("seeded")
 os.environ["BURNISH_DEVICE"] = "cpu"
 # With RUST_BACKTRACE set, the kernel compiler would capture one for each error that it discards.
 os.environ["RUST_LIB_BACKTRACE"] = "0"
+# Timing would change kernels, and so counts and last digits, in the middle of a test.
+os.environ.setdefault("BURNISH_GPU_KERNELS", "rule")
 
 
 def pytest_sessionstart():

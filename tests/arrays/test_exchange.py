@@ -212,11 +212,11 @@ def test_an_array_on_a_gpu_is_asked_for_a_host_copy(device):
             bn.from_dlpack(source, copy=copy)
 
 
-def test_a_tensor_on_a_gpu_is_only_copied(gpu):
+def test_a_tensor_on_a_gpu_is_copied_to_the_host_and_to_no_other_card(gpu):
     x = bn.asarray(grid())
     assert_array_equal(np.from_dlpack(x, device="cpu"), grid())
     with raises(BufferError, "__dlpack__", [str(gpu)]):
-        x.__dlpack__()
+        x.__dlpack__(dl_device=None if "cuda" not in str(gpu) else (2, 9))
     with raises(BufferError, "from_dlpack"):
         bn.from_dlpack(grid(), device=gpu, copy=False)
 

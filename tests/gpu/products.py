@@ -141,11 +141,14 @@ def check_convolution(
         assert_close(*pair, kind, f"{name} of a convolution with {settings}")
 
 
-def _attend(q, k, v, dy, visible):
+def _attend(q, k, v, dy, visible, softcap):
     """The output and the gradients of `q`, `k` and `v`."""
     scale, shared = q.shape[-1] ** -0.5, q.shape[1] // k.shape[1]
     k, v = k.repeat(shared, 1), v.repeat(shared, 1)
-    weights = np.exp(q @ k.swapaxes(2, 3) * scale) * visible
+    scores = q @ k.swapaxes(2, 3) * scale
+    if softcap:
+        scores, scale = softcap * np.tanh(scores / softcap), scale / np.cosh(scores / softcap) ** 2
+    weights = np.exp(scores) * visible
     weights /= np.maximum(weights.sum(3, keepdims=True), 1e-300)
     y = weights @ v
     scores = weights * (dy @ v.swapaxes(2, 3) - (dy * y).sum(3, keepdims=True)) * scale
@@ -156,7 +159,18 @@ def _attend(q, k, v, dy, visible):
     return y, scores @ k, dk, dv
 
 
-def check_attention(kind, watch, queries, keys, *, causal=False, masked=False, lengths=None):
+def check_attention(
+    kind,
+    watch,
+    queries,
+    keys,
+    *,
+    causal=False,
+    masked=False,
+    lengths=None,
+    window=None,
+    softcap=None,
+):
     """Both directions, each inside `watch()`. The shapes are (examples, heads, length, width)."""
     operands, exact_operands = zip(*(draw(kind, s) for s in (queries, keys, keys)), strict=True)
     dy, exact_dy = draw(kind, queries)
@@ -170,6 +184,10 @@ def check_attention(kind, watch, queries, keys, *, causal=False, masked=False, l
     if causal:
         visible = visible & np.tri(rows, columns, columns - rows, bool)
         options |= {"is_causal": True, "q_offset": columns - rows or None}
+    if window:
+        assert causal
+        visible = visible & ~np.tri(rows, columns, columns - rows - window, bool)
+    options |= {"window": window, "softcap": softcap}
     if lengths:
         visible = visible & (np.arange(columns) < np.reshape(lengths, (-1, 1, 1, 1)))
         options["kv_lengths"] = bn.asarray(lengths)
@@ -182,7 +200,7 @@ def check_attention(kind, watch, queries, keys, *, causal=False, masked=False, l
             y = attend(*operands)
         with watch():
             found = (y, *gradients(attend, dy, *operands))
-    expected = _attend(*exact_operands, exact_dy, visible)
+    expected = _attend(*exact_operands, exact_dy, visible, softcap)
     for name, *pair in zip(("y", "dq", "dk", "dv"), found, expected, strict=True):
         # The weights and their gradients are rounded on the way, as well as the result.
         assert_close(*pair, kind, f"{name} of attention", slack=2)

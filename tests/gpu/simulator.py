@@ -87,8 +87,10 @@ def build(folder, libraries=False, **settings):
 
 def _build_driver(folder):
     shutil.copytree(SOURCES / "include", toolkit(folder) / "include", dirs_exist_ok=True)
-    # Burnish looks for a header from each of NVIDIA's packages. Nothing includes these two.
-    for header in (toolkit(folder) / "include" / name for name in ("crt/mma.h", "nv/target")):
+    # Burnish looks for the first two, one from each of NVIDIA's other packages. Burn's kernels
+    # include the rest, and use nothing of them.
+    empty = ("crt/mma.h", "nv/target", "cooperative_groups.h", "cooperative_groups/memcpy_async.h")
+    for header in (toolkit(folder) / "include" / name for name in empty):
         header.parent.mkdir(exist_ok=True)
         header.touch()
     _compile(toolkit(folder) / "lib" / "libnvrtc.so.13", ["nvrtc"])

@@ -19,6 +19,7 @@ DRIVER = "from gpu import simulator; driver = simulator.Driver()\n"
     [
         [
             "gpu/test_large_kernels.py",
+            "gpu/test_products.py",
             "quantize/test_kernels.py::test_products_of_any_number_of_rows",
         ],
         [
@@ -26,6 +27,7 @@ DRIVER = "from gpu import simulator; driver = simulator.Driver()\n"
             "gpu/test_bad_indices.py::test_an_eager_write_raises_before_it_writes",
             "gpu/test_bad_indices.py::test_threads_that_look_up_at_once_each_get_their_own_errors",
             "gpu/test_devices.py",
+            "gpu/test_dlpack.py",
             "gpu/test_graphs.py",
             "gpu/test_processes.py",
             "ops/test_convolution.py::test_chains_of_layers",
@@ -200,9 +202,52 @@ def test_a_refused_launch_raises_and_the_device_goes_on(simulated):
         x = bn.arange(4.0)
         assert (x + 1).tolist() == [1, 2, 3, 4]
         driver.fail_next_launch(simulator.LAUNCH_OUT_OF_RESOURCES)
-        with pytest.raises(bn.DeviceError, match="cuda:0"):
-            x + 1
+        y = x + 1
+        # The result never gives a number, however often it is asked.
+        for use in (bn.synchronize, y.tolist, y.tolist, lambda: (y + 1).tolist()):
+            with pytest.raises(bn.DeviceError, match="cuda:0"):
+                use()
         assert (x + 1).tolist() == [1, 2, 3, 4]
+    """
+    scenario(simulated, script)
+
+
+def test_a_refused_result_reaches_no_state(simulated):
+    script = """
+        x, state = bn.arange(4.0), bn.zeros(4).copy()
+        add = bn.jit(lambda y: state.assign(state + y))
+        add(x + 1)
+        for write in (add, state.assign, state.__iadd__):
+            bn.synchronize()
+            driver.fail_next_launch(simulator.LAUNCH_OUT_OF_RESOURCES)
+            with pytest.raises(bn.DeviceError, match="cuda:0"):
+                write(x + 1)
+            assert state.tolist() == [1, 2, 3, 4]
+    """
+    scenario(simulated, script)
+
+
+def test_an_eager_launch_does_not_wait_for_the_thread_of_the_device(simulated):
+    script = """
+        import threading
+
+        x, is_held, goes_on = bn.arange(4.0), threading.Event(), threading.Event()
+        # Its kernel is loaded, and the pool has the memory.
+        assert len([x + 1 for _ in range(9)]) and (x + 1).tolist() == [1, 2, 3, 4]
+
+        def hold(*_):
+            is_held.set()
+            assert goes_on.wait(60)
+
+        holder = threading.Thread(target=_core.on_cuda_stream, args=(hold, [x], []))
+        holder.start()
+        is_held.wait()
+        before = driver.counters().launches
+        y = x + 1 + 1 + 1
+        assert driver.counters().launches == before
+        goes_on.set()
+        holder.join()
+        assert y.tolist() == [3, 4, 5, 6]
     """
     scenario(simulated, script)
 

@@ -5,6 +5,7 @@ are widened on the CPU, so that the device compiles only the kernels under test.
 """
 
 import contextlib
+from functools import partial
 
 import numpy as np
 import pytest
@@ -144,6 +145,22 @@ def test_sums_and_extremes_of_rows(gpu, dtype, shape):
         assert_array_equal(on_cpu(found), expected)
 
 
+@pytest.mark.parametrize(
+    ("kind", "shape"),
+    [("float32", (21_900, 12)), ("bfloat16", (1001, 264)), ("float16", (3, 87_400))],
+)
+def test_columns_that_are_normalised_and_summed(gpu, kind, shape):
+    require(BFLOAT16 if kind == "bfloat16" else kind)
+    (x, a), (gain, g) = draw(kind, shape), draw(kind, shape[1:])
+
+    def normalise(x, gain):
+        centred = x - x.mean(axis=0)
+        return centred / ((centred * centred).mean(axis=0) + 1) ** 0.5 * gain, x.max(axis=0) + gain
+
+    for pair in zip(bn.jit(normalise)(x, gain), normalise(a, g), strict=True):
+        assert_close(*pair, kind, "columns", slack=2)
+
+
 def test_a_row_agrees_on_the_sign_of_a_zero_that_is_its_greatest(gpu):
     zeros = np.where(rng_for().random((1001, 264)) < 0.5, 0.0, -0.0).astype(np.float32)
     spread = bn.jit(lambda x: bn.where(x == 0, x.max(axis=1, keepdims=True), x))
@@ -172,6 +189,7 @@ def test_depthwise_convolution(gpu, kind, channels, settings):
         ("float32", (2, 2, 3, 20), (2, 2, 77, 20), {"masked": True, "lengths": [70, 0]}),
         ("float32", (1, 2, 1, 7), (1, 1, 300, 7), {}),
         ("bfloat16", (1, 6, 4, 64), (1, 2, 1111, 64), {"causal": True}),
+        ("float32", (1, 2, 3, 16), (1, 1, 900, 16), {"causal": True, "window": 300, "softcap": 1}),
     ],
 )
 def test_attention_of_few_queries(gpu, kind, queries, keys, settings):
@@ -194,11 +212,37 @@ def test_keys_past_the_length_are_never_read_into_the_result(gpu):
         ("bfloat16", (2, 4, 150, 64), (2, 2, 300, 64), {"causal": True, "lengths": [300, 131]}),
         ("float16", (2, 1, 131, 40), (2, 1, 83, 40), {"masked": True, "lengths": [0, 83]}),
         ("float16", (1, 1, 17, 128), (1, 1, 140, 128), {}),
+        ("float16", (1, 2, 260, 32), (1, 1, 330, 32), {"causal": True, "window": 37, "softcap": 1}),
+        # These are enough heads for the larger groups.
+        ("float16", (2, 140, 70, 8), (2, 140, 20, 8), {}),
     ],
 )
 def test_attention_on_halves_over_several_tiles(gpu, kind, queries, keys, settings):
     require(BFLOAT16 if kind == "bfloat16" else kind)
     products.check_attention(kind, contextlib.nullcontext, queries, keys, **settings)
+
+
+@pytest.mark.parametrize(("kind", "queries"), [("float16", 90), ("float32", 90), ("float32", 2)])
+def test_attention_drops_what_the_cpu_drops(gpu, kind, queries):
+    drawn = [draw(kind, (1, 2, length, 16)) for length in (queries, queries, 150, 150)]
+
+    def both(dy, *operands):
+        bn.random.seed(3)
+        attend = partial(F.scaled_dot_product_attention, dropout_p=0.4)
+        y = attend(*operands)
+        bn.random.seed(3)
+        return y, *products.gradients(attend, dy, *operands)
+
+    found = both(*(x for x, _ in drawn))
+    with bn.use_device("cpu"):
+        expected = both(*(bn.asarray(a, "float32") for _, a in drawn))
+    for name, ours, theirs in zip(("y", "dq", "dk", "dv"), found, expected, strict=True):
+        assert_close(ours, theirs.numpy(), kind, name, slack=2)
+
+
+def test_a_map_whose_every_group_is_full(gpu):
+    a = integers((2**23,), "int8")
+    assert_array_equal(on_cpu(-bn.asarray(a)), -a)
 
 
 def test_attention_on_halves_with_huge_biases_a_nan_and_other_widths(gpu):

@@ -94,3 +94,35 @@ def test_bytes_beyond_a_signed_index_are_refused():
         assert (bn.ones(3, "uint8") + 1).tolist() == [2, 2, 2]
     """
     on_vulkan(script, "narrow-addresses")
+
+
+def test_tensor_cores_where_the_driver_chooses_the_size_of_a_subgroup():
+    script = """
+        import contextlib
+        from gpu import products
+
+        products.check_matmul("float16", (70, 45, 75))
+        shape = 1, 1, 70, 32
+        products.check_attention("float16", contextlib.nullcontext, shape, shape, causal=True)
+        paths = bn.device_info()["fast_paths"]
+        assert paths["tensor cores (float16)"] is None
+        assert paths["attention on tensor cores (float16)"] is None
+    """
+    on_vulkan(script, "varying-subgroups")
+
+
+def test_kernels_are_evicted_and_come_back_from_disk(tmp_path, monkeypatch):
+    monkeypatch.setenv("BURNISH_CACHE_DIR", str(tmp_path))
+    script = """
+        a = np.arange(1, 5, dtype="f")
+        names = ["negative", "sqrt", "square", "floor", "ceil", "abs"]
+        x, step = bn.asarray(a), bn.jit(lambda x: x @ x * x @ x * x)
+        for turn in range(4):
+            before = _core.counters()
+            for name in names:
+                np.testing.assert_allclose(getattr(bn, name)(x), getattr(np, name)(a), rtol=1e-6)
+            assert step(x).tolist() == (900 * a).tolist()
+        after = _core.counters()
+        assert after["compiled"] == before["compiled"] and after["from_disk"] > before["from_disk"]
+    """
+    on_vulkan(script, "few-kernels")

@@ -30,6 +30,7 @@ def sums_of_rows():
 
 USES = {
     "tensor cores (float16)": lambda: products.check_matmul("float16", (70, 45, 75)),
+    "pipelined products (float16)": lambda: products.check_matmul("float16", (72, 40, 72)),
     "attention": lambda: attention("float32"),
     "attention on tensor cores (float16)": lambda: attention("float16", width=36),
     "flash attention (float16)": lambda: attention("float16"),

@@ -23,7 +23,7 @@ class _NoProtocol(DTypeError, AttributeError):
     """An object does not speak DLPack. The standard's callers catch `AttributeError`."""
 
 
-def _host_capsule(x: Any, copy: bool | None) -> object:
+def _capsule(x: Any, copy: bool | None) -> object:
     try:
         return x.__dlpack__(max_version=(1, 0), **({"copy": False} if copy is False else {}))
     except TypeError:
@@ -40,7 +40,7 @@ def _copied_capsule(x: Any) -> object:
 
 
 def _from_host(x: Any, copy: bool | None) -> Tensor:
-    capsule = _host_capsule(x, copy)
+    capsule = _capsule(x, copy)
     try:
         return _core.borrow_dlpack(capsule)
     except ArgumentError:
@@ -62,8 +62,9 @@ def from_dlpack(
     """A tensor of another library's array, by default on that array's device.
 
     Host memory of any strides is borrowed unless `copy=True`, so the owner's later writes show.
-    Burnish never writes it. An array on a GPU is copied by way of the host, and stays there if
-    Burnish lacks that GPU. With `copy=False`, the need for a copy raises `BufferError`.
+    Burnish never writes it. An array on CUDA is copied on its device. One on another GPU is copied
+    by way of the host, and stays there if Burnish lacks that GPU. With `copy=False`, the need for
+    a copy raises `BufferError`.
 
     >>> bn.from_dlpack(np.arange(4)[::-2]).tolist()
     [3, 1]
@@ -81,8 +82,10 @@ def from_dlpack(
             reason = "only host memory can be borrowed, got an array on a GPU"
             raise ExchangeError("", f"{reason}; leave out copy=False")
         else:
-            device = _counterpart(kind, index) if device is None else device
-            return _core.asarray(_core.borrow_dlpack(_copied_capsule(x)), device=device)
+            own = _counterpart(kind, index)
+            is_direct = own != "cpu" and _GPUS[kind] == "cuda"
+            result = _core.borrow_dlpack(_capsule(x, None) if is_direct else _copied_capsule(x))
+            return _core.asarray(result, device=own if device is None else device)
     if copy is False and device is not None and Device(device) != result.device:
         reason = f"moving from {result.device} to {device} needs a copy; leave out copy=False"
         raise ExchangeError("", reason)

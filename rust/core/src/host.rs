@@ -69,7 +69,12 @@ impl Blank {
 
 impl Value {
     /// The elements of `buffer` at `layout`, which is not empty and counts in `dtype`.
-    fn stored(buffer: Buffer, dtype: DType, mut layout: Layout, device: Device) -> Value {
+    pub(crate) fn stored(
+        buffer: Buffer,
+        dtype: DType,
+        mut layout: Layout,
+        device: Device,
+    ) -> Value {
         if dtype.is_complex() {
             layout.strides.iter_mut().for_each(|stride| *stride *= 2);
             layout.offset *= 2;

@@ -78,10 +78,6 @@ impl Backend for Cpu {
         simd::has_fast_bf16()
     }
 
-    fn has_attention_variants(&self) -> bool {
-        true
-    }
-
     fn allocate(&self, bytes: usize) -> Result<Buffer> {
         memory::allocate(bytes)
     }

@@ -1,4 +1,4 @@
-//! Compiled kernels, and the verdicts on fast paths, on disk.
+//! Compiled kernels, the verdicts on fast paths and the winners of timings, on disk.
 //!
 //! Each is one file, which appears whole or not at all and carries a checksum. So processes can
 //! share the folder, and whatever is wrong with it only costs a compilation.
@@ -24,6 +24,7 @@ pub fn folder() -> Option<PathBuf> {
     chosen.map(PathBuf::from).or_else(|| Some(dirs::cache_dir()?.join("burnish")))
 }
 
+#[derive(Clone)]
 pub struct Cache {
     folder: PathBuf,
     target: u128,

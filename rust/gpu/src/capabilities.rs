@@ -17,8 +17,10 @@ const ADDED: [DType; 4] = [DType::F32, DType::F64, DType::U32, DType::U64];
 /// A kernel on this many elements is worth a longer compilation.
 const LARGE: usize = 1 << 18;
 
-const LIMITS: [&str; 10] = [
+const LIMITS: [&str; 13] = [
     "all-large",
+    "eager-timing",
+    "few-kernels",
     "narrow-addresses",
     "no-atomics",
     "no-float-atomics",
@@ -27,6 +29,7 @@ const LIMITS: [&str; 10] = [
     "no-tensor-cores",
     "no-trials",
     "short-submissions",
+    "varying-subgroups",
     "wide",
 ];
 
@@ -71,10 +74,14 @@ pub struct Capabilities {
     pub is_ampere: bool,
     /// How many neighbouring threads can always exchange values with no barrier.
     pub subgroup: usize,
+    /// Whether all subgroups have one size, which Burn's kernels for tensor cores assume.
+    pub has_one_subgroup_size: bool,
     /// From how many elements on a kernel is written for speed, and not for a quick compilation.
     pub large: usize,
     /// For each of `Narrow::ALL`.
     tensor_cores: [Option<TensorCore>; 3],
+    /// Whether it multiplies small matrices of float32 with no rounding of the factors, as Apple's do.
+    pub has_float32_matrices: bool,
     /// Whether a group may have 48 KB of shared memory. Every device gives it 32.
     pub has_large_shared_memory: bool,
     pub max_buffers: usize,
@@ -106,16 +113,15 @@ impl Capabilities {
             can(dtype.bits(), AtomicUsage::CompareExchange).then_some(AtomicAdd::ByExchange)
         };
         let hardware = &properties.hardware;
-        // Work is dealt out to warps when a kernel is written, so their size has to be known then.
-        let is_usable =
-            hardware.plane_size_min == hardware.plane_size_max && !is_limited("no-tensor-cores");
+        let is_usable = !is_limited("no-tensor-cores");
+        let most = hardware.plane_size_max << u32::from(is_limited("varying-subgroups"));
+        let threads = [hardware.plane_size_min, most].map(|size| size as usize);
         let has_large_shared_memory = hardware.max_shared_memory_size >= 48 << 10;
         let tensor_core = |factors: Narrow| {
             let types = [factors.element(), factors.element(), element(DType::F32)];
             let offered = properties.features.matmul.cmma.iter();
             let offered =
                 offered.filter(|it| is_usable && [it.a_type, it.b_type, it.cd_type] == types);
-            let threads = hardware.plane_size_max as usize;
             let cores = offered.filter(|it| it.m == it.n);
             let cores = cores
                 .filter_map(|it| TensorCore::new(factors, it.m as usize, it.k as usize, threads));
@@ -125,7 +131,9 @@ impl Capabilities {
         };
         let cores = hardware.num_streaming_multiprocessors.unwrap_or(ASSUMED_CORES);
         let has_ptx = kind == DeviceKind::Cuda;
-        let mut products = properties.features.matmul.cmma.iter();
+        let multiplies =
+            |factors| properties.features.matmul.cmma.iter().any(|it| it.a_type == factors);
+        let has_one_subgroup_size = threads[0] == threads[1];
         let exchanges =
             properties.features.plane.contains(Plane::Ops) && !is_limited("no-subgroups");
         Capabilities {
@@ -133,8 +141,12 @@ impl Capabilities {
             overruns_loops: software,
             mixes_signs: kind == DeviceKind::Vulkan,
             has_ptx,
-            is_ampere: has_ptx && products.any(|it| it.a_type == Narrow::BF16.element()),
+            is_ampere: has_ptx && multiplies(Narrow::BF16.element()),
             subgroup: if exchanges { hardware.plane_size_min.clamp(1, 32) as usize } else { 1 },
+            has_one_subgroup_size,
+            has_float32_matrices: is_usable
+                && has_one_subgroup_size
+                && multiplies(element(DType::F32)),
             large: if is_limited("all-large") { 0 } else { LARGE },
             tensor_cores: Narrow::ALL.map(tensor_core),
             has_large_shared_memory,

@@ -8,17 +8,25 @@ use std::hash::Hash;
 use std::num::NonZero;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use burnish_ir::{Error, Result, error};
+use burnish_ir::{DeviceKind, Error, Result, error};
 use cubecl_common::bytes::Bytes;
+use cubecl_environment::environment;
 use cubecl_environment::persistence::{self, Namespace, Origin};
 use parking_lot::Mutex;
 use rustc_hash::FxHashSet;
 
 use crate::cache::{Cache, Entry};
+use crate::capabilities::is_limited;
 use crate::code::{Variant, VariantKey};
 use crate::device::Gpu;
+use crate::discovery;
 use crate::launch::Call;
 use crate::sources;
+
+/// A Vulkan device that has this many kernels gives them all up. Those in use come back from disk.
+const MAX_LOADED: usize = 4096;
+/// For `BURNISH_GPU_LIMITS=few-kernels`.
+const FEW: usize = 4;
 
 /// Puts a compiled kernel into the store.
 pub type Install = Box<dyn FnOnce() + Send>;
@@ -56,11 +64,15 @@ impl Kernels {
     }
 
     /// Loads each kernel that the device does not have yet.
-    pub fn load<'a>(&self, gpu: &Gpu, calls: impl Iterator<Item = &'a Call>) -> Result<()> {
-        let mut missing: Vec<&Call> = {
+    pub fn load<'a>(&self, gpu: &Gpu, calls: impl Iterator<Item = &'a Call> + Clone) -> Result<()> {
+        let absent = || -> Vec<&Call> {
             let loaded = self.loaded.lock();
-            calls.filter(|call| !loaded.contains(&call.variant.key)).collect()
+            calls.clone().filter(|call| !loaded.contains(&call.variant.key)).collect()
         };
+        let mut missing = absent();
+        if !missing.is_empty() && self.evict(gpu)? {
+            missing = absent();
+        }
         let mut seen = FxHashSet::default();
         missing.retain(|call| seen.insert(&call.variant.key));
 
@@ -74,6 +86,25 @@ impl Kernels {
             self.loaded.lock().insert(call.variant.key.clone());
         }
         Ok(())
+    }
+
+    /// Makes room if there is none, and says whether it has.
+    ///
+    /// CubeCL can only forget every kernel of the process at once. It never unloads one from CUDA or
+    /// Metal, so there that would free nothing.
+    fn evict(&self, gpu: &Gpu) -> Result<bool> {
+        let most = if is_limited("few-kernels") { FEW } else { MAX_LOADED };
+        let _alone = STORES.lock();
+        let is_full = self.loaded.lock().len() >= most
+            && discovery::gpus().all(|gpu| gpu.device.kind == DeviceKind::Vulkan);
+        if is_full {
+            gpu.submit(|_| {
+                environment::activate(environment::active());
+                discovery::gpus().for_each(|gpu| gpu.kernels.loaded.lock().clear());
+                Ok(())
+            })?;
+        }
+        Ok(is_full)
     }
 
     fn load_one(

@@ -1,7 +1,9 @@
 //! A started device: its queue, its errors, and copies to and from it.
 
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use burnish_burn::Burn;
 use burnish_ir::{
     Backend, Buffer, DType, Device, DeviceInfo, Error, Executable, FastPath, KernelOp, Layout,
     MemoryStats, Processor, Result, StateUpdate, Task, Use, error, kernel_as,
@@ -12,11 +14,12 @@ use cubecl_core::server::{Handle, IoError, ServerError};
 use cubecl_environment::persistence::Namespace;
 use parking_lot::RwLock;
 
+use crate::backlog::Backlog;
 use crate::cache::Cache;
 use crate::capabilities::{Capabilities, is_limited};
+use crate::choices::Choices;
 use crate::compile::{Compiler, Kernels};
 use crate::discovery::{Adapter, Found};
-use crate::executable::GpuExecutable;
 use crate::faults::Faults;
 use crate::graph::Graphs;
 use crate::kernels::GpuKernel;
@@ -94,6 +97,8 @@ pub struct Counters {
     pub replays: Counter,
     /// Also in graphs.
     pub library_calls: Counter,
+    /// Tasks whose candidates have been timed.
+    pub timed: Counter,
 }
 
 pub struct Gpu {
@@ -109,6 +114,9 @@ pub struct Gpu {
     pub graphs: Graphs,
     pub counters: Counters,
     pub faults: Faults,
+    pub choices: Choices,
+    pub backlog: Backlog,
+    burn: OnceLock<Burn>,
     verdicts: Verdicts,
     after_write: Option<AfterWrite>,
     adapter: &'static Adapter,
@@ -150,10 +158,8 @@ impl Gpu {
             version,
             format!("{capabilities:?}"),
         );
-        let verdicts = Cache::new(
-            crate::cache::folder().filter(|_| crate::sources::folder().is_none()),
-            target,
-        );
+        let root = crate::cache::folder().filter(|_| crate::sources::folder().is_none());
+        let verdicts = Cache::new(root, target);
         Ok(Gpu {
             device,
             capabilities,
@@ -167,6 +173,9 @@ impl Gpu {
             graphs: Graphs::default(),
             counters: Counters::default(),
             faults,
+            choices: Choices::new(adapter.software, verdicts.clone())?,
+            backlog: Backlog::new(&client),
+            burn: OnceLock::new(),
             verdicts: Verdicts::new((!is_limited("no-trials")).then_some(trial), verdicts),
             after_write: started.after_write,
             adapter,
@@ -178,6 +187,10 @@ impl Gpu {
 
     pub fn is_forked(&self) -> bool {
         std::process::id() != self.process
+    }
+
+    pub fn burn(&self) -> Option<&Burn> {
+        self.check_usable().ok().map(|()| self.burn.get_or_init(|| Burn::new(&self.client)))
     }
 
     pub fn check_usable(&self) -> Result<()> {
@@ -213,16 +226,46 @@ impl Gpu {
 
     fn run<R: Send + 'static>(&self, f: impl FnOnce(&Client) -> Outcome<R> + Send) -> Result<R> {
         let task = || {
-            loss::take_panic();
-            let outcome =
-                std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| f(&self.client)));
-            (outcome.ok(), loss::take_panic())
+            while self.serve_job() {}
+            self.attempt(f)
         };
-        match self.client.exclusive(task).map_err(|error| self.failure(&error))? {
+        self.client.exclusive(task).map_err(|error| self.failure(&error))?
+    }
+
+    /// It is called on the device's thread, as are the next three.
+    fn attempt<R>(&self, f: impl FnOnce(&Client) -> Outcome<R>) -> Result<R> {
+        self.check_usable()?;
+        loss::take_panic();
+        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| f(&self.client)));
+        match (outcome.ok(), loss::take_panic()) {
             (Some(Ok(result)), None) => Ok(result),
             (Some(Err(error)), _) => Err(self.failure(&error)),
             (_, panic) => Err(self.lose(panic.unwrap_or_default())),
         }
+    }
+
+    /// A failure leaves CubeCL's mark on what the launches were to write, so that it cannot be read.
+    /// This keeps the mark from spreading to other work.
+    fn contain(&self, client: &Client) -> Outcome<()> {
+        self.pool.retire();
+        self.graphs.clear();
+        self.faults.mend(self, client);
+        Ok(())
+    }
+
+    fn serve_job(&self) -> bool {
+        let contain = |_: &Error| _ = self.attempt(|client| self.contain(client));
+        self.backlog.serve_one(|job| self.attempt(job).inspect_err(contain))
+    }
+
+    pub fn serve_backlog(&self) {
+        // It must not wait for the lock, whose holder may be waiting for this thread.
+        while let Some(_shared) = NO_CAPTURE.try_read() {
+            if !self.serve_job() {
+                return;
+            }
+        }
+        self.backlog.postpone();
     }
 
     fn lose(&self, cause: String) -> Error {
@@ -241,25 +284,21 @@ impl Gpu {
         }
     }
 
-    /// As [`Self::submit`], for launches. A failure leaves CubeCL's mark on what they were to
-    /// write, so that it cannot be read, and this keeps the mark from spreading to other work.
+    /// As [`Self::submit`], for launches.
     pub fn launch<R: Send + 'static>(
         &self,
         f: impl FnOnce(&Client) -> Outcome<R> + Send,
     ) -> Result<R> {
-        self.submit(f).inspect_err(|_| {
-            let _ = self.submit(|client| {
-                self.pool.retire();
-                self.graphs.clear();
-                self.faults.mend(self, client);
-                Ok(())
-            });
-        })
+        self.submit(f).inspect_err(|_| _ = self.submit(|client| self.contain(client)))
+    }
+
+    pub fn cuda(&self) -> Result<&dyn Native> {
+        self.native.as_deref().ok_or_else(|| error!(Device, "expected a CUDA device"))
     }
 
     /// Makes CubeCL load the kernel of `call`.
     pub fn launch_idle(&self, call: &Call) -> Result<()> {
-        self.submit(|client| call.idle(&client.empty(ALIGNMENT)).launch(client))
+        self.submit(|client| call.idle(client, &client.empty(ALIGNMENT)).launch(client))
     }
 
     /// As [`Backend::trusts`], for a path that may yet decline the work.
@@ -284,7 +323,7 @@ impl Gpu {
         self.finish(reading.expect("begun above"))
     }
 
-    fn wait(&self) -> Result<()> {
+    pub fn wait(&self) -> Result<()> {
         self.finish(self.submit(|client| Ok(client.sync()))?)
     }
 
@@ -399,6 +438,7 @@ impl Backend for Gpu {
 
     fn download(&self, buffer: &Buffer, start: usize, to: &mut [u8]) -> Result<()> {
         let (memory, skip) = (Memory::of(buffer), start % 4);
+        self.backlog.settle(self)?;
         for (index, piece) in to.chunks_mut(PIECE).enumerate() {
             let handle = memory.block.part(start - skip + index * PIECE, skip + piece.len());
             let bytes = self.faults.read(self, &[memory], vec![handle])?;
@@ -413,7 +453,7 @@ impl Backend for Gpu {
         scratch: &[Option<usize>],
         states: &[StateUpdate],
     ) -> Result<Box<dyn Executable>> {
-        Ok(Box::new(GpuExecutable::new(self, tasks, scratch, states)?))
+        crate::program::prepare(self, tasks, scratch, states)
     }
 
     fn on_cuda_stream(
@@ -421,9 +461,7 @@ impl Backend for Gpu {
         buffers: &[Buffer],
         f: &mut (dyn FnMut(usize, &[u64]) + Send),
     ) -> Result<()> {
-        let Some(native) = &self.native else {
-            return Err(error!(Device, "expected a CUDA device"));
-        };
+        let native = self.cuda()?;
         let handles: Vec<_> =
             buffers.iter().map(|it| Memory::of(it).block.handle.clone()).collect();
         self.launch(|client| {
@@ -432,7 +470,17 @@ impl Backend for Gpu {
         })
     }
 
+    fn lend_cuda(&'static self, buffer: &Buffer) -> Result<(u64, Box<dyn Send>)> {
+        crate::exchange::lend(self, buffer)
+    }
+
+    unsafe fn copy_cuda(&'static self, address: u64, bytes: usize) -> Result<Buffer> {
+        // SAFETY: the caller's contract.
+        unsafe { crate::exchange::copy(self, address, bytes) }
+    }
+
     fn check_indices(&self) -> Result<()> {
+        self.backlog.settle(self)?;
         self.faults.read(self, &[], Vec::new()).map(drop)
     }
 
@@ -451,10 +499,11 @@ impl Backend for Gpu {
     }
 
     fn counters(&self) -> Vec<(&'static str, usize)> {
-        let Counters { compiled, from_disk, launches, captures, replays, library_calls } =
+        let Counters { compiled, from_disk, launches, captures, replays, library_calls, timed } =
             &self.counters;
-        let names = ["compiled", "from_disk", "launches", "captures", "replays", "library_calls"];
-        let counts = [compiled, from_disk, launches, captures, replays, library_calls];
+        let names =
+            ["compiled", "from_disk", "launches", "captures", "replays", "library_calls", "timed"];
+        let counts = [compiled, from_disk, launches, captures, replays, library_calls, timed];
         let submissions = ("submissions", self.submissions.count.load(Relaxed));
         names
             .into_iter()

@@ -52,8 +52,12 @@ pub fn adapters(kind: DeviceKind) -> Option<&'static Found<Vec<Adapter>>> {
 
 /// The devices that are in use. This starts none.
 pub fn started() -> impl Iterator<Item = &'static dyn Backend> {
+    gpus().map(|gpu| gpu as &dyn Backend)
+}
+
+pub(crate) fn gpus() -> impl Iterator<Item = &'static Gpu> {
     let adapters = ADAPTERS.iter().filter_map(OnceLock::get).flatten().flatten();
-    adapters.filter_map(|adapter| adapter.gpu.get()).flatten().map(|gpu| gpu as &dyn Backend)
+    adapters.filter_map(|adapter| adapter.gpu.get()).flatten()
 }
 
 impl Adapter {
@@ -74,6 +78,7 @@ impl Adapter {
     ) -> Result<&'static dyn Backend, &'static str> {
         let start = || {
             crate::capabilities::check_limits()?;
+            crate::choices::Policy::chosen()?;
             configure();
             guarded(|| Gpu::new(device, self, (self.start)()?, trial))
         };

@@ -1,17 +1,18 @@
 //! A program's kernels, and running them one by one.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use burnish_ir::{Arg, Executable, Result, StateUpdate, Task, bail};
 use cubecl_core::prelude::Client;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
+use crate::choices::Candidate;
 use crate::code::{Binding, GRID_WIDTH, Source};
 use crate::device::{Gpu, Outcome};
 use crate::faults::Access;
 use crate::graph::Recorder;
-use crate::kernels::{LaunchPlan, Shortcuts, plan_program};
+use crate::kernels::{LaunchPlan, Pick, Shortcuts, plan_program};
 use crate::launch::{Launch, Place, Step};
 use crate::memory::Memory;
 use crate::native::OPERAND_ALIGNMENT;
@@ -33,33 +34,12 @@ pub struct GpuExecutable {
     /// The slots that a fault spoils: those that it writes, but for its state.
     results: Vec<usize>,
     recorder: Option<Mutex<Recorder>>,
-    portable: Option<Box<Portable>>,
-}
-
-/// If some steps are a library's: the same on our kernels alone, for operands that it cannot take.
-struct Portable {
-    tasks: Vec<Task>,
-    states: Vec<StateUpdate>,
-    program: OnceLock<Result<GpuExecutable>>,
+    has_state: bool,
+    pub picks: Vec<Pick>,
 }
 
 impl GpuExecutable {
     pub fn new(
-        gpu: &'static Gpu,
-        tasks: &[Task],
-        scratch: &[Option<usize>],
-        states: &[StateUpdate],
-    ) -> Result<GpuExecutable> {
-        let mut program =
-            GpuExecutable::planned(LaunchPlan::new(gpu, true), tasks, scratch, states)?;
-        if program.library_steps().next().is_some() {
-            let (tasks, states) = (tasks.to_vec(), states.to_vec());
-            program.portable = Some(Box::new(Portable { tasks, states, program: OnceLock::new() }));
-        }
-        Ok(program)
-    }
-
-    fn planned(
         mut plan: LaunchPlan,
         tasks: &[Task],
         scratch: &[Option<usize>],
@@ -103,23 +83,34 @@ impl GpuExecutable {
                 .collect(),
             recorder: Recorder::new(gpu, &plan.steps, kernels, scratch).map(Mutex::new),
             steps: plan.steps,
-            portable: None,
+            has_state: !states.is_empty(),
+            picks: plan.picks,
             shortcuts,
             scratch: scratch.iter().copied().chain(plan.scratch.into_iter().map(Some)).collect(),
             slots: scratch.len(),
         })
     }
 
-    fn library_steps(&self) -> impl Iterator<Item = &Step> {
-        self.steps.iter().filter(|step| matches!(step, Step::Library(_)))
+    fn aligned_bindings(&self) -> impl Iterator<Item = &Binding> {
+        self.steps.iter().flat_map(Step::bindings).filter(|binding| binding.needs_alignment)
     }
 
-    fn is_aligned(&self, given: &[Option<Place>]) -> bool {
-        self.library_steps().flat_map(Step::bindings).all(|binding| {
-            let place = if let Source::Slot(slot) = binding.source { given[slot] } else { None };
-            let bytes = place.map_or(0, |(_, offset)| offset.unsigned_abs() * binding.element_size);
+    pub fn needs_alignment(&self) -> bool {
+        self.aligned_bindings().next().is_some()
+    }
+
+    pub fn is_aligned(&self, args: &[Option<Arg>]) -> bool {
+        self.aligned_bindings().all(|binding| {
+            let arg = if let Source::Slot(slot) = binding.source { args[slot] } else { None };
+            let bytes = arg.map_or(0, |arg| arg.offset.unsigned_abs() * binding.element_size);
             bytes.is_multiple_of(OPERAND_ALIGNMENT)
         })
+    }
+
+    /// Memory for each of `self.scratch`.
+    pub fn take_scratch(&self, is_workspace: bool) -> Result<Vec<Option<Arc<Memory>>>> {
+        let take = |bytes: usize| self.gpu.pool.take(self.gpu, bytes, is_workspace);
+        self.scratch.iter().map(|bytes| bytes.map(take).transpose()).collect()
     }
 
     /// The launches, with `places` laid out as `self.scratch`. Their kernels are loaded.
@@ -137,43 +128,54 @@ impl GpuExecutable {
         Ok(calls)
     }
 
-    /// Issues `work`, which is this program's in some form.
-    pub fn issue(
-        &self,
-        args: &[Option<Arg>],
-        work: impl FnOnce(&Client) -> Outcome<()> + Send,
-    ) -> Result<()> {
-        let (gpu, groups) = (self.gpu, self.steps.iter().map(Step::groups).sum::<usize>());
+    /// Calls `issue`, which hands this program's work to the device in some form.
+    fn around(&self, args: &[Option<Arg>], issue: impl FnOnce() -> Result<()>) -> Result<()> {
+        let gpu = self.gpu;
         let buffers: SmallVec<[_; 8]> =
             args.iter().flatten().map(|it| Memory::of(it.buffer)).collect();
         let results = self.results.iter().filter_map(|&slot| args[slot]);
         let results: SmallVec<[_; 2]> = results.map(|it| Memory::of(it.buffer)).collect();
         gpu.faults.around(gpu, self.access, (&buffers, &results), || {
-            gpu.counters.library_calls.add(self.library_steps().count());
-            gpu.launch(|client| {
-                work(client)?;
-                if groups >= WORTH_STARTING { gpu.submissions.submit(client) } else { Ok(()) }
-            })
+            let libraries = self.steps.iter().filter(|step| matches!(step, Step::Library(_)));
+            gpu.counters.library_calls.add(libraries.count());
+            issue()
+        })
+    }
+
+    /// `work`, and then a submission if there is enough for one.
+    fn started<W>(&self, work: W) -> impl FnOnce(&Client) -> Outcome<()> + Send + use<W>
+    where
+        W: FnOnce(&Client) -> Outcome<()> + Send,
+    {
+        let (gpu, groups) = (self.gpu, self.steps.iter().map(Step::groups).sum::<usize>());
+        move |client| {
+            work(client)?;
+            if groups >= WORTH_STARTING { gpu.submissions.submit(client) } else { Ok(()) }
+        }
+    }
+
+    /// Issues `work`, and waits until the driver has taken it.
+    pub fn issue(
+        &self,
+        args: &[Option<Arg>],
+        work: impl FnOnce(&Client) -> Outcome<()> + Send,
+    ) -> Result<()> {
+        self.around(args, || {
+            // A result that the driver has refused must not reach any state.
+            self.gpu.backlog.settle(self.gpu)?;
+            self.gpu.launch(self.started(work))
         })
     }
 
     fn run_directly(&self, args: &[Option<Arg>], given: &[Option<Place>]) -> Result<()> {
-        let gpu = self.gpu;
-        let take = |bytes: &Option<usize>| bytes.map(|n| gpu.pool.take(gpu, n, false)).transpose();
-        let own: Vec<Option<Arc<Memory>>> = self.scratch.iter().map(take).collect::<Result<_>>()?;
+        let (gpu, own) = (self.gpu, self.take_scratch(false)?);
         let calls = self.calls(&overlay(&own, given))?;
         gpu.counters.launches.add(calls.len());
-        self.issue(args, |client| Launch::queue(&calls, gpu, client).map(drop))
-    }
-
-    /// Itself, or its portable form if a library cannot take the operands that are `given`.
-    fn suited_to(&self, given: &[Option<Place>]) -> Result<&GpuExecutable> {
-        let Some(portable) = self.portable.as_ref().filter(|_| !self.is_aligned(given)) else {
-            return Ok(self);
-        };
-        let (plan, scratch) = (LaunchPlan::new(self.gpu, false), &self.scratch[..self.slots]);
-        let planned = || GpuExecutable::planned(plan, &portable.tasks, scratch, &portable.states);
-        portable.program.get_or_init(planned).as_ref().map_err(Clone::clone)
+        let work = move |client: &Client| Launch::queue(&calls, gpu, client).map(drop);
+        match self.has_state || crate::trust::is_trying() {
+            true => self.issue(args, work),
+            false => self.around(args, || gpu.backlog.post(gpu, Box::new(self.started(work)))),
+        }
     }
 }
 
@@ -195,10 +197,14 @@ impl Executable for GpuExecutable {
             .iter()
             .map(|arg| arg.map(|arg| (&Memory::of(arg.buffer).block, arg.offset)))
             .collect();
-        let program = self.suited_to(&given)?;
-        match &program.recorder {
-            Some(recorder) if recorder.lock().replay(program, args, &given)? => Ok(()),
-            _ => program.run_directly(args, &given),
+        match &self.recorder {
+            Some(recorder) if recorder.lock().replay(self, args, &given)? => Ok(()),
+            _ => self.run_directly(args, &given),
         }
+    }
+
+    fn makers(&self) -> Vec<(usize, String)> {
+        let others = self.picks.iter().filter(|pick| pick.candidate != Candidate::Own);
+        others.map(|pick| (pick.task, pick.candidate.to_string())).collect()
     }
 }

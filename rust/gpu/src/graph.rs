@@ -18,7 +18,7 @@ use rustc_hash::FxHashMap;
 use crate::code::Source;
 use crate::device::{Gpu, Outcome};
 use crate::executable::{GpuExecutable, overlay};
-use crate::kernels::{self, LaunchPlan, Run};
+use crate::kernels::{self, LaunchPlan, Run, Selection};
 use crate::launch::{Call, Launch, Place, Step};
 use crate::memory::Memory;
 use crate::native::Pin;
@@ -260,7 +260,7 @@ impl Recorder {
         };
         let address = |slot: &Slot| slot.last.filter(|_| !slot.is_restless());
         let copies = |runs: &[Run]| {
-            let mut plan = LaunchPlan::new(gpu, false);
+            let mut plan = LaunchPlan::new(gpu, Selection::Portable);
             plan.copy(runs, false);
             plan.steps
         };
@@ -301,7 +301,9 @@ fn record(gpu: &Gpu, calls: &[Launch]) -> Result<Option<(Graph, Vec<Pin>)>> {
         // state there is whole. A launch that could write there lifts the mark.
         gpu.kernels.load(gpu, [&blank].into_iter())?;
         let mut written = buffers().filter(|(_, written)| *written);
-        gpu.launch(|client| written.try_for_each(|(handle, _)| blank.idle(handle).launch(client)))?;
+        gpu.launch(|client| {
+            written.try_for_each(|(handle, _)| blank.idle(client, handle).launch(client))
+        })?;
     }
     Ok(graph)
 }

@@ -1,14 +1,16 @@
-//! Our kernels and the vendor's routines, bound to memory.
+//! Our kernels, Burn's and the vendor's routines, bound to memory.
 
 use std::sync::Arc;
 
+use cubecl_common::bytes::Bytes;
 use cubecl_core::InfoBuilder;
 use cubecl_core::prelude::{Client, CubeCount};
 use cubecl_core::server::{Handle, KernelArguments, MetadataBindingInfo};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use crate::code::{Binding, GRID_WIDTH, Kernel, Source, Variant, VariantKey};
+use crate::burn::BurnKernel;
+use crate::code::{Binding, Body, GRID_WIDTH, Kernel, Source, Variant, VariantKey};
 use crate::device::{Gpu, Outcome};
 use crate::memory::{ALIGNMENT, Block};
 use crate::native::{OPERAND_ALIGNMENT, Pin, Routine};
@@ -21,7 +23,14 @@ pub type Place<'a> = (&'a Block, isize);
 
 pub enum Step {
     Kernel(Kernel),
+    Burn(BurnStep),
     Library(LibraryStep),
+}
+
+pub struct BurnStep {
+    pub kernel: BurnKernel,
+    pub bindings: Vec<Binding>,
+    pub work: usize,
 }
 
 pub struct LibraryStep {
@@ -32,36 +41,60 @@ pub struct LibraryStep {
 impl Step {
     pub fn bindings(&self) -> &[Binding] {
         match self {
-            Step::Kernel(Kernel { bindings, .. }) | Step::Library(LibraryStep { bindings, .. }) => {
-                bindings
-            }
+            Step::Kernel(Kernel { bindings, .. })
+            | Step::Burn(BurnStep { bindings, .. })
+            | Step::Library(LibraryStep { bindings, .. }) => bindings,
         }
     }
 
-    /// The groups of one of our own kernels.
+    /// Those of a vendor's routine are not known.
     pub fn groups(&self) -> usize {
-        if let Step::Kernel(kernel) = self { kernel.groups } else { 0 }
+        match self {
+            Step::Kernel(kernel) => kernel.groups,
+            Step::Burn(step) => {
+                step.kernel.launch.grid.iter().map(|&count| count as usize).product()
+            }
+            Step::Library(_) => 0,
+        }
     }
 
     pub fn work(&self) -> usize {
-        if let Step::Kernel(kernel) = self { kernel.work } else { 0 }
+        match self {
+            Step::Kernel(Kernel { work, .. }) | Step::Burn(BurnStep { work, .. }) => *work,
+            Step::Library(_) => 0,
+        }
     }
 
     pub fn bind<'a>(&self, find: impl Fn(Source) -> Place<'a>) -> Launch {
+        let from_first = |binding: &Binding| {
+            let place @ (block, offset) = find(binding.source);
+            check_bounds(binding, place);
+            let start = (offset + binding.offset) as usize * binding.element_size;
+            assert!(start.is_multiple_of(OPERAND_ALIGNMENT));
+            block.handle.clone().offset_start(start as u64)
+        };
         match self {
-            Step::Kernel(kernel) => Launch::Kernel(Call::new(kernel, find)),
+            Step::Kernel(kernel) => Launch::Kernel(Call::new(kernel, &find)),
+            Step::Burn(BurnStep { kernel: BurnKernel { variant, launch }, bindings, work }) => {
+                let buffer = |&at: &usize| (from_first(&bindings[at]), bindings[at].written);
+                let [x, y, z] = launch.grid;
+                Launch::Kernel(Call {
+                    variant: variant.clone(),
+                    buffers: launch.buffers.iter().map(buffer).collect(),
+                    info: copy_of(&launch.info),
+                    grid: CubeCount::Static(x, y, z),
+                    work: *work,
+                })
+            }
             Step::Library(LibraryStep { routine, bindings }) => {
-                let buffer = |binding: &Binding| {
-                    let place @ (block, offset) = find(binding.source);
-                    check_bounds(binding, place);
-                    let start = (offset + binding.offset) as usize * binding.element_size;
-                    assert!(start.is_multiple_of(OPERAND_ALIGNMENT));
-                    block.handle.clone().offset_start(start as u64)
-                };
-                Launch::Library(routine.clone(), bindings.iter().map(buffer).collect())
+                Launch::Library(routine.clone(), bindings.iter().map(from_first).collect())
             }
         }
     }
+}
+
+fn copy_of(info: &MetadataBindingInfo) -> MetadataBindingInfo {
+    MetadataBindingInfo::new(info.data.clone(), info.dynamic_metadata_offset)
 }
 
 fn check_bounds(binding: &Binding, (block, offset): Place) {
@@ -103,8 +136,8 @@ pub struct Call {
     pub variant: Variant,
     /// Each buffer, and whether the kernel writes it.
     pub buffers: SmallVec<[(Handle, bool); 8]>,
-    parameters: Vec<u32>,
-    pub groups: usize,
+    info: MetadataBindingInfo,
+    grid: CubeCount,
     pub work: usize,
 }
 
@@ -112,7 +145,7 @@ impl Call {
     pub fn new<'a>(kernel: &Kernel, find: impl Fn(Source) -> Place<'a>) -> Call {
         let places: SmallVec<[Place; 8]> = kernel.bindings.iter().map(|b| find(b.source)).collect();
         let (mut aliases, mut unpacked) = (SmallVec::new(), SmallVec::new());
-        let mut buffers = SmallVec::new();
+        let mut buffers: SmallVec<_> = SmallVec::new();
         let mut parameters = kernel.parameters.clone();
         let is_aligned = |binding: &Binding, offset: isize| {
             (offset + binding.offset).unsigned_abs().is_multiple_of(binding.run)
@@ -152,41 +185,42 @@ impl Call {
             }
         }
         let key = VariantKey { hash: kernel.hash, aliases, unpacked };
+        let (mut info, addresses) = (InfoBuilder::default(), kernel.code.addresses());
+        parameters.into_iter().for_each(|parameter| info.scalars.push(parameter));
+        // CubeCL passes each buffer's length, which no kernel of ours reads.
+        buffers.iter().for_each(|_| info.metadata.register_buffer(0, addresses));
+        let (columns, rows) = (kernel.groups.min(GRID_WIDTH), kernel.groups.div_ceil(GRID_WIDTH));
         Call {
-            variant: Variant { code: kernel.code.clone(), key },
+            variant: Variant { body: Body::Own(kernel.code.clone()), key },
             buffers,
-            parameters,
-            groups: kernel.groups,
+            info: info.finish(addresses),
+            grid: CubeCount::Static(columns as u32, rows as u32, 1),
             work: kernel.work,
         }
     }
 
     /// The same kernel with nothing to do, on `spare` in place of each buffer.
-    pub fn idle(&self, spare: &Handle) -> Call {
-        Call {
-            variant: self.variant.clone(),
-            buffers: self.buffers.iter().map(|_| (spare.clone(), true)).collect(),
-            parameters: vec![0; self.parameters.len()],
-            groups: 1,
-            work: 0,
-        }
-    }
-
-    fn info(&self) -> MetadataBindingInfo {
-        let (mut info, addresses) = (InfoBuilder::default(), self.variant.addresses());
-        self.parameters.iter().for_each(|&parameter| info.scalars.push(parameter));
-        // CubeCL passes each buffer's length, which no kernel of ours reads.
-        self.buffers.iter().for_each(|_| info.metadata.register_buffer(0, addresses));
-        info.finish(addresses)
+    pub fn idle(&self, client: &Client, spare: &Handle) -> Call {
+        let mut info = copy_of(&self.info);
+        let grid = match self.variant.body {
+            Body::Own(_) => {
+                info.data.fill(0);
+                CubeCount::Static(1, 1, 1)
+            }
+            // CubeCL would drop a launch that it knows to have no groups before it compiles it.
+            Body::Burn { .. } => {
+                CubeCount::Dynamic(client.create(Bytes::from_bytes_vec(vec![0; 12])).binding())
+            }
+        };
+        let buffers = self.buffers.iter().map(|_| (spare.clone(), true)).collect();
+        Call { variant: self.variant.clone(), buffers, info, grid, work: 0 }
     }
 
     /// Queues it, and says whether that worked. CubeCL itself only marks the buffers.
     pub fn launch(&self, client: &Client) -> Outcome<()> {
         let buffers = self.buffers.iter().map(|(handle, _)| handle.clone().binding()).collect();
-        let arguments = KernelArguments::new().with_buffers(buffers).with_info(self.info());
-        let (columns, rows) = (self.groups.min(GRID_WIDTH), self.groups.div_ceil(GRID_WIDTH));
-        let grid = CubeCount::Static(columns as u32, rows as u32, 1);
-        client.launch(Box::new(self.variant.clone()), grid, arguments);
+        let arguments = KernelArguments::new().with_buffers(buffers).with_info(copy_of(&self.info));
+        client.launch(Box::new(self.variant.clone()), self.grid.clone(), arguments);
         client.check(self.buffers.iter().filter(|buffer| buffer.1).map(|buffer| &buffer.0))
     }
 }

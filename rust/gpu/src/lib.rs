@@ -1,4 +1,4 @@
-//! The GPU backend: our own kernels, which CubeCL compiles and runs on CUDA, Vulkan and Metal.
+//! The GPU backend: our own kernels and Burn's, which CubeCL compiles and runs on CUDA, Vulkan and Metal.
 //!
 //! Nothing here starts a driver or a thread until a device is asked about.
 
@@ -7,14 +7,18 @@
 #[cfg(not(all(persistence, compilation_cache)))]
 compile_error!("RUSTFLAGS must include the flags in .cargo/config.toml, which it replaces");
 
+mod backlog;
+mod burn;
 mod cache;
 mod capabilities;
+mod choices;
 mod code;
 mod compile;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod device;
 mod discovery;
+mod exchange;
 mod executable;
 mod faults;
 mod graph;
@@ -25,8 +29,11 @@ mod memory;
 #[cfg(feature = "metal")]
 mod metal;
 mod native;
+mod problem;
+mod program;
 mod sources;
 mod submissions;
+mod timing;
 mod trust;
 #[cfg(feature = "vulkan")]
 mod vulkan;

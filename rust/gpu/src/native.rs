@@ -5,15 +5,16 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use burnish_ir::{Conv, DType, FastPath, Precision};
+use burnish_ir::FastPath;
 use cubecl_core::prelude::Client;
 use cubecl_core::server::Handle;
 
 use crate::device::Outcome;
 use crate::discovery::Found;
+use crate::problem::Problem;
 
-/// Each operand of a [`Routine`] begins at a multiple of this many bytes.
-pub const OPERAND_ALIGNMENT: usize = 16;
+/// Each operand of a [`Routine`], or of one of Burn's kernels, begins at a multiple of this many bytes.
+pub const OPERAND_ALIGNMENT: usize = burnish_burn::ALIGNMENT;
 
 /// Its methods that take a client are called on the device's thread.
 pub trait Native: Send + Sync {
@@ -37,6 +38,18 @@ pub trait Native: Send + Sync {
         f: &mut dyn FnMut(usize, &[u64]),
     ) -> Outcome<()>;
 
+    /// Waits for all of the process's work on the device, on whichever library's stream.
+    fn await_all(&self, client: &Client) -> Outcome<()>;
+
+    /// The address of `buffer`, which holds while the pins are kept.
+    fn address(&self, client: &Client, buffer: &Handle) -> Outcome<(u64, Vec<Pin>)>;
+
+    /// Queues a copy of another library's memory.
+    ///
+    /// # Safety
+    /// `from` is memory of this device, and both it and `to` have `len` bytes.
+    unsafe fn copy(&self, client: &Client, to: &Handle, from: u64, len: usize) -> Outcome<()>;
+
     /// Frees the memory that uploads pass through.
     fn release(&self);
 }
@@ -50,42 +63,8 @@ pub trait Routine: Send + Sync {
     /// Queues it.
     ///
     /// # Safety
-    /// `buffers` are the two factors, the result, the workspace and any bias, each from its first
-    /// element, and as large and as aligned as the problem says.
+    /// A product's `buffers` are the two factors, the result, the workspace and any bias. Attention's
+    /// are its four tensors, the logarithms and the workspace. Each is from its first element, and as
+    /// large and as aligned as the problem says.
     unsafe fn launch(&self, client: &Client, buffers: &[Handle]) -> Outcome<Vec<Pin>>;
-}
-
-pub enum Problem {
-    Matmul(MatmulProblem),
-    Conv(ConvProblem),
-}
-
-/// The result is contiguous.
-pub struct MatmulProblem {
-    pub batches: usize,
-    /// The rows, the depth and the columns.
-    pub sizes: [usize; 3],
-    pub factors: [Matrix; 2],
-    pub dtype: DType,
-    pub result: DType,
-    /// It has the result's dtype.
-    pub has_bias: bool,
-    pub precision: Precision,
-}
-
-#[derive(Clone, Copy)]
-pub struct Matrix {
-    /// Whether its rows are contiguous, and not its columns.
-    pub by_rows: bool,
-    /// From one of those to the next.
-    pub pitch: usize,
-    pub batch_stride: usize,
-}
-
-/// On two spatial axes, with the same padding at both ends. All three operands are channels-last.
-pub struct ConvProblem {
-    pub conv: Conv,
-    /// Of the input, the weight and the output.
-    pub shapes: [[usize; 4]; 3],
-    pub dtype: DType,
 }

@@ -21,7 +21,12 @@ thread_local! {
 }
 
 pub fn is_trying() -> bool {
-    TRYING.get().is_some()
+    tried().is_some()
+}
+
+/// The path that this thread is trying.
+pub fn tried() -> Option<FastPath> {
+    TRYING.get().map(|(path, _)| path)
 }
 
 /// Says that work has gone the way of `path`. A trial that never does proves nothing.
@@ -44,11 +49,12 @@ impl Verdicts {
     /// It must not be called on the device's thread, nor with a lock that a launch takes.
     pub fn allow(&self, gpu: &Gpu, path: FastPath) -> bool {
         match TRYING.get() {
-            Some((FastPath::AttentionOnTensorCores(_) | FastPath::FlashAttention(_), _))
-                if path == FastPath::Attention =>
-            {
-                true
-            }
+            Some((
+                FastPath::AttentionOnTensorCores(_)
+                | FastPath::FlashAttention(_)
+                | FastPath::CudnnAttention(_),
+                _,
+            )) if path == FastPath::Attention => true,
             Some((tried, _)) => tried == path,
             None => {
                 let verdict = self.known.lock().entry(path).or_default().clone();

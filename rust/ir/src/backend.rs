@@ -42,6 +42,11 @@ pub trait Executable: Send + Sync {
     /// or unused. Each covers its operands. Nothing else reads or writes an output meanwhile, and
     /// no output overlaps an input of its task unless its [`Op`](crate::Op) allows that.
     unsafe fn run(&self, args: &[Option<Arg>]) -> Result<()>;
+
+    /// The number of each task whose kernel is not Burnish's, and whose it is.
+    fn makers(&self) -> Vec<(usize, String)> {
+        Vec::new()
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -100,18 +105,13 @@ pub trait Backend: Send + Sync {
     fn result_layout(&self, op: &KernelOp, index: usize, shape: &[usize], inputs: &[Use])
     -> Layout;
 
-    /// Whether matmul, convolution and attention may have 16-bit operands and results.
+    /// Whether products and attention may have 16-bit operands and results.
     fn takes_halves(&self) -> bool {
         false
     }
 
     /// Whether it gains from knowing that a product's factors are bfloat16 values.
     fn multiplies_bf16(&self) -> bool {
-        false
-    }
-
-    /// Whether attention's kernels have windows, dropout and a soft cap.
-    fn has_attention_variants(&self) -> bool {
         false
     }
 
@@ -160,6 +160,20 @@ pub trait Backend: Send + Sync {
         _buffers: &[Buffer],
         _f: &mut (dyn FnMut(usize, &[u64]) + Send),
     ) -> Result<()> {
+        crate::bail!(Device, "expected a CUDA device")
+    }
+
+    /// The address of a buffer on a CUDA device, once it is written. Another library may use it for
+    /// as long as the second result is kept.
+    fn lend_cuda(&'static self, _buffer: &Buffer) -> Result<(u64, Box<dyn Send>)> {
+        crate::bail!(Device, "expected a CUDA device")
+    }
+
+    /// A copy of another library's memory, which is free again once this returns.
+    ///
+    /// # Safety
+    /// `address` is memory of this CUDA device, of so many `bytes`.
+    unsafe fn copy_cuda(&'static self, _address: u64, _bytes: usize) -> Result<Buffer> {
         crate::bail!(Device, "expected a CUDA device")
     }
 

@@ -9,6 +9,8 @@ use crate::DType;
 pub enum FastPath {
     /// For matmul and convolution, on factors of this dtype. Float32 stands for TF32.
     TensorCores(DType),
+    /// The same on halves, with NVIDIA's own instructions and asynchronous copies.
+    Pipeline(DType),
     Attention,
     AttentionOnTensorCores(DType),
     /// On halves, with NVIDIA's own instructions.
@@ -20,16 +22,26 @@ pub enum FastPath {
     Graphs,
     CublasLt(DType),
     Cudnn(DType),
+    CudnnAttention(DType),
+    BurnMatmul(DType),
+    BurnConv(DType),
 }
 
 impl FastPath {
     pub fn all() -> impl Iterator<Item = FastPath> {
-        let products =
-            [Self::TensorCores, Self::AttentionOnTensorCores, Self::CublasLt, Self::Cudnn];
+        let products = [
+            Self::TensorCores,
+            Self::AttentionOnTensorCores,
+            Self::CublasLt,
+            Self::Cudnn,
+            Self::BurnMatmul,
+            Self::BurnConv,
+        ];
         let products = products.map(|path| [DType::F32, DType::F16, DType::BF16].map(path));
         let atomics = [DType::F32, DType::F64, DType::U32, DType::U64].map(Self::Atomics);
-        let flash = [DType::F16, DType::BF16].map(Self::FlashAttention);
-        products.into_iter().flatten().chain(flash).chain(atomics).chain([
+        let halves = [Self::Pipeline, Self::FlashAttention, Self::CudnnAttention]
+            .map(|path| [DType::F16, DType::BF16].map(path));
+        products.into_iter().flatten().chain(halves.into_iter().flatten()).chain(atomics).chain([
             Self::Attention,
             Self::Subgroups,
             Self::Graphs,
@@ -41,6 +53,7 @@ impl fmt::Display for FastPath {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::TensorCores(dtype) => write!(f, "tensor cores ({dtype})"),
+            Self::Pipeline(dtype) => write!(f, "pipelined products ({dtype})"),
             Self::Attention => write!(f, "attention"),
             Self::AttentionOnTensorCores(dtype) => write!(f, "attention on tensor cores ({dtype})"),
             Self::FlashAttention(dtype) => write!(f, "flash attention ({dtype})"),
@@ -49,6 +62,9 @@ impl fmt::Display for FastPath {
             Self::Graphs => write!(f, "graphs"),
             Self::CublasLt(dtype) => write!(f, "cuBLASLt ({dtype})"),
             Self::Cudnn(dtype) => write!(f, "cuDNN ({dtype})"),
+            Self::CudnnAttention(dtype) => write!(f, "cuDNN's attention ({dtype})"),
+            Self::BurnMatmul(dtype) => write!(f, "Burn's matmul ({dtype})"),
+            Self::BurnConv(dtype) => write!(f, "Burn's convolution ({dtype})"),
         }
     }
 }

@@ -1,8 +1,9 @@
-//! DLPack, version 1 and unversioned: lending host memory to other libraries, and borrowing theirs.
+//! DLPack, version 1 and unversioned: lending memory to other libraries, and borrowing or copying
+//! theirs.
 
 use std::ffi::{CStr, c_void};
 
-use burnish_core::{DType, Device, DeviceKind, Host, Kind, Layout, MAX_RANK, Value, bail};
+use burnish_core::{DType, Device, DeviceKind, Kind, Layout, MAX_RANK, Value, bail, device};
 use pyo3::ffi;
 use pyo3::prelude::*;
 
@@ -13,6 +14,7 @@ use crate::tensor::reading::check_exportable;
 use crate::tensor::{PyTensor, make};
 
 const HOST: (i32, i32) = (1, 0);
+const CUDA: i32 = 2;
 const READ_ONLY: u64 = 1;
 const IS_COPIED: u64 = 2;
 
@@ -114,10 +116,52 @@ fn refusal(py: Python<'_>, op: &str, reason: String) -> Failure {
 struct Loan<M> {
     managed: M,
     _sizes: Vec<i64>,
-    _host: Host,
+    _owner: Box<dyn Send>,
 }
 
-fn lend<M: Managed>(py: Python<'_>, host: Host, flags: u64) -> PyResult<Object<'_>> {
+/// Dense memory to lend.
+struct Offer {
+    address: *mut c_void,
+    device: (i32, i32),
+    dtype: DType,
+    layout: Layout,
+    is_copy: bool,
+    owner: Box<dyn Send>,
+}
+
+impl Offer {
+    fn on_host(x: &Value, wants_copy: bool) -> Outcome<Offer> {
+        let (mut host, is_here) = (x.to_host()?, x.device() == Device::CPU);
+        let is_copy = wants_copy || !is_here || !host.layout().is_dense();
+        if is_copy && is_here || !host.layout().is_dense() {
+            host = x.copy_as(x.dtype())?.to_host()?;
+        }
+        host.expose();
+        let (address, layout) = (host.address().cast_mut().cast(), host.layout().clone());
+        Ok(Offer {
+            address,
+            device: HOST,
+            dtype: x.dtype(),
+            layout,
+            is_copy,
+            owner: Box::new(host),
+        })
+    }
+
+    fn on_cuda(x: &Value, wants_copy: bool) -> Outcome<Offer> {
+        let loan = device::lend_cuda(x, wants_copy)?;
+        Ok(Offer {
+            address: std::ptr::without_provenance_mut(loan.address as usize),
+            device: (CUDA, x.device().index.into()),
+            dtype: x.dtype(),
+            layout: loan.layout.clone(),
+            is_copy: loan.is_copy,
+            owner: Box::new(loan),
+        })
+    }
+}
+
+fn lend<M: Managed>(py: Python<'_>, offer: Offer) -> PyResult<Object<'_>> {
     /// # Safety
     /// `managed` is the start of a boxed `Loan`, which is not used again.
     unsafe extern "C" fn delete<M>(managed: *mut M) {
@@ -135,7 +179,7 @@ fn lend<M: Managed>(py: Python<'_>, host: Host, flags: u64) -> PyResult<Object<'
         }
     }
     // Other libraries look even at the strides of axes of size 1.
-    let (own, (code, bits)) = (host.layout(), code(host.dtype()));
+    let (own, (code, bits)) = (&offer.layout, code(offer.dtype));
     let layout = match own.is_contiguous() {
         true => Layout::contiguous(&own.shape),
         false => Layout::dense(&own.shape, own.order().into_iter()),
@@ -143,8 +187,8 @@ fn lend<M: Managed>(py: Python<'_>, host: Host, flags: u64) -> PyResult<Object<'
     let (rank, shape) = (layout.shape.len(), layout.shape.iter().map(|&size| size as i64));
     let sizes: Vec<i64> = shape.chain(layout.strides.iter().map(|&stride| stride as i64)).collect();
     let description = Description {
-        data: host.address().cast_mut().cast(),
-        device: HOST.into(),
+        data: offer.address,
+        device: offer.device.into(),
         rank: rank as i32,
         code,
         bits,
@@ -153,8 +197,9 @@ fn lend<M: Managed>(py: Python<'_>, host: Host, flags: u64) -> PyResult<Object<'
         strides: sizes[rank..].as_ptr(),
         byte_offset: 0,
     };
+    let flags = if offer.is_copy { IS_COPIED } else { READ_ONLY };
     let managed = M::new(description, flags, Some(delete::<M>));
-    let loan = Box::into_raw(Box::new(Loan { managed, _sizes: sizes, _host: host }));
+    let loan = Box::into_raw(Box::new(Loan { managed, _sizes: sizes, _owner: offer.owner }));
     // SAFETY: the name is static, and the result is a new reference or null.
     unsafe {
         let capsule =
@@ -169,7 +214,7 @@ impl PyTensor {
         self.read("__dlpack_device__", |x| {
             let kind = match x.device().kind {
                 DeviceKind::Cpu => HOST.0,
-                DeviceKind::Cuda => 2,
+                DeviceKind::Cuda => CUDA,
                 DeviceKind::Vulkan => 7,
                 DeviceKind::Metal => 8,
             };
@@ -179,8 +224,8 @@ impl PyTensor {
 
     /// A DLPack capsule, which must not be written to unless it is a copy.
     ///
-    /// A dense or transposed tensor on the CPU shares its memory, and any other is copied. A tensor
-    /// on a GPU can only be copied to the CPU.
+    /// A dense or transposed tensor on the CPU or on CUDA shares its memory, and any other is copied.
+    /// A tensor on another GPU can only be copied to the CPU.
     ///
     /// >>> np.from_dlpack(bn.arange(3).to("cpu"))
     /// array([0, 1, 2])
@@ -196,25 +241,27 @@ impl PyTensor {
         self.read("__dlpack__", |x| {
             check_exportable(x, self.0.is_leaf(), "DLPack")?;
             let refuse = |reason: String| Err(refusal(py, "__dlpack__", reason));
-            if dl_device.unwrap_or(self.__dlpack_device__()?) != HOST {
-                return refuse(format!("only host memory is exported, and this tensor is on {}; use x.to(\"cpu\")", x.device()));
-            } else if stream.is_some() {
-                bail!(Argument, "host memory has no stream; pass stream=None");
-            }
-            let host = x.to_host()?;
-            let is_shared = x.device() == Device::CPU && host.layout().is_dense() && copy != Some(true);
-            if !is_shared && copy == Some(false) {
-                return refuse("only a dense or transposed tensor on the CPU needs no copy; leave out copy=False".into());
-            }
-            let (host, flags) = match is_shared {
-                true => (host, READ_ONLY),
-                false if x.device() != Device::CPU => (host, IS_COPIED),
-                false => (x.copy_as(x.dtype())?.to_host()?, IS_COPIED),
+            let (own, wants_copy) = (self.__dlpack_device__()?, copy == Some(true));
+            let offer = match dl_device.unwrap_or(own) {
+                HOST if stream.is_some() => {
+                    bail!(Argument, "host memory has no stream; pass stream=None")
+                }
+                HOST => Offer::on_host(x, wants_copy)?,
+                // The elements are there by the time that this returns, so any stream may read them.
+                wanted @ (CUDA, _) if wanted == own => Offer::on_cuda(x, wants_copy)?,
+                _ => {
+                    let remedy =
+                        "only the CPU and a tensor's own CUDA device get it; use x.to(\"cpu\")";
+                    return refuse(format!("this tensor is on {}, and {remedy}", x.device()));
+                }
             };
-            host.expose();
+            if offer.is_copy && copy == Some(false) {
+                let reason = "only a dense or transposed tensor needs no copy, on its own device";
+                return refuse(format!("{reason}; leave out copy=False"));
+            }
             Ok(match max_version {
-                Some((1.., _)) => lend::<Versioned>(py, host, flags)?,
-                _ => lend::<Unversioned>(py, host, flags)?,
+                Some((1.., _)) => lend::<Versioned>(py, offer)?,
+                _ => lend::<Unversioned>(py, offer)?,
             })
         })
     }
@@ -259,11 +306,11 @@ fn take<M: Managed>(capsule: &Object) -> Outcome<Option<Value>> {
         let managed = ffi::PyCapsule_GetPointer(raw, name).cast::<M>();
         (managed, (*managed).description())
     };
-    let Some(d) = description.filter(|d| d.device[0] == HOST.0) else {
+    let Some(d) = description.filter(|d| [HOST.0, CUDA].contains(&d.device[0])) else {
         return Err(refusal(
             py,
             "from_dlpack",
-            "expected host memory under version 1 of DLPack".into(),
+            "expected host or CUDA memory under version 1 of DLPack".into(),
         ));
     };
     let Some(dtype) =
@@ -278,8 +325,10 @@ fn take<M: Managed>(capsule: &Object) -> Outcome<Option<Value>> {
     let read =
         |list: *const i64| (0..rank).map(|axis| unsafe { *list.add(axis) }).collect::<Vec<_>>();
     let mut layout = Layout::contiguous(&burnish_core::ops::shape_of(&read(d.shape))?);
+    let device =
+        if d.device[0] == CUDA { format!("cuda:{}", d.device[1]).parse()? } else { Device::CPU };
     if layout.numel() == 0 {
-        return Ok(Some(Value::from_bytes(&[], &layout.shape, dtype, Device::CPU)?));
+        return Ok(Some(Value::from_bytes(&[], &layout.shape, dtype, device)?));
     } else if !d.strides.is_null() {
         layout.strides = read(d.strides).into_iter().map(|stride| stride as isize).collect();
     }
@@ -288,14 +337,16 @@ fn take<M: Managed>(capsule: &Object) -> Outcome<Option<Value>> {
     layout.offset = -low;
     // SAFETY: the name is static. From here on the memory is ours to hand back.
     unsafe { ffi::PyCapsule_SetName(raw, used) };
-    let borrowed = Borrowed {
-        _lender: Owner::new(Lender(managed)),
-        bytes: (first, ((high - low) * size) as usize),
-    };
+    let lender = Owner::new(Lender(managed));
+    if device != Device::CPU {
+        // SAFETY: the lender vouches for the range that its shape and strides cover.
+        return Ok(Some(unsafe { device::copy_cuda(device, first.addr() as u64, layout, dtype) }?));
+    }
+    let borrowed = Borrowed { _lender: lender, bytes: (first, ((high - low) * size) as usize) };
     Ok(Some(Value::borrow(borrowed, layout, dtype)?))
 }
 
-/// A tensor on the host memory in a DLPack capsule.
+/// A tensor on the host memory in a DLPack capsule, or a copy of its CUDA memory.
 #[pyfunction]
 #[pyo3(signature = (capsule, /))]
 fn borrow_dlpack(capsule: &Object) -> PyResult<PyTensor> {

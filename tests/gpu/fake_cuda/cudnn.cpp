@@ -1,4 +1,4 @@
-// cuDNN: the convolutions of its legacy interface.
+// cuDNN: the convolutions of its legacy interface, and attention from a file of its own.
 #include "convolution.h"
 
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
@@ -374,3 +374,5 @@ cudnnStatus_t cudnnConvolutionBackwardFilter(
     Request request = {handle, BACKWARD_FILTER, x, w, settings, y};
     SERVE({ request.run(call, id, alpha, beta, x_at, w_at, y_at, scratch, scratch_size); });
 }
+
+#include "cudnn_attention.cpp"

@@ -62,14 +62,21 @@ static string for_host(string text) {
         text = p[0] + "auto " + p[2] + " = (" + p[1] + "*)sim::self->shared;" + p[3];
     for (Strings p; !(p = split(text, atomic)).empty();)
         text = p[0] + p[2] + " = sim::atom_" + p[1] + "(" + p[3] + ", " + p[4] + ");" + p[5];
-    const char* other = R"re(asm (volatile)?\("([a-z0-9.]+) [^"]*" :([^:;]*):([^;]*)\);)re";
+    const char* other = R"re(asm (volatile)?\("([a-z0-9._:]+) ([^"]*)" :([^:;]*):([^:;]*)(: "memory")?\);)re";
     string done;
-    for (Strings p; !(p = split(text, other)).empty(); text = p[5]) {
-        std::replace(p[2].begin(), p[2].end(), '.', '_');
-        string operands = p[3].find('=') == string::npos ? p[4] : p[3] + "," + p[4];
+    for (Strings p; !(p = split(text, other)).empty(); text = p[7]) {
+        string name = p[2], operands;
+        if (size_t at = name.find("::cta"); at != string::npos) name.erase(at, 5);
+        std::replace(name.begin(), name.end(), '.', '_');
+        for (const string& list : {p[4], p[5]})
+            if (list.find('"') != string::npos) operands += "," + list;
         for (size_t at; (at = operands.find('"')) != string::npos;)
             operands.erase(at, operands.find('"', at + 1) + 1 - at);
-        done += p[0] + "sim::ptx::" + p[2] + "(__COUNTER__," + operands + ");";
+        // A copy's sizes and a wait's count are in the instruction itself.
+        Strings literal = {"", "", " " + p[3]};
+        while (name.find("cp_async") == 0 && !(literal = split(literal[2], " ([0-9]+)")).empty())
+            operands += "," + literal[1];
+        done += p[0] + "sim::ptx::" + name + "(__COUNTER__" + operands + ");";
     }
     return done + text;
 }

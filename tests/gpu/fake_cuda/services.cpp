@@ -34,3 +34,8 @@ API fake_cuda_library_note(const char* entry) {
 
 // The text lasts until the next call of a library.
 API fake_cuda_library_notes(const char** out) { return call([&] { *out = notes.c_str(); }, false); }
+
+// NVIDIA's cuDNN links these, and calls none while it only checks descriptors.
+API cuModuleUnload() { abort(); }
+API cuTensorMapEncodeIm2col() { abort(); }
+API cuTensorMapEncodeTiled() { abort(); }

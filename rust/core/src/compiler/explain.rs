@@ -20,6 +20,7 @@ impl fmt::Display for DeviceProgram {
         }
         writeln!(f, "memory: {total} bytes in {buffers} buffers, {in_place} updated in place")?;
         write!(f, "kernels: {}", self.plan.steps.len())?;
+        let makers = self.executable.makers();
         for (index, step) in self.plan.steps.iter().enumerate() {
             let list = |uses: &[Use]| {
                 uses.iter().map(|used| self.describe(used)).collect::<Vec<_>>().join(", ")
@@ -32,6 +33,9 @@ impl fmt::Display for DeviceProgram {
                 list(&step.inputs),
                 list(&step.outputs)
             )?;
+            if let Some((_, maker)) = makers.iter().find(|it| it.0 == index) {
+                write!(f, " [by {maker}]")?;
+            }
         }
         Ok(())
     }

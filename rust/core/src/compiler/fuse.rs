@@ -71,7 +71,10 @@ fn leading_epilogues(graph: &Graph, uses: &[usize], takes_halves: bool) -> Vec<b
             let op = maker.kernel()?;
             let axis = op.bias_axis(node.shape.len());
             let fits = match node.prim()? {
-                Prim::Cast => takes_halves && op.takes_halves() && is_half(node),
+                Prim::Cast => {
+                    let rounds = op.is_product() || op.writes_any_rows();
+                    takes_halves && op.takes_halves() && rounds && is_half(node)
+                }
                 Prim::Unary(UnaryOp::Relu) => axis.is_some(),
                 Prim::Binary(BinaryOp::Add) if !is_fusible(&graph.nodes[source]) => {
                     let mut bias = &graph.nodes[node.inputs[1 - position]];

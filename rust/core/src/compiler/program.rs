@@ -22,7 +22,7 @@ pub(crate) struct DeviceProgram {
     /// Roughly how many elements' worth of time a run takes.
     pub work: usize,
     pub(super) plan: Schedule,
-    executable: Box<dyn Executable>,
+    pub(super) executable: Box<dyn Executable>,
     /// Each task on its own, once the program has been profiled.
     singly: OnceLock<Vec<Box<dyn Executable>>>,
     /// For each slot, its bytes if nothing outlives the run there, so that the backend provides it.

@@ -1,5 +1,6 @@
 //! Which devices exist, and which one is the default.
 
+mod exchange;
 mod gpus;
 mod stream;
 #[cfg(feature = "gpu")]
@@ -10,6 +11,7 @@ use std::cell::Cell;
 use burnish_ir::{Backend, DType, Device, DeviceKind, Error, FastPath, Kind, Result, bail, error};
 use parking_lot::RwLock;
 
+pub use self::exchange::{CudaLoan, copy_cuda, lend_cuda};
 pub use self::gpus::{kernel_cache, set_nvidia_folders, take_warning};
 pub use self::stream::on_cuda_stream;
 use crate::eager;

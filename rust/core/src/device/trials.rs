@@ -23,14 +23,18 @@ pub fn run(device: Device, path: FastPath) -> Result<()> {
     };
     let trial = match path {
         FastPath::TensorCores(dtype) => trial(dtype, &[&[70, 45], &[75, 45], &[75]], layer),
-        FastPath::CublasLt(dtype) => trial(dtype, &[&[152, 136], &[104, 136], &[104]], layer),
-        FastPath::Cudnn(dtype) => trial(dtype, &[&[3, 16, 19, 17], &[24, 16, 3, 3]], convolve),
+        FastPath::CublasLt(dtype) | FastPath::BurnMatmul(dtype) | FastPath::Pipeline(dtype) => {
+            trial(dtype, &[&[152, 136], &[104, 136], &[104]], layer)
+        }
+        FastPath::Cudnn(dtype) | FastPath::BurnConv(dtype) => {
+            trial(dtype, &[&[3, 16, 19, 17], &[24, 16, 3, 3]], convolve)
+        }
         FastPath::Attention => attention(DType::F32, 256.0),
         // TF32 has the digits of float16.
         FastPath::AttentionOnTensorCores(DType::F32) => attention(DType::F32, 4.0 * 8192.0),
-        FastPath::AttentionOnTensorCores(dtype) | FastPath::FlashAttention(dtype) => {
-            attention(dtype, 4.0)
-        }
+        FastPath::AttentionOnTensorCores(dtype)
+        | FastPath::FlashAttention(dtype)
+        | FastPath::CudnnAttention(dtype) => attention(dtype, 4.0),
         FastPath::Atomics(dtype) => trial(dtype, &[&[7, 3], &[301, 3]], scatter),
         FastPath::Subgroups => trial(DType::F32, &[&[1001, 264], &[65, 4120]], add_rows),
         FastPath::Graphs => {

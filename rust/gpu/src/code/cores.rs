@@ -24,30 +24,42 @@ impl Narrow {
     }
 }
 
-/// A *warp* of `threads` makes a square of `side` from factors of `depth`.
+/// A *warp*, which is a subgroup, makes a square of `side` from factors of `depth`.
 #[derive(Clone, Copy, Debug, Hash)]
 pub struct TensorCore {
     pub factors: Narrow,
     pub side: usize,
     pub depth: usize,
-    pub threads: usize,
+    /// The fewest and the most threads that a driver may give a warp.
+    threads: [usize; 2],
 }
 
 impl TensorCore {
     /// The fewest rows and columns that a group's warps share evenly.
     pub const TILE: [usize; 2] = [64, 32];
 
-    pub fn new(factors: Narrow, side: usize, depth: usize, threads: usize) -> Option<TensorCore> {
+    pub fn new(
+        factors: Narrow,
+        side: usize,
+        depth: usize,
+        threads: [usize; 2],
+    ) -> Option<TensorCore> {
         let is_known = [side, depth].iter().all(|n| matches!(n, 8 | 16))
-            && matches!(threads, 8 | 16 | 32 | 64);
+            && threads.iter().all(|n| matches!(n, 8 | 16 | 32 | 64));
         let core = TensorCore { factors, side, depth, threads };
-        (is_known && core.warps()[1] * side <= Self::TILE[1]).then_some(core)
+        (is_known && core.warps(threads[0])[1] * side <= Self::TILE[1]).then_some(core)
     }
 
-    /// How many rows and columns a group's warps form.
-    pub fn warps(self) -> [usize; 2] {
-        let rows = (Self::TILE[0] / self.side).min(THREADS / self.threads);
-        [rows, THREADS / self.threads / rows]
+    /// Each number of threads that a warp may have.
+    pub fn sizes(self) -> impl Iterator<Item = usize> {
+        let [fewest, most] = self.threads.map(usize::ilog2);
+        (fewest..=most).map(|power| 1 << power)
+    }
+
+    /// How many rows and columns a group's warps form, if each has `threads`.
+    pub fn warps(self, threads: usize) -> [usize; 2] {
+        let rows = (Self::TILE[0] / self.side).min(THREADS / threads);
+        [rows, THREADS / threads / rows]
     }
 }
 

@@ -10,6 +10,7 @@ mod packed;
 pub mod ptx;
 mod translate;
 mod var;
+mod variant;
 
 use std::cell::RefCell;
 use std::sync::Arc;
@@ -20,11 +21,12 @@ use cubecl_common::hash::StableHasher;
 pub use self::cores::{Fragment, Narrow, Side, TensorCore};
 pub use self::memory::{Buffer, Local, Shared};
 pub use self::packed::{Packed, WIDEST_ACCESS};
-pub use self::translate::{Variant, VariantKey, element};
+pub use self::translate::element;
 pub use self::var::{Term, Var, constant, fma, select};
+pub use self::variant::{Body, Variant, VariantKey};
 use crate::capabilities::Capabilities;
 
-/// The threads of a group, which share memory and barriers.
+/// The threads of a group, which share memory and barriers, unless a kernel chooses fewer.
 pub const THREADS: usize = 256;
 /// Groups are laid out in rows of this many, since a grid's side may be limited to 65,535.
 pub const GRID_WIDTH: usize = 1 << 15;
@@ -83,6 +85,9 @@ enum Instruction {
     /// A 32-bit parameter.
     Parameter(usize),
     Thread,
+    /// The number of the thread's subgroup, and how many threads one has.
+    Subgroup,
+    SubgroupSize,
     GridColumn,
     GridRow,
     Function(Function, Id),
@@ -101,6 +106,8 @@ enum Instruction {
     /// One access to a buffer's words, from an index and so many accesses further on.
     LoadWords(usize, Id, usize),
     StoreWords(usize, Id, usize, [Option<Id>; 4]),
+    /// Where a buffer's words are, for an instruction of NVIDIA's to read.
+    Address(usize, Id),
     /// One of the results of a load of words, or of an instruction of NVIDIA's.
     Word(Id, usize),
     /// The value in the subgroup's thread whose number differs in these bits.
@@ -142,6 +149,7 @@ struct BufferType {
 #[derive(Debug, Default, Hash)]
 pub struct Code {
     name: &'static str,
+    threads: usize,
     instructions: Vec<(Instruction, DType)>,
     buffers: Vec<BufferType>,
     ptx: Vec<ptx::Ptx>,
@@ -166,6 +174,8 @@ pub struct Binding {
     pub element_size: usize,
     /// The elements that one access moves, if the first lies at a multiple of them.
     pub run: usize,
+    /// Whether the first has to lie at a multiple of [`WIDEST_ACCESS`] bytes.
+    pub needs_alignment: bool,
     /// The offset of the first element, and of the lowest and one past the highest that are used.
     pub offset: isize,
     pub span: (isize, isize),
@@ -176,7 +186,8 @@ pub struct Binding {
 impl Binding {
     pub fn new(source: Source, dtype: DType, layout: &Layout, parameter: usize) -> Binding {
         let (element_size, offset, span) = (dtype.size(), layout.offset, layout.span());
-        Binding { source, written: false, element_size, run: 1, offset, span, parameter }
+        let (written, needs_alignment) = (false, false);
+        Binding { source, written, element_size, run: 1, needs_alignment, offset, span, parameter }
     }
 }
 
@@ -220,7 +231,6 @@ struct Draft {
     parameters: Vec<u32>,
     wide: bool,
     capabilities: Capabilities,
-    /// A zero that no compiler knows to be one.
     hidden_zero: Option<Var>,
     /// Buffers whose stores count only under a condition.
     guard: Option<(Vec<Source>, Var)>,
@@ -245,18 +255,18 @@ fn statement(instruction: Instruction) {
     emit(instruction, DType::Bool);
 }
 
-/// Writes a kernel of `groups` groups. `body` gets the number of the group and that of the thread
+/// Writes a kernel of `groups` groups of `threads`. `body` gets the number of the group and that of the thread
 /// in it. No count, offset or position in the kernel may exceed `reach`.
 pub fn kernel(
     name: &'static str,
     capabilities: Capabilities,
-    groups: usize,
+    [groups, threads]: [usize; 2],
     reach: usize,
     body: impl FnOnce(Var, Var),
 ) -> Kernel {
-    let wide = capabilities.always_wide || reach.max(groups.saturating_mul(THREADS)) >= NARROW;
-    let code =
-        Code { name, wide_addresses: wide && capabilities.wide_addresses, ..Code::default() };
+    let wide = capabilities.always_wide || reach.max(groups.saturating_mul(threads)) >= NARROW;
+    let wide_addresses = wide && capabilities.wide_addresses;
+    let code = Code { name, threads, wide_addresses, ..Code::default() };
     let (bindings, parameters) = Default::default();
     DRAFT.set(Some(Draft {
         code,
@@ -289,6 +299,17 @@ pub fn guard_stores(sources: Vec<Source>, condition: Var) {
 
 pub fn capabilities() -> Capabilities {
     with(|draft| draft.capabilities)
+}
+
+/// Those of a group.
+pub fn threads() -> usize {
+    with(|draft| draft.code.threads)
+}
+
+/// The number of the thread's subgroup, and that subgroup's size. A driver may choose the size for
+/// each kernel, and then knows it as a constant.
+pub fn subgroup() -> [Var; 2] {
+    [Instruction::Subgroup, Instruction::SubgroupSize].map(|it| emit(it, DType::U32).to(word()))
 }
 
 /// The type of counts and offsets. It is unsigned and wraps, so it serves negative strides too.
@@ -338,9 +359,14 @@ pub fn barrier() {
     statement(Instruction::Barrier);
 }
 
+/// A uint32 that no compiler knows to be zero.
+pub fn hidden_zero() -> Var {
+    with(|draft| draft.hidden_zero).expect("set first")
+}
+
 /// The float `x`, as a value about which compilers know nothing, so that they apply no algebra
 /// across it.
 pub fn hide(x: Var) -> Var {
-    let (bits, zero) = (x.bits(), with(|draft| draft.hidden_zero).expect("set first"));
+    let (bits, zero) = (x.bits(), hidden_zero());
     (bits + zero.to(bits.dtype)).bitcast(x.dtype)
 }

@@ -6,7 +6,7 @@
 
 use burnish_ir::{DType, Layout};
 
-use super::{Buffer, BufferType, Instruction, Source, Term, Var, emit, select};
+use super::{Buffer, BufferType, Instruction, Source, Term, Var, emit, select, with};
 
 /// In bytes.
 pub const WIDEST_ACCESS: usize = 16;
@@ -50,6 +50,12 @@ impl Packed {
         (skipped / self.ty.run..(skipped + len) / self.ty.run).flat_map(access).collect()
     }
 
+    /// That of the run at `index`. No variant makes up for an operand that is not aligned.
+    pub(super) fn address(self, index: Var) -> Var {
+        with(|draft| draft.bindings[self.buffer.index].needs_alignment = true);
+        emit(Instruction::Address(self.buffer.index, (self.buffer.first + index).id), DType::U64)
+    }
+
     /// The bits of `len` elements from `index` on.
     pub fn load(self, index: Var, len: usize) -> Vec<Var> {
         self.split(self.load_words(index, 0, len).into_iter())
@@ -66,7 +72,8 @@ impl Packed {
         words.into_iter().map(|word| select(valid, word, 0)).collect()
     }
 
-    fn split(self, words: impl Iterator<Item = Var>) -> Vec<Var> {
+    /// The bits of the elements in `words`.
+    pub fn split(self, words: impl Iterator<Item = Var>) -> Vec<Var> {
         let element = self.buffer.element;
         let split = |word: Var| {
             let shifts = (0..8 * word.dtype.size()).step_by(8 * element.size());

@@ -2,7 +2,7 @@
 
 use burnish_ir::DType::{self, BF16, F32, U16, U32, U64};
 
-use super::{Id, Instruction, Shared, Term, Var, emit, with};
+use super::{Id, Instruction, Local, Packed, Shared, Term, Var, WIDEST_ACCESS, emit, select, with};
 
 /// The threads that take part in one instruction for tensor cores.
 pub const WARP: usize = 32;
@@ -55,14 +55,25 @@ pub fn narrow([low, high]: [Var; 2], half: DType) -> Var {
     }
 }
 
-/// The uint32 `word`, which the compiler then does not take apart. It costs no instruction.
-pub fn whole(word: Var) -> Var {
-    pure("mov.b32 $0, $1;", &[word], U32)
-}
-
 /// The greater float32, or the one that is not NaN.
 pub fn max(a: Var, b: Var) -> Var {
     pure("max.f32 $0, $1, $2;", &[a, b], F32)
+}
+
+/// Bytes of two uint32, of which `high` has those from 4 on. Each hexadecimal digit picks one.
+pub fn permute(low: Var, high: Var, picks: usize) -> Var {
+    pure("prmt.b32 $0, $1, $2, $3;", &[low, high, picks.of(U32)], U32)
+}
+
+/// Closes a batch of [`Staging::copy`].
+pub fn commit_copies() {
+    run::<0>("cp.async.commit_group ;", &[], U32, false);
+}
+
+/// Waits for the thread's own batches of copies, or for all but the last.
+pub fn await_copies(but_last: bool) {
+    let text = if but_last { "cp.async.wait_group 1;" } else { "cp.async.wait_group 0;" };
+    run::<0>(text, &[], U32, false);
 }
 
 /// Two to the power of a float32, to two units in the last place. Subnormal results are zero.
@@ -92,6 +103,12 @@ pub fn multiply(half: DType, a: [Var; 4], b: [Var; 2], sums: [Var; 4]) -> [Var; 
     run(text, &[&a[..], &b, &sums].concat(), F32, false)
 }
 
+/// Adds that product to `sums`.
+pub fn accumulate(half: DType, a: [Var; 4], b: [Var; 2], sums: &[Local; 4]) {
+    let more = multiply(half, a, b, sums.map(Local::get));
+    sums.iter().zip(more).for_each(|(sum, more)| sum.set(more));
+}
+
 /// Shared memory that is moved 16 bytes at a time, and indexed by uint32 counts of bytes.
 ///
 /// CubeCL does not see it being used, so a kernel that has it must have no other.
@@ -102,6 +119,19 @@ impl Staging {
     pub fn new(bytes: usize) -> Staging {
         let array = Shared::new(U32, bytes / 4, None);
         Staging(run::<1>("cvta.to.shared.u64 $0, $1;", &[array.0], U64, false)[0].to(U32))
+    }
+
+    /// The part from the byte `start` on.
+    pub fn after(self, start: Var) -> Staging {
+        Staging(self.0 + start)
+    }
+
+    /// Starts to copy the run at `index`, past the registers. Unless that is `valid`, it reads
+    /// nothing, and writes zeros.
+    pub fn copy(self, at: Var, from: Packed, index: Var, valid: Var) {
+        let bytes = select(valid, WIDEST_ACCESS.of(U32), 0);
+        let operands = [self.0 + at, from.address(index), bytes];
+        run::<0>("cp.async.cg.shared.global [$0], [$1], 16, $2;", &operands, U32, false);
     }
 
     pub fn store(self, at: Var, [a, b, c, d]: [Var; 4]) {

@@ -1,9 +1,6 @@
 //! From our instructions to CubeCL's, which it compiles to CUDA C++, SPIR-V or Metal.
 
-use std::sync::Arc;
-
 use burnish_ir::{DType, Number};
-use cubecl_common::hash::StableHasher;
 use cubecl_core::ir::dialect::asm::{InlineAsmOp, InputKind, InputSpec, MemoryClobbers, RegSpec};
 use cubecl_core::ir::dialect::atomic::{
     AtomicCompareExchangeWeakOp, AtomicExchangeOp, AtomicFAddOp, AtomicIAddOp, AtomicUMaxOp,
@@ -25,88 +22,41 @@ use cubecl_core::ir::{
     Scope, UIntKind,
 };
 use cubecl_core::prelude::{
-    CubeKernel, ExecutionMode, KernelBuilder, KernelDefinition, KernelId, KernelMetadata,
-    KernelSettings, cast_value, reinterpret_value, sync_cube,
+    ExecutionMode, KernelBuilder, KernelDefinition, KernelSettings, cast_value, reinterpret_value,
+    sync_cube,
 };
 use rustc_hash::FxHashMap;
-use smallvec::SmallVec;
 
 use super::ptx::Ptx;
 use super::{
-    BufferType, Code, Function, Id, Instruction, Narrow, Operator, Place, Side, THREADS, TensorCore,
+    BufferType, Code, Function, Id, Instruction, Narrow, Operator, Place, Side, TensorCore,
+    VariantKey,
 };
 
-/// Code for one way in which its buffers coincide and are aligned. CUDA assumes that no two
-/// pointers overlap, so a kernel that works in place has to use one pointer for both roles.
-#[derive(Clone)]
-pub struct Variant {
-    pub code: Arc<Code>,
-    pub key: VariantKey,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct VariantKey {
-    pub hash: u128,
-    /// Pairs of a buffer and the earlier one that it is.
-    pub aliases: SmallVec<[(u16, u16); 4]>,
-    /// The buffers whose runs have to move element by element.
-    pub unpacked: SmallVec<[u16; 4]>,
-}
-
-impl Variant {
-    /// What profilers and sanitizers call it.
-    pub fn entry_point(&self) -> String {
-        format!("burnish_{}_{:012x}", self.code.name, StableHasher::hash_one(&self.key) >> 80)
-    }
-
-    /// The earlier buffer that stands for `buffer`, if any does.
-    pub fn alias(&self, buffer: usize) -> Option<usize> {
-        self.key.aliases.iter().find(|pair| usize::from(pair.0) == buffer).map(|pair| pair.1.into())
-    }
-
+impl Code {
     pub fn addresses(&self) -> AddressType {
-        if self.code.wide_addresses { AddressType::U64 } else { AddressType::U32 }
+        if self.wide_addresses { AddressType::U64 } else { AddressType::U32 }
     }
 }
 
-impl KernelMetadata for Variant {
-    fn name(&self) -> &'static str {
-        self.code.name
+pub(super) fn define(code: &Code, key: &VariantKey) -> KernelDefinition {
+    let threads = Dim3::new_1d(code.threads as u32);
+    let settings = KernelSettings::new(threads, ExecutionMode::Unchecked, code.addresses());
+    let mut builder = KernelBuilder::new(settings);
+    for _ in 0..code.parameters {
+        builder.scalar(element(DType::U32));
     }
-
-    fn id(&self) -> KernelId {
-        KernelId::new::<Variant>()
-            .cube_dim(Dim3::new_1d(THREADS as u32))
-            .address_type(self.addresses())
-            .mode(ExecutionMode::Unchecked)
-            .info(self.key.clone())
+    let mut buffers = Vec::new();
+    let mut types = code.buffers.clone();
+    key.unpacked.iter().for_each(|&buffer| types[usize::from(buffer)].run = 1);
+    for (index, &ty) in types.iter().enumerate() {
+        let ty = item(&builder.scope, ty);
+        buffers.push(key.alias(index).map_or_else(|| builder.buffer(ty), |at| buffers[at]));
     }
-
-    fn address_type(&self) -> ElemType {
-        self.addresses().unsigned_type()
-    }
-}
-
-impl CubeKernel for Variant {
-    fn define(&self) -> KernelDefinition {
-        let threads = Dim3::new_1d(THREADS as u32);
-        let settings = KernelSettings::new(threads, ExecutionMode::Unchecked, self.addresses());
-        let mut builder = KernelBuilder::new(settings.kernel_name(self.entry_point()));
-        for _ in 0..self.code.parameters {
-            builder.scalar(element(DType::U32));
-        }
-        let mut buffers = Vec::new();
-        let mut types = self.code.buffers.clone();
-        self.key.unpacked.iter().for_each(|&buffer| types[usize::from(buffer)].run = 1);
-        for (index, &ty) in types.iter().enumerate() {
-            let ty = item(&builder.scope, ty);
-            buffers.push(self.alias(index).map_or_else(|| builder.buffer(ty), |at| buffers[at]));
-        }
-        let (values, words) = Default::default();
-        let mut translation = Translation { code: &self.code, buffers, types, values, words };
-        translation.block(&builder.scope, &builder.scope);
-        builder.build()
-    }
+    let (values, words) = Default::default();
+    let mut translation = Translation { code, buffers, types, values, words };
+    translation.block(&builder.scope, &builder.scope);
+    builder.build()
 }
 
 pub fn element(dtype: DType) -> ElemType {
@@ -233,10 +183,22 @@ impl Translation<'_> {
             }
             _ => self.value(id),
         };
+        // CubeCL has to know which buffers are read, so that a failure there spreads.
+        let is_read =
+            |&id: &Id| matches!(self.code.instructions[id as usize].0, Instruction::Address(..));
+        let kind = |id| if is_read(id) { InputKind::MemIn } else { InputKind::In };
+        let inputs =
+            operands.iter().map(|id| InputSpec::new(kind(id), RegSpec::Inferred)).collect();
+        let memory = match operands.iter().any(is_read) {
+            true => MemoryClobbers::Explicit {
+                reads_spaces: Vec::new().into(),
+                writes_spaces: Vec::new().into(),
+            },
+            false => MemoryClobbers::Nomem,
+        };
         let operands: Vec<Value> = operands.iter().map(operand).collect();
-        let inputs = vec![InputSpec::new(InputKind::In, RegSpec::Inferred); operands.len()];
         let types = Vec::from_iter((results > 0).then(|| vector(scope, dtype, results)));
-        let (outputs, memory) = (vec![RegSpec::Inferred; types.len()], MemoryClobbers::Nomem);
+        let outputs = vec![RegSpec::Inferred; types.len()];
         let op = InlineAsmOp::new(
             scope.ctx_mut(),
             types,
@@ -321,6 +283,8 @@ impl Translation<'_> {
             Instruction::Constant(value) => literal(scope, value.number(), dtype),
             Instruction::Parameter(index) => add!(scope, ReadScalarOp, ty, index),
             Instruction::Thread => add!(scope, ReadBuiltinOp, ty, Builtin::UnitPosX),
+            Instruction::Subgroup => add!(scope, ReadBuiltinOp, ty, Builtin::PlanePos),
+            Instruction::SubgroupSize => add!(scope, ReadBuiltinOp, ty, Builtin::PlaneDim),
             Instruction::GridColumn => add!(scope, ReadBuiltinOp, ty, Builtin::CubePosX),
             Instruction::GridRow => add!(scope, ReadBuiltinOp, ty, Builtin::CubePosY),
             Instruction::Function(f, x) => function(scope, f, dtype, v(x)),
@@ -336,6 +300,7 @@ impl Translation<'_> {
                 let pointer = self.pointer(scope, place);
                 add!(scope, LoadOp, pointer)
             }
+            Instruction::Address(buffer, index) => self.pointers(scope, buffer, index, 0)[0],
             Instruction::Word(words, at) => self.words[&words][at],
             Instruction::StoreWords(buffer, index, nth, words) => {
                 let pointers = self.pointers(scope, buffer, index, nth);

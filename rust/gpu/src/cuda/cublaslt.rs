@@ -19,7 +19,8 @@ use cudarc::driver::sys::CUstream;
 use super::libraries::{CUBLASLT, call};
 use super::native::{Owned, Raw, addresses, failure};
 use crate::device::Outcome;
-use crate::native::{MatmulProblem, Matrix, OPERAND_ALIGNMENT, Pin, Routine};
+use crate::native::{OPERAND_ALIGNMENT, Pin, Routine};
+use crate::problem::{MatmulProblem, Matrix};
 
 /// What NVIDIA recommends for its largest cards.
 const MAX_WORKSPACE: u64 = 32 << 20;

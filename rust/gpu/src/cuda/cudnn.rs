@@ -19,14 +19,15 @@ use cudarc::driver::sys::CUstream;
 use super::libraries::{CUDNN, call};
 use super::native::{Owned, Raw, addresses, failure};
 use crate::device::Outcome;
-use crate::native::{ConvProblem, Pin, Routine};
+use crate::native::{Pin, Routine};
+use crate::problem::ConvProblem;
 
 const MAX_WORKSPACE: usize = 256 << 20;
 /// More than any direction has algorithms, counting each kind of arithmetic.
 const MAX_CHOICES: usize = 32;
 
 #[derive(Clone, Copy)]
-pub struct Library(Raw<sys::cudnnHandle_t>);
+pub struct Library(pub Raw<sys::cudnnHandle_t>);
 
 #[derive(Clone, Copy)]
 enum Algorithm {
@@ -78,7 +79,7 @@ impl Library {
     }
 
     pub fn prepare(&self, problem: &ConvProblem) -> Option<Arc<dyn Routine>> {
-        let ConvProblem { conv, shapes, dtype } = problem;
+        let ConvProblem { conv, shapes, dtype, .. } = problem;
         let (element, math) = match (dtype, conv.precision) {
             (DType::F16, _) => (Type::CUDNN_DATA_HALF, Math::CUDNN_TENSOR_OP_MATH),
             (DType::BF16, _) => (Type::CUDNN_DATA_BFLOAT16, Math::CUDNN_TENSOR_OP_MATH),

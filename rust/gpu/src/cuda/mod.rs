@@ -6,6 +6,7 @@
 
 mod cublaslt;
 mod cudnn;
+mod cudnn_attention;
 mod libraries;
 mod native;
 mod nvrtc;

@@ -12,16 +12,19 @@ use cubecl_environment::backtrace::BackTrace;
 use cubecl_environment::stream::StreamId;
 use cubecl_server::runtime::Runtime;
 use cubecl_server::stream::WriteScoped;
+use cudarc::driver::result;
 use cudarc::driver::sys::CUstream;
 use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
 
 use super::libraries::{self, CUBLASLT, CUDNN};
 use super::nvrtc::Nvrtc;
 use super::upload::Stages;
-use super::{cublaslt, cudnn};
+use super::{cublaslt, cudnn, cudnn_attention};
 use crate::device::Outcome;
 use crate::discovery::Found;
-use crate::native::{Native, Pin, Problem, Routine};
+use crate::native::{Native, Pin, Routine};
+use crate::problem::{AttentionProblem, Problem};
 
 type Server = <CudaRuntime as Runtime>::Server;
 
@@ -66,6 +69,10 @@ pub fn failure(what: &str, error: impl Display) -> ServerError {
     }
 }
 
+fn driver_failure(what: &str, error: result::DriverError) -> ServerError {
+    failure(what, format!("{:?}", error.0))
+}
+
 /// The address of each buffer, which holds while the pins are kept. This also makes the device's
 /// context current.
 pub fn addresses(client: &Client, buffers: &[Handle]) -> Outcome<(Vec<u64>, Vec<Pin>)> {
@@ -83,13 +90,23 @@ pub struct Cuda {
     stream: OnceLock<Raw<CUstream>>,
     cublaslt: OnceLock<Option<cublaslt::Library>>,
     cudnn: OnceLock<Option<cudnn::Library>>,
+    /// cuDNN compiles each, and a model's layers all have the same.
+    attention: Mutex<FxHashMap<AttentionProblem, Option<Arc<dyn Routine>>>>,
     stages: Mutex<Stages>,
 }
 
 impl Cuda {
     pub fn load(nvrtc: &'static Nvrtc) -> Found<Cuda> {
-        let (stream, cublaslt, cudnn, stages) = Default::default();
-        Ok(Cuda { is_wanted: libraries::chosen()?, nvrtc, stream, cublaslt, cudnn, stages })
+        let (stream, cublaslt, cudnn, attention, stages) = Default::default();
+        Ok(Cuda {
+            is_wanted: libraries::chosen()?,
+            nvrtc,
+            stream,
+            cublaslt,
+            cudnn,
+            attention,
+            stages,
+        })
     }
 
     /// CubeCL's one stream. The device's context is current from here on.
@@ -113,19 +130,25 @@ impl Cuda {
 
 impl Native for Cuda {
     fn offers(&self, problem: &Problem) -> bool {
-        let at = usize::from(matches!(problem, Problem::Conv(_)));
-        self.is_wanted[at] && [&CUBLASLT, &CUDNN][at].is_installed()
+        let [cublaslt, cudnn] = self.is_wanted;
+        match problem {
+            Problem::Matmul(_) => cublaslt && CUBLASLT.is_installed(),
+            Problem::Conv(conv) => cudnn && conv.result == conv.dtype && CUDNN.is_installed(),
+            Problem::Attention(_) => cudnn && cudnn_attention::is_offered(),
+        }
     }
 
     fn build_for(&self, path: FastPath) -> Found<String> {
         match path {
             FastPath::CublasLt(_) => CUBLASLT.build(),
-            FastPath::Cudnn(_) => CUDNN.build(),
-            FastPath::TensorCores(_) | FastPath::AttentionOnTensorCores(_) => {
-                self.nvrtc.check_headers().map(|()| String::new())
-            }
+            FastPath::Cudnn(_) | FastPath::CudnnAttention(_) => CUDNN.build(),
+            FastPath::TensorCores(_)
+            | FastPath::AttentionOnTensorCores(_)
+            | FastPath::BurnMatmul(_)
+            | FastPath::BurnConv(_) => self.nvrtc.check_headers().map(|()| String::new()),
             FastPath::Attention
             | FastPath::FlashAttention(_)
+            | FastPath::Pipeline(_)
             | FastPath::Atomics(_)
             | FastPath::Subgroups
             | FastPath::Graphs => Ok(String::new()),
@@ -134,14 +157,19 @@ impl Native for Cuda {
 
     fn prepare(&self, client: &Client, problem: &Problem) -> Option<Arc<dyn Routine>> {
         let stream = self.stream(client).ok()?;
+        let cudnn = || self.cudnn.get_or_init(|| cudnn::Library::new(stream)).as_ref();
         match problem {
             Problem::Matmul(problem) => self
                 .cublaslt
                 .get_or_init(|| cublaslt::Library::new(stream))
                 .as_ref()?
                 .prepare(problem),
-            Problem::Conv(problem) => {
-                self.cudnn.get_or_init(|| cudnn::Library::new(stream)).as_ref()?.prepare(problem)
+            Problem::Conv(problem) => cudnn()?.prepare(problem),
+            Problem::Attention(problem) => {
+                let library = *cudnn()?;
+                let mut plans = self.attention.lock();
+                let plan = || cudnn_attention::prepare(library, problem);
+                plans.entry(problem.clone()).or_insert_with(plan).clone()
             }
         }
     }
@@ -154,7 +182,7 @@ impl Native for Cuda {
             (self.stream(client)?, addresses(client, std::slice::from_ref(to))?);
         // SAFETY: the buffer is as long as `bytes`, and all other work on it is on this stream.
         unsafe { self.stages.lock().upload(stream.0, to[0], bytes) }
-            .map_err(|error| failure("an upload", format!("{:?}", error.0)))
+            .map_err(|error| driver_failure("an upload", error))
     }
 
     fn expose(
@@ -166,6 +194,22 @@ impl Native for Cuda {
         let (stream, (addresses, _pins)) = (self.stream(client)?, addresses(client, buffers)?);
         f(stream.0.expose_provenance(), &addresses);
         Ok(())
+    }
+
+    fn await_all(&self, client: &Client) -> Outcome<()> {
+        self.stream(client)?;
+        result::ctx::synchronize().map_err(|error| driver_failure("waiting", error))
+    }
+
+    fn address(&self, client: &Client, buffer: &Handle) -> Outcome<(u64, Vec<Pin>)> {
+        addresses(client, std::slice::from_ref(buffer)).map(|(all, pins)| (all[0], pins))
+    }
+
+    unsafe fn copy(&self, client: &Client, to: &Handle, from: u64, len: usize) -> Outcome<()> {
+        let (stream, (to, _pins)) = (self.stream(client)?, self.address(client, to)?);
+        // SAFETY: the caller's contract.
+        unsafe { result::memcpy_dtod_async(to, from, len, stream.0) }
+            .map_err(|error| driver_failure("a copy", error))
     }
 
     fn release(&self) {

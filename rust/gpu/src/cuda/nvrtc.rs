@@ -12,7 +12,8 @@ use crate::discovery::Found;
 
 const PACKAGES: &str = "\"nvidia-cuda-nvrtc>=13,<14\" \"nvidia-cuda-runtime>=13,<14\" \
     \"nvidia-cuda-crt>=13,<14\" \"nvidia-cuda-cccl>=13,<14\"";
-/// A header from each of the last three. Only kernels for tensor cores include any.
+/// A header from each of the last three. Only Burn's kernels and some of ours for tensor cores
+/// include any.
 const HEADERS: [&str; 3] = ["mma.h", "crt/mma.h", "nv/target"];
 const LIBRARY: &str = if cfg!(windows) { "nvrtc64_130_0.dll" } else { "libnvrtc.so.13" };
 

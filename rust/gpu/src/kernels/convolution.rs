@@ -8,6 +8,10 @@ use burnish_ir::{Conv, ConvKind, Layout, Use, Window};
 use super::product::{Bound, LEFT, Product, RESULT, RIGHT, STREAMS};
 use super::walk::Walk;
 use super::{Array, GpuKernel, LaunchPlan, Operands, depthwise, library};
+use crate::code::WIDEST_ACCESS;
+
+/// A weight is laid out anew only for at least this many positions.
+const MIN_REUSE: usize = 256;
 
 impl GpuKernel for Conv {
     fn input_layout(&self, _: &[usize]) -> Option<Layout> {
@@ -23,11 +27,24 @@ impl GpuKernel for Conv {
             return;
         }
         let (mut factors, result) = (launch.inputs[..2].to_vec(), &launch.epilogue().result.layout);
-        if self.kind != ConvKind::WeightGrad && depthwise::suits(&product(self, &factors, result)) {
+        let as_given = product(self, &factors, result);
+        let (is_depthwise, rows) = (depthwise::suits(&as_given), as_given.rows.len());
+        let is_large = |array: &Array| array.layout.numel() >= plan.capabilities.large / 16;
+        let wanted = [LEFT, RIGHT].map(|side| {
+            let (array, is_weight) =
+                (&factors[side], side == RIGHT && self.kind != ConvKind::WeightGrad);
+            let (shape, layout) = (&array.layout.shape, Layout::channels_last(&array.layout.shape));
             // The weight's channels go innermost, as the image's are.
-            let shape = &factors[RIGHT].layout.shape;
-            let layout = Layout::dense(shape, (1..shape.len()).chain([0]));
-            factors[RIGHT] = plan.laid_out(&factors[RIGHT], layout);
+            if is_depthwise {
+                return is_weight.then(|| Layout::dense(shape, (1..shape.len()).chain([0])));
+            }
+            // Channels that lie side by side are fetched in runs, which repays a copy many times.
+            let has_runs = (shape[1] * array.dtype.size()).is_multiple_of(WIDEST_ACCESS);
+            let repays = is_large(array) && (!is_weight || rows >= MIN_REUSE);
+            (has_runs && repays && !array.layout.same_strides(&layout)).then_some(layout)
+        });
+        for (factor, layout) in factors.iter_mut().zip(wanted) {
+            layout.into_iter().for_each(|layout| *factor = plan.laid_out(factor, layout));
         }
         launch.plan_product(plan, product(self, &factors, result), self.precision);
     }

@@ -23,18 +23,14 @@ pub fn plan(plan: &mut LaunchPlan, product: &Product, epilogue: BoundEpilogue) {
     let (dtype, batches) = (inputs[LEFT].dtype.widened(), product.batches.innermost(LEFT).0);
     let run = (WIDEST_ACCESS / inputs[LEFT].dtype.size()).min(1 << batches.trailing_zeros());
     let runs = product.batches.clone().in_runs(run);
-    let is_packed = [LEFT, RIGHT].map(|side| {
-        let mut strides = product.bounds.iter().filter(|_| side == LEFT).map(|bound| bound.stride);
-        product.batches.innermost(side).1 == 1
-            && [&runs, rows, depth].iter().all(|walk| walk.is_aligned(side, run))
-            && strides.all(|stride| stride.unsigned_abs().is_multiple_of(run))
-    });
+    let is_packed = [LEFT, RIGHT].map(|side| product.has_runs(side, &product.batches, run));
     let count = runs.len() * rows.len();
     let parts = (plan.capabilities.groups * THREADS / count).min(depth.len() / PART_DEPTHS.0);
     let each = depth.len().div_ceil(parts.max(1)).min(PART_DEPTHS.1);
     let parts = depth.len().div_ceil(each);
     let groups = (count * parts).div_ceil(THREADS);
-    product.launch(plan, "depthwise", groups, parts, epilogue, |group, thread, store| {
+    let stored = product.result_run(&product.batches, run);
+    product.launch(plan, "depthwise", [groups, parts, stored], epilogue, |group, thread, store| {
         let (index, valid) = clamp(group * THREADS + thread, count * parts);
         let (rest, batch) = Divisor::new(runs.len()).divide(index);
         let (part, row) = Divisor::new(rows.len()).divide(rest);
@@ -59,8 +55,9 @@ pub fn plan(plan: &mut LaunchPlan, product: &Product, epilogue: BoundEpilogue) {
                 sum.set(fma(a, b, sum.get()));
             }
         });
-        for (n, sum) in sums.iter().enumerate() {
-            store(part, start[RESULT] + paces[RESULT] * n, sum.get(), valid);
+        let sums: Vec<_> = sums.iter().map(|sum| sum.get()).collect();
+        for (n, sums) in sums.chunks(stored).enumerate() {
+            store(part, start[RESULT] + paces[RESULT] * (n * stored), sums, valid);
         }
     });
 }

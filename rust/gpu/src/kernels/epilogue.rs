@@ -2,9 +2,10 @@
 
 use burnish_ir::{Axes, Epilogue, Fused, Level, Operand, ReduceOp, Step, StepOp};
 
+use super::runs::Runs;
 use super::steps::Steps;
 use super::{Array, LaunchPlan, fused};
-use crate::code::{Source, Var, when};
+use crate::code::{Source, Var};
 
 /// An [`Epilogue`] with its operands: a map whose first input and first step are the sums.
 #[derive(Clone)]
@@ -38,16 +39,24 @@ impl<'a> BoundEpilogue<'a> {
         fused::plan(plan, &self.fused, &self.inputs, self.outputs);
     }
 
-    /// For the kernel that is being written: a function that takes the offset of a sum, the sum,
-    /// and whether it is there.
-    pub fn writer(&self) -> impl Fn(Var, Var, Var) {
+    /// For the kernel that is being written: a function that takes the offset of `run` sums in a
+    /// row, those sums, and whether they are there.
+    pub fn writer(&self, run: usize) -> impl Fn(Var, &[Var], Var) {
         let steps = self.steps();
-        let (bound, walk) = (steps.bind_some(|stream| stream > 0), steps.walk_along(0, false));
-        move |index, sum, valid| {
-            let mut at = bound.point(walk.offsets(index), valid);
-            at.values[0] = Some(sum);
-            self.fused.outputs.iter().for_each(|&step| _ = bound.value(step, &mut at, &[]));
-            when(valid, || (0..self.outputs.len()).for_each(|output| bound.store(output, &at)));
+        let runs = Runs::up_to(run, steps, steps.walk_along(0, false), None);
+        let (memory, outputs) = (runs.bind_from(1, steps), Vec::from_iter(0..self.outputs.len()));
+        move |index, sums, valid| {
+            for (nth, sums) in sums.chunks(runs.len).enumerate() {
+                let mut points = memory.load(&runs.walk.offsets(index / runs.len + nth), valid);
+                for (at, &sum) in points.iter_mut().zip(sums) {
+                    at.values[0] = Some(sum);
+                    self.fused
+                        .outputs
+                        .iter()
+                        .for_each(|&step| _ = memory.bound.value(step, at, &[]));
+                }
+                memory.store(&outputs, &points);
+            }
         }
     }
 

@@ -6,6 +6,7 @@ use super::runs::Runs;
 use super::steps::{Steps, clamp};
 use super::{Array, LaunchPlan, reduction, transpose};
 use crate::code::THREADS;
+use crate::code::ptx::WARP;
 
 /// A kernel of at most this many steps is limited by memory, and quick to compile.
 pub const SHORT: usize = 24;
@@ -36,10 +37,16 @@ pub fn plan(plan: &mut LaunchPlan, fused: &Fused, inputs: &[Array], outputs: &[A
         _ => 4,
     };
     let groups = runs.walk.len().div_ceil(THREADS * turns);
-    plan.kernel("map", groups, steps.reach(), |group, thread| {
+    // The largest maps are worth a kernel without bounds, where every group is full.
+    let is_whole = runs.len > 1 && turns == 4 && runs.walk.len().is_multiple_of(THREADS * turns);
+    // In a small group a thread may have many registers, which a long formula of scalars needs.
+    let threads = if runs.walk.len() == 1 { WARP } else { THREADS };
+    plan.kernel_of("map", [groups, threads], steps.reach(), |group, thread| {
         let (memory, first) = (runs.bind(steps), group * (THREADS * turns) + thread);
         let evaluate = |turn: usize| {
-            let (index, valid) = clamp(first + turn * THREADS, runs.walk.len());
+            let index = first + turn * THREADS;
+            let (index, valid) =
+                if is_whole { (index, index.eq(index)) } else { clamp(index, runs.walk.len()) };
             let mut run = memory.load(&runs.walk.offsets(index), valid);
             for (_, step) in memory.bound.outputs(Level::Element) {
                 run.iter_mut().for_each(|at| _ = memory.bound.value(step, at, &[]));

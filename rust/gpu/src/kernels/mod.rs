@@ -1,16 +1,21 @@
-//! The kernels for each kind of task. They are chosen by rule, so nothing is ever tuned.
+//! The kernels for each kind of task.
 
 mod attention;
+mod candidates;
 mod convolution;
 mod cumulative;
 mod depthwise;
 mod elementwise;
 mod epilogue;
+mod factor;
+mod fragments;
 mod fused;
 mod horizontal;
 mod library;
 mod math;
+mod pipeline;
 mod pool;
+mod probes;
 mod product;
 mod quantized;
 mod reduction;
@@ -30,6 +35,7 @@ use burnish_ir::{
     Use, cost, kernel_as,
 };
 
+pub use self::candidates::{Pick, Selection};
 use self::epilogue::BoundEpilogue;
 use self::product::Product;
 pub use self::rollback::{Shortcuts, plan as plan_program};
@@ -67,8 +73,17 @@ impl Array {
         Packed::new(self.source, self.dtype, &self.layout, run)
     }
 
+    /// For a library, or for Burn.
     fn binding(&self, written: bool) -> Binding {
-        Binding { written, ..Binding::new(self.source, self.dtype, &self.layout, 0) }
+        Binding {
+            written,
+            needs_alignment: true,
+            ..Binding::new(self.source, self.dtype, &self.layout, 0)
+        }
+    }
+
+    fn is_aligned(&self) -> bool {
+        library::is_aligned(self.dtype, &self.layout)
     }
 
     /// The greatest count or offset that walking it takes.
@@ -123,8 +138,10 @@ impl GpuKernel for External {
 pub struct LaunchPlan {
     capabilities: Capabilities,
     pub gpu: &'static Gpu,
-    /// Whether the vendor's libraries may be used.
-    has_libraries: bool,
+    selection: Selection,
+    /// The number of the current task, and who does each that others could.
+    task: usize,
+    pub picks: Vec<Pick>,
     pub steps: Vec<Step>,
     /// The bytes of each [`Source::Scratch`].
     pub scratch: Vec<usize>,
@@ -136,12 +153,14 @@ pub struct LaunchPlan {
 }
 
 impl LaunchPlan {
-    pub fn new(gpu: &'static Gpu, has_libraries: bool) -> LaunchPlan {
-        let (steps, scratch, lasting, taken, guarded) = Default::default();
+    pub fn new(gpu: &'static Gpu, selection: Selection) -> LaunchPlan {
+        let (task, picks, steps, scratch, lasting, taken, guarded) = Default::default();
         LaunchPlan {
             capabilities: gpu.capabilities,
             gpu,
-            has_libraries,
+            selection,
+            task,
+            picks,
             steps,
             scratch,
             lasting,
@@ -154,6 +173,10 @@ impl LaunchPlan {
         self.gpu.trusts(path)
     }
 
+    fn may_need_alignment(&self) -> bool {
+        self.selection != Selection::Portable
+    }
+
     /// How many threads may exchange values with no barrier.
     fn subgroup(&self) -> usize {
         let size = self.capabilities.subgroup;
@@ -164,6 +187,7 @@ impl LaunchPlan {
         let first = self.steps.len();
         self.add_kernels(task);
         self.bound_work(first, cost::work(task));
+        self.task += 1;
     }
 
     /// Cuts each kernel from `first` on into launches that fit a submission. Each may have up to
@@ -175,7 +199,7 @@ impl LaunchPlan {
                     let parts = Kernel { work, ..kernel }.split(self.gpu.submissions.parts(work));
                     self.steps.extend(parts.into_iter().map(Step::Kernel));
                 }
-                library => self.steps.push(library),
+                whole => self.steps.push(whole),
             }
         }
     }
@@ -238,6 +262,17 @@ impl LaunchPlan {
         reach: usize,
         f: impl FnOnce(Var, Var),
     ) {
+        self.kernel_of(name, [groups, THREADS], reach, f);
+    }
+
+    /// The same, for so many groups of so many threads.
+    fn kernel_of(
+        &mut self,
+        name: &'static str,
+        groups: [usize; 2],
+        reach: usize,
+        f: impl FnOnce(Var, Var),
+    ) {
         let guarded = |group, thread| {
             if !self.guarded.is_empty() {
                 guard_stores(self.guarded.clone(), !has_fault());
@@ -291,7 +326,7 @@ pub struct Run {
 
 /// A kernel that only writes to slot 0. Launched with no work, it changes nothing.
 pub fn blank(capabilities: Capabilities) -> Kernel {
-    kernel("blank", capabilities, 1, 1, |_, thread| {
+    kernel("blank", capabilities, [1, THREADS], 1, |_, thread| {
         let buffer = Buffer::new(Source::Slot(0), DType::U32, &Layout::contiguous(&[1]));
         when(thread.eq(0), || buffer.store(thread, thread.to(DType::U32)));
     })

@@ -3,19 +3,20 @@
 //!
 //! A group makes one tile of the result. It brings slices of both factors into shared memory, and
 //! each thread keeps a block of sums in registers. If there are too few tiles to fill the device,
-//! the depth is cut into parts, which a second kernel adds up.
+//! the depth is cut into parts, which a second kernel adds up. On NVIDIA's cards, halves come through
+//! a pipeline (`pipeline.rs`).
+
+use std::ptr;
 
 use burnish_ir::{DType, FastPath, Layout, Matmul, Precision, Scheme};
 
-use super::elementwise::decode;
 use super::epilogue::BoundEpilogue;
+use super::factor::{Factor, Fetching};
 use super::steps::clamp;
-use super::sums::{SIDE, Slice, Sums, fills_cores};
-use super::walk::{Divisor, Walk, add_offsets};
-use super::{Array, GpuKernel, LaunchPlan, Operands, depthwise, library, quantized};
-use crate::code::{
-    Buffer, Local, Narrow, THREADS, TensorCore, Var, barrier, offset, repeat, select, size, when,
-};
+use super::sums::{Grid, RUN, SIDE, Slice, Sums, fills_cores};
+use super::walk::{Divisor, Walk};
+use super::{Array, GpuKernel, LaunchPlan, Operands, depthwise, library, pipeline};
+use crate::code::{Local, Narrow, TensorCore, Var, barrier, offset, repeat, size, when};
 
 /// The depth of the slices in shared memory. Tensor cores may take twice as many halves.
 const DEPTH: usize = 16;
@@ -37,8 +38,9 @@ pub struct Bound {
     pub stride: isize,
 }
 
-/// Takes a part, and a sum's offset in the result, its value and whether it is there at all.
-pub type Store<'a> = &'a dyn Fn(Var, Var, Var, Var);
+/// Takes a part, and the offset of a run of sums in the result, their values and whether they are
+/// there at all.
+pub type Store<'a> = &'a dyn Fn(Var, Var, &[Var], Var);
 
 pub struct Product<'a> {
     pub inputs: &'a [Array],
@@ -71,17 +73,30 @@ pub fn matmul<'a>(inputs: &'a [Array], c: &Layout) -> Product<'a> {
 }
 
 /// How the work is shared out.
-struct Tiling {
+pub struct Tiling {
     /// A thread's rows and columns.
-    block: [usize; 2],
+    pub block: [usize; 2],
     /// How many tiles cover the rows and the columns.
     tiles: [usize; 2],
     parts: usize,
     /// Slices in a part.
     slices: usize,
-    depth: usize,
+    pub depth: usize,
     core: Option<TensorCore>,
+    pub fetching: [Fetching; 2],
+    is_pipelined: bool,
 }
+
+/// The depths that a group sums over, in `slices` from `start` and short of `end`.
+#[derive(Clone, Copy)]
+pub struct Depths {
+    pub start: Var,
+    pub end: Var,
+    pub slices: Var,
+}
+
+/// A thread's sums, with their rows and columns in the tile.
+pub type Block = ([Vec<Var>; 2], Grid<Var>);
 
 impl Product<'_> {
     pub fn plan(&self, plan: &mut LaunchPlan, precision: Precision, epilogue: BoundEpilogue) {
@@ -90,18 +105,38 @@ impl Product<'_> {
         }
         let tiling = self.tiling(plan, precision);
         let groups = self.batches.len() * tiling.tiles[0] * tiling.tiles[1] * tiling.parts;
-        self.launch(plan, "product", groups, tiling.parts, epilogue, |group, thread, store| {
-            self.write(&tiling, group, thread, store)
+        let run = self.result_run(&self.columns, tiling.block[1]);
+        let name = if tiling.is_pipelined { "pipelined_product" } else { "product" };
+        self.launch(plan, name, [groups, tiling.parts, run], epilogue, |group, thread, store| {
+            self.write(&tiling, run, [group, thread], store)
         });
     }
 
-    /// Adds a kernel that hands each sum of each part to a [`Store`], and whatever has to follow.
+    /// Whether `stream` can be moved in aligned runs of `run` along `walk`, which is one of its own.
+    pub fn has_runs(&self, stream: usize, walk: &Walk, run: usize) -> bool {
+        let (len, stride) = walk.innermost(stream);
+        let mut bounds = (STREAMS..).zip(&self.bounds).filter(|_| stream == LEFT);
+        let all = [&self.batches, &self.rows, &self.columns, &self.depth];
+        stride == 1
+            && len.is_multiple_of(run)
+            && walk.clone().in_runs(run).is_aligned(stream, run)
+            && all.into_iter().all(|other| ptr::eq(other, walk) || other.is_aligned(stream, run))
+            && bounds.all(|(position, bound)| {
+                walk.innermost(position).1 == 0 && bound.stride.unsigned_abs().is_multiple_of(run)
+            })
+    }
+
+    /// How many sums are stored at once by a thread that has `count` neighbours along `walk`.
+    pub fn result_run(&self, walk: &Walk, count: usize) -> usize {
+        if count >= RUN && self.has_runs(RESULT, walk, RUN) { RUN } else { 1 }
+    }
+
+    /// Adds a kernel that hands each `run` of each part to a [`Store`], and whatever has to follow.
     pub fn launch(
         &self,
         plan: &mut LaunchPlan,
         name: &'static str,
-        groups: usize,
-        parts: usize,
+        [groups, parts, run]: [usize; 3],
         epilogue: BoundEpilogue,
         body: impl FnOnce(Var, Var, Store),
     ) {
@@ -113,17 +148,18 @@ impl Product<'_> {
                 groups,
                 reach.max(epilogue.steps().reach()),
                 |group, thread| {
-                    let write = epilogue.writer();
-                    body(group, thread, &|_, at, sum, valid| write(at, sum, valid));
+                    let write = epilogue.writer(run);
+                    body(group, thread, &|_, at, sums, valid| write(at, sums, valid));
                 },
             );
         }
         let len = epilogue.count();
         let sums = plan.scratch(self.inputs[0].dtype.widened(), len.saturating_mul(parts));
         plan.kernel(name, groups, reach.max(sums.reach()), |group, thread| {
-            let (buffer, len) = (sums.buffer(), size(len));
-            body(group, thread, &|part, at, sum, valid| {
-                when(valid, || buffer.store(part * len + at, sum.bits()));
+            let (buffer, len) = (sums.packed(run), size(len));
+            body(group, thread, &|part, at, sums, valid| {
+                let bits: Vec<Var> = sums.iter().map(|sum| sum.bits()).collect();
+                when(valid, || buffer.store(part * len + at, &bits));
             });
         });
         epilogue.add_parts(plan, &sums, parts);
@@ -148,30 +184,53 @@ impl Product<'_> {
     }
 
     fn tiling(&self, plan: &LaunchPlan, precision: Precision) -> Tiling {
-        let (lens, single) =
-            ([self.rows.len(), self.columns.len()], self.inputs[0].dtype != DType::F64);
+        let (lens, dtype) = ([self.rows.len(), self.columns.len()], self.inputs[0].dtype);
         let tiles = |block: [usize; 2]| [0, 1].map(|side| lens[side].div_ceil(SIDE * block[side]));
         let count = |block| self.batches.len() * tiles(block).iter().product::<usize>();
+        let fetching = |block: [usize; 2], depth| {
+            [LEFT, RIGHT].map(|side| Fetching::new(self, side, SIDE * block[side] * depth))
+        };
         // A product's groups are large, so fewer of them fill the device.
         let wanted = plan.capabilities.groups / 4;
+        let most_parts = (self.depth.len() / PART_DEPTHS.0).max(1);
         let large = lens.map(|len| len.div_ceil(SIDE).next_power_of_two().min(8));
-        let block = if single && count(large) >= wanted { large } else { large.map(|n| n.min(4)) };
+        // Each element that is fetched alone through a window takes registers for its position.
+        let has_room = dtype != DType::F64
+            && (self.bounds.is_empty() || fetching(large, DEPTH).iter().all(|it| it.run > 1));
+        let is_filled = count(large) * (most_parts / 8).max(1) >= wanted;
+        let block = if has_room && is_filled { large } else { large.map(|n| n.min(4)) };
         let core =
             plan.capabilities.tensor_core(self.inputs.iter().map(|input| input.dtype), precision);
-        let path = FastPath::TensorCores(self.inputs[0].dtype);
-        let core = core.filter(|_| fills_cores(block) && plan.trusts(path));
+        let core = core.filter(|_| fills_cores(block));
+        let is_pipelined = core.is_some()
+            && pipeline::suits(plan, self, fetching(block, pipeline::DEPTH))
+            && plan.trusts(FastPath::Pipeline(dtype));
+        let core = core.filter(|_| !is_pipelined && plan.trusts(FastPath::TensorCores(dtype)));
         let has_halves = core.is_some_and(|core| core.factors != Narrow::Tf32);
-        let depth =
-            if has_halves && plan.capabilities.has_large_shared_memory { 2 * DEPTH } else { DEPTH };
+        // A window's positions take the registers that a deeper slice would.
+        let has_room = plan.capabilities.has_large_shared_memory && self.bounds.is_empty();
+        let depth = match has_halves && has_room {
+            _ if is_pipelined => pipeline::DEPTH,
+            true => 2 * DEPTH,
+            false => DEPTH,
+        };
 
         let slices = self.depth.len().div_ceil(depth);
-        let parts = (wanted / count(block)).min(self.depth.len() / PART_DEPTHS.0).max(1);
+        let parts = (wanted / count(block)).clamp(1, most_parts);
         let slices_each = slices.div_ceil(parts).min(PART_DEPTHS.1 / depth);
-        let parts = slices.div_ceil(slices_each);
-        Tiling { block, tiles: tiles(block), parts, slices: slices_each, depth, core }
+        Tiling {
+            block,
+            tiles: tiles(block),
+            parts: slices.div_ceil(slices_each),
+            slices: slices_each,
+            depth,
+            core,
+            fetching: fetching(block, depth),
+            is_pipelined,
+        }
     }
 
-    fn write(&self, tiling: &Tiling, group: Var, thread: Var, store: Store) {
+    fn write(&self, tiling: &Tiling, run: usize, [group, thread]: [Var; 2], store: Store) {
         let (rest, column_tile) = Divisor::new(tiling.tiles[1]).divide(group);
         let (rest, row_tile) = Divisor::new(tiling.tiles[0]).divide(rest);
         let (part, batch) = Divisor::new(self.batches.len()).divide(rest);
@@ -179,37 +238,30 @@ impl Product<'_> {
         let corner = [row_tile * (SIDE * tiling.block[0]), column_tile * (SIDE * tiling.block[1])];
         let factors =
             [LEFT, RIGHT].map(|side| Factor::new(self, tiling, side, corner[side], &batch, thread));
-        let cores = tiling.core.map(|core| (core, Slice::band()));
-        let sums = Sums::new(self.inputs[0].dtype.widened(), tiling.block, thread, cores);
+        let (slices, each) = (size(tiling.slices), size(tiling.slices * tiling.depth));
+        let end = ((part + 1) * each).min(size(self.depth.len()));
+        let multiply = if tiling.is_pipelined { pipeline::multiply } else { multiply };
+        let (places, sums) =
+            multiply(tiling, &factors, Depths { start: part * each, end, slices }, thread);
 
-        // Each turn fetches a slice while it multiplies the one before, which hides the wait.
-        let (slices, depth) = (size(tiling.slices), tiling.depth);
-        let end = ((part + 1) * slices * depth).min(size(self.depth.len()));
-        repeat(slices + 1, |turn| {
-            let fetched = factors.each_ref().map(|f| f.fetch((part * slices + turn) * depth, end));
-            when(turn.gt(0), || {
-                sums.accumulate(factors.each_ref().map(|f| f.slice), turn.like(0), depth)
-            });
-            barrier();
-            factors.iter().zip(fetched).for_each(|(factor, values)| factor.keep(&values));
-            barrier();
-        });
-
-        let line = |side: usize, walk: &Walk, place: Var| {
-            let (index, valid) = clamp(corner[side] + place, walk.len());
+        let line = |walk: &Walk, index: Var| {
+            let (index, valid) = clamp(index, walk.len());
             (walk.offsets(index)[RESULT], valid)
         };
-        let columns: Vec<_> = sums.places[1].iter().map(|&at| line(1, &self.columns, at)).collect();
+        let runs = self.columns.clone().in_runs(run);
+        let columns = places[1].iter().step_by(run).map(|&at| line(&runs, (corner[1] + at) / run));
+        let columns: Vec<_> = columns.collect();
         // The code for a sum may be long, so there is only one row of it. Each turn of the loop
         // takes the first row of registers, and moves the others up.
-        let rows = sums.values().into_iter().zip(&sums.places[0]);
+        let rows = sums.into_iter().zip(&places[0]);
         let rows: Vec<Vec<Local>> = rows
             .map(|(row, &place)| [place].into_iter().chain(row).map(Local::new).collect())
             .collect();
-        repeat(part.like(rows.len()), |_| {
-            let (row, row_valid) = line(0, &self.rows, rows[0][0].get());
-            for (sum, &(column, valid)) in rows[0][1..].iter().zip(&columns) {
-                store(part, batch[RESULT] + row + column, sum.get(), valid & row_valid);
+        repeat(size(rows.len()), |_| {
+            let (row, row_valid) = line(&self.rows, corner[0] + rows[0][0].get());
+            for (sums, &(column, valid)) in rows[0][1..].chunks(run).zip(&columns) {
+                let sums: Vec<Var> = sums.iter().map(|sum| sum.get()).collect();
+                store(part, batch[RESULT] + row + column, &sums, valid & row_valid);
             }
             for pair in rows.windows(2) {
                 pair[0].iter().zip(&pair[1]).for_each(|(above, below)| above.set(below.get()));
@@ -218,95 +270,28 @@ impl Product<'_> {
     }
 }
 
-/// One factor, and a thread's share in bringing its slices into shared memory.
-struct Factor<'a> {
-    product: &'a Product<'a>,
-    side: usize,
-    buffer: Buffer,
-    /// A slice: for each step of depth, the tile's rows or columns.
-    slice: Slice,
-    /// Whether that holds the factor's own bits.
-    is_verbatim: bool,
-    shares: Vec<Share>,
-}
-
-/// An element of each slice that a thread fetches.
-struct Share {
-    line: Var,
-    depth: Var,
-    /// The streams at the start of its row or column, and whether there is one.
-    offsets: Vec<Var>,
-    valid: Var,
-}
-
-impl<'a> Factor<'a> {
-    fn new(
-        product: &'a Product,
-        tiling: &Tiling,
-        side: usize,
-        corner: Var,
-        batch: &[Var],
-        thread: Var,
-    ) -> Self {
-        let (lines, width) = ([&product.rows, &product.columns][side], SIDE * tiling.block[side]);
-        let array = &product.inputs[side];
-        // Neighbouring threads fetch whichever neighbours lie closer in memory.
-        let along_depth = product.depth.pace(side) < lines.pace(side);
-        let (thread_line, thread_depth) = match along_depth {
-            true => (thread / tiling.depth, thread % tiling.depth),
-            false => (thread % width, thread / width),
-        };
-        let share = |at: usize| {
-            let (line, depth) = match along_depth {
-                true => (thread_line + at * (THREADS / tiling.depth), thread_depth),
-                false => (thread_line, thread_depth + at * (THREADS / width)),
-            };
-            let (index, valid) = clamp(corner + line, lines.len());
-            let mut offsets = lines.offsets(index);
-            offsets[side] = offsets[side] + batch[side];
-            Share { line, depth, offsets, valid }
-        };
-        let is_verbatim = tiling.core.is_some_and(|core| core.factors != Narrow::Tf32);
-        let held = if is_verbatim { DType::U16 } else { array.dtype.widened() };
-        Factor {
-            product,
-            side,
-            buffer: product
-                .packed
-                .filter(|_| side == RIGHT)
-                .map_or(array, |packed| packed.1)
-                .buffer(),
-            slice: Slice::new(held, tiling.depth, tiling.block[side], tiling.core),
-            is_verbatim,
-            shares: (0..width * tiling.depth / THREADS).map(share).collect(),
+/// A tile's sums on any device.
+fn multiply(tiling: &Tiling, factors: &[Factor; 2], depths: Depths, thread: Var) -> Block {
+    let (dtype, depth) = (factors[LEFT].dtype(), tiling.depth);
+    let is_verbatim = tiling.core.is_some_and(|core| core.factors != Narrow::Tf32);
+    let slices = [LEFT, RIGHT].map(|side| {
+        let held = if is_verbatim { DType::U16 } else { factors[side].dtype().widened() };
+        Slice::new(held, depth, tiling.block[side], tiling.core)
+    });
+    let cores = tiling.core.map(|core| (core, Slice::band()));
+    let sums = Sums::new(dtype.widened(), tiling.block, thread, cores);
+    // Each turn fetches a slice while it multiplies the one before, which hides the wait.
+    repeat(depths.slices + 1, |turn| {
+        let places = Factor::locate(factors, depths.start + turn * depth, depths.end);
+        let fetched = [LEFT, RIGHT].map(|side| factors[side].fetch(&places[side]));
+        when(turn.gt(0), || sums.accumulate(slices, turn.like(0), depth));
+        barrier();
+        for side in [LEFT, RIGHT] {
+            factors[side].keep(slices[side], &fetched[side], is_verbatim);
         }
-    }
-
-    /// The thread's share of the slice that begins at depth `start`, with zeros from `end` on.
-    fn fetch(&self, start: Var, end: Var) -> Vec<Var> {
-        let Product { depth, inputs, .. } = self.product;
-        let fetch = |share: &Share| {
-            let streams = add_offsets(&share.offsets, &depth.offsets(start + share.depth));
-            let valid = share.valid & (start + share.depth).lt(end);
-            let (at, valid) = self.product.locate(self.side, &streams, valid);
-            if let Some((scheme, _)) = self.product.packed.filter(|_| self.side == RIGHT) {
-                return select(
-                    valid,
-                    quantized::value(self.buffer, scheme, select(valid, at, 0)),
-                    0.0,
-                );
-            }
-            let bits = select(valid, self.buffer.load(select(valid, at, 0)), 0);
-            if self.is_verbatim { bits } else { decode(bits, inputs[self.side].dtype) }
-        };
-        self.shares.iter().map(fetch).collect()
-    }
-
-    fn keep(&self, values: &[Var]) {
-        for (share, &value) in self.shares.iter().zip(values) {
-            self.slice.put(share.depth, share.line, value);
-        }
-    }
+        barrier();
+    });
+    (sums.places.clone(), sums.values())
 }
 
 impl GpuKernel for Matmul {

@@ -4,6 +4,8 @@
 //! the next depends on, and combine what they found. If there are too few
 //! rows to fill the device, each is cut into *parts*, and each pass is a kernel of its own that
 //! begins by combining the parts' results. No sum uses atomics, so results repeat exactly.
+//!
+//! Where rows lie side by side, as a batch norm's channels do, a thread takes several *abreast*.
 
 use burnish_ir::{DType, Level, ReduceOp, StepOp};
 
@@ -23,6 +25,8 @@ const MAX_TERMS: usize = 1024;
 const MIN_TURNS: usize = 8;
 /// The most elements that a thread keeps from pass to pass, so that a row is read once.
 const MAX_KEPT: usize = 24;
+/// The most rows that a thread takes abreast.
+const MAX_ABREAST: usize = 4;
 
 #[derive(Clone, Copy)]
 struct Reduction {
@@ -34,8 +38,11 @@ struct Reduction {
 
 struct Shape<'a> {
     steps: Steps<'a>,
+    /// With an index for each run, which lies either along a row or across `abreast` rows.
     rows: Walk,
-    elements: Runs,
+    elements: Walk,
+    runs: Runs,
+    abreast: usize,
     /// Whether neighbouring threads are on one row, and not on neighbouring rows.
     along_rows: bool,
     lanes: usize,
@@ -56,26 +63,30 @@ impl<'a> Shape<'a> {
         let along_rows = elements.pace(steps.leader()) <= rows.pace(steps.leader());
         let (wanted_groups, len) = (plan.capabilities.groups, steps.fused.steps.len());
         let is_large = fused::is_large(plan, steps.fused);
-        let is_swift = is_large && along_rows && len <= 4 * fused::SHORT;
-        let elements = match is_swift {
-            true => Runs::new(steps, elements, Some(&rows)),
-            false => Runs::single(steps, elements),
+        let is_swift = is_large && len <= 4 * fused::SHORT;
+        let moved = match (is_swift, along_rows) {
+            (true, true) => Runs::new(steps, elements.clone(), Some(&rows)),
+            (true, false) => Runs::up_to(MAX_ABREAST, steps, rows.clone(), Some(&elements)),
+            (false, _) => Runs::single(steps, elements.clone()),
         };
-        let (run, runs) = (elements.len, elements.walk.len());
+        let (run, abreast) = if along_rows { (moved.len, 1) } else { (1, moved.len) };
+        let (rows, elements) = (rows.in_runs(abreast), elements.in_runs(run));
+        let runs = elements.len();
         let kept = if len <= 2 * fused::SHORT { MAX_KEPT } else { MAX_KEPT / 3 } / run;
-        let (lanes, unroll) = if is_swift && runs <= kept * THREADS {
+        let (lanes, unroll) = if is_swift && along_rows && runs <= kept * THREADS {
             // Eight neighbours read whole lines of the cache.
             let lanes = runs.div_ceil(kept).max(runs.min(8)).next_power_of_two();
             (lanes, runs.div_ceil(lanes))
         } else {
             let most = match rows.len() {
                 _ if along_rows => THREADS,
+                rows @ ..32 if abreast > 1 => THREADS / rows.next_power_of_two(),
                 ..32 => 64,
                 rows if rows < wanted_groups * THREADS => 8,
                 _ => 1,
             };
             let enough = [1, 8, 64].into_iter().find(|lanes| runs <= 4 * lanes);
-            let unroll = if run == 1 { 4 } else { 2 };
+            let unroll = if moved.len == 1 { 4 } else { 2 };
             (
                 enough.unwrap_or(THREADS).min(most),
                 if is_large && len <= fused::SHORT { unroll } else { 1 },
@@ -103,6 +114,8 @@ impl<'a> Shape<'a> {
             steps,
             rows,
             elements,
+            runs: moved,
+            abreast,
             along_rows,
             lanes,
             unroll,
@@ -141,16 +154,19 @@ pub fn plan(plan: &mut LaunchPlan, steps: Steps) {
             let mut thread = Thread::new(&shape, group, group.like(0), thread);
             for pass in 0..=last {
                 let found = thread.pass(pass);
-                for ((_, reduction), value) in shape.gathered_in(pass).zip(found) {
-                    thread.row.values[reduction.step] = Some(value);
+                for (row, found) in thread.rows.iter_mut().zip(found) {
+                    for ((_, reduction), value) in shape.gathered_in(pass).zip(found) {
+                        row.values[reduction.step] = Some(value);
+                    }
                 }
             }
             thread.store_rows();
         });
     }
 
-    // For each reduction, row and part, the result in a 64-bit word.
-    let results = plan.scratch(DType::U64, (shape.reductions.len() * rows * shape.parts).max(1));
+    // For each reduction, part and row, the result in a 64-bit word.
+    let results = plan
+        .scratch(DType::U64, (shape.reductions.len() * rows * shape.abreast * shape.parts).max(1));
     for pass in 0..=last {
         let parts = if shape.has_work(pass) { shape.parts } else { 1 };
         let reach = steps.reach().max(results.reach());
@@ -174,7 +190,7 @@ struct Thread<'a> {
     lane: Var,
     part: Var,
     row_index: Var,
-    row: Point,
+    rows: Vec<Point>,
     /// The thread's runs, if it has so few that it keeps their values from pass to pass.
     kept: Vec<Vec<Point>>,
 }
@@ -186,54 +202,63 @@ impl<'a> Thread<'a> {
             if shape.along_rows { (1, number / lanes) } else { (rows_each, number % rows_each) };
         let (team, combiner) = (Team { lanes, pace }, Combiner::new(number, shape.subgroup));
         let (row_index, valid) = clamp(group * rows_each + row, shape.rows.len());
-        let memory = shape.elements.bind(shape.steps);
-        let (row, lane) =
-            (memory.bound.point(shape.rows.offsets(row_index), valid), team.lane(number));
-        Thread { shape, memory, team, combiner, lane, part, row_index, row, kept: Vec::new() }
+        let memory = shape.runs.bind(shape.steps);
+        let rows = memory.points(&shape.rows.offsets(row_index), valid, shape.abreast);
+        let lane = team.lane(number);
+        Thread { shape, memory, team, combiner, lane, part, row_index, rows, kept: Vec::new() }
     }
 
     fn runs(&self, turn: Var) -> Vec<Vec<Point>> {
-        let Shape { lanes, unroll, turns, elements: Runs { ref walk, .. }, .. } = *self.shape;
+        let Shape { lanes, unroll, turns, elements: ref walk, .. } = *self.shape;
         let first = (self.part * size(turns) + turn) * (lanes * unroll) + self.lane;
         let run = |at: usize| {
             let (index, valid) = clamp(first + at * lanes, walk.len());
-            let offsets = add_offsets(&walk.offsets(index), &self.row.offsets);
-            self.memory.load(&offsets, valid & self.row.valid)
+            let offsets = add_offsets(&walk.offsets(index), &self.rows[0].offsets);
+            self.memory.load(&offsets, valid & self.rows[0].valid)
         };
         (0..unroll).map(run).collect()
     }
 
-    /// Goes over the part's elements, stores those that are due, and gives the part's reductions.
-    fn pass(&mut self, pass: usize) -> Vec<Var> {
+    /// Goes over the part's elements, stores those that are due, and gives each row's reductions in
+    /// the part.
+    fn pass(&mut self, pass: usize) -> Vec<Vec<Var>> {
         let shape = self.shape;
         for (index, step) in shape.steps.fused.steps.iter().enumerate() {
             if step.level == Level::Row && shape.pass_of[index] <= pass {
-                self.memory.bound.value(index, &mut self.row, &[]);
+                self.rows.iter_mut().for_each(|row| _ = self.memory.bound.value(index, row, &[]));
             }
         }
         if !shape.has_work(pass) {
             return Vec::new();
         }
         let reductions: Vec<_> = shape.gathered_in(pass).map(|(_, reduction)| reduction).collect();
-        let totals: Vec<_> =
-            reductions.iter().map(|r| Local::new(identity(r.op, r.dtype))).collect();
+        let zeros = |_| reductions.iter().map(|r| Local::new(identity(r.op, r.dtype))).collect();
+        let totals: Vec<Vec<Local>> = self.rows.iter().map(zeros).collect();
+        let due =
+            self.memory.bound.outputs(Level::Element).filter(|due| shape.pass_of[due.1] == pass);
+        let (outputs, steps): (Vec<usize>, Vec<usize>) = due.unzip();
         let visit = |thread: &Thread, runs: &mut [Vec<Point>]| {
-            let (bound, rows) = (&thread.memory.bound, &thread.row.values);
-            for (reduction, total) in reductions.iter().zip(&totals) {
-                for run in &mut *runs {
-                    let terms = run.iter_mut().map(|at| bound.value(reduction.operand, at, rows));
-                    let term = terms.reduce(|a, b| combine(reduction.op, a, b, reduction.dtype));
-                    reduction.take(total, term.expect("a run has elements"), run[0].valid);
+            let bound = &thread.memory.bound;
+            for run in &mut *runs {
+                let of_rows = run.chunks_mut(shape.runs.len / shape.abreast);
+                for ((points, Point { values: row, .. }), totals) in
+                    of_rows.zip(&thread.rows).zip(&totals)
+                {
+                    for (reduction, total) in reductions.iter().zip(totals) {
+                        let terms =
+                            points.iter_mut().map(|at| bound.value(reduction.operand, at, row));
+                        let term =
+                            terms.reduce(|a, b| combine(reduction.op, a, b, reduction.dtype));
+                        reduction.take(total, term.expect("a run has elements"), points[0].valid);
+                    }
+                    for at in points {
+                        steps.iter().for_each(|&step| _ = bound.value(step, at, row));
+                    }
                 }
-            }
-            let due = bound.outputs(Level::Element).filter(|due| shape.pass_of[due.1] == pass);
-            let (outputs, steps): (Vec<usize>, Vec<usize>) = due.unzip();
-            for at in runs.iter_mut().flatten() {
-                steps.iter().for_each(|&step| _ = bound.value(step, at, rows));
             }
             runs.iter().for_each(|run| thread.memory.store(&outputs, run));
         };
-        if shape.turns == 1 && shape.unroll * shape.elements.len > 1 {
+        if shape.turns == 1 && shape.unroll * shape.runs.len > 1 {
             let mut kept = std::mem::take(&mut self.kept);
             if kept.is_empty() {
                 kept = self.runs(self.lane.like(0));
@@ -243,29 +268,43 @@ impl<'a> Thread<'a> {
         } else {
             repeat(size(shape.turns), |turn| visit(self, &mut self.runs(turn)));
         }
-        reductions.iter().zip(totals).map(|(&r, total)| self.share(r, total.get())).collect()
+        let shared = |totals: Vec<Local>| {
+            reductions.iter().zip(totals).map(|(&r, total)| self.share(r, total.get())).collect()
+        };
+        totals.into_iter().map(shared).collect()
     }
 
     /// As [`Self::pass`], with the earlier passes' results read from `results`, and its own stored.
     fn pass_in_parts(&mut self, pass: usize, results: &Array) {
-        let (shape, results) = (self.shape, results.buffer());
-        let first =
-            |number: usize, row: Var| (size(number * shape.rows.len()) + row) * size(shape.parts);
+        let (shape, results, row_index) = (self.shape, results.buffer(), self.row_index);
+        // Neighbouring threads read neighbouring results.
+        let place = |number: usize, nth: usize, part: Var| {
+            let [rows, parts] = [shape.rows.len(), shape.parts].map(size);
+            let within =
+                if shape.along_rows { row_index * parts + part } else { part * rows + row_index };
+            size(number * shape.abreast + nth) * rows * parts + within
+        };
         for (number, reduction) in (0..pass).flat_map(|earlier| shape.gathered_in(earlier)) {
-            let total = Local::new(identity(reduction.op, reduction.dtype));
-            let first = first(number, self.row_index);
+            let zero = identity(reduction.op, reduction.dtype);
+            let totals: Vec<Local> = self.rows.iter().map(|_| Local::new(zero)).collect();
             repeat(size(shape.parts.div_ceil(shape.lanes)), |turn| {
                 let (part, valid) = clamp(turn * shape.lanes + self.lane, shape.parts);
-                reduction.take(&total, unpack(results.load(first + part), reduction.dtype), valid);
+                for (nth, total) in totals.iter().enumerate() {
+                    let found = results.load(place(number, nth, part));
+                    reduction.take(total, unpack(found, reduction.dtype), valid);
+                }
             });
-            self.row.values[reduction.step] = Some(self.share(reduction, total.get()));
+            for (nth, total) in totals.iter().enumerate() {
+                self.rows[nth].values[reduction.step] = Some(self.share(reduction, total.get()));
+            }
         }
-        let found = self.pass(pass);
-        for ((number, _), value) in shape.gathered_in(pass).zip(found) {
-            let at = first(number, self.row_index) + self.part;
-            when(self.row.valid & self.lane.eq(0), || {
-                results.store(at, pack(value).to(DType::U64))
-            });
+        for (nth, found) in self.pass(pass).into_iter().enumerate() {
+            for ((number, _), value) in shape.gathered_in(pass).zip(found) {
+                let at = place(number, nth, self.part);
+                when(self.rows[0].valid & self.lane.eq(0), || {
+                    results.store(at, pack(value).to(DType::U64))
+                });
+            }
         }
     }
 
@@ -275,9 +314,11 @@ impl<'a> Thread<'a> {
     }
 
     fn store_rows(&self) {
-        when(self.row.valid & self.lane.eq(0) & self.part.eq(0), || {
+        when(self.rows[0].valid & self.lane.eq(0) & self.part.eq(0), || {
             let bound = &self.memory.bound;
-            bound.outputs(Level::Row).for_each(|(output, _)| bound.store(output, &self.row));
+            for (output, _) in bound.outputs(Level::Row) {
+                self.rows.iter().for_each(|row| bound.store(output, row));
+            }
         });
     }
 }

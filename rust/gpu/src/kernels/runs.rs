@@ -27,6 +27,11 @@ impl Runs {
 
     /// As long as suits `walk`, which is nested in `outer`.
     pub fn new(steps: Steps, walk: Walk, outer: Option<&Walk>) -> Runs {
+        Runs::up_to(usize::MAX, steps, walk, outer)
+    }
+
+    /// The same, of at most `most` elements, which is a power of two.
+    pub fn up_to(most: usize, steps: Steps, walk: Walk, outer: Option<&Walk>) -> Runs {
         let Steps { fused, inputs, .. } = steps;
         let is_moved = |stream: usize| match stream.checked_sub(inputs.len()) {
             None => fused.steps.iter().all(|step| match step.op {
@@ -42,7 +47,7 @@ impl Runs {
         let is_dense = |stream: &usize| is_moved(*stream) && walk.innermost(*stream).1 == 1;
         let sizes = streams.clone().filter(is_dense).map(|stream| steps.array(stream).dtype.size());
         let wanted = sizes.max().map_or(1, |size| (WIDEST_ACCESS / size).clamp(4, 8));
-        let len = wanted.min(1 << walk.innermost(0).0.trailing_zeros());
+        let len = wanted.min(most).min(1 << walk.innermost(0).0.trailing_zeros());
         let runs = walk.clone().in_runs(len);
         let is_packed = |stream: usize| {
             is_dense(&stream)
@@ -57,9 +62,16 @@ impl Runs {
 
     /// Declares the buffers in the kernel that is being written.
     pub fn bind<'a>(&self, steps: Steps<'a>) -> BoundRuns<'a> {
-        let bound = steps.bind_some(|stream| !self.streams[stream].1).with_scalars();
+        self.bind_from(0, steps)
+    }
+
+    /// Declares only those of the streams from `first` on.
+    pub fn bind_from<'a>(&self, first: usize, steps: Steps<'a>) -> BoundRuns<'a> {
+        let bound =
+            steps.bind_some(|stream| stream >= first && !self.streams[stream].1).with_scalars();
         let streams = self.streams.iter().enumerate().map(|(stream, &(stride, is_packed))| {
-            let packed = is_packed.then(|| steps.array(stream).packed(self.len));
+            let packed =
+                (is_packed && stream >= first).then(|| steps.array(stream).packed(self.len));
             ((stride != 0 && !is_packed).then(|| offset(stride)), packed)
         });
         BoundRuns { bound, len: self.len, streams: streams.collect() }
@@ -74,15 +86,20 @@ pub struct BoundRuns<'a> {
 }
 
 impl BoundRuns<'_> {
-    /// The points of the run that begins at `offsets`, with what is loaded a run at a time.
-    pub fn load(&self, offsets: &[Var], valid: Var) -> Vec<Point> {
+    /// The first `count` points of the run that begins at `offsets`.
+    pub fn points(&self, offsets: &[Var], valid: Var, count: usize) -> Vec<Point> {
         let point = |at: usize| {
             let moved = |(&first, &(stride, _)): (&Var, &(Option<Var>, _))| {
                 stride.filter(|_| at > 0).map_or(first, |stride| first + stride * at)
             };
             self.bound.point(offsets.iter().zip(&self.streams).map(moved).collect(), valid)
         };
-        let mut points: Vec<Point> = (0..self.len).map(point).collect();
+        (0..count).map(point).collect()
+    }
+
+    /// All of them, with what is loaded a run at a time.
+    pub fn load(&self, offsets: &[Var], valid: Var) -> Vec<Point> {
+        let mut points = self.points(offsets, valid, self.len);
         for (step, input) in self.bound.steps.loads() {
             let run = self.streams[input].1.map(|packed| packed.load(offsets[input], self.len));
             for (at, bits) in points.iter_mut().zip(run.into_iter().flatten()) {

@@ -5,13 +5,14 @@
 use burnish_ir::DType;
 
 use crate::code::{
-    Fragment, Local, Narrow, Shared, Side, TensorCore, Term, Var, barrier, fma, repeat,
+    Fragment, Local, Narrow, Shared, Side, TensorCore, Term, Var, barrier, fma, repeat, subgroup,
+    when,
 };
 
 /// The side of the square of threads.
 pub const SIDE: usize = 16;
 /// A thread's rows and columns come in runs of up to this many, each one wide load.
-const RUN: usize = 4;
+pub const RUN: usize = 4;
 /// The square's runs make up a *band* of a tile.
 const BAND: usize = SIDE * RUN;
 
@@ -69,8 +70,27 @@ pub struct Sums {
 
 enum Kind {
     Block(Grid<Local>),
-    /// With the first row or column of the warp's first fragment, and the room to unload them in.
-    Fragments(TensorCore, Grid<Fragment>, [Var; 2], Slice),
+    /// For each size that a warp may have, and with the room to unload them in.
+    Fragments(TensorCore, Vec<Deal>, Slice),
+}
+
+/// A warp's fragments, if it has a certain size.
+struct Deal {
+    /// Whether it has, unless it can have no other. A driver keeps only the code for its choice.
+    applies: Option<Var>,
+    sums: Grid<Fragment>,
+    /// The row and the column of the first, and how far the next ones are.
+    corner: [Var; 2],
+    paces: [usize; 2],
+}
+
+impl Deal {
+    fn run(&self, f: impl FnOnce()) {
+        match self.applies {
+            Some(applies) => when(applies, f),
+            None => f(),
+        }
+    }
 }
 
 impl Sums {
@@ -89,10 +109,20 @@ impl Sums {
                 Kind::Block(grid(block, || Local::new(zero)))
             }
             Some((core, band)) => {
-                let (warps, warp) = (core.warps(), thread / core.threads);
-                let counts = [0, 1].map(|side| SIDE * block[side] / (core.side * warps[side]));
-                let corner = [warp / warps[1] * core.side, warp % warps[1] * core.side];
-                Kind::Fragments(core, grid(counts, || Fragment::zeros(core)), corner, band)
+                let chosen = (core.sizes().count() > 1).then(subgroup);
+                let deal = |threads: usize| {
+                    let warp = chosen.map_or_else(|| thread / threads, |[number, _]| number);
+                    let warps = core.warps(threads);
+                    let paces = warps.map(|warps| warps * core.side);
+                    let counts = [0, 1].map(|side| SIDE * block[side] / paces[side]);
+                    Deal {
+                        applies: chosen.map(|[_, size]| size.eq(threads)),
+                        sums: grid(counts, || Fragment::zeros(core)),
+                        corner: [warp / warps[1] * core.side, warp % warps[1] * core.side],
+                        paces,
+                    }
+                };
+                Kind::Fragments(core, core.sizes().map(deal).collect(), band)
             }
         };
         Sums { places: [places(thread / SIDE, block[0]), places(thread % SIDE, block[1])], kind }
@@ -107,55 +137,52 @@ impl Sums {
                     sums.iter().zip(&right).for_each(|(sum, &b)| sum.set(fma(a, b, sum.get())));
                 }
             }),
-            &Kind::Fragments(core, ref sums, corner, _) => {
-                for depth in (0..depth).step_by(core.depth) {
-                    let load =
-                        |side: Side, slice: Slice, row: Var, count: usize| -> Vec<Fragment> {
-                            let first = row * slice.stride + corner[side as usize];
-                            let at = |n: usize| first + n * core.side * core.warps()[side as usize];
-                            (0..count)
-                                .map(|n| {
-                                    Fragment::factor(core, side, slice.memory, at(n), slice.stride)
-                                })
-                                .collect()
-                        };
-                    let right = load(Side::Right, right, start.like(depth), sums[0].len());
-                    for (sums, a) in
-                        sums.iter().zip(load(Side::Left, left, start + depth, sums.len()))
-                    {
+            Kind::Fragments(core, deals, _) => deals.iter().for_each(|deal| {
+                let load = |side: Side, slice: Slice, row: Var, count: usize| -> Vec<Fragment> {
+                    let first = row * slice.stride + deal.corner[side as usize];
+                    let places = (0..count).map(|n| first + n * deal.paces[side as usize]);
+                    let factor = |at| Fragment::factor(*core, side, slice.memory, at, slice.stride);
+                    places.map(factor).collect()
+                };
+                let step = |depth: usize| {
+                    let right = load(Side::Right, right, start.like(depth), deal.sums[0].len());
+                    let left = load(Side::Left, left, start + depth, deal.sums.len());
+                    for (sums, a) in deal.sums.iter().zip(left) {
                         sums.iter().zip(&right).for_each(|(sum, &b)| sum.accumulate(a, b));
                     }
-                }
-            }
+                };
+                deal.run(|| (0..depth).step_by(core.depth).for_each(step));
+            }),
         }
     }
 
     /// The thread's block.
     pub fn values(&self) -> Grid<Var> {
-        let (core, sums, corner, band) = match &self.kind {
+        let (deals, band) = match &self.kind {
             Kind::Block(sums) => {
                 return sums.iter().map(|row| row.iter().map(|sum| sum.get()).collect()).collect();
             }
-            Kind::Fragments(core, sums, corner, band) => (core, sums, corner, band),
+            Kind::Fragments(_, deals, band) => (deals, band),
         };
         // Which thread holds which sum of a fragment is not specified, so they go through memory.
-        let paces = core.warps().map(|warps| warps * core.side);
+        let unload = |Deal { sums, corner, paces, .. }: &Deal, down: usize, across: usize| {
+            let [rows, columns] = paces.map(|pace| BAND / pace);
+            for (i, sums) in sums[down * rows..].iter().take(rows).enumerate() {
+                for (j, sum) in sums[across * columns..].iter().take(columns).enumerate() {
+                    let at = (corner[0] + i * paces[0]) * band.stride + corner[1] + j * paces[1];
+                    sum.unload(band.memory, at, band.stride);
+                }
+            }
+        };
         let [rows, columns] = self.places.each_ref().map(|places| &places[..places.len().min(RUN)]);
         let mut values = vec![Vec::new(); self.places[0].len()];
-        for (sums, values) in sums.chunks(BAND / paces[0]).zip(values.chunks_mut(RUN)) {
-            for first in (0..sums[0].len()).step_by(BAND / paces[1]) {
-                for (i, sums) in sums.iter().enumerate() {
-                    for (j, sum) in sums[first..].iter().take(BAND / paces[1]).enumerate() {
-                        let at =
-                            (corner[0] + i * paces[0]) * band.stride + corner[1] + j * paces[1];
-                        sum.unload(band.memory, at, band.stride);
-                    }
-                }
+        for (down, values) in values.chunks_mut(RUN).enumerate() {
+            for across in 0..self.places[1].len().div_ceil(RUN) {
+                deals.iter().for_each(|deal| deal.run(|| unload(deal, down, across)));
                 barrier();
-                values
-                    .iter_mut()
-                    .zip(rows)
-                    .for_each(|(values, &row)| values.extend(band.row(row, columns)));
+                for (values, &row) in values.iter_mut().zip(rows) {
+                    values.extend(band.row(row, columns));
+                }
                 barrier();
             }
         }

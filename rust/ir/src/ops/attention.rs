@@ -22,13 +22,24 @@ pub struct Attention {
     /// Before the mask, a score `s` becomes `softcap * tanh(s / softcap)`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub softcap: Option<FloatBits>,
+    /// It only repeats what the limits say, so a file does not hold it.
+    #[serde(skip)]
+    pub pattern: Option<Pattern>,
+}
+
+/// Which keys each query sees, where that is known without reading the limits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Pattern {
+    All,
+    /// Those up to its own position.
+    Causal,
 }
 
 /// The columns of the limits. They have the first one, two or four.
 #[derive(Clone, Copy)]
 pub enum Limit {
     End,
-    /// How many of the first keys the query does not see.
+    /// How many of the first keys the query does not see. It never falls either.
     Start,
     /// A key's probability becomes 0 if [`Attention::draw`] of this and the key is below the
     /// threshold.

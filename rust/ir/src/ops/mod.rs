@@ -25,7 +25,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::attention::{Attention, AttentionGrad, AttentionResult, Limit};
+pub use self::attention::{Attention, AttentionGrad, AttentionResult, Limit, Pattern};
 pub use self::conv::{Conv, ConvKind};
 pub use self::elementwise::{BinaryOp, UnaryOp};
 pub use self::external::{External, ExternalKernel, HostArray};

@@ -25,6 +25,10 @@ impl Primitive for QuantizedMatmul {
         Type::only(x.dtype, &[x.sizes[0], blocks.sizes[0]])
     }
 
+    fn takes_halves(&self) -> bool {
+        true
+    }
+
     fn multiply_adds(&self, inputs: &[Use], _: &[usize], result: &Layout) -> usize {
         result.numel().saturating_mul(inputs[0].last_size())
     }

@@ -55,8 +55,12 @@ fn a_convolution_has_whole_groups_and_the_output_that_its_window_gives() {
 
 #[test]
 fn attention_has_several_results() {
-    let how =
-        Attention { scale: FloatBits::new(1.0), precision: Precision::Highest, softcap: None };
+    let how = Attention {
+        scale: FloatBits::new(1.0),
+        precision: Precision::Highest,
+        softcap: None,
+        pattern: None,
+    };
     let (query, key, value) = ((F32, &[4, 5, 8][..]), (F32, &[2, 7, 8][..]), (F32, &[2, 7, 3][..]));
     let mut inputs = vec![query, key, value, (DType::I64, &[4, 5, 1])];
     assert_eq!(infer(KernelOp::Attention(how), &inputs, None), floats(&[&[4, 5, 3], &[4, 5, 2]]));

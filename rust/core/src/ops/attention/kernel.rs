@@ -81,17 +81,14 @@ pub(super) fn composed(how: Attention, inputs: &[Value]) -> Result<Value> {
     grouped(&probabilities.value()?, &value)
 }
 
-/// Whether the device has a kernel for these operands that works.
-fn has_kernel(how: Attention, inputs: &[Value]) -> Result<bool> {
-    let (device, limits) = (inputs[0].device, &inputs[3]);
-    let is_plain = how.softcap.is_none() && limits.sizes()[limits.rank() - 1] == 1;
-    let is_there = is_plain || device::backend(device)?.has_attention_variants();
-    Ok(is_there && device::trusts(device, FastPath::Attention)?)
+/// Whether the device's kernel works.
+fn has_kernel(inputs: &[Value]) -> Result<bool> {
+    device::trusts(inputs[0].device, FastPath::Attention)
 }
 
 /// The results of [`Attention`] or, on a device with no kernel for it, what it computes.
 pub(crate) fn forward(how: Attention, inputs: &[Value]) -> Result<Vec<Value>> {
-    if has_kernel(how, inputs)? {
+    if has_kernel(inputs)? {
         return apply_several(KernelOp::Attention(how), inputs);
     }
     // Only the kernel of the gradients reads the statistics.
@@ -102,7 +99,7 @@ pub(crate) fn forward(how: Attention, inputs: &[Value]) -> Result<Vec<Value>> {
 
 /// The same for [`AttentionGrad`].
 pub(crate) fn backward(how: Attention, inputs: &[Value]) -> Result<Vec<Value>> {
-    match has_kernel(how, inputs)? {
+    match has_kernel(inputs)? {
         true => apply_several(KernelOp::AttentionGrad(AttentionGrad(how)), inputs),
         false => composed_gradients(how, inputs),
     }

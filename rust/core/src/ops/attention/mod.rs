@@ -2,7 +2,7 @@
 
 pub(crate) mod kernel;
 
-use burnish_ir::{DType, FloatBits, Result, Size, Tuple, bail, same_sizes};
+use burnish_ir::{DType, FloatBits, Pattern, Result, Size, Tuple, bail, same_sizes};
 
 use super::gather::as_indices;
 use super::promote::{common_shape, layer_dtype, stretched};
@@ -186,6 +186,8 @@ pub fn attention(query: &Value, key: &Value, value: &Value, options: &Attention)
             scale: FloatBits::new(scale),
             precision: precision::current().matmul,
             softcap: softcap.map(FloatBits::new),
+            pattern: (optional.iter().all(|it| it.is_none()) && window.is_none())
+                .then_some(if *causal { Pattern::Causal } else { Pattern::All }),
         };
         let output = match inputs.iter().all(|x| !x.is_empty()) {
             true => kernel::forward(how, &inputs)?.swap_remove(0),

@@ -76,21 +76,25 @@ pub(super) fn plan(plan: &mut LaunchPlan, job: &Job) -> Option<()> {
             columns(0).map(|(column, valid)| m[QUERY].get(query, column, valid)).collect();
         let sums: Vec<Local> = columns(1).map(|_| Local::new(zero)).collect();
         let (peak, total) = (Local::new(job.hidden()), Local::new(zero));
-        let (limit, scale, stride) = (job.limit(m, query), job.scale(), size(parts * across.lanes));
+        let (sight, scaling, stride) =
+            (job.sight(m, query), job.scaling(), size(parts * across.lanes));
+        let first = job.first_key(m, query, sight.end);
         let mut combiner = Combiner::new(thread, subgroup);
-        repeat((limit + stride - 1) / stride, |turn| {
-            let key = turn * stride + part * across.lanes + across.lane(thread);
-            let is_seen = key.lt(limit);
+        repeat((sight.end - first + stride - 1) / stride, |turn| {
+            let key = first + turn * stride + part * across.lanes + across.lane(thread);
+            let is_seen = key.lt(sight.end);
             let (keys, values) = (load(0, key, is_seen), load(1, key, is_seen));
             let product = asked.iter().zip(keys).fold(zero, |sum, (&a, b)| fma(a, b, sum));
             let product = combiner.combine(team, ReduceOp::Sum, product, dtype);
-            let score = job.masked(m, product * scale, [query, key], is_seen);
-            let highest = combine(ReduceOp::Max, peak.get(), score, dtype);
-            let [shrinkage, odds] = [peak.get(), score].map(|it| job.odds(it, job.shift(highest)));
+            let score = job.score(m, (product, scaling), [query, key], sight);
+            let highest = combine(ReduceOp::Max, peak.get(), score.value, dtype);
+            let [shrinkage, odds] =
+                [peak.get(), score.value].map(|it| job.odds(it, job.shift(highest)));
             peak.set(highest);
             total.set(fma(total.get(), shrinkage, odds));
+            let weight = score.kept(odds);
             for (sum, value) in sums.iter().zip(values) {
-                sum.set(fma(odds, value, sum.get() * shrinkage));
+                sum.set(fma(weight, value, sum.get() * shrinkage));
             }
         });
 

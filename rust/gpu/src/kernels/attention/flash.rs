@@ -6,26 +6,31 @@
 use std::f64::consts::LOG2_E;
 
 use burnish_ir::DType::{F32, U32};
-use burnish_ir::{AttentionResult, FastPath};
+use burnish_ir::{AttentionResult, FastPath, Limit};
 
-use super::fragments::{Block, RUN, SIDE, Seat, Tile};
-use super::{COTANGENT, DELTAS, Job, KEY, LIMITS, QUERY, STATISTICS, VALUE, share};
+use super::scores::{Score, Sight};
+use super::{COTANGENT, DELTAS, Job, KEY, QUERY, STATISTICS, VALUE, share};
 use crate::code::ptx::{self, Staging, WARP};
 use crate::code::{
-    Buffer, Local, Narrow, Packed, THREADS, Term, Var, barrier, repeat, select, size, when, word,
+    Buffer, Local, Narrow, Packed, THREADS, Term, Var, barrier, repeat, select, size, threads,
+    when, word,
 };
 use crate::kernels::LaunchPlan;
 use crate::kernels::elementwise::encode;
+use crate::kernels::fragments::{Block, RUN, SIDE, Seat, Tile};
 use crate::kernels::tiles::{Lines, Matrix};
 use crate::kernels::walk::Divisor;
 
 const MATRICES: [[usize; 2]; 2] = [[QUERY, COTANGENT], [KEY, VALUE]];
-/// The lines that a group owns.
-const OWN: usize = THREADS / WARP * SIDE;
 /// Wider heads would not fit in a thread's registers.
 const MAX_WIDTH: usize = 128;
-/// The bytes of what the gradients need to know of a query.
-const GIVEN: usize = 16;
+/// The bytes of four words.
+const QUAD: usize = 16;
+
+/// The lines that a group of `threads` owns.
+fn owned(threads: usize) -> usize {
+    threads / WARP * SIDE
+}
 
 /// Does nothing unless `job` is of this kind.
 pub(super) fn plan(plan: &mut LaunchPlan, job: &Job) -> Option<()> {
@@ -47,12 +52,16 @@ pub(super) fn plan(plan: &mut LaunchPlan, job: &Job) -> Option<()> {
         _ => 2048,
     };
     let step = (room / job.width(KEY).max(job.width(VALUE)).next_power_of_two()).min(64);
-    let count = job.lens[job.owner].div_ceil(OWN);
-    plan.kernel("flash_attention", job.owning_heads() * count, job.reach(), |group, thread| {
+    // Smaller groups waste fewer lines of a short side, and fill a device sooner.
+    let (len, heads) = (job.lens[job.owner], job.owning_heads());
+    let fills = heads * len.div_ceil(owned(THREADS)) >= plan.capabilities.groups / 4;
+    let threads = if fills && len > owned(THREADS / 2) { THREADS } else { THREADS / 2 };
+    let count = len.div_ceil(owned(threads));
+    plan.kernel_of("flash_attention", [heads * count, threads], job.reach(), |group, thread| {
         let (head, tile) = Divisor::new(count).divide(group);
         // Under a causal mask, the last queries and the first keys have the most work.
         let tile = if job.owner == QUERY { size(count - 1) - tile } else { tile };
-        let work = Work::new(job, step, tile * OWN, thread);
+        let work = Work::new(job, step, tile * owned(threads), thread);
         if job.is_gradient() { work.backward(head) } else { work.forward(head) }
     });
     Some(())
@@ -64,13 +73,41 @@ struct Given {
     shift: Var,
     share: Var,
     delta: Var,
-    limit: Var,
+    sight: Sight,
 }
 
 impl Given {
-    fn new([shift, share, delta, limit]: [Var; 4]) -> Given {
+    /// Of a query, or of the last if it is beyond, which then sees nothing.
+    fn fetch(job: &Job, m: &[Matrix], query: Var) -> Given {
+        let within = query.min(size(job.lens[QUERY] - 1));
+        let [shift, share, delta] =
+            [(STATISTICS, 0), (STATISTICS, 1), (DELTAS, 0)].map(|(at, column)| {
+                m[at].buffer.load(m[at].at(within, query.like(column))).bitcast(F32)
+            });
+        Given { shift, share, delta, sight: job.sight(m, query) }
+    }
+
+    /// In shared memory.
+    fn bytes(job: &Job) -> usize {
+        if job.has(Limit::Start) { 2 * QUAD } else { QUAD }
+    }
+
+    fn store(self, staging: Staging, at: Var) {
+        let Given { shift, share, delta, sight: Sight { end, start, dropout } } = self;
+        staging.store(at, [shift.bits(), share.bits(), delta.bits(), end.to(U32)]);
+        if let Some(start) = start.map(|start| start.to(U32)) {
+            let [seed, threshold] = dropout.unwrap_or([start; 2]);
+            staging.store(at + QUAD, [start, seed, threshold, start]);
+        }
+    }
+
+    fn load(job: &Job, staging: Staging, at: Var) -> Given {
+        let [shift, share, delta, end] = staging.load(at);
         let [shift, share, delta] = [shift, share, delta].map(|bits| bits.bitcast(F32));
-        Given { shift, share, delta, limit: limit.to(word()) }
+        let more = job.has(Limit::Start).then(|| staging.load(at + QUAD));
+        let dropout = more.filter(|_| job.has(Limit::Threshold)).map(|it| [it[1], it[2]]);
+        let sight = Sight { end: end.to(word()), start: more.map(|it| it[0].to(word())), dropout };
+        Given { shift, share, delta, sight }
     }
 }
 
@@ -92,7 +129,8 @@ impl<'a> Work<'a> {
         let others = MATRICES[1 - job.owner];
         let bytes = others.map(|at| lines * Tile::stride(job.width(at)));
         let given = bytes[0] + bytes[1];
-        let (staging, half) = (Staging::new(given + lines * GIVEN), job.arrays[QUERY].dtype);
+        let (staging, half) =
+            (Staging::new(given + lines * Given::bytes(job)), job.arrays[QUERY].dtype);
         let tile = |n: usize| {
             let (start, width) = (n * bytes[0], job.width(others[n]));
             Tile { staging, start, half, lines, width, thread: thread.to(U32) }
@@ -118,26 +156,32 @@ impl<'a> Work<'a> {
         self.seat.own(&m[at], self.job.arrays[at].packed(2), self.job.width(at), self.own)
     }
 
-    /// The words of what is given of a query, or of the last if it is beyond.
-    fn fetch_given(&self, m: &[Matrix], query: Var) -> [Var; 4] {
-        let query = query.min(size(self.job.lens[QUERY] - 1));
-        [(STATISTICS, 0), (STATISTICS, 1), (DELTAS, 0), (LIMITS, 0)]
-            .map(|(at, column)| m[at].buffer.load(m[at].at(query, query.like(column))).to(U32))
+    /// Where what is given of a tile's query lies.
+    fn given_at(&self, line: Var) -> Var {
+        line.to(U32) * Given::bytes(self.job) + self.given
     }
 
-    /// The other side's lines that meet some own line. Limits never fall.
+    /// The other side's lines that meet some own line.
     fn other_lines(&self, m: &[Matrix]) -> Lines {
         let (job, Lines { first, end }) = (self.job, self.own);
+        let (own_end, queries) = ((first + owned(threads())).min(end), size(job.lens[QUERY]));
         if job.owner == QUERY {
-            return Lines { first: first.like(0), end: job.limit(m, (first + OWN).min(end) - 1) };
+            let end = job.end(m, own_end - 1);
+            return Lines { first: job.first_key(m, first, end), end };
         }
-        let (blind, end) = (Local::new(first.like(0)), size(job.lens[QUERY]));
-        let top = job.lens[QUERY].ilog2() as usize;
-        repeat(size(top + 1), |halvings| {
-            let more = blind.get() + (size(1 << top) >> halvings);
-            blind.set(select(more.le(end) & job.limit(m, more - 1).le(first), more, blind.get()));
-        });
-        Lines { first: blind.get(), end }
+        // How many of the first queries it holds for, by bisection: limits never fall.
+        let count = |holds: &dyn Fn(Var) -> Var| {
+            let (known, top) = (Local::new(first.like(0)), job.lens[QUERY].ilog2() as usize);
+            repeat(size(top + 1), |halvings| {
+                let more = known.get() + (size(1 << top) >> halvings);
+                known.set(select(more.le(queries) & holds(more - 1), more, known.get()));
+            });
+            known.get()
+        };
+        let blind = count(&|query| job.end(m, query).le(first));
+        let has_begun = |query| job.first_key(m, query, end).lt(own_end);
+        let end = if job.has(Limit::Start) { count(&has_begun).max(blind) } else { queries };
+        Lines { first: blind, end }
     }
 
     /// Calls `f` with the first line of each tile, while the next is fetched.
@@ -148,31 +192,30 @@ impl<'a> Work<'a> {
             let lines = Lines { first: first + turn * step, end };
             let fetched = [0, 1].map(|n| self.tiles[n].fetch(&m[others[n]], self.runs[n], lines));
             let query = lines.first + thread.to(word()) % step;
-            let given = (self.job.owner == KEY).then(|| self.fetch_given(m, query));
+            let given = (self.job.owner == KEY).then(|| Given::fetch(self.job, m, query));
             when(turn.gt(0), || f(lines.first - step));
             barrier();
             self.tiles.iter().zip(fetched).for_each(|(tile, fetched)| tile.keep(fetched));
-            if let Some(mut given) = given {
-                given[3] = select(query.lt(end), given[3], 0);
-                when(thread.lt(step), || staging.store(thread * GIVEN + self.given, given));
+            if let Some(given) = given {
+                when(thread.lt(step), || given.store(staging, self.given_at(thread)));
             }
             barrier();
         });
     }
 
-    /// Those of the tile that begins at `first`. `limit` takes a block's number and a place in it.
+    /// Those of the tile that begins at `first`. `sight` takes a block's number and a place in it.
     fn scores(
         &self,
         m: &[Matrix],
         own: &[Block],
         first: Var,
-        limit: impl Fn(usize, usize) -> Var,
-    ) -> Vec<Block> {
-        let (job, scale, lines) = (self.job, self.job.scale(), self.own_lines());
+        sight: impl Fn(usize, usize) -> Sight,
+    ) -> Vec<[Score; 4]> {
+        let (job, scaling, lines) = (self.job, self.job.scaling(), self.own_lines());
         map(&self.tiles[0].products(own), |product, block, at| {
             let mut place = [lines[at / 2], first + self.seat.column(block, at)];
             place.rotate_left(job.owner);
-            job.masked(m, product * scale, place, place[KEY].lt(limit(block, at)))
+            job.score(m, (product, scaling), place, sight(block, at))
         })
     }
 
@@ -192,18 +235,19 @@ impl<'a> Work<'a> {
 
     fn forward(&self, head: Var) {
         let (job, m) = (self.job, &self.job.matrices(&self.buffers, head));
-        let (queries, limits) =
-            (self.own_factor(m, 0), self.own_lines().map(|it| job.limit(m, it)));
+        let (queries, sights) =
+            (self.own_factor(m, 0), self.own_lines().map(|it| job.sight(m, it)));
         let output = job.result(AttentionResult::Output).map(|at| (at, self.tiles[1].sums()));
         // A query's peak is the same in its four threads, and each has a part of its total.
         let [peaks, totals] = [job.hidden(), 0.0.of(F32)].map(|start| [start; 2].map(Local::new));
         self.walk(m, |first| {
-            let scores = self.scores(m, &queries, first, |_, at| limits[at / 2]);
+            let scores = self.scores(m, &queries, first, |_, at| sights[at / 2]);
             let highest = [0, 1].map(|line| {
-                across_line(of_line(&scores, line).fold(peaks[line].get(), ptx::max), ptx::max)
+                let own = of_line(&scores, line).map(|score| score.value);
+                across_line(own.fold(peaks[line].get(), ptx::max), ptx::max)
             });
             let shifts = highest.map(|peak| job.shift(peak));
-            let weights = map(&scores, |score, _, at| odds(score, shifts[at / 2]));
+            let weights = map(&scores, |score, _, at| odds(score.value, shifts[at / 2]));
             for line in 0..2 {
                 let shrinkage = odds(peaks[line].get(), shifts[line]);
                 peaks[line].set(highest[line]);
@@ -214,6 +258,7 @@ impl<'a> Work<'a> {
                     sum.set(sum.get() * shrinkage);
                 }
             }
+            let weights = kept(&weights, &scores);
             output.iter().for_each(|(_, sums)| self.tiles[1].accumulate(sums, &weights));
         });
         let shares = totals.map(|total| share(across_line(total.get(), |a, b| a + b)));
@@ -235,38 +280,35 @@ impl<'a> Work<'a> {
         let own = [0, 1].map(|which| self.own_factor(first_member, which));
         let tile_for = |kind| &self.tiles[usize::from(kind == AttentionResult::ValueGrad)];
         let sums: Vec<_> = job.results.iter().map(|&(kind, _)| tile_for(kind).sums()).collect();
-        let of_own = |query: Var| {
-            let given = Given::new(self.fetch_given(first_member, query));
-            Given { limit: select(query.lt(self.own.end), given.limit, 0), ..given }
-        };
+        let of_own = |query: Var| Given::fetch(job, first_member, query);
         let own_given = (job.owner == QUERY).then(|| self.own_lines().map(of_own));
         repeat(members, |member| {
             let m = &job.matrices(&self.buffers, head * members + member);
             self.walk(m, |first| {
                 let Tile { staging, lines, .. } = self.tiles[0];
                 let staged = |block: usize| {
-                    let at = |n: usize| self.seat.column(block, n).to(U32) * GIVEN + self.given;
-                    let [left, right] = [0, 1].map(|n| Given::new(staging.load(at(n))));
+                    let at = |n: usize| self.given_at(self.seat.column(block, n));
+                    let [left, right] = [0, 1].map(|n| Given::load(job, staging, at(n)));
                     [left, right, left, right]
                 };
                 let given = |block| own_given.map_or_else(|| staged(block), |[a, b]| [a, a, b, b]);
                 let given: Vec<[Given; 4]> = (0..lines / RUN).map(given).collect();
-                let scores = self.scores(m, &own[0], first, |block, at| given[block][at].limit);
+                let scores = self.scores(m, &own[0], first, |block, at| given[block][at].sight);
                 let probabilities = map(&scores, |score, block, at| {
-                    odds(score, given[block][at].shift) * given[block][at].share
+                    odds(score.value, given[block][at].shift) * given[block][at].share
                 });
                 let score_grads = || {
-                    let scale = job.scale();
+                    let scaling = job.scaling();
                     map(&self.tiles[1].products(&own[1]), |product, block, at| {
-                        let terms = [scores[block][at], probabilities[block][at], product];
-                        job.product_grad(terms, given[block][at].delta, scale)
+                        let terms = [probabilities[block][at], product, given[block][at].delta];
+                        job.product_grad(scores[block][at], terms, scaling)
                     })
                 };
                 for (&(kind, _), sums) in job.results.iter().zip(&sums) {
                     let is_value = kind == AttentionResult::ValueGrad;
                     tile_for(kind).accumulate(
                         sums,
-                        &if is_value { probabilities.clone() } else { score_grads() },
+                        &if is_value { kept(&probabilities, &scores) } else { score_grads() },
                     );
                 }
             });
@@ -278,10 +320,14 @@ impl<'a> Work<'a> {
 }
 
 /// Applies `f` to each value, with its block's number and its place there.
-fn map<T: Copy>(blocks: &[[T; 4]], f: impl Fn(T, usize, usize) -> Var) -> Vec<Block> {
+fn map<T: Copy, R>(blocks: &[[T; 4]], f: impl Fn(T, usize, usize) -> R) -> Vec<[R; 4]> {
     let block =
         |(number, block): (usize, &[T; 4])| std::array::from_fn(|at| f(block[at], number, at));
     blocks.iter().enumerate().map(block).collect()
+}
+
+fn kept(weights: &[Block], scores: &[[Score; 4]]) -> Vec<Block> {
+    map(weights, |weight, block, at| scores[block][at].kept(weight))
 }
 
 /// The values of a thread's first or second line.

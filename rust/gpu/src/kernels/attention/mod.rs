@@ -6,21 +6,22 @@
 
 mod decoding;
 mod flash;
-mod fragments;
+mod library;
+mod scores;
 
 use burnish_ir::{
-    Attention, AttentionGrad, AttentionResult, BinaryOp, DType, FastPath, Layout, Number, ReduceOp,
-    Scalar, UnaryOp, Use,
+    Attention, AttentionGrad, AttentionResult, DType, FastPath, Layout, ReduceOp, Use,
 };
 
-use super::elementwise::{binary, combine, decode, identity, scalar, unary};
+use self::scores::Score;
+use super::elementwise::combine;
 use super::math::{choose, is_zero};
 use super::sums::{Grid, SIDE, fills_cores};
 use super::tiles::{Lines, Matrix, Tiles};
 use super::walk::{Divisor, Walk};
 use super::{Array, GpuKernel, LaunchPlan, Operands};
 use crate::code::{
-    Buffer, Local, TensorCore, Term, Var, WIDEST_ACCESS, offset, repeat, select, size, when, word,
+    Buffer, Local, TensorCore, Term, Var, WIDEST_ACCESS, offset, repeat, select, size, when,
 };
 
 const QUERY: usize = 0;
@@ -152,55 +153,6 @@ impl Job<'_> {
         self.heads.offsets(head).into_iter().enumerate().map(matrix).collect()
     }
 
-    /// How many keys `query` sees. One past the last sees none.
-    fn limit(&self, m: &[Matrix], query: Var) -> Var {
-        m[LIMITS].bits(query, query.like(0), query.lt(size(self.lens[QUERY]))).to(word())
-    }
-
-    fn scale(&self) -> Var {
-        scalar(Scalar::new(Number::Float(self.how.scale.get()), self.dtype))
-    }
-
-    fn hidden(&self) -> Var {
-        identity(ReduceOp::Max, self.dtype)
-    }
-
-    fn is_hidden(&self, score: Var) -> Var {
-        score.bits().eq(self.hidden().bits())
-    }
-
-    /// The score of a query and a key under the mask. It is hidden unless the key `is_seen`.
-    fn masked(
-        &self,
-        m: &[Matrix],
-        mut score: Var,
-        [query, key]: [Var; 2],
-        mut is_seen: Var,
-    ) -> Var {
-        if let Some(mask) = self.mask.map(|at| &m[at]) {
-            match decode(mask.bits(query, key, is_seen), mask.dtype) {
-                keep if mask.dtype == DType::Bool => is_seen = is_seen & keep,
-                bias => score = binary(BinaryOp::Add, score, bias, mask.dtype),
-            }
-        }
-        choose(is_seen, score, self.hidden())
-    }
-
-    /// What is taken from the scores, whose greatest is `peak`, before their exponential.
-    fn shift(&self, peak: Var) -> Var {
-        choose(self.is_hidden(peak), peak.like(0.0), peak)
-    }
-
-    /// The gradient by a query's product with a key, from that by their probability.
-    fn product_grad(&self, [score, probability, grad]: [Var; 3], delta: Var, scale: Var) -> Var {
-        let grad = probability * (grad - delta) * scale;
-        choose(self.is_hidden(score), grad.like(0.0), grad)
-    }
-
-    fn odds(&self, score: Var, shift: Var) -> Var {
-        unary(UnaryOp::Exp, binary(BinaryOp::Sub, score, shift, self.dtype), self.dtype)
-    }
-
     fn plan(&self, plan: &mut LaunchPlan) {
         // These fit in 32 KB of shared memory, or with tensor cores and the most columns in 48.
         let most = 16 / self.dtype.size();
@@ -247,18 +199,20 @@ impl Work<'_> {
     fn walk(&self, m: &[Matrix], f: impl FnOnce([Lines; 2])) {
         let (job, block) = (self.job, self.tiles.block);
         let (step, queries) = (SIDE * block[1], size(job.lens[QUERY]));
-        let lines = |first_query: Var, count: usize, first_key: Var| {
-            let end = self.job.limit(m, (first_query + count).min(queries) - 1);
-            [Lines { first: first_query, end: queries }, Lines { first: first_key, end }]
+        // Some queries, and the keys that they see.
+        let lines = |first: Var, count: usize| {
+            let end = job.end(m, (first + count).min(queries) - 1);
+            [Lines { first, end: queries }, Lines { first: job.first_key(m, first, end), end }]
         };
         if job.owner == QUERY {
-            let [queries, keys] = lines(self.first, SIDE * block[0], self.first);
-            let turns = (keys.end + (step - 1)) / step;
-            return repeat(turns, |turn| f([queries, Lines { first: turn * step, ..keys }]));
+            let [queries, Lines { first, end }] = lines(self.first, SIDE * block[0]);
+            let turns = (end - first + (step - 1)) / step;
+            return repeat(turns, |turn| f([queries, Lines { first: first + turn * step, end }]));
         }
         repeat(size(job.lens[QUERY].div_ceil(step)), |turn| {
-            let lines = lines(turn * step, step, self.first);
-            when(self.first.lt(lines[KEY].end), || f(lines));
+            let [queries, keys] = lines(turn * step, step);
+            let meets = self.first.lt(keys.end) & keys.first.lt(self.first + SIDE * block[0]);
+            when(meets, || f([queries, Lines { first: self.first, ..keys }]));
         });
     }
 
@@ -275,21 +229,24 @@ impl Work<'_> {
     }
 
     /// Applies `f` to each element of `grid`, with the numbers of its query and key in the block.
-    fn map<T>(&self, grid: &Grid<Var>, f: impl Fn(Var, [usize; 2], [usize; 2]) -> T) -> Grid<T> {
+    fn map<X: Copy, T>(
+        &self,
+        grid: &Grid<X>,
+        f: impl Fn(X, [usize; 2], [usize; 2]) -> T,
+    ) -> Grid<T> {
         let pair = |i, j| if self.job.owner == QUERY { [i, j] } else { [j, i] };
-        let row = |(i, row): (usize, &Vec<Var>)| {
+        let row = |(i, row): (usize, &Vec<X>)| {
             row.iter().enumerate().map(|(j, &x)| f(x, pair(i, j), [i, j])).collect()
         };
         grid.iter().enumerate().map(row).collect()
     }
 
-    fn scores(&self, m: &[Matrix], lines: [Lines; 2]) -> Grid<Var> {
+    fn scores(&self, m: &[Matrix], lines: [Lines; 2]) -> Grid<Score> {
         let [queries, keys] = [QUERY, KEY].map(|side| self.positions(lines, side));
-        let limits: Vec<Var> = queries.iter().map(|&query| self.job.limit(m, query)).collect();
-        let scale = self.job.scale();
+        let sights: Vec<_> = queries.iter().map(|&query| self.job.sight(m, query)).collect();
+        let scaling = self.job.scaling();
         self.map(&self.products([&m[QUERY], &m[KEY]], lines), |product, [query, key], _| {
-            let is_seen = keys[key].lt(limits[query]);
-            self.job.masked(m, product * scale, [queries[query], keys[key]], is_seen)
+            self.job.score(m, (product, scaling), [queries[query], keys[key]], sights[query])
         })
     }
 
@@ -307,12 +264,13 @@ impl Work<'_> {
         let shift = |peak: Var| self.job.shift(peak);
         self.walk(m, |lines| {
             let scores = self.scores(m, lines);
-            let highest = |(row, peak): (&Vec<Var>, &Local)| {
-                row.iter().fold(peak.get(), |a, &b| combine(ReduceOp::Max, a, b, dtype))
+            let highest = |(row, peak): (&Vec<Score>, &Local)| {
+                row.iter().fold(peak.get(), |a, b| combine(ReduceOp::Max, a, b.value, dtype))
             };
             let highest = tiles.gather(ReduceOp::Max, scores.iter().zip(&peaks).map(highest));
-            let odds = self
-                .map(&scores, |score, [query, _], _| self.job.odds(score, shift(highest[query])));
+            let odds = self.map(&scores, |score, [query, _], _| {
+                self.job.odds(score.value, shift(highest[query]))
+            });
             for (query, row) in odds.iter().enumerate() {
                 let shrinkage = self.job.odds(peaks[query].get(), shift(highest[query]));
                 peaks[query].set(highest[query]);
@@ -322,7 +280,8 @@ impl Work<'_> {
                 }
             }
             if let Some((_, sums)) = &output {
-                tiles.accumulate(sums, &odds, &m[VALUE], lines[KEY], self.column);
+                let weights = self.map(&odds, |odds, _, [i, j]| scores[i][j].kept(odds));
+                tiles.accumulate(sums, &weights, &m[VALUE], lines[KEY], self.column);
             }
         });
         let totals = tiles.gather(ReduceOp::Sum, totals.iter().map(|total| total.get()));
@@ -353,24 +312,22 @@ impl Work<'_> {
                 let given: Vec<_> = self.positions(lines, QUERY).into_iter().map(given).collect();
                 let scores = self.scores(m, lines);
                 let probabilities = self.map(&scores, |score, [query, _], _| {
-                    self.job.odds(score, given[query][0]) * given[query][1]
+                    self.job.odds(score.value, given[query][0]) * given[query][1]
                 });
                 let score_grads = || {
-                    let (products, scale) =
-                        (self.products([&m[COTANGENT], &m[VALUE]], lines), self.job.scale());
+                    let (products, scaling) =
+                        (self.products([&m[COTANGENT], &m[VALUE]], lines), self.job.scaling());
                     self.map(&products, |product, [query, _], [i, j]| {
-                        job.product_grad(
-                            [scores[i][j], probabilities[i][j], product],
-                            given[query][2],
-                            scale,
-                        )
+                        let terms = [probabilities[i][j], product, given[query][2]];
+                        job.product_grad(scores[i][j], terms, scaling)
                     })
                 };
+                let weights = || self.map(&probabilities, |it, _, [i, j]| scores[i][j].kept(it));
                 for (&(kind, _), sums) in job.results.iter().zip(&sums) {
                     let (weights, factor) = match kind {
                         AttentionResult::QueryGrad => (score_grads(), KEY),
                         AttentionResult::KeyGrad => (score_grads(), QUERY),
-                        _ => (probabilities.clone(), COTANGENT),
+                        _ => (weights(), COTANGENT),
                     };
                     tiles.accumulate(sums, &weights, &m[factor], lines[1 - job.owner], self.column);
                 }
@@ -398,7 +355,9 @@ macro_rules! kernels {
             fn plan(&self, plan: &mut LaunchPlan, launch: &Operands) {
                 let ($it, stored) = (*self, launch.call.results.iter());
                 let results: Vec<_> = stored.map(|&at| Self::RESULTS[at]).collect();
-                add(plan, $how, &results, launch.inputs, launch.outputs);
+                if results[0].is_gradient() || library::plan(plan, $how, launch).is_none() {
+                    add(plan, $how, &results, launch.inputs, launch.outputs);
+                }
             }
         }
     )+};

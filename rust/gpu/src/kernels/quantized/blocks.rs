@@ -4,19 +4,25 @@
 
 use burnish_ir::{DType, Scheme};
 
-use crate::code::{Buffer, Packed, Term, Var, WIDEST_ACCESS, capabilities, fma, ptx, select};
+use crate::code::{
+    Buffer, Packed, Term, Var, WIDEST_ACCESS, capabilities, fma, hidden_zero, ptx, select,
+};
 use crate::kernels::Array;
 use crate::kernels::elementwise::decode;
 use crate::kernels::math::{operand_from_half, settle};
 
 pub const STRIP: usize = 32;
 const HALF: usize = STRIP / 2;
+/// In this float32, the second byte counts units.
+const BIAS: i32 = 1 << 15;
 
 /// Some bits of each of 16 bytes. The first is `at` a block's byte, and `more` bytes further on.
 #[derive(Clone, Copy)]
 struct Field {
     at: Var,
     more: usize,
+    /// How much further on it is for the second half of a strip.
+    pace: usize,
     shift: Var,
     width: usize,
 }
@@ -52,13 +58,13 @@ fn describe(
 ) -> Half {
     let start = strip.like(0);
     let half = |at: usize| operand_from_half(short(start, at), DType::F16);
-    let field = |at: Var, more, shift: Var, width| Field { at, more, shift, width };
-    let nibbles = |at: usize| field(start, at, side << 2, 4);
+    let field = |at: Var, more, shift: Var, width| Field { at, more, pace: HALF, shift, width };
+    let nibbles = |at: usize| Field { pace: 0, ..field(start, at, side << 2, 4) };
     let fifths = |at: usize| High::Bits(short(side << 1, at));
     let plain = |low, high, zero, least| Half { low, high, zero, scale: half(0), least };
     match scheme {
         Scheme::F16 | Scheme::BF16 => unreachable!("halves have no blocks"),
-        Scheme::Q8_0 => plain(field(side << 4, 2, start, 8), High::None, 128, None),
+        Scheme::Q8_0 => plain(field(start, 2, start, 8), High::None, 128, None),
         Scheme::Q4_0 => plain(nibbles(2), High::None, 8, None),
         Scheme::Q4_1 => plain(nibbles(4), High::None, 0, Some(half(2))),
         Scheme::Q5_0 => plain(nibbles(6), fifths(2), 16, None),
@@ -68,11 +74,11 @@ fn describe(
             let six =
                 |top: Var, low: Var| float(select(strip.lt(4), top & 63, low | top >> 6 << 4));
             let (at, high) = match scheme {
-                Scheme::Q5K => (48, High::Field(field(side << 4, 16, strip, 1))),
+                Scheme::Q5K => (48, High::Field(field(start, 16, strip, 1))),
                 _ => (16, High::None),
             };
             Half {
-                low: field(strip >> 1 << 5 | side << 4, at, (strip & 1) << 2, 4),
+                low: field(strip >> 1 << 5, at, (strip & 1) << 2, 4),
                 high,
                 zero: 0,
                 scale: half(0) * six(first, third & 15),
@@ -80,8 +86,8 @@ fn describe(
             }
         }
         Scheme::Q6K => Half {
-            low: field(strip >> 2 << 6 | (strip & 1) << 5 | side << 4, 0, (strip & 2) << 1, 4),
-            high: High::Field(field(strip >> 2 << 5 | side << 4, 128, (strip & 3) << 1, 2)),
+            low: field(strip >> 2 << 6 | (strip & 1) << 5, 0, (strip & 2) << 1, 4),
+            high: High::Field(field(strip >> 2 << 5, 128, (strip & 3) << 1, 2)),
             zero: 32,
             scale: settle(half(208) * float((byte(strip << 1 | side, 192) ^ 128) - 128)),
             least: None,
@@ -115,8 +121,9 @@ pub fn value(blocks: Buffer, scheme: Scheme, index: Var) -> Var {
     let byte =
         |at: Var, more: usize| blocks.load(start + (at + more).to(start.dtype)).to(DType::U32);
     let short = |at: Var, more: usize| byte(at, more) | byte(at, more + 1) << 8;
-    let half = describe(scheme, [i / STRIP, (i / HALF) & 1], byte, short);
-    let q = half.quants(i % HALF, 1, |field| byte(field.at + i % HALF, field.more));
+    let side = (i / HALF) & 1;
+    let half = describe(scheme, [i / STRIP, side], byte, short);
+    let q = half.quants(i % HALF, 1, |it| byte(it.at + side * it.pace + i % HALF, it.more));
     let product = half.scale * float(q - half.zero);
     half.least.map_or(product, |least| settle(product) + least)
 }
@@ -138,10 +145,11 @@ impl Strips {
         Strips { scheme, bytes: packed(1), shorts: packed(2), fields: packed(alignment) }
     }
 
-    /// The weights of strip number `index`.
-    pub fn load(&self, index: Var) -> Vec<Var> {
+    /// The weights of strip number `index` after the strip `first`, which begins a block.
+    pub fn load(&self, first: Var, index: Var) -> Vec<Var> {
         let (values, bytes) = self.scheme.block();
-        let (start, strip) = (index / (values / STRIP) * bytes, index % (values / STRIP));
+        let each = values / STRIP;
+        let (start, strip) = ((first / each + index / each) * bytes, index % each);
         // Up to four bytes in each word.
         let read = |from: Packed, at: Var, more: usize, len: usize| -> Vec<Var> {
             let words = from.load_words(start + at.to(start.dtype), more, len);
@@ -166,16 +174,27 @@ impl Strips {
         for side in 0..2 {
             let half =
                 describe(self.scheme, [strip.to(DType::U32), side.of(DType::U32)], byte, short);
-            let least = half.least.unwrap_or_else(|| half.scale * f64::from(-half.zero));
+            // A scale of 11 bits times the bias and the zero is exact.
+            let is_biased = capabilities().is_ampere && half.least.is_none() && values == STRIP;
+            let zero = half.zero + if is_biased { BIAS } else { 0 };
+            let least = half.least.unwrap_or_else(|| half.scale * f64::from(-zero));
             for word in 0..HALF / 4 {
-                let field = |it: Field| read(self.fields, it.at, it.more, HALF)[word];
+                let field =
+                    |it: Field| read(self.fields, it.at, it.more + side * it.pace, HALF)[word];
                 let quants = half.quants((4 * word).of(DType::U32), 4, field);
-                let (quants, unit) = as_floats(quants);
+                let (quants, unit) =
+                    if is_biased { (biased(quants), 1.0) } else { as_floats(quants) };
                 weights.extend(quants.map(|q| fma(q, half.scale * (1.0 / unit), least)));
             }
         }
         weights
     }
+}
+
+/// [`BIAS`] plus each of the four bytes of `word`, in one instruction each.
+fn biased(word: Var) -> [Var; 4] {
+    let bias = u64::from((BIAS as f32).to_bits()).of(DType::U32);
+    [0, 1, 2, 3].map(|byte| ptx::permute(word, bias, 0x7604 | byte << 4).bitcast(DType::F32))
 }
 
 /// The four bytes of `word` times a power of two, and that power.
@@ -184,7 +203,8 @@ fn as_floats(word: Var) -> ([Var; 4], f64) {
         return ([0, 8, 16, 24].map(|shift| (word >> shift & 255).to(DType::F32)), 1.0);
     }
     // A byte is a subnormal float16, and NVIDIA's cards widen either half of a word at full speed.
-    let pairs = [word, word >> 8].map(|it| ptx::whole(it & 0x00FF_00FF));
-    let widen = |at: usize| operand_from_half(pairs[at % 2] >> (at / 2 * 16), DType::F16);
+    // With a known zero, the assembler would take more instructions to get at each byte.
+    let pairs = [0x4140, 0x4342].map(|picks| ptx::permute(word, hidden_zero(), picks));
+    let widen = |at: usize| operand_from_half(pairs[at / 2] >> (at % 2 * 16), DType::F16);
     ([0, 1, 2, 3].map(widen), 0.5f64.powi(24))
 }

@@ -44,27 +44,29 @@ pub fn plan(plan: &mut LaunchPlan, scheme: Scheme, [x, blocks, y]: [&Array; 3]) 
         };
         let own_rows = lines(row_group * ROWS, rows.min(ROWS), rows);
         let own_columns = lines(column_group * each + seat * COLUMNS, COLUMNS, columns);
-        let weights: Box<dyn Fn(Var) -> Vec<Var>> = if has_blocks {
+        let weights: Box<dyn Fn(Var, Var) -> Vec<Var>> = if has_blocks {
             let strips = Strips::new(scheme, blocks);
-            Box::new(move |strip| strips.load(strip))
+            Box::new(move |first, strip| strips.load(first, strip))
         } else {
             let (halves, value) = (blocks.packed(len), |bits| decode(bits, scheme.dtype()));
-            Box::new(move |strip| halves.load(strip * len, len).into_iter().map(value).collect())
+            Box::new(move |first, strip| {
+                halves.load((first + strip) * len, len).into_iter().map(value).collect()
+            })
         };
-        let (x, y, zero) = (x.packed(len), y.buffer(), 0.0.of(DType::F32));
+        let (input, x, y, zero) = (x.dtype, x.packed(len), y.buffer(), 0.0.of(DType::F32));
         let sums = |_| own_rows.iter().map(|_| Local::new(zero)).collect::<Vec<_>>();
         let (sums, stride): (Vec<_>, _) = (own_columns.iter().map(sums).collect(), size(strips));
         let lanes = NEAR.lanes * far.lanes;
         repeat(size(strips.div_ceil(lanes)), |turn| {
             let (strip, within) = clamp(turn * lanes + lane, strips);
             let inputs = own_rows.iter().map(|&(row, _)| x.load((row * stride + strip) * len, len));
+            let inputs = inputs.map(|bits| bits.into_iter().map(|it| decode(it, input)).collect());
             let inputs: Vec<Vec<Var>> = inputs.collect();
             for (&(column, _), sums) in own_columns.iter().zip(&sums) {
-                let weights = weights(column * stride + strip);
+                let weights = weights(column * stride, strip);
                 for (inputs, sum) in inputs.iter().zip(sums) {
                     let terms = inputs.iter().zip(&weights);
-                    let more =
-                        terms.fold(sum.get(), |sum, (x, &w)| fma(x.bitcast(DType::F32), w, sum));
+                    let more = terms.fold(sum.get(), |sum, (&x, &w)| fma(x, w, sum));
                     sum.set(select(within, more, sum.get()));
                 }
             }

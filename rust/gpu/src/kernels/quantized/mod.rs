@@ -8,9 +8,12 @@ use burnish_ir::{
 };
 
 pub use self::blocks::value;
+use self::blocks::{STRIP, Strips};
 use super::epilogue::BoundEpilogue;
+use super::math::to_halves;
 use super::product::{self, Product};
 use super::{Array, GpuKernel, LaunchPlan, Operands};
+use crate::code::TensorCore;
 
 /// With more rows of `x` than this, a tile of the ordinary product shares each decoded weight.
 const FEW_ROWS: usize = 8;
@@ -45,12 +48,33 @@ fn matmul(plan: &mut LaunchPlan, scheme: Scheme, inputs: &[Array], outputs: &[Ar
         return dots::plan(plan, scheme, [x, blocks, y]);
     }
     let layout = Layout::dense(&[depth, columns], [1, 0].into_iter());
-    let factors = [x.clone(), Array { dtype: DType::F32, layout, ..blocks.clone() }];
-    let product = Product {
-        packed: Some((scheme, blocks)),
-        reach: blocks.reach(),
-        ..product::matmul(&factors, &y.layout)
+    let has_cores =
+        plan.capabilities.tensor_core([x.dtype].into_iter(), Precision::Highest).is_some();
+    let halves = (has_cores && rows >= TensorCore::TILE[0])
+        .then(|| in_halves(plan, scheme, blocks, x.dtype));
+    let (weight, packed) = match halves.flatten() {
+        Some(halves) => (halves, None),
+        None => (Array { dtype: DType::F32, ..blocks.clone() }, Some((scheme, blocks))),
     };
+    let offset = if packed.is_some() { 0 } else { weight.layout.offset };
+    let factors = [x.clone(), Array { layout: Layout { offset, ..layout }, ..weight }];
+    let product = Product { packed, reach: blocks.reach(), ..product::matmul(&factors, &y.layout) };
     let stored = Epilogue::plain(Operand { dtype: y.dtype, layout: y.layout.clone() });
     product.plan(plan, Precision::Highest, BoundEpilogue::new(stored, &[], outputs));
+}
+
+/// The weights, rounded to `half` for tensor cores. There are none if they are the other half.
+fn in_halves(plan: &mut LaunchPlan, scheme: Scheme, blocks: &Array, half: DType) -> Option<Array> {
+    let (values, bytes) = scheme.block();
+    if values == 1 {
+        return (blocks.dtype == half).then(|| blocks.clone());
+    }
+    let len = blocks.layout.numel() / bytes * values;
+    let halves = plan.scratch(half, len);
+    plan.for_each("dequantize_strips", len / STRIP, len.max(blocks.reach()), |strip| {
+        let weights = Strips::new(scheme, blocks).load(strip.like(0), strip);
+        let words = weights.as_chunks().0.iter().map(|&pair| to_halves(pair, half, true));
+        halves.packed(STRIP).store_words(strip * STRIP, &words.collect::<Vec<_>>());
+    });
+    Some(halves)
 }

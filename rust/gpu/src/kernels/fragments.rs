@@ -7,7 +7,7 @@
 use burnish_ir::DType::{self, F32, U32};
 
 use crate::code::ptx::{self, Staging, WARP};
-use crate::code::{Local, Packed, THREADS, Term, Var, select, when, word};
+use crate::code::{Local, Packed, Side, Term, Var, select, threads, when, word};
 use crate::kernels::tiles::{Lines, Matrix};
 
 /// The lines that a warp owns, and the depth of one product.
@@ -75,11 +75,11 @@ impl Tile {
     /// The line and the first column of each run that the thread brings in.
     fn runs(&self) -> impl Iterator<Item = (Var, Var)> {
         let each = self.width.next_multiple_of(SIDE) / RUN;
-        let numbers = (0..self.lines * each).step_by(THREADS).map(|first| self.thread + first);
+        let numbers = (0..self.lines * each).step_by(threads()).map(|first| self.thread + first);
         numbers.map(move |number| (number / each, number % each * RUN))
     }
 
-    fn address(&self, line: Var, column: Var) -> Var {
+    pub fn address(&self, line: Var, column: Var) -> Var {
         line * Tile::stride(self.width) + column * 2 + self.start
     }
 
@@ -101,18 +101,24 @@ impl Tile {
         }
     }
 
-    /// The two right factors in the square at a line and a column, whose depth lies along the lines
-    /// or across them.
-    fn factors(&self, line: usize, column: usize, is_along: bool) -> [[Var; 2]; 2] {
+    /// The square at a line and a column, whose depth lies along the lines or across them. It is one
+    /// left factor, or two right ones.
+    pub fn square(&self, [line, column]: [usize; 2], is_along: bool, role: Side) -> Block {
         let (lane, matrix) = (self.thread % RUN, self.thread % WARP / RUN);
-        let (depth, side) = (matrix % 2 * RUN, matrix / 2 * RUN);
+        let [depth, side] = match role {
+            Side::Left => [matrix / 2 * RUN, matrix % 2 * RUN],
+            Side::Right => [matrix % 2 * RUN, matrix / 2 * RUN],
+        };
         let first = if is_along {
             self.address(lane + side, depth)
         } else {
             self.address(lane + depth, side)
         };
-        let square = line * Tile::stride(self.width) + 2 * column;
-        let [a, b, c, d] = self.staging.matrices(first + square, !is_along);
+        self.staging.matrices(first + (line * Tile::stride(self.width) + 2 * column), !is_along)
+    }
+
+    fn factors(&self, line: usize, column: usize, is_along: bool) -> [[Var; 2]; 2] {
+        let [a, b, c, d] = self.square([line, column], is_along, Side::Right);
         [[a, b], [c, d]]
     }
 
@@ -146,8 +152,7 @@ impl Tile {
                 for (sums, factor) in
                     sums.iter().zip(self.factors(step * SIDE, square * SIDE, false))
                 {
-                    let more = ptx::multiply(self.half, weights, factor, sums.map(Local::get));
-                    sums.iter().zip(more).for_each(|(sum, more)| sum.set(more));
+                    ptx::accumulate(self.half, weights, factor, sums);
                 }
             }
         }
