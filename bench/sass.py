@@ -27,9 +27,9 @@ class Kernel:
     loops: list[range]
 
     def loop(self) -> list[str]:
-        """Return the names in the outermost loop with the most multiplications."""
+        """Return the names in the shortest of the loops with the most multiplications."""
         bodies = [[self.code[at].partition(".")[0] for at in loop] for loop in self.loops]
-        return max(bodies, key=lambda body: (body.count("HMMA"), body.count("FFMA"), len(body)))
+        return max(bodies, key=lambda body: (body.count("HMMA"), body.count("FFMA"), -len(body)))
 
     def per_tensor_op(self) -> float:
         """Count the instructions of the main loop, those of any inner loop once."""
@@ -90,6 +90,11 @@ def _compile(source: bytes, arch: int) -> tuple[bytes, str]:
     return cubin, log
 
 
+def kind_of(file: Path) -> str:
+    """Return that of the kernel in a file that Burnish wrote."""
+    return file.stem.removeprefix("burnish_").rpartition("_")[0]
+
+
 def compile_kernel(file: Path, arch: int) -> Kernel:
     """Compile a file that Burnish wrote, and leave the listing beside it."""
     cubin, log = _compile(file.read_bytes(), arch)
@@ -110,5 +115,4 @@ def compile_kernel(file: Path, arch: int) -> Kernel:
     registers, spills = (
         int(re.findall(rf"(\d+) {it}", log)[0]) for it in ("registers", "bytes spill stores")
     )
-    kind = file.stem.removeprefix("burnish_").rpartition("_")[0]
-    return Kernel(kind, arch, registers, spills, code, loops)
+    return Kernel(kind_of(file), arch, registers, spills, code, loops)
