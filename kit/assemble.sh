@@ -37,10 +37,10 @@ for glibc in {17..28}; do platforms+=(--platform "manylinux_2_${glibc}_x86_64");
 "$python" -m pip download --quiet --no-deps --only-binary :all: --python-version 3.12 \
     "${platforms[@]}" --group "$source/pyproject.toml:card-kit" --dest "$new/wheels"
 
-# Of CCCL's 20 MB, NVIDIA's other headers include only nv/target.
+# NVIDIA's other headers include nv/target, and Burn's kernels cuda/barrier. The rest is most of CCCL.
 cccl=$(echo "$new"/wheels/nvidia_cuda_cccl-*.whl)
 "$python" -m zipfile --extract "$cccl" "$work/cccl"
-find "$work/cccl/nvidia" -type f -not -path '*/include/nv/*' -delete
+find "$work/cccl/nvidia" -type f -not -path '*/include/nv/*' -not -path '*/cccl/cuda/*' -delete
 find "$work/cccl" -type d -empty -delete
 "$python" -m zipfile --create "$cccl" "$work"/cccl/*
 

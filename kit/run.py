@@ -29,7 +29,8 @@ BACKENDS = ("cuda", "vulkan")
 FORMULAS = ("small-op", "add", "exp", "softmax", "sum", "matmul", "matmul-bfloat16", "chain")
 TRAINING_STEPS = ("mlp", "cnn", "gpt-small", "gpt-124m", "resnet-18")
 SMALL_STEPS = ("cnn-float32", "cnn-bfloat16", "gpt-float32", "gpt-bfloat16")
-OWN_KERNELS = {"BURNISH_CUDA_LIBRARIES": "none"}
+OWN_KERNELS = {"BURNISH_GPU_KERNELS": "burnish"}
+BURN_KERNELS = {"BURNISH_GPU_KERNELS": "burn"}
 # The most characters of one step's output that go into the report.
 EXCERPT = 6000
 # How many times longer a software driver may take than a card.
@@ -175,6 +176,7 @@ STAGES: dict[str, tuple[str | None, Callable[[argparse.Namespace], Stage]]] = {
     "sanitizer": ("cuda", sanitizer),
     "bench-cuda": ("cuda", lambda options: bench(options, "cuda", {})),
     "bench-cuda-own": ("cuda", lambda options: bench(options, "cuda", OWN_KERNELS)),
+    "bench-cuda-burn": ("cuda", lambda options: bench(options, "cuda", BURN_KERNELS)),
     "bench-vulkan": ("vulkan", lambda options: bench(options, "vulkan", {})),
 }
 

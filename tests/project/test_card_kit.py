@@ -19,8 +19,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the kit is for 
 STAND_IN = """
 import os, sys
 runtimes = [name for name in ("cuda", "vulkan") if any(f"burnish_{name}" in p for p in sys.path)]
-libraries = os.environ.get("BURNISH_CUDA_LIBRARIES")
-call = f"{os.path.basename(sys.argv[0])} {' '.join(sys.argv[1:])} with {runtimes} and {libraries}"
+kernels = os.environ.get("BURNISH_GPU_KERNELS")
+call = f"{os.path.basename(sys.argv[0])} {' '.join(sys.argv[1:])} with {runtimes} and {kernels}"
 print(call)
 exec(next((act for words, act in eval(os.environ["FATE"]).items() if words in call), ""))
 """
@@ -80,7 +80,7 @@ def test_steps_go_on_after_a_failure_a_crash_and_a_flood(kit):
         **dict.fromkeys((step for step in outcomes if "sanitizer" in step), "not run"),
     }
     assert list(outcomes)[-2:] == ["bench-cuda-own profile-mlp", "bench-cuda-own ratios-mlp"]
-    assert "kernels.py mlp --device cuda with ['cuda'] and none" in report
+    assert "kernels.py mlp --device cuda with ['cuda'] and burnish" in report
     for words in ("abc123", "a wrong sum", "Killed", "runs in software", "the last word"):
         assert words in report
     assert len(report) < 20_000
