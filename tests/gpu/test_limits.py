@@ -62,6 +62,7 @@ def test_each_kind_of_kernel_is_right_when_it_is_launched_in_parts(limits):
         for kind, f in kinds.items():
             before = _core.counters()["submissions"]
             found = bn.tree.leaves(f(bn.asarray(x)))
+            bn.synchronize()
             assert _core.counters()["submissions"] > before + 1, kind
             with bn.use_device("cpu"):
                 expected = bn.tree.leaves(f(bn.asarray(x)))

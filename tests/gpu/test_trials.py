@@ -76,7 +76,7 @@ def test_sound_paths_are_proved_at_their_first_use(simulated):
 
 def test_wrong_paths_are_turned_off_with_one_warning_each(simulated):
     script = """
-        for path in sorted(set(USES) - {"attention"}):
+        for path in (path for path in USES if path != "attention"):
             assert_turned_off(path)
         assert bn.device_info()["fast_paths"]["attention"] is None
         assert _core.counters()["replays"] == _core.counters()["library_calls"] == 0
