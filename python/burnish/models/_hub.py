@@ -191,7 +191,10 @@ def _fetch_folder(repository: _Repository) -> str:
 
     snapshot.fetch(family.settings_files)
     if snapshot.has(_layout.MODULES):
-        snapshot.fetch(_layout.sentence_files(snapshot.folder()))
+        for file in _layout.sentence_files(snapshot.folder()):
+            place, _, name = file.rpartition("/")
+            if name not in PICKLES or not snapshot.has(f"{place}/{WEIGHTS}"):
+                snapshot.has(file)
     cached = [file for file in (WEIGHTS, INDEX) if (snapshot.root / file).exists()]
     for file in cached or (WEIGHTS, INDEX):
         if repository.fetch(file):

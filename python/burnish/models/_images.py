@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from burnish._array.common import widened
 from burnish._base._extras import import_extra
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, BurnishError, DTypeError, FormatError, ShapeError
@@ -101,7 +102,7 @@ def _converted(op: str, image: Any, mode: str, name: str) -> Any:
 
 
 def _from_array(op: str, source: Any, name: str) -> npt.NDArray[np.uint8]:
-    values = np.asarray(source.to("cpu") if isinstance(source, Tensor) else source)
+    values = np.asarray(widened(source).to("cpu") if isinstance(source, Tensor) else source)
     shape = values.shape
     if values.ndim == 3 and shape[2] > 4 and shape[0] in (1, 3, 4):
         values = values.transpose(1, 2, 0)

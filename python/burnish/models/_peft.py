@@ -181,7 +181,7 @@ def files(op: str, model: nn.Module) -> dict[str, Content]:
     }
     metadata = {}
     if isinstance(model, Classifier) and model.classifier is not None:
-        metadata[_LABELS_KEY] = json.dumps(Config(json.dumps(model._published_config())).labels)
+        metadata[_LABELS_KEY] = json.dumps(Config(json.dumps(model._described(""))).labels)
         every = [names.published(name) for name, _ in model._walk()] + [model._published_head]
         more = {_TASK_KEY: model._peft_task(every), _PROBLEM_KEY: model.problem_type}
         metadata |= {key: value for key, value in more.items() if value}

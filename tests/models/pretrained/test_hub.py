@@ -146,6 +146,41 @@ def test_all_that_a_save_writes_back_is_fetched(hub, tmp_path):
     assert {name: (tmp_path / "saved" / name).read_text() for name in files} == files
 
 
+def test_a_modules_weights_are_fetched_in_one_form(hub):
+    (hub.folder / "modules.json").write_text('[{"path": "2_Dense", "type": "models.Dense"}]')
+    (hub.folder / "2_Dense").mkdir()
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        (hub.folder / "2_Dense" / name).write_text(name)
+    bn.models.load("owner/model")
+    assert downloads(hub) - hub.needed == {"modules.json", "2_Dense/model.safetensors"}
+
+
+def test_an_imagenet_model_of_timm_gets_its_labels_from_another_config(hub):
+    sizes = {"layers": [1], "channels": [8]}
+    model = bn.models.TimmResNet({"architecture": "resnet18", "model_args": sizes})
+    bn.models.save(folder := hub.root / "timm" / "small", model)
+    (folder / "tokenizer.json").write_text("unused")
+    with pytest.warns(UserWarning, match=r"assign model\.labels.*microsoft/resnet-50"):
+        assert bn.models.load("timm/small").labels[7] == "LABEL_7"
+    assert downloads(hub) == {"config.json", "model.safetensors"}
+
+    (other := hub.root / "microsoft" / "resnet-50").mkdir(parents=True)
+    (other / "config.json").write_text(json.dumps({"id2label": {i: f"n{i}" for i in range(1000)}}))
+    assert bn.models.load("timm/small").labels[7] == "n7"
+    stop(hub)
+    assert bn.models.load("timm/small").labels[7] == "n7" and not hub.waits
+    assert bn.models.load(folder).labels[7] == "LABEL_7"
+
+
+def test_an_unknown_architecture_is_told_what_is_supported(hub):
+    edit_config(hub.folder, model_type="detr")
+    with pytest.raises(
+        bn.FormatError, match=r"one of .*bert, .*clip, .*llama, .*vit.*, got 'detr'"
+    ):
+        bn.models.load("owner/model")
+    assert downloads(hub) == {"config.json"}
+
+
 def test_an_adapter_brings_the_base_model_that_it_names(hub):
     model = bn.nn.add_lora(bn.models.load("owner/model", revision="v1"), targets="v_proj")
     model.model.layers[0].self_attn.v_proj.lora_b.assign(1)

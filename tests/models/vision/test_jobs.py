@@ -155,6 +155,14 @@ def test_a_new_head_learns_from_files_and_its_library_reads_it(name, photos, tmp
     assert_ranked_alike(bn.models.load(saved).classify(paths), expected)
 
 
+@pytest.mark.parametrize("name", ["dinov2", "timm_resnet"])
+def test_an_adapter_brings_its_head_and_its_labels(name, photos, tmp_path, request):
+    model = bn.models.load(request.getfixturevalue(name))
+    model.classifier, model.labels = nn.Linear(model.config.width, 2), ["temple", "flower"]
+    bn.models.save_adapter(tmp_path / "adapter", nn.add_lora(model))
+    assert bn.models.load(tmp_path / "adapter").classify(photos) == model.classify(photos)
+
+
 def test_timm_reads_a_model_whose_head_is_gone(timm_resnet, photos, tmp_path):
     model = bn.models.load(timm_resnet)
     model.classifier = None

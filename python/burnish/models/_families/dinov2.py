@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -19,6 +20,9 @@ if TYPE_CHECKING:
     from burnish._core import _TensorLike
 
 __all__ = ["DINOv2"]
+
+# From the name of a layer in `transformers` to that in its files.
+_STORED = {**vision.STORED_ATTENTION, r"\.down_proj\.": ".weights_out."}
 
 
 @dataclass(frozen=True)
@@ -54,14 +58,12 @@ def read_config(options: Mapping[str, Any]) -> DINOv2Config:
 class SwiGLU(nn.Module):
     def __init__(self, config: DINOv2Config) -> None:
         super().__init__()
-        self.inner_width = config.inner_width
-        self.weights_in = nn.Linear(config.width, 2 * config.inner_width)
-        self.weights_out = nn.Linear(config.inner_width, config.width)
+        self.gate_proj = nn.Linear(config.width, config.inner_width)
+        self.up_proj = nn.Linear(config.width, config.inner_width)
+        self.down_proj = nn.Linear(config.inner_width, config.width)
 
     def forward(self, x: Tensor) -> Any:
-        x = self.weights_in(x)
-        gate, value = x[..., : self.inner_width], x[..., self.inner_width :]
-        return self.weights_out(nn.functional.silu(gate) * value)
+        return self.down_proj(nn.functional.silu(self.gate_proj(x)) * self.up_proj(x))
 
 
 class LayerScale(nn.Module):
@@ -158,6 +160,16 @@ class DINOv2(ImageModel):
     def _like(self) -> Tensor:
         return like_weight(self.layernorm)
 
+    def _stacked(self, weights: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A file holds the first two layers of SwiGLU as one."""
+        parted = dict(weights)
+        for name, x in weights.items():
+            if ".weights_in." in name and isinstance(x, Tensor) and x.ndim:
+                del parted[name]
+                parted[name.replace("weights_in", "gate_proj")] = x[: len(x) // 2]
+                parted[name.replace("weights_in", "up_proj")] = x[len(x) // 2 :]
+        return parted
+
     def _fit_checkpoint(self, names: Collection[str]) -> None:
         if "embeddings.mask_token" not in names:
             del self.embeddings.mask_token
@@ -171,7 +183,11 @@ class DINOv2(ImageModel):
 
     def _published_weights(self) -> dict[str, Tensor]:
         weights = super()._published_weights()
-        return {renamed(name, vision.STORED_ATTENTION): x for name, x in weights.items()}
+        for gate in [name for name in weights if re.search(r"gate_proj\.(weight|bias)$", name)]:
+            if (up := gate.replace("gate_proj", "up_proj")) in weights:
+                halves = [weights.pop(gate), weights.pop(up)]
+                weights[gate.replace("gate_proj", "weights_in")] = _core.concat(halves)
+        return {renamed(name, _STORED): x for name, x in weights.items()}
 
 
 def _widen(layer: nn.Linear) -> None:
@@ -186,6 +202,6 @@ register(
     Family(
         DINOv2,
         lambda config: read_config(config).layers,
-        renames={r"^dinov2\.": "", **vision.ATTENTION_RENAMES},
+        renames={r"^dinov2\.": "", r"\.weights_out\.": ".down_proj.", **vision.ATTENTION_RENAMES},
     ),
 )

@@ -80,7 +80,11 @@ ROWS = [
     VIT.variant("ViTModel", qkv_bias=False, hidden_act="relu", layer_norm_eps=0.1),
     VIT.variant(image_size=48),
     DINOV2,
-    DINOV2.variant("Dinov2Model", use_swiglu_ffn=True, use_mask_token=False),
+    replace(
+        DINOV2.variant("Dinov2Model", use_swiglu_ffn=True, use_mask_token=False, mlp_ratio=3),
+        lora_targets=["gate_proj", "down_proj"],
+        is_variant=False,
+    ),
     DINOV2.variant("Dinov2Model", mlp_ratio=2, qkv_bias=False, image_size=16),
     CLIP,
     replace(
