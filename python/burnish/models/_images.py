@@ -21,6 +21,7 @@ _ENDINGS = (
     *(".avif", ".bmp", ".gif", ".heic", ".ico", ".jfif", ".jp2", ".jpeg", ".jpg", ".pbm", ".pgm"),
     *(".png", ".pnm", ".ppm", ".tga", ".tif", ".tiff", ".webp"),
 )
+_ORIENTATION = 0x0112
 # Pillow widens these formats' 16 bits to its mode "I".
 _WIDENED = ("PNG", "PPM")
 
@@ -87,11 +88,14 @@ def _failure(op: str, name: str, error: Exception) -> BurnishError:
 
 
 def _converted(op: str, image: Any, mode: str, name: str) -> Any:
-    """Return a new image, which outlives the file of `image`."""
+    """Return an image that has been read, and so outlives its file. `image` is not changed."""
     if 0 in image.size:
         raise ShapeError(op, f"expected pixels in {name}, got a size of {image.size}")
     is_widened = image.mode == "I" and image.format in _WIDENED
-    image = import_pillow(op, "ImageOps").exif_transpose(image)
+    image.load()
+    # Pillow would copy an image that is upright already.
+    if image.getexif().get(_ORIENTATION, 1) != 1:
+        image = import_pillow(op, "ImageOps").exif_transpose(image)
     # Pillow's own conversion would clip these to 255.
     if image.mode.startswith(("I", "F")):
         values = np.asarray(image, np.uint16 if is_widened else None)
@@ -102,7 +106,9 @@ def _converted(op: str, image: Any, mode: str, name: str) -> Any:
 
 
 def _from_array(op: str, source: Any, name: str) -> npt.NDArray[np.uint8]:
-    values = np.asarray(widened(source).to("cpu") if isinstance(source, Tensor) else source)
+    if isinstance(source, Tensor):
+        source = (widened(source) if source.dtype.kind == "f" else source).to("cpu")
+    values = np.asarray(source)
     shape = values.shape
     if values.ndim == 3 and shape[2] > 4 and shape[0] in (1, 3, 4):
         values = values.transpose(1, 2, 0)
