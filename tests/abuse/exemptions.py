@@ -8,6 +8,7 @@ _PATTERNS = [
     r"fit epochs=2\*\*",
     r"(ViT|DINOv2|CLIP) \w+=\{",
     r"(GPT2|Llama|\w*BERTa?|MPNet|ResNet) \w+=\{",
+    r"(Qwen3|Qwen3MoE|Gemma3|Phi3) \w+=\{",
     r"pad 0=bn.ones\(\(1,\) \* 32",
     r"while_loop [12]=",
     r"(sum|all|any|predict|Loader|RoPE\(\)|conv_transpose.d|[aA]daptive.*) \d=bn.broadcast_to",

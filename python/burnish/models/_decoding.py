@@ -132,10 +132,10 @@ class Decoder:
         starts = [len(known) for known in self._sequences]
         for known, part in zip(self._sequences, parts, strict=True):
             known.extend(part)
-        inputs = [
+        ids, firsts, ends = (
             _core.asarray(x, _core.int64, device=self._device) for x in (tokens, starts, lasts)
-        ]
-        return advance(self._model, self._capacity, self._stores, *inputs, are_long)
+        )
+        return advance(self._model, self._capacity, self._stores, ids, firsts, ends, are_long)
 
 
 def _activation_like(op: str, model: Any) -> Tensor:

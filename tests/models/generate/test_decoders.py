@@ -8,7 +8,7 @@ import transformers
 
 import burnish as bn
 from burnish.models._blocks.experts import Experts
-from burnish.models._decoding import Decoder
+from burnish.models._decoding import Decoder, advance
 
 from ..pretrained import tiny
 from .conftest import greedy
@@ -76,6 +76,12 @@ def test_experts_take_any_routing(tokens, spread):
     for training in (True, False):
         got = bn.jit(experts.train(training))(bn.asarray(x), bn.asarray(chosen))
         np.testing.assert_allclose(got.numpy(), expected, atol=1e-5)
+
+
+def test_a_step_with_experts_writes_its_cache_in_place():
+    model, zeros = bn.models.Qwen3MoE(tiny.SIZES["qwen3_moe"]).eval(), bn.zeros(3, bn.int64)
+    stores = [bn.ones(shape) + 1 for shape in model._cache_shapes(3, 64)]
+    assert "4 updated in place" in advance.explain(model, 64, stores, zeros, zeros, zeros, None)
 
 
 def test_gradients_pass_through_frozen_experts(tmp_path, device):

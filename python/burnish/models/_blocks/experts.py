@@ -19,6 +19,9 @@ from burnish._transforms.control import cond, scan
 from burnish.nn._common import Maker, check_floats, settings
 from burnish.nn._quantized import Quantized
 
+# The most choices of experts, in one step of decoding, that each get kernels of their own.
+_MOST_UNROLLED = 128
+
 
 class ExpertLinear(nn.Module):
     """A linear map for each expert. `weight` has one expert's rows after another's."""
@@ -65,14 +68,18 @@ class Experts(nn.Module):
     def forward(self, x: Tensor, chosen: Tensor) -> Tensor:
         """From (tokens, width) and (tokens, k) experts to (tokens, k, width)."""
         (tokens, width), k = x.shape, chosen.shape[1]
-        if is_always(tokens, 1):
-            return _core.stack([self.one(x, expert) for expert in chosen[0]], 1)
         tile, owners, slots = _tiled(chosen.reshape(-1), self.gate_proj.experts)
         sources = _core.zeros(owners.shape[0] * tile, slots.dtype, device=x.device)
         sources = sources.at[slots].set(_core.arange(tokens * k, device=x.device) // k)
         tiles = x[sources].reshape(owners.shape[0], tile, width)
         results = self._each(tiles, owners).reshape(owners.shape[0] * tile, width)
         return results[slots].reshape(tokens, k, width)
+
+    def unrolled(self, x: Tensor, chosen: Tensor) -> Tensor:
+        """As a call, but with no loop in the graph."""
+        pairs = zip(x, chosen, strict=True)
+        results = [self.one(token[None], expert) for token, own in pairs for expert in own]
+        return _core.concat(results).reshape(*chosen.shape, x.shape[1])
 
     def _each(self, tiles: Tensor, owners: Tensor) -> Tensor:
         """Pass each tile through its expert. A spare tile's is one past the last."""
@@ -137,7 +144,9 @@ class SparseMLP(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         tokens = x.reshape(-1, x.shape[-1])
         shares, chosen = self.gate(tokens)
-        results = self.experts(tokens, chosen)
+        # A program with a loop copies the state that it writes: in decoding, the whole cache.
+        is_step = is_always(x.shape[-2], 1) and 0 < chosen.size <= _MOST_UNROLLED
+        results = (self.experts.unrolled if is_step else self.experts)(tokens, chosen)
         return cast((results * shares[..., None]).sum(axis=1), results.dtype).reshape(x.shape)
 
 
@@ -181,7 +190,7 @@ def _joined(name: str, parts: Mapping[str, Any], experts: int) -> Tensor | Packe
 
 def unstacked(weights: Mapping[str, Tensor], experts: int) -> dict[str, Tensor]:
     """Return a model's tensors with a matrix for each expert, as published checkpoints have."""
-    found = {}
+    found: dict[str, Tensor] = {}
     for name, value in weights.items():
         if own := re.fullmatch(r"(.*\.experts)(\..*)", name):
             found |= {f"{own[1]}.{i}{own[2]}": x for i, x in enumerate(split(value, experts))}

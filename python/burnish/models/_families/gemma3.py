@@ -62,12 +62,13 @@ def read_config(options: Mapping[str, Any]) -> Gemma3Config:
     full.options = {**full.options, **read.section("rope_scaling").options}
     activation = "hidden_activation", "gelu_pytorch_tanh", "gelu_new"
     shared = decoder.read_decoder(read, rope=full, activation=activation)
+    shared["_json"] = whole.text()
 
     period, bias = read.size("sliding_window_pattern", _PERIOD), read.flag("attention_bias", False)
     usual = Windows(read.size("sliding_window"), full=range(period - 1, shared["layers"], period))
     local_base, cap = read.number("rope_local_base_freq", _LOCAL_BASE), "final_logit_softcapping"
     return Gemma3Config(
-        **shared | {"_json": whole.text()},
+        **shared,
         qkv_bias=bias,
         output_bias=bias,
         windows=decoder.read_layer_types(read, usual),

@@ -177,7 +177,7 @@ class ModernBERT(Encoder):
 
     def _body(self, x: Tensor, layout: Layout) -> Tensor:
         config, places = self.config, positions("ModernBERT", x, self.config.context)
-        factors = [1.0] * (config.width // config.heads // 2)
+        factors = (1.0,) * (config.width // config.heads // 2)
         ropes = [Rope(rope_base=base, rope_factors=factors) for base in config.rope_bases]
         rotations = [Rotation(rope, places, x.dtype) for rope in ropes]
         near = abs(places - places[:, None]) <= config.reach
