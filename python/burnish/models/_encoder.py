@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from burnish import _core, nn
 from burnish._base import _arguments
@@ -26,8 +26,6 @@ from burnish.nn._common import blank_parameters, check_option
 if TYPE_CHECKING:
     from burnish._core import _TensorLike
     from burnish.models._tokenizer import Tokenizer
-
-_M = TypeVar("_M", bound=nn.Module)
 
 # By what a classifier scores: the hub's name for the task, PEFT's, and the jobs'.
 _TASKS = {
@@ -210,15 +208,24 @@ class Encoder(Classifier):
         return logits.mT if self._kind() == "spans" else logits
 
     def _job_functions(self) -> JobFunctions:
-        def logits(batch: TextBatch) -> Any:
-            first_only = self._kind() == "texts" and self._reads_first_token()
-            return self._classified(self._encoded(*batch, first_only=first_only), batch.mask)
-
-        functions: dict[Output, Any] = {
+        output = _OUTPUTS[self._kind()]
+        first_only = self._kind() == "texts" and self._reads_first_token()
+        functions: dict[Output, Callable[[TextBatch], Any]] = {
             "token_features": lambda batch: self._encoded(*batch),
             "first_features": lambda batch: self._encoded(*batch, first_only=True),
+            output: lambda batch: self._classified(
+                self._encoded(*batch, first_only=first_only), batch.mask
+            ),
         }
-        return functions | ({} if self.classifier is None else {_OUTPUTS[self._kind()]: logits})
+        # Those shortcuts would pass over what a subclass does in these methods.
+        if (type(self).features, type(self).forward) != (Encoder.features, Encoder.forward):
+            functions = {
+                "token_features": lambda batch: self.features(*batch[:3]),
+                output: lambda batch: self(*batch[:3]),
+            }
+        if self.classifier is None:
+            del functions[output]
+        return functions
 
     # Changing the head.
 

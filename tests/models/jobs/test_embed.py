@@ -15,7 +15,8 @@ from sentence_transformers.sentence_transformer import modules
 
 import burnish as bn
 from burnish._cli import main
-from burnish.models._jobs import batching, progress, running
+from burnish._jit.call import Call
+from burnish.models._jobs import batching, progress
 
 from ..pretrained.tiny import assert_close
 from .texts import LONG, TEXTS, put, write
@@ -115,13 +116,21 @@ def test_a_model_in_training_is_run_without_dropout_and_stays_so(folder):
     assert ours.to(bn.bfloat16).embed(TEXTS).dtype == bn.float32
 
 
-def test_new_lengths_run_no_python(folder):
-    model = bn.models.load(folder)
-    for count in range(2, 6):
-        model.embed(TEXTS[:count]), model.embed("a " * count)
-    before = running._compute._cache.programs.compilations
-    model.embed(TEXTS[1:]), model.embed(TEXTS[2])
-    assert running._compute._cache.programs.compilations == before
+@pytest.mark.parametrize("stem", ["Bert", "DistilBert", "Roberta", "MPNet", "ModernBert"])
+def test_new_lengths_run_no_python(stem, tmp_path, monkeypatch):
+    write(tmp_path, f"{stem}ForSequenceClassification")
+    model = bn.models.load(tmp_path)
+
+    def run(texts):
+        for job in (model.embed, model.classify):
+            job(texts), job(texts[-1])
+
+    for count in range(3, 7):
+        run(TEXTS[:count])
+    monkeypatch.setattr(Call, "trace", None)
+    run(TEXTS[1:])
+    monkeypatch.undo()
+    assert bn.jit(model).explain(np.ones((1, 3), int)).startswith("python: not run again")
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,7 @@ def test_a_new_heads_problem_is_saved(tmp_path):
 def test_rerank_cuts_pairs_and_gives_raw_scores(tmp_path, device):
     write(tmp_path, "BertForSequenceClassification", {"model_max_length": 21}, num_labels=1)
     theirs = CrossEncoder(str(tmp_path), device="cpu", activation_fn=torch.nn.Identity())
-    ours, documents = bn.models.load(tmp_path, device=device), [*TEXTS, LONG]
+    ours, documents = bn.models.load(tmp_path, device=device), [*TEXTS, LONG] * 7
     for query in ("the cat", LONG):
         expected = theirs.predict([(query, document) for document in documents])
         assert_close(ours.rerank(query, documents), expected)
@@ -129,6 +129,17 @@ def test_answer_is_the_likeliest_span(tmp_path):
         score = pytest.approx(float(starts[i] * ends[j]), rel=1e-4)
         assert found == {"text": context[start:end], "start": start, "end": end, "score": score}
     assert ours.answer("the cat", "")["text"] == ""
+
+
+def test_a_subclass_is_run_through_its_own_forward(tmp_path):
+    class Reversed(bn.models.BERT):
+        def forward(self, *inputs):
+            return -super().forward(*inputs)
+
+    write(tmp_path, "BertForSequenceClassification", num_labels=1)
+    model = bn.models.load(tmp_path)
+    expected, model.__class__ = -model.rerank("a", TEXTS), Reversed
+    assert_close(model.rerank("a", TEXTS), expected)
 
 
 def test_a_job_that_the_model_has_no_head_for(tmp_path):

@@ -1,6 +1,7 @@
 """Giving a pretrained encoder each head, and taking it to transformers and PEFT and back."""
 
 import numpy as np
+import onnxruntime
 import peft
 import pytest
 import torch
@@ -127,3 +128,14 @@ def test_bad_arguments_leave_the_head_as_it_was(tmp_path):
         with pytest.raises(bn.ArgumentError, match="set_head"):
             ours.set_head(*arguments)
     assert_close(ours(TOKENS), logits(theirs))
+
+
+@pytest.mark.parametrize("stem", ["Roberta", "MPNet", "ModernBert"])
+def test_positions_stay_free_in_onnx(stem, tmp_path):
+    theirs, path = write(tmp_path, f"{stem}Model", **SPECIAL), tmp_path / "model.onnx"
+    free = {name: {0: "batch", 1: "length"} for name in ("tokens", "mask")}
+    example = TOKENS[:2, :9], np.ones((2, 9), np.int64)
+    bn.export(bn.models.load(tmp_path), example, path, input_names=[*free], dynamic_axes=free)
+    mask = (np.arange(24) < np.array([[24], [20], [22]])).astype(np.int64)
+    found = onnxruntime.InferenceSession(path).run(None, {"tokens": TOKENS, "mask": mask})[0]
+    assert_close(found, outputs(theirs, TOKENS, mask)[0])

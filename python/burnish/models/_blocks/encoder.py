@@ -122,22 +122,30 @@ class Embeddings(nn.Module):
 
 
 class Attention(nn.Module):
-    """Self-attention, whose projections a subclass names as its checkpoints do."""
-
-    # For the queries, the keys, the values, and the result if that is projected here too.
-    _projections: tuple[str, ...] = ("query", "key", "value")
+    """Self-attention. A subclass holds the projections, under the names of its checkpoints."""
 
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
         self.head_width, self.dropout = config.width // config.heads, config.attention_dropout
-        for name in self._projections:
-            setattr(self, name, nn.Linear(config.width, config.width))
 
-    def forward(self, x: Tensor, layout: Layout) -> Any:
-        query, key, value, *output = (getattr(self, name) for name in self._projections)
+    def _attend(
+        self, x: Tensor, layout: Layout, query: nn.Module, key: nn.Module, value: nn.Module
+    ) -> Tensor:
         dropout = self.dropout if self.training else 0.0
-        mixed = layout.attend(query(layout.queries(x)), key(x), value(x), self.head_width, dropout)
-        return output[0](mixed) if output else mixed
+        return layout.attend(query(layout.queries(x)), key(x), value(x), self.head_width, dropout)
+
+
+def projections(config: EncoderConfig, count: int) -> list[nn.Module]:
+    return [nn.Linear(config.width, config.width) for _ in range(count)]
+
+
+class SelfAttention(Attention):
+    def __init__(self, config: EncoderConfig) -> None:
+        super().__init__(config)
+        self.query, self.key, self.value = projections(config, 3)
+
+    def forward(self, x: Tensor, layout: Layout) -> Tensor:
+        return self._attend(x, layout, self.query, self.key, self.value)
 
 
 class AddAndNorm(nn.Module):
@@ -163,7 +171,7 @@ def pooler(config: EncoderConfig) -> nn.Sequential:
 class Block(nn.Module):
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
-        self.attention = {"self": Attention(config), "output": AddAndNorm(config, config.width)}
+        self.attention = {"self": SelfAttention(config), "output": AddAndNorm(config, config.width)}
         self.intermediate = intermediate(config)
         self.output = AddAndNorm(config, config.inner_width)
 

@@ -17,7 +17,7 @@ from burnish.models._encoder import Encoder, register_encoder
 __all__ = ["BERT"]
 
 # Stored pickles find these here, as they do `Block` and `Embeddings`.
-SelfAttention, AddAndNorm = encoder.Attention, encoder.AddAndNorm
+SelfAttention, AddAndNorm = encoder.SelfAttention, encoder.AddAndNorm
 
 
 @dataclass(frozen=True)

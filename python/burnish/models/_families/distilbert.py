@@ -22,7 +22,12 @@ _HEAD_DROPOUTS = {"texts": ("seq_classif_dropout", 0.2), "spans": ("qa_dropout",
 
 
 class Attention(encoder.Attention):
-    _projections = ("q_lin", "k_lin", "v_lin", "out_lin")
+    def __init__(self, config: EncoderConfig) -> None:
+        super().__init__(config)
+        self.q_lin, self.k_lin, self.v_lin, self.out_lin = encoder.projections(config, 4)
+
+    def forward(self, x: Tensor, layout: Layout) -> Any:
+        return self.out_lin(self._attend(x, layout, self.q_lin, self.k_lin, self.v_lin))
 
 
 class Block(nn.Module):

@@ -197,7 +197,7 @@ class ModernBERT(Encoder):
     def _needs_neck(self) -> bool:
         return True
 
-    def _of_text(self, x: Tensor, mask: Tensor | None) -> Tensor:
+    def _of_text(self, x: Tensor, mask: Tensor | None) -> Any:
         if not self.config.pools_by_mean:
             return self._of_tokens(x[..., 0, :])
         if mask is None:

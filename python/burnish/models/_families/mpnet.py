@@ -22,7 +22,12 @@ _BY_DISTANCE = tuple(n if n < 8 else int(math.log2(n * n)) + 2 for n in range(12
 
 
 class Attention(encoder.Attention):
-    _projections = ("q", "k", "v", "o")
+    def __init__(self, config: EncoderConfig) -> None:
+        super().__init__(config)
+        self.q, self.k, self.v, self.o = encoder.projections(config, 4)
+
+    def forward(self, x: Tensor, layout: Layout) -> Any:
+        return self.o(self._attend(x, layout, self.q, self.k, self.v))
 
 
 class Block(nn.Module):

@@ -117,7 +117,7 @@ def _read(op: str, model: Any) -> Recipe:
         max_length=text.size("max_seq_length") if text.get("max_seq_length") else None,
         lowercases=text.flag("do_lower_case", False),
         prompts=prompts,
-        default_prompt=prompts.get(default, ""),
+        default_prompt=prompts.get(default, "") if default else "",
         truncate_dim=general.size("truncate_dim") if general.get("truncate_dim") else None,
     )
 
