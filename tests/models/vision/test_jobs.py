@@ -52,6 +52,15 @@ def test_embed_gives_each_familys_pooled_features(vit, dinov2, resnet, photos, t
         assert_close(bn.models.load(folder, device=device).embed(photos).to("cpu"), expected)
 
 
+@pytest.mark.parametrize("name", ["vit", "dinov2", "clip", "resnet", "timm_resnet"])
+def test_a_job_is_replayed_without_its_python(name, photos, request, monkeypatch):
+    model = bn.models.load(request.getfixturevalue(name))
+    inputs = [*photos, "the text"] if name == "clip" else photos
+    *_, expected = (model.embed(inputs) for _ in range(4))
+    monkeypatch.setattr("burnish._jit.call.Call.trace", None)
+    assert_close(model.embed(inputs), expected)
+
+
 def test_a_model_in_half_precision_takes_images(vit, resnet, photos):
     for folder in (vit, resnet):
         half, expected = (

@@ -134,31 +134,38 @@ class Embeddings(nn.Module):
         return self.drop(embed_patches(x, projection, *tables, self.patches))
 
 
-class Attention(nn.Module):
-    """Self-attention, whose last layer the checkpoint calls `output`."""
+class Heads(nn.Module):
+    """Self-attention up to its last layer, whose name differs among the families."""
 
-    def __init__(self, tower: Tower, output: str = "o_proj") -> None:
+    def __init__(self, tower: Tower) -> None:
         super().__init__()
         self.head_width, self.dropout = tower.width // tower.heads, tower.attention_dropout
-        self.output = output
         self.q_proj = nn.Linear(tower.width, tower.width, tower.qkv_bias)
         self.k_proj = nn.Linear(tower.width, tower.width, tower.qkv_bias)
         self.v_proj = nn.Linear(tower.width, tower.width, tower.qkv_bias)
-        setattr(self, output, nn.Linear(tower.width, tower.width))
 
-    def forward(
+    def mixed(
         self,
         x: Tensor,
         visible: Tensor | None = None,
         causal: bool = False,
         first_only: bool = False,
-    ) -> Any:
+    ) -> Tensor:
         """With `first_only`, the result is that of the class token alone."""
         projected = self.q_proj(leading(x, first_only)), self.k_proj(x), self.v_proj(x)
         q, k, v = (split_heads(each, self.head_width) for each in projected)
         dropout = self.dropout if self.training else 0.0
         x = nn.functional.scaled_dot_product_attention(q, k, v, visible, dropout, causal)
-        return getattr(self, self.output)(join_heads(x))
+        return join_heads(x)
+
+
+class Attention(Heads):
+    def __init__(self, tower: Tower) -> None:
+        super().__init__(tower)
+        self.o_proj = nn.Linear(tower.width, tower.width)
+
+    def forward(self, x: Tensor, first_only: bool = False) -> Any:
+        return self.o_proj(self.mixed(x, first_only=first_only))
 
 
 def leading(x: Tensor, first_only: bool) -> Tensor:
@@ -169,8 +176,8 @@ def through(blocks: list[Any], x: Tensor, *, first_only: bool) -> Tensor:
     """Run the blocks. If only the class token is wanted, the last one computes no other."""
     for block in blocks[:-1]:
         x = block(x)
-    x = blocks[-1](x, first_only=first_only)
-    return x
+    last: Tensor = blocks[-1](x, first_only=first_only)
+    return last
 
 
 def mlp(tower: Tower) -> nn.Sequential:

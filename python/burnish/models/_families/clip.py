@@ -74,11 +74,20 @@ def _read_tower(read: Reader, *, width: int, heads: int) -> vision.Tower:
     return replace(tower, attention_dropout=read.probability("attention_dropout", 0.0))
 
 
+class Attention(vision.Heads):
+    def __init__(self, tower: vision.Tower) -> None:
+        super().__init__(tower)
+        self.out_proj = nn.Linear(tower.width, tower.width)
+
+    def forward(self, x: Tensor, **options: Any) -> Any:
+        return self.out_proj(self.mixed(x, **options))
+
+
 class Block(nn.Module):
     def __init__(self, tower: vision.Tower) -> None:
         super().__init__()
         self.layer_norm1 = nn.LayerNorm(tower.width, tower.eps)
-        self.self_attn = vision.Attention(tower, "out_proj")
+        self.self_attn = Attention(tower)
         self.layer_norm2 = nn.LayerNorm(tower.width, tower.eps)
         self.mlp = vision.mlp(tower)
 
@@ -160,6 +169,8 @@ class CLIP(ImageModel):
     config: CLIPConfig
     tokenizer: Tokenizer | None = None
     _image_processor = "CLIP"
+    # The checkpoint of a classifier has only the image tower.
+    _reads_texts = True
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__()
@@ -193,20 +204,17 @@ class CLIP(ImageModel):
         """Return a vector for each image, in the shared space if the checkpoint has that."""
         tower = self.vision_model
         x: Tensor = tower.post_layernorm(tower(images, first_only=True)[:, 0])
-        return self.visual_projection(x) if self._reads_texts() else x
+        return self.visual_projection(x) if self._reads_texts else x
 
     def text_features(
         self, tokens: _TensorLike, attention_mask: _TensorLike | None = None
     ) -> Tensor:
         """Return a vector for each text. Padding on the right needs no `attention_mask`."""
-        if not self._reads_texts():
+        if not self._reads_texts:
             remedy = "load one whose architecture is CLIPModel"
             raise ArgumentError("CLIP", f"this checkpoint has no text tower; {remedy}")
         x: Tensor = self.text_projection(self.text_model(tokens, attention_mask))
         return x
-
-    def _reads_texts(self) -> bool:
-        return "text_model" in vars(self)
 
     def _match(self, images: Tensor, texts: Tensor) -> Tensor:
         """Return the scaled cosine of each image's vector with each text's."""
@@ -215,7 +223,7 @@ class CLIP(ImageModel):
 
     def _job_functions(self) -> JobFunctions:
         functions = dict(super()._job_functions())
-        if self._reads_texts():
+        if self._reads_texts:
             functions["text_embedding"] = lambda batch: self.text_features(batch.tokens)
         return functions
 
@@ -234,6 +242,7 @@ class CLIP(ImageModel):
     def _fit_checkpoint(self, names: Collection[str]) -> None:
         if self.classifier is not None and "logit_scale" not in names:
             del self.text_model, self.visual_projection, self.text_projection, self.logit_scale
+            self._reads_texts = False
 
     def _published_config(self) -> dict[str, Any]:
         has_head = self.classifier is not None

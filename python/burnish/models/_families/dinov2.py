@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from burnish import _core, nn
@@ -46,13 +46,20 @@ def read_config(options: Mapping[str, Any]) -> DINOv2Config:
     )
     return DINOv2Config(
         read.text(),
-        **vars(tower) | {"inner_width": inner},
+        **vars(replace(tower, inner_width=inner)),
         patches=vision.read_patches(read, 14),
         gated=gated,
         layer_scale=read.number("layerscale_value", 1.0),
         drop_path=read.probability("drop_path_rate", 0.0),
         classes=read.classes() if has_head else None,
     )
+
+
+class Embeddings(vision.Embeddings):
+    def __init__(self, config: DINOv2Config) -> None:
+        super().__init__("DINOv2", config, config.patches)
+        # Only pretraining reads it, but `transformers` expects it in a checkpoint.
+        self.mask_token = Maker("DINOv2", None, None).full((1, config.width), 0.0)
 
 
 class SwiGLU(nn.Module):
@@ -115,9 +122,7 @@ class DINOv2(ImageModel):
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__()
         self.config = settings = read_config({"model_type": "dinov2", **config})
-        self.embeddings = vision.Embeddings("DINOv2", settings, settings.patches)
-        # Only pretraining reads it, but `transformers` expects it in a checkpoint.
-        self.embeddings.mask_token = Maker("DINOv2", None, None).full((1, settings.width), 0.0)
+        self.embeddings = Embeddings(settings)
         self.encoder = {"layer": [Block(settings) for _ in range(settings.layers)]}
         self.layernorm = nn.LayerNorm(settings.width, settings.eps)
         classes = settings.classes
@@ -148,8 +153,8 @@ class DINOv2(ImageModel):
 
     def _states(self, images: _TensorLike, *, first_only: bool) -> Tensor:
         x = vision.through(self.encoder["layer"], self.embeddings(images), first_only=first_only)
-        x = self.layernorm(x)
-        return x
+        normed: Tensor = self.layernorm(x)
+        return normed
 
     def _image_vectors(self, images: Tensor) -> Tensor:
         return self.pool(self._states(images, first_only=True))

@@ -125,26 +125,25 @@ class Block(nn.Module):
         self, config: TimmConfig, before: int, after: int, stride: int, skip: float
     ) -> None:
         super().__init__()
+        self.bottleneck = config.bottleneck
         if config.bottleneck:
             inner = after // 4 * config.group_width // 64 * config.groups
-            middle = _conv(inner, inner, 3, stride, config.groups)
-            layers = [_conv(before, inner, 1), middle, _conv(inner, after, 1)]
+            self.conv1, self.bn1 = _conv(before, inner, 1), nn.BatchNorm2d(inner)
+            self.conv2 = _conv(inner, inner, 3, stride, config.groups)
+            self.bn2 = nn.BatchNorm2d(inner)
+            self.conv3, self.bn3 = _conv(inner, after, 1), nn.BatchNorm2d(after)
         else:
-            layers = [_conv(before, after, 3, stride), _conv(after, after, 3)]
-        self.depth = len(layers)
-        for number, layer in enumerate(layers, 1):
-            setattr(self, f"conv{number}", layer)
-            setattr(self, f"bn{number}", nn.BatchNorm2d(layer.out_channels))
+            self.conv1, self.bn1 = _conv(before, after, 3, stride), nn.BatchNorm2d(after)
+            self.conv2, self.bn2 = _conv(after, after, 3), nn.BatchNorm2d(after)
         self.drop_path = DropPath(skip)
         self.downsample: nn.Module = nn.Identity()
         if before != after or stride != 1:
             self.downsample = _shortcut(config, before, after, stride)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = x
-        for number in range(1, self.depth + 1):
-            y = getattr(self, f"bn{number}")(getattr(self, f"conv{number}")(y))
-            y = _core.relu(y) if number < self.depth else y
+        y = self.bn2(self.conv2(_core.relu(self.bn1(self.conv1(x)))))
+        if self.bottleneck:
+            y = self.bn3(self.conv3(_core.relu(y)))
         return _core.relu(self.drop_path(y) + self.downsample(x))
 
 

@@ -112,8 +112,8 @@ class ViT(ImageModel):
 
     def _states(self, images: _TensorLike, *, first_only: bool) -> Tensor:
         x = vision.through(self.layers, self.embeddings(images), first_only=first_only)
-        x = self.layernorm(x)
-        return x
+        normed: Tensor = self.layernorm(x)
+        return normed
 
     def _image_vectors(self, images: Tensor) -> Tensor:
         return self.pool(self._states(images, first_only=True))
