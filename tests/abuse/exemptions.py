@@ -6,7 +6,7 @@ import re
 _PATTERNS = [
     # These ask for a great deal of work or memory, and rightly get it.
     r"fit epochs=2\*\*",
-    r"(ViT|DINOv2|CLIP) \w+=\{",
+    r"(ViT|DINOv2|CLIP|T5|BART\w*|Whisper) \w+=\{",
     r"(GPT2|Llama|\w*BERTa?|MPNet|ResNet) \w+=\{",
     r"(Qwen3|Qwen3MoE|Gemma3|Phi3) \w+=\{",
     r"pad 0=bn.ones\(\(1,\) \* 32",

@@ -41,6 +41,12 @@ def main():
         subprocess.run([COMMAND, *words], check=True, stdout=subprocess.DEVNULL)
 
 
+def audio():
+    sizes = {"vocab_size": 9, "d_model": 12, "encoder_layers": 1, "decoder_layers": 1}
+    spectrograms = bn.models.Whisper(sizes).log_mel(np.zeros(44100), sample_rate=44100)
+    assert spectrograms.shape == (1, 80, 3000)
+
+
 def bfloat16():
     assert bn.asarray([1.5], bn.bfloat16).numpy().dtype.name == "bfloat16"
 
@@ -96,6 +102,7 @@ def tensorboard():
 
 
 EXTRAS = {
+    audio: "av",
     bfloat16: "ml_dtypes",
     distributed: "mpi4py",
     images: "pillow",

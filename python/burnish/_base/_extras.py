@@ -7,6 +7,7 @@ from burnish._errors import MissingExtra
 
 # What each extra in pyproject.toml installs.
 PACKAGES = {
+    "audio": "av",
     "distributed": "mpi4py",
     "images": "pillow",
     "models": "huggingface_hub jinja2 'tokenizers<1'",

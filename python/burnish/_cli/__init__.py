@@ -20,6 +20,7 @@ _COMMANDS = {
     "generate": "burnish._cli.generate",
     "embed": "burnish._cli.embed",
     "chat": "burnish._cli.chat",
+    "transcribe": "burnish._cli.transcribe",
     "inspect": "burnish._cli.inspect",
     "serve": "burnish.serve._command",
 }

@@ -29,7 +29,8 @@ _SCHEMES = ("q8_0", "q4_0", "q4_k", *HALF_DTYPES)
 # What a scheme gives way to when its block does not divide the rows.
 _FALLBACKS = {"q4_k": "q5_0", "q5_0": "float16", "q4_0": "float16", "q8_0": "float16"}
 # Tables that llama.cpp also leaves alone: they are small, and an error in them reaches every token.
-_KEPT = ("wpe", "position_embeddings", "token_type_embeddings")
+_KEPT: tuple[str, ...] = ("wpe", "position_embeddings", "token_type_embeddings")
+_KEPT += ("embed_positions", "relative_attention_bias")
 
 
 def quantize(model: _M, scheme: str | _DTypeLike) -> _M:

@@ -3,6 +3,7 @@
 import sys as _sys
 
 from burnish._base import _namespaces
+from burnish.models._families.bart import *
 from burnish.models._families.bert import *
 from burnish.models._families.clip import *
 from burnish.models._families.dinov2 import *
@@ -17,8 +18,10 @@ from burnish.models._families.qwen3 import *
 from burnish.models._families.qwen3_moe import *
 from burnish.models._families.resnet import *
 from burnish.models._families.roberta import *
+from burnish.models._families.t5 import *
 from burnish.models._families.timm_resnet import *
 from burnish.models._families.vit import *
+from burnish.models._families.whisper import *
 from burnish.models._families.xlm_roberta import *
 from burnish.models._generate import *
 from burnish.models._jobs.answering import *
@@ -30,6 +33,7 @@ from burnish.models._peft import *
 from burnish.models._replies import *
 from burnish.models._save import *
 from burnish.models._tokenizer import *
+from burnish.models._transcribe import *
 
 _namespaces.publish(globals())
 

@@ -4,25 +4,20 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any
 
 from burnish import _core
-from burnish._base._locks import lock
 from burnish._core import Tensor
 from burnish._errors import ArgumentError
 from burnish._jit import Jitted
 from burnish.models._cache import LONGEST_CHUNK
-from burnish.nn._modes import in_mode
+from burnish.models._evaluating import evaluating
 
 # The cache's length and a prompt's last chunk are rounded up, so that few programs serve all calls.
 CAPACITY_STEP = 256
 CHUNKS = (1, 16, 32, 64, 96, 128, 192, LONGEST_CHUNK)
 # A large batch reads shorter chunks, to bound the activations.
 MAX_CHUNK_TOKENS = 2048
-
-# The lock that is held while a model's modes are changed.
-_MODES = "a decoder's modes"
 
 
 @functools.partial(Jitted, warns=False)
@@ -41,18 +36,16 @@ def advance(
     One token for each row comes as (batch,), so that its trace is apart from that of chunks.
     """
     chunk = tokens if tokens.ndim == 2 else tokens[:, None]
-    with lock(_MODES):
-        training = any(module.training for module in model.modules())
-        with in_mode(model, training=False, private=True) if training else nullcontext():
-            cache = model._cache(stores, starts, capacity)
-            if are_long is not None:
-                cache.are_long = are_long
-            features = model.features(chunk, cache)
-            batch, length, width = features.shape
-            if tokens.ndim == 2:
-                rows = lasts + _core.arange(batch, device=lasts.device) * length
-                features = features.reshape(-1, width)[rows][:, None]
-            logits: Tensor = model.logits(features)
+    with evaluating(model):
+        cache = model._cache(stores, starts, capacity)
+        if are_long is not None:
+            cache.are_long = are_long
+        features = model._continued(chunk, cache)
+        batch, length, width = features.shape
+        if tokens.ndim == 2:
+            rows = lasts + _core.arange(batch, device=lasts.device) * length
+            features = features.reshape(-1, width)[rows][:, None]
+        logits: Tensor = model.logits(features)
     return logits[:, 0].astype(_core.float32)
 
 
@@ -70,7 +63,7 @@ class Decoder:
     def __init__(self, op: str, model: Any, batch: int, longest: int) -> None:
         self._model = model
         self._capacity = min(longest + -longest % CAPACITY_STEP, model._context)
-        example = _activation_like(op, model)
+        example = activation_like(op, model)
         self._device = example.device
         self._stores = [
             _core.zeros(shape, example.dtype, device=self._device)
@@ -138,7 +131,7 @@ class Decoder:
         return advance(self._model, self._capacity, self._stores, ids, firsts, ends, are_long)
 
 
-def _activation_like(op: str, model: Any) -> Tensor:
+def activation_like(op: str, model: Any) -> Tensor:
     """Return a tensor with the activations' dtype and device: a norm's weight, if there is one."""
     found = None
     for _, tensor in model._tensors(unsaved=False):

@@ -10,9 +10,10 @@ import numpy as np
 from burnish import _core
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, TraceError, error_context
+from burnish.models._beam import searched
 from burnish.models._options import read_options, required_tokenizer
 from burnish.models._replies import Completion, Reply, joined
-from burnish.models._search import Task, sample
+from burnish.models._search import Task
 from burnish.models._tokenizer import TextStream, Tokenizer, token_ids
 from burnish.nn._module import Module
 
@@ -137,15 +138,14 @@ class Generation:
 
     def pieces(self) -> Iterator[tuple[int, Completion]]:
         """Yield a piece for each new token, and one that ends each reply, with its row."""
-        task = self._task
-        if task.options.num_beams > 1:
-            raise ArgumentError(self._op, "beam search is not implemented; pass num_beams=1")
-        for row, event in sample(task):
-            if row not in task.stopped:
-                piece = self._replies[row].push(event)
-                if piece.finish_reason:
-                    task.stopped.add(row)
-                yield row, piece
+        for rows in self._model._batches(self.prompts, self._options.num_beams):
+            task = self._task.part(rows)
+            for place, event in searched(task):
+                if place not in task.stopped:
+                    piece = self._replies[rows[place]].push(event)
+                    if piece.finish_reason:
+                        task.stopped.add(place)
+                    yield rows[place], piece
 
     def result(self, row: int, reply: Completion) -> Completion | str | list[int]:
         """Return a reply, or a piece of it, in the form that the call asks for."""

@@ -22,9 +22,16 @@ if TYPE_CHECKING:
 
 
 class Generative(Pretrained):
-    """A model that `generate` can run. Its config has a `vocabulary` and `stop_tokens`."""
+    """A model that `generate` can run."""
 
+    config: LanguageConfig
+    lm_head: nn.Linear
     tokenizer: Tokenizer | None = None
+
+    def logits(self, features: Tensor) -> Tensor:
+        """Return a score for each token of the vocabulary, given what `features` returned."""
+        scores: Tensor = self.lm_head(features)
+        return scores
 
     def generate(self, prompt: _generate.Prompt, **options: Any) -> Any:
         """Return what follows `prompt`. The options are those of `bn.models.generate`."""
@@ -37,7 +44,7 @@ class Generative(Pretrained):
     @property
     def _context(self) -> int:
         """The most tokens that the decoder holds."""
-        return int(self.config.context)  # type: ignore[attr-defined]
+        return self.config.context
 
     @property
     def _long_after(self) -> int | None:
@@ -48,39 +55,19 @@ class Generative(Pretrained):
         """Return the tokens that the decoder starts with, or raise if the prompt is too long."""
         raise NotImplementedError
 
-    def _decoder(self, op: str, prompts: Sequence[list[int]], longest: int) -> Decoder:
-        """Return an empty decoder for each prompt's sequence, of fewer than `longest` tokens."""
-        return Decoder(op, self, len(prompts), longest)
+    def _batches(self, prompts: Sequence[list[int]], beams: int) -> Iterator[list[int]]:
+        """Yield the indices of the prompts that are decoded together."""
+        yield list(range(len(prompts)))
 
+    def _decoder(
+        self, op: str, prompts: Sequence[list[int]], longest: int, copies: int = 1
+    ) -> Decoder:
+        """Return an empty decoder of `copies` sequences for each prompt, all under `longest`."""
+        return Decoder(op, self, len(prompts) * copies, longest)
 
-class LanguageModel(Generative):
-    """A model that scores the next token at each position."""
-
-    config: LanguageConfig
-    lm_head: nn.Linear
-
-    def forward(self, tokens: _TensorLike, cache: Cache | None = None) -> Tensor:
-        """Return logits of (batch, length, vocabulary) for token ids of (batch, length)."""
-        return self.logits(self.features(tokens, cache))
-
-    def features(self, tokens: _TensorLike, cache: Cache | None = None) -> Tensor:
-        """Return the hidden states after the last norm, of (batch, length, width)."""
+    def _continued(self, tokens: Tensor, cache: Cache) -> Tensor:
+        """Return what `logits` takes, for tokens that follow those in the cache."""
         raise NotImplementedError
-
-    def logits(self, features: Tensor) -> Tensor:
-        """Return a score for each token of the vocabulary, given what `features` returned."""
-        scores: Tensor = self.lm_head(features)
-        return scores
-
-    def _prefix(self, op: str, prompt: list[int]) -> list[int]:
-        if len(prompt) >= self._context:
-            raise ShapeError(
-                op,
-                f"the prompt has {len(prompt)} tokens, but the model's context length is "
-                f"{self._context}, new tokens included; shorten the prompt",
-                {"length": len(prompt), "context": self._context},
-            )
-        return prompt
 
     def _cache_shapes(self, batch: int, capacity: int) -> list[tuple[int, ...]]:
         """Return the shape of each store of a cache for `batch` sequences of `capacity` tokens."""
@@ -96,13 +83,6 @@ class LanguageModel(Generative):
         """Return what one call of `features` sees of stores that have the `_cache_shapes`."""
         return Cache(stores, starts, capacity)
 
-    def _job_functions(self) -> JobFunctions:
-        # No token sees the padding after it.
-        return {"token_features": lambda batch: self.features(batch.tokens)}
-
-    def _peft_task(self, copied: Collection[str]) -> str | None:
-        return "CAUSAL_LM"
-
     def _described(self, architecture: str) -> dict[str, Any]:
         config = self.config.source
         tensors = _names.distinct(self._saved("save"))
@@ -111,3 +91,35 @@ class LanguageModel(Generative):
             config["architectures"] = [architecture]
         # A reader would take its own default for a key that is absent.
         return {"eos_token_id": None} | config
+
+
+class LanguageModel(Generative):
+    """A model that scores the next token at each position."""
+
+    def forward(self, tokens: _TensorLike, cache: Cache | None = None) -> Tensor:
+        """Return logits of (batch, length, vocabulary) for token ids of (batch, length)."""
+        return self.logits(self.features(tokens, cache))
+
+    def features(self, tokens: _TensorLike, cache: Cache | None = None) -> Tensor:
+        """Return the hidden states after the last norm, of (batch, length, width)."""
+        raise NotImplementedError
+
+    def _continued(self, tokens: Tensor, cache: Cache) -> Tensor:
+        return self.features(tokens, cache)
+
+    def _prefix(self, op: str, prompt: list[int]) -> list[int]:
+        if len(prompt) >= self._context:
+            raise ShapeError(
+                op,
+                f"the prompt has {len(prompt)} tokens, but the model's context length is "
+                f"{self._context}, new tokens included; shorten the prompt",
+                {"length": len(prompt), "context": self._context},
+            )
+        return prompt
+
+    def _job_functions(self) -> JobFunctions:
+        # No token sees the padding after it.
+        return {"token_features": lambda batch: self.features(batch.tokens)}
+
+    def _peft_task(self, copied: Collection[str]) -> str | None:
+        return "CAUSAL_LM"

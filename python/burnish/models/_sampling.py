@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 from collections import Counter
@@ -51,6 +52,12 @@ class Sampler:
         for prompt in map(tuple, prompts):
             self._streams.append(np.random.default_rng([*prompt, seen[prompt], seed, len(prompt)]))
             seen[prompt] += 1
+
+    def part(self, rows: Sequence[int]) -> Sampler:
+        """Return a sampler with the streams of some of the prompts."""
+        part = copy.copy(self)
+        part._streams = [self._streams[row] for row in rows if self._streams]
+        return part
 
     def choose(self, scores: Tensor, rows: Collection[int]) -> list[int]:
         """Return a token for each row of (prompts, vocabulary). Only those of `rows` count."""

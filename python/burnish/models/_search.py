@@ -25,6 +25,7 @@ class Task:
         options: Options,
         prompts: Sequence[list[int]],
         prefixes: Sequence[list[int]],
+        sampler: Sampler | None = None,
     ) -> None:
         self.op, self.model, self.options = op, model, options
         self.prompts, self.prefixes = prompts, prefixes
@@ -32,16 +33,20 @@ class Task:
         # The most new tokens for each prompt, a stop token included.
         self.limits = [min(options.most(n), model._context - n) for n in lengths]
         self.penalties = Penalties(options, lengths, self.limits)
-        self.sampler = Sampler(op, prompts, options)
+        self.sampler = sampler or Sampler(op, prompts, options)
         # Whoever reads the events adds a prompt here to want no more of its reply.
         self.stopped: set[int] = set()
 
     def decoder(self, copies: int = 1) -> Decoder:
         """Return an empty decoder, with `copies` neighbouring sequences for each prompt."""
         longest = max(len(ids) + n for ids, n in zip(self.prefixes, self.limits, strict=True))
-        prompts = [prompt for prompt in self.prompts for _ in range(copies)]
-        decoder: Decoder = self.model._decoder(self.op, prompts, longest)
+        decoder: Decoder = self.model._decoder(self.op, self.prompts, longest, copies)
         return decoder
+
+    def part(self, rows: Sequence[int]) -> Task:
+        """Return the task of some of the prompts, which draw what they would among all."""
+        prompts, prefixes = ([each[row] for row in rows] for each in (self.prompts, self.prefixes))
+        return Task(self.op, self.model, self.options, prompts, prefixes, self.sampler.part(rows))
 
 
 def sample(task: Task) -> Events:

@@ -317,9 +317,7 @@ class Tokenizer:
             reason = f"the tokenizer has no token {unknown[0]}; are the ids from another model?"
             raise IndexOutOfRange("decode", reason, {"index": unknown[0]})
         text = str(self._backend.decode(ids, skip_special_tokens=skip_special_tokens))
-        for clitic in _CLITICS if self.clean_up_tokenization_spaces else ():
-            text = text.replace(f" {clitic}", clitic.rstrip())
-        return text
+        return _cleaned(text) if self.clean_up_tokenization_spaces else text
 
     def render_chat(
         self,
@@ -362,6 +360,12 @@ class Tokenizer:
         return f"Tokenizer({self._backend.get_vocab_size()} tokens{chat})"
 
 
+def _cleaned(text: str) -> str:
+    for clitic in _CLITICS:
+        text = text.replace(f" {clitic}", clitic.rstrip())
+    return text
+
+
 class TextStream:
     """Turns ids into text as they come, and holds back a character until it is whole.
 
@@ -371,6 +375,7 @@ class TextStream:
 
     def __init__(self, tokenizer: Tokenizer, after: Sequence[int] = ()) -> None:
         self._decode = tokenizer._backend.decode
+        self._cleans = tokenizer.clean_up_tokenization_spaces
         self._held: list[int] = []
         self._before: list[int] = []
         for token in reversed(after[-8:]):
@@ -382,13 +387,17 @@ class TextStream:
         """Return the text that `token` completes, which may be none."""
         self._held.append(token)
         text = self.rest()
-        if not text or text.endswith("\ufffd"):
+        # The space before a clitic goes, so a text that may end in the start of one waits too.
+        if not text or text.endswith("\ufffd") or (self._cleans and " " in self._raw()[-3:]):
             return ""
         self._before, self._held = self._held, []
         return text
 
     def rest(self) -> str:
         """Return the text of the tokens that are held back."""
+        return _cleaned(self._raw()) if self._cleans else self._raw()
+
+    def _raw(self) -> str:
         before, text = self._decode(self._before), self._decode(self._before + self._held)
         # One stray byte makes a decoder give up on the whole run of bytes, also those handed out.
         is_spoiled = not text.startswith(before) and "\ufffd" in text[: len(before)]

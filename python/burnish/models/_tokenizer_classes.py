@@ -12,6 +12,7 @@ from typing import Any
 from tokenizers import Regex, Tokenizer, decoders, normalizers, pre_tokenizers, processors
 
 from burnish.models._config import Reader
+from burnish.models._spoken_languages import CODES
 
 # SentencePiece's sign for a space.
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
@@ -96,6 +97,27 @@ def _roberta_markers(backend: Tokenizer, read: Reader, special: Mapping[str, str
     return processors.RobertaProcessing(marker("sep_token"), marker("cls_token"), *options)
 
 
+def _whisper_markers(backend: Tokenizer, read: Reader, special: Mapping[str, str]) -> Any:
+    names = ["startoftranscript"]
+    if language := read.get("language"):
+        names.append(CODES.get(str(language).lower(), language))
+    if read.get("task"):
+        names.append(read.one_of("task", "transcribe", "translate"))
+    if not read.flag("predict_timestamps", False):
+        names.append("notimestamps")
+    *first, last = texts = [*(f"<|{name}|>" for name in names), special.get("eos_token", _END)]
+    ids = {text: backend.token_to_id(text) for text in texts}
+    if lacking := [text for text in texts if ids[text] is None]:
+        raise read.error("tokenizer_class", f"one that does without the token {lacking[0]}")
+    pair = [*first, "$A", "$B:1", f"{last}:1"]
+    return processors.TemplateProcessing([*first, "$A", last], pair, list(ids.items()))
+
+
+def _t5(backend: Tokenizer, read: Reader, special: Mapping[str, str]) -> None:
+    # The steps are XLM-RoBERTa's usual ones, and no option changes them.
+    _xlm_roberta(backend, Reader(read.op, {}), special)
+
+
 def _qwen2(backend: Tokenizer, read: Reader, special: Mapping[str, str]) -> None:
     _plain_bpe(backend, byte_fallback=False)
     backend.normalizer, backend.decoder = normalizers.NFC(), decoders.ByteLevel()
@@ -162,7 +184,19 @@ CLASSES = {
     ),
     **dict.fromkeys(["BertTokenizer", "ElectraTokenizer"], _BERT),
     "DistilBertTokenizer": replace(_BERT, inputs=("input_ids", "attention_mask")),
-    "RobertaTokenizer": TokenizerClass("BPE", _ROBERTA, _gpt2, processor=_roberta_markers),
+    **dict.fromkeys(
+        ["RobertaTokenizer", "BartTokenizer"],
+        TokenizerClass("BPE", _ROBERTA, _gpt2, processor=_roberta_markers),
+    ),
+    "T5Tokenizer": TokenizerClass(
+        "Unigram",
+        {"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"},
+        _t5,
+        ("$A eos_token", "$A eos_token $B eos_token"),
+    ),
+    "WhisperTokenizer": TokenizerClass(
+        "BPE", dict.fromkeys(_PIECES, _END), _gpt2, processor=_whisper_markers
+    ),
     "MPNetTokenizer": TokenizerClass(
         "WordPiece", _ROBERTA | {"unk_token": "[UNK]"}, _bert, processor=_roberta_markers
     ),
@@ -180,6 +214,7 @@ CLASSES = {
 }
 # For each `model_type`, the class of a tokenizer that names none.
 _USUAL = {
+    "bart": "RobertaTokenizer",
     "bert": "BertTokenizer",
     "clip": "CLIPTokenizer",
     "distilbert": "BertTokenizer",
@@ -187,6 +222,8 @@ _USUAL = {
     "mpnet": "MPNetTokenizer",
     "qwen2": "Qwen2Tokenizer",
     "roberta": "RobertaTokenizer",
+    "t5": "T5Tokenizer",
+    "whisper": "WhisperTokenizer",
     "xlm-roberta": "XLMRobertaTokenizer",
 }
 # For these, `tokenizer.json` is run as it is, whatever class is named.

@@ -5,22 +5,20 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
 from burnish import _core, nn
 from burnish._base import _arguments
-from burnish._base._locks import lock
 from burnish._core import Device, Tensor
 from burnish._errors import ArgumentError
 from burnish._jit import Jitted
+from burnish.models._evaluating import evaluating
 from burnish.models._jobs.batching import PACKED_PRICE, by_length
 from burnish.models._jobs.hook import Output, TextBatch
 from burnish.models._jobs.progress import Progress
 from burnish.models._jobs.texts import Row
-from burnish.nn._modes import in_mode
 
 # The indices of some inputs, and a row of results for each.
 Part = tuple[list[int], Tensor]
@@ -28,16 +26,12 @@ Part = tuple[list[int], Tensor]
 Finish = Callable[..., Tensor]
 
 _CPU_IMAGES, _GPU_IMAGES = 8, 64
-# The lock that is held while a model's modes are changed.
-_MODES = "a job's modes"
 
 
 @functools.partial(Jitted, warns=False)
 def _compute(model: Any, output: Output, batch: Any, finish: Finish | None, *more: Any) -> Tensor:
-    with lock(_MODES):
-        training = any(module.training for module in model.modules())
-        with in_mode(model, training=False, private=True) if training else nullcontext():
-            x: Tensor = model._job_functions()[output](batch)
+    with evaluating(model):
+        x: Tensor = model._job_functions()[output](batch)
     x = x.astype(_core.result_type(x.dtype, _core.float32))
     return x if finish is None else finish(x, batch, *more)
 
