@@ -153,6 +153,8 @@ def _mono(op: str, audio: Any) -> Samples:
 
 
 def _mean(channels: npt.NDArray[Any]) -> Samples:
+    if len(channels) == 1:
+        return np.ascontiguousarray(channels[0], np.float32)
     # NumPy is slow to reduce over a short axis that is innermost in memory.
     total = channels[0].astype(np.float32)
     for channel in channels[1:]:
