@@ -50,11 +50,14 @@ def advance(
 
 
 @functools.partial(Jitted, warns=False)
-def _copy(stores: list[Tensor], batch: int, sources: Tensor, targets: Tensor) -> None:
+def _copy(stores: list[Tensor], batch: int, heads: int, moves: Tensor) -> None:
+    """Each of `moves` is a sequence to copy from, one to copy to, and a position."""
+    sources, targets, positions = moves[:, :1], moves[:, 1:2], moves[:, 2:]
+    each = _core.arange(heads, device=moves.device)
     for store in stores:
-        size = len(store) // batch
-        rows = _core.arange(size, device=store.device)
-        store[targets[:, None] * size + rows] = store[sources[:, None] * size + rows]
+        slots = len(store) // (batch * heads)
+        rows = each * slots + positions % slots
+        store[targets * (heads * slots) + rows] = store[sources * (heads * slots) + rows]
 
 
 class Decoder:
@@ -96,10 +99,19 @@ class Decoder:
 
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         """Make each of the sequences `targets` what its match in `sources` was."""
-        if not targets:
-            return
-        indices = (_core.asarray(x, _core.int64, device=self._device) for x in (sources, targets))
-        _copy(self._stores[: self._growing], len(self._sequences), *indices)
+        moves = []
+        for source, target in zip(sources, targets, strict=True):
+            new, old = self._sequences[source], self._sequences[target]
+            # A beginning that they share has the same keys, unless the length has a say in those.
+            differing = (i for i, (a, b) in enumerate(zip(new, old, strict=False)) if a != b)
+            same = next(differing, len(old)) if self._long_after is None else 0
+            moves += [(source, target, position) for position in range(same, len(new))]
+        if moves:
+            # Repeats bring them to one of few lengths, so that few programs serve all steps.
+            moves += moves[:1] * (max(16, 1 << (len(moves) - 1).bit_length()) - len(moves))
+            batch, heads = len(self._sequences), self._model.config.kv_heads
+            table = _core.asarray(moves, _core.int64, device=self._device)
+            _copy(self._stores[: self._growing], batch, heads, table)
         copies = [list(self._sequences[source]) for source in sources]
         for target, sequence in zip(targets, copies, strict=True):
             self._sequences[target] = sequence

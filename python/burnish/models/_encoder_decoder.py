@@ -95,11 +95,10 @@ class EncoderDecoder(Generative):
         return self._decode(tokens, cache.memory, cache)
 
     def _cache(self, stores: Sequence[Tensor], starts: Tensor, capacity: int) -> Cache:
-        cache, (*remembered, lengths) = (
-            SourceCache(stores, starts, capacity),
-            stores[2 * self.config.layers :],
-        )
-        cache.memory = Memory(remembered, lengths=lengths)
+        config, cache = self.config, SourceCache(stores, starts, capacity)
+        *matrices, lengths = stores[2 * config.layers :]
+        shape = lengths.shape[0], config.heads, -1, config.head_width
+        cache.memory = Memory([x.reshape(shape) for x in matrices], lengths=lengths)
         return cache
 
     def _most_sources(self, length: int, beams: int) -> int:
@@ -127,8 +126,8 @@ def remembered(model: EncoderDecoder, states: Tensor, lengths: Sequence[int]) ->
 @_compiled
 def _project(model: EncoderDecoder, states: Tensor) -> list[Tensor]:
     with evaluating(model):
-        # Flattening lays each head's rows side by side, which is how every step reads them.
-        return [x.reshape(-1).reshape(x.shape) for x in model._keys_and_values(states)]
+        # As a matrix, each head's rows lie side by side, which is how every step reads them.
+        return [x.reshape(-1, x.shape[-1]) for x in model._keys_and_values(states)]
 
 
 @_compiled

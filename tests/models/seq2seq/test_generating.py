@@ -85,6 +85,15 @@ def test_a_checkpoint_asks_for_beams_on_each_device(pairs, tmp_path, device):
     assert ours.generate(PROMPTS[0]) == wanted == list(ours.stream(PROMPTS[0]))
 
 
+def test_beams_fork_in_a_cache_that_is_a_ring(tmp_path):
+    sizes = {"sliding_window": 8, "max_position_embeddings": 512}
+    theirs = tiny.write(tmp_path, "MistralForCausalLM", **sizes)
+    # The ring has 264 slots, so it comes round during the reply.
+    prompt, options = [*tiny.TOKENS.ravel().tolist()] * 4, {"num_beams": 4, "max_new_tokens": 20}
+    wanted = expected(theirs, prompt[:256], min_new_tokens=20, **options)
+    assert bn.models.load(tmp_path).generate(prompt[:256], min_new_tokens=20, **options) == wanted
+
+
 def test_beams_report_the_models_own_log_probabilities(pairs):
     ours, theirs, _ = pairs("t5")
     reply = ours.generate(PROMPTS[0], num_beams=3, max_new_tokens=6, top_logprobs=2)
@@ -96,11 +105,12 @@ def test_beams_report_the_models_own_log_probabilities(pairs):
 
 def test_a_stop_string_ends_a_beam_as_a_stop_token_does(pairs):
     ours, theirs, folder = pairs("gpt2")
-    stop, ours = likely_stops(ours)[0], bn.models.load(folder)
+    stop, ours = ours.generate(PROMPTS[0], max_new_tokens=2)[1], bn.models.load(folder)
     ours.tokenizer = bn.models.Tokenizer(
         Tokenizer(models.BPE({f"<{i}>": i for i in range(50)}, []))
     )
-    options = {"num_beams": 3, "max_new_tokens": 12, "no_repeat_ngram_size": 2}
+    # With no reward for length, a beam that ends early wins.
+    options = {"num_beams": 3, "max_new_tokens": 12, "length_penalty": 0.0}
     replies = ours.generate(PROMPTS, stop=f"<{stop}>", stop_tokens=[], **options)
     assert any(stop in reply for reply in replies)
     wanted = [expected(theirs, prompt, [stop], **options) for prompt in PROMPTS]

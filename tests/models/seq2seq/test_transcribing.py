@@ -39,7 +39,7 @@ RECIPE = {
     "suppress_tokens": [3, *range(IDS["startoftranscript"], IDS["notimestamps"])],
     "begin_suppress_tokens": [5, IDS["endoftext"]],
     "max_initial_timestamp_index": 10,
-    "max_length": 14,
+    "max_new_tokens": 14,
 }
 
 
@@ -101,6 +101,7 @@ def assert_as_transformers(transcript, source, samples, timestamps=True, **optio
 def test_a_batch_of_recordings_gives_the_segments_of_each(ours, folder, options):
     recordings = [noise(2.5, 0), noise(1, 1), noise(1.7, 2)]
     transcripts = ours.transcribe(recordings, **options)
+    print([(s.start, s.end, s.tokens) for t in transcripts for s in t.segments])
     assert len(transcripts[0].segments) > 2
     for transcript, samples in zip(transcripts, recordings, strict=True):
         assert_as_transformers(transcript, folder, samples, **options)
