@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, decoders, models
 
 import burnish as bn
 from burnish import nn
+from burnish._jit.call import Call
 from burnish.models import _encoder_decoder
 from burnish.models._families.t5 import _buckets
 from burnish.models._tokenizer import TextStream
@@ -124,6 +125,17 @@ def test_many_prompts_are_split_by_length_and_draw_the_same(pairs, monkeypatch):
     monkeypatch.setattr(_encoder_decoder, "_SEQUENCES", 2)
     assert ours.generate(prompts, **options) == together
     assert together[0] != together[3] != together[4]
+
+
+@pytest.mark.parametrize("kind", ["t5", "bart"])
+def test_new_lengths_need_no_new_trace(pairs, kind, monkeypatch):
+    model = bn.models.load(pairs(kind)[2])
+    model.tokenizer = bn.models.Tokenizer(Tokenizer(models.BPE({"a": 3}, [])))
+    options = {"max_new_tokens": 4, "stop_tokens": []}
+    for length in (5, 40, 6, 41, 7, 42):
+        model.generate([3] * length, **options)
+    monkeypatch.setattr(Call, "trace", None)
+    assert len(model.generate([3] * 19, **options)) == 4
 
 
 def test_a_model_in_training_generates_without_dropout(pairs):

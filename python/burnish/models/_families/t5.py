@@ -149,33 +149,52 @@ class MLP(nn.Module):
 
 
 class Residual(nn.Module):
-    """Adds what one part makes of the normalized stream. A checkpoint calls that part `name`."""
+    """Adds what one part makes of the normalized stream. A subclass names it as checkpoints do."""
 
-    def __init__(self, config: T5Config, name: str, part: nn.Module) -> None:
+    def __init__(self, config: T5Config) -> None:
         super().__init__()
-        self.name = name
-        setattr(self, name, part)
         self.layer_norm = nn.RMSNorm(config.width, config.eps)
         self.drop = nn.Dropout(config.attention_dropout)
 
+    def _added(self, x: Tensor, part: nn.Module, *more: Any) -> Any:
+        return x + self.drop(part(self.layer_norm(x), *more))
+
+
+class SelfAttentionLayer(Residual):
+    def __init__(self, config: T5Config, kind: type[Attention]) -> None:
+        super().__init__(config)
+        self.SelfAttention = kind(config)
+
     def forward(self, x: Tensor, *more: Any) -> Any:
-        return x + self.drop(getattr(self, self.name)(self.layer_norm(x), *more))
+        return self._added(x, self.SelfAttention, *more)
+
+
+class CrossAttentionLayer(Residual):
+    def __init__(self, config: T5Config) -> None:
+        super().__init__(config)
+        self.EncDecAttention = CrossAttention(config)
+
+    def forward(self, x: Tensor, layer: int, memory: Memory) -> Any:
+        return self._added(x, self.EncDecAttention, layer, memory)
+
+
+class MLPLayer(Residual):
+    def __init__(self, config: T5Config) -> None:
+        super().__init__(config)
+        self.DenseReluDense = MLP(config)
+
+    def forward(self, x: Tensor) -> Any:
+        return self._added(x, self.DenseReluDense)
 
 
 class Stack(nn.Module):
-    """Blocks with the same kinds of `attention`. The first holds the bias that all of them use."""
+    """Blocks, each with its attention and then an MLP. The first holds the bias that all use."""
 
-    def __init__(
-        self, config: T5Config, shared: nn.Embedding, layers: int, attention: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, config: T5Config, shared: nn.Embedding, blocks: list[list[Any]]) -> None:
         super().__init__()
         self.embed_tokens = shared
         self.drop = nn.Dropout(config.attention_dropout)
-        parts = {**attention, "DenseReluDense": MLP}
-        self.block: list[dict[str, list[Any]]] = [
-            {"layer": [Residual(config, name, part(config)) for name, part in parts.items()]}
-            for _ in range(layers)
-        ]
+        self.block = [{"layer": [*attention, MLPLayer(config)]} for attention in blocks]
         self._first().relative_attention_bias = nn.Embedding(config.buckets, config.heads)
         self.final_layer_norm = nn.RMSNorm(config.width, config.eps)
 
@@ -191,7 +210,10 @@ class Stack(nn.Module):
 
 class Encoder(Stack):
     def __init__(self, config: T5Config, shared: nn.Embedding) -> None:
-        super().__init__(config, shared, config.encoder_layers, {"SelfAttention": EncoderAttention})
+        layers = [
+            SelfAttentionLayer(config, EncoderAttention) for _ in range(config.encoder_layers)
+        ]
+        super().__init__(config, shared, [[layer] for layer in layers])
         # Half of the buckets are for the keys before a query, and half for those after it.
         half = config.buckets // 2
         side = _buckets(half, config.far)
@@ -211,8 +233,8 @@ class Encoder(Stack):
 
 class Decoder(Stack):
     def __init__(self, config: T5Config, shared: nn.Embedding) -> None:
-        parts = {"SelfAttention": CausalAttention, "EncDecAttention": CrossAttention}
-        super().__init__(config, shared, config.layers, parts)
+        layers = [SelfAttentionLayer(config, CausalAttention) for _ in range(config.layers)]
+        super().__init__(config, shared, [[each, CrossAttentionLayer(config)] for each in layers])
         self.buckets = _buckets(config.buckets, config.far)
 
     def forward(self, tokens: _TensorLike, memory: Memory, cache: Cache | None) -> Any:
