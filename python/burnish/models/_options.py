@@ -141,7 +141,8 @@ class _Checks:
         counts = "max_new_tokens", "min_new_tokens", "max_length", "min_length", "seed"
         self.rules: dict[str, Callable[[str, Any], Any]] = {
             **dict.fromkeys((*counts, "no_repeat_ngram_size"), self._count),
-            **dict.fromkeys(("top_k", "num_beams"), self._size),
+            "top_k": self._size,
+            "num_beams": lambda name, x: int(self._between(name, self._size(name, x), 1, 1024)),
             **dict.fromkeys(("top_p", "min_p"), self._share),
             **dict.fromkeys(("presence_penalty", "frequency_penalty"), self._signed),
             **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens"), self._ids),

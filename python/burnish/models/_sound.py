@@ -17,6 +17,7 @@ from burnish._base._extras import import_extra
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, DTypeError, FormatError, ShapeError
 from burnish._io._files import unreadable
+from burnish._io._paths import as_path
 
 Samples = npt.NDArray[np.float32]
 
@@ -42,7 +43,7 @@ class Recording:
             return
         if given_rate is not None:
             raise ArgumentError(op, "a file states its own rate; pass sample_rate only for samples")
-        self._source = audio if isinstance(audio, bytes) else os.path.expanduser(os.fsdecode(audio))
+        self._source = audio if isinstance(audio, bytes) else str(as_path(op, "audio", audio))
         with self._frames() as frames:
             if next(frames, None) is None:
                 raise self._unusable("it holds no samples")

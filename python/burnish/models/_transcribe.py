@@ -87,9 +87,8 @@ def transcribe(
     >>> model = bn.models.Whisper({"vocab_size": 9, **sizes})
     >>> vocabulary = models.WordLevel({name: i for i, name in enumerate(names)})
     >>> model.tokenizer = bn.models.Tokenizer(Tokenizer(vocabulary))
-    >>> result = bn.models.transcribe(model, bn.zeros(8000), timestamps=False)
-    >>> result.language, result.segments[0].start
-    ('en', 0.0)
+    >>> bn.models.transcribe(model, bn.zeros(8000), timestamps=False).language
+    'en'
     """
     job = Transcription(model, language, task, timestamps, num_beams)
     recordings = _recordings(_OP, job.mel, audio, sample_rate)

@@ -56,7 +56,9 @@ def folder(tmp_path_factory):
     sizes |= {key: value for key, value in RECIPE.items() if key in sizes and "supp" not in key}
     model = tiny.build("WhisperForConditionalGeneration", **sizes, tie_word_embeddings=False)
     # With flat scores, the times together would always outweigh each word.
-    model.proj_out.weight.data[:ZERO] *= 2.5
+    model.proj_out.weight.data *= 4
+    # And with faint positions, one token would follow itself to the end.
+    model.model.decoder.embed_positions.weight.data *= 20
     model.save_pretrained(folder)
     (folder / "generation_config.json").write_text(json.dumps(RECIPE))
     letters = {letter: i for i, letter in enumerate(sorted(ByteLevel.alphabet())[:94])}
@@ -101,8 +103,7 @@ def assert_as_transformers(transcript, source, samples, timestamps=True, **optio
 def test_a_batch_of_recordings_gives_the_segments_of_each(ours, folder, options):
     recordings = [noise(2.5, 0), noise(1, 1), noise(1.7, 2)]
     transcripts = ours.transcribe(recordings, **options)
-    print([(s.start, s.end, s.tokens) for t in transcripts for s in t.segments])
-    assert len(transcripts[0].segments) > 2
+    assert sum(each.tokens[-1] >= ZERO for each in transcripts[0].segments) > 3
     for transcript, samples in zip(transcripts, recordings, strict=True):
         assert_as_transformers(transcript, folder, samples, **options)
 
