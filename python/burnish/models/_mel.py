@@ -49,7 +49,7 @@ class LogMel:
         )
         logs /= 4
         logs += 1
-        return logs  # type: ignore[no-any-return]
+        return logs
 
 
 def _filters(bands: int, size: int, rate: int) -> npt.NDArray[np.float32]:

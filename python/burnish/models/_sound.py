@@ -157,7 +157,7 @@ def _mean(channels: npt.NDArray[Any]) -> Samples:
     if len(channels) == 1:
         return np.ascontiguousarray(channels[0], np.float32)
     # NumPy is slow to reduce over a short axis that is innermost in memory.
-    total = channels[0].astype(np.float32)
+    total: Samples = channels[0].astype(np.float32)
     for channel in channels[1:]:
         total += channel
     total /= len(channels)

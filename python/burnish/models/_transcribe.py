@@ -213,10 +213,10 @@ class Transcription:
         """Keep the segments of a track's window, and return how many frames it moves on."""
         first, heard = track.place, min(track.frames - track.place, self.mel.frames)
         spans, rest = self._tokens.split(reply, heard // _STRIDE)
-        for start, end, tokens in spans:
+        for opening, closing, tokens in spans:
             if text := self._tokens.text(tokens).strip():
-                times = (self._seconds(first + _STRIDE * each) for each in (start, end))
-                track.segments.append(Segment(*times, text=text, tokens=tokens))
+                start, end = (self._seconds(first + _STRIDE * each) for each in (opening, closing))
+                track.segments.append(Segment(start, end, text, tokens))
         track.place = min(first + (heard if rest is None else _STRIDE * rest), track.frames)
         return track.place - first
 

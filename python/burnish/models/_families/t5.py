@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -136,8 +137,11 @@ class MLP(nn.Module):
     def __init__(self, config: T5Config) -> None:
         super().__init__()
         self.gated = config.gated
-        for name in ("wi_0", "wi_1") if config.gated else ("wi",):
-            setattr(self, name, nn.Linear(config.width, config.inner_width, bias=False))
+        widening = partial(nn.Linear, config.width, config.inner_width, bias=False)
+        if config.gated:
+            self.wi_0, self.wi_1 = widening(), widening()
+        else:
+            self.wi = widening()
         self.activation = activation(config.activation)
         self.drop = nn.Dropout(config.attention_dropout)
         self.wo = nn.Linear(config.inner_width, config.width, bias=False)

@@ -75,7 +75,7 @@ class Encoder(nn.Module):
         self.layer_norm = nn.LayerNorm(config.width, config.eps)
 
     def forward(self, spectrograms: _TensorLike) -> Any:
-        like = self.layer_norm.weight
+        like: Any = self.layer_norm.weight
         x = spectrograms
         x = x if isinstance(x, Tensor) else _core.asarray(x, device=like.device)
         if x.ndim != 3 or x.shape[1:] != self.shape:
