@@ -109,9 +109,9 @@ def test_a_batch_of_recordings_gives_the_segments_of_each(ours, folder, options)
 
 
 def test_a_short_recording_needs_no_times_on_each_device(folder, device):
-    transcript = bn.models.load(folder, device=device).transcribe(noise(0.6, 3), timestamps=False)
+    transcript = bn.models.load(folder, device=device).transcribe(noise(1, 3), timestamps=False)
     assert transcript.text
-    assert_as_transformers(transcript, folder, noise(0.6, 3), timestamps=False)
+    assert_as_transformers(transcript, folder, noise(1, 3), timestamps=False)
 
 
 def test_a_saved_model_keeps_its_recipe_and_may_state_a_language(ours, tmp_path):
