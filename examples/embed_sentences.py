@@ -18,15 +18,9 @@ SENTENCES = [
 ]
 
 
-def embed(model, texts):
-    """Return a unit vector for each text: the mean of its tokens' features, without the padding."""
-    tokens, mask = model.tokenizer.encode_batch(texts, max_length=model.config.context)
-    return bn.nn.functional.normalize((model(tokens, mask) * mask[..., None]).sum(axis=1))
-
-
 def main():
     question = sys.argv[1] if len(sys.argv) > 1 else "How do I bake bread?"
-    vectors = embed(bn.models.load(MODEL), [question, *SENTENCES])
+    vectors = bn.models.load(MODEL).embed([question, *SENTENCES])
     cosines = (vectors[1:] @ vectors[0]).tolist()
     for cosine, sentence in sorted(zip(cosines, SENTENCES, strict=True), reverse=True):
         print(f"{cosine:6.3f}  {sentence}")
