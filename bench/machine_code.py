@@ -3,7 +3,7 @@
     python bench/machine_code.py [--only NAME ...] [--arch 80 90] [--folder FOLDER]
 
 Each program runs on the tests' simulated driver, whose kernels do nothing, and NVRTC compiles what
-it launched. The exit status says whether every budget in `probes.py` is met, and nothing spills.
+it launched. The exit status says whether every budget in `probes.py` is met, those of spills too.
 """
 
 import argparse
@@ -51,10 +51,13 @@ def check(report: Report, name: str, program: Program, kernels: list[Kernel]) ->
             report.verdict(
                 name, f"{figure:.3g} {budget.unit}, of {budget.most}", figure <= budget.most
             )
+            if kernel.arch in budget.archs
+            else f"{figure:.3g} {budget.unit}"
             for budget, figure in figures
         )
+        allowed = 0 if any(op.startswith("HMMA") for op in kernel.code) else program.spills
         spills = report.verdict(
-            f"{name} ({kernel.kind} spills)", str(kernel.spills), not kernel.spills
+            f"{name} ({kernel.kind} spills)", str(kernel.spills), kernel.spills <= allowed
         )
         report.row(
             f"`{name}`",

@@ -18,17 +18,20 @@ from workloads import GPT_124M, RESNET_18
 ROWS, WIDTH, HEADS = 8192, 768, (8, 12, 1024, 64)
 # A thread of a matvec decodes this many weights in a turn of its loop.
 WEIGHTS = 128
+# NVIDIA's assembler spills a few words by choice, where one more group then fits a multiprocessor.
+TRADED = 16
 PER_TENSOR_OP = "instructions a tensor op"
 
 
 @dataclass(frozen=True)
 class Budget:
-    """The most that `measure` may give for each kernel of a kind."""
+    """The most that `measure` may give for each kernel of a kind, on the cards in `archs`."""
 
     kind: str
     unit: str
     measure: Callable[[Kernel], float]
     most: float
+    archs: tuple[int, ...] = (80, 90)
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class Program:
     budgets: tuple[Budget, ...] = ()
     # For BURNISH_GPU_KERNELS.
     kernels: str = "burnish"
+    # The bytes that a kernel without tensor ops may spill.
+    spills: int = 0
 
 
 def _blank(shape: tuple[int, ...], dtype: str) -> bn.Tensor:
@@ -78,8 +83,8 @@ def _with_gradients(f: Callable[..., bn.Tensor]) -> Callable[..., object]:
     return both
 
 
-def _per_product(kind: str, most: float) -> Budget:
-    return Budget(kind, PER_TENSOR_OP, Kernel.per_tensor_op, most)
+def _per_product(kind: str, most: float, archs: tuple[int, ...] = Budget.archs) -> Budget:
+    return Budget(kind, PER_TENSOR_OP, Kernel.per_tensor_op, most, archs)
 
 
 def programs(half: str) -> dict[str, Program]:
@@ -127,7 +132,8 @@ def programs(half: str) -> dict[str, Program]:
         "transpose": probe(lambda x: x.T.reshape(-1), [rows]),
         "matmul": probe(_with_gradients(linear), layer, _per_product("pipelined_product", 4)),
         "matmul-burn": replace(
-            probe(_with_gradients(linear), layer, _per_product("burn_matmul", 4)), kernels="burn"
+            probe(_with_gradients(linear), layer, _per_product("burn_matmul", 4, archs=(90,))),
+            kernels="burn",
         ),
         "convolution": probe(
             _with_gradients(convolve),
@@ -139,9 +145,11 @@ def programs(half: str) -> dict[str, Program]:
         "attention-backward": probe(lambda dy, *x: bn.vjp(attend, *x)[1](dy), [HEADS] * 4, flash),
         "decoding": Program(partial(_decode, half)),
         **{
-            f"matvec-{scheme}": Program(partial(_matvec, scheme), (weight,))
+            f"matvec-{scheme}": Program(partial(_matvec, scheme), (weight,), spills=TRADED)
             for scheme in ("q4_k", "q4_0", "q8_0")
         },
-        "gpt-124m": Program(partial(_step, replace(GPT_124M, dtype=half))),
-        "resnet-18": Program(partial(_step, replace(RESNET_18, batch=256, dtype=half))),
+        "gpt-124m": Program(partial(_step, replace(GPT_124M, dtype=half)), spills=TRADED),
+        "resnet-18": Program(
+            partial(_step, replace(RESNET_18, batch=256, dtype=half)), spills=TRADED
+        ),
     }

@@ -4,9 +4,7 @@
 
 use burnish_ir::{DType, Scheme};
 
-use crate::code::{
-    Buffer, Packed, Term, Var, WIDEST_ACCESS, capabilities, fma, hidden_zero, ptx, select,
-};
+use crate::code::{Buffer, Packed, Term, Var, WIDEST_ACCESS, capabilities, fma, hidden_zero, ptx};
 use crate::kernels::Array;
 use crate::kernels::elementwise::decode;
 use crate::kernels::math::{operand_from_half, settle};
@@ -49,7 +47,8 @@ fn float(q: Var) -> Var {
     q.to(DType::I32).to(DType::F32)
 }
 
-/// The `side` half of a block's `strip`. Its `byte` and `short` are read at a byte and some more.
+/// The `side` half of a block's `strip`. Its `byte` and `short` are read at a byte and some more,
+/// and a `byte` may have other bits above its own.
 fn describe(
     scheme: Scheme,
     [strip, side]: [Var; 2],
@@ -71,8 +70,9 @@ fn describe(
         Scheme::Q5_1 => plain(nibbles(8), fifths(4), 0, Some(half(2))),
         Scheme::Q4K | Scheme::Q5K => {
             let [first, second, third] = [4, 8, 12].map(|at| byte(strip & 3, at));
-            let six =
-                |top: Var, low: Var| float(select(strip.lt(4), top & 63, low | top >> 6 << 4));
+            // The last four strips have four bits in the third byte, and two at the top of another.
+            let (fall, four) = ((strip & 4) >> 1, (strip >> 2) * 15);
+            let six = |top: Var, low: Var| float(top >> fall & (four ^ 63) | low & four);
             let (at, high) = match scheme {
                 Scheme::Q5K => (48, High::Field(field(start, 16, strip, 1))),
                 _ => (16, High::None),
@@ -81,7 +81,7 @@ fn describe(
                 low: field(strip >> 1 << 5, at, (strip & 1) << 2, 4),
                 high,
                 zero: 0,
-                scale: half(0) * six(first, third & 15),
+                scale: half(0) * six(first, third),
                 least: Some(-settle(half(2) * six(second, third >> 4))),
             }
         }
@@ -89,7 +89,7 @@ fn describe(
             low: field(strip >> 2 << 6 | (strip & 1) << 5, 0, (strip & 2) << 1, 4),
             high: High::Field(field(strip >> 2 << 5, 128, (strip & 3) << 1, 2)),
             zero: 32,
-            scale: settle(half(208) * float((byte(strip << 1 | side, 192) ^ 128) - 128)),
+            scale: settle(half(208) * float((byte(strip << 1 | side, 192) & 255 ^ 128) - 128)),
             least: None,
         },
     }
@@ -165,11 +165,11 @@ impl Strips {
         let head =
             bytes.is_multiple_of(WIDEST_ACCESS).then(|| read(self.fields, start.like(0), 0, HALF));
         let small = |from: Packed, at: Var, more: usize, len: usize| match &head {
-            Some(head) => head[more / 4] >> ((at + more % 4) << 3) & ((1 << (8 * len)) - 1),
+            Some(head) => head[more / 4] >> ((at + more % 4) << 3),
             None => read(from, at, more, len)[0],
         };
         let byte = |at, more| small(self.bytes, at, more, 1);
-        let short = |at, more| small(self.shorts, at, more, 2);
+        let short = |at, more| small(self.shorts, at, more, 2) & 0xFFFF;
         let mut weights = Vec::new();
         for side in 0..2 {
             let half =
@@ -178,13 +178,22 @@ impl Strips {
             let is_biased = capabilities().is_ampere && half.least.is_none() && values == STRIP;
             let zero = half.zero + if is_biased { BIAS } else { 0 };
             let least = half.least.unwrap_or_else(|| half.scale * f64::from(-zero));
+            // These nibbles stay where they lie in their bytes, which saves a shift for each word.
+            let stays = self.scheme == Scheme::Q4K;
+            let rise = if stays { half.low.shift } else { 0.of(DType::U32) };
             for word in 0..HALF / 4 {
                 let field =
                     |it: Field| read(self.fields, it.at, it.more + side * it.pace, HALF)[word];
-                let quants = half.quants((4 * word).of(DType::U32), 4, field);
+                let quants = match stays {
+                    true => field(half.low) & (0x0f0f_0f0f.of(DType::U32) << half.low.shift),
+                    false => half.quants((4 * word).of(DType::U32), 4, field),
+                };
                 let (quants, unit) =
                     if is_biased { (biased(quants), 1.0) } else { as_floats(quants) };
-                weights.extend(quants.map(|q| fma(q, half.scale * (1.0 / unit), least)));
+                // This takes the shift off the exponent.
+                let inverse = (1.0 / unit).of(DType::F32).bits() - (rise << 23);
+                let scale = half.scale * inverse.bitcast(DType::F32);
+                weights.extend(quants.map(|q| fma(q, scale, least)));
             }
         }
         weights
