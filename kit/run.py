@@ -317,7 +317,6 @@ def _options() -> argparse.Namespace:
         add(flag, type=parse, default=known, metavar="A,B", help=f"some of {', '.join(known)}")
 
     names("--stages", list(STAGES))
-    names("--backends", BACKENDS)
     names("--workloads", [*FORMULAS, *TRAINING_STEPS])
     add("--pytest-args", default="", metavar="TEXT", help="such as 'tests/ops -k matmul'")
     add("--workers", type=int, default=min(os.cpu_count() or 1, 16), help="for the tests")
@@ -327,8 +326,9 @@ def _options() -> argparse.Namespace:
     )
     add("--software", action="store_true", help="accept a software driver, and allow it more time")
     options = parser.parse_args()
-    if not any((KIT / "wheels").glob("burnish-*.whl")):
-        parser.error("this folder has no wheels; run make card-kit, and then build/card-kit/run.py")
+    options.backends = [name for name in BACKENDS if any(KIT.glob(f"wheels/burnish_{name}-*.whl"))]
+    if not options.backends:
+        parser.error("this folder has no wheels; make card-kit writes the kits to build/card-kit")
     if not options.report.parent.is_dir():
         parser.error(f"--report must be in a folder that exists, got {options.report}")
     options.work = Path(options.work or tempfile.mkdtemp(prefix="card-kit-")).resolve()
@@ -348,7 +348,9 @@ def main() -> int:
             runner.run(name, make(options))
             print(f"== {name}: {verdict([each for each in runner.results if each.stage == name])}")
     if not runner.results:
-        sys.exit("Nothing ran, since --backends and --workloads leave those stages nothing to do")
+        sys.exit(
+            "Nothing ran, since this kit's backend and --workloads leave those stages nothing to do"
+        )
     print(f"The report is {options.report}, and the whole logs are in {options.work}")
     return 1 if faults(runner.results) else 0
 

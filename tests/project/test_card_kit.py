@@ -41,6 +41,7 @@ def kit(tmp_path):
             "def device_info(device): return {'software': device == 'vulkan'}",
         },
         "burnish_cuda": {"burnish_cuda/__init__.py": ""},
+        "burnish_vulkan": {"burnish_vulkan/__init__.py": ""},
         "pytest": {"pytest/__init__.py": "raise SystemExit('the machine has its own')"},
         "carried": {"carried.py": "VALUE = 3"},
     }
@@ -107,7 +108,8 @@ def test_a_sanitizers_finding_comes_with_its_line(kit):
 def test_a_run_with_no_fault_has_status_0_and_a_wrong_name_runs_nothing(kit):
     status, outcomes, errors = run(kit, "--stages", "start,demo")
     assert (status, outcomes) == (2, {}) and "there is no 'demo'" in errors
-    status, outcomes, _ = run(kit, "--stages", "bench-cuda,bench-vulkan", "--backends", "vulkan")
+    next(kit.glob("wheels/burnish_cuda-*")).unlink()
+    status, outcomes, _ = run(kit, "--stages", "bench-cuda,bench-vulkan")
     assert (status, {step.split()[0] for step in outcomes}) == (0, {"bench-vulkan"})
 
 
