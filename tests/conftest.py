@@ -84,6 +84,13 @@ def gpu(request, monkeypatch):
 
 
 @pytest.fixture
+def unrounded():
+    """Has quantized layers take their inputs as they are, as an oracle in floats does."""
+    with bn.precision(quantized="exact"):
+        yield
+
+
+@pytest.fixture
 def interruptible():
     """Makes Ctrl-C raise, even if the tests were started in the background, which ignores it."""
     before = signal.signal(signal.SIGINT, signal.default_int_handler)

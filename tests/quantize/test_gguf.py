@@ -37,6 +37,7 @@ def whole(tmp_path_factory):
 
 @pytest.mark.parametrize("name", tiny.MODELS)
 @pytest.mark.parametrize("scheme", [None, "q4_0", "bfloat16"])
+@pytest.mark.usefixtures("unrounded")
 def test_a_model_comes_back(name, scheme, path):
     model = tiny.model(name)
     model = bn.quantize(model, scheme) if scheme else model
@@ -122,6 +123,7 @@ def test_a_bias_that_a_file_lacks_is_zero(path):
     assert_close(bn.models.load(path)(TOKENS), model(TOKENS).numpy(), FLOAT32, 64)
 
 
+@pytest.mark.usefixtures("unrounded")
 def test_a_file_goes_on_to_a_folder_and_a_device(whole, path, device):
     path.write_bytes(whole)
     with bn.use_device("cpu"):

@@ -1,4 +1,4 @@
-"""`dequantize` against the `gguf` package, and `quantized_linear` against NumPy in float64."""
+"""`dequantize` against the `gguf` package, and the exact `quantized_linear` against NumPy."""
 
 import numpy as np
 import pytest
@@ -11,7 +11,7 @@ from ops.modes import compiled, eagerly
 from ops.sampling import cases, some
 from quantize.blocks import SCALES, SCHEMES, dequantized, random_weight
 
-pytestmark = pytest.mark.usefixtures("device")
+pytestmark = pytest.mark.usefixtures("device", "unrounded")
 
 each_scheme = pytest.mark.parametrize("scheme", SCHEMES)
 

@@ -104,6 +104,7 @@ def test_a_scheme_falls_back_where_its_block_does_not_divide(scheme, width, stor
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.usefixtures("unrounded")
 def test_a_copy_computes_with_the_rounded_weights(scheme):
     model = Tied()
     before = model(TOKENS).numpy()
@@ -133,6 +134,7 @@ LAYERS = {
 
 
 @pytest.mark.parametrize("make, shapes, count", LAYERS.values(), ids=LAYERS)
+@pytest.mark.usefixtures("unrounded")
 def test_other_layers_unpack_their_weights(make, shapes, count):
     model, inputs = make(), [bn.asarray(normal(*shape)) for shape in shapes]
     small = bn.quantize(model, "q4_0")
@@ -168,6 +170,7 @@ def test_ties_survive(scheme, tmp_path):
         assert_close(twin(TOKENS), expected, FLOAT32, 256)
 
 
+@pytest.mark.usefixtures("unrounded")
 def test_moving_between_devices(device):
     with bn.use_device("cpu"):
         small = bn.quantize(Tied(32), "q8_0")
@@ -197,6 +200,7 @@ def test_quantizing_again_starts_from_the_rounded_weights():
     assert_equal(blocks, gguf.quantize(dequantized(once.weight_q8_0, "q8_0"), gguf_type("q4_0")))
 
 
+@pytest.mark.usefixtures("unrounded")
 def test_gradients_pass_through_and_leave_out_the_weights():
     model = Tied(32)
     small = bn.quantize(model, "q4_0").unfreeze()

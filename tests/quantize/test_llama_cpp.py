@@ -71,6 +71,7 @@ def test_it_computes_and_tokenizes_alike(name, tmp_path):
     "name, scheme",
     [("gpt2", "q4_k"), ("llama", "q4_0"), ("qwen2", "q8_0"), ("biased", "bfloat16")],
 )
+@pytest.mark.usefixtures("unrounded")
 def test_it_runs_quantized_models(name, scheme, tmp_path):
     model, path = bn.quantize(tiny.model(name, 256, 1), scheme), tmp_path / "tiny.gguf"
     bn.models.save(path, model)
@@ -80,6 +81,7 @@ def test_it_runs_quantized_models(name, scheme, tmp_path):
 
 
 @pytest.mark.parametrize("mix", ["q4_k_m", "q5_k_m", "q4_1", "q5_1"])
+@pytest.mark.usefixtures("unrounded")
 def test_its_mixes_of_types_load(mix, tmp_path):
     source, path = tmp_path / "source.gguf", tmp_path / "mixed.gguf"
     bn.models.save(source, tiny.model("llama3", 256, 1))
@@ -90,6 +92,7 @@ def test_its_mixes_of_types_load(mix, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "gemma3"])
+@pytest.mark.usefixtures("unrounded")
 def test_other_architectures_that_it_quantizes_load_and_are_saved_so(name, tmp_path):
     source, path = tmp_path / "source.gguf", tmp_path / "small.gguf"
     bn.models.save(source, tiny.model(name))
@@ -164,3 +167,13 @@ def test_sentencepiece_follows_the_scores(prefix, tmp_path):
     tiny.rewrite(path, {"tokenizer.ggml.scores": scores, "tokenizer.ggml.add_space_prefix": prefix})
     text = tiny.TEXT + tiny.topics["assignment"][:2000]
     assert bn.models.load(path).tokenizer.encode(text) == their_tokens(path, text)
+
+
+@pytest.mark.parametrize("scheme", ["q8_0", "q4_0"])
+def test_rounding_the_inputs_costs_what_it_does_there(scheme, tmp_path):
+    model, path = bn.quantize(tiny.model("llama", 256, 1), scheme), tmp_path / "tiny.gguf"
+    bn.models.save(path, model)
+    tokens, theirs = their_logits(path)
+    with bn.precision(quantized="exact"):
+        exact = assert_alike(model, path)
+    assert np.std(model(tokens[None])[0, -1].numpy() - exact) < 1.5 * np.std(theirs - exact)

@@ -28,18 +28,26 @@ def use_device(device: _core.Device | str) -> Iterator[_core.Device]:
 
 
 @contextmanager
-def precision(*, matmul: _Precision = "highest", conv: _Precision = "tf32") -> Iterator[None]:
+def precision(
+    *,
+    matmul: _Precision = "highest",
+    conv: _Precision = "tf32",
+    quantized: Literal["int8", "exact"] | None = None,
+) -> Iterator[None]:
     """Say how exact float32 matmul and convolution must be in a `with` block, for this thread.
 
     `"tf32"` lets an NVIDIA card round the factors to 11 significant bits and use its tensor cores.
     It lets the CPU convolve by Winograd's method, whose error is a few times larger. Other
     devices always use full float32. The defaults are PyTorch's, and hold outside any block.
 
+    With `quantized="int8"`, which holds outside any block, a quantized layer on the CPU rounds its
+    input to 8 bits. With `"exact"` it does not. `None` leaves that as it is.
+
     >>> with bn.precision(matmul="tf32"):
     ...     (bn.ones((2, 3)) @ bn.ones(3)).tolist()
     [3.0, 3.0]
     """
-    previous = _core.swap_precision(matmul, conv)
+    previous = _core.swap_precision(matmul, conv, quantized)
     try:
         yield
     finally:

@@ -10,13 +10,21 @@ use crate::Value;
 pub struct Precisions {
     pub matmul: Precision,
     pub conv: Precision,
+    /// Whether a quantized layer may round its input to 8 bits.
+    pub rounds_quantized: bool,
     /// The half dtype that products convert their factors to.
     pub autocast: Option<DType>,
 }
 
 thread_local! {
-    static CURRENT: Cell<Precisions> =
-        const { Cell::new(Precisions { matmul: Precision::Highest, conv: Precision::Tf32, autocast: None }) };
+    static CURRENT: Cell<Precisions> = const {
+        Cell::new(Precisions {
+            matmul: Precision::Highest,
+            conv: Precision::Tf32,
+            rounds_quantized: true,
+            autocast: None,
+        })
+    };
 }
 
 pub fn current() -> Precisions {

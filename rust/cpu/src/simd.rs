@@ -42,6 +42,12 @@ pub fn level() -> Level {
     })
 }
 
+/// Whether the CPU is to act as an older one, which has none of the extensions of that level either.
+#[cfg(target_arch = "x86_64")]
+pub fn is_lowered() -> bool {
+    level() < detect()
+}
+
 fn detect() -> Level {
     #[cfg(target_arch = "x86_64")]
     if !is_x86_feature_detected!("f16c") {
@@ -85,11 +91,11 @@ isa!(pulp::x86::V4 = Self::new_unchecked());
 #[cfg(target_arch = "x86_64")]
 isa!(pulp::x86::V3 = Self::new_unchecked(), REGISTERS: usize = 16);
 #[cfg(target_arch = "aarch64")]
-type Baseline = pulp::aarch64::Neon;
+pub type Baseline = pulp::aarch64::Neon;
 #[cfg(target_arch = "aarch64")]
 isa!(Baseline = Self::new_unchecked());
 #[cfg(not(target_arch = "aarch64"))]
-type Baseline = pulp::Scalar128b;
+pub type Baseline = pulp::Scalar128b;
 #[cfg(not(target_arch = "aarch64"))]
 isa!(Baseline = pulp::Scalar128b, FMA: bool = false, REGISTERS: usize = 16);
 

@@ -32,7 +32,7 @@ pub trait Widening: Simd {
         run.convert_from_f32_slice(bytemuck::cast_slice(&[x]));
     }
 
-    /// Of numbers below 2^31.
+    /// Of signed numbers.
     #[inline(always)]
     fn to_floats(self, x: Self::u32s) -> Self::f32s {
         by_lane(|lane| bytemuck::cast_slice::<_, i32>(&[x])[lane] as f32)

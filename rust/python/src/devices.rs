@@ -191,8 +191,13 @@ fn supports(device: &Object, dtype: &Object) -> PyResult<bool> {
 
 /// Sets this thread's precisions, and returns the ones that it had.
 #[pyfunction]
-#[pyo3(signature = (matmul, conv, /))]
-fn swap_precision(matmul: &str, conv: &str) -> PyResult<(&'static str, &'static str)> {
+#[pyo3(signature = (matmul, conv, quantized, /))]
+fn swap_precision(
+    matmul: &str,
+    conv: &str,
+    quantized: Option<&str>,
+) -> PyResult<(&'static str, &'static str, &'static str)> {
+    const INPUTS: [&str; 2] = ["exact", "int8"];
     const NAMES: [(&str, Precision); 2] =
         [("highest", Precision::Highest), ("tf32", Precision::Tf32)];
     entry("precision", || {
@@ -202,12 +207,20 @@ fn swap_precision(matmul: &str, conv: &str) -> PyResult<(&'static str, &'static 
             })
         };
         let old = precision::current();
+        let before = INPUTS[usize::from(old.rounds_quantized)];
+        let quantized = quantized.unwrap_or(before);
+        if !INPUTS.contains(&quantized) {
+            Err(
+                error!(Argument, "expected quantized to be \"int8\" or \"exact\", got {quantized:?}"; precision = quantized.to_owned()),
+            )?;
+        }
         precision::set(Precisions {
+            rounds_quantized: quantized == INPUTS[1],
             matmul: read("matmul", matmul)?,
             conv: read("conv", conv)?,
             ..old
         });
-        Ok((NAMES[old.matmul as usize].0, NAMES[old.conv as usize].0))
+        Ok((NAMES[old.matmul as usize].0, NAMES[old.conv as usize].0, before))
     })
 }
 

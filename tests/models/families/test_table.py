@@ -97,6 +97,7 @@ def test_it_takes_lora_that_peft_reads(row, theirs, ours, source, tmp_path):
 
 
 @main_rows
+@pytest.mark.usefixtures("unrounded")
 def test_it_quantizes_and_is_saved_so(row, theirs, ours, tmp_path):
     inputs, small = row.inputs.values(), bn.quantize(ours, "q8_0")
     assert any(name.endswith("_q8_0") for name in small.state_dict())

@@ -39,8 +39,8 @@ pub fn dequantize(blocks: &Value, scheme: Scheme) -> Result<Value> {
     }
 }
 
-fn multiply(x: &Value, blocks: &Value, scheme: Scheme) -> Result<Value> {
-    apply(KernelOp::QuantizedMatmul(QuantizedMatmul { scheme }).into(), &[x, blocks])
+fn multiply(x: &Value, blocks: &Value, how: QuantizedMatmul) -> Result<Value> {
+    apply(KernelOp::QuantizedMatmul(how).into(), &[x, blocks])
 }
 
 /// `x @ dequantize(blocks).T + bias`, in at least float32, and with a result of the dtype of `x`.
@@ -64,11 +64,12 @@ pub fn quantized_linear(
     }
     check_bias(bias, shape[0])?;
     let inputs: Vec<_> = [x, blocks].into_iter().chain(bias).collect();
+    let rounds = crate::precision::current().rounds_quantized;
     composite(label!("quantized_linear", scheme = scheme.name()), &inputs, |v| {
         let batch = &x.sizes()[..x.rank() - 1];
         let rows = v[0].widen()?.reshape(&[batch.iter().product(), shape[1]])?;
         let y = match rows.dtype {
-            DType::F32 => multiply(&rows, &v[1], scheme)?,
+            DType::F32 => multiply(&rows, &v[1], QuantizedMatmul { scheme, rounds })?,
             wide => product(
                 &rows,
                 &matrix_transpose(&dequantize(&v[1], scheme)?.cast(wide)?)?,
@@ -81,7 +82,7 @@ pub fn quantized_linear(
 }
 
 impl Rules for QuantizedMatmul {
-    /// Only a 16-bit weight can be asked for its own.
+    /// It passes straight through any rounding. Only a 16-bit weight can be asked for its own.
     fn derivative(&self, d: &Derivative, wanted: &[bool]) -> Result<Vec<Option<Value>>> {
         let (x, blocks, g) = (&d.inputs[0], &d.inputs[1], d.cotangent());
         by_input(wanted, |input| match input {
@@ -95,7 +96,7 @@ impl Rules for QuantizedMatmul {
         let weights = || matrix_transpose(&dequantize(blocks, self.scheme)?);
         Ok(vec![match b.batched[1] {
             true => product(&b.whole(0)?, &weights()?, Precision::Highest)?,
-            false => multiply(&x.fold_into(0)?, blocks, self.scheme)?.reshape(&b.shape)?,
+            false => multiply(&x.fold_into(0)?, blocks, *self)?.reshape(&b.shape)?,
         }])
     }
 }

@@ -1,13 +1,15 @@
-//! Products with quantized weights. All arithmetic is float32, on the weights' exact values.
+//! Products with quantized weights. All arithmetic here is float32, on the weights' exact values.
 
 mod blocks;
+mod integer;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
 use burnish_ir::{Arg, Dequantize, KernelCall, Operand, QuantizedMatmul, Result, Scheme, Task};
 
 use self::blocks::{Row, Rows};
-use crate::executable::{CpuKernel, Launch, operands};
+use self::integer::{IntegerPlan, Kernel};
+use crate::executable::{CpuKernel, Launch};
 use crate::memory::{self, Scratch};
 use crate::product::Small;
 use crate::simd::Entry;
@@ -84,26 +86,28 @@ struct Pointers {
     y: *mut f32,
 }
 
+impl Pointers {
+    fn of([x, blocks, y]: &[Operand; 3], inputs: &[Arg], outputs: &[Arg]) -> Pointers {
+        Pointers {
+            x: memory::operand_address(&inputs[0], x).cast(),
+            blocks: memory::operand_address(&inputs[1], blocks),
+            y: memory::operand_address(&outputs[0], y).cast(),
+        }
+    }
+}
+
 /// Between the rows of a decoded panel. An odd number of cache lines spreads them over the sets.
 const PITCH: usize = DEPTH + 16;
 
 impl QuantizedPlan {
-    pub fn new(scheme: Scheme, inputs: &[Operand], output: &Operand) -> Self {
+    pub fn new(scheme: Scheme, operands: [Operand; 3], sizes: [usize; 3]) -> Self {
+        let [rows, depth, columns] = sizes;
         let (decode, dot) = blocks::kernels(scheme);
         #[cfg(target_arch = "x86_64")]
-        let dot = x86::dot(scheme, inputs[0].layout.shape[1]).unwrap_or(dot);
-        let sizes @ [rows, depth, columns] =
-            [output.layout.shape[0], inputs[0].layout.shape[1], output.layout.shape[1]];
+        let dot = x86::dot(scheme, depth).unwrap_or(dot);
         let panel = [rows, depth.min(DEPTH), columns.min(PANEL)];
         let product = Small::new(panel, [depth as isize, 1], [1, PITCH as isize], columns as isize);
-        QuantizedPlan {
-            scheme,
-            decode,
-            dot,
-            product,
-            operands: [&inputs[0], &inputs[1], output].map(Clone::clone),
-            sizes,
-        }
+        QuantizedPlan { scheme, decode, dot, product, operands, sizes }
     }
 
     /// Streams the weight through once, in groups of rows that stay in the first-level cache.
@@ -185,12 +189,7 @@ impl QuantizedPlan {
 
 impl Launch for QuantizedPlan {
     unsafe fn run(&self, inputs: &[Arg], outputs: &[Arg]) -> Result<()> {
-        let [x, blocks, y] = &self.operands;
-        let pointers = Pointers {
-            x: memory::operand_address(&inputs[0], x).cast(),
-            blocks: memory::operand_address(&inputs[1], blocks),
-            y: memory::operand_address(&outputs[0], y).cast(),
-        };
+        let pointers = Pointers::of(&self.operands, inputs, outputs);
         // SAFETY: the caller's contract, and the operands are contiguous.
         unsafe {
             if self.sizes[0] <= FEW_ROWS { self.run_few(pointers) } else { self.run_many(pointers) }
@@ -211,7 +210,13 @@ impl CpuKernel for Dequantize {
 
 impl CpuKernel for QuantizedMatmul {
     fn prepare(&self, _: &KernelCall, task: &Task) -> Box<dyn Launch> {
-        let (inputs, output) = (operands(&task.inputs), &task.outputs[0].operand);
-        Box::new(QuantizedPlan::new(self.scheme, &inputs, output))
+        let operands =
+            [&task.inputs[0], &task.inputs[1], &task.outputs[0]].map(|it| it.operand.clone());
+        let [x, _, y] = operands.each_ref().map(|it| &it.layout.shape);
+        let sizes = [y[0], x[1], y[1]];
+        match Kernel::best(self.scheme).filter(|_| self.rounds && !sizes.contains(&0)) {
+            Some(kernel) => Box::new((IntegerPlan::new(self.scheme, kernel, sizes), operands)),
+            None => Box::new(QuantizedPlan::new(self.scheme, operands, sizes)),
+        }
     }
 }

@@ -9,6 +9,9 @@ use crate::{DType, Layout, Scheme, Sizes, Type, Typed, Types, Use};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct QuantizedMatmul {
     pub scheme: Scheme,
+    /// Whether the first factor may be rounded to 8 bits, with a scale for every 32 values or fewer.
+    #[serde(default)]
+    pub rounds: bool,
 }
 
 impl Primitive for QuantizedMatmul {

@@ -36,16 +36,12 @@ ROBERTA = encoder("Roberta", ["query", "value"], **OPTIONS)
 MPNET = encoder("MPNet", ["q", "v"], **OPTIONS)
 SPECIAL = {f"{role}_token_id": 1 for role in ("pad", "bos", "eos", "cls", "sep")}
 MODERNBERT = encoder("ModernBert", ["Wqkv"], **OPTIONS, **SPECIAL, local_attention=8)
-MAIN = [DISTILBERT, ROBERTA, MODERNBERT]
+MAIN = [DISTILBERT, ROBERTA, MPNET, MODERNBERT]
 BIASES = dict.fromkeys(["norm_bias", "attention_bias", "mlp_bias", "classifier_bias"], True)
 BASES = {"global_rope_theta": 50.0, "local_rope_theta": 3.0, "global_attn_every_n_layers": 2}
 ROWS = [
     *MAIN,
     *(variant for row in MAIN for variant in with_other_heads(row)),
-    # MPNet is mostly used with no head.
-    replace(MPNET, architecture="MPNetModel"),
-    MPNET.variant(),
-    *with_other_heads(MPNET)[1:],
     with_other_heads(BERT)[-1],
     ROBERTA.variant("XLMRobertaForSequenceClassification"),
     ROBERTA.variant(pad_token_id=3, hidden_act="relu"),
