@@ -415,3 +415,33 @@ def test_looking_for_columns_uses_up_no_sample():
 
     samples = zip(NUMBERS, CODES, strict=True)
     assert len(fit(net(), Stream(), epochs=1)["loss"]) == 1
+
+
+def test_a_datasets_text_labels_are_numbered_by_the_schema(model):
+    samples = list(zip(NUMBERS, TEXT.tolist(), strict=True))
+    fit(model, samples, validation=samples)
+    logits = torch.tensor(model(NUMBERS.astype(np.float32)).numpy())
+    expected = torch.nn.functional.cross_entropy(logits, torch.tensor(2 - CODES)).item()
+    assert evaluate(model, samples, loss="cross_entropy")["loss"] == pytest.approx(expected, 1e-5)
+    assert schema(model).labels == LABELS
+
+
+def test_a_datasets_text_labels_are_numbered_by_a_pretrained_head():
+    sizes = {"vocab_size": 3, "hidden_size": 12, "num_hidden_layers": 1, "intermediate_size": 8}
+    named = bn.models.BERT(sizes).set_head("text-classification", PLANS)
+    numbered, samples = named.clone(), [(np.array([code]), PLANS[code]) for code in CODES]
+    fit(named, samples, seed=0)
+    fit(numbered, (CODES[:, None], CODES), seed=0)
+    loss = evaluate(numbered, (CODES[:, None], CODES), loss="cross_entropy")["loss"]
+    assert evaluate(named, samples, loss="cross_entropy")["loss"] == pytest.approx(loss, 1e-5)
+    assert named.labels == PLANS
+    with pytest.raises(bn.DTypeError, match=r"'free'.*set model\.labels"):
+        fit(named, [(np.array([0]), "free")])
+
+
+def test_a_datasets_text_labels_that_nothing_numbers_are_named():
+    samples = list(zip(NUMBERS, TEXT.tolist(), strict=True))
+    loader = bn.data.Loader(samples, 8, collate_fn=lambda rows: (NUMBERS[:8], [y for _, y in rows]))
+    for data in (samples, loader):
+        with pytest.raises(bn.DTypeError, match=r"label.*class's number"):
+            fit(net(), data)

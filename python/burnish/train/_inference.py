@@ -87,9 +87,11 @@ def evaluate(
     """
     op = "evaluate"
     size = _arguments.integer(op, "batch_size", batch_size, low=1)
-    batches = Batches(op, "data", data, model, Tables(op, model), batch_size=size)
+    objective = Loss(op, loss)
+    tables = Tables(op, model, text_labels=objective.kind not in (None, "values"))
+    batches = Batches(op, "data", data, model, tables, batch_size=size)
     reading = Reading(op, class_axis, threshold)
-    scores = Scores(model, batches, Loss(op, loss), _metrics.resolve(op, metrics), reading)
+    scores = Scores(model, batches, objective, _metrics.resolve(op, metrics), reading)
     return Evaluation(model, batches, scores, _core.autocast_dtype(), compile).run()
 
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from burnish._base._arguments import listed
-from burnish._errors import ArgumentError, BurnishError
+from burnish._errors import ArgumentError, BurnishError, DTypeError
 from burnish.data import _frames, _schema
 from burnish.data._schema import Table
 from burnish.nn import Embedding
@@ -114,13 +114,31 @@ class Tables:
         return self._row(f"{_INPUT}.{name}", "the example", value)
 
     def sample(self, name: str, sample: Any, *, has_target: bool, learns: bool) -> Any:
-        """Return a dataset's sample, with arrays for the rows of frames."""
+        """Return a dataset's sample, with arrays for the rows of frames and a number for text."""
         if learns and not self._has_met_sample:
             self._learn_rows(sample)
             self._has_met_sample = True
+        what = f"a sample of {name}"
+        if has_target and isinstance(sample, tuple) and sample[1:] and isinstance(sample[-1], str):
+            sample = (*sample[:-1], self._label(what, sample[-1], learns))
         if not self._has_frames():
             return sample
-        return self._with_leaves(f"a sample of {name}", sample, has_target, self._row)
+        return self._with_leaves(what, sample, has_target, self._row)
+
+    def _label(self, what: str, label: str, learns: bool) -> Any:
+        """Number a label by the classes that are known. Finding more would read every sample."""
+        if _TARGET in self._tables:
+            return self._encoded(_TARGET, what, [label], learns)[0]
+        if not self._text_labels:
+            return label
+        names: list[str] = getattr(self._model, "_class_names", list)()
+        if label in names:
+            return names.index(label)
+        reason = f"{what} has the label {label!r}, and the model has no class of that name"
+        remedy = "a dataset's labels are not known in advance, so have it give the class's number"
+        if names:
+            remedy += f", or set model.labels, which are {listed(names)}"
+        raise DTypeError(self._op, f"{reason}; {remedy}", {"label": label})
 
     def _learn_rows(self, sample: Any) -> None:
         def learn(slot: str, what: str, value: Any) -> Any:
@@ -205,7 +223,7 @@ class Tables:
                     error.add_note("To fit it on other tables, call bn.train.forget_schema(model).")
                 raise
             if slot in self._unconfirmed and not table.takes_codes(value):
-                self._unconfirmed.remove(slot)
+                self._unconfirmed.discard(slot)
                 if self._is_attached:
                     self.attach()
         else:

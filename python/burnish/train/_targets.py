@@ -80,6 +80,10 @@ class Targets:
 
     def require_tensors(self, what: str, output: object, target: object) -> None:
         """Raise unless the loss or metric `what` has one tensor on each side."""
+        if isinstance(target, list) and target and isinstance(target[0], str):
+            reason = f"{what} expects numbers, but a batch of {self.name} has labels of text"
+            remedy = "have the dataset or its collate_fn give each class's number"
+            raise DTypeError(self.op, f"{reason}, such as {target[0]!r}; {remedy}")
         for side, value in (("the model to return", output), ("the target to be", target)):
             if not isinstance(value, Tensor):
                 raise DTypeError(
