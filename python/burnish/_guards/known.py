@@ -51,6 +51,9 @@ OWN_STATE = {
 # Attributes of Burnish's objects that never shape a graph: they serve to check the data, once, or
 # hold programs for plain code.
 UNGUARDED = {"Targets": ("whole", "_checked"), "Optimizer": ("_update_programs",)}
+# Private attributes that hold native state. Their class spells them wherever it uses them, so a
+# name that is computed for some unknown object is not taken to reach them.
+SPELLED = {"Tokenizer": ("_backend",)}
 
 # Those that are filled at first use, with tensors from outside the trace.
 OWN_CACHES = {"Optimizer": ("_slots",)}

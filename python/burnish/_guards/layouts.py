@@ -65,6 +65,7 @@ class Layout(NamedTuple):
     # Whether the search for parameters looks at all its attributes.
     is_record: bool
     unguarded: frozenset[str]
+    spelled: frozenset[str]
     # The attributes that Burnish's own constructors set.
     settings: frozenset[str]
 
@@ -110,4 +111,5 @@ def layout_of(cls: type, natives: dict[int, bool]) -> Layout:
         is_record="Module" in own or module_of(cls) == "collections" or _names.is_record(cls),
         settings=frozenset(name for code in constructors for name in bytecode.stored(code) or ()),
         unguarded=frozenset(name for each in own for name in known.UNGUARDED.get(each, ())),
+        spelled=frozenset(name for each in own for name in known.SPELLED.get(each, ())),
     )

@@ -164,7 +164,9 @@ def _attributes(reach: Reach, node: Node, layout: Layout, use: int) -> None:
             # Comparing a layer's own setting is quicker than checking that it is still an atom.
             is_setting = name in layout.settings and is_plain(read.values[at])
             reach.follow(node, read, at, COMPARED if is_setting else searched)
-        if use & NAMED:
+        if use & NAMED and name in layout.spelled:
+            reach.follow_if_spelled(node, read, at, name)
+        elif use & NAMED:
             reach.follow_if_named(node, read, at, name)
 
 

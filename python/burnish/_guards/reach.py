@@ -45,6 +45,8 @@ class Reach:
         # The attributes that no code has named yet, by their names and by their owners' ids.
         self._unnamed: dict[str, list[_Place]] = {}
         self._unnamed_of: dict[int, list[_Place]] = {}
+        # Those that `open_all` leaves alone, by their names.
+        self._unspelled: dict[str, list[_Place]] = {}
         self._opened: dict[int, object] = {}
         self._is_all_open = False
         self._layouts: dict[int, tuple[type, Layout]] = {}
@@ -86,11 +88,19 @@ class Reach:
             self._unnamed.setdefault(name, []).append(place := (node, read, at))
             self._unnamed_of.setdefault(id(node.target), []).append(place)
 
+    def follow_if_spelled(self, node: Node, read: Read, at: int, name: str) -> None:
+        """Follow an attribute once some code names it, or opens its very owner."""
+        if name in self.names or id(node.target) in self._opened:
+            self.follow(node, read, at)
+        else:
+            self._unspelled.setdefault(name, []).append(place := (node, read, at))
+            self._unnamed_of.setdefault(id(node.target), []).append(place)
+
     def name(self, names: Iterable[str]) -> None:
         """Follow these attributes, of the objects so far and of those to come."""
         for name in sorted(set(names) - self.names):
             self.names.add(name)
-            for place in self._unnamed.pop(name, ()):
+            for place in (*self._unnamed.pop(name, ()), *self._unspelled.pop(name, ())):
                 self.follow(*place)
 
     def open_all(self) -> None:
