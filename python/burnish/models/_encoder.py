@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Set
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -112,7 +112,7 @@ class Encoder(Classifier):
         """Return the answer in each context. The options are those of `bn.models.answer`."""
         return answering.answer(self, question, contexts, **options)
 
-    def set_head(self, task: str, labels: Sequence[str] | int | None = None) -> Self:
+    def set_head(self, task: str, labels: Iterable[str] | int | None = None) -> Self:
         """Give the model the head of a task, in place of any other, and return the model.
 
         | `task` | A call then gives logits of |
@@ -140,7 +140,11 @@ class Encoder(Classifier):
         if kind is None:
             self._add_masked_lm()
             return self
-        is_count = not isinstance(labels, list | tuple)
+        # A set's order differs from run to run, and so would the classes' numbers.
+        is_ordered = isinstance(labels, Iterable) and not isinstance(labels, str | Set)
+        if is_ordered and getattr(labels, "ndim", None) != 0:
+            labels = [str(x) if isinstance(x, str) else x for x in labels]  # type: ignore[union-attr]
+        is_count = not isinstance(labels, list)
         if not (is_count or all(isinstance(label, str) for label in labels)):  # type: ignore[union-attr]
             raise TypeError(f"{op}: labels must be a list of str or an int, got {labels!r:.80}")
         count = 2 if labels is None else labels if is_count else len(labels)  # type: ignore[arg-type]

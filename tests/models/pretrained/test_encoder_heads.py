@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnxruntime
+import pandas as pd
 import peft
 import pytest
 import torch
@@ -139,3 +140,13 @@ def test_positions_stay_free_in_onnx(stem, tmp_path):
     mask = (np.arange(24) < np.array([[24], [20], [22]])).astype(np.int64)
     found = onnxruntime.InferenceSession(path).run(None, {"tokens": TOKENS, "mask": mask})[0]
     assert_close(found, outputs(theirs, TOKENS, mask)[0])
+
+
+def test_a_heads_labels_may_be_an_array_or_a_column(tmp_path):
+    pretrained("Bert", tmp_path)
+    model, column = bn.models.load(tmp_path), pd.Series(["spam", "ham", "spam"])
+    assert model.set_head("text-classification", np.unique(column)).labels == ["ham", "spam"]
+    bn.models.save(tmp_path, model.set_head("text-classification", column.unique()))
+    assert transformers.AutoConfig.from_pretrained(tmp_path).id2label == {0: "spam", 1: "ham"}
+    with pytest.raises(TypeError, match="labels"):
+        model.set_head("text-classification", set(column))
