@@ -8,8 +8,11 @@ import sys
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
+import tokenizers
 import torch
+import transformers
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
@@ -18,7 +21,7 @@ from burnish._cli import main
 from burnish._jit.call import Call
 from burnish.models._jobs import batching, progress
 
-from ..pretrained.tiny import assert_close
+from ..pretrained.tiny import assert_close, outputs
 from .texts import LONG, TEXTS, put, write
 
 MODES = ["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
@@ -223,3 +226,25 @@ def test_the_command(folder, tmp_path, capsys, monkeypatch):
 def test_a_published_model():
     ours, theirs = both("sentence-transformers/all-MiniLM-L6-v2")
     assert_close(ours.embed([*TEXTS, LONG * 4]), theirs.encode([*TEXTS, LONG * 4]), 1e-3)
+
+
+def test_the_command_drops_carriage_returns_that_a_tokenizer_would_read(tmp_path, monkeypatch):
+    write(tmp_path, "BertModel")
+    vocabulary = {"a": 5, "b": 6, "\r": 7, "[PAD]": 0}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="[PAD]")
+    tokenizer.save_pretrained(tmp_path)
+    # As on Linux and macOS, this standard input leaves line ends as they are.
+    lines = io.TextIOWrapper(io.BytesIO(b"ab\r\nb\r\n"), "utf-8", newline="\n")
+    monkeypatch.setattr(sys, "stdin", lines)
+    assert main(["embed", str(tmp_path), "-o", str(tmp_path / "vectors.npy")]) == 0
+    theirs = transformers.AutoModel.from_pretrained(tmp_path)
+    expected = [outputs(theirs, [ids])[0][0].mean(0) for ids in ([5, 6], [6])]
+    assert_close(np.load(tmp_path / "vectors.npy"), torch.stack(expected))
+
+
+def test_columns_of_arrow_and_of_numpys_strings(folder):
+    ours, theirs = both(folder)
+    columns = [pa.array(TEXTS), pa.chunked_array([TEXTS[:2], TEXTS[2:]])]
+    for column in (*columns, np.array(TEXTS, "T")):
+        assert_close(ours.embed(column), theirs.encode(TEXTS))

@@ -20,8 +20,11 @@ def as_items(op: str, inputs: Any) -> tuple[list[Any], bool]:
     if isinstance(inputs, Mapping | Set) or hasattr(inputs, "columns"):
         got = type(inputs).__name__
         raise TypeError(f"{op}: expected a list of inputs, got a {got}; pass a list or one column")
-    if isinstance(inputs, np.ndarray) and inputs.dtype.kind in "OU":
+    if isinstance(inputs, np.ndarray) and inputs.dtype.kind in "OUT":
         return (inputs.tolist(), False) if inputs.ndim else ([inputs.item()], True)
+    # Iterating over a column of Arrow's gives its own scalars.
+    if hasattr(inputs, "to_pylist"):
+        return inputs.to_pylist(), False
     is_single = (
         isinstance(inputs, str)
         or is_image(inputs)
