@@ -10,6 +10,7 @@ import numpy as np
 from burnish import _core
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, TraceError, error_context
+from burnish.data._frames import is_series
 from burnish.models._beam import searched
 from burnish.models._options import read_options, required_tokenizer
 from burnish.models._replies import Completion, Reply, joined
@@ -112,7 +113,7 @@ def stream(
 class Generation:
     """One call's checked arguments. Nothing is computed until `pieces` is read."""
 
-    def __init__(self, op: str, model: Any, prompt: Prompt, **keywords: Any) -> None:
+    def __init__(self, op: str, model: Any, prompt: Any, **keywords: Any) -> None:
         if not hasattr(type(model), "_decoder"):
             reason = f"expected a language model, such as GPT2 or Llama, got {type(model).__name__}"
             raise ArgumentError(op, reason)
@@ -120,6 +121,10 @@ class Generation:
             raise TraceError(op, "call it outside jit and grad; it compiles its own steps")
         self._op, self._model = op, model
         self._options = options = read_options(op, model, keywords)
+        if hasattr(prompt, "to_pylist"):
+            prompt = prompt.to_pylist()
+        elif is_series(prompt) or isinstance(prompt, Iterator):
+            prompt = list(prompt)
         self.batched = _is_batch(prompt)
         given: list[Any] = list(prompt) if self.batched else [prompt]
         self._are_texts = [isinstance(each, str) or _is_chat(each) for each in given]

@@ -18,6 +18,7 @@ from burnish._core import Tensor
 from burnish._errors import ArgumentError, DTypeError, FormatError, ShapeError
 from burnish._io._files import unreadable
 from burnish._io._paths import as_path
+from burnish.data._frames import is_series
 
 Samples = npt.NDArray[np.float32]
 
@@ -34,6 +35,8 @@ class Recording:
     def __init__(self, op: str, audio: Any, rate: int, given_rate: int | None = None) -> None:
         self._op, self._rate, self._given_rate = op, rate, given_rate or rate
         self._source: str | bytes | Samples
+        if isinstance(audio, io.BufferedIOBase | io.RawIOBase):
+            audio = audio.read()
         if not isinstance(audio, str | os.PathLike | bytes):
             self._source = _mono(op, audio)
             # For a file, this is what its header says, if anything.
@@ -117,11 +120,18 @@ class Recording:
         return np.concatenate(parts)
 
 
-def is_several(audio: object) -> bool:
-    """Tell a list of recordings from one recording, which may be a list of numbers."""
-    return isinstance(audio, list | tuple) and not (
+def as_recordings(audio: Any) -> tuple[list[Any], bool]:
+    """Return a list of the recordings, and whether there was one alone, such as some numbers."""
+    if hasattr(audio, "to_pylist"):
+        audio = audio.to_pylist()
+    elif isinstance(audio, Iterator) and not isinstance(audio, io.IOBase):
+        audio = list(audio)
+    elif is_series(audio) or (isinstance(audio, np.ndarray) and audio.ndim == 1):
+        audio = list(audio) if np.asarray(audio).dtype.kind in "OUT" else audio
+    is_several = isinstance(audio, list | tuple) and not (
         audio and isinstance(audio[0], int | float | np.number)
     )
+    return (list(audio), False) if is_several else ([audio], True)
 
 
 def _mono(op: str, audio: Any) -> Samples:

@@ -21,7 +21,7 @@ from burnish.models._mel import LogMel
 from burnish.models._options import Options, read_options
 from burnish.models._sampling import Choice
 from burnish.models._search import Task
-from burnish.models._sound import Recording, is_several
+from burnish.models._sound import Recording, as_recordings
 from burnish.models._speech_tokens import SpeechTokens
 
 __all__ = ["Segment", "Transcript", "transcribe"]
@@ -73,9 +73,9 @@ def transcribe(
 ) -> Any:
     """Return the `Transcript` of a recording of any length, or a list of them for a list.
 
-    A recording is a path, a file's bytes, or an array of samples with any number of channels. The
-    `sample_rate` of samples is by default the model's, 16,000. Files, and samples at other rates,
-    need the extra `audio`.
+    A recording is a path, a file or its bytes, or an array of samples with any number of channels.
+    The `sample_rate` of samples is by default the model's, 16,000. Files, and samples at other
+    rates, need the extra `audio`.
 
     `language` is a code or a name, and is otherwise found from the first 30 seconds.
     `task="translate"` gives English. With `timestamps=False` the model writes no times, and a
@@ -91,7 +91,7 @@ def transcribe(
     'en'
     """
     job = Transcription(model, language, task, timestamps, num_beams)
-    recordings = _recordings(_OP, job.mel, audio, sample_rate)
+    recordings, is_single = _recordings(_OP, job.mel, audio, sample_rate)
     transcripts: list[Transcript] = []
     with Progress(_OP, sum(each.seconds for each in recordings), "seconds", verbose) as progress:
         for first in range(0, len(recordings), job.batch_size):
@@ -99,14 +99,14 @@ def transcribe(
             for seconds in job.windows(tracks):
                 progress.advance(seconds)
             transcripts += map(job.transcript, tracks)
-    return transcripts if is_several(audio) else transcripts[0]
+    return transcripts[0] if is_single else transcripts
 
 
 def spectrograms(model: Any, audio: Any, sample_rate: int | None) -> Tensor:
     """Return what a model's encoder takes for recordings that fit one window."""
     op = "log_mel"
     mel, config = model._spectrogram(op), model.config
-    recordings = _recordings(op, mel, audio, sample_rate)
+    recordings, _ = _recordings(op, mel, audio, sample_rate)
     found = np.empty((len(recordings), config.bands, config.frames), np.float32)
     for row, recording in zip(found, recordings, strict=True):
         samples = recording.read()
@@ -115,16 +115,17 @@ def spectrograms(model: Any, audio: Any, sample_rate: int | None) -> Tensor:
     return _core.asarray(found, device=activation_like(op, model).device)
 
 
-def _recordings(op: str, mel: LogMel, audio: Any, rate: int | None) -> list[Recording]:
+def _recordings(op: str, mel: LogMel, audio: Any, rate: int | None) -> tuple[list[Recording], bool]:
     if rate is not None and not 1000 <= (rate := _arguments.integer(op, "sample_rate", rate)) < 1e7:
         raise ArgumentError(op, f"sample_rate must be in hertz, such as 44100, got {rate}")
-    if not is_several(audio):
-        return [Recording(op, audio, mel.rate, rate)]
+    items, is_single = as_recordings(audio)
+    if is_single:
+        return [Recording(op, items[0], mel.rate, rate)], True
     recordings = []
-    for index, each in enumerate(audio):
+    for index, each in enumerate(items):
         with error_context(op, f"recording {index}: "):
             recordings.append(Recording(op, each, mel.rate, rate))
-    return recordings
+    return recordings, False
 
 
 def _check_fits(op: str, mel: LogMel, samples: Any, remedy: str) -> None:

@@ -7,6 +7,8 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 
 import burnish as bn
@@ -269,3 +271,10 @@ def test_a_context_shorter_than_a_chunk():
     for _ in range(2):
         tokens.append(model(tokens)[-1].argmax().item())
     assert model.generate(tokens[:3]) == tokens[3:]
+
+
+@pytest.mark.parametrize("column", [iter, pa.array, lambda texts: pd.Series(texts, index=[7, 3])])
+def test_prompts_in_a_column_or_an_iterator(llama, column):
+    tokenizer, texts = llama.ours.tokenizer, ["One, two", "Hi"]
+    replies = llama.ours.generate(column(texts), max_new_tokens=3, logprobs=True)
+    assert [r.tokens for r in replies] == [llama.expected(tokenizer.encode(t), 3) for t in texts]

@@ -7,6 +7,8 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 import soundfile
 import torch
@@ -195,3 +197,17 @@ def test_a_published_model_hears_synthesised_speech(tmp_path):
     assert transcript.language == "en" and "morning" in transcript.text
     with torch.no_grad():
         assert_as_transformers(transcript, name, Recording("test", path, 16000).read())
+
+
+def test_paths_in_a_column_or_an_iterator_and_open_files(ours, folder, tmp_path):
+    samples, path = noise(1, 0), tmp_path / "a.wav"
+    soundfile.write(path, samples, 16000, "FLOAT")
+    extractor = transformers.WhisperFeatureExtractor.from_pretrained(folder)
+    expected = extractor(samples, sampling_rate=16000, return_tensors="np").input_features
+    one = ours.transcribe(samples)
+    columns = [pd.Series([path], index=[3]), np.array([str(path)]), pa.array([str(path)])]
+    for several in (*columns, tmp_path.glob("*.wav")):
+        assert ours.transcribe(several) == [one]
+    with path.open("rb") as file:
+        assert ours.transcribe(file) == ours.transcribe(pd.Series(samples)) == one
+    tiny.assert_close(ours.log_mel(tmp_path.glob("*.wav")), expected)
