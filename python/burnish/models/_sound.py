@@ -76,7 +76,7 @@ class Recording:
                     if (stream := container.streams.best("audio")) is None:
                         raise self._unusable("it has no sound track")
                     self.seconds = (container.duration or 0) / av.time_base
-                    yield container.decode(stream)
+                    yield _decoded(av, container.demux(stream))
             except (av.FFmpegError, OSError) as error:
                 raise self._unusable(f"FFmpeg says: {error.strerror}") from error
 
@@ -118,6 +118,16 @@ class Recording:
                 for done in resampler.resample(frame):
                     parts.append(_mean(done.to_ndarray().reshape(done.samples, -1).T))
         return np.concatenate(parts)
+
+
+def _decoded(av: Any, packets: Iterable[Any]) -> Iterator[Any]:
+    for packet in packets:
+        try:
+            yield from packet.decode()
+        except av.InvalidDataError:
+            # MP3 files that were joined have tags in the middle. Those are no damage.
+            if not bytes(packet).startswith((b"ID3", b"TAG")):
+                raise
 
 
 def as_recordings(audio: Any) -> tuple[list[Any], bool]:

@@ -137,3 +137,14 @@ def test_spectrograms_are_those_of_transformers(bands):
     tiny.assert_close(model.log_mel(recordings), wanted, 1e-4)
     with pytest.raises(bn.ShapeError, match=r"at most 30 seconds, got 60\.00; split it"):
         model.log_mel(np.tile(noise, 2))
+
+
+def test_mp3_files_that_were_joined_with_their_tags_are_read_whole(tmp_path):
+    path, tone = tmp_path / "a.mp3", np.sin(np.arange(32000) / 5) / 2
+    soundfile.write(path, tone, 16000)
+    title = b"TIT2\0\0\0\2\0\0\0a"
+    tagged = b"ID3\4\0\0\0\0\0" + bytes([len(title)]) + title + path.read_bytes()
+    samples = Recording("transcribe", tagged * 2, 16000).read()
+    # The encoder's padding stays at the joint.
+    assert 2 * len(tone) <= len(samples) < 2 * len(tone) + 4000
+    assert np.square(samples).sum() == pytest.approx(2 * np.square(tone).sum(), rel=0.05)
