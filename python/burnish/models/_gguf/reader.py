@@ -7,6 +7,7 @@ import mmap
 import os
 import stat
 import struct
+import sys
 import zlib
 from typing import Any, NamedTuple, TypeVar
 
@@ -109,6 +110,9 @@ class File:
 
     def tensor(self, name: str) -> Tensor | Packed:
         """Return a tensor on the CPU."""
+        if sys.platform != "win32" and self._copies:
+            # The pages that have been read would count beside their copies.
+            self._map.madvise(mmap.MADV_DONTNEED)
         kind, shape, offset = self.entries[name]
         data = np.frombuffer(
             self._map, np.uint8, layout.byte_count(kind, shape), self._start + offset
