@@ -58,7 +58,9 @@ def check(report: Report, name: str, program: probes.Program) -> None:
 
 
 def main() -> int:
-    programs = {name: it for name, it in probes.programs("float16").items() if it.kernels != "burn"}
+    # Burn's matmul takes no tensor cores here, and a whole step waits for the device.
+    left_out = "matmul-burn", "gpt-124m", "resnet-18"
+    programs = {name: it for name, it in probes.programs("float16").items() if name not in left_out}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
