@@ -33,8 +33,8 @@ SCHEMES = ("q8_0", "q4_0")
 # For each task: the prompt's tokens, the new tokens, llama-bench's flags, and the target ratio.
 # Both sides run the model once for the prompt, and 128 times from an empty cache to decode.
 TASKS = {
-    "prompt": (512, 1, ("-p", 512, "-n", 0), 0.8),
-    "decode": (1, 128, ("-p", 0, "-n", 128), 1.0),
+    "prompt": (512, 1, ("-p", 512, "-n", 0), 1.8),
+    "decode": (1, 128, ("-p", 0, "-n", 128), 1.2),
 }
 SPARE_BYTES = 150_000_000
 TEXT = "The lighthouse keeper climbed the stairs at dusk, as he had done for thirty years, and"
