@@ -39,10 +39,11 @@ test: core capi test-rust $(VENV)/.group-test
 	$(INSTALL_NVRTC)
 	$(PYTEST) $(PYTEST_ARGS)
 
-# With the same profile and features, it shares the core's dependencies. The core is built again
-# for its tests, which are not worth optimising.
+# With the same profile and features, it shares the core's dependencies. The core and the CPU's
+# kernels are built again for their tests, which are not worth optimising.
 test-rust:
 	cargo test --release --locked --quiet --lib --package burnish-ir --package burnish-core \
+		--package burnish-cpu --config profile.release.package.burnish-cpu.opt-level=0 \
 		--config profile.release.package.burnish-core.opt-level=0 \
 		$(if $(FEATURES),--features "$(addprefix burnish-core/,$(subst $(COMMA), ,$(FEATURES)))")
 
