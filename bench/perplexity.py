@@ -1,7 +1,8 @@
 """What quantizing costs in perplexity: `bn.quantize` in Burnish, beside llama.cpp's own tools.
 
 Both start from one float32 GGUF file, give each tensor the same type, and score the same tokens
-of Python's language reference. The exit status is 1 if they differ by more than 2%.
+of Python's language reference. The exit status is 1 if they differ by more than 2%. Conda-forge's
+llama.cpp multiplies through BLAS, which rounds no input, so our exact product is what is compared.
 """
 
 import argparse
@@ -79,7 +80,7 @@ def measure(name, schemes, folder, chunks, threads):
     bn.models.save(source, model)
 
     print(f"\n{name}, {chunks} chunks of {CONTEXT} tokens, on {tokens.device}")
-    print("scheme   Burnish  llama.cpp  difference  Burnish on its file    MB  seconds to quantize")
+    print("scheme   Burnish    exact  llama.cpp  difference  exact on its file    MB  quantizing")
     for scheme in ("float32", *schemes):
         small, path, seconds = model, source, 0.0
         if scheme != "float32":
@@ -90,11 +91,12 @@ def measure(name, schemes, folder, chunks, threads):
             llama("quantize", "--pure", source, theirs, scheme, threads)
             if unlike := types_in(ours).items() ^ types_in(theirs).items():
                 sys.exit(f"the two gave some tensors different types: {sorted(unlike)[:6]}")
-        own, peer = our_perplexity(small, tokens), their_perplexity(path, text, chunks, threads)
-        crossed = our_perplexity(bn.models.load(path), tokens)
+        usual, peer = our_perplexity(small, tokens), their_perplexity(path, text, chunks, threads)
+        with bn.precision(quantized="exact"):
+            own, crossed = (our_perplexity(each, tokens) for each in (small, bn.models.load(path)))
         print(
-            f"{scheme:7} {own:8.3f} {peer:10.3f} {own / peer - 1:+11.2%} {crossed:20.3f} "
-            f"{path.stat().st_size / 1e6:5.0f} {seconds:20.1f}",
+            f"{scheme:7} {usual:8.3f} {own:8.3f} {peer:10.3f} {own / peer - 1:+11.2%} "
+            f"{crossed:18.3f} {path.stat().st_size / 1e6:5.0f} {seconds:9.1f} s",
             flush=True,
         )
         yield own / peer - 1
