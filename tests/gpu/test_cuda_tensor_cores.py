@@ -100,6 +100,8 @@ def test_nvrtc_compiles_halves_that_fit_a_small_card(simulated, architecture, dt
         attend = lambda x: nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True)
         products.gradients(attend, x, x)
         x @ x.mT
+        # Rows that are not aligned take the kernel that is not pipelined.
+        x[..., 1:] @ x[..., 1:].mT
         bn.synchronize()
     """
     run(script, simulated(run=0, real_nvrtc=NVRTC, arch=architecture, dump=tmp_path))

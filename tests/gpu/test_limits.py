@@ -64,7 +64,7 @@ def test_each_kind_of_kernel_is_right_when_it_is_launched_in_parts(limits):
             found = bn.tree.leaves(f(bn.asarray(x)))
             bn.synchronize()
             assert _core.counters()["submissions"] > before + 1, kind
-            with bn.use_device("cpu"):
+            with bn.use_device("cpu"), bn.precision(quantized="exact"):
                 expected = bn.tree.leaves(f(bn.asarray(x)))
             for ours, theirs in zip(found, map(np.asarray, expected), strict=True):
                 bound = 1e-4 * np.abs(theirs).max()
