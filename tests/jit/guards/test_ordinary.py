@@ -233,9 +233,12 @@ def test_generation_is_proved(family, obstacles):
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
     sizes |= {"num_attention_heads": 2, "n_embd": 8, "n_layer": 1, "n_head": 2}
     config = {"model_type": family, "vocab_size": 9, "eos_token_id": None, **sizes}
-    model = {"llama": bn.models.Llama, "gpt2": bn.models.GPT2}[family](config).eval()
-    model.generate([1, 2], max_new_tokens=8)
-    assert set(obstacles) == {None} and len(obstacles) <= 2
+    build = {"llama": bn.models.Llama, "gpt2": bn.models.GPT2}[family]
+    # The first model in a process also traces the choice of a token, which all of them share.
+    for _ in range(2):
+        before = len(obstacles)
+        build(config).eval().generate([1, 2], max_new_tokens=8)
+    assert set(obstacles) == {None} and 0 < len(obstacles) - before <= 2
 
 
 def test_layers_with_computed_names():
