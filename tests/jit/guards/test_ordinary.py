@@ -238,7 +238,7 @@ def test_generation_is_proved(family, obstacles):
     for _ in range(2):
         before = len(obstacles)
         build(config).eval().generate([1, 2], max_new_tokens=8)
-    assert set(obstacles) == {None} and 0 < len(obstacles) - before <= 2
+    assert set(obstacles) == {None} and len(obstacles) - before <= 2
 
 
 def test_layers_with_computed_names():

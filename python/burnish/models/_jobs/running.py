@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -26,9 +26,10 @@ Part = tuple[list[int], Tensor]
 Finish = Callable[..., Tensor]
 
 _CPU_IMAGES, _GPU_IMAGES = 8, 64
+# Each model has its own, so that those which ran only once do not use up another's proofs.
+_COMPILED: weakref.WeakKeyDictionary[Any, Callable[..., Tensor]] = weakref.WeakKeyDictionary()
 
 
-@functools.partial(Jitted, warns=False)
 def _compute(model: Any, output: Output, batch: Any, finish: Finish | None, *more: Any) -> Tensor:
     with evaluating(model):
         x: Tensor = model._job_functions()[output](batch)
@@ -46,6 +47,9 @@ class Runner:
             raise ArgumentError(op, f"expected a model with weights, got {type(model).__name__}")
         self.op, self.model, self.device = op, model, weight.device
         self._batch_size, self._verbose = batch_size, verbose
+        if model not in _COMPILED:
+            _COMPILED[model] = Jitted(_compute, warns=False)
+        self._compute = _COMPILED[model]
 
     def texts(
         self, output: Output, rows: Sequence[Row], finish: Finish | None = None, *more: Any
@@ -55,7 +59,7 @@ class Runner:
         with Progress(self.op, sum(lengths), "tokens", self._verbose) as progress:
             for indices in by_length(lengths, self.device, self._batch_size, price):
                 batch = self._padded([rows[i] for i in indices])
-                yield indices, _compute(self.model, output, batch, finish, *more)
+                yield indices, self._compute(self.model, output, batch, finish, *more)
                 progress.advance(sum(lengths[i] for i in indices))
 
     def images(self, output: Output, images: Sequence[Any]) -> Iterator[Part]:
@@ -66,7 +70,7 @@ class Runner:
             for _, alike in itertools.groupby(read, key=lambda each: each[1].shape):
                 while found := dict(itertools.islice(alike, size)):
                     pixels = self._tensor(np.stack(list(found.values())))
-                    yield list(found), _compute(self.model, output, pixels, None)
+                    yield list(found), self._compute(self.model, output, pixels, None)
                     progress.advance(len(found))
 
     def _padded(self, rows: Sequence[Row]) -> TextBatch:
