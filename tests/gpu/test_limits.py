@@ -35,9 +35,7 @@ def test_each_kind_of_kernel_is_right_when_it_is_launched_in_parts(limits):
         def quantized(x):
             layer = nn.Linear(160, 130, bias=False)
             layer.weight.assign(x)
-            model = nn.Sequential(layer)
-            bn.quantize(model, "q8_0")
-            return model(x)
+            return bn.quantize(layer, "q8_0")(x)
 
         kinds = {
             "map": lambda x: x.T * 2 + 1,
