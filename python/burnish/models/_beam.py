@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,11 +10,9 @@ from burnish import _core
 from burnish._array.sorting import topk
 from burnish._core import Tensor
 from burnish._errors import ArgumentError
-from burnish._jit import Jitted
+from burnish.models._compiled import compiled
 from burnish.models._sampling import Choice, scored
 from burnish.models._search import Ending, Events, Task, sample
-
-_compiled = functools.partial(Jitted, warns=False)
 
 
 class _Beam(NamedTuple):
@@ -164,12 +161,12 @@ def _candidates(
     return found
 
 
-@_compiled
+@compiled
 def _normalized(scores: Tensor) -> Tensor:
     return scores - _core.logsumexp(scores, axis=1, keepdims=True)
 
 
-@_compiled
+@compiled
 def _best(scores: Tensor, so_far: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Return the largest sums of each prompt, and their places in its (beams * vocabulary)."""
     prompts, width, _ = so_far.shape

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 from burnish import _core
 from burnish._core import Tensor
 from burnish._errors import ArgumentError
-from burnish._jit import Jitted
 from burnish.models._cache import LONGEST_CHUNK
+from burnish.models._compiled import compiled
 from burnish.models._evaluating import evaluating
 
 # The cache's length and a prompt's last chunk are rounded up, so that few programs serve all calls.
@@ -20,7 +19,7 @@ CHUNKS = (1, 16, 32, 64, 96, 128, 192, LONGEST_CHUNK)
 MAX_CHUNK_TOKENS = 2048
 
 
-@functools.partial(Jitted, warns=False)
+@compiled
 def advance(
     model: Any,
     capacity: int,
@@ -49,7 +48,7 @@ def advance(
     return logits[:, 0].astype(_core.float32)
 
 
-@functools.partial(Jitted, warns=False)
+@compiled
 def _copy(stores: list[Tensor], batch: int, heads: int, moves: Tensor) -> None:
     """Each of `moves` is a sequence to copy from, one to copy to, and a position."""
     sources, targets, positions = moves[:, :1], moves[:, 1:2], moves[:, 2:]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -12,10 +11,10 @@ import numpy as np
 from burnish import _core
 from burnish._core import Tensor
 from burnish._errors import ShapeError
-from burnish._jit import Jitted
 from burnish.models._blocks.inputs import visible_keys
 from burnish.models._blocks.memory import Memory
 from burnish.models._cache import Cache
+from burnish.models._compiled import compiled
 from burnish.models._config import LanguageConfig, Reader
 from burnish.models._decoding import Decoder, activation_like
 from burnish.models._evaluating import evaluating
@@ -26,7 +25,6 @@ from burnish.models._layout import GENERATION
 if TYPE_CHECKING:
     from burnish._core import _TensorLike
 
-_compiled = functools.partial(Jitted, warns=False)
 
 # The most sequences that are decoded together, and the most numbers in their sources' keys and
 # values. A step reads all the weights whatever its batch, so a large one is cheaper.
@@ -123,14 +121,14 @@ def remembered(model: EncoderDecoder, states: Tensor, lengths: Sequence[int]) ->
     return [*_project(model, states), _core.asarray(lengths, device=states.device)]
 
 
-@_compiled
+@compiled
 def _project(model: EncoderDecoder, states: Tensor) -> list[Tensor]:
     with evaluating(model):
         # As a matrix, each head's rows lie side by side, which is how every step reads them.
         return [x.reshape(-1, x.shape[-1]) for x in model._keys_and_values(states)]
 
 
-@_compiled
+@compiled
 def encoded(model: Any, *inputs: Tensor | None) -> Tensor:
     """Return the encoder's output, in evaluation mode."""
     with evaluating(model):

@@ -5,7 +5,6 @@ The host knows each sequence, and so finds which scores change. They change on t
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -13,10 +12,8 @@ import numpy as np
 
 from burnish import _core
 from burnish._core import Tensor
-from burnish._jit import Jitted
+from burnish.models._compiled import compiled
 from burnish.models._options import Options
-
-_compiled = functools.partial(Jitted, warns=False)
 
 
 class Penalties:
@@ -100,7 +97,7 @@ def _padded(places: Sequence[int] | np.ndarray, filler: int, like: Tensor) -> Te
     return _core.asarray(padded, device=like.device)
 
 
-@_compiled
+@compiled
 def _penalize(scores: Tensor, places: Tensor, strengths: Tensor) -> Tensor:
     """`places` count into two arrays like `scores`, the prompts' and the replies', or past both."""
     counts = _core.zeros(2 * scores.size + 1, scores.dtype, device=scores.device).at[places].add(1)
@@ -110,12 +107,12 @@ def _penalize(scores: Tensor, places: Tensor, strengths: Tensor) -> Tensor:
     return _core.where(given + made > 0, lowered, scores) - presence * (made > 0) - frequency * made
 
 
-@_compiled
+@compiled
 def _ban(scores: Tensor, places: Tensor) -> Tensor:
     return scores.reshape(-1).at[places].set(-math.inf).reshape(scores.shape)
 
 
-@_compiled
+@compiled
 def _force(scores: Tensor, tokens: Tensor) -> Tensor:
     is_forced = _core.arange(scores.shape[1], device=scores.device) == tokens[:, None]
     return _core.where(is_forced, 0, _core.where(tokens[:, None] < 0, scores, -math.inf))

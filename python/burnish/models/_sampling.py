@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import functools
 import math
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -15,10 +14,8 @@ from burnish import _core, random
 from burnish._array.sorting import topk
 from burnish._core import Tensor
 from burnish._errors import ArgumentError
-from burnish._jit import Jitted
+from burnish.models._compiled import compiled
 from burnish.models._options import Options
-
-_compiled = functools.partial(Jitted, warns=False)
 
 # A draw chooses among blocks of this many tokens, and then within one.
 _BLOCK = 256
@@ -101,13 +98,13 @@ def scored(logits: Tensor, tokens: Sequence[int], count: int) -> list[Choice]:
     return list(map(Choice, tokens, own, tops))
 
 
-@_compiled
+@compiled
 def _best(scores: Tensor) -> Tensor:
     # NaN counts as the largest.
     return _core.where(_core.isfinite(scores.max(axis=1)), scores.argmax(axis=1), _NOT_FINITE)
 
 
-@_compiled
+@compiled
 def _weigh(scores: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
     """Return the tokens' weights in blocks, and the weight that the nucleus has to reach."""
     sharpness, min_p, top_p = settings
@@ -122,7 +119,7 @@ def _weigh(scores: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
     return weights.reshape(rows, -1, _BLOCK), nucleus
 
 
-@_compiled
+@compiled
 def _draw(
     weights: Tensor, nucleus: Tensor, ids: Tensor | None, times: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -145,7 +142,7 @@ def _draw(
     return _core.where(_core.isnan(nucleus), _NOT_FINITE, token), above
 
 
-@_compiled
+@compiled
 def _logprobs(logits: Tensor, tokens: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
     total = _core.logsumexp(logits, axis=1, keepdims=True)
     values, ids = topk(logits, count)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -12,7 +11,7 @@ from burnish import _core
 from burnish._base._arguments import listed
 from burnish._core import Tensor
 from burnish._errors import ArgumentError
-from burnish._jit import Jitted
+from burnish.models._compiled import compiled
 from burnish.models._config import Reader
 from burnish.models._jobs.texts import tokenizer_of
 from burnish.models._options import generation_config
@@ -124,7 +123,7 @@ class SpeechTokens:
         return self._tokenizer.decode([token for token in tokens if token < self._end])
 
 
-@functools.partial(Jitted, warns=False)
+@compiled
 def _ruled(scores: Tensor, bounds: Tensor, zero: int) -> Tensor:
     ids = _core.arange(scores.shape[1], device=scores.device)
     first_word, earliest, latest = bounds[:, :1], bounds[:, 1:2], bounds[:, 2:]

@@ -13,7 +13,7 @@ from burnish import _core, nn
 from burnish._base import _arguments
 from burnish._core import Device, Tensor
 from burnish._errors import ArgumentError
-from burnish._jit import Jitted
+from burnish.models._compiled import compiled
 from burnish.models._evaluating import evaluating
 from burnish.models._jobs.batching import PACKED_PRICE, by_length
 from burnish.models._jobs.hook import Output, TextBatch
@@ -48,7 +48,7 @@ class Runner:
         self.op, self.model, self.device = op, model, weight.device
         self._batch_size, self._verbose = batch_size, verbose
         if model not in _COMPILED:
-            _COMPILED[model] = Jitted(_compute, warns=False)
+            _COMPILED[model] = compiled(_compute)
         self._compute = _COMPILED[model]
 
     def texts(
