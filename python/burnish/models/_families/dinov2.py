@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING, Any
 from burnish import _core, nn
 from burnish._core import Tensor
 from burnish.models._blocks import vision
+from burnish.models._blocks.patch_model import PatchModel
 from burnish.models._config import Config, Reader
 from burnish.models._family import Family, register, renamed
-from burnish.models._vision import ImageModel
 from burnish.nn._common import Maker
-from burnish.nn._lora import like_weight
 
 if TYPE_CHECKING:
     from burnish._core import _TensorLike
@@ -99,7 +98,7 @@ class Block(nn.Module):
         return x + self.drop_path(self.layer_scale2(self.mlp(self.norm2(x))))
 
 
-class DINOv2(ImageModel):
+class DINOv2(PatchModel):
     """DINOv2 of any size, from a Hugging Face config. `bn.models.load` gives a pretrained one.
 
     A call takes prepared images of (batch, channels, height, width), of any size. While
@@ -117,6 +116,7 @@ class DINOv2(ImageModel):
     """
 
     config: DINOv2Config
+    embeddings: Embeddings
     _image_processor = "Bit"
 
     def __init__(self, config: Mapping[str, Any]) -> None:
@@ -143,27 +143,12 @@ class DINOv2(ImageModel):
             return x
         return self.classifier(_core.concat([x[:, 0], _core.mean(x[:, 1:], 1)], axis=1))
 
-    def features(self, images: _TensorLike) -> Tensor:
-        """Return the last state of the class token and each patch, of (batch, length, width)."""
-        return self._states(images, first_only=False)
-
     def pool(self, features: Tensor) -> Tensor:
         """Return the class token's features."""
         return _core.asarray(features)[..., 0, :]
 
-    def _states(self, images: _TensorLike, *, first_only: bool) -> Tensor:
-        x = vision.through(self.encoder["layer"], self.embeddings(images), first_only=first_only)
-        normed: Tensor = self.layernorm(x)
-        return normed
-
-    def _image_vectors(self, images: Tensor) -> Tensor:
-        return self.pool(self._states(images, first_only=True))
-
-    def _channels(self) -> int:
-        return self.config.patches.channels
-
-    def _like(self) -> Tensor:
-        return like_weight(self.layernorm)
+    def _blocks(self) -> list[Block]:
+        return self.encoder["layer"]
 
     def _stacked(self, weights: Mapping[str, Any]) -> Mapping[str, Any]:
         """A file holds the first two layers of SwiGLU as one."""

@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Any
 from burnish import _core, nn
 from burnish._core import Tensor
 from burnish.models._blocks import vision
+from burnish.models._blocks.patch_model import PatchModel
 from burnish.models._config import Config, Reader
 from burnish.models._family import Family, register, renamed
-from burnish.models._vision import ImageModel
-from burnish.nn._lora import like_weight
 
 if TYPE_CHECKING:
     from burnish._core import _TensorLike
@@ -66,7 +65,7 @@ class Block(nn.Module):
         return x + self.drop(self.mlp(self.layernorm_after(x)))
 
 
-class ViT(ImageModel):
+class ViT(PatchModel):
     """ViT of any size, from a Hugging Face config. `bn.models.load` gives a pretrained one.
 
     A call takes prepared images of (batch, channels, height, width). While `classifier` is `None`
@@ -101,28 +100,13 @@ class ViT(ImageModel):
             return self.features(images)
         return self.classifier(self._states(images, first_only=True)[:, 0])
 
-    def features(self, images: _TensorLike) -> Tensor:
-        """Return the last state of the class token and each patch, of (batch, length, width)."""
-        return self._states(images, first_only=False)
-
     def pool(self, features: Tensor) -> Tensor:
         """Return the class token's features, through the pooler if the checkpoint has one."""
         first = _core.asarray(features)[..., 0, :]
         return first if self.pooler is None else self.pooler(first)
 
-    def _states(self, images: _TensorLike, *, first_only: bool) -> Tensor:
-        x = vision.through(self.layers, self.embeddings(images), first_only=first_only)
-        normed: Tensor = self.layernorm(x)
-        return normed
-
-    def _image_vectors(self, images: Tensor) -> Tensor:
-        return self.pool(self._states(images, first_only=True))
-
-    def _channels(self) -> int:
-        return self.config.patches.channels
-
-    def _like(self) -> Tensor:
-        return like_weight(self.layernorm)
+    def _blocks(self) -> list[Block]:
+        return self.layers
 
     def _fit_checkpoint(self, names: Collection[str]) -> None:
         if not any(name.startswith("pooler.") for name in names):
