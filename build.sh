@@ -12,6 +12,9 @@ USAGE="usage: ./build.sh $KINDS      the wheels
 MAX_BYTES=30000000
 # The first driver that supports CUDA 13.
 MIN_DRIVER=580
+# The linker on Linux. Before changing it, see that the core still takes `exp` and `sin` from libm:
+# Zig has functions of those names too.
+ZIG=0.16.0
 
 fail() {
     echo "build.sh: $*" >&2
@@ -44,15 +47,21 @@ find_python() {
     fail "found no Python 3.11 or later; name one in the variable PYTHON"
 }
 
-find_maturin() {
+has_tools() {
     case $(maturin --version 2>/dev/null) in
-        "maturin 1.9."[4-9]* | "maturin 1."[1-9][0-9]*) return ;;
+        "maturin 1.1"[4-9].* | "maturin 1."[2-9][0-9].*) ;;
+        *) return 1 ;;
     esac
+    [ "$(uname)" != Linux ] || [ "$("$python" -m ziglang version 2>/dev/null)" = $ZIG ]
+}
+
+install_tools() {
     local scripts=$PWD/build/venv/bin
     "$python" -m venv build/venv
     [ -d "$scripts" ] || scripts=$PWD/build/venv/Scripts
-    "$scripts/python" -m pip install --quiet --disable-pip-version-check "maturin>=1.9.4,<2"
-    PATH=$scripts:$PATH
+    PATH=$scripts:$PATH CARGO_ZIGBUILD_PYTHON_PATH=$scripts/python
+    "$scripts/python" -m pip install --quiet --disable-pip-version-check "maturin>=1.14,<2" \
+        "ziglang==$ZIG; sys_platform == 'linux'"
 }
 
 fill_in() {
@@ -72,7 +81,7 @@ write_runtime_project() {
 # Takes the project's folder and its kind.
 build_wheel() {
     "$BASH" notices.sh burnish-python "$2" >"$1/LICENSE-crates.txt"
-    (cd "$1" && maturin build --strip --interpreter "$python" --out "$dist")
+    (cd "$1" && maturin build --interpreter "$python" --out "$dist" "${options[@]}")
     rm "$1/LICENSE-crates.txt"
 }
 
@@ -109,7 +118,14 @@ esac
 cd "$(dirname "$0")"
 [ "$product" = wheels ] || exec "$BASH" rust/capi/build.sh "$product" "$kind"
 dist=$PWD/dist
-find_maturin
+export CARGO_ZIGBUILD_PYTHON_PATH=$python
+has_tools || install_tools
+options=(--strip)
+if [ "$(uname)" = Linux ]; then
+    # Zig links against glibc 2.17, whichever this machine has, and maturin checks the symbols.
+    # Python ends a daemon thread through libgcc's unwinder, and Zig's own would crash there.
+    options+=(--zig --auditwheel check -- -C "link-arg=$(cc -print-file-name=libgcc_s.so.1)")
+fi
 
 rm -f dist/burnish{,_cuda,_vulkan,_metal}-*.whl
 build_wheel . cpu

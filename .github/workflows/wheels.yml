@@ -39,16 +39,9 @@ jobs:
         include:
           - { os: macos-15, kind: metal }
     runs-on: ${{ matrix.os }}
-    # Its glibc is 2.28, so the wheels load wherever manylinux_2_28 ones do.
-    container: ${{ startsWith(matrix.os, 'ubuntu') && 'almalinux:8' || '' }}
     timeout-minutes: 90
     steps:
-      - if: runner.os == 'Linux'
-        run: |
-          dnf install --assumeyes gcc git python3.11
-          echo PYTHON=python3.11 >>"$GITHUB_ENV"
-      - if: runner.os != 'Linux'
-        uses: actions/setup-python@v6
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
       - uses: actions/checkout@v5
@@ -60,7 +53,7 @@ jobs:
         run: |
           for wheel in dist/*.whl; do
             case $RUNNER_OS:$wheel in
-              Linux:*-cp311-abi3-manylinux* | macOS:*-cp311-abi3-* | Windows:*-cp311-abi3-*) ;;
+              Linux:*-cp311-abi3-manylinux_2_17_* | macOS:*-cp311-abi3-* | Windows:*-cp311-abi3-*) ;;
               *) echo "$wheel is not portable" && exit 1 ;;
             esac
           done
@@ -117,3 +110,28 @@ jobs:
             grep -F "Default device: cpu" info.txt
             grep "^  $KIND: " info.txt
           fi
+
+  old-linux:
+    needs: build
+    if: ${{ !cancelled() }}
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-24.04, ubuntu-24.04-arm]
+        kind: [cuda, vulkan]
+    runs-on: ${{ matrix.os }}
+    # Its glibc is 2.28, the oldest that GitHub's actions run on.
+    container: almalinux:8
+    timeout-minutes: 20
+    steps:
+      - uses: actions/download-artifact@v4
+        with:
+          name: wheels-${{ matrix.os }}-${{ matrix.kind }}
+      - run: |
+          dnf install --assumeyes python3.11
+          python3.11 -m venv env
+          env/bin/pip install ./burnish-*.whl
+          env/bin/smoke_test
+          env/bin/pip install ./*.whl
+          env/bin/burnish info | grep -F "Runtime: burnish-${{ matrix.kind }}"
+          env/bin/smoke_test cpu

@@ -20,6 +20,19 @@ from burnish import nn, optim
 COMMAND = Path(sys.executable).with_name("burnish")
 X = np.random.default_rng(0).standard_normal((256, 4), np.float32)
 Y = (X[:, 0] > X[:, 1]).astype(np.int64)
+# Python ends the thread by unwinding it, through the core, when it next asks for the GIL.
+EXIT_BESIDE_A_DAEMON = """
+import sys, threading, time, burnish as bn
+class Slow:
+    def __del__(self, sleep=time.sleep):
+        sleep(0.3)
+def work(x=bn.ones((512, 512))):
+    while True:
+        (x @ x).sum().item()
+threading.Thread(target=work, daemon=True).start()
+sys.modules["slow"] = Slow()
+time.sleep(0.3)
+"""
 
 
 def fit(**options):
@@ -39,6 +52,7 @@ def main():
         np.testing.assert_allclose(batcher.submit(X[0]).result(), model(X)[0], atol=1e-5)
     for words in (["info"], ["smoke-test"], ["inspect", "model.burnish"]):
         subprocess.run([COMMAND, *words], check=True, stdout=subprocess.DEVNULL)
+    subprocess.run([sys.executable, "-c", EXIT_BESIDE_A_DAEMON], check=True)
 
 
 def audio():

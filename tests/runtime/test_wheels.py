@@ -212,6 +212,7 @@ project = tomllib.loads(Path("pyproject.toml").read_text())
 assert Path(project["tool"]["maturin"]["manifest-path"]).is_file()
 print("licences of", Path("LICENSE-crates.txt").read_text(), end="")
 print("target", os.environ.get("CARGO_TARGET_DIR"))
+print("options", *sys.argv[sys.argv.index("--out") + 2 :])
 out = Path(sys.argv[sys.argv.index("--out") + 1])
 out.mkdir(exist_ok=True)
 with open(out / f"{project['project']['name'].replace('-', '_')}-new.whl", "wb") as wheel:
@@ -236,9 +237,11 @@ def build(checkout, *arguments, system="Linux", driver="", **variables):
     tools = checkout.parent / "tools"
     tools.mkdir(exist_ok=True)
     (tools / "maturin.py").write_text(MATURIN)
+    (tools / "ziglang.py").write_text('print("0.16.0")')
     scripts = {
         "maturin": f'exec "{sys.executable}" "$0.py" "$@"',
         "cargo": "exit 1",
+        "cc": 'echo "/lib/${1#-print-file-name=}"',
         "uname": f"echo {system}",
         "nvidia-smi": f"echo {driver}" if driver else "exit 9",
     }
@@ -246,6 +249,7 @@ def build(checkout, *arguments, system="Linux", driver="", **variables):
         (tools / name).write_text(f"#!/bin/sh\n{script}\n")
         (tools / name).chmod(0o755)
     variables |= {"PATH": f"{tools}{os.pathsep}{os.environ['PATH']}", "PYTHON": sys.executable}
+    variables["PYTHONPATH"] = str(tools)
     command = ["bash", checkout / "build.sh", *arguments]
     return subprocess.run(
         command, cwd=checkout.parent, env=os.environ | variables, capture_output=True, text=True
@@ -273,6 +277,12 @@ def test_build_makes_two_runtimes_beside_one_wheel_of_burnish(checkout):
     built = [line.split()[-1] for line in result.stdout.splitlines() if "licences of" in line]
     assert built == ["cpu", "cuda", "vulkan"], result.stderr
     assert len(os.listdir(checkout / "dist")) == 3
+
+
+def test_each_wheel_for_linux_is_linked_for_old_systems_with_their_unwinder(checkout):
+    options = "options --strip --zig --auditwheel check -- -C link-arg=/lib/libgcc_s.so.1\n"
+    assert build(checkout, "vulkan").stdout.count(options) == 2
+    assert build(checkout, "metal", system="Darwin").stdout.count("options --strip\n") == 2
 
 
 def test_build_replaces_only_its_own_wheels(checkout):
