@@ -665,6 +665,31 @@ def borrow_dlpack(capsule: object, /) -> Tensor: ...
 def quantized_linear(
     x: _TensorLike, blocks: _TensorLike, scheme: str, bias: _TensorLike | None = None
 ) -> Tensor: ...
+def int8_linear(
+    x: _TensorLike, weight: _TensorLike, scales: _TensorLike, bias: _TensorLike | None = None
+) -> Tensor: ...
+def int8_conv(
+    x: _TensorLike,
+    weight: _TensorLike,
+    scales: _TensorLike,
+    bias: _TensorLike | None,
+    stride: _Ints,
+    padding: _Ints | str,
+    dilation: _Ints,
+    groups: int,
+    /,
+) -> Tensor: ...
+def paged_attention(
+    query: _TensorLike,
+    keys: _TensorLike,
+    values: _TensorLike,
+    pages: _TensorLike,
+    starts: _TensorLike,
+    page_size: int,
+    scale: float | None,
+    window: int | None,
+    /,
+) -> Tensor: ...
 def dequantize(blocks: _TensorLike, scheme: str) -> Tensor: ...
 def conv1d(
     input: _TensorLike,

@@ -74,6 +74,10 @@ impl Backend for Cpu {
         kernel_as!(op, CpuKernel).result_layout(index, shape, inputs)
     }
 
+    fn takes_int8(&self) -> bool {
+        true
+    }
+
     fn multiplies_bf16(&self) -> bool {
         simd::has_fast_bf16()
     }

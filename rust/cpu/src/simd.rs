@@ -134,6 +134,25 @@ pub fn prefetch(address: *const u8) {
     let _ = address;
 }
 
+/// Repeats `$body` for each `$i` below the constant `$count`, which is at most 8. The sums stay in
+/// registers only if every loop over them is unrolled, and the compiler gives up on the larger
+/// ones.
+macro_rules! unroll {
+    ($i:ident < $count:expr => $body:expr) => {
+        unroll!(@$i, $count, $body, 0 1 2 3 4 5 6 7)
+    };
+    ($i:ident < $count:expr, at most 4 => $body:expr) => {
+        unroll!(@$i, $count, $body, 0 1 2 3)
+    };
+    (@$i:ident, $count:expr, $body:expr, $($index:literal)+) => {{
+        $(if const { $index < $count } {
+            let $i: usize = $index;
+            $body;
+        })+
+    }};
+}
+pub(crate) use unroll;
+
 pub trait Routine {
     type Args;
 

@@ -110,6 +110,11 @@ pub trait Backend: Send + Sync {
         false
     }
 
+    /// Whether the second factor of a plain matmul or convolution may be int8, under that precision.
+    fn takes_int8(&self) -> bool {
+        false
+    }
+
     /// Whether it gains from knowing that a product's factors are bfloat16 values.
     fn multiplies_bf16(&self) -> bool {
         false

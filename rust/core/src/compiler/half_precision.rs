@@ -73,7 +73,9 @@ pub(super) fn mark_bf16(graph: &mut Graph) {
             NodeOp::Prim(Prim::Cast) => all_are && *dtype == DType::F32,
             NodeOp::Prim(Prim::View(view)) => all_are && *view != View::Bitcast,
             NodeOp::Prim(Prim::Kernel(
-                KernelOp::Matmul(Matmul { precision })
+                KernelOp::Matmul(Matmul {
+                    precision: precision @ (Precision::Highest | Precision::Tf32),
+                })
                 | KernelOp::Conv(Conv { precision: precision @ Precision::Tf32, .. }),
             )) if all_are => {
                 *precision = Precision::Bf16;

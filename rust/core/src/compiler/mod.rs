@@ -9,6 +9,7 @@ mod explain;
 mod fuse;
 mod half_precision;
 mod horizontal;
+mod int8;
 mod kernel;
 mod lower;
 mod max_pool_grad;
@@ -119,6 +120,9 @@ fn schedule(mut graph: Graph, targets: &[Target], device: Device) -> Result<Sche
         graph = half_precision::narrow(graph)?.pruned();
     } else if backend.multiplies_bf16() {
         half_precision::mark_bf16(&mut graph);
+    }
+    if backend.takes_int8() && graph.nodes.iter().any(int8::may_round) {
+        graph = int8::narrow(graph)?.pruned();
     }
     let mut units = fuse::schedule(&graph, backend);
     if let Some(repeated) = recompute::repeat(&graph, &units)? {

@@ -193,6 +193,10 @@ fn fold(graph: &mut Graph, node: &Node) -> Result<Option<Node>> {
         });
     }
 
+    // It may be a weight, which a product reads as it is.
+    if super::int8::widened(graph, node).is_some() {
+        return Ok(None);
+    }
     let known = |operand: &Node| match operand.op {
         NodeOp::Constant(index) => Some(graph.constants[index].clone()),
         _ => Some(Value::splat(

@@ -106,6 +106,19 @@ pub fn conv(
 ) -> Result<Value> {
     let (x, weight, bias) = &layer_factors(x, weight, bias)?;
     let bias = bias.as_ref();
+    check_forward(axes, [x, weight], bias, options, |x, window, shape| {
+        layer("conv", ConvKind::Forward, window, [x, weight], bias, shape)
+    })
+}
+
+/// Checks a convolution's arguments. `apply` gets a batch, the window, and the result's shape.
+pub(super) fn check_forward(
+    axes: usize,
+    [x, weight]: [&Value; 2],
+    bias: Option<&Value>,
+    options: &ConvOptions,
+    apply: impl FnOnce(&Value, &Arc<Window>, &[Size]) -> Result<Value>,
+) -> Result<Value> {
     let (window, groups, after) = describe(axes, weight, "(out, in / groups)", options)?;
     check_bias(bias, weight.sizes()[0])?;
     check_channels(x, axes, weight, groups, weight.sizes()[1] * groups)?;
@@ -117,7 +130,7 @@ pub fn conv(
         let front = [x.layout.shape[0], channels.max(weight.layout.shape[0])];
         check_shape(&front.into_iter().chain(padded).collect::<Dims>())?;
         let shape = [&[x.sizes()[0], outputs], &spatial[..]].concat();
-        layer("conv", ConvKind::Forward, &window, [x, weight], bias, &shape)
+        apply(x, &window, &shape)
     })
 }
 
@@ -185,7 +198,7 @@ pub fn conv_transpose(
     })
 }
 
-fn convolve(conv: Conv, a: &Value, b: &Value, shape: &[Size]) -> Result<Value> {
+pub(super) fn convolve(conv: Conv, a: &Value, b: &Value, shape: &[Size]) -> Result<Value> {
     conv.check_phases()?;
     apply_as(KernelOp::Conv(conv).into(), &[a, b], shape, a.dtype)
 }
@@ -205,7 +218,8 @@ impl Rules for Conv {
                 (ConvKind::WeightGrad, 0) => (ConvKind::InputGrad, b, c),
                 (ConvKind::WeightGrad, _) => (ConvKind::Forward, a, c),
             };
-            convolve(Conv { kind, ..self.clone() }, first, second, d.inputs[input].sizes())
+            let conv = Conv { kind, precision: self.precision.of_gradient(), ..self.clone() };
+            convolve(conv, first, second, d.inputs[input].sizes())
         })
     }
 

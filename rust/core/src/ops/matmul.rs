@@ -29,7 +29,7 @@ pub(crate) fn product(a: &Value, b: &Value, precision: Precision) -> Result<Valu
 
 impl Rules for Matmul {
     fn derivative(&self, d: &Derivative, wanted: &[bool]) -> Result<Vec<Option<Value>>> {
-        by_input(wanted, |input| derivative(self.precision, d, input))
+        by_input(wanted, |input| derivative(self.precision.of_gradient(), d, input))
     }
 
     fn batch(&self, b: &Operands) -> Result<Vec<Value>> {
@@ -56,7 +56,7 @@ fn batch(precision: Precision, b: &Operands) -> Result<Value> {
         [_, false] if right.rank() == 2 => {
             product(&left.fold_into(0)?, right, precision)?.reshape(&b.shape)
         }
-        [false, _] if left.rank() == 2 => {
+        [false, _] if left.rank() == 2 && precision != Precision::Int8 => {
             let tall = product(
                 &matrix_transpose(right)?.fold_into(0)?,
                 &matrix_transpose(left)?,
@@ -131,20 +131,24 @@ pub(super) fn as_given(a: &Value, b: &Value) -> Result<Value> {
 pub fn linear(x: &Value, weight: &Value, bias: Option<&Value>) -> Result<Value> {
     let (x, weight, bias) = &layer_factors(x, weight, bias)?;
     let (dtype, bias) = (x.dtype, bias.as_ref());
-    if weight.rank() != 2 || x.sizes().last() != Some(&weight.sizes()[1]) {
-        bail!(
-            Shape,
-            "expected an input of (.., in) and a weight of (out, in), got {} and {}",
-            Tuple(x.sizes()), Tuple(weight.sizes());
-            input = x.sizes(), weight = weight.sizes()
-        );
-    }
-    check_bias(bias, weight.sizes()[0])?;
+    check_linear(x, weight.sizes(), bias)?;
     let inputs: Vec<_> = [x, weight].into_iter().chain(bias).collect();
     composite(label!("linear"), &inputs, |v| {
         let y = as_given(&v[0].widen()?, &matrix_transpose(&v[1].widen()?)?)?;
         v.get(2).map_or(Ok(y.clone()), |bias| y.add(bias))?.cast(dtype)
     })
+}
+
+pub(super) fn check_linear(x: &Value, weight: &[Size], bias: Option<&Value>) -> Result<()> {
+    if weight.len() != 2 || x.sizes().last() != Some(&weight[1]) {
+        bail!(
+            Shape,
+            "expected an input of (.., in) and a weight of (out, in), got {} and {}",
+            Tuple(x.sizes()), Tuple(weight);
+            input = x.sizes(), weight = weight
+        );
+    }
+    check_bias(bias, weight[0])
 }
 
 /// A layer's bias has one element for each output.

@@ -4,7 +4,7 @@ use burnish_ir::{
     DType, Dequantize, KernelOp, Precision, QuantizedMatmul, Result, Scheme, Sizes, Tuple, bail,
 };
 
-use super::matmul::{check_bias, product};
+use super::matmul::{check_linear, product};
 use super::{Derivative, Rules, by_input, matrix_transpose};
 use crate::Value;
 use crate::batch::Operands;
@@ -43,6 +43,13 @@ fn multiply(x: &Value, blocks: &Value, how: QuantizedMatmul) -> Result<Value> {
     apply(KernelOp::QuantizedMatmul(how).into(), &[x, blocks])
 }
 
+pub(super) fn check_floats(x: &Value, bias: Option<&Value>) -> Result<()> {
+    if let Some(other) = [x].into_iter().chain(bias).find(|value| !value.dtype.is_float()) {
+        bail!(DType, "expected an input and a bias of floats, got {}", other.dtype; got = other.dtype);
+    }
+    Ok(())
+}
+
 /// `x @ dequantize(blocks).T + bias`, in at least float32, and with a result of the dtype of `x`.
 pub fn quantized_linear(
     x: &Value,
@@ -51,18 +58,8 @@ pub fn quantized_linear(
     bias: Option<&Value>,
 ) -> Result<Value> {
     let shape = unpacked(blocks, scheme)?;
-    if shape.len() != 2 || x.sizes().last() != Some(&shape[1]) {
-        bail!(
-            Shape,
-            "expected an input of (.., in) and a weight of (out, in), got {} and {}",
-            Tuple(x.sizes()), Tuple(&shape);
-            input = x.sizes(), weight = &shape[..]
-        );
-    }
-    if let Some(other) = [x].into_iter().chain(bias).find(|value| !value.dtype.is_float()) {
-        bail!(DType, "expected an input and a bias of floats, got {}", other.dtype; got = other.dtype);
-    }
-    check_bias(bias, shape[0])?;
+    check_linear(x, &shape, bias)?;
+    check_floats(x, bias)?;
     let inputs: Vec<_> = [x, blocks].into_iter().chain(bias).collect();
     let rounds = crate::precision::current().rounds_quantized;
     composite(label!("quantized_linear", scheme = scheme.name()), &inputs, |v| {

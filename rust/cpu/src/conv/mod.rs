@@ -13,12 +13,15 @@ use std::sync::Arc;
 use burnish_ir::{Conv, ConvKind, DType, KernelCall, Layout, Operand, Task, Use, Window};
 
 use self::direct::Direct;
+pub use self::direct::positions;
 use self::grouped::Grouped;
+pub use self::padding::Padding;
 use self::scattered::Scattered;
 use self::winograd::Winograd;
 use crate::epilogue;
 use crate::executable::{CpuKernel, Launch, operands};
 use crate::product::Producer;
+use crate::quantized::Int8Product;
 use crate::simd::Real;
 
 impl CpuKernel for Conv {
@@ -28,6 +31,7 @@ impl CpuKernel for Conv {
 
     fn result_layout(&self, _: usize, shape: &[usize], inputs: &[Use]) -> Layout {
         match self.kind != ConvKind::WeightGrad
+            && inputs[1].operand.dtype != DType::I8
             && planar::suits(self, &inputs[0].operand.layout.shape, shape)
         {
             true => Layout::contiguous(shape),
@@ -43,7 +47,10 @@ impl CpuKernel for Conv {
             _ if is_planar(conv, &operands(&task.inputs), result) => result.shape.len() - 1,
             _ => 1,
         };
-        epilogue::prepare(call, task, across, |inputs, result| match inputs[0].dtype {
+        epilogue::prepare(call, task, across, |inputs, result| match inputs[1].dtype {
+            DType::I8 => {
+                Box::new(Int8Product::of_conv(&inputs[0], &inputs[1].layout, result, &conv.window))
+            }
             DType::F32 => choose::<f32>(conv, inputs, result),
             _ => choose::<f64>(conv, inputs, result),
         })
@@ -52,7 +59,7 @@ impl CpuKernel for Conv {
 
 fn is_planar(conv: &Conv, inputs: &[Operand], result: &Layout) -> bool {
     let made = if conv.kind == ConvKind::WeightGrad { &inputs[1].layout } else { result };
-    planar::suits(conv, &inputs[0].layout.shape, &made.shape)
+    inputs[1].dtype != DType::I8 && planar::suits(conv, &inputs[0].layout.shape, &made.shape)
 }
 
 /// About how many times as fast as the direct sum Winograd's method is.

@@ -6,6 +6,7 @@ use super::{Geometry, Offsets, OnBlock, Pointers, Producer, Product, dots};
 use crate::copy::{CopyArgs, copier};
 use crate::executable::{CpuKernel, Launch};
 use crate::finish::Finish;
+use crate::quantized::Int8Product;
 use crate::simd::Real;
 use crate::threads::Shared;
 use crate::{epilogue, memory, threads};
@@ -17,7 +18,8 @@ impl CpuKernel for Matmul {
 
     fn prepare(&self, call: &KernelCall, task: &Task) -> Box<dyn Launch> {
         let across = task.inputs[0].operand.layout.shape.len() - 1;
-        epilogue::prepare(call, task, across, |inputs, result| match inputs[0].dtype {
+        epilogue::prepare(call, task, across, |inputs, result| match inputs[1].dtype {
+            DType::I8 => Box::new(Int8Product::of_matmul(inputs, result)),
             DType::F32 => Box::new(MatmulPlan::<f32>::new(inputs, result, self.precision)),
             _ => Box::new(MatmulPlan::<f64>::new(inputs, result, self.precision)),
         })

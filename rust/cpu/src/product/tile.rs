@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::slice::from_raw_parts;
 
 use crate::finish::Finish;
-use crate::simd::{self, Entry, Isa, Real, Routine, lanes};
+use crate::simd::{self, Entry, Isa, Real, Routine, lanes, unroll};
 
 pub const MAX_ROWS: usize = 8;
 pub const MAX_VECTORS: usize = 4;
@@ -145,21 +145,6 @@ const fn rows_that_fit(vectors: usize, registers: usize) -> usize {
 const PREFETCH_DISTANCE: usize = 2048;
 /// Steps to a turn of the loop that reads no table.
 const UNROLL: usize = 4;
-
-/// Repeats `$body` for each `$i` below the constant `$count`, which is at most 8. The sums stay in
-/// registers only if every loop over them is unrolled, and the compiler gives up on the larger
-/// ones.
-macro_rules! unroll {
-    ($i:ident < $count:ident => $body:expr) => {
-        unroll!(@$i, $count, $body, 0 1 2 3 4 5 6 7)
-    };
-    (@$i:ident, $count:ident, $body:expr, $($index:literal)+) => {{
-        $(if const { $index < $count } {
-            let $i: usize = $index;
-            $body;
-        })+
-    }};
-}
 
 struct TileLoop<T, const ROWS: usize, const VECTORS: usize, const PAIRS: bool>(PhantomData<T>);
 

@@ -1,6 +1,7 @@
 //! Products with quantized weights. All arithmetic here is float32, on the weights' exact values.
 
 mod blocks;
+mod int8;
 mod integer;
 #[cfg(target_arch = "x86_64")]
 mod x86;
@@ -8,6 +9,7 @@ mod x86;
 use burnish_ir::{Arg, Dequantize, KernelCall, Operand, QuantizedMatmul, Result, Scheme, Task};
 
 use self::blocks::{Row, Rows};
+pub use self::int8::Int8Product;
 use self::integer::{IntegerPlan, Kernel};
 use crate::executable::{CpuKernel, Launch};
 use crate::memory::{self, Scratch};

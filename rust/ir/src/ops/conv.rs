@@ -75,7 +75,8 @@ impl Conv {
 
 impl Primitive for Conv {
     fn name(&self) -> String {
-        ["conv", "conv_input_grad", "conv_weight_grad"][self.kind as usize].into()
+        let name = ["conv", "conv_input_grad", "conv_weight_grad"][self.kind as usize];
+        if self.precision == Precision::Int8 { format!("{name}_int8") } else { name.into() }
     }
 
     fn infer(&self, inputs: &[Typed], asked: Option<Typed>) -> Option<Types> {

@@ -12,9 +12,19 @@ pub enum Precision {
     Highest,
     /// Round them to 11 significant bits, for NVIDIA's tensor cores. Sums stay float32.
     Tf32,
+    /// Round the first to 8 bits, with a scale for every 128 values or fewer along the depth, if the
+    /// second is widened from int8. The compiler then has it [read](crate::Backend::takes_int8) as int8.
+    Int8,
     /// They are bfloat16 values already, as the compiler has found. Subnormals may count as zero.
     #[serde(skip)]
     Bf16,
+}
+
+impl Precision {
+    /// That of a product's derivatives, which pass straight through the rounding of a factor.
+    pub fn of_gradient(self) -> Precision {
+        if self == Precision::Int8 { Precision::Highest } else { self }
+    }
 }
 
 /// `(batch.., m, k)` by `(batch.., k, n)`, on float32 or float64.
@@ -25,7 +35,12 @@ pub struct Matmul {
 
 impl Primitive for Matmul {
     fn name(&self) -> String {
-        if self.precision == Precision::Tf32 { "matmul_tf32" } else { "matmul" }.into()
+        match self.precision {
+            Precision::Highest | Precision::Bf16 => "matmul",
+            Precision::Tf32 => "matmul_tf32",
+            Precision::Int8 => "matmul_int8",
+        }
+        .into()
     }
 
     fn infer(&self, inputs: &[Typed], _: Option<Typed>) -> Option<Types> {

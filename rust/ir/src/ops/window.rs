@@ -6,7 +6,7 @@ use crate::{Dims, Result, Size, Sizes, Tuple, bail, serial};
 
 /// A window that slides over the spatial axes of `(batch, channels, spatial..)`. Output `o` reads
 /// input `o * stride + tap * dilation - padding`; how far it slides follows from the shapes.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Window {
     #[serde(with = "serial::list")]
     pub size: Dims,

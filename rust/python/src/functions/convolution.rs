@@ -5,7 +5,7 @@ use burnish_core::ops::{self, ConvOptions, Padding};
 use pyo3::prelude::*;
 
 use super::layers::operands;
-use crate::arguments::{Int, Ints, Object};
+use crate::arguments::{Int, Ints, Object, value};
 use crate::entry::Outcome;
 use crate::tensor::{PyTensor, make};
 
@@ -28,6 +28,28 @@ impl PaddingArgument {
             }
         })
     }
+}
+
+/// A convolution over the spatial axes of a weight of int8, with a scale for each output channel.
+#[pyfunction]
+#[pyo3(signature = (x, weight, scales, bias, stride, padding, dilation, groups, /))]
+#[allow(clippy::too_many_arguments, reason = "they are a convolution's")]
+fn int8_conv(
+    x: &Object,
+    weight: &Object,
+    scales: &Object,
+    bias: Option<&Object>,
+    stride: Ints,
+    padding: PaddingArgument,
+    dilation: Ints,
+    groups: Int,
+) -> PyResult<PyTensor> {
+    make("conv", || {
+        let (padding, groups) = (padding.read()?, groups.0);
+        let options = ConvOptions { stride: &stride, padding, dilation: &dilation, groups };
+        let (x, weight, bias) = operands(x, weight, bias)?;
+        Ok(ops::int8_conv(&x, &weight, &value(scales)?, bias.as_ref(), &options)?)
+    })
 }
 
 /// Each row is the two names, the number of spatial axes, their names, and their sizes in the
@@ -96,7 +118,7 @@ macro_rules! convolutions {
         })+
 
         pub fn register(m: &Bound<'_, PyModule>) -> PyResult<()> {
-            crate::export!(m: $($name $transposed)+);
+            crate::export!(m: int8_conv $($name $transposed)+);
             Ok(())
         }
     };

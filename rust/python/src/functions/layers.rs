@@ -1,7 +1,7 @@
 //! `matmul`, and the functions of `burnish.nn.functional`, which take PyTorch's arguments.
 
 use burnish_core::Value;
-use burnish_core::ops::{self, Attention, CrossEntropyOptions};
+use burnish_core::ops::{self, Attention, CrossEntropyOptions, Pages};
 use pyo3::prelude::*;
 
 use crate::arguments::{Int, Ints, Object, Site, value};
@@ -171,6 +171,44 @@ fn attention(
     })
 }
 
+/// Causal attention to pools of `(heads, slots, width)`, of which each example has some `pages`.
+#[pyfunction]
+#[pyo3(signature = (query, keys, values, pages, starts, page_size, scale, window, /))]
+#[allow(clippy::too_many_arguments, reason = "its caller in Python names them")]
+fn paged_attention(
+    query: &Object,
+    keys: &Object,
+    values: &Object,
+    pages: &Object,
+    starts: &Object,
+    page_size: usize,
+    scale: Option<f64>,
+    window: Option<usize>,
+) -> PyResult<PyTensor> {
+    make("paged_attention", || {
+        let site = Site::of([query, keys, values]);
+        let [query, keys, values, table, starts] =
+            [query, keys, values, pages, starts].map(|x| site.value(x));
+        let pages = Pages { table: table?, size: page_size };
+        Ok(ops::paged_attention(&query?, [&keys?, &values?], &pages, &starts?, scale, window)?)
+    })
+}
+
+/// `linear`, for a weight of int8 with a scale for each row.
+#[pyfunction]
+#[pyo3(signature = (x, weight, scales, bias = None))]
+fn int8_linear(
+    x: &Object,
+    weight: &Object,
+    scales: &Object,
+    bias: Option<&Object>,
+) -> PyResult<PyTensor> {
+    make("linear", || {
+        let (x, weight, bias) = operands(x, weight, bias)?;
+        Ok(ops::int8_linear(&x, &weight, &value(scales)?, bias.as_ref())?)
+    })
+}
+
 /// `linear`, for a weight whose rows are blocks of `scheme`.
 #[pyfunction]
 #[pyo3(signature = (x, blocks, scheme, bias = None))]
@@ -194,7 +232,7 @@ fn dequantize(blocks: &Object, scheme: &str) -> PyResult<PyTensor> {
 
 pub fn register(m: &Bound<'_, PyModule>) -> PyResult<()> {
     crate::export!(m: matmul linear softmax log_softmax cross_entropy
-        mse_loss quantized_linear dequantize
+        mse_loss quantized_linear dequantize int8_linear paged_attention
         gelu silu normalize attention);
     Ok(())
 }

@@ -18,7 +18,11 @@ use crate::{Value, ops};
 const MAX_SAVED: usize = 8;
 
 fn precision(node: &Node) -> Option<Precision> {
-    if let Some(KernelOp::Matmul(how)) = node.kernel() { Some(how.precision) } else { None }
+    if let Some(KernelOp::Matmul(how)) = node.kernel() {
+        Some(how.precision.of_gradient())
+    } else {
+        None
+    }
 }
 
 /// Adds the nodes of `graph` to `flat`, with each composite as its definition, and gives the outputs.

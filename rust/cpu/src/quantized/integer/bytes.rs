@@ -16,6 +16,8 @@ pub trait Bytes: Sized {
     const IS_UNSIGNED: bool = false;
     /// How many words of a row [`Self::dot`] should get before the next row has its turn.
     const TURN: usize = 8;
+    /// The number of words that it gets is a multiple of this.
+    const STEP: usize = 1;
 
     /// The four words at `from`, and in each further lane those `pitch` bytes further on.
     #[inline(always)]
@@ -53,6 +55,33 @@ pub trait Kernel {
     /// # Safety
     /// As `Args` states.
     unsafe fn run<B: Bytes>(args: &Self::Args);
+}
+
+/// Something of which each instruction set has its own.
+pub trait Choice {
+    fn of<B: Bytes>() -> Self;
+}
+
+/// That of each instruction set that may be used, with the best first.
+pub fn all<C: Choice>() -> Vec<C> {
+    let mut all = Vec::new();
+    #[cfg(target_arch = "x86_64")]
+    {
+        use crate::simd::{self, Level};
+        if simd::level() == Level::Avx512 {
+            all.extend(is_x86_feature_detected!("avx512vnni").then(C::of::<x86::Avx512Vnni>));
+            all.push(C::of::<x86::Avx512>());
+        }
+        if simd::level() >= Level::Avx2 {
+            let has_vnni = is_x86_feature_detected!("avxvnni") && !simd::is_lowered();
+            all.extend(has_vnni.then(C::of::<x86::Avx2Vnni>));
+            all.push(C::of::<x86::Avx2>());
+        }
+    }
+    #[cfg(target_arch = "aarch64")]
+    all.extend(std::arch::is_aarch64_feature_detected!("dotprod").then(C::of::<arm::DotProduct>));
+    all.push(C::of::<Portable>());
+    all
 }
 
 macro_rules! enter {
@@ -306,6 +335,7 @@ pub mod arm {
     macro_rules! neon {
         () => {
             type Isa = Baseline;
+            const STEP: usize = 4;
 
             #[inline(always)]
             unsafe fn transposed(from: *const u8, pitch: usize) -> [Words<Self>; 4] {

@@ -9,7 +9,7 @@ use std::mem::MaybeUninit;
 use burnish_ir::Scheme;
 use pulp::Simd;
 
-use super::bytes::{self, Bytes, Floats, Words};
+use super::bytes::{self, Bytes, Choice, Floats, Words};
 use super::formats::{self, Blocks, Format, Sink};
 use super::rounding;
 use crate::simd::{self, Entry, Isa, Real};
@@ -48,39 +48,21 @@ impl Kernel {
 
     /// That of each instruction set that may be used, with the best first.
     pub fn all(scheme: Scheme) -> Vec<Option<Kernel>> {
-        let mut all = Vec::new();
-        #[cfg(target_arch = "x86_64")]
-        {
-            use bytes::x86::*;
-            use simd::Level;
-            if simd::level() == Level::Avx512 {
-                all.extend(
-                    is_x86_feature_detected!("avx512vnni").then(|| Self::of::<Avx512Vnni>(scheme)),
-                );
-                all.push(Self::of::<Avx512>(scheme));
-            }
-            if simd::level() >= Level::Avx2 {
-                let has_vnni = is_x86_feature_detected!("avxvnni") && !simd::is_lowered();
-                all.extend(has_vnni.then(|| Self::of::<Avx2Vnni>(scheme)));
-                all.push(Self::of::<Avx2>(scheme));
-            }
-        }
-        #[cfg(target_arch = "aarch64")]
-        if std::arch::is_aarch64_feature_detected!("dotprod") {
-            all.push(Self::of::<bytes::arm::DotProduct>(scheme));
-        }
-        all.push(Self::of::<bytes::Portable>(scheme));
-        all
+        bytes::all::<Maker>().into_iter().map(|make| make(scheme)).collect()
     }
+}
 
-    fn of<B: Bytes>(scheme: Scheme) -> Option<Kernel> {
+type Maker = fn(Scheme) -> Option<Kernel>;
+
+impl Choice for Maker {
+    fn of<B: Bytes>() -> Maker {
         fn of<B: Bytes, F: Format>() -> Kernel {
             let zero = if F::BITS == 8 && B::IS_UNSIGNED { Some(128) } else { F::ZERO };
             Kernel { multiply: B::enter::<Multiply<F>>, lanes: B::LANES, span: F::SPAN, zero }
         }
         macro_rules! choose {
             ($($name:ident)+) => {
-                match scheme {
+                |scheme| match scheme {
                     $(Scheme::$name => Some(of::<B, formats::$name>()),)+
                     Scheme::F16 | Scheme::BF16 => None,
                 }

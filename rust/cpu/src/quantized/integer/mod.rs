@@ -1,11 +1,11 @@
 //! Products with quantized weights in integers, of rows that are rounded to 8 bits by the span.
 
-mod bytes;
+pub(super) mod bytes;
 mod formats;
 mod kernel;
-mod rounding;
+pub(super) mod rounding;
 #[cfg(test)]
-mod tests;
+pub(super) mod tests;
 
 use std::ops::Range;
 

@@ -8,7 +8,7 @@ use super::{IntegerPlan, Kernel};
 
 const SIZES: [usize; 3] = [6, 512, 37];
 
-fn draws(mut state: u32) -> impl Iterator<Item = u8> {
+pub fn draws(mut state: u32) -> impl Iterator<Item = u8> {
     std::iter::repeat_with(move || {
         state = state.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
         (state >> 24) as u8
