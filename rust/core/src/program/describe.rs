@@ -83,6 +83,9 @@ impl Describer<'_> {
             Prim::Kernel(KernelOp::External(kernel)) => {
                 bail!(Trace, "a file cannot hold the kernel {kernel:?}, which is machine code")
             }
+            Prim::Kernel(KernelOp::Attention(how)) if how.page_size.is_some() => {
+                bail!(Trace, "a file cannot hold attention to a paged cache")
+            }
             Prim::Kernel(KernelOp::Attention(how)) if !how.scale.get().is_finite() => {
                 bail!(
                     Argument,

@@ -41,13 +41,14 @@ enum Role {
     GivenStatistics,
     Deltas,
     Mask,
+    Pages,
     Output,
     Statistics,
     QueryGrad,
     KeyGrad,
     ValueGrad,
 }
-const ROLES: usize = 13;
+const ROLES: usize = 14;
 
 pub struct AttentionPlan<T> {
     /// For each role that is present, its place among the inputs and outputs.
@@ -57,6 +58,8 @@ pub struct AttentionPlan<T> {
     group: usize,
     queries: usize,
     keys: usize,
+    /// The keys in a page, and the pool's last page.
+    paging: Option<(usize, usize)>,
     key_width: usize,
     value_width: usize,
     /// How many columns the limits have.
@@ -91,7 +94,8 @@ impl<T: Float> AttentionPlan<T> {
             Stack { operand: operand.clone(), heads, strides }
         };
         let given = if results[0].is_gradient() { Role::Mask } else { Role::Cotangent } as usize;
-        let roles = (0..inputs.len()).map(|at| if at < given { at } else { Role::Mask as usize });
+        let last = if how.page_size.is_some() { Role::Pages } else { Role::Mask } as usize;
+        let roles = (0..inputs.len()).map(|at| if at < given { at } else { last });
         let roles =
             roles.chain(results.iter().map(|&result| Role::Output as usize + result as usize));
         let mut stacks: [_; ROLES] = Default::default();
@@ -111,7 +115,7 @@ impl<T: Float> AttentionPlan<T> {
         let of_queries = |width, x, sum| small([KEYS, QUERIES, width], by_key, strides(x), sum);
         let tile = |width, x, y| small([KEYS, width, QUERIES], strides(x), turned(y), by_key);
         let limits = inputs[Role::Limits as usize].layout.shape[head_axis + 2];
-        let is_plain = limits == 1 && how.softcap.is_none();
+        let is_plain = limits <= Limit::Seed as usize && how.softcap.is_none();
         let is_single = is_plain
             && !results[0].is_gradient()
             && query.shape[head_axis + 1] <= single::MAX_QUERIES;
@@ -123,7 +127,8 @@ impl<T: Float> AttentionPlan<T> {
             heads: query.shape[..=head_axis].iter().product(),
             group,
             queries: query.shape[head_axis + 1],
-            keys: key.shape[head_axis + 1],
+            keys: how.keys(&key.shape, &inputs[inputs.len() - 1].layout.shape),
+            paging: how.page_size.map(|size| (size, key.shape[head_axis + 1] / size - 1)),
             key_width,
             value_width,
             limits,
@@ -206,6 +211,26 @@ impl<T: Float> Panel<'_, T> {
         self.matrix(role, row).map_or(std::ptr::null_mut(), |matrix| matrix.start)
     }
 
+    /// Cuts `keys` into runs that lie in order in the key and the value. Each comes as its place
+    /// among `keys`, its length, and its first row there.
+    unsafe fn runs(&self, keys: Range<usize>) -> impl Iterator<Item = [usize; 3]> {
+        let paging = self.plan.paging.zip(self.matrix::<u64>(Role::Pages, 0));
+        let mut next = keys.start;
+        std::iter::from_fn(move || {
+            let first = Some(next).filter(|&it| it < keys.end)?;
+            let mut row = first;
+            next = keys.end;
+            if let Some(((size, last), table)) = paging {
+                // SAFETY: the caller's contract, and the table names every key.
+                let page = |at: usize| unsafe { *table.at(0, at) }.min(last as u64) as usize;
+                let (place, pages) = (first / size, keys.end.div_ceil(size));
+                let gap = (place + 1..pages).find(|&at| page(at) != page(place) + at - place);
+                (row, next) = (page(place) * size + first % size, gap.map_or(next, |at| at * size));
+            }
+            Some([first - keys.start, next - first, row])
+        })
+    }
+
     /// A column of an operand that has a row for each query, and `rest` in the spare lanes.
     unsafe fn lanes<E: Copy>(&self, role: Role, column: usize, rest: E) -> [E; QUERIES] {
         let matrix = self.matrix::<E>(role, self.rows.start).expect("it is an input");
@@ -233,10 +258,11 @@ impl<T: Float> Panel<'_, T> {
             });
             for first in (start as usize..end as usize).step_by(KEYS) {
                 let keys = first..(end as usize).min(first + KEYS);
-                let (key, query) =
-                    (self.start(Role::Key, first), self.start(Role::Query, self.rows.start));
-                let sizes = [keys.len(), plan.key_width, count];
-                plan.scores.run(sizes, key, query, self.scores.cast(), false);
+                let query = self.start(Role::Query, self.rows.start);
+                for [at, len, row] in self.runs(keys.clone()) {
+                    let (key, scores) = (self.start(Role::Key, row), self.scores.add(at).cast());
+                    plan.scores.run([len, plan.key_width, count], key, query, scores, false);
+                }
                 let in_tile =
                     |at: i64| at.saturating_sub(first as i64).clamp(0, KEYS as i64) as i32;
                 let tile = TileArgs {
@@ -307,10 +333,11 @@ impl<T: Float> Panel<'_, T> {
                 if keys.start > 0 {
                     scale(shrinkage);
                 }
-                let (value, output) =
-                    (self.start(Role::Value, keys.start), self.start(Role::Output, rows().start));
-                let sizes = [rows().len(), keys.len(), plan.value_width];
-                sum.run(sizes, tile.scores.cast(), value, output, true);
+                let output = self.start(Role::Output, rows().start);
+                for [at, len, row] in self.runs(keys) {
+                    let (odds, value) = (tile.scores.add(at).cast(), self.start(Role::Value, row));
+                    sum.run([rows().len(), len, plan.value_width], odds, value, output, true);
+                }
             });
             let one = T::from(1.0);
             let shares = totals.map(|total| if total == 0.0.into() { one } else { one / total });

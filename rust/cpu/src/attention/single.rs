@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 use std::slice::from_raw_parts_mut;
 
-use burnish_ir::DType;
+use burnish_ir::{DType, Limit};
 
 use super::{Panel, Role};
 use crate::product::Small;
@@ -54,18 +54,17 @@ impl<T: Float> Single<T> {
                     row.iter_mut().for_each(|y| *y = *y * factor)
                 });
             };
-            let limit =
-                *panel.matrix::<i64>(Role::Limits, row).expect("it is an input").start as usize;
+            let limits = panel.matrix::<i64>(Role::Limits, row).expect("it is an input");
+            let [unseen, limit] = [Limit::Start, Limit::End].map(|it| it as usize).map(|column| {
+                if column < plan.limits { (*limits.at(0, column)).max(0) as usize } else { 0 }
+            });
             panel.clear(Role::Output, row..row + 1);
-            for first in (0..limit).step_by(KEYS) {
+            for first in (unseen..limit).step_by(KEYS) {
                 let (count, start) = (KEYS.min(limit - first), panel.scores.cast::<T>());
-                self.scores.run(
-                    [1, plan.key_width, count],
-                    query,
-                    panel.start(Role::Key, first),
-                    start,
-                    false,
-                );
+                for [at, len, row] in panel.runs(first..first + count) {
+                    let key = panel.start(Role::Key, row);
+                    self.scores.run([1, plan.key_width, len], query, key, start.add(at), false);
+                }
                 let (scores, spare) =
                     from_raw_parts_mut(start, count.next_multiple_of(LANES)).split_at_mut(count);
                 scores.iter_mut().for_each(|score| *score = *score * self.scale);
@@ -78,13 +77,16 @@ impl<T: Float> Single<T> {
                 (peak, total) = (found[0], total * shrinkage + found[1]);
                 if !output.is_null() {
                     scale(shrinkage);
-                    self.sums.run(
-                        [1, count, plan.value_width],
-                        start,
-                        panel.start(Role::Value, first),
-                        output,
-                        true,
-                    );
+                    for [at, len, row] in panel.runs(first..first + count) {
+                        let value = panel.start(Role::Value, row);
+                        self.sums.run(
+                            [1, len, plan.value_width],
+                            start.add(at),
+                            value,
+                            output,
+                            true,
+                        );
+                    }
                 }
             }
             let share = if total == zero { one } else { one / total };

@@ -15,6 +15,25 @@ pub struct Matrix {
     pub start: Var,
     pub strides: [Var; 2],
     pub width: Var,
+    pub pages: Option<PageTable>,
+}
+
+/// Where the rows of a matrix lie, in pages of `size` rows.
+pub struct PageTable {
+    /// A row of int64.
+    pub numbers: Box<Matrix>,
+    pub size: usize,
+    /// The pool's last page.
+    pub last: Var,
+}
+
+impl PageTable {
+    /// It is in the pool even if `row` is past the end.
+    fn slot(&self, row: Var) -> Var {
+        let (numbers, place) = (&self.numbers, (row / self.size).min(self.numbers.width - 1));
+        let page = numbers.buffer.load(numbers.start + place * numbers.strides[1]);
+        page.min(self.last.to(DType::U64)).to(row.dtype) * self.size + row % self.size
+    }
 }
 
 /// A tile's rows of a matrix. Those from `end` on read as zero.
@@ -26,6 +45,7 @@ pub struct Lines {
 
 impl Matrix {
     pub fn at(&self, row: Var, column: Var) -> Var {
+        let row = self.pages.as_ref().map_or(row, |pages| pages.slot(row));
         self.start + row * self.strides[0] + column * self.strides[1]
     }
 

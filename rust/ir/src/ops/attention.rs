@@ -14,6 +14,10 @@ use crate::{DType, FloatBits, Layout, Size, Sizes, Type, Typed, Types, Use};
 ///
 /// The limits may have further [columns](Limit), for a window and for dropout.
 ///
+/// With a `page_size`, the rows of the key and the value are a pool of pages. In the mask's place is
+/// then an int64 *page table* of `(batch.., heads, L, pages)`, which is the same along `L`, and `S` is
+/// the number of keys that it names. A page outside the pool counts as the last.
+///
 /// Its results are the output and the statistics.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Attention {
@@ -25,6 +29,9 @@ pub struct Attention {
     /// It only repeats what the limits say, so a file does not hold it.
     #[serde(skip)]
     pub pattern: Option<Pattern>,
+    /// The keys in a page. It has no gradient, and no file holds it.
+    #[serde(skip)]
+    pub page_size: Option<usize>,
 }
 
 /// Which keys each query sees, where that is known without reading the limits.
@@ -87,6 +94,11 @@ impl Attention {
     pub const RESULTS: [AttentionResult; 2] =
         [AttentionResult::Output, AttentionResult::Statistics];
 
+    /// `S`, given the shapes of the key and of the last operand.
+    pub fn keys(&self, key: &[usize], last: &[usize]) -> usize {
+        self.page_size.map_or(key[key.len() - 2], |size| size * last[last.len() - 1])
+    }
+
     /// The step from key to key, and then the shifts and factors of MurmurHash3's finaliser.
     pub const KEY_STEP: u32 = 0x9E37_79B9;
     pub const MIXING: [(u32, u32); 3] = [(16, 0x85EB_CA6B), (13, 0xC2B2_AE35), (16, 1)];
@@ -107,7 +119,7 @@ impl AttentionGrad {
 }
 
 /// Checks the operands of either.
-fn check(inputs: &[Typed], is_gradient: bool) -> Option<()> {
+fn check(how: Attention, inputs: &[Typed], is_gradient: bool) -> Option<()> {
     let [query, key, value, ..] = inputs else { return None };
     let (stack, &[heads, queries, width]) = query.shape.split_last_chunk()?;
     let (&[shared, keys, _], &out) = (key.shape.last_chunk()?, value.shape.last()?);
@@ -126,12 +138,23 @@ fn check(inputs: &[Typed], is_gradient: bool) -> Option<()> {
     let masks = |mask: &Typed| {
         mask.shape == of_queries(keys) && [DType::Bool, query.dtype].contains(&mask.dtype)
     };
-    ensure!(mask.len() <= 1 && mask.iter().all(masks));
+    if let Some(size) = how.page_size {
+        let &[table] = mask else { return None };
+        let pages = *table.shape.last()?;
+        ensure!(table.is(DType::I64, &of_queries(pages)) && !is_gradient);
+        ensure!((1..=keys).contains(&size) && pages.checked_mul(size)? > 0);
+    } else {
+        ensure!(mask.len() <= 1 && mask.iter().all(masks));
+    }
     (query.is_wide_float() && heads.is_multiple_of(shared)).then_some(())
 }
 
 /// It counts every pair of query and key.
-fn multiply_adds(inputs: &[Use], results: impl Iterator<Item = AttentionResult>) -> usize {
+fn multiply_adds(
+    how: Attention,
+    inputs: &[Use],
+    results: impl Iterator<Item = AttentionResult>,
+) -> usize {
     let (key, value) = (inputs[0].last_size(), inputs[2].last_size());
     let (mut widths, mut scores) = (0, key);
     for result in results {
@@ -142,8 +165,9 @@ fn multiply_adds(inputs: &[Use], results: impl Iterator<Item = AttentionResult>)
             AttentionResult::Output | AttentionResult::ValueGrad => value,
         };
     }
-    let keys = &inputs[1].operand.layout.shape;
-    let pairs = (inputs[0].operand.layout.numel() / key).saturating_mul(keys[keys.len() - 2]);
+    let shape = |at: usize| &inputs[at].operand.layout.shape;
+    let keys = how.keys(shape(1), shape(inputs.len() - 1));
+    let pairs = (inputs[0].operand.layout.numel() / key).saturating_mul(keys);
     pairs.saturating_mul(scores + widths)
 }
 
@@ -153,7 +177,7 @@ impl Primitive for Attention {
     }
 
     fn infer(&self, inputs: &[Typed], _: Option<Typed>) -> Option<Types> {
-        check(inputs, false)?;
+        check(*self, inputs, false)?;
         let (query, last) = (inputs[0], inputs[0].rank() - 1);
         let of_queries = |width: Size| {
             let mut sizes = Sizes::from_slice(query.sizes);
@@ -180,7 +204,7 @@ impl Primitive for Attention {
     }
 
     fn multiply_adds(&self, inputs: &[Use], results: &[usize], _: &Layout) -> usize {
-        multiply_adds(inputs, results.iter().map(|&at| Attention::RESULTS[at]))
+        multiply_adds(*self, inputs, results.iter().map(|&at| Attention::RESULTS[at]))
     }
 }
 
@@ -190,7 +214,7 @@ impl Primitive for AttentionGrad {
     }
 
     fn infer(&self, inputs: &[Typed], _: Option<Typed>) -> Option<Types> {
-        check(inputs, true)?;
+        check(self.0, inputs, true)?;
         Some(inputs[..3].iter().map(|x| Type::new(x.dtype, x.sizes)).collect())
     }
 
@@ -211,6 +235,6 @@ impl Primitive for AttentionGrad {
     }
 
     fn multiply_adds(&self, inputs: &[Use], results: &[usize], _: &Layout) -> usize {
-        multiply_adds(inputs, results.iter().map(|&at| AttentionGrad::RESULTS[at]))
+        multiply_adds(self.0, inputs, results.iter().map(|&at| AttentionGrad::RESULTS[at]))
     }
 }

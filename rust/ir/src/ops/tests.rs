@@ -60,6 +60,7 @@ fn attention_has_several_results() {
         precision: Precision::Highest,
         softcap: None,
         pattern: None,
+        page_size: None,
     };
     let (query, key, value) = ((F32, &[4, 5, 8][..]), (F32, &[2, 7, 8][..]), (F32, &[2, 7, 3][..]));
     let mut inputs = vec![query, key, value, (DType::I64, &[4, 5, 1])];

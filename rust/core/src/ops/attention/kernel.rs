@@ -1,7 +1,8 @@
 //! Attention's two primitives, what they compute in other operations, and their derivatives.
 
 use burnish_ir::{
-    Attention, AttentionGrad, Axes, DType, FastPath, KernelOp, Limit, ReduceOp, Result, Size, Sizes,
+    Attention, AttentionGrad, Axes, DType, FastPath, KernelOp, Limit, ReduceOp, Result, Size,
+    Sizes, bail,
 };
 
 use crate::batch::Operands;
@@ -82,7 +83,7 @@ pub(super) fn composed(how: Attention, inputs: &[Value]) -> Result<Value> {
 }
 
 /// Whether the device's kernel works.
-fn has_kernel(inputs: &[Value]) -> Result<bool> {
+pub(super) fn has_kernel(inputs: &[Value]) -> Result<bool> {
     device::trusts(inputs[0].device, FastPath::Attention)
 }
 
@@ -116,6 +117,9 @@ fn composed_gradients(how: Attention, inputs: &[Value]) -> Result<Vec<Value>> {
 /// Only the first derivative by the query, the key and the value has a kernel.
 impl Rules for Attention {
     fn derivative(&self, d: &Derivative, wanted: &[bool]) -> Result<Vec<Option<Value>>> {
+        if self.page_size.is_some() {
+            bail!(Trace, "attention to a paged cache has no gradient")
+        }
         let (how, output) = (*self, |x: &[Value]| Ok(vec![composed(*self, x)?]));
         let cotangent = d.cotangents[0].clone().unwrap_or_else(|| zeros_like(&d.outputs[0]));
         if wanted.get(4) == Some(&true) {

@@ -1,9 +1,11 @@
 //! Scaled dot-product attention.
 
 pub(crate) mod kernel;
+mod paged;
 
 use burnish_ir::{DType, FloatBits, Pattern, Result, Size, Tuple, bail, same_sizes};
 
+pub use self::paged::{Pages, paged_attention};
 use super::gather::as_indices;
 use super::promote::{common_shape, layer_dtype, stretched};
 use super::{Expr, Term, positions};
@@ -28,6 +30,10 @@ pub struct Attention {
     pub softcap: Option<f64>,
     /// A random 32-bit seed for each query, and how many in 2^32 of the probabilities become 0.
     pub dropout: Option<(Value, Value)>,
+}
+
+fn default_scale(query: &Value) -> f64 {
+    (query.sizes()[query.rank() - 1].fix().max(1) as f64).powf(-0.5)
 }
 
 /// How many heads of the query share each one of the key and the value.
@@ -89,10 +95,7 @@ pub fn attention(query: &Value, key: &Value, value: &Value, options: &Attention)
     let (dtype, group) =
         (layer_dtype(query, &[Some(key), Some(value)])?, sharing(query, key, value));
     let shape = check_shapes(query, key, value, group)?;
-    let (last, scale) = (
-        shape.len() - 1,
-        scale.unwrap_or_else(|| (query.sizes()[query.rank() - 1].fix().max(1) as f64).powf(-0.5)),
-    );
+    let (last, scale) = (shape.len() - 1, scale.unwrap_or_else(|| default_scale(query)));
     if (*causal || window.is_some()) && q_offset.is_none() && shape[last - 1] != shape[last] {
         bail!(
             Argument,
@@ -186,6 +189,7 @@ pub fn attention(query: &Value, key: &Value, value: &Value, options: &Attention)
             scale: FloatBits::new(scale),
             precision: precision::current().matmul,
             softcap: softcap.map(FloatBits::new),
+            page_size: None,
             pattern: (optional.iter().all(|it| it.is_none()) && window.is_none())
                 .then_some(if *causal { Pattern::Causal } else { Pattern::All }),
         };

@@ -40,6 +40,7 @@ pub(super) fn plan(plan: &mut LaunchPlan, job: &Job) -> Option<()> {
     let suits = |at: usize| job.width(at) <= MAX_WIDTH && job.alignment(at) == RUN;
     let lens = SIDE + 1..u32::MAX as usize;
     if core.is_none()
+        || job.how.page_size.is_some()
         || !(job.factors().all(suits) && job.lens.iter().all(|len| lens.contains(len)))
         || !plan.trusts(FastPath::FlashAttention(job.arrays[QUERY].dtype))
     {

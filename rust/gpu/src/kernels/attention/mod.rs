@@ -17,7 +17,7 @@ use self::scores::Score;
 use super::elementwise::combine;
 use super::math::{choose, is_zero};
 use super::sums::{Grid, SIDE, fills_cores};
-use super::tiles::{Lines, Matrix, Tiles};
+use super::tiles::{Lines, Matrix, PageTable, Tiles};
 use super::walk::{Divisor, Walk};
 use super::{Array, GpuKernel, LaunchPlan, Operands};
 use crate::code::{
@@ -28,6 +28,7 @@ const QUERY: usize = 0;
 const KEY: usize = 1;
 const VALUE: usize = 2;
 const LIMITS: usize = 3;
+const PAGES: usize = 4;
 const COTANGENT: usize = 4;
 const STATISTICS: usize = 5;
 const DELTAS: usize = 6;
@@ -79,12 +80,12 @@ fn add(
         let job = Job {
             how,
             dtype: inputs[QUERY].dtype.widened(),
-            mask: (inputs.len() > given).then_some(given),
+            mask: (inputs.len() > given && how.page_size.is_none()).then_some(given),
             results: results.into_iter().zip(inputs.len()..).collect(),
             arrays,
             heads,
             group,
-            lens: [query[head + 1], key[head + 1]],
+            lens: [query[head + 1], how.keys(key, &inputs[inputs.len() - 1].layout.shape)],
             owner,
         };
         if decoding::plan(plan, &job).or_else(|| flash::plan(plan, &job)).is_none() {
@@ -144,13 +145,30 @@ impl Job<'_> {
 
     /// Each array's matrix for one head of the query.
     fn matrices(&self, buffers: &[Buffer], head: Var) -> Vec<Matrix> {
-        let matrix = |(at, start): (usize, Var)| {
+        let starts = self.heads.offsets(head);
+        let matrix = |at: usize| {
             let array = self.arrays[at];
             let &[.., down, across] = &array.layout.strides[..] else { unreachable!("a matrix") };
             let (strides, width) = ([offset(down), offset(across)], size(self.width(at)));
-            Matrix { buffer: buffers[at], dtype: array.dtype, start, strides, width }
+            Matrix {
+                buffer: buffers[at],
+                dtype: array.dtype,
+                start: starts[at],
+                strides,
+                width,
+                pages: None,
+            }
         };
-        self.heads.offsets(head).into_iter().enumerate().map(matrix).collect()
+        let pages = |at: usize| {
+            let page = self.how.page_size.filter(|_| [KEY, VALUE].contains(&at))?;
+            let slots = self.arrays[at].layout.shape.iter().nth_back(1)?;
+            Some(PageTable {
+                numbers: matrix(PAGES).into(),
+                size: page,
+                last: size(slots / page - 1),
+            })
+        };
+        (0..starts.len()).map(|at| Matrix { pages: pages(at), ..matrix(at) }).collect()
     }
 
     fn plan(&self, plan: &mut LaunchPlan) {
