@@ -150,11 +150,11 @@ def rerank(
     )
     check_texts(op, [first])
     rows = tokenized(op, model, [(first, second) for second in seconds], recipe.limit(model))
-    scores = gathered(runner.texts("text_logits", rows, _one_score), len(rows), runner.device)
+    scores = gathered(runner.texts("text_logits", rows, one_score), len(rows), runner.device)
     return scores[: len(items)]
 
 
-def _one_score(logits: Tensor, _: object) -> Tensor:
+def one_score(logits: Tensor, _: object) -> Tensor:
     if (classes := logits.shape[-1]) != 1:
         reason = f"expected a head with one output, got one with {classes}"
         remedy = "load a cross-encoder, or pass the pairs to classify"

@@ -15,7 +15,7 @@ from burnish.models._jobs.hook import Output, offered
 from burnish.models._jobs.pooling import pooling_of
 from burnish.models._jobs.recipe import EMBEDDER, Recipe, recipe_of
 from burnish.models._jobs.running import Part, Runner, gathered
-from burnish.models._jobs.texts import check_texts, tokenized, tokenizer_of
+from burnish.models._jobs.texts import Row, check_texts, tokenized, tokenizer_of
 
 __all__ = ["embed"]
 
@@ -99,11 +99,25 @@ def _of_texts(
     prompt: str,
     truncation: bool | None,
 ) -> Iterator[Part]:
-    model, tokenizer = runner.model, tokenizer_of(_OP, runner.model)
+    model = runner.model
+    tokenizer_of(_OP, model)
     cuts = recipe.kind is not None if truncation is None else truncation
     limit = recipe.limit(model) if cuts else None
     prompted = recipe.cased(model, [prompt + text for text in texts])
     rows = tokenized(_OP, model, prompted, limit, "split it, or pass truncation=True")
+    return of_rows(runner, outputs, recipe, rows, prompt, limit)
+
+
+def of_rows(
+    runner: Runner,
+    outputs: Sequence[Output],
+    recipe: Recipe,
+    rows: Sequence[Row],
+    prompt: str,
+    limit: int | None,
+) -> Iterator[Part]:
+    """Embed tokenized texts, which begin with `prompt` and were cut to `limit`."""
+    model, tokenizer = runner.model, runner.model.tokenizer
     if "text_embedding" in outputs:
         return runner.texts("text_embedding", rows)
 
