@@ -10,7 +10,7 @@ PACKAGES = {
     "audio": "av",
     "distributed": "mpi4py",
     "images": "pillow",
-    "models": "huggingface_hub jinja2 'tokenizers<1'",
+    "models": "huggingface_hub jinja2 llguidance 'tokenizers<1'",
     "onnx": "onnx",
     "plot": "matplotlib",
     "serve": "prometheus_client starlette uvicorn",

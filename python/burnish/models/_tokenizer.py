@@ -26,6 +26,7 @@ from burnish._io._paths import PathLike, as_path
 from burnish.models import _layout
 from burnish.models._encoding import Encoding, Rendered, check_text, encode, padded
 from burnish.models._folder import Folder, replace_files
+from burnish.models._vocabulary import token_bytes
 from burnish.nn._common import check_option
 
 if TYPE_CHECKING:
@@ -318,6 +319,20 @@ class Tokenizer:
             raise IndexOutOfRange("decode", reason, {"index": unknown[0]})
         text = str(self._backend.decode(ids, skip_special_tokens=skip_special_tokens))
         return _cleaned(text) if self.clean_up_tokenization_spaces else text
+
+    def token_bytes(self, token: int) -> bytes:
+        """Return what one token adds in the middle of a text, which may be part of a character.
+
+        A special token gives its spelling. An id that the tokenizer lacks gives nothing, since a
+        model may have more logits than there are tokens.
+
+        >>> from tokenizers import Tokenizer, decoders, models
+        >>> backend = Tokenizer(models.BPE({"Ġto": 0, "Ã": 1}, []))
+        >>> backend.decoder = decoders.ByteLevel()
+        >>> [list(bn.models.Tokenizer(backend).token_bytes(token)) for token in range(3)]
+        [[32, 116, 111], [195], []]
+        """
+        return token_bytes(self._backend, token_ids("token_bytes", [token], 2**32)[0])
 
     def render_chat(
         self,
