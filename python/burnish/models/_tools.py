@@ -95,7 +95,7 @@ def prepare_chat(
         elif form.id_length:
             _fit_ids(history, form.id_length)
     with _field("messages"):
-        tokens = escaper.encode(op, render(_keeping_system(render, history), shown))
+        tokens = escaper.encode(op, render(_keeping_system(render, history, shown), shown))
     if not (names and form):
         return Chat(tokens, grammar)
 
@@ -156,7 +156,8 @@ def _read_choice(op: str, choice: Any, offered: dict[str, Tool]) -> tuple[list[s
         return list(offered), True, True
     if not isinstance(choice, dict):
         raise bad(op, "tool_choice", "'none', 'auto', 'required' or a function", choice)
-    chosen, mode = [choice], None
+    chosen: Any = [choice]
+    mode = None
     if choice.get("type") == "allowed_tools":
         subset = choice.get("allowed_tools")
         chosen, mode = map((subset if isinstance(subset, dict) else {}).get, ("tools", "mode"))
@@ -267,10 +268,10 @@ def _in_plain_messages(messages: list[Message], tools: list[Tool]) -> list[Messa
     return plain
 
 
-def _keeping_system(render: Render, messages: list[Message]) -> list[Message]:
+def _keeping_system(render: Render, messages: list[Message], tools: list[Tool]) -> list[Message]:
     """Give the system's words to the user, if the template would drop or refuse them."""
     sample = [{"role": "system", "content": "sample_rule"}, {"role": "user", "content": "Hello."}]
-    if messages[0]["role"] != "system" or "sample_rule" in _tried(render, sample, []):
+    if messages[0]["role"] != "system" or "sample_rule" in _tried(render, sample, tools):
         return messages
     system, *rest = messages
     if rest and rest[0]["role"] == "user":

@@ -136,6 +136,12 @@ def test_a_template_without_a_system_role_loses_nothing(check):
     assert json.dumps(TOOLS[0]) in text and text.endswith("\n\nWhere?")
 
 
+def test_a_template_that_needs_tools_keeps_its_system_turn():
+    tokenizer = byte_level("{% for tool in tools %}{% endfor %}" + FORMATS["hermes"][0])
+    messages = [{"role": "system", "content": "Be brief."}, *QUESTION]
+    assert "system: Be brief.<|end|>" in prompt(tokenizer, messages, tools=TOOLS)
+
+
 def test_no_tool_is_shown_that_cannot_be_called_but_history_is(tokenizer):
     chat = prepare_chat("test", tokenizer, HISTORY, tools=TOOLS, tool_choice="none")
     text = tokenizer.decode(chat.tokens)
