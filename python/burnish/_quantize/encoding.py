@@ -6,7 +6,7 @@ their order. The first field is always the scale, as float16.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,13 +15,16 @@ import numpy.typing as npt
 from burnish import _core
 from burnish._core import Tensor
 from burnish._errors import ArgumentError
-from burnish._quantize.packed import BLOCKS, HALF_DTYPES, as_matrix
+from burnish._quantize.packed import BLOCKS, HALF_DTYPES, Packed, as_matrix
 from burnish._quantize.search import fit_grids
+from burnish.nn._quantized import INT8
 
 _Array = npt.NDArray[Any]
 
 # The weights in a piece, which with its temporaries should stay in cache.
 _PIECE = 2**17
+# The least peak that smoothing takes a feature to have, as a share of the features' mean.
+_QUIETEST = 0.25
 
 
 def encode(name: str, weight: Tensor, scheme: str) -> Tensor:
@@ -35,18 +38,58 @@ def encode(name: str, weight: Tensor, scheme: str) -> Tensor:
         return narrowed
 
     length, size = BLOCKS[scheme]
-    matrix = weight.to("cpu").reshape(rows, columns)
     blocks = np.empty((rows, columns // length * size), np.uint8)
-    step = max(_PIECE // columns, 1)
-    for start in range(0, rows, step):
-        piece = np.ascontiguousarray(matrix[start : start + step].astype(_core.float32))
+    for where, piece in _pieces(weight):
         with np.errstate(all="ignore"):
             fields = _ENCODERS[scheme](piece.reshape(-1, length))
         if not (np.isfinite(piece).all() and np.isfinite(fields[0]).all()):
             raise _unfit(name, weight, scheme)
         joined = np.concatenate([field.view(np.uint8) for field in fields], axis=1)
-        blocks[start : start + step] = joined.reshape(len(piece), -1)
+        blocks[where] = joined.reshape(len(piece), -1)
     return _core.asarray(blocks, device="cpu")
+
+
+def encode_int8(name: str, weight: Tensor, input_peaks: _Array | None) -> Packed:
+    """Return `weight` in int8. `input_peaks` are its input features' largest magnitudes."""
+    rows, columns = as_matrix(weight.shape)
+    levels, scales = np.empty((rows, columns), np.int8), np.empty(rows, np.float32)
+    channels_last = _core.permute_dims(weight, (0, *range(2, weight.ndim), 1))
+    with np.errstate(all="ignore"):
+        smoothing = [] if input_peaks is None else [_smoothing(channels_last, input_peaks)]
+        for where, piece in _pieces(channels_last):
+            for each in smoothing:
+                piece = piece / np.resize(each, columns)
+            scales[where] = np.maximum(piece.max(axis=1), -piece.min(axis=1)) / 127
+            levels[where] = np.rint(piece * _inverse(scales[where, None]))
+    if not np.isfinite(scales).all():
+        raise _unfit(name, weight, INT8)
+    blocks, *rest = (_core.asarray(x, device="cpu") for x in (levels, scales, *smoothing))
+    return Packed(blocks, INT8, weight.shape, tuple(rest))
+
+
+def _smoothing(channels_last: Tensor, input_peaks: _Array) -> _Array:
+    """Return the factor for each input feature, which its weights are then divided by.
+
+    It leaves both with the same peak. That is SmoothQuant's rule, with a strength of a half.
+    """
+    peaks = np.zeros_like(input_peaks)
+    for _, piece in _pieces(channels_last):
+        peaks = np.maximum(peaks, abs(piece).reshape(-1, len(peaks)).max(axis=0))
+    if not (peaks.any() and input_peaks.any()):
+        return np.ones_like(peaks)
+    # A feature that the examples happened to leave quiet must not be magnified without bound.
+    weights, inputs = (np.sqrt(np.maximum(x, x.mean() * _QUIETEST)) for x in (peaks, input_peaks))
+    factors: _Array = weights / inputs
+    return factors
+
+
+def _pieces(weight: Tensor) -> Iterator[tuple[slice, _Array]]:
+    """Yield some rows of `weight` at a time, as a float32 matrix."""
+    (rows, columns), weight = as_matrix(weight.shape), weight.to("cpu")
+    step = max(_PIECE // columns, 1)
+    for start in range(0, rows, step):
+        where = slice(start, start + step)
+        yield where, np.ascontiguousarray(weight[where].astype(_core.float32)).reshape(-1, columns)
 
 
 def _unfit(name: str, weight: Tensor, scheme: str) -> ArgumentError:

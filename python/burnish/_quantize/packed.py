@@ -25,23 +25,27 @@ class Packed:
     """A weight of `shape`, as a matrix with a row for each index of its first axis.
 
     `blocks` is uint8 of (rows, bytes in a row), or for a half scheme that dtype of (rows, columns).
+    For int8 it is int8 of (rows, columns), and `scales` has float32 of (rows,) and, if it was
+    calibrated, of `shape[1:2]`.
     """
 
     blocks: Tensor
     scheme: str
     shape: tuple[int, ...]
+    scales: tuple[Tensor, ...] = ()
 
     def unpacked(self) -> Tensor:
-        """Return the weight as float32."""
+        """Return a weight of one of GGUF's schemes as float32."""
         if self.scheme in HALF_DTYPES:
             return self.blocks.astype(_core.float32).reshape(self.shape)
         return _core.dequantize(self.blocks, self.scheme).reshape(self.shape)
 
     def equals(self, other: "Packed") -> bool:
         """Tell whether both hold the same bits."""
-        if (self.scheme, self.blocks.shape) != (other.scheme, other.blocks.shape):
+        ours, theirs = (self.blocks, *self.scales), (other.blocks, *other.scales)
+        if (self.scheme, [x.shape for x in ours]) != (other.scheme, [x.shape for x in theirs]):
             return False
-        return self.blocks is other.blocks or self.blocks.tobytes() == other.blocks.tobytes()
+        return all(a is b or a.tobytes() == b.tobytes() for a, b in zip(ours, theirs, strict=True))
 
 
 def as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:

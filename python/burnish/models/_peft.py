@@ -385,7 +385,7 @@ class Adapter:
 
 def _own_tensor_names(layer: nn.Module) -> list[str]:
     """Return the attributes that hold a layer's saved tensors. A packed weight has its own name."""
-    blocks = {id(x) for x in stored(layer).values()}
+    blocks = {id(x) for _, buffers, *_ in layer._packed_weights() for x in buffers}
     own = [
         name
         for name, x in vars(layer).items()

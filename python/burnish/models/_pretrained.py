@@ -18,6 +18,7 @@ from burnish.models._folder import parse_json
 from burnish.models._jobs import classifying, embedding, tagging
 from burnish.models._jobs.hook import JobFunctions
 from burnish.nn._common import check_option
+from burnish.nn._quantized import INPUT_SCALES
 from burnish.train._tables import forget_schema, schema
 
 _T = TypeVar("_T")
@@ -142,11 +143,12 @@ class Pretrained(nn.Module):
 
     def _published_weights(self) -> dict[str, Tensor]:
         """Return snapshots of the tensors, as a checkpoint names and orders them."""
-        state = self.state_dict()
-        return {
-            self._published_name(name): self._reordered(name, state[name], publishing=True)
-            for name in _names.distinct(self._saved("save"))
-        }
+        state, found = self.state_dict(), {}
+        for name in _names.distinct(self._saved("save")):
+            x, has_rows = state[name], not name.endswith(INPUT_SCALES)
+            x = self._reordered(name, x, publishing=True) if has_rows else x
+            found[self._published_name(name)] = x
+        return found
 
     def _reordered(self, name: str, rows: Tensor, *, publishing: bool) -> Tensor:
         """Return rows for the outputs of a layer, in a checkpoint's order or else from it."""

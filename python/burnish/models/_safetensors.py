@@ -16,6 +16,8 @@ from burnish._io import _safetensors
 
 # In the metadata of weights that Burnish wrote: the version of what it adds to the layout.
 VERSION_KEY, VERSION = "burnish.model", "1"
+# It adds int8 weights. A file without any keeps the first version, which more releases read.
+INT8_VERSION = "2"
 
 
 def read(op: str, path: str, *, mapped: bool) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -27,8 +29,8 @@ def read(op: str, path: str, *, mapped: bool) -> tuple[dict[str, Tensor], dict[s
             found = _mapped(path)
     with use_device("cpu"):
         tensors, metadata = found or _core.read_safetensors(path)
-    if (version := metadata.get(VERSION_KEY, VERSION)) != VERSION:
-        reason = f"{path} has format version {version}, and this release reads {VERSION}"
+    if (version := metadata.get(VERSION_KEY, VERSION)) not in (VERSION, INT8_VERSION):
+        reason = f"{path} has format version {version}, and this release reads up to {INT8_VERSION}"
         raise FormatError(op, f"{reason}; upgrade Burnish", {"path": path, "version": version})
     if not found:
         _safetensors.verify(op, path, tensors, metadata)

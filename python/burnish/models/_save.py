@@ -8,7 +8,7 @@ from burnish import _core, nn
 from burnish._core import Tensor
 from burnish._errors import BurnishError, TraceError
 from burnish._io._serialize import as_path
-from burnish._quantize import packed_state
+from burnish._quantize import packed_state, scale_names
 from burnish._quantize.packed import BLOCKS, HALF_DTYPES
 from burnish.models import _layout, _peft, _safetensors
 from burnish.models._assembly import checked
@@ -18,6 +18,7 @@ from burnish.models._family import family_of, registered
 from burnish.models._folder import Content, json_bytes, replace_files
 from burnish.models._pretrained import Pretrained
 from burnish.nn._lora import adapters_of, remove_adapters
+from burnish.nn._quantized import INT8
 
 __all__ = ["save"]
 
@@ -67,14 +68,18 @@ def _files(model: Pretrained) -> dict[str, Content]:
     tensors, half_weights = _weights(model, config)
     for key in ("torch_dtype", "transformers_version", "_name_or_path"):
         config.pop(key, None)
-    config["dtype"] = next(x.dtype.name for x in tensors.values() if x.ndim == 1)
-    is_quantized = any(name.endswith(tuple(BLOCKS)) for name in tensors)
+    scales = scale_names(tensors)
+    config["dtype"] = next(
+        x.dtype.name for k, x in tensors.items() if x.ndim == 1 and k not in scales
+    )
+    is_quantized = any(name.endswith((*BLOCKS, f"_{INT8}")) for name in tensors)
     if why := "its weights are quantized" if is_quantized else model._unpublishable():
         config[WEIGHTS_KEY] = NOTICE + why
 
     tokenizer = getattr(model, "tokenizer", None)
     metadata = {HALF_WEIGHTS_KEY: "\n".join(half_weights)} if half_weights else {}
     metadata |= {SCHEMA_KEY: model._schema} if model._schema else {}
+    metadata |= {_safetensors.VERSION_KEY: _safetensors.INT8_VERSION} if scales else {}
     return {
         _layout.CONFIG: json_bytes(config | dict(origin.entries)),
         _layout.WEIGHTS: _safetensors.writer(_OP, tensors, metadata),
@@ -112,9 +117,9 @@ def _narrowed(tensors: dict[str, Tensor], half: str | None) -> dict[str, Tensor]
     """Give weights the 16-bit dtype that they were loaded from, if it holds them all exactly."""
     if half is None:
         return tensors
-    narrow = {}
+    narrow, scales = {}, scale_names(tensors)
     for name, weight in tensors.items():
-        is_wide = weight.dtype == _core.float32
+        is_wide = weight.dtype == _core.float32 and name not in scales
         narrow[name] = weight.astype(_core.as_dtype(half)) if is_wide else weight
         if is_wide and not (narrow[name].astype(weight.dtype) == weight).all():
             return tensors

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from typing import TYPE_CHECKING, Any
+import operator
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from burnish import _core
 from burnish._array.common import cast, compiled, named, tensor, widened
@@ -16,12 +19,16 @@ from burnish.nn._layers import Linear
 from burnish.nn._lora import like_weight
 from burnish.nn._module import Module
 from burnish.nn._parameter import Parameter
+from burnish.nn._quantized import Quantized, layout_of, linear_by
 from burnish.nn.functional._attention import rope_settings
 
 if TYPE_CHECKING:
     from burnish._core import _DeviceLike, _DTypeLike, _TensorLike
 
 __all__ = ["MultiheadAttention", "RoPE"]
+
+# The names of the input projections' weights.
+_JOINED, _SEPARATE = ("in_proj_weight",), ("q_proj_weight", "k_proj_weight", "v_proj_weight")
 
 
 class MultiheadAttention(Module):
@@ -98,17 +105,13 @@ class MultiheadAttention(Module):
             x if isinstance(x, Tensor) else tensor(x, like_weight(self.out_proj).device)
             for x in (query, key, value)
         ]
-        if (packed := self.in_proj_weight) is None:
-            weights: list[Any] = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
-        else:
-            weights = [packed]
-            # The last of the inputs stands for those after it too, and one product serves them.
-            if key is value:
-                del given[1 if query is key else 2 :]
+        names = self._projections()
+        # The last of the inputs stands for those after it too, and one product serves them.
+        if names is _JOINED and key is value:
+            del given[1 if query is key else 2 :]
         p = self.dropout if self.training else 0.0
         heads, *shares = (_attend if p else _attend_without_draws)(
-            given,
-            weights,
+            *self._operands(given, names),
             self.in_proj_bias,
             (self.bias_k, self.bias_v, self.add_zero_attn),
             (attn_mask, key_padding_mask, is_causal),
@@ -116,6 +119,23 @@ class MultiheadAttention(Module):
             p,
         )
         return self.out_proj(heads), shares[0] if shares else None
+
+    def _projections(self) -> tuple[str, ...]:
+        # A packed weight is not among the attributes, and reading it would unpack it.
+        return _SEPARATE if vars(self).get("in_proj_weight", True) is None else _JOINED
+
+    def _operands(self, given: list[Tensor], names: Sequence[str]) -> tuple[list[Tensor], ...]:
+        """Return the inputs and the weights of `_attend`."""
+        return given, [getattr(self, name) for name in names]
+
+
+class QuantizedMultiheadAttention(Quantized, MultiheadAttention, plain=MultiheadAttention):
+    """A `MultiheadAttention` that projects its inputs without unpacking the weights."""
+
+    def _operands(self, given: list[Tensor], names: Sequence[str]) -> tuple[list[Tensor], ...]:
+        _check(given, [layout_of(self, name)[0][1] for name in names], self.batch_first)
+        products = [functools.partial(linear_by, self, name) for name in names]
+        return _projected(given, products, self.in_proj_bias, self.embed_dim), []
 
 
 def _attend(
@@ -127,16 +147,21 @@ def _attend(
     options: tuple[int, bool, bool, bool],
     p: float,
 ) -> list[Tensor]:
-    """Return the heads side by side in the inputs' layout, and the weights if they are needed."""
+    """Return the heads side by side in the inputs' layout, and the weights if they are needed.
+
+    With no `weights`, the inputs are projected already.
+    """
     bias_k, bias_v, add_zero_attn = extras
     attn_mask, key_padding_mask, is_causal = masks
     num_heads, batch_first, need_weights, average_attn_weights = options
-    _check([*given, given[-1], given[-1]][:3], (weights * 3)[:3], batch_first)
+    if weights:
+        for x, weight in zip(given, weights * 3, strict=False):
+            check_floats(x, weight=weight)
+        _check(given, [weight.shape[1] for weight in weights], batch_first)
+        products = [functools.partial(_linear, weight) for weight in weights]
+        given = _projected(given, products, bias, weights[0].shape[1])
     is_batched = given[0].ndim == 3
-    q, k, v = (
-        x[None] if not is_batched else x if batch_first else x.swapaxes(0, 1)
-        for x in _projected(given, weights, bias)
-    )
+    q, k, v = (x[None] if not is_batched else x if batch_first else x.swapaxes(0, 1) for x in given)
     (batch, queries, width), keys = q.shape, k.shape[1]
     mask = _mask(q, k, attn_mask, key_padding_mask, num_heads, is_batched)
     # Beside a mask, PyTorch takes `is_causal` only as a hint of what the mask holds.
@@ -173,11 +198,9 @@ def _attend(
 _attend_without_draws = compiled(_attend, list)
 
 
-def _check(given: list[Tensor], weights: list[Tensor], batch_first: bool) -> None:
-    for x, weight in zip(given, weights, strict=True):
-        check_floats(x, weight=weight)
-    (q, k, v), axis = given, 0 if batch_first else 1
-    widths = tuple(weight.shape[1] for weight in weights)
+def _check(given: list[Tensor], columns: list[int], batch_first: bool) -> None:
+    (q, k, v), axis = [*given, given[-1], given[-1]][:3], 0 if batch_first else 1
+    widths = tuple(columns * 3)[:3]
     if not (
         q.ndim in (2, 3)
         and q.ndim == k.ndim
@@ -195,14 +218,25 @@ def _check(given: list[Tensor], weights: list[Tensor], batch_first: bool) -> Non
         )
 
 
-def _projected(given: list[Tensor], weights: list[Tensor], bias: Tensor | None) -> list[Tensor]:
-    """Return the queries, keys and values, by three `weights` or by one that holds them all."""
-    width, parts = weights[0].shape[1], []
+def _linear(
+    weight: Tensor, x: Tensor, bias: Tensor | None, rows: Callable[[Tensor], Tensor]
+) -> Tensor:
+    return functional.linear(x, rows(weight), bias)
+
+
+def _projected(
+    given: list[Tensor], products: Sequence[Callable[..., Tensor]], bias: Tensor | None, width: int
+) -> list[Tensor]:
+    """Return the queries, keys and values, by three weights or by one that holds them all.
+
+    Each of `products` is `_linear` with one of them.
+    """
+    parts, is_joined = [], len(products) == 1
     for at, x in enumerate(given):
         count = 3 - at if at == len(given) - 1 else 1
         rows = slice(at * width, (at + count) * width)
-        weight = weights[0][rows] if len(weights) == 1 else weights[at]
-        y = functional.linear(x, weight, None if bias is None else bias[rows])
+        own = operator.itemgetter(rows if is_joined else slice(None))
+        y = products[0 if is_joined else at](x, None if bias is None else bias[rows], own)
         parts += [y[..., i * width : (i + 1) * width] for i in range(count)]
     return parts
 

@@ -6,13 +6,16 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, ClassVar, Literal
 
+from burnish import _core
 from burnish._array.common import named, tensor
+from burnish._array.shapes import tile
 from burnish._base import _arguments
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, ShapeError
 from burnish.nn import functional
 from burnish.nn._common import Maker, check_option, sides
 from burnish.nn._module import Module
+from burnish.nn._quantized import INT8, Quantized, as_operand, layout_of, scheme_of, smoothed
 
 if TYPE_CHECKING:
     from burnish._core import _DeviceLike, _DTypeLike, _TensorLike
@@ -20,6 +23,7 @@ if TYPE_CHECKING:
 __all__ = ["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d"]
 
 _Sides = int | Sequence[int]
+_Padding = tuple[int, ...] | Literal["valid", "same"]
 
 # By the number of spatial axes.
 _CONVOLUTIONS = {1: functional.conv1d, 2: functional.conv2d, 3: functional.conv3d}
@@ -36,7 +40,7 @@ class _Convolution(Module):
 
     _axes: ClassVar[int]
 
-    padding: tuple[int, ...] | Literal["valid", "same"]
+    padding: _Padding
     padding_mode: str
 
     def __init__(
@@ -127,8 +131,8 @@ class _Conv(_Convolution):
         self._draw(Maker(op, device, dtype), self.out_channels, self.in_channels, bias)
 
     def forward(self, input: _TensorLike) -> Tensor:
-        weight, padding, conv = self.weight, self.padding, _CONVOLUTIONS[self._axes]
-        x = input if isinstance(input, Tensor) else tensor(input, weight.device)
+        x = input if isinstance(input, Tensor) else tensor(input, layout_of(self)[2])
+        padding = self.padding
         # The convolution refuses too few axes in its own words.
         if self.padding_mode != "zeros" and padding != "valid" and x.ndim > self._axes:
             if padding == "same":
@@ -137,7 +141,32 @@ class _Conv(_Convolution):
                 ends = [(side, side) for side in padding]
             amounts = [amount for pair in reversed(ends) for amount in pair]
             x, padding = _PADDINGS[self._axes](x, amounts, self.padding_mode), "valid"
-        return conv(x, weight, self.bias, self.stride, padding, self.dilation, self.groups)
+        return self._convolve(x, padding)
+
+    def _convolve(self, x: Tensor, padding: _Padding) -> Tensor:
+        conv = _CONVOLUTIONS[self._axes]
+        return conv(x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
+
+
+class _QuantizedConv(Quantized, _Conv, plain=_Conv):
+    """A convolution that does not unpack an int8 weight."""
+
+    def _convolve(self, x: Tensor, padding: _Padding) -> Tensor:
+        if scheme_of(self, "weight") != INT8:
+            return super()._convolve(x, padding)
+        return _INT8_CONVOLUTIONS[self._axes](self, x, padding)
+
+
+def _convolve_int8(layer: _QuantizedConv, x: Tensor, padding: _Padding) -> Tensor:
+    x, (scales, *smoothing) = as_operand(x), layer._scales("weight")
+    if smoothing:
+        x = smoothed(x, tile(smoothing[0], layer.groups), -layer._axes - 1)
+    weight = layer._shaped("weight", layer._blocks("weight"))
+    options = layer.stride, padding, layer.dilation, layer.groups
+    return _core.int8_conv(x, weight, scales, layer.bias, *options)
+
+
+_INT8_CONVOLUTIONS = {axes: named(f"conv{axes}d")(_convolve_int8) for axes in _CONVOLUTIONS}
 
 
 class _ConvTranspose(_Convolution):

@@ -307,11 +307,14 @@ class Module:
             )
         handles = _names.distinct(_names.by_name("to", self._tensors(unsaved=True)))
         is_device = _core.zeros((), _core.bool, device="cpu").to(target).dtype.kind == "b"
+        scales = {
+            id(x) for m in self.modules() for _, own, *_ in m._packed_weights() for x in own[1:]
+        }
         # Converting everything first leaves the module whole if memory runs out.
         moved = [
             (handle, handle.to(target) if is_device else converted("to", name, handle, dtype))
             for name, handle in handles.items()
-            if is_device or handle.dtype.kind == "f"
+            if is_device or (handle.dtype.kind == "f" and id(handle) not in scales)
         ]
         for handle, value in moved:
             _core.rebind(handle, value)
@@ -399,8 +402,11 @@ class Module:
                 if (saved or unsaved) and isinstance(attributes.get(name), Tensor):
                     yield _names.join(prefix, name), attributes[name]
 
-    def _packed_weights(self) -> Iterator[tuple[str, Tensor, str | None, int]]:
-        """Yield the name, buffer, scheme and size of each of the module's own quantized weights."""
+    def _packed_weights(self) -> Iterator[tuple[str, list[Tensor], str | None, int]]:
+        """Yield the name, buffers, scheme and size of each of the module's own quantized weights.
+
+        The buffers after the first are scales, which stay float32.
+        """
         yield from ()
 
     def _trainable_parameters(self) -> dict[str, Tensor]:

@@ -1,18 +1,23 @@
-"""Layers whose weights are packed: kept as quantized blocks, or in half precision.
+"""Layers whose weights are packed: kept as quantized blocks, in int8, or in half precision.
 
 A packed `weight` is a buffer named for its scheme, such as `weight_q4_0`. Some schemes have blocks
 of one size, so only the name can keep one from being loaded as another.
+
+An int8 weight is a matrix too, in which a convolution's input channels come last. It stands for
+that matrix times `weight_scales`, one for each row, and if it was calibrated times
+`weight_input_scales`, one for each input feature or channel.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from burnish import _core
-from burnish._array.common import cast, check_integers, index_tensor, named, tensor
+from burnish._array.common import cast, check_integers, index_tensor, named, tensor, widened
+from burnish._array.shapes import tile
 from burnish._core import Device, DType, Tensor
 from burnish.nn import functional
 from burnish.nn._common import check_floats
@@ -23,9 +28,19 @@ from burnish.nn._parameter import Parameter
 if TYPE_CHECKING:
     from burnish._core import _TensorLike
 
+INT8 = "int8"
+# How the names of an int8 weight's scales end.
+SCALES = ROW_SCALES, INPUT_SCALES = "_scales", "_input_scales"
+
+# Takes some rows of a packed weight, or of its scales.
+_Rows = Callable[[Tensor], Tensor]
 
 # For each kind of layer that computes with its packed `weight`, the class that does so.
 QUANTIZED_FORMS: dict[type[Module], type[Quantized]] = {}
+
+
+def _all_rows(matrix: Tensor) -> Tensor:
+    return matrix
 
 
 class Quantized(Module):
@@ -46,38 +61,63 @@ class Quantized(Module):
         if plain is not None:
             cls._plain, QUANTIZED_FORMS[plain] = plain, cls
 
-    def _linear(self, input: _TensorLike, blocks: Tensor, bias: Tensor | None) -> Tensor:
-        """Multiply by some or all rows of the packed `weight`, without unpacking them."""
-        scheme = self._packed["weight"][0]
+    def _linear(
+        self, input: _TensorLike, bias: Tensor | None, key: str = "weight", rows: _Rows = _all_rows
+    ) -> Tensor:
+        """Multiply by some or all rows of a packed weight, without unpacking them."""
+        scheme, blocks = self._packed[key][0], self._blocks(key)
         if blocks.dtype.kind == "f":
             if blocks.dtype.itemsize > 2:
-                return functional.linear(input, self._unpacked(blocks, "weight"), bias)
+                return functional.linear(input, self._unpacked(key, rows), bias)
             scheme = blocks.dtype.name
-        x = tensor(input, blocks.device)
-        check_floats(x)
-        if x.dtype != _core.float64:
-            x = cast(x, _core.autocast_dtype() or x.dtype)
-        return _core.quantized_linear(x, blocks, scheme, bias)
+        x = as_operand(tensor(input, blocks.device))
+        if scheme != INT8:
+            return _core.quantized_linear(x, rows(blocks), scheme, bias)
+        scales, *smoothing = self._scales(key)
+        x = smoothed(x, smoothing[0], -1) if smoothing else x
+        return _core.int8_linear(x, rows(blocks), rows(scales), bias)
 
-    def _unpacked(self, blocks: Tensor, key: str) -> Tensor:
-        if blocks.dtype.kind != "f":
-            blocks = _core.dequantize(blocks, self._packed[key][0])
+    def _unpacked(self, key: str, rows: _Rows = _all_rows) -> Tensor:
+        scheme, blocks = self._packed[key][0], rows(self._blocks(key))
+        if scheme == INT8:
+            scales, *smoothing = self._scales(key)
+            blocks = blocks.astype(_core.float32) * rows(scales[:, None])
+            for each in smoothing:
+                blocks = blocks * tile(each, math.prod(self._packed[key][1][2:]))
+        elif blocks.dtype.kind != "f":
+            blocks = _core.dequantize(blocks, scheme)
         return cast(blocks, self._floats.dtype)
+
+    def _shaped(self, key: str, matrix: Tensor) -> Tensor:
+        """Return a view of a weight's unpacked or int8 matrix, with the weight's own axes."""
+        scheme, shape = self._packed[key]
+        if scheme != INT8:
+            return matrix.reshape(shape)
+        last = len(shape) - 1
+        matrix = matrix.reshape(shape[0], *shape[2:], shape[1])
+        return _core.permute_dims(matrix, (0, last, *range(1, last)))
 
     def _blocks(self, key: str) -> Tensor:
         blocks: Tensor = getattr(self, f"{key}_{self._packed[key][0]}")
         return blocks
 
-    def _packed_weights(self) -> Iterator[tuple[str, Tensor, str | None, int]]:
+    def _scales(self, key: str) -> list[Tensor]:
+        return [getattr(self, key + end) for end in SCALES if self._has_scales(key, end)]
+
+    def _has_scales(self, key: str, end: str) -> bool:
+        return self._packed[key][0] == INT8 and key + end in self._buffers
+
+    def _packed_weights(self) -> Iterator[tuple[str, list[Tensor], str | None, int]]:
         for key, (_, shape) in self._packed.items():
-            yield key, self._blocks(key), scheme_of(self, key), math.prod(shape)
+            buffers = [self._blocks(key), *self._scales(key)]
+            yield key, buffers, scheme_of(self, key), math.prod(shape)
 
     if not TYPE_CHECKING:
 
         def __getattr__(self, name):
             if name not in vars(self).get("_packed", ()):
                 return super().__getattr__(name)
-            return self._unpacked(self._blocks(name), name).reshape(self._packed[name][1])
+            return self._shaped(name, self._unpacked(name))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in vars(self).get("_packed", ()):
@@ -101,7 +141,7 @@ class QuantizedLinear(Quantized, Linear, plain=Linear):
 
     @named("linear")
     def forward(self, input: _TensorLike) -> Tensor:
-        return self._linear(input, self._blocks("weight"), self.bias)
+        return self._linear(input, self.bias)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, scheme={scheme_of(self, 'weight')!r}"
@@ -112,13 +152,34 @@ class QuantizedEmbedding(Quantized, Embedding, plain=Embedding):
 
     @named("embedding")
     def forward(self, input: _TensorLike) -> Tensor:
-        blocks = self._blocks("weight")
-        indices = index_tensor(input, blocks.device)
+        indices = index_tensor(input, self._floats.device)
         check_integers(indices, "indices")
-        return self._unpacked(_core.lookup("embedding", blocks, indices), "weight")
+        return self._unpacked("weight", lambda table: _core.lookup("embedding", table, indices))
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, scheme={scheme_of(self, 'weight')!r}"
+
+
+def as_operand(x: Tensor) -> Tensor:
+    """Return the input of a quantized product in the dtype that its result is to have."""
+    check_floats(x)
+    return x if x.dtype == _core.float64 else cast(x, _core.autocast_dtype() or x.dtype)
+
+
+def smoothed(x: Tensor, input_scales: Tensor, axis: int) -> Tensor:
+    """Scale `x` along `axis`, which is negative. An `x` that does not fit is left to be refused."""
+    if x.ndim < -axis or x.shape[axis] != len(input_scales):
+        return x
+    return cast(widened(x) * input_scales.reshape(-1, *[1] * (-axis - 1)), x.dtype)
+
+
+def linear_by(
+    layer: Module, key: str, x: Tensor, bias: Tensor | None, rows: _Rows = _all_rows
+) -> Tensor:
+    """Return `functional.linear` with some or all rows of a weight that may be packed."""
+    if isinstance(layer, Quantized) and key in layer._packed:
+        return layer._linear(x, bias, key, rows)
+    return functional.linear(x, rows(getattr(layer, key)), bias)
 
 
 @functools.cache
@@ -160,7 +221,7 @@ def layout_of(layer: Module, key: str = "weight") -> tuple[tuple[int, ...], DTyp
     return weight.shape, weight.dtype, weight.device
 
 
-def hold(layer: Module, key: str, blocks: Tensor, scheme: str) -> None:
+def hold(layer: Module, key: str, blocks: Tensor, scheme: str, scales: Sequence[Tensor]) -> None:
     """Make `layer` keep its weight `key` as `blocks`. The layer stays the same object."""
     shape, dtype, device = layout_of(layer, key)
     if isinstance(layer, Quantized) and key in layer._packed:
@@ -172,12 +233,15 @@ def hold(layer: Module, key: str, blocks: Tensor, scheme: str) -> None:
         plain: type = type(layer)
         layer.__class__ = _quantized_class(plain)
     layer.register_buffer(f"{key}_{scheme}", blocks)
+    for end, each in zip(SCALES, scales, strict=False):
+        layer.register_buffer(key + end, each)
     layer._packed = {**vars(layer).get("_packed", {}), key: (scheme, shape)}
 
 
 def _release(layer: Quantized, key: str) -> None:
     """Drop a packed weight. With its last one gone, the layer is a plain one again."""
     gone = [f"{key}_{layer._packed[key][0]}"]
+    gone += [key + end for end in SCALES if layer._has_scales(key, end)]
     layer._packed = {name: rest for name, rest in layer._packed.items() if name != key}
     if not layer._packed:
         gone += ["_packed", "_floats"]

@@ -61,24 +61,34 @@ def summarize(model: Module, example: object) -> str:
     return "\n".join([*_table(rows), *_totals(model)])
 
 
-def _observe(model: Module, example: object) -> dict[int, list[str]]:
+def as_arguments(model: Module, example: object) -> tuple[Any, ...]:
+    """Return the arguments for a call of `model` on `example`, or on the items of a tuple."""
     # With every weight quantized, a layer's empty buffer still has the dtype and the device.
     floats = (vars(each)["_floats"] for each in model.modules() if any(each._packed_weights()))
     like = next(itertools.chain(model.parameters().values(), floats), None)
     leaves, structure = _tree.flatten(example if type(example) is tuple else (example,))
-    arguments = _tree.unflatten(structure, [_as_input(leaf, like) for leaf in leaves])
+    return tuple(_tree.unflatten(structure, [_as_input(leaf, like) for leaf in leaves]))
+
+
+def evaluate_uncompiled(model: Module, arguments: tuple[Any, ...]) -> None:
+    """Call `model` in evaluation mode, so that the Python of every module in it runs."""
 
     def run(unused: Tensor) -> Tensor:
         with _training_flag.private(model.modules()):
             model.eval()(*arguments)
         return unused
 
+    # Within a transform, a compiled part runs as Python.
+    vjp(run, _core.zeros((), device="cpu"))
+
+
+def _observe(model: Module, example: object) -> dict[int, list[str]]:
+    arguments = as_arguments(model, example)
     calls: dict[int, list[str]] = {}
     with restoring_state([list(model.modules()), arguments, random._stream()]):
         outer, observer.calls = observer.calls, calls
         try:
-            # Within a transform, a compiled part runs as Python, so the modules in it are seen.
-            vjp(run, _core.zeros((), device="cpu"))
+            evaluate_uncompiled(model, arguments)
         finally:
             observer.calls = outer
     return calls
@@ -165,11 +175,11 @@ def _count_own(
             remarks.append(f"{key} is {first}")
     if frozen := _size(p for p in new if not p._trainable):
         remarks.insert(0, "frozen" if frozen == _size(new) else f"{frozen:,} frozen")
-    for key, blocks, scheme, size in module._packed_weights():
+    for key, buffers, scheme, size in module._packed_weights():
         name = _names.join(path, key)
-        if (first := first_names.setdefault(id(blocks), name)) == name:
+        if (first := first_names.setdefault(id(buffers[0]), name)) == name:
             packed += size
-            remarks.append(f"{key} in {scheme}, {_bytes([blocks]):,} bytes")
+            remarks.append(f"{key} in {scheme}, {_bytes(buffers):,} bytes")
         else:
             remarks.append(f"{key} is {first}")
     return f"{_size(new) + packed:,}" if new or packed else "", "; ".join(remarks)
@@ -194,7 +204,7 @@ def _table(rows: list[tuple[str, str, str, str, str]]) -> list[str]:
 
 def _totals(model: Module) -> list[str]:
     parameters = model.parameters().values()
-    packed = {id(each[1]): each for module in model.modules() for each in module._packed_weights()}
+    packed = {id(each[1][0]): each for m in model.modules() for each in m._packed_weights()}
     total, trainable = _size(parameters), _size(p for p in parameters if p._trainable)
     kinds = f"{trainable:,} trainable, {total - trainable:,} frozen"
     if quantized := sum(size for *_, size in packed.values()):
@@ -202,11 +212,12 @@ def _totals(model: Module) -> list[str]:
     lines = [f"Parameters: {total + quantized:,} ({kinds})"]
     if packed:
         sizes: Counter[str | None] = Counter()
-        for _, blocks, scheme, _ in packed.values():
-            sizes[scheme] += _bytes([blocks])
+        for _, own, scheme, _ in packed.values():
+            sizes[scheme] += _bytes(own)
         parts = [f"{size:,} in {scheme}" for scheme, size in sizes.most_common()]
         parts.append(f"{_bytes(parameters):,} not quantized")
         lines.append(f"Bytes: {sizes.total() + _bytes(parameters):,} ({', '.join(parts)})")
-    if buffers := _size(each for each in model.buffers().values() if id(each) not in packed):
+    counted = {id(each) for _, own, *_ in packed.values() for each in own}
+    if buffers := _size(each for each in model.buffers().values() if id(each) not in counted):
         lines.append(f"Buffers: {buffers:,}")
     return lines

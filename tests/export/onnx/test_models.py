@@ -102,6 +102,24 @@ def test_weights_that_are_packed_as_halves(scheme, tmp_path):
     check_batches(model, tokens, tmp_path, program=True)
 
 
+@pytest.mark.parametrize("name", ["gpt2", "resnet"])
+@pytest.mark.usefixtures("unrounded")
+def test_weights_in_int8(name, tmp_path):
+    make, draw = MODELS[name]
+    model = bn.quantize(randomised(make()), "int8", calibration=[tuple(draw(2))])
+    check_batches(model, draw, tmp_path, program=True)
+
+
+@pytest.mark.usefixtures("unrounded")
+def test_int8_weights_take_a_byte_each(tmp_path):
+    layers = nn.Conv1d(64, 128, 3), nn.Flatten(), nn.Linear(256, 200)
+    check_batches(
+        bn.quantize(nn.Sequential(*layers), "int8"), normal((64, 4)), tmp_path, program=True
+    )
+    for file in ("model.onnx", "model.burnish"):
+        assert (tmp_path / file).stat().st_size < 1.2 * (64 * 128 * 3 + 256 * 200)
+
+
 def test_a_model_with_lora(tmp_path):
     model = randomised(nn.add_lora(nn.Sequential(nn.Linear(6, 5), nn.Tanh()), rank=2))
     check_batches(model, normal((3, 6)), tmp_path, program=True)

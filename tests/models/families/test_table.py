@@ -10,6 +10,7 @@ import torch
 import burnish as bn
 from burnish import nn, optim
 from burnish.models._family import registered
+from burnish.nn._quantized import Quantized
 
 from ..pretrained.tiny import assert_close
 from .rows import all_rows
@@ -113,6 +114,30 @@ def test_it_quantizes_and_is_saved_so(row, theirs, ours, tmp_path):
     assert_close(got := small(*inputs), row.expected(row.read(tmp_path / "rounded")))
     bn.models.save(tmp_path / "small", small)
     assert_close(bn.models.load(tmp_path / "small")(*inputs), got)
+
+
+@main_rows
+@pytest.mark.usefixtures("unrounded")
+def test_int8_is_saved_and_never_unpacked(row, ours, tmp_path, monkeypatch):
+    inputs = tuple(row.inputs.values())
+    small = bn.quantize(ours, "int8", calibration=[inputs])
+    assert any(name.endswith("_input_scales") for name in small.state_dict())
+    bn.models.save(tmp_path / "small", small)
+    again, unpack = bn.models.load(tmp_path / "small"), Quantized._unpacked
+    layers = dict(small.named_modules())
+    for name, weight in ours.parameters().items():
+        layer, _, key = name.rpartition(".")
+        rounded = getattr(layers.get(layer), key, weight)
+        # Smoothing moves a feature's step by a small factor.
+        assert abs(rounded - weight).max() <= abs(weight).max() / 32
+        weight.assign(rounded)
+
+    def only_lookups(layer, key, *rows):
+        assert isinstance(layer, nn.Embedding) and rows
+        return unpack(layer, key, *rows)
+
+    monkeypatch.setattr(Quantized, "_unpacked", only_lookups)
+    assert_close(again(*inputs), ours(*inputs))
 
 
 @main_rows

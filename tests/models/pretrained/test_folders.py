@@ -353,6 +353,14 @@ def test_a_quantized_model_saves_and_loads(copy_of, kind, scheme, tmp_path):
     assert again.buffers().keys() == model.buffers().keys()
 
 
+def test_the_stored_format_of_version_2():
+    model = bn.models.load(Path(__file__).parents[2] / "formats" / "model-v2")
+    # The table's levels count up from -64, with scales of 1 to 8. Odd inputs have a scale of 1/2.
+    table = np.arange(-64, 64).reshape(8, 16) * np.arange(1, 9)[:, None] * np.tile([1, 0.5], 8)
+    np.testing.assert_array_equal(model.transformer.wte(np.arange(8)).numpy(), table)
+    assert model.lm_head(bn.ones(16)).tolist() == pytest.approx(table.sum(1), rel=1e-2)
+
+
 def test_the_stored_format_of_version_1():
     folder = Path(__file__).parents[2] / "formats" / "model-v1"
     model = bn.models.load(folder)
@@ -381,8 +389,8 @@ def test_stored_models_with_a_tokenizer(name, stop_tokens):
 def test_a_later_format_is_refused(copy_of):
     bn.models.save(folder := copy_of("llama"), bn.models.load(folder))
     file = folder / "model.safetensors"
-    file.write_bytes(file.read_bytes().replace(b'"burnish.model":"1"', b'"burnish.model":"2"'))
-    with pytest.raises(bn.FormatError, match=r"version 2.*upgrade"):
+    file.write_bytes(file.read_bytes().replace(b'"burnish.model":"1"', b'"burnish.model":"3"'))
+    with pytest.raises(bn.FormatError, match=r"version 3.*upgrade"):
         bn.models.load(folder)
 
 

@@ -39,7 +39,7 @@ class ExpertLinear(nn.Module):
         return x @ weight.mT
 
     def _rows_of(self, expert: Tensor, matrix: Tensor) -> Tensor:
-        return matrix.reshape(self.experts, self.out_features, matrix.shape[1])[expert]
+        return matrix.reshape(self.experts, self.out_features, *matrix.shape[1:])[expert]
 
     def extra_repr(self) -> str:
         return settings(self, "experts", "in_features", "out_features")
@@ -48,7 +48,7 @@ class ExpertLinear(nn.Module):
 class QuantizedExpertLinear(Quantized, ExpertLinear, plain=ExpertLinear):
     def forward(self, x: Tensor, expert: Tensor) -> Tensor:
         """Map (rows, in_features) by one expert."""
-        return self._linear(x, self._rows_of(expert, self._blocks("weight")), None)
+        return self._linear(x, None, rows=lambda matrix: self._rows_of(expert, matrix))
 
 
 class Experts(nn.Module):
@@ -185,7 +185,10 @@ def _joined(name: str, parts: Mapping[str, Any], experts: int) -> Tensor | Packe
     ordered = [parts[str(expert)] for expert in range(experts)]
     if scheme is None:
         return _core.concat(ordered)
-    return Packed(_core.concat([x.blocks for x in ordered]), scheme, (experts * shape[0], shape[1]))
+    blocks, *scales = map(
+        _core.concat, zip(*((x.blocks, *x.scales) for x in ordered), strict=False)
+    )
+    return Packed(blocks, scheme, (experts * shape[0], shape[1]), tuple(scales))
 
 
 def unstacked(weights: Mapping[str, Tensor], experts: int) -> dict[str, Tensor]:

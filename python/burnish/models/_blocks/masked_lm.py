@@ -9,6 +9,7 @@ from burnish import _core, nn
 from burnish._core import Tensor
 from burnish.models._blocks.activations import activation
 from burnish.models._blocks.encoder import EncoderConfig
+from burnish.nn._quantized import linear_by
 
 
 class MaskedLMNames(NamedTuple):
@@ -32,8 +33,7 @@ class Decoder(nn.Module):
         self.bias = nn.Parameter(_core.zeros(config.vocabulary)) if has_bias else None
 
     def forward(self, x: Tensor, table: Any) -> Tensor:
-        weight = table.weight if self.weight is None else self.weight
-        return nn.functional.linear(x, weight, self.bias)
+        return linear_by(table if self.weight is None else self, "weight", x, self.bias)
 
 
 class MaskedLM(nn.Module):

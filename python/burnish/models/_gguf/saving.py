@@ -22,6 +22,7 @@ from burnish.models._gguf.architecture import Architecture, Place
 from burnish.models._gguf.writer import Stored, write
 from burnish.models._language import LanguageModel
 from burnish.models._pretrained import Pretrained
+from burnish.nn._quantized import INT8
 
 
 def save(path: str, model: Pretrained) -> None:
@@ -70,6 +71,10 @@ def _tensors(
     model: Pretrained, architecture: Architecture, places: dict[str, Place]
 ) -> dict[str, Stored]:
     state = packed_state(model._saved("save"))
+    if int8 := [name for name, x in state.items() if isinstance(x, Packed) and x.scheme == INT8]:
+        remedy = 'save to a folder, or convert it with bn.quantize(model, "q8_0")'
+        reason = f"GGUF has no type for int8 weights such as {int8[0]!r}; {remedy}"
+        raise ArgumentError("save", reason, {"names": int8})
     wanted = [place.name for place in places.values()]
     if odd := [*(n for n in state if n not in wanted), *(n for n in wanted if n not in state)]:
         raise ArgumentError(
