@@ -17,6 +17,7 @@ from timing import Mismatch, Side, in_new_process, take_turns
 OURS, SCRIPTS = "Burnish", Path(__file__).resolve().parents[1]
 PACKAGES = {"PyTorch": "torch", "transformers": "transformers", "ONNX Runtime": "onnxruntime"}
 PACKAGES |= {"sentence-transformers": "sentence-transformers", "OpenVINO": "openvino"}
+PACKAGES |= {"faster-whisper": "faster-whisper"}
 
 
 def main() -> int:
@@ -44,16 +45,18 @@ def main() -> int:
     report = Report()
     print(f"{machine('cpu')}; {versions(PACKAGES)}")
     if not options.costs_only:
-        report.table("Job", "Peer", OURS, "Peer's time", "Ratio", "Target")
+        report.table("Job", "Peer", OURS, "Peer's time", "Ratio", "Target", "Agreement")
         for job in jobs:
             with report.attempt(job.name):
-                ours, *others = _times(job, options.rounds)
+                (ours, *others), notes = _times(job, options.rounds)
                 for (name, peer), theirs in zip(job.peers.items(), others, strict=True):
                     ratio = statistics.median(b / a for a, b in zip(ours, theirs, strict=True))
                     times = [show_seconds(statistics.median(each)) for each in (ours, theirs)]
                     is_met, row = ratio >= peer.target, f"{job.name} ({name})"
                     verdict = report.verdict(row, f"{peer.target:g}", is_met)
-                    report.row(f"`{job.name}`", name, *times, f"{ratio:.2f}", verdict)
+                    report.row(
+                        f"`{job.name}`", name, *times, f"{ratio:.2f}", verdict, notes[name] or ""
+                    )
             gc.collect()
     if not options.ratios_only:
         report.table("Job", "Library", "Importing and loading", "First call", "Peak memory")
@@ -72,17 +75,17 @@ def _hide_scripts() -> None:
     sys.path[:] = [folder for folder in sys.path if Path(folder).resolve() != SCRIPTS]
 
 
-def _times(job: Job, rounds: int) -> list[list[float]]:
-    """Return the seconds of each side in each round, ours first, having compared their answers."""
+def _times(job: Job, rounds: int) -> tuple[list[list[float]], dict[str, str | None]]:
+    """Return the seconds of each side in each round, ours first, and how their answers compare."""
     ours, theirs = job.ours(), {name: peer.setup() for name, peer in job.peers.items()}
-    answer = ours()
+    answer, notes = ours(), {}
     for name, call in theirs.items():
         try:
-            job.compare(answer, call())
+            notes[name] = job.compare(answer, call())
         except Mismatch as error:
             raise Mismatch(f"beside {name}, {error}") from None
     sides = [Side(call, lambda _: None, lambda x: x) for call in (ours, *theirs.values())]
-    return take_turns(sides, rounds)
+    return take_turns(sides, rounds), notes
 
 
 def _alone(job: Job, name: str) -> tuple[float, float, int | None]:

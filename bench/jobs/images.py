@@ -21,7 +21,7 @@ MODELS = {
 MANY, BATCH = 16, 8
 
 
-def _paths(count: int) -> list[str]:
+def photographs(count: int) -> list[str]:
     """Return scikit-learn's two photographs in turn, without the memory of importing it."""
     folder = Path(importlib.util.find_spec("sklearn").origin).parent / "datasets" / "images"
     return [str(folder / ("china.jpg", "flower.jpg")[index % 2]) for index in range(count)]
@@ -30,7 +30,7 @@ def _paths(count: int) -> list[str]:
 def _ours(name: str, count: int, *, embeds: bool) -> Callable[[], Any]:
     import burnish as bn
 
-    model, paths = bn.models.load(name), _paths(count)
+    model, paths = bn.models.load(name), photographs(count)
     if embeds:
         return lambda: model.embed(paths, verbose=False).numpy()
     return lambda: [next(iter(scores)) for scores in model.classify(paths, verbose=False)]
@@ -44,7 +44,7 @@ def _transformers(name: str, count: int, *, embeds: bool) -> Callable[[], Any]:
 
     transformers.logging.disable_progress_bar()
     kind = transformers.AutoModel if embeds else transformers.AutoModelForImageClassification
-    model, paths = kind.from_pretrained(name), _paths(count)
+    model, paths = kind.from_pretrained(name), photographs(count)
     processor = transformers.AutoImageProcessor.from_pretrained(name)
 
     @torch.inference_mode()

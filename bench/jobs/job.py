@@ -38,5 +38,5 @@ class Job:
     name: str
     ours: Setup
     peers: Mapping[str, Peer]
-    # Given our answer and a peer's, raises `Mismatch` if they differ.
-    compare: Callable[[Any, Any], None] = close
+    # Given our answer and a peer's, raises `Mismatch` if they differ. It may say how near they are.
+    compare: Callable[[Any, Any], str | None] = close

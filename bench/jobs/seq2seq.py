@@ -81,7 +81,7 @@ def _classifying(job: str, name: str) -> Job:
     return Job(job, ours, peers, lambda a, b: equal([next(iter(each)) for each in a], b))
 
 
-def _speech(text: str) -> np.ndarray:
+def speech(text: str) -> np.ndarray:
     """Return samples at 16 kHz, which is all that the peer takes."""
     command = ["espeak-ng", "-v", "en-us", "-s", "150", "--stdout", text]
     with wave.open(io.BytesIO(subprocess.check_output(command))) as file:
@@ -91,12 +91,12 @@ def _speech(text: str) -> np.ndarray:
 
 
 def _our_transcript(name: str, text: str) -> Call:
-    call = _ours("transcribe", name, _speech(text), {"verbose": False})
+    call = _ours("transcribe", name, speech(text), {"verbose": False})
     return lambda: call().text
 
 
 def _their_transcript(name: str, text: str) -> Call:
-    samples = _speech(text)
+    samples = speech(text)
     model, processor = _load("AutoModelForSpeechSeq2Seq", name), _load("AutoProcessor", name)
     whole = {"truncation": False, "padding": "longest"} if len(samples) > 30 * 16000 else {}
 

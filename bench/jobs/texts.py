@@ -55,24 +55,42 @@ def burnish_embedder(name: str) -> Callable[[list[str]], Any]:
     return lambda items: model.embed(items, verbose=False).numpy()
 
 
-def exported_embedder(runtime: Callable[[str], Any]) -> Callable[[list[str]], Any]:
-    """The model's published ONNX file, with its recipe written out."""
+def feeds(name: str) -> Callable[[list[str]], dict[str, Any]]:
+    """Return a function from texts to the inputs of a model's ONNX file."""
     from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
 
-    run = runtime(hf_hub_download(EXPORTED, "onnx/model.onnx"))
-    tokenizer = Tokenizer.from_file(hf_hub_download(EMBEDDER, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
     tokenizer.enable_truncation(256)
     tokenizer.enable_padding()
+
+    def feed(items: list[str]) -> dict[str, Any]:
+        found = tokenizer.encode_batch(items)
+        return {
+            "input_ids": np.array([each.ids for each in found]),
+            "attention_mask": np.array([each.attention_mask for each in found]),
+        }
+
+    return feed
+
+
+def published_embedder(runtime: Callable[[str], Any]) -> Callable[[list[str]], Any]:
+    from huggingface_hub import hf_hub_download
+
+    run = runtime(hf_hub_download(EXPORTED, "onnx/model.onnx"))
+    return exported_embedder(EMBEDDER, lambda x: run(x | {"token_type_ids": 0 * x["input_ids"]}))
+
+
+def exported_embedder(name: str, run: Callable[[Any], Any]) -> Callable[[list[str]], Any]:
+    """Write out the recipe of a model that pools by the mean, around a `run` of its ONNX file."""
+    feed = feeds(name)
 
     def embed(items: list[str]) -> Any:
         order, parts = np.argsort([-len(text) for text in items]), []
         for first in range(0, len(items), BATCH):
-            found = tokenizer.encode_batch([items[i] for i in order[first : first + BATCH]])
-            ids = np.array([each.ids for each in found])
-            mask = np.array([each.attention_mask for each in found])
-            features = run({"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * ids})
-            parts.append((mask[:, None].astype(np.float32) @ features[0])[:, 0])
+            inputs = feed([items[i] for i in order[first : first + BATCH]])
+            mask = inputs["attention_mask"][:, None].astype(np.float32)
+            parts.append((mask @ run(inputs)[0])[:, 0])
         vectors = np.concatenate(parts)[np.argsort(order)]
         return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
@@ -85,9 +103,14 @@ def onnx_runtime(path: str) -> Any:
     return partial(onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]).run, None)
 
 
+def without_telemetry() -> None:
+    """OpenVINO's converter, which is not needed, and NNCF would report each use to their makers."""
+    for module in ("openvino.tools.ovc", "openvino_telemetry"):
+        sys.modules.setdefault(module, None)
+
+
 def openvino(path: str) -> Any:
-    # Its converter reports each import to its makers, and is not needed.
-    sys.modules.setdefault("openvino.tools.ovc", None)
+    without_telemetry()
     import openvino as ov
 
     # It would otherwise compute in bfloat16 where the processor can.
@@ -102,7 +125,7 @@ def embedding(name: str, model: str, calls: list[list[str]]) -> Job:
     peers = {"sentence-transformers": Peer(partial(side, partial(sentence_transformer, model)))}
     if model == EMBEDDER:
         for title, runtime in (("ONNX Runtime", onnx_runtime), ("OpenVINO", openvino)):
-            peers[title] = Peer(partial(side, partial(exported_embedder, runtime)), 1.2)
+            peers[title] = Peer(partial(side, partial(published_embedder, runtime)), 1.2)
     return Job(name, partial(side, partial(burnish_embedder, model)), peers)
 
 
