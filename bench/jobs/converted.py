@@ -28,6 +28,20 @@ def converted(kind: str, name: str) -> Path:
 def _onnx(name: str, folder: Path) -> None:
     import torch
     import transformers
+    from transformers.models.bert.modeling_bert import BertSelfAttention
+
+    # ONNX Runtime fuses attention only if it and its mask are spelled as in transformers 4.
+    def attend(self: Any, x: Any, attention_mask: Any, **_: Any) -> Any:
+        heads, width = self.num_attention_heads, self.attention_head_size
+        q, k, v = (
+            y.view(*y.shape[:-1], heads, width).permute(0, 2, 1, 3)
+            for y in (self.query(x), self.key(x), self.value(x))
+        )
+        y = (q @ k.transpose(-1, -2) / width**0.5 + attention_mask).softmax(-1) @ v
+        y = y.permute(0, 2, 1, 3)
+        return y.reshape(*y.shape[:-2], heads * width), None
+
+    BertSelfAttention.forward = attend
 
     class Features(torch.nn.Module):
         def __init__(self) -> None:
@@ -35,7 +49,6 @@ def _onnx(name: str, folder: Path) -> None:
             self.model = transformers.AutoModel.from_pretrained(name, attn_implementation="eager")
 
         def forward(self, ids: Any, mask: Any) -> Any:
-            # ONNX Runtime fuses attention only if the mask is prepared in this way.
             hidden = (1.0 - mask.unsqueeze(1).unsqueeze(2).float()) * -10000.0
             x = self.model.embeddings(input_ids=ids)
             return self.model.encoder(x, attention_mask=hidden)[0]

@@ -70,7 +70,7 @@ LAYERS = {
     "conv2d": (lambda nn: nn.Conv2d(16, 8, (2, 3), dilation=(2, 1), padding=2), [(16, 5, 6)], 1),
     "conv3d": (lambda nn: nn.Conv3d(16, 8, (1, 2, 3), bias=False), [(1, 16, 2, 3, 4)], 1),
     "reflect": (lambda nn: nn.Conv1d(16, 8, 4, 1, "same", padding_mode="reflect"), [(2, 16, 7)], 1),
-    "groups": (lambda nn: nn.Conv2d(32, 16, 3, padding="same", groups=2), [(2, 32, 4, 5)], 1),
+    "same": (lambda nn: nn.Conv2d(32, 16, 3, padding="same"), [(2, 32, 4, 5)], 1),
     "self-attention": (lambda nn: nn.MultiheadAttention(32, 2), same(3, 2, 32), 2),
     "cross-attention": (lambda nn: nn.MultiheadAttention(32, 2), memory, 2),
     "narrow-keys": (lambda nn: nn.MultiheadAttention(32, 2, kdim=8), [(3, 32), (4, 8), (4, 32)], 3),
@@ -104,7 +104,7 @@ def test_layers_match_pytorch_and_unpack_nothing(make, shapes, count, calibrated
 
 def test_what_int8_would_slow_down_stays_as_it_is():
     model = nn.Module()
-    model.layers = [nn.LSTM(32, 32), nn.ConvTranspose2d(32, 32, 2), nn.Conv2d(32, 32, 3, groups=32)]
+    model.layers = [nn.LSTM(32, 32), nn.ConvTranspose2d(32, 32, 2), nn.Conv2d(32, 32, 3, groups=2)]
     model.small = [nn.Conv2d(3, 64, 7), nn.Linear(15, 64), nn.Linear(64, 7)]
     model.wpe = nn.Embedding(32, 32)
     for source in (model, bn.quantize(model, "float16")):

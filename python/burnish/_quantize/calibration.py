@@ -64,16 +64,16 @@ def _watched(forward: Callable[..., Any], note: Callable[[list[Any]], None]) -> 
 
 
 def _note(peaks: _Peaks, path: str, layer: Module, inputs: list[Any]) -> None:
-    keys, groups, axis = ["weight"], 1, -1
+    keys, axis = ["weight"], -1
     if isinstance(layer, MultiheadAttention):
         keys = [*layer._projections() * 3][:3]
     elif isinstance(layer, _Conv):
-        groups, axis = layer.groups, -layer._axes - 1
+        axis = -layer._axes - 1
     for key, given in zip(keys, inputs, strict=False):
         x, width = _core.asarray(given), layout_of(layer, key)[0][1]
         # A subclass may take something other than what its weight multiplies.
-        if x.size and x.ndim >= -axis and x.shape[axis] == groups * width:
+        if x.size and x.ndim >= -axis and x.shape[axis] == width:
             others = tuple(each for each in range(x.ndim) if each != x.ndim + axis)
             found = np.asarray(abs(x).max(others).astype(_core.float32).to("cpu"))
             name = _names.join(path, key)
-            peaks[name] = np.maximum(found.reshape(groups, width).max(0), peaks.get(name, 0))
+            peaks[name] = np.maximum(found, peaks.get(name, 0))

@@ -17,7 +17,7 @@ from burnish._quantize.packed import BLOCKS, HALF_DTYPES, Packed, as_matrix
 from burnish._trees import _names
 from burnish.nn import _quantized
 from burnish.nn._attention import MultiheadAttention
-from burnish.nn._convolutions import _Convolution, _ConvTranspose
+from burnish.nn._convolutions import _Conv, _Convolution, _ConvTranspose
 from burnish.nn._layers import Embedding
 from burnish.nn._module import Module
 from burnish.nn._parameter import Parameter
@@ -35,7 +35,7 @@ _FALLBACKS = {"q4_k": "q5_0", "q5_0": "float16", "q4_0": "float16", "q8_0": "flo
 # Tables that llama.cpp also leaves alone: they are small, and an error in them reaches every token.
 _KEPT: tuple[str, ...] = ("wpe", "position_embeddings", "token_type_embeddings")
 _KEPT += ("embed_positions", "relative_attention_bias")
-# The fewest outputs and inputs, in each group of a convolution, for which int8 pays.
+# The fewest outputs and inputs for which int8 pays.
 _INT8_OUTPUTS, _INT8_INPUTS = 8, 16
 
 
@@ -187,11 +187,12 @@ def _can_pack(layer: Module, key: str) -> bool:
 
 def _suits_int8(layer: Module, key: str) -> bool:
     """Tell whether the layer has kernels for int8, and products large enough to repay rounding."""
-    if isinstance(layer, _Recurrent | _ConvTranspose):
+    if isinstance(layer, _Recurrent | _ConvTranspose) or (
+        isinstance(layer, _Conv) and layer.groups > 1
+    ):
         return False
     outputs, inputs, *_ = _quantized.layout_of(layer, key)[0]
-    groups = layer.groups if isinstance(layer, _Convolution) else 1
-    return outputs >= _INT8_OUTPUTS * groups and inputs >= _INT8_INPUTS
+    return outputs >= _INT8_OUTPUTS and inputs >= _INT8_INPUTS
 
 
 def _weights(model: Module) -> Iterator[dict[str, tuple[Module, str]]]:

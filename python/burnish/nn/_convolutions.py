@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 
 from burnish import _core
 from burnish._array.common import named, tensor
-from burnish._array.shapes import tile
 from burnish._base import _arguments
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, ShapeError
@@ -152,15 +151,14 @@ class _QuantizedConv(Quantized, _Conv, plain=_Conv):
     """A convolution that does not unpack an int8 weight."""
 
     def _convolve(self, x: Tensor, padding: _Padding) -> Tensor:
-        if scheme_of(self, "weight") != INT8:
+        if scheme_of(self, "weight") != INT8 or self.groups > 1:
             return super()._convolve(x, padding)
         return _INT8_CONVOLUTIONS[self._axes](self, x, padding)
 
 
 def _convolve_int8(layer: _QuantizedConv, x: Tensor, padding: _Padding) -> Tensor:
     x, (scales, *smoothing) = as_operand(x), layer._scales("weight")
-    if smoothing:
-        x = smoothed(x, tile(smoothing[0], layer.groups), -layer._axes - 1)
+    x = smoothed(x, smoothing[0], -layer._axes - 1) if smoothing else x
     weight = layer._shaped("weight", layer._blocks("weight"))
     options = layer.stride, padding, layer.dilation, layer.groups
     return _core.int8_conv(x, weight, scales, layer.bias, *options)
