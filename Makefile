@@ -28,7 +28,8 @@ BENCH := $(VENV)/.group-bench$(if $(CUDA),-cuda)
 # This follows the other groups, so that it completes the CUDA release that PyTorch has pinned.
 INSTALL_NVRTC := $(if $(CUDA),$(INSTALL) --group cuda)
 
-.PHONY: demo test test-rust test-quick bench machine-code docs lint format build core capi header stubs card-kit card-kit-rehearsal
+.PHONY: demo test test-rust test-quick bench machine-code docs lint lint-python lint-rust format
+.PHONY: build core capi packages header stubs card-kit card-kit-rehearsal
 .PRECIOUS: $(VENV)/.group-%
 
 demo: core $(VENV)/.group-demo
@@ -65,12 +66,16 @@ machine-code: core $(VENV)/.group-machine-code
 docs: core $(VENV)/.group-docs
 	$(RUN) -m mkdocs build --strict
 
-# Some code exists only in a build with no GPU, so clippy always sees that build too.
-lint: core $(VENV)/.group-lint
+lint: lint-python lint-rust
+
+lint-python: core $(VENV)/.group-lint
 	$(RUN) -m ruff check
 	$(RUN) -m ruff format --check
 	$(RUN) -m mypy
 	$(RUN) -m mypy.stubtest burnish._core
+
+# Some code exists only in a build with no GPU, so clippy always sees that build too.
+lint-rust:
 	cargo fmt --all --check
 	cargo clippy --locked --all-targets -- --deny warnings
 ifneq ($(FEATURES),)
@@ -96,6 +101,10 @@ capi:
 	mkdir -p build/capi/lib build/capi/include
 	ln -sf "$(abspath $(or $(CARGO_TARGET_DIR),target))"/release/libburnish.* build/capi/lib
 	cp rust/capi/include/burnish.h build/capi/include
+
+# All that the checks install, so that they can then run side by side.
+packages: $(addprefix $(VENV)/.group-,build lint docs test machine-code)
+	$(INSTALL_NVRTC)
 
 header:
 	cbindgen --quiet --config rust/capi/cbindgen.toml --output rust/capi/include/burnish.h \

@@ -1,13 +1,19 @@
-"""What the Makefile's targets would run."""
+"""What the Makefile's targets and `.ci/run` would run."""
 
 import os
 import shlex
+import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[2]
+# It notes each call, and fails the one that holds the words in FAIL.
+STAND_IN = """#!/bin/sh
+echo "${0##*/} $*" >>calls
+case "${0##*/} $*" in *"$FAIL"*) echo "trouble in $FAIL" >&2 && exit 1 ;; esac
+"""
 
 
 def run(*command, **variables):
@@ -45,6 +51,7 @@ def test_lint_and_test_share_one_build_with_the_features():
         ("build FEATURES=vulkan", "build"),
         ("build FEATURES=cuda", "build cuda"),
         ("test FEATURES=vulkan,cuda", "build test cuda"),
+        ("packages FEATURES=cuda", "build lint docs test machine-code cuda"),
         ("bench FEATURES=cuda", "build bench-cuda cuda"),
     ],
 )
@@ -59,3 +66,42 @@ def test_the_rehearsal_is_of_a_kit_of_new_wheels_unless_some_are_named(arguments
     assert ("./build.sh cuda vulkan" in commands) == (not arguments)
     assert shlex.split(commands[-2])[1:] == ["kit/assemble.sh", wheels, "build/card-kit"]
     assert commands[-1] == "kit/rehearse.sh build/card-kit"
+
+
+def run_ci(folder, failing):
+    """Run `.ci/run` and the Makefile on stand-ins, and return the result and their calls."""
+    programs = [".ci/install-tools", ".venv/bin/python", "bin/cargo"]
+    for name in [*programs, "build/tools/bin/actionlint", "build/tools/bin/shellcheck"]:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(STAND_IN)
+        (folder / name).chmod(0o755)
+    (folder / ".venv/.ready").touch()
+    for name in (".ci/run", "Makefile", "pyproject.toml", "rust/capi/include/burnish.h"):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, folder / name)
+    path = f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}"
+    result = run("bash", folder / ".ci/run", PATH=path, FAIL=failing)
+    return result, (folder / "calls").read_text().splitlines()
+
+
+def test_ci_runs_each_command_of_the_checks_and_builds_once(tmp_path):
+    result, calls = run_ci(tmp_path, "nothing at all")
+    assert result.returncode == 0, result.stdout + result.stderr
+    targets = ["lint", "docs", "test", "machine-code", "FEATURES=cuda,vulkan", "PYTEST_ARGS=--cov"]
+    for line in "\n".join(plan(*targets)).replace("\\\n", "").splitlines():
+        if line.startswith(("cargo", ".venv/bin/python")) and "pip>=" not in line:
+            count = calls.count(" ".join(shlex.split(line)).removeprefix(".venv/bin/"))
+            assert count == 1 or (count and line.endswith("--group cuda")), line
+
+
+@pytest.mark.parametrize(
+    "failing",
+    [
+        *("cargo build", "--editable", "--group test", "clippy --locked", "cargo test"),
+        *("mypy", "mkdocs", "pytest", "machine_code.py"),
+    ],
+)
+def test_a_failure_in_any_step_fails_ci_and_is_shown(tmp_path, failing):
+    result, _ = run_ci(tmp_path, failing)
+    assert result.returncode != 0
+    assert f"trouble in {failing}" in result.stdout + result.stderr

@@ -13,7 +13,7 @@ PACKAGES = {
     "models": "huggingface_hub jinja2 llguidance 'tokenizers<1'",
     "onnx": "onnx",
     "plot": "matplotlib",
-    "serve": "prometheus_client starlette uvicorn",
+    "serve": "prometheus_client starlette uvicorn python-multipart",
     "tensorboard": "tensorboard",
 }
 
