@@ -4,6 +4,7 @@
 #![cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 
 mod attention;
+mod block;
 mod conv;
 mod copy;
 mod cumulative;

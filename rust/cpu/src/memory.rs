@@ -8,12 +8,11 @@ use std::sync::{Arc, OnceLock};
 use burnish_ir::{Arg, Buffer, MemoryStats, Operand, Result, Storage, error};
 use bytes::Bytes;
 
+use crate::block::{ALIGN, Block};
 use crate::fork::PerProcess;
 use crate::packed::{self, Reads};
 
-/// A cache line, and the widest vector.
-const ALIGN: usize = 64;
-/// From here on, a request is checked against the machine's memory and asks for huge pages.
+/// From here on, a request is checked against the machine's memory.
 const LARGE: usize = 4 << 20;
 /// The pool may always keep this much. Beyond it, it keeps no more than the peak in use.
 const MIN_KEPT: usize = 64 << 20;
@@ -21,36 +20,6 @@ const MIN_KEPT: usize = 64 << 20;
 static IN_USE: AtomicUsize = AtomicUsize::new(0);
 static PEAK: AtomicUsize = AtomicUsize::new(0);
 static POOL: PerProcess<Pool> = PerProcess::new();
-
-/// Memory of which `size` bytes from `start` are usable.
-pub struct Block {
-    _memory: Vec<u8>,
-    pub start: *mut u8,
-    pub size: usize,
-}
-
-// SAFETY: `start` points into the vector, which is `Send` and `Sync`. Writes through it follow the
-// contract of `Launch::run`.
-unsafe impl Send for Block {}
-// SAFETY: as above.
-unsafe impl Sync for Block {}
-
-impl Block {
-    pub fn new(size: usize) -> Option<Block> {
-        // Zeroed memory comes from the system untouched, so it costs nothing until it is used.
-        let mut memory =
-            bytemuck::allocation::try_zeroed_vec::<u8>(size.checked_add(ALIGN)?).ok()?;
-        let first = memory.as_mut_ptr();
-        let start = first.wrapping_add(first.align_offset(ALIGN));
-        #[cfg(target_os = "linux")]
-        if size >= LARGE {
-            let skip = start.align_offset(4096);
-            // SAFETY: the range lies in this allocation, and the advice leaves its contents alone.
-            unsafe { libc::madvise(start.add(skip).cast(), size - skip, libc::MADV_HUGEPAGE) };
-        }
-        Some(Block { _memory: memory, start, size })
-    }
-}
 
 #[derive(Default)]
 struct Pool {
@@ -117,6 +86,10 @@ impl Storage for Pooled {
 
     fn expose(&self) {
         self.reads.expose();
+    }
+
+    fn is_exposed(&self) -> bool {
+        self.reads.is_exposed()
     }
 }
 

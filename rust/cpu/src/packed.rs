@@ -11,8 +11,9 @@ use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 use burnish_ir::Buffer;
 
+use crate::block::Block;
 use crate::fork::PerProcess;
-use crate::memory::{self, Block, Pooled};
+use crate::memory::{self, Pooled};
 
 /// A training step packs a weight up to twice, and an activation up to three times.
 const READS_BEFORE_KEEPING: u8 = 4;
@@ -73,6 +74,10 @@ impl Reads {
         self.0.store(0, Relaxed);
     }
 
+    pub fn is_exposed(&self) -> bool {
+        self.0.load(Relaxed) == Self::EXPOSED
+    }
+
     pub fn expose(&self) {
         self.0.store(Self::EXPOSED, Relaxed);
         self.drop_forms();
@@ -118,7 +123,7 @@ pub fn form(
     let memory = Arc::new(Block::new(bytes)?);
     fill(memory.start);
     let mut forms = FORMS.lock();
-    if find(&forms).is_none() && has_room(&forms) && reads.0.load(Relaxed) != Reads::EXPOSED {
+    if find(&forms).is_none() && has_room(&forms) && !reads.is_exposed() {
         forms.bytes += bytes;
         let form = Form { key: key.to_vec(), offset, memory: memory.clone() };
         forms.of_buffers.entry(reads.address()).or_default().push(form);

@@ -21,6 +21,10 @@ pub trait Storage: Any + Send + Sync {
 
     /// Another library is given its address, and cannot be kept from writing there.
     fn expose(&self) {}
+
+    fn is_exposed(&self) -> bool {
+        false
+    }
 }
 
 /// Shared memory. It is written only while there is one reference to it.

@@ -91,6 +91,11 @@ impl Compiled {
         entry("explain", || Ok(self.0.explain(&handles(&args))?))
     }
 
+    /// A number that changes whenever a captured tensor does, or `None` if one could change unseen.
+    fn stamp(&self) -> Option<u64> {
+        self.0.stamp()
+    }
+
     #[getter]
     fn is_compiled(&self) -> bool {
         self.0.is_compiled()

@@ -86,6 +86,15 @@ impl Replay {
         }
     }
 
+    /// As [`Compiled::stamp`].
+    pub fn stamp(&self) -> Option<u64> {
+        match self {
+            Replay::Fixed(compiled, _) => compiled.stamp(),
+            Replay::Free(template) => template.stamp(),
+            Replay::InTransform(_) => None,
+        }
+    }
+
     /// Whether it runs as a program, and not one operation at a time.
     pub fn is_compiled(&self) -> bool {
         !matches!(self, Replay::Fixed(compiled, _) if !compiled.is_compiled())

@@ -235,6 +235,7 @@ impl Compiled {
             self.awaited.iter().copied().try_for_each(device::check_indices)?;
             let next = outputs.drain(outputs.len() - written.len()..);
             for ((index, handle, mut guard), value) in written.into_iter().zip(next) {
+                handle.advance_version();
                 let value = Value { history: handle.leaf().cloned(), ..value };
                 *guard = Some(value.complex_if(self.interface.bindings[index].dtype.is_complex()));
             }
@@ -258,6 +259,11 @@ impl Compiled {
             (true, false) => Some(value.stop_gradient()),
             (true, true) => None,
         })
+    }
+
+    /// A number that changes whenever a captured tensor does, or `None` if one could change unseen.
+    pub fn stamp(&self) -> Option<u64> {
+        self.interface.bindings.iter().flat_map(|it| &it.captured).map(Tensor::version).sum()
     }
 
     /// The memory that keeping this costs.

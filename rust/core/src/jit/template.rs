@@ -158,6 +158,10 @@ impl Template {
         Ok(format!("free sizes: {}{conditions}\n{plan}", self.formulas.symbols.join(", ")))
     }
 
+    pub(super) fn stamp(&self) -> Option<u64> {
+        self.prototype.stamp()
+    }
+
     pub(super) fn bytes(&self) -> usize {
         self.programs.bytes() + self.tail.as_ref().map_or(0, Tail::bytes)
     }

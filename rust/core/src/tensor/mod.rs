@@ -47,6 +47,8 @@ struct Handle {
     is_row: bool,
     /// Whether a part of it has been assigned to while its gradient was recorded.
     is_patched: AtomicBool,
+    /// It grows with each write.
+    version: AtomicU64,
     crossing: Crossing,
 }
 
@@ -75,6 +77,7 @@ impl Tensor {
             leaf,
             is_row,
             is_patched: AtomicBool::new(false),
+            version: AtomicU64::new(0),
             crossing: Crossing::default(),
         }));
         scope::with(|context| tensor.enter(context));
@@ -92,6 +95,24 @@ impl Tensor {
 
     pub(crate) fn crossing(&self) -> &Crossing {
         &self.0.crossing
+    }
+
+    /// A number that grows whenever the value changes, or `None` if that could happen unseen.
+    pub(crate) fn version(&self) -> Option<u64> {
+        let is_private = |value: &Value| match &value.real_form().data {
+            Data::Buffer(buffer) => buffer.is_owned() && !buffer.is_exposed(),
+            _ => true,
+        };
+        self.lock().as_ref().is_some_and(is_private).then(|| self.0.version.load(Relaxed))
+    }
+
+    pub(crate) fn advance_version(&self) {
+        self.0.version.fetch_add(1, Relaxed);
+    }
+
+    fn note_write(&self, context: &mut Context) {
+        self.advance_version();
+        self.0.crossing.note_write(context);
     }
 
     pub(crate) fn id(&self) -> u64 {

@@ -88,7 +88,7 @@ impl Tensor {
     fn store(&self, context: &mut Context, value: Value, replaced: &mut Replaced) -> Result<()> {
         self.check_storable(context, &value)?;
         let value = self.with_own_history(context, value);
-        self.0.crossing.note_write(context);
+        self.note_write(context);
         for at in 0..context.gradients.len() {
             let is_older = !self.made_in(context, context.gradients[at].id);
             let scope = &mut context.gradients[at];
@@ -158,7 +158,7 @@ impl Tensor {
         let in_place = || in_place::combine(op, self.lock().as_ref().ok_or_else(freed)?, other);
         let is_done = work >= in_place::WORTH_UPDATING && eager::run_long(work, in_place)?;
         if is_done {
-            scope::with(|context| self.0.crossing.note_write(context));
+            scope::with(|context| self.note_write(context));
         }
         Ok(is_done)
     }
@@ -168,7 +168,7 @@ impl Tensor {
         device::check_indices(value.device)?;
         scope::with(|context| {
             self.check_storable(context, &value)?;
-            self.0.crossing.note_write(context);
+            self.note_write(context);
             Ok(self.with_own_history(context, value))
         })
     }
@@ -223,7 +223,7 @@ impl Tensor {
             return self.set(write.applied_to(&self.get()?)?);
         }
         let Some((prim, operands)) = step else {
-            scope::with(|context| self.0.crossing.note_write(context));
+            scope::with(|context| self.note_write(context));
             return Ok(());
         };
         let inputs: Vec<&Value> = [&old].into_iter().chain(&operands).collect();

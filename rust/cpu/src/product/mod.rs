@@ -23,11 +23,11 @@ pub use self::offsets::Offsets;
 pub use self::small::{Matrix, Small};
 pub use self::tile::{Tile, Tiler};
 use self::tiny::Tiny;
+use crate::block::Block;
 use crate::finish::Finish;
-use crate::memory::{self, Block};
-use crate::packed;
 use crate::simd::Real;
 use crate::threads::{self, Shared};
+use crate::{memory, packed};
 
 /// A deep product with a small result is cut into slices of at least this depth, for the threads.
 /// The cut depends on the shape alone, so the result does not depend on the number of threads.
