@@ -148,6 +148,26 @@ impl<T: Float> AttentionPlan<T> {
     }
 }
 
+impl<T: Float> AttentionPlan<T> {
+    /// The most keys that each head sees, in all. A page table may name far more than are in use.
+    ///
+    /// # Safety
+    /// The operands lie at `bases`.
+    unsafe fn keys_seen(&self, bases: &[*mut u8; ROLES]) -> usize {
+        let of_head = |head: usize| {
+            let panel = Panel { plan: self, bases, head, rows: 0..0, scores: std::ptr::null_mut() };
+            let limits =
+                panel.matrix::<i64>(Role::Limits, self.queries - 1).expect("it is an input");
+            // SAFETY: the caller's contract.
+            unsafe { *limits.start as usize }
+        };
+        match self.paging {
+            Some(_) => (0..self.heads).step_by(self.group).map(of_head).sum::<usize>() * self.group,
+            None => self.heads.saturating_mul(self.keys),
+        }
+    }
+}
+
 impl<T: Float> Launch for AttentionPlan<T> {
     unsafe fn run(&self, inputs: &[Arg], outputs: &[Arg]) -> Result<()> {
         let address = |(at, stack): &(usize, Stack)| {
@@ -161,7 +181,8 @@ impl<T: Float> Launch for AttentionPlan<T> {
         let is_backward = self.stacks[Role::Cotangent as usize].is_some();
         let together = if is_backward { self.group * panels } else { 1 };
         let items = self.heads * panels / together;
-        let pairs = (self.heads * self.queries).saturating_mul(self.keys);
+        // SAFETY: the caller's contract.
+        let pairs = unsafe { self.keys_seen(bases.get()) }.saturating_mul(self.queries);
         // A single query has no others to share the time that it takes to fetch a key.
         let each = (8 + self.key_width / 2) * if self.single.is_some() { 4 } else { 1 };
         let tasks = threads::task_count(items, pairs.saturating_mul(each));
