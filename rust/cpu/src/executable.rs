@@ -6,6 +6,7 @@ use burnish_ir::{
 use smallvec::SmallVec;
 
 use crate::journal::Journal;
+use crate::quantized::{Siblings, are_streamed};
 use crate::{fused, memory, packed, scatter};
 
 /// What this backend has for each primitive with a kernel of its own.
@@ -40,8 +41,8 @@ pub trait Launch: Send + Sync {
 
 struct Step {
     launch: Box<dyn Launch>,
-    inputs: Vec<usize>,
-    outputs: Vec<usize>,
+    inputs: SmallVec<[usize; 6]>,
+    outputs: SmallVec<[usize; 3]>,
     is_plain_copy: bool,
 }
 
@@ -52,14 +53,22 @@ pub struct CpuExecutable {
 
 impl CpuExecutable {
     pub fn new(tasks: &[Task], scratch: &[Option<usize>]) -> CpuExecutable {
-        let slots = |uses: &[Use]| uses.iter().map(|used| used.slot).collect();
-        let step = |task: &Task| Step {
-            launch: prepare(task),
-            inputs: slots(&task.inputs),
-            outputs: slots(&task.outputs),
-            is_plain_copy: task.is_plain_copy(),
-        };
-        CpuExecutable { steps: tasks.iter().map(step).collect(), scratch: scratch.to_vec() }
+        let (mut steps, mut rest, is_streamed) = (Vec::new(), tasks, are_streamed(tasks));
+        while let Some(first) = rest.first() {
+            let (count, launch): (_, Box<dyn Launch>) =
+                match Siblings::at_start_of(rest, is_streamed) {
+                    Some(siblings) => (siblings.count(), Box::new(siblings)),
+                    None => (1, prepare(first)),
+                };
+            let own = rest.split_off(..count).expect("there are that many");
+            steps.push(Step {
+                launch,
+                inputs: own.iter().flat_map(|it| &it.inputs).map(|used| used.slot).collect(),
+                outputs: own.iter().flat_map(|it| &it.outputs).map(|used| used.slot).collect(),
+                is_plain_copy: first.is_plain_copy(),
+            });
+        }
+        CpuExecutable { steps, scratch: scratch.to_vec() }
     }
 }
 

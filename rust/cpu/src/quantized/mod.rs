@@ -3,6 +3,7 @@
 mod blocks;
 mod int8;
 mod integer;
+mod siblings;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
@@ -10,7 +11,7 @@ use burnish_ir::{Arg, Dequantize, KernelCall, Operand, QuantizedMatmul, Result, 
 
 use self::blocks::{Row, Rows};
 pub use self::int8::Int8Product;
-use self::integer::{IntegerPlan, Kernel};
+pub use self::siblings::{Siblings, are_streamed};
 use crate::executable::{CpuKernel, Launch};
 use crate::memory::{self, Scratch};
 use crate::product::Small;
@@ -216,9 +217,6 @@ impl CpuKernel for QuantizedMatmul {
             [&task.inputs[0], &task.inputs[1], &task.outputs[0]].map(|it| it.operand.clone());
         let [x, _, y] = operands.each_ref().map(|it| &it.layout.shape);
         let sizes = [y[0], x[1], y[1]];
-        match Kernel::best(self.scheme).filter(|_| self.rounds && !sizes.contains(&0)) {
-            Some(kernel) => Box::new((IntegerPlan::new(self.scheme, kernel, sizes), operands)),
-            None => Box::new(QuantizedPlan::new(self.scheme, operands, sizes)),
-        }
+        Box::new(QuantizedPlan::new(self.scheme, operands, sizes))
     }
 }

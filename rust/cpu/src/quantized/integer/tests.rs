@@ -3,7 +3,7 @@
 use burnish_ir::Scheme::{self, *};
 
 use super::super::blocks::{self, Row};
-use super::super::{Pointers, bytes};
+use super::super::bytes;
 use super::{IntegerPlan, Kernel};
 
 const SIZES: [usize; 3] = [6, 512, 37];
@@ -38,9 +38,9 @@ fn check(scheme: Scheme, blocks: &[u8], x: &[f32]) {
     unsafe { blocks::kernels(scheme).0(&row) };
     for (number, kernel) in Kernel::all(scheme).into_iter().flatten().enumerate() {
         let mut y = vec![f32::NAN; rows * columns];
-        let pointers = Pointers { x: x.as_ptr(), blocks: blocks.as_ptr(), y: y.as_mut_ptr() };
+        let plan = IntegerPlan::new(scheme, kernel, [rows, depth], [columns, 0, 0], false);
         // SAFETY: the operands have these sizes.
-        unsafe { IntegerPlan::new(scheme, kernel, SIZES).multiply(pointers) }.unwrap();
+        unsafe { plan.multiply(x.as_ptr(), [(blocks.as_ptr(), y.as_mut_ptr()); 3]) }.unwrap();
         for (at, &found) in y.iter().enumerate() {
             let pairs =
                 x[at / columns * depth..][..depth].iter().zip(&weights[at % columns * depth..]);
