@@ -1,5 +1,7 @@
 """Reading a prompt and decoding, beside `llama-bench`, with the same GGUF file and threads.
 
+It then times what batches, a cached turn and drafts gain over Burnish's own plain decoding.
+
     python bench/generate.py [--model NAME_OR_FILE ...] [--device D] [--threads N] [--folder F]
 
 It needs llama.cpp's programs, on PATH or in build/llama/bin:
@@ -19,6 +21,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +45,14 @@ TEXT = "The lighthouse keeper climbed the stairs at dusk, as he had done for thi
 # As a share of the logits' spread. Each side rounds activations to 8 bits in its own way, which
 # moves them by a few hundredths of it; a wrong layout or rotation moves them by most of it.
 TOLERANCE = 0.15
+PROMPTS = np.random.default_rng(0)
+# A text that a model goes on with by quoting it, as it does in editing and in extracting.
+QUOTED = (
+    f"{TEXT} lit the lamp. He wound the clockwork, wiped the salt from each of the eight panes, "
+    "and wrote the wind, the tide and the names of two passing ships in the log. Then he made tea "
+    "on the iron stove, carried it out to the gallery, and watched the fog come in over the reef "
+    "until he could no longer tell the water from the sky. At midnight he sounded the horn.\n"
+)
 TOOLS = Path(__file__).parents[1] / "build/llama/bin"
 
 
@@ -96,15 +108,23 @@ def check(model: Any, file: Path, device: bn.Device, threads: int) -> str:
     return " ".join(re.findall(r"(\w+) = 1 \|", log.partition("system_info")[2]))
 
 
-def our_rate(model: Any, length: int, new: int) -> float:
-    """Return the tokens a second of one whole call of `generate`."""
-    prompt = np.random.default_rng(0).integers(model.config.vocabulary, size=length)
+def unseen(model: Any, count: int, length: int) -> list[list[int]]:
+    """Return new prompts, of which the model has cached nothing."""
+    return PROMPTS.integers(model.config.vocabulary, size=(count, length)).tolist()
+
+
+def timed(model: Any, prompt: Any, new: int, **options: Any) -> tuple[Any, float]:
     start = time.perf_counter()
-    made = model.generate(prompt, max_new_tokens=new, stop_tokens=[])
-    seconds = time.perf_counter() - start
-    if len(made) != new:
-        raise Mismatch(f"expected {new} new tokens, got {len(made)}")
-    return (length + new - 1) / seconds
+    made = model.generate(prompt, max_new_tokens=new, stop_tokens=[], **options)
+    return made, time.perf_counter() - start
+
+
+def our_rate(model: Any, length: int, new: int, streams: int = 1) -> float:
+    """Return the tokens a second of one whole call of `generate`."""
+    made, seconds = timed(model, unseen(model, streams, length), new)
+    if any(len(each) != new for each in made):
+        raise Mismatch(f"expected {new} new tokens, got {[len(each) for each in made]}")
+    return streams * (length + new - 1) / seconds
 
 
 def their_rate(file: Path, flags: tuple[object, ...], device: bn.Device, threads: int) -> float:
@@ -139,15 +159,60 @@ def speed_rows(report: Report, file: Path, device: bn.Device, threads: int, roun
             # The other side has just had the processor's caches, and warms up in each round too.
             our_rate(model, length, new)
             ours.append(our_rate(model, length, new))
-        ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
-        name, ratio = f"{file.stem} {task}", statistics.median(ratios)
-        report.row(
-            f"`{name}`",
-            f"{statistics.median(ours):,.0f}",
-            f"{statistics.median(theirs):,.0f}",
-            f"{ratio:.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
-            report.verdict(name, f"≥ {target:g}", ratio >= target),
+        ratio_row(report, f"{file.stem} {task}", ours, theirs, target)
+
+
+def ratio_row(
+    report: Report, name: str, ours: Sequence[float], theirs: Sequence[float], target: float | None
+) -> None:
+    ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
+    ratio = statistics.median(ratios)
+    report.row(
+        f"`{name}`",
+        f"{statistics.median(ours):,.0f}",
+        f"{statistics.median(theirs):,.0f}",
+        f"{ratio:.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
+        "" if target is None else report.verdict(name, f"≥ {target:g}", ratio >= target),
+    )
+
+
+def streams(model: Any) -> tuple[float, float]:
+    return our_rate(model, 1, 128, streams=8), our_rate(model, 1, 128)
+
+
+def second_turn(model: Any) -> tuple[float, float]:
+    """Return first tokens a second for 512 old tokens and 32 new ones, and for 544 new ones."""
+    (first,), (more,) = unseen(model, 1, 480), unseen(model, 1, 32)
+    reply, _ = timed(model, first, 32)
+    cached = timed(model, first + reply + more, 1)[1]
+    return 1 / cached, 1 / timed(model, unseen(model, 1, 544), 1)[1]
+
+
+def drafted(text: str, draft: Any, model: Any, **options: Any) -> tuple[float, float]:
+    """Return the tokens a second after a cached text, with drafts and without."""
+    timed(model, text, 1)
+    fast, plain = (timed(model, text, 64, draft=each, **options)[1] for each in (draft, None))
+    return 64 / fast, 64 / plain
+
+
+def engine_rows(report: Report, file: Path, device: bn.Device, rounds: int, draft: Any) -> None:
+    model = bn.models.load(file, device=device)
+    gains = {
+        "8 streams": (streams, 3.5),
+        "second turn's first token": (second_turn, 5),
+        "n-gram drafts, quoting": (partial(drafted, QUOTED * 2 + TEXT, "ngram"), None),
+        "n-gram drafts, sampling": (partial(drafted, TEXT, "ngram", temperature=1, seed=0), None),
+    }
+    if draft is not None:
+        gains["a model's drafts"] = (
+            partial(drafted, TEXT, bn.models.load(draft, device=device)),
+            None,
         )
+    for task, (rates, target) in gains.items():
+        rates(model)
+        settle()
+        ours, plain = zip(*[rates(model) for _ in range(rounds)], strict=True)
+        ratio_row(report, f"{file.stem} {task}", ours, plain, target)
 
 
 def memory_row(report: Report, file: Path, threads: int) -> None:
@@ -169,6 +234,7 @@ def main() -> int:
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
     add("--threads", type=int, default=cores)
     add("--rounds", type=int, default=5)
+    add("--draft", help="a small model with the same vocabulary, to time its drafts")
     add("--folder", type=Path, help="keeps the GGUF files for the next run")
     add("--llama", type=Path, default=TOOLS, help="a folder of its programs, searched before PATH")
     add("--strict", action="store_true", help="exit with 1 if a target is missed")
@@ -191,6 +257,10 @@ def main() -> int:
                 with report.attempt(f"{name} {scheme}".strip()):
                     files.append(make_file(name, scheme, folder) if scheme else Path(name))
                     speed_rows(report, files[-1], device, options.threads, options.rounds)
+        report.table("Tokens a second", "Burnish", "Plain", "Ratio", "Target")
+        for file in files:
+            with report.attempt(f"{file.stem} gains"):
+                engine_rows(report, file, device, options.rounds, options.draft)
         if device.kind == "cpu":
             report.table("Resident memory", "File", "KV cache", "Peak", "Target")
             for file in files:

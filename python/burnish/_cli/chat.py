@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from burnish._cli.generate import add_model_arguments, load_model, options_of, show
+from burnish._cli.generate import add_model_arguments, draft_of, load_model, options_of, show
 from burnish._errors import ArgumentError, FormatError, ShapeError
 
 HELP = "talk with a language model; /clear forgets the conversation, and /exit or Ctrl-D ends it"
@@ -23,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from burnish.models._engine.drafts import check_draft
     from burnish.models._options import generation_config, read_options
 
     model, options = load_model(arguments), options_of(arguments)
@@ -32,6 +33,8 @@ def run(arguments: argparse.Namespace) -> int:
     options["do_sample"] = generation_config(_OP, model).get("do_sample") is True or None
     # A bad flag is told before anything is typed.
     read_options(_OP, model, options)
+    options["draft"] = draft_of(arguments)
+    check_draft(_OP, model, options["draft"])
     system = [{"role": "system", "content": arguments.system}] if arguments.system else []
     turns: list[Message] = []
     for line in _lines():

@@ -40,20 +40,26 @@ def add_model_arguments(parser: argparse.ArgumentParser, max_new_tokens: int) ->
     for name, (kind, placeholder, text) in _OPTIONS.items():
         add(f"--{name.replace('_', '-')}", type=kind, metavar=placeholder, help=text)
     add("--stop", action="append", metavar="TEXT", help="end before this; it may be repeated")
+    add("--draft", metavar="MODEL", help="ngram, or a small model that guesses the next tokens")
     add("--quantize", metavar="SCHEME", help="such as q8_0 or q4_0")
     add("--device", help="such as cpu or cuda:0; by default, the best")
 
 
-def load_model(arguments: argparse.Namespace) -> Any:
+def load_model(arguments: argparse.Namespace, name: str | None = None) -> Any:
     from burnish import models
     from burnish._quantize import quantize
 
-    model = models.load(arguments.model, device=arguments.device)
+    model = models.load(name or arguments.model, device=arguments.device)
     return quantize(model, arguments.quantize) if arguments.quantize else model
 
 
 def options_of(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(arguments, name) for name in ("max_new_tokens", "stop", *_OPTIONS)}
+
+
+def draft_of(arguments: argparse.Namespace) -> Any:
+    name = arguments.draft
+    return name if name in (None, "ngram") else load_model(arguments, name)
 
 
 def show(text: str) -> None:
@@ -73,7 +79,8 @@ def run(arguments: argparse.Namespace) -> int:
     tokenizer = getattr(model, "tokenizer", None)
     if tokenizer and tokenizer.chat_template is not None and not arguments.raw:
         prompt = [{"role": "user", "content": prompt}]
-    generation = Generation("generate", model, prompt, **options_of(arguments))
+    options = options_of(arguments) | {"draft": draft_of(arguments)}
+    generation = Generation("generate", model, prompt, **options)
     start, times = time.perf_counter(), []
     for _, piece in generation.pieces():
         if piece.tokens:

@@ -204,14 +204,21 @@ class Cache:
     def _owe(self, kind: Hashable) -> None:
         self._unpaid.setdefault(kind, Budget(2 * PROOF_COST)).add(PROOF_COST)
 
-    def explain(self, function: Callable[..., Any], call: Call) -> str:
+    def forgive(self) -> None:
+        """Count all proofs so far as paid for."""
+        self._unpaid.clear()
+
+    def find(self, function: Callable[..., Any], call: Call) -> Replay | None:
+        """Return the replay that would serve a call, without running it."""
         for replay in self._replays.get(call.signature(self.axes), ()):
-            if not (
-                replay.guards.mismatch(function, call.objects)
-                or isinstance(replay.program.call(call.inputs, run=False), str)
+            if replay.guards.hold(function, call.objects) and not isinstance(
+                replay.program.call(call.inputs, run=False), str
             ):
-                break
-        else:
+                return replay
+        return None
+
+    def explain(self, function: Callable[..., Any], call: Call) -> str:
+        if (replay := self.find(function, call)) is None:
             proof, free = self._proof(function, call)
             assert proof is not None
             try:

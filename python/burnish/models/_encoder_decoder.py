@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from burnish import _core
-from burnish._core import Tensor
+from burnish._core import Device, Tensor
 from burnish._errors import ShapeError
 from burnish.models._blocks.inputs import visible_keys
-from burnish.models._blocks.memory import Memory
-from burnish.models._cache import Cache
-from burnish.models._compiled import compiled
+from burnish.models._blocks.memory import DenseMemory, Memory, PagedMemory
+from burnish.models._cache import Cache, Paged
+from burnish.models._compiled import compiled_for
 from burnish.models._config import LanguageConfig, Reader
-from burnish.models._decoding import Decoder, activation_like
 from burnish.models._evaluating import evaluating
 from burnish.models._jobs.batching import by_length
 from burnish.models._language import Generative
@@ -29,8 +28,6 @@ if TYPE_CHECKING:
 # The most sequences that are decoded together, and the most numbers in their sources' keys and
 # values. A step reads all the weights whatever its batch, so a large one is cheaper.
 _SEQUENCES, _MEMORY = 64, 2**27
-# Sources are padded to a multiple of this, so that few programs serve all calls.
-_LENGTH_STEP = 32
 
 
 @dataclass(frozen=True)
@@ -60,16 +57,11 @@ def shifted_right(tokens: Tensor, start: int) -> Tensor:
     return _core.concat([first, tokens], -1)[..., :-1]
 
 
-class SourceCache(Cache):
-    """A decoder's cache, with the keys and values of its sources."""
-
-    memory: Memory
-
-
 class EncoderDecoder(Generative):
     """A model whose decoder scores each next token, given what its encoder made of a source."""
 
     config: EncoderDecoderConfig
+    _has_source = True
 
     def shift_right(self, targets: _TensorLike) -> Tensor:
         """Return what the decoder reads to predict `targets`, in which -100 is padding."""
@@ -81,7 +73,7 @@ class EncoderDecoder(Generative):
         return shifted_right(_core.where(tokens == -100, start, tokens), start)
 
     def _keys_and_values(self, states: Tensor) -> list[Tensor]:
-        """Return the `stores` of a `Memory` of the encoder's output."""
+        """Return the `stores` of a `DenseMemory` of the encoder's output."""
         raise NotImplementedError
 
     def _decode(self, tokens: _TensorLike, memory: Memory, cache: Cache | None = None) -> Tensor:
@@ -89,15 +81,16 @@ class EncoderDecoder(Generative):
         raise NotImplementedError
 
     def _continued(self, tokens: Tensor, cache: Cache) -> Tensor:
-        assert isinstance(cache, SourceCache)
         return self._decode(tokens, cache.memory, cache)
 
-    def _cache(self, stores: Sequence[Tensor], starts: Tensor, capacity: int) -> Cache:
-        config, cache = self.config, SourceCache(stores, starts, capacity)
-        *matrices, lengths = stores[2 * config.layers :]
-        shape = lengths.shape[0], config.heads, -1, config.head_width
-        cache.memory = Memory([x.reshape(shape) for x in matrices], lengths=lengths)
-        return cache
+    def _paged_memory(self, paged: Paged, lasts: Tensor) -> Memory:
+        return PagedMemory(paged, lasts)
+
+    def _encoded_sources(
+        self, sources: Sequence[Any], device: Device
+    ) -> Iterator[tuple[list[int], Tensor]]:
+        """Yield the indices of some sources, and the encoder's padded output, which they are."""
+        yield from (([index], states) for index, states in enumerate(sources))
 
     def _most_sources(self, length: int, beams: int) -> int:
         """Return how many sources of some length are decoded together."""
@@ -106,34 +99,15 @@ class EncoderDecoder(Generative):
         return max(min(_SEQUENCES // beams, _MEMORY // each), 1)
 
 
-class SourceDecoder(Decoder):
-    """The cache of `batch` sequences. Equally many neighbours share each of the sources."""
-
-    def __init__(
-        self, op: str, model: Any, batch: int, longest: int, sources: Sequence[Tensor]
-    ) -> None:
-        super().__init__(op, model, batch, longest)
-        self._stores += sources
-
-
-def remembered(model: EncoderDecoder, states: Tensor, lengths: Sequence[int]) -> list[Tensor]:
-    """Return the `sources` of a `SourceDecoder`, from the encoder's padded output."""
-    return [*_project(model, states), _core.asarray(lengths, device=states.device)]
-
-
-@compiled
-def _project(model: EncoderDecoder, states: Tensor) -> list[Tensor]:
-    with evaluating(model):
-        # As a matrix, each head's rows lie side by side, which is how every step reads them.
-        return [x.reshape(-1, x.shape[-1]) for x in model._keys_and_values(states)]
-
-
-@compiled
 def encoded(model: Any, *inputs: Tensor | None) -> Tensor:
     """Return the encoder's output, in evaluation mode."""
-    with evaluating(model):
-        states: Tensor = model.encode(*inputs)
+    states: Tensor = compiled_for(model, _encode)(model, *inputs)
     return states
+
+
+def _encode(model: Any, *inputs: Tensor | None) -> Any:
+    with evaluating(model):
+        return model.encode(*inputs)
 
 
 class TextToText(EncoderDecoder):
@@ -151,7 +125,7 @@ class TextToText(EncoderDecoder):
         """Return the decoder's last states, of (batch, length, width)."""
         states = self.encode(tokens, attention_mask)
         visible = visible_keys(type(self).__name__, attention_mask, states)
-        return self._decode(decoder_tokens, Memory(self._keys_and_values(states), visible))
+        return self._decode(decoder_tokens, DenseMemory(self._keys_and_values(states), visible))
 
     def encode(self, tokens: _TensorLike, attention_mask: _TensorLike | None = None) -> Tensor:
         """Return the encoder's last states, of (batch, length, width)."""
@@ -173,20 +147,15 @@ class TextToText(EncoderDecoder):
             yield left[:count]
             del left[:count]
 
-    def _decoder(
-        self, op: str, prompts: Sequence[list[int]], longest: int, copies: int = 1
-    ) -> Decoder:
-        like, lengths = activation_like(op, self), [len(prompt) for prompt in prompts]
-        shape = len(prompts), max(lengths) + -max(lengths) % _LENGTH_STEP, self.config.width
-        states = _core.zeros(shape, like.dtype, device=like.device)
-        for rows in by_length(lengths, like.device):
+    def _encoded_sources(
+        self, sources: Sequence[Any], device: Device
+    ) -> Iterator[tuple[list[int], Tensor]]:
+        lengths = [len(source) for source in sources]
+        for rows in by_length(lengths, device):
             mask = np.arange(lengths[rows[0]]) < np.array([[lengths[row]] for row in rows])
             tokens = np.zeros(mask.shape, np.int64)
-            tokens[mask] = np.concatenate([prompts[row] for row in rows])
-            inputs = (_core.asarray(x, device=like.device) for x in (tokens, mask))
-            states[rows, : mask.shape[1]] = encoded(self, *inputs).astype(like.dtype)
-        sources = remembered(self, states, lengths)
-        return SourceDecoder(op, self, len(prompts) * copies, longest, sources)
+            tokens[mask] = np.concatenate([sources[row] for row in rows])
+            yield rows, encoded(self, *(_core.asarray(x, device=device) for x in (tokens, mask)))
 
     def _peft_task(self, copied: Collection[str]) -> str | None:
         return "SEQ_2_SEQ_LM"

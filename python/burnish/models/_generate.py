@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -11,16 +12,18 @@ from burnish import _core
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, TraceError, error_context
 from burnish.data._frames import is_series
-from burnish.models._beam import searched
-from burnish.models._options import read_options, required_tokenizer
-from burnish.models._replies import Completion, Reply, joined
-from burnish.models._search import Task
-from burnish.models._tokenizer import TextStream, Tokenizer, token_ids
+from burnish.models._engine import Engine, Request
+from burnish.models._engine.drafts import check_draft
+from burnish.models._engine.requests import check_model, is_chat, prompt_ids, request_for, seeded
+from burnish.models._options import read_options
+from burnish.models._replies import Completion, joined
+from burnish.models._tokenizer import Tokenizer
 from burnish.nn._module import Module
 
 __all__ = ["generate", "stream"]
 
 Prompt = str | Sequence[Any] | np.ndarray | Tensor
+_T = TypeVar("_T")
 
 
 def generate(
@@ -44,6 +47,9 @@ def generate(
     num_beams: int | None = None,
     length_penalty: float | None = None,
     early_stopping: bool | str | None = None,
+    logit_bias: Mapping[int, float] | None = None,
+    schema: Any = None,
+    draft: Module | str | None = None,
     logprobs: bool = False,
     top_logprobs: int = 0,
     generation_config: Mapping[str, Any] | None = None,
@@ -57,6 +63,9 @@ def generate(
     An option that is left out is as in the checkpoint's generation config, or in the dict
     `generation_config`. But only the call can ask for sampling: by `do_sample`, `top_k`, `top_p`,
     `min_p` or a `temperature` above 0. Without a `seed`, sampling takes one from `bn.random`.
+
+    A JSON `schema` holds the reply to itself. With `draft="ngram"`, or a small model as `draft`,
+    guesses of the next tokens are checked together, which is faster and gives the same tokens.
 
     >>> model = bn.models.GPT2({"vocab_size": 50, "n_embd": 8, "n_head": 2, "n_layer": 1})
     >>> rows = bn.models.generate(model, [[3, 1, 4], [1]], max_new_tokens=5, stop_tokens=[])
@@ -92,6 +101,9 @@ def stream(
     num_beams: int | None = None,
     length_penalty: float | None = None,
     early_stopping: bool | str | None = None,
+    logit_bias: Mapping[int, float] | None = None,
+    schema: Any = None,
+    draft: Module | str | None = None,
     logprobs: bool = False,
     top_logprobs: int = 0,
     generation_config: Mapping[str, Any] | None = None,
@@ -114,43 +126,45 @@ class Generation:
     """One call's checked arguments. Nothing is computed until `pieces` is read."""
 
     def __init__(self, op: str, model: Any, prompt: Any, **keywords: Any) -> None:
-        if not hasattr(type(model), "_decoder"):
-            reason = f"expected a language model, such as GPT2 or Llama, got {type(model).__name__}"
-            raise ArgumentError(op, reason)
+        check_model(op, model)
         if _core.in_transform():
             raise TraceError(op, "call it outside jit and grad; it compiles its own steps")
-        self._op, self._model = op, model
+        self._op, self._model, self._draft = op, model, keywords.pop("draft", None)
         self._options = options = read_options(op, model, keywords)
+        check_draft(op, model, self._draft)
+        if self._draft is not None and options.num_beams > 1:
+            reason = f"beam search takes no draft, and num_beams is {options.num_beams}"
+            raise ArgumentError(op, f"{reason}; pass num_beams=1, or no draft")
         if hasattr(prompt, "to_pylist"):
             prompt = prompt.to_pylist()
         elif is_series(prompt) or isinstance(prompt, Iterator):
             prompt = list(prompt)
         self.batched = _is_batch(prompt)
         given: list[Any] = list(prompt) if self.batched else [prompt]
-        self._are_texts = [isinstance(each, str) or _is_chat(each) for each in given]
-        self.prompts = self._for_each(self._ids, given)
+        self._are_texts = [isinstance(each, str) or is_chat(each) for each in given]
+        self.prompts = self._for_each(lambda row: prompt_ids(op, model, given[row]), len(given))
         if model.tokenizer is not None and not any(self._are_texts):
             self._remove_padding(model.tokenizer, is_array=not isinstance(prompt, Sequence))
-        prefixes = self._for_each(self._prefix, self.prompts)
-        self._task = Task(op, model, options, self.prompts, prefixes)
+        options, seen = seeded(options), Counter[tuple[int, ...]]()
 
-        self._replies = []
-        for each, prefix, is_text in zip(given, prefixes, self._are_texts, strict=True):
-            text = None
-            if is_text or options.stop or (options.logprobs and model.tokenizer is not None):
-                text = TextStream(model.tokenizer, after=() if _is_chat(each) else prefix)
-            self._replies.append(Reply(text, options.stop))
+        def request(row: int) -> Request:
+            # Asking twice is asking for two samples.
+            seen[key := tuple(self.prompts[row])] += 1
+            has_text = self._are_texts[row] or bool(options.stop) or options.logprobs
+            made = request_for(
+                op, model, options, list(key), seen[key] - 1, has_text, is_chat(given[row])
+            )
+            made.user = row
+            return made
+
+        self._requests = self._for_each(request, len(given))
 
     def pieces(self) -> Iterator[tuple[int, Completion]]:
         """Yield a piece for each new token, and one that ends each reply, with its row."""
-        for rows in self._model._batches(self.prompts, self._options.num_beams):
-            task = self._task.part(rows)
-            for place, event in searched(task):
-                if place not in task.stopped:
-                    piece = self._replies[rows[place]].push(event)
-                    if piece.finish_reason:
-                        task.stopped.add(place)
-                    yield rows[place], piece
+        with Engine.for_call(self._op, self._model, self._options, self._draft) as engine:
+            for rows in self._model._batches(self.prompts, self._options.num_beams):
+                for request, piece in engine.run([self._requests[row] for row in rows]):
+                    yield request.user, piece
 
     def result(self, row: int, reply: Completion) -> Completion | str | list[int]:
         """Return a reply, or a piece of it, in the form that the call asks for."""
@@ -165,30 +179,12 @@ class Generation:
             elif result:
                 yield row, result
 
-    def _for_each(self, make: Callable[[Any], list[int]], prompts: list[Any]) -> list[list[int]]:
+    def _for_each(self, make: Callable[[int], _T], count: int) -> list[_T]:
         made = []
-        for i, prompt in enumerate(prompts):
-            with error_context(self._op, f"prompt {i}: " if self.batched else ""):
-                made.append(make(prompt))
+        for row in range(count):
+            with error_context(self._op, f"prompt {row}: " if self.batched else ""):
+                made.append(make(row))
         return made
-
-    def _ids(self, prompt: Any) -> list[int]:
-        op, model = self._op, self._model
-        if isinstance(prompt, str):
-            prompt = required_tokenizer(op, model).encode(prompt)
-        elif _is_chat(prompt):
-            tokenizer = required_tokenizer(op, model)
-            prompt = tokenizer.encode(tokenizer.render_chat(prompt), add_special_tokens=False)
-        elif isinstance(prompt, bytes) or not isinstance(prompt, Sequence | np.ndarray | Tensor):
-            expected = "text, a list of chat messages, token ids, or a list of these"
-            raise TypeError(f"{op}: the prompt must be {expected}, got {type(prompt).__name__}")
-        return token_ids(op, prompt, model.config.vocabulary)
-
-    def _prefix(self, ids: list[int]) -> list[int]:
-        if not ids:
-            reason = "expected a prompt of at least one token, got an empty one"
-            raise ArgumentError(self._op, reason)
-        return list(self._model._prefix(self._op, ids))
 
     def _remove_padding(self, tokenizer: Tokenizer, *, is_array: bool) -> None:
         """Take the padding off the rows of a matrix, or raise if it may as well be text."""
@@ -217,10 +213,6 @@ class Generation:
                 raise ArgumentError(self._op, f"{reason}; {remedy}", {"padding": pad})
             for ids, extra in zip(rows, extras, strict=True):
                 ids[:] = ids[::step][extra:][::step]
-
-
-def _is_chat(prompt: object) -> bool:
-    return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
 
 
 def _is_batch(prompt: object) -> bool:

@@ -1,4 +1,4 @@
-"""What the language models share: their methods, and the shape of their cache."""
+"""What the language models share: their methods, and what the engine asks them."""
 
 from __future__ import annotations
 
@@ -10,9 +10,8 @@ from burnish._core import Tensor
 from burnish._errors import ShapeError
 from burnish._trees import _names
 from burnish.models import _generate
-from burnish.models._cache import Cache, slots
+from burnish.models._cache import Cache
 from burnish.models._config import LanguageConfig
-from burnish.models._decoding import Decoder
 from burnish.models._pretrained import Pretrained
 from burnish.models._tokenizer import Tokenizer
 
@@ -27,6 +26,9 @@ class Generative(Pretrained):
     config: LanguageConfig
     lm_head: nn.Linear
     tokenizer: Tokenizer | None = None
+    # Whether its decoder attends to an encoder's output, and whether it adds a bias to its scores.
+    _has_source = False
+    _biases_scores = False
 
     def logits(self, features: Tensor) -> Tensor:
         """Return a score for each token of the vocabulary, given what `features` returned."""
@@ -59,29 +61,13 @@ class Generative(Pretrained):
         """Yield the indices of the prompts that are decoded together."""
         yield list(range(len(prompts)))
 
-    def _decoder(
-        self, op: str, prompts: Sequence[list[int]], longest: int, copies: int = 1
-    ) -> Decoder:
-        """Return an empty decoder of `copies` sequences for each prompt, all under `longest`."""
-        return Decoder(op, self, len(prompts) * copies, longest)
-
     def _continued(self, tokens: Tensor, cache: Cache) -> Tensor:
         """Return what `logits` takes, for tokens that follow those in the cache."""
         raise NotImplementedError
 
-    def _cache_shapes(self, batch: int, capacity: int) -> list[tuple[int, ...]]:
-        """Return the shape of each store of a cache for `batch` sequences of `capacity` tokens."""
-        config = self.config
-        sizes = (slots(capacity, self._window(layer)) for layer in range(config.layers))
-        return [(batch * config.kv_heads * n, config.head_width) for n in sizes for _ in "kv"]
-
     def _window(self, layer: int) -> int | None:
         """Return how many tokens a layer's queries see, their own included, if not all."""
         return None
-
-    def _cache(self, stores: Sequence[Tensor], starts: Tensor, capacity: int) -> Cache:
-        """Return what one call of `features` sees of stores that have the `_cache_shapes`."""
-        return Cache(stores, starts, capacity)
 
     def _described(self, architecture: str) -> dict[str, Any]:
         config = self.config.source

@@ -9,12 +9,14 @@ from typing import Any
 from burnish._base import _arguments
 from burnish._errors import ArgumentError, BurnishError, FormatError, error_context
 from burnish.models._layout import GENERATION
+from burnish.models._schema import Grammar, json_grammar
 from burnish.models._tokenizer import Tokenizer, token_ids
 
 DEFAULT_NEW_TOKENS = 256
 # What `transformers` keeps when it samples, unless the checkpoint says otherwise.
 _USUAL_TOP_K = 50
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
+_ONLY_IN_CALLS = {"seed", "logprobs", "top_logprobs", "logit_bias", "schema"}
 
 # The keys that change the tokens and are not implemented, each with the value that does nothing.
 _REFUSED = {
@@ -47,6 +49,7 @@ class Options:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     no_repeat_ngram_size: int = 0
+    logit_bias: tuple[tuple[int, float], ...] = ()
     bad_words_ids: tuple[tuple[int, ...], ...] = ()
     suppress_tokens: tuple[int, ...] = ()
     begin_suppress_tokens: tuple[int, ...] = ()
@@ -58,6 +61,7 @@ class Options:
     renormalize_logits: bool = False
     logprobs: bool = False
     top_logprobs: int = 0
+    schema: Grammar | None = None
 
     def most(self, prefix: int) -> int:
         """Return how many new tokens may follow `prefix` tokens, the context aside."""
@@ -101,6 +105,8 @@ def read_options(op: str, model: Any, keywords: Mapping[str, Any]) -> Options:
             raise ArgumentError(op, f"{reason}; leave out either that or the sampling options")
     else:
         chosen |= {name: getattr(options, name) for name in _SAMPLING}
+    if "schema" in chosen:
+        _leave_to_schema(op, chosen)
     options = replace(options, **_followed(checks, recipe, chosen, samples), **chosen)
     markers = checks.markers(options.stop)
     return replace(
@@ -108,6 +114,15 @@ def read_options(op: str, model: Any, keywords: Mapping[str, Any]) -> Options:
         stop_tokens=options.stop_tokens | markers,
         logprobs=options.logprobs or options.top_logprobs > 0,
     )
+
+
+def _leave_to_schema(op: str, chosen: dict[str, Any]) -> None:
+    """Set the options that could ban every token that a schema allows, or raise if the call has."""
+    for name, idle in {"num_beams": 1, "min_new_tokens": 0, "no_repeat_ngram_size": 0}.items():
+        if chosen.setdefault(name, idle) != idle:
+            reason = f"a schema does not go with {name}={chosen[name]}; leave out either"
+            raise ArgumentError(op, reason, {name: chosen[name]})
+    chosen |= {"forced_bos_token_id": None, "forced_eos_token_id": None}
 
 
 def _followed(
@@ -120,7 +135,7 @@ def _followed(
             reason = f"the generation config sets {key} to {value!r:.80}, which Burnish lacks"
             raise FormatError(checks.op, f"{reason}; {remedy}", {"option": key, "value": value})
     found: dict[str, Any] = {}
-    for name in checks.rules.keys() - chosen.keys() - {"seed", "logprobs", "top_logprobs"}:
+    for name in checks.rules.keys() - chosen.keys() - _ONLY_IN_CALLS:
         key = "stop_strings" if name == "stop" else name
         if (value := recipe.get(key)) is None:
             continue
@@ -156,6 +171,8 @@ class _Checks:
             "bad_words_ids": lambda name, words: tuple(self._ids(name, word) for word in words),
             "stop_tokens": self._stop_tokens,
             "stop": self._stop,
+            "logit_bias": self._bias,
+            "schema": lambda name, value: json_grammar(op, value),
         }
 
     def of(self, name: str, value: Any) -> Any:
@@ -200,6 +217,13 @@ class _Checks:
 
     def _id(self, name: str, value: Any) -> int | None:
         return min(self._ids(name, value if isinstance(value, list) else [value]), default=None)
+
+    def _bias(self, name: str, value: Any) -> tuple[tuple[int, float], ...]:
+        if not isinstance(value, Mapping):
+            got = type(value).__name__
+            raise TypeError(f"{self.op}: {name} must be a dict from ids to numbers, got {got}")
+        numbers = [self._signed(name, each) for each in value.values()]
+        return tuple(zip(self._ids(name, list(value)), numbers, strict=True))
 
     def _stop(self, name: str, value: Any) -> tuple[str, ...]:
         texts = (value,) if isinstance(value, str) or not isinstance(value, Iterable) else (*value,)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from burnish.models._sampling import Choice
-from burnish.models._search import Ending
 from burnish.models._tokenizer import TextStream
 
 __all__ = ["Completion"]
+
+Ending = Literal["stop", "length"]
 
 
 @dataclass

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,14 +14,13 @@ from burnish import _core
 from burnish._base import _arguments
 from burnish._core import Tensor
 from burnish._errors import ArgumentError, ShapeError, TraceError, error_context
-from burnish.models._beam import searched
-from burnish.models._decoding import Decoder, activation_like
-from burnish.models._encoder_decoder import SourceDecoder, encoded, remembered
+from burnish.models._encoder_decoder import encoded
+from burnish.models._engine import Engine, Request
+from burnish.models._engine.decoder import activation_like
+from burnish.models._engine.sequences import Source
 from burnish.models._jobs.progress import Progress
 from burnish.models._mel import LogMel
 from burnish.models._options import Options, read_options
-from burnish.models._sampling import Choice
-from burnish.models._search import Task
 from burnish.models._sound import Recording, as_recordings
 from burnish.models._speech_tokens import SpeechTokens
 
@@ -182,16 +182,14 @@ class Transcription:
         model, tokens = self._model, self._tokens
         while tracks := [track for track in tracks if track.place < track.frames]:
             # One window at a time keeps the encoder's activations small.
-            states = _core.concat([encoded(model, self._window(track)) for track in tracks])
-            sources = remembered(model, states, [states.shape[1]] * len(tracks))
-            if tracks[0].language is None:
-                self._find_languages(tracks, sources)
-            prefixes = [tokens.prefix(str(track.language)) for track in tracks]
-            replies: list[list[int]] = [[] for _ in tracks]
-            for row, event in searched(_Windows(model, self._options, prefixes, sources, tokens)):
-                if isinstance(event, Choice):
-                    replies[row].append(event.token)
-            del sources
+            sources = [Source(encoded(model, self._window(track))) for track in tracks]
+            with Engine.for_call(_OP, model, self._options) as engine:
+                if tracks[0].language is None:
+                    self._find_languages(engine, tracks, sources)
+                prefixes = [tokens.prefix(str(track.language)) for track in tracks]
+                engine.rules = tokens.ruled
+                replies = self._replies(engine, self._options, prefixes, sources)
+            del engine, sources
             yield self._seconds(sum(map(self._advance, tracks, replies)))
 
     def transcript(self, track: Track) -> Transcript:
@@ -203,12 +201,28 @@ class Transcription:
         window = np.pad(window, ((0, 0), (0, self.mel.frames - window.shape[1])))
         return _core.asarray(window[None], device=self._device)
 
-    def _find_languages(self, tracks: Sequence[Track], sources: list[Tensor]) -> None:
-        decoder = SourceDecoder(_OP, self._model, len(tracks), self._model._context, sources)
-        codes, ids = zip(*self._tokens.languages.items(), strict=True)
-        logits = np.asarray(decoder.read([[self._tokens.start]] * len(tracks)).to("cpu"))
-        for track, best in zip(tracks, logits[:, ids].argmax(axis=1), strict=True):
-            track.language = codes[best]
+    def _replies(
+        self, engine: Engine, options: Options, prefixes: list[list[int]], sources: list[Source]
+    ) -> list[list[int]]:
+        replies: dict[Request, list[int]] = {
+            Request(_OP, self._model, options, prefix, source): []
+            for prefix, source in zip(prefixes, sources, strict=True)
+        }
+        for request, piece in engine.run(list(replies)):
+            replies[request] += piece.tokens
+        return list(replies.values())
+
+    def _find_languages(
+        self, engine: Engine, tracks: Sequence[Track], sources: list[Source]
+    ) -> None:
+        codes = {token: code for code, token in self._tokens.languages.items()}
+        bans = np.full(self._model.config.vocabulary, -math.inf, np.float32)
+        bans[list(codes)] = 0
+        engine.rules = lambda scores, _: scores + _core.asarray(bans, device=scores.device)
+        starts = [[self._tokens.start]] * len(tracks)
+        replies = self._replies(engine, Options(max_new_tokens=1), starts, sources)
+        for track, (token,) in zip(tracks, replies, strict=True):
+            track.language = codes[token]
 
     def _advance(self, track: Track, reply: list[int]) -> int:
         """Keep the segments of a track's window, and return how many frames it moves on."""
@@ -223,30 +237,3 @@ class Transcription:
 
     def _seconds(self, frames: int) -> float:
         return frames * self.mel.hop / self.mel.rate
-
-
-class _Windows(Task):
-    """The search for the tokens of one window of each of some recordings."""
-
-    def __init__(
-        self,
-        model: Any,
-        options: Options,
-        prefixes: list[list[int]],
-        sources: list[Tensor],
-        tokens: SpeechTokens,
-    ) -> None:
-        super().__init__(_OP, model, options, prefixes, prefixes)
-        self._sources, penalties, known = sources, self.penalties, len(prefixes[0])
-
-        def ruled(
-            scores: Tensor, sequences: Sequence[Sequence[int]], rows: Sequence[int]
-        ) -> Tensor:
-            replies = [sequence[known:] for sequence in sequences]
-            return tokens.ruled(penalties(scores, sequences, rows), replies)
-
-        self.penalties = ruled  # type: ignore[assignment]
-
-    def decoder(self, copies: int = 1) -> Decoder:
-        batch, model = len(self.prompts) * copies, self.model
-        return SourceDecoder(self.op, model, batch, model._context, self._sources)

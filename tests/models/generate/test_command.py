@@ -14,7 +14,7 @@ import transformers
 
 import burnish as bn
 from burnish._cli import main
-from burnish.models._sampling import Sampler
+from burnish.models._engine import Engine
 
 from .conftest import SMOL, greedy
 
@@ -92,7 +92,7 @@ def test_ctrl_c(folder, monkeypatch, capsys):
     def interrupt(*args):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Sampler, "choose", interrupt)
+    monkeypatch.setattr(Engine, "step", interrupt)
     assert main(["generate", folder, "a"]) == 130
     assert capsys.readouterr() == ("", "\n")
 

@@ -8,7 +8,8 @@ import transformers
 
 import burnish as bn
 from burnish.models._blocks.experts import Experts
-from burnish.models._decoding import Decoder, advance
+from burnish.models._compiled import compiled_for
+from burnish.models._engine import Engine, steps
 
 from ..pretrained import tiny
 from .conftest import greedy
@@ -20,28 +21,30 @@ def ids(length):
     return np.random.default_rng(length).integers(50, size=length).tolist()
 
 
-def assert_reads_as_a_whole(ours, theirs, lengths, steps):
+def assert_reads_as_a_whole(ours, theirs, lengths, count):
     """Read prompts of `lengths`, and then single tokens. Each text is run whole by the oracle."""
-    texts = [ids(length + steps) for length in lengths]
-    decoder = Decoder("test", ours, len(texts), max(lengths) + steps + 1)
-    for step in range(steps + 1):
-        parts = zip(texts, lengths, strict=True)
-        got = decoder.read([t[n + step - 1 : n + step] if step else t[:n] for t, n in parts])
-        for text, length, row in zip(texts, lengths, got.to("cpu"), strict=True):
-            expected = tiny.outputs(theirs, [text[: length + step]]).logits[0, -1]
+    prompts = [ids(length) for length in lengths]
+    replies = ours.generate(prompts, max_new_tokens=count + 1, top_logprobs=50, stop_tokens=[])
+    for prompt, reply in zip(prompts, replies, strict=True):
+        for step, got in enumerate(reply.top_logprobs):
+            expected = tiny.outputs(theirs, [prompt + reply.tokens[:step]]).logits[0, -1]
+            logits = bn.asarray([got[i] for i in range(50)]) + expected.logsumexp(0).item()
             # Angles of hundreds of radians are rounded, which costs float32 two digits.
-            tiny.assert_close(row, expected, 2e-5 if length < 100 else 2e-4)
+            tiny.assert_close(logits, expected, 2e-5 if len(prompt) < 100 else 2e-4)
 
 
-@pytest.mark.parametrize("lengths", [(3, 9), (2, 259, 600)], ids=["flat", "ring"])
+@pytest.mark.parametrize("lengths", [(3, 9), (2, 259, 600)], ids=["short", "long"])
 def test_windows(lengths, tmp_path, device):
     theirs = tiny.write(tmp_path, "Gemma3ForCausalLM", **LONG)
     assert_reads_as_a_whole(bn.models.load(tmp_path, device=device), theirs, lengths, 4)
 
 
 def test_a_window_bounds_its_layers_cache():
-    model = bn.models.Gemma3(tiny.SIZES["gemma3_text"] | LONG)
-    assert [rows for rows, _ in model._cache_shapes(1, 700)] == [2 * 261] * 2 + [2 * 700] * 2
+    model = bn.models.Gemma3(tiny.SIZES["gemma3_text"] | {"max_position_embeddings": 2048})
+    engine = Engine(model, memory=None)
+    engine._allow(1000, 0)
+    list(engine.run(engine.requests("test", ids(2000), max_new_tokens=40, stop_tokens=[])))
+    assert {pool.window: pool.size for pool in engine._cache.pools} == {5: 16, None: 64}
 
 
 def test_longrope_reads_a_text_again_when_it_becomes_long(tmp_path):
@@ -79,9 +82,11 @@ def test_experts_take_any_routing(tokens, spread):
 
 
 def test_a_step_with_experts_writes_its_cache_in_place():
-    model, zeros = bn.models.Qwen3MoE(tiny.SIZES["qwen3_moe"]).eval(), bn.zeros(3, bn.int64)
-    stores = [bn.ones(shape) + 1 for shape in model._cache_shapes(3, 64)]
-    assert "4 updated in place" in advance.explain(model, 64, stores, zeros, zeros, zeros, None)
+    model = bn.models.Qwen3MoE(tiny.SIZES["qwen3_moe"]).eval()
+    config, rows, table = model.config, bn.zeros((3, 3), bn.int64), bn.zeros((3, 1), bn.int64)
+    stores = [bn.ones((config.kv_heads * 64, config.head_width)) + 1 for _ in range(4)]
+    plan = compiled_for(model, steps.decode).explain(model, rows, table, *stores)
+    assert "4 updated in place" in plan
 
 
 def test_gradients_pass_through_frozen_experts(tmp_path, device):

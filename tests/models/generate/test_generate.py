@@ -13,9 +13,7 @@ import pytest
 
 import burnish as bn
 from burnish import nn
-from burnish._jit.cache import Cache
 from burnish._jit.call import Call
-from burnish.models import _decoding
 
 from .conftest import CONTEXT
 
@@ -100,13 +98,7 @@ def test_text_streams_in_whole_characters(llama):
     assert ["".join(p for row, p in pairs if row == i) for i in (0, 1)] == expected
 
 
-@pytest.fixture
-def untraced(monkeypatch):
-    """The short-lived models of other tests may have used up the budget of proofs."""
-    monkeypatch.setattr(_decoding.advance, "_cache", Cache(warns=False))
-
-
-def test_two_traces_serve_all_positions_settings_and_calls(llama, untraced, monkeypatch):
+def test_two_traces_serve_all_positions_settings_and_calls(llama, monkeypatch):
     model = llama.load()
     traces = count_traces(monkeypatch)
     model.generate(ids(5), max_new_tokens=100)
@@ -115,12 +107,19 @@ def test_two_traces_serve_all_positions_settings_and_calls(llama, untraced, monk
     assert len(traces) == 2
 
 
-def test_two_more_serve_all_batches_and_chunks(llama, untraced, monkeypatch):
+def test_few_serve_all_batches_chunks_and_sizes_of_the_cache(llama, monkeypatch):
     model, traces = llama.load(), count_traces(monkeypatch)
-    for rows, length in (1, 5), (2, 20), (3, 40), (1, 70), (5, 3):
-        got = model.generate([ids(length)] * rows, max_new_tokens=3)
-        assert got == [llama.expected(ids(length), 3)] * rows
-    assert len(traces) == 4
+    for rows, length in (1, 5), (2, 20), (3, 40), (1, 70), (5, 3), (4, 300):
+        got = model.generate([ids(length, row) for row in range(rows)], max_new_tokens=3)
+        assert got[-1] == llama.expected(ids(length, rows - 1), 3)
+    assert len(traces) <= 3
+
+
+def test_each_of_many_models_replays(llama, monkeypatch):
+    models, traces = [llama.load() for _ in range(6)], count_traces(monkeypatch)
+    for model in models:
+        model.generate([3], max_new_tokens=20)
+    assert len(traces) == len(models)
 
 
 def test_changes_between_calls_are_seen(llama):
@@ -170,17 +169,17 @@ def test_streams_and_threads_do_not_mix(gpt2):
     assert np.transpose(list(steps)).tolist() == expected
 
 
-def test_traces_keep_no_model_and_no_cache(llama, untraced):
+def test_traces_and_the_cache_keep_no_model(llama):
     gc.collect()
     empty = bn.memory_stats()["in_use"]
     model = llama.load().clone()
     loaded = bn.memory_stats()["in_use"]
     tokens = model.stream([ids(5)] * 8, max_new_tokens=3)
     next(tokens), next(tokens)
-    cache = 2 * 2 * 8 * 2 * 256 * 8 * 4
-    assert bn.memory_stats()["in_use"] >= loaded + cache
+    # Each prompt has one page.
+    cache = 8 * (2 * 2 * 2 * 32 * 8 * 4)
+    assert loaded + cache <= bn.memory_stats()["in_use"] < loaded + 2 * cache
     del tokens
-    assert bn.memory_stats()["in_use"] < loaded + cache / 10
     dead = weakref.ref(model), weakref.ref(model.lm_head.weight)
     del model
     assert [each() for each in dead] == [None, None]

@@ -13,14 +13,17 @@ from transformers import (
 
 import burnish as bn
 from burnish.models._options import Options
-from burnish.models._sampling import Sampler
+from burnish.models._sampling import NOT_FINITE, Draw, sample
 
 
 def draws(logits, count, device="cpu", **options):
     """Draw in batches of 200, so that rows are rejected in different rounds."""
-    sampler = Sampler("test", [[0]] * 200, Options(**{"temperature": 1.0, "seed": 0} | options))
+    settings = Options(**{"temperature": 1.0} | options)
     scores = bn.asarray(np.tile(logits, (200, 1)), device=device)
-    return [token for _ in range(count // 200) for token in sampler.choose(scores, range(200))]
+    batches = (
+        [Draw(settings, b"%d" % row, at) for row in range(200)] for at in range(count // 200)
+    )
+    return [token for batch in batches for token in sample(scores, batch)]
 
 
 @pytest.mark.sampled(2)
@@ -65,22 +68,22 @@ def test_ties_do_not_widen_the_choice():
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 @pytest.mark.parametrize("options", [{}, {"top_k": 3}, {"top_p": 0.0}, {"temperature": 0.0}])
 def test_logits_that_are_not_finite(value, options, device):
-    with pytest.raises(bn.ArgumentError, match=f"finite logits, got {value}"):
-        draws(np.array([1, value, 2, 0], np.float32), 200, device, **options)
+    logits = np.array([1, value, 2, 0], np.float32)
+    assert set(draws(logits, 200, device, **options)) == {NOT_FINITE}
 
 
 def test_seeds(llama):
-    def sample(prompt=(5, 6), **options):
+    def reply(prompt=(5, 6), **options):
         return llama.ours.generate(prompt, max_new_tokens=12, temperature=2.0, **options)
 
     state = bn.random.get_state().tolist()
-    assert sample(seed=1) == sample(seed=1) != sample(seed=2)
-    first, other, repeat = sample([[5, 6], [9], [5, 6]], seed=1)
-    assert (first, other) == (sample(seed=1), sample([9], seed=1)) and repeat != first
+    assert reply(seed=1) == reply(seed=1) != reply(seed=2)
+    first, other, repeat = reply([[5, 6], [9], [5, 6]], seed=1)
+    assert (first, other) == (reply(seed=1), reply([9], seed=1)) and repeat != first
     llama.ours.generate([5], max_new_tokens=2)
     assert bn.random.get_state().tolist() == state
     bn.random.seed(3)
-    unseeded = sample()
-    assert sample() != unseeded
+    unseeded = reply()
+    assert reply() != unseeded
     bn.random.seed(3)
-    assert sample() == unseeded
+    assert reply() == unseeded

@@ -86,7 +86,7 @@ def test_a_checkpoint_asks_for_beams_on_each_device(pairs, tmp_path, device):
     assert ours.generate(PROMPTS[0]) == wanted == list(ours.stream(PROMPTS[0]))
 
 
-def test_beams_fork_in_a_cache_that_is_a_ring(tmp_path):
+def test_beams_fork_beside_a_window(tmp_path):
     sizes = {"sliding_window": 8, "max_position_embeddings": 512}
     theirs = tiny.write(tmp_path, "MistralForCausalLM", **sizes)
     # The ring has 264 slots, so it comes round during the reply.

@@ -158,5 +158,5 @@ class DecoderLayer(Layer):
 
 
 def keys_and_values(layers: Iterable[DecoderLayer], states: Tensor) -> list[Tensor]:
-    """Return the `stores` of a `Memory` of the encoder's output."""
+    """Return the `stores` of a `DenseMemory` of the encoder's output."""
     return [x for layer in layers for x in layer.encoder_attn.keys_and_values(states)]

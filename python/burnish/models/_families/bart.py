@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from burnish import _core, nn
 from burnish._core import Tensor
 from burnish.models._blocks.inputs import per_token, positions, visible_keys
-from burnish.models._blocks.memory import Memory
+from burnish.models._blocks.memory import DenseMemory, Memory
 from burnish.models._blocks.stacks import (
     DecoderLayer,
     EncoderLayer,
@@ -218,7 +218,7 @@ class BARTClassifier(Classifier):
         decoder, states = self.model.decoder, self.model.encoder(tokens, attention_mask)
         visible = visible_keys("BART", attention_mask, states)
         read = shifted_right(per_token("BART", "tokens", tokens, states), self.config.start_token)
-        x: Tensor = decoder(read, Memory(keys_and_values(decoder.layers, states), visible))
+        x: Tensor = decoder(read, DenseMemory(keys_and_values(decoder.layers, states), visible))
         return x
 
     def _job_functions(self) -> JobFunctions:

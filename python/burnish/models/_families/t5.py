@@ -266,6 +266,7 @@ class T5(TextToText):
     """
 
     config: T5Config
+    _biases_scores = True
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__()

@@ -11,7 +11,7 @@ from burnish._core import Tensor
 from burnish._errors import ArgumentError, ShapeError
 from burnish.models import _transcribe
 from burnish.models._blocks.inputs import positions
-from burnish.models._blocks.memory import Memory
+from burnish.models._blocks.memory import DenseMemory, Memory
 from burnish.models._blocks.stacks import (
     DecoderLayer,
     EncoderLayer,
@@ -138,7 +138,7 @@ class Whisper(EncoderDecoder):
 
     def features(self, spectrograms: _TensorLike, decoder_tokens: _TensorLike) -> Tensor:
         """Return the decoder's last states, of (batch, length, width)."""
-        memory = Memory(self._keys_and_values(self.encode(spectrograms)))
+        memory = DenseMemory(self._keys_and_values(self.encode(spectrograms)))
         return self._decode(decoder_tokens, memory)
 
     def encode(self, spectrograms: _TensorLike) -> Tensor:
