@@ -134,17 +134,12 @@ class Rotation:
     def __init__(
         self, rope: Rope, places: Tensor, dtype: DType, cache: Cache | None = None
     ) -> None:
-        wide, self.axis = (
-            _core.result_type(dtype, _core.float32),
-            -1 if rope.rope_interleaved else -2,
-        )
+        wide, self.is_interleaved = _core.result_type(dtype, _core.float32), rope.rope_interleaved
 
         def signed_rates(factors: Sequence[float]) -> Tensor:
             rates = [rope.rope_base ** (-i / len(factors)) / f for i, f in enumerate(factors)]
             # (a, b) becomes (a, b) * cos + (b, a) * (-sin, sin), and the sign can go in the angle.
-            sides = [[-rate for rate in rates], rates]
-            signed = list(zip(*sides, strict=True)) if rope.rope_interleaved else sides
-            return _core.asarray(signed, wide, device=places.device)
+            return _core.asarray([[-rate for rate in rates], rates], wide, device=places.device)
 
         rates = signed_rates(rope.rope_factors)
         if rope.rope_long_after is not None:
@@ -162,8 +157,12 @@ class Rotation:
     def __call__(self, x: Tensor) -> Tensor:
         if x.shape[-1] > self.width:
             return _core.concat([self(x[..., : self.width]), x[..., self.width :]], -1)
+        if self.is_interleaved:
+            # Pairs are too short for vectors. No score depends on the order of a head's features.
+            a, b, cos, sin = x[..., ::2], x[..., 1::2], self.cos[..., 1, :], self.sin[..., 1, :]
+            return _core.concat([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
         pairs = x.reshape(*x.shape[:-1], *self.cos.shape[-2:])
-        turned = pairs * self.cos + _core.flip(pairs, self.axis) * self.sin
+        turned = pairs * self.cos + _core.flip(pairs, -2) * self.sin
         return turned.astype(x.dtype).reshape(x.shape)
 
 
