@@ -113,7 +113,9 @@ def test_the_line_is_the_innermost_of_the_users_that_fixed_a_size(exported):
 
 def test_the_users_own_error_comes_out_with_the_sizes_that_were_tried(exported):
     def function(x):
-        assert len(x) == 1, "mine"
+        # A failed `assert` would run pytest's code, and the guards would walk its whole session.
+        if len(x) != 1:
+            raise AssertionError("mine")
         return x
 
     with pytest.raises(AssertionError, match=r"(?s)mine.*batch = 2.*dynamic_batch=False"):
