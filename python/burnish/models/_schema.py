@@ -58,7 +58,7 @@ class Grammar:
     def text_stream(self, tokenizer: Tokenizer, after: Sequence[int] = ()) -> ByteStream:
         """Return what turns a sequence's tokens into its text, in place of a `TextStream`."""
         skipped = {*special_ids(tokenizer.backend).values()} - self.markers
-        return ByteStream(tokenizer.backend, skipped, afresh=not after)
+        return ByteStream(tokenizer.backend, skipped, afresh=skipped.issuperset(after))
 
 
 def json_grammar(op: str, schema: object) -> Grammar:

@@ -38,7 +38,8 @@ To call one, write its name and its arguments as JSON inside <tool_call></tool_c
 <tool_call>
 {{"name": <function name>, "arguments": <object of arguments>}}
 </tool_call>
-Its result will come back inside <tool_response></tool_response> tags."""
+The user will send its result inside <tool_response></tool_response> tags.
+Then use the result to answer in plain words."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,8 @@ def prepare_chat(
             form = None
         if form is None:
             history, shown, form = _in_plain_messages(history, shown), [], HERMES
+            # A model that was not tuned for tools repeats a forced call until it is cut off.
+            may_repeat = not must_call
         elif form.id_length:
             _fit_ids(history, form.id_length)
     with _field("messages"):

@@ -114,6 +114,12 @@ def test_stop_tokens_come_only_where_the_text_may_end(tokenizer):
     assert matcher.finished and {*stops} == {*unpacked(matcher.mask())}
 
 
+def test_only_a_text_that_follows_other_text_keeps_its_first_space(tokenizer):
+    grammar, (token,) = json_grammar("test", {}), tokenizer.encode(" {")
+    streams = (grammar.text_stream(tokenizer, tokenizer.encode(x)) for x in ("", "<s>", "a<s>"))
+    assert [each.push(token) for each in streams] == ["{", "{", " {"]
+
+
 def test_a_text_ends_without_any_stop_token(tokenizer):
     matcher = json_grammar("test", {"enum": [1, 10]}).matcher("test", tokenizer, 400, [])
     for digit, is_last in (("1", False), ("0", True)):

@@ -225,7 +225,9 @@ def test_random_calls_follow_their_schemas(form, tokenizer, options, names, coun
         schema = (SCHEMAS[call.name] or {}) | {"additionalProperties": False}
         jsonschema.Draft202012Validator(schema).validate(json.loads(call.arguments))
     assert {call.name for call in calls} == names and len({x.id for x in calls}) == len(calls)
-    assert {min(len(x.calls), 2) for x in replies} == ({1} if form == "llama" else counts)
+    assert {min(len(x.calls), 2) for x in replies} == (
+        {1} if form in ("llama", "plain") else counts
+    )
     assert {(x.content, x.finish_reason("stop")) for x in replies} == {("", "tool_calls")}
 
 
