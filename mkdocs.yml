@@ -68,6 +68,7 @@ nav:
           - Exporting: exporting.md
           - ONNX: onnx.md
           - Serving: serving.md
+          - OpenAI's API: openai-api.md
           - C API: c-api.md
           - Mobile apps: mobile.md
           - The program file: program-format.md

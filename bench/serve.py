@@ -110,28 +110,34 @@ def measure_batcher(device: bn.Device, rounds: int) -> list[Load]:
 
 
 @contextmanager
+def launched(source: object, *flags: object) -> Iterator[int]:
+    """Run `burnish serve`, and give its port."""
+    command = [sys.executable, "-m", "burnish", "serve", *map(str, (source, "--port", 0, *flags))]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        watchdog = threading.Timer(PATIENCE, process.kill)
+        watchdog.start()
+        try:
+            line = process.stdout.readline()
+            watchdog.cancel()
+            if not line:
+                raise Crashed("the server did not start")
+            yield int(line.rpartition(":")[2])
+            process.terminate()
+            process.wait(PATIENCE)
+        finally:
+            watchdog.cancel()
+            process.kill()
+
+
+@contextmanager
 def server(model: nn.Module, device: bn.Device) -> Iterator[int]:
-    """Run the command with its defaults, and give its port."""
+    """Serve a model as a program, with the command's defaults."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "mlp.burnish")
         example = bn.zeros((2, HTTP_WIDTHS[0]), device=device)
         bn.export(model, (example,), path, input_names=["x"], output_names=["y"])
-        flags = ["--port", "0", "--device", str(device)]
-        command = [sys.executable, "-m", "burnish", "serve", str(path), *flags]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-            watchdog = threading.Timer(PATIENCE, process.kill)
-            watchdog.start()
-            try:
-                line = process.stdout.readline()
-                watchdog.cancel()
-                if not line:
-                    raise Crashed("the server did not start")
-                yield int(line.rpartition(":")[2])
-                process.terminate()
-                process.wait(PATIENCE)
-            finally:
-                watchdog.cancel()
-                process.kill()
+        with launched(path, "--device", device) as port:
+            yield port
 
 
 def scrape(port: int) -> dict[str, float]:

@@ -109,8 +109,11 @@ def commands(name="burnish", parser=None):
 
 
 def routes():
-    source = (ROOT / "python" / "burnish" / "serve" / "_app.py").read_text("utf-8")
-    for path, method in re.findall(r'Route\("(.+?)", [\w.]+(?:, methods=\["(\w+)"\])?\)', source):
+    files = sorted((ROOT / "python" / "burnish" / "serve").rglob("*.py"))
+    source = "".join(file.read_text("utf-8") for file in files)
+    for path, method in re.findall(
+        r'Route\("(.+?)", [\w.]+(?:\(.+?\))?(?:, methods=\["(\w+)"\])?\)', source
+    ):
         yield f"{method or 'GET'} {path}"
 
 

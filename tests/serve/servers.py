@@ -12,7 +12,7 @@ import tritonclient.http as triton
 from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.utils import np_to_triton_dtype
 
-from burnish.serve import _app, _server
+from burnish.serve import _app, _program, _server
 
 from .common import PATIENCE
 
@@ -98,9 +98,12 @@ def message(x, datatype="FP32", **fields):
     return {"inputs": [entry | fields]}
 
 
-@contextmanager
 def serving(program, token=None, **limits):
-    service = _app.Service("model", program, replace(LIMITS, **limits), token)
+    return running(_program.ProgramService("model", program, replace(LIMITS, **limits), token))
+
+
+@contextmanager
+def running(service):
     server = _server._Server(service)
     with _server._listen("127.0.0.1", 0) as listener:
         client = Client(listener.getsockname()[1])
@@ -112,5 +115,5 @@ def serving(program, token=None, **limits):
         finally:
             server.should_exit = True
             thread.join(PATIENCE)
-            service.scheduler.close()
+            service.close()
     assert not thread.is_alive()

@@ -36,3 +36,18 @@ def test_one_answer_over_http_for_another_row_fails_it(bench, monkeypatch):
     monkeypatch.setattr(bench, "request", lambda i, row: request(i, np.roll(row, i == 17)))
     with pytest.raises(bench.Mismatch):
         bench.measure_server(bench.bn.Device("cpu"), 50)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the server's memory")
+def test_the_endurance_run_notices_a_reply_that_went_astray(bench, monkeypatch, capsys):
+    endurance = importlib.import_module("serve_endurance")
+    check, cases = endurance.check, []
+    monkeypatch.setattr(sys, "argv", ["serve_endurance.py", "--requests", "40"])
+    monkeypatch.setattr(endurance, "FLAT_MIB", 1e9)
+    monkeypatch.setattr(endurance, "check", lambda *each: (check(*each), cases.append(each)))
+    assert endurance.main() == 0 and "Every answer was right" in capsys.readouterr().out
+    (model, one), *_, (_, other) = (each for each in cases if each[1].kind == "chat")
+    one.reply = other.reply
+    with pytest.raises(bench.Mismatch):
+        check(model, one)

@@ -22,7 +22,7 @@ _COMMANDS = {
     "chat": "burnish._cli.chat",
     "transcribe": "burnish._cli.transcribe",
     "inspect": "burnish._cli.inspect",
-    "serve": "burnish.serve._command",
+    "serve": "burnish._cli.serve",
 }
 
 

@@ -12,7 +12,7 @@ from burnish._cli.generate import load_model, show
 from burnish._errors import ArgumentError, BurnishError
 
 if TYPE_CHECKING:
-    from burnish.models._transcribe import Segment, Transcription
+    from burnish.models._transcribe import Transcription
 
 HELP = "write down what is said in recordings, as text, subtitles or JSON"
 
@@ -58,30 +58,17 @@ def _write(job: Transcription, file: str, form: str, label: str) -> None:
     """Print the segments of each window as soon as they are known."""
     from burnish.models._jobs.progress import Progress
     from burnish.models._sound import Recording
+    from burnish.models._subtitles import HEADERS, cue
 
     recording = Recording(_OP, sys.stdin.buffer.read() if file == "-" else file, job.mel.rate)
     track, shown = job.track(recording), 0
-    show("WEBVTT\n\n" if form == "vtt" else "")
+    show(HEADERS.get(form, ""))
     is_hidden = form == "json" or not sys.stdout.isatty()
     with Progress(_OP, recording.seconds, "seconds", is_hidden) as progress:
         for seconds in job.windows([track]):
             progress.advance(seconds)
             for segment in track.segments[shown:] if form != "json" else ():
                 shown += 1
-                show(f"{label}{segment.text}\n" if form == "text" else _cue(form, shown, segment))
+                show(f"{label}{segment.text}\n" if form == "text" else cue(form, shown, segment))
     if form == "json":
         show(json.dumps({"file": file, **dataclasses.asdict(job.transcript(track))}) + "\n")
-
-
-def _cue(form: str, number: int, segment: Segment) -> str:
-    times = f"{_clock(segment.start)} --> {_clock(segment.end)}"
-    # An empty line would end the cue.
-    text = " ".join(segment.text.split())
-    if form == "srt":
-        return f"{number}\n{times.replace('.', ',')}\n{text}\n\n"
-    return f"{times}\n{text.replace('&', '&amp;').replace('<', '&lt;').replace('>', '&gt;')}\n\n"
-
-
-def _clock(seconds: float) -> str:
-    minutes, milliseconds = divmod(round(seconds * 1000), 60_000)
-    return f"{minutes // 60:02}:{minutes % 60:02}:{milliseconds / 1000:06.3f}"

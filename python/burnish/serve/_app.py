@@ -1,11 +1,12 @@
-"""The routes of the server: who may call them, and the status that each error gets."""
+"""What every server does: who may call it, what it counts, and the status that each error gets."""
 
-import asyncio
 import hashlib
 import hmac
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
+from typing import ClassVar
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
@@ -13,9 +14,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from burnish import _core
 from burnish._errors import (
     ArgumentError,
     DTypeError,
@@ -24,14 +24,17 @@ from burnish._errors import (
     Overloaded,
     ShapeError,
 )
-from burnish._export.program import Program
-from burnish.serve import _bodies, _runner
+from burnish.serve import _bodies
+from burnish.serve._exchange import Exchange
+from burnish.serve._json import dumps
 from burnish.serve._metrics import Metrics
-from burnish.serve._models import ProgramModel
-from burnish.serve._protocol import JSON_LENGTH, Inference, Protocol, dumps
-from burnish.serve._refusal import CLIENT_LEFT, Refusal, quoted
+from burnish.serve._refusal import Refusal, quoted
+from burnish.serve._runner import log
 from burnish.serve._scheduler import Scheduler
 
+Answering = Callable[[Exchange], Awaitable[None]]
+
+JSON = {"content-type": "application/json"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 
@@ -48,121 +51,85 @@ class Limits:
 
 
 class Service:
-    """One program behind the Open Inference Protocol."""
+    """One model behind HTTP. A subclass has the routes and the errors of its protocol."""
 
-    def __init__(
-        self,
-        name: str,
-        program: Program,
-        limits: Limits,
-        token: str | None,
-        *,
-        independent_rows: bool = False,
-    ) -> None:
-        self.limits = limits
-        self._protocol = Protocol(name, program, limits.max_rows)
+    scheduler: Scheduler
+    # What a client is told when it asks for a route that is not there.
+    _usage: ClassVar[str]
+
+    def __init__(self, name: str, limits: Limits, token: str | None) -> None:
+        self.name, self.limits = name, limits
         self._budget = _bodies.Budget(_bodies.BODIES_HELD * limits.max_body_bytes)
         self._token = None if token is None else _digest(token)
-        self._metrics = metrics = Metrics()
-        model = ProgramModel(program)
-        runner = _runner.Runner(
-            model,
-            limits.max_batch_size,
-            independent_rows=independent_rows,
-            observe=metrics.batch_rows.observe,
-        )
-        self.scheduler = Scheduler(
-            "serve", runner, limits.max_wait_ms, limits.max_queue_size, lambda out: out.leaves
-        )
-        metrics.queued.set_function(self.scheduler.count_waiting)
+        self._metrics = Metrics()
 
     def app(self) -> ASGIApp:
         """Return the ASGI application."""
         routes = [
-            Route("/v2/models/{name}/infer", self._infer, methods=["POST"]),
-            Route("/v2/models/{name}/ready", self._model_ready),
-            Route("/v2/models/{name}", self._model_metadata),
+            *self._routes(),
             Route("/v2/health/live", self._live),
             Route("/v2/health/ready", self._ready),
-            Route("/v2", self._server_metadata),
+            Route("/health", self._ready),
             Route("/metrics", self._scrape),
         ]
-        app = Starlette(
-            routes=routes, exception_handlers={Refusal: _on_error, HTTPException: _on_error}
-        )
+        handlers = dict.fromkeys((Refusal, HTTPException), self._on_error)
+        app = Starlette(routes=routes, exception_handlers=handlers)
         # A redirect would copy the request's own text into a header.
         app.router.redirect_slashes = False
         return _bodies.lingering(app)
 
+    def close(self) -> None:
+        """End the threads, once no connection is left."""
+        self.scheduler.close()
+
+    def _routes(self) -> list[Route]:
+        raise NotImplementedError
+
+    def _described(self, refusal: Refusal) -> object:
+        """Return the JSON of an error."""
+        raise NotImplementedError
+
+    async def _break_off(self, exchange: Exchange, refusal: Refusal) -> None:
+        """End an answer whose status has been sent already."""
+
     async def _live(self, request: Request) -> Response:
-        return _json({"live": True})
+        return json_response({"live": True})
 
     async def _ready(self, request: Request) -> Response:
-        # The port opens once the program is loaded, and closes when the server starts to stop.
-        return _json({"ready": True})
-
-    async def _server_metadata(self, request: Request) -> Response:
-        self._admit(request)
-        extensions = ["binary_tensor_data"]
-        return _json({"name": "burnish", "version": _core.__version__, "extensions": extensions})
-
-    async def _model_ready(self, request: Request) -> Response:
-        self._admit(request)
-        return _json({"name": self._protocol.name, "ready": True})
-
-    async def _model_metadata(self, request: Request) -> Response:
-        self._admit(request)
-        return _json(self._protocol.metadata())
+        # The port opens once the model is loaded, and closes when the server starts to stop.
+        return json_response({"ready": True})
 
     async def _scrape(self, request: Request) -> Response:
         self._admit(request)
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    async def _infer(self, request: Request) -> Response:
-        start = time.perf_counter()
+    def _inference(self, answer: Answering) -> Callable[[Request], Awaitable[ASGIApp]]:
+        """Return the endpoint of a route that runs the model."""
+
+        async def endpoint(request: Request) -> ASGIApp:
+            return partial(self._exchange, answer, request)
+
+        return endpoint
+
+    async def _exchange(
+        self, answer: Answering, request: Request, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        start, exchange = time.perf_counter(), Exchange(request, send, self._budget)
         try:
-            self._admit(request)
-            self.scheduler.check_room()
-            with self._budget.account() as charge:
-                response = await self._answer(request, await self._read(request, charge))
-            self._metrics.seconds.observe(time.perf_counter() - start)
+            async with exchange.held:
+                self._admit(request)
+                await answer(exchange)
         except Exception as error:
-            response = await _on_error(request, error)
-        self._metrics.requests.labels(response.status_code).inc()
-        return response
-
-    async def _read(self, request: Request, charge: _bodies.Charge) -> Inference:
-        limit = self.limits.max_body_bytes
-        body = await _bodies.read(request, limit, charge)
-        inference = self._protocol.decode(body, request.headers.get(JSON_LENGTH))
-        size = inference.output_bytes
-        if inference.can_shrink and size > limit:
-            raise Refusal(
-                f"the outputs for {inference.rows} rows would have {size} bytes, and the limit is "
-                f"{limit}; send fewer or shorter rows, or raise --max-body-mb",
-                413,
-            )
-        charge(size + sum(x.nbytes for x in inference.inputs))
-        return inference
-
-    async def _answer(self, request: Request, inference: Inference) -> Response:
-        names = tuple(range(len(inference.inputs)))
-        work = _runner.Request(names, inference.inputs, inference.rows)
-        answer = self.scheduler.submit(work)
-        waits = asyncio.ensure_future(answer), asyncio.create_task(_bodies.departure(request))
-        try:
-            done, _ = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            # A request that waits leaves the queue, and one that runs in pieces stops at the next.
-            work.is_abandoned = True
-            for each in (answer, *waits):
-                each.cancel()
-        if waits[0] not in done:
-            raise Refusal("the client left before its answer", CLIENT_LEFT)
-        body, json_length = self._protocol.encode(inference, waits[0].result())
-        if json_length is None:
-            return Response(body, media_type="application/json")
-        return Response(body, 200, {JSON_LENGTH: str(json_length)}, "application/octet-stream")
+            refusal = _as_refusal(error)
+        else:
+            self._metrics.seconds.observe(time.perf_counter() - start)
+            self._metrics.requests.labels(200).inc()
+            return
+        self._metrics.requests.labels(refusal.status).inc()
+        if exchange.has_begun:
+            await self._break_off(exchange, refusal)
+        else:
+            await self._refused(refusal)(scope, receive, send)
 
     def _admit(self, request: Request) -> None:
         """Check the token, and then the model's name if the route has one."""
@@ -170,10 +137,31 @@ class Service:
             scheme, _, token = request.headers.get("authorization", "").partition(" ")
             matches = hmac.compare_digest(_digest(token.strip()), self._token)
             if not matches or scheme.lower() != "bearer":
-                raise Refusal("expected the server's token, as Authorization: Bearer TOKEN", 401)
-        own = self._protocol.name
-        if (name := request.path_params.get("name", own)) != own:
-            raise Refusal(f"no model has the name {quoted(name)}; this server has {own!r}", 404)
+                reason = "expected the server's token, as Authorization: Bearer TOKEN"
+                raise Refusal(reason, 401, code="invalid_api_key")
+        self._check_name(request.path_params.get("name", self.name))
+
+    def _check_name(self, name: str) -> None:
+        if name != self.name:
+            reason = f"no model has the name {quoted(name)}; this server has {self.name!r}"
+            raise Refusal(reason, 404, param="model", code="model_not_found")
+
+    async def _on_error(self, request: Request, error: Exception) -> Response:
+        if not isinstance(error, HTTPException):
+            return self._refused(_as_refusal(error))
+        where = f"{quoted(request.method)} at {quoted(request.scope['path'])}"
+        refusal = Refusal(f"no route for {where}; {self._usage}", error.status_code)
+        return json_response(self._described(refusal), refusal.status, error.headers)
+
+    def _refused(self, refusal: Refusal) -> Response:
+        return json_response(self._described(refusal), refusal.status, _HEADERS.get(refusal.status))
+
+
+def json_response(
+    message: object, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    """Return a short answer."""
+    return Response(dumps(message), status, headers, "application/json")
 
 
 def _digest(token: str) -> bytes:
@@ -181,25 +169,13 @@ def _digest(token: str) -> bytes:
     return hashlib.sha256(token.encode()).digest()
 
 
-def _json(message: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(dumps(message), status, headers, "application/json")
-
-
-async def _on_error(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        reason = (
-            f"no route for {quoted(request.method)} at {quoted(request.scope['path'])}; "
-            "inference is POST /v2/models/NAME/infer, and models have no versions"
-        )
-        return _json({"error": reason}, error.status_code, error.headers)
-    reason = str(error)
+def _as_refusal(error: Exception) -> Refusal:
+    """The result has no traceback, which would keep the request's frames alive in a cycle."""
     if isinstance(error, Refusal):
-        status = error.status
-    elif isinstance(error, ShapeError | DTypeError | IndexOutOfRange | ArgumentError):
-        status = 400
-    elif isinstance(error, Overloaded | OutOfMemory):
-        status = 503
-    else:
-        _runner.log.error("an inference failed", exc_info=error)
-        status, reason = 500, f"the server failed with {type(error).__name__}; its log has more"
-    return _json({"error": reason}, status, _HEADERS.get(status))
+        return Refusal(str(error), error.status, param=error.param, code=error.code)
+    if isinstance(error, ShapeError | DTypeError | IndexOutOfRange | ArgumentError):
+        return Refusal(str(error))
+    if isinstance(error, Overloaded | OutOfMemory):
+        return Refusal(str(error), 503, code="overloaded")
+    log.error("an inference failed", exc_info=error)
+    return Refusal(f"the server failed with {type(error).__name__}; its log has more", 500)

@@ -75,12 +75,6 @@ async def read(request: Request, limit: int, charge: Charge) -> bytes:
     return inflated
 
 
-async def departure(request: Request) -> None:
-    """Return once the client has left. The body must have been read."""
-    while (await request.receive())["type"] != "http.disconnect":
-        pass
-
-
 def _inflate(body: bytearray, encoding: str, limit: int) -> bytes:
     stream = zlib.decompressobj(_WINDOWS[encoding])
     try:
@@ -95,7 +89,7 @@ def _inflate(body: bytearray, encoding: str, limit: int) -> bytes:
 
 def _check_size(size: int, limit: int) -> None:
     if size > limit:
-        remedy = "send fewer rows at a time, or raise --max-body-mb"
+        remedy = "send less at a time, or raise --max-body-mb"
         raise Refusal(f"the body has more than the limit of {limit} bytes; {remedy}", 413)
 
 

@@ -114,6 +114,10 @@ class _Connection(H11Protocol):
         self._restart()
         super().on_response_complete()
 
+    def pause_writing(self) -> None:
+        self._restart()
+        super().pause_writing()
+
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
         self._owner.forget(self)

@@ -2,7 +2,7 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _ROWS = tuple(2**power for power in range(11))
 
 
@@ -18,7 +18,7 @@ class Metrics:
         self.seconds = Histogram(
             "burnish_request_seconds",
             "The time from a successful inference request's headers to its answer.",
-            buckets=_SECONDS,
+            buckets=SECONDS,
             registry=registry,
         )
         self.batch_rows = Histogram(

@@ -1,6 +1,5 @@
 """The messages of the Open Inference Protocol, with the extension for binary tensor data."""
 
-import json
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -10,6 +9,7 @@ from burnish._base._arguments import listed
 from burnish._core import Tensor
 from burnish._errors import DTypeError
 from burnish._export.program import Program
+from burnish.serve._json import KINDS, dumps, parse
 from burnish.serve._refusal import Refusal, quoted
 from burnish.serve._sizes import Signature
 from burnish.serve._tensors import DATATYPES, from_json, to_json
@@ -26,7 +26,8 @@ _SPARE_CONTAINERS = 4096
 # The same for the nested data of inputs that have free sizes besides the batch.
 _FREE_CONTAINERS = 1 << 18
 _MAX_EMPTY = 1 << 31
-_KINDS = {dict: "an object", list: "a list", str: "a string", bool: "a boolean", int: "an integer"}
+_IF_LARGE = "send fewer rows at a time, or flat data"
+_IF_INVALID = f"if binary data follows it, give its length as {JSON_LENGTH}"
 
 
 class Inference(NamedTuple):
@@ -76,7 +77,10 @@ class Protocol:
     def decode(self, body: bytes, json_length: str | None) -> Inference:
         """Read an inference request. Nothing is allocated for a shape that the data lacks."""
         offset = len(body) if json_length is None else _json_length(json_length, len(body))
-        message, where = _parse(body[:offset], self._max_containers), "the request"
+        message, where = (
+            parse(body[:offset], self._max_containers, _IF_LARGE, _IF_INVALID),
+            "the request",
+        )
         all_binary = _field(where, _parameters(where, message), "binary_data_output", bool)
         tensors: dict[str, Tensor] = {}
         rows: int | None = None
@@ -179,33 +183,6 @@ class Protocol:
         ), offset + size
 
 
-_encoder = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
-# Python's clients write NaN and Infinity bare. As strings they differ from a number that overflows.
-_decoder = json.JSONDecoder(parse_constant=str)
-
-
-def dumps(message: object) -> bytes:
-    """Return strict JSON, in ASCII."""
-    return _encoder.encode(message).encode()
-
-
-def _parse(text: bytes, max_containers: int) -> dict[str, Any]:
-    # Once parsed, an empty list takes over 40 times its two bytes.
-    if (count := text.count(b"[") + text.count(b"{")) > max_containers:
-        reason = f"expected at most {max_containers} lists and objects in the JSON, got {count}"
-        raise Refusal(f"{reason}; send fewer rows at a time, or flat data", 413)
-    try:
-        message = _decoder.decode(text.decode())
-    except RecursionError:
-        raise Refusal("the JSON is nested too deeply") from None
-    except ValueError as error:
-        remedy = f"if binary data follows it, give its length as {JSON_LENGTH}"
-        raise Refusal(f"the body is not valid JSON ({error}); {remedy}") from None
-    if not isinstance(message, dict):
-        raise Refusal(f"expected the body to be a JSON object, got {quoted(message)}")
-    return message
-
-
 def _json_length(text: str, available: int) -> int:
     if not (text.isascii() and text.isdigit() and len(text) < 20 and 0 < int(text) <= available):
         expected = f"{JSON_LENGTH} to be from 1 to the body's {available} bytes"
@@ -217,7 +194,7 @@ def _field(where: str, owner: dict[str, Any], key: str, kind: type[_T]) -> _T | 
     """Return an optional field. Some clients write `null` for one that they leave out."""
     value = owner.get(key)
     if value is not None and type(value) is not kind:
-        raise Refusal(f"{where}: expected {key} to be {_KINDS[kind]}, got {quoted(value)}")
+        raise Refusal(f"{where}: expected {key} to be {KINDS[kind]}, got {quoted(value)}")
     return value
 
 

@@ -11,11 +11,16 @@ _repr.maxlist, _repr.maxlevel = 8, 2
 
 
 class Refusal(Exception):
-    """What is wrong with a request, and the HTTP status that says so."""
+    """What is wrong with a request, and the HTTP status that says so.
 
-    def __init__(self, reason: str, status: int = 400) -> None:
+    `param` names the field at fault, and `code` the kind of fault, where a protocol shows those.
+    """
+
+    def __init__(
+        self, reason: str, status: int = 400, *, param: str | None = None, code: str | None = None
+    ) -> None:
         super().__init__(reason)
-        self.status = status
+        self.status, self.param, self.code = status, param, code
 
 
 def quoted(value: object) -> str:

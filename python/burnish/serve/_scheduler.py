@@ -5,13 +5,29 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, Protocol
 
 from burnish._errors import Overloaded
 from burnish.serve._future import Answer, Stopped
-from burnish.serve._models import Outputs
-from burnish.serve._runner import Request, Runner, log
+from burnish.serve._runner import log
+
+
+class Request(Protocol):
+    """Some rows of work. Only those of one `kind` can be joined."""
+
+    kind: Hashable
+    rows: int
+
+
+class Runner(Protocol):
+    """What does the work, on the scheduler's thread."""
+
+    def capacity(self, kind: Hashable) -> int:
+        """Return how many rows a batch may have."""
+
+    def run(self, batch: list[Any]) -> Iterable[Any]:
+        """Yield each request's outputs, or else its exception."""
 
 
 class _Group:
@@ -33,7 +49,7 @@ class Scheduler:
         runner: Runner,
         max_wait_ms: float,
         max_queue_size: int,
-        finish: Callable[[Outputs], Any],
+        finish: Callable[[Any], Any],
     ) -> None:
         self._op, self._runner, self._finish = op, runner, finish
         self._wait, self._bound = max_wait_ms / 1000, max_queue_size
@@ -59,11 +75,12 @@ class Scheduler:
             reason = f"the queue is full, with {self._bound} requests waiting; try again later"
             raise Overloaded(self._op, reason, {"max_queue_size": self._bound})
 
-    def submit(self, request: Request) -> Answer:
-        """Queue a request, without ever waiting for room."""
+    def submit(self, request: Request, *, is_sequel: bool = False) -> Answer:
+        """Queue a request, without ever waiting for room. There is always room for a sequel."""
         answer = Answer(self._withdraw)
         with self._changed:
-            self.check_room()
+            if not is_sequel:
+                self.check_room()
             if self._thread is None:
                 thread = threading.Thread(target=self._work, name="burnish-batcher", daemon=True)
                 thread.start()

@@ -49,7 +49,7 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def serve(service: Service, name: str, host: str, port: int) -> None:
+def serve(service: Service, host: str, port: int) -> None:
     """Print the address, and answer requests until SIGTERM or Ctrl-C."""
     server = _Server(service)
     # uvicorn takes these over only once it runs, and then raises the signal again as it ends.
@@ -58,9 +58,9 @@ def serve(service: Service, name: str, host: str, port: int) -> None:
     with _listen(host, port) as listener:
         address, port = listener.getsockname()[:2]
         address = f"[{address}]" if ":" in address else address
-        print(f"Serving {name!a} at http://{address}:{port}", flush=True)
+        print(f"Serving {service.name!a} at http://{address}:{port}", flush=True)
         server.run([listener])
-    service.scheduler.close()
+    service.close()
 
 
 def _listen(host: str, port: int) -> socket.socket:

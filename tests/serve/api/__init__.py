@@ -1,0 +1,1 @@
+"""A pretrained model behind OpenAI's API, through the `openai` package."""
