@@ -12,11 +12,13 @@ use std::time::{Duration, Instant};
 use smallvec::SmallVec;
 
 use crate::fork::PerProcess;
-use crate::placement;
+use crate::{placement, simd};
 
 /// How long an idle worker watches for a job before it sleeps. Waking it takes longer than many
 /// kernels run, and this spans the Python code between two training steps.
 const SPIN: Duration = Duration::from_micros(400);
+/// The same while jobs keep coming within this time, as a server's requests or a text's tokens do.
+const LONG_SPIN: Duration = Duration::from_millis(2);
 
 static COUNT: AtomicUsize = AtomicUsize::new(0);
 static WORKERS: PerProcess<Workers> = PerProcess::new();
@@ -103,9 +105,10 @@ pub fn for_each(tasks: usize, task: &(dyn Fn(usize) + Sync)) {
     }
     let queues = (0..threads).map(|thread| {
         let range = share(tasks, threads, thread);
-        Queue { next: AtomicUsize::new(range.start), end: range.end }
+        Apart(Queue { next: AtomicUsize::new(range.start), end: range.end })
     });
-    let job = Job { task, queues: queues.collect(), panic: Mutex::new(None) };
+    let queues: SmallVec<[_; 4]> = queues.collect();
+    let job = Job { task, queues: &queues, panic: Mutex::new(None) };
     workers.run(&job);
     drop(workers);
     if let Some(panic) = job.panic.into_inner().unwrap_or_else(PoisonError::into_inner) {
@@ -119,16 +122,31 @@ pub fn share_out(items: usize, work: usize, task: &(dyn Fn(Range<usize>) + Sync)
     for_each(tasks, &|index| task(share(items, tasks, index)));
 }
 
-/// One thread's tasks, on a cache line of its own.
+/// On a cache line of its own. A line takes up to 250 ns from one core to another, so the time to
+/// share out a job is that of the longest chain of such moves.
+#[derive(Default)]
 #[repr(align(128))]
+struct Apart<T>(T);
+
+/// One thread's tasks.
 struct Queue {
     next: AtomicUsize,
     end: usize,
 }
 
+impl Queue {
+    /// Finding it empty leaves its line where it is.
+    fn claim(&self) -> Option<usize> {
+        (self.next.load(Relaxed) < self.end)
+            .then(|| self.next.fetch_add(1, Relaxed))
+            .filter(|&it| it < self.end)
+    }
+}
+
+#[repr(align(64))]
 struct Job<'a> {
     task: &'a (dyn Fn(usize) + Sync),
-    queues: SmallVec<[Queue; 4]>,
+    queues: &'a [Apart<Queue>],
     panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
@@ -137,9 +155,8 @@ impl Job<'_> {
     /// same part of a tensor, which is still in its cache.
     fn work(&self, thread: usize) {
         let drain = || {
-            for queue in self.queues[thread..].iter().chain(&self.queues[..thread]) {
-                let claim = || Some(queue.next.fetch_add(1, Relaxed)).filter(|&i| i < queue.end);
-                std::iter::from_fn(claim).for_each(self.task);
+            for Apart(queue) in self.queues[thread..].iter().chain(&self.queues[..thread]) {
+                std::iter::from_fn(|| queue.claim()).for_each(self.task);
             }
         };
         IN_JOB.set(true);
@@ -152,12 +169,19 @@ impl Job<'_> {
 }
 
 #[derive(Default)]
-struct Board {
+struct Posting {
     /// Counts the jobs posted.
-    posted: AtomicUsize,
+    count: AtomicUsize,
     job: AtomicPtr<Job<'static>>,
-    /// How many workers may be reading `job`.
-    inside: AtomicUsize,
+    /// Where the job's queues and its task lie, so that a worker can ask for all at once.
+    parts: [AtomicPtr<u8>; 2],
+}
+
+#[derive(Default)]
+struct Board {
+    posting: Apart<Posting>,
+    /// For each thread, whether it may be reading the job.
+    inside: Vec<Apart<AtomicBool>>,
     stop: AtomicBool,
     /// For each thread, whether it has gone to sleep since it was last woken.
     asleep: Vec<AtomicBool>,
@@ -177,7 +201,8 @@ impl Workers {
     /// A worker that the system refuses to start costs only speed: the others take its tasks.
     fn start(wanted: usize) -> Workers {
         let asleep = (0..wanted).map(|_| AtomicBool::new(false)).collect();
-        let board = Arc::new(Board { asleep, ..Board::default() });
+        let inside = (0..wanted).map(|_| Apart::default()).collect();
+        let board = Arc::new(Board { asleep, inside, ..Board::default() });
         let spawn = |index| {
             let board = board.clone();
             let builder = thread::Builder::new().name(format!("burnish-{index}"));
@@ -187,10 +212,12 @@ impl Workers {
     }
 
     fn run(&self, job: &Job) {
-        let board = &*self.board;
-        board.job.store(std::ptr::from_ref(job).cast_mut().cast(), SeqCst);
-        board.posted.fetch_add(1, SeqCst);
-        let tasks = job.queues.last().map_or(0, |queue| queue.end);
+        let (board, posting) = (&*self.board, &self.board.posting.0);
+        posting.parts[0].store(job.queues.as_ptr().cast_mut().cast(), Relaxed);
+        posting.parts[1].store(std::ptr::from_ref(job.task).cast_mut().cast(), Relaxed);
+        posting.job.store(std::ptr::from_ref(job).cast_mut().cast(), Release);
+        posting.count.fetch_add(1, SeqCst);
+        let tasks = job.queues.last().map_or(0, |queue| queue.0.end);
         for (handle, asleep) in self.threads.iter().zip(&board.asleep[1..]).take(tasks - 1) {
             let was_asleep = asleep.load(Relaxed) && asleep.swap(false, Relaxed);
             let core = was_asleep.then(placement::current_core).flatten();
@@ -202,43 +229,61 @@ impl Workers {
         }
         job.work(0);
         // Every task is claimed now, so nobody waits for a worker that is still waking.
-        board.job.store(std::ptr::null_mut(), SeqCst);
-        while !spin_until(|| board.inside.load(SeqCst) == 0) {}
+        board.inside.iter().for_each(|it| simd::prefetch(std::ptr::from_ref(it).cast()));
+        posting.job.store(std::ptr::null_mut(), SeqCst);
+        for Apart(inside) in &board.inside {
+            while !spin_until(|| !inside.load(SeqCst)) {}
+        }
     }
 }
 
 impl Drop for Workers {
     fn drop(&mut self) {
         self.board.stop.store(true, SeqCst);
-        self.board.posted.fetch_add(1, SeqCst);
+        self.board.posting.0.count.fetch_add(1, SeqCst);
         self.threads.iter().for_each(|handle| handle.thread().unpark());
         self.threads.drain(..).for_each(|handle| drop(handle.join()));
     }
 }
 
+impl Posting {
+    fn prefetch(&self, thread: usize) {
+        let [queues, task] = self.parts.each_ref().map(|it| it.load(Relaxed));
+        simd::prefetch(self.job.load(Relaxed).cast());
+        simd::prefetch(queues.wrapping_add(thread * size_of::<Apart<Queue>>()));
+        // What a task refers to is mostly near it, in its caller's frame.
+        (-3..4).for_each(|line| simd::prefetch(task.wrapping_offset(64 * line)));
+    }
+}
+
 impl Board {
     fn serve(&self, thread: usize) {
-        let mut seen = 0;
+        let (posting, inside) = (&self.posting.0, &self.inside[thread].0);
+        let (mut seen, mut spin) = (0, SPIN);
         while !self.stop.load(SeqCst) {
             let idle_since = Instant::now();
-            while !spin_until(|| self.posted.load(SeqCst) != seen) {
-                if idle_since.elapsed() > SPIN {
+            while !spin_until(|| posting.count.load(SeqCst) != seen) {
+                if idle_since.elapsed() > spin {
                     self.asleep[thread].store(true, Relaxed);
                     thread::park();
                     self.asleep[thread].store(false, Relaxed);
+                    if posting.count.load(Relaxed) != seen {
+                        spin = if idle_since.elapsed() < LONG_SPIN { LONG_SPIN } else { SPIN };
+                    }
                     if placement::current_core() == Some(self.waker.load(Relaxed)) {
                         self.is_crowded.store(true, Relaxed);
                     }
                 }
             }
-            seen = self.posted.load(SeqCst);
-            self.inside.fetch_add(1, SeqCst);
-            // SAFETY: `run` withdraws the job and then waits for `inside` to reach 0, so a job that
-            // is seen after raising `inside` lives until it is lowered.
-            if let Some(job) = unsafe { self.job.load(SeqCst).as_ref() } {
+            seen = posting.count.load(SeqCst);
+            posting.prefetch(thread);
+            inside.store(true, SeqCst);
+            // SAFETY: `run` withdraws the job and then waits for `inside` to be cleared, so a job that
+            // is seen after setting `inside` lives until then.
+            if let Some(job) = unsafe { posting.job.load(SeqCst).as_ref() } {
                 job.work(thread);
             }
-            self.inside.fetch_sub(1, SeqCst);
+            inside.store(false, Release);
         }
     }
 }
