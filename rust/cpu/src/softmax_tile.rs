@@ -83,9 +83,9 @@ pub enum Mask<T> {
 impl<T: Float> TileArgs<'_, T> {
     /// Zeroes those of a key's row that dropout takes. A NaN among them still shows.
     #[inline(always)]
-    fn drop_out(&self, key: usize, row: &mut Row<T>) {
+    fn drop_out<const LANES: usize>(&self, key: usize, row: &mut Row<T>) {
         let Some([seeds, least]) = self.dropout else { return };
-        for query in 0..QUERIES {
+        for query in 0..LANES {
             let draw = Attention::draw(seeds[query], (self.first_key + key) as u32);
             row[query] = row[query] * T::from(if draw >= least[query] { 1.0 } else { 0.0 });
         }
@@ -102,12 +102,20 @@ pub struct Softmax<T> {
 }
 
 impl<T: Float> Softmax<T> {
-    pub fn new(how: Attention) -> Self {
-        let steps = [
-            simd::select::<Prepare<T>>(),
-            simd::select::<Advance<T>>(),
-            simd::select::<Differentiate<T>>(),
-        ];
+    /// Its steps may leave out the lanes past the first `queries`.
+    pub fn new(how: Attention, queries: usize) -> Self {
+        fn steps<T: Float, const LANES: usize>() -> [Entry<Args<T>>; 3] {
+            [
+                simd::select::<Prepare<T, LANES>>(),
+                simd::select::<Advance<T, LANES>>(),
+                simd::select::<Differentiate<T, LANES>>(),
+            ]
+        }
+        let steps = match queries {
+            ..=16 => steps::<T, 16>(),
+            17..=32 => steps::<T, 32>(),
+            _ => steps::<T, QUERIES>(),
+        };
         let cap = how.softcap.map(|cap| T::narrow(cap.get()));
         Softmax { settings: (T::narrow(how.scale.get()), cap), steps }
     }
@@ -155,9 +163,9 @@ impl<T: Float> Softmax<T> {
     }
 }
 
-struct Prepare<T>(PhantomData<T>);
+struct Prepare<T, const LANES: usize>(PhantomData<T>);
 
-impl<T: Float> Routine for Prepare<T> {
+impl<T: Float, const LANES: usize> Routine for Prepare<T, LANES> {
     type Args = Args<T>;
 
     #[inline(always)]
@@ -166,7 +174,7 @@ impl<T: Float> Routine for Prepare<T> {
         unsafe {
             let TileArgs { scores, slopes, mask, keys, seen: [starts, ends], .. } = *tile;
             for key in 0..keys {
-                let mut row = *scores.add(key);
+                let mut row = *scores.add(key).cast::<[T; LANES]>();
                 row.iter_mut().for_each(|score| *score = *score * scale);
                 if let Some(cap) = cap {
                     for (score, slope) in row.iter_mut().zip(&mut *slopes.add(key)) {
@@ -185,7 +193,7 @@ impl<T: Float> Routine for Prepare<T> {
                         row.iter_mut().zip(&*mask.add(key)).for_each(|(score, &it)| *score += it);
                     }
                 }
-                for (query, score) in (*scores.add(key)).iter_mut().enumerate() {
+                for (query, score) in (*scores.add(key)).iter_mut().take(LANES).enumerate() {
                     let is_seen = (starts[query] <= key as i32) & ((key as i32) < ends[query]);
                     *score = if is_seen { row[query] } else { T::HIDDEN };
                 }
@@ -194,9 +202,9 @@ impl<T: Float> Routine for Prepare<T> {
     }
 }
 
-struct Advance<T>(PhantomData<T>);
+struct Advance<T, const LANES: usize>(PhantomData<T>);
 
-impl<T: Float> Routine for Advance<T> {
+impl<T: Float, const LANES: usize> Routine for Advance<T, LANES> {
     type Args = Args<T>;
 
     #[inline(always)]
@@ -207,20 +215,20 @@ impl<T: Float> Routine for Advance<T> {
         // A NaN is passed over here, and reaches the total through its own odds.
         let mut highest = *peaks;
         for row in &*scores {
-            for (highest, &score) in highest.iter_mut().zip(row) {
+            for (highest, &score) in highest[..LANES].iter_mut().zip(row) {
                 *highest = if score > *highest { score } else { *highest };
             }
         }
         let (mut shifts, mut sums) = (highest, [T::from(0.0); QUERIES]);
         shifts.iter_mut().for_each(|shift| *shift = shift.or_zero());
         for (key, row) in scores.iter_mut().enumerate() {
-            for query in 0..QUERIES {
+            for query in 0..LANES {
                 row[query] = (row[query] - shifts[query]).exponential();
                 sums[query] += row[query];
             }
-            tile.drop_out(key, row);
+            tile.drop_out::<LANES>(key, row);
         }
-        for query in 0..QUERIES {
+        for query in 0..LANES {
             shrinkage[query] = (peaks[query] - shifts[query]).exponential();
             totals[query] = totals[query] * shrinkage[query] + sums[query];
         }
@@ -228,9 +236,9 @@ impl<T: Float> Routine for Advance<T> {
     }
 }
 
-struct Differentiate<T>(PhantomData<T>);
+struct Differentiate<T, const LANES: usize>(PhantomData<T>);
 
-impl<T: Float> Routine for Differentiate<T> {
+impl<T: Float, const LANES: usize> Routine for Differentiate<T, LANES> {
     type Args = Args<T>;
 
     #[inline(always)]
@@ -246,14 +254,14 @@ impl<T: Float> Routine for Differentiate<T> {
                     scales = *tile.slopes.add(key);
                     scales.iter_mut().for_each(|slope| *slope = *slope * scale);
                 }
-                tile.drop_out(key, &mut found);
-                for query in 0..QUERIES {
+                tile.drop_out::<LANES>(key, &mut found);
+                for query in 0..LANES {
                     let probability = (given[query] - shifts[query]).exponential() * shares[query];
                     let score_grad = probability * (found[query] - deltas[query]) * scales[query];
                     scores[query] = probability;
                     found[query] = if given[query] == T::HIDDEN { 0.0.into() } else { score_grad };
                 }
-                tile.drop_out(key, scores);
+                tile.drop_out::<LANES>(key, scores);
                 *tile.score_grads.add(key) = found;
             }
         }

@@ -132,7 +132,7 @@ impl<T: Float> AttentionPlan<T> {
             key_width,
             value_width,
             limits,
-            softmax: Softmax::new(how),
+            softmax: Softmax::new(how, query.shape[head_axis + 1]),
             scores: tile(key_width, Role::Key, Role::Query).expect("both are given"),
             score_grads: tile(value_width, Role::Value, Role::Cotangent)
                 .filter(|_| results != [AttentionResult::ValueGrad]),
@@ -255,10 +255,12 @@ impl<T: Float> Panel<'_, T> {
     /// A column of an operand that has a row for each query, and `rest` in the spare lanes.
     unsafe fn lanes<E: Copy>(&self, role: Role, column: usize, rest: E) -> [E; QUERIES] {
         let matrix = self.matrix::<E>(role, self.rows.start).expect("it is an input");
-        std::array::from_fn(|row| {
+        let mut lanes = [rest; QUERIES];
+        for (row, lane) in lanes[..self.rows.len()].iter_mut().enumerate() {
             // SAFETY: these are rows of the operand.
-            if row < self.rows.len() { unsafe { *matrix.at(row, column) } } else { rest }
-        })
+            *lane = unsafe { *matrix.at(row, column) };
+        }
+        lanes
     }
 
     /// Calls `f` with each tile's keys, once its scores are in place.
@@ -293,7 +295,11 @@ impl<T: Float> Panel<'_, T> {
                     mask: self.mask(keys.clone(), self.scores.add(3 * KEYS)),
                     first_key: first,
                     keys: keys.len(),
-                    seen: limits.map(|row| row.map(in_tile)),
+                    seen: limits.each_ref().map(|row| {
+                        let mut seen = [0; QUERIES];
+                        seen.iter_mut().zip(&row[..count]).for_each(|(to, &at)| *to = in_tile(at));
+                        seen
+                    }),
                     dropout: dropout.as_ref(),
                 };
                 plan.softmax.prepare(&tile);
@@ -342,27 +348,31 @@ impl<T: Float> Panel<'_, T> {
         let (mut peaks, mut totals) = ([T::HIDDEN; QUERIES], [T::from(0.0); QUERIES]);
         // SAFETY: the caller's contract.
         unsafe {
-            let scale = |factors: Row<T>| {
+            let scale = |factors: &Row<T>| {
                 let f =
                     |at: usize, row: &mut [T]| row.iter_mut().for_each(|y| *y = *y * factors[at]);
                 self.update(Role::Output, rows(), f)
             };
-            self.clear(Role::Output, rows());
+            let mut has_sums = false;
             self.tiles(|keys, tile| {
                 let shrinkage = plan.softmax.advance(&tile, &mut peaks, &mut totals);
                 let Some(sum) = &plan.sums[AttentionResult::Output as usize] else { return };
-                if keys.start > 0 {
-                    scale(shrinkage);
+                if has_sums {
+                    scale(&shrinkage);
                 }
                 let output = self.start(Role::Output, rows().start);
                 for [at, len, row] in self.runs(keys) {
                     let (odds, value) = (tile.scores.add(at).cast(), self.start(Role::Value, row));
-                    sum.run([rows().len(), len, plan.value_width], odds, value, output, true);
+                    sum.run([rows().len(), len, plan.value_width], odds, value, output, has_sums);
+                    has_sums = true;
                 }
             });
+            if !has_sums {
+                self.clear(Role::Output, rows());
+            }
             let one = T::from(1.0);
             let shares = totals.map(|total| if total == 0.0.into() { one } else { one / total });
-            scale(shares);
+            scale(&shares);
             self.update(Role::Statistics, rows(), |at, row| {
                 row.copy_from_slice(&[peaks[at].or_zero(), shares[at]])
             });

@@ -15,6 +15,8 @@ pub const MAX_QUERIES: usize = 6;
 /// How many keys are taken at once. Their scores fit in a panel's room for tiles.
 const KEYS: usize = 512;
 const LANES: usize = 16;
+/// So many rows of a run are asked for at once. The hardware follows a longer run by itself.
+const FIRST_ROWS: usize = 32;
 
 pub struct Single<T> {
     scale: T,
@@ -61,6 +63,11 @@ impl<T: Float> Single<T> {
             panel.clear(Role::Output, row..row + 1);
             for first in (unseen..limit).step_by(KEYS) {
                 let (count, start) = (KEYS.min(limit - first), panel.scores.cast::<T>());
+                if row == 0 && panel.head.is_multiple_of(plan.group) {
+                    panel
+                        .runs(first..first + count)
+                        .for_each(|[_, len, row]| prefetch(panel, row, len));
+                }
                 for [at, len, row] in panel.runs(first..first + count) {
                     let key = panel.start(Role::Key, row);
                     self.scores.run([1, plan.key_width, len], query, key, start.add(at), false);
@@ -94,6 +101,19 @@ impl<T: Float> Single<T> {
             panel.update(Role::Statistics, row..row + 1, |_, row| {
                 row.copy_from_slice(&[peak.or_zero(), share])
             });
+        }
+    }
+}
+
+/// Asks for the start of a run of keys and values, which a model's weights have pushed out of the caches.
+fn prefetch<T: Float>(panel: &Panel<T>, first: usize, len: usize) {
+    for (role, width) in [(Role::Key, panel.plan.key_width), (Role::Value, panel.plan.value_width)]
+    {
+        let matrix = panel.matrix::<T>(role, first).expect("it is an input");
+        for row in 0..len.min(FIRST_ROWS) {
+            for column in (0..width).step_by(64 / size_of::<T>()) {
+                simd::prefetch(matrix.at(row, column).cast());
+            }
         }
     }
 }
