@@ -164,7 +164,7 @@ class GuardPlan:
         # gone, and has to pass the same checks.
         if node.hold == "identity" or self._paths[id(value)] > 1:
             self.pinned.add(id(value))
-            self._after.append((("call", store, id, [("equal", id(value), -1)]), origin))
+            self._after.append((("id", store, id(value), []), origin))
         if is_first:
             kind = ("weak", weakref.ref(type(value)), -1)
             self._after.append((("type", store, None, [kind]), origin))

@@ -27,6 +27,7 @@ mod tensor;
 mod value;
 pub mod weights;
 
+pub use burnish_cpu::prefetch;
 pub use burnish_ir::{
     Axes, BinaryOp, DType, Detail, Device, DeviceKind, Dims, Error, ErrorKind, ExternalKernel,
     FloatBits, Function, HostArray, Kind, Layout, MAX_RANK, Number, Precision, Processor, Quantity,

@@ -37,6 +37,7 @@ use burnish_ir::{
 
 use self::executable::CpuKernel;
 pub use memory::borrow;
+pub use simd::prefetch;
 pub use threads::{for_each, set_thread_count, stop_threads, task_count, thread_count};
 
 pub struct Cpu;

@@ -12,12 +12,17 @@ use pyo3::types::{PyDict, PyFloat, PyList, PyTuple, PyWeakrefMethods, PyWeakrefR
 use crate::arguments::Object;
 use crate::entry::attempt;
 
+/// How many checks ahead their objects are asked for.
+const AHEAD: usize = 8;
+
 /// What a check reads from the object in its slot.
 enum Read {
     Itself,
     Constant(Py<PyAny>),
     Referent(Py<PyWeakrefReference>),
     Type,
+    /// `id` of it, which has to be this.
+    Address(usize),
     /// An instance's own `__dict__`.
     Vars,
     Attribute(Py<PyAny>),
@@ -142,12 +147,24 @@ impl<'py> Slots<'py> {
         [keys.len(), all.len()] == [dict.len(); 2] && keys.iter().zip(all).all(&mut is_next)
     }
 
+    /// A program's weights push all this out of the caches between two calls.
+    fn prefetch(&self, check: &Check) {
+        let weak = check.expectations.iter().filter_map(|it| match &it.test {
+            Test::IsReferent(weak) => Some(weak.as_ptr()),
+            _ => None,
+        });
+        for object in weak.chain(self.0[check.slot].get().map(Bound::as_ptr)) {
+            burnish_core::prefetch(object.cast());
+        }
+    }
+
     fn passes(&self, py: Python<'py>, check: &Check) -> PyResult<bool> {
         let value = match (&check.read, self.0[check.slot].get()) {
             (Read::Constant(object), _) => return self.each_is_met(check, Some(object.bind(py))),
             (Read::Referent(weak), _) => weak.bind(py).upgrade(),
             (_, None) => return Ok(false),
             (Read::Itself, object) => return self.each_is_met(check, object),
+            (&Read::Address(id), Some(object)) => return Ok(object.as_ptr().addr() == id),
             (Read::Type, Some(object)) => Some(object.get_type().into_any()),
             (Read::Vars, Some(object)) => {
                 // SAFETY: the object is alive, and the call gives a new reference or sets an error.
@@ -200,6 +217,7 @@ impl Check {
             "constant" => Read::Constant(key.unbind()),
             "weak" => Read::Referent(key.cast_into()?.unbind()),
             "type" => Read::Type,
+            "id" => Read::Address(key.extract()?),
             "vars" => Read::Vars,
             "attribute" => Read::Attribute(key.unbind()),
             "key" => Read::Key(key.unbind()),
@@ -268,6 +286,7 @@ impl Checks {
         let slots =
             Slots(roots.chain(std::iter::repeat_with(OnceCell::new)).take(self.slots).collect());
         for (index, check) in self.checks.iter().enumerate() {
+            self.checks.get(index + AHEAD).inspect(|later| slots.prefetch(later));
             if !slots.passes(py, check)? {
                 return Ok(Some(index));
             }
