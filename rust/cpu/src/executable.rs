@@ -6,7 +6,7 @@ use burnish_ir::{
 use smallvec::SmallVec;
 
 use crate::journal::Journal;
-use crate::quantized::{Siblings, are_streamed};
+use crate::quantized::Siblings;
 use crate::{fused, memory, packed, scatter};
 
 /// What this backend has for each primitive with a kernel of its own.
@@ -53,13 +53,12 @@ pub struct CpuExecutable {
 
 impl CpuExecutable {
     pub fn new(tasks: &[Task], scratch: &[Option<usize>]) -> CpuExecutable {
-        let (mut steps, mut rest, is_streamed) = (Vec::new(), tasks, are_streamed(tasks));
+        let (mut steps, mut rest) = (Vec::new(), tasks);
         while let Some(first) = rest.first() {
-            let (count, launch): (_, Box<dyn Launch>) =
-                match Siblings::at_start_of(rest, is_streamed) {
-                    Some(siblings) => (siblings.count(), Box::new(siblings)),
-                    None => (1, prepare(first)),
-                };
+            let (count, launch): (_, Box<dyn Launch>) = match Siblings::at_start_of(rest) {
+                Some(siblings) => (siblings.count(), Box::new(siblings)),
+                None => (1, prepare(first)),
+            };
             let own = rest.split_off(..count).expect("there are that many");
             steps.push(Step {
                 launch,

@@ -134,18 +134,6 @@ pub fn prefetch(address: *const u8) {
     let _ = address;
 }
 
-/// The same for a line that will be read once, and should push no other out of the larger caches.
-#[inline(always)]
-pub fn prefetch_once(address: *const u8) {
-    // SAFETY: as above.
-    #[cfg(target_arch = "x86_64")]
-    unsafe {
-        use std::arch::x86_64::{_MM_HINT_NTA, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_NTA>(address.cast());
-    }
-    let _ = address;
-}
-
 /// Repeats `$body` for each `$i` below the constant `$count`, which is at most 8. The sums stay in
 /// registers only if every loop over them is unrolled, and the compiler gives up on the larger
 /// ones.
@@ -220,18 +208,7 @@ pub fn has_fast_bf16() -> bool {
     *HAS.get_or_init(|| {
         #[cfg(target_arch = "x86_64")]
         if level() == Level::Avx512 && is_x86_feature_detected!("avx512bf16") {
-            return is_amd();
-        }
-        false
-    })
-}
-
-pub fn is_amd() -> bool {
-    static IS: OnceLock<bool> = OnceLock::new();
-    *IS.get_or_init(|| {
-        #[cfg(target_arch = "x86_64")]
-        if std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth" {
-            return true;
+            return std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth";
         }
         false
     })

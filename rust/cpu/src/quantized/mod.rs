@@ -11,7 +11,7 @@ use burnish_ir::{Arg, Dequantize, KernelCall, Operand, QuantizedMatmul, Result, 
 
 use self::blocks::{Row, Rows};
 pub use self::int8::Int8Product;
-pub use self::siblings::{Siblings, are_streamed};
+pub use self::siblings::Siblings;
 use crate::executable::{CpuKernel, Launch};
 use crate::memory::{self, Scratch};
 use crate::product::Small;

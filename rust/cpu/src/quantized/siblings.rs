@@ -5,10 +5,7 @@ use burnish_ir::{Arg, KernelOp, Op, QuantizedMatmul, Result, Scheme, Task};
 
 use super::integer::{IntegerPlan, Kernel, MAX_WEIGHTS};
 use crate::executable::Launch;
-use crate::{memory, simd};
-
-/// More than a core's share of the last cache.
-const STREAMED_BYTES: usize = 48 << 20;
+use crate::memory;
 
 /// Its operands are those of its tasks in turn.
 pub struct Siblings {
@@ -26,15 +23,6 @@ fn scheme_of(task: &Task) -> Option<Scheme> {
     Some(scheme)
 }
 
-/// Whether the weights of a program should pass by the last cache, which they would only flush.
-/// Intel's processors would keep them out of the second one too, where they wait to be read.
-pub fn are_streamed(tasks: &[Task]) -> bool {
-    let weights = tasks.iter().filter(|task| scheme_of(task).is_some());
-    weights.map(|task| task.inputs[1].operand.layout.numel()).sum::<usize>() > STREAMED_BYTES
-        && simd::is_amd()
-        && std::env::var_os("NONTA").is_none()
-}
-
 /// Whether the tasks may run at once.
 fn are_independent(a: &Task, b: &Task) -> bool {
     let spares = |a: &Task, b: &Task| {
@@ -45,7 +33,7 @@ fn are_independent(a: &Task, b: &Task) -> bool {
 
 impl Siblings {
     /// For as many of the first `tasks` as can go together, if the first is such a product.
-    pub fn at_start_of(tasks: &[Task], is_streamed: bool) -> Option<Siblings> {
+    pub fn at_start_of(tasks: &[Task]) -> Option<Siblings> {
         let (scheme, x) = (scheme_of(&tasks[0])?, &tasks[0].inputs[0]);
         let kernel = Kernel::best(scheme).filter(|_| x.operand.layout.numel() > 0)?;
         let joins = |&at: &usize| {
@@ -61,11 +49,7 @@ impl Siblings {
             starts[at] = [&inputs[0], &inputs[1], &outputs[0]].map(|it| it.operand.layout.offset);
         }
         let sizes = [0, 1].map(|axis| x.operand.layout.shape[axis]);
-        Some(Siblings {
-            plan: IntegerPlan::new(scheme, kernel, sizes, columns, is_streamed),
-            count,
-            starts,
-        })
+        Some(Siblings { plan: IntegerPlan::new(scheme, kernel, sizes, columns), count, starts })
     }
 
     pub fn count(&self) -> usize {

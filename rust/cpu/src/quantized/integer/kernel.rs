@@ -29,7 +29,6 @@ pub struct Tile {
     pub depth: usize,
     pub columns: usize,
     pub pitch: usize,
-    pub is_streamed: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -79,9 +78,7 @@ impl<F: Format> bytes::Kernel for Multiply<F> {
     type Args = Tile;
 
     #[inline(always)]
-    unsafe fn run<B: Bytes>(
-        &Tile { x, blocks, y, rows, depth, columns, pitch, is_streamed }: &Tile,
-    ) {
+    unsafe fn run<B: Bytes>(&Tile { x, blocks, y, rows, depth, columns, pitch }: &Tile) {
         let (values, size) = F::SCHEME.block();
         let (count, step) = (depth / values, values / F::SPAN * rows * rounding::words(F::SPAN));
         let mut sums = [MaybeUninit::<Floats<B>>::uninit(); MAX_ROWS];
@@ -96,8 +93,7 @@ impl<F: Format> bytes::Kernel for Multiply<F> {
                 sums.fill(MaybeUninit::new(simd.splat_f32s(0.0)));
                 let sums = std::slice::from_raw_parts_mut(sums.as_mut_ptr().cast(), rows);
                 let ahead = start.wrapping_add(distance);
-                let mut sink =
-                    Sums::<B, F> { simd, x, sums, ahead, is_streamed, format: PhantomData };
+                let mut sink = Sums::<B, F> { simd, x, sums, ahead, format: PhantomData };
                 for number in 0..count {
                     sink.x = x.add(number * step);
                     sink.ahead = ahead.wrapping_add(number * size * B::LANES);
@@ -117,7 +113,6 @@ struct Sums<'a, B: Bytes, F> {
     x: *const i32,
     sums: &'a mut [Floats<B>],
     ahead: *const u8,
-    is_streamed: bool,
     format: PhantomData<F>,
 }
 
@@ -126,11 +121,8 @@ impl<B: Bytes, F: Format> Sink<B> for Sums<'_, B, F> {
     fn take(&mut self, number: usize, q: &[Words<B>], scale: Floats<B>, least: Option<Floats<B>>) {
         let ((values, size), words) = (F::SCHEME.block(), rounding::words(F::SPAN));
         let bytes = (B::LANES * size * F::SPAN).div_ceil(values);
-        let lines = (0..bytes).step_by(64).map(|at| self.ahead.wrapping_add(at));
-        if self.is_streamed {
-            lines.for_each(simd::prefetch_once)
-        } else {
-            lines.for_each(simd::prefetch)
+        for line in 0..bytes.div_ceil(64) {
+            simd::prefetch(self.ahead.wrapping_add(64 * line));
         }
         self.ahead = self.ahead.wrapping_add(bytes);
         let span = Span::<B> { simd: self.simd, q, scale, least };

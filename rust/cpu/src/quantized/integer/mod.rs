@@ -32,8 +32,6 @@ pub struct IntegerPlan {
     rounded: usize,
     /// Rows of `x` go by tiles that stay in the second-level cache.
     tiles: usize,
-    /// Whether the weights are gone from every cache before they are read again.
-    is_streamed: bool,
 }
 
 /// A weight and its result.
@@ -45,7 +43,6 @@ impl IntegerPlan {
         kernel: Kernel,
         [rows, depth]: [usize; 2],
         columns: [usize; MAX_WEIGHTS],
-        is_streamed: bool,
     ) -> Self {
         let rounded = depth / kernel.span * rounding::words(kernel.span);
         let tile = (simd::cache_share() / (4 * rounded).max(1)).clamp(MAX_ROWS / 4, MAX_ROWS);
@@ -58,7 +55,6 @@ impl IntegerPlan {
             stored: super::bytes(scheme, depth),
             rounded,
             tiles: rows.div_ceil(tile),
-            is_streamed: is_streamed && rows <= tile,
         }
     }
 
@@ -144,7 +140,7 @@ impl IntegerPlan {
         rows: Range<usize>,
         columns: Range<usize>,
     ) {
-        let (lanes, depth, is_streamed) = (self.kernel.lanes, self.depth, self.is_streamed);
+        let (lanes, depth) = (self.kernel.lanes, self.depth);
         let whole = columns.end / lanes * lanes;
         // SAFETY: the caller's contract. The last rows of the weight are copied to where a whole group
         // of them can be read.
@@ -153,16 +149,7 @@ impl IntegerPlan {
                 let (x, y) =
                     (x.add(rows.start * self.rounded), y.add(rows.start * pitch + own.start));
                 let (rows, columns) = (rows.len(), own.len());
-                (self.kernel.multiply)(&Tile {
-                    x,
-                    blocks,
-                    y,
-                    rows,
-                    depth,
-                    columns,
-                    pitch,
-                    is_streamed,
-                });
+                (self.kernel.multiply)(&Tile { x, blocks, y, rows, depth, columns, pitch });
             };
             run(blocks.add(columns.start * self.stored), columns.start..whole);
             if whole < columns.end {

@@ -38,7 +38,7 @@ fn check(scheme: Scheme, blocks: &[u8], x: &[f32]) {
     unsafe { blocks::kernels(scheme).0(&row) };
     for (number, kernel) in Kernel::all(scheme).into_iter().flatten().enumerate() {
         let mut y = vec![f32::NAN; rows * columns];
-        let plan = IntegerPlan::new(scheme, kernel, [rows, depth], [columns, 0, 0], false);
+        let plan = IntegerPlan::new(scheme, kernel, [rows, depth], [columns, 0, 0]);
         // SAFETY: the operands have these sizes.
         unsafe { plan.multiply(x.as_ptr(), [(blocks.as_ptr(), y.as_mut_ptr()); 3]) }.unwrap();
         for (at, &found) in y.iter().enumerate() {
