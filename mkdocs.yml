@@ -69,6 +69,7 @@ nav:
           - ONNX: onnx.md
           - Serving: serving.md
           - OpenAI's API: openai-api.md
+          - Deploying: deployment.md
           - C API: c-api.md
           - Mobile apps: mobile.md
           - The program file: program-format.md

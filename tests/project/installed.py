@@ -10,6 +10,8 @@ import subprocess
 import sys
 import tempfile
 import urllib.request
+import wave
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -79,6 +81,8 @@ def models():
     model = bn.models.load("HuggingFaceTB/SmolLM2-135M-Instruct")
     question = [{"role": "user", "content": "What is the capital of France?"}]
     assert "Paris" in model.generate(question, max_new_tokens=12)
+    answer = model.generate(question, schema={"enum": ["Paris", "Rome"]}, max_new_tokens=12)
+    assert json.loads(answer) in ("Paris", "Rome")
 
 
 def onnx():
@@ -91,23 +95,50 @@ def plot():
     assert Path("history.png").read_bytes().startswith(b"\x89PNG")
 
 
-def serve():
-    bn.export(bn.negative, X, "minus.burnish", input_names=["x"])
-    command = [COMMAND, "serve", "minus.burnish", "--port", "0"]
+@contextmanager
+def serving(model):
+    """Gives a function that posts to the model's server, and returns the answer."""
+    command = [COMMAND, "serve", model, "--port", "0"]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     ) as server:
+
+        def post(route, body, kind="application/json"):
+            request = urllib.request.Request(address + route, body, {"Content-Type": kind})
+            with urllib.request.urlopen(request, timeout=120) as reply:
+                return json.load(reply)
+
         try:
-            line = server.stdout.readline()
+            line = next(
+                line for line in server.stdout if "pip install" in line or "Serving" in line
+            )
             if "pip install" in line:
                 raise bn.MissingExtra("serve", line)
-            address = next(word for word in line.split() if word.startswith("http://"))
-            x = {"name": "x", "shape": [1, 4], "datatype": "FP32", "data": [1, 2, 3, 4]}
-            body = json.dumps({"inputs": [x]}).encode()
-            with urllib.request.urlopen(f"{address}/v2/models/minus/infer", body, 30) as reply:
-                assert json.load(reply)["outputs"][0]["data"] == [-1, -2, -3, -4]
+            address = line.split()[-1]
+            yield post
         finally:
             server.terminate()
+
+
+def serve():
+    bn.export(bn.negative, X, "minus.burnish", input_names=["x"])
+    x = {"name": "x", "shape": [1, 4], "datatype": "FP32", "data": [1, 2, 3, 4]}
+    with serving("minus.burnish") as post:
+        answer = post("/v2/models/minus/infer", json.dumps({"inputs": [x]}).encode())
+    assert answer["outputs"][0]["data"] == [-1, -2, -3, -4]
+
+
+def upload():
+    """It takes three extras at once."""
+    with wave.open("quiet.wav", "wb") as sound:
+        sound.setparams((1, 2, 16000, 0, "NONE", ""))
+        sound.writeframes(bytes(32000))
+    part = b"--part\r\nContent-Disposition: form-data; name=%b\r\n\r\n%b\r\n"
+    body = part % (b'"model"', b"openai/whisper-tiny")
+    body += part % (b'"file"; filename="quiet.wav"', Path("quiet.wav").read_bytes())
+    with serving("openai/whisper-tiny") as post:
+        form = body + b"--part--\r\n", "multipart/form-data; boundary=part"
+        assert "text" in post("/v1/audio/transcriptions", *form)
 
 
 def tensorboard():
@@ -140,6 +171,8 @@ def run(job):
                 assert package in str(error).split("pip install")[1], error
             else:
                 raise AssertionError(f"{feature.__name__} works without {package}")
+    if job == "all":
+        upload()
 
 
 if __name__ == "__main__":
