@@ -3,6 +3,9 @@
 The model is a tiny random Llama with a token for each character. No two requests are alike, though
 many share a prefix. Each reply is checked against the model's plain forward pass, with no cache and
 no neighbours. The exit status is 1 if an answer is wrong, or if the memory is not flat.
+
+Two bounded caches would take longer than the run to fill, and so hide a leak: the tokenizer's, of
+words, and that of compiled sizes. So words are from a list, and embedded texts have few lengths.
 """
 
 import argparse
@@ -30,6 +33,7 @@ from timing import Crashed, Mismatch
 CLIENTS, LONGEST = 16, 192
 KINDS = ("chat", "stream", "sample", "schema", "embed", "leave", "leave-stream", "too-long")
 WEIGHTS = (4, 4, 3, 1, 3, 1, 2, 1)
+WORDS = [f"{a}{b}{c}" for a in "bdfgkm" for b in "aeiou" for c in "lnrst"]
 TEMPLATE = "{% for m in messages %}<{{ m.content }}>{% endfor %}:"
 # Far above float32's rounding of these logits, and far below their spread.
 TOLERANCE = 2e-3
@@ -60,12 +64,18 @@ def tiny_model() -> Any:
     return model
 
 
+def words(draw: random.Random, count: int) -> str:
+    return " ".join(draw.choices(WORDS, k=count))
+
+
 def new_case(number: int) -> Case:
     draw = random.Random(number)
-    shared = "".join(random.Random(-draw.randrange(40)).choices(string.ascii_letters, k=80))
-    own = "".join(draw.choices(string.ascii_letters, k=draw.randrange(30)))
+    shared = words(random.Random(-draw.randrange(40)), draw.randrange(20))
+    text = f"{shared} {' '.join(str(number))} {words(draw, draw.randrange(8))}"
     kind = draw.choices(KINDS, WEIGHTS)[0]
-    return Case(number, kind, f"{shared[: draw.randrange(80)]} {number} {own}")
+    return Case(
+        number, kind, (text + " ." * 16)[: len(text) // 32 * 32 + 32] if kind == "embed" else text
+    )
 
 
 def request(case: Case) -> tuple[str, dict[str, Any]]:
@@ -77,7 +87,7 @@ def request(case: Case) -> tuple[str, dict[str, Any]]:
         case "sample":
             return "completions", {"prompt": case.text, "logprobs": 1}
         case "too-long":
-            return "completions", {"prompt": case.text.ljust(LONGEST + case.number % 99, "x")}
+            return "completions", {"prompt": case.text + " x" * LONGEST}
         case "schema":
             own = {"name": "own", "schema": {"const": {"number": case.number}}}
             form = {"type": "json_schema", "json_schema": own}

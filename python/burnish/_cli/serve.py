@@ -129,6 +129,8 @@ def _of_model(arguments: argparse.Namespace, limits: Limits, token: str | None) 
         _refuse(arguments, f"a language model, not {type(model).__name__}", "cache_mb", "draft")
     if draft not in (None, "ngram"):
         draft = loaded(draft)
+    # Loading and quantizing leave several times the model's size reserved.
+    _core.empty_cache()
     name = arguments.name or source
     if not arguments.name and os.path.exists(path := os.path.expanduser(source)):
         name = os.path.basename(os.path.abspath(path)).removesuffix(".gguf")

@@ -42,7 +42,7 @@ class ChatCompletions(Generating):
     def _choice(self, index: int, reply: Completion) -> dict[str, Any]:
         self._parsed(index, reply)
         parser = self._parsers[index]
-        message = {"role": "assistant", "content": parser.content, "refusal": None}
+        message: dict[str, Any] = {"role": "assistant", "content": parser.content, "refusal": None}
         if parser.calls:
             message["content"] = parser.content or None
             message["tool_calls"] = [_call(x.id, x.name, x.arguments) for x in parser.calls]

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -103,7 +103,7 @@ class Stepper:
             draft=draft,
         )
         self._warm_up()
-        metrics.registry.register(self)  # type: ignore[arg-type]
+        metrics.registry.register(self)
         self._first_token = Histogram(
             "burnish_first_token_seconds",
             "The time from a request's place in the queue to its first token.",
@@ -117,7 +117,7 @@ class Stepper:
         self._thread.start()
 
     @contextmanager
-    def running(self, requests: Sequence[Request], streams: bool) -> Iterator[Replies]:
+    def running(self, requests: list[Request], streams: bool) -> Iterator[Replies]:
         """Submit requests, and at the end of the block cancel what is left of them."""
         self._loop = asyncio.get_running_loop()
         replies = Replies(len(requests), streams, self.limits.max_body_bytes)
@@ -144,8 +144,10 @@ class Stepper:
 
     def _warm_up(self) -> None:
         """Compile the steps before the port opens, and fail now if the model cannot generate."""
-        options = {"max_new_tokens": 2, "temperature": 1.0, "stop_tokens": [], "num_beams": 1}
-        self.engine.submit(self.engine.requests(OP, [0, 0], **options))
+        requests = self.engine.requests(
+            OP, [0, 0], max_new_tokens=2, temperature=1.0, stop_tokens=[], num_beams=1
+        )
+        self.engine.submit(requests)
         while self.engine.busy:
             for _, piece in self.engine.step():
                 if isinstance(piece, Exception):
