@@ -14,10 +14,14 @@ pub trait Bytes: Sized {
     const LANES: usize = size_of::<Words<Self>>() / 4;
     /// Whether weights of eight bits are taken with 128 added, and not as signed.
     const IS_UNSIGNED: bool = false;
-    /// How many words of a row [`Self::dot`] should get before the next row has its turn.
-    const TURN: usize = 8;
-    /// The number of words that it gets is a multiple of this.
+    /// The number of words that [`Self::dot`] gets is a multiple of this.
     const STEP: usize = 1;
+
+    /// How many words of a row it should get before the next row has its turn.
+    #[inline(always)]
+    fn turn(_bits: u32) -> usize {
+        Self::STEP
+    }
 
     /// The four words at `from`, and in each further lane those `pitch` bytes further on.
     #[inline(always)]
@@ -217,7 +221,6 @@ pub mod x86 {
     macro_rules! vnni {
         ($splat:ident, $dot:ident) => {
             const IS_UNSIGNED: bool = true;
-            const TURN: usize = 1;
 
             #[inline(always)]
             unsafe fn dot(
@@ -243,13 +246,18 @@ pub mod x86 {
     macro_rules! pairs {
         ($splat:ident, $abs:ident, $sign:ident, $pairs:ident, $add16:ident, $widen:ident, $add:ident) => {
             #[inline(always)]
+            fn turn(bits: u32) -> usize {
+                1 << 7u32.saturating_sub(bits)
+            }
+
+            #[inline(always)]
             unsafe fn dot(
                 start: Words<Self>,
                 weights: &[Words<Self>],
                 bits: u32,
                 x: *const i32,
             ) -> Words<Self> {
-                let together = 1 << 7u32.saturating_sub(bits);
+                let together = Self::turn(bits);
                 // SAFETY: the caller's contract.
                 unsafe {
                     let (mut sums, mut short) = (cast(start), $splat(0));
@@ -403,8 +411,6 @@ pub mod arm {
     }
 
     impl Bytes for DotProduct {
-        const TURN: usize = 4;
-
         neon!();
 
         #[inline(always)]

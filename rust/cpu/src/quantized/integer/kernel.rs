@@ -33,7 +33,8 @@ pub struct Tile {
 
 #[derive(Clone, Copy)]
 pub struct Kernel {
-    pub multiply: Entry<Tile>,
+    /// For a single row, whose sums need no memory, and for any number.
+    pub multiply: [Entry<Tile>; 2],
     pub lanes: usize,
     /// For [`rounding`].
     pub span: usize,
@@ -58,7 +59,8 @@ impl Choice for Maker {
     fn of<B: Bytes>() -> Maker {
         fn of<B: Bytes, F: Format>() -> Kernel {
             let zero = if F::BITS == 8 && B::IS_UNSIGNED { Some(128) } else { F::ZERO };
-            Kernel { multiply: B::enter::<Multiply<F>>, lanes: B::LANES, span: F::SPAN, zero }
+            let multiply = [B::enter::<Multiply<F, true>>, B::enter::<Multiply<F, false>>];
+            Kernel { multiply, lanes: B::LANES, span: F::SPAN, zero }
         }
         macro_rules! choose {
             ($($name:ident)+) => {
@@ -72,14 +74,14 @@ impl Choice for Maker {
     }
 }
 
-struct Multiply<F>(PhantomData<F>);
+struct Multiply<F, const SINGLE: bool>(PhantomData<F>);
 
-impl<F: Format> bytes::Kernel for Multiply<F> {
+impl<F: Format, const SINGLE: bool> bytes::Kernel for Multiply<F, SINGLE> {
     type Args = Tile;
 
     #[inline(always)]
     unsafe fn run<B: Bytes>(&Tile { x, blocks, y, rows, depth, columns, pitch }: &Tile) {
-        let (values, size) = F::SCHEME.block();
+        let (rows, (values, size)) = (if SINGLE { 1 } else { rows }, F::SCHEME.block());
         let (count, step) = (depth / values, values / F::SPAN * rows * rounding::words(F::SPAN));
         let mut sums = [MaybeUninit::<Floats<B>>::uninit(); MAX_ROWS];
         // SAFETY: the contract of `Tile`, and the caller has the instructions.
@@ -87,9 +89,10 @@ impl<F: Format> bytes::Kernel for Multiply<F> {
             let (simd, sums) = (B::Isa::assume(), &mut sums[..rows]);
             for first in (0..columns).step_by(B::LANES) {
                 let (start, group) = (blocks.add(first * count * size), B::LANES * count * size);
-                // The next rows lie in one run, which is asked for at the pace that these are read.
+                // The next rows lie in one run, which is asked for at the pace that these are read. The
+                // last of them is needed as soon as the first, hence the lead.
                 let distance =
-                    if first + B::LANES < columns { group.max(simd::PAGE_AHEAD) } else { 0 };
+                    if first + B::LANES < columns { group + simd::PAGE_AHEAD } else { 0 };
                 sums.fill(MaybeUninit::new(simd.splat_f32s(0.0)));
                 let sums = std::slice::from_raw_parts_mut(sums.as_mut_ptr().cast(), rows);
                 let ahead = start.wrapping_add(distance);
@@ -165,10 +168,11 @@ impl<B: Bytes> Span<'_, B> {
         for (row, dot) in dots.iter_mut().enumerate().filter(|_| self.least.is_none()) {
             *dot = simd.splat_u32s(last(row, 1));
         }
-        for (turn, q) in self.q.chunks(B::TURN).enumerate() {
+        let len = B::turn(F::BITS);
+        for (turn, q) in self.q.chunks(len).enumerate() {
             for (row, dot) in dots.iter_mut().enumerate() {
                 // SAFETY: the caller's contract.
-                *dot = unsafe { B::dot(*dot, q, F::BITS, x.add(row * words + turn * B::TURN)) };
+                *dot = unsafe { B::dot(*dot, q, F::BITS, x.add(row * words + turn * len)) };
             }
         }
         for (row, (sum, dot)) in sums.iter_mut().zip(dots).enumerate() {

@@ -149,7 +149,15 @@ impl IntegerPlan {
                 let (x, y) =
                     (x.add(rows.start * self.rounded), y.add(rows.start * pitch + own.start));
                 let (rows, columns) = (rows.len(), own.len());
-                (self.kernel.multiply)(&Tile { x, blocks, y, rows, depth, columns, pitch });
+                self.kernel.multiply[usize::from(rows > 1)](&Tile {
+                    x,
+                    blocks,
+                    y,
+                    rows,
+                    depth,
+                    columns,
+                    pitch,
+                });
             };
             run(blocks.add(columns.start * self.stored), columns.start..whole);
             if whole < columns.end {

@@ -36,7 +36,8 @@ fn check(scheme: Scheme, blocks: &[u8], x: &[f32]) {
     let row = Row { blocks: blocks.as_ptr(), values: weights.as_mut_ptr(), len: weights.len() };
     // SAFETY: the blocks hold that many values.
     unsafe { blocks::kernels(scheme).0(&row) };
-    for (number, kernel) in Kernel::all(scheme).into_iter().flatten().enumerate() {
+    let kernels = Kernel::all(scheme).into_iter().flatten().enumerate();
+    for ((number, kernel), rows) in kernels.flat_map(|it| [(it, 1), (it, rows)]) {
         let mut y = vec![f32::NAN; rows * columns];
         let plan = IntegerPlan::new(scheme, kernel, [rows, depth], [columns, 0, 0]);
         // SAFETY: the operands have these sizes.
