@@ -57,7 +57,8 @@ class Search:
 
         Return the parent and the token of each, or none at the end.
         """
-        width, kept = self._options.num_beams, []
+        width = self._options.num_beams
+        kept: list[tuple[int, _Beam]] = []
         self._length += 1
         for rank, (parent, score, choice) in enumerate(self._candidates(totals, tokens, logits)):
             if rank >= width and len(kept) >= width:

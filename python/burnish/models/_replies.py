@@ -8,6 +8,7 @@ from typing import Literal
 
 from burnish.models._sampling import Choice
 from burnish.models._tokenizer import TextStream
+from burnish.models._vocabulary import ByteStream
 
 __all__ = ["Completion"]
 
@@ -49,7 +50,7 @@ def joined(pieces: Sequence[Completion]) -> Completion:
 class Reply:
     """One growing reply. It holds back text that may turn out to begin one of the `stops`."""
 
-    def __init__(self, text: TextStream | None, stops: Sequence[str]) -> None:
+    def __init__(self, text: TextStream | ByteStream | None, stops: Sequence[str]) -> None:
         self._text, self._stops, self._held = text, stops, ""
 
     def push(self, event: Choice | Ending) -> Completion:

@@ -59,7 +59,8 @@ def sample(scores: Tensor, draws: Sequence[Draw]) -> list[int]:
     tokens = _best(scores).tolist() if len(waiting) < len(draws) else [0] * len(draws)
     if not waiting:
         return list(tokens)
-    size, device, settings = scores.shape[1], scores.device, []
+    size, device = scores.shape[1], scores.device
+    settings: list[float] = []
     for options, _, _ in draws:
         top_k = options.top_k if options.top_k and options.top_k < size else 0
         settings += min(1 / (options.temperature or 1), 1e30), options.min_p, options.top_p, top_k
@@ -74,7 +75,7 @@ def sample(scores: Tensor, draws: Sequence[Draw]) -> list[int]:
             tokens[row] = found[row]
         if not (waiting := [row for row in waiting if found[row] == _REJECTED]):
             break
-        drawn, rest = _redraw(*rest, _bits(draws, waiting, size, attempt, scores), True)
+        drawn, rest = _redraw(rest[0], rest[1], _bits(draws, waiting, size, attempt, scores), True)
     return list(tokens)
 
 

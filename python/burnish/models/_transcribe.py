@@ -16,6 +16,7 @@ from burnish._core import Tensor
 from burnish._errors import ArgumentError, ShapeError, TraceError, error_context
 from burnish.models._encoder_decoder import encoded
 from burnish.models._engine import Engine, Request
+from burnish.models._engine.choosing import Rules
 from burnish.models._engine.decoder import activation_like
 from burnish.models._engine.sequences import Source
 from burnish.models._jobs.progress import Progress
@@ -187,8 +188,7 @@ class Transcription:
                 if tracks[0].language is None:
                     self._find_languages(engine, tracks, sources)
                 prefixes = [tokens.prefix(str(track.language)) for track in tracks]
-                engine.rules = tokens.ruled
-                replies = self._replies(engine, self._options, prefixes, sources)
+                replies = self._replies(engine, self._options, prefixes, sources, tokens.ruled)
             del engine, sources
             yield self._seconds(sum(map(self._advance, tracks, replies)))
 
@@ -202,13 +202,18 @@ class Transcription:
         return _core.asarray(window[None], device=self._device)
 
     def _replies(
-        self, engine: Engine, options: Options, prefixes: list[list[int]], sources: list[Source]
+        self,
+        engine: Engine,
+        options: Options,
+        prefixes: list[list[int]],
+        sources: list[Source],
+        rules: Rules,
     ) -> list[list[int]]:
         replies: dict[Request, list[int]] = {
             Request(_OP, self._model, options, prefix, source): []
             for prefix, source in zip(prefixes, sources, strict=True)
         }
-        for request, piece in engine.run(list(replies)):
+        for request, piece in engine.run(list(replies), rules):
             replies[request] += piece.tokens
         return list(replies.values())
 
@@ -218,9 +223,11 @@ class Transcription:
         codes = {token: code for code, token in self._tokens.languages.items()}
         bans = np.full(self._model.config.vocabulary, -math.inf, np.float32)
         bans[list(codes)] = 0
-        engine.rules = lambda scores, _: scores + _core.asarray(bans, device=scores.device)
+        added = _core.asarray(bans, device=self._device)
         starts = [[self._tokens.start]] * len(tracks)
-        replies = self._replies(engine, Options(max_new_tokens=1), starts, sources)
+        replies = self._replies(
+            engine, Options(max_new_tokens=1), starts, sources, lambda x, _: x + added
+        )
         for track, (token,) in zip(tracks, replies, strict=True):
             track.language = codes[token]
 

@@ -44,7 +44,7 @@ def test_a_window_bounds_its_layers_cache():
     engine = Engine(model, memory=None)
     engine._allow(1000, 0)
     list(engine.run(engine.requests("test", ids(2000), max_new_tokens=40, stop_tokens=[])))
-    assert {pool.window: pool.size for pool in engine._cache.pools} == {5: 16, None: 64}
+    assert {pool.window: pool.size for pool in engine._cache.pools} == {5: 11, None: 67}
 
 
 def test_longrope_reads_a_text_again_when_it_becomes_long(tmp_path):

@@ -21,7 +21,7 @@ from burnish.models._engine.pages import Pool, pages_for
 from burnish.models._engine.sequences import LONGEST_CHUNK, PagedCache, Sequence, Source
 
 # A prompt's last chunk is padded to one of these, so that few programs serve all calls.
-CHUNKS = (16, 32, 48, 64, 96, 128, 192, LONGEST_CHUNK)
+_CHUNKS = (16, 32, 48, 64, 96, 128, 192, LONGEST_CHUNK)
 # The share of a device's memory that a model's cache may keep between calls.
 _KEPT = 1 / 16
 # About how many rows of a step take as long as compiling it.
@@ -54,9 +54,10 @@ class Decoder:
         self._steady = Steady()
         # Each function, and the axes of its tensors that vary: the rows of all, and the columns of
         # tokens and tables.
+        functions: list[Callable[..., Any]] = [steps.decode, steps.read]
         self._functions = {
             function: (compiled_for(model, function), [1, *[3] * (chunks + len(self.cache.all)), 1])
-            for chunks, function in enumerate((steps.decode, steps.read))
+            for chunks, function in enumerate(functions)
         }
         # Each pool's last table, which most steps use again, after its contents and its width.
         self._tables: dict[Pool, tuple[bytes, int, Tensor]] = {}
@@ -213,6 +214,11 @@ class Decoder:
             table = np.frombuffer(contents, np.int64).reshape(-1, width)
             last = self._tables[pool] = contents, width, _core.asarray(table, device=self.device)
         return last[2]
+
+
+def padded(count: int) -> int:
+    """Return the length at which a chunk of `count` tokens is read."""
+    return min(length for length in _CHUNKS if length >= count)
 
 
 def _rounded(count: int) -> int:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from burnish._errors import ArgumentError
-from burnish.models._engine.decoder import CHUNKS, Decoder
+from burnish.models._engine.decoder import Decoder, padded
 from burnish.models._engine.requests import Request
 from burnish.models._engine.sequences import LONGEST_CHUNK, Sequence
 from burnish.models._sampling import NOT_FINITE, Draw, sample
@@ -38,7 +38,7 @@ def check_draft(op: str, model: Any, draft: object) -> None:
 class _Record:
     """How a request's drafts have fared."""
 
-    length: int = 3
+    length: int = 2
     # The steps to wait now, and after the next draft that fails.
     pause: int = 0
     next_pause: int = 0
@@ -73,7 +73,7 @@ class Drafter:
         """Lengthen drafts that are right, and pause ever longer after those that are no use."""
         record = self._records[request]
         if accepted == drafted:
-            record.length = min(max(record.length, 2 * drafted + 1), _LONGEST)
+            record.length = min(max(record.length, 2 * drafted), _LONGEST)
         else:
             record.length = max(record.length // 2, accepted, 1)
         if accepted:
@@ -142,7 +142,7 @@ def _catch_up(decoder: Decoder, shadow: Sequence) -> None:
     decoder.cache.match(shadow)
     count = min(len(shadow.tokens) - shadow.known - 1, LONGEST_CHUNK)
     if count and decoder.cache.prepare(shadow, shadow.known + count):
-        decoder.read([(shadow, count)], min(n for n in CHUNKS if n >= count))
+        decoder.read([(shadow, count)], padded(count))
 
 
 def _looked_up(request: Request, count: int) -> list[int]:

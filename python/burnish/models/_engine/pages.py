@@ -12,8 +12,10 @@ from burnish._errors import OutOfMemory
 from burnish.models._cache import PAGE, head_rows
 from burnish.models._compiled import compiled
 
-# Pages are added and evicted at least this many at a time, so that neighbours are taken together.
-RUN = 8
+# Pages are evicted this many at a time, so that neighbours are taken together.
+_RUN = 8
+# With page 0, a pool has a multiple of this many, so that few programs serve all calls.
+_STEP = 4
 
 
 def pages_for(tokens: int) -> int:
@@ -23,7 +25,7 @@ def pages_for(tokens: int) -> int:
 class Pool:
     """The pages of `layers` layers whose queries see the same `window`. They are numbered from 1.
 
-    A full page may have a name, which stands for all the tokens up to its end. It is then never
+    A page may have a name, which stands for all the tokens up to its last one. It is then never
     written again. When its last user leaves it is idle, and can be found until it is evicted.
     """
 
@@ -63,7 +65,7 @@ class Pool:
 
     def take(self) -> int:
         """Return a page with one user. One must be free or idle."""
-        for _ in range(0 if self._free else min(RUN, len(self._idle))):
+        for _ in range(0 if self._free else min(_RUN, len(self._idle))):
             page, _ = self._idle.popitem(last=False)
             del self.named[self._names.pop(page)]
             heapq.heappush(self._free, page)
@@ -102,8 +104,9 @@ class Pool:
         _copy(self.stores, self._heads, _core.asarray(pairs, _core.int64, device=self._device))
         self.copies.clear()
 
-    def grow(self, size: int) -> None:
-        """Have `size` pages, or raise and stay as it is."""
+    def grow(self, size: int, limit: int) -> None:
+        """Have at least `size` pages, or else `limit`. If it raises, it stays as it is."""
+        size = min(size + -(size + 1) % _STEP, limit)
         try:
             self._resize(size)
         except OutOfMemory:

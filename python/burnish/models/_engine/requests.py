@@ -21,6 +21,7 @@ from burnish.models._penalties import Penalties
 from burnish.models._replies import Completion, Ending, Reply
 from burnish.models._sampling import Choice
 from burnish.models._tokenizer import TextStream, token_ids
+from burnish.models._vocabulary import ByteStream
 
 # What a step gives: pieces of replies, and the errors of the requests that have failed.
 Events = list[tuple["Request", Completion | Exception]]
@@ -41,7 +42,7 @@ class Request:
         source: Source | None = None,
         *,
         key: bytes = b"",
-        text: TextStream | None = None,
+        text: TextStream | ByteStream | None = None,
         context: int | None = None,
     ) -> None:
         self.op, self.options, self.source, self.key = op, options, source, key

@@ -12,12 +12,14 @@ from contextlib import suppress
 from burnish._core import Tensor
 from burnish._errors import OutOfMemory
 from burnish.models._cache import PAGE
-from burnish.models._engine.pages import RUN, Pool, pages_for
+from burnish.models._engine.pages import Pool, pages_for
 
 # The most tokens of a sequence that one call reads.
 LONGEST_CHUNK = 256
 # A pool that has to grow makes room for this many more tokens of each sequence, if they may come.
 _LIKELY = 256
+# The fewest tokens for which copying a page that is not full beats reading them again.
+_SHORTEST_TAIL = 8
 
 
 def digest(*parts: bytes | array[int]) -> bytes:
@@ -71,11 +73,15 @@ class Sequence:
     def name(self, count: int) -> None:
         """Have `names` for at least `count` pages."""
         for at in range(len(self.names), count):
-            before = self.names[-1] if at else self._root()
-            self.names.append(digest(before, self.tokens[at * PAGE : (at + 1) * PAGE]))
+            self.names.append(self.name_up_to((at + 1) * PAGE))
 
-    def _root(self) -> bytes:
-        return digest(bytes([self.is_long]), self.source.name if self.source else b"")
+    def name_up_to(self, end: int) -> bytes:
+        """Return the name of the page that ends with token `end`. Those before it have theirs."""
+        if at := (end - 1) // PAGE:
+            before = self.names[at - 1]
+        else:
+            before = digest(bytes([self.is_long]), self.source.name if self.source else b"")
+        return digest(before, self.tokens[at * PAGE : end])
 
 
 class PagedCache:
@@ -103,12 +109,19 @@ class PagedCache:
         sequence.pages = [array("q") for _ in self.pools]
         self._live.add(sequence)
 
-    def remove(self, sequence: Sequence) -> None:
-        """Take its pages, if it has any. It keeps its tokens, and may be added again."""
-        if sequence in self._live:
-            self.publish(sequence)
-            self.forget(sequence, 0)
-            self._live.remove(sequence)
+    def remove(self, sequence: Sequence, *, may_go_on: bool = False) -> None:
+        """Take its pages, if it has any. It keeps its tokens, and may be added again.
+
+        If a later text `may_go_on` from its end, that finds its last page too, full or not.
+        """
+        if sequence not in self._live:
+            return
+        self.publish(sequence)
+        if may_go_on and sequence.known % PAGE >= _SHORTEST_TAIL:
+            for pool, pages in zip(self.pools, sequence.pages, strict=True):
+                pool.publish(pages[sequence.known // PAGE], sequence.name_up_to(sequence.known))
+        self.forget(sequence, 0)
+        self._live.remove(sequence)
 
     def fork(self, sequence: Sequence) -> Sequence:
         """Return a twin that shares its pages. Whichever writes to one first gets a copy."""
@@ -143,6 +156,26 @@ class PagedCache:
 
     def match(self, sequence: Sequence) -> int:
         """Skip the tokens, short of the last, whose pages are at hand. Return how many."""
+        known = sequence.known
+        self._match_pages(sequence)
+        if sequence.known > known or not known:
+            self._match_tail(sequence)
+        return sequence.known - known
+
+    def _match_tail(self, sequence: Sequence) -> None:
+        first = sequence.known
+        for end in range(
+            min(first + PAGE, len(sequence.tokens)) - 1, first + _SHORTEST_TAIL - 1, -1
+        ):
+            name = sequence.name_up_to(end)
+            if all(name in pool.named for pool in self.pools):
+                for pool, pages in zip(self.pools, sequence.pages, strict=True):
+                    pages.append(pool.named[name])
+                    pool.hold(pages[-1:])
+                sequence.known, sequence.room = end, 0
+                return
+
+    def _match_pages(self, sequence: Sequence) -> None:
         first, last = sequence.known // PAGE, (len(sequence.tokens) - 1) // PAGE
         sequence.name(last)
         count, usable = first, first
@@ -155,9 +188,8 @@ class PagedCache:
                 break
             count = at + 1 if at + 1 >= usable else count
         if count == first:
-            return 0
+            return
         self.publish(sequence)
-        skipped = count * PAGE - sequence.known
         for pool, pages in zip(self.pools, sequence.pages, strict=True):
             seen = _first_seen(pool, count * PAGE)
             found = [pool.named[sequence.names[i]] if i >= seen else 0 for i in range(first, count)]
@@ -165,7 +197,6 @@ class PagedCache:
             pool.release([*pages[: min(seen, first)], *pages[first:]])
             pages[:] = array("q", [0] * min(seen, first) + [*pages[seen:first], *found])
         sequence.known, sequence.published, sequence.room = count * PAGE, count, 0
-        return skipped
 
     def prepare(self, sequence: Sequence, end: int) -> bool:
         """Make the positions from `known` to `end` writable. Return whether there was room."""
@@ -217,7 +248,7 @@ class PagedCache:
         assert pool is not None
         counts = [pages_for(source.length) for source in sources]
         if (size := pool.used + sum(counts)) > pool.size:
-            pool.grow(min(max(size + -size % RUN, min(2 * pool.size, self.spare)), self.limit))
+            pool.grow(max(size, min(2 * pool.size, self.spare)), self.limit)
         for source, count in zip(sources, counts, strict=True):
             source.pages = array("q", [pool.take() for _ in range(count)])
 
@@ -249,7 +280,7 @@ class PagedCache:
         size = min(max(2 * pool.size, likely), held + coming(lambda each: each.most) + self.spare)
         # A device that is full is as a budget that is reached.
         with suppress(OutOfMemory):
-            pool.grow(min(size + -size % RUN, self.limit))
+            pool.grow(size, self.limit)
 
 
 def _first_seen(pool: Pool, known: int) -> int:

@@ -65,7 +65,8 @@ def _cache(
     model: Any, starts: Tensor, counts: Tensor | None, are_long: Tensor, cached: Sequence[Tensor]
 ) -> Cache:
     groups, heads = list(layers_by_window(model).values()), model.config.kv_heads
-    first, layers = len(groups) + 2 * model._has_source, {}
+    first = len(groups) + 2 * model._has_source
+    layers: dict[int, tuple[Paged, int]] = {}
     for table, group in zip(cached, groups, strict=False):
         paged = Paged(cached[first : first + 2 * len(group)], heads, table)
         layers |= {layer: (paged, at) for at, layer in enumerate(group)}
