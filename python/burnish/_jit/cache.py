@@ -204,6 +204,10 @@ class Cache:
     def _owe(self, kind: Hashable) -> None:
         self._unpaid.setdefault(kind, Budget(2 * PROOF_COST)).add(PROOF_COST)
 
+    @property
+    def has_replays(self) -> bool:
+        return bool(self._replays)
+
     def forgive(self) -> None:
         """Count all proofs so far as paid for."""
         self._unpaid.clear()

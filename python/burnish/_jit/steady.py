@@ -42,10 +42,15 @@ class Steady:
             if not isinstance(outputs, str):
                 return replay.result(outputs, tensors)
         cache, function = jitted._cache, jitted._function
-        wanted = [*free, *[free[-1]] * (len(tensors) - len(free))]
-        cache.axes.settle(tensors, wanted, [0] * len(tensors))
+        call, is_on = Call((model, *tensors), {}), not _core.jit_is_off()
+        replay = cache.find(function, call) if is_on else None
+        # A trace with free sizes takes more memory, so the first has none. The next frees them all.
+        if replay is None and cache.has_replays:
+            wanted = [*free, *[free[-1]] * (len(tensors) - len(free))]
+            cache.axes.settle(tensors, wanted, [0] * len(tensors))
         result = jitted(model, *tensors)
-        replay = None if _core.jit_is_off() else cache.find(function, Call((model, *tensors), {}))
+        if replay is None and is_on:
+            replay = cache.find(function, call)
         if replay is None or _settings() != self._settings:
             self._is_vouched = False
         if replay is not None:

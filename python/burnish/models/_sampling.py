@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -81,6 +80,9 @@ def sample(scores: Tensor, draws: Sequence[Draw]) -> list[int]:
 
 def _bits(draws: Sequence[Draw], rows: list[int], size: int, attempt: int, like: Tensor) -> Tensor:
     """Return a random number for each block and for each place in one, in each of `rows`."""
+    # It loads OpenSSL, which greedy decoding does without.
+    import hashlib
+
     count = 4 * (-(-size // _BLOCK) + _BLOCK)
     parts = [bytes(count)] * len(draws)
     for row in rows:

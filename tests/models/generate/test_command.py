@@ -140,3 +140,11 @@ def test_chat_samples_as_its_checkpoint_asks(llama, folder, capsys, monkeypatch)
 def test_chat_needs_a_template(llama, capsys):
     assert main(["chat", str(llama.folder)]) == 1
     assert "chat template" in capsys.readouterr().err
+
+
+def test_a_draft_changes_no_text(folder, capsys):
+    texts = []
+    for flags in ([], ["--draft", "ngram"], ["--draft", folder]):
+        assert main(["generate", folder, "abab", "-n", "20", *flags]) == 0
+        texts.append(capsys.readouterr().out)
+    assert texts[0].strip() and texts == texts[:1] * 3

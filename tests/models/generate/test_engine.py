@@ -188,7 +188,7 @@ def test_a_later_call_does_not_read_an_earlier_turn_again(llama, reads):
     assert model.generate(second, max_new_tokens=8) == llama.expected(second, 8)
     for twin in (model.clone(), pickle.loads(pickle.dumps(model))):
         twin.generate(second, max_new_tokens=1)
-    assert reads == [90, 6, 19, 115, 115]
+    assert reads == [90, 6, 6, 115, 115]
 
 
 def _stepped(model):

@@ -112,7 +112,7 @@ def test_few_serve_all_batches_chunks_and_sizes_of_the_cache(llama, monkeypatch)
     for rows, length in (1, 5), (2, 20), (3, 40), (1, 70), (5, 3), (4, 300):
         got = model.generate([ids(length, row) for row in range(rows)], max_new_tokens=3)
         assert got[-1] == llama.expected(ids(length, rows - 1), 3)
-    assert len(traces) <= 3
+    assert len(traces) <= 5
 
 
 def test_each_of_many_models_replays(llama, monkeypatch):

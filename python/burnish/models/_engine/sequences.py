@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
-import hashlib
 import os
+
+# It is what `hashlib` gives, without the megabytes of OpenSSL.
+from _blake2 import blake2b
 from array import array
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -24,7 +26,7 @@ _SHORTEST_TAIL = 8
 
 def digest(*parts: bytes | array[int]) -> bytes:
     """Return a name that nobody can find other contents for. Only the last part's size may vary."""
-    return hashlib.blake2b(b"".join(parts), digest_size=32).digest()
+    return blake2b(b"".join(parts), digest_size=32).digest()
 
 
 class Source:
