@@ -87,7 +87,7 @@ def _transcribing(job: str, name: str, text: str) -> Job:
     return Job(job, partial(ours, "int8"), {"faster-whisper": Peer(theirs, 1.2)}, compare)
 
 
-def _crops(count: int) -> list[Any]:
+def crops(count: int) -> list[Any]:
     """Return squares of many sizes from two photographs, a lot of which show nothing clearly."""
     from PIL import Image
 
@@ -106,7 +106,7 @@ def _classifying(job: str, name: str) -> Job:
 
         model = _load(name, scheme)
         batches, run = (
-            bn.split(model.preprocess(_crops(CROPS)), CROPS // images.BATCH),
+            bn.split(model.preprocess(crops(CROPS)), CROPS // images.BATCH),
             bn.jit(model),
         )
         return lambda: np.concatenate([run(batch).numpy().argmax(1) for batch in batches])

@@ -50,6 +50,17 @@ def test_state_carries_over_runs_at_any_batch_size_and_into_a_file(lib, counter,
     assert total(lib, lib.program_load(counter, place)) == [0, 0, 0]
 
 
+def test_an_int8_model_keeps_its_bytes_and_its_answers(lib, tmp_path):
+    layers = bn.nn.Conv1d(16, 24, 3), bn.nn.ReLU(), bn.nn.Flatten(), bn.nn.Linear(48, 8)
+    x = np.random.default_rng(0).normal(size=(5, 16, 4)).astype(np.float32)
+    small = bn.quantize(bn.nn.Sequential(*layers), "int8", calibration=[x])
+    bn.export(small, (x[:2],), path := tmp_path / "int8.burnish")
+    program = lib.program_load(path, "cpu")
+    assert ("0.weight_int8", "int8", [24, 48]) in lib.ports(program, "tensor")
+    # The exact product would be a thousand times further off.
+    np.testing.assert_allclose(lib.get(lib.run(program, lib.put(x))[0]), small(x), atol=1e-6)
+
+
 def test_outputs_outlive_the_program(lib, counter):
     program = lib.program_load(counter, "cpu")
     sums, _ = lib.run(program, lib.put(X), lib.put(ROWS))

@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--prompt-name", metavar="NAME", help="one of the model's own prompts, such as query")
     add("--normalize", action="store_true", help="scale each vector to length 1")
     add("--truncate", action="store_true", help="cut long texts, even if the model does not say to")
-    add("--quantize", metavar="SCHEME", help="such as q8_0")
+    add("--quantize", metavar="SCHEME", help="such as int8")
     add("--device", help="such as cpu or cuda:0; by default, the best")
 
 

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--language", help="a code or a name; by default, it is found")
     add("--translate", action="store_true", help="write English, whatever is spoken")
     add("--num-beams", type=int, metavar="N", help="search with N beams")
-    add("--quantize", metavar="SCHEME", help="such as q8_0")
+    add("--quantize", metavar="SCHEME", help="such as int8")
     add("--device", help="such as cpu or cuda:0; by default, the best")
 
 

@@ -74,6 +74,9 @@ class Runner:
                     progress.advance(len(found))
 
     def _padded(self, rows: Sequence[Row]) -> TextBatch:
+        if len(rows) == 1:
+            ids, *kinds = (self._tensor(x[None].astype(np.int64)) for x in rows[0] if x is not None)
+            return TextBatch(ids, None, *kinds)
         lengths = [len(row.ids) for row in rows]
         mask = np.arange(lengths[0]) < np.array(lengths)[:, None]
 
@@ -86,8 +89,6 @@ class Runner:
         tokens, types = spread([row.ids for row in rows], 0), None
         if any(row.types is not None for row in rows):
             types = spread([0 * row.ids if row.types is None else row.types for row in rows], 0)
-        if len(rows) == 1:
-            return TextBatch(tokens, None, types)
         real = self._tensor(np.flatnonzero(mask)) if self.model._packs else None
         return TextBatch(tokens, self._tensor(mask), types, real)
 
