@@ -14,6 +14,7 @@ MODELS = [
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "openai-community/gpt2",
     "timm/resnet18.a1_in1k",
+    "microsoft/resnet-50",
 ]
 EXAMPLES, SCORED, CHUNKS = 16, 64, 4
 

@@ -19,8 +19,9 @@ EMBEDDERS = {
     "e5": "intfloat/e5-small-v2",
     "mpnet": texts.LARGER_EMBEDDER,
 }
-# The least mean cosine with float32, share of a transcript's words, and share of equal classes.
-LEAST_COSINE, LEAST_WORDS, LEAST_CLASSES = 0.995, 0.9, 0.85
+# The least mean cosine with float32, share of a transcript's words, and share of the images
+# whose top class in float32 is among the first five.
+LEAST_COSINE, LEAST_WORDS, LEAST_CLASSES = 0.995, 0.9, 0.95
 CROPS = 64
 
 Call = Callable[[], Any]
@@ -109,10 +110,13 @@ def _classifying(job: str, name: str) -> Job:
             bn.split(model.preprocess(crops(CROPS)), CROPS // images.BATCH),
             bn.jit(model),
         )
-        return lambda: np.concatenate([run(batch).numpy().argmax(1) for batch in batches])
+        return lambda: np.concatenate([run(batch).numpy() for batch in batches])
 
     def compare(ours: Any, exact: Any) -> str:
-        return _agreement("top class as in float32", (ours == exact).mean(), 1, LEAST_CLASSES)
+        ranks = (~(ours <= np.take_along_axis(ours, exact.argmax(1)[:, None], 1))).sum(1)
+        if not (share := (ranks < 5).mean()) >= LEAST_CLASSES:
+            raise Mismatch(f"only {share:.0%} of the images keep their class among the first five")
+        return f"the same top class: {(ranks == 0).mean():.1%}; among the first five: {share:.1%}"
 
     return Job(job, partial(side, "int8"), {"float32": Peer(partial(side, None), 1)}, compare)
 

@@ -206,6 +206,17 @@ def test_calibration_takes_texts_and_changes_nothing_in_the_model():
     assert any(name.endswith("_input_scales") for name in by_text.state_dict())
 
 
+@pytest.mark.usefixtures("unrounded")
+def test_a_masked_head_multiplies_by_the_packed_table(monkeypatch):
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "architectures": ["BertForMaskedLM"]}
+    model = bn.models.BERT({"vocab_size": 11, "num_hidden_layers": 1, **sizes}).eval()
+    small = bn.quantize(model, "int8")
+    assert small(TOKENS).shape == (2, 3, 11)
+    model.load_state_dict(as_floats(model, small))
+    monkeypatch.delattr(Quantized, "_shaped")
+    assert_close(small(TOKENS), model(TOKENS).numpy(), FLOAT32, 256)
+
+
 def test_the_summary_counts_the_scales_with_their_weight():
     lines = bn.quantize(Tied(64), "int8").summary(TOKENS).splitlines()
     assert lines[3].endswith("704  weight in int8, 748 bytes")

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 __all__ = ["MultiheadAttention", "RoPE"]
 
+_Operands = tuple[list[Tensor], list[Tensor]]
 # The names of the input projections' weights.
 _JOINED, _SEPARATE = ("in_proj_weight",), ("q_proj_weight", "k_proj_weight", "v_proj_weight")
 
@@ -124,7 +125,7 @@ class MultiheadAttention(Module):
         # A packed weight is not among the attributes, and reading it would unpack it.
         return _SEPARATE if vars(self).get("in_proj_weight", True) is None else _JOINED
 
-    def _operands(self, given: list[Tensor], names: Sequence[str]) -> tuple[list[Tensor], ...]:
+    def _operands(self, given: list[Tensor], names: Sequence[str]) -> _Operands:
         """Return the inputs and the weights of `_attend`."""
         return given, [getattr(self, name) for name in names]
 
@@ -132,7 +133,7 @@ class MultiheadAttention(Module):
 class QuantizedMultiheadAttention(Quantized, MultiheadAttention, plain=MultiheadAttention):
     """A `MultiheadAttention` that projects its inputs without unpacking the weights."""
 
-    def _operands(self, given: list[Tensor], names: Sequence[str]) -> tuple[list[Tensor], ...]:
+    def _operands(self, given: list[Tensor], names: Sequence[str]) -> _Operands:
         _check(given, [layout_of(self, name)[0][1] for name in names], self.batch_first)
         products = [functools.partial(linear_by, self, name) for name in names]
         return _projected(given, products, self.in_proj_bias, self.embed_dim), []

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from burnish import _core, nn
 from burnish._base import _arguments
 from burnish._core import Device, Tensor
 from burnish._errors import ArgumentError
-from burnish.models._compiled import compiled
+from burnish.models._compiled import compiled_for
 from burnish.models._evaluating import evaluating
 from burnish.models._jobs.batching import PACKED_PRICE, by_length
 from burnish.models._jobs.hook import Output, TextBatch
@@ -26,8 +25,6 @@ Part = tuple[list[int], Tensor]
 Finish = Callable[..., Tensor]
 
 _CPU_IMAGES, _GPU_IMAGES = 8, 64
-# Each model has its own, so that those which ran only once do not use up another's proofs.
-_COMPILED: weakref.WeakKeyDictionary[Any, Callable[..., Tensor]] = weakref.WeakKeyDictionary()
 
 
 def _compute(model: Any, output: Output, batch: Any, finish: Finish | None, *more: Any) -> Tensor:
@@ -47,9 +44,7 @@ class Runner:
             raise ArgumentError(op, f"expected a model with weights, got {type(model).__name__}")
         self.op, self.model, self.device = op, model, weight.device
         self._batch_size, self._verbose = batch_size, verbose
-        if model not in _COMPILED:
-            _COMPILED[model] = compiled(_compute)
-        self._compute = _COMPILED[model]
+        self._compute: Callable[..., Tensor] = compiled_for(model, _compute)
 
     def texts(
         self, output: Output, rows: Sequence[Row], finish: Finish | None = None, *more: Any
