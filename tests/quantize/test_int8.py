@@ -208,8 +208,8 @@ def test_calibration_takes_texts_and_changes_nothing_in_the_model():
 
 @pytest.mark.usefixtures("unrounded")
 def test_a_masked_head_multiplies_by_the_packed_table(monkeypatch):
-    sizes = {"hidden_size": 16, "num_attention_heads": 2, "architectures": ["BertForMaskedLM"]}
-    model = bn.models.BERT({"vocab_size": 11, "num_hidden_layers": 1, **sizes}).eval()
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
+    model = bn.models.BERT({"vocab_size": 11, **sizes}).set_head("fill-mask").eval()
     small = bn.quantize(model, "int8")
     assert small(TOKENS).shape == (2, 3, 11)
     model.load_state_dict(as_floats(model, small))
