@@ -91,3 +91,22 @@ def test_the_setting_reaches_compiled_and_exported_code(tmp_path):
 def test_an_unknown_setting_raises():
     with pytest.raises(bn.ArgumentError, match="quantized"), bn.precision(quantized="int4"):
         pass
+
+
+@pytest.mark.parametrize("rows", [1, 5, 150])
+def test_products_of_the_same_rows_give_the_same_bits_together(rows):
+    # Neighbours of one scheme share a launch. The copy of a reversed weight soon frees its memory.
+    schemes = ["q4_0"] * 4 + ["q8_0", "q8_0", "q4_0"]
+    weights = [random_weight(scheme, 333 - 47 * at, 9)[0] for at, scheme in enumerate(schemes)]
+    x = normal(rows, 9 * 32)
+
+    def of_copies(x, *weights):
+        return [product(scheme)(x, w[::-1]) for scheme, w in zip(schemes, weights, strict=True)]
+
+    def in_place(x, *weights):
+        return [product(scheme)(x, w) for scheme, w in zip(schemes, weights, strict=True)]
+
+    for function in (in_place, of_copies):
+        pairs = zip(compiled(function, x, *weights), eagerly(function, x, *weights), strict=True)
+        for together, alone in pairs:
+            assert_equal(together, alone.numpy())
