@@ -22,8 +22,8 @@ EXPORTS = {
     "bn": PACKAGE / "_array" / "compiled.py",
     "nn.functional": PACKAGE / "nn" / "functional" / "_compiled.py",
 }
-# The public function of this name is written in Python, around the core's.
-WRAPPED = {"round"}
+# The public functions of these names are written in Python, around the core's.
+WRAPPED = {"empty_cache", "round"}
 PARAMETERS = {
     "_Ints": "axes axis dilation kernel_size output_padding padding shape stride",
     "_DTypeLike": "dtype",

@@ -40,7 +40,6 @@ from burnish._core import device_info as device_info
 from burnish._core import devices as devices
 from burnish._core import divide as divide
 from burnish._core import empty as empty
-from burnish._core import empty_cache as empty_cache
 from burnish._core import empty_like as empty_like
 from burnish._core import equal as equal
 from burnish._core import erf as erf

@@ -1,14 +1,29 @@
-"""Choosing a device and a precision for a block of code."""
+"""Choosing a device and a precision for a block of code, and giving back a device's memory."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Literal
 
 from burnish import _core
 
-__all__ = ["autocast", "precision", "use_device"]
+__all__ = ["autocast", "empty_cache", "precision", "use_device"]
 
 _Precision = Literal["highest", "tf32"]
+
+# Each drops tensors that a part of Burnish keeps only to save time.
+CACHE_CLEARERS: list[Callable[[], None]] = []
+
+
+def empty_cache() -> None:
+    """Return the memory that is kept for reuse to the system, on every device.
+
+    That includes the keys and values that language models keep from one call to the next.
+
+    >>> bn.empty_cache()
+    """
+    for clear in CACHE_CLEARERS:
+        clear()
+    _core.empty_cache()
 
 
 @contextmanager

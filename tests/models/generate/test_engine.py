@@ -248,3 +248,12 @@ def test_calls_do_not_grow_the_cache_and_a_large_one_is_not_kept(
     monkeypatch.setattr("burnish.models._engine.decoder._KEPT", 0)
     model.generate(ids(200), max_new_tokens=2)
     assert bn.memory_stats()["in_use"] <= held[0] - 7 * PAGE
+
+
+def test_empty_cache_frees_the_pages_that_a_model_has_kept(llama):
+    model = llama.load()
+    reply = model.generate(ids(200), max_new_tokens=2)
+    held = bn.memory_stats()["in_use"]
+    bn.empty_cache()
+    assert bn.memory_stats()["in_use"] <= held - 7 * PAGE
+    assert model.generate(ids(200), max_new_tokens=2) == reply

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from burnish import _core
+from burnish._base._devices import CACHE_CLEARERS
 from burnish._core import Tensor
 from burnish._errors import ArgumentError
 from burnish._jit.steady import Steady
@@ -33,6 +34,7 @@ _WIDE_TABLE = 256
 Part = tuple[Sequence, int]
 
 _kept: weakref.WeakKeyDictionary[Any, Decoder] = weakref.WeakKeyDictionary()
+CACHE_CLEARERS.append(_kept.clear)
 
 
 class Decoder:
