@@ -73,3 +73,15 @@ def test_nothing_outside_the_pool_is_read():
     np.testing.assert_allclose(found.numpy(), 1, rtol=1e-6)
     with raises(bn.ShapeError, "paged_attention"):
         _core.paged_attention(query, pool, pool, [[0]], [0], 65, None, None)
+
+
+@pytest.mark.parametrize("queries", [1, 20])
+def test_where_pages_lie_changes_no_bit(queries):
+    query, pools, pages = case(queries, [300], 16, np.float32)
+    order = rng_for(queries).permutation(pages.size + 1)
+    moved = [x.reshape(SHARED, len(order), -1)[:, order].reshape(x.shape) for x in pools]
+    first, second = (
+        _core.paged_attention(query, *own, table, [300], 16, None, None).numpy()
+        for own, table in ((pools, pages), (moved, order.argsort()[pages]))
+    )
+    np.testing.assert_array_equal(first, second)

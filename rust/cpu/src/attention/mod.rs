@@ -234,7 +234,9 @@ impl<T: Float> Panel<'_, T> {
 
     /// Cuts `keys` into runs that lie in order in the key and the value. Each comes as its place
     /// among `keys`, its length, and its first row there.
-    unsafe fn runs(&self, keys: Range<usize>) -> impl Iterator<Item = [usize; 3]> {
+    ///
+    /// A sum over the keys has to go `by_page`, or its rounding would depend on where the pages lie.
+    unsafe fn runs(&self, keys: Range<usize>, by_page: bool) -> impl Iterator<Item = [usize; 3]> {
         let paging = self.plan.paging.zip(self.matrix::<u64>(Role::Pages, 0));
         let mut next = keys.start;
         std::iter::from_fn(move || {
@@ -245,7 +247,8 @@ impl<T: Float> Panel<'_, T> {
                 // SAFETY: the caller's contract, and the table names every key.
                 let page = |at: usize| unsafe { *table.at(0, at) }.min(last as u64) as usize;
                 let (place, pages) = (first / size, keys.end.div_ceil(size));
-                let gap = (place + 1..pages).find(|&at| page(at) != page(place) + at - place);
+                let gap =
+                    (place + 1..pages).find(|&at| by_page || page(at) != page(place) + at - place);
                 (row, next) = (page(place) * size + first % size, gap.map_or(next, |at| at * size));
             }
             Some([first - keys.start, next - first, row])
@@ -282,7 +285,7 @@ impl<T: Float> Panel<'_, T> {
             for first in (start as usize..end as usize).step_by(KEYS) {
                 let keys = first..(end as usize).min(first + KEYS);
                 let query = self.start(Role::Query, self.rows.start);
-                for [at, len, row] in self.runs(keys.clone()) {
+                for [at, len, row] in self.runs(keys.clone(), false) {
                     let (key, scores) = (self.start(Role::Key, row), self.scores.add(at).cast());
                     plan.scores.run([len, plan.key_width, count], key, query, scores, false);
                 }
@@ -361,7 +364,7 @@ impl<T: Float> Panel<'_, T> {
                     scale(&shrinkage);
                 }
                 let output = self.start(Role::Output, rows().start);
-                for [at, len, row] in self.runs(keys) {
+                for [at, len, row] in self.runs(keys, true) {
                     let (odds, value) = (tile.scores.add(at).cast(), self.start(Role::Value, row));
                     sum.run([rows().len(), len, plan.value_width], odds, value, output, has_sums);
                     has_sums = true;

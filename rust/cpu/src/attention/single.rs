@@ -65,10 +65,10 @@ impl<T: Float> Single<T> {
                 let (count, start) = (KEYS.min(limit - first), panel.scores.cast::<T>());
                 if row == 0 && panel.head.is_multiple_of(plan.group) {
                     panel
-                        .runs(first..first + count)
+                        .runs(first..first + count, false)
                         .for_each(|[_, len, row]| prefetch(panel, row, len));
                 }
-                for [at, len, row] in panel.runs(first..first + count) {
+                for [at, len, row] in panel.runs(first..first + count, false) {
                     let key = panel.start(Role::Key, row);
                     self.scores.run([1, plan.key_width, len], query, key, start.add(at), false);
                 }
@@ -84,7 +84,7 @@ impl<T: Float> Single<T> {
                 (peak, total) = (found[0], total * shrinkage + found[1]);
                 if !output.is_null() {
                     scale(shrinkage);
-                    for [at, len, row] in panel.runs(first..first + count) {
+                    for [at, len, row] in panel.runs(first..first + count, true) {
                         let value = panel.start(Role::Value, row);
                         self.sums.run(
                             [1, len, plan.value_width],
