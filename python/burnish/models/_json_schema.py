@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -39,6 +39,14 @@ _UNENFORCED = (
 _VACUOUS = {"uniqueItems": False, "propertyNames": {"type": "string"}}
 _NEEDLESS = ("$schema", "$id", "deprecated", "contentSchema")
 _LOOKAROUND = re.compile(r"\(\?<?[=!]|(?<!\\)\\[1-9bB]")
+# A class of characters in a pattern, an escape, or any other character.
+_ATOM = re.compile(r"\[(?:\[:\w+:]|\\.|[^][\\])+]|\\[xuU]\{\w+}|\\x\w\w|\\u\w{4}|\\.|.", re.S)
+# What `llguidance` would write with \u, and so leaves out without a word; and that in a pattern.
+_CONTROL = re.compile(r"[\0-\7\v\x0e-\x1f\x7f]")
+_ESCAPED_CONTROL = re.compile(r"\\[av]|\\[xuU]\{?0*(?i:[0-7bef]|1[0-9a-f]|7f)}?")
+# Its own dates have a 29th of February in every year.
+_LEAP_YEAR = "[0-9]{2}(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00"
+_REAL_DAY = f"^([0-9]{{4}}-(0[13-9]|1|02-([01]|2[0-8]))|({_LEAP_YEAR})-02-29)"
 
 
 def _stem(keyword: str) -> str:
@@ -176,6 +184,13 @@ class _Checker:
                 del node[key]
             elif key in _BOUNDS and _is_inexact(value):
                 node[key] = _BOUNDS[key] * _MAX_EXACT
+            elif key == "pattern" and isinstance(value, str):
+                node[key] = _with_exact_classes(value)
+            elif key == "patternProperties" and isinstance(value, dict):
+                node[key] = {_with_exact_classes(name): inner for name, inner in value.items()}
+        others = node.get("allOf", [])
+        if node.get("format") in ("date", "date-time") and isinstance(others, list):
+            node["allOf"] = [*others, {"pattern": _REAL_DAY}]
         if "anyOf" not in node and isinstance(node.get("oneOf"), list):
             self._untangle(node, path)
 
@@ -214,21 +229,46 @@ def _unenforceable(key: str, value: Any, node: dict[str, Any]) -> str | None:
         return f"has the unknown keyword {key!r}; did you mean {_BY_STEM[_stem(key)]!r}?"
     if key == "pattern" and isinstance(value, str) and _LOOKAROUND.search(value):
         return f"has the pattern {value!r:.80}, and no grammar can look around or refer back"
+    if _spells_control(key, value):
+        return f"has a control character in {key!r}, and a reply has no \\u escapes; remove it"
     # A grammar cannot keep a name from coming twice, which would count once.
     if key == "minProperties" and isinstance(value, int) and value > len(_required(node)) + 1:
         return f"has minProperties {value}, which cannot be enforced; list the names in 'required'"
     is_far_bound = key in _BOUNDS and _is_inexact(value) and (value > 0) != (_BOUNDS[key] > 0)
-    if is_far_bound or (key in ("const", "enum") and _holds_inexact(value)):
+    if is_far_bound or (key in ("const", "enum") and _holds(_is_inexact, value)):
         return f"has a number in {key!r} that is beyond ±(2**53 - 1); ask for a string instead"
     return None
+
+
+def _with_exact_classes(pattern: str) -> str:
+    """Take NUL, which no reply holds, out of each class of characters.
+
+    `llguidance` adds the quote and the backslash to one that has all control characters.
+    """
+    return _ATOM.sub(lambda x: rf"[{x[0]}&&[^\x00]]" if _is_class(x[0]) else x[0], pattern)
+
+
+def _is_class(atom: str) -> bool:
+    return atom[0] == "[" and len(atom) > 1
+
+
+def _spells_control(key: str, value: object) -> bool:
+    if key in ("const", "enum"):
+        return _holds(lambda x: isinstance(x, str) and bool(_CONTROL.search(x)), value)
+    if key not in ("pattern", "patternProperties"):
+        return False
+    patterns = [value] if key == "pattern" else [name for name, _ in _entries(value)]
+    atoms = (atom for each in patterns if isinstance(each, str) for atom in _ATOM.findall(each))
+    bare = (atom[1:-1] if _is_class(atom) else atom for atom in atoms)
+    return any(_CONTROL.fullmatch(each) or _ESCAPED_CONTROL.fullmatch(each) for each in bare)
 
 
 def _is_inexact(value: object) -> bool:
     return isinstance(value, int | float) and abs(value) > _MAX_EXACT
 
 
-def _holds_inexact(value: object) -> bool:
-    return _is_inexact(value) or any(_holds_inexact(inner) for _, inner in _entries(value))
+def _holds(is_it: Callable[[object], bool], value: object) -> bool:
+    return is_it(value) or any(is_it(key) or _holds(is_it, x) for key, x in _entries(value))
 
 
 def _member_count(value: object) -> int:

@@ -249,7 +249,8 @@ class Matcher:
 
     def _dead_end(self) -> ArgumentError:
         reason = "no token can continue the reply: the vocabulary lacks a character that the schema"
-        return ArgumentError(self._op, f"{reason} needs, or no value satisfies the schema")
+        other = "or no value that starts like this satisfies the schema"
+        return ArgumentError(self._op, f"{reason} needs, {other}")
 
 
 def allowed(mask: Tensor, vocab_size: int) -> Tensor:

@@ -1,8 +1,11 @@
 """Output that is held to a JSON schema, against the `jsonschema` package."""
 
+import calendar
 import gc
+import itertools
 import json
 import random
+import re
 import sys
 import weakref
 from typing import Annotated, Literal
@@ -61,6 +64,55 @@ def test_random_texts_follow_random_schemas(tokenizer, seed):
         text = "".join(map(grammar.text_stream(tokenizer).push, tokens))
         assert text.strip() == tokenizer.decode(tokens).strip()
         jsonschema.validate(json.loads(text), schema, format_checker=jsonschema.FormatChecker())
+
+
+def acceptor(schema):
+    tokenizer, grammar = byte_level(), json_grammar("test", schema)
+    size = tokenizer.backend.get_vocab_size()
+    stop = next(token for token in range(size) if not tokenizer.decode([token]))
+    matcher = grammar.matcher("test", tokenizer, size, [stop])
+
+    def accepts(value):
+        ids = tokenizer.encode(json.dumps(value, ensure_ascii=False), add_special_tokens=False)
+        return matcher.allowed_prefix([*ids, stop]) > len(ids)
+
+    return accepts
+
+
+@pytest.mark.parametrize(
+    "atom", ['[^"]', r"[^\\]", r'[^-"\]<>]', r"[\x00-\x1f]", r"[^\n]", r'\[|[a"]', ".", r"\S"]
+)
+def test_a_class_of_characters_takes_its_own_and_no_others(atom):
+    pattern, characters = f"^({atom})$", 'a"\\\n\t -][é'
+    expected = [x for x in characters if re.fullmatch(pattern, x)]
+    assert list(filter(acceptor({"type": "string", "pattern": pattern}), characters)) == expected
+    names = {"patternProperties": {pattern: {}}, "additionalProperties": False}
+    accepts = acceptor({"type": "object"} | names)
+    assert [x for x in characters if accepts({x: 1})] == expected
+
+
+@pytest.mark.parametrize(("form", "rest"), [("date", ""), ("date-time", "T01:02:03Z")])
+def test_dates_are_those_of_the_calendar(form, rest):
+    accepts = acceptor({"type": "string", "format": form})
+    for year, month in itertools.product((1900, 2000, 2016, 2023, 2024, 2100), (1, 2, 4, 12)):
+        days = [
+            day for day in (1, 19, 28, 29, 30, 31) if accepts(f"{year}-{month:02}-{day:02}{rest}")
+        ]
+        assert days == [1, 19, *range(28, calendar.monthrange(year, month)[1] + 1)]
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"const": "a\x1bb"},
+        {"enum": [1, {"k": ["\x7f"]}]},
+        {"const": {"\0": 1}},
+        *({"pattern": f"^a{x}$"} for x in ("\x01", r"\x1B", r"[\u001b]", r"\v", r"\x{0}")),
+    ],
+)
+def test_a_control_character_is_refused_and_not_left_out(schema):
+    with pytest.raises(bn.ArgumentError, match="control character"):
+        json_grammar("test", schema)
 
 
 class Cat(pydantic.BaseModel):
