@@ -137,6 +137,11 @@ def test_offsets_count_characters_from_the_start_of_the_prompt(complete, twins):
     biases = dict.fromkeys(map(str, twins.ids("ab")), 100)
     (choice,) = complete(prompt="Grüß", logit_bias=biases, max_tokens=3, logprobs=0).choices
     assert (choice.logprobs.tokens, choice.logprobs.text_offset) == (list(choice.text), [4, 5, 6])
+    tokenizer = twins.ours.tokenizer
+    special = {str(next(iter(tokenizer.backend.get_added_tokens_decoder()))): 100}
+    options = {"logit_bias": special, "max_tokens": 2, "extra_body": {"ignore_eos": True}}
+    (choice,) = complete(prompt="a", logprobs=0, **options).choices
+    assert (choice.text, choice.logprobs.text_offset) == ("", [1, 1])
 
 
 def test_several_prompts_with_echo_in_a_stream(server, complete, twins):

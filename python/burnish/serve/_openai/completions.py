@@ -71,12 +71,15 @@ class TextCompletions(Generating):
         for token, own, top in zip(reply.tokens, reply.logprobs, reply.top_logprobs, strict=True):
             # The token that came is always listed.
             tops.append({self._name(i): finite(x) for i, x in (top | {token: own}).items()})
-        offsets = self._offsets[index]
+        offsets, decode = self._offsets[index], self._model.tokenizer.decode
+        # The text leaves out special tokens.
+        is_shown = (decode([x]) == decode([x], skip_special_tokens=False) for x in reply.tokens)
+        shown = (self._spelling(x) * it for x, it in zip(reply.tokens, is_shown, strict=True))
         return {
             "tokens": list(map(self._name, reply.tokens)),
             "token_logprobs": list(map(finite, reply.logprobs)),
             "top_logprobs": tops,
-            "text_offset": [offsets.of(self._spelling(token)) for token in reply.tokens],
+            "text_offset": list(map(offsets.of, shown)),
         }
 
     def _name(self, token: int) -> str:

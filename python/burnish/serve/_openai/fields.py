@@ -84,10 +84,10 @@ class Fields:
         return Refusal(f"expected {path} to be {expected}, got {got}", param=path)
 
 
-def check_count(name: str, count: int, most: int) -> None:
+def check_count(name: str, count: int, most: int, flag: str = "--max-rows") -> None:
     """Refuse a request with no rows, or with more than one request may have."""
     if not 0 < count <= most:
-        remedy = "; send fewer at a time, or raise --max-rows" if count else ""
+        remedy = f"; send fewer at a time, or raise {flag}" if count else ""
         raise Refusal(f"expected from 1 to {most} rows for {name}, got {count}{remedy}", param=name)
 
 

@@ -69,8 +69,9 @@ class Generating:
 
     def _add_prompts(self, name: str, prompts: list[Any], **options: Any) -> None:
         limits = self._stepper.limits
-        most = min(limits.max_rows, limits.max_batch_size + limits.max_queue_size)
-        check_count(name if len(prompts) != 1 else "n", len(prompts) * self._copies, most)
+        name, count = name if len(prompts) != 1 else "n", len(prompts) * self._copies
+        check_count(name, count, limits.max_rows)
+        check_count(name, count, limits.max_batch_size + limits.max_queue_size, "--max-queue-size")
         for prompt in prompts:
             self._requests += self._stepper.engine.requests(
                 OP, prompt, n=self._copies, **self._options, **options
