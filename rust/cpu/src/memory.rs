@@ -14,6 +14,8 @@ use crate::packed::{self, Reads};
 
 /// From here on, a request is checked against the machine's memory.
 const LARGE: usize = 4 << 20;
+/// From here on sizes are finer, since a block's spare end takes memory if it lies in a huge page.
+const FINE: usize = 128 << 10;
 /// The pool may always keep this much. Beyond it, it keeps no more than the peak in use.
 const MIN_KEPT: usize = 64 << 20;
 
@@ -37,9 +39,11 @@ struct Class {
 }
 
 impl Pool {
+    /// A block of `size`, or of one of the next few sizes if those are fine.
     fn take(&mut self, size: usize) -> Option<Block> {
-        let block = self.classes.get_mut(class_of(size))?.blocks.pop()?;
-        self.kept -= size;
+        let classes = self.classes.get_mut(class_of(size)..)?.iter_mut();
+        let block = classes.take(if size < FINE { 1 } else { 4 }).find_map(|it| it.blocks.pop())?;
+        self.kept -= block.size;
         Some(block)
     }
 
@@ -68,12 +72,14 @@ impl Pool {
 
 pub struct Pooled {
     block: Option<Block>,
+    /// What it counts as, whichever block happened to be at hand.
+    size: usize,
     pub reads: Reads,
 }
 
 impl Storage for Pooled {
     fn bytes(&self) -> usize {
-        self.block.as_ref().map_or(0, |block| block.size)
+        self.size
     }
 
     fn host(&self) -> Option<*mut u8> {
@@ -97,7 +103,7 @@ impl Drop for Pooled {
     fn drop(&mut self) {
         self.reads.reset();
         if let Some(block) = self.block.take() {
-            IN_USE.fetch_sub(block.size, Relaxed);
+            IN_USE.fetch_sub(self.size, Relaxed);
             POOL.lock().put(block);
         }
     }
@@ -124,24 +130,24 @@ pub fn borrow(owner: impl AsRef<[u8]> + Send + 'static) -> Buffer {
     Arc::new(Borrowed(Bytes::from_owner(owner)))
 }
 
-/// Rounds up to one of eight sizes between powers of two, so that near sizes share blocks.
+/// Rounds up to one of 8 sizes between powers of two, or of 32, so that near sizes share blocks.
 fn size_class(bytes: usize) -> Option<usize> {
-    let bytes = bytes.max(ALIGN);
-    bytes.checked_next_multiple_of((1 << (bytes.ilog2() - 3)).max(ALIGN))
+    let (bytes, steps) = (bytes.max(ALIGN), if bytes < FINE { 3 } else { 5 });
+    bytes.checked_next_multiple_of((1 << (bytes.ilog2() - steps)).max(ALIGN))
 }
 
 /// A small number for each size that [`size_class`] gives.
 fn class_of(size: usize) -> usize {
-    let shift = size.ilog2() as usize - 3;
-    8 * shift + (size >> shift & 7)
+    let shift = size.ilog2() as usize - 5;
+    32 * shift + (size >> shift & 31)
 }
 
 pub fn allocate(bytes: usize) -> Result<Buffer> {
     let found = size_class(bytes).and_then(|size| {
         let kept = POOL.lock().take(size);
-        kept.or_else(|| grow(size))
+        kept.or_else(|| grow(size)).zip(Some(size))
     });
-    let block = found.ok_or_else(|| {
+    let (block, size) = found.ok_or_else(|| {
         let in_use = IN_USE.load(Relaxed);
         error!(
             OutOfMemory,
@@ -151,11 +157,11 @@ pub fn allocate(bytes: usize) -> Result<Buffer> {
             requested = bytes, in_use = in_use
         )
     })?;
-    let in_use = IN_USE.fetch_add(block.size, Relaxed) + block.size;
+    let in_use = IN_USE.fetch_add(size, Relaxed) + size;
     if in_use > PEAK.load(Relaxed) {
         PEAK.fetch_max(in_use, Relaxed);
     }
-    Ok(Arc::new(Pooled { block: Some(block), reads: Reads::default() }))
+    Ok(Arc::new(Pooled { block: Some(block), size, reads: Reads::default() }))
 }
 
 fn grow(size: usize) -> Option<Block> {
