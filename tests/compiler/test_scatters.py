@@ -54,6 +54,8 @@ def test_an_error_in_the_write_or_after_it_changes_nothing(context, at, read):
     rows, columns, step = writer()
     compiled = bn.jit(step)
     compiled(*arguments([1, 2, 3], [0]))
+    # Zeros are put back in another way than other values.
+    rows[4] = 0
     before = rows.numpy(), columns.numpy()
     with context(), pytest.raises(bn.IndexOutOfRange):
         compiled(*arguments(at, read))

@@ -20,6 +20,8 @@ DRIVER = "from gpu import simulator; driver = simulator.Driver()\n"
         [
             "gpu/test_large_kernels.py",
             "gpu/test_products.py",
+            "nn/test_attention_paged.py::test_pools_may_have_their_heads_side_by_side",
+            "nn/test_attention_paged.py::test_nothing_outside_the_pool_is_read",
             "quantize/test_kernels.py::test_products_of_any_number_of_rows",
         ],
         [
