@@ -50,10 +50,21 @@ def test_a_broken_condition_is_named(name, tmp_path):
 def test_what_has_a_value_for_every_usual_size_is_not_checked(tmp_path):
     def function(x):
         n = len(x)
-        return x * n**-0.5 / math.sqrt(2 * n + 1) / (n * n), bn.ones(3, bn.int32) * (n - 6)
+        return x * n**-0.5 / math.sqrt(2 * n + 1) / (n * n), bn.ones(3, bn.int64) * (n - 6)
 
     exported = check_batches(function, rows, tmp_path)
     assert not [node for node in exported.graph.node if node.name.startswith("expected")]
+
+
+def test_a_product_of_two_sizes_does_not_wrap_around(tmp_path):
+    def function(a, b):
+        return bn.full((), len(a) * len(b), bn.int32)
+
+    axes = {"a": {0: "n"}, "b": {0: "m"}}
+    exported = Exported(function, [*rows(4), *rows(5)], tmp_path, dynamic_axes=axes)
+    assert exported(*rows(40_000), *rows(50_000))[0] == 2_000_000_000
+    with pytest.raises(InvalidArgument, match="to be int32"):
+        exported(*rows(50_000), *rows(50_000))
 
 
 def test_axes_of_one_name_must_have_one_size(tmp_path):

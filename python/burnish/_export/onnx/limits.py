@@ -13,7 +13,7 @@ import numpy as np
 from burnish._export.onnx.formulas import Call, Condition, Formulas, Number, Polynomial, is_positive
 from burnish._export.onnx.source import Graph
 
-# No check is made of what fits as long as any one size is up to this, and the others are small.
+# No check is made of what fits 62 bits while any one size is up to this, and the others are small.
 _LONG, _SHORT = 2.0**24, 2.0
 _INTEGER_BITS = 62
 # No power up to this of a positive integer overflows.
@@ -40,9 +40,9 @@ def conditions(formulas: Formulas, graph: Graph) -> Iterator[Condition]:
         if not isinstance(value, Polynomial) or dtype == "int64":
             continue
         low, high, text = np.iinfo(dtype).min, np.iinfo(dtype).max, texts[value]
-        if not is_positive(value) and not reach[value] <= -low:
+        if not is_positive(value):
             yield Condition(low, "le", value, f"{text} >= {low}, to be {dtype}")
-        if dtype != "uint64" and not reach[value] <= high:
+        if dtype != "uint64":
             yield Condition(value, "le", high, f"{text} <= {high}, to be {dtype}")
 
 
