@@ -165,3 +165,23 @@ def test_every_half_converts_exactly_and_ties_round_to_even(half, run):
         ties = singles[:-1] / 2 + singles[1:] / 2
         near = np.concatenate([ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf)])
     assert_equal(run(lambda x: x.astype(half), near), near, half, signed_zeros=True)
+
+
+@in_both_modes
+@pytest.mark.parametrize("half", FLOATS[:2], ids=str)
+def test_a_float64_beside_a_tie_rounds_to_the_nearer_half(half, run):
+    halves = np.arange(2**15, dtype=np.uint16).view(half)
+    exact = cast(halves, FLOAT64)
+    exact = exact[np.isfinite(exact)]
+    ties = exact[:-1] / 2 + exact[1:] / 2
+    near = np.concatenate([np.nextafter(ties, 0), np.nextafter(ties, np.inf)])
+    nearer = np.concatenate([exact[:-1], exact[1:]])
+    near, nearer = (np.concatenate([x, -x]) for x in (near, nearer))
+    found = run(lambda x: x.astype(half), near)
+
+    def check(_, finish):
+        kept = finish(near, half)
+        assert_equal(found, np.where(kept == 0, kept, nearer), half, signed_zeros=True)
+
+    check_or_flushed(check, [])
+    assert_equal(bn.asarray(near[::97].tolist(), dtype=half), nearer[::97], half)

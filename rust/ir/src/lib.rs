@@ -29,7 +29,7 @@ pub use fits::{ERF_FAR, ERF_NEAR};
 pub use kernel::{Fused, Level, Step, StepOp};
 pub use layout::{Axes, Dims, Layout, Strides};
 pub use ops::*;
-pub use scalar::{Number, Scalar, f16_from_f64};
+pub use scalar::{Number, Scalar, round_to_odd};
 pub use scheme::Scheme;
 pub use serial::FloatBits;
 pub use size::*;

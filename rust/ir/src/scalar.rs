@@ -67,15 +67,15 @@ impl fmt::Display for Number {
     }
 }
 
-/// Rounds once, as NumPy does. The way through float32 would round twice, so that step rounds to
-/// the odd neighbour, which keeps track of whether it was exact.
-pub fn f16_from_f64(x: f64) -> f16 {
+/// The step from float64 on the way to a half. The odd neighbour keeps track of whether it was
+/// exact, so the two steps together round once.
+pub fn round_to_odd(x: f64) -> f32 {
     let near = x as f32;
     if f64::from(near) == x || !near.is_finite() {
-        return f16::from_f32(near);
+        return near;
     }
     let towards_zero = near.to_bits() - u32::from(f64::from(near).abs() > x.abs());
-    f16::from_f32(f32::from_bits(towards_zero | 1))
+    f32::from_bits(towards_zero | 1)
 }
 
 /// One element of a real dtype, held as its bits, so that equality is exact for NaN and -0.0.
@@ -90,8 +90,8 @@ impl Scalar {
     pub fn new(number: Number, dtype: DType) -> Scalar {
         let bits = match (dtype, number) {
             (DType::Bool, _) => u64::from(!number.is_zero()),
-            (DType::F16, _) => f16_from_f64(number.to_f64()).to_bits().into(),
-            (DType::BF16, _) => bf16::from_f32(number.to_f64() as f32).to_bits().into(),
+            (DType::F16, _) => f16::from_f32(round_to_odd(number.to_f64())).to_bits().into(),
+            (DType::BF16, _) => bf16::from_f32(round_to_odd(number.to_f64())).to_bits().into(),
             (DType::F32, _) => (number.to_f64() as f32).to_bits().into(),
             (DType::F64, _) => number.to_f64().to_bits(),
             (_, Number::Int(x)) => x as u64,

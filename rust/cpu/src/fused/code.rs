@@ -251,8 +251,10 @@ impl Builder<'_> {
                     // A real copy: a pointer into an input would not survive a store over it.
                     return self.call(level, dtype, loops::cast(from, dtype), &[a]);
                 }
-                let via =
-                    if (from, dtype) == (DType::F64, DType::F16) { from } else { dtype.widened() };
+                let via = match (from, dtype) {
+                    (DType::F64, DType::F16 | DType::BF16) => from,
+                    _ => dtype.widened(),
+                };
                 let a = self.convert(level, a, from, via);
                 self.convert(level, a, via, dtype)
             }

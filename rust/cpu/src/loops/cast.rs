@@ -1,20 +1,21 @@
 //! Loops that change dtype, and the one that makes indices.
 
-use burnish_ir::{DType, f16_from_f64};
+use burnish_ir::{DType, round_to_odd};
 use half::f16;
 
 use super::{Loop, LoopArgs, map, with_type};
 use crate::simd::{self, Isa, Routine, lanes};
 use crate::widening::{from_float16, to_bfloat16};
 
-/// A half converts only to float32, and only from float32 or, for float16, from float64.
+/// A half converts only to float32, and only from float32 or float64.
 pub fn cast(from: DType, to: DType) -> Loop {
     match (from, to) {
         (DType::F16, DType::F32) => simd::select::<WidenFloat16>(),
         (DType::F32, DType::F16) => simd::select::<NarrowFloat16>(),
-        (DType::F64, DType::F16) => map!(f64 => u16, |x| f16_from_f64(x).to_bits()),
+        (DType::F64, DType::F16) => map!(f64 => u16, |x| f16::from_f32(round_to_odd(x)).to_bits()),
         (DType::BF16, DType::F32) => map!(u16 => f32, |x| f32::from_bits(u32::from(x) << 16)),
         (DType::F32, DType::BF16) => map!(f32 => u16, |x| to_bfloat16(x)),
+        (DType::F64, DType::BF16) => map!(f64 => u16, |x| to_bfloat16(round_to_odd(x))),
         (_, DType::Bool) => {
             with_type!(super::stored(from), numbers, T => map!(T => u8, |x| u8::from(x != 0 as T)))
         }

@@ -31,7 +31,7 @@ pub fn operand_from_half(bits: Var, half: DType) -> Var {
 
 /// The bits of the nearest half, in a uint32.
 pub fn to_half(x: Var, half: DType) -> Var {
-    let x = if x.dtype == F64 && half != BF16 { round_to_odd(x) } else { x.to(F32) };
+    let x = if x.dtype == F64 { round_to_odd(x) } else { x.to(F32) };
     if capabilities().is_ampere {
         return to_halves([x, x.like(0.0)], half, false);
     }
