@@ -177,7 +177,7 @@ def test_freezing_between_calls_stops_a_compiled_step_from_writing():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads resident memory from /proc")
-def test_memory_is_flat_over_a_thousand_compiled_steps():
+def test_memory_is_flat_over_two_thousand_compiled_steps():
     # In a process of its own, where no memory freed by other tests can absorb a leak.
     script = """
 import ctypes
@@ -189,7 +189,7 @@ from burnish import nn, optim
 model = nn.Sequential(
     nn.Conv2d(1, 8, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Dropout(), nn.Linear(392, 10)
 )
-opt = optim.AdamW(model, lr=optim.cosine(1e-3, 1100))
+opt = optim.AdamW(model, lr=optim.cosine(1e-3, 2200))
 rng = np.random.default_rng(0)
 loader = bn.data.Loader((rng.random((1600, 1, 16, 16)), rng.integers(10, size=1600)), 32)
 
@@ -205,7 +205,7 @@ class Heap(ctypes.Structure):
 libc = ctypes.CDLL(None)
 libc.mallinfo2.restype = Heap
 for _ in range(6):
-    for _ in range(4):
+    for _ in range(8):
         for x, y in loader:
             step(x, y).item()
     libc.malloc_trim(0)
@@ -221,7 +221,7 @@ for _ in range(6):
     output = subprocess.check_output([sys.executable, "-c", script], text=True, env=variables)
     growth = np.diff([np.array(line.split(), int) for line in output.splitlines()], axis=0)
     steps, in_use, reserved, allocated, _ = growth.sum(axis=0)
-    assert (steps, in_use, reserved) == (1000, 0, 0)
+    assert (steps, in_use, reserved) == (2000, 0, 0)
     assert allocated < 2**17
     # A leak shows in each stretch, while the pages that small blocks hold come and go.
-    assert np.median(growth[:, -1]) * len(growth) < 2**20
+    assert np.median(growth[:, -1]) * len(growth) / steps < 2**20 / 1000
