@@ -49,7 +49,7 @@ def load_model(arguments: argparse.Namespace, name: str | None = None) -> Any:
     from burnish import models
     from burnish._quantize import quantize
 
-    model = models.load(name or arguments.model, device=arguments.device)
+    model = models.load(arguments.model if name is None else name, device=arguments.device)
     return quantize(model, arguments.quantize) if arguments.quantize else model
 
 

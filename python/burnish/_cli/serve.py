@@ -8,12 +8,12 @@ import os
 import re
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from burnish import _core
 from burnish._base import _arguments
 from burnish._base._extras import import_extra
-from burnish._cli.generate import load_model
+from burnish._cli.generate import draft_of, load_model
 from burnish._errors import ArgumentError, BurnishError
 from burnish._io._files import unreadable
 from burnish.serve._logs import RateLimit
@@ -121,14 +121,10 @@ def _of_model(arguments: argparse.Namespace, limits: Limits, token: str | None) 
     _refuse(arguments, "a program, not a pretrained model", "independent_rows")
     cache = None if arguments.cache_mb is None else _bytes("--cache-mb", arguments.cache_mb)
 
-    def loaded(source: str) -> Any:
-        return load_model(argparse.Namespace(**vars(arguments), model=source))
-
-    model, draft = loaded(source := arguments.file), arguments.draft
+    model = load_model(arguments, source := arguments.file)
     if not writes_text(model):
         _refuse(arguments, f"a language model, not {type(model).__name__}", "cache_mb", "draft")
-    if draft not in (None, "ngram"):
-        draft = loaded(draft)
+    draft = draft_of(arguments)
     # Loading and quantizing leave several times the model's size reserved.
     _core.empty_cache()
     name = arguments.name or source

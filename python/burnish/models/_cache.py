@@ -62,7 +62,7 @@ class Paged:
             q.astype(keys.dtype),
             keys,
             values,
-            None if bias is None else bias.astype(keys.dtype),
+            bias.astype(keys.dtype),
             is_causal=True,
             scale=scale,
             enable_gqa=True,

@@ -148,13 +148,17 @@ class Track:
     segments: list[Segment] = dataclasses.field(default_factory=list)
 
 
+def hears(model: object) -> bool:
+    return hasattr(type(model), "_spectrogram")
+
+
 class Transcription:
     """One call's checked options."""
 
     def __init__(
         self, model: Any, language: Any, task: Any, timestamps: bool, num_beams: int | None
     ) -> None:
-        if not hasattr(type(model), "_spectrogram"):
+        if not hears(model):
             reason = f"expected a model of speech, such as Whisper, got {type(model).__name__}"
             raise ArgumentError(_OP, reason)
         if _core.in_transform():

@@ -104,10 +104,10 @@ class Engine:
     def requests(
         self, op: str, prompt: Any, n: int = 1, chat: bool = False, **keywords: Any
     ) -> list[Request]:
-        """Return `n` checked requests for a prompt. With `chat`, it is a rendered chat."""
+        """Return `n` checked requests for a prompt. With `chat`, it is the tokens of a chat."""
         model, n = self._model, _arguments.integer(op, "n", n, low=1)
         options = seeded(read_options(op, model, keywords))
-        ids, chat = prompt_ids(op, model, prompt, is_rendered=chat), chat or is_chat(prompt)
+        ids, chat = prompt_ids(op, model, prompt), chat or is_chat(prompt)
         room = max(self._cache.limit // options.num_beams - 1, 0) * PAGE
         return [request_for(op, model, options, ids, i, True, chat, room) for i in range(n)]
 
@@ -146,7 +146,7 @@ class Engine:
         return {name: self._batch.counts[name] for name in _COUNTERS.split()} | {
             "running": len(self._batch.running),
             "waiting": len(self._waiting),
-            "cache_bytes": sum(pool.size * pool.page_bytes for pool in pools),
+            "cache_bytes": sum(each.cache.nbytes for each in self._decoders),
             "cache_used_bytes": sum(max(pool.used, 0) * pool.page_bytes for pool in pools),
             "cache_budget_bytes": self._cache.limit * self._page_bytes,
         }

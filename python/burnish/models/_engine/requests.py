@@ -109,16 +109,12 @@ def is_chat(prompt: object) -> bool:
     return is_list and len(prompt) > 0 and isinstance(prompt[0], Mapping)  # type: ignore[arg-type,index]
 
 
-def prompt_ids(op: str, model: Any, prompt: Any, *, is_rendered: bool = False) -> list[int]:
-    """Return the ids of a text, of chat messages or of ids. A rendered chat has its markers."""
+def prompt_ids(op: str, model: Any, prompt: Any) -> list[int]:
+    """Return the ids of a text, of chat messages or of ids."""
     if is_chat(prompt):
-        prompt, is_rendered = required_tokenizer(op, model).render_chat(prompt), True
+        prompt = required_tokenizer(op, model).render_chat(prompt)
     if isinstance(prompt, str):
-        tokenizer = required_tokenizer(op, model)
-        if is_rendered:
-            prompt = tokenizer.encode(prompt, add_special_tokens=False)
-        else:
-            prompt = tokenizer.encode(prompt)
+        prompt = required_tokenizer(op, model).encode(prompt)
     elif isinstance(prompt, bytes) or not isinstance(
         prompt, collections.abc.Sequence | np.ndarray | Tensor
     ):

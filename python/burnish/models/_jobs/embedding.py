@@ -20,12 +20,7 @@ from burnish.models._jobs.texts import Row, check_texts, tokenized, tokenizer_of
 __all__ = ["embed"]
 
 _OP = "embed"
-_OUTPUTS: tuple[Output, ...] = (
-    "text_embedding",
-    "token_features",
-    "first_features",
-    "image_embedding",
-)
+TEXT_OUTPUTS: tuple[Output, ...] = ("text_embedding", "token_features", "first_features")
 
 
 def embed(
@@ -58,7 +53,7 @@ def embed(
     >>> bn.models.embed(model, ["abba", "baa"]).shape, model.embed("a").shape
     ((2, 12), (12,))
     """
-    outputs = offered(_OP, model, "features of texts or images", *_OUTPUTS)
+    outputs = offered(_OP, model, "features of texts or images", *TEXT_OUTPUTS, "image_embedding")
     runner, recipe = Runner(_OP, model, batch_size, verbose), recipe_of(_OP, model, EMBEDDER)
     prompt = recipe.prompt(_OP, prompt, prompt_name)
     if truncate_dim is not None:

@@ -4,6 +4,7 @@ import codecs
 from typing import Any
 
 from burnish.models._replies import Completion
+from burnish.models._vocabulary import special_ids
 from burnish.serve._openai.fields import Fields, check_characters, finite
 from burnish.serve._openai.generating import Generating
 from burnish.serve._openai.stepper import Stepper
@@ -44,6 +45,7 @@ class TextCompletions(Generating):
         self._add_prompts("prompt", prompts, max_new_tokens=most, **scores)
         decode, needs_text = self._model.tokenizer.decode, echoes or self._top is not None
         texts = [(x if isinstance(x, str) else decode(x)) if needs_text else "" for x in prompts]
+        self._special = {*special_ids(self._model.tokenizer.backend).values()} if needs_text else ()
         # Each of these has an entry for each choice.
         self._echoes = [text * echoes for text in texts for _ in range(self._copies)]
         self._offsets = [_Offsets(len(text)) for text in texts for _ in range(self._copies)]
@@ -71,10 +73,9 @@ class TextCompletions(Generating):
         for token, own, top in zip(reply.tokens, reply.logprobs, reply.top_logprobs, strict=True):
             # The token that came is always listed.
             tops.append({self._name(i): finite(x) for i, x in (top | {token: own}).items()})
-        offsets, decode = self._offsets[index], self._model.tokenizer.decode
+        offsets = self._offsets[index]
         # The text leaves out special tokens.
-        is_shown = (decode([x]) == decode([x], skip_special_tokens=False) for x in reply.tokens)
-        shown = (self._spelling(x) * it for x, it in zip(reply.tokens, is_shown, strict=True))
+        shown = (b"" if x in self._special else self._spelling(x) for x in reply.tokens)
         return {
             "tokens": list(map(self._name, reply.tokens)),
             "token_logprobs": list(map(finite, reply.logprobs)),

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from burnish.models._jobs.classifying import one_score
-from burnish.models._jobs.embedding import of_rows
-from burnish.models._jobs.hook import Output
+from burnish.models._jobs.embedding import TEXT_OUTPUTS, of_rows
 from burnish.models._jobs.recipe import EMBEDDER, RERANKER, recipe_of, unsupported_modules
 from burnish.models._jobs.running import Part, Runner, gathered, on_host
 from burnish.models._jobs.texts import Row, check_texts, encodings, row_of
@@ -21,7 +20,6 @@ from burnish.serve._openai.jobs import Job
 from burnish.serve._refusal import Refusal, quoted
 from burnish.serve._scheduler import Scheduler
 
-_FEATURES: tuple[Output, ...] = ("text_embedding", "token_features", "first_features")
 # LangChain sends the ids of OpenAI's own tokenizer, which would mean other words to this model.
 _NO_IDS = (
     "this server does not implement input as token ids; send text, "
@@ -50,7 +48,7 @@ class Search:
     def __init__(self, model: Any, scheduler: Scheduler, limits: Limits) -> None:
         self._model, self._scheduler, self._limits = model, scheduler, limits
         self._runner, functions = Runner(OP, model, None, verbose=False), model._job_functions()
-        self._features = [output for output in _FEATURES if output in functions]
+        self._features = [output for output in TEXT_OUTPUTS if output in functions]
         self.embeds, self.reranks = bool(self._features), "text_logits" in functions
 
     async def embeddings(self, call: Call) -> None:

@@ -12,6 +12,7 @@ from starlette.routing import Route
 
 from burnish._errors import ArgumentError
 from burnish.models._language import Generative
+from burnish.models._transcribe import hears
 from burnish.serve._app import Limits, Service, json_response
 from burnish.serve._exchange import Exchange
 from burnish.serve._openai.calls import OP, Call, events
@@ -35,10 +36,6 @@ _NEEDS = {
     "rerank": "a cross-encoder",
     "audio": "a model of speech",
 }
-
-
-def hears(model: Any) -> bool:
-    return hasattr(type(model), "_spectrogram")
 
 
 def writes_text(model: Any) -> bool:
