@@ -104,6 +104,7 @@ def test_an_answer_that_is_not_read_is_cut_off_at_the_limit(twins):
     message = ENDLESS | {"n": 16, "logprobs": 20, "stream": True}
     with serving(twins.ours, max_body_bytes=2**20) as server, server.connect() as connection:
         assert_refused(post(server, "completions", message | {"stream": False}), 413, "unread")
+        until(lambda: not server.server_state.connections)
         connection.connect()
         until(lambda: len(server.server_state.connections) == 1)
         (own,) = server.server_state.connections
